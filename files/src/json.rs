@@ -1,0 +1,60 @@
+use std::path::Path;
+
+use anyhow::Result;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use crate::error::bad_input;
+use crate::splitter::Nesting;
+use crate::text::read_text;
+
+/// How deep the lists and objects of one record may nest.
+pub const MAX_NESTING: usize = 100;
+
+/// Parses JSON, and says why if it cannot. Python's `NaN` and `Infinity` are read as null.
+pub fn parse_json(bytes: &[u8]) -> Result<Value, String> {
+    let mut nesting = Nesting::default();
+    let mut non_numbers = Vec::new();
+    for (at, &byte) in bytes.iter().enumerate() {
+        nesting.feed(byte);
+        if nesting.depth > MAX_NESTING {
+            return Err(format!("nested more than {MAX_NESTING} levels deep"));
+        }
+        if matches!(byte, b'N' | b'I') && !nesting.in_string {
+            non_numbers.push(at);
+        }
+    }
+    let text = str::from_utf8(bytes).map_err(|_| "not UTF-8 text".to_owned())?;
+    let parsed = if non_numbers.is_empty() {
+        serde_json::from_str(text)
+    } else {
+        serde_json::from_str(&with_nulls(text, &non_numbers))
+    };
+    parsed.map_err(|error| {
+        format!("invalid JSON: {error}").replace(" at line 1 column", " at column")
+    })
+}
+
+fn with_nulls(text: &str, starts: &[usize]) -> String {
+    let mut mended = String::with_capacity(text.len());
+    let mut done = 0;
+    for &start in starts {
+        let word = ["NaN", "Infinity"].into_iter().find(|word| text[start..].starts_with(word));
+        if let Some(word) = word.filter(|_| start >= done) {
+            let before = &text[done..start];
+            mended.push_str(before.strip_suffix('-').unwrap_or(before));
+            mended.push_str("null");
+            done = start + word.len();
+        }
+    }
+    mended + &text[done..]
+}
+
+/// Reads a file that holds one JSON value.
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    parse_json(read_text(path)?.as_bytes())
+        .and_then(|value| serde_json::from_value(value).map_err(|error| error.to_string()))
+        .map_err(|cause| {
+            bad_input(format!("{}: {cause}", path.display()), "mend the file, or fetch it again")
+        })
+}

@@ -1,0 +1,20 @@
+//! Files as users save them, files that survive a crash, and the error for bad input.
+//!
+//! Every reader in the workspace opens files through this crate, so that encodings, compression
+//! and limits are dealt with once. It knows nothing of what the files mean.
+
+mod error;
+mod fingerprint;
+mod json;
+mod parquet_rows;
+mod records;
+mod splitter;
+mod text;
+mod write;
+
+pub use error::{BadInput, bad_input, suggest};
+pub use fingerprint::Fingerprint;
+pub use json::{MAX_NESTING, parse_json, read_json};
+pub use records::{MAX_RECORD_BYTES, Place, Record, data_files, read_records};
+pub use text::{printable, read_text, starts_with_text};
+pub use write::{AtomicFile, DRAFT_PREFIX, JsonLog, write_file, write_folder, write_json};

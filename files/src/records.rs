@@ -1,0 +1,148 @@
+use std::fmt;
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::Result;
+use serde_json::Value;
+
+use crate::error::{bad_input, unreadable};
+use crate::json::parse_json;
+use crate::parquet_rows::ParquetRows;
+use crate::splitter::Splitter;
+use crate::text::decode;
+
+/// The most text that one record, or a file that is read whole, may hold.
+pub const MAX_RECORD_BYTES: usize = 64 << 20;
+
+/// Where a record stands: shown as `file:line`, or as `file:row` for Parquet.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Place {
+    /// The file.
+    pub path: Arc<Path>,
+    /// The line on which the record starts, or its row, from 1.
+    pub line: u64,
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.path.display(), self.line)
+    }
+}
+
+/// One record of a file, not yet parsed.
+pub struct Record {
+    /// Where it stands.
+    pub place: Place,
+    bytes: Result<Vec<u8>, String>,
+}
+
+impl Record {
+    /// A file that is not JSON, as one record whose value is its text.
+    pub fn from_text(path: &Path, text: &str) -> Self {
+        let bytes = Ok(Value::from(text).to_string().into_bytes());
+        Self { place: Place { path: path.into(), line: 1 }, bytes }
+    }
+
+    /// The record's value, or the reason why it is broken.
+    pub fn parse(&self) -> Result<Value, String> {
+        parse_json(self.bytes.as_ref().map_err(String::clone)?)
+    }
+
+    /// The size of its text in bytes.
+    pub fn size(&self) -> usize {
+        self.bytes.as_ref().map_or(0, Vec::len)
+    }
+}
+
+enum Source {
+    Json(Splitter),
+    Parquet(ParquetRows),
+}
+
+/// Streams the records of a file: the lines of JSON Lines, the elements of a JSON list, a lone
+/// JSON value, or the rows of Parquet. The content decides which, and text may be gzipped.
+///
+/// A file that fails part of the way through ends with a broken record that says so.
+pub fn read_records(path: &Path) -> Result<impl Iterator<Item = Record> + Send + use<>> {
+    let mut source = Some(open(path)?);
+    let path: Arc<Path> = path.into();
+    let mut line = 0;
+    Ok(std::iter::from_fn(move || {
+        let next = match source.as_mut()? {
+            Source::Json(splitter) => splitter.next().map_err(anyhow::Error::from),
+            Source::Parquet(rows) => rows.next().map(|row| Some((line + 1, within_limit(row?)))),
+        };
+        let bytes;
+        (line, bytes) = next.transpose()?.unwrap_or_else(|error| {
+            source = None;
+            (line + 1, Err(format!("the rest of the file cannot be read: {error}")))
+        });
+        Some(Record { place: Place { path: path.clone(), line }, bytes })
+    }))
+}
+
+fn within_limit(row: Vec<u8>) -> Result<Vec<u8>, String> {
+    if row.len() > MAX_RECORD_BYTES {
+        return Err(format!("the record is larger than {} MiB", MAX_RECORD_BYTES >> 20));
+    }
+    Ok(row)
+}
+
+fn open(path: &Path) -> Result<Source> {
+    let failed = |error| unreadable(path, &error);
+    let mut bytes = BufReader::new(File::open(path).map_err(failed)?);
+    if bytes.fill_buf().map_err(failed)?.starts_with(b"PAR1") {
+        return ParquetRows::open(bytes.into_inner()).map(Source::Parquet).map_err(|error| {
+            let message = format!("cannot read {}: {error}", path.display());
+            bad_input(message, "check that the file was written or downloaded to its end")
+        });
+    }
+    let named_as_lines = has_extension(path, &["jsonl", "ndjson"]);
+    let splitter = decode(bytes).and_then(|text| Splitter::new(text, named_as_lines));
+    splitter.map(Source::Json).map_err(failed)
+}
+
+fn has_extension(path: &Path, extensions: &[&str]) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    let name = name.strip_suffix(".gz").unwrap_or(&name);
+    name.rsplit_once('.').is_some_and(|(_, extension)| extensions.contains(&extension))
+}
+
+/// `path` itself if it is a file. Otherwise the JSON, JSON Lines and Parquet files below it, and
+/// those with one of `more_extensions`, sorted. Hidden files and archivers' litter are left out.
+pub fn data_files(path: &Path, more_extensions: &[&str]) -> Result<Vec<PathBuf>> {
+    if !fs::metadata(path).map_err(|error| unreadable(path, &error))?.is_dir() {
+        return Ok(vec![path.to_owned()]);
+    }
+    let extensions = [&["json", "jsonl", "ndjson", "parquet"], more_extensions].concat();
+    let mut files = Vec::new();
+    let mut folders = vec![path.to_owned()];
+    let mut visited = std::collections::HashSet::new();
+    while let Some(folder) = folders.pop() {
+        let failed = |error| unreadable(&folder, &error);
+        // A link may lead back up the tree.
+        if !visited.insert(folder.canonicalize().map_err(failed)?) {
+            continue;
+        }
+        for entry in fs::read_dir(&folder).map_err(failed)? {
+            let entry = entry.map_err(failed)?;
+            let (name, path) = (entry.file_name(), entry.path());
+            if name.as_encoded_bytes().starts_with(b".") || name == "__MACOSX" {
+                continue;
+            }
+            if path.is_dir() {
+                folders.push(path);
+            } else if has_extension(&path, &extensions) {
+                files.push(path);
+            }
+        }
+    }
+    if files.is_empty() {
+        let hint = format!("it is searched for files that end in .{}", extensions.join(", ."));
+        return Err(bad_input(format!("the folder {} holds no data", path.display()), hint));
+    }
+    files.sort();
+    Ok(files)
+}

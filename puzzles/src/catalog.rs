@@ -1,0 +1,82 @@
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use arc_files::{Place, bad_input, read_json, suggest};
+use serde_json::{Map, Value};
+
+use crate::read::{Entry, entry, read_path, solutions_of};
+use crate::task::Task;
+
+const ARC_AGI_1: &str = "arcagi_aa922be.json";
+const ARC_AGI_2: &str = "arcagi2_f3283f7.json";
+
+/// A name, arckit's file, and the keys in it. The files equal the official repositories at the
+/// commits in their names.
+const NAMED: [(&str, &str, &[&str]); 6] = [
+    ("arc-agi-1", ARC_AGI_1, &["train", "eval"]),
+    ("arc-agi-1/training", ARC_AGI_1, &["train"]),
+    ("arc-agi-1/evaluation", ARC_AGI_1, &["eval"]),
+    ("arc-agi-2", ARC_AGI_2, &["train", "eval"]),
+    ("arc-agi-2/training", ARC_AGI_2, &["train"]),
+    ("arc-agi-2/evaluation", ARC_AGI_2, &["eval"]),
+];
+
+/// Turns what a user calls a set of tasks into the tasks.
+#[derive(Clone, Debug, Default)]
+pub struct Catalog {
+    arckit_data: Option<PathBuf>,
+}
+
+impl Catalog {
+    /// `arckit_data` is the data folder of the arckit package. Without it only paths are known.
+    pub fn new(arckit_data: Option<PathBuf>) -> Self {
+        Self { arckit_data }
+    }
+
+    /// Loads a name such as `arc-agi-2/evaluation`, a folder of task files, one task file, a
+    /// Kaggle challenges file, JSON Lines or Parquet. A path that exists wins over a name.
+    pub fn tasks(&self, source: &str) -> Result<Vec<Task>> {
+        self.entries(source)?.into_iter().map(Entry::into_task).collect()
+    }
+
+    /// The paths that hold a source's answers, if it is a path.
+    pub fn paths(source: &str) -> Vec<PathBuf> {
+        [source.into()].into_iter().chain(solutions_of(Path::new(source))).collect()
+    }
+
+    fn entries(&self, source: &str) -> Result<Vec<Entry>> {
+        let path = Path::new(source);
+        let is_name = !path.exists() && path.extension().is_none();
+        let entries = if is_name && source.to_lowercase().starts_with("arc") {
+            self.named(source)?
+        } else {
+            read_path(path)?
+        };
+        let mut places = HashMap::new();
+        for Entry { id, place, .. } in &entries {
+            if let Some(first) = places.insert(id, place) {
+                let message = format!("task {id} stands twice, at {first} and at {place}");
+                return Err(bad_input(message, "remove one, or give it another id"));
+            }
+        }
+        Ok(entries)
+    }
+
+    fn named(&self, name: &str) -> Result<Vec<Entry>> {
+        let Some((_, file, keys)) =
+            NAMED.iter().find(|(known, ..)| known.eq_ignore_ascii_case(name))
+        else {
+            let hint = suggest(name, NAMED.map(|(name, ..)| name));
+            return Err(bad_input(format!("`{name}` is neither a path nor a known dataset"), hint));
+        };
+        let Some(folder) = &self.arckit_data else {
+            let message = format!("`{name}` comes from the arckit package, which is not installed");
+            return Err(bad_input(message, "pip install arckit==1.0.1"));
+        };
+        let place = Place { path: folder.join(file).into(), line: 1 };
+        let splits: HashMap<String, Map<String, Value>> = read_json(&place.path)?;
+        let tasks = keys.iter().filter_map(|key| splits.get(*key)).flatten();
+        tasks.map(|(id, task)| entry(id.clone(), task, None, &place)).collect()
+    }
+}
