@@ -1,0 +1,110 @@
+use std::ops::Range;
+
+/// Where a token came from, which decides whether it is trained.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Role {
+    /// Headers, the wrapper of tool results, and the ends of messages that the model did not write.
+    Frame,
+    /// The system prompt and the tool schemas.
+    System,
+    /// The user's text.
+    User,
+    /// A tool's result.
+    ToolResult,
+    /// The thinking block, with its tags.
+    Thinking,
+    /// What the assistant says.
+    Answer,
+    /// A tool call, with its tags.
+    ToolCall,
+    /// The token that ends an assistant turn.
+    Stop,
+    /// Written by a sampler, and kept exactly as it was sampled.
+    Sampled,
+}
+
+impl Role {
+    /// Its name in reports.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Frame => "frame",
+            Self::System => "system",
+            Self::User => "user",
+            Self::ToolResult => "tool_result",
+            Self::Thinking => "thinking",
+            Self::Answer => "answer",
+            Self::ToolCall => "tool_call",
+            Self::Stop => "stop",
+            Self::Sampled => "sampled",
+        }
+    }
+
+    /// Whether a token of this role is a target of the loss.
+    pub fn is_trained(self) -> bool {
+        !matches!(self, Self::Frame | Self::System | Self::User | Self::ToolResult)
+    }
+}
+
+/// Token ids with a role each.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Tokens {
+    ids: Vec<u32>,
+    roles: Vec<Role>,
+}
+
+impl Tokens {
+    /// Ids as a sampler drew them.
+    pub fn sampled(ids: Vec<u32>) -> Self {
+        Self { roles: vec![Role::Sampled; ids.len()], ids }
+    }
+
+    /// The ids.
+    pub fn ids(&self) -> &[u32] {
+        &self.ids
+    }
+
+    /// The role of each id.
+    pub fn roles(&self) -> &[Role] {
+        &self.roles
+    }
+
+    /// For each id, whether it is a target of the loss.
+    pub fn trained(&self) -> impl Iterator<Item = bool> {
+        self.roles.iter().map(|role| role.is_trained())
+    }
+
+    /// The number of tokens.
+    pub fn len(&self) -> usize {
+        self.ids.len()
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.ids.is_empty()
+    }
+
+    /// The stretches of one role, in order.
+    pub fn spans(&self) -> impl Iterator<Item = (Role, Range<usize>)> {
+        self.roles.chunk_by(PartialEq::eq).scan(0, |end, span| {
+            *end += span.len();
+            Some((span[0], *end - span.len()..*end))
+        })
+    }
+
+    /// Adds `more` at the end.
+    pub fn append(&mut self, more: Tokens) {
+        self.ids.extend(more.ids);
+        self.roles.extend(more.roles);
+    }
+
+    /// Keeps the first `len` tokens.
+    pub fn truncate(&mut self, len: usize) {
+        self.ids.truncate(len);
+        self.roles.truncate(len);
+    }
+
+    pub(crate) fn push(&mut self, id: u32, role: Role) {
+        self.ids.push(id);
+        self.roles.push(role);
+    }
+}

@@ -1,0 +1,116 @@
+use std::collections::HashMap;
+use std::path::Path;
+
+use anyhow::{Result, anyhow};
+use arc_files::{bad_input, read_text};
+use tokenizers::{AddedVocabulary, Tokenizer};
+
+use crate::tokens::{Role, Tokens};
+
+pub(crate) const IM_START: &str = "<|im_start|>";
+pub(crate) const IM_END: &str = "<|im_end|>";
+
+/// A tokenizer in which text can only ever become ordinary tokens.
+pub(crate) struct Vocabulary {
+    /// Has no added tokens, whether they are marked special or not: Qwen3's tags are not.
+    plain: Tokenizer,
+    added_ids: HashMap<String, u32>,
+    added_texts: HashMap<u32, String>,
+}
+
+impl Vocabulary {
+    pub(crate) fn load(path: &Path) -> Result<Self> {
+        let invalid = |error| {
+            let message = format!("{} is not a tokenizer: {error}", path.display());
+            bad_input(message, "fetch the model's tokenizer.json again")
+        };
+        let mut plain: Tokenizer = read_text(path)?.parse().map_err(invalid)?;
+        let added = plain.get_added_tokens_decoder();
+        let added_texts: HashMap<u32, String> =
+            added.into_iter().map(|(id, token)| (id, token.content)).collect();
+        let added_ids = added_texts.iter().map(|(id, text)| (text.clone(), *id)).collect();
+        // A tokenizer saved after training can carry that run's truncation and padding.
+        plain.with_truncation(None).map_err(invalid)?.with_padding(None);
+        plain.with_added_vocabulary(AddedVocabulary::new());
+        Ok(Self { plain, added_ids, added_texts })
+    }
+
+    /// The id of a marker or tag, if it is one token in this vocabulary.
+    pub(crate) fn control(&self, tag: &str) -> Option<u32> {
+        self.added_ids.get(tag).copied()
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        let after_added = self.added_texts.keys().max().map_or(0, |id| *id as usize + 1);
+        after_added.max(self.plain.get_vocab_size(false))
+    }
+
+    /// Ids without a token, which a padded output layer can produce, give no text.
+    pub(crate) fn decode(&self, ids: &[u32]) -> String {
+        let is_added = |id: &u32| self.added_texts.contains_key(id);
+        ids.chunk_by(|a, b| !is_added(a) && !is_added(b))
+            .map(|run| match self.added_texts.get(&run[0]) {
+                Some(text) => text.clone(),
+                None => self.plain.decode(run, false).unwrap_or_default(),
+            })
+            .collect()
+    }
+}
+
+/// Builds tokens from text and tags. Each whole run of text between control tokens is encoded at
+/// once, since encoding its pieces apart would change the ids, and roles are assigned by offset.
+pub(crate) struct Builder<'a> {
+    vocabulary: &'a Vocabulary,
+    pieces: Vec<Piece>,
+}
+
+enum Piece {
+    Control(u32, Role),
+    /// The text, and the byte at which each role ends.
+    Run(String, Vec<(usize, Role)>),
+}
+
+impl<'a> Builder<'a> {
+    pub(crate) fn new(vocabulary: &'a Vocabulary) -> Self {
+        Self { vocabulary, pieces: Vec::new() }
+    }
+
+    pub(crate) fn text(&mut self, text: &str, role: Role) -> &mut Self {
+        match self.pieces.last_mut() {
+            Some(Piece::Run(run, ends)) => {
+                run.push_str(text);
+                ends.push((run.len(), role));
+            }
+            _ => self.pieces.push(Piece::Run(text.to_owned(), vec![(text.len(), role)])),
+        }
+        self
+    }
+
+    /// A control token, or its spelling in a vocabulary that lacks it.
+    pub(crate) fn tag(&mut self, tag: &str, role: Role) -> &mut Self {
+        match self.vocabulary.control(tag) {
+            Some(id) => self.pieces.push(Piece::Control(id, role)),
+            None => return self.text(tag, role),
+        }
+        self
+    }
+
+    pub(crate) fn finish(&self) -> Result<Tokens> {
+        let mut tokens = Tokens::default();
+        for piece in &self.pieces {
+            match piece {
+                Piece::Control(id, role) => tokens.push(*id, *role),
+                Piece::Run(text, ends) => {
+                    let encoded = self.vocabulary.plain.encode(text.as_str(), false);
+                    let encoded =
+                        encoded.map_err(|error| anyhow!("cannot encode text: {error}"))?;
+                    for (&id, &(start, _)) in encoded.get_ids().iter().zip(encoded.get_offsets()) {
+                        let span = ends.partition_point(|&(end, _)| end <= start);
+                        tokens.push(id, ends[span.min(ends.len() - 1)].1);
+                    }
+                }
+            }
+        }
+        Ok(tokens)
+    }
+}

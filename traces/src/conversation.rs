@@ -1,0 +1,93 @@
+use arc_files::parse_json;
+use serde_json::{Map, Value};
+
+/// A conversation in one normal form, whichever format it came from.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Conversation {
+    /// In order. The results that follow a turn stand in the order of its calls.
+    pub messages: Vec<Message>,
+    /// The tools on offer, as OpenAI function schemas in their own key order.
+    pub tools: Vec<Value>,
+    /// What is known about it, such as `task_id`, `teacher`, `reward` and `harness`.
+    pub metadata: Map<String, Value>,
+}
+
+/// One message.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Message {
+    /// Instructions.
+    System(String),
+    /// What the user says.
+    User(String),
+    /// What the model writes.
+    Assistant(Turn),
+    /// What a tool answers.
+    Tool(ToolResult),
+}
+
+/// All that the model writes before it stops.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Turn {
+    /// Its thinking, without tags. Empty if there is none.
+    pub reasoning: String,
+    /// What it says.
+    pub content: String,
+    /// The tools that it calls.
+    pub calls: Vec<ToolCall>,
+}
+
+/// A call of a tool.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ToolCall {
+    /// The tool.
+    pub name: String,
+    /// Its arguments, in the order in which they were written.
+    pub arguments: Map<String, Value>,
+}
+
+/// The result of one call.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ToolResult {
+    /// What the model is shown.
+    pub content: String,
+    /// Whether the source marks the call as failed. The model is not shown this.
+    pub is_error: bool,
+}
+
+impl ToolCall {
+    /// Reads `{"name": ..., "arguments": {...}}` strictly, or says what is wrong with it.
+    pub fn from_json_text(text: &str) -> Result<Self, String> {
+        let call = parse_json(text.trim().as_bytes())?;
+        match (&call["name"], &call["arguments"]) {
+            (Value::String(name), Value::Object(arguments)) => {
+                Ok(Self { name: name.clone(), arguments: arguments.clone() })
+            }
+            _ => Err("a call needs a `name` and an object of `arguments`".to_owned()),
+        }
+    }
+}
+
+impl Conversation {
+    /// The assistant's turns, in order.
+    pub fn turns(&self) -> impl DoubleEndedIterator<Item = &Turn> {
+        self.messages.iter().filter_map(|message| match message {
+            Message::Assistant(turn) => Some(turn),
+            _ => None,
+        })
+    }
+
+    /// The last turn, if it says something and calls no tool.
+    pub fn answer(&self) -> Option<&Turn> {
+        let last = self.turns().next_back();
+        last.filter(|turn| turn.calls.is_empty() && !turn.content.trim().is_empty())
+    }
+
+    /// The task that the conversation is about, if its metadata says.
+    pub fn task_id(&self) -> Option<String> {
+        match self.metadata.get("task_id")? {
+            Value::String(id) => Some(id.clone()),
+            Value::Number(id) => Some(id.to_string()),
+            _ => None,
+        }
+    }
+}

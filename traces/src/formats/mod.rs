@@ -1,0 +1,31 @@
+//! One record, in any format, to one conversation.
+//!
+//! The JSON formats differ in key names and block types that never collide, and real files mix
+//! them. So one reader takes them all, and a format's name is only a finding for the report.
+
+mod assembler;
+mod blocks;
+mod calls;
+mod harmony;
+mod harmony_tools;
+mod inline;
+mod items;
+mod messages;
+mod python_literal;
+mod record;
+mod tools;
+
+pub(crate) use harmony::is_harmony;
+pub(crate) use record::{Shape, read_record, shape_of};
+
+use serde_json::Value;
+
+/// The first of `keys` that `object` has with a value other than null.
+fn field<'a>(object: &'a Value, keys: &[&str]) -> Option<&'a Value> {
+    keys.iter().find_map(|key| object.get(key).filter(|value| !value.is_null()))
+}
+
+/// The first of `keys` that holds text.
+fn text_field<'a>(object: &'a Value, keys: &[&str]) -> Option<&'a str> {
+    keys.iter().find_map(|key| object.get(key)?.as_str())
+}

@@ -1,0 +1,236 @@
+//! Finds the messages, tools and metadata in a record.
+
+use std::borrow::Cow;
+
+use serde_json::{Map, Value};
+
+use super::assembler::Assembler;
+use super::harmony::{is_harmony, read_harmony};
+use super::messages::{ROLE_KEYS, read_message, read_system};
+use super::python_literal::{parse_leniently, unpacked};
+use super::tools::read_tools;
+use super::{field, text_field};
+use crate::conversation::Message;
+use crate::trace::{Format, Rejection, Trace};
+use crate::write::FORMAT_VERSION;
+
+const MESSAGE_KEYS: [&str; 4] = ["messages", "conversations", "conversation", "input"];
+const REQUEST_KEYS: [&str; 3] = ["request", "responses_create_params", "request_body"];
+const RESPONSE_KEYS: [&str; 2] = ["response", "response_body"];
+/// Loggers put what went over the wire under one of these.
+const ENVELOPE_KEYS: [&str; 3] = ["body", "data", "payload"];
+/// What is kept of a record that is not ours.
+const METADATA_KEYS: [&str; 5] = ["id", "task_id", "teacher", "reward", "harness"];
+
+/// What a record is on its own, which decides how it joins its neighbours.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Shape {
+    /// A conversation, or a request whose response is the next record.
+    Conversation,
+    /// A request with its response.
+    Exchange,
+    Response,
+    /// One message of a conversation that is spread over the file.
+    Message,
+}
+
+pub(crate) fn shape_of(record: &Value) -> Shape {
+    let response = part(record, &RESPONSE_KEYS);
+    let has_request = field(&part(record, &REQUEST_KEYS), &MESSAGE_KEYS).is_some();
+    match (has_request, replies(&response).is_some()) {
+        (true, true) => Shape::Exchange,
+        (false, true) if field(record, &["prompt"]).is_none() => Shape::Response,
+        (false, false) if is_message(record) && lists_of_messages(record).is_empty() => {
+            Shape::Message
+        }
+        _ => Shape::Conversation,
+    }
+}
+
+/// `messages_field` is a path of keys joined by dots.
+pub(crate) fn read_record(
+    record: &Value,
+    messages_field: Option<&str>,
+) -> Result<Trace, Rejection> {
+    let mut out = Assembler::default();
+    if let Some(version) = record["format_version"].as_u64() {
+        if version > FORMAT_VERSION {
+            return Err(Rejection::broken(
+                "it was written by a newer arc-train; upgrade to read it",
+            ));
+        }
+        out.verbatim = true;
+    }
+    let (request, response) = (part(record, &REQUEST_KEYS), part(record, &RESPONSE_KEYS));
+    if field(&request, &["previous_response_id"]).is_some() {
+        return Err(Rejection::unsupported(
+            "its history is on the server (`previous_response_id`)",
+        ));
+    }
+    if let Some(tools) = field(&request, &["tools", "functions"]).or(field(record, &["tools"])) {
+        out.tools = read_tools(tools)?;
+    }
+
+    match &*find_messages(record, &request, messages_field)? {
+        Value::String(text) if is_harmony(text) => {
+            let completion = text_field(record, &["completion", "response"]).unwrap_or_default();
+            read_harmony(&mut out, &format!("{text}{completion}"))?;
+        }
+        found => {
+            if let Some(system) = field(&request, &["system", "instructions"]).filter(|s| **s != "")
+            {
+                read_system(&mut out, system)?;
+            }
+            read_messages(&mut out, found)?;
+        }
+    }
+    read_reply(&mut out, record, &response)?;
+    let metadata = metadata(record, out.verbatim, &[&response, &request]);
+    out.finish(metadata)
+}
+
+fn read_messages(out: &mut Assembler, messages: &Value) -> Result<(), Rejection> {
+    match messages {
+        Value::String(text) => out.push(Message::User(text.clone())),
+        Value::Array(messages) => messages.iter().try_for_each(|m| read_message(out, &unpacked(m))),
+        _ => Err(Rejection::broken("the messages are not a list")),
+    }
+}
+
+/// Adds an API's response, or the completion of a prompt-and-completion dataset.
+fn read_reply(out: &mut Assembler, record: &Value, response: &Value) -> Result<(), Rejection> {
+    if let Some(replies) = replies(response) {
+        let stops = [
+            &response["choices"][0]["finish_reason"],
+            &response["stop_reason"],
+            &response["status"],
+        ];
+        if stops
+            .iter()
+            .any(|stop| matches!(stop.as_str(), Some("length" | "max_tokens" | "incomplete")))
+        {
+            return Err(Rejection::new("cut off", "the response ran into its token limit"));
+        }
+        if response["output"].is_array() {
+            out.saw(Format::Responses);
+        }
+        return replies.iter().try_for_each(|reply| read_message(out, reply));
+    }
+    match field(record, &["completion", "response"]).map(unpacked).as_deref() {
+        Some(messages) if is_list_of_messages(messages) => read_messages(out, messages),
+        Some(Value::String(text)) if out.format != Format::Harmony && out.open_turn().is_none() => {
+            read_message(out, &serde_json::json!({"role": "assistant", "content": text}))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// What is under one of `keys`, or else the record itself, without a logger's envelope.
+fn part<'a>(record: &'a Value, keys: &[&str]) -> Cow<'a, Value> {
+    fn inner<'a>(outer: &'a Value, keys: &[&str]) -> Option<Cow<'a, Value>> {
+        field(outer, keys).map(unpacked).filter(|inner| inner.is_object())
+    }
+    let part = inner(record, keys).unwrap_or(Cow::Borrowed(record));
+    if field(&part, &MESSAGE_KEYS).is_some() {
+        return part;
+    }
+    let body = inner(&part, &ENVELOPE_KEYS).map(Cow::into_owned);
+    body.map_or(part, Cow::Owned)
+}
+
+/// The new messages in a response of any of the three APIs.
+fn replies(response: &Value) -> Option<&[Value]> {
+    if let Some(message) = response["choices"][0].get("message") {
+        Some(std::slice::from_ref(message))
+    } else if response["role"] == "assistant" && response.get("stop_reason").is_some() {
+        Some(std::slice::from_ref(response))
+    } else {
+        let is_item = |item: &Value| item["type"].is_string() || item["role"].is_string();
+        response["output"].as_array().map(Vec::as_slice).filter(|items| items.iter().all(is_item))
+    }
+}
+
+fn find_messages<'a>(
+    record: &'a Value,
+    request: &'a Value,
+    messages_field: Option<&str>,
+) -> Result<Cow<'a, Value>, Rejection> {
+    if let Some(path) = messages_field {
+        let found = path.split('.').try_fold(record, |value, key| field(value, &[key]));
+        let found = found.or_else(|| field(request, &[path])).map(unpacked);
+        return found.ok_or_else(|| Rejection::broken(format!("it has no field `{path}`")));
+    }
+    if record.is_array() || record.as_str().is_some_and(is_harmony) {
+        return Ok(Cow::Borrowed(record));
+    }
+    // An `input` may be the text of a request, or just some column beside the messages.
+    let lists = lists_of_messages(record);
+    let named = field(request, &MESSAGE_KEYS[..3])
+        .or(field(request, &["input"])
+            .filter(|input| lists.is_empty() || is_list_of_messages(input)));
+    if let Some(messages) = named {
+        let cause = messages.as_str().filter(|text| text.starts_with("[{")).map(parse_leniently);
+        return match cause {
+            Some(Err(cause)) => Err(Rejection::broken(format!("its messages are {cause}"))),
+            Some(Ok((messages, _))) => Ok(Cow::Owned(messages)),
+            None => Ok(unpacked(messages)),
+        };
+    }
+    let mut values = record.as_object().into_iter().flat_map(Map::values);
+    let harmony =
+        values.find(|value| value.as_str().is_some_and(|text| text.starts_with("<|start|>")));
+    match (&lists[..], harmony.or(field(record, &["prompt"]))) {
+        ([] | ["completion"], Some(text)) => Ok(unpacked(text)),
+        ([key] | [key @ "prompt", "completion"] | ["completion", key @ "prompt"], _) => {
+            Ok(unpacked(&record[key]))
+        }
+        ([], None) => {
+            Err(Rejection::broken("it has no list of messages; name one with --messages-field"))
+        }
+        (keys, _) => {
+            let keys = keys.join("`, `");
+            Err(Rejection::broken(format!(
+                "`{keys}` all hold messages; choose with --messages-field"
+            )))
+        }
+    }
+}
+
+fn is_message(value: &Value) -> bool {
+    let is_item = |kind: &str| kind == "reasoning" || kind.starts_with("function_call");
+    text_field(value, &ROLE_KEYS).is_some() || text_field(value, &["type"]).is_some_and(is_item)
+}
+
+fn is_list_of_messages(value: &Value) -> bool {
+    text_field(&value[0], &ROLE_KEYS).is_some()
+}
+
+fn lists_of_messages(record: &Value) -> Vec<&str> {
+    let fields = record.as_object().into_iter().flatten();
+    fields
+        .filter(|(_, value)| is_list_of_messages(&unpacked(value)))
+        .map(|(key, _)| &key[..])
+        .collect()
+}
+
+fn metadata(record: &Value, is_ours: bool, exchange: &[&Value]) -> Map<String, Value> {
+    let nested = unpacked(&record["metadata"]);
+    if is_ours {
+        // In Parquet it is one column of JSON text.
+        let source =
+            if record["metadata"].is_string() && nested.is_object() { &nested } else { record };
+        let mut all = source.as_object().cloned().unwrap_or_default();
+        all.retain(|key, _| !matches!(key.as_str(), "format_version" | "messages" | "tools"));
+        return all;
+    }
+    let mut kept = Map::new();
+    for key in METADATA_KEYS {
+        let model = || {
+            exchange.iter().find_map(|part| field(part, &["model"])).filter(|_| key == "teacher")
+        };
+        if let Some(value) = field(record, &[key]).or(field(&nested, &[key])).or_else(model) {
+            kept.insert(key.to_owned(), unpacked(value).into_owned());
+        }
+    }
+    kept
+}

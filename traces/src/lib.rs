@@ -1,0 +1,17 @@
+//! Conversations, and the formats that teachers, logs and datasets store them in.
+//!
+//! Whatever is read becomes one [`Conversation`] type or a [`Rejection`] with a true reason.
+//! This crate knows nothing of tokens or ARC.
+
+mod conversation;
+mod formats;
+mod python_json;
+mod reading;
+mod trace;
+mod write;
+
+pub use conversation::{Conversation, Message, ToolCall, ToolResult, Turn};
+pub use python_json::python_json;
+pub use reading::{Entry, ReadOptions, read_traces};
+pub use trace::{Format, Note, Rejection, Trace};
+pub use write::{TraceWriter, to_record};

@@ -1,0 +1,132 @@
+//! Streams files into traces. A batch of records is parsed and converted on all cores; only the
+//! joining of neighbouring records runs in order. Memory depends on the batch, not on the file.
+
+mod chains;
+mod neighbours;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use arc_files::{Place, Record, data_files, read_records, read_text, starts_with_text};
+use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
+
+use self::chains::Chains;
+use self::neighbours::{Neighbours, Whole};
+use crate::conversation::{Conversation, Message};
+use crate::formats::{Shape, is_harmony, read_record, shape_of};
+use crate::trace::{Rejection, Trace};
+
+/// A batch ends when it reaches either of these.
+const BATCH_BYTES: usize = 4 << 20;
+const BATCH_RECORDS: usize = 2048;
+
+/// How to read records that leave room for doubt.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct ReadOptions {
+    /// The field that holds the messages, with dots for nested ones. Found by itself if not given.
+    pub messages_field: Option<String>,
+    /// New names for tools, in calls and schemas alike.
+    pub rename_tools: BTreeMap<String, String>,
+}
+
+/// One conversation of a file, or the reason why a record is none.
+#[derive(Debug)]
+pub struct Entry {
+    /// Where its first record stands.
+    pub place: Place,
+    /// What came of it.
+    pub trace: Result<Trace, Rejection>,
+}
+
+/// Reads files and folders in any known format, and hands the entries to `take` in batches.
+/// All paths are checked before anything is read.
+pub fn read_traces(
+    paths: &[PathBuf],
+    options: &ReadOptions,
+    mut take: impl FnMut(Vec<Entry>) -> Result<()>,
+) -> Result<()> {
+    let files = paths.iter().map(|path| data_files(path, &["txt"])).collect::<Result<Vec<_>>>()?;
+    // Small files share a batch, so that a folder of them uses all cores too.
+    let (mut batch, mut bytes) = (Vec::new(), 0);
+    let mut joiner =
+        Joiner { options, neighbours: Neighbours::default(), chains: Chains::default() };
+    for file in files.iter().flatten() {
+        for record in records_of(file, paths.contains(file))? {
+            bytes += record.size();
+            batch.push(record);
+            if bytes >= BATCH_BYTES || batch.len() >= BATCH_RECORDS {
+                take(joiner.convert(std::mem::take(&mut batch), false))?;
+                bytes = 0;
+            }
+        }
+    }
+    take(joiner.convert(batch, true))
+}
+
+fn records_of(file: &Path, was_named: bool) -> Result<Box<dyn Iterator<Item = Record>>> {
+    if starts_with_text(file, is_harmony) {
+        return Ok(Box::new([Record::from_text(file, &read_text(file)?)].into_iter()));
+    }
+    // Any other text that lies in a folder is a README or a licence.
+    if !was_named && file.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("txt")) {
+        return Ok(Box::new(std::iter::empty()));
+    }
+    Ok(Box::new(read_records(file)?))
+}
+
+struct Joiner<'a> {
+    options: &'a ReadOptions,
+    neighbours: Neighbours,
+    chains: Chains,
+}
+
+impl Joiner<'_> {
+    fn convert(&mut self, records: Vec<Record>, is_last: bool) -> Vec<Entry> {
+        let parse = |record: Record| {
+            let value = record.parse().map(|value| (shape_of(&value), value));
+            (record.size(), record.place, value)
+        };
+        let mut wholes = Vec::new();
+        for (size, place, value) in records.into_par_iter().map(parse).collect::<Vec<_>>() {
+            self.neighbours.push(place, size, value, &mut wholes);
+        }
+        if is_last {
+            self.neighbours.flush(&mut wholes);
+        }
+
+        let read = |Whole { place, size, shape, value }: Whole| {
+            let field = self.options.messages_field.as_deref();
+            let mut trace = value.and_then(|value| read_record(&value, field));
+            if let Ok(trace) = &mut trace {
+                rename_tools(&mut trace.conversation, &self.options.rename_tools);
+            }
+            (Entry { place, trace }, size, shape)
+        };
+        let mut entries = Vec::new();
+        for (entry, size, shape) in wholes.into_par_iter().map(read).collect::<Vec<_>>() {
+            self.chains.push(entry, size, shape == Shape::Exchange, &mut entries);
+        }
+        if is_last {
+            self.chains.flush(&mut entries);
+        }
+        entries
+    }
+}
+
+fn rename_tools(conversation: &mut Conversation, names: &BTreeMap<String, String>) {
+    for tool in &mut conversation.tools {
+        if let Some(name) = tool["function"]["name"].as_str().and_then(|name| names.get(name)) {
+            tool["function"]["name"] = name.as_str().into();
+        }
+    }
+    for message in &mut conversation.messages {
+        let Message::Assistant(turn) = message else { continue };
+        for call in &mut turn.calls {
+            if let Some(name) = names.get(&call.name) {
+                call.name.clone_from(name);
+            }
+        }
+    }
+}
