@@ -1,0 +1,17 @@
+//! Python interpreters that the kernel confines, forked from a warm parent.
+//!
+//! What the code does, crashes included, is an [`Outcome`]. An `Err` is always a failure of ours.
+//! This crate knows nothing of ARC, and nothing enters a session except through its methods.
+
+mod excerpt;
+mod filesystem;
+mod parent;
+mod process;
+mod session;
+mod settings;
+mod syscalls;
+mod turns;
+
+pub use excerpt::excerpt;
+pub use session::{Outcome, Sandbox, Session, Start};
+pub use settings::SandboxSettings;

@@ -1,0 +1,153 @@
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use anyhow::Result;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use serde::Serialize;
+use serde_json::{Map, Value, json};
+
+use crate::excerpt::{Excerpt, excerpt};
+use crate::parent::Parent;
+use crate::process::{Loss, Process};
+use crate::settings::SandboxSettings;
+use crate::syscalls;
+use crate::turns::Turns;
+
+/// After the time limit, how long code gets to stop by itself and so keep its variables.
+const GRACE: Duration = Duration::from_secs(2);
+
+/// Opens sessions. One serves all the threads of a job.
+pub struct Sandbox {
+    settings: SandboxSettings,
+    python: PathBuf,
+    hidden: Vec<PathBuf>,
+    seccomp: Vec<u64>,
+    parent: Mutex<Arc<Parent>>,
+    turns: Turns,
+}
+
+/// What a session holds before it runs anything, and again after a crash.
+#[derive(Clone, Debug, Serialize)]
+pub struct Start {
+    /// Global variables.
+    pub variables: Map<String, Value>,
+    /// Seeds `random` and `numpy.random`.
+    pub seed: u64,
+    /// The value of `__name__`.
+    pub module_name: &'static str,
+}
+
+impl Default for Start {
+    fn default() -> Self {
+        Self { variables: Map::new(), seed: 0, module_name: "__main__" }
+    }
+}
+
+/// What came of running code.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Outcome {
+    /// What it printed, on either stream, within the limit.
+    pub printed: String,
+    /// What a called function returned (null for a cell), or a traceback or account of a crash.
+    pub result: Result<Value, String>,
+    /// Whether the interpreter was lost. The next call gets a new one.
+    pub variables_lost: bool,
+}
+
+impl Sandbox {
+    /// Starts the warm parent, and checks that a session can be confined.
+    ///
+    /// Sessions read only the interpreter's and the system's libraries. `hidden` names paths that
+    /// stay unreadable even if they lie among those.
+    pub fn start(settings: &SandboxSettings, hidden: &[PathBuf]) -> Result<Self> {
+        // Each session holds three descriptors, and the usual soft limit is 1,024.
+        let most = getrlimit(Resource::Nofile).maximum;
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+        let python = settings.python.clone().unwrap_or_else(|| "python3".into());
+        let sandbox = Self {
+            settings: settings.clone(),
+            parent: Mutex::new(Arc::new(Parent::start(&python, hidden)?)),
+            python,
+            hidden: hidden.to_vec(),
+            seccomp: syscalls::filter()?,
+            turns: Turns::new(),
+        };
+        sandbox.fork(&Start::default())?;
+        Ok(sandbox)
+    }
+
+    /// A session. Its process is forked when it first runs something and ends when it is dropped.
+    pub fn session(&self, start: Start) -> Session<'_> {
+        Session { sandbox: self, start, process: None }
+    }
+
+    fn fork(&self, start: &Start) -> Result<Process> {
+        let mut parent = self.parent.lock().unwrap_or_else(PoisonError::into_inner);
+        if !parent.is_alive() {
+            *parent = Arc::new(Parent::start(&self.python, &self.hidden)?);
+        }
+        let living = Arc::clone(&parent);
+        drop(parent);
+        Process::start(living, &self.settings, &self.seccomp, &serde_json::to_value(start)?)
+    }
+}
+
+/// An interpreter whose variables last from one call to the next.
+pub struct Session<'a> {
+    sandbox: &'a Sandbox,
+    start: Start,
+    process: Option<Process>,
+}
+
+impl Session<'_> {
+    /// Runs a cell, and prints the value of its last expression as a notebook does.
+    pub fn run(&mut self, code: &str) -> Result<Outcome> {
+        self.request(json!({"code": code}))
+    }
+
+    /// Calls a function that a cell defined. Its result must be plain data or numpy arrays.
+    pub fn call(&mut self, function: &str, argument: &impl Serialize) -> Result<Outcome> {
+        self.request(json!({"function": function, "argument": argument}))
+    }
+
+    fn request(&mut self, mut request: Value) -> Result<Outcome> {
+        let settings = &self.sandbox.settings;
+        request["seconds"] = settings.timeout_seconds.into();
+        let limit = Duration::try_from_secs_f64(settings.timeout_seconds)? + GRACE;
+        let _turn = self.sandbox.turns.wait();
+        let mut process = match self.process.take() {
+            Some(process) => process,
+            None => self.sandbox.fork(&self.start)?,
+        };
+        let mut printed = Excerpt::new(settings.output_bytes);
+        let result =
+            match process.exchange(format!("{request}\n").as_bytes(), limit, &mut printed)? {
+                Ok(reply) => {
+                    self.process = Some(process);
+                    reply.error.map_or(Ok(reply.value), |e| Err(excerpt(&e, settings.output_bytes)))
+                }
+                Err(loss) => Err(account(&loss, process.end()?, settings)),
+            };
+        Ok(Outcome { printed: printed.text(), result, variables_lost: self.process.is_none() })
+    }
+}
+
+fn account(loss: &Loss, status: i32, settings: &SandboxSettings) -> String {
+    let SandboxSettings { timeout_seconds, scratch_mb, .. } = settings;
+    match loss {
+        Loss::TimedOut => {
+            format!(
+                "TimeoutError: the code ran for more than {timeout_seconds} seconds and was killed"
+            )
+        }
+        Loss::ScratchFull => format!("The code wrote more than {scratch_mb} MB and was killed"),
+        Loss::ReplyTooLarge => "The result is too large".to_owned(),
+        Loss::Garbled => "The code broke the interpreter's connection".to_owned(),
+        Loss::Ended if status >= 0 => format!("The interpreter exited with status {status}"),
+        Loss::Ended if status == -libc::SIGSEGV => {
+            "The interpreter crashed with a segmentation fault".to_owned()
+        }
+        Loss::Ended => format!("The interpreter was ended by signal {}", -status),
+    }
+}

@@ -1,0 +1,38 @@
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+/// The `[sandbox]` section of a config.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct SandboxSettings {
+    /// The interpreter, which needs numpy. By default the one that runs arc-train.
+    pub python: Option<PathBuf>,
+    /// The longest that one call may run.
+    pub timeout_seconds: f64,
+    /// The address space of a session, the interpreter's own included.
+    pub memory_mb: u64,
+    /// What a session may keep in its scratch folder.
+    pub scratch_mb: u64,
+    /// The most that one call may print. The middle of longer output is left out.
+    pub output_bytes: usize,
+}
+
+impl Default for SandboxSettings {
+    fn default() -> Self {
+        Self {
+            python: None,
+            timeout_seconds: 10.0,
+            memory_mb: 2048,
+            scratch_mb: 64,
+            output_bytes: 4000,
+        }
+    }
+}
+
+impl SandboxSettings {
+    /// The same settings, with `python` as the interpreter unless they name one.
+    pub fn or_python(self, python: PathBuf) -> Self {
+        Self { python: self.python.or(Some(python)), ..self }
+    }
+}
