@@ -1,0 +1,205 @@
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use arc_files::bad_input;
+use arc_rollout::Harness;
+use arc_traces::{Conversation, Message, Rejection, ToolResult, Trace};
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::curate::Curated;
+
+/// With fewer traces than this, none recovering may be chance.
+const ENOUGH_TO_JUDGE: usize = 10;
+
+/// What a set of traces is like. Counts are of kept traces unless they say otherwise.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Audit {
+    /// The traces that were kept.
+    pub kept: usize,
+    /// The records that were not, by reason.
+    pub dropped: BTreeMap<&'static str, usize>,
+    /// The conversations that could be read, by format.
+    pub formats: BTreeMap<&'static str, usize>,
+    /// What was lost or mended in those.
+    pub notes: BTreeMap<&'static str, usize>,
+    /// Cut to fit.
+    pub cut: usize,
+    /// The same as an earlier one.
+    pub duplicates: usize,
+    /// Whose last turn says something and calls no tool.
+    pub answered: usize,
+    /// That went on to an answer after a failed attempt.
+    pub recovered: usize,
+    /// Assistant turns.
+    pub turns: usize,
+    /// Those with thinking.
+    pub turns_with_thinking: usize,
+    /// The targets of the loss.
+    pub trained_tokens: usize,
+    /// Lengths up to the last trained token, before the length filter.
+    pub tokens: Spread,
+    /// Calls in a trace.
+    pub tool_calls: Spread,
+    /// After a first turn with thinking: all later turns, and those with thinking.
+    #[serde(skip)]
+    later_turns: (usize, usize),
+    /// By their JSON text; `null` for traces that record none.
+    #[serde(skip)]
+    harnesses: BTreeMap<String, usize>,
+}
+
+/// A distribution of whole numbers.
+#[derive(Clone, Debug, Default)]
+pub struct Spread(BTreeMap<usize, usize>);
+
+impl Spread {
+    /// Adds one value.
+    pub fn add(&mut self, value: usize) {
+        *self.0.entry(value).or_default() += 1;
+    }
+
+    /// The smallest value that at least `share` of all do not exceed.
+    pub fn quantile(&self, share: f64) -> Option<usize> {
+        let wanted = (share * self.0.values().sum::<usize>() as f64).ceil() as usize;
+        let mut so_far = 0;
+        self.0.iter().find_map(|(value, count)| {
+            so_far += count;
+            (so_far >= wanted).then_some(*value)
+        })
+    }
+}
+
+impl Serialize for Spread {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let points = [("min", 0.0), ("median", 0.5), ("p90", 0.9), ("max", 1.0)];
+        serializer.collect_map(points.map(|(name, share)| (name, self.quantile(share))))
+    }
+}
+
+impl Audit {
+    /// All records, kept or not.
+    pub fn records(&self) -> usize {
+        self.kept + self.dropped.values().sum::<usize>()
+    }
+
+    /// The harness that most of the traces record. Null if most record none.
+    pub fn harness(&self) -> Value {
+        let commonest = self.harnesses.iter().max_by_key(|(_, count)| **count);
+        commonest.and_then(|(text, _)| text.parse().ok()).unwrap_or_default()
+    }
+
+    /// Fails if nothing was kept.
+    pub fn require_some(&self) -> Result<()> {
+        if self.kept > 0 {
+            return Ok(());
+        }
+        let reasons: Vec<String> =
+            self.dropped.iter().map(|(why, n)| format!("{n} {why}")).collect();
+        let hint = if self.dropped.contains_key("too long") {
+            "raise the limit on tokens, or have long traces cut instead of dropped"
+        } else {
+            "docs/traces.md lists the formats that can be read"
+        };
+        let why =
+            if reasons.is_empty() { "there are no records".to_owned() } else { reasons.join(", ") };
+        Err(bad_input(format!("no trace is left: {why}"), hint))
+    }
+
+    /// What a user should know before training on these traces under `harness`.
+    pub fn warnings(&self, harness: Option<&Harness>) -> Vec<String> {
+        let mut warnings = Vec::new();
+        let (later, thinking) = self.later_turns;
+        if later > 1 && thinking * 10 < later {
+            warnings.push(format!(
+                "thinking vanishes after the first turn: only {thinking} of {later} later turns have \
+                 any. The teacher's endpoint probably was not given its earlier reasoning back"
+            ));
+        }
+        if self.kept >= ENOUGH_TO_JUDGE && self.recovered * 20 < self.kept {
+            warnings.push(format!(
+                "only {} of {} traces recover from a failed attempt, so a student will hardly learn to",
+                self.recovered, self.kept
+            ));
+        }
+        let Some(harness) = harness else { return warnings };
+        for (text, count) in &self.harnesses {
+            let recorded: Value = text.parse().unwrap_or_default();
+            warnings.extend(harness.difference(&recorded).map(|difference| match recorded {
+                Value::Null => format!(
+                    "{count} traces record no harness, so their prompt and tools may differ from the config's"
+                ),
+                _ => format!("the harness of {count} traces differs from the config's: {difference}"),
+            }));
+        }
+        warnings
+    }
+
+    pub(crate) fn count_read(&mut self, trace: &Trace) {
+        *self.formats.entry(trace.format.name()).or_default() += 1;
+        for (note, count) in &trace.notes {
+            *self.notes.entry(note.name()).or_default() += count;
+        }
+    }
+
+    pub(crate) fn count_length(&mut self, tokens: Option<usize>) {
+        if let Some(tokens) = tokens {
+            self.tokens.add(tokens);
+        }
+    }
+
+    pub(crate) fn count_dropped(&mut self, rejection: &Rejection) {
+        *self.dropped.entry(rejection.reason).or_default() += 1;
+    }
+
+    pub(crate) fn count_kept(&mut self, kept: &Curated, was_cut: bool, is_repeat: bool) {
+        let conversation = &kept.conversation;
+        self.kept += 1;
+        self.cut += usize::from(was_cut);
+        self.duplicates += usize::from(is_repeat);
+        self.answered += usize::from(!was_cut && conversation.answer().is_some());
+        self.recovered += usize::from(recovers(conversation));
+        self.trained_tokens += kept.tokens.trained().filter(|trained| *trained).count();
+        self.tool_calls.add(conversation.turns().map(|turn| turn.calls.len()).sum());
+
+        let thinks: Vec<bool> =
+            conversation.turns().map(|t| !t.reasoning.trim().is_empty()).collect();
+        let thinking = thinks.iter().filter(|thinks| **thinks).count();
+        self.turns += thinks.len();
+        self.turns_with_thinking += thinking;
+        if thinks.first() == Some(&true) {
+            self.later_turns =
+                (self.later_turns.0 + thinks.len() - 1, self.later_turns.1 + thinking - 1);
+        }
+        let harness = conversation.metadata.get("harness").unwrap_or(&Value::Null);
+        *self.harnesses.entry(harness.to_string()).or_default() += 1;
+    }
+}
+
+/// A failed attempt, then another call, and in the end an answer that is not known to be wrong.
+fn recovers(conversation: &Conversation) -> bool {
+    let is_failure =
+        |message: &Message| matches!(message, Message::Tool(result) if looks_failed(result));
+    let is_call =
+        |message: &Message| matches!(message, Message::Assistant(turn) if !turn.calls.is_empty());
+    let is_wrong = conversation.metadata.get("reward").and_then(Value::as_f64) == Some(0.0);
+    let tries_again = conversation.messages.iter().skip_while(|m| !is_failure(m)).any(is_call);
+    tries_again && conversation.answer().is_some() && !is_wrong
+}
+
+/// A guess from the text: an exception, an error message, or a check that printed `False`.
+fn looks_failed(result: &ToolResult) -> bool {
+    const SIGNS: [&str; 7] = [
+        "traceback (most",
+        "error:",
+        "errors:",
+        "\"error\": \"",
+        "exception:",
+        "mismatch",
+        "failed",
+    ];
+    let text = result.content.to_lowercase();
+    result.is_error
+        || SIGNS.iter().any(|sign| text.contains(sign))
+        || result.content.split(|c: char| !c.is_alphanumeric()).any(|word| word == "False")
+}

@@ -1,0 +1,206 @@
+//! Decides which traces are kept. `traces import`, `mask`, `plan` and `sft` all read through
+//! here, so they agree on every record.
+
+use std::collections::{HashMap, HashSet};
+use std::path::PathBuf;
+
+use anyhow::Result;
+use arc_files::{Fingerprint, Place, bad_input};
+use arc_masking::{ChatFormat, Role, Tokens};
+use arc_puzzles::Task;
+use arc_rewards::grade_answer;
+use arc_sandbox::Sandbox;
+use arc_traces::{Conversation, Entry, Message, ReadOptions, Rejection, read_traces, to_record};
+use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
+
+use crate::audit::Audit;
+
+/// What becomes of a trace that is longer than the limit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum TooLong {
+    /// It is dropped. A student that sees only beginnings never learns to answer.
+    #[default]
+    Drop,
+    /// It is cut after the last whole assistant turn that fits.
+    Cut,
+}
+
+/// Which traces to drop. The default keeps all that can be read.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Filters {
+    /// The longest trace, up to its last trained token. It needs a chat format to count in.
+    pub max_tokens: Option<usize>,
+    /// What becomes of a longer one.
+    pub too_long: TooLong,
+    /// Keep only the first of traces with the same messages and tools.
+    pub dedupe: bool,
+    /// Keep only the first so many traces of a task.
+    pub max_per_task: Option<usize>,
+    /// Stop at the first broken record.
+    pub strict: bool,
+}
+
+/// Grades each trace's final program again.
+pub struct Verifier<'a> {
+    /// By id.
+    pub tasks: HashMap<String, Task>,
+    /// Runs the programs.
+    pub sandbox: &'a Sandbox,
+}
+
+/// Reads, checks and filters traces.
+#[derive(Default)]
+pub struct Curator<'a> {
+    /// How to read.
+    pub reading: ReadOptions,
+    /// What to drop.
+    pub filters: Filters,
+    /// The student's. Without it, traces get no tokens.
+    pub format: Option<&'a ChatFormat>,
+    /// With it, only solved traces are kept.
+    pub verifier: Option<Verifier<'a>>,
+}
+
+/// A trace that was kept.
+pub struct Curated {
+    /// The trace, cut if it had to be.
+    pub conversation: Conversation,
+    /// Its rendering. Empty without a chat format.
+    pub tokens: Tokens,
+}
+
+/// What can be found out about one trace without knowing the others.
+struct Examined {
+    verdict: Result<Curated, Rejection>,
+    /// In tokens, before any cut.
+    length: Option<usize>,
+    was_cut: bool,
+    digest: u64,
+}
+
+impl Curator<'_> {
+    /// Hands every record to `take`, kept or not, and returns the audit of them all.
+    pub fn run(
+        &self,
+        paths: &[PathBuf],
+        mut take: impl FnMut(&Place, Result<Curated, Rejection>) -> Result<()>,
+    ) -> Result<Audit> {
+        let mut audit = Audit::default();
+        let (mut seen, mut per_task) = (HashSet::new(), HashMap::new());
+        read_traces(paths, &self.reading, |entries| {
+            entries.iter().flat_map(|entry| &entry.trace).for_each(|trace| audit.count_read(trace));
+            let examine =
+                |Entry { place, trace }| Ok((place, self.examine(trace.map(|t| t.conversation))?));
+            for (place, examined) in
+                entries.into_par_iter().map(examine).collect::<Result<Vec<_>>>()?
+            {
+                let verdict = examined.verdict.and_then(|kept| {
+                    let is_repeat = !seen.insert(examined.digest);
+                    if is_repeat && self.filters.dedupe {
+                        return Err(Rejection::new("duplicate", "an earlier trace is the same"));
+                    }
+                    self.count_for_task(&kept.conversation, &mut per_task)?;
+                    audit.count_kept(&kept, examined.was_cut, is_repeat);
+                    Ok(kept)
+                });
+                audit.count_length(examined.length);
+                if let Err(rejection) = &verdict {
+                    if self.filters.strict && rejection.reason == Rejection::BROKEN {
+                        let hint = "mend the record, or read without `strict` to pass over it";
+                        return Err(bad_input(format!("{place}: {}", rejection.detail), hint));
+                    }
+                    audit.count_dropped(rejection);
+                }
+                take(&place, verdict)?;
+            }
+            Ok(())
+        })?;
+        Ok(audit)
+    }
+
+    fn examine(&self, read: Result<Conversation, Rejection>) -> Result<Examined> {
+        let rejected =
+            |why, length| Ok(Examined { verdict: Err(why), length, was_cut: false, digest: 0 });
+        let mut conversation = match read {
+            Ok(conversation) => conversation,
+            Err(rejection) => return rejected(rejection, None),
+        };
+        if let Some(verifier) = &self.verifier
+            && let Err(rejection) = verifier.verify(&mut conversation)?
+        {
+            return rejected(rejection, None);
+        }
+        let render =
+            |conversation: &Conversation| self.format.map(|f| f.render(conversation)).transpose();
+        let mut tokens = render(&conversation)?.unwrap_or_default();
+        let stops = tokens.spans().filter(|(role, _)| *role == Role::Stop);
+        let turn_ends: Vec<usize> = stops.map(|(_, span)| span.end).collect();
+        let (length, limit) =
+            (turn_ends.last().copied(), self.filters.max_tokens.unwrap_or(usize::MAX));
+        let fitting = turn_ends.partition_point(|&end| end <= limit);
+        let was_cut = fitting < turn_ends.len();
+        if was_cut && (fitting == 0 || self.filters.too_long == TooLong::Drop) {
+            let detail =
+                format!("{} tokens, and the limit is {limit}", turn_ends[turn_ends.len() - 1]);
+            return rejected(Rejection::new("too long", detail), length);
+        }
+        if was_cut {
+            keep_turns(&mut conversation, fitting);
+            tokens = render(&conversation)?.unwrap_or_default();
+        }
+        let record = to_record(&conversation);
+        let mut digest = Fingerprint::default();
+        let digest =
+            digest.add(record["messages"].to_string()).add(record["tools"].to_string()).number();
+        Ok(Examined { verdict: Ok(Curated { conversation, tokens }), length, was_cut, digest })
+    }
+
+    fn count_for_task(
+        &self,
+        conversation: &Conversation,
+        counts: &mut HashMap<String, usize>,
+    ) -> Result<(), Rejection> {
+        let (Some(most), Some(task)) = (self.filters.max_per_task, conversation.task_id()) else {
+            return Ok(());
+        };
+        let count = counts.entry(task).or_default();
+        *count += 1;
+        if *count > most {
+            return Err(Rejection::new("too many of its task", format!("the limit is {most}")));
+        }
+        Ok(())
+    }
+}
+
+impl Verifier<'_> {
+    fn verify(&self, conversation: &mut Conversation) -> Result<Result<(), Rejection>> {
+        let id = conversation.task_id();
+        let Some(task) = id.as_ref().and_then(|id| self.tasks.get(id)) else {
+            let detail =
+                id.map_or("it has no `task_id`".to_owned(), |id| format!("no task is called {id}"));
+            return Ok(Err(Rejection::new("unknown task", detail)));
+        };
+        let answer = conversation.answer().map_or("", |turn| &turn.content);
+        let grade = grade_answer(self.sandbox, answer, task)?;
+        if !grade.is_solved() {
+            let last_line = grade.error.as_deref().and_then(|error| error.lines().last());
+            return Ok(Err(Rejection::new(
+                "not solved",
+                last_line.unwrap_or("its grids are wrong"),
+            )));
+        }
+        conversation.metadata.insert("reward".to_owned(), grade.reward.into());
+        Ok(Ok(()))
+    }
+}
+
+fn keep_turns(conversation: &mut Conversation, turns: usize) {
+    let mut left = turns;
+    conversation.messages.retain(|message| {
+        let is_kept = left > 0;
+        left -= usize::from(is_kept && matches!(message, Message::Assistant(_)));
+        is_kept
+    });
+}

@@ -1,0 +1,50 @@
+use arc_rewards::Grade;
+use arc_traces::{Conversation, to_record};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::policy::Transcript;
+
+/// Why an episode ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Ending {
+    /// With a turn that calls no tool.
+    Answered,
+    /// A turn was cut off, or called a tool after the answer had been asked for.
+    OutOfTokens,
+    /// The prompt leaves no room for an answer, so nothing was played.
+    PromptTooLong,
+}
+
+/// A finished and graded episode.
+#[derive(Clone, Debug)]
+pub struct Episode {
+    /// What was said. Its metadata has `task_id`, `harness` and `reward`.
+    pub transcript: Transcript,
+    /// The sampler's log-probability of each sampled token, in order.
+    pub sampler_logprobs: Vec<f32>,
+    /// Why it ended.
+    pub ending: Ending,
+    /// How its answer did.
+    pub grade: Grade,
+}
+
+impl Episode {
+    /// The conversation.
+    pub fn conversation(&self) -> &Conversation {
+        &self.transcript.conversation
+    }
+
+    /// A line in our trace format, with the grade and the exact tokens beside the messages.
+    pub fn to_record(&self) -> Value {
+        let tokens = &self.transcript.tokens;
+        let trained = tokens.spans().filter(|(role, _)| role.is_trained());
+        let mut record = to_record(self.conversation());
+        record["ending"] = json!(self.ending);
+        record["grade"] = json!(self.grade);
+        record["input_ids"] = json!(tokens.ids());
+        record["trained_spans"] = trained.map(|(_, span)| json!([span.start, span.end])).collect();
+        record
+    }
+}

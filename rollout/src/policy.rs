@@ -1,0 +1,42 @@
+use anyhow::Result;
+use arc_masking::Tokens;
+use arc_puzzles::Puzzle;
+use arc_traces::{Conversation, Turn};
+
+/// An episode so far, as text and as the student's tokens. Both only ever grow at their end.
+#[derive(Clone, Debug, Default)]
+pub struct Transcript {
+    /// For tools, teachers and people.
+    pub conversation: Conversation,
+    /// The record: what a sampler continues, and what is trained.
+    pub tokens: Tokens,
+}
+
+/// Something that writes turns: a model being sampled, or a teacher.
+pub trait Policy: Sync {
+    /// How many episodes it can play at once.
+    fn concurrency(&self) -> usize;
+
+    /// Starts an episode. It is given no answers.
+    fn begin<'a>(&'a self, puzzle: &'a Puzzle, seed: u64) -> Result<Box<dyn Player + 'a>>;
+}
+
+/// A policy within one episode.
+pub trait Player {
+    /// The next turn, in at most `max_tokens` tokens. An `Err` is a failure of ours.
+    fn reply(&mut self, transcript: &Transcript, max_tokens: usize) -> Result<Reply>;
+}
+
+/// One turn.
+#[derive(Clone, Debug)]
+pub enum Reply {
+    /// In the student's vocabulary. If the stop token is not the last, the turn was cut off.
+    Sampled {
+        /// Kept exactly as they are.
+        ids: Vec<u32>,
+        /// The sampler's log-probability of each.
+        logprobs: Vec<f32>,
+    },
+    /// As text. It is rendered, and so counted, in the student's tokens.
+    Written(Turn),
+}
