@@ -1,0 +1,144 @@
+use std::path::Path;
+
+use anyhow::Result;
+use arc_files::{bad_input, read_json};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+/// The shape of a decoder, named as in transformers' `config.json`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ModelConfig {
+    pub(crate) model_type: String,
+    pub(crate) vocab_size: i64,
+    pub(crate) hidden_size: i64,
+    pub(crate) intermediate_size: i64,
+    pub(crate) num_hidden_layers: i64,
+    pub(crate) num_attention_heads: i64,
+    pub(crate) num_key_value_heads: i64,
+    pub(crate) head_dim: i64,
+    pub(crate) max_position_embeddings: i64,
+    pub(crate) rms_norm_eps: f64,
+    pub(crate) rope_theta: f64,
+    pub(crate) tie_word_embeddings: bool,
+}
+
+/// A linear layer of a block: its name in a checkpoint, and the size of its output.
+pub(crate) type Projection = (&'static str, i64);
+
+impl ModelConfig {
+    /// Reads `config.json` as transformers 4 or 5 writes it, and refuses what is not implemented.
+    pub fn load(folder: &Path) -> Result<Self> {
+        let path = folder.join("config.json");
+        Self::from_json(read_json(&path)?).map_err(|cause| {
+            bad_input(
+                format!("{}: {cause}", path.display()),
+                "arc-train runs dense, unquantised Qwen3 and Llama models, such as Qwen/Qwen3-14B",
+            )
+        })
+    }
+
+    fn from_json(mut json: Value) -> Result<Self, String> {
+        let is_qwen3 = match json["model_type"].as_str() {
+            Some("qwen3") => true,
+            Some("llama") => false,
+            Some(other) => return Err(format!("the architecture `{other}` is not supported")),
+            None => return Err("`model_type` is missing".to_owned()),
+        };
+        if let Some(feature) = unsupported_feature(&json) {
+            return Err(format!("{feature} is not supported"));
+        }
+        let heads = json["num_attention_heads"].as_i64().unwrap_or(1).max(1);
+        let head_dim =
+            if is_qwen3 { 128 } else { json["hidden_size"].as_i64().unwrap_or(0) / heads };
+        // transformers 5 moved the base into `rope_parameters`.
+        let rope_theta = json["rope_parameters"]["rope_theta"].as_f64().unwrap_or(10_000.0);
+        let defaults: [(&str, Value); 5] = [
+            ("num_key_value_heads", heads.into()),
+            ("head_dim", head_dim.into()),
+            ("rms_norm_eps", 1e-6.into()),
+            ("rope_theta", rope_theta.into()),
+            ("tie_word_embeddings", false.into()),
+        ];
+        for (key, default) in defaults {
+            if json[key].is_null() {
+                json[key] = default;
+            }
+        }
+        let config: Self = serde_json::from_value(json).map_err(|error| error.to_string())?;
+        if config.is_consistent() { Ok(config) } else { Err("its sizes are impossible".to_owned()) }
+    }
+
+    fn is_consistent(&self) -> bool {
+        let widths = [self.vocab_size, self.hidden_size, self.intermediate_size];
+        let heads = [self.num_attention_heads, self.num_key_value_heads, self.head_dim];
+        widths.iter().all(|size| (1..1 << 22).contains(size))
+            && heads.iter().chain([&self.num_hidden_layers]).all(|size| (1..1 << 12).contains(size))
+            && self.max_position_embeddings > 0
+            && self.num_attention_heads % self.num_key_value_heads == 0
+            && self.head_dim % 2 == 0
+    }
+
+    /// The most tokens that one sequence may have.
+    pub fn positions(&self) -> usize {
+        self.max_position_embeddings as usize
+    }
+
+    /// The number of rows in the embedding, which no token id may reach.
+    pub fn vocabulary(&self) -> usize {
+        self.vocab_size as usize
+    }
+
+    /// The number of frozen parameters.
+    pub fn parameters(&self) -> u64 {
+        let linear = |(inputs, outputs): &(i64, Vec<Projection>)| {
+            inputs * outputs.iter().map(|(_, size)| size).sum::<i64>()
+        };
+        let head_norms = if self.has_head_norms() { 2 * self.head_dim } else { 0 };
+        let layer = self.projections().iter().map(linear).sum::<i64>() + 2 * self.hidden_size;
+        let tables = if self.tie_word_embeddings { 1 } else { 2 };
+        let outside = (tables * self.vocab_size + 1) * self.hidden_size;
+        (self.num_hidden_layers * (layer + head_norms) + outside) as u64
+    }
+
+    /// How many numbers the sampler's cache holds for one token.
+    pub fn cached_per_token(&self) -> usize {
+        (self.num_hidden_layers * 2 * self.num_key_value_heads * self.head_dim) as usize
+    }
+
+    pub(crate) fn has_head_norms(&self) -> bool {
+        self.model_type == "qwen3"
+    }
+
+    /// A block's linear layers, grouped by the input that they share, with that input's size.
+    /// Each group is one matrix product.
+    pub(crate) fn projections(&self) -> [(i64, Vec<Projection>); 4] {
+        let (hidden, inner) = (self.hidden_size, self.intermediate_size);
+        let queries = self.num_attention_heads * self.head_dim;
+        let keys = self.num_key_value_heads * self.head_dim;
+        let qkv =
+            [("self_attn.q_proj", queries), ("self_attn.k_proj", keys), ("self_attn.v_proj", keys)];
+        [
+            (hidden, qkv.into()),
+            (queries, vec![("self_attn.o_proj", hidden)]),
+            (hidden, vec![("mlp.gate_proj", inner), ("mlp.up_proj", inner)]),
+            (inner, vec![("mlp.down_proj", hidden)]),
+        ]
+    }
+}
+
+fn unsupported_feature(json: &Value) -> Option<String> {
+    let switches = ["attention_bias", "mlp_bias", "use_sliding_window", "rope_interleaved"];
+    if let Some(key) = switches.into_iter().find(|key| json[key] == true) {
+        return Some(format!("`{key}`"));
+    }
+    if !json["quantization_config"].is_null() {
+        return Some("a quantised checkpoint".to_owned());
+    }
+    if let Some(activation) = json["hidden_act"].as_str().filter(|name| *name != "silu") {
+        return Some(format!("the activation `{activation}`"));
+    }
+    let ropes = [&json["rope_scaling"], &json["rope_parameters"]];
+    let mut kinds = ropes.iter().flat_map(|rope| [&rope["rope_type"], &rope["type"]]);
+    let scaled = kinds.find_map(|kind| kind.as_str().filter(|kind| *kind != "default"));
+    scaled.map(|kind| format!("`{kind}` position scaling"))
+}

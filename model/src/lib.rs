@@ -1,0 +1,30 @@
+//! The Qwen3 and Llama decoder on libtorch: LoRA, exact gradients a layer at a time, and a
+//! batched sampler.
+//!
+//! It deals in token ids and log-probabilities, and knows nothing of chat, ARC or losses. One
+//! thread owns a [`Decoder`]; other threads reach it through a [`Sampler`].
+//!
+//! Shapes in comments: `T` tokens, `K` keys, `H` query heads, `G` key/value heads, `D` head size.
+
+mod adapter;
+mod attention;
+mod backprop;
+mod cache;
+mod config;
+mod decoder;
+mod engine;
+mod head;
+mod peft;
+mod rope;
+mod runtime;
+mod sampler;
+mod weights;
+
+pub use adapter::{Adapter, LoraSettings};
+pub use backprop::{Backprop, Prefix, Row};
+pub use config::ModelConfig;
+pub use decoder::Decoder;
+pub use peft::ADAPTER_WEIGHTS;
+pub use runtime::{Precision, Runtime};
+pub use sampler::{Completion, Sampler, Sampling, Sequence};
+pub use weights::{TensorFiles, save_tensors};

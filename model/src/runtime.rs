@@ -1,0 +1,86 @@
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use tch::{Device, Kind, Tensor};
+
+/// The number type of the frozen weights and of activations. Adapters are always kept in fp32.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Precision {
+    /// bf16, except on a CPU without bf16 instructions, where it would be emulated slowly.
+    #[default]
+    Auto,
+    /// bfloat16.
+    #[serde(alias = "bfloat16")]
+    Bf16,
+    /// float32.
+    #[serde(alias = "float32")]
+    Fp32,
+}
+
+/// Where, and in which number type, a model computes.
+#[derive(Clone, Copy, Debug)]
+pub struct Runtime {
+    pub(crate) device: Device,
+    pub(crate) kind: Kind,
+}
+
+impl Runtime {
+    /// The GPU that `LOCAL_RANK` names (the first by default) if there is one, or the CPU.
+    pub fn detect(precision: Precision) -> Self {
+        let rank = std::env::var("LOCAL_RANK").ok().and_then(|rank| rank.parse().ok());
+        let device =
+            if tch::Cuda::is_available() { Device::Cuda(rank.unwrap_or(0)) } else { Device::Cpu };
+        let kind = match precision {
+            Precision::Auto if device.is_cuda() || cpu_has_bf16() => Kind::BFloat16,
+            Precision::Bf16 => Kind::BFloat16,
+            Precision::Auto | Precision::Fp32 => Kind::Float,
+        };
+        if device == Device::Cpu {
+            keep_freed_memory();
+        }
+        Self { device, kind }
+    }
+
+    /// The size of one number.
+    pub fn bytes_per_number(&self) -> usize {
+        self.kind.elt_size_in_bytes()
+    }
+
+    pub(crate) fn options(&self) -> (Kind, Device) {
+        (self.kind, self.device)
+    }
+
+    /// Numbers as an index tensor on the device.
+    pub(crate) fn indices<N: TryInto<i64>>(&self, numbers: impl IntoIterator<Item = N>) -> Tensor {
+        let numbers: Vec<i64> = numbers.into_iter().map(|n| n.try_into().unwrap_or(-1)).collect();
+        Tensor::from_slice(&numbers).to(self.device)
+    }
+}
+
+impl fmt::Display for Runtime {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let precision = if self.kind == Kind::Float { "fp32" } else { "bf16" };
+        match self.device {
+            Device::Cuda(index) => write!(f, "{precision} on GPU {index}"),
+            _ => write!(f, "{precision} on the CPU"),
+        }
+    }
+}
+
+fn cpu_has_bf16() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return is_x86_feature_detected!("avx512bf16");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
+/// By default glibc returns each freed tensor to the kernel, which zeroes it again for the next.
+fn keep_freed_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: mallopt takes plain numbers, and may be called while other threads allocate.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 32 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, i32::MAX);
+    }
+}

@@ -1,0 +1,122 @@
+//! The cached sampler against the training pass, which the trainer's tests hold to transformers.
+#![allow(clippy::unwrap_used)]
+
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+use arc_model::{Adapter, Decoder, Precision, Row, Runtime, Sampler, Sampling};
+use arc_testkit::{max_difference, smollm2, training_reference};
+
+static QWEN3: LazyLock<PathBuf> =
+    LazyLock::new(|| training_reference(None, env!("CARGO_TARGET_TMPDIR"), "sampler").0);
+
+const SAMPLING: Sampling =
+    Sampling { slots: 5, max_tokens: 1400, temperature: 1.0, stop_id: u32::MAX };
+
+fn load(folder: &Path) -> Decoder {
+    Decoder::load(folder, Runtime::detect(Precision::Fp32)).unwrap()
+}
+
+fn filler(length: usize, salt: usize) -> Vec<u32> {
+    (0..length).map(|i| ((i * i * 7 + i * salt + salt) % 300) as u32).collect()
+}
+
+#[derive(Default, PartialEq, Debug)]
+struct Played {
+    ids: Vec<u32>,
+    sampled_at: Vec<usize>,
+    logprobs: Vec<f32>,
+}
+
+/// Three turns, with context of uneven length between them.
+fn play(sampler: &Sampler, prompt: Vec<u32>, seed: usize) -> Played {
+    let mut sequence = sampler.open(seed as u64).unwrap();
+    let mut played = Played { ids: prompt, ..Played::default() };
+    for turn in 0..3 {
+        let completion = sequence.complete(&played.ids, 2 + (seed + 3 * turn) % 7).unwrap();
+        played.sampled_at.extend(played.ids.len()..played.ids.len() + completion.ids.len());
+        played.ids.extend(completion.ids);
+        played.logprobs.extend(completion.logprobs);
+        played.ids.extend(filler(seed * turn * 5 % 23, seed));
+    }
+    played
+}
+
+/// Each thread plays twice, so slots are reused. Prompts are equal, overlap, or differ.
+fn play_together(sampler: &Sampler, longest: usize) -> anyhow::Result<Vec<Played>> {
+    let prompts = [(longest, 1), (longest, 1), (longest / 2, 1), (1, 2), (40, 3)];
+    std::thread::scope(|scope| {
+        let twice = |seed: usize| {
+            let turns = [seed, (seed + 2) % 5].map(|i| prompts[i]);
+            scope.spawn(move || {
+                turns.map(|(length, salt)| play(sampler, filler(length, salt), seed))
+            })
+        };
+        let threads: Vec<_> = (0..5).map(twice).collect();
+        Ok(threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect())
+    })
+}
+
+#[test]
+fn batched_cached_turns_have_the_logprobs_of_the_training_pass() {
+    let (qwen3, smol) = (load(&QWEN3.join("model")), load(smollm2()));
+    let adapter = Adapter::load(&QWEN3.join("adapter"), &qwen3).unwrap();
+    for (decoder, adapter, longest) in [(&qwen3, Some(&adapter), 1200), (&smol, None, 80)] {
+        for played in decoder.serve(adapter, SAMPLING, |s| play_together(s, longest)).unwrap() {
+            let row = Row { ids: &played.ids, targets: played.sampled_at };
+            let trained: Vec<f32> = decoder.logprobs(adapter, &[row]).try_into().unwrap();
+            let difference = max_difference(&played.logprobs, &trained);
+            eprintln!("the sampler differs by {difference:.1e}");
+            assert!(difference < 1e-3);
+        }
+    }
+}
+
+#[test]
+fn a_sequence_depends_on_its_seed_and_not_on_its_neighbours() {
+    let decoder = load(&QWEN3.join("model"));
+    let together = decoder.serve(None, SAMPLING, |sampler| play_together(sampler, 100)).unwrap();
+    let alone =
+        decoder.serve(None, SAMPLING, |sampler| Ok(play(sampler, filler(100, 1), 0))).unwrap();
+    assert_eq!(alone.ids, together[0].ids);
+    assert_ne!(alone.ids[100..102], together[2].ids[100..102]);
+}
+
+#[test]
+fn tokens_are_drawn_with_their_probabilities_at_the_temperature() {
+    const DRAWS: usize = 3000;
+    let decoder = load(&QWEN3.join("model"));
+    let continued: Vec<[u32; 2]> = (0..311).map(|id| [7, id]).collect();
+    let rows: Vec<Row> = continued.iter().map(|ids| Row { ids, targets: vec![1] }).collect();
+    let logprobs: Vec<f32> = decoder.logprobs(None, &rows).try_into().unwrap();
+    let weights: Vec<f32> = logprobs.iter().map(|logprob| (logprob / 0.4).exp()).collect();
+    let expected: Vec<f32> = weights.iter().map(|w| w / weights.iter().sum::<f32>()).collect();
+
+    let draw = |temperature, count: usize| {
+        let draws = |sampler: &Sampler| {
+            (0..count).map(|seed| sampler.open(seed as u64)?.complete(&[7], 1)).collect()
+        };
+        decoder.serve::<Vec<_>>(None, Sampling { temperature, ..SAMPLING }, draws).unwrap()
+    };
+    let draws = draw(0.4, DRAWS);
+    for (id, &p) in expected.iter().enumerate() {
+        let count = draws.iter().filter(|draw| draw.ids == [id as u32]).count() as f32;
+        let deviation = (DRAWS as f32 * p * (1.0 - p)).sqrt();
+        assert!((count - DRAWS as f32 * p).abs() < 4.0 * deviation + 2.0, "token {id}");
+    }
+    assert!((draws[0].logprobs[0] - expected[draws[0].ids[0] as usize].ln()).abs() < 1e-3);
+    let likeliest = (0..311).max_by(|&a, &b| logprobs[a].total_cmp(&logprobs[b])).unwrap();
+    assert_eq!(draw(0.0, 1)[0].ids, [likeliest as u32]);
+}
+
+#[test]
+fn the_stop_token_ends_a_completion_and_is_its_last() {
+    let decoder = load(&QWEN3.join("model"));
+    let complete = |stop_id| {
+        let work = |sampler: &Sampler| sampler.open(1)?.complete(&[1, 2, 3], 10);
+        decoder.serve(None, Sampling { stop_id, ..SAMPLING }, work).unwrap().ids
+    };
+    let unstopped = complete(u32::MAX);
+    assert_eq!(unstopped.len(), 10);
+    assert_eq!(complete(unstopped[3]), unstopped[..4]);
+}

@@ -1,0 +1,17 @@
+//! One update of an adapter: micro-batches, the loss, AdamW, and the state that resuming needs.
+//!
+//! It takes token ids with a weight for each and, for RL, an advantage and the sampler's
+//! log-probabilities. It knows nothing of ARC or chat.
+
+mod batches;
+mod loss;
+mod optimizer;
+mod sample;
+mod schedule;
+mod trainer;
+
+pub use loss::Clipping;
+pub use optimizer::OptimizerSettings;
+pub use sample::{Reinforcement, Sample};
+pub use schedule::{Decay, Schedule};
+pub use trainer::{Trainer, TrainerSettings, Update};

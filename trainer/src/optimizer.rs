@@ -1,0 +1,77 @@
+//! AdamW over one flat fp32 buffer. tch's own cannot save its state.
+
+use std::path::Path;
+
+use anyhow::Result;
+use arc_model::{TensorFiles, save_tensors};
+use serde::{Deserialize, Serialize};
+use tch::Tensor;
+
+/// The `[optimizer]` section of a config, which SFT and RL share.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct OptimizerSettings {
+    /// The decay of the gradient's running mean.
+    pub beta1: f64,
+    /// The decay of its running mean square.
+    pub beta2: f64,
+    /// Added to the denominator.
+    pub epsilon: f64,
+    /// Decoupled weight decay.
+    pub weight_decay: f64,
+    /// A longer gradient is scaled down to this norm.
+    pub max_grad_norm: f64,
+}
+
+impl Default for OptimizerSettings {
+    fn default() -> Self {
+        Self { beta1: 0.9, beta2: 0.999, epsilon: 1e-8, weight_decay: 0.0, max_grad_norm: 1.0 }
+    }
+}
+
+pub(crate) struct AdamW {
+    settings: OptimizerSettings,
+    mean: Tensor,
+    mean_square: Tensor,
+    pub(crate) updates: u64,
+}
+
+impl AdamW {
+    pub(crate) fn new(settings: OptimizerSettings, values: &Tensor) -> Self {
+        Self { settings, mean: values.zeros_like(), mean_square: values.zeros_like(), updates: 0 }
+    }
+
+    /// Updates `values` in place from a gradient whose norm is `norm`.
+    pub(crate) fn update(&mut self, values: &Tensor, gradient: &Tensor, norm: f64, rate: f64) {
+        let OptimizerSettings { beta1, beta2, epsilon, weight_decay, max_grad_norm } =
+            self.settings;
+        let gradient = gradient * (max_grad_norm / (norm + 1e-6)).min(1.0);
+        self.updates += 1;
+        let unbias = |beta: f64| 1.0 - beta.powf(self.updates as f64);
+        let _ = self.mean.lerp_(&gradient, 1.0 - beta1);
+        let _ = self.mean_square.lerp_(&gradient.square(), 1.0 - beta2);
+        let deviation = (&self.mean_square / unbias(beta2)).sqrt() + epsilon;
+        let mut values = values.shallow_clone();
+        values *= 1.0 - rate * weight_decay;
+        values -= &self.mean / deviation * (rate / unbias(beta1));
+    }
+
+    pub(crate) fn save(&self, path: &Path) -> Result<()> {
+        save_tensors(path, &self.state())
+    }
+
+    pub(crate) fn load(&mut self, path: &Path) -> Result<()> {
+        let (file, mut state) = (TensorFiles::open(path)?, self.state());
+        state.iter_mut().try_for_each(|(name, tensor)| file.read_into(name, tensor))?;
+        self.updates = state[2].1.double_value(&[0]) as u64;
+        Ok(())
+    }
+
+    fn state(&self) -> [(String, Tensor); 3] {
+        [
+            ("mean".to_owned(), self.mean.shallow_clone()),
+            ("mean_square".to_owned(), self.mean_square.shallow_clone()),
+            ("updates".to_owned(), Tensor::from_slice(&[self.updates as f32])),
+        ]
+    }
+}

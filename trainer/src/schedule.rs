@@ -1,0 +1,61 @@
+use std::f64::consts::PI;
+
+use serde::{Deserialize, Serialize};
+
+/// How the learning rate falls after the warm-up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Decay {
+    /// It stays at its peak.
+    None,
+    /// Along a straight line to 0.
+    Linear,
+    /// Along half a cosine to 0.
+    Cosine,
+}
+
+/// The learning rate of every step of a stage.
+#[derive(Clone, Copy, Debug)]
+pub struct Schedule {
+    /// The peak.
+    pub learning_rate: f64,
+    /// The share of the steps over which it rises to the peak.
+    pub warmup: f64,
+    /// How it falls afterwards.
+    pub decay: Decay,
+    /// The length of the stage.
+    pub steps: u64,
+}
+
+impl Schedule {
+    /// The rate of a step from 1 to `steps`. No step gets 0, so none is wasted.
+    pub fn at(&self, step: u64) -> f64 {
+        let warmup = (self.warmup * self.steps as f64).round() as u64;
+        if step <= warmup {
+            return self.learning_rate * step as f64 / warmup as f64;
+        }
+        let progress = (step - warmup - 1) as f64 / (self.steps - warmup) as f64;
+        self.learning_rate
+            * match self.decay {
+                Decay::None => 1.0,
+                Decay::Linear => 1.0 - progress,
+                Decay::Cosine => 0.5 * (1.0 + (PI * progress).cos()),
+            }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Decay, Schedule};
+
+    #[test]
+    fn the_rate_rises_to_its_peak_and_then_decays() {
+        let rates = |decay| {
+            let schedule = Schedule { learning_rate: 8.0, warmup: 1.0 / 3.0, decay, steps: 6 };
+            (1..=6).map(|step| (schedule.at(step) * 100.0).round() / 100.0).collect::<Vec<_>>()
+        };
+        assert_eq!(rates(Decay::None), [4.0, 8.0, 8.0, 8.0, 8.0, 8.0]);
+        assert_eq!(rates(Decay::Linear), [4.0, 8.0, 8.0, 6.0, 4.0, 2.0]);
+        assert_eq!(rates(Decay::Cosine), [4.0, 8.0, 8.0, 6.83, 4.0, 1.17]);
+    }
+}
