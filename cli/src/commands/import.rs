@@ -1,0 +1,103 @@
+use std::path::PathBuf;
+
+use anyhow::Result;
+use arc_datasets::Verifier;
+use arc_files::bad_input;
+use arc_jobs::Config;
+use arc_puzzles::Catalog;
+use arc_sandbox::Sandbox;
+use arc_traces::TraceWriter;
+use clap::Args;
+use serde_json::json;
+
+use super::reading::Reading;
+use super::{Settings, audit};
+use crate::table::facts;
+use crate::{config, host, terminal};
+
+#[derive(Args)]
+pub(super) struct Import {
+    /// The file to write: .jsonl or .parquet
+    #[arg(long, value_name = "FILE")]
+    out: PathBuf,
+    #[command(flatten)]
+    reading: Reading,
+    /// Grade each final program again on these tasks, and keep the solved traces (repeatable)
+    #[arg(long)]
+    tasks: Vec<String>,
+    /// The student, whose tokens are counted: a hub id or a folder [default: the config's]
+    #[arg(long)]
+    model: Option<String>,
+    /// A run's TOML file, for its model, its sandbox, and its harness to compare the traces' with
+    #[arg(long)]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    settings: Settings,
+    /// Print the audit as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Import {
+    pub(super) fn run(&self) -> Result<()> {
+        self.refuse_overwriting_input()?;
+        let config = self.load_config()?;
+        let model = self.model.as_ref().or(config.as_ref().map(|config| &config.model.name));
+        let format = model.map(|model| host::chat_format(model)).transpose()?;
+        let sandbox =
+            (!self.tasks.is_empty()).then(|| self.start_sandbox(config.as_ref())).transpose()?;
+        let mut curator = self.reading.curator();
+        if curator.filters.max_tokens.is_some() && format.is_none() {
+            return Err(bad_input("--max-tokens needs a tokenizer", "add --model or --config"));
+        }
+        curator.format = format.as_ref();
+        curator.verifier = sandbox.as_ref().map(|sandbox| self.verifier(sandbox)).transpose()?;
+
+        let mut writer = TraceWriter::create(&self.out)?;
+        let audit = self.reading.run(&curator, |_, kept| writer.write(&kept.conversation))?;
+        audit.require_some()?;
+        writer.finish()?;
+
+        let warnings = audit.warnings(config.as_ref().map(|config| &config.harness));
+        warnings.iter().for_each(|text| terminal::warn(text));
+        if self.json {
+            let mut report = json!(audit);
+            report["warnings"] = warnings.into();
+            return terminal::print_json(&report);
+        }
+        terminal::print(&facts(&audit::describe(&audit)))
+    }
+
+    /// The records that are dropped would be lost, and a second import would read the first.
+    fn refuse_overwriting_input(&self) -> Result<()> {
+        let Ok(out) = self.out.canonicalize() else { return Ok(()) };
+        let mut inputs = self.reading.files.iter().filter_map(|path| path.canonicalize().ok());
+        if inputs.any(|input| out.starts_with(input)) {
+            let message = format!("{} is also among the files to read", self.out.display());
+            return Err(bad_input(message, "write to another place"));
+        }
+        Ok(())
+    }
+
+    fn load_config(&self) -> Result<Option<Config>> {
+        if self.config.is_none() && !self.settings.set.is_empty() {
+            return Err(bad_input("--set has no config to change", "add --config"));
+        }
+        self.config.as_ref().map(|path| config::load(path, &self.settings.set)).transpose()
+    }
+
+    fn start_sandbox(&self, config: Option<&Config>) -> Result<Sandbox> {
+        let settings = config.map(|config| config.sandbox.clone()).unwrap_or_default();
+        let answers = self.tasks.iter().flat_map(|source| Catalog::paths(source));
+        let hidden: Vec<PathBuf> = answers.chain(self.reading.files.clone()).collect();
+        Sandbox::start(&settings.or_python(host::python()?), &hidden)
+    }
+
+    fn verifier<'a>(&self, sandbox: &'a Sandbox) -> Result<Verifier<'a>> {
+        let catalog = host::catalog()?;
+        let sets =
+            self.tasks.iter().map(|source| catalog.tasks(source)).collect::<Result<Vec<_>>>()?;
+        let tasks = sets.into_iter().flatten().map(|task| (task.id.clone(), task)).collect();
+        Ok(Verifier { tasks, sandbox })
+    }
+}

@@ -1,0 +1,108 @@
+//! The commands. Doc comments here are the text of `--help`.
+
+mod audit;
+mod eval;
+mod grade;
+mod import;
+mod mask;
+mod plan;
+mod puzzles;
+mod reading;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use arc_jobs::{Job, latest_config};
+use clap::{Args, Parser, Subcommand};
+
+use crate::{config, host};
+
+/// Teach open language models to solve ARC-AGI puzzles by thinking and running Python
+#[derive(Parser)]
+#[command(name = "arc-train", bin_name = "arc-train", version, max_term_width = 100)]
+pub(crate) struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Collect a teacher's traces that the grader confirms
+    Distill(NamedConfig),
+    /// Check a config and its data, and report token lengths and memory; train nothing
+    Plan(plan::Plan),
+    /// Cold-start SFT on traces; run it again to resume
+    Sft(NamedConfig),
+    /// Multi-turn GRPO from the run's SFT adapter; run it again to resume
+    Rl(AnyConfig),
+    /// Score checkpoints on the config's evaluation tasks
+    Eval(eval::Eval),
+    /// Work with traces
+    #[command(subcommand)]
+    Traces(Traces),
+    /// Show which tokens of a file's traces are trained
+    Mask(mask::Mask),
+    /// Run a program on a task as the reward does
+    Grade(grade::Grade),
+    /// Work with puzzles
+    #[command(subcommand)]
+    Puzzles(puzzles::Puzzles),
+}
+
+#[derive(Subcommand)]
+enum Traces {
+    /// Convert traces in any known format to ours, filter them, and audit them
+    Import(import::Import),
+}
+
+#[derive(Args)]
+struct NamedConfig {
+    /// The run's TOML file
+    config: PathBuf,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+#[derive(Args)]
+struct AnyConfig {
+    /// The run's TOML file [default: that of the run last trained from this directory]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+#[derive(Args)]
+struct Settings {
+    /// Override a key of the config, as in --set sft.epochs=3 (repeatable)
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+}
+
+impl Arguments {
+    pub(crate) fn run(self) -> Result<()> {
+        match self.command {
+            Command::Distill(config) => config.job()?.distill().map(drop),
+            Command::Plan(plan) => plan.run(),
+            Command::Sft(config) => config.job()?.sft(),
+            Command::Rl(config) => config.job()?.rl(),
+            Command::Eval(eval) => eval.run(),
+            Command::Traces(Traces::Import(import)) => import.run(),
+            Command::Mask(mask) => mask.run(),
+            Command::Grade(grade) => grade.run(),
+            Command::Puzzles(puzzles) => puzzles.run(),
+        }
+    }
+}
+
+impl NamedConfig {
+    fn job(&self) -> Result<Job> {
+        host::job(config::load(&self.config, &self.settings.set)?)
+    }
+}
+
+impl AnyConfig {
+    fn job(&self) -> Result<Job> {
+        let path = self.config.clone().map_or_else(latest_config, Ok)?;
+        host::job(config::load(&path, &self.settings.set)?)
+    }
+}

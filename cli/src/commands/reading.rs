@@ -1,0 +1,80 @@
+//! The options that `traces import` and `mask` share.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use arc_datasets::{Audit, Complaints, Curated, Curator, Filters, TooLong};
+use arc_files::Place;
+use arc_traces::ReadOptions;
+use clap::Args;
+use clap::builder::RangedU64ValueParser;
+
+use crate::terminal;
+
+#[derive(Args)]
+pub(super) struct Reading {
+    /// Files or folders of traces: JSON, JSON Lines (also gzipped), Parquet or Harmony text
+    #[arg(required = true, value_name = "FILE")]
+    pub(super) files: Vec<PathBuf>,
+    /// The field that holds the messages, with dots for nested ones [default: found by itself]
+    #[arg(long, value_name = "FIELD")]
+    messages_field: Option<String>,
+    /// Give a teacher's tool another name, as in --rename-tool run_code=python (repeatable)
+    #[arg(long, value_name = "OLD=NEW", value_parser = renaming)]
+    rename_tool: Vec<(String, String)>,
+    /// The longest trace, in the model's tokens
+    #[arg(long, value_name = "N", value_parser = positive())]
+    max_tokens: Option<usize>,
+    /// Drop a longer trace, or cut it after the last whole assistant turn that fits
+    #[arg(long, value_parser = ["drop", "cut"], default_value = "drop")]
+    too_long: String,
+    /// Keep only the first of traces that are the same
+    #[arg(long)]
+    dedupe: bool,
+    /// Keep only the first N traces of each task
+    #[arg(long, value_name = "N", value_parser = positive())]
+    max_per_task: Option<usize>,
+    /// Stop at a broken record, where the default reports it and goes on
+    #[arg(long)]
+    strict: bool,
+}
+
+impl Reading {
+    pub(super) fn curator<'a>(&self) -> Curator<'a> {
+        let Self { max_tokens, dedupe, max_per_task, strict, .. } = *self;
+        let too_long = if self.too_long == "cut" { TooLong::Cut } else { TooLong::Drop };
+        Curator {
+            reading: ReadOptions {
+                messages_field: self.messages_field.clone(),
+                rename_tools: self.rename_tool.iter().cloned().collect(),
+            },
+            filters: Filters { max_tokens, too_long, dedupe, max_per_task, strict },
+            ..Curator::default()
+        }
+    }
+
+    /// Hands on the traces that are kept, and reports the others.
+    pub(super) fn run(
+        &self,
+        curator: &Curator,
+        mut keep: impl FnMut(&Place, Curated) -> Result<()>,
+    ) -> Result<Audit> {
+        let mut complaints = Complaints::default();
+        curator.run(&self.files, |place, verdict| match verdict {
+            Ok(kept) => keep(place, kept),
+            Err(rejection) => {
+                complaints.about(place, &rejection).inspect(|text| terminal::warn(text));
+                Ok(())
+            }
+        })
+    }
+}
+
+pub(super) fn positive() -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..)
+}
+
+fn renaming(text: &str) -> Result<(String, String), &'static str> {
+    let names = text.split_once('=').filter(|(old, new)| !old.is_empty() && !new.is_empty());
+    names.map(|(old, new)| (old.to_owned(), new.to_owned())).ok_or("write it as OLD=NEW")
+}

@@ -1,0 +1,49 @@
+//! How a command ends: 0 for success, 2 for bad input, 1 for any other failure.
+
+use std::panic::{self, AssertUnwindSafe, PanicHookInfo};
+use std::sync::Once;
+
+use anyhow::Result;
+use arc_files::BadInput;
+
+use crate::terminal::{self, ReaderLeft};
+
+const OUT_OF_MEMORY: [&str; 3] = ["out of memory", "can't allocate memory", "not enough memory"];
+
+pub(crate) fn exit_status(command: impl FnOnce() -> Result<()>) -> i32 {
+    panic::set_hook(Box::new(report_panic));
+    let error = match panic::catch_unwind(AssertUnwindSafe(command)) {
+        Ok(Ok(())) => return 0,
+        Ok(Err(error)) if error.is::<ReaderLeft>() => return 0,
+        Ok(Err(error)) => error,
+        Err(_) => return 1,
+    };
+    let text = format!("{error:#}");
+    if let Some(bad) = error.downcast_ref::<BadInput>() {
+        terminal::error(&text, Some(&bad.hint));
+        return 2;
+    }
+    match text.split_once("\nhint: ") {
+        Some((cause, hint)) => terminal::error(cause, Some(hint)),
+        None => terminal::error(&text, None),
+    }
+    1
+}
+
+/// tch panics when libtorch fails, as it does when memory runs out. Threads that waited for the
+/// first one then fail too, and have nothing to add.
+fn report_panic(panic: &PanicHookInfo) {
+    static FIRST: Once = Once::new();
+    FIRST.call_once(|| {
+        let text = panic.payload_as_str().unwrap_or("unknown cause");
+        let cause = text.split("Exception raised from").next().unwrap_or(text);
+        if OUT_OF_MEMORY.iter().any(|sign| cause.contains(sign)) {
+            let hint = "lower `trainer.micro_batch_tokens`, `sampler.memory_gb` or \
+                `episode.max_tokens`, and run the command again to resume";
+            return terminal::error(&format!("memory ran out: {cause}"), Some(hint));
+        }
+        let place = panic.location().map_or(String::new(), |place| format!(" at {place}"));
+        let hint = "this is a fault in arc-train; please report it with the command that you ran";
+        terminal::error(&format!("internal error{place}: {cause}"), Some(hint));
+    });
+}

@@ -1,0 +1,64 @@
+//! What the command asks of the Python that it runs in.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow};
+use arc_files::bad_input;
+use arc_jobs::{Config, Host, Job, ModelFolder};
+use arc_masking::ChatFormat;
+use arc_puzzles::Catalog;
+use pyo3::prelude::*;
+
+use crate::progress;
+
+/// The job of a config, ready to load its model.
+pub(crate) fn job(config: Config) -> Result<Job> {
+    let name = config.model.name.clone();
+    let fetch = Box::new(move |weights| model_folder(&name, weights));
+    let host =
+        Host { catalog: catalog()?, python: python()?, progress: progress::on_stderr(), fetch };
+    let job = Job::new(config, host)?;
+    // This loads CUDA, and must come before libtorch is first asked whether there is any.
+    Python::attach(|py| py.import("torch").map(drop)).context("cannot import torch")?;
+    Ok(job)
+}
+
+pub(crate) fn chat_format(model: &str) -> Result<ChatFormat> {
+    ChatFormat::load(&model_folder(model, false)?.path)
+}
+
+pub(crate) fn catalog() -> Result<Catalog> {
+    let find = |py: Python| py.import("arc_train.packages")?.call_method0("arckit_data")?.extract();
+    Ok(Catalog::new(Python::attach(find)?))
+}
+
+pub(crate) fn python() -> Result<PathBuf> {
+    Ok(Python::attach(|py| py.import("sys")?.getattr("executable")?.extract())?)
+}
+
+/// A folder that exists wins over a hub id.
+fn model_folder(name: &str, weights: bool) -> Result<ModelFolder> {
+    let path = Path::new(name);
+    if path.is_dir() {
+        return Ok(ModelFolder { path: path.to_owned(), revision: None });
+    }
+    if path.exists() || name.starts_with(['/', '.', '~']) || name.matches('/').count() > 1 {
+        let hint = "a model is a hub id, or the folder that holds config.json and tokenizer.json";
+        return Err(bad_input(format!("the model {name} is not a folder"), hint));
+    }
+    Python::attach(|py| {
+        let hub = py.import("arc_train.hub")?;
+        let error = match hub.call_method1("download", (name, weights)) {
+            Ok(folder) => {
+                let path: PathBuf = folder.extract()?;
+                let revision = path.file_name().map(|commit| commit.to_string_lossy().into_owned());
+                return Ok(ModelFolder { path, revision });
+            }
+            Err(error) if error.is_instance(py, &hub.getattr("HubError")?) => error,
+            Err(error) => return Err(error).context(format!("cannot download {name}")),
+        };
+        let (cause, hint, is_bad_name): (String, String, bool) =
+            error.value(py).getattr("args")?.extract()?;
+        Err(if is_bad_name { bad_input(cause, hint) } else { anyhow!("{cause}\nhint: {hint}") })
+    })
+}

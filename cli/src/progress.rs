@@ -1,0 +1,67 @@
+//! A job's progress: a bar on a terminal, and a line now and then in a log.
+
+use std::io::IsTerminal;
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use arc_files::printable;
+use arc_jobs::{Event, Progress};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+use crate::terminal;
+
+const BAR: &str = "{prefix:.bold} {bar:24.cyan/blue} {pos}/{len} {elapsed}, {eta} left  {wide_msg}";
+const BETWEEN_LOG_LINES: Duration = Duration::from_secs(20);
+
+struct Display {
+    bar: ProgressBar,
+    last_line: Instant,
+}
+
+pub(crate) fn on_stderr() -> Progress {
+    let display = Mutex::new(Display { bar: ProgressBar::hidden(), last_line: Instant::now() });
+    Progress::new(move |event| display.lock().unwrap_or_else(PoisonError::into_inner).show(event))
+}
+
+impl Display {
+    fn show(&mut self, event: Event) {
+        match event {
+            Event::Begin { title, done, total } => {
+                let style = ProgressStyle::with_template(BAR).expect("the template is valid");
+                self.bar = ProgressBar::new(total)
+                    .with_style(style)
+                    .with_prefix(printable(&title).into_owned())
+                    .with_position(done)
+                    .with_finish(ProgressFinish::AndClear);
+                self.bar.reset_eta();
+                if std::io::stderr().is_terminal() {
+                    self.bar.enable_steady_tick(Duration::from_secs(1));
+                }
+                self.last_line = Instant::now();
+            }
+            Event::Advance { done, status } => {
+                self.bar.set_message(status);
+                self.bar.set_position(done);
+                let is_due = self.last_line.elapsed() > BETWEEN_LOG_LINES;
+                if self.bar.is_hidden() && is_due && Some(done) != self.bar.length() {
+                    self.log();
+                }
+            }
+            Event::End => {
+                self.log();
+                self.bar = ProgressBar::hidden();
+            }
+            Event::Note(text) => self.bar.suspend(|| terminal::note(&text)),
+            Event::Warning(text) => self.bar.suspend(|| terminal::warn(&text)),
+        }
+    }
+
+    fn log(&mut self) {
+        let bar = &self.bar;
+        let (done, total) = (bar.position(), bar.length().unwrap_or(0));
+        let (title, seconds, status) = (bar.prefix(), bar.elapsed().as_secs(), bar.message());
+        let line = format!("{title}: {done}/{total} in {seconds} s, {status}");
+        bar.suspend(|| terminal::note(line.trim_end_matches([',', ' '])));
+        self.last_line = Instant::now();
+    }
+}

@@ -1,0 +1,137 @@
+//! One TOML file describes a whole run. Relative paths start at the working directory.
+
+mod stages;
+mod tasks;
+mod validate;
+
+use std::path::PathBuf;
+
+use arc_model::{LoraSettings, Precision};
+use arc_rollout::Harness;
+use arc_sandbox::SandboxSettings;
+use arc_trainer::{OptimizerSettings, TrainerSettings};
+use serde::{Deserialize, Serialize};
+
+pub use self::stages::{DistillSettings, EvalSettings, RlSettings, SftSettings};
+pub use self::tasks::TaskSource;
+
+/// A whole config. Each field is the section of its name.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[allow(missing_docs)]
+pub struct Config {
+    pub run: RunSettings,
+    pub model: ModelSettings,
+    pub lora: LoraSettings,
+    pub harness: Harness,
+    pub episode: EpisodeSettings,
+    pub sandbox: SandboxSettings,
+    pub sampler: SamplerSettings,
+    pub trainer: TrainerSettings,
+    pub optimizer: OptimizerSettings,
+    pub teacher: TeacherSettings,
+    pub distill: DistillSettings,
+    pub sft: SftSettings,
+    pub rl: RlSettings,
+    pub eval: EvalSettings,
+}
+
+impl Config {
+    /// Where `distill` writes.
+    pub fn distill_out(&self) -> PathBuf {
+        self.distill.out.clone().unwrap_or_else(|| self.run.dir.join("traces.jsonl"))
+    }
+
+    /// What `sft` reads.
+    pub fn sft_data(&self) -> Vec<PathBuf> {
+        if self.sft.data.is_empty() { vec![self.distill_out()] } else { self.sft.data.clone() }
+    }
+}
+
+/// `[run]`
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct RunSettings {
+    /// The run folder.
+    pub dir: PathBuf,
+    /// Seeds the adapter, the order of the data, and sampling.
+    pub seed: u64,
+    /// How many of a stage's newest checkpoints are kept.
+    pub keep_checkpoints: usize,
+}
+
+impl Default for RunSettings {
+    fn default() -> Self {
+        Self { dir: "runs/default".into(), seed: 0, keep_checkpoints: 3 }
+    }
+}
+
+/// `[model]`
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ModelSettings {
+    /// A hub id or a folder. The one key that must be given.
+    pub name: String,
+    /// The number type of the frozen weights.
+    pub dtype: Precision,
+}
+
+/// `[episode]`: the budget that `distill`, `rl` and `eval` share, in the student's tokens.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct EpisodeSettings {
+    /// The whole episode. By default the model's positions, up to 32,768.
+    pub max_tokens: Option<usize>,
+    /// What is kept free for the answer. By default an eighth of `max_tokens`.
+    pub answer_tokens: Option<usize>,
+}
+
+/// `[sampler]`: how many episodes the built-in sampler plays at once.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct SamplerSettings {
+    /// The size of its cache in GiB. Each episode takes room for `episode.max_tokens`.
+    pub memory_gb: f64,
+    /// The most episodes, however many would fit.
+    pub max_episodes: usize,
+}
+
+impl Default for SamplerSettings {
+    fn default() -> Self {
+        Self { memory_gb: 8.0, max_episodes: 64 }
+    }
+}
+
+/// `[teacher]`
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct TeacherSettings {
+    /// What kind of teacher it is.
+    pub api: TeacherApi,
+    /// The server of a teacher that is a model.
+    pub url: String,
+    /// Its name there.
+    pub model: String,
+}
+
+impl Default for TeacherSettings {
+    fn default() -> Self {
+        let (url, model) =
+            ("http://localhost:8000/v1".to_owned(), "openai/gpt-oss-120b".to_owned());
+        Self { api: TeacherApi::Search, url, model }
+    }
+}
+
+/// A kind of teacher. `distill` can play only [`TeacherApi::Search`], and refuses the others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum TeacherApi {
+    /// The built-in search over grid operations.
+    Search,
+    /// A Chat Completions server.
+    Chat,
+    /// A Responses server.
+    Responses,
+    /// A completions server for GPT-OSS.
+    Harmony,
+}

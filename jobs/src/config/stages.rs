@@ -1,0 +1,153 @@
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use arc_datasets::TooLong;
+use arc_rewards::Scaling;
+use arc_trainer::{Clipping, Decay};
+use serde::{Deserialize, Serialize};
+
+use super::tasks::TaskSource;
+
+/// `[distill]`
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct DistillSettings {
+    /// What the teacher plays.
+    pub tasks: Vec<TaskSource>,
+    /// The file of traces. By default `traces.jsonl` in the run folder.
+    pub out: Option<PathBuf>,
+}
+
+impl Default for DistillSettings {
+    fn default() -> Self {
+        Self { tasks: vec!["arc-agi-2/training".into()], out: None }
+    }
+}
+
+/// `[sft]`
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct SftSettings {
+    /// Files or folders of traces, in any known format. By default `distill.out`.
+    pub data: Vec<PathBuf>,
+    /// Passes over the data.
+    pub epochs: f64,
+    /// Optimiser steps. If given, `epochs` is ignored.
+    pub steps: Option<u64>,
+    /// Samples in a step.
+    pub batch_size: usize,
+    /// The peak learning rate.
+    pub learning_rate: f64,
+    /// The share of the steps over which it rises.
+    pub warmup: f64,
+    /// How it falls afterwards.
+    pub decay: Decay,
+    /// Steps between checkpoints.
+    pub checkpoint_every: u64,
+    /// The longest trace. By default `episode.max_tokens`.
+    pub max_tokens: Option<usize>,
+    /// What becomes of a longer one.
+    pub too_long: TooLong,
+    /// Drop traces that repeat an earlier one.
+    pub dedupe: bool,
+    /// The most traces of one task.
+    pub max_per_task: Option<usize>,
+    /// Stop at a broken record, where the default reports it and goes on.
+    pub strict: bool,
+    /// The field of a record that holds the messages, if it is not found by itself.
+    pub messages_field: Option<String>,
+    /// New names for the traces' tools.
+    pub rename_tools: BTreeMap<String, String>,
+}
+
+impl Default for SftSettings {
+    fn default() -> Self {
+        Self {
+            data: Vec::new(),
+            epochs: 2.0,
+            steps: None,
+            batch_size: 16,
+            learning_rate: 1e-4,
+            warmup: 0.05,
+            decay: Decay::Cosine,
+            checkpoint_every: 100,
+            max_tokens: None,
+            too_long: TooLong::Drop,
+            dedupe: false,
+            max_per_task: None,
+            strict: false,
+            messages_field: None,
+            rename_tools: BTreeMap::new(),
+        }
+    }
+}
+
+/// `[rl]`
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct RlSettings {
+    /// What is played.
+    pub tasks: Vec<TaskSource>,
+    /// The adapter to continue: `sft`, `base` for a new one, or a folder.
+    pub start_from: String,
+    /// Rounds of sampling and training.
+    pub steps: u64,
+    /// Episodes of one task, whose rewards are compared.
+    pub group_size: usize,
+    /// Groups with unequal rewards that a step aims for.
+    pub groups: usize,
+    /// How often a step draws new tasks in place of groups with equal rewards.
+    pub refills: usize,
+    /// Optimiser updates that a step's groups are divided among.
+    pub updates: usize,
+    /// What advantages are divided by.
+    pub scaling: Scaling,
+    /// The peak learning rate.
+    pub learning_rate: f64,
+    /// The share of the steps over which it rises.
+    pub warmup: f64,
+    /// How it falls afterwards.
+    pub decay: Decay,
+    /// Steps between checkpoints.
+    pub checkpoint_every: u64,
+    /// The bounds of the objective.
+    pub clip: Clipping,
+}
+
+impl Default for RlSettings {
+    fn default() -> Self {
+        Self {
+            tasks: vec!["arc-agi-2/training".into()],
+            start_from: "sft".to_owned(),
+            steps: 500,
+            group_size: 8,
+            groups: 8,
+            refills: 3,
+            updates: 1,
+            scaling: Scaling::None,
+            learning_rate: 1e-5,
+            warmup: 0.0,
+            decay: Decay::None,
+            checkpoint_every: 10,
+            clip: Clipping::default(),
+        }
+    }
+}
+
+/// `[eval]`
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct EvalSettings {
+    /// What is scored. Each entry also gets a score of its own.
+    pub tasks: Vec<TaskSource>,
+    /// Episodes of each task. The first two are its attempts for the official score.
+    pub samples: usize,
+    /// 0 takes the likeliest token.
+    pub temperature: f64,
+}
+
+impl Default for EvalSettings {
+    fn default() -> Self {
+        Self { tasks: vec!["arc-agi-2/evaluation".into()], samples: 2, temperature: 0.6 }
+    }
+}

@@ -1,0 +1,62 @@
+use std::collections::HashSet;
+
+use anyhow::Result;
+use arc_files::bad_input;
+use arc_puzzles::{Catalog, Task};
+use serde::{Deserialize, Serialize};
+
+/// An entry of a `tasks` list: a name or path, or a table that labels it or picks tasks by id.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "toml::Value")]
+pub struct TaskSource {
+    /// A dataset's name or a path.
+    pub source: String,
+    /// What reports call it. By default its source.
+    pub label: Option<String>,
+    /// Only these tasks.
+    pub ids: Option<Vec<String>>,
+}
+
+impl From<&str> for TaskSource {
+    fn from(source: &str) -> Self {
+        Self { source: source.to_owned(), label: None, ids: None }
+    }
+}
+
+impl TryFrom<toml::Value> for TaskSource {
+    type Error = String;
+
+    fn try_from(value: toml::Value) -> Result<Self, String> {
+        #[derive(Deserialize)]
+        #[serde(deny_unknown_fields, expecting = "a name, a path, or a table with `source`")]
+        struct Table {
+            source: String,
+            label: Option<String>,
+            ids: Option<Vec<String>>,
+        }
+        if let Some(source) = value.as_str() {
+            return Ok(source.into());
+        }
+        let Table { source, label, ids } =
+            Table::deserialize(value).map_err(|e| e.message().to_owned())?;
+        Ok(Self { source, label, ids })
+    }
+}
+
+impl TaskSource {
+    pub(crate) fn label(&self) -> &str {
+        self.label.as_deref().unwrap_or(&self.source)
+    }
+
+    pub(crate) fn load(&self, catalog: &Catalog) -> Result<Vec<Task>> {
+        let mut tasks = catalog.tasks(&self.source)?;
+        let Some(ids) = &self.ids else { return Ok(tasks) };
+        let known: HashSet<&String> = tasks.iter().map(|task| &task.id).collect();
+        if let Some(id) = ids.iter().find(|id| !known.contains(id)) {
+            return Err(bad_input(format!("{} has no task {id}", self.source), "check `ids`"));
+        }
+        let wanted: HashSet<&String> = ids.iter().collect();
+        tasks.retain(|task| wanted.contains(&task.id));
+        Ok(tasks)
+    }
+}

@@ -1,0 +1,86 @@
+use std::ops::RangeInclusive;
+
+use anyhow::Result;
+use arc_files::bad_input;
+
+use super::Config;
+
+/// The upper bounds only catch slips of the hand, before they overflow or exhaust something.
+const COUNT: RangeInclusive<f64> = 1.0..=1e9;
+const RATE: RangeInclusive<f64> = 0.0..=1.0;
+const BETA: RangeInclusive<f64> = 0.0..=0.999_999;
+
+impl Config {
+    /// Checks what the types cannot.
+    pub fn validate(&self) -> Result<()> {
+        if self.model.name.trim().is_empty() {
+            let hint = r#"add `name = "Qwen/Qwen3-14B"`, or a folder, under `[model]`"#;
+            return Err(bad_input("`model.name` is missing", hint));
+        }
+        for (key, value, range) in self.numbers() {
+            if !range.contains(&value) {
+                let hint = format!("choose a value from {} to {}", range.start(), range.end());
+                return Err(bad_input(format!("`{key}` cannot be {value}"), hint));
+            }
+        }
+        let lists =
+            [("distill", &self.distill.tasks), ("rl", &self.rl.tasks), ("eval", &self.eval.tasks)];
+        for (section, sources) in lists {
+            if sources.is_empty()
+                || sources.iter().any(|s| s.ids.as_ref().is_some_and(Vec::is_empty))
+            {
+                let message = format!("`{section}.tasks` has an empty list");
+                return Err(bad_input(message, "name some tasks, or leave the key out"));
+            }
+        }
+        Ok(())
+    }
+
+    fn numbers(&self) -> Vec<(&'static str, f64, RangeInclusive<f64>)> {
+        let Self {
+            run, lora, episode, sandbox, sampler, trainer, optimizer, sft, rl, eval, ..
+        } = self;
+        let given = |value: Option<usize>| value.unwrap_or(1) as f64;
+        vec![
+            ("run.keep_checkpoints", run.keep_checkpoints as f64, COUNT),
+            ("lora.rank", lora.rank.into(), 1.0..=4096.0),
+            ("lora.alpha", lora.alpha.into(), 1.0..=4096.0),
+            ("episode.max_tokens", given(episode.max_tokens), COUNT),
+            ("episode.answer_tokens", given(episode.answer_tokens), COUNT),
+            ("sandbox.timeout_seconds", sandbox.timeout_seconds, 0.01..=86_400.0),
+            ("sandbox.memory_mb", sandbox.memory_mb as f64, 256.0..=1e7),
+            ("sandbox.scratch_mb", sandbox.scratch_mb as f64, 1.0..=1e7),
+            ("sandbox.output_bytes", sandbox.output_bytes as f64, 16.0..=1e6),
+            ("sampler.memory_gb", sampler.memory_gb, 0.001..=1e4),
+            ("sampler.max_episodes", sampler.max_episodes as f64, 1.0..=4096.0),
+            ("trainer.micro_batch_tokens", trainer.micro_batch_tokens as f64, COUNT),
+            ("optimizer.beta1", optimizer.beta1, BETA),
+            ("optimizer.beta2", optimizer.beta2, BETA),
+            ("optimizer.epsilon", optimizer.epsilon, 1e-20..=1.0),
+            ("optimizer.weight_decay", optimizer.weight_decay, 0.0..=10.0),
+            ("optimizer.max_grad_norm", optimizer.max_grad_norm, 1e-6..=f64::INFINITY),
+            ("sft.epochs", sft.epochs, 1e-6..=1e6),
+            ("sft.steps", sft.steps.unwrap_or(1) as f64, COUNT),
+            ("sft.batch_size", sft.batch_size as f64, 1.0..=1e6),
+            ("sft.learning_rate", sft.learning_rate, RATE),
+            ("sft.warmup", sft.warmup, RATE),
+            ("sft.checkpoint_every", sft.checkpoint_every as f64, COUNT),
+            ("sft.max_tokens", given(sft.max_tokens), COUNT),
+            ("sft.max_per_task", given(sft.max_per_task), COUNT),
+            ("rl.steps", rl.steps as f64, COUNT),
+            // One episode has nothing to be compared with.
+            ("rl.group_size", rl.group_size as f64, 2.0..=4096.0),
+            ("rl.groups", rl.groups as f64, 1.0..=4096.0),
+            ("rl.refills", rl.refills as f64, 0.0..=1e4),
+            ("rl.updates", rl.updates as f64, 1.0..=rl.groups as f64),
+            ("rl.learning_rate", rl.learning_rate, RATE),
+            ("rl.warmup", rl.warmup, RATE),
+            ("rl.checkpoint_every", rl.checkpoint_every as f64, COUNT),
+            ("rl.clip.low", rl.clip.low, RATE),
+            ("rl.clip.high", rl.clip.high, 0.0..=1e6),
+            ("rl.clip.sampler_weight", rl.clip.sampler_weight, 1.0..=1e6),
+            ("eval.samples", eval.samples as f64, 1.0..=4096.0),
+            ("eval.temperature", eval.temperature, 0.0..=10.0),
+        ]
+    }
+}

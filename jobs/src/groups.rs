@@ -1,0 +1,102 @@
+//! The episodes of one RL step, in groups that play the same task.
+
+use std::io::Write;
+use std::path::Path;
+
+use anyhow::Result;
+use arc_files::AtomicFile;
+use arc_rewards::{Scaling, advantages};
+use arc_rollout::{Ending, Episode};
+use arc_traces::Message;
+use arc_trainer::{Reinforcement, Sample};
+use serde::Serialize;
+
+use crate::sft::to_sample;
+
+#[derive(Default)]
+pub(crate) struct Groups {
+    groups: Vec<Vec<Episode>>,
+    failed: usize,
+}
+
+/// Over all of a step's episodes, those of skipped groups too.
+#[derive(Serialize)]
+pub(crate) struct GroupMetrics {
+    pub(crate) reward: f64,
+    pub(crate) groups: usize,
+    pub(crate) mixed_groups: usize,
+    episodes: usize,
+    failed_episodes: usize,
+    episode_tokens: f64,
+    tool_calls: f64,
+    tool_errors: f64,
+    out_of_tokens: f64,
+}
+
+impl Groups {
+    /// An episode that we failed to play has no reward, so it takes no part in its group's mean.
+    pub(crate) fn push(&mut self, group: impl Iterator<Item = Option<Episode>>) {
+        let played = group.inspect(|episode| self.failed += usize::from(episode.is_none()));
+        let played = played.flatten().collect();
+        self.groups.push(played);
+    }
+
+    /// The groups whose rewards differ. The others have no advantage to learn from.
+    pub(crate) fn mixed(&self) -> impl Iterator<Item = &Vec<Episode>> {
+        let differ = |pair: &[Episode]| pair[0].grade.reward != pair[1].grade.reward;
+        self.groups.iter().filter(move |group| group.windows(2).any(differ))
+    }
+
+    /// The mixed groups' samples, dealt whole into at most `batches` batches.
+    pub(crate) fn batches(&self, batches: usize, scaling: Scaling) -> Vec<Vec<Sample>> {
+        let mut dealt = vec![Vec::new(); batches.min(self.mixed().count())];
+        for (index, group) in self.mixed().enumerate() {
+            let rewards: Vec<f64> = group.iter().map(|episode| episode.grade.reward).collect();
+            let sample = |(episode, advantage): (&Episode, f64)| Sample {
+                reinforcement: Some(Reinforcement {
+                    advantage: advantage as f32,
+                    sampler_logprobs: episode.sampler_logprobs.clone(),
+                    old_logprobs: None,
+                }),
+                ..to_sample(&episode.transcript.tokens)
+            };
+            dealt[index % batches]
+                .extend(group.iter().zip(advantages(&rewards, scaling)).map(sample));
+        }
+        dealt
+    }
+
+    pub(crate) fn metrics(&self) -> GroupMetrics {
+        let episodes = self.groups.iter().flatten().count();
+        let mean = |of: &dyn Fn(&Episode) -> f64| {
+            self.groups.iter().flatten().map(of).sum::<f64>() / episodes.max(1) as f64
+        };
+        let results = |episode: &Episode, only_errors: bool| {
+            let counts = |m: &&Message| matches!(m, Message::Tool(result) if result.is_error || !only_errors);
+            episode.conversation().messages.iter().filter(counts).count() as f64
+        };
+        GroupMetrics {
+            reward: mean(&|episode| episode.grade.reward),
+            groups: self.groups.len(),
+            mixed_groups: self.mixed().count(),
+            episodes,
+            failed_episodes: self.failed,
+            episode_tokens: mean(&|episode| episode.transcript.tokens.len() as f64),
+            tool_calls: mean(&|episode| results(episode, false)),
+            tool_errors: mean(&|episode| results(episode, true)),
+            out_of_tokens: mean(&|episode| f64::from(episode.ending == Ending::OutOfTokens)),
+        }
+    }
+
+    pub(crate) fn save(&self, path: &Path) -> Result<()> {
+        let mut file = AtomicFile::create(path)?;
+        for (index, group) in self.groups.iter().enumerate() {
+            for episode in group {
+                let mut record = episode.to_record();
+                record["group"] = index.into();
+                writeln!(file, "{record}")?;
+            }
+        }
+        file.commit()
+    }
+}

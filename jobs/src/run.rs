@@ -1,0 +1,143 @@
+//! The run folder's own files: the resolved config, the manifest, and the lock.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File, TryLockError};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use arc_files::{bad_input, read_json, read_text, write_file, write_json};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::job::Job;
+
+/// The version of everything in a run folder.
+pub(crate) const FORMAT_VERSION: u64 = 1;
+
+/// Names the run that was last trained from this working directory.
+const LATEST: &str = "runs/.latest";
+
+#[derive(Serialize, Deserialize)]
+struct Manifest {
+    format_version: u64,
+    model: ModelIdentity,
+    /// The fingerprint of each stage's data.
+    data: BTreeMap<String, String>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct ModelIdentity {
+    name: String,
+    revision: Option<String>,
+    parameters: u64,
+}
+
+/// The resolved config of the run that was last trained from this working directory.
+pub fn latest_config() -> Result<PathBuf> {
+    let folder = read_text(Path::new(LATEST)).map_err(|_| {
+        bad_input(
+            "no run has been trained from this directory",
+            "name a config, or run `sft` first",
+        )
+    })?;
+    Ok(Path::new(folder.trim_end_matches('\n')).join("config.toml"))
+}
+
+/// Reads one of the run folder's JSON files, unless a later release wrote it.
+pub(crate) fn read_versioned<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    let stored: Value = read_json(path)?;
+    if stored["format_version"].as_u64().is_some_and(|version| version > FORMAT_VERSION) {
+        let message = format!("{} was written by a newer arc-train", path.display());
+        return Err(bad_input(message, "upgrade arc-train"));
+    }
+    read_json(path)
+}
+
+/// The right to write something. It ends with the process, however that ends.
+pub(crate) struct Lock(#[expect(dead_code, reason = "held, not read")] File);
+
+impl Job {
+    /// Takes the lock called `name` in the run folder, which is made if it does not exist.
+    pub(crate) fn lock(&self, name: &str) -> Result<Lock> {
+        let folder = &self.config.run.dir;
+        let file = fs::create_dir_all(folder)
+            .and_then(|()| File::create(folder.join(format!(".{name}.lock"))));
+        let file = file.map_err(|error| {
+            bad_input(format!("cannot write to {}: {error}", folder.display()), "change `run.dir`")
+        })?;
+        match file.try_lock() {
+            Err(TryLockError::WouldBlock) => {
+                let message = format!("another process is {name} in {}", folder.display());
+                return Err(bad_input(message, "wait for it, or change `run.dir`"));
+            }
+            // Some network filesystems have no locks.
+            Err(TryLockError::Error(error)) => {
+                self.progress.warn(format!("cannot lock the run: {error}"))
+            }
+            Ok(()) => {}
+        }
+        Ok(Lock(file))
+    }
+
+    /// Refuses a model other than the one that the run's adapters were trained on.
+    pub(crate) fn check_model(&self) -> Result<()> {
+        self.manifest().map(drop)
+    }
+
+    /// Records that `stage` trains on data with this fingerprint, under this config.
+    pub(crate) fn record_stage(&self, stage: &str, data: &str) -> Result<()> {
+        let folder = &self.config.run.dir;
+        let mut manifest = self.manifest()?;
+        manifest.data.insert(stage.to_owned(), data.to_owned());
+        write_json(&folder.join("manifest.json"), &manifest)?;
+        let config = toml::to_string(&self.config).context("cannot write the config as TOML")?;
+        write_file(&folder.join("config.toml"), config)?;
+        // Only a convenience, and the working directory may be read-only.
+        let _ = write_file(Path::new(LATEST), format!("{}\n", folder.display()));
+        Ok(())
+    }
+
+    fn manifest(&self) -> Result<Manifest> {
+        let model = ModelIdentity {
+            name: self.model_name(),
+            revision: self.model.revision.clone(),
+            parameters: self.shape.parameters(),
+        };
+        let folder = &self.config.run.dir;
+        let path = folder.join("manifest.json");
+        let is_trained =
+            ["sft", "rl"].iter().any(|stage| folder.join(stage).join("checkpoints").exists());
+        if !path.exists() || !is_trained {
+            return Ok(Manifest { format_version: FORMAT_VERSION, model, data: BTreeMap::new() });
+        }
+        let manifest: Manifest = read_versioned(&path)?;
+        let stored = &manifest.model;
+        // A folder has no revision, and may be a copy of the same model on another machine.
+        let revisions = stored.revision.as_ref().zip(model.revision.as_ref());
+        if stored.parameters != model.parameters || revisions.is_some_and(|(a, b)| a != b) {
+            let message = format!("{} was trained on {stored}, not on {model}", folder.display());
+            return Err(bad_input(message, "use that model, or change `run.dir`"));
+        }
+        if stored.name != model.name {
+            self.progress.warn(format!("the run was trained on {stored}; this is {model}"));
+        }
+        Ok(manifest)
+    }
+
+    /// The hub id, or the folder as a path that also holds from another working directory.
+    pub(crate) fn model_name(&self) -> String {
+        match (&self.model.revision, self.model.path.canonicalize()) {
+            (None, Ok(path)) => path.display().to_string(),
+            _ => self.config.model.name.clone(),
+        }
+    }
+}
+
+impl std::fmt::Display for ModelIdentity {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let revision =
+            self.revision.as_ref().map_or(String::new(), |commit| format!(" at {commit:.8}"));
+        write!(f, "{}{revision} ({} parameters)", self.name, self.parameters)
+    }
+}

@@ -1,0 +1,1 @@
+"""The Python edge of arc-train. The command is `arc-train`; its logic is Rust."""

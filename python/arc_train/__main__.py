@@ -1,0 +1,5 @@
+import sys
+
+from arc_train.launcher import main
+
+sys.exit(main())

@@ -1,0 +1,43 @@
+"""Models from the Hugging Face hub, through its own client: its cache, tokens and mirrors apply."""
+
+import sys
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import errors, utils
+
+DESCRIPTION = ["config.json", "tokenizer.json"]
+WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
+
+
+class HubError(Exception):
+    """Its arguments are the cause, a hint, and whether the model's name is at fault."""
+
+
+def download(name: str, weights: bool) -> Path:
+    """The folder of the model's snapshot, which is named after its commit."""
+    if not weights or not sys.stderr.isatty():
+        utils.disable_progress_bars()
+    else:
+        utils.enable_progress_bars()
+    patterns = DESCRIPTION + WEIGHTS if weights else DESCRIPTION
+    try:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+    # The client lets the errors of its HTTP library through, and has changed that library before.
+    except Exception as error:
+        raise _explain(name, error) from error
+
+
+def _explain(name: str, error: Exception) -> HubError:
+    cause = error.__cause__ or error
+    status = getattr(getattr(cause, "response", None), "status_code", None)
+    if isinstance(error, errors.HFValidationError):
+        hint = "write a hub id as owner/name; relative paths start at the working directory"
+        return HubError(f"the model `{name}` is neither a folder nor a hub id", hint, True)
+    if status in (401, 403, 404):
+        hint = "check the name; for a private or gated model, set HF_TOKEN"
+        message = f"the model `{name}` is not a folder, and the hub has none for you ({status})"
+        return HubError(message, hint, True)
+    reason = str(cause).strip().partition("\n")[0] or type(cause).__name__
+    hint = "check the network, HF_ENDPOINT and free disk space, or name a folder with the model"
+    return HubError(f"cannot download `{name}` from the model hub: {reason}", hint, False)
