@@ -1,6 +1,7 @@
-//! A teacher that is a search, not a model. It plays through the real episode loop, and learns
-//! whether a hypothesis fits only from the tool's answer. Its wrong turns stay in the trace:
-//! a student that has seen only shortcuts never learns to recover.
+//! A teacher that is a search, not a model. It plays through the real episode loop, and each of
+//! its choices follows from a tool result, which the student will see too: a teacher that judged
+//! the grids by eye would teach a small student to guess. Its wrong turns stay in the trace, as a
+//! student that has seen only shortcuts never learns to recover.
 
 use anyhow::Result;
 use arc_puzzles::Puzzle;
@@ -8,10 +9,12 @@ use arc_rollout::{Player, Policy, Reply, Transcript};
 use arc_traces::{Message, ToolCall, Turn};
 use serde_json::Map;
 
-use crate::hypotheses::{Hypothesis, candidates, observe};
+use crate::hypotheses::{Hypothesis, candidates};
 
-const DEFINE_FITS: &str = "import numpy as np\n\
-    fits = lambda f: all(np.array_equal(f(np.array(p['input'])), p['output']) for p in puzzle['train'])\n";
+const FIRST_CELL: &str = "import numpy as np\n\
+    pairs = [(np.array(p['input']), np.array(p['output'])) for p in puzzle['train']]\n\
+    fits = lambda f: all(np.array_equal(f(a), b) for a, b in pairs)\n\
+    {b.size / a.size for a, b in pairs}";
 
 /// The teacher for `teacher.api = "search"`.
 pub struct SearchTeacher;
@@ -27,48 +30,48 @@ impl Policy for SearchTeacher {
     }
 
     fn begin<'a>(&'a self, puzzle: &'a Puzzle, _seed: u64) -> Result<Box<dyn Player + 'a>> {
-        let untried = candidates(&puzzle.train).into_iter();
-        Ok(Box::new(Search { observation: observe(&puzzle.train), untried, on_trial: None }))
+        Ok(Box::new(Search { puzzle, untried: Vec::new().into_iter(), on_trial: None }))
     }
 }
 
-struct Search {
-    observation: Option<&'static str>,
+struct Search<'a> {
+    puzzle: &'a Puzzle,
     untried: std::vec::IntoIter<Hypothesis>,
     on_trial: Option<Hypothesis>,
 }
 
-impl Player for Search {
+impl Player for Search<'_> {
     fn reply(&mut self, transcript: &Transcript, _max_tokens: usize) -> Result<Reply> {
-        let result = match transcript.conversation.messages.last() {
-            Some(Message::Tool(result)) => result.content.as_str(),
-            _ => "",
+        let Some(Message::Tool(result)) = transcript.conversation.messages.last() else {
+            return Ok(Reply::Written(run("Compare the areas.".to_owned(), FIRST_CELL)));
         };
-        let turn = match (self.on_trial.take(), self.untried.next()) {
-            (Some(tried), _) if result.lines().next() == Some("True") => answer(&tried),
-            (Some(_), Some(next)) => self.try_out("No.", "", next),
-            (None, Some(first)) => {
-                self.try_out(self.observation.unwrap_or_default(), DEFINE_FITS, first)
+        let remark = match (self.on_trial.take(), result.content.lines().next().unwrap_or("")) {
+            (Some(tried), "True") => return Ok(Reply::Written(answer(&tried))),
+            (Some(_), _) => "No.",
+            (None, growth) => {
+                let (remark, hypotheses) = candidates(growth, &self.puzzle.train);
+                self.untried = hypotheses.into_iter();
+                remark
             }
-            (_, None) => Turn {
+        };
+        self.on_trial = self.untried.next();
+        Ok(Reply::Written(match &self.on_trial {
+            Some(Hypothesis { idea, expression }) => {
+                run(format!("{remark} Try {idea}."), &format!("fits(lambda g: {expression})"))
+            }
+            None => Turn {
                 reasoning: "No operation that I know fits.".to_owned(),
                 content: "I found no rule.".to_owned(),
                 calls: Vec::new(),
             },
-        };
-        Ok(Reply::Written(turn))
+        }))
     }
 }
 
-impl Search {
-    fn try_out(&mut self, remark: &str, setup: &str, hypothesis: Hypothesis) -> Turn {
-        let reasoning = format!("{remark} Try {}.", hypothesis.idea);
-        let code = format!("{setup}fits(lambda g: {})", hypothesis.expression);
-        self.on_trial = Some(hypothesis);
-        let arguments = Map::from_iter([("code".to_owned(), code.into())]);
-        let calls = vec![ToolCall { name: "python".to_owned(), arguments }];
-        Turn { reasoning, content: String::new(), calls }
-    }
+fn run(reasoning: String, code: &str) -> Turn {
+    let arguments = Map::from_iter([("code".to_owned(), code.into())]);
+    let calls = vec![ToolCall { name: "python".to_owned(), arguments }];
+    Turn { reasoning, content: String::new(), calls }
 }
 
 fn answer(hypothesis: &Hypothesis) -> Turn {

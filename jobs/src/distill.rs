@@ -44,10 +44,11 @@ impl Job {
              unsolved, {out_of_tokens} out of tokens, {failed} lost to failures",
             out.display()
         ));
-        ensure!(
-            earlier + solved > 0,
-            "the teacher solved no task\nhint: the search knows only the operations of `puzzles generate`"
-        );
+        let hint = match unsolved {
+            0 => "raise `episode.max_tokens`",
+            _ => "the search knows only the operations of `puzzles generate`",
+        };
+        ensure!(earlier + solved > 0, "the teacher solved no task\nhint: {hint}");
         Ok(tally)
     }
 }
