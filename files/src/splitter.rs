@@ -1,7 +1,7 @@
 //! Cuts a stream of JSON text into records without parsing them, so that parsing can be
 //! spread over cores and a broken record costs only itself.
 
-use std::io::{self, BufRead};
+use std::io::{self, BufRead, Cursor, Read};
 
 use crate::records::MAX_RECORD_BYTES;
 use crate::text::Text;
@@ -53,17 +53,22 @@ pub(crate) struct Splitter {
 impl Splitter {
     /// `named_as_lines` settles the one doubtful case: a first line that starts a list.
     pub(crate) fn new(mut text: Text, named_as_lines: bool) -> io::Result<Self> {
-        let start = text.fill_buf()?.trim_ascii_start();
-        let line_end = start.iter().position(|&byte| byte == b'\n' || byte == b'\r');
-        let first_line = start[..line_end.unwrap_or(start.len())].trim_ascii_end();
+        // One read may give as little as three bytes.
+        let mut start = Vec::new();
+        text.by_ref().take(1 << 16).read_to_end(&mut start)?;
+        let mut lines = start.trim_ascii_start().split(|&byte| byte == b'\n' || byte == b'\r');
+        let first_line = lines.next().unwrap_or_default().trim_ascii_end();
+        let mut nesting = Nesting::default();
+        first_line.iter().for_each(|&byte| nesting.feed(byte));
         let layout = match first_line {
             b"[" | b"[{" => Layout::List,
             b"{" => Layout::Values,
             _ if named_as_lines => Layout::Lines,
             [b'[', ..] => Layout::List,
-            [b'{', .., last] if line_end.is_some() && *last != b'}' => Layout::Values,
+            [b'{', ..] if nesting.depth > 0 => Layout::Values,
             _ => Layout::Lines,
         };
+        let text = Box::new(Cursor::new(start).chain(text));
         Ok(Self { text, layout, line: 1, after_return: false, in_list: false, unfinished: None })
     }
 

@@ -24,10 +24,11 @@ fn code_blocks(text: &str) -> Vec<String> {
     let mut blocks = Vec::new();
     let mut lines = text.lines();
     while let Some(line) = lines.next() {
-        let Some((before, after)) = line.split_once("```") else { continue };
-        if after.trim_start_matches('`').contains('`') {
+        // Fences that pair up within a line are inline code.
+        if line.matches("```").count() % 2 == 0 {
             continue;
         }
+        let before = line.split("```").next().unwrap_or_default();
         let indent = if before.trim().is_empty() { before } else { "" };
         let mut block = String::new();
         for line in lines.by_ref() {
