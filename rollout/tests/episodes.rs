@@ -1,0 +1,177 @@
+//! The episode loop with the real tokenizer and sandbox, and a player that follows a script.
+#![allow(clippy::unwrap_used)]
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{LazyLock, OnceLock};
+
+use anyhow::{Result, ensure};
+use arc_masking::ChatFormat;
+use arc_puzzles::{Grid, Pair, Puzzle, Task};
+use arc_rollout::{
+    Budget, Ending, Environment, Episode, Game, Harness, Player, Policy, Reply, Transcript,
+};
+use arc_sandbox::{Sandbox, SandboxSettings};
+use arc_traces::{Message, ToolCall, Turn};
+use serde_json::Map;
+
+const FLIP: &str = "```python\ndef transform(g): return [row[::-1] for row in g]\n```";
+
+static SANDBOX: LazyLock<Sandbox> =
+    LazyLock::new(|| Sandbox::start(&SandboxSettings::default(), &[]).unwrap());
+
+fn environment(max_tokens: usize) -> Option<Environment<'static>> {
+    static FORMAT: OnceLock<ChatFormat> = OnceLock::new();
+    let folder = arc_testkit::shared("qwen3")?;
+    let format = FORMAT.get_or_init(|| ChatFormat::load(&folder).unwrap());
+    let budget = Budget { max_tokens, answer_tokens: 60 };
+    Some(Environment { harness: Harness::default(), budget, format, sandbox: &SANDBOX })
+}
+
+fn task() -> Task {
+    let row = |cells: &[u8]| Grid::from_fn(1, cells.len(), |_, column| cells[column]);
+    let train = vec![Pair { input: row(&[1, 2]), output: row(&[2, 1]) }];
+    let puzzle = Puzzle { train, test_inputs: vec![row(&[3, 4, 5])] };
+    Task { id: "flip".into(), puzzle, answers: vec![row(&[5, 4, 3])] }
+}
+
+/// Samples these turns in order. Its first `outages` episodes fail to begin.
+#[derive(Default)]
+struct Script {
+    turns: Vec<Vec<u32>>,
+    outages: usize,
+    begun: AtomicUsize,
+}
+
+impl Policy for Script {
+    fn concurrency(&self) -> usize {
+        1
+    }
+
+    fn begin<'a>(&'a self, _: &'a Puzzle, _: u64) -> Result<Box<dyn Player + 'a>> {
+        ensure!(self.begun.fetch_add(1, Ordering::Relaxed) >= self.outages, "the server is down");
+        Ok(Box::new(Reading(self.turns.iter())))
+    }
+}
+
+struct Reading<'a>(std::slice::Iter<'a, Vec<u32>>);
+
+impl Player for Reading<'_> {
+    fn reply(&mut self, _: &Transcript, max_tokens: usize) -> Result<Reply> {
+        let ids: Vec<u32> = self.0.next().unwrap().iter().copied().take(max_tokens).collect();
+        Ok(Reply::Sampled { logprobs: vec![-1.0; ids.len()], ids })
+    }
+}
+
+fn ids(environment: &Environment, reasoning: &str, content: &str, cells: &[&str]) -> Vec<u32> {
+    let call = |code: &&str| ToolCall {
+        name: "python".into(),
+        arguments: Map::from_iter([("code".to_owned(), (*code).into())]),
+    };
+    let turn = Turn {
+        reasoning: reasoning.into(),
+        content: content.into(),
+        calls: cells.iter().map(call).collect(),
+    };
+    environment.format.turn(&turn).unwrap().ids().to_vec()
+}
+
+fn play(environment: &Environment, turns: &[Vec<u32>]) -> Episode {
+    environment.play(&Script { turns: turns.into(), ..Script::default() }, &task(), 0).unwrap()
+}
+
+fn results(episode: &Episode) -> Vec<&str> {
+    let messages = episode.conversation().messages.iter();
+    messages
+        .filter_map(
+            |m| if let Message::Tool(result) = m { Some(&result.content[..]) } else { None },
+        )
+        .collect()
+}
+
+#[test]
+fn a_played_episode_has_the_ids_and_the_mask_of_its_sft_rendering() {
+    let Some(environment) = environment(2000) else { return };
+    let episode = play(
+        &environment,
+        &[
+            ids(&environment, "Look.", "", &["x = train0_out", "x, test0_inp"]),
+            ids(&environment, "More.", "", &["puzzle['test']"]),
+            ids(&environment, "Done.", FLIP, &[]),
+        ],
+    );
+    assert_eq!(
+        results(&episode),
+        ["(no output)", "([[2, 1]], [[3, 4, 5]])", "[{'input': [[3, 4, 5]]}]"]
+    );
+    assert_eq!((episode.ending, episode.grade.reward), (Ending::Answered, 1.0));
+
+    let (played, mut rendered) =
+        (&episode.transcript.tokens, environment.format.render(episode.conversation()).unwrap());
+    rendered.truncate(rendered.len() - 1);
+    assert_eq!(played.ids(), rendered.ids());
+    assert!(played.trained().eq(rendered.trained()));
+    assert_eq!(episode.sampler_logprobs.len(), played.trained().filter(|trained| *trained).count());
+}
+
+#[test]
+fn odd_splits_and_ids_without_a_token_stay_as_they_were_sampled() {
+    let Some(environment) = environment(2000) else { return };
+    let mut first = ids(&environment, "", "", &["1"]);
+    // "t", "h" and "e" one by one, and a row of the padded output layer.
+    first.splice(1..1, [83, 71, 68, 151_700]);
+    let episode = play(&environment, &[first.clone(), ids(&environment, "", FLIP, &[])]);
+    assert_eq!(episode.conversation().turns().next().unwrap().reasoning, "the");
+    assert!(episode.transcript.tokens.ids().windows(first.len()).any(|ids| ids == first));
+    assert_eq!(episode.grade.reward, 1.0);
+}
+
+#[test]
+fn a_call_that_cannot_be_read_gets_an_error_and_the_episode_goes_on() {
+    let Some(environment) = environment(2000) else { return };
+    let mut broken = ids(&environment, "", "", &["1"]);
+    broken.remove(broken.len() - 3);
+    let episode = play(&environment, &[broken, ids(&environment, "", FLIP, &[])]);
+    assert!(results(&episode)[0].starts_with("Error: the call cannot be read"));
+    assert_eq!(episode.grade.reward, 1.0);
+}
+
+#[test]
+fn a_long_result_gives_way_to_the_answer_and_asks_for_it() {
+    let Some(environment) = environment(800) else { return };
+    let flood = ids(&environment, "", "", &["print('7' * 3000)"]);
+    let episode = play(&environment, &[flood.clone(), ids(&environment, "", FLIP, &[])]);
+    assert!(results(&episode)[0].contains("bytes left out"));
+    assert!(results(&episode)[0].ends_with("give your final program now."));
+    assert!(episode.grade.reward == 1.0 && episode.transcript.tokens.len() <= 800);
+
+    let stubborn = play(&environment, &[flood, ids(&environment, "", FLIP, &["1"])]);
+    assert_eq!((stubborn.ending, stubborn.grade.reward), (Ending::OutOfTokens, 0.0));
+}
+
+#[test]
+fn an_episode_never_passes_its_budget_and_a_cut_answer_earns_nothing() {
+    let (Some(environment), Some(small)) = (environment(800), environment(100)) else { return };
+    let endless =
+        play(&environment, &[ids(&environment, "", &format!("{FLIP}{}", "7".repeat(900)), &[])]);
+    assert_eq!((endless.ending, endless.grade.reward), (Ending::OutOfTokens, 0.0));
+    assert_eq!(endless.transcript.tokens.len(), 800);
+    assert_eq!(play(&small, &[]).ending, Ending::PromptTooLong);
+}
+
+#[test]
+fn a_failure_of_ours_is_retried_and_is_never_a_reward() {
+    let Some(environment) = environment(2000) else { return };
+    let (task, turns) = (task(), vec![ids(&environment, "", FLIP, &[])]);
+    let rewards = |outages| {
+        let script = Script { turns: turns.clone(), outages, ..Script::default() };
+        let mut rewards = Vec::new();
+        let played = environment.play_all(&script, &[Game::new(&task, &[]); 2], |_, episode| {
+            rewards.push(episode.ok().map(|episode| episode.grade.reward));
+            Ok(())
+        });
+        played.ok().map(|()| rewards)
+    };
+    assert_eq!(rewards(2), Some(vec![Some(1.0), Some(1.0)]));
+    assert_eq!(rewards(3), Some(vec![None, Some(1.0)]));
+    assert_eq!(rewards(6), None);
+}

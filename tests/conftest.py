@@ -1,0 +1,78 @@
+"""Fixtures for tests that run the installed command as a user would."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SHARED = Path(__file__).parents[2] / "shared" / "data"
+COMMAND = Path(sys.executable).with_name("arc-train")
+
+
+class Command:
+    """Runs `arc-train` in a folder, and checks its exit status."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __call__(self, *arguments, status=0, env=None):
+        done = subprocess.run(
+            [COMMAND, *map(str, arguments)],
+            cwd=self.folder,
+            env={**os.environ, **(env or {})},
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == status, done.stderr
+        assert "internal error" not in done.stderr
+        return done
+
+    def json(self, *arguments):
+        """The lines that it prints with --json."""
+        return [json.loads(line) for line in self(*arguments, "--json").stdout.split("\n") if line]
+
+    def refusal(self, *arguments):
+        """What it says of bad input."""
+        text = self(*arguments, status=2).stderr
+        assert "error: " in text and "\nhint: " in text
+        return text
+
+
+@pytest.fixture
+def arc(tmp_path):
+    return Command(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def module_arc(tmp_path_factory):
+    return Command(tmp_path_factory.mktemp("module"))
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not SHARED.is_dir():
+        assert "CI" not in os.environ, f"CI needs {SHARED}"
+        pytest.skip(f"{SHARED} is missing")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def qwen3(shared):
+    return shared / "qwen3"
+
+
+@pytest.fixture(scope="session")
+def qwen3_tokenizer(qwen3):
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(qwen3)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    from tiny_model import make
+
+    return make(tmp_path_factory.mktemp("tiny"))

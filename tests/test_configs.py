@@ -1,0 +1,110 @@
+"""Configs as people write them, and the errors for what cannot work."""
+
+import json
+import re
+import shutil
+import socket
+import tomllib
+from pathlib import Path
+
+import pytest
+from records import assistant, call, flip_task, tool, trace, user, write_lines
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture
+def config(arc, tiny):
+    write_lines(arc.folder / "tasks.jsonl", [flip_task()])
+    lists = "".join(f'[{stage}]\ntasks = ["tasks.jsonl"]\n' for stage in ("distill", "rl", "eval"))
+    path = arc.folder / "run.toml"
+    path.write_text(f'# Größe\n[model]\nname = "{tiny}"\n[episode]\nmax_tokens = 777\n{lists}')
+    return path
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_from_windows_is_read(arc, config, encoding):
+    config.write_bytes(config.read_text().replace("\n", "\r\n\r\n").encode(encoding))
+    assert arc.json("plan", config)[0]["episode_tokens"] == 777
+
+
+def test_set_takes_values_as_a_shell_leaves_them(arc, config):
+    for name in ("a.jsonl", "b.jsonl"):
+        write_lines(arc.folder / name, [trace(user("Q"), assistant("A"))])
+    settings = ["sft.data=[a.jsonl, b.jsonl]", "sft.steps=1", "sft.warmup=.5", "run.dir=2026"]
+    settings += ["rl.tasks=other.jsonl", "sft.rename_tools.run=python", "rl.clip.high=1"]
+    arc("sft", config, *(part for setting in settings for part in ("--set", setting)))
+    resolved = tomllib.loads((arc.folder / "2026" / "config.toml").read_text())
+    assert (resolved["sft"]["data"], resolved["sft"]["warmup"]) == (["a.jsonl", "b.jsonl"], 0.5)
+    assert resolved["sft"]["rename_tools"] == {"run": "python"}
+    assert (resolved["rl"]["tasks"], resolved["rl"]["clip"]["high"]) == (
+        [{"source": "other.jsonl"}],
+        1,
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("[sft]\nlearnig_rate = 1e-4", "unknown key `sft.learnig_rate`.*`learning_rate`"),
+        ("[lroa]\nrank = 8", "unknown key `lroa`.*`lora`"),
+        ("[sft]\nrank = 8", "unknown key `sft.rank`.*`lora.rank`"),
+        ("[sft]\nepochs = 'two'", "run.toml: `sft.epochs`: invalid type"),
+        ("[sft]\nbatch_size = -1", "run.toml: `sft.batch_size`"),
+        ("[sft]\nbatch_size = 0", "`sft.batch_size` cannot be 0"),
+        ("[sft]\nlearning_rate = nan", "`sft.learning_rate` cannot be NaN"),
+        ("[sft]\ndecay = 'cos'", "`sft.decay`.*`cosine`"),
+        ("[sft]\n\ndata = traces", "run.toml:14: "),
+        ("[sft]\ndata = ['gone.jsonl']", "cannot read gone.jsonl: no such file"),
+        ("", "no traces at runs/default/traces.jsonl.*distill"),
+    ],
+)
+def test_a_mistake_in_a_config_is_named(arc, config, text, expected):
+    config.write_text(config.read_text() + text)
+    assert re.search(expected, arc.refusal("sft", config), re.S)
+    assert not (arc.folder / "runs").exists()
+
+
+def test_mistakes_on_the_command_line_are_named(arc, config):
+    assert "cannot read gone.toml: no such file" in arc.refusal("sft", "gone.toml")
+    assert "did you mean `epochs`" in arc.refusal("sft", config, "--set", "sft.epoch=1")
+    assert "has no value" in arc.refusal("sft", config, "--set", "sft.epochs")
+    assert "is not a folder" in arc.refusal("sft", config, "--set", "model.name=./gone")
+    assert "no run has been trained" in arc.refusal("rl")
+    assert "run `arc-train sft` first" in arc.refusal("rl", config)
+
+
+def test_an_unsupported_architecture_is_named(arc, config, tiny):
+    model = shutil.copytree(tiny, arc.folder / "model")
+    (model / "config.json").write_text(json.dumps({"model_type": "gpt2"}))
+    refusal = arc.refusal("sft", config, "--set", "model.name=model")
+    assert "the architecture `gpt2` is not supported" in refusal
+
+
+def test_an_unreachable_hub_is_named(arc, config):
+    # Bound and not listening: the port is ours, and refuses.
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        endpoint = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        env = {"HF_ENDPOINT": endpoint, "HF_HUB_CACHE": str(arc.folder), "no_proxy": "127.0.0.1"}
+        text = arc("sft", config, "--set", "model.name=some/model", status=1, env=env).stderr
+    assert "cannot download `some/model` from the model hub" in text and "\nhint: " in text
+    assert "Traceback" not in text
+
+
+def test_plan_reports_the_share_that_fits_and_ends_in_an_answer(arc, config):
+    step = [assistant("", "T", [call("1")]), tool("1")]
+    endings = [[assistant("A")], [assistant("A" * 900)], [], [assistant("B")]]
+    write_lines(arc.folder / "t.jsonl", [trace(user("Q"), *step, *ending) for ending in endings])
+    (plan,) = arc.json("plan", config, "--set", "sft.data=t.jsonl", "--set", "sft.too_long=cut")
+    audit = plan["sft"]["audit"]
+    assert (plan["sft"]["fits_and_answers"], audit["kept"], audit["cut"]) == (0.5, 4, 1)
+    assert not (arc.folder / "runs").exists()
+
+
+def test_the_shipped_qwen_config_plans_without_weights(arc, qwen3):
+    (plan,) = arc.json("plan", ROOT / "configs/qwen14b.toml", "--set", f"model.name={qwen3}")
+    assert round(plan["parameters"] / 1e9, 1) == 14.8
+    assert [tasks["tasks"] for tasks in plan["tasks"]] == [1000, 1000, 120]
+    # 40 layers of 8 heads with 128 numbers for keys and for values, in two bytes each.
+    assert plan["cache_bytes"] == 8 * 32768 * 40 * 8 * 128 * 2 * 2

@@ -1,0 +1,190 @@
+"""distill, sft, rl and eval from end to end, with a tiny model and the real sandbox."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from peft import PeftModel
+from records import (
+    FLIP,
+    KEEP,
+    assistant,
+    call,
+    flip_task,
+    read_lines,
+    tool,
+    trace,
+    user,
+    write_lines,
+)
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+CONFIG = """
+run.dir = "run"
+model = {{ name = "{model}", dtype = "fp32" }}
+lora.rank = 16
+harness.prompt = "brief"
+episode = {{ max_tokens = 256, answer_tokens = 40 }}
+sft = {{ data = "traces.jsonl", steps = 150, batch_size = 4, learning_rate = 3e-3 }}
+rl = {{ tasks = "tasks.jsonl", steps = 8, groups = 2, learning_rate = 5e-4, checkpoint_every = 1 }}
+eval = {{ tasks = "tasks.jsonl", samples = 32, temperature = 1.0 }}
+"""
+PROMPT = (
+    "Write transform(grid).\ntrain0_inp 1x2\n{0}{1}\ntrain0_out 1x2\n{1}{0}\ntest0_inp 1x3\n{0}{1}0"
+)
+
+
+def set_up(folder, model):
+    """Every trace calls the tool. Then one of two gives the right program, and one a wrong one."""
+    (folder / "run.toml").write_text(CONFIG.format(model=model))
+    colours = [(1, 2), (3, 4)]
+    write_lines(folder / "tasks.jsonl", [flip_task(*pair) for pair in colours])
+    step = [assistant("", "Look.", [call("6*7")]), tool("42")]
+    prompts = [user(PROMPT.format(*pair)) for pair in colours]
+    traces = [trace(prompt, *step, assistant(end)) for prompt in prompts for end in (FLIP, KEEP)]
+    write_lines(folder / "traces.jsonl", traces)
+
+
+@pytest.fixture(scope="module")
+def trained(module_arc, tiny):
+    set_up(module_arc.folder, tiny)
+    module_arc("sft", "run.toml")
+    module_arc("rl")
+    return module_arc
+
+
+def weights(folder):
+    tensors = load_file(folder / "adapter" / "adapter_model.safetensors")
+    return torch.cat([tensors[name].flatten() for name in sorted(tensors)])
+
+
+def logprobs(model, ids):
+    ids = torch.tensor(ids)
+    return model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0].detach()
+
+
+def test_sft_teaches_a_coin_flip_and_rl_makes_it_the_right_answer(trained):
+    base, sft, rl = trained.json("eval")
+    assert [result["checkpoint"] for result in (base, sft, rl)] == ["base", "sft", "rl"]
+    assert (base["score"], base["tasks"]) == (0, 2)
+    assert 0.25 < sft["pass_at_1"] < 0.7 and rl["pass_at_1"] > 0.8
+    episodes = read_lines(trained.folder / "run/eval/rl/episodes.jsonl")
+    assert sum(episode["reward"] for episode in episodes) / 64 == rl["pass_at_1"]
+
+
+def test_rl_trains_on_what_the_sampler_drew_and_the_sandbox_answered(trained):
+    metrics = read_lines(trained.folder / "run/rl/metrics.jsonl")
+    assert [line["step"] for line in metrics] == list(range(1, 9))
+    assert metrics[0]["grad_norm"] > 0 and max(line["sampler_gap"] for line in metrics) < 1e-4
+    episodes = read_lines(trained.folder / "run/rl/episodes/step-000001.jsonl")
+    assert (
+        sum(e["messages"][2:3] == [{**tool("42"), "tool_call_id": "call_0"}] for e in episodes) > 8
+    )
+
+    groups = {}
+    for episode in episodes:
+        groups.setdefault(episode["group"], []).append(episode)
+    total = tokens = 0
+    for group in groups.values():
+        rewards = [episode["reward"] for episode in group]
+        for episode in group if len(set(rewards)) > 1 else []:
+            length = sum(end - start for start, end in episode["trained_spans"])
+            total -= (episode["reward"] - sum(rewards) / len(rewards)) * length
+            tokens += length
+    assert metrics[0]["trained_tokens"] == tokens
+    assert metrics[0]["loss"] == pytest.approx(total / tokens, abs=1e-4)
+
+
+def test_peft_loads_the_sft_adapter_and_finds_the_coin_flip(trained, tiny):
+    model = AutoModelForCausalLM.from_pretrained(tiny)
+    model = PeftModel.from_pretrained(model, trained.folder / "run/sft/adapter")
+    for sample in trained.json("mask", "traces.jsonl", "--model", tiny):
+        own = logprobs(model, sample["input_ids"])[torch.tensor(sample["trained"][1:]) > 0]
+        assert own.sum().exp().item() == pytest.approx(0.5, abs=0.15)
+
+
+def test_the_loss_of_a_one_token_answer_is_that_of_its_turn_alone(arc, tiny):
+    from tokenizers import Tokenizer
+
+    set_up(arc.folder, tiny)
+    write_lines(arc.folder / "traces.jsonl", [trace(user("Q"), assistant("7"))])
+    arc("sft", "run.toml", "--set", "sft.steps=1")
+    encode = Tokenizer.from_file(str(tiny / "tokenizer.json")).encode
+    prompt = encode("<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n").ids
+    # Every turn opens with a thinking block, and the empty one is trained too.
+    turn = encode("<think>\n\n</think>\n\n").ids + encode("7<|im_end|>").ids
+    expected = -logprobs(AutoModelForCausalLM.from_pretrained(tiny), prompt + turn)[-len(turn) :]
+    (line,) = read_lines(arc.folder / "run/sft/metrics.jsonl")
+    assert line["trained_tokens"] == len(turn)
+    assert line["loss"] == pytest.approx(expected.mean().item(), rel=1e-5)
+
+
+def test_sft_resumed_before_at_and_after_an_epochs_end_equals_an_unbroken_run(arc, tiny):
+    set_up(arc.folder, tiny)
+    settings = [
+        "sft.steps=5",
+        "sft.batch_size=3",
+        "sft.checkpoint_every=1",
+        "run.keep_checkpoints=9",
+    ]
+    command = ["sft", "run.toml", *(part for each in settings for part in ("--set", each))]
+    arc(*command)
+    stage = arc.folder / "run/sft"
+    unbroken = weights(stage)
+    losses = [line["loss"] for line in read_lines(stage / "metrics.jsonl")]
+    for last in (3, 2, 1):
+        for step in range(last + 1, 6):
+            shutil.rmtree(stage / f"checkpoints/step-{step:06}")
+        shutil.rmtree(stage / "adapter")
+        assert f"resuming after step {last}" in arc(*command).stderr
+        assert torch.equal(weights(stage), unbroken)
+        assert [line["loss"] for line in read_lines(stage / "metrics.jsonl")] == losses
+
+    write_lines(arc.folder / "traces.jsonl", read_lines(arc.folder / "traces.jsonl")[1:])
+    assert "its data has changed" in arc.refusal(*command)
+
+
+def test_rl_resumes_with_the_episodes_of_an_unbroken_run(arc, trained):
+    shutil.copytree(trained.folder, arc.folder, dirs_exist_ok=True)
+    stage = arc.folder / "run/rl"
+    shutil.rmtree(stage / "checkpoints/step-000008")
+    shutil.rmtree(stage / "checkpoints/step-000007")
+    assert "resuming after step 6" in arc("rl").stderr
+    last = "run/rl/episodes/step-000008.jsonl"
+    assert read_lines(arc.folder / last) == read_lines(trained.folder / last)
+    assert torch.allclose(weights(stage), weights(trained.folder / "run/rl"), atol=1e-5)
+
+
+def test_rl_without_a_success_says_that_a_cold_start_is_the_remedy(arc, tiny):
+    set_up(arc.folder, tiny)
+    settings = ["--set", "rl.start_from=base", "--set", "rl.steps=1", "--set", "rl.refills=0"]
+    text = arc("rl", "run.toml", *settings, status=1).stderr
+    assert "nothing to reinforce" in text and "cold start" in text
+    assert not (arc.folder / "run/rl/adapter").exists()
+
+
+def test_the_search_teacher_solves_every_family_and_keeps_its_wrong_turns(arc, tiny):
+    (arc.folder / "run.toml").write_text(f'model.name = "{tiny}"\nharness.prompt = "brief"')
+    command = ["distill", "run.toml", "--set", "distill.tasks=tasks.jsonl"]
+    arc("puzzles", "generate", "--count", 14, "--max-side", 4, "--out", "tasks.jsonl")
+    assert "14 new search-made traces" in arc(*command).stderr
+    arc("puzzles", "generate", "--count", 28, "--max-side", 4, "--out", "tasks.jsonl")
+    assert "14 new search-made traces and 14 earlier" in arc(*command).stderr
+
+    traces = read_lines(arc.folder / "runs/default/traces.jsonl")
+    assert {(t["teacher"], t["reward"]) for t in traces} == {("search", 1.0)}
+    results = {
+        t["task_id"]: [m["content"] for m in t["messages"] if m["role"] == "tool"] for t in traces
+    }
+    assert len(results) == 28 and results["rotate-half-0-3"] == ["{1.0}", "False", "False", "True"]
+
+
+def test_the_search_teacher_cannot_tell_that_a_test_output_was_changed(arc, tiny):
+    (arc.folder / "run.toml").write_text(f'model.name = "{tiny}"\ndistill.tasks = "task.json"')
+    task = flip_task()
+    task["test"][0]["output"] = task["test"][0]["input"]
+    (arc.folder / "task.json").write_text(json.dumps(task))
+    assert "1 tasks unsolved" in arc("distill", "run.toml", status=1).stderr
+    assert read_lines(arc.folder / "runs/default/traces.jsonl") == []

@@ -1,0 +1,40 @@
+"""A random Qwen3 with a tokenizer of its own, small enough to train in seconds."""
+
+import json
+
+import torch
+from records import FLIP, KEEP, call
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import Qwen3Config, Qwen3ForCausalLM
+
+TAGS = ["think", "tool_call", "tool_response"]
+
+
+def make(folder):
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    words = "user\nassistant\nWrite transform(grid).\ntrain0_inp train1_out\ntest0_inp\nLook."
+    trainer = trainers.BpeTrainer(initial_alphabet=pre_tokenizers.ByteLevel.alphabet())
+    tokenizer.train_from_iterator([words, FLIP, KEEP, json.dumps(call("6*7"))], trainer)
+    tokenizer.add_special_tokens(["<|im_start|>", "<|im_end|>"])
+    tokenizer.add_tokens([f"<{slash}{tag}>" for tag in TAGS for slash in ("", "/")])
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+    torch.manual_seed(0)
+    config = Qwen3Config(
+        vocab_size=tokenizer.get_vocab_size() + 5,  # padded, as Qwen3's is
+        hidden_size=64,
+        intermediate_size=128,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=16,
+        max_position_embeddings=4096,
+        initializer_range=0.1,
+    )
+    model = Qwen3ForCausalLM(config)
+    # The head is frozen, and a small one could never be sure of a token.
+    model.lm_head.weight.data.normal_(std=0.4)
+    model.save_pretrained(folder)
+    return folder
