@@ -18,7 +18,6 @@ import random
 import resource
 import shutil
 import signal
-import site
 import socket
 import sys
 import traceback
@@ -34,6 +33,8 @@ PR_SET_NO_NEW_PRIVS = 38
 SECCOMP_MODE_FILTER = 2
 LANDLOCK_RESTRICT_SELF = 446  # the same number on every architecture
 CAPABILITY_VERSION_3 = 0x20080522
+CLONE_NEWNS = 0x20000
+MS_NOSUID_NODEV = 6
 CHANNEL_FD = 3
 MAX_OPEN_FILES = 64
 MAX_FRAMES = 6
@@ -45,12 +46,11 @@ class TimeLimit(BaseException):
     """Not an `Exception`, so that `except Exception` in a loop does not swallow it."""
 
 
-def serve_parent(scratch_root: str) -> None:
+def serve_parent(scratch_root: str | None = None) -> None:
     """Forks and reaps sessions until the trainer closes its end, however it came to."""
     control = socket.socket(fileno=os.dup(0))
     warm_up()
-    folders = [*sys.path, *site.getsitepackages(), os.path.join(sys.base_prefix, "lib")]
-    control.send(json.dumps([folder for folder in folders if os.path.exists(folder)]).encode())
+    control.send(b"true")
     children: set[int] = set()
     try:
         while True:
@@ -71,7 +71,8 @@ def serve_parent(scratch_root: str) -> None:
     finally:
         for child in children:
             reap(child)
-        shutil.rmtree(scratch_root, ignore_errors=True)
+        if scratch_root:
+            shutil.rmtree(scratch_root, ignore_errors=True)
 
 
 def warm_up() -> None:
@@ -83,14 +84,17 @@ def warm_up() -> None:
 
 def reap(pid: int) -> int:
     os.kill(pid, signal.SIGKILL)
+    # Only without isolation can it have started others.
+    with contextlib.suppress(OSError):
+        os.killpg(pid, signal.SIGKILL)
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
 def run_child(request: dict[str, Any], fds: list[int], parent: int) -> NoReturn:
     try:
-        channel, output, ruleset = fds
+        channel, output, *rulesets = fds
         try:
-            confine(request, ruleset, parent)
+            confine(request, rulesets, parent)
         except (OSError, ValueError) as error:
             os.write(channel, json.dumps({"error": str(error)}).encode() + b"\n")
         else:
@@ -104,10 +108,13 @@ def run_child(request: dict[str, Any], fds: list[int], parent: int) -> NoReturn:
         os._exit(1)
 
 
-def confine(request: dict[str, Any], ruleset: int, parent: int) -> None:
+def confine(request: dict[str, Any], rulesets: list[int], parent: int) -> None:
     prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         raise OSError("the parent has gone")
+    os.setpgid(0, 0)
+    if request["mounts_scratch"]:
+        mount_scratch(request["scratch"], request["file_bytes"])
     os.chdir(request["scratch"])
     os.environ["HOME"] = os.environ["TMPDIR"] = request["scratch"]
     for kind, limit in [
@@ -119,14 +126,24 @@ def confine(request: dict[str, Any], ruleset: int, parent: int) -> None:
         inherited = resource.getrlimit(kind)[1]
         lowest = limit if inherited == resource.RLIM_INFINITY else min(limit, inherited)
         resource.setrlimit(kind, (lowest, lowest))
+    if not request["seccomp"]:
+        return
     # Root keeps its user id, but none of its capabilities.
     header, no_capabilities = (ctypes.c_uint32 * 2)(CAPABILITY_VERSION_3), (ctypes.c_uint32 * 6)()
     check("capset", libc.capset(header, no_capabilities))
     prctl(PR_SET_NO_NEW_PRIVS, 1)
-    check("Landlock", libc.syscall(*map(ctypes.c_long, (LANDLOCK_RESTRICT_SELF, ruleset, 0))))
+    for ruleset in rulesets:
+        check("Landlock", libc.syscall(*map(ctypes.c_long, (LANDLOCK_RESTRICT_SELF, ruleset, 0))))
     instructions = (ctypes.c_uint64 * len(request["seccomp"]))(*request["seccomp"])
     program = (ctypes.c_uint64 * 2)(len(instructions), ctypes.addressof(instructions))
     prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, ctypes.addressof(program))
+
+
+def mount_scratch(folder: str, size: int) -> None:
+    check("unshare", libc.unshare(CLONE_NEWNS))
+    options = f"size={size},nr_inodes={size // 4096}".encode()
+    flags = ctypes.c_ulong(MS_NOSUID_NODEV)
+    check("mount", libc.mount(b"tmpfs", folder.encode(), b"tmpfs", flags, options))
 
 
 def prctl(option: int, first: int, second: int = 0) -> None:
@@ -260,4 +277,4 @@ def describe(error: BaseException) -> str:
 
 
 if __name__ == "__main__":
-    serve_parent(sys.argv[1])
+    serve_parent(*sys.argv[1:])

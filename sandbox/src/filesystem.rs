@@ -1,19 +1,8 @@
-//! What a session may read and write, as Landlock rules.
-//!
-//! Landlock can only allow. To keep a path hidden inside a readable folder, the folder's other
-//! entries are allowed one by one in its place.
+//! What a session may read, and how much it has written.
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
-
-use anyhow::Result;
-use arc_files::bad_input;
-use landlock::{
-    ABI, Access, AccessFs, BitFlags, PathBeneath, PathFd, Ruleset, RulesetAttr, RulesetCreatedAttr,
-    make_bitflags,
-};
 
 /// Shared libraries, which extension modules load when they are imported.
 const SYSTEM: [&str; 8] = [
@@ -27,64 +16,26 @@ const SYSTEM: [&str; 8] = [
     "/dev/urandom",
 ];
 
-pub(crate) struct Filesystem {
-    /// Folders whose names may be listed, which importing needs.
-    listable: BTreeSet<PathBuf>,
-    readable: BTreeSet<PathBuf>,
+/// The files that sessions see. Landlock and bubblewrap enforce the same view.
+pub(crate) struct View {
+    /// What is readable, by the paths through which Python reaches it.
+    pub(crate) named: Vec<PathBuf>,
+    /// The same, with links resolved.
+    pub(crate) roots: BTreeSet<PathBuf>,
+    /// What stays unreadable even below a root.
+    pub(crate) hidden: Vec<PathBuf>,
 }
 
-impl Filesystem {
-    /// Allows the system's libraries and `python_folders`, but for `hidden` and arckit's answers.
+impl View {
+    /// The system's libraries and `python_folders`, but for `hidden` and arckit's answers.
     pub(crate) fn new(python_folders: &[PathBuf], hidden: &[PathBuf]) -> Self {
-        let roots = python_folders.iter().map(PathBuf::as_path).chain(SYSTEM.map(Path::new));
-        let roots: BTreeSet<PathBuf> = roots.filter_map(|root| root.canonicalize().ok()).collect();
+        let named: Vec<PathBuf> =
+            python_folders.iter().cloned().chain(SYSTEM.map(PathBuf::from)).collect();
+        let roots: BTreeSet<PathBuf> =
+            named.iter().filter_map(|root| root.canonicalize().ok()).collect();
         let hidden = hidden.iter().cloned().chain(roots.iter().flat_map(|root| arckit_in(root)));
-        let hidden: Vec<PathBuf> = hidden.filter_map(|path| path.canonicalize().ok()).collect();
-
-        let (mut readable, mut opened) = (BTreeSet::new(), BTreeSet::new());
-        let mut pending: Vec<PathBuf> = roots.iter().cloned().collect();
-        while let Some(path) = pending.pop() {
-            // An environment may lie inside a hidden folder; only its own hidden parts count.
-            let is_hidden = hidden.iter().any(|hidden| {
-                let needed = |root: &PathBuf| path.starts_with(root) && root.starts_with(hidden);
-                path == *hidden || (path.starts_with(hidden) && !roots.iter().any(needed))
-            });
-            if is_hidden {
-                continue;
-            }
-            if !hidden.iter().any(|hidden| hidden.starts_with(&path)) {
-                readable.insert(path);
-            } else if opened.insert(path.clone()) {
-                // Links are not followed: what they lead to is allowed in its own right, or not.
-                pending.extend(entries(&path).filter(|entry| !entry.is_symlink()));
-            }
-        }
-        Self { listable: roots.into_iter().filter(|root| root.is_dir()).collect(), readable }
-    }
-
-    /// The rules of a session that may write below `scratch`.
-    pub(crate) fn ruleset(&self, scratch: &Path) -> Result<OwnedFd> {
-        let writing = make_bitflags!(AccessFs::{
-            ReadFile | ReadDir | WriteFile | Truncate | MakeReg | MakeDir | RemoveFile | RemoveDir
-        });
-        let mut rules = Ruleset::default().handle_access(AccessFs::from_all(ABI::V5))?.create()?;
-        let mut allow = |path: &Path, access: BitFlags<AccessFs>| -> Result<()> {
-            // A package may have been uninstalled since the list was made.
-            if let Ok(path) = PathFd::new(path) {
-                (&mut rules).add_rule(PathBeneath::new(path, access))?;
-            }
-            Ok(())
-        };
-        self.listable.iter().try_for_each(|path| allow(path, AccessFs::ReadDir.into()))?;
-        self.readable.iter().try_for_each(|path| allow(path, AccessFs::ReadFile.into()))?;
-        allow(Path::new("/dev/null"), AccessFs::WriteFile.into())?;
-        allow(scratch, writing)?;
-        Option::<OwnedFd>::from(rules).ok_or_else(|| {
-            bad_input(
-                "this kernel has no Landlock, so model-written code cannot be confined",
-                "use Linux 5.13 or later with Landlock enabled; a container must allow its calls",
-            )
-        })
+        let hidden = hidden.filter_map(|path| path.canonicalize().ok()).collect();
+        Self { named, roots, hidden }
     }
 }
 
@@ -98,7 +49,7 @@ fn arckit_in(root: &Path) -> Vec<PathBuf> {
     pythons.flat_map(|python| places.map(|place| python.join(place))).collect()
 }
 
-fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+pub(crate) fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 

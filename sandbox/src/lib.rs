@@ -3,8 +3,11 @@
 //! What the code does, crashes included, is an [`Outcome`]. An `Err` is always a failure of ours.
 //! This crate knows nothing of ARC, and nothing enters a session except through its methods.
 
+mod bubblewrap;
 mod excerpt;
 mod filesystem;
+mod interpreter;
+mod landlock_rules;
 mod parent;
 mod process;
 mod session;
@@ -14,4 +17,4 @@ mod turns;
 
 pub use excerpt::excerpt;
 pub use session::{Outcome, Sandbox, Session, Start};
-pub use settings::SandboxSettings;
+pub use settings::{Isolation, SandboxSettings};

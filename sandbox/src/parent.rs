@@ -4,13 +4,12 @@ use std::io::{IoSlice, Read, Seek};
 use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::path::PathBuf;
+use std::process::{Child, Stdio};
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use arc_files::bad_input;
 use rustix::io::retry_on_intr;
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{
@@ -21,65 +20,64 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::filesystem::Filesystem;
+use crate::bubblewrap;
+use crate::filesystem::View;
+use crate::interpreter::{Interpreter, bare_command, cannot_start, last_line};
+use crate::landlock_rules::Rules;
+use crate::settings::Isolation;
 
 const WORKER: &str = include_str!("../../python/arc_train/sandbox_worker.py");
-
-/// A session's whole environment. Libraries get one thread, as sessions cannot start any.
-const ENVIRONMENT: [(&str, &str); 7] = [
-    ("PYTHONHASHSEED", "0"),
-    ("PYTHONUTF8", "1"),
-    ("PYTHONUNBUFFERED", "1"),
-    ("PYTHONDONTWRITEBYTECODE", "1"),
-    ("OMP_NUM_THREADS", "1"),
-    ("OPENBLAS_NUM_THREADS", "1"),
-    ("MKL_NUM_THREADS", "1"),
-];
 
 /// Long enough to import numpy from a slow network disk.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(120);
 
 pub(crate) struct Parent {
     control: Mutex<(OwnedFd, Child)>,
-    pub(crate) filesystem: Filesystem,
-    pub(crate) scratch_root: TempDir,
+    /// `None` unless Landlock confines its sessions.
+    pub(crate) landlock: Option<Rules>,
+    /// `None` under bubblewrap, where each session mounts its own scratch folder.
+    pub(crate) scratch_root: Option<TempDir>,
 }
 
 impl Parent {
-    pub(crate) fn start(python: &Path, hidden: &[PathBuf]) -> Result<Self> {
-        let failed = |cause: &str| {
-            let message = format!("the sandbox cannot start {}: {cause}", python.display());
-            bad_input(message, "`sandbox.python` must name Python 3.11 or later, with numpy")
+    pub(crate) fn start(
+        interpreter: &Interpreter,
+        hidden: &[PathBuf],
+        isolation: Isolation,
+    ) -> Result<Self> {
+        let view = View::new(&interpreter.folders, hidden);
+        let (mut command, scratch_root) = if isolation == Isolation::Bubblewrap {
+            (bubblewrap::command(interpreter, &view)?, None)
+        } else {
+            let scratch_root = tempfile::Builder::new().prefix("arc-sandbox-").tempdir()?;
+            (bare_command(&interpreter.executable), Some(scratch_root))
         };
-        let scratch_root = tempfile::Builder::new().prefix("arc-sandbox-").tempdir()?;
         let (ours, theirs) =
             socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
         set_socket_timeout(&ours, Timeout::Recv, Some(PATIENCE))?;
         let mut errors = tempfile::tempfile()?;
-        let mut child = Command::new(locate(python)?)
+        let spawned = command
             .args(["-s", "-c", WORKER])
-            .arg(scratch_root.path())
-            .current_dir(scratch_root.path())
-            .env_clear()
-            .envs(ENVIRONMENT)
-            // Where environment modules provide Python, it finds its own libraries by this.
-            .envs(std::env::var_os("LD_LIBRARY_PATH").map(|path| ("LD_LIBRARY_PATH", path)))
+            .args(scratch_root.as_ref().map(TempDir::path))
             .stdin(theirs)
             .stdout(Stdio::null())
             .stderr(errors.try_clone()?)
             // Ctrl-C is for the trainer. The parent follows it by seeing the socket close.
             .process_group(0)
-            .spawn()
-            .map_err(|error| failed(&error.to_string()))?;
-        let Ok(folders) = receive::<Vec<PathBuf>>(&ours) else {
+            .spawn();
+        // It holds their end of the socket, which would hide their death.
+        drop(command);
+        let failed = |cause: &str| cannot_start(&interpreter.executable, cause);
+        let mut child = spawned.map_err(|error| failed(&error.to_string()))?;
+        if receive::<bool>(&ours).is_err() {
             let _ = child.kill();
             child.wait()?;
             let mut text = String::new();
             let _ = errors.rewind().and_then(|()| errors.read_to_string(&mut text));
-            return Err(failed(text.lines().last().unwrap_or("it did not answer")));
-        };
-        let filesystem = Filesystem::new(&folders, hidden);
-        Ok(Self { control: Mutex::new((ours, child)), filesystem, scratch_root })
+            return Err(failed(last_line(&text)));
+        }
+        let landlock = (isolation == Isolation::Landlock).then(|| Rules::new(view));
+        Ok(Self { control: Mutex::new((ours, child)), landlock, scratch_root })
     }
 
     pub(crate) fn is_alive(&self) -> bool {
@@ -88,8 +86,8 @@ impl Parent {
     }
 
     /// Forks a session, and returns its process id.
-    pub(crate) fn fork(&self, request: &Value, fds: [BorrowedFd; 3]) -> Result<i32> {
-        self.ask(request, &fds)
+    pub(crate) fn fork(&self, request: &Value, fds: &[BorrowedFd]) -> Result<i32> {
+        self.ask(request, fds)
     }
 
     /// Ends a session. Returns its exit status, or minus the signal that ended it.
@@ -111,6 +109,7 @@ impl Parent {
         let reply = sent.map_err(anyhow::Error::from).and_then(|_| receive(socket));
         if reply.is_err() {
             // A late reply would be taken for the next one.
+            let _ = shutdown(&socket, Shutdown::Both);
             let _ = child.kill().and_then(|()| child.wait());
         }
         reply.context("the sandbox's parent process has died")
@@ -123,14 +122,6 @@ impl Drop for Parent {
         let _ = shutdown(socket, Shutdown::Both);
         let _ = child.wait();
     }
-}
-
-/// The child has neither our `PATH` nor our working directory. Links stay as they are: an
-/// environment's interpreter is a link, and Python finds the environment from where that stands.
-fn locate(python: &Path) -> Result<PathBuf> {
-    let folders = std::env::var_os("PATH").filter(|_| python.components().count() == 1);
-    let mut on_path = folders.iter().flat_map(std::env::split_paths).map(|path| path.join(python));
-    Ok(std::path::absolute(on_path.find(|path| path.is_file()).unwrap_or(python.to_owned()))?)
 }
 
 fn receive<T: DeserializeOwned>(socket: &OwnedFd) -> Result<T> {

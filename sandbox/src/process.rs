@@ -4,6 +4,7 @@
 use std::io::{ErrorKind, PipeReader, Read};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -15,6 +16,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+use crate::bubblewrap;
 use crate::excerpt::Excerpt;
 use crate::filesystem::is_over;
 use crate::parent::{PATIENCE, Parent};
@@ -49,7 +51,7 @@ pub(crate) struct Process {
     pidfd: OwnedFd,
     channel: UnixStream,
     output: PipeReader,
-    scratch: TempDir,
+    scratch: Option<TempDir>,
     scratch_bytes: u64,
 }
 
@@ -61,21 +63,24 @@ impl Process {
         seccomp: &[u64],
         setup: &Value,
     ) -> Result<Self> {
-        let scratch = tempfile::tempdir_in(&parent.scratch_root)?;
+        let scratch = parent.scratch_root.as_ref().map(tempfile::tempdir_in).transpose()?;
+        let folder = scratch.as_ref().map_or(Path::new(bubblewrap::SCRATCH), TempDir::path);
         let scratch_bytes = settings.scratch_mb.saturating_mul(1 << 20);
-        let ruleset = parent.filesystem.ruleset(scratch.path())?;
+        let ruleset = parent.landlock.as_ref().map(|rules| rules.ruleset(folder)).transpose()?;
         let (channel, their_channel) = UnixStream::pair()?;
         let (output, their_output) = std::io::pipe()?;
         channel.set_nonblocking(true)?;
         rustix::io::ioctl_fionbio(&output, true)?;
         let request = json!({
-            "scratch": scratch.path().to_string_lossy(),
+            "scratch": folder.to_string_lossy(),
+            "mounts_scratch": scratch.is_none(),
             "memory_bytes": settings.memory_mb.saturating_mul(1 << 20),
             "file_bytes": scratch_bytes,
             "seccomp": seccomp,
         });
-        let fds = [their_channel.as_fd(), their_output.as_fd(), ruleset.as_fd()];
-        let pid = parent.fork(&request, fds)?;
+        let mut fds = vec![their_channel.as_fd(), their_output.as_fd()];
+        fds.extend(ruleset.as_ref().map(AsFd::as_fd));
+        let pid = parent.fork(&request, &fds)?;
         drop((their_channel, their_output));
         let pidfd = Pid::from_raw(pid).ok_or(rustix::io::Errno::SRCH);
         let pidfd =
@@ -110,7 +115,7 @@ impl Process {
         let line = self.converse(request, Instant::now() + limit, printed)?;
         let _ = pidfd_send_signal(&self.pidfd, Signal::STOP);
         self.read_output(printed);
-        if is_over(self.scratch.path(), self.scratch_bytes) {
+        if self.has_written_too_much() {
             return Ok(Err(Loss::ScratchFull));
         }
         Ok(line.and_then(|line| serde_json::from_slice(&line).map_err(|_| Loss::Garbled)))
@@ -158,12 +163,17 @@ impl Process {
                 return Ok(Err(Loss::TimedOut));
             }
             if now > next_measure {
-                if is_over(self.scratch.path(), self.scratch_bytes) {
+                if self.has_written_too_much() {
                     return Ok(Err(Loss::ScratchFull));
                 }
                 next_measure = Instant::now() + TICK;
             }
         }
+    }
+
+    /// A mounted scratch folder has a size, and cannot be overfilled.
+    fn has_written_too_much(&self) -> bool {
+        self.scratch.as_ref().is_some_and(|scratch| is_over(scratch.path(), self.scratch_bytes))
     }
 
     /// Takes what has been printed, a bounded amount at a time. False once the pipe is closed.

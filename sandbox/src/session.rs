@@ -1,26 +1,31 @@
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::Result;
+use arc_files::bad_input;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use crate::excerpt::{Excerpt, excerpt};
+use crate::interpreter::Interpreter;
 use crate::parent::Parent;
 use crate::process::{Loss, Process};
-use crate::settings::SandboxSettings;
-use crate::syscalls;
+use crate::settings::{Isolation, SandboxSettings};
 use crate::turns::Turns;
+use crate::{landlock_rules, syscalls};
 
 /// After the time limit, how long code gets to stop by itself and so keep its variables.
 const GRACE: Duration = Duration::from_secs(2);
 
+const UNCONFINED: &str = "use Linux 5.13 or later with Landlock on, or bubblewrap with user \
+    namespaces; only where the whole machine is disposable, set `sandbox.isolation = \"none\"`";
+
 /// Opens sessions. One serves all the threads of a job.
 pub struct Sandbox {
     settings: SandboxSettings,
-    python: PathBuf,
+    interpreter: Interpreter,
     hidden: Vec<PathBuf>,
     seccomp: Vec<u64>,
     parent: Mutex<Arc<Parent>>,
@@ -64,17 +69,54 @@ impl Sandbox {
         // Each session holds three descriptors, and the usual soft limit is 1,024.
         let most = getrlimit(Resource::Nofile).maximum;
         let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
-        let python = settings.python.clone().unwrap_or_else(|| "python3".into());
+        let interpreter =
+            Interpreter::ask(settings.python.as_deref().unwrap_or(Path::new("python3")))?;
+        let isolation = match (settings.isolation, landlock_rules::is_available()) {
+            (Isolation::Auto, true) => Isolation::Landlock,
+            (Isolation::Auto, false) => Isolation::Bubblewrap,
+            (Isolation::Landlock, false) => {
+                return Err(bad_input("this kernel has no Landlock", UNCONFINED));
+            }
+            (named, _) => named,
+        };
+        let confined =
+            Self::confined(SandboxSettings { isolation, ..settings.clone() }, interpreter, hidden);
+        confined.map_err(|error| match (settings.isolation, isolation) {
+            (Isolation::Auto, Isolation::Bubblewrap) => bad_input(
+                format!("this kernel has no Landlock, and bubblewrap fails: {error:#}"),
+                UNCONFINED,
+            ),
+            (_, Isolation::Bubblewrap) => {
+                bad_input(format!("bubblewrap fails: {error:#}"), UNCONFINED)
+            }
+            _ => error,
+        })
+    }
+
+    fn confined(
+        settings: SandboxSettings,
+        interpreter: Interpreter,
+        hidden: &[PathBuf],
+    ) -> Result<Self> {
         let sandbox = Self {
-            settings: settings.clone(),
-            parent: Mutex::new(Arc::new(Parent::start(&python, hidden)?)),
-            python,
+            parent: Mutex::new(Arc::new(Parent::start(&interpreter, hidden, settings.isolation)?)),
+            seccomp: if settings.isolation == Isolation::None {
+                Vec::new()
+            } else {
+                syscalls::filter()?
+            },
+            settings,
+            interpreter,
             hidden: hidden.to_vec(),
-            seccomp: syscalls::filter()?,
             turns: Turns::new(),
         };
         sandbox.fork(&Start::default())?;
         Ok(sandbox)
+    }
+
+    /// What confines its sessions. Never [`Isolation::Auto`].
+    pub fn isolation(&self) -> Isolation {
+        self.settings.isolation
     }
 
     /// A session. Its process is forked when it first runs something and ends when it is dropped.
@@ -85,7 +127,7 @@ impl Sandbox {
     fn fork(&self, start: &Start) -> Result<Process> {
         let mut parent = self.parent.lock().unwrap_or_else(PoisonError::into_inner);
         if !parent.is_alive() {
-            *parent = Arc::new(Parent::start(&self.python, &self.hidden)?);
+            *parent = Arc::new(Parent::start(&self.interpreter, &self.hidden, self.isolation())?);
         }
         let living = Arc::clone(&parent);
         drop(parent);

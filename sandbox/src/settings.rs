@@ -6,6 +6,8 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct SandboxSettings {
+    /// What confines the code.
+    pub isolation: Isolation,
     /// The interpreter, which needs numpy. By default the one that runs arc-train.
     pub python: Option<PathBuf>,
     /// The longest that one call may run.
@@ -18,9 +20,25 @@ pub struct SandboxSettings {
     pub output_bytes: usize,
 }
 
+/// What keeps a session from the machine's files. The first three also filter system calls.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Isolation {
+    /// Landlock where the kernel has it, and else bubblewrap. With neither, nothing runs.
+    Auto,
+    /// Landlock.
+    Landlock,
+    /// bubblewrap's namespaces.
+    Bubblewrap,
+    /// Nothing but the limits on time, memory and output. The code can read the answers.
+    #[serde(alias = "off")]
+    None,
+}
+
 impl Default for SandboxSettings {
     fn default() -> Self {
         Self {
+            isolation: Isolation::Auto,
             python: None,
             timeout_seconds: 10.0,
             memory_mb: 2048,

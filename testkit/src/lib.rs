@@ -12,18 +12,22 @@ fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("the crate lies in the workspace")
 }
 
-/// A path below `../shared/data`. Where that is missing, the calling test reports itself as
-/// skipped and should return; in CI it fails instead.
+/// Returns `is_there`. Where `what` is missing, the calling test reports itself as skipped and
+/// should return; in CI it fails instead.
+pub fn requires(is_there: bool, what: &str) -> bool {
+    if !is_there {
+        assert!(std::env::var_os("CI").is_none(), "CI needs {what}");
+        let test = std::thread::current().name().unwrap_or_default().to_owned();
+        // Not `eprintln!`, whose output is hidden for a test that passes.
+        let _ = writeln!(std::io::stderr(), "skipped {test}: {what} is missing");
+    }
+    is_there
+}
+
+/// A path below `../shared/data`, which the calling test [`requires`].
 pub fn shared(path: &str) -> Option<PathBuf> {
     let path = repository().join("../shared/data").join(path);
-    if path.exists() {
-        return Some(path);
-    }
-    assert!(std::env::var_os("CI").is_none(), "CI needs {}", path.display());
-    let test = std::thread::current().name().unwrap_or_default().to_owned();
-    // Not `eprintln!`, whose output is hidden for a test that passes.
-    let _ = writeln!(std::io::stderr(), "skipped {test}: {} is missing", path.display());
-    None
+    requires(path.exists(), &path.to_string_lossy()).then_some(path)
 }
 
 /// Runs Python in the repository's root, and parses what it prints as JSON.
