@@ -1,11 +1,13 @@
 """Fixtures for tests that run the installed command as a user would."""
 
+import contextlib
 import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import coin_flip
 import pytest
 
 SHARED = Path(__file__).parents[2] / "shared" / "data"
@@ -29,6 +31,15 @@ class Command:
         assert done.returncode == status, done.stderr
         assert "internal error" not in done.stderr
         return done
+
+    @contextlib.contextmanager
+    def background(self, *arguments):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        with subprocess.Popen([COMMAND, *map(str, arguments)], cwd=self.folder, **pipes) as process:
+            try:
+                yield process
+            finally:
+                process.kill()
 
     def json(self, *arguments):
         """The lines that it prints with --json."""
@@ -76,3 +87,13 @@ def tiny(tmp_path_factory):
     from tiny_model import make
 
     return make(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, tiny):
+    """The command, in a folder where the coin-flip run has been through SFT and RL."""
+    arc = Command(tmp_path_factory.mktemp("trained"))
+    coin_flip.set_up(arc.folder, tiny)
+    arc("sft", "run.toml")
+    arc("rl")
+    return arc

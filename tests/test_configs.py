@@ -17,6 +17,7 @@ ROOT = Path(__file__).parents[1]
 def config(arc, tiny):
     write_lines(arc.folder / "tasks.jsonl", [flip_task()])
     lists = "".join(f'[{stage}]\ntasks = ["tasks.jsonl"]\n' for stage in ("distill", "rl", "eval"))
+    lists += 'overlaps = "allow"\n'
     path = arc.folder / "run.toml"
     path.write_text(f'# Größe\n[model]\nname = "{tiny}"\n[episode]\nmax_tokens = 777\n{lists}')
     return path
@@ -54,7 +55,7 @@ def test_set_takes_values_as_a_shell_leaves_them(arc, config):
         ("[sft]\nbatch_size = 0", "`sft.batch_size` cannot be 0"),
         ("[sft]\nlearning_rate = nan", "`sft.learning_rate` cannot be NaN"),
         ("[sft]\ndecay = 'cos'", "`sft.decay`.*`cosine`"),
-        ("[sft]\n\ndata = traces", "run.toml:14: "),
+        ("[sft]\n\ndata = traces", "run.toml:15: "),
         ("[sft]\ndata = ['gone.jsonl']", "cannot read gone.jsonl: no such file"),
         ("", "no traces at runs/default/traces.jsonl.*distill"),
     ],

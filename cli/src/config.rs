@@ -54,7 +54,7 @@ fn check_keys(
     for (key, value) in table {
         match (known.get(key), value) {
             (Some(shape), Value::Table(inner)) => {
-                check_keys(inner, shape, &format!("{above}{key}."), all)?
+                check_keys(inner, shape, &format!("{above}{key}."), all)?;
             }
             (Some(_), _) => {}
             (None, _) => {
@@ -118,7 +118,7 @@ fn wrap_lone_values(table: &mut Table, shape: &Shape) {
     for (key, value) in table.iter_mut() {
         match value {
             Value::String(_) | Value::Table(_) if shape[key].is_array() => {
-                *value = vec![value.clone()].into()
+                *value = vec![value.clone()].into();
             }
             Value::Table(inner) => wrap_lone_values(inner, &shape[key]),
             _ => {}

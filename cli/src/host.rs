@@ -7,6 +7,7 @@ use arc_files::bad_input;
 use arc_jobs::{Config, Host, Job, ModelFolder};
 use arc_masking::ChatFormat;
 use arc_puzzles::Catalog;
+use arc_sandbox::Sandbox;
 use pyo3::prelude::*;
 
 use crate::progress;
@@ -18,8 +19,9 @@ pub(crate) fn job(config: Config) -> Result<Job> {
     let host =
         Host { catalog: catalog()?, python: python()?, progress: progress::on_stderr(), fetch };
     let job = Job::new(config, host)?;
-    // This loads CUDA, and must come before libtorch is first asked whether there is any.
-    Python::attach(|py| py.import("torch").map(drop)).context("cannot import torch")?;
+    // This must come before libtorch is first asked whether there is a GPU.
+    let load = |py: Python| py.import("arc_train.libtorch")?.call_method0("load_gpu").map(drop);
+    Python::attach(load).context("cannot import torch")?;
     Ok(job)
 }
 
@@ -32,7 +34,13 @@ pub(crate) fn catalog() -> Result<Catalog> {
     Ok(Catalog::new(Python::attach(find)?))
 }
 
-pub(crate) fn python() -> Result<PathBuf> {
+/// The sandbox of a command that is no job.
+pub(crate) fn sandbox(config: Option<&Config>, hidden: &[PathBuf]) -> Result<Sandbox> {
+    let settings = config.map(|config| config.sandbox.clone()).unwrap_or_default();
+    Sandbox::start(&settings.or_python(python()?), hidden)
+}
+
+fn python() -> Result<PathBuf> {
     Ok(Python::attach(|py| py.import("sys")?.getattr("executable")?.extract())?)
 }
 

@@ -31,10 +31,18 @@ pub(crate) fn facts(facts: &[(&str, String)]) -> String {
 }
 
 pub(crate) fn share(part: usize, whole: usize) -> String {
-    format!("{part} of {whole} ({:.1}%)", 100.0 * part as f64 / whole.max(1) as f64)
+    format!("{part} of {whole} ({})", percent(part as f64 / whole.max(1) as f64))
 }
 
 pub(crate) fn spread(values: &Spread) -> Option<String> {
     let [least, median, high, most] = [0.0, 0.5, 0.9, 1.0].map(|share| values.quantile(share));
     Some(format!("median {}, 90th percentile {}, from {} to {}", median?, high?, least?, most?))
+}
+
+pub(crate) fn percent(share: f64) -> String {
+    format!("{:.1}%", 100.0 * share)
+}
+
+pub(crate) fn interval([low, high]: [f64; 2]) -> String {
+    format!("{:.1} to {}", 100.0 * low, percent(high))
 }

@@ -8,7 +8,7 @@ use anyhow::Result;
 use arc_files::{Fingerprint, Place, bad_input};
 use arc_masking::{ChatFormat, Role, Tokens};
 use arc_puzzles::Task;
-use arc_rewards::grade_answer;
+use arc_rewards::Attempt;
 use arc_sandbox::Sandbox;
 use arc_traces::{Conversation, Entry, Message, ReadOptions, Rejection, read_traces, to_record};
 use rayon::prelude::*;
@@ -61,7 +61,12 @@ pub struct Curator<'a> {
     pub format: Option<&'a ChatFormat>,
     /// With it, only solved traces are kept.
     pub verifier: Option<Verifier<'a>>,
+    /// With it, only the traces that it passes are kept.
+    pub screen: Option<Screen<'a>>,
 }
+
+/// A caller's own test of each trace.
+pub type Screen<'a> = &'a (dyn Fn(&Conversation) -> Result<(), Rejection> + Sync);
 
 /// A trace that was kept.
 pub struct Curated {
@@ -123,7 +128,8 @@ impl Curator<'_> {
     fn examine(&self, read: Result<Conversation, Rejection>) -> Result<Examined> {
         let rejected =
             |why, length| Ok(Examined { verdict: Err(why), length, was_cut: false, digest: 0 });
-        let mut conversation = match read {
+        let screen = |read| self.screen.map_or(Ok(()), |screen| screen(&read)).map(|()| read);
+        let mut conversation = match read.and_then(screen) {
             Ok(conversation) => conversation,
             Err(rejection) => return rejected(rejection, None),
         };
@@ -183,15 +189,15 @@ impl Verifier<'_> {
             return Ok(Err(Rejection::new("unknown task", detail)));
         };
         let answer = conversation.answer().map_or("", |turn| &turn.content);
-        let grade = grade_answer(self.sandbox, answer, task)?;
-        if !grade.is_solved() {
-            let last_line = grade.error.as_deref().and_then(|error| error.lines().last());
+        let attempt = Attempt::of_answer(self.sandbox, answer, &task.puzzle)?;
+        if attempt.reward(&task.answers) < 1.0 {
+            let last_line = attempt.error.as_deref().and_then(|error| error.lines().last());
             return Ok(Err(Rejection::new(
                 "not solved",
                 last_line.unwrap_or("its grids are wrong"),
             )));
         }
-        conversation.metadata.insert("reward".to_owned(), grade.reward.into());
+        conversation.metadata.insert("reward".to_owned(), 1.0.into());
         Ok(Ok(()))
     }
 }

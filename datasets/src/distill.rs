@@ -40,13 +40,15 @@ impl Distillation<'_> {
     pub fn run(&self, tasks: &[Task], out: &Path, mut report: impl FnMut(&Yield)) -> Result<Yield> {
         let mut log = JsonLog::open(out)?;
         let done = self.tasks_in(out)?;
-        let open = tasks.iter().filter(|task| !done.contains(&task.id));
-        let games: Vec<Game> = open.map(|task| Game::new(task, &[self.seed])).collect();
+        let open: Vec<&Task> = tasks.iter().filter(|task| !done.contains(&task.id)).collect();
+        let games: Vec<Game> =
+            open.iter().map(|task| Game::new(&task.id, &task.puzzle, &[self.seed])).collect();
         let mut tally = Yield { earlier: tasks.len() - games.len(), ..Yield::default() };
-        self.environment.play_all(self.teacher, &games, |_, episode| {
+        self.environment.play_all(self.teacher, &games, |index, episode| {
             match episode {
-                Ok(episode) if episode.grade.is_solved() => {
+                Ok(episode) if episode.attempt.reward(&open[index].answers) == 1.0 => {
                     let mut trace = episode.transcript.conversation;
+                    trace.metadata.insert("reward".to_owned(), 1.0.into());
                     trace.metadata.insert("teacher".to_owned(), self.teacher_name.into());
                     log.append(&to_record(&trace))?;
                     tally.solved += 1;

@@ -12,7 +12,7 @@ mod search;
 
 pub use audit::{Audit, Spread};
 pub use complaints::Complaints;
-pub use curate::{Curated, Curator, Filters, TooLong, Verifier};
+pub use curate::{Curated, Curator, Filters, Screen, TooLong, Verifier};
 pub use distill::{Distillation, Yield};
 pub use families::Family;
 pub use generate::{MAX_INPUT_SIDE, MIN_INPUT_SIDE, generate};

@@ -17,4 +17,6 @@ pub use fingerprint::Fingerprint;
 pub use json::{MAX_NESTING, parse_json, read_json};
 pub use records::{MAX_RECORD_BYTES, Place, Record, data_files, read_records};
 pub use text::{printable, read_text, starts_with_text};
-pub use write::{AtomicFile, DRAFT_PREFIX, JsonLog, write_file, write_folder, write_json};
+pub use write::{
+    AtomicFile, DRAFT_PREFIX, JsonLog, remove_folder, write_file, write_folder, write_json,
+};

@@ -10,7 +10,7 @@ use serde_json::Value;
 use crate::error::{bad_input, unreadable};
 use crate::json::parse_json;
 use crate::parquet_rows::ParquetRows;
-use crate::splitter::Splitter;
+use crate::splitter::{Bytes, Splitter};
 use crate::text::decode;
 
 /// The most text that one record, or a file that is read whole, may hold.
@@ -35,7 +35,7 @@ impl fmt::Display for Place {
 pub struct Record {
     /// Where it stands.
     pub place: Place,
-    bytes: Result<Vec<u8>, String>,
+    bytes: Bytes,
 }
 
 impl Record {
@@ -83,7 +83,7 @@ pub fn read_records(path: &Path) -> Result<impl Iterator<Item = Record> + Send +
     }))
 }
 
-fn within_limit(row: Vec<u8>) -> Result<Vec<u8>, String> {
+fn within_limit(row: Vec<u8>) -> Bytes {
     if row.len() > MAX_RECORD_BYTES {
         return Err(format!("the record is larger than {} MiB", MAX_RECORD_BYTES >> 20));
     }

@@ -6,6 +6,9 @@ use std::io::{self, BufRead, Cursor, Read};
 use crate::records::MAX_RECORD_BYTES;
 use crate::text::Text;
 
+/// A record's text, or the reason why it has none.
+pub(crate) type Bytes = Result<Vec<u8>, String>;
+
 /// Follows the brackets and strings of JSON text, a byte at a time.
 #[derive(Default)]
 pub(crate) struct Nesting {
@@ -72,8 +75,8 @@ impl Splitter {
         Ok(Self { text, layout, line: 1, after_return: false, in_list: false, unfinished: None })
     }
 
-    /// The next record's first line, and its bytes or the reason why it has none.
-    pub(crate) fn next(&mut self) -> io::Result<Option<(u64, Result<Vec<u8>, String>)>> {
+    /// The next record's first line, and its text.
+    pub(crate) fn next(&mut self) -> io::Result<Option<(u64, Bytes)>> {
         if let Some(mut nesting) = self.unfinished.take() {
             while !self.read_on(&mut nesting, &mut Vec::new())? {}
         }

@@ -81,6 +81,13 @@ pub fn write_folder(path: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Resu
     replace().with_context(|| format!("cannot write {}", path.display()))
 }
 
+/// Removes a folder so that a reader, or a crash, finds it whole or not at all.
+pub fn remove_folder(path: &Path) -> Result<()> {
+    let aside = drafts(0o777).tempdir_in(folder_of(path)?);
+    let removed = aside.and_then(|aside| fs::rename(path, aside.path()));
+    removed.with_context(|| format!("cannot remove {}", path.display()))
+}
+
 /// A JSON Lines file that grows a whole line at a time.
 pub struct JsonLog {
     file: File,

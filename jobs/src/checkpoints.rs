@@ -1,10 +1,11 @@
 //! The adapters that users name, and the record of how each was made.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use arc_files::{bad_input, write_json};
-use arc_model::{Adapter, Decoder};
+use arc_model::{ADAPTER_CONFIG, Adapter, Decoder};
 use serde_json::{Value, json};
 
 use crate::job::Job;
@@ -13,21 +14,52 @@ use crate::run::{FORMAT_VERSION, read_versioned};
 /// Lies beside peft's files, which ignore it.
 const RECORD: &str = "arc_train.json";
 
+/// The training stages, in their order.
+pub(crate) const STAGES: [&str; 2] = ["sft", "rl"];
+
+/// What users call a stage's checkpoint.
+pub(crate) fn name_of(stage: &str, step: u64) -> String {
+    format!("{stage}/step-{step:06}")
+}
+
+/// Whether this is one of the run's own checkpoints, and not a path.
+pub(crate) fn is_name(checkpoint: &str) -> bool {
+    match checkpoint.split_once("/step-") {
+        Some((stage, step)) => STAGES.contains(&stage) && step.parse::<u64>().is_ok(),
+        None => checkpoint == "base" || STAGES.contains(&checkpoint),
+    }
+}
+
+/// The steps and folders of a stage's checkpoints, oldest first.
+pub(crate) fn checkpoints(stage: &Path) -> Vec<(u64, PathBuf)> {
+    let entries = fs::read_dir(stage.join("checkpoints")).into_iter().flatten().flatten();
+    let numbered = |entry: fs::DirEntry| {
+        Some((entry.file_name().to_str()?.strip_prefix("step-")?.parse().ok()?, entry.path()))
+    };
+    let mut found: Vec<_> = entries.filter_map(numbered).collect();
+    found.sort();
+    found
+}
+
 impl Job {
-    /// The adapter folder that `base`, `sft`, `rl` or a path stands for. `base` has none.
+    /// The adapter folder that a name or a path stands for. `base` has none.
     pub(crate) fn find_adapter(&self, name: &str) -> Result<Option<PathBuf>> {
         let (folder, hint) = match name {
             "base" => return Ok(None),
             "sft" | "rl" => {
                 (self.config.run.dir.join(name), format!("run `arc-train {name}` first"))
             }
+            _ if is_name(name) => (
+                self.config.run.dir.join(name.replace('/', "/checkpoints/")),
+                "only the newest `run.keep_checkpoints` are kept".to_owned(),
+            ),
             path => (
                 path.into(),
                 "name base, sft, rl, or an adapter's or checkpoint's folder".to_owned(),
             ),
         };
         let places = [folder.join("adapter"), folder.clone()];
-        let found = places.into_iter().find(|place| place.join("adapter_config.json").is_file());
+        let found = places.into_iter().find(|place| place.join(ADAPTER_CONFIG).is_file());
         found
             .map(Some)
             .ok_or_else(|| bad_input(format!("{} holds no adapter", folder.display()), hint))

@@ -22,7 +22,7 @@ impl Job {
                 hint,
             ));
         }
-        let tasks = self.load_tasks(&self.config.distill.tasks)?;
+        let tasks = self.training_tasks("distill.tasks", &self.config.distill.tasks)?;
         let _lock = self.lock("distilling")?;
         let sandbox = self.start_sandbox()?;
         let distillation = Distillation {

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use arc_files::AtomicFile;
+use arc_puzzles::Task;
 use arc_rewards::{Scaling, advantages};
 use arc_rollout::{Ending, Episode};
 use arc_traces::Message;
@@ -13,9 +14,14 @@ use serde::Serialize;
 
 use crate::sft::to_sample;
 
+struct Rewarded {
+    episode: Episode,
+    reward: f64,
+}
+
 #[derive(Default)]
 pub(crate) struct Groups {
-    groups: Vec<Vec<Episode>>,
+    groups: Vec<Vec<Rewarded>>,
     failed: usize,
 }
 
@@ -35,15 +41,21 @@ pub(crate) struct GroupMetrics {
 
 impl Groups {
     /// An episode that we failed to play has no reward, so it takes no part in its group's mean.
-    pub(crate) fn push(&mut self, group: impl Iterator<Item = Option<Episode>>) {
+    pub(crate) fn push(&mut self, task: &Task, group: impl Iterator<Item = Option<Episode>>) {
+        let reward =
+            |episode: Episode| Rewarded { reward: episode.attempt.reward(&task.answers), episode };
         let played = group.inspect(|episode| self.failed += usize::from(episode.is_none()));
-        let played = played.flatten().collect();
+        let played = played.flatten().map(reward).collect();
         self.groups.push(played);
     }
 
+    pub(crate) fn mixed_count(&self) -> usize {
+        self.mixed().count()
+    }
+
     /// The groups whose rewards differ. The others have no advantage to learn from.
-    pub(crate) fn mixed(&self) -> impl Iterator<Item = &Vec<Episode>> {
-        let differ = |pair: &[Episode]| pair[0].grade.reward != pair[1].grade.reward;
+    fn mixed(&self) -> impl Iterator<Item = &Vec<Rewarded>> {
+        let differ = |pair: &[Rewarded]| pair[0].reward != pair[1].reward;
         self.groups.iter().filter(move |group| group.windows(2).any(differ))
     }
 
@@ -51,8 +63,8 @@ impl Groups {
     pub(crate) fn batches(&self, batches: usize, scaling: Scaling) -> Vec<Vec<Sample>> {
         let mut dealt = vec![Vec::new(); batches.min(self.mixed().count())];
         for (index, group) in self.mixed().enumerate() {
-            let rewards: Vec<f64> = group.iter().map(|episode| episode.grade.reward).collect();
-            let sample = |(episode, advantage): (&Episode, f64)| Sample {
+            let rewards: Vec<f64> = group.iter().map(|each| each.reward).collect();
+            let sample = |(Rewarded { episode, .. }, advantage): (&Rewarded, f64)| Sample {
                 reinforcement: Some(Reinforcement {
                     advantage: advantage as f32,
                     sampler_logprobs: episode.sampler_logprobs.clone(),
@@ -69,14 +81,16 @@ impl Groups {
     pub(crate) fn metrics(&self) -> GroupMetrics {
         let episodes = self.groups.iter().flatten().count();
         let mean = |of: &dyn Fn(&Episode) -> f64| {
-            self.groups.iter().flatten().map(of).sum::<f64>() / episodes.max(1) as f64
+            self.groups.iter().flatten().map(|each| of(&each.episode)).sum::<f64>()
+                / episodes.max(1) as f64
         };
         let results = |episode: &Episode, only_errors: bool| {
             let counts = |m: &&Message| matches!(m, Message::Tool(result) if result.is_error || !only_errors);
             episode.conversation().messages.iter().filter(counts).count() as f64
         };
         GroupMetrics {
-            reward: mean(&|episode| episode.grade.reward),
+            reward: self.groups.iter().flatten().map(|each| each.reward).sum::<f64>()
+                / episodes.max(1) as f64,
             groups: self.groups.len(),
             mixed_groups: self.mixed().count(),
             episodes,
@@ -91,8 +105,8 @@ impl Groups {
     pub(crate) fn save(&self, path: &Path) -> Result<()> {
         let mut file = AtomicFile::create(path)?;
         for (index, group) in self.groups.iter().enumerate() {
-            for episode in group {
-                let mut record = episode.to_record();
+            for Rewarded { episode, reward } in group {
+                let mut record = episode.to_record(Some(*reward));
                 record["group"] = index.into();
                 writeln!(file, "{record}")?;
             }

@@ -7,7 +7,7 @@ use arc_masking::ChatFormat;
 use arc_model::{Decoder, ModelConfig, Runtime};
 use arc_puzzles::{Catalog, Task};
 use arc_rollout::{Budget, Environment};
-use arc_sandbox::Sandbox;
+use arc_sandbox::{Isolation, Sandbox};
 
 use crate::config::{Config, TaskSource};
 use crate::progress::Progress;
@@ -88,6 +88,11 @@ impl Job {
         let sources = distill.tasks.iter().chain(&rl.tasks).chain(&eval.tasks);
         let mut hidden: Vec<PathBuf> =
             sources.flat_map(|entry| Catalog::paths(&entry.source)).collect();
+        if self.config.sandbox.isolation == Isolation::None {
+            self.progress.warn(
+                "isolation is off: the model's code can do all that you can, and read the answers",
+            );
+        }
         hidden.extend(self.config.sft_data().into_iter().chain([run.dir.clone()]));
         Sandbox::start(&self.config.sandbox.clone().or_python(self.python.clone()), &hidden)
     }

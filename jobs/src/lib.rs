@@ -7,6 +7,7 @@ mod distill;
 mod eval;
 mod groups;
 mod job;
+mod leaks;
 mod order;
 mod plan;
 mod progress;
@@ -17,10 +18,10 @@ mod sft;
 mod stage;
 
 pub use config::{
-    Config, DistillSettings, EpisodeSettings, EvalSettings, ModelSettings, RlSettings, RunSettings,
-    SamplerSettings, SftSettings, TaskSource, TeacherApi, TeacherSettings,
+    Config, DistillSettings, EpisodeSettings, EvalSettings, ModelSettings, Overlaps, RlSettings,
+    RunSettings, SamplerSettings, SftSettings, TaskSource, TeacherApi, TeacherSettings,
 };
-pub use eval::{Evaluation, Scores, SetScores};
+pub use eval::{Difference, Evaluation, Scores, SetScores};
 pub use job::{Host, Job, ModelFolder};
 pub use plan::{Plan, SftPlan, TaskPlan};
 pub use progress::{Event, Progress};

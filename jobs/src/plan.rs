@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use arc_datasets::{Audit, Spread};
+use arc_puzzles::Challenge;
 use serde::Serialize;
 
 use crate::config::TaskSource;
@@ -82,7 +83,14 @@ impl Job {
     }
 
     fn plan_tasks(&self, stage: &'static str, sources: &[TaskSource]) -> Result<TaskPlan> {
-        let tasks = self.load_tasks(sources)?;
+        let tasks: Vec<Challenge> = match stage {
+            "eval" => self.eval_tasks()?,
+            _ => self
+                .training_tasks(&format!("{stage}.tasks"), sources)?
+                .iter()
+                .map(Into::into)
+                .collect(),
+        };
         let mut plan =
             TaskPlan { stage, tasks: tasks.len(), playable: 0, prompt_tokens: Spread::default() };
         for task in &tasks {
@@ -94,7 +102,7 @@ impl Job {
     }
 
     fn plan_sft(&self) -> Result<SftPlan> {
-        let audit = self.curate(drop)?;
+        let (audit, _) = self.curate(drop)?;
         audit.require_some()?;
         Ok(SftPlan {
             max_tokens: self.sft_max_tokens(),

@@ -32,6 +32,7 @@ impl Job {
             "starting adapter": Fingerprint::of(start_weights.and_then(Result::ok)),
         });
         let mut stage = Stage::open(self, "rl", &inputs, self.config.harness.record())?;
+        stage.record_tasks(&tasks)?;
         let sandbox = self.start_sandbox()?;
         let decoder = self.load_decoder()?;
         let mut trainer = stage.trainer(&decoder, || match &start {
@@ -93,15 +94,17 @@ impl Job {
         let mut order = Order::new(tasks.len(), seed);
         let mut groups = Groups::default();
         for _ in 0..=settings.refills {
-            let missing = (settings.groups - groups.mixed().count()) as u64;
+            let missing = (settings.groups - groups.mixed_count()) as u64;
             if missing == 0 {
                 break;
             }
-            let mut games = Vec::new();
+            let (mut drawn, mut games) = (Vec::new(), Vec::new());
             for draw in position.tasks_drawn..position.tasks_drawn + missing {
                 let task = &tasks[order.at(draw)];
+                drawn.push(task);
                 games.extend(
-                    (0..settings.group_size as u64).map(|i| Game::new(task, &[seed, draw, i])),
+                    (0..settings.group_size as u64)
+                        .map(|i| Game::new(&task.id, &task.puzzle, &[seed, draw, i])),
                 );
             }
             position.tasks_drawn += missing;
@@ -111,8 +114,8 @@ impl Job {
                 episodes[index] = episode;
                 Ok(())
             })?;
-            for group in episodes.chunks_mut(settings.group_size) {
-                groups.push(group.iter_mut().map(Option::take));
+            for (task, group) in drawn.iter().zip(episodes.chunks_mut(settings.group_size)) {
+                groups.push(task, group.iter_mut().map(Option::take));
             }
         }
         Ok(groups)
@@ -137,7 +140,7 @@ impl Job {
     }
 
     fn playable_tasks(&self) -> Result<Vec<Task>> {
-        let all = self.load_tasks(&self.config.rl.tasks)?;
+        let all = self.training_tasks("rl.tasks", &self.config.rl.tasks)?;
         let (count, mut tasks) = (all.len(), Vec::new());
         for task in all {
             if self.budget.admits(&self.config.harness.opening(&task.puzzle, &self.format)?.tokens)

@@ -2,14 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use arc_files::{bad_input, read_json, read_text, write_file, write_json};
+use arc_files::{Fingerprint, bad_input, read_json, read_text, write_file, write_json};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::checkpoints::STAGES;
 use crate::job::Job;
 
 /// The version of everything in a run folder.
@@ -58,26 +60,54 @@ pub(crate) fn read_versioned<T: DeserializeOwned>(path: &Path) -> Result<T> {
 pub(crate) struct Lock(#[expect(dead_code, reason = "held, not read")] File);
 
 impl Job {
-    /// Takes the lock called `name` in the run folder, which is made if it does not exist.
-    pub(crate) fn lock(&self, name: &str) -> Result<Lock> {
+    /// Takes the run folder's lock for `doing` something.
+    pub(crate) fn lock(&self, doing: &str) -> Result<Lock> {
         let folder = &self.config.run.dir;
+        self.try_lock(folder, doing)?.ok_or_else(|| {
+            let message = format!("another process is {doing} in {}", folder.display());
+            bad_input(message, "wait for it, or change `run.dir`")
+        })
+    }
+
+    /// `None` if another process has the lock. The folder is made if it does not exist.
+    pub(crate) fn try_lock(&self, folder: &Path, doing: &str) -> Result<Option<Lock>> {
         let file = fs::create_dir_all(folder)
-            .and_then(|()| File::create(folder.join(format!(".{name}.lock"))));
+            .and_then(|()| File::create(folder.join(format!(".{doing}.lock"))));
         let file = file.map_err(|error| {
             bad_input(format!("cannot write to {}: {error}", folder.display()), "change `run.dir`")
         })?;
         match file.try_lock() {
-            Err(TryLockError::WouldBlock) => {
-                let message = format!("another process is {name} in {}", folder.display());
-                return Err(bad_input(message, "wait for it, or change `run.dir`"));
-            }
+            Err(TryLockError::WouldBlock) => return Ok(None),
             // Some network filesystems have no locks.
             Err(TryLockError::Error(error)) => {
-                self.progress.warn(format!("cannot lock the run: {error}"))
+                self.progress.warn(format!("cannot lock the run: {error}"));
             }
             Ok(()) => {}
         }
-        Ok(Lock(file))
+        Ok(Some(Lock(file)))
+    }
+
+    /// Changes when the model does: its commit on the hub, or the sizes and times of its files.
+    pub(crate) fn model_stamp(&self) -> Result<String> {
+        if let Some(revision) = &self.model.revision {
+            return Ok(revision.clone());
+        }
+        let mut stamps = Vec::new();
+        for path in fs::read_dir(&self.model.path)?.flatten().map(|entry| entry.path()) {
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            if name.ends_with(".safetensors") || name == "config.json" || name == "tokenizer.json" {
+                let file = fs::metadata(&path)
+                    .with_context(|| format!("cannot read {}", path.display()))?;
+                stamps.push(format!(
+                    "{name} {} {} {}",
+                    file.len(),
+                    file.mtime(),
+                    file.mtime_nsec()
+                ));
+            }
+        }
+        stamps.sort();
+        Ok(Fingerprint::of(stamps))
     }
 
     /// Refuses a model other than the one that the run's adapters were trained on.
@@ -106,8 +136,7 @@ impl Job {
         };
         let folder = &self.config.run.dir;
         let path = folder.join("manifest.json");
-        let is_trained =
-            ["sft", "rl"].iter().any(|stage| folder.join(stage).join("checkpoints").exists());
+        let is_trained = STAGES.iter().any(|stage| folder.join(stage).join("checkpoints").exists());
         if !path.exists() || !is_trained {
             return Ok(Manifest { format_version: FORMAT_VERSION, model, data: BTreeMap::new() });
         }

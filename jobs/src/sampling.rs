@@ -48,7 +48,7 @@ impl Job {
         student.decoder.serve(student.adapter, sampling, |sampler| {
             environment.play_all(&BuiltIn(sampler), games, |index, episode| {
                 if let Err(error) = &episode {
-                    let id = &games[index].task.id;
+                    let id = games[index].task_id;
                     self.progress.warn(format!("an episode of {id} is left out: {error:#}"));
                 }
                 take(index, episode.ok())

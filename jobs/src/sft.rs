@@ -8,11 +8,13 @@ use arc_datasets::{Audit, Complaints, Curated, Curator, Filters, TooLong};
 use arc_files::{Fingerprint, bad_input};
 use arc_masking::Tokens;
 use arc_model::Adapter;
+use arc_puzzles::Challenge;
 use arc_traces::ReadOptions;
 use arc_trainer::{Clipping, Sample, Schedule, Update};
 use serde_json::json;
 
 use crate::job::Job;
+use crate::leaks::TraceCheck;
 use crate::order::Order;
 use crate::stage::Stage;
 
@@ -20,7 +22,7 @@ impl Job {
     /// Trains, or resumes training, the run's SFT adapter.
     pub fn sft(&self) -> Result<()> {
         let (run, lora, settings) = (&self.config.run, self.config.lora, &self.config.sft);
-        let (samples, audit) = self.load_samples()?;
+        let (samples, audit, tasks) = self.load_samples()?;
         let inputs = json!({
             "data": fingerprint(&samples),
             "seed": run.seed,
@@ -28,6 +30,7 @@ impl Job {
             "lora": lora,
         });
         let mut stage = Stage::open(self, "sft", &inputs, audit.harness())?;
+        stage.record_tasks(tasks)?;
         let decoder = self.load_decoder()?;
         let mut trainer = stage.trainer(&decoder, || Ok(Adapter::new(&decoder, lora, run.seed)))?;
 
@@ -68,13 +71,16 @@ impl Job {
         self.config.sft.steps.unwrap_or((self.config.sft.epochs * per_epoch).ceil() as u64)
     }
 
-    /// Reads `sft.data`, reports what is not used, and hands on what is.
-    pub(crate) fn curate(&self, mut keep: impl FnMut(Curated)) -> Result<Audit> {
+    /// Reads `sft.data`, reports what is not used, and hands on what is. Returns the audit, and
+    /// the traces' tasks as far as they are known.
+    pub(crate) fn curate(&self, mut keep: impl FnMut(Curated)) -> Result<(Audit, Vec<Challenge>)> {
         let settings = &self.config.sft;
         if settings.data.is_empty() && !self.config.distill_out().exists() {
             let message = format!("there are no traces at {}", self.config.distill_out().display());
             return Err(bad_input(message, "run `arc-train distill` first, or set `sft.data`"));
         }
+        let check = TraceCheck::new(self)?;
+        let screen = |trace: &_| check.screen(trace);
         let curator = Curator {
             reading: ReadOptions {
                 messages_field: settings.messages_field.clone(),
@@ -89,6 +95,7 @@ impl Job {
             },
             format: Some(&self.format),
             verifier: None,
+            screen: Some(&screen),
         };
         let mut complaints = Complaints::default();
         let audit = curator.run(&self.config.sft_data(), |place, verdict| {
@@ -105,16 +112,16 @@ impl Job {
             .warnings(Some(&self.config.harness))
             .into_iter()
             .for_each(|text| self.progress.warn(text));
-        Ok(audit)
+        Ok((audit, check.finish()?))
     }
 
     pub(crate) fn sft_max_tokens(&self) -> usize {
         self.config.sft.max_tokens.unwrap_or(self.budget.max_tokens)
     }
 
-    fn load_samples(&self) -> Result<(Vec<Sample>, Audit)> {
+    fn load_samples(&self) -> Result<(Vec<Sample>, Audit, Vec<Challenge>)> {
         let mut samples = Vec::new();
-        let audit = self.curate(|kept| samples.push(to_sample(&kept.tokens)))?;
+        let (audit, tasks) = self.curate(|kept| samples.push(to_sample(&kept.tokens)))?;
         audit.require_some()?;
         // `distill` writes traces as they finish, and that order must not change the training.
         samples.sort_by(|a, b| a.ids.cmp(&b.ids));
@@ -126,7 +133,7 @@ impl Job {
             report += &format!("; {} cut", audit.cut);
         }
         self.progress.note(report);
-        Ok((samples, audit))
+        Ok((samples, audit, tasks))
     }
 }
 

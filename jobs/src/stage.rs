@@ -4,13 +4,19 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use arc_files::{JsonLog, bad_input, read_text, write_file, write_folder, write_json};
+use arc_files::{
+    JsonLog, bad_input, read_text, remove_folder, write_file, write_folder, write_json,
+};
 use arc_model::{Adapter, Decoder};
+use arc_puzzles::{Challenge, write_tasks};
 use arc_trainer::Trainer;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
+use crate::checkpoints::{checkpoints, name_of};
+use crate::eval::awaits_a_watcher;
 use crate::job::Job;
+use crate::leaks::TRAINED_TASKS;
 use crate::run::{FORMAT_VERSION, Lock, read_versioned};
 
 /// How far a stage has come. With the seed, this decides all that it draws next.
@@ -31,6 +37,7 @@ struct State {
 
 pub(crate) struct Stage<'a> {
     job: &'a Job,
+    name: &'static str,
     pub(crate) folder: PathBuf,
     pub(crate) position: Position,
     inputs: Map<String, Value>,
@@ -42,13 +49,18 @@ pub(crate) struct Stage<'a> {
 impl<'a> Stage<'a> {
     /// Opens the stage at its newest checkpoint. `inputs` is an object with at least `data`, a
     /// fingerprint. `harness` is what its adapters record.
-    pub(crate) fn open(job: &'a Job, name: &str, inputs: &Value, harness: Value) -> Result<Self> {
+    pub(crate) fn open(
+        job: &'a Job,
+        name: &'static str,
+        inputs: &Value,
+        harness: Value,
+    ) -> Result<Self> {
         let lock = job.lock("training")?;
         job.check_model()?;
         let folder = job.config.run.dir.join(name);
         let inputs = inputs.as_object().cloned().unwrap_or_default();
         let mut position = Position::default();
-        if let Some(newest) = checkpoints(&folder).pop() {
+        if let Some((_, newest)) = checkpoints(&folder).pop() {
             let state: State = read_versioned(&newest.join("state.json"))?;
             if let Some((key, then)) =
                 state.inputs.iter().find(|(k, then)| inputs.get(*k) != Some(then))
@@ -67,7 +79,15 @@ impl<'a> Stage<'a> {
         job.record_stage(name, inputs["data"].as_str().unwrap_or_default())?;
         remove_drafts(&folder);
         let metrics = open_metrics(&folder.join("metrics.jsonl"), position.step)?;
-        Ok(Self { job, folder, position, inputs, harness, metrics, _lock: lock })
+        Ok(Self { job, name, folder, position, inputs, harness, metrics, _lock: lock })
+    }
+
+    /// Stores the tasks that the stage trains on, for `eval` to compare its own with.
+    pub(crate) fn record_tasks(
+        &self,
+        tasks: impl IntoIterator<Item = impl Into<Challenge>>,
+    ) -> Result<()> {
+        write_tasks(&self.folder.join(TRAINED_TASKS), tasks)
     }
 
     /// The trainer as the newest checkpoint left it, or a new one for the adapter from `first`.
@@ -79,7 +99,7 @@ impl<'a> Stage<'a> {
         let new = |adapter| {
             Trainer::new(decoder, adapter, self.job.config.trainer, self.job.config.optimizer)
         };
-        let Some(newest) = checkpoints(&self.folder).pop() else { return Ok(new(first()?)) };
+        let Some((_, newest)) = checkpoints(&self.folder).pop() else { return Ok(new(first()?)) };
         let mut trainer = new(Adapter::load(&newest.join("adapter"), decoder)?);
         trainer.load_optimizer(&newest)?;
         Ok(trainer)
@@ -106,9 +126,11 @@ impl<'a> Stage<'a> {
                 &State { format_version: FORMAT_VERSION, position, inputs },
             )
         })?;
-        for old in checkpoints(&self.folder).iter().rev().skip(self.job.config.run.keep_checkpoints)
-        {
-            fs::remove_dir_all(old)?;
+        let run = &self.job.config.run;
+        for (step, old) in checkpoints(&self.folder).iter().rev().skip(run.keep_checkpoints) {
+            if !awaits_a_watcher(&run.dir, &name_of(self.name, *step)) {
+                remove_folder(old)?;
+            }
         }
         self.publish(trainer)
     }
@@ -132,16 +154,6 @@ impl<'a> Stage<'a> {
 fn entries(folder: &Path) -> impl Iterator<Item = (String, PathBuf)> + use<> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     entries.map(|entry| (entry.file_name().to_string_lossy().into_owned(), entry.path()))
-}
-
-/// Oldest first.
-fn checkpoints(stage: &Path) -> Vec<PathBuf> {
-    let numbered =
-        |(name, path): (String, _)| Some((name.strip_prefix("step-")?.parse().ok()?, path));
-    let mut found: Vec<(u64, PathBuf)> =
-        entries(&stage.join("checkpoints")).filter_map(numbered).collect();
-    found.sort();
-    found.into_iter().map(|(_, path)| path).collect()
 }
 
 /// A killed process leaves its half-written folders behind, and they can be large.

@@ -24,7 +24,7 @@ pub use adapter::{Adapter, LoraSettings};
 pub use backprop::{Backprop, Prefix, Row};
 pub use config::ModelConfig;
 pub use decoder::Decoder;
-pub use peft::ADAPTER_WEIGHTS;
+pub use peft::{ADAPTER_CONFIG, ADAPTER_WEIGHTS};
 pub use runtime::{Precision, Runtime};
 pub use sampler::{Completion, Sampler, Sampling, Sequence};
 pub use weights::{TensorFiles, save_tensors};

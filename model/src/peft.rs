@@ -11,7 +11,8 @@ use crate::adapter::{Adapter, LoraSettings};
 use crate::decoder::Decoder;
 use crate::weights::{TensorFiles, save_tensors};
 
-const ADAPTER_CONFIG: &str = "adapter_config.json";
+/// The file in an adapter's folder that describes it.
+pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 /// The file in an adapter's folder that holds its weights.
 pub const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
 

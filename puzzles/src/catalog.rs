@@ -1,12 +1,12 @@
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use arc_files::{Place, bad_input, read_json, suggest};
-use serde_json::{Map, Value};
+use arc_files::{Place, bad_input, read_text, suggest};
+use serde_json::value::RawValue;
 
 use crate::read::{Entry, entry, read_path, solutions_of};
-use crate::task::Task;
+use crate::task::{Challenge, Task};
 
 const ARC_AGI_1: &str = "arcagi_aa922be.json";
 const ARC_AGI_2: &str = "arcagi2_f3283f7.json";
@@ -38,6 +38,12 @@ impl Catalog {
     /// Kaggle challenges file, JSON Lines or Parquet. A path that exists wins over a name.
     pub fn tasks(&self, source: &str) -> Result<Vec<Task>> {
         self.entries(source)?.into_iter().map(Entry::into_task).collect()
+    }
+
+    /// Loads the same, where tasks may come without answers.
+    pub fn challenges(&self, source: &str) -> Result<Vec<Challenge>> {
+        let challenge = |Entry { id, puzzle, answers, .. }| Challenge { id, puzzle, answers };
+        Ok(self.entries(source)?.into_iter().map(challenge).collect())
     }
 
     /// The paths that hold a source's answers, if it is a path.
@@ -75,8 +81,18 @@ impl Catalog {
             return Err(bad_input(message, "pip install arckit==1.0.1"));
         };
         let place = Place { path: folder.join(file).into(), line: 1 };
-        let splits: HashMap<String, Map<String, Value>> = read_json(&place.path)?;
-        let tasks = keys.iter().filter_map(|key| splits.get(*key)).flatten();
-        tasks.map(|(id, task)| entry(id.clone(), task, None, &place)).collect()
+        let text = read_text(&place.path)?;
+        let damaged = |error| bad_input(format!("{place}: {error}"), "install arckit again");
+        // The splits that are not asked for stay text, as parsing one takes up to a second.
+        let splits: HashMap<&str, &RawValue> = serde_json::from_str(&text).map_err(damaged)?;
+        let mut entries = Vec::new();
+        for split in keys.iter().filter_map(|key| splits.get(key)) {
+            let tasks: BTreeMap<String, &RawValue> =
+                serde_json::from_str(split.get()).map_err(damaged)?;
+            for (id, task) in tasks {
+                entries.push(entry(id, &task.get().parse().map_err(damaged)?, None, &place)?);
+            }
+        }
+        Ok(entries)
     }
 }

@@ -1,13 +1,17 @@
-//! ARC grids and tasks, and the readers of the layouts they are published in.
+//! ARC grids and tasks, the readers of the layouts they are published in, and their overlaps.
 //!
 //! A [`Puzzle`] is what a solver may see. A [`Task`] adds the id and the answers. This crate
 //! knows nothing of prompts, models or Python.
 
+mod augment;
 mod catalog;
 mod grid;
+mod overlap;
 mod read;
 mod task;
 
+pub use augment::Augmentation;
 pub use catalog::Catalog;
 pub use grid::{Grid, MAX_SIDE};
-pub use task::{Pair, Puzzle, Task, fingerprint, write_tasks};
+pub use overlap::{Overlap, TaskIndex};
+pub use task::{Challenge, Pair, Puzzle, Task, fingerprint, write_tasks};

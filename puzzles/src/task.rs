@@ -4,7 +4,7 @@ use std::path::Path;
 use anyhow::Result;
 use arc_files::{AtomicFile, Fingerprint};
 use serde::Serialize;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::grid::Grid;
 
@@ -40,32 +40,57 @@ pub struct Task {
     pub answers: Vec<Grid>,
 }
 
-impl Task {
-    /// The test inputs with their answers.
-    pub fn test_pairs(&self) -> impl Iterator<Item = Pair> {
-        let pairs = self.puzzle.test_inputs.iter().zip(&self.answers);
-        pairs.map(|(input, output)| Pair { input: input.clone(), output: output.clone() })
-    }
+/// A task whose answers may be withheld, as those of a competition are.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Challenge {
+    /// Unique within a set of tasks.
+    pub id: String,
+    /// The visible part.
+    pub puzzle: Puzzle,
+    /// The output of each test input, if they are known.
+    pub answers: Option<Vec<Grid>>,
+}
 
-    fn to_json(&self) -> serde_json::Value {
-        let test: Vec<Pair> = self.test_pairs().collect();
+impl From<&Task> for Challenge {
+    fn from(task: &Task) -> Self {
+        let Task { id, puzzle, answers } = task.clone();
+        Self { id, puzzle, answers: Some(answers) }
+    }
+}
+
+impl From<&Challenge> for Challenge {
+    fn from(task: &Challenge) -> Self {
+        task.clone()
+    }
+}
+
+impl Challenge {
+    fn to_json(&self) -> Value {
+        let mut test: Vec<Value> =
+            self.puzzle.test_inputs.iter().map(|input| json!({"input": input})).collect();
+        for (pair, output) in test.iter_mut().zip(self.answers.iter().flatten()) {
+            pair["output"] = json!(output);
+        }
         json!({"id": self.id, "train": self.puzzle.train, "test": test})
     }
 }
 
 /// Identifies a set of tasks by ids and grids, whatever their order and the layout they came in.
-pub fn fingerprint(tasks: &[Task]) -> String {
-    let mut each: Vec<String> =
-        tasks.iter().map(|task| Fingerprint::of([task.to_json().to_string()])).collect();
+pub fn fingerprint(tasks: impl IntoIterator<Item = impl Into<Challenge>>) -> String {
+    let each = tasks.into_iter().map(|task| Fingerprint::of([task.into().to_json().to_string()]));
+    let mut each: Vec<String> = each.collect();
     each.sort();
     Fingerprint::of(each)
 }
 
 /// Writes JSON Lines: a task a line, in ARC's own layout with an `id` added.
-pub fn write_tasks(path: &Path, tasks: &[Task]) -> Result<()> {
+pub fn write_tasks(
+    path: &Path,
+    tasks: impl IntoIterator<Item = impl Into<Challenge>>,
+) -> Result<()> {
     let mut file = AtomicFile::create(path)?;
     for task in tasks {
-        let mut record = task.to_json();
+        let mut record = task.into().to_json();
         record["format_version"] = FORMAT_VERSION.into();
         writeln!(file, "{record}")?;
     }

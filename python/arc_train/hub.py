@@ -4,7 +4,8 @@ import sys
 from pathlib import Path
 
 import huggingface_hub
-from huggingface_hub import errors, utils
+from huggingface_hub import errors
+from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 
 DESCRIPTION = ["config.json", "tokenizer.json"]
 WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
@@ -17,9 +18,9 @@ class HubError(Exception):
 def download(name: str, weights: bool) -> Path:
     """The folder of the model's snapshot, which is named after its commit."""
     if not weights or not sys.stderr.isatty():
-        utils.disable_progress_bars()
+        disable_progress_bars()
     else:
-        utils.enable_progress_bars()
+        enable_progress_bars()
     patterns = DESCRIPTION + WEIGHTS if weights else DESCRIPTION
     try:
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))

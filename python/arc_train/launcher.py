@@ -1,22 +1,9 @@
 """Starts the `arc-train` command."""
 
-import ctypes
 import signal
 import sys
 
-from arc_train import packages
-
-
-def _load_libtorch() -> None:
-    """The Rust module links to libtorch. Only commands that run a model pay for `import torch`."""
-    folder = packages.libtorch()
-    if folder is None:
-        raise ImportError("torch is not installed")
-    try:
-        ctypes.CDLL(str(folder / "libtorch_cpu.so"))
-    except OSError:
-        # torch knows where its own dependencies are, in layouts that the loader does not.
-        import torch  # noqa: F401
+from arc_train import libtorch
 
 
 def main() -> int:
@@ -24,7 +11,7 @@ def main() -> int:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
-        _load_libtorch()
+        libtorch.load_cpu()
         from arc_train import _native
     except ImportError as error:
         print(f"error: cannot load libtorch: {error}", file=sys.stderr)

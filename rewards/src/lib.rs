@@ -1,14 +1,21 @@
-//! From an answer to a number: the program in it, its grade, the official score, and advantages.
+//! From an answer to a number: the program in it, its reward, advantages, the official score, and
+//! how sure a score is.
 //!
 //! Programs run in the sandbox and grids are compared here, so the answers never meet the
 //! model's code. This crate knows nothing of tokens or of how an answer came about.
 
 mod advantage;
 mod answer;
-mod grade;
+mod attempt;
+mod choice;
 mod score;
+mod statistics;
+mod submission;
 
 pub use advantage::{Scaling, advantages};
 pub use answer::extract_program;
-pub use grade::{Grade, grade, grade_answer, puzzle_variables};
-pub use score::{ATTEMPTS, task_score};
+pub use attempt::{Attempt, puzzle_variables};
+pub use choice::{Choice, Guesses};
+pub use score::{ATTEMPTS, pass_at, task_score};
+pub use statistics::Estimate;
+pub use submission::{Scored, Submission};

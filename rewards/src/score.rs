@@ -14,11 +14,44 @@ pub fn task_score(answers: &[Grid], attempts: &[&[Option<Grid>]]) -> f64 {
     answers.iter().enumerate().filter(is_matched).count() as f64 / answers.len() as f64
 }
 
+/// The share of a task's test outputs that some one of `k` attempts gets, as expected over all ways
+/// to draw `k` of those given, which makes it unbiased. `None` if there are fewer than `k`.
+pub fn pass_at(k: usize, answers: &[Grid], attempts: &[&[Option<Grid>]]) -> Option<f64> {
+    let count = attempts.len();
+    let chance = |(i, answer): (usize, &Grid)| {
+        let is_wrong =
+            |attempt: &&&[Option<Grid>]| attempt.get(i).and_then(Option::as_ref) != Some(answer);
+        let wrong = attempts.iter().filter(is_wrong).count();
+        let miss = |drawn| wrong.saturating_sub(drawn) as f64 / (count - drawn) as f64;
+        1.0 - (0..k).map(miss).product::<f64>()
+    };
+    (k <= count).then(|| answers.iter().enumerate().map(chance).sum::<f64>() / answers.len() as f64)
+}
+
 #[cfg(test)]
 mod tests {
     use arc_puzzles::Grid;
 
-    use super::task_score;
+    use super::{pass_at, task_score};
+
+    #[test]
+    fn pass_at_k_is_the_mean_over_every_subset_of_k_attempts() {
+        let cell = |colour| Grid::from_fn(1, 1, |_, _| colour);
+        let colours = [[1, 0], [0, 2], [0, 0], [1, 2], [0, 2], [0, 0]];
+        let grids = colours.map(|attempt| attempt.map(|colour| Some(cell(colour))));
+        let (answers, attempts) = ([cell(1), cell(2)], grids.each_ref().map(|grids| &grids[..]));
+        for k in 1..=6 {
+            let subsets: Vec<u32> =
+                (0..64).filter(|subset: &u32| subset.count_ones() == k).collect();
+            let has =
+                |subset: u32, i: usize| (0..6).any(|n| subset >> n & 1 == 1 && colours[n][i] > 0);
+            let hits: f64 =
+                subsets.iter().map(|&s| f64::from(has(s, 0)) + f64::from(has(s, 1))).sum();
+            let estimate = pass_at(k as usize, &answers, &attempts).unwrap();
+            assert!((estimate - hits / 2.0 / subsets.len() as f64).abs() < 1e-12);
+        }
+        assert_eq!(pass_at(7, &answers, &attempts), None);
+    }
 
     #[test]
     fn each_output_counts_if_either_of_two_attempts_has_it() {

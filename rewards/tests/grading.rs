@@ -3,20 +3,29 @@
 
 use std::sync::LazyLock;
 
-use arc_puzzles::{Grid, Pair, Puzzle, Task};
-use arc_rewards::{Grade, grade};
+use arc_puzzles::{Grid, Pair, Puzzle};
+use arc_rewards::Attempt;
 use arc_sandbox::{Sandbox, SandboxSettings};
 
 static SANDBOX: LazyLock<Sandbox> =
     LazyLock::new(|| Sandbox::start(&SandboxSettings::default(), &[]).unwrap());
+
+struct Grade {
+    reward: f64,
+    train_fit: bool,
+    error: Option<String>,
+    predictions: Vec<Option<Grid>>,
+}
 
 /// The rule is a flip. The second test input is the only grid that is three wide.
 fn graded(program: &str) -> Grade {
     let row = |cells: &[u8]| Grid::from_fn(1, cells.len(), |_, column| cells[column]);
     let train = vec![Pair { input: row(&[1, 2]), output: row(&[2, 1]) }];
     let puzzle = Puzzle { train, test_inputs: vec![row(&[0, 1]), row(&[7, 8, 9])] };
-    let task = Task { id: "flip".into(), puzzle, answers: vec![row(&[1, 0]), row(&[9, 8, 7])] };
-    grade(&SANDBOX, program, &task).unwrap()
+    let attempt = Attempt::of_program(&SANDBOX, program, &puzzle).unwrap();
+    let reward = attempt.reward(&[row(&[1, 0]), row(&[9, 8, 7])]);
+    let Attempt { train_fit, error, predictions } = attempt;
+    Grade { reward, train_fit, error, predictions }
 }
 
 fn returning(expression: &str) -> Grade {

@@ -5,7 +5,7 @@ use std::sync::mpsc::channel;
 
 use anyhow::Result;
 use arc_files::Fingerprint;
-use arc_puzzles::Task;
+use arc_puzzles::Puzzle;
 
 use crate::environment::Environment;
 use crate::episode::Episode;
@@ -18,20 +18,22 @@ const MOST_FAILURES_IN_A_ROW: usize = 16;
 /// An episode to be played.
 #[derive(Clone, Copy)]
 pub struct Game<'a> {
+    /// For the record. The player is not told it.
+    pub task_id: &'a str,
     /// What is played.
-    pub task: &'a Task,
+    pub puzzle: &'a Puzzle,
     /// Decides what is sampled, and seeds the sandbox.
     pub seed: u64,
 }
 
 impl<'a> Game<'a> {
     /// A game whose seed depends on the task's id and on `numbers`, and not on its neighbours.
-    pub fn new(task: &'a Task, numbers: &[u64]) -> Self {
+    pub fn new(task_id: &'a str, puzzle: &'a Puzzle, numbers: &[u64]) -> Self {
         let mut seed = Fingerprint::default();
         for number in numbers {
             seed.add(number.to_le_bytes());
         }
-        Self { task, seed: seed.add(&task.id).number() }
+        Self { task_id, puzzle, seed: seed.add(task_id).number() }
     }
 }
 
@@ -53,7 +55,7 @@ impl Environment<'_> {
                     loop {
                         let index = next.fetch_add(1, Ordering::Relaxed);
                         let Some(game) = games.get(index) else { break };
-                        let play = || self.play(policy, game.task, game.seed);
+                        let play = || self.play(policy, game);
                         let episode =
                             (1..TRIES).fold(play(), |result, _| result.or_else(|_| play()));
                         if finished.send((index, episode)).is_err() {

@@ -1,10 +1,11 @@
 use anyhow::{Result, ensure};
 use arc_masking::{ChatFormat, Parsed, Tokens};
-use arc_puzzles::{Puzzle, Task};
-use arc_rewards::{Grade, grade_answer, puzzle_variables};
+use arc_puzzles::Puzzle;
+use arc_rewards::{Attempt, puzzle_variables};
 use arc_sandbox::{Sandbox, Start};
 use arc_traces::Message;
 
+use crate::batch::Game;
 use crate::budget::Budget;
 use crate::episode::{Ending, Episode};
 use crate::harness::Harness;
@@ -25,25 +26,27 @@ pub struct Environment<'a> {
 }
 
 impl Environment<'_> {
-    /// Plays and grades one episode. An `Err` is a failure of ours, and is no reward.
-    pub fn play(&self, policy: &dyn Policy, task: &Task, seed: u64) -> Result<Episode> {
-        let mut transcript = self.harness.opening(&task.puzzle, self.format)?;
+    /// Plays one episode, and runs its program. An `Err` is a failure of ours, and is no reward.
+    pub fn play(&self, policy: &dyn Policy, game: &Game) -> Result<Episode> {
+        let Game { task_id, puzzle, seed } = *game;
+        let mut transcript = self.harness.opening(puzzle, self.format)?;
         let mut sampler_logprobs = Vec::new();
         let ending = if self.budget.admits(&transcript.tokens) {
-            self.converse(policy, &task.puzzle, seed, &mut transcript, &mut sampler_logprobs)?
+            self.converse(policy, puzzle, seed, &mut transcript, &mut sampler_logprobs)?
         } else {
             Ending::PromptTooLong
         };
-        let grade = match (ending, transcript.conversation.turns().next_back()) {
-            (Ending::Answered, Some(turn)) => grade_answer(self.sandbox, &turn.content, task)?,
-            _ => Grade::without_program(task, "the episode's tokens ran out"),
+        let attempt = match (ending, transcript.conversation.turns().next_back()) {
+            (Ending::Answered, Some(turn)) => {
+                Attempt::of_answer(self.sandbox, &turn.content, puzzle)?
+            }
+            _ => Attempt::without_program(puzzle, "the episode's tokens ran out"),
         };
         transcript.conversation.metadata.extend([
-            ("task_id".to_owned(), task.id.clone().into()),
-            ("reward".to_owned(), grade.reward.into()),
+            ("task_id".to_owned(), task_id.into()),
             ("harness".to_owned(), self.harness.record()),
         ]);
-        Ok(Episode { transcript, sampler_logprobs, ending, grade })
+        Ok(Episode { transcript, sampler_logprobs, ending, attempt })
     }
 
     fn converse(

@@ -1,12 +1,12 @@
-use arc_rewards::Grade;
+use arc_rewards::Attempt;
 use arc_traces::{Conversation, to_record};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::policy::Transcript;
 
 /// Why an episode ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Ending {
     /// With a turn that calls no tool.
@@ -17,17 +17,17 @@ pub enum Ending {
     PromptTooLong,
 }
 
-/// A finished and graded episode.
+/// A finished episode. Its reward is for whoever has the answers to work out.
 #[derive(Clone, Debug)]
 pub struct Episode {
-    /// What was said. Its metadata has `task_id`, `harness` and `reward`.
+    /// What was said. Its metadata has `task_id` and `harness`.
     pub transcript: Transcript,
     /// The sampler's log-probability of each sampled token, in order.
     pub sampler_logprobs: Vec<f32>,
     /// Why it ended.
     pub ending: Ending,
-    /// How its answer did.
-    pub grade: Grade,
+    /// What its program gave.
+    pub attempt: Attempt,
 }
 
 impl Episode {
@@ -36,13 +36,14 @@ impl Episode {
         &self.transcript.conversation
     }
 
-    /// A line in our trace format, with the grade and the exact tokens beside the messages.
-    pub fn to_record(&self) -> Value {
+    /// A line in our trace format, with the attempt and the exact tokens beside the messages.
+    pub fn to_record(&self, reward: Option<f64>) -> Value {
         let tokens = &self.transcript.tokens;
         let trained = tokens.spans().filter(|(role, _)| role.is_trained());
         let mut record = to_record(self.conversation());
         record["ending"] = json!(self.ending);
-        record["grade"] = json!(self.grade);
+        record["reward"] = json!(reward);
+        record["attempt"] = json!(self.attempt);
         record["input_ids"] = json!(tokens.ids());
         record["trained_spans"] = trained.map(|(_, span)| json!([span.start, span.end])).collect();
         record

@@ -1,7 +1,8 @@
 //! The episode loop that `distill`, `rl` and `eval` share: one prompt, one tool, one budget and
 //! one grader, so that a student is trained on exactly what it later meets.
 //!
-//! A [`Policy`] writes the turns. This crate knows nothing of weights or training.
+//! A [`Policy`] writes the turns. This crate is never given the answers, and knows nothing of
+//! weights or training.
 
 mod batch;
 mod budget;

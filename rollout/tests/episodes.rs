@@ -76,7 +76,16 @@ fn ids(environment: &Environment, reasoning: &str, content: &str, cells: &[&str]
 }
 
 fn play(environment: &Environment, turns: &[Vec<u32>]) -> Episode {
-    environment.play(&Script { turns: turns.into(), ..Script::default() }, &task(), 0).unwrap()
+    environment
+        .play(
+            &Script { turns: turns.into(), ..Script::default() },
+            &Game::new("flip", &task().puzzle, &[]),
+        )
+        .unwrap()
+}
+
+fn reward(episode: &Episode) -> f64 {
+    episode.attempt.reward(&task().answers)
 }
 
 fn results(episode: &Episode) -> Vec<&str> {
@@ -103,7 +112,7 @@ fn a_played_episode_has_the_ids_and_the_mask_of_its_sft_rendering() {
         results(&episode),
         ["(no output)", "([[2, 1]], [[3, 4, 5]])", "[{'input': [[3, 4, 5]]}]"]
     );
-    assert_eq!((episode.ending, episode.grade.reward), (Ending::Answered, 1.0));
+    assert_eq!((episode.ending, reward(&episode)), (Ending::Answered, 1.0));
 
     let (played, mut rendered) =
         (&episode.transcript.tokens, environment.format.render(episode.conversation()).unwrap());
@@ -122,7 +131,7 @@ fn odd_splits_and_ids_without_a_token_stay_as_they_were_sampled() {
     let episode = play(&environment, &[first.clone(), ids(&environment, "", FLIP, &[])]);
     assert_eq!(episode.conversation().turns().next().unwrap().reasoning, "the");
     assert!(episode.transcript.tokens.ids().windows(first.len()).any(|ids| ids == first));
-    assert_eq!(episode.grade.reward, 1.0);
+    assert_eq!(reward(&episode), 1.0);
 }
 
 #[test]
@@ -132,7 +141,7 @@ fn a_call_that_cannot_be_read_gets_an_error_and_the_episode_goes_on() {
     broken.remove(broken.len() - 3);
     let episode = play(&environment, &[broken, ids(&environment, "", FLIP, &[])]);
     assert!(results(&episode)[0].starts_with("Error: the call cannot be read"));
-    assert_eq!(episode.grade.reward, 1.0);
+    assert_eq!(reward(&episode), 1.0);
 }
 
 #[test]
@@ -142,10 +151,10 @@ fn a_long_result_gives_way_to_the_answer_and_asks_for_it() {
     let episode = play(&environment, &[flood.clone(), ids(&environment, "", FLIP, &[])]);
     assert!(results(&episode)[0].contains("bytes left out"));
     assert!(results(&episode)[0].ends_with("give your final program now."));
-    assert!(episode.grade.reward == 1.0 && episode.transcript.tokens.len() <= 800);
+    assert!(reward(&episode) == 1.0 && episode.transcript.tokens.len() <= 800);
 
     let stubborn = play(&environment, &[flood, ids(&environment, "", FLIP, &["1"])]);
-    assert_eq!((stubborn.ending, stubborn.grade.reward), (Ending::OutOfTokens, 0.0));
+    assert_eq!((stubborn.ending, reward(&stubborn)), (Ending::OutOfTokens, 0.0));
 }
 
 #[test]
@@ -153,7 +162,7 @@ fn an_episode_never_passes_its_budget_and_a_cut_answer_earns_nothing() {
     let (Some(environment), Some(small)) = (environment(800), environment(100)) else { return };
     let endless =
         play(&environment, &[ids(&environment, "", &format!("{FLIP}{}", "7".repeat(900)), &[])]);
-    assert_eq!((endless.ending, endless.grade.reward), (Ending::OutOfTokens, 0.0));
+    assert_eq!((endless.ending, reward(&endless)), (Ending::OutOfTokens, 0.0));
     assert_eq!(endless.transcript.tokens.len(), 800);
     assert_eq!(play(&small, &[]).ending, Ending::PromptTooLong);
 }
@@ -165,10 +174,14 @@ fn a_failure_of_ours_is_retried_and_is_never_a_reward() {
     let rewards = |outages| {
         let script = Script { turns: turns.clone(), outages, ..Script::default() };
         let mut rewards = Vec::new();
-        let played = environment.play_all(&script, &[Game::new(&task, &[]); 2], |_, episode| {
-            rewards.push(episode.ok().map(|episode| episode.grade.reward));
-            Ok(())
-        });
+        let played = environment.play_all(
+            &script,
+            &[Game::new("flip", &task.puzzle, &[]); 2],
+            |_, episode| {
+                rewards.push(episode.ok().map(|episode| reward(&episode)));
+                Ok(())
+            },
+        );
         played.ok().map(|()| rewards)
     };
     assert_eq!(rewards(2), Some(vec![Some(1.0), Some(1.0)]));

@@ -101,7 +101,7 @@ impl TraceWriter {
     pub fn write(&mut self, conversation: &Conversation) -> Result<()> {
         match &mut self.0 {
             Sink::Lines(file) => {
-                file.write_all((to_record(conversation).to_string() + "\n").as_bytes())?
+                file.write_all((to_record(conversation).to_string() + "\n").as_bytes())?;
             }
             Sink::Parquet { writer, rows } => {
                 serde_json::to_writer(&mut *rows, &to_row(conversation))?;

@@ -1,21 +1,28 @@
+use std::time::Duration;
+
 use anyhow::Result;
-use arc_jobs::{Evaluation, Scores};
+use arc_jobs::{Difference, Evaluation, Scores, SetScores};
+use arc_rewards::Estimate;
 use clap::Args;
 
 use super::AnyConfig;
-use crate::table::table;
+use crate::table::{interval, percent, table};
 use crate::terminal;
-
-const HEADER: [&str; 7] =
-    ["tasks", "checkpoint", "solved", "score", "pass@1", "fit but wrong", "out of tokens"];
 
 #[derive(Args)]
 pub(super) struct Eval {
     #[command(flatten)]
     config: AnyConfig,
-    /// base, sft, rl, or an adapter's folder (repeatable) [default: all three that exist]
+    /// base, sft, rl, a step such as rl/step-000010, or an adapter's folder (repeatable)
+    /// [default: those of base, sft and rl that exist]
     #[arg(long, value_name = "NAME")]
     checkpoint: Vec<String>,
+    /// Score each checkpoint of a live run once, until RL's last
+    #[arg(long)]
+    watch: bool,
+    /// Also stop watching when no checkpoint has come for this long
+    #[arg(long, value_name = "SECONDS", requires = "watch", value_parser = clap::value_parser!(u32))]
+    stop_when_idle: Option<u32>,
     /// Print a line of JSON per checkpoint
     #[arg(long)]
     json: bool,
@@ -23,42 +30,103 @@ pub(super) struct Eval {
 
 impl Eval {
     pub(super) fn run(&self) -> Result<()> {
+        let job = self.config.job()?;
         let mut results = Vec::new();
-        self.config.job()?.eval(&self.checkpoint, |result| {
-            let Scores { prompt_too_long, failed, .. } = result.scores;
-            if prompt_too_long > 0 {
-                terminal::warn(&format!(
-                    "{prompt_too_long} episodes score 0: their prompt leaves no room to answer"
-                ));
-            }
-            if failed > 0 {
-                terminal::warn(&format!("{failed} episodes could not be played, and are left out"));
-            }
+        let take = |result: Evaluation| {
+            warn_of_doubts(&result);
             if self.json {
-                terminal::print_json(&result)?;
+                return terminal::print_json(&result);
+            }
+            if self.watch {
+                return terminal::print(&(draw(&[result]) + "\n"));
             }
             results.push(result);
             Ok(())
-        })?;
+        };
+        if self.watch {
+            let patience = self.stop_when_idle.map(|seconds| Duration::from_secs(seconds.into()));
+            return job.watch(&self.checkpoint, patience, take);
+        }
+        job.eval(&self.checkpoint, take)?;
         if self.json { Ok(()) } else { terminal::print(&draw(&results)) }
     }
 }
 
-fn draw(results: &[Evaluation]) -> String {
-    let mut rows = Vec::new();
-    for set in 0..results.first().map_or(0, |first| first.sets.len()) {
-        for result in results {
-            let scores = &result.sets[set].scores;
-            rows.push(vec![
-                result.sets[set].label.clone(),
-                result.checkpoint.clone(),
-                format!("{}/{}", scores.solved, scores.tasks),
-                format!("{:.1}%", 100.0 * scores.score),
-                format!("{:.1}%", 100.0 * scores.pass_at_1),
-                scores.fits_but_wrong.to_string(),
-                (scores.out_of_tokens + scores.prompt_too_long).to_string(),
-            ]);
+fn warn_of_doubts(result: &Evaluation) {
+    for SetScores { label, scores, trained_on, .. } in &result.sets {
+        for (count, what) in [
+            (*trained_on, "tasks overlap tasks that this run trained on"),
+            (scores.prompt_too_long, "episodes score 0, as their prompts leave no room to answer"),
+            (scores.failed, "episodes could not be played; run the command again"),
+            (scores.without_answers, "tasks have no answers, and are only in submission.json"),
+        ] {
+            if count > 0 {
+                terminal::warn(&format!("{} on {label}: {count} {what}", result.checkpoint));
+            }
         }
     }
-    table(&HEADER, 2, &rows)
+}
+
+fn draw(results: &[Evaluation]) -> String {
+    let Some(first) = results.first() else { return String::new() };
+    let most =
+        results.iter().filter_map(|result| result.scores.pass_at_k.keys().last().copied()).max();
+    let most = most.filter(|k| *k > 2);
+    let title = most.map(|k| format!("pass@{k}"));
+    let mut header = vec!["tasks", "checkpoint", "solved", "score", "95% interval", "pass@1"];
+    header.extend(title.as_deref().into_iter().chain(["fit but wrong", "out of tokens"]));
+
+    let (mut rows, mut changes) = (Vec::new(), Vec::new());
+    for place in 0..first.sets.len() {
+        for Evaluation { checkpoint, sets, .. } in results {
+            let SetScores { label, scores, versus, versus_originals, .. } = &sets[place];
+            rows.push([vec![label.clone(), checkpoint.clone()], figures(scores, most)].concat());
+            let others = versus.iter().map(|change| (&change.checkpoint[..], change));
+            for (other, change) in
+                others.chain(versus_originals.iter().map(|change| ("originals", change)))
+            {
+                changes.push(
+                    [vec![label.clone(), format!("{checkpoint} - {other}")], points(change)]
+                        .concat(),
+                );
+            }
+        }
+    }
+    if changes.is_empty() {
+        return table(&header, 2, &rows);
+    }
+    let of_changes = [
+        "tasks",
+        "paired difference",
+        "score (95% interval)",
+        "pass@1 (95% interval)",
+        "gained",
+        "lost",
+    ];
+    format!("{}\n{}", table(&header, 2, &rows), table(&of_changes, 2, &changes))
+}
+
+fn figures(scores: &Scores, most: Option<usize>) -> Vec<String> {
+    let known = |text: Option<String>| text.unwrap_or("-".to_owned());
+    let mut cells = vec![
+        format!("{}/{}", scores.solved, scores.tasks - scores.without_answers),
+        known(scores.score.map(percent)),
+        known(scores.score_interval.map(interval)),
+        known(scores.pass_at_1.map(percent)),
+    ];
+    cells.extend(most.map(|k| known(scores.pass_at_k.get(&k).copied().map(percent))));
+    cells.extend(
+        [scores.fits_but_wrong, scores.out_of_tokens + scores.prompt_too_long]
+            .map(|n| n.to_string()),
+    );
+    cells
+}
+
+fn points(change: &Difference) -> Vec<String> {
+    let spell = |Estimate { mean, low, high }| {
+        let [mean, low, high] = [mean, low, high].map(|share| 100.0 * share);
+        format!("{mean:+.1} ({low:+.1} to {high:+.1})")
+    };
+    let (gained, lost) = (change.gained.len(), change.lost.len());
+    vec![spell(change.score), spell(change.pass_at_1), gained.to_string(), lost.to_string()]
 }

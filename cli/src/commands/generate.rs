@@ -4,19 +4,13 @@ use anyhow::Result;
 use arc_datasets::{Family, MAX_INPUT_SIDE, MIN_INPUT_SIDE, generate};
 use arc_files::bad_input;
 use arc_puzzles::write_tasks;
+use clap::Args;
 use clap::builder::RangedU64ValueParser;
-use clap::{Args, Subcommand};
 
 use crate::terminal;
 
 /// All puzzles are held in memory before they are written.
 const MOST_PUZZLES: u64 = 1_000_000;
-
-#[derive(Subcommand)]
-pub(super) enum Puzzles {
-    /// Make seeded puzzles that one whole-grid operation solves
-    Generate(Generate),
-}
 
 #[derive(Args)]
 pub(super) struct Generate {
@@ -36,16 +30,8 @@ pub(super) struct Generate {
     max_side: usize,
 }
 
-impl Puzzles {
-    pub(super) fn run(&self) -> Result<()> {
-        match self {
-            Self::Generate(generate) => generate.run(),
-        }
-    }
-}
-
 impl Generate {
-    fn run(&self) -> Result<()> {
+    pub(super) fn run(&self) -> Result<()> {
         if self.out.extension().is_none_or(|ending| ending != "jsonl") {
             let message =
                 format!("{} would not look like the JSON Lines that it is", self.out.display());

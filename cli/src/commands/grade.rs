@@ -3,10 +3,11 @@ use std::path::PathBuf;
 use anyhow::Result;
 use arc_files::{bad_input, read_text};
 use arc_puzzles::{Catalog, Task};
-use arc_rewards::{extract_program, grade};
-use arc_sandbox::{Sandbox, SandboxSettings};
+use arc_rewards::{Attempt, extract_program};
 use clap::Args;
+use serde_json::json;
 
+use super::OptionalConfig;
 use crate::table::facts;
 use crate::{host, terminal};
 
@@ -20,6 +21,8 @@ pub(super) struct Grade {
     /// The task to take from a set
     #[arg(long)]
     id: Option<String>,
+    #[command(flatten)]
+    config: OptionalConfig,
     /// Print {"reward": ..., "train_fit": ..., "error": ..., "predictions": [...]}
     #[arg(long)]
     json: bool,
@@ -32,18 +35,19 @@ impl Grade {
         let is_python = self.program.extension().is_some_and(|ending| ending == "py");
         let is_answer = !is_python || text.trim_start().starts_with("```");
         let program = extract_program(&text).filter(|_| is_answer).unwrap_or(text);
-        let settings = SandboxSettings::default().or_python(host::python()?);
-        let sandbox = Sandbox::start(&settings, &Catalog::paths(&self.task))?;
-        let grade = grade(&sandbox, &program, &task)?;
+        let sandbox = host::sandbox(self.config.load()?.as_ref(), &Catalog::paths(&self.task))?;
+        let attempt = Attempt::of_program(&sandbox, &program, &task.puzzle)?;
+        let (reward, Attempt { train_fit, error, predictions }) =
+            (attempt.reward(&task.answers), attempt);
         if self.json {
-            return terminal::print_json(&grade);
+            return terminal::print_json(
+                &json!({"reward": reward, "train_fit": train_fit, "error": error, "predictions": predictions}),
+            );
         }
-        let fits = if grade.train_fit { "yes" } else { "no" };
-        let mut lines = vec![
-            ("reward", grade.reward.to_string()),
-            ("fits the training pairs", fits.to_owned()),
-        ];
-        lines.extend(grade.error.map(|error| ("error", error)));
+        let fits = if train_fit { "yes" } else { "no" };
+        let mut lines =
+            vec![("reward", reward.to_string()), ("fits the training pairs", fits.to_owned())];
+        lines.extend(error.map(|error| ("error", error)));
         terminal::print(&facts(&lines))
     }
 

@@ -11,9 +11,9 @@ use clap::Args;
 use serde_json::json;
 
 use super::reading::Reading;
-use super::{Settings, audit};
+use super::{OptionalConfig, audit};
 use crate::table::facts;
-use crate::{config, host, terminal};
+use crate::{host, terminal};
 
 #[derive(Args)]
 pub(super) struct Import {
@@ -28,11 +28,8 @@ pub(super) struct Import {
     /// The student, whose tokens are counted: a hub id or a folder [default: the config's]
     #[arg(long)]
     model: Option<String>,
-    /// A run's TOML file, for its model, its sandbox, and its harness to compare the traces' with
-    #[arg(long)]
-    config: Option<PathBuf>,
     #[command(flatten)]
-    settings: Settings,
+    config: OptionalConfig,
     /// Print the audit as JSON
     #[arg(long)]
     json: bool,
@@ -41,7 +38,7 @@ pub(super) struct Import {
 impl Import {
     pub(super) fn run(&self) -> Result<()> {
         self.refuse_overwriting_input()?;
-        let config = self.load_config()?;
+        let config = self.config.load()?;
         let model = self.model.as_ref().or(config.as_ref().map(|config| &config.model.name));
         let format = model.map(|model| host::chat_format(model)).transpose()?;
         let sandbox =
@@ -79,18 +76,10 @@ impl Import {
         Ok(())
     }
 
-    fn load_config(&self) -> Result<Option<Config>> {
-        if self.config.is_none() && !self.settings.set.is_empty() {
-            return Err(bad_input("--set has no config to change", "add --config"));
-        }
-        self.config.as_ref().map(|path| config::load(path, &self.settings.set)).transpose()
-    }
-
     fn start_sandbox(&self, config: Option<&Config>) -> Result<Sandbox> {
-        let settings = config.map(|config| config.sandbox.clone()).unwrap_or_default();
         let answers = self.tasks.iter().flat_map(|source| Catalog::paths(source));
         let hidden: Vec<PathBuf> = answers.chain(self.reading.files.clone()).collect();
-        Sandbox::start(&settings.or_python(host::python()?), &hidden)
+        host::sandbox(config, &hidden)
     }
 
     fn verifier<'a>(&self, sandbox: &'a Sandbox) -> Result<Verifier<'a>> {

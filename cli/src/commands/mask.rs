@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::audit;
 use super::reading::{Reading, positive};
-use crate::table::{facts, table};
+use crate::table::{facts, percent, table};
 use crate::{host, terminal};
 
 #[derive(Args)]
@@ -87,7 +87,7 @@ fn draw(format: &ChatFormat, tokens: &Tokens, number: usize, place: &Place) -> S
 fn draw_totals(totals: &BTreeMap<Role, usize>) -> String {
     let all: usize = totals.values().sum();
     let row = |name: &str, trained: &str, count: usize| {
-        let share = format!("{:.1}%", 100.0 * count as f64 / all as f64);
+        let share = percent(count as f64 / all as f64);
         vec![name.to_owned(), trained.to_owned(), count.to_string(), share]
     };
     let each = |(role, count): (&Role, &usize)| {

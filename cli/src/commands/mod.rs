@@ -1,18 +1,21 @@
 //! The commands. Doc comments here are the text of `--help`.
 
 mod audit;
+mod check;
 mod eval;
+mod generate;
 mod grade;
 mod import;
 mod mask;
 mod plan;
-mod puzzles;
 mod reading;
+mod score;
 
 use std::path::PathBuf;
 
 use anyhow::Result;
-use arc_jobs::{Job, latest_config};
+use arc_files::bad_input;
+use arc_jobs::{Config, Job, latest_config};
 use clap::{Args, Parser, Subcommand};
 
 use crate::{config, host};
@@ -44,9 +47,19 @@ enum Command {
     Mask(mask::Mask),
     /// Run a program on a task as the reward does
     Grade(grade::Grade),
+    /// Give a submission its official score
+    Score(score::Score),
     /// Work with puzzles
     #[command(subcommand)]
-    Puzzles(puzzles::Puzzles),
+    Puzzles(Puzzles),
+}
+
+#[derive(Subcommand)]
+enum Puzzles {
+    /// Read a set of tasks, count it, and find overlaps by content
+    Check(check::Check),
+    /// Make seeded puzzles that one whole-grid operation solves
+    Generate(generate::Generate),
 }
 
 #[derive(Subcommand)]
@@ -72,6 +85,15 @@ struct AnyConfig {
 }
 
 #[derive(Args)]
+struct OptionalConfig {
+    /// A run's TOML file, whose model, harness and sandbox apply
+    #[arg(long)]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+#[derive(Args)]
 struct Settings {
     /// Override a key of the config, as in --set sft.epochs=3 (repeatable)
     #[arg(long, value_name = "KEY=VALUE")]
@@ -89,7 +111,9 @@ impl Arguments {
             Command::Traces(Traces::Import(import)) => import.run(),
             Command::Mask(mask) => mask.run(),
             Command::Grade(grade) => grade.run(),
-            Command::Puzzles(puzzles) => puzzles.run(),
+            Command::Score(score) => score.run(),
+            Command::Puzzles(Puzzles::Check(check)) => check.run(),
+            Command::Puzzles(Puzzles::Generate(generate)) => generate.run(),
         }
     }
 }
@@ -104,5 +128,14 @@ impl AnyConfig {
     fn job(&self) -> Result<Job> {
         let path = self.config.clone().map_or_else(latest_config, Ok)?;
         host::job(config::load(&path, &self.settings.set)?)
+    }
+}
+
+impl OptionalConfig {
+    fn load(&self) -> Result<Option<Config>> {
+        if self.config.is_none() && !self.settings.set.is_empty() {
+            return Err(bad_input("--set has no config to change", "add --config"));
+        }
+        self.config.as_ref().map(|path| config::load(path, &self.settings.set)).transpose()
     }
 }

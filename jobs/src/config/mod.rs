@@ -12,7 +12,7 @@ use arc_sandbox::SandboxSettings;
 use arc_trainer::{OptimizerSettings, TrainerSettings};
 use serde::{Deserialize, Serialize};
 
-pub use self::stages::{DistillSettings, EvalSettings, RlSettings, SftSettings};
+pub use self::stages::{DistillSettings, EvalSettings, Overlaps, RlSettings, SftSettings};
 pub use self::tasks::TaskSource;
 
 /// A whole config. Each field is the section of its name.

@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use arc_datasets::TooLong;
-use arc_rewards::Scaling;
+use arc_rewards::{Choice, Scaling};
 use arc_trainer::{Clipping, Decay};
 use serde::{Deserialize, Serialize};
 
@@ -140,14 +140,39 @@ impl Default for RlSettings {
 pub struct EvalSettings {
     /// What is scored. Each entry also gets a score of its own.
     pub tasks: Vec<TaskSource>,
-    /// Episodes of each task. The first two are its attempts for the official score.
+    /// Episodes of each task.
     pub samples: usize,
     /// 0 takes the likeliest token.
     pub temperature: f64,
+    /// How the two attempts of the official score are taken from them.
+    pub attempts: Choice,
+    /// Also score a turned and recoloured copy of each task.
+    pub augment: bool,
+    /// What the training stages do with tasks that overlap these.
+    pub overlaps: Overlaps,
+}
+
+/// What becomes of training tasks that overlap the evaluation tasks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Overlaps {
+    /// The stage does not start.
+    Refuse,
+    /// They are left out of training.
+    Exclude,
+    /// They are trained on, with a warning.
+    Allow,
 }
 
 impl Default for EvalSettings {
     fn default() -> Self {
-        Self { tasks: vec!["arc-agi-2/evaluation".into()], samples: 2, temperature: 0.6 }
+        Self {
+            tasks: vec!["arc-agi-2/evaluation".into()],
+            samples: 2,
+            temperature: 0.6,
+            attempts: Choice::First,
+            augment: false,
+            overlaps: Overlaps::Refuse,
+        }
     }
 }

@@ -2,7 +2,7 @@ use std::collections::HashSet;
 
 use anyhow::Result;
 use arc_files::bad_input;
-use arc_puzzles::{Catalog, Task};
+use arc_puzzles::{Catalog, Challenge, Task};
 use serde::{Deserialize, Serialize};
 
 /// An entry of a `tasks` list: a name or path, or a table that labels it or picks tasks by id.
@@ -49,14 +49,22 @@ impl TaskSource {
     }
 
     pub(crate) fn load(&self, catalog: &Catalog) -> Result<Vec<Task>> {
-        let mut tasks = catalog.tasks(&self.source)?;
+        self.pick(catalog.tasks(&self.source)?, |task| &task.id)
+    }
+
+    /// The same, where tasks may come without answers.
+    pub(crate) fn challenges(&self, catalog: &Catalog) -> Result<Vec<Challenge>> {
+        self.pick(catalog.challenges(&self.source)?, |task| &task.id)
+    }
+
+    fn pick<T>(&self, mut tasks: Vec<T>, id_of: fn(&T) -> &String) -> Result<Vec<T>> {
         let Some(ids) = &self.ids else { return Ok(tasks) };
-        let known: HashSet<&String> = tasks.iter().map(|task| &task.id).collect();
+        let known: HashSet<&String> = tasks.iter().map(id_of).collect();
         if let Some(id) = ids.iter().find(|id| !known.contains(id)) {
             return Err(bad_input(format!("{} has no task {id}", self.source), "check `ids`"));
         }
         let wanted: HashSet<&String> = ids.iter().collect();
-        tasks.retain(|task| wanted.contains(&task.id));
+        tasks.retain(|task| wanted.contains(id_of(task)));
         Ok(tasks)
     }
 }

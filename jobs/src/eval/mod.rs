@@ -1,70 +1,54 @@
-//! Scores checkpoints by the official metric, and keeps every episode.
+//! Scores checkpoints by the official metric. Every episode is kept, and none is played twice.
 
-use std::io::Write;
+mod journal;
+mod scores;
+mod sets;
+mod watch;
 
-use anyhow::Result;
-use arc_files::{AtomicFile, Fingerprint, JsonLog};
-use arc_puzzles::{Task, fingerprint};
-use arc_rewards::{Grade, task_score};
-use arc_rollout::{Ending, Environment, Game};
-use serde::Serialize;
+use std::collections::HashSet;
+use std::fs;
+use std::path::{Path, PathBuf};
 
+use anyhow::{Result, ensure};
+use arc_files::{Fingerprint, JsonLog, bad_input, write_json};
+use arc_model::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, Decoder};
+use arc_puzzles::Challenge;
+use arc_rewards::Submission;
+use arc_rollout::Game;
+use arc_sandbox::Sandbox;
+use serde_json::{Value, json};
+
+use self::journal::Journal;
+use self::scores::Standing;
+pub use self::scores::{Difference, Evaluation, Scores, SetScores};
+use self::sets::Set;
+pub(crate) use self::watch::awaits_a_watcher;
 use crate::job::Job;
-use crate::run::FORMAT_VERSION;
+use crate::run::read_versioned;
 use crate::sampling::Student;
 
-/// How one checkpoint did.
-#[derive(Clone, Debug, Serialize)]
-pub struct Evaluation {
-    /// Its name, as it was asked for.
-    pub checkpoint: String,
-    /// Over all the tasks.
-    #[serde(flatten)]
-    pub scores: Scores,
-    /// Over each entry of `eval.tasks`.
-    pub sets: Vec<SetScores>,
-    format_version: u64,
+const RESULT: &str = "result.json";
+
+/// What lasts from one checkpoint to the next.
+struct Evaluator<'a> {
+    job: &'a Job,
+    sets: Vec<Set>,
+    /// Loaded for the first episode that has to be played.
+    loaded: Option<(Sandbox, Decoder)>,
+    previous: Option<Standing>,
 }
 
-/// The scores on one entry of `eval.tasks`.
-#[derive(Clone, Debug, Serialize)]
-pub struct SetScores {
-    /// What the config calls it.
-    pub label: String,
-    /// Identifies its tasks.
-    pub fingerprint: String,
-    /// The scores.
-    #[serde(flatten)]
-    pub scores: Scores,
+enum Outcome {
+    New(Evaluation),
+    /// It had been scored in just this way before.
+    Known(Evaluation),
+    /// Another process is at it.
+    Busy,
 }
-
-/// Means over tasks, and counts of episodes.
-#[derive(Clone, Debug, Serialize)]
-pub struct Scores {
-    /// The official metric, from each task's first two episodes.
-    pub score: f64,
-    /// The mean reward of one episode.
-    pub pass_at_1: f64,
-    /// The tasks that were scored.
-    pub tasks: usize,
-    /// Those whose every test output was matched by an attempt.
-    pub solved: usize,
-    /// Episodes whose program fits the training pairs and is still wrong.
-    pub fits_but_wrong: usize,
-    /// Episodes that ran out of tokens.
-    pub out_of_tokens: usize,
-    /// Episodes whose prompt left no room for an answer. They score 0.
-    pub prompt_too_long: usize,
-    /// Episodes lost to a failure of ours. They are left out, as is a task that has no other.
-    pub failed: usize,
-}
-
-/// One episode's result. `None` if we failed to play it.
-type Attempt = Option<(Ending, Grade)>;
 
 impl Job {
-    /// Scores `base`, `sft`, `rl` or adapter folders, and hands on each result as it comes.
-    /// With no names, it scores the base and each stage that has an adapter.
+    /// Scores `base`, `sft`, `rl`, checkpoints such as `rl/step-000010`, or adapter folders, and
+    /// hands on each result as it comes. With no names, it scores those of the first three that exist.
     pub fn eval(
         &self,
         names: &[String],
@@ -74,163 +58,165 @@ impl Job {
             ["base", "sft", "rl"].into_iter().filter(|name| self.find_adapter(name).is_ok());
         let names: Vec<String> =
             if names.is_empty() { existing.map(Into::into).collect() } else { names.into() };
-        let folders =
-            names.iter().map(|name| self.find_adapter(name)).collect::<Result<Vec<_>>>()?;
-        let sources = self.config.eval.tasks.iter();
-        let sets = sources.map(|source| source.load(&self.catalog)).collect::<Result<Vec<_>>>()?;
-        if names.iter().any(|name| name == "sft" || name == "rl") {
-            self.check_model()?;
-        }
-        self.episodes_at_once()?;
-        let mut log = JsonLog::open(&self.config.run.dir.join("eval/metrics.jsonl"))?;
-        let sandbox = self.start_sandbox()?;
-        let decoder = self.load_decoder()?;
-
-        for (name, folder) in names.into_iter().zip(folders) {
-            let adapter = folder.map(|folder| self.load_adapter(&folder, &decoder)).transpose()?;
-            let temperature = self.config.eval.temperature;
-            let student = Student { decoder: &decoder, adapter: adapter.as_ref(), temperature };
-            let attempts = self.attempt(&name, self.environment(&sandbox), student, &sets)?;
-            let evaluation = self.summarise(name, &sets, &attempts);
-            log.append(&evaluation)?;
-            take(evaluation)?;
+        names.iter().try_for_each(|name| self.find_adapter(name).map(drop))?;
+        let mut evaluator = Evaluator::new(self)?;
+        for name in &names {
+            match evaluator.evaluate(name)? {
+                Outcome::New(evaluation) | Outcome::Known(evaluation) => take(evaluation)?,
+                Outcome::Busy => {
+                    return Err(bad_input(
+                        format!("another process is evaluating {name}"),
+                        "wait for it",
+                    ));
+                }
+            }
         }
         Ok(())
     }
+}
 
-    /// Plays each task `eval.samples` times. Every checkpoint gets the same seeds.
-    fn attempt(
-        &self,
+impl<'a> Evaluator<'a> {
+    fn new(job: &'a Job) -> Result<Self> {
+        job.episodes_at_once()?;
+        Ok(Self { job, sets: job.eval_sets()?, loaded: None, previous: None })
+    }
+
+    fn evaluate(&mut self, name: &str) -> Result<Outcome> {
+        let (job, settings) = (self.job, &self.job.config.eval);
+        let adapter = job.find_adapter(name)?;
+        if adapter.as_ref().is_some_and(|folder| folder.starts_with(&job.config.run.dir)) {
+            job.check_model()?;
+        }
+        let folder = folder_of(&job.config.run.dir, name);
+        let Some(_lock) = job.try_lock(&folder, "evaluating")? else { return Ok(Outcome::Busy) };
+        let mut journal = Journal::open(&folder, self.player_of(adapter.as_deref())?)?;
+        self.play_missing(name, adapter.as_deref(), &mut journal)?;
+
+        let trained_on = job.trained_on(name)?;
+        let standing = Standing::of(name, &self.sets, &journal, settings);
+        let evaluation = standing.summarise(&self.sets, &trained_on, self.previous.as_ref());
+        self.write_submission(&standing, &folder)?;
+        self.previous = Some(standing);
+
+        let sets: Vec<&str> = evaluation.sets.iter().map(|set| &set.fingerprint[..]).collect();
+        let method = json!([
+            journal.player,
+            sets,
+            settings.samples,
+            settings.attempts,
+            evaluation.scores.failed
+        ]);
+        let mut result = json!(evaluation);
+        result["method"] = Fingerprint::of([method.to_string()]).into();
+        let path = folder.join(RESULT);
+        if path.exists() && read_versioned::<Value>(&path)?["method"] == result["method"] {
+            return Ok(Outcome::Known(evaluation));
+        }
+        JsonLog::open(&job.config.run.dir.join("eval/metrics.jsonl"))?.append(&result)?;
+        write_json(&path, &result)?;
+        Ok(Outcome::New(evaluation))
+    }
+
+    /// A fingerprint of all that decides an episode, but for its task and its number.
+    fn player_of(&self, adapter: Option<&Path>) -> Result<String> {
+        let Job { config, budget, .. } = self.job;
+        let files = adapter
+            .iter()
+            .flat_map(|folder| [ADAPTER_CONFIG, ADAPTER_WEIGHTS].map(|name| folder.join(name)));
+        let settings = json!([
+            env!("CARGO_PKG_VERSION"),
+            self.job.model_stamp()?,
+            self.job.runtime().bytes_per_number(),
+            config.harness.record(),
+            [budget.max_tokens, budget.answer_tokens],
+            config.sandbox,
+            config.eval.temperature,
+            config.run.seed,
+        ]);
+        // Loading the adapter says what is wrong with a file that cannot be read.
+        let contents = files.map(|file| fs::read(file).unwrap_or_default());
+        Ok(Fingerprint::of(contents.chain([settings.to_string().into_bytes()])))
+    }
+
+    /// Every checkpoint gets the same seeds.
+    fn play_missing(
+        &mut self,
         name: &str,
-        environment: Environment,
-        student: Student,
-        sets: &[Vec<Task>],
-    ) -> Result<Vec<Attempt>> {
-        let (seed, samples) = (self.config.run.seed, self.config.eval.samples);
-        let games_of =
-            |task| (0..samples as u64).map(move |sample| Game::new(task, &[seed, sample]));
-        let games: Vec<Game> = sets.iter().flatten().flat_map(games_of).collect();
-        let path = self.config.run.dir.join(format!("eval/{}/episodes.jsonl", folder_name(name)));
-        let mut file = AtomicFile::create(&path)?;
-
-        let mut attempts = vec![None; games.len()];
-        let (mut done, mut reward) = (0, 0.0);
-        self.progress.begin(format!("eval {name}"), 0, games.len() as u64);
-        self.play(environment, student, &games, |index, episode| {
-            if let Some(episode) = episode {
-                let mut record = episode.to_record();
-                record["sample"] = (index % samples).into();
-                writeln!(file, "{record}")?;
-                reward += episode.grade.reward;
-                attempts[index] = Some((episode.ending, episode.grade));
-            }
-            done += 1;
-            self.progress.advance(done, format!("reward {:.2}", reward / done as f64));
-            Ok(())
-        })?;
-        self.progress.end();
-        file.commit()?;
-        Ok(attempts)
-    }
-
-    fn summarise(
-        &self,
-        checkpoint: String,
-        sets: &[Vec<Task>],
-        attempts: &[Attempt],
-    ) -> Evaluation {
-        let results: Vec<_> =
-            sets.iter().flatten().zip(attempts.chunks(self.config.eval.samples)).collect();
-        let mut rest = results.as_slice();
-        let mut each = Vec::new();
-        for (source, tasks) in self.config.eval.tasks.iter().zip(sets) {
-            let own;
-            (own, rest) = rest.split_at(tasks.len());
-            let (label, fingerprint) = (source.label().to_owned(), fingerprint(tasks));
-            each.push(SetScores { label, fingerprint, scores: Scores::of(own) });
-        }
-        Evaluation {
-            checkpoint,
-            scores: Scores::of(&results),
-            sets: each,
-            format_version: FORMAT_VERSION,
-        }
-    }
-}
-
-impl Scores {
-    fn of(results: &[(&Task, &[Attempt])]) -> Self {
-        let (mut official, mut rewards) = (Vec::new(), Vec::new());
-        for (task, attempts) in results {
-            let grades: Vec<&Grade> = attempts.iter().flatten().map(|(_, grade)| grade).collect();
-            if !grades.is_empty() {
-                let predictions: Vec<_> =
-                    grades.iter().map(|grade| &grade.predictions[..]).collect();
-                official.push(task_score(&task.answers, &predictions));
-                rewards.push(mean(&grades.iter().map(|grade| grade.reward).collect::<Vec<_>>()));
+        folder: Option<&Path>,
+        journal: &mut Journal,
+    ) -> Result<()> {
+        let (job, samples) = (self.job, self.job.config.eval.samples);
+        let mut missing: Vec<(&Set, &Challenge, &str, usize)> = Vec::new();
+        let mut seen = HashSet::new();
+        for set in &self.sets {
+            for (task, key) in set.tasks.iter().zip(&set.keys).filter(|(_, key)| seen.insert(*key))
+            {
+                let open = (0..samples).filter(|&sample| journal.get(key, sample).is_none());
+                missing.extend(open.map(|sample| (set, task, &key[..], sample)));
             }
         }
-        let all = || results.iter().flat_map(|(_, attempts)| *attempts);
-        let ended = |how| all().flatten().filter(|(ending, _)| *ending == how).count();
-        Self {
-            score: mean(&official),
-            pass_at_1: mean(&rewards),
-            tasks: official.len(),
-            solved: official.iter().filter(|score| **score == 1.0).count(),
-            fits_but_wrong: all()
-                .flatten()
-                .filter(|(_, grade)| grade.train_fit && !grade.is_solved())
-                .count(),
-            out_of_tokens: ended(Ending::OutOfTokens),
-            prompt_too_long: ended(Ending::PromptTooLong),
-            failed: all().filter(|attempt| attempt.is_none()).count(),
+        if missing.is_empty() {
+            return Ok(());
         }
-    }
-}
+        if self.loaded.is_none() {
+            self.loaded = Some((job.start_sandbox()?, job.load_decoder()?));
+        }
+        let (sandbox, decoder) = self.loaded.as_ref().expect("they have just been loaded");
+        let adapter = folder.map(|folder| job.load_adapter(folder, decoder)).transpose()?;
+        let is_same = self.player_of(folder)? == journal.player;
+        ensure!(is_same, "{name} changed while it was being read\nhint: run the command again");
 
-fn mean(values: &[f64]) -> f64 {
-    if values.is_empty() { 0.0 } else { values.iter().sum::<f64>() / values.len() as f64 }
-}
-
-/// A path becomes its last part and a digest, as the stages number their checkpoints alike.
-fn folder_name(checkpoint: &str) -> String {
-    if matches!(checkpoint, "base" | "sft" | "rl") {
-        return checkpoint.to_owned();
-    }
-    let last = checkpoint.rsplit('/').find(|part| !matches!(*part, "" | "." | ".." | "adapter"));
-    format!("{}-{:.8}", last.unwrap_or("adapter"), Fingerprint::of([checkpoint]))
-}
-
-#[cfg(test)]
-mod tests {
-    use arc_puzzles::{Grid, Puzzle, Task};
-    use arc_rewards::Grade;
-    use arc_rollout::Ending;
-
-    use super::Scores;
-
-    #[test]
-    fn our_failures_are_left_out_and_the_models_count_as_zero() {
-        let cell = |colour| Grid::from_fn(1, 1, |_, _| colour);
-        let puzzle = Puzzle { train: Vec::new(), test_inputs: vec![cell(0); 2] };
-        let task = Task { id: "t".into(), puzzle, answers: vec![cell(1), cell(2)] };
-        let half_right = |a, b| {
-            let predictions = vec![Some(cell(a)), Some(cell(b))];
-            Some((
-                Ending::Answered,
-                Grade { reward: 0.5, train_fit: true, error: None, predictions },
-            ))
+        let games = missing.iter().map(|&(_, task, _, sample)| {
+            Game::new(&task.id, &task.puzzle, &[job.config.run.seed, sample as u64])
+        });
+        let games: Vec<Game> = games.collect();
+        let student = Student {
+            decoder,
+            adapter: adapter.as_ref(),
+            temperature: job.config.eval.temperature,
         };
-        let cut = Some((Ending::OutOfTokens, Grade::without_program(&task, "cut")));
-        let attempts = [
-            [half_right(1, 0), half_right(0, 2)],
-            [cut, None],
-            [None, half_right(1, 1)],
-            [None, None],
-        ];
-        let scores = Scores::of(&attempts.each_ref().map(|attempts| (&task, &attempts[..])));
-        assert_eq!((scores.score, scores.pass_at_1), (1.5 / 3.0, 1.0 / 3.0));
-        assert_eq!((scores.tasks, scores.solved, scores.failed), (3, 1, 4));
-        assert_eq!((scores.fits_but_wrong, scores.out_of_tokens), (3, 1));
+        let total = (seen.len() * samples) as u64;
+        let mut done = total - games.len() as u64;
+        if done > 0 {
+            job.progress.note(format!("eval {name}: resuming after {done} episodes"));
+        }
+        job.progress.begin(format!("eval {name}"), done, total);
+        job.play(job.environment(sandbox), student, &games, |index, episode| {
+            let (set, task, key, sample) = missing[index];
+            done += 1;
+            job.progress.advance(done, String::new());
+            episode.map_or(Ok(()), |episode| journal.add(&set.label, task, key, sample, episode))
+        })?;
+        job.progress.end();
+        Ok(())
     }
+
+    fn write_submission(&self, standing: &Standing, folder: &Path) -> Result<()> {
+        let mut submission = Submission::default();
+        let originals =
+            self.sets.iter().zip(&standing.sets).filter(|(set, _)| set.copy_of.is_none());
+        for (task, result) in originals.flat_map(|(set, results)| set.tasks.iter().zip(results)) {
+            let first = submission.guesses.entry(task.id.clone()).or_insert(result.guesses.clone());
+            if *first != result.guesses {
+                self.job.progress.warn(format!(
+                    "two tasks are called {}; the submission has the first",
+                    task.id
+                ));
+            }
+        }
+        submission.write(&folder.join("submission.json"))
+    }
+}
+
+/// Where a checkpoint's results are. A path becomes its last part and a digest, as runs number
+/// their checkpoints alike.
+fn folder_of(run: &Path, checkpoint: &str) -> PathBuf {
+    let name = if crate::checkpoints::is_name(checkpoint) {
+        checkpoint.replace('/', "-")
+    } else {
+        let last =
+            checkpoint.rsplit('/').find(|part| !matches!(*part, "" | "." | ".." | "adapter"));
+        format!("{}-{:.8}", last.unwrap_or("adapter"), Fingerprint::of([checkpoint]))
+    };
+    run.join("eval").join(name)
 }

@@ -162,7 +162,7 @@ fn read_text(out: &mut Assembler, text: &str, has_calls: bool) -> Result<(), Rej
     }
     let has_reasoning = out.open_turn().is_some_and(|turn| !turn.reasoning.is_empty());
     let (thinking, rest) = split_thinking(out, text, has_reasoning);
-    if !out.open_turn().is_some_and(|turn| turn.reasoning.trim() == thinking.trim()) {
+    if out.open_turn().is_none_or(|turn| turn.reasoning.trim() != thinking.trim()) {
         out.reasoning(thinking)?;
     }
     let (content, calls) =

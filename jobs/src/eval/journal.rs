@@ -1,0 +1,72 @@
+//! A checkpoint's `episodes.jsonl`. It only grows: episodes that were played under other
+//! settings, or by an earlier adapter of the same name, stay in it and are passed over.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use anyhow::Result;
+use arc_files::{JsonLog, bad_input, read_records};
+use arc_puzzles::Challenge;
+use arc_rewards::Attempt;
+use arc_rollout::{Ending, Episode};
+use serde::Deserialize;
+
+pub(super) struct Journal {
+    /// The fingerprint of the model and settings whose episodes count.
+    pub(super) player: String,
+    played: HashMap<(String, usize), Played>,
+    log: JsonLog,
+}
+
+/// What scoring needs of an episode.
+#[derive(Clone, Deserialize)]
+pub(super) struct Played {
+    pub(super) ending: Ending,
+    pub(super) attempt: Attempt,
+}
+
+impl Journal {
+    pub(super) fn open(folder: &Path, player: String) -> Result<Self> {
+        let path = folder.join("episodes.jsonl");
+        let log = JsonLog::open(&path)?;
+        let mut played = HashMap::new();
+        for record in read_records(&path)? {
+            let refuse =
+                |cause: String| bad_input(format!("{}: {cause}", record.place), "remove that line");
+            let line = record.parse().map_err(refuse)?;
+            if line["player"] == player {
+                let place =
+                    Deserialize::deserialize(serde_json::json!([line["puzzle"], line["sample"]]));
+                let entry = place.and_then(|place| Ok((place, Played::deserialize(&line)?)));
+                played.extend([entry.map_err(|error| refuse(error.to_string()))?]);
+            }
+        }
+        Ok(Self { player, played, log })
+    }
+
+    pub(super) fn get(&self, key: &str, sample: usize) -> Option<&Played> {
+        self.played.get(&(key.to_owned(), sample))
+    }
+
+    pub(super) fn add(
+        &mut self,
+        set: &str,
+        task: &Challenge,
+        key: &str,
+        sample: usize,
+        episode: Episode,
+    ) -> Result<()> {
+        let mut line =
+            episode.to_record(task.answers.as_ref().map(|answers| episode.attempt.reward(answers)));
+        line["set"] = set.into();
+        line["puzzle"] = key.into();
+        line["sample"] = sample.into();
+        line["player"] = self.player.clone().into();
+        self.log.append(&line)?;
+        self.played.insert(
+            (key.to_owned(), sample),
+            Played { ending: episode.ending, attempt: episode.attempt },
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,287 @@
+//! From episodes to the figures that are reported.
+
+use std::collections::BTreeMap;
+
+use arc_puzzles::{Challenge, TaskIndex, fingerprint};
+use arc_rewards::{Attempt, Choice, Estimate, Guesses, pass_at, task_score};
+use arc_rollout::Ending;
+use serde::Serialize;
+
+use super::journal::{Journal, Played};
+use super::sets::Set;
+use crate::config::EvalSettings;
+use crate::run::FORMAT_VERSION;
+
+/// How one checkpoint did.
+#[derive(Clone, Debug, Serialize)]
+pub struct Evaluation {
+    /// Its name, as it was asked for.
+    pub checkpoint: String,
+    /// Over all entries of `eval.tasks`, without the augmented copies.
+    #[serde(flatten)]
+    pub scores: Scores,
+    /// From the checkpoint that was scored before it, over the same tasks.
+    pub versus: Option<Difference>,
+    /// Over each entry, and over its copies.
+    pub sets: Vec<SetScores>,
+    format_version: u64,
+}
+
+/// The scores on one entry of `eval.tasks`, or on its augmented copies.
+#[derive(Clone, Debug, Serialize)]
+pub struct SetScores {
+    /// What the config calls it.
+    pub label: String,
+    /// Identifies its tasks.
+    pub fingerprint: String,
+    /// How many of them overlap a task that the run trained on.
+    pub trained_on: usize,
+    /// The scores.
+    #[serde(flatten)]
+    pub scores: Scores,
+    /// From the checkpoint that was scored before.
+    pub versus: Option<Difference>,
+    /// Of copies: from the same checkpoint on the originals.
+    pub versus_originals: Option<Difference>,
+}
+
+/// Means over the tasks that have answers (`None` if there are none), and counts of episodes.
+#[derive(Clone, Debug, Serialize)]
+pub struct Scores {
+    /// The official metric. A task without an attempt counts 0.
+    pub score: Option<f64>,
+    /// Its 95% interval.
+    pub score_interval: Option<[f64; 2]>,
+    /// The mean reward of one episode.
+    pub pass_at_1: Option<f64>,
+    /// Its 95% interval.
+    pub pass_at_1_interval: Option<[f64; 2]>,
+    /// For each power of two up to `eval.samples`, and for that number.
+    pub pass_at_k: BTreeMap<usize, f64>,
+    /// All tasks.
+    pub tasks: usize,
+    /// Those that come without answers.
+    pub without_answers: usize,
+    /// Those whose every test output was matched by an official attempt.
+    pub solved: usize,
+    /// All episodes that were played.
+    pub episodes: usize,
+    /// Those whose program fits the training pairs and is still wrong.
+    pub fits_but_wrong: usize,
+    /// Those that ran out of tokens.
+    pub out_of_tokens: usize,
+    /// Those whose prompt left no room for an answer. They score 0.
+    pub prompt_too_long: usize,
+    /// Episodes lost to a failure of ours. pass@k leaves them out, and running again plays them.
+    pub failed: usize,
+}
+
+/// A difference that is paired by task.
+#[derive(Clone, Debug, Serialize)]
+pub struct Difference {
+    /// The checkpoint that is subtracted.
+    pub checkpoint: String,
+    /// In the official score.
+    pub score: Estimate,
+    /// In pass@1.
+    pub pass_at_1: Estimate,
+    /// The tasks whose official score rose.
+    pub gained: Vec<String>,
+    /// Those where it fell.
+    pub lost: Vec<String>,
+}
+
+/// How a checkpoint did on each task of each set.
+pub(super) struct Standing {
+    checkpoint: String,
+    pub(super) sets: Vec<Vec<TaskResult>>,
+}
+
+pub(super) struct TaskResult {
+    id: String,
+    pub(super) guesses: Guesses,
+    score: Option<f64>,
+    pass_at_k: BTreeMap<usize, f64>,
+    endings: Vec<Ending>,
+    fits_but_wrong: usize,
+    failed: usize,
+}
+
+impl Standing {
+    pub(super) fn of(
+        checkpoint: &str,
+        sets: &[Set],
+        journal: &Journal,
+        settings: &EvalSettings,
+    ) -> Self {
+        let result = |(task, key): (&Challenge, &String)| {
+            let played: Vec<_> =
+                (0..settings.samples).map(|sample| journal.get(key, sample)).collect();
+            TaskResult::of(task, &played, settings.attempts)
+        };
+        let sets = sets.iter().map(|set| set.tasks.iter().zip(&set.keys).map(result).collect());
+        Self { checkpoint: checkpoint.to_owned(), sets: sets.collect() }
+    }
+
+    pub(super) fn summarise(
+        &self,
+        sets: &[Set],
+        trained_on: &TaskIndex,
+        previous: Option<&Self>,
+    ) -> Evaluation {
+        let versus = |places: &[usize]| Difference::of(&self.results(places), previous?, places);
+        let of_set = |(place, set): (usize, &Set)| SetScores {
+            label: set.label.clone(),
+            fingerprint: fingerprint(&set.tasks),
+            trained_on: set
+                .tasks
+                .iter()
+                .filter(|task| !trained_on.overlaps(task).is_empty())
+                .count(),
+            scores: Scores::of(&self.results(&[place])),
+            versus: versus(&[place]),
+            versus_originals: set
+                .copy_of
+                .and_then(|originals| Difference::of(&self.results(&[place]), self, &[originals])),
+        };
+        let originals: Vec<usize> =
+            (0..sets.len()).filter(|&place| sets[place].copy_of.is_none()).collect();
+        Evaluation {
+            checkpoint: self.checkpoint.clone(),
+            scores: Scores::of(&self.results(&originals)),
+            versus: versus(&originals),
+            sets: sets.iter().enumerate().map(of_set).collect(),
+            format_version: FORMAT_VERSION,
+        }
+    }
+
+    fn results(&self, sets: &[usize]) -> Vec<&TaskResult> {
+        sets.iter().flat_map(|&place| &self.sets[place]).collect()
+    }
+}
+
+impl TaskResult {
+    /// `samples` has `None` for an episode that we failed to play.
+    fn of(task: &Challenge, samples: &[Option<&Played>], choice: Choice) -> Self {
+        let attempts: Vec<&Attempt> =
+            samples.iter().flatten().map(|played| &played.attempt).collect();
+        let guesses = choice.choose(&attempts, task.puzzle.test_inputs.len());
+        let predictions: Vec<_> = attempts.iter().map(|attempt| &attempt.predictions[..]).collect();
+        let answers = task.answers.as_deref();
+        let reported = (1..=samples.len()).filter(|k| k.is_power_of_two() || *k == samples.len());
+        let is_wrong =
+            |attempt: &Attempt| answers.is_some_and(|answers| attempt.reward(answers) < 1.0);
+        Self {
+            id: task.id.clone(),
+            score: answers.map(|answers| task_score(answers, &[&guesses[0], &guesses[1]])),
+            guesses,
+            pass_at_k: reported
+                .filter_map(|k| Some((k, pass_at(k, answers?, &predictions)?)))
+                .collect(),
+            endings: samples.iter().flatten().map(|played| played.ending).collect(),
+            fits_but_wrong: attempts
+                .iter()
+                .filter(|attempt| attempt.train_fit && is_wrong(attempt))
+                .count(),
+            failed: samples.len() - attempts.len(),
+        }
+    }
+}
+
+impl Scores {
+    fn of(results: &[&TaskResult]) -> Self {
+        let official: Vec<f64> = results.iter().filter_map(|result| result.score).collect();
+        let mut passes: BTreeMap<usize, Vec<f64>> = BTreeMap::new();
+        for (k, share) in results.iter().flat_map(|result| &result.pass_at_k) {
+            passes.entry(*k).or_default().push(*share);
+        }
+        let score = (!official.is_empty()).then(|| Estimate::of_scores(&official));
+        let pass_at_1 = passes.get(&1).map(|shares| Estimate::of_scores(shares));
+        let endings = || results.iter().flat_map(|result| &result.endings);
+        let ended = |how| endings().filter(|ending| **ending == how).count();
+        Self {
+            score: score.map(|estimate| estimate.mean),
+            score_interval: score.map(|estimate| [estimate.low, estimate.high]),
+            pass_at_1: pass_at_1.map(|estimate| estimate.mean),
+            pass_at_1_interval: pass_at_1.map(|estimate| [estimate.low, estimate.high]),
+            pass_at_k: passes
+                .iter()
+                .map(|(k, shares)| (*k, Estimate::of_scores(shares).mean))
+                .collect(),
+            tasks: results.len(),
+            without_answers: results.len() - official.len(),
+            solved: official.iter().filter(|score| **score == 1.0).count(),
+            episodes: endings().count(),
+            fits_but_wrong: results.iter().map(|result| result.fits_but_wrong).sum(),
+            out_of_tokens: ended(Ending::OutOfTokens),
+            prompt_too_long: ended(Ending::PromptTooLong),
+            failed: results.iter().map(|result| result.failed).sum(),
+        }
+    }
+}
+
+impl Difference {
+    /// `after`, minus how `before` did on its sets at `places`. `None` without answers.
+    fn of(after: &[&TaskResult], before: &Standing, places: &[usize]) -> Option<Self> {
+        let pairs: Vec<_> = after.iter().zip(before.results(places)).collect();
+        let changes = |of: fn(&TaskResult) -> Option<f64>| {
+            pairs
+                .iter()
+                .filter_map(move |(after, before)| Some((&after.id, of(after)? - of(before)?)))
+        };
+        let estimate = |of| {
+            Estimate::of_differences(&changes(of).map(|(_, change)| change).collect::<Vec<_>>())
+        };
+        let ids = |sign: f64| {
+            let moved = changes(|result| result.score).filter(|(_, change)| change * sign > 0.0);
+            moved.map(|(id, _)| id.clone()).collect()
+        };
+        changes(|result| result.score).next().map(|_| Self {
+            checkpoint: before.checkpoint.clone(),
+            score: estimate(|result| result.score),
+            pass_at_1: estimate(|result| result.pass_at_k.get(&1).copied()),
+            gained: ids(1.0),
+            lost: ids(-1.0),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use arc_puzzles::{Challenge, Grid, Puzzle};
+    use arc_rewards::{Attempt, Choice};
+    use arc_rollout::Ending;
+
+    use super::{Played, Scores, TaskResult};
+
+    #[test]
+    fn a_task_that_we_failed_to_play_counts_0_officially_and_is_left_out_of_pass_at_k() {
+        let cell = |colour| Grid::from_fn(1, 1, |_, _| colour);
+        let puzzle = Puzzle { train: Vec::new(), test_inputs: vec![cell(0); 2] };
+        let task = Challenge { id: "t".into(), puzzle, answers: Some(vec![cell(1), cell(2)]) };
+        let half_right = |a, b| {
+            let attempt = Attempt {
+                train_fit: true,
+                error: None,
+                predictions: vec![Some(cell(a)), Some(cell(b))],
+            };
+            Some(Played { ending: Ending::Answered, attempt })
+        };
+        let cut = Played {
+            ending: Ending::OutOfTokens,
+            attempt: Attempt::without_program(&task.puzzle, "cut"),
+        };
+        let samples = [
+            [half_right(1, 0), half_right(0, 2)],
+            [Some(cut), None],
+            [None, half_right(1, 1)],
+            [None, None],
+        ];
+        let results = samples
+            .map(|pair| TaskResult::of(&task, &pair.each_ref().map(Option::as_ref), Choice::First));
+        let scores = Scores::of(&results.each_ref());
+        assert_eq!((scores.score, scores.pass_at_1), (Some(1.5 / 4.0), Some(1.0 / 3.0)));
+        assert_eq!((scores.tasks, scores.solved, scores.failed), (4, 1, 4));
+        assert_eq!((scores.fits_but_wrong, scores.out_of_tokens), (3, 1));
+    }
+}

@@ -1,0 +1,56 @@
+//! What is evaluated: the entries of `eval.tasks`, and their augmented copies.
+
+use anyhow::Result;
+use arc_files::Fingerprint;
+use arc_puzzles::{Augmentation, Challenge, fingerprint};
+use rand::seq::SliceRandom;
+use rand::{RngExt, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+
+use crate::job::Job;
+
+pub(super) struct Set {
+    pub(super) label: String,
+    pub(super) tasks: Vec<Challenge>,
+    /// Identifies each task as a player meets it, so episodes still count once answers are added.
+    pub(super) keys: Vec<String>,
+    /// The place of the set whose tasks these are, turned and recoloured.
+    pub(super) copy_of: Option<usize>,
+}
+
+impl Set {
+    fn new(label: String, tasks: Vec<Challenge>, copy_of: Option<usize>) -> Self {
+        let key = |task: &Challenge| fingerprint([Challenge { answers: None, ..task.clone() }]);
+        Self { label, keys: tasks.iter().map(key).collect(), tasks, copy_of }
+    }
+}
+
+impl Job {
+    pub(super) fn eval_sets(&self) -> Result<Vec<Set>> {
+        let mut sets = Vec::new();
+        for source in &self.config.eval.tasks {
+            let (label, tasks) = (source.label(), source.challenges(&self.catalog)?);
+            let copies = self.config.eval.augment.then(|| {
+                let copies =
+                    tasks.iter().map(|task| disguise(task, self.config.run.seed)).collect();
+                Set::new(format!("{label} (augmented)"), copies, Some(sets.len()))
+            });
+            sets.push(Set::new(label.to_owned(), tasks, None));
+            sets.extend(copies);
+        }
+        Ok(sets)
+    }
+}
+
+/// Always turned, and every colour changes but black, which many tasks take as their background.
+fn disguise(task: &Challenge, seed: u64) -> Challenge {
+    let seed = Fingerprint::default().add(seed.to_le_bytes()).add(&task.id).number();
+    let mut random = ChaCha8Rng::seed_from_u64(seed);
+    let mut cycle: Vec<u8> = (1..=9).collect();
+    cycle.shuffle(&mut random);
+    let mut colours = [0; 10];
+    for (place, &colour) in cycle.iter().enumerate() {
+        colours[usize::from(colour)] = cycle[(place + 1) % cycle.len()];
+    }
+    Augmentation { mirrored: false, quarters: random.random_range(1..4), colours }.task(task)
+}

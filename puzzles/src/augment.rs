@@ -1,0 +1,66 @@
+//! The same task in other clothes.
+
+use crate::grid::Grid;
+use crate::task::{Challenge, Pair, Puzzle};
+
+/// One of the eight ways to turn or mirror a grid, and a new colour for each colour.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Augmentation {
+    /// Whether it is mirrored from left to right first.
+    pub mirrored: bool,
+    /// The right angles by which it is turned anticlockwise.
+    pub quarters: usize,
+    /// What each colour becomes. A permutation of 0 to 9.
+    pub colours: [u8; 10],
+}
+
+impl Augmentation {
+    /// The eight symmetries, with the colours as they are. The first changes nothing.
+    pub fn symmetries() -> [Self; 8] {
+        let colours = std::array::from_fn(|colour| colour as u8);
+        std::array::from_fn(|n| Self { mirrored: n >= 4, quarters: n % 4, colours })
+    }
+
+    /// Applies it to a grid.
+    pub fn grid(&self, grid: &Grid) -> Grid {
+        let (mut height, mut width) = (grid.height(), grid.width());
+        let (last_row, last_column) = (height - 1, width - 1);
+        if self.quarters % 2 == 1 {
+            (height, width) = (width, height);
+        }
+        Grid::from_fn(height, width, |r, c| {
+            let (row, column) = match self.quarters % 4 {
+                0 => (r, c),
+                1 => (c, last_column - r),
+                2 => (last_row - r, last_column - c),
+                _ => (last_row - c, r),
+            };
+            let column = if self.mirrored { last_column - column } else { column };
+            self.colours[usize::from(grid.at(row, column))]
+        })
+    }
+
+    /// Applies it to every grid of a task. The id stays.
+    pub fn task(&self, task: &Challenge) -> Challenge {
+        let all = |grids: &Vec<Grid>| grids.iter().map(|grid| self.grid(grid)).collect();
+        let pair =
+            |pair: &Pair| Pair { input: self.grid(&pair.input), output: self.grid(&pair.output) };
+        let train = task.puzzle.train.iter().map(pair).collect();
+        let puzzle = Puzzle { train, test_inputs: all(&task.puzzle.test_inputs) };
+        Challenge { id: task.id.clone(), puzzle, answers: task.answers.as_ref().map(all) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Augmentation, Grid};
+
+    #[test]
+    fn a_symmetry_is_a_mirror_and_then_turns() {
+        let grid = Grid::from_fn(2, 3, |r, c| (3 * r + c) as u8);
+        for symmetry in Augmentation::symmetries() {
+            let start = if symmetry.mirrored { grid.flip_lr() } else { grid.clone() };
+            assert_eq!(symmetry.grid(&grid), start.rotate(symmetry.quarters));
+        }
+    }
+}

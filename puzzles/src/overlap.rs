@@ -1,0 +1,136 @@
+//! Finds the same task under another id, with its pairs reordered or edited, mirrored, turned or
+//! recoloured.
+//!
+//! Each pair is reduced to a key that none of those changes. Two tasks overlap if the pairs that
+//! they share say too much for chance, or if one is the other as a whole, however small.
+
+use std::collections::{BTreeMap, HashMap};
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use crate::augment::Augmentation;
+use crate::grid::Grid;
+use crate::task::{Challenge, Puzzle};
+
+/// The evidence, in bits, that chance does not explain. One 5x5 input in two even colours has 27,
+/// and one 3x3 input in three has 10.
+const ENOUGH: f64 = 24.0;
+
+/// A set of tasks, ready to be compared with others.
+#[derive(Default)]
+pub struct TaskIndex {
+    ids: Vec<String>,
+    by_pair: HashMap<u64, Vec<usize>>,
+    by_whole: HashMap<u64, Vec<usize>>,
+}
+
+/// A task of the index that another one overlaps.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Overlap<'a> {
+    /// Its id.
+    pub id: &'a str,
+    /// How many different pairs the two share.
+    pub shared_pairs: usize,
+}
+
+impl TaskIndex {
+    /// Indexes `tasks`.
+    pub fn of<'a>(tasks: impl IntoIterator<Item = &'a Challenge>) -> Self {
+        let mut index = Self::default();
+        tasks.into_iter().for_each(|task| index.add(task));
+        index
+    }
+
+    /// Adds one more.
+    pub fn add(&mut self, task: &Challenge) {
+        for key in pair_keys(task).into_keys() {
+            self.by_pair.entry(key).or_default().push(self.ids.len());
+        }
+        self.by_whole.entry(whole_key(&task.puzzle)).or_default().push(self.ids.len());
+        self.ids.push(task.id.clone());
+    }
+
+    /// The tasks that `task` overlaps, in the order in which they were added.
+    pub fn overlaps(&self, task: &Challenge) -> Vec<Overlap<'_>> {
+        let mut shared: BTreeMap<usize, (usize, f64)> = BTreeMap::new();
+        for (key, bits) in pair_keys(task) {
+            for &other in self.by_pair.get(&key).into_iter().flatten() {
+                let (pairs, evidence) = shared.entry(other).or_default();
+                (*pairs, *evidence) = (*pairs + 1, *evidence + bits);
+            }
+        }
+        for &other in self.by_whole.get(&whole_key(&task.puzzle)).into_iter().flatten() {
+            shared.entry(other).or_default().1 = f64::INFINITY;
+        }
+        let sure = shared.into_iter().filter(|(_, (_, evidence))| *evidence >= ENOUGH);
+        sure.map(|(other, (shared_pairs, _))| Overlap { id: &self.ids[other], shared_pairs })
+            .collect()
+    }
+}
+
+/// The key of each pair whose output is known, and the evidence that sharing it is.
+fn pair_keys(task: &Challenge) -> BTreeMap<u64, f64> {
+    let train = task.puzzle.train.iter().map(|pair| [&pair.input, &pair.output]);
+    let test = task.puzzle.test_inputs.iter().zip(task.answers.iter().flatten());
+    let key = |pair: [&Grid; 2]| {
+        let keys = Augmentation::symmetries().map(|symmetry| relabel(&pair, &symmetry).0);
+        (keys.into_iter().fold(u64::MAX, u64::min), evidence(pair))
+    };
+    train.chain(test.map(<[&Grid; 2]>::from)).map(key).collect()
+}
+
+/// One key for a puzzle under a single symmetry and a single recolouring, in any order of pairs.
+fn whole_key(puzzle: &Puzzle) -> u64 {
+    let train = puzzle.train.iter().map(|pair| vec![&pair.input, &pair.output]);
+    let parts: Vec<Vec<&Grid>> =
+        train.chain(puzzle.test_inputs.iter().map(|input| vec![input])).collect();
+    let key = |symmetry| {
+        let relabelled: Vec<_> = parts.iter().map(|grids| relabel(grids, &symmetry)).collect();
+        // A colour is known by the label that it has in each part.
+        let mut colours: [Vec<_>; 10] = std::array::from_fn(|colour| {
+            relabelled.iter().map(|(key, labels)| (*key, labels[colour])).collect()
+        });
+        colours.iter_mut().for_each(|uses| uses.sort_unstable());
+        colours.sort_unstable();
+        hash(&colours)
+    };
+    Augmentation::symmetries().map(key).into_iter().fold(u64::MAX, u64::min)
+}
+
+/// Numbers the colours from 1 as they first appear. Returns a hash of the result, and the numbers.
+fn relabel(grids: &[&Grid], symmetry: &Augmentation) -> (u64, [u8; 10]) {
+    let (mut labels, mut used, mut bytes) = ([0; 10], 0, Vec::new());
+    for grid in grids.iter().map(|grid| symmetry.grid(grid)) {
+        bytes.extend([grid.height() as u8, grid.width() as u8]);
+        for &colour in grid.cells() {
+            let label = &mut labels[usize::from(colour)];
+            if *label == 0 {
+                used += 1;
+                *label = used;
+            }
+            bytes.push(*label);
+        }
+    }
+    (hash(&bytes), labels)
+}
+
+/// The bits that it takes to lay out the input's cells, given how many there are of each colour
+/// and not caring which colour is which. The output adds none, as a simple rule may settle it.
+/// Size adds a quarter of a bit a cell: tasks seldom share a large grid, even a nearly empty one.
+fn evidence([input, output]: [&Grid; 2]) -> f64 {
+    let is_blank = |grid: &Grid| grid.cells().iter().all(|&colour| colour == grid.at(0, 0));
+    if is_blank(input) && is_blank(output) {
+        return 0.0;
+    }
+    let orders = |count: usize| (2..=count).map(|n| (n as f64).log2()).sum::<f64>();
+    let mut counts = [0; 10];
+    input.cells().iter().for_each(|&colour| counts[usize::from(colour)] += 1);
+    let (cells, colours) = (input.cells().len(), counts.iter().filter(|count| **count > 0).count());
+    orders(cells) - counts.map(orders).iter().sum::<f64>() - orders(colours) + cells as f64 / 4.0
+}
+
+/// These are never stored, so the method may change.
+fn hash(value: &impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}

@@ -1,0 +1,123 @@
+//! Kaggle's `submission.json`: `{ID: [{"attempt_1": GRID, "attempt_2": GRID}, ...]}`, with an
+//! entry in each list for each test input.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::Result;
+use arc_files::{bad_input, read_json, write_file};
+use arc_puzzles::{Grid, Task};
+use serde::Serialize;
+use serde_json::{Map, Value, json};
+
+use crate::choice::Guesses;
+use crate::score::{ATTEMPTS, task_score};
+use crate::statistics::Estimate;
+
+const KEYS: [&str; ATTEMPTS] = ["attempt_1", "attempt_2"];
+const LAYOUT: &str =
+    r#"a submission is {"TASK": [{"attempt_1": GRID, "attempt_2": GRID}, ...], ...}"#;
+
+/// The grids that are handed in, by task id.
+#[derive(Clone, Debug, Default)]
+pub struct Submission {
+    /// By task id.
+    pub guesses: BTreeMap<String, Guesses>,
+    /// What was amiss in the file that it was read from. Such an attempt counts as wrong.
+    pub flaws: Vec<String>,
+}
+
+/// A submission's official score.
+#[derive(Clone, Debug, Serialize)]
+pub struct Scored {
+    /// The mean over all tasks, from 0 to 1.
+    pub score: f64,
+    /// All tasks.
+    pub tasks: usize,
+    /// Those with every test output right.
+    pub solved: usize,
+    /// The score's 95% interval.
+    pub score_interval: [f64; 2],
+    /// The tasks that the submission lacks. They count 0.
+    pub missing: Vec<String>,
+    /// Its ids that are no task's.
+    pub unknown: Vec<String>,
+    /// The tasks for which it has another number of entries than they have test inputs.
+    pub miscounted: Vec<String>,
+}
+
+impl Submission {
+    /// Reads a file. A bad grid is a flaw; a file of another shape is an error.
+    pub fn read(path: &Path) -> Result<Self> {
+        let refuse = |cause: &str| bad_input(format!("{}: {cause}", path.display()), LAYOUT);
+        let Value::Object(tasks) = read_json(path)? else {
+            return Err(refuse("it is no JSON object"));
+        };
+        let mut submission = Self::default();
+        for (id, entries) in tasks {
+            let has_attempts = |entry: &Value| KEYS.iter().any(|key| entry.get(key).is_some());
+            let Some(entries) =
+                entries.as_array().filter(|entries| entries.iter().all(has_attempts))
+            else {
+                return Err(refuse(&format!("task {id} has no list of attempts")));
+            };
+            let mut grid = |key: &str, (input, entry): (usize, &Value)| {
+                let flaw = |cause| {
+                    submission.flaws.push(format!("task {id}, test {input}, {key}: {cause}"));
+                };
+                entry
+                    .get(key)
+                    .filter(|grid| !grid.is_null())
+                    .and_then(|g| Grid::from_json(g).map_err(flaw).ok())
+            };
+            let guesses =
+                KEYS.map(|key| entries.iter().enumerate().map(|entry| grid(key, entry)).collect());
+            submission.guesses.insert(id, guesses);
+        }
+        Ok(submission)
+    }
+
+    /// Writes the file. Kaggle wants both attempts, so a missing one is its sample's blank grid.
+    pub fn write(&self, path: &Path) -> Result<()> {
+        let entry = |guesses: &Guesses, input: usize| -> Map<String, Value> {
+            let grid = |grids: &Vec<Option<Grid>>| {
+                grids[input].as_ref().map_or(json!([[0, 0], [0, 0]]), |g| json!(g))
+            };
+            KEYS.map(str::to_owned).into_iter().zip(guesses.iter().map(grid)).collect()
+        };
+        let entries =
+            |guesses: &Guesses| (0..guesses[0].len()).map(|input| entry(guesses, input)).collect();
+        let tasks: BTreeMap<_, Vec<_>> =
+            self.guesses.iter().map(|(id, guesses)| (id, entries(guesses))).collect();
+        write_file(path, serde_json::to_string(&tasks)? + "\n")
+    }
+
+    /// Scores it on `tasks`.
+    pub fn score(&self, tasks: &[Task]) -> Scored {
+        let (mut scores, mut missing, mut miscounted) = (Vec::new(), Vec::new(), Vec::new());
+        let mut unknown: BTreeMap<_, _> = self.guesses.iter().collect();
+        for task in tasks {
+            let guesses = unknown.remove(&task.id);
+            match guesses {
+                None => missing.push(task.id.clone()),
+                Some([first, _]) if first.len() != task.answers.len() => {
+                    miscounted.push(task.id.clone());
+                }
+                Some(_) => {}
+            }
+            scores.push(
+                guesses.map_or(0.0, |[first, second]| task_score(&task.answers, &[first, second])),
+            );
+        }
+        let Estimate { mean, low, high } = Estimate::of_scores(&scores);
+        Scored {
+            score: mean,
+            tasks: tasks.len(),
+            solved: scores.iter().filter(|score| **score == 1.0).count(),
+            score_interval: [low, high],
+            missing,
+            unknown: unknown.into_keys().cloned().collect(),
+            miscounted,
+        }
+    }
+}

@@ -1,0 +1,29 @@
+"""A run that takes seconds: SFT teaches a tiny model to be right half of the time, and RL can
+make that always. It is evaluated on the tasks that it trains on."""
+
+from records import FLIP, KEEP, assistant, call, flip_task, tool, trace, user, write_lines
+
+CONFIG = """
+run.dir = "run"
+model = {{ name = "{model}", dtype = "fp32" }}
+lora.rank = 16
+harness.prompt = "brief"
+episode = {{ max_tokens = 256, answer_tokens = 40 }}
+sft = {{ data = "traces.jsonl", steps = 150, batch_size = 4, learning_rate = 3e-3 }}
+rl = {{ tasks = "tasks.jsonl", steps = 8, groups = 2, learning_rate = 5e-4, checkpoint_every = 1 }}
+eval = {{ tasks = "tasks.jsonl", samples = 32, temperature = 1.0, overlaps = "allow" }}
+"""
+PROMPT = (
+    "Write transform(grid).\ntrain0_inp 1x2\n{0}{1}\ntrain0_out 1x2\n{1}{0}\ntest0_inp 1x3\n{0}{1}0"
+)
+
+
+def set_up(folder, model):
+    """Every trace calls the tool. Then one of two gives the right program, and one a wrong one."""
+    (folder / "run.toml").write_text(CONFIG.format(model=model))
+    colours = [(1, 2), (3, 4)]
+    write_lines(folder / "tasks.jsonl", [flip_task(*pair) for pair in colours])
+    step = [assistant("", "Look.", [call("6*7")]), tool("42")]
+    prompts = [user(PROMPT.format(*pair)) for pair in colours]
+    traces = [trace(prompt, *step, assistant(end)) for prompt in prompts for end in (FLIP, KEEP)]
+    write_lines(folder / "traces.jsonl", traces)
