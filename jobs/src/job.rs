@@ -5,9 +5,10 @@ use anyhow::Result;
 use arc_files::bad_input;
 use arc_masking::ChatFormat;
 use arc_model::{Decoder, ModelConfig, Runtime};
-use arc_puzzles::{Catalog, Task};
+use arc_puzzles::{Catalog, Puzzle, Task};
 use arc_rollout::{Budget, Environment};
 use arc_sandbox::{Isolation, Sandbox};
+use rayon::prelude::*;
 
 use crate::config::{Config, TaskSource};
 use crate::progress::Progress;
@@ -104,6 +105,12 @@ impl Job {
             format: &self.format,
             sandbox,
         }
+    }
+
+    /// The length of each puzzle's prompt.
+    pub(crate) fn prompt_lengths(&self, puzzles: Vec<&Puzzle>) -> Result<Vec<usize>> {
+        let length = |puzzle| Ok(self.config.harness.opening(puzzle, &self.format)?.tokens.len());
+        puzzles.into_par_iter().map(length).collect()
     }
 
     /// The tasks of several sources as one set. A task that two of them hold counts once.

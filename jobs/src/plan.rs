@@ -93,10 +93,9 @@ impl Job {
         };
         let mut plan =
             TaskPlan { stage, tasks: tasks.len(), playable: 0, prompt_tokens: Spread::default() };
-        for task in &tasks {
-            let prompt = self.config.harness.opening(&task.puzzle, &self.format)?.tokens;
-            plan.playable += usize::from(self.budget.admits(&prompt));
-            plan.prompt_tokens.add(prompt.len());
+        for length in self.prompt_lengths(tasks.iter().map(|task| &task.puzzle).collect())? {
+            plan.playable += usize::from(self.budget.admits(length));
+            plan.prompt_tokens.add(length);
         }
         Ok(plan)
     }

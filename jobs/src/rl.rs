@@ -141,13 +141,11 @@ impl Job {
 
     fn playable_tasks(&self) -> Result<Vec<Task>> {
         let all = self.training_tasks("rl.tasks", &self.config.rl.tasks)?;
-        let (count, mut tasks) = (all.len(), Vec::new());
-        for task in all {
-            if self.budget.admits(&self.config.harness.opening(&task.puzzle, &self.format)?.tokens)
-            {
-                tasks.push(task);
-            }
-        }
+        let (count, lengths) =
+            (all.len(), self.prompt_lengths(all.iter().map(|task| &task.puzzle).collect())?);
+        let playable =
+            all.into_iter().zip(lengths).filter(|(_, length)| self.budget.admits(*length));
+        let mut tasks: Vec<Task> = playable.map(|(task, _)| task).collect();
         if tasks.is_empty() {
             let message =
                 format!("none of the {count} tasks has a prompt that leaves room for an answer");

@@ -23,9 +23,9 @@ pub(crate) struct Fitted {
 }
 
 impl Budget {
-    /// Whether a prompt leaves room for an answer.
-    pub fn admits(&self, prompt: &Tokens) -> bool {
-        prompt.len() + self.answer_tokens <= self.max_tokens
+    /// Whether a prompt of this length leaves room for an answer.
+    pub fn admits(&self, prompt_tokens: usize) -> bool {
+        prompt_tokens + self.answer_tokens <= self.max_tokens
     }
 
     /// Fits results behind `used` tokens. Once there would be no room for another turn and an

@@ -31,7 +31,7 @@ impl Environment<'_> {
         let Game { task_id, puzzle, seed } = *game;
         let mut transcript = self.harness.opening(puzzle, self.format)?;
         let mut sampler_logprobs = Vec::new();
-        let ending = if self.budget.admits(&transcript.tokens) {
+        let ending = if self.budget.admits(transcript.tokens.len()) {
             self.converse(policy, puzzle, seed, &mut transcript, &mut sampler_logprobs)?
         } else {
             Ending::PromptTooLong

@@ -190,6 +190,10 @@ fn what_would_teach_the_wrong_thing_is_rejected_with_its_reason() {
         ("unsupported content", json!({"messages": [picture, answer]})),
         ("broken record", json!({"messages": [user, cut_call]})),
         ("broken record", json!({"format_version": 2, "messages": [user, answer]})),
+        (
+            "broken record",
+            json!({"messages": [user, call.to_string().replace("python", "").parse::<Value>().unwrap()]}),
+        ),
         ("cut off", json!({"request": {"messages": [user]}, "response": cut_off})),
     ];
     for (reason, record) in cases {

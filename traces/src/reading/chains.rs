@@ -10,7 +10,7 @@ use crate::conversation::{Conversation, Message};
 use crate::trace::{Note, Trace};
 
 /// The conversations that can still be continued are the most recent ones within this size.
-const WINDOW_BYTES: usize = 64 << 20;
+const WINDOW_BYTES: usize = 32 << 20;
 
 struct Open {
     entry: Entry,

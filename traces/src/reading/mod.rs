@@ -6,6 +6,7 @@ mod neighbours;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::mpsc::sync_channel;
 
 use anyhow::Result;
 use arc_files::{Place, Record, data_files, read_records, read_text, starts_with_text};
@@ -20,7 +21,7 @@ use crate::trace::{Rejection, Trace};
 
 /// A batch ends when it reaches either of these.
 const BATCH_BYTES: usize = 4 << 20;
-const BATCH_RECORDS: usize = 2048;
+const BATCH_RECORDS: usize = 512;
 
 /// How to read records that leave room for doubt.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -48,21 +49,44 @@ pub fn read_traces(
     mut take: impl FnMut(Vec<Entry>) -> Result<()>,
 ) -> Result<()> {
     let files = paths.iter().map(|path| data_files(path, &["txt"])).collect::<Result<Vec<_>>>()?;
-    // Small files share a batch, so that a folder of them uses all cores too.
+    let files = files.iter().flatten().map(|file| (file.as_path(), paths.contains(file)));
+    // The next batch is read while this one is taken, which fills the gaps in both.
+    let (sender, batches) = sync_channel(0);
+    std::thread::scope(|scope| {
+        let send = move |mut entries: Vec<Entry>| {
+            // The end of a log releases many conversations at once.
+            while !entries.is_empty() {
+                let rest = entries.split_off(entries.len().min(BATCH_RECORDS));
+                sender.send(std::mem::replace(&mut entries, rest))?;
+            }
+            Ok(())
+        };
+        let reader = scope.spawn(|| read_batches(files, options, send));
+        batches.into_iter().try_for_each(&mut take)?;
+        reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}
+
+/// Small files share a batch, so that a folder of them uses all cores too.
+fn read_batches<'a>(
+    files: impl Iterator<Item = (&'a Path, bool)>,
+    options: &ReadOptions,
+    send: impl Fn(Vec<Entry>) -> Result<()>,
+) -> Result<()> {
     let (mut batch, mut bytes) = (Vec::new(), 0);
     let mut joiner =
         Joiner { options, neighbours: Neighbours::default(), chains: Chains::default() };
-    for file in files.iter().flatten() {
-        for record in records_of(file, paths.contains(file))? {
+    for (file, was_named) in files {
+        for record in records_of(file, was_named)? {
             bytes += record.size();
             batch.push(record);
             if bytes >= BATCH_BYTES || batch.len() >= BATCH_RECORDS {
-                take(joiner.convert(std::mem::take(&mut batch), false))?;
+                send(joiner.convert(std::mem::take(&mut batch), false))?;
                 bytes = 0;
             }
         }
     }
-    take(joiner.convert(batch, true))
+    send(joiner.convert(batch, true))
 }
 
 fn records_of(file: &Path, was_named: bool) -> Result<Box<dyn Iterator<Item = Record>>> {
