@@ -112,13 +112,14 @@ impl Audit {
         let (later, thinking) = self.later_turns;
         if later > 1 && thinking * 10 < later {
             warnings.push(format!(
-                "thinking vanishes after the first turn: only {thinking} of {later} later turns have \
-                 any. The teacher's endpoint probably was not given its earlier reasoning back"
+                "thinking vanishes after the first turn: only {thinking} of {later} later turns \
+                 have any. The teacher's endpoint probably was not given its earlier reasoning back"
             ));
         }
         if self.kept >= ENOUGH_TO_JUDGE && self.recovered * 20 < self.kept {
             warnings.push(format!(
-                "only {} of {} traces recover from a failed attempt, so a student will hardly learn to",
+                "only {} of {} traces recover from a failed attempt, so a student will hardly \
+                 learn to",
                 self.recovered, self.kept
             ));
         }
@@ -127,9 +128,10 @@ impl Audit {
             let recorded: Value = text.parse().unwrap_or_default();
             warnings.extend(harness.difference(&recorded).map(|difference| match recorded {
                 Value::Null => format!(
-                    "{count} traces record no harness, so their prompt and tools may differ from the config's"
+                    "{count} traces record no harness, so their prompt and tools may differ from \
+                     the config's"
                 ),
-                _ => format!("the harness of {count} traces differs from the config's: {difference}"),
+                _ => format!("{count} traces have another harness than the config: {difference}"),
             }));
         }
         warnings

@@ -76,7 +76,8 @@ fn run(reasoning: String, code: &str) -> Turn {
 
 fn answer(hypothesis: &Hypothesis) -> Turn {
     let content = format!(
-        "```python\nimport numpy as np\ndef transform(grid):\n    g = np.array(grid)\n    return {}\n```",
+        "```python\nimport numpy as np\n\
+         def transform(grid):\n    g = np.array(grid)\n    return {}\n```",
         hypothesis.expression
     );
     Turn { reasoning: "It fits.".to_owned(), content, calls: Vec::new() }

@@ -11,7 +11,7 @@ impl Job {
         if self.config.teacher.api != TeacherApi::Search {
             return Err(bad_input(
                 "`distill` cannot call a model's server: `teacher.api` must be \"search\"",
-                "bring a model's traces in with `arc-train traces import`, or list them in `sft.data`",
+                "list a model's traces in `sft.data`, in any known format",
             ));
         }
         let out = self.config.distill_out();

@@ -12,7 +12,7 @@ use arc_traces::Message;
 use arc_trainer::{Reinforcement, Sample};
 use serde::Serialize;
 
-use crate::sft::to_sample;
+use crate::samples::to_sample;
 
 struct Rewarded {
     episode: Episode,
@@ -85,7 +85,10 @@ impl Groups {
                 / episodes.max(1) as f64
         };
         let results = |episode: &Episode, only_errors: bool| {
-            let counts = |m: &&Message| matches!(m, Message::Tool(result) if result.is_error || !only_errors);
+            let counts = |message: &&Message| match message {
+                Message::Tool(result) => result.is_error || !only_errors,
+                _ => false,
+            };
             episode.conversation().messages.iter().filter(counts).count() as f64
         };
         GroupMetrics {

@@ -88,7 +88,7 @@ pub(crate) struct TraceCheck<'a> {
     job: &'a Job,
     evaluated: Vec<Challenge>,
     index: TaskIndex,
-    /// By id: `distill.tasks`, `rl.tasks`, and the two ARC datasets. Each is read when first needed.
+    /// By id: `distill.tasks`, `rl.tasks`, and the two ARC datasets. Read when first needed.
     lists: [OnceLock<HashMap<String, Task>>; 4],
     findings: Mutex<Findings>,
 }

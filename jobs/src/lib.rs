@@ -13,6 +13,7 @@ mod plan;
 mod progress;
 mod rl;
 mod run;
+mod samples;
 mod sampling;
 mod sft;
 mod stage;

@@ -77,7 +77,8 @@ impl Job {
         ensure!(
             trainer.updates() > 0,
             "there was nothing to reinforce: in every group, all episodes had the same reward\n\
-             hint: if all fail, a cold start with `sft` is the remedy; if all succeed, use harder tasks"
+             hint: if all fail, a cold start with `sft` is the remedy; \
+             if all succeed, use harder tasks"
         );
         stage.finish(&trainer)
     }

@@ -31,7 +31,7 @@ impl Job {
         Ok(fitting.min(self.config.sampler.max_episodes))
     }
 
-    /// Plays the games. One that fails through a fault of ours is reported, and comes back as `None`.
+    /// Plays the games. One that fails through a fault of ours is reported, and is `None`.
     pub(crate) fn play(
         &self,
         environment: Environment,

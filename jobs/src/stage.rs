@@ -114,7 +114,7 @@ impl<'a> Stage<'a> {
         self.metrics.append(&line)
     }
 
-    /// Saves the present position. The checkpoint appears whole, and only then are old ones removed.
+    /// Saves the present position. Old checkpoints are removed only once the new one is whole.
     pub(crate) fn checkpoint(&self, trainer: &Trainer) -> Result<()> {
         let (position, inputs) = (self.position, self.inputs.clone());
         let path = self.folder.join(format!("checkpoints/step-{:06}", position.step));
@@ -135,7 +135,7 @@ impl<'a> Stage<'a> {
         self.publish(trainer)
     }
 
-    /// Ends the stage. It publishes again, as a crash may have come right after the last checkpoint.
+    /// Ends the stage. It publishes again, as a crash may have followed the last checkpoint.
     pub(crate) fn finish(self, trainer: &Trainer) -> Result<()> {
         self.publish(trainer)?;
         self.job

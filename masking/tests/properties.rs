@@ -1,4 +1,4 @@
-//! Seeded properties of the chat format, on Qwen3's real tokenizer, with text that tries to break it.
+//! Seeded properties of the chat format, on Qwen3's real tokenizer, with hostile text.
 #![allow(clippy::unwrap_used)]
 
 use std::sync::OnceLock;

@@ -26,7 +26,7 @@ impl Entry {
         let Some(answers) = self.answers else {
             return Err(bad_input(
                 format!("{}: task {} has no test outputs", self.place, self.id),
-                "give each test input an `output`, or put Kaggle's *_solutions.json beside the file",
+                "give each test input an `output`, or put Kaggle's solutions file beside it",
             ));
         };
         Ok(Task { id: self.id, puzzle: self.puzzle, answers })

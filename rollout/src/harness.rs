@@ -55,7 +55,12 @@ impl Harness {
     /// What traces and adapters record. `wording` changes with any edit of the prompt or schemas.
     pub fn record(&self) -> Value {
         let wording = Fingerprint::of([self.template(), &json!(self.tools()).to_string()]);
-        json!({"prompt": self.prompt, "grid_format": "digits", "tools": ["python"], "wording": wording})
+        json!({
+            "prompt": self.prompt,
+            "grid_format": "digits",
+            "tools": ["python"],
+            "wording": wording,
+        })
     }
 
     /// How a recorded harness differs from this one, if it does.

@@ -188,3 +188,22 @@ fn a_failure_of_ours_is_retried_and_is_never_a_reward() {
     assert_eq!(rewards(3), Some(vec![None, Some(1.0)]));
     assert_eq!(rewards(6), None);
 }
+
+#[test]
+fn after_a_crash_the_model_is_told_that_its_variables_were_lost() {
+    let Some(environment) = environment(2000) else { return };
+    let cells = ["x = 1", "import os; os._exit(3)", "'x' in dir(), train0_inp"];
+    let episode =
+        play(&environment, &[ids(&environment, "", "", &cells), ids(&environment, "", FLIP, &[])]);
+    assert!(results(&episode)[1].contains("status 3\nYour variables were lost"));
+    assert_eq!((results(&episode)[2], reward(&episode)), ("(False, [[1, 2]])", 1.0));
+}
+
+#[test]
+fn the_answer_runs_without_what_the_tool_defined() {
+    let Some(environment) = environment(2000) else { return };
+    let helper = ids(&environment, "", "", &["flip = lambda g: [row[::-1] for row in g]"]);
+    let answer = ids(&environment, "", "```python\ndef transform(g): return flip(g)\n```", &[]);
+    let error = play(&environment, &[helper, answer]).attempt.error.unwrap();
+    assert!(error.contains("NameError: name 'flip' is not defined"));
+}

@@ -21,7 +21,7 @@ pub(super) struct Eval {
     #[arg(long)]
     watch: bool,
     /// Also stop watching when no checkpoint has come for this long
-    #[arg(long, value_name = "SECONDS", requires = "watch", value_parser = clap::value_parser!(u32))]
+    #[arg(long, value_name = "SECONDS", requires = "watch")]
     stop_when_idle: Option<u32>,
     /// Print a line of JSON per checkpoint
     #[arg(long)]

@@ -10,7 +10,7 @@ use clap::builder::RangedU64ValueParser;
 use crate::terminal;
 
 /// All puzzles are held in memory before they are written.
-const MOST_PUZZLES: u64 = 1_000_000;
+const MOST_PUZZLES: usize = 1_000_000;
 
 #[derive(Args)]
 pub(super) struct Generate {
@@ -26,7 +26,7 @@ pub(super) struct Generate {
     #[arg(long, value_name = "NAME", value_delimiter = ',', help = family_help())]
     family: Vec<String>,
     /// The longest side of an input
-    #[arg(long, default_value_t = 5, value_parser = within(MIN_INPUT_SIDE as u64, MAX_INPUT_SIDE as u64))]
+    #[arg(long, default_value_t = 5, value_parser = within(MIN_INPUT_SIDE, MAX_INPUT_SIDE))]
     max_side: usize,
 }
 
@@ -51,6 +51,6 @@ fn family_help() -> String {
     format!("The families to take in turn (repeatable) [default: all of {names}]")
 }
 
-fn within(least: u64, most: u64) -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(least..=most)
+fn within(least: usize, most: usize) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(least as u64..=most as u64)
 }

@@ -40,9 +40,12 @@ impl Grade {
         let (reward, Attempt { train_fit, error, predictions }) =
             (attempt.reward(&task.answers), attempt);
         if self.json {
-            return terminal::print_json(
-                &json!({"reward": reward, "train_fit": train_fit, "error": error, "predictions": predictions}),
-            );
+            return terminal::print_json(&json!({
+                "reward": reward,
+                "train_fit": train_fit,
+                "error": error,
+                "predictions": predictions,
+            }));
         }
         let fits = if train_fit { "yes" } else { "no" };
         let mut lines =

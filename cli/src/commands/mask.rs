@@ -58,8 +58,10 @@ impl Mask {
 
 fn to_json(tokens: &Tokens) -> serde_json::Value {
     let trained: Vec<u8> = tokens.trained().map(u8::from).collect();
-    let span = |(role, span): (Role, std::ops::Range<usize>)| json!({"role": role.name(), "start": span.start, "end": span.end});
-    let spans: Vec<_> = tokens.spans().map(span).collect();
+    let spans: Vec<_> = tokens
+        .spans()
+        .map(|(role, span)| json!({"role": role.name(), "start": span.start, "end": span.end}))
+        .collect();
     json!({"input_ids": tokens.ids(), "trained": trained, "spans": spans})
 }
 

@@ -1,6 +1,7 @@
 //! Scores checkpoints by the official metric. Every episode is kept, and none is played twice.
 
 mod journal;
+mod report;
 mod scores;
 mod sets;
 mod watch;
@@ -19,8 +20,8 @@ use arc_sandbox::Sandbox;
 use serde_json::{Value, json};
 
 use self::journal::Journal;
+pub use self::report::{Difference, Evaluation, Scores, SetScores};
 use self::scores::Standing;
-pub use self::scores::{Difference, Evaluation, Scores, SetScores};
 use self::sets::Set;
 pub(crate) use self::watch::awaits_a_watcher;
 use crate::job::Job;
@@ -48,7 +49,7 @@ enum Outcome {
 
 impl Job {
     /// Scores `base`, `sft`, `rl`, checkpoints such as `rl/step-000010`, or adapter folders, and
-    /// hands on each result as it comes. With no names, it scores those of the first three that exist.
+    /// hands on each result as it comes. No names stand for those of the first three that exist.
     pub fn eval(
         &self,
         names: &[String],

@@ -81,3 +81,12 @@ fn an_interpreter_that_does_not_start_is_named() {
     let error = Sandbox::start(&settings, &[]).err().unwrap();
     assert!(error.to_string().contains("cannot start no-such-python"));
 }
+
+#[test]
+fn sessions_are_forked_from_one_parent_that_has_imported_numpy() {
+    for sandbox in sandboxes() {
+        let ask = || run(sandbox, "import os, sys; 'numpy' in sys.modules, os.getppid()").printed;
+        assert!(ask().starts_with("(True, "));
+        assert_eq!(ask(), ask());
+    }
+}

@@ -1,5 +1,5 @@
 //! Harmony declares tools as TypeScript. This recovers JSON schemas from that: names,
-//! descriptions, and each parameter's type where it is a simple one. The rest was lost in rendering.
+//! descriptions, and each parameter's type where it is a simple one. Rendering lost the rest.
 
 use serde_json::{Map, Value, json};
 
@@ -31,7 +31,11 @@ pub(super) fn read_tools_section(section: &str) -> Vec<Value> {
                 Vec::new()
             };
             let name = format!("{namespace}.{name}");
-            let function = json!({"name": tool_name(&name), "description": description, "parameters": parameters(&body)});
+            let function = json!({
+                "name": tool_name(&name),
+                "description": description,
+                "parameters": parameters(&body),
+            });
             tools.push(json!({"type": "function", "function": function}));
         }
     }

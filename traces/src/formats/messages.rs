@@ -130,7 +130,10 @@ fn read_foreign_turn(
     let has_calls = has_calls || all.iter().any(|block| matches!(block, Block::Calls(_)));
 
     // Sources split one turn over several messages, but two messages that both speak are two turns.
-    let speaks = |block: &Block| matches!(block, Block::Text(t) | Block::Reasoning(t) if !t.trim().is_empty());
+    let speaks = |block: &Block| match block {
+        Block::Text(text) | Block::Reasoning(text) => !text.trim().is_empty(),
+        _ => false,
+    };
     let is_item = out.format == Format::Responses;
     let continues = out.open_turn().is_some_and(|turn| {
         is_item || !all.iter().any(speaks) || (turn.content.is_empty() && turn.calls.is_empty())

@@ -1,0 +1,85 @@
+//! What an evaluation reports. The fields are the keys of `eval --json` and `result.json`.
+
+use std::collections::BTreeMap;
+
+use arc_rewards::Estimate;
+use serde::Serialize;
+
+/// How one checkpoint did.
+#[derive(Clone, Debug, Serialize)]
+pub struct Evaluation {
+    /// Its name, as it was asked for.
+    pub checkpoint: String,
+    /// Over all entries of `eval.tasks`, without the augmented copies.
+    #[serde(flatten)]
+    pub scores: Scores,
+    /// From the checkpoint that was scored before it, over the same tasks.
+    pub versus: Option<Difference>,
+    /// Over each entry, and over its copies.
+    pub sets: Vec<SetScores>,
+    pub(super) format_version: u64,
+}
+
+/// The scores on one entry of `eval.tasks`, or on its augmented copies.
+#[derive(Clone, Debug, Serialize)]
+pub struct SetScores {
+    /// What the config calls it.
+    pub label: String,
+    /// Identifies its tasks.
+    pub fingerprint: String,
+    /// How many of them overlap a task that the run trained on.
+    pub trained_on: usize,
+    /// The scores.
+    #[serde(flatten)]
+    pub scores: Scores,
+    /// From the checkpoint that was scored before.
+    pub versus: Option<Difference>,
+    /// Of copies: from the same checkpoint on the originals.
+    pub versus_originals: Option<Difference>,
+}
+
+/// Means over the tasks that have answers (`None` if there are none), and counts of episodes.
+#[derive(Clone, Debug, Serialize)]
+pub struct Scores {
+    /// The official metric. A task without an attempt counts 0.
+    pub score: Option<f64>,
+    /// Its 95% interval.
+    pub score_interval: Option<[f64; 2]>,
+    /// The mean reward of one episode.
+    pub pass_at_1: Option<f64>,
+    /// Its 95% interval.
+    pub pass_at_1_interval: Option<[f64; 2]>,
+    /// For each power of two up to `eval.samples`, and for that number.
+    pub pass_at_k: BTreeMap<usize, f64>,
+    /// All tasks.
+    pub tasks: usize,
+    /// Those that come without answers.
+    pub without_answers: usize,
+    /// Those whose every test output was matched by an official attempt.
+    pub solved: usize,
+    /// All episodes that were played.
+    pub episodes: usize,
+    /// Those whose program fits the training pairs and is still wrong.
+    pub fits_but_wrong: usize,
+    /// Those that ran out of tokens.
+    pub out_of_tokens: usize,
+    /// Those whose prompt left no room for an answer. They score 0.
+    pub prompt_too_long: usize,
+    /// Episodes lost to a failure of ours. pass@k leaves them out, and running again plays them.
+    pub failed: usize,
+}
+
+/// A difference that is paired by task.
+#[derive(Clone, Debug, Serialize)]
+pub struct Difference {
+    /// The checkpoint that is subtracted.
+    pub checkpoint: String,
+    /// In the official score.
+    pub score: Estimate,
+    /// In pass@1.
+    pub pass_at_1: Estimate,
+    /// The tasks whose official score rose.
+    pub gained: Vec<String>,
+    /// Those where it fell.
+    pub lost: Vec<String>,
+}
