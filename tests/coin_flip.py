@@ -27,3 +27,16 @@ def set_up(folder, model):
     prompts = [user(PROMPT.format(*pair)) for pair in colours]
     traces = [trace(prompt, *step, assistant(end)) for prompt in prompts for end in (FLIP, KEEP)]
     write_lines(folder / "traces.jsonl", traces)
+
+
+def flat(path):
+    """A safetensors file as one vector."""
+    import torch
+    from safetensors.torch import load_file
+
+    tensors = load_file(path)
+    return torch.cat([tensors[name].flatten() for name in sorted(tensors)])
+
+
+def weights(stage):
+    return flat(stage / "adapter" / "adapter_model.safetensors")

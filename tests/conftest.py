@@ -3,8 +3,10 @@
 import contextlib
 import json
 import os
+import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import coin_flip
@@ -12,6 +14,23 @@ import pytest
 
 SHARED = Path(__file__).parents[2] / "shared" / "data"
 COMMAND = Path(sys.executable).with_name("arc-train")
+
+
+def options(**sections):
+    """`options(rl={"steps": 1})` is `--set rl.steps=1`."""
+    keys = [
+        (f"{name}.{key}", value) for name, keys in sections.items() for key, value in keys.items()
+    ]
+    return [part for key, value in keys for part in ("--set", f"{key}={json.dumps(value)}")]
+
+
+def wait_for(condition, process=None):
+    """The deadline only ends a test that would hang."""
+    deadline = time.monotonic() + 600
+    while not condition():
+        assert time.monotonic() < deadline
+        assert process is None or process.poll() is None or condition(), process.communicate()[1]
+        time.sleep(0.005)
 
 
 class Command:
@@ -40,6 +59,11 @@ class Command:
                 yield process
             finally:
                 process.kill()
+
+    def steps(self, stage):
+        """How many steps the run has logged, while it may be writing the next."""
+        path = self.folder / f"run/{stage}/metrics.jsonl"
+        return path.read_text().count("\n") if path.exists() else 0
 
     def json(self, *arguments):
         """The lines that it prints with --json."""
@@ -96,4 +120,12 @@ def trained(tmp_path_factory, tiny):
     coin_flip.set_up(arc.folder, tiny)
     arc("sft", "run.toml")
     arc("rl")
+    return arc
+
+
+@pytest.fixture
+def after_sft(arc, trained):
+    """The command, in a copy of that run without its RL stage."""
+    later = shutil.ignore_patterns("rl", "eval")
+    shutil.copytree(trained.folder, arc.folder, dirs_exist_ok=True, ignore=later)
     return arc

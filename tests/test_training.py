@@ -5,7 +5,8 @@ import shutil
 
 import pytest
 import torch
-from coin_flip import set_up
+from coin_flip import set_up, weights
+from conftest import options
 from peft import PeftModel
 from records import (
     assistant,
@@ -16,13 +17,7 @@ from records import (
     user,
     write_lines,
 )
-from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
-
-
-def weights(folder):
-    tensors = load_file(folder / "adapter" / "adapter_model.safetensors")
-    return torch.cat([tensors[name].flatten() for name in sorted(tensors)])
 
 
 def logprobs(model, ids):
@@ -122,12 +117,25 @@ def test_rl_resumes_with_the_episodes_of_an_unbroken_run(arc, trained):
     assert torch.allclose(weights(stage), weights(trained.folder / "run/rl"), atol=1e-5)
 
 
-def test_rl_without_a_success_says_that_a_cold_start_is_the_remedy(arc, tiny):
+def test_validation_holds_out_whole_tasks_and_logs_their_loss(arc, tiny):
     set_up(arc.folder, tiny)
-    settings = ["--set", "rl.start_from=base", "--set", "rl.steps=1", "--set", "rl.refills=0"]
-    text = arc("rl", "run.toml", *settings, status=1).stderr
-    assert "nothing to reinforce" in text and "cold start" in text
-    assert not (arc.folder / "run/rl/adapter").exists()
+    traces = [
+        trace(user(f"Q{task}"), assistant("A" * (1 + task + 4 * copy)), task_id=f"t{task}")
+        for task in range(4)
+        for copy in range(2)
+    ]
+    write_lines(arc.folder / "traces.jsonl", traces)
+    arc("sft", "run.toml", *options(sft={"steps": 1, "batch_size": 8, "validation": 0.25}))
+    (line,) = read_lines(arc.folder / "run/sft/metrics.jsonl")
+
+    samples = arc.json("mask", "traces.jsonl", "--model", tiny)
+    tasks = [samples[at : at + 2] for at in range(0, 8, 2)]
+    sizes = [sum(sum(sample["trained"]) for sample in task) for task in tasks]
+    held_out = tasks[sizes.index(sum(sizes) - line["trained_tokens"])]
+    model = AutoModelForCausalLM.from_pretrained(tiny)
+    model = PeftModel.from_pretrained(model, arc.folder / "run/sft/adapter")
+    own = [logprobs(model, s["input_ids"])[torch.tensor(s["trained"][1:]) > 0] for s in held_out]
+    assert line["validation_loss"] == pytest.approx(-torch.cat(own).mean().item(), rel=1e-5)
 
 
 def test_the_search_teacher_solves_every_family_and_keeps_its_wrong_turns(arc, tiny):

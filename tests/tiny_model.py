@@ -27,9 +27,9 @@ def make(folder):
         hidden_size=64,
         intermediate_size=128,
         num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        head_dim=16,
+        num_attention_heads=2,
+        num_key_value_heads=1,
+        head_dim=32,  # the least that vLLM takes
         max_position_embeddings=4096,
         initializer_range=0.1,
     )

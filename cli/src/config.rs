@@ -9,6 +9,8 @@ use serde_json::Value as Shape;
 use toml::{Table, Value};
 
 const SEE_KEYS: &str = "docs/config.md lists the keys and their types";
+const SAMPLING_SECTIONS: [&str; 3] = ["rl.", "sampler.", "servers."];
+const SAMPLING_KEYS: [&str; 5] = ["temperature", "top_p", "top_k", "min_p", "repetition_penalty"];
 
 pub(crate) fn load(path: &Path, settings: &[String]) -> Result<Config> {
     // The defaults name every key, and show which of them hold text or a list.
@@ -57,6 +59,18 @@ fn check_keys(
                 check_keys(inner, shape, &format!("{above}{key}."), all)?;
             }
             (Some(_), _) => {}
+            (None, _)
+                if SAMPLING_SECTIONS.contains(&above) && SAMPLING_KEYS.contains(&&key[..]) =>
+            {
+                let cause = format!(
+                    "`{above}{key}` cannot be set: RL samples at temperature 1 from the whole \
+                     distribution, as any other would bias its gradient"
+                );
+                return Err((
+                    cause,
+                    "leave it out; `eval.temperature` is for evaluation".to_owned(),
+                ));
+            }
             (None, _) => {
                 let sections = all.as_object().into_iter().flatten();
                 let homes = sections.filter(|(_, keys)| keys.get(key).is_some());
@@ -117,7 +131,7 @@ fn read_value(text: &str, shape: &Shape) -> Value {
 fn wrap_lone_values(table: &mut Table, shape: &Shape) {
     for (key, value) in table.iter_mut() {
         match value {
-            Value::String(_) | Value::Table(_) if shape[key].is_array() => {
+            Value::String(_) | Value::Integer(_) | Value::Table(_) if shape[key].is_array() => {
                 *value = vec![value.clone()].into();
             }
             Value::Table(inner) => wrap_lone_values(inner, &shape[key]),

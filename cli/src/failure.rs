@@ -1,14 +1,21 @@
-//! How a command ends: 0 for success, 2 for bad input, 1 for any other failure.
+//! How a command ends: 0 for success, 2 for bad input, 1 for any other failure, and 128 plus the
+//! number of a signal.
 
 use std::panic::{self, AssertUnwindSafe, PanicHookInfo};
 use std::sync::Once;
 
 use anyhow::Result;
 use arc_files::BadInput;
+use arc_rollout::Halted;
 
 use crate::terminal::{self, ReaderLeft};
 
 const OUT_OF_MEMORY: [&str; 3] = ["out of memory", "can't allocate memory", "not enough memory"];
+
+/// The exit status of ranks that have given their own account.
+#[derive(Debug, thiserror::Error)]
+#[error("the ranks ended with status {0}")]
+pub(crate) struct Reported(pub(crate) i32);
 
 pub(crate) fn exit_status(command: impl FnOnce() -> Result<()>) -> i32 {
     panic::set_hook(Box::new(report_panic));
@@ -18,6 +25,13 @@ pub(crate) fn exit_status(command: impl FnOnce() -> Result<()>) -> i32 {
         Ok(Err(error)) => error,
         Err(_) => return 1,
     };
+    if let Some(Reported(status)) = error.downcast_ref() {
+        return *status;
+    }
+    if let Some(&Halted { signal: Some(signal) }) = error.downcast_ref() {
+        terminal::note("interrupted");
+        return 128 + signal as i32;
+    }
     let text = format!("{error:#}");
     if let Some(bad) = error.downcast_ref::<BadInput>() {
         terminal::error(&text, Some(&bad.hint));
@@ -38,8 +52,7 @@ fn report_panic(panic: &PanicHookInfo) {
         let text = panic.payload_as_str().unwrap_or("unknown cause");
         let cause = text.split("Exception raised from").next().unwrap_or(text);
         if OUT_OF_MEMORY.iter().any(|sign| cause.contains(sign)) {
-            let hint = "lower `trainer.micro_batch_tokens`, `sampler.memory_gb` or \
-                `episode.max_tokens`, and run the command again to resume";
+            let hint = "`arc-train plan` names the setting to change; then run the command again";
             return terminal::error(&format!("memory ran out: {cause}"), Some(hint));
         }
         let place = panic.location().map_or(String::new(), |place| format!(" at {place}"));

@@ -4,25 +4,38 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use arc_files::bad_input;
-use arc_jobs::{Config, Host, Job, ModelFolder};
+use arc_jobs::{Config, Device, Host, Job, ModelFolder};
 use arc_masking::ChatFormat;
 use arc_puzzles::Catalog;
+use arc_ranks::Followers;
 use arc_sandbox::Sandbox;
 use pyo3::prelude::*;
 
 use crate::progress;
 
-/// The job of a config, ready to load its model.
+/// The job of a config in this process alone, on the first GPU if there is one.
 pub(crate) fn job(config: Config) -> Result<Job> {
+    job_on(config, device(0)?, Followers::default())
+}
+
+pub(crate) fn job_on(config: Config, device: Device, followers: Followers) -> Result<Job> {
     let name = config.model.name.clone();
     let fetch = Box::new(move |weights| model_folder(&name, weights));
-    let host =
-        Host { catalog: catalog()?, python: python()?, progress: progress::on_stderr(), fetch };
-    let job = Job::new(config, host)?;
-    // This must come before libtorch is first asked whether there is a GPU.
-    let load = |py: Python| py.import("arc_train.libtorch")?.call_method0("load_gpu").map(drop);
-    Python::attach(load).context("cannot import torch")?;
-    Ok(job)
+    let (catalog, python, progress) = (catalog()?, python()?, progress::on_stderr());
+    Job::new(config, Host { catalog, python, progress, fetch, device, peak_memory, followers })
+}
+
+fn peak_memory() -> Option<u64> {
+    Python::attach(|py| py.import("arc_train.libtorch")?.call_method0("peak_memory")?.extract())
+        .ok()
+}
+
+/// That GPU if it exists, and else the CPU. This loads libtorch's GPU kernels.
+pub(crate) fn device(gpu: usize) -> Result<Device> {
+    let ask =
+        |py: Python| py.import("arc_train.libtorch")?.call_method1("survey", (gpu,))?.extract();
+    let (gpus, memory_bytes): (usize, u64) = Python::attach(ask).context("cannot import torch")?;
+    Ok(Device { gpus, gpu: (gpu < gpus).then_some(gpu), memory_bytes })
 }
 
 pub(crate) fn chat_format(model: &str) -> Result<ChatFormat> {

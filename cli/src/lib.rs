@@ -1,10 +1,12 @@
 //! The `arc-train` command, built as the Python module `arc_train._native`: arguments, config
 //! files, and what the terminal shows. The work itself is done by the other crates.
 
+mod cluster;
 mod commands;
 mod config;
 mod failure;
 mod host;
+mod link;
 mod progress;
 mod table;
 mod terminal;

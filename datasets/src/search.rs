@@ -5,7 +5,7 @@
 
 use anyhow::Result;
 use arc_puzzles::Puzzle;
-use arc_rollout::{Player, Policy, Reply, Transcript};
+use arc_rollout::{Game, Player, Policy, Reply, Transcript};
 use arc_traces::{Message, ToolCall, Turn};
 use serde_json::Map;
 
@@ -29,8 +29,12 @@ impl Policy for SearchTeacher {
         std::thread::available_parallelism().map_or(1, usize::from)
     }
 
-    fn begin<'a>(&'a self, puzzle: &'a Puzzle, _seed: u64) -> Result<Box<dyn Player + 'a>> {
-        Ok(Box::new(Search { puzzle, untried: Vec::new().into_iter(), on_trial: None }))
+    fn begin<'a>(&'a self, game: &Game<'a>) -> Result<Box<dyn Player + 'a>> {
+        Ok(Box::new(Search {
+            puzzle: game.puzzle,
+            untried: Vec::new().into_iter(),
+            on_trial: None,
+        }))
     }
 }
 

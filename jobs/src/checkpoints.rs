@@ -6,13 +6,13 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use arc_files::{bad_input, write_json};
 use arc_model::{ADAPTER_CONFIG, Adapter, Decoder};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use crate::job::Job;
 use crate::run::{FORMAT_VERSION, read_versioned};
 
 /// Lies beside peft's files, which ignore it.
-const RECORD: &str = "arc_train.json";
+pub(crate) const RECORD: &str = "arc_train.json";
 
 /// The training stages, in their order.
 pub(crate) const STAGES: [&str; 2] = ["sft", "rl"];
@@ -65,10 +65,17 @@ impl Job {
             .ok_or_else(|| bad_input(format!("{} holds no adapter", folder.display()), hint))
     }
 
-    /// Loads an adapter, and warns if it was trained under another harness than the config's.
     pub(crate) fn load_adapter(&self, folder: &Path, decoder: &Decoder) -> Result<Adapter> {
+        self.adapter_record(folder)?;
+        Adapter::load(folder, decoder)
+    }
+
+    /// How an adapter was made. Warns if that was under another harness or on another base.
+    pub(crate) fn adapter_record(&self, folder: &Path) -> Result<Value> {
         let path = folder.join(RECORD);
-        let record: Value = if path.exists() { read_versioned(&path)? } else { Value::Null };
+        let record: Map<String, Value> =
+            if path.exists() { read_versioned(&path)? } else { Map::new() };
+        let record = Value::from(record);
         let recorded = Some(&record["harness"]).filter(|harness| !harness.is_null());
         if let Some(difference) =
             recorded.and_then(|harness| self.config.harness.difference(harness))
@@ -76,7 +83,14 @@ impl Job {
             let folder = folder.display();
             self.progress.warn(format!("{folder} was trained under another harness: {difference}"));
         }
-        Adapter::load(folder, decoder)
+        for (key, here) in self.variation().as_object().into_iter().flatten() {
+            if let Some(there) = record["base"].get(key).filter(|there| *there != here) {
+                let folder = folder.display();
+                self.progress
+                    .warn(format!("`model.{key}` is {here}, and was {there} for {folder}"));
+            }
+        }
+        Ok(record)
     }
 
     pub(crate) fn save_adapter(
@@ -88,7 +102,12 @@ impl Job {
         adapter.save(folder, &self.model_name())?;
         write_json(
             &folder.join(RECORD),
-            &json!({"format_version": FORMAT_VERSION, "harness": harness}),
+            &json!({"format_version": FORMAT_VERSION, "harness": harness, "base": self.variation()}),
         )
+    }
+
+    /// How the config changes the model that it names.
+    pub(crate) fn variation(&self) -> Value {
+        json!({"quantization": self.config.model.quantization, "yarn": self.config.model.yarn})
     }
 }

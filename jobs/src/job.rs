@@ -6,8 +6,10 @@ use arc_files::bad_input;
 use arc_masking::ChatFormat;
 use arc_model::{Decoder, ModelConfig, Runtime};
 use arc_puzzles::{Catalog, Puzzle, Task};
-use arc_rollout::{Budget, Environment};
+use arc_ranks::{Collective, Followers, Team};
+use arc_rollout::{Budget, Environment, Halt};
 use arc_sandbox::{Isolation, Sandbox};
+use arc_trainer::Passes;
 use rayon::prelude::*;
 
 use crate::config::{Config, TaskSource};
@@ -26,6 +28,26 @@ pub struct ModelFolder {
 
 type Fetch = Box<dyn Fn(bool) -> Result<ModelFolder> + Sync>;
 
+/// Where this process computes.
+#[derive(Clone, Copy, Debug)]
+pub struct Device {
+    /// How many GPUs it sees.
+    pub gpus: usize,
+    /// Its own among them, or `None` for the CPU.
+    pub gpu: Option<usize>,
+    /// The memory of that GPU, or of the machine.
+    pub memory_bytes: u64,
+}
+
+impl Device {
+    /// Refuses a list of the config's that names a GPU which is not there.
+    pub fn check(&self, key: &str, gpus: &[usize]) -> Result<()> {
+        let Some(missing) = gpus.iter().find(|gpu| **gpu >= self.gpus) else { return Ok(()) };
+        let message = format!("`{key}` names GPU {missing}, and there are {}", self.gpus);
+        Err(bad_input(message, format!("list this machine's, as in --set {key}=[0]")))
+    }
+}
+
 /// What a job needs from the program that runs it.
 pub struct Host {
     /// Finds tasks.
@@ -37,6 +59,12 @@ pub struct Host {
     /// Finds the configured model, with its weights if the flag is set. A job asks for those only
     /// after it has checked its data, so that a mistake there costs no download.
     pub fetch: Fetch,
+    /// Where it computes.
+    pub device: Device,
+    /// The most memory that this process has had there.
+    pub peak_memory: fn() -> Option<u64>,
+    /// The other ranks, which work as it tells them.
+    pub followers: Followers,
 }
 
 /// A config, with what all of its jobs need.
@@ -48,6 +76,10 @@ pub struct Job {
     pub(crate) shape: ModelConfig,
     pub(crate) format: ChatFormat,
     pub(crate) budget: Budget,
+    pub(crate) device: Device,
+    pub(crate) peak_memory: fn() -> Option<u64>,
+    pub(crate) followers: Followers,
+    pub(crate) halt: Halt,
     python: PathBuf,
     fetch: Fetch,
 }
@@ -55,10 +87,11 @@ pub struct Job {
 impl Job {
     /// Reads the model's config and tokenizer.
     pub fn new(config: Config, host: Host) -> Result<Self> {
-        let Host { catalog, python, progress, fetch } = host;
+        let Host { catalog, python, progress, fetch, device, peak_memory, followers } = host;
         config.validate()?;
         let model = fetch(false)?;
-        let shape = ModelConfig::load(&model.path)?;
+        let shape =
+            ModelConfig::load(&model.path)?.varied(config.model.quantization, config.model.yarn);
         let format = ChatFormat::load(&model.path)?;
         if format.vocabulary_size() > shape.vocabulary() {
             let (tokens, rows) = (format.vocabulary_size(), shape.vocabulary());
@@ -67,20 +100,64 @@ impl Job {
             return Err(bad_input(message, "use the tokenizer.json that belongs to the model"));
         }
         let budget = budget(&config, shape.positions())?;
-        Ok(Self { config, progress, catalog, model, shape, format, budget, python, fetch })
+        let halt = Halt::default();
+        Ok(Self {
+            config,
+            progress,
+            catalog,
+            model,
+            shape,
+            format,
+            budget,
+            device,
+            peak_memory,
+            followers,
+            halt,
+            python,
+            fetch,
+        })
+    }
+
+    /// Works for rank 0, whatever its job is, until that ends.
+    pub fn follow(&self, collective: &dyn Collective) -> Result<()> {
+        let load = || {
+            let decoder = self.load_own_decoder()?;
+            self.catch_signals().map(|()| decoder)
+        };
+        arc_ranks::follow(collective, self.config.trainer, load, || self.halt.signal().unwrap_or(0))
     }
 
     pub(crate) fn runtime(&self) -> Runtime {
-        Runtime::detect(self.config.model.dtype)
+        Runtime::new(self.config.model.dtype, self.device.gpu)
     }
 
+    /// Downloads the weights if they are not here yet.
+    pub(crate) fn weights_folder(&self) -> Result<PathBuf> {
+        Ok((self.fetch)(true)?.path)
+    }
+
+    /// Loads the model on every rank.
     pub(crate) fn load_decoder(&self) -> Result<Decoder> {
-        let folder = (self.fetch)(true)?.path;
-        let runtime = self.runtime();
-        let millions = self.shape.parameters() as f64 / 1e6;
+        self.weights_folder()?;
+        let (name, millions) = (&self.config.model.name, self.shape.parameters() as f64 / 1e6);
+        let others = match self.followers.ranks() {
+            1 => String::new(),
+            ranks => format!(", as the first of {ranks} ranks"),
+        };
         self.progress
-            .note(format!("{}: {millions:.0}M parameters, {runtime}", self.config.model.name));
-        Decoder::load(&folder, runtime)
+            .note(format!("{name}: {millions:.0}M parameters, {}{others}", self.runtime()));
+        self.followers.load(|| self.load_own_decoder())
+    }
+
+    fn load_own_decoder(&self) -> Result<Decoder> {
+        Decoder::load_as(&self.weights_folder()?, self.shape.clone(), self.runtime())
+    }
+
+    pub(crate) fn team<'a>(&'a self, decoder: &'a Decoder) -> Team<'a> {
+        Team {
+            passes: Passes { decoder, settings: self.config.trainer },
+            followers: &self.followers,
+        }
     }
 
     /// Starts the sandbox, with the run folder and all the config's data hidden from it.
@@ -104,6 +181,7 @@ impl Job {
             budget: self.budget,
             format: &self.format,
             sandbox,
+            halt: &self.halt,
         }
     }
 
@@ -147,7 +225,7 @@ fn budget(config: &Config, positions: usize) -> Result<Budget> {
     ];
     if let Some((key, _)) = limits.iter().find(|(_, limit)| limit.is_some_and(|n| n > positions)) {
         let message = format!("`{key}` is more than the model's {positions} positions");
-        return Err(bad_input(message, "lower it"));
+        return Err(bad_input(message, "lower it, or stretch them with `model.yarn`"));
     }
     let max_tokens = config.episode.max_tokens.unwrap_or(positions.min(DEFAULT_EPISODE_TOKENS));
     let answer_tokens = config.episode.answer_tokens.unwrap_or(max_tokens.div_ceil(8));
@@ -156,5 +234,5 @@ fn budget(config: &Config, positions: usize) -> Result<Budget> {
             format!("`episode.answer_tokens` leaves nothing of the episode's {max_tokens}");
         return Err(bad_input(message, "lower it, or raise `episode.max_tokens`"));
     }
-    Ok(Budget { max_tokens, answer_tokens })
+    Ok(Budget { max_tokens, answer_tokens, max_calls: config.episode.max_calls })
 }

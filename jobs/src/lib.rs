@@ -1,13 +1,15 @@
-//! The jobs that a config describes (`distill`, `plan`, `sft`, `rl` and `eval`) and the run
+//! The jobs that a config describes (`distill`, `plan`, `sft`, `rl`, `eval` and `export`) and the run
 //! folder that they share. It knows nothing of arguments, terminals or the model hub.
 
 mod checkpoints;
 mod config;
 mod distill;
 mod eval;
-mod groups;
+mod export;
+mod fleet;
 mod job;
 mod leaks;
+mod memory;
 mod order;
 mod plan;
 mod progress;
@@ -16,14 +18,18 @@ mod run;
 mod samples;
 mod sampling;
 mod sft;
+mod signals;
 mod stage;
 
 pub use config::{
-    Config, DistillSettings, EpisodeSettings, EvalSettings, ModelSettings, Overlaps, RlSettings,
-    RunSettings, SamplerSettings, SftSettings, TaskSource, TeacherApi, TeacherSettings,
+    Config, DeviceSettings, DistillSettings, EpisodeSettings, EvalSettings, ModelSettings,
+    Overlaps, RlSettings, RunSettings, SamplerSettings, SftSettings, TaskSource, TeacherApi,
+    TeacherSettings, Unfinished,
 };
 pub use eval::{Difference, Evaluation, Scores, SetScores};
-pub use job::{Host, Job, ModelFolder};
+pub use job::{Device, Host, Job, ModelFolder};
+pub use memory::Peak;
 pub use plan::{Plan, SftPlan, TaskPlan};
 pub use progress::{Event, Progress};
+pub use rl::Pilot;
 pub use run::latest_config;

@@ -2,11 +2,14 @@
 
 use anyhow::Result;
 use arc_datasets::{Audit, Spread};
+use arc_model::Footprint;
 use arc_puzzles::Challenge;
 use serde::Serialize;
 
 use crate::config::TaskSource;
 use crate::job::Job;
+use crate::memory::Peak;
+use crate::samples::SftData;
 
 /// What a config would do.
 #[derive(Clone, Debug, Serialize)]
@@ -15,7 +18,7 @@ pub struct Plan {
     pub parameters: u64,
     /// The number type and the device.
     pub runtime: String,
-    /// The size of the frozen weights. Training needs activations and the adapter's state on top.
+    /// The size of the frozen weights.
     pub weights_bytes: u64,
     /// The episode budget.
     pub episode_tokens: usize,
@@ -23,6 +26,10 @@ pub struct Plan {
     pub episodes_at_once: usize,
     /// The size of its cache.
     pub cache_bytes: u64,
+    /// The memory of one device.
+    pub device_bytes: u64,
+    /// The most that each kind of work will take of it.
+    pub peaks: Vec<Peak>,
     /// The task lists.
     pub tasks: Vec<TaskPlan>,
     /// `None` while `distill` has still to write the traces.
@@ -51,6 +58,8 @@ pub struct SftPlan {
     pub fits_and_answers: f64,
     /// Optimiser steps.
     pub steps: u64,
+    /// The traces that are held out for validation.
+    pub held_out: usize,
     /// The traces.
     pub audit: Audit,
 }
@@ -67,18 +76,21 @@ impl Job {
         let tasks = lists.map(|(stage, sources)| self.plan_tasks(stage, sources));
         let awaits_distill =
             config.sft_data() == [config.distill_out()] && !config.distill_out().exists();
-        let number = self.runtime().bytes_per_number();
+        let tasks = tasks.into_iter().collect::<Result<_>>()?;
+        let data = (!awaits_distill).then(|| self.load_samples()).transpose()?;
+        let footprint = Footprint { config: &self.shape, runtime: self.runtime() };
         let episodes_at_once = self.episodes_at_once()?;
-        let cached = episodes_at_once * self.budget.max_tokens * self.shape.cached_per_token();
         Ok(Plan {
             parameters: self.shape.parameters(),
             runtime: self.runtime().to_string(),
-            weights_bytes: self.shape.parameters() * number as u64,
+            weights_bytes: footprint.weights(),
             episode_tokens: self.budget.max_tokens,
             episodes_at_once,
-            cache_bytes: (cached * number) as u64,
-            tasks: tasks.into_iter().collect::<Result<_>>()?,
-            sft: (!awaits_distill).then(|| self.plan_sft()).transpose()?,
+            cache_bytes: footprint.cache(episodes_at_once * self.budget.max_tokens),
+            device_bytes: self.device.memory_bytes,
+            peaks: self.peaks(data.as_ref().map(|data| &data.training[..])),
+            tasks,
+            sft: data.map(|data| self.plan_sft(data)),
         })
     }
 
@@ -100,14 +112,13 @@ impl Job {
         Ok(plan)
     }
 
-    fn plan_sft(&self) -> Result<SftPlan> {
-        let (audit, _) = self.curate(drop)?;
-        audit.require_some()?;
-        Ok(SftPlan {
+    fn plan_sft(&self, SftData { training, validation, audit, .. }: SftData) -> SftPlan {
+        SftPlan {
             max_tokens: self.sft_max_tokens(),
             fits_and_answers: audit.answered as f64 / audit.records() as f64,
-            steps: self.sft_steps(audit.kept),
+            steps: self.sft_steps(training.len()),
+            held_out: validation.len(),
             audit,
-        })
+        }
     }
 }

@@ -7,9 +7,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use arc_files::{Fingerprint, bad_input, read_json, read_text, write_file, write_json};
+use arc_model::TensorFiles;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Map, Value, json};
 
 use crate::checkpoints::STAGES;
 use crate::job::Job;
@@ -33,6 +34,8 @@ struct ModelIdentity {
     name: String,
     revision: Option<String>,
     parameters: u64,
+    /// The fingerprint of its weights.
+    weights: String,
 }
 
 /// The resolved config of the run that was last trained from this working directory.
@@ -115,6 +118,15 @@ impl Job {
         self.manifest().map(drop)
     }
 
+    /// What of the model, but for its weights, must stay the same while a stage is trained.
+    pub(crate) fn model_inputs(&self) -> Result<Map<String, Value>> {
+        let mut facts = json!(self.shape);
+        facts["tokenizer"] =
+            Fingerprint::of([read_text(&self.model.path.join("tokenizer.json"))?]).into();
+        let facts = facts.as_object().into_iter().flatten();
+        Ok(facts.map(|(key, value)| (format!("model's {key}"), value.clone())).collect())
+    }
+
     /// Records that `stage` trains on data with this fingerprint, under this config.
     pub(crate) fn record_stage(&self, stage: &str, data: &str) -> Result<()> {
         let folder = &self.config.run.dir;
@@ -133,6 +145,7 @@ impl Job {
             name: self.model_name(),
             revision: self.model.revision.clone(),
             parameters: self.shape.parameters(),
+            weights: TensorFiles::of_model(&self.weights_folder()?)?.fingerprint()?,
         };
         let folder = &self.config.run.dir;
         let path = folder.join("manifest.json");
@@ -142,14 +155,10 @@ impl Job {
         }
         let manifest: Manifest = read_versioned(&path)?;
         let stored = &manifest.model;
-        // A folder has no revision, and may be a copy of the same model on another machine.
-        let revisions = stored.revision.as_ref().zip(model.revision.as_ref());
-        if stored.parameters != model.parameters || revisions.is_some_and(|(a, b)| a != b) {
+        // The name may differ for a copy of the model, and the revision for an edited README.
+        if stored.weights != model.weights {
             let message = format!("{} was trained on {stored}, not on {model}", folder.display());
             return Err(bad_input(message, "use that model, or change `run.dir`"));
-        }
-        if stored.name != model.name {
-            self.progress.warn(format!("the run was trained on {stored}; this is {model}"));
         }
         Ok(manifest)
     }
@@ -167,6 +176,10 @@ impl std::fmt::Display for ModelIdentity {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let revision =
             self.revision.as_ref().map_or(String::new(), |commit| format!(" at {commit:.8}"));
-        write!(f, "{}{revision} ({} parameters)", self.name, self.parameters)
+        write!(
+            f,
+            "{}{revision} ({} parameters, weights {})",
+            self.name, self.parameters, self.weights
+        )
     }
 }

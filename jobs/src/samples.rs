@@ -1,11 +1,13 @@
 //! From `sft.data` to the samples that are trained on.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
-use arc_datasets::{Audit, Complaints, Curated, Curator, Filters, TooLong};
-use arc_files::bad_input;
+use arc_datasets::{Audit, Complaints, Curated, Curator, Filters};
+use arc_files::{Fingerprint, bad_input};
 use arc_masking::Tokens;
 use arc_puzzles::Challenge;
-use arc_traces::ReadOptions;
+use arc_traces::{Conversation, Message, ReadOptions};
 use arc_trainer::Sample;
 
 use crate::job::Job;
@@ -14,7 +16,7 @@ use crate::leaks::TraceCheck;
 impl Job {
     /// Reads `sft.data`, reports what is not used, and hands on what is. Returns the audit, and
     /// the traces' tasks as far as they are known.
-    pub(crate) fn curate(&self, mut keep: impl FnMut(Curated)) -> Result<(Audit, Vec<Challenge>)> {
+    fn curate(&self, mut keep: impl FnMut(Curated)) -> Result<(Audit, Vec<Challenge>)> {
         let settings = &self.config.sft;
         if settings.data.is_empty() && !self.config.distill_out().exists() {
             let message = format!("there are no traces at {}", self.config.distill_out().display());
@@ -55,21 +57,57 @@ impl Job {
         self.config.sft.max_tokens.unwrap_or(self.budget.max_tokens)
     }
 
-    pub(crate) fn load_samples(&self) -> Result<(Vec<Sample>, Audit, Vec<Challenge>)> {
+    pub(crate) fn load_samples(&self) -> Result<SftData> {
         let mut samples = Vec::new();
-        let (audit, tasks) = self.curate(|kept| samples.push(to_sample(&kept.tokens)))?;
+        let (audit, tasks) = self
+            .curate(|kept| samples.push((self.lot(&kept.conversation), to_sample(&kept.tokens))))?;
         audit.require_some()?;
         // `distill` writes traces as they finish, and that order must not change the training.
-        samples.sort_by(|a, b| a.ids.cmp(&b.ids));
+        samples.sort_by(|(_, a), (_, b)| a.ids.cmp(&b.ids));
 
+        let lots: BTreeSet<u64> = samples.iter().map(|(lot, _)| *lot).collect();
+        let held_out = (self.config.sft.validation * lots.len() as f64).ceil() as usize;
+        let Some(&first_trained) = lots.iter().nth(held_out) else {
+            let message =
+                format!("`sft.validation` leaves none of the {} tasks to train on", lots.len());
+            return Err(bad_input(message, "lower it"));
+        };
+        let (mut training, mut validation) = (Vec::new(), Vec::new());
+        for (lot, sample) in samples {
+            if lot < first_trained { &mut validation } else { &mut training }.push(sample);
+        }
+        Ok(SftData { training, validation, audit, tasks })
+    }
+
+    /// A random number that all traces of one task share. Without an id, the prompt is the task.
+    fn lot(&self, trace: &Conversation) -> u64 {
+        let prompt = trace.messages.iter().find_map(|message| match message {
+            Message::User(text) => Some(text.clone()),
+            _ => None,
+        });
+        let task = trace.task_id().or(prompt).unwrap_or_default();
+        Fingerprint::default().add(self.config.run.seed.to_le_bytes()).add(task).number()
+    }
+}
+
+pub(crate) struct SftData {
+    pub(crate) training: Vec<Sample>,
+    pub(crate) validation: Vec<Sample>,
+    pub(crate) audit: Audit,
+    /// The traces' tasks, as far as they are known.
+    pub(crate) tasks: Vec<Challenge>,
+}
+
+impl SftData {
+    pub(crate) fn summary(&self) -> String {
+        let audit = &self.audit;
         let mut report = format!("{} traces, {} trained tokens", audit.kept, audit.trained_tokens);
         report.extend(audit.dropped.iter().map(|(reason, n)| format!("; {n} dropped ({reason})")));
         report.extend(audit.notes.iter().map(|(note, n)| format!("; {n} {note}")));
-        if self.config.sft.too_long == TooLong::Cut {
-            report += &format!("; {} cut", audit.cut);
-        }
-        self.progress.note(report);
-        Ok((samples, audit, tasks))
+        let others = [(audit.cut, "cut"), (self.validation.len(), "held out for validation")];
+        report
+            .extend(others.iter().filter(|(n, _)| *n > 0).map(|(n, what)| format!("; {n} {what}")));
+        report
     }
 }
 

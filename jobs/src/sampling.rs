@@ -1,23 +1,30 @@
 //! The built-in sampler as a policy.
 
-use anyhow::Result;
+use std::collections::BTreeSet;
+use std::sync::mpsc::channel;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use anyhow::{Context, Result};
 use arc_files::bad_input;
-use arc_model::{Adapter, Decoder, Sampler, Sampling, Sequence};
-use arc_puzzles::Puzzle;
-use arc_rollout::{Environment, Episode, Game, Player, Policy, Reply, Transcript};
+use arc_model::{Adapter, Request, Sampling};
+use arc_ranks::{Samplers, Team};
+use arc_rollout::{Environment, Episode, Game, Halt, Hopeless, Player, Policy, Reply, Transcript};
 
 use crate::job::Job;
 
 /// A model that plays.
 #[derive(Clone, Copy)]
 pub(crate) struct Student<'a> {
-    pub(crate) decoder: &'a Decoder,
+    pub(crate) team: Team<'a>,
     pub(crate) adapter: Option<&'a Adapter>,
     pub(crate) temperature: f64,
 }
 
+/// Gets each game's index and episode, which is `None` if it failed through a fault of ours.
+pub(crate) type Take<'a> = &'a mut (dyn FnMut(usize, Option<Episode>) -> Result<()> + Send);
+
 impl Job {
-    /// How many episodes the sampler's memory has room for.
+    /// How many episodes one rank's sampler has room for.
     pub(crate) fn episodes_at_once(&self) -> Result<usize> {
         let bytes_per_token = self.shape.cached_per_token() * self.runtime().bytes_per_number();
         let each_gb = (bytes_per_token * self.budget.max_tokens) as f64 / f64::from(1 << 30);
@@ -31,49 +38,104 @@ impl Job {
         Ok(fitting.min(self.config.sampler.max_episodes))
     }
 
-    /// Plays the games. One that fails through a fault of ours is reported, and is `None`.
+    /// Plays the games with the built-in samplers of all ranks.
     pub(crate) fn play(
         &self,
         environment: Environment,
         student: Student,
         games: &[Game],
-        mut take: impl FnMut(usize, Option<Episode>) -> Result<()> + Send,
+        take: Take,
     ) -> Result<()> {
-        let sampling = Sampling {
-            slots: self.episodes_at_once()?.min(games.len()),
-            max_tokens: self.budget.max_tokens,
-            temperature: student.temperature,
-            stop_id: self.format.stop_id(),
-        };
-        student.decoder.serve(student.adapter, sampling, |sampler| {
-            environment.play_all(&BuiltIn(sampler), games, |index, episode| {
-                if let Err(error) = &episode {
-                    let id = games[index].task_id;
-                    self.progress.warn(format!("an episode of {id} is left out: {error:#}"));
-                }
-                take(index, episode.ok())
-            })
+        let (room, lockstep) =
+            (self.episodes_at_once()? * self.followers.ranks(), self.config.sampler.deterministic);
+        // Handing a freed slot to the next game would depend on which episode ends first.
+        let wave_size = if lockstep { room } else { games.len().max(1) };
+        for (wave, games) in games.chunks(wave_size).enumerate() {
+            let slots = room.min(games.len());
+            let (max_tokens, stop_id) = (self.budget.max_tokens, self.format.stop_id());
+            let sampling =
+                Sampling { slots, max_tokens, temperature: student.temperature, stop_id, lockstep };
+            student.team.serve(student.adapter, sampling, |samplers| {
+                let (free, seated) =
+                    (Mutex::new((0..slots).collect()), if lockstep { games } else { &[] });
+                let policy = BuiltIn { samplers, halt: &self.halt, slots, free, seated };
+                self.play_with(environment, &policy, games, &mut |index, episode| {
+                    take(wave * wave_size + index, episode)
+                })
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Plays the games, and reports those that fail.
+    pub(crate) fn play_with(
+        &self,
+        environment: Environment,
+        policy: &dyn Policy,
+        games: &[Game],
+        take: Take,
+    ) -> Result<()> {
+        environment.play_all(policy, games, |index, episode| {
+            if let Err(error) = &episode {
+                let id = games[index].task_id;
+                self.progress.warn(format!("an episode of {id} is left out: {error:#}"));
+            }
+            self.heed_followers();
+            take(index, episode.ok())
         })
     }
 }
 
-struct BuiltIn<'a>(&'a Sampler);
+struct BuiltIn<'a> {
+    samplers: &'a Samplers<'a>,
+    halt: &'a Halt,
+    slots: usize,
+    free: Mutex<BTreeSet<usize>>,
+    /// Games that have the slot of their index. Others take the first free one.
+    seated: &'a [Game<'a>],
+}
 
-impl Policy for BuiltIn<'_> {
-    fn concurrency(&self) -> usize {
-        self.0.slots()
-    }
-
-    fn begin<'a>(&'a self, _puzzle: &'a Puzzle, seed: u64) -> Result<Box<dyn Player + 'a>> {
-        Ok(Box::new(Sampled(self.0.open(seed)?)))
+impl BuiltIn<'_> {
+    fn free(&self) -> MutexGuard<'_, BTreeSet<usize>> {
+        self.free.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-struct Sampled<'a>(Sequence<'a>);
+impl Policy for BuiltIn<'_> {
+    fn concurrency(&self) -> usize {
+        self.slots
+    }
+
+    fn begin<'a>(&'a self, game: &Game<'a>) -> Result<Box<dyn Player + 'a>> {
+        let seat = self.seated.iter().position(|seated| std::ptr::eq(seated, game));
+        let slot =
+            seat.or_else(|| self.free().pop_first()).context("the sampler has no free slot")?;
+        Ok(Box::new(Sampled { policy: self, slot, seed: game.seed }))
+    }
+}
+
+struct Sampled<'a> {
+    policy: &'a BuiltIn<'a>,
+    slot: usize,
+    seed: u64,
+}
 
 impl Player for Sampled<'_> {
     fn reply(&mut self, transcript: &Transcript, max_tokens: usize) -> Result<Reply> {
-        let completion = self.0.complete(transcript.tokens.ids(), max_tokens)?;
+        let (ids, (reply, replied)) = (transcript.tokens.ids().to_vec(), channel());
+        self.policy
+            .samplers
+            .submit(Request { slot: self.slot, seed: self.seed, ids, max_tokens }, reply)?;
+        let completion = self.policy.halt.receive(&replied)?;
+        let completion =
+            completion.ok_or_else(|| Hopeless("the sampler has stopped".to_owned()))?;
         Ok(Reply::Sampled { ids: completion.ids, logprobs: completion.logprobs })
+    }
+}
+
+impl Drop for Sampled<'_> {
+    fn drop(&mut self) {
+        self.policy.samplers.close(self.slot);
+        self.policy.free().insert(self.slot);
     }
 }

@@ -6,18 +6,21 @@ use std::time::Instant;
 use anyhow::Result;
 use arc_files::Fingerprint;
 use arc_model::Adapter;
-use arc_trainer::{Clipping, Sample, Schedule, Update};
+use arc_trainer::{Objective, Sample, Schedule, Update};
 use serde_json::json;
 
 use crate::job::Job;
 use crate::order::Order;
-use crate::stage::Stage;
+use crate::samples::SftData;
+use crate::stage::{Position, Stage, Step};
 
 impl Job {
     /// Trains, or resumes training, the run's SFT adapter.
     pub fn sft(&self) -> Result<()> {
         let (run, lora, settings) = (&self.config.run, self.config.lora, &self.config.sft);
-        let (samples, audit, tasks) = self.load_samples()?;
+        let data = self.load_samples()?;
+        self.progress.note(data.summary());
+        let SftData { training: samples, validation, audit, tasks } = data;
         let inputs = json!({
             "data": fingerprint(&samples),
             "seed": run.seed,
@@ -27,6 +30,7 @@ impl Job {
         let mut stage = Stage::open(self, "sft", &inputs, audit.harness())?;
         stage.record_tasks(tasks)?;
         let decoder = self.load_decoder()?;
+        let team = self.team(&decoder);
         let mut trainer = stage.trainer(&decoder, || Ok(Adapter::new(&decoder, lora, run.seed)))?;
 
         let steps = self.sft_steps(samples.len());
@@ -34,30 +38,36 @@ impl Job {
             (settings.learning_rate, settings.warmup, settings.decay);
         let schedule = Schedule { learning_rate, warmup, decay, steps };
         let mut order = Order::new(samples.len(), run.seed);
-        self.progress.begin("sft", stage.position.step.min(steps), steps);
-        for step in stage.position.step + 1..=steps {
-            let started = Instant::now();
-            let places = batch_places(step, settings.batch_size, samples.len());
-            let batch: Vec<Sample> =
-                places.clone().map(|at| samples[order.at(at)].clone()).collect();
-            let update = trainer.update(&batch, &Clipping::default(), schedule.at(step))?;
+        stage.run(
+            &mut trainer,
+            schedule,
+            settings.checkpoint_every,
+            |trainer, &mut Position { step, .. }| {
+                let started = Instant::now();
+                let places = batch_places(step, settings.batch_size, samples.len());
+                let batch: Vec<Sample> =
+                    places.clone().map(|at| samples[order.at(at)].clone()).collect();
+                let update = team.measure(trainer, &batch, Objective::default())?;
+                trainer.apply(&update, schedule.at(step));
 
-            let tokens: usize = batch.iter().map(|sample| sample.ids.len()).sum();
-            let seconds = started.elapsed().as_secs_f64();
-            stage.position.step = step;
-            let Update { loss, grad_norm, trained_tokens, .. } = update;
-            let learned =
-                json!({"loss": loss, "grad_norm": grad_norm, "trained_tokens": trained_tokens});
-            let epoch = places.end as f64 / samples.len() as f64;
-            let read = json!({"epoch": epoch, "tokens": tokens, "seconds": seconds});
-            stage.log(schedule.at(step), &[learned, read])?;
-            let status = format!("loss {:.4}, {:.0} tokens/s", loss, tokens as f64 / seconds);
-            self.progress.advance(step, status);
-            if step % settings.checkpoint_every == 0 || step == steps {
-                stage.checkpoint(&trainer)?;
-            }
-        }
-        self.progress.end();
+                let Update { loss, grad_norm, trained_tokens, .. } = update;
+                let tokens: usize = batch.iter().map(|sample| sample.ids.len()).sum();
+                let speed = tokens as f64 / started.elapsed().as_secs_f64();
+                let mut figures = vec![
+                    json!({"loss": loss, "grad_norm": grad_norm, "trained_tokens": trained_tokens}),
+                    json!({"epoch": places.end as f64 / samples.len() as f64, "tokens": tokens}),
+                ];
+                if !validation.is_empty()
+                    && (step % settings.checkpoint_every == 0 || step == steps)
+                {
+                    let all = team.logprobs(Some(trainer.adapter()), &validation)?.concat();
+                    let loss = all.iter().map(|x| -f64::from(*x)).sum::<f64>() / all.len() as f64;
+                    self.progress.note(format!("step {step}: validation loss {loss:.4}"));
+                    figures.push(json!({"validation_loss": loss}));
+                }
+                Ok(Step { status: format!("loss {loss:.4}, {speed:.0} tokens/s"), figures })
+            },
+        )?;
         stage.finish(&trainer)
     }
 

@@ -10,5 +10,5 @@ mod tokens;
 mod vocabulary;
 
 pub use parse::Parsed;
-pub use render::ChatFormat;
+pub use render::{CHAT_TEMPLATE, ChatFormat};
 pub use tokens::{Role, Tokens};

@@ -21,6 +21,9 @@ const AFTER_TOOLS: &str = "\n</tools>\n\nFor each function call, return a json o
     function name and arguments within ";
 const CALL_SHAPE: &str = "\n{\"name\": <function-name>, \"arguments\": <args-json-object>}\n";
 
+/// This format as a Jinja template, for transformers and the inference servers.
+pub const CHAT_TEMPLATE: &str = include_str!("../chat_template.jinja");
+
 /// Qwen3's chat format over one model's tokenizer.
 pub struct ChatFormat {
     vocabulary: Vocabulary,

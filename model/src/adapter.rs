@@ -23,6 +23,13 @@ impl Default for LoraSettings {
     }
 }
 
+impl LoraSettings {
+    pub(crate) fn parameters(self, config: &ModelConfig) -> i64 {
+        let per_layer: i64 = shapes(config, self).iter().map(|(_, [r, c])| r * c).sum();
+        config.num_hidden_layers * per_layer
+    }
+}
+
 /// LoRA on every linear layer of the blocks, in one flat fp32 buffer.
 ///
 /// Layer follows layer. Within one, each group of projections has its `A`s and then its `B`s.
@@ -52,7 +59,7 @@ impl Adapter {
     /// An adapter that changes nothing yet. As in peft, `A` is uniform within `1 / sqrt(inputs)`
     /// and `B` is zero.
     pub fn new(decoder: &Decoder, settings: LoraSettings, seed: u64) -> Self {
-        let adapter = Self::zeros(decoder, settings);
+        let adapter = Self::zeros(&decoder.config, decoder.runtime, settings);
         let mut random = ChaCha8Rng::seed_from_u64(seed);
         for (name, mut matrix) in adapter.matrices(&adapter.values) {
             if name.ends_with("lora_A.weight") {
@@ -65,12 +72,14 @@ impl Adapter {
         adapter
     }
 
-    pub(crate) fn zeros(decoder: &Decoder, settings: LoraSettings) -> Self {
-        let Decoder { config, runtime, .. } = decoder;
-        let per_layer: i64 = shapes(config, settings).iter().map(|(_, [r, c])| r * c).sum();
-        let values =
-            Tensor::zeros([config.num_hidden_layers * per_layer], (Kind::Float, runtime.device));
-        Self { settings, config: config.clone(), runtime: *runtime, values }
+    /// Room for an adapter's values.
+    pub fn zeros(config: &ModelConfig, runtime: Runtime, settings: LoraSettings) -> Self {
+        let values = Tensor::zeros([settings.parameters(config)], (Kind::Float, runtime.device));
+        Self { settings, config: config.clone(), runtime, values }
+    }
+
+    pub(crate) fn scale(&self) -> f64 {
+        f64::from(self.settings.alpha) / f64::from(self.settings.rank)
     }
 
     /// The rank and scale.
@@ -112,7 +121,6 @@ impl Adapter {
     /// Arranges [`Adapter::layer_values`] for the forward pass. Gradients flow back to them.
     pub(crate) fn arrange(&self, layer_values: &Tensor) -> Vec<LowRank> {
         let rank = i64::from(self.settings.rank);
-        let scale = f64::from(self.settings.alpha) / rank as f64;
         let groups = self.config.projections();
         let sizes = groups.iter().flat_map(|(inputs, parts)| {
             let ups = parts.iter().map(|(_, outputs)| outputs * rank);
@@ -125,7 +133,7 @@ impl Adapter {
             let group;
             (group, pieces) = pieces.split_at(1 + parts.len());
             let ups: Vec<Tensor> = group[1..].iter().map(|up| up.view([-1, rank])).collect();
-            let up = Tensor::block_diag(&ups) * scale;
+            let up = Tensor::block_diag(&ups) * self.scale();
             arranged.push(LowRank { down: group[0].view([-1, inputs]).tr(), up: up.tr() });
         }
         arranged

@@ -4,7 +4,7 @@ use tch::{Device, Kind, Tensor};
 
 /// On a CPU, plain products are quicker than libtorch's fused kernel. Their backward pass keeps
 /// the scores, which grow with the square of the length, so longer sequences are fused anyway.
-const MOST_KEYS_UNFUSED: i64 = 1024;
+pub(crate) const MOST_KEYS_UNFUSED: i64 = 1024;
 const QUERY_BLOCK: i64 = 128;
 
 /// Keys and values after the rotary embedding, each `[K, G, D]`.

@@ -5,7 +5,7 @@
 //! sequences share a prefix: its keys and values are leaves of their graphs, and the summed
 //! gradients of those leaves enter the prefix's own backward pass.
 
-use tch::{Kind, Tensor, no_grad, with_grad};
+use tch::{Device, Kind, Tensor, no_grad, with_grad};
 
 use crate::adapter::Adapter;
 use crate::attention::{self, KeysValues};
@@ -34,8 +34,19 @@ pub struct Backprop<'a> {
     pub adapter: &'a Adapter,
     /// Laid out as the adapter's values.
     pub gradient: &'a Tensor,
-    /// Keep only each layer's input, and run the layer again on the way back.
-    pub recompute: bool,
+    /// What the forward pass leaves for the backward pass.
+    pub keep: Keep,
+}
+
+/// What is kept of each layer until the backward pass reaches it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Keep {
+    /// All that its gradient needs.
+    Graph,
+    /// Its input, from which it runs again.
+    Input,
+    /// The same, in the host's memory.
+    InputOnHost,
 }
 
 /// Tokens that several rows continue, computed once. Hand it to [`Backprop::finish`] after them.
@@ -47,6 +58,13 @@ pub struct Prefix {
     /// Summed over the rows so far, in fp32.
     gradients: Vec<KeysValues>,
     output: Tensor,
+}
+
+/// A prefix that needs no gradient.
+#[derive(Default)]
+pub struct Context {
+    length: usize,
+    shared: Vec<KeysValues>,
 }
 
 enum Saved {
@@ -65,10 +83,33 @@ struct Graph {
 impl Decoder {
     /// The log-probabilities of the rows' targets, in order, without gradients.
     pub fn logprobs(&self, adapter: Option<&Adapter>, rows: &[Row]) -> Tensor {
+        self.logprobs_after(adapter, &Context::default(), rows)
+    }
+
+    /// Runs tokens that later rows will continue, without gradients.
+    pub fn context(&self, adapter: Option<&Adapter>, ids: &[u32]) -> Context {
         let _guard = tch::no_grad_guard();
-        let (pack, mut x) = self.pack(rows, 0);
+        let (pack, mut x) = self.pack(&[Row { ids, targets: Vec::new() }], 0);
+        let mut shared = Vec::new();
+        for layer in (0..self.layers.len()).filter(|_| !ids.is_empty()) {
+            let own;
+            (x, own) = self.plain_layer(adapter, layer, &x, &pack, None);
+            shared.push(own);
+        }
+        Context { length: ids.len(), shared }
+    }
+
+    /// As [`Decoder::logprobs`], for rows that each continue `context`.
+    pub fn logprobs_after(
+        &self,
+        adapter: Option<&Adapter>,
+        context: &Context,
+        rows: &[Row],
+    ) -> Tensor {
+        let _guard = tch::no_grad_guard();
+        let (pack, mut x) = self.pack(rows, context.length);
         for layer in 0..self.layers.len() {
-            x = self.plain_layer(adapter, layer, &x, &pack, None).0;
+            x = self.plain_layer(adapter, layer, &x, &pack, context.shared.get(layer)).0;
         }
         let (places, targets) = self.targets(rows);
         self.target_logprobs(&self.final_norm(&x.index_select(0, &places)), &targets)
@@ -165,12 +206,13 @@ impl Backprop<'_> {
         let mut tape = Vec::new();
         for layer in 0..self.decoder.layers.len() {
             let prefix = shared.map(|shared| &shared[layer]);
-            if self.recompute {
+            if self.keep != Keep::Graph {
                 let (output, own) = no_grad(|| {
                     self.decoder.plain_layer(Some(self.adapter), layer, &x, pack, prefix)
                 });
                 keep(own);
-                tape.push(Saved::Input(std::mem::replace(&mut x, output)));
+                let place = if self.keep == Keep::Input { x.device() } else { Device::Cpu };
+                tape.push(Saved::Input(std::mem::replace(&mut x, output).to(place)));
             } else {
                 let graph = self.graph(Saved::Input(x), layer, pack, prefix);
                 keep(graph.own.map(Tensor::detach));
@@ -184,7 +226,7 @@ impl Backprop<'_> {
     fn graph(&self, saved: Saved, layer: usize, pack: &Pack, prefix: Option<&KeysValues>) -> Graph {
         let input = match saved {
             Saved::Graph(graph) => return graph,
-            Saved::Input(input) => leaf(&input),
+            Saved::Input(input) => leaf(&input.to(self.decoder.runtime.device)),
         };
         let (values, prefix) =
             (leaf(&self.adapter.layer_values(layer)), prefix.map(|p| p.map(leaf)));

@@ -3,7 +3,10 @@ use std::path::Path;
 use anyhow::Result;
 use arc_files::{bad_input, read_json};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Map, Value, json};
+
+use crate::linear::Quantization;
+use crate::rope::{FAST_TURNS, SLOW_TURNS, Yarn};
 
 /// The shape of a decoder, named as in transformers' `config.json`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -20,6 +23,10 @@ pub struct ModelConfig {
     pub(crate) rms_norm_eps: f64,
     pub(crate) rope_theta: f64,
     pub(crate) tie_word_embeddings: bool,
+    #[serde(skip_deserializing)]
+    pub(crate) yarn: Option<Yarn>,
+    #[serde(skip_deserializing)]
+    pub(crate) quantization: Quantization,
 }
 
 /// A linear layer of a block: its name in a checkpoint, and the size of its output.
@@ -64,7 +71,8 @@ impl ModelConfig {
                 json[key] = default;
             }
         }
-        let config: Self = serde_json::from_value(json).map_err(|error| error.to_string())?;
+        let yarn = stored_yarn(&json)?;
+        let config = Self { yarn, ..serde_json::from_value(json).map_err(|e| e.to_string())? };
         if config.is_consistent() { Ok(config) } else { Err("its sizes are impossible".to_owned()) }
     }
 
@@ -78,9 +86,38 @@ impl ModelConfig {
             && self.head_dim % 2 == 0
     }
 
+    /// The same model held in another way, or with other position scaling than its own.
+    pub fn varied(self, quantization: Quantization, yarn: Option<Yarn>) -> Self {
+        Self { quantization, yarn: yarn.or(self.yarn), ..self }
+    }
+
     /// The most tokens that one sequence may have.
     pub fn positions(&self) -> usize {
-        self.max_position_embeddings as usize
+        match self.yarn {
+            Some(yarn) => (yarn.factor * self.original_positions() as f64) as usize,
+            None => self.max_position_embeddings as usize,
+        }
+    }
+
+    pub(crate) fn original_positions(&self) -> i64 {
+        let given = self.yarn.and_then(|yarn| yarn.original_positions);
+        given.map_or(self.max_position_embeddings, i64::from)
+    }
+
+    /// The keys of `config.json` that turn this model's YaRN on, in transformers 4 and 5.
+    pub fn yarn_keys(&self) -> Option<Map<String, Value>> {
+        let scaling = json!({
+            "rope_type": "yarn",
+            "factor": self.yarn?.factor,
+            "original_max_position_embeddings": self.original_positions(),
+            "rope_theta": self.rope_theta,
+        });
+        let keys = [
+            ("max_position_embeddings", self.positions().into()),
+            ("rope_scaling", scaling.clone()),
+            ("rope_parameters", scaling),
+        ];
+        Some(keys.into_iter().map(|(key, value)| (key.to_owned(), value)).collect())
     }
 
     /// The number of rows in the embedding, which no token id may reach.
@@ -137,8 +174,32 @@ fn unsupported_feature(json: &Value) -> Option<String> {
     if let Some(activation) = json["hidden_act"].as_str().filter(|name| *name != "silu") {
         return Some(format!("the activation `{activation}`"));
     }
-    let ropes = [&json["rope_scaling"], &json["rope_parameters"]];
-    let mut kinds = ropes.iter().flat_map(|rope| [&rope["rope_type"], &rope["type"]]);
-    let scaled = kinds.find_map(|kind| kind.as_str().filter(|kind| *kind != "default"));
-    scaled.map(|kind| format!("`{kind}` position scaling"))
+    None
+}
+
+fn stored_yarn(json: &Value) -> Result<Option<Yarn>, String> {
+    let scaled = [&json["rope_scaling"], &json["rope_parameters"]].into_iter().find_map(|rope| {
+        let kind = rope["rope_type"].as_str().or(rope["type"].as_str())?;
+        (kind != "default").then_some((kind, rope))
+    });
+    let Some((kind, rope)) = scaled else { return Ok(None) };
+    if kind != "yarn" {
+        return Err(format!("`{kind}` position scaling is not supported"));
+    }
+    let is_usual = |key: &str, value: &Value| match key {
+        "beta_fast" => value.as_f64() == Some(FAST_TURNS),
+        "beta_slow" => value.as_f64() == Some(SLOW_TURNS),
+        "truncate" => *value == true,
+        _ => !["attention_factor", "mscale", "mscale_all_dim"].contains(&key),
+    };
+    let mut keys = rope.as_object().into_iter().flatten();
+    if let Some((key, _)) = keys.find(|(key, value)| !value.is_null() && !is_usual(key, value)) {
+        return Err(format!("YaRN with `{key}` is not supported"));
+    }
+    let factor = rope["factor"].as_f64().filter(|factor| (1.0..=1024.0).contains(factor));
+    let original = rope["original_max_position_embeddings"].as_u64();
+    Ok(Some(Yarn {
+        factor: factor.ok_or("its YaRN has no usable `factor`")?,
+        original_positions: original.and_then(|positions| positions.try_into().ok()),
+    }))
 }

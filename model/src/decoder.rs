@@ -5,7 +5,8 @@ use tch::Tensor;
 
 use crate::adapter::LowRank;
 use crate::attention::KeysValues;
-use crate::config::{ModelConfig, Projection};
+use crate::config::ModelConfig;
+use crate::linear::Linear;
 use crate::rope::Rope;
 use crate::runtime::Runtime;
 use crate::weights::TensorFiles;
@@ -27,26 +28,22 @@ pub(crate) struct Layer {
     q_norm: Option<Tensor>,
     k_norm: Option<Tensor>,
     /// Stacked as [`ModelConfig::projections`] groups them.
-    linear: Vec<Tensor>,
+    linear: Vec<Linear>,
 }
 
 impl Decoder {
     /// Loads a model from a folder in transformers' layout.
     pub fn load(folder: &Path, runtime: Runtime) -> Result<Self> {
-        let config = ModelConfig::load(folder)?;
+        Self::load_as(folder, ModelConfig::load(folder)?, runtime)
+    }
+
+    /// The same, for the folder's config after [`ModelConfig::varied`].
+    pub fn load_as(folder: &Path, config: ModelConfig, runtime: Runtime) -> Result<Self> {
         let files = TensorFiles::of_model(folder)?;
         let read = |name: &str, shape: &[i64]| -> Result<Tensor> {
             let mut tensor = Tensor::f_empty(shape, runtime.options())?;
             files.read_into(&format!("{name}.weight"), &mut tensor)?;
             Ok(tensor)
-        };
-        let stack = |layer: &str, inputs: i64, parts: &[Projection]| -> Result<Tensor> {
-            let sizes: Vec<i64> = parts.iter().map(|(_, size)| *size).collect();
-            let stacked = Tensor::f_empty([sizes.iter().sum(), inputs], runtime.options())?;
-            for ((name, _), mut rows) in parts.iter().zip(stacked.split_with_sizes(&sizes, 0)) {
-                files.read_into(&format!("{layer}.{name}.weight"), &mut rows)?;
-            }
-            Ok(stacked)
         };
         let layer = |index: i64| -> Result<Layer> {
             let layer = format!("model.layers.{index}");
@@ -55,7 +52,9 @@ impl Decoder {
                 let read = || read(&format!("{layer}.self_attn.{name}"), &[config.head_dim]);
                 config.has_head_norms().then(read).transpose()
             };
-            let linear = config.projections().map(|(inputs, parts)| stack(&layer, inputs, &parts));
+            let linear = config.projections().map(|(inputs, parts)| {
+                Linear::load(&files, &layer, (inputs, &parts), config.quantization, runtime)
+            });
             Ok(Layer {
                 input_layernorm: norm("input_layernorm")?,
                 post_attention_layernorm: norm("post_attention_layernorm")?,
@@ -81,6 +80,11 @@ impl Decoder {
         &self.config
     }
 
+    /// Where it computes.
+    pub fn runtime(&self) -> Runtime {
+        self.runtime
+    }
+
     /// `[T, hidden]`
     pub(crate) fn embed(&self, ids: impl IntoIterator<Item = u32>) -> Tensor {
         self.embed_tokens.index_select(0, &self.runtime.indices(ids))
@@ -101,7 +105,7 @@ impl Decoder {
         attend: impl FnOnce(&Tensor, &KeysValues) -> Tensor,
     ) -> (Tensor, KeysValues) {
         let linear = |group: usize, x: &Tensor| {
-            let base = x.matmul(&layer.linear[group].tr());
+            let base = x.matmul(&layer.linear[group].matrix().tr());
             match lora {
                 Some(lora) => lora[group].add_to(base, x),
                 None => base,

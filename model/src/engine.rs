@@ -2,32 +2,36 @@
 //! is writing, and a share of the context of those that are still reading. Requests join between
 //! steps, so one episode's tool call holds up no other.
 
-use std::collections::BTreeMap;
-use std::sync::mpsc::{Receiver, Sender};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::mpsc::{Receiver, Sender, TryRecvError};
 
 use anyhow::{Result, ensure};
-use rand::RngExt;
+use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use tch::{Kind, Tensor};
 
 use crate::adapter::{Adapter, LowRank};
 use crate::cache::{Cache, Span, common_prefix};
 use crate::decoder::Decoder;
-use crate::sampler::{Completion, Sampling};
+use crate::sampler::{Completion, Request, Sampling};
 
 /// The most context tokens in one step. It bounds activations and attention masks.
-const CONTEXT_PER_STEP: usize = 512;
+pub(crate) const CONTEXT_PER_STEP: usize = 512;
 /// A sequence waits a step if another is about to compute this many of its tokens.
 const WORTH_WAITING: usize = 32;
 
-pub(crate) struct Request {
-    pub(crate) slot: usize,
+pub(crate) enum Message {
+    Request(Request, Sender<Completion>),
+    Close(usize),
+}
+
+struct Sequence {
     /// The context, and then what has been sampled.
-    pub(crate) ids: Vec<u32>,
-    pub(crate) max_tokens: usize,
-    pub(crate) random: ChaCha8Rng,
-    pub(crate) completion: Completion,
-    pub(crate) reply: Sender<Completion>,
+    ids: Vec<u32>,
+    max_tokens: usize,
+    random: ChaCha8Rng,
+    completion: Completion,
+    reply: Sender<Completion>,
 }
 
 pub(crate) struct Engine<'a> {
@@ -35,7 +39,11 @@ pub(crate) struct Engine<'a> {
     lora: Option<Vec<Vec<LowRank>>>,
     sampling: Sampling,
     cache: Cache<'a>,
-    active: BTreeMap<usize, Request>,
+    /// By slot. They join before the next step, in that order whatever the order of their coming.
+    arrived: BTreeMap<usize, Sequence>,
+    active: BTreeMap<usize, Sequence>,
+    /// The open slots that have no request.
+    silent: BTreeSet<usize>,
 }
 
 impl<'a> Engine<'a> {
@@ -47,30 +55,51 @@ impl<'a> Engine<'a> {
         let arrange = |adapter: &Adapter| {
             (0..decoder.layers.len()).map(|i| adapter.arrange(&adapter.layer_values(i))).collect()
         };
-        let cache = Cache::new(decoder, sampling.slots, sampling.max_tokens)?;
-        Ok(Self { decoder, lora: adapter.map(arrange), sampling, cache, active: BTreeMap::new() })
+        Ok(Self {
+            decoder,
+            lora: adapter.map(arrange),
+            sampling,
+            cache: Cache::new(decoder, sampling.slots, sampling.max_tokens)?,
+            arrived: BTreeMap::new(),
+            active: BTreeMap::new(),
+            silent: (0..sampling.slots).collect(),
+        })
     }
 
-    /// Serves until every sender is gone.
-    pub(crate) fn serve(mut self, requests: Receiver<Request>) -> Result<()> {
+    /// Serves until the sender is gone, and then drops what is unfinished.
+    pub(crate) fn serve(mut self, messages: Receiver<Message>) -> Result<()> {
         let _guard = tch::no_grad_guard();
-        while let Ok(first) = requests.recv() {
-            self.admit(first);
-            while !self.active.is_empty() {
-                requests.try_iter().for_each(|request| self.admit(request));
-                self.step()?;
+        loop {
+            let is_idle = self.arrived.is_empty() && self.active.is_empty();
+            let message = if is_idle || (self.sampling.lockstep && !self.silent.is_empty()) {
+                messages.recv().map_err(TryRecvError::from)
+            } else {
+                messages.try_recv()
+            };
+            match message {
+                Ok(Message::Request(request, reply)) => self.receive(request, reply),
+                Ok(Message::Close(slot)) => drop(self.silent.remove(&slot)),
+                Err(TryRecvError::Empty) => self.step()?,
+                Err(TryRecvError::Disconnected) => return Ok(()),
             }
         }
-        Ok(())
     }
 
-    fn admit(&mut self, request: Request) {
-        // The last token is always run, as its output gives the first sample.
-        self.cache.adopt(request.slot, &request.ids[..request.ids.len() - 1]);
-        self.active.insert(request.slot, request);
+    fn receive(&mut self, request: Request, reply: Sender<Completion>) {
+        let Request { slot, seed, ids, max_tokens } = request;
+        let mut random = ChaCha8Rng::seed_from_u64(seed);
+        random.set_stream(ids.len() as u64);
+        let completion = Completion { slot, ..Completion::default() };
+        self.silent.remove(&slot);
+        self.arrived.insert(slot, Sequence { ids, max_tokens, random, completion, reply });
     }
 
     fn step(&mut self) -> Result<()> {
+        for (slot, sequence) in std::mem::take(&mut self.arrived) {
+            // The last token is always run, as its output gives the first sample.
+            self.cache.adopt(slot, &sequence.ids[..sequence.ids.len() - 1]);
+            self.active.insert(slot, sequence);
+        }
         let spans = plan(&self.active, &mut self.cache);
         let states = self.cache.extend(&spans, self.lora.as_deref());
         let (mut writing, mut rows, mut end) = (Vec::new(), Vec::new(), 0);
@@ -86,33 +115,34 @@ impl<'a> Engine<'a> {
         }
         let states = states.index_select(0, &self.decoder.runtime.indices(rows));
         let logits = self.decoder.logits(&self.decoder.final_norm(&states));
-        let mut writers: Vec<&mut Request> =
-            self.active.values_mut().filter(|request| writing.contains(&request.slot)).collect();
-        let uniform: Vec<f32> = writers.iter_mut().map(|request| request.random.random()).collect();
-        for (request, (id, logprob)) in
+        let writers = self.active.iter_mut().filter(|(slot, _)| writing.contains(slot));
+        let mut writers: Vec<&mut Sequence> = writers.map(|(_, sequence)| sequence).collect();
+        let uniform: Vec<f32> = writers.iter_mut().map(|writer| writer.random.random()).collect();
+        for (writer, (id, logprob)) in
             writers.iter_mut().zip(draw(&logits, &uniform, &self.sampling)?)
         {
-            request.ids.push(id);
-            request.completion.ids.push(id);
-            request.completion.logprobs.push(logprob);
+            writer.ids.push(id);
+            writer.completion.ids.push(id);
+            writer.completion.logprobs.push(logprob);
         }
-        let is_done = |_: &usize, request: &mut Request| {
-            let ids = &request.completion.ids;
-            ids.len() == request.max_tokens || ids.last() == Some(&self.sampling.stop_id)
+        let is_done = |_: &usize, sequence: &mut Sequence| {
+            let ids = &sequence.completion.ids;
+            ids.len() == sequence.max_tokens || ids.last() == Some(&self.sampling.stop_id)
         };
-        for (_, request) in self.active.extract_if(.., is_done) {
-            let _ = request.reply.send(request.completion);
+        for (slot, sequence) in self.active.extract_if(.., is_done) {
+            self.silent.insert(slot);
+            let _ = sequence.reply.send(sequence.completion);
         }
         Ok(())
     }
 }
 
 /// Chooses the tokens of the next step.
-fn plan<'a>(active: &'a BTreeMap<usize, Request>, cache: &mut Cache) -> Vec<Span<'a>> {
+fn plan<'a>(active: &'a BTreeMap<usize, Sequence>, cache: &mut Cache) -> Vec<Span<'a>> {
     let mut spans = Vec::new();
     let mut reading: Vec<&[u32]> = Vec::new();
     let mut room = CONTEXT_PER_STEP;
-    for (&slot, Request { ids, .. }) in active {
+    for (&slot, Sequence { ids, .. }) in active {
         let mut end = ids.len();
         if end - cache.len(slot) > 1 {
             cache.adopt(slot, &ids[..end - 1]);

@@ -5,7 +5,7 @@ use tch::{Kind, Tensor};
 use crate::decoder::Decoder;
 
 /// 256 MiB in fp32.
-const LOGITS_AT_ONCE: i64 = 1 << 26;
+pub(crate) const LOGITS_AT_ONCE: i64 = 1 << 26;
 
 impl Decoder {
     /// `[N, vocabulary]` in fp32, from normed states `[N, hidden]`.

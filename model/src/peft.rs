@@ -1,6 +1,5 @@
 //! Adapters on disk, in the layout that peft and the inference servers read.
 
-use std::collections::HashSet;
 use std::path::Path;
 
 use anyhow::Result;
@@ -8,7 +7,9 @@ use arc_files::{bad_input, read_json, write_json};
 use serde_json::{Value, json};
 
 use crate::adapter::{Adapter, LoraSettings};
+use crate::config::ModelConfig;
 use crate::decoder::Decoder;
+use crate::runtime::Runtime;
 use crate::weights::{TensorFiles, save_tensors};
 
 /// The file in an adapter's folder that describes it.
@@ -49,32 +50,44 @@ impl Adapter {
     /// Reads a plain LoRA adapter on all linear layers. Anything else is refused, since an
     /// adapter that is applied in part gives wrong scores in silence.
     pub fn load(folder: &Path, decoder: &Decoder) -> Result<Self> {
-        let refuse = |cause: String| {
-            let message = format!("the adapter in {} {cause}", folder.display());
-            bad_input(message, "arc-train reads plain LoRA on every linear layer of the blocks")
-        };
-        let config: Value = read_json(&folder.join(ADAPTER_CONFIG))?;
-        let is_off = |value: &Value| value.is_null() || *value == false || *value == json!({});
-        if let Some(variant) = VARIANTS.into_iter().find(|key| !is_off(&config[key])) {
-            return Err(refuse(format!("sets `{variant}`")));
-        }
-        let whole = |key: &str| {
-            let number =
-                config[key].as_f64().filter(|n| n.fract() == 0.0 && (1.0..=4096.0).contains(n));
-            number.map(|n| n as u32).ok_or_else(|| refuse(format!("has no usable `{key}`")))
-        };
-        let settings = LoraSettings { rank: whole("r")?, alpha: whole("lora_alpha")? };
+        Self::read(folder, &decoder.config, decoder.runtime)
+    }
 
-        let adapter = Self::zeros(decoder, settings);
+    /// The same, for a model that is not loaded.
+    pub fn read(folder: &Path, config: &ModelConfig, runtime: Runtime) -> Result<Self> {
+        let adapter = Self::zeros(config, runtime, LoraSettings::of_adapter(folder)?);
         let files = TensorFiles::open(&folder.join(ADAPTER_WEIGHTS))?;
-        let mut unused: HashSet<String> = files.names().collect();
+        let mut unused = files.shapes();
         for (name, mut matrix) in adapter.matrices(adapter.values()) {
             files.read_into(&name, &mut matrix)?;
             unused.remove(&name);
         }
-        match unused.into_iter().min() {
-            Some(name) => Err(refuse(format!("has the extra tensor {name}"))),
+        match unused.keys().next() {
+            Some(name) => Err(refusal(folder, &format!("has the extra tensor {name}"))),
             None => Ok(adapter),
         }
     }
+}
+
+impl LoraSettings {
+    /// Those of the adapter in `folder`.
+    pub fn of_adapter(folder: &Path) -> Result<Self> {
+        let config: Value = read_json(&folder.join(ADAPTER_CONFIG))?;
+        let is_off = |value: &Value| value.is_null() || *value == false || *value == json!({});
+        if let Some(variant) = VARIANTS.into_iter().find(|key| !is_off(&config[key])) {
+            return Err(refusal(folder, &format!("sets `{variant}`")));
+        }
+        let whole = |key: &str| {
+            let number =
+                config[key].as_f64().filter(|n| n.fract() == 0.0 && (1.0..=4096.0).contains(n));
+            let missing = || refusal(folder, &format!("has no usable `{key}`"));
+            number.map(|n| n as u32).ok_or_else(missing)
+        };
+        Ok(Self { rank: whole("r")?, alpha: whole("lora_alpha")? })
+    }
+}
+
+fn refusal(folder: &Path, cause: &str) -> anyhow::Error {
+    let message = format!("the adapter in {} {cause}", folder.display());
+    bad_input(message, "arc-train reads plain LoRA on every linear layer of the blocks")
 }

@@ -1,7 +1,25 @@
+use std::f64::consts::TAU;
+
+use serde::{Deserialize, Serialize};
 use tch::{Kind, Tensor};
 
 use crate::config::ModelConfig;
 use crate::runtime::Runtime;
+
+/// YaRN leaves alone a pair of numbers that turns more often than this over the original
+/// positions, and slows one that turns less often than [`SLOW_TURNS`] by the whole factor.
+pub(crate) const FAST_TURNS: f64 = 32.0;
+pub(crate) const SLOW_TURNS: f64 = 1.0;
+
+/// Stretches a model's positions: the `model.yarn` table of a config.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table such as { factor = 4.0 }")]
+pub struct Yarn {
+    /// How many times more positions there are.
+    pub factor: f64,
+    /// The length that the model was trained for. By default its `max_position_embeddings`.
+    pub original_positions: Option<u32>,
+}
 
 /// The rotary embedding of a run of tokens. Angles are computed in fp32, as transformers does.
 pub(crate) struct Rope {
@@ -17,11 +35,17 @@ impl Rope {
         runtime: Runtime,
         positions: impl IntoIterator<Item = usize>,
     ) -> Self {
-        let steps = Tensor::arange_start_step(0, config.head_dim, 2, (Kind::Float, runtime.device));
-        let frequencies =
-            Tensor::pow_scalar(config.rope_theta, &(steps / config.head_dim as f64)).reciprocal();
+        let pairs = Tensor::arange(config.head_dim / 2, (Kind::Float, runtime.device));
+        let exponents = &pairs * 2.0 / config.head_dim as f64;
+        let mut frequencies = Tensor::pow_scalar(config.rope_theta, &exponents).reciprocal();
+        let mut magnitude = 1.0;
+        if let Some(yarn) = config.yarn {
+            let (slowed, share) = (&frequencies / yarn.factor, yarn_share(config, &pairs));
+            frequencies = frequencies.lerp_tensor(&slowed, &share);
+            magnitude += 0.1 * yarn.factor.ln();
+        }
         let angles = runtime.indices(positions).to_kind(Kind::Float).view([-1, 1, 1]) * frequencies;
-        let (cos, sin) = (angles.cos(), angles.sin());
+        let (cos, sin) = (angles.cos() * magnitude, angles.sin() * magnitude);
         Self {
             cos: Tensor::cat(&[&cos, &cos], -1).to_kind(runtime.kind),
             signed_sin: Tensor::cat(&[&-&sin, &sin], -1).to_kind(runtime.kind),
@@ -33,4 +57,14 @@ impl Rope {
         let halves = x.chunk(2, -1);
         (x * &self.cos).addcmul(&Tensor::cat(&[&halves[1], &halves[0]], -1), &self.signed_sin)
     }
+}
+
+/// How far each pair is slowed, from 0 to 1.
+fn yarn_share(config: &ModelConfig, pairs: &Tensor) -> Tensor {
+    let (size, original) = (config.head_dim as f64, config.original_positions() as f64);
+    let pair_that_turns =
+        |turns: f64| size / 2.0 * (original / (turns * TAU)).log(config.rope_theta);
+    let first = pair_that_turns(FAST_TURNS).floor().max(0.0);
+    let last = pair_that_turns(SLOW_TURNS).ceil().min(size - 1.0);
+    ((pairs - first) / (last - first).max(1e-3)).clamp(0.0, 1.0)
 }

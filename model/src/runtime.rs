@@ -26,11 +26,14 @@ pub struct Runtime {
 }
 
 impl Runtime {
-    /// The GPU that `LOCAL_RANK` names (the first by default) if there is one, or the CPU.
+    /// The first GPU if there is one, or the CPU.
     pub fn detect(precision: Precision) -> Self {
-        let rank = std::env::var("LOCAL_RANK").ok().and_then(|rank| rank.parse().ok());
-        let device =
-            if tch::Cuda::is_available() { Device::Cuda(rank.unwrap_or(0)) } else { Device::Cpu };
+        Self::new(precision, tch::Cuda::is_available().then_some(0))
+    }
+
+    /// The GPU of that number among the visible ones, or the CPU for `None`.
+    pub fn new(precision: Precision, gpu: Option<usize>) -> Self {
+        let device = gpu.map_or(Device::Cpu, Device::Cuda);
         let kind = match precision {
             Precision::Auto if device.is_cuda() || cpu_has_bf16() => Kind::BFloat16,
             Precision::Bf16 => Kind::BFloat16,
@@ -40,6 +43,11 @@ impl Runtime {
             keep_freed_memory();
         }
         Self { device, kind }
+    }
+
+    /// Whether it computes on a GPU.
+    pub fn is_gpu(&self) -> bool {
+        self.device.is_cuda()
     }
 
     /// The size of one number.

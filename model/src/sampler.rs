@@ -1,21 +1,18 @@
 //! The built-in sampler, as the threads that play episodes see it.
 
-use std::collections::BTreeSet;
 use std::sync::mpsc::{Sender, channel};
-use std::sync::{Mutex, PoisonError};
 
-use anyhow::{Context, Result, anyhow, ensure};
-use rand::SeedableRng;
-use rand_chacha::ChaCha8Rng;
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
 
 use crate::adapter::Adapter;
 use crate::decoder::Decoder;
-use crate::engine::{Engine, Request};
+use crate::engine::{Engine, Message};
 
 /// How to sample. There is no top-k or top-p: they would bias the policy gradient.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Sampling {
-    /// How many sequences can be open at once.
+    /// How many sequences the cache has room for.
     pub slots: usize,
     /// The length that a sequence can reach.
     pub max_tokens: usize,
@@ -23,11 +20,29 @@ pub struct Sampling {
     pub temperature: f64,
     /// The token that ends a completion.
     pub stop_id: u32,
+    /// Compute only while every slot has a request or has been closed. Rounding depends on what
+    /// is in a batch, and this keeps that from depending on time.
+    pub lockstep: bool,
+}
+
+/// A context to continue.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Request {
+    /// Keeps the context's keys and values for its next request. It takes one request at a time.
+    pub slot: usize,
+    /// With the context's length, this decides the random draws.
+    pub seed: u64,
+    /// The context.
+    pub ids: Vec<u32>,
+    /// The completion ends after so many, if the stop token has not come.
+    pub max_tokens: usize,
 }
 
 /// Sampled tokens.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Completion {
+    /// The request's.
+    pub slot: usize,
     /// The ids. The stop token is the last, if it came.
     pub ids: Vec<u32>,
     /// Each id's log-probability at the sampling temperature (at 1, if that is 0).
@@ -37,8 +52,7 @@ pub struct Completion {
 /// A model that is being served. Any thread may use it.
 pub struct Sampler {
     sampling: Sampling,
-    requests: Sender<Request>,
-    free: Mutex<BTreeSet<usize>>,
+    messages: Sender<Message>,
 }
 
 impl Decoder {
@@ -51,9 +65,8 @@ impl Decoder {
         work: impl FnOnce(&Sampler) -> Result<T> + Send,
     ) -> Result<T> {
         let engine = Engine::new(self, adapter, sampling)?;
-        let (requests, received) = channel();
-        let sampler =
-            Sampler { sampling, requests, free: Mutex::new((0..sampling.slots).collect()) };
+        let (messages, received) = channel();
+        let sampler = Sampler { sampling, messages };
         std::thread::scope(|scope| {
             let worker = scope.spawn(move || work(&sampler));
             let served = engine.serve(received);
@@ -64,46 +77,19 @@ impl Decoder {
 }
 
 impl Sampler {
-    /// How many sequences can be open at once.
-    pub fn slots(&self) -> usize {
-        self.sampling.slots
+    /// Has the completion sent to `reply`, which is dropped instead if the sampler stops.
+    pub fn submit(&self, request: Request, reply: Sender<Completion>) -> Result<()> {
+        let Request { slot, ids, max_tokens, .. } = &request;
+        ensure!(!ids.is_empty() && *max_tokens > 0, "nothing to continue, or no room to");
+        let fits =
+            *slot < self.sampling.slots && ids.len() + max_tokens <= self.sampling.max_tokens;
+        ensure!(fits, "the request does not fit the cache");
+        let _ = self.messages.send(Message::Request(request, reply));
+        Ok(())
     }
 
-    /// Opens a sequence whose random draws depend on `seed` alone.
-    pub fn open(&self, seed: u64) -> Result<Sequence<'_>> {
-        let slot = self.free.lock().unwrap_or_else(PoisonError::into_inner).pop_first();
-        let slot = slot.context("more sequences were opened than the sampler has slots")?;
-        Ok(Sequence { sampler: self, slot, seed })
-    }
-}
-
-/// One growing context. Its keys and values stay cached between calls.
-pub struct Sequence<'a> {
-    sampler: &'a Sampler,
-    slot: usize,
-    seed: u64,
-}
-
-impl Sequence<'_> {
-    /// Continues `context` until the stop token, or for `max_tokens`.
-    pub fn complete(&mut self, context: &[u32], max_tokens: usize) -> Result<Completion> {
-        ensure!(!context.is_empty() && max_tokens > 0, "nothing to continue, or no room to");
-        ensure!(
-            context.len() + max_tokens <= self.sampler.sampling.max_tokens,
-            "the cache is too short"
-        );
-        let mut random = ChaCha8Rng::seed_from_u64(self.seed);
-        random.set_stream(context.len() as u64);
-        let (reply, replied) = channel();
-        let (ids, completion) = (context.to_vec(), Completion::default());
-        let request = Request { slot: self.slot, ids, max_tokens, random, completion, reply };
-        let _ = self.sampler.requests.send(request);
-        replied.recv().map_err(|_| anyhow!("the sampler has stopped"))
-    }
-}
-
-impl Drop for Sequence<'_> {
-    fn drop(&mut self) {
-        self.sampler.free.lock().unwrap_or_else(PoisonError::into_inner).insert(self.slot);
+    /// Says that no request is to be expected for `slot`.
+    pub fn close(&self, slot: usize) {
+        let _ = self.messages.send(Message::Close(slot));
     }
 }

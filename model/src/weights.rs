@@ -1,16 +1,25 @@
-//! safetensors files. Tensors are copied from the mapped file straight into their final place.
+//! safetensors files. They are read in pieces, so that loading holds no second copy of anything.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::File;
+use std::io::Write;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
-use arc_files::{bad_input, read_json, write_file};
+use anyhow::{Context, Result};
+use arc_files::{AtomicFile, Fingerprint, bad_input, read_json};
 use memmap2::Mmap;
-use safetensors::tensor::{Metadata, TensorView};
+use safetensors::tensor::{Metadata, TensorInfo};
 use safetensors::{Dtype, SafeTensors};
 use serde::Deserialize;
 use tch::{Device, Kind, Tensor};
+
+/// The numbers that are read at once: a multiple of NF4's block.
+const PIECE: usize = 1 << 21;
+/// How much of each tensor a fingerprint covers.
+const SAMPLED_BYTES: usize = 4096;
+
+pub(crate) const SHARD_INDEX: &str = "model.safetensors.index.json";
 
 /// The tensors of one or more safetensors files, by name.
 pub struct TensorFiles {
@@ -19,7 +28,7 @@ pub struct TensorFiles {
 }
 
 struct Shard {
-    bytes: Mmap,
+    file: File,
     data_start: usize,
     metadata: Metadata,
 }
@@ -36,9 +45,8 @@ impl TensorFiles {
     }
 
     /// Opens the weights in a model's folder, whether they are sharded or not.
-    pub(crate) fn of_model(folder: &Path) -> Result<Self> {
-        let (single, index) =
-            (folder.join("model.safetensors"), folder.join("model.safetensors.index.json"));
+    pub fn of_model(folder: &Path) -> Result<Self> {
+        let (single, index) = (folder.join("model.safetensors"), folder.join(SHARD_INDEX));
         if single.exists() {
             return Self::open(&single);
         }
@@ -55,40 +63,86 @@ impl TensorFiles {
         Ok(Self { origin: folder.to_owned(), shards: shards.collect::<Result<_>>()? })
     }
 
-    pub(crate) fn names(&self) -> impl Iterator<Item = String> {
-        self.shards.iter().flat_map(|shard| shard.metadata.offset_keys())
+    /// Tells one model's weights from another's, however they are sharded and wherever they lie.
+    /// It covers each tensor's name and first 4 KiB, so it takes a moment at any size.
+    pub fn fingerprint(&self) -> Result<String> {
+        let mut fingerprint = Fingerprint::default();
+        for name in self.shapes().keys() {
+            let (shard, info) = self.find(name)?;
+            let (start, end) = info.data_offsets;
+            fingerprint.add(name).add(self.bytes(shard, start, SAMPLED_BYTES.min(end - start))?);
+        }
+        Ok(fingerprint.hex())
+    }
+
+    pub(crate) fn shapes(&self) -> BTreeMap<String, Vec<i64>> {
+        let tensors = self.shards.iter().flat_map(|shard| shard.metadata.tensors());
+        tensors.map(|(name, info)| (name, shape_of(info))).collect()
     }
 
     /// Copies a tensor into `target`, which sets the device, number type and expected shape.
     pub fn read_into(&self, name: &str, target: &mut Tensor) -> Result<()> {
-        let fault = |cause: String| {
-            let message = format!("{}: the tensor {name} {cause}", self.origin.display());
-            bad_input(message, "the weights must belong to the configured model")
-        };
-        let found = self.shards.iter().find_map(|shard| Some((shard, shard.metadata.info(name)?)));
-        let (shard, info) = found.ok_or_else(|| fault("is missing".to_owned()))?;
-        let shape: Vec<i64> = info.shape.iter().map(|&size| size as i64).collect();
-        if shape != target.size() {
-            return Err(fault(format!("has the shape {shape:?}, not {:?}", target.size())));
+        self.read_pieces(name, &target.size(), |start, piece| {
+            target.view(-1).narrow(0, start, piece.size()[0]).copy_(piece);
+        })
+    }
+
+    /// Hands `take` the tensor's numbers in flat pieces on the CPU, each with its first's place.
+    pub(crate) fn read_pieces(
+        &self,
+        name: &str,
+        shape: &[i64],
+        mut take: impl FnMut(i64, &Tensor),
+    ) -> Result<()> {
+        let (shard, info) = self.find(name)?;
+        if shape_of(info) != shape {
+            return Err(self.fault(name, &format!("has the shape {:?}, not {shape:?}", info.shape)));
         }
         let kind = match info.dtype {
             Dtype::BF16 => Kind::BFloat16,
             Dtype::F16 => Kind::Half,
             Dtype::F32 => Kind::Float,
-            other => return Err(fault(format!("has the unsupported type {other:?}"))),
+            other => return Err(self.fault(name, &format!("has the unsupported type {other:?}"))),
         };
-        let bytes = &shard.bytes[shard.data_start..][info.data_offsets.0..info.data_offsets.1];
-        Ok(target.f_copy_(&Tensor::f_from_data_size(bytes, &shape, kind)?)?)
+        let (size, numbers) = (kind.elt_size_in_bytes(), info.shape.iter().product());
+        for start in (0..numbers).step_by(PIECE) {
+            let count = PIECE.min(numbers - start);
+            let bytes = self.bytes(shard, info.data_offsets.0 + start * size, count * size)?;
+            take(start as i64, &Tensor::f_from_data_size(&bytes, &[count as i64], kind)?);
+        }
+        Ok(())
     }
+
+    fn find(&self, name: &str) -> Result<(&Shard, &TensorInfo)> {
+        let found = self.shards.iter().find_map(|shard| Some((shard, shard.metadata.info(name)?)));
+        found.ok_or_else(|| self.fault(name, "is missing"))
+    }
+
+    fn bytes(&self, shard: &Shard, start: usize, count: usize) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; count];
+        let read = shard.file.read_exact_at(&mut bytes, (shard.data_start + start) as u64);
+        read.with_context(|| format!("cannot read {}", self.origin.display()))?;
+        Ok(bytes)
+    }
+
+    fn fault(&self, name: &str, cause: &str) -> anyhow::Error {
+        let message = format!("{}: the tensor {name} {cause}", self.origin.display());
+        bad_input(message, "the weights must belong to the configured model")
+    }
+}
+
+fn shape_of(info: &TensorInfo) -> Vec<i64> {
+    info.shape.iter().map(|&size| size as i64).collect()
 }
 
 impl Shard {
     fn open(path: &Path) -> Result<Self> {
         let open = || -> Result<Self> {
+            let file = File::open(path)?;
             // SAFETY: the map is only read, and weights are replaced by renaming, not rewritten.
-            let bytes = unsafe { Mmap::map(&File::open(path)?) }?;
+            let bytes = unsafe { Mmap::map(&file) }?;
             let (header_length, metadata) = SafeTensors::read_metadata(&bytes)?;
-            Ok(Self { bytes, data_start: size_of::<u64>() + header_length, metadata })
+            Ok(Self { file, data_start: size_of::<u64>() + header_length, metadata })
         };
         open().map_err(|cause| {
             let message = format!("cannot read {}: {cause}", path.display());
@@ -97,19 +151,31 @@ impl Shard {
     }
 }
 
-/// Writes tensors as fp32, atomically.
+/// Writes fp32 or bf16 tensors atomically, a piece at a time.
 pub fn save_tensors(path: &Path, tensors: &[(String, Tensor)]) -> Result<()> {
-    let mut buffers = Vec::new();
-    for (_, tensor) in tensors {
-        let mut bytes = vec![0; tensor.numel() * size_of::<f32>()];
-        tensor.to(Device::Cpu).to_kind(Kind::Float).f_copy_data_u8(&mut bytes, tensor.numel())?;
-        buffers.push(bytes);
-    }
-    let mut views = Vec::new();
-    for ((name, tensor), bytes) in tensors.iter().zip(&buffers) {
+    let bytes_of = |tensor: &Tensor| tensor.numel() * tensor.kind().elt_size_in_bytes();
+    let (mut infos, mut end) = (Vec::new(), 0);
+    for (name, tensor) in tensors {
         let shape = tensor.size().into_iter().map(|size| size as usize).collect();
-        views.push((name, TensorView::new(Dtype::F32, shape, bytes)?));
+        let dtype = if tensor.kind() == Kind::BFloat16 { Dtype::BF16 } else { Dtype::F32 };
+        let data_offsets = (end, end + bytes_of(tensor));
+        infos.push((name.clone(), TensorInfo { dtype, shape, data_offsets }));
+        end = data_offsets.1;
     }
-    let metadata = HashMap::from([("format".to_owned(), "pt".to_owned())]);
-    write_file(path, safetensors::serialize(views, Some(metadata))?)
+    let format = HashMap::from([("format".to_owned(), "pt".to_owned())]);
+    let mut header = serde_json::to_vec(&Metadata::new(Some(format), infos)?)?;
+    header.resize(header.len().next_multiple_of(8), b' ');
+
+    let mut file = AtomicFile::create(path)?;
+    let mut write = |bytes: &[u8]| {
+        file.write_all(bytes).with_context(|| format!("cannot write {}", path.display()))
+    };
+    write(&(header.len() as u64).to_le_bytes())?;
+    write(&header)?;
+    for piece in tensors.iter().flat_map(|(_, tensor)| tensor.reshape(-1).split(PIECE as i64, 0)) {
+        let mut bytes = vec![0; bytes_of(&piece)];
+        piece.to(Device::Cpu).f_copy_data_u8(&mut bytes, piece.numel())?;
+        write(&bytes)?;
+    }
+    file.commit()
 }

@@ -32,6 +32,7 @@ fn what_is_not_implemented_or_does_not_fit_is_refused_by_name() {
         ("hidden_act", json!("gelu"), "the activation `gelu`"),
         ("rope_scaling", json!({"type": "linear"}), "`linear` position scaling"),
         ("rope_parameters", json!({"rope_type": "llama3"}), "`llama3` position scaling"),
+        ("rope_scaling", json!({"type": "yarn", "factor": 2, "mscale": 1}), "YaRN with `mscale`"),
         ("quantization_config", json!({"bits": 4}), "a quantised checkpoint"),
         ("num_key_value_heads", json!(0), "its sizes are impossible"),
         (

@@ -3,18 +3,29 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
+use std::sync::mpsc::channel;
+use std::time::Duration;
 
-use arc_model::{Adapter, Decoder, Precision, Row, Runtime, Sampler, Sampling};
+use arc_model::{
+    Adapter, Completion, Decoder, Precision, Request, Row, Runtime, Sampler, Sampling,
+};
 use arc_testkit::{max_difference, smollm2, training_reference};
 
 static QWEN3: LazyLock<PathBuf> =
     LazyLock::new(|| training_reference(None, env!("CARGO_TARGET_TMPDIR"), "sampler").0);
 
 const SAMPLING: Sampling =
-    Sampling { slots: 5, max_tokens: 1400, temperature: 1.0, stop_id: u32::MAX };
+    Sampling { slots: 5, max_tokens: 1400, temperature: 1.0, stop_id: u32::MAX, lockstep: false };
 
 fn load(folder: &Path) -> Decoder {
     Decoder::load(folder, Runtime::detect(Precision::Fp32)).unwrap()
+}
+
+fn complete(sampler: &Sampler, seed: usize, ids: &[u32], max_tokens: usize) -> Completion {
+    let (reply, replied) = channel();
+    let request = Request { slot: seed % 5, seed: seed as u64, ids: ids.into(), max_tokens };
+    sampler.submit(request, reply).unwrap();
+    replied.recv().unwrap()
 }
 
 fn filler(length: usize, salt: usize) -> Vec<u32> {
@@ -30,10 +41,9 @@ struct Played {
 
 /// Three turns, with context of uneven length between them.
 fn play(sampler: &Sampler, prompt: Vec<u32>, seed: usize) -> Played {
-    let mut sequence = sampler.open(seed as u64).unwrap();
     let mut played = Played { ids: prompt, ..Played::default() };
     for turn in 0..3 {
-        let completion = sequence.complete(&played.ids, 2 + (seed + 3 * turn) % 7).unwrap();
+        let completion = complete(sampler, seed, &played.ids, 2 + (seed + 3 * turn) % 7);
         played.sampled_at.extend(played.ids.len()..played.ids.len() + completion.ids.len());
         played.ids.extend(completion.ids);
         played.logprobs.extend(completion.logprobs);
@@ -94,7 +104,7 @@ fn tokens_are_drawn_with_their_probabilities_at_the_temperature() {
 
     let draw = |temperature, count: usize| {
         let draws = |sampler: &Sampler| {
-            (0..count).map(|seed| sampler.open(seed as u64)?.complete(&[7], 1)).collect()
+            Ok((0..count).map(|seed| complete(sampler, seed, &[7], 1)).collect())
         };
         decoder.serve::<Vec<_>>(None, Sampling { temperature, ..SAMPLING }, draws).unwrap()
     };
@@ -112,11 +122,32 @@ fn tokens_are_drawn_with_their_probabilities_at_the_temperature() {
 #[test]
 fn the_stop_token_ends_a_completion_and_is_its_last() {
     let decoder = load(&QWEN3.join("model"));
-    let complete = |stop_id| {
-        let work = |sampler: &Sampler| sampler.open(1)?.complete(&[1, 2, 3], 10);
+    let until = |stop_id| {
+        let work = |sampler: &Sampler| Ok(complete(sampler, 1, &[1, 2, 3], 10));
         decoder.serve(None, Sampling { stop_id, ..SAMPLING }, work).unwrap().ids
     };
-    let unstopped = complete(u32::MAX);
+    let unstopped = until(u32::MAX);
     assert_eq!(unstopped.len(), 10);
-    assert_eq!(complete(unstopped[3]), unstopped[..4]);
+    assert_eq!(until(unstopped[3]), unstopped[..4]);
+}
+
+#[test]
+fn in_lockstep_the_bits_do_not_depend_on_when_requests_come() {
+    let decoder = Decoder::load(smollm2(), Runtime::detect(Precision::Bf16)).unwrap();
+    let run = |delays: [u64; 3]| {
+        let work = |sampler: &Sampler| {
+            let one = |seed: usize| {
+                std::thread::sleep(Duration::from_millis(delays[seed]));
+                let played = play(sampler, filler(40 + seed, 1), seed);
+                sampler.close(seed);
+                played
+            };
+            std::thread::scope(|scope| {
+                let threads = [0, 1, 2].map(|seed| scope.spawn(move || one(seed)));
+                Ok(threads.map(|thread| thread.join().unwrap()))
+            })
+        };
+        decoder.serve(None, Sampling { slots: 3, lockstep: true, ..SAMPLING }, work).unwrap()
+    };
+    assert_eq!(run([0, 300, 600]), run([600, 0, 0]));
 }

@@ -8,7 +8,13 @@ from huggingface_hub import errors
 from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 
 DESCRIPTION = ["config.json", "tokenizer.json"]
-WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
+# With what a server or an export needs beside them.
+WEIGHTS = [
+    "model*.safetensors",
+    "model.safetensors.index.json",
+    "generation_config.json",
+    "tokenizer_config.json",
+]
 
 
 class HubError(Exception):

@@ -3,6 +3,8 @@ takes seconds."""
 
 import ctypes
 import importlib
+import os
+import sys
 from pathlib import Path
 
 from arc_train import packages
@@ -17,10 +19,29 @@ def load_cpu() -> None:
         importlib.import_module("torch")
 
 
-def load_gpu() -> None:
-    """Importing torch registers its GPU kernels, which are of no use without a driver."""
+def survey(gpu: int) -> tuple[int, int]:
+    """The number of GPUs, and the memory of that one or else of the machine. That GPU becomes
+    the calling thread's."""
+    count = 0
+    # Importing torch registers its GPU kernels, which are of no use without a driver.
     if _loads("libcuda.so.1") or Path("/dev/nvidiactl").exists() or Path("/dev/kfd").exists():
-        importlib.import_module("torch")
+        # Episodes of every length would otherwise leave memory in pieces too small to use.
+        if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
+            os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+        cuda = importlib.import_module("torch").cuda
+        count = cuda.device_count()
+        if gpu < count:
+            cuda.set_device(gpu)
+            return count, cuda.get_device_properties(gpu).total_memory
+    return count, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def peak_memory() -> int:
+    """The most that torch has reserved on this thread's GPU, or else the most resident memory."""
+    torch = sys.modules.get("torch")
+    if torch and torch.cuda.is_initialized():
+        return int(torch.cuda.max_memory_reserved())
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
 
 
 def _loads(library: str) -> bool:

@@ -185,6 +185,8 @@ class Notebook:
             sys.modules[request["module_name"]] = self.module
             random.seed(request["seed"])
             np.random.seed(request["seed"] % 2**32)
+            # Where `default_rng()` gets its seed when it is given none.
+            vars(np.random.bit_generator)["randbits"] = random.Random(request["seed"]).getrandbits
             return {}
         try:
             with time_limit(request["seconds"]):

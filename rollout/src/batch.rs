@@ -9,6 +9,7 @@ use arc_puzzles::Puzzle;
 
 use crate::environment::Environment;
 use crate::episode::Episode;
+use crate::halt::{Halted, Hopeless};
 use crate::policy::Policy;
 
 const TRIES: usize = 3;
@@ -55,9 +56,12 @@ impl Environment<'_> {
                     loop {
                         let index = next.fetch_add(1, Ordering::Relaxed);
                         let Some(game) = games.get(index) else { break };
-                        let play = || self.play(policy, game);
-                        let episode =
-                            (1..TRIES).fold(play(), |result, _| result.or_else(|_| play()));
+                        let mut episode = self.play(policy, game);
+                        for _ in 1..TRIES {
+                            if episode.as_ref().is_err_and(|error| !is_final(error)) {
+                                episode = self.play(policy, game);
+                            }
+                        }
                         if finished.send((index, episode)).is_err() {
                             break;
                         }
@@ -69,6 +73,7 @@ impl Environment<'_> {
             for (index, episode) in episodes {
                 failures = if episode.is_ok() { 0 } else { failures + 1 };
                 match episode {
+                    Err(error) if is_final(&error) => return Err(error),
                     Err(error) if failures == MOST_FAILURES_IN_A_ROW.min(games.len()) => {
                         return Err(error.context("episodes keep failing"));
                     }
@@ -78,4 +83,8 @@ impl Environment<'_> {
             Ok(())
         })
     }
+}
+
+fn is_final(error: &anyhow::Error) -> bool {
+    error.is::<Halted>() || error.is::<Hopeless>()
 }

@@ -12,6 +12,8 @@ pub struct Budget {
     pub max_tokens: usize,
     /// What is kept free for the answer. Tool results give way to it.
     pub answer_tokens: usize,
+    /// After so many tool calls the answer is asked for.
+    pub max_calls: Option<usize>,
 }
 
 /// Tool results as they enter the transcript.
@@ -30,12 +32,13 @@ impl Budget {
 
     /// Fits results behind `used` tokens. Once there would be no room for another turn and an
     /// answer after it, the last result asks for the answer, and results are cut to leave it room.
-    /// `None` if even that request does not fit.
+    /// With `is_due` it asks in any case. `None` if even that request does not fit.
     pub(crate) fn fit(
         &self,
         format: &ChatFormat,
         used: usize,
         results: &[ToolResult],
+        is_due: bool,
     ) -> Result<Option<Fitted>> {
         let render = |bytes: usize, is_last: bool| -> Result<Fitted> {
             let cut = |r: &ToolResult| ToolResult { content: excerpt(&r.content, bytes), ..*r };
@@ -50,7 +53,7 @@ impl Budget {
 
         let mut bytes = results.iter().map(|result| result.content.len()).max().unwrap_or(0);
         let whole = render(bytes, false)?;
-        if left(&whole) >= 2 * self.answer_tokens {
+        if !is_due && left(&whole) >= 2 * self.answer_tokens {
             return Ok(Some(whole));
         }
         loop {

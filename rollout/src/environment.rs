@@ -1,6 +1,5 @@
 use anyhow::{Result, ensure};
 use arc_masking::{ChatFormat, Parsed, Tokens};
-use arc_puzzles::Puzzle;
 use arc_rewards::{Attempt, puzzle_variables};
 use arc_sandbox::{Sandbox, Start};
 use arc_traces::Message;
@@ -8,9 +7,10 @@ use arc_traces::Message;
 use crate::batch::Game;
 use crate::budget::Budget;
 use crate::episode::{Ending, Episode};
+use crate::halt::Halt;
 use crate::harness::Harness;
-use crate::policy::{Policy, Reply, Transcript};
-use crate::tool::answer_call;
+use crate::policy::{Player, Policy, Reply, Transcript};
+use crate::tool::{answer_call, refusal};
 
 /// ARC as a game for one player with a Python tool.
 #[derive(Clone, Copy)]
@@ -23,22 +23,28 @@ pub struct Environment<'a> {
     pub format: &'a ChatFormat,
     /// Runs the tool and the answer.
     pub sandbox: &'a Sandbox,
+    /// Ends episodes between turns.
+    pub halt: &'a Halt,
 }
 
 impl Environment<'_> {
     /// Plays one episode, and runs its program. An `Err` is a failure of ours, and is no reward.
     pub fn play(&self, policy: &dyn Policy, game: &Game) -> Result<Episode> {
-        let Game { task_id, puzzle, seed } = *game;
+        let Game { task_id, puzzle, .. } = *game;
+        let player = policy.begin(game)?;
         let mut transcript = self.harness.opening(puzzle, self.format)?;
         let mut sampler_logprobs = Vec::new();
         let ending = if self.budget.admits(transcript.tokens.len()) {
-            self.converse(policy, puzzle, seed, &mut transcript, &mut sampler_logprobs)?
+            self.converse(player, game, &mut transcript, &mut sampler_logprobs)?
         } else {
             Ending::PromptTooLong
         };
         let attempt = match (ending, transcript.conversation.turns().next_back()) {
             (Ending::Answered, Some(turn)) => {
                 Attempt::of_answer(self.sandbox, &turn.content, puzzle)?
+            }
+            (Ending::OutOfCalls, _) => {
+                Attempt::without_program(puzzle, "the episode's calls ran out")
             }
             _ => Attempt::without_program(puzzle, "the episode's tokens ran out"),
         };
@@ -51,33 +57,39 @@ impl Environment<'_> {
 
     fn converse(
         &self,
-        policy: &dyn Policy,
-        puzzle: &Puzzle,
-        seed: u64,
+        mut player: Box<dyn Player + '_>,
+        &Game { puzzle, seed, .. }: &Game,
         transcript: &mut Transcript,
         sampler_logprobs: &mut Vec<f32>,
     ) -> Result<Ending> {
-        let mut player = policy.begin(puzzle, seed)?;
         let start = Start { variables: puzzle_variables(puzzle), seed, ..Start::default() };
         let mut session = self.sandbox.session(start);
-        let mut is_last = false;
+        let (mut is_last, mut calls_left) = (false, self.budget.max_calls.unwrap_or(usize::MAX));
         loop {
+            self.halt.check()?;
             let room = self.budget.max_tokens - transcript.tokens.len();
             let reply = player.reply(transcript, room)?;
             let (tokens, Parsed { turn, attempts }) = self.read(reply, room, sampler_logprobs)?;
             let was_cut = tokens.ids().last() != Some(&self.format.stop_id());
             transcript.tokens.append(tokens);
             transcript.conversation.messages.push(Message::Assistant(turn));
-            if was_cut || (is_last && !attempts.is_empty()) {
-                return Ok(Ending::OutOfTokens);
-            }
-            if attempts.is_empty() {
-                return Ok(Ending::Answered);
+            match (was_cut, attempts.is_empty(), is_last) {
+                (false, true, _) => return Ok(Ending::Answered),
+                (false, false, false) => {}
+                (false, false, true) if calls_left == 0 => return Ok(Ending::OutOfCalls),
+                _ => return Ok(Ending::OutOfTokens),
             }
 
-            let results = attempts.iter().map(|attempt| answer_call(&mut session, attempt));
-            let results = results.collect::<Result<Vec<_>>>()?;
-            let Some(fitted) = self.budget.fit(self.format, transcript.tokens.len(), &results)?
+            let mut results = Vec::new();
+            for attempt in &attempts {
+                results.push(match calls_left {
+                    0 => refusal("no calls are left"),
+                    _ => answer_call(&mut session, attempt)?,
+                });
+                calls_left = calls_left.saturating_sub(1);
+            }
+            let used = transcript.tokens.len();
+            let Some(fitted) = self.budget.fit(self.format, used, &results, calls_left == 0)?
             else {
                 return Ok(Ending::OutOfTokens);
             };

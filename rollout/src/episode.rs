@@ -11,10 +11,19 @@ use crate::policy::Transcript;
 pub enum Ending {
     /// With a turn that calls no tool.
     Answered,
-    /// A turn was cut off, or called a tool after the answer had been asked for.
+    /// A turn was cut off, or called a tool when only the answer's tokens were left.
     OutOfTokens,
+    /// A turn called a tool after the last call that the budget has.
+    OutOfCalls,
     /// The prompt leaves no room for an answer, so nothing was played.
     PromptTooLong,
+}
+
+impl Ending {
+    /// Whether the budget ended it before an answer.
+    pub fn is_unfinished(self) -> bool {
+        self != Self::Answered
+    }
 }
 
 /// A finished episode. Its reward is for whoever has the answers to work out.

@@ -1,7 +1,8 @@
 use anyhow::Result;
 use arc_masking::Tokens;
-use arc_puzzles::Puzzle;
 use arc_traces::{Conversation, Turn};
+
+use crate::batch::Game;
 
 /// An episode so far, as text and as the student's tokens. Both only ever grow at their end.
 #[derive(Clone, Debug, Default)]
@@ -18,7 +19,7 @@ pub trait Policy: Sync {
     fn concurrency(&self) -> usize;
 
     /// Starts an episode. It is given no answers.
-    fn begin<'a>(&'a self, puzzle: &'a Puzzle, seed: u64) -> Result<Box<dyn Player + 'a>>;
+    fn begin<'a>(&'a self, game: &Game<'a>) -> Result<Box<dyn Player + 'a>>;
 }
 
 /// A policy within one episode.

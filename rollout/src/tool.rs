@@ -9,8 +9,7 @@ pub(crate) fn answer_call(
     session: &mut Session,
     attempt: &Result<ToolCall, String>,
 ) -> Result<ToolResult> {
-    let refuse =
-        |cause: String| Ok(ToolResult { content: format!("Error: {cause}"), is_error: true });
+    let refuse = |cause: String| Ok(refusal(&cause));
     let call = match attempt {
         Ok(call) => call,
         Err(cause) => return refuse(format!("the call cannot be read: {cause}")),
@@ -24,6 +23,22 @@ pub(crate) fn answer_call(
     }
 }
 
+pub(crate) fn refusal(cause: &str) -> ToolResult {
+    ToolResult { content: format!("Error: {cause}"), is_error: true }
+}
+
+/// `<map object at 0x7f3a…>` becomes `<map object>`. Addresses differ from run to run.
+fn without_addresses(mut text: &str) -> String {
+    let mut kept = String::new();
+    while let Some((before, after)) = text.split_once(" at 0x") {
+        let rest = after.trim_start_matches(|c: char| c.is_ascii_hexdigit());
+        let is_address = after.len() - rest.len() >= 8;
+        kept.extend([before, if is_address { "" } else { " at 0x" }]);
+        text = if is_address { rest } else { after };
+    }
+    kept + text
+}
+
 fn describe(outcome: Outcome) -> ToolResult {
     let lost = "Your variables were lost. Those of the puzzle are there again.";
     let parts = [
@@ -32,6 +47,7 @@ fn describe(outcome: Outcome) -> ToolResult {
         outcome.variables_lost.then_some(lost),
     ];
     let content = parts.into_iter().flatten().collect::<Vec<_>>().join("\n");
-    let content = if content.is_empty() { "(no output)".to_owned() } else { content };
+    let content =
+        if content.is_empty() { "(no output)".to_owned() } else { without_addresses(&content) };
     ToolResult { content, is_error: outcome.result.is_err() }
 }

@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use arc_masking::ChatFormat;
 use arc_puzzles::{Grid, Pair, Puzzle, Task};
 use arc_rollout::{
-    Budget, Ending, Environment, Episode, Game, Harness, Player, Policy, Reply, Transcript,
+    Budget, Ending, Environment, Episode, Game, Halt, Harness, Player, Policy, Reply, Transcript,
 };
 use arc_sandbox::{Sandbox, SandboxSettings};
 use arc_traces::{Message, ToolCall, Turn};
@@ -19,12 +19,20 @@ const FLIP: &str = "```python\ndef transform(g): return [row[::-1] for row in g]
 static SANDBOX: LazyLock<Sandbox> =
     LazyLock::new(|| Sandbox::start(&SandboxSettings::default(), &[]).unwrap());
 
+static HALT: LazyLock<Halt> = LazyLock::new(Halt::default);
+
 fn environment(max_tokens: usize) -> Option<Environment<'static>> {
     static FORMAT: OnceLock<ChatFormat> = OnceLock::new();
     let folder = arc_testkit::shared("qwen3")?;
     let format = FORMAT.get_or_init(|| ChatFormat::load(&folder).unwrap());
-    let budget = Budget { max_tokens, answer_tokens: 60 };
-    Some(Environment { harness: Harness::default(), budget, format, sandbox: &SANDBOX })
+    let budget = Budget { max_tokens, answer_tokens: 60, max_calls: None };
+    Some(Environment {
+        harness: Harness::default(),
+        budget,
+        format,
+        sandbox: &SANDBOX,
+        halt: &HALT,
+    })
 }
 
 fn task() -> Task {
@@ -47,7 +55,7 @@ impl Policy for Script {
         1
     }
 
-    fn begin<'a>(&'a self, _: &'a Puzzle, _: u64) -> Result<Box<dyn Player + 'a>> {
+    fn begin<'a>(&'a self, _: &Game<'a>) -> Result<Box<dyn Player + 'a>> {
         ensure!(self.begun.fetch_add(1, Ordering::Relaxed) >= self.outages, "the server is down");
         Ok(Box::new(Reading(self.turns.iter())))
     }
@@ -206,4 +214,32 @@ fn the_answer_runs_without_what_the_tool_defined() {
     let answer = ids(&environment, "", "```python\ndef transform(g): return flip(g)\n```", &[]);
     let error = play(&environment, &[helper, answer]).attempt.error.unwrap();
     assert!(error.contains("NameError: name 'flip' is not defined"));
+}
+
+#[test]
+fn the_last_call_asks_for_the_answer_and_none_runs_after_it() {
+    let Some(mut environment) = environment(2000) else { return };
+    environment.budget.max_calls = Some(2);
+    let calls = [ids(&environment, "", "", &["1"]), ids(&environment, "", "", &["2", "3"])];
+    let episode = play(&environment, &[&calls[..], &[ids(&environment, "", FLIP, &[])]].concat());
+    assert_eq!(results(&episode)[..2], ["1", "2"]);
+    assert!(results(&episode)[2].starts_with("Error: no calls are left"));
+    assert!(results(&episode)[2].ends_with("give your final program now."));
+    assert_eq!(reward(&episode), 1.0);
+
+    let stubborn = play(&environment, &[&calls[..], &calls[..]].concat());
+    assert_eq!((stubborn.ending, results(&stubborn).len()), (Ending::OutOfCalls, 3));
+}
+
+#[test]
+fn a_tools_results_follow_from_the_games_seed() {
+    let Some(environment) = environment(2000) else { return };
+    let draws = "import random, numpy as np\n\
+        random.random(), np.random.rand(), np.random.default_rng().random(), set('abcdefgh')";
+    let cells = ids(&environment, "", "", &["map(int, ''), 'set at 0xff'", draws]);
+    let turns = [cells, ids(&environment, "", FLIP, &[])];
+    let (first, second) = (play(&environment, &turns), play(&environment, &turns));
+    assert_eq!(results(&first)[0], "(<map object>, 'set at 0xff')");
+    assert!(results(&first)[1].starts_with("(0."));
+    assert_eq!(results(&first), results(&second));
 }

@@ -121,6 +121,7 @@ def main(out, folder=None):
         result["grad_norms"].append(torch.nn.utils.clip_grad_norm_(trained.values(), 0.5).item())
         optimizer.step()
     model.save_pretrained(out / "stepped")
+    (out / "samples.json").write_text(json.dumps(samples))
     print(json.dumps({**result, "samples": samples}))
 
 

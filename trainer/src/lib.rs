@@ -6,12 +6,15 @@
 mod batches;
 mod loss;
 mod optimizer;
+mod passes;
 mod sample;
 mod schedule;
 mod trainer;
 
-pub use loss::Clipping;
+pub use batches::balance;
+pub use loss::{Clipping, Loss, Objective};
 pub use optimizer::OptimizerSettings;
+pub use passes::{Passes, Totals, TrainerSettings};
 pub use sample::{Reinforcement, Sample};
 pub use schedule::{Decay, Schedule};
-pub use trainer::{Trainer, TrainerSettings, Update};
+pub use trainer::{NotFinite, Trainer, Update};

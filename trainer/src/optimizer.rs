@@ -7,6 +7,9 @@ use arc_model::{TensorFiles, save_tensors};
 use serde::{Deserialize, Serialize};
 use tch::Tensor;
 
+/// The buffer is worked through in pieces of this length, so that no temporary is as large.
+pub(crate) const PIECE: i64 = 1 << 22;
+
 /// The `[optimizer]` section of a config, which SFT and RL share.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -45,15 +48,20 @@ impl AdamW {
     pub(crate) fn update(&mut self, values: &Tensor, gradient: &Tensor, norm: f64, rate: f64) {
         let OptimizerSettings { beta1, beta2, epsilon, weight_decay, max_grad_norm } =
             self.settings;
-        let gradient = gradient * (max_grad_norm / (norm + 1e-6)).min(1.0);
         self.updates += 1;
         let unbias = |beta: f64| 1.0 - beta.powf(self.updates as f64);
-        let _ = self.mean.lerp_(&gradient, 1.0 - beta1);
-        let _ = self.mean_square.lerp_(&gradient.square(), 1.0 - beta2);
-        let deviation = (&self.mean_square / unbias(beta2)).sqrt() + epsilon;
-        let mut values = values.shallow_clone();
-        values *= 1.0 - rate * weight_decay;
-        values -= &self.mean / deviation * (rate / unbias(beta1));
+        let [values, gradients, means, squares] =
+            [values, gradient, &self.mean, &self.mean_square].map(|all| all.split(PIECE, 0));
+        for (((mut values, gradient), mut mean), mut square) in
+            values.into_iter().zip(gradients).zip(means).zip(squares)
+        {
+            let gradient = gradient * (max_grad_norm / (norm + 1e-6)).min(1.0);
+            let _ = mean.lerp_(&gradient, 1.0 - beta1);
+            let _ = square.lerp_(&gradient.square(), 1.0 - beta2);
+            let deviation = (square / unbias(beta2)).sqrt() + epsilon;
+            values *= 1.0 - rate * weight_decay;
+            values -= mean / deviation * (rate / unbias(beta1));
+        }
     }
 
     pub(crate) fn save(&self, path: &Path) -> Result<()> {

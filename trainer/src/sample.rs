@@ -1,7 +1,8 @@
 use arc_model::Row;
+use serde::{Deserialize, Serialize};
 
 /// One sequence to learn from.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Sample {
     /// Its tokens.
     pub ids: Vec<u32>,
@@ -12,7 +13,7 @@ pub struct Sample {
 }
 
 /// What RL adds to a sample. The lists have an entry for each token whose weight is not 0.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Reinforcement {
     /// How much better the episode was than the others of its group.
     pub advantage: f32,
@@ -20,12 +21,19 @@ pub struct Reinforcement {
     pub sampler_logprobs: Vec<f32>,
     /// The trainer's own, before any update on this batch. `None` if this update is the first.
     pub old_logprobs: Option<Vec<f32>>,
+    /// Those of the policy that a KL term holds this one near, if there is such a term.
+    pub reference_logprobs: Option<Vec<f32>>,
 }
 
 impl Sample {
     /// The places of the tokens that are trained.
     pub(crate) fn targets(&self) -> impl DoubleEndedIterator<Item = usize> {
         (1..self.ids.len()).filter(|&place| self.weights[place] != 0.0)
+    }
+
+    /// The sum of the targets' weights.
+    pub(crate) fn weight(&self) -> f64 {
+        self.targets().map(|place| f64::from(self.weights[place])).sum()
     }
 
     /// The part from `start` to the last target. What follows that cannot affect the loss.

@@ -1,32 +1,24 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use arc_model::{Adapter, Backprop, Decoder, Row};
-use serde::{Deserialize, Serialize};
+use arc_model::{Adapter, Decoder};
+use serde::Serialize;
 use tch::{Kind, Tensor};
 
-use crate::batches::divide;
-use crate::loss::{self, Clipping, Sums};
-use crate::optimizer::{AdamW, OptimizerSettings};
+use crate::loss::Objective;
+use crate::optimizer::{AdamW, OptimizerSettings, PIECE};
+use crate::passes::{Passes, Totals, TrainerSettings};
 use crate::sample::Sample;
 
 const OPTIMIZER_STATE: &str = "optimizer.safetensors";
 
-/// The `[trainer]` section of a config. It trades memory for speed, and changes no gradient.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct TrainerSettings {
-    /// Samples are packed into passes of up to this many tokens. A longer one goes alone.
-    pub micro_batch_tokens: usize,
-    /// Keep only each layer's input, and run the layer again in the backward pass.
-    pub recompute: bool,
-}
-
-impl Default for TrainerSettings {
-    fn default() -> Self {
-        Self { micro_batch_tokens: 8192, recompute: true }
-    }
-}
+/// Training has diverged. The adapter that gave this is not worth saving.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "the loss or its gradient is not finite\nhint: lower the learning rate, and run the command \
+     again; if that fails at once, delete the newest checkpoint"
+)]
+pub struct NotFinite;
 
 /// What one update did.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
@@ -41,6 +33,8 @@ pub struct Update {
     pub sampler_gap: f64,
     /// RL: the share of targets whose ratio was clipped.
     pub clipped: f64,
+    /// RL: the estimate of the KL divergence from the reference, if the loss has such a term.
+    pub kl: f64,
 }
 
 impl Update {
@@ -59,15 +53,15 @@ impl Update {
             trained_tokens,
             sampler_gap: mean(|update| update.sampler_gap),
             clipped: mean(|update| update.clipped),
+            kl: mean(|update| update.kl),
         }
     }
 }
 
 /// An adapter in training.
 pub struct Trainer<'a> {
-    decoder: &'a Decoder,
+    passes: Passes<'a>,
     adapter: Adapter,
-    settings: TrainerSettings,
     optimizer: AdamW,
     gradient: Tensor,
 }
@@ -81,7 +75,8 @@ impl<'a> Trainer<'a> {
         optimizer: OptimizerSettings,
     ) -> Self {
         let optimizer = AdamW::new(optimizer, adapter.values());
-        Self { decoder, gradient: adapter.values().zeros_like(), adapter, settings, optimizer }
+        let passes = Passes { decoder, settings };
+        Self { passes, gradient: adapter.values().zeros_like(), adapter, optimizer }
     }
 
     /// The adapter as it is now.
@@ -99,45 +94,59 @@ impl<'a> Trainer<'a> {
         &self.gradient
     }
 
-    /// The present log-probabilities of a sample's targets.
-    pub fn logprobs(&self, sample: &Sample) -> Result<Vec<f32>> {
-        if sample.targets().next().is_none() {
-            return Ok(Vec::new());
-        }
-        Ok(self.decoder.logprobs(Some(&self.adapter), &[sample.row(0)]).try_into()?)
+    /// One optimiser step in this process alone: [`Trainer::measure`], then [`Trainer::apply`].
+    pub fn update(
+        &mut self,
+        samples: &[Sample],
+        objective: &Objective,
+        rate: f64,
+    ) -> Result<Update> {
+        let passes = self.passes;
+        let update = self.measure(samples, objective, |adapter, divisor, gradient| {
+            Ok(passes.accumulate(adapter, samples, objective, divisor, gradient))
+        })?;
+        self.apply(&update, rate);
+        Ok(update)
     }
 
-    /// One optimiser step. The loss is divided by the weight of all the samples together.
-    /// If it or its gradient is not finite, this fails and the adapter stays as it was.
-    pub fn update(&mut self, samples: &[Sample], clipping: &Clipping, rate: f64) -> Result<Update> {
+    /// Finds the gradient of the samples' loss, and changes nothing else. `accumulate` does what
+    /// [`Passes::accumulate`] does, in one process or in many. It is given the divisor of all the
+    /// samples together, so that no division of them changes the gradient.
+    pub fn measure(
+        &mut self,
+        samples: &[Sample],
+        objective: &Objective,
+        accumulate: impl FnOnce(&Adapter, f64, &Tensor) -> Result<Totals>,
+    ) -> Result<Update> {
         samples.iter().try_for_each(|sample| self.check(sample))?;
-        let weights =
-            || samples.iter().flat_map(|s| s.targets().map(|at| f64::from(s.weights[at])));
-        let (trained_tokens, weight) = (weights().count(), weights().sum::<f64>());
+        let trained_tokens: usize = samples.iter().map(|sample| sample.targets().count()).sum();
         let _ = self.gradient.zero_();
         if trained_tokens == 0 {
             return Ok(Update::default());
         }
-        let sums = self.accumulate(samples, clipping, weight);
-        let total = |part: fn(&Sums) -> &Tensor| {
-            Tensor::stack(&sums.iter().map(part).collect::<Vec<_>>(), 0)
-                .sum(Kind::Double)
-                .double_value(&[])
-        };
+        let divisor = objective.divisor(samples);
+        let totals = accumulate(&self.adapter, divisor, &self.gradient)?;
+        // In fp32 a CPU's running sum over millions of squares drifts.
+        let squares =
+            self.gradient.split(PIECE, 0).into_iter().map(|x| x.square().sum(Kind::Double));
+        let squares = Tensor::stack(&squares.collect::<Vec<_>>(), 0).sum(Kind::Double);
         let update = Update {
-            loss: total(|sums| &sums.loss) / weight,
-            // In fp32 a CPU's running sum over millions of squares drifts.
-            grad_norm: self.gradient.square().sum(Kind::Double).double_value(&[]).sqrt(),
+            loss: totals.loss / divisor,
+            grad_norm: squares.double_value(&[]).sqrt(),
             trained_tokens,
-            sampler_gap: total(|sums| &sums.sampler_gap) / trained_tokens as f64,
-            clipped: total(|sums| &sums.clipped) / trained_tokens as f64,
+            sampler_gap: totals.sampler_gap / trained_tokens as f64,
+            clipped: totals.clipped / trained_tokens as f64,
+            kl: totals.kl / trained_tokens as f64,
         };
-        ensure!(
-            update.loss.is_finite() && update.grad_norm.is_finite(),
-            "the loss or its gradient is not finite; lower the learning rate"
-        );
-        self.optimizer.update(self.adapter.values(), &self.gradient, update.grad_norm, rate);
+        ensure!(update.loss.is_finite() && update.grad_norm.is_finite(), NotFinite);
         Ok(update)
+    }
+
+    /// Steps along the gradient that was last measured, if that had any targets.
+    pub fn apply(&mut self, measured: &Update, rate: f64) {
+        if measured.trained_tokens > 0 {
+            self.optimizer.update(self.adapter.values(), &self.gradient, measured.grad_norm, rate);
+        }
     }
 
     /// Writes the optimiser's state into `folder`.
@@ -150,45 +159,15 @@ impl<'a> Trainer<'a> {
         self.optimizer.load(&folder.join(OPTIMIZER_STATE))
     }
 
-    fn accumulate(&self, samples: &[Sample], clipping: &Clipping, weight: f64) -> Vec<Sums> {
-        let backprop = Backprop {
-            decoder: self.decoder,
-            adapter: &self.adapter,
-            gradient: &self.gradient,
-            recompute: self.settings.recompute,
-        };
-        let mut all_sums = Vec::new();
-        for group in divide(samples, self.settings.micro_batch_tokens) {
-            let mut prefix = (!group.prefix.is_empty()).then(|| backprop.prefix(group.prefix));
-            for pack in &group.packs {
-                let rows: Vec<Row> = pack.iter().map(|s| s.row(group.prefix.len())).collect();
-                let counts: Vec<i64> = rows.iter().map(|row| row.targets.len() as i64).collect();
-                backprop.accumulate(&rows, prefix.as_mut(), |logprobs| {
-                    let mut losses = Vec::new();
-                    for (sample, logprobs) in pack.iter().zip(logprobs.split_with_sizes(counts, 0))
-                    {
-                        let sums = loss::sums(sample, &logprobs, clipping);
-                        all_sums.push(Sums { loss: sums.loss.detach(), ..sums });
-                        losses.push(sums.loss);
-                    }
-                    Tensor::stack(&losses, 0).sum(Kind::Float) / weight
-                });
-            }
-            if let Some(prefix) = prefix {
-                backprop.finish(prefix);
-            }
-        }
-        all_sums
-    }
-
     fn check(&self, sample: &Sample) -> Result<()> {
         ensure!(sample.weights.len() == sample.ids.len(), "each token needs one weight");
-        let vocabulary = self.decoder.config().vocabulary();
+        let vocabulary = self.passes.decoder.config().vocabulary();
         let known = sample.ids.iter().all(|&id| (id as usize) < vocabulary);
         ensure!(known, "a token id lies past the model's {vocabulary} embeddings");
         if let Some(rl) = &sample.reinforcement {
             let targets = sample.targets().count();
-            let mut lists = rl.old_logprobs.iter().chain([&rl.sampler_logprobs]);
+            let optional = rl.old_logprobs.iter().chain(&rl.reference_logprobs);
+            let mut lists = optional.chain([&rl.sampler_logprobs]);
             ensure!(
                 lists.all(|list| list.len() == targets),
                 "each target needs one log-probability"

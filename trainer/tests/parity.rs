@@ -1,15 +1,17 @@
-//! Log-probabilities, gradients and optimiser steps against transformers, peft and torch.
+//! Log-probabilities, gradients and optimiser steps against transformers, peft, TRL and torch.
 #![allow(clippy::unwrap_used)]
 
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use arc_model::{
-    ADAPTER_WEIGHTS, Adapter, Decoder, LoraSettings, Precision, Row, Runtime, TensorFiles,
+    ADAPTER_WEIGHTS, Adapter, Decoder, LoraSettings, ModelConfig, Precision, Quantization, Row,
+    Runtime, TensorFiles, Yarn,
 };
 use arc_testkit::{max_difference, python, smollm2, training_reference};
 use arc_trainer::{
-    Clipping, OptimizerSettings, Reinforcement, Sample, Trainer, TrainerSettings, Update,
+    Loss, Objective, OptimizerSettings, Passes, Reinforcement, Sample, Trainer, TrainerSettings,
+    Update,
 };
 use serde_json::Value;
 use tch::Tensor;
@@ -23,6 +25,9 @@ struct Reference {
 
 static QWEN3: LazyLock<Reference> = LazyLock::new(|| Reference::make(None, "qwen3"));
 static SMOLLM2: LazyLock<Reference> = LazyLock::new(|| Reference::make(Some(smollm2()), "smollm2"));
+/// The losses of `variants.py`, which also writes their gradients.
+static VARIANTS: LazyLock<Value> =
+    LazyLock::new(|| python(&["tests/reference/variants.py", QWEN3.folder.to_str().unwrap()]));
 
 fn list<T: serde::de::DeserializeOwned>(value: &Value) -> Vec<T> {
     serde_json::from_value(value.clone()).unwrap()
@@ -53,10 +58,11 @@ impl Reference {
         let sample = |sample: &Value| Sample {
             ids: list(&sample["ids"]),
             weights: list(&sample["weights"]),
-            reinforcement: (loss == "grpo").then(|| Reinforcement {
+            reinforcement: (loss != "sft").then(|| Reinforcement {
                 advantage: sample["advantage"].as_f64().unwrap() as f32,
                 sampler_logprobs: list(&sample["sampler_logprobs"]),
                 old_logprobs: Some(list(&sample["old_logprobs"])),
+                reference_logprobs: loss.ends_with("kl").then(|| list(&sample["base_logprobs"])),
             }),
         };
         self.values["samples"].as_array().unwrap().iter().map(sample).collect()
@@ -75,6 +81,15 @@ impl Reference {
         }
         flat
     }
+
+    /// The relative error of the worst matrix.
+    fn gradient_error(&self, name: &str, trainer: &Trainer) -> f64 {
+        let adapter = trainer.adapter();
+        let theirs = self.flat(&format!("{name}_gradient.safetensors"), adapter);
+        let pairs = adapter.matrices(trainer.gradient()).into_iter().zip(adapter.matrices(&theirs));
+        let errors = pairs.map(|((_, ours), (_, theirs))| relative_error(&ours, &theirs));
+        errors.max_by(f64::total_cmp).unwrap()
+    }
 }
 
 fn relative_error(ours: &Tensor, theirs: &Tensor) -> f64 {
@@ -82,12 +97,12 @@ fn relative_error(ours: &Tensor, theirs: &Tensor) -> f64 {
 }
 
 fn step(trainer: &mut Trainer, samples: &[Sample], rate: f64) -> Update {
-    trainer.update(samples, &Clipping::default(), rate).unwrap()
+    trainer.update(samples, &Objective::default(), rate).unwrap()
 }
 
 fn packed_logprobs(decoder: &Decoder, adapter: Option<&Adapter>, samples: &[Sample]) -> Vec<f32> {
     let targets =
-        |sample: &Sample| (0..sample.ids.len()).filter(|&i| sample.weights[i] > 0.0).collect();
+        |sample: &Sample| (1..sample.ids.len()).filter(|&i| sample.weights[i] > 0.0).collect();
     let rows: Vec<Row> = samples.iter().map(|s| Row { ids: &s.ids, targets: targets(s) }).collect();
     decoder.logprobs(adapter, &rows).try_into().unwrap()
 }
@@ -123,8 +138,10 @@ fn every_gradient_matrix_equals_pefts_however_the_batch_is_divided() {
             for (micro_batch_tokens, recompute, shuffled) in
                 [(9999, false, false), (1, true, false), (150, true, true)]
             {
-                let mut trainer =
-                    reference.trainer(&decoder, TrainerSettings { micro_batch_tokens, recompute });
+                let mut trainer = reference.trainer(
+                    &decoder,
+                    TrainerSettings { micro_batch_tokens, recompute, offload: shuffled },
+                );
                 let mut samples = reference.samples(loss);
                 if shuffled {
                     samples.sort_by_key(|sample| sample.ids.len() % 3);
@@ -134,12 +151,7 @@ fn every_gradient_matrix_equals_pefts_however_the_batch_is_divided() {
                 assert!((update.loss - expected).abs() < 1e-4, "{} and {expected}", update.loss);
                 assert_eq!(update.clipped > 0.0, loss == "grpo");
 
-                let adapter = trainer.adapter();
-                let theirs = reference.flat(&format!("{loss}_gradient.safetensors"), adapter);
-                let pairs =
-                    adapter.matrices(trainer.gradient()).into_iter().zip(adapter.matrices(&theirs));
-                let errors = pairs.map(|((_, ours), (_, theirs))| relative_error(&ours, &theirs));
-                let worst = errors.max_by(f64::total_cmp).unwrap();
+                let worst = reference.gradient_error(loss, &trainer);
                 eprintln!("{}: {loss} gradients differ by {worst:.1e}", reference.model());
                 assert!(worst < TOLERANCE);
             }
@@ -186,9 +198,9 @@ fn peft_loads_an_adapter_that_we_trained_and_gives_our_logprobs() {
         let mut trainer = Trainer::new(&decoder, adapter, Default::default(), Default::default());
         let mut sample = reference.samples("sft").swap_remove(0);
         sample.weights.fill(1.0);
-        let before = trainer.logprobs(&sample).unwrap();
+        let before = packed_logprobs(&decoder, Some(trainer.adapter()), &[sample.clone()]);
         step(&mut trainer, &[sample.clone()], 1e-2);
-        let ours = trainer.logprobs(&sample).unwrap();
+        let ours = packed_logprobs(&decoder, Some(trainer.adapter()), &[sample.clone()]);
         assert!(max_difference(&ours, &before) > 0.1);
 
         let folder = tempfile::tempdir().unwrap();
@@ -209,7 +221,130 @@ fn a_step_without_targets_or_with_a_loss_that_is_no_number_changes_nothing() {
     sample.weights.fill(0.0);
     assert_eq!(step(&mut trainer, &[sample.clone()], 1.0), Update::default());
     sample.weights[3] = f32::NAN;
-    let error = trainer.update(&[sample], &Clipping::default(), 1.0).unwrap_err();
+    let error = trainer.update(&[sample], &Objective::default(), 1.0).unwrap_err();
     assert!(error.to_string().contains("not finite"));
     assert!(trainer.adapter().values().equal(&before));
+}
+
+fn assert_agrees(name: &str, decoder: &Decoder, objective: Objective, samples: &[Sample]) {
+    let expected = VARIANTS[name].as_f64().unwrap();
+    for micro_batch_tokens in [9999, 1] {
+        let settings = TrainerSettings { micro_batch_tokens, ..Default::default() };
+        let mut trainer = QWEN3.trainer(decoder, settings);
+        let update = trainer.update(samples, &objective, 0.0).unwrap();
+        let worst = QWEN3.gradient_error(name, &trainer);
+        eprintln!(
+            "{name}: the loss differs by {:.1e}, gradients by {worst:.1e}",
+            update.loss - expected
+        );
+        assert!((update.loss - expected).abs() < 1e-4 && worst < TOLERANCE);
+        assert_eq!(update.clipped > 0.0, samples[0].reinforcement.is_some());
+    }
+}
+
+#[test]
+fn each_rl_loss_and_its_gradient_equal_trls() {
+    let decoder = QWEN3.decoder(Precision::Fp32);
+    for (name, loss, high) in [
+        ("grpo_kl", Loss::Grpo, None),
+        ("cispo", Loss::Cispo, Some(0.5)),
+        ("gspo", Loss::Gspo, None),
+        ("gspo_kl", Loss::Gspo, Some(0.01)),
+    ] {
+        let mut objective = Objective { loss, kl: 0.1, ..Objective::default() };
+        objective.clipping.high = high;
+        assert_agrees(name, &decoder, objective, &QWEN3.samples(name));
+    }
+}
+
+#[test]
+fn nf4_equals_bitsandbytes_and_yarn_equals_transformers() {
+    let yarn = Some(Yarn { factor: 4.0, original_positions: Some(512) });
+    for (name, quantization, yarn) in
+        [("nf4", Quantization::Nf4, None), ("yarn", Quantization::None, yarn)]
+    {
+        let folder = Path::new(QWEN3.model());
+        let config = ModelConfig::load(folder).unwrap().varied(quantization, yarn);
+        let decoder = Decoder::load_as(folder, config, Runtime::detect(Precision::Fp32)).unwrap();
+        assert_agrees(name, &decoder, Objective::default(), &QWEN3.samples("sft"));
+        assert!(
+            (VARIANTS[name].as_f64().unwrap() - QWEN3.values["sft_loss"].as_f64().unwrap()).abs()
+                > 1e-3
+        );
+    }
+}
+
+#[test]
+fn nf4_in_bf16_stays_near_that_in_fp32() {
+    let folder = Path::new(QWEN3.model());
+    let config = ModelConfig::load(folder).unwrap().varied(Quantization::Nf4, None);
+    let decoder = Decoder::load_as(folder, config, Runtime::detect(Precision::Bf16)).unwrap();
+    let mut trainer = QWEN3.trainer(&decoder, TrainerSettings::default());
+    let update = step(&mut trainer, &QWEN3.samples("sft"), 0.0);
+    assert!((update.loss - VARIANTS["nf4"].as_f64().unwrap()).abs() < 0.02);
+    let theirs = QWEN3.flat("nf4_gradient.safetensors", trainer.adapter());
+    assert!(relative_error(trainer.gradient(), &theirs) < 0.1);
+}
+
+#[test]
+fn logprobs_after_a_shared_prompt_equal_those_of_transformers() {
+    let decoder = QWEN3.decoder(Precision::Fp32);
+    let adapter = Adapter::load(&QWEN3.folder.join("adapter"), &decoder).unwrap();
+    let settings = TrainerSettings { micro_batch_tokens: 150, ..Default::default() };
+    let ours =
+        Passes { decoder: &decoder, settings }.logprobs(Some(&adapter), &QWEN3.samples("sft"));
+    assert!(f64::from(max_difference(&ours.unwrap().concat(), &QWEN3.all("logprobs"))) < TOLERANCE);
+}
+
+#[test]
+fn changing_one_sample_of_a_pack_leaves_the_others_logprobs_as_they_are_alone() {
+    let (decoder, samples) = (QWEN3.decoder(Precision::Fp32), QWEN3.samples("sft"));
+    let (mut a, b) = (samples[0].clone(), samples[2].clone());
+    let alone = packed_logprobs(&decoder, None, std::slice::from_ref(&b));
+    for _ in 0..2 {
+        let packed = packed_logprobs(&decoder, None, &[a.clone(), b.clone()]);
+        assert!(max_difference(&packed[packed.len() - alone.len()..], &alone) < 1e-5);
+        a.ids.reverse();
+    }
+}
+
+#[test]
+fn samples_that_are_masked_whole_dilute_no_loss() {
+    let decoder = QWEN3.decoder(Precision::Fp32);
+    let kept = &QWEN3.samples("grpo")[..2];
+    let mut masked = kept.to_vec();
+    for sample in &mut masked {
+        sample.weights.fill(0.0);
+        let rl = sample.reinforcement.as_mut().unwrap();
+        (rl.sampler_logprobs, rl.old_logprobs) = (Vec::new(), None);
+    }
+    for loss in [Loss::Grpo, Loss::Cispo, Loss::Gspo] {
+        let mut trainer = QWEN3.trainer(&decoder, TrainerSettings::default());
+        let mut update = |samples: &[Sample]| {
+            trainer.update(samples, &Objective { loss, ..Objective::default() }, 0.0).unwrap()
+        };
+        assert_eq!(update(&[kept, &masked].concat()), update(kept));
+        assert_eq!(update(&masked), Update::default());
+        assert_eq!(trainer.updates(), 2);
+    }
+}
+
+#[test]
+fn a_sample_of_1_target_and_one_of_99_weigh_1_to_99_however_they_are_divided() {
+    let decoder = QWEN3.decoder(Precision::Fp32);
+    let sample = |targets: usize| Sample {
+        ids: (0..3 + targets as u32).rev().collect(),
+        weights: [vec![0.0; 3], vec![1.0; targets]].concat(),
+        reinforcement: None,
+    };
+    let gradient = |samples: &[Sample], micro_batch_tokens| {
+        let mut trainer =
+            QWEN3.trainer(&decoder, TrainerSettings { micro_batch_tokens, ..Default::default() });
+        step(&mut trainer, samples, 0.0);
+        trainer.gradient().copy()
+    };
+    let expected = gradient(&[sample(1)], 1) * 0.01 + gradient(&[sample(99)], 1) * 0.99;
+    for tokens in [1, 999] {
+        assert!(relative_error(&gradient(&[sample(1), sample(99)], tokens), &expected) < 1e-5);
+    }
 }

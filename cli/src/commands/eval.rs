@@ -1,11 +1,12 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use arc_jobs::{Difference, Evaluation, Scores, SetScores};
+use arc_jobs::{Difference, Evaluation, Job, Scores, SetScores};
 use arc_rewards::Estimate;
 use clap::Args;
 
 use super::AnyConfig;
+use crate::cluster::{self, Work};
 use crate::table::{interval, percent, table};
 use crate::terminal;
 
@@ -30,7 +31,10 @@ pub(super) struct Eval {
 
 impl Eval {
     pub(super) fn run(&self) -> Result<()> {
-        let job = self.config.job()?;
+        cluster::run(self.config.load()?, Work::Eval, |job| self.evaluate(job))
+    }
+
+    fn evaluate(&self, job: &Job) -> Result<()> {
         let mut results = Vec::new();
         let take = |result: Evaluation| {
             warn_of_doubts(&result);
@@ -74,7 +78,7 @@ fn draw(results: &[Evaluation]) -> String {
     let most = most.filter(|k| *k > 2);
     let title = most.map(|k| format!("pass@{k}"));
     let mut header = vec!["tasks", "checkpoint", "solved", "score", "95% interval", "pass@1"];
-    header.extend(title.as_deref().into_iter().chain(["fit but wrong", "out of tokens"]));
+    header.extend(title.as_deref().into_iter().chain(["fit but wrong", "unfinished"]));
 
     let (mut rows, mut changes) = (Vec::new(), Vec::new());
     for place in 0..first.sets.len() {
@@ -116,8 +120,11 @@ fn figures(scores: &Scores, most: Option<usize>) -> Vec<String> {
     ];
     cells.extend(most.map(|k| known(scores.pass_at_k.get(&k).copied().map(percent))));
     cells.extend(
-        [scores.fits_but_wrong, scores.out_of_tokens + scores.prompt_too_long]
-            .map(|n| n.to_string()),
+        [
+            scores.fits_but_wrong,
+            scores.out_of_tokens + scores.out_of_calls + scores.prompt_too_long,
+        ]
+        .map(|n| n.to_string()),
     );
     cells
 }

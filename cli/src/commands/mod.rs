@@ -3,13 +3,16 @@
 mod audit;
 mod check;
 mod eval;
+mod export;
 mod generate;
 mod grade;
 mod import;
 mod mask;
 mod plan;
 mod reading;
+mod rl;
 mod score;
+mod serve;
 
 use std::path::PathBuf;
 
@@ -18,6 +21,7 @@ use arc_files::bad_input;
 use arc_jobs::{Config, Job, latest_config};
 use clap::{Args, Parser, Subcommand};
 
+use crate::cluster::{self, Work};
 use crate::{config, host};
 
 /// Teach open language models to solve ARC-AGI puzzles by thinking and running Python
@@ -37,9 +41,13 @@ enum Command {
     /// Cold-start SFT on traces; run it again to resume
     Sft(NamedConfig),
     /// Multi-turn GRPO from the run's SFT adapter; run it again to resume
-    Rl(AnyConfig),
+    Rl(rl::Rl),
     /// Score checkpoints on the config's evaluation tasks
     Eval(eval::Eval),
+    /// Write a PEFT adapter or a merged model, with the tokenizer and the chat template
+    Export(export::Export),
+    /// Run the config's sampling servers on this machine, for `rl` on another
+    Serve(serve::Serve),
     /// Work with traces
     #[command(subcommand)]
     Traces(Traces),
@@ -105,8 +113,10 @@ impl Arguments {
         match self.command {
             Command::Distill(config) => config.job()?.distill().map(drop),
             Command::Plan(plan) => plan.run(),
-            Command::Sft(config) => config.job()?.sft(),
-            Command::Rl(config) => config.job()?.rl(),
+            Command::Sft(config) => cluster::run(config.load()?, Work::Sft, Job::sft),
+            Command::Rl(rl) => rl.run(),
+            Command::Export(export) => export.run(),
+            Command::Serve(serve) => serve.run(),
             Command::Eval(eval) => eval.run(),
             Command::Traces(Traces::Import(import)) => import.run(),
             Command::Mask(mask) => mask.run(),
@@ -120,14 +130,18 @@ impl Arguments {
 
 impl NamedConfig {
     fn job(&self) -> Result<Job> {
-        host::job(config::load(&self.config, &self.settings.set)?)
+        host::job(self.load()?)
+    }
+
+    fn load(&self) -> Result<Config> {
+        config::load(&self.config, &self.settings.set)
     }
 }
 
 impl AnyConfig {
-    fn job(&self) -> Result<Job> {
+    fn load(&self) -> Result<Config> {
         let path = self.config.clone().map_or_else(latest_config, Ok)?;
-        host::job(config::load(&path, &self.settings.set)?)
+        config::load(&path, &self.settings.set)
     }
 }
 

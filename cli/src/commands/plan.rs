@@ -1,14 +1,19 @@
 use anyhow::Result;
+use arc_jobs::Device;
+use arc_ranks::Followers;
 use clap::Args;
 
 use super::{NamedConfig, audit};
 use crate::table::{facts, share, spread};
-use crate::terminal;
+use crate::{host, terminal};
 
 #[derive(Args)]
 pub(super) struct Plan {
     #[command(flatten)]
     config: NamedConfig,
+    /// Predict memory for GPUs of this size, and not for this machine
+    #[arg(long, value_name = "GIB", value_parser = clap::value_parser!(u16).range(1..))]
+    gpu: Option<u16>,
     /// Print the plan as JSON
     #[arg(long)]
     json: bool,
@@ -16,7 +21,16 @@ pub(super) struct Plan {
 
 impl Plan {
     pub(super) fn run(&self) -> Result<()> {
-        let plan = self.config.job()?.plan()?;
+        let config = self.config.load()?;
+        let imagined =
+            |gib| Ok(Device { gpus: 1, gpu: Some(0), memory_bytes: u64::from(gib) << 30 });
+        let device = self.gpu.map_or_else(|| host::device(0), imagined)?;
+        let plan = host::job_on(config, device, Followers::default())?.plan()?;
+        for (work, advice) in
+            plan.peaks.iter().filter_map(|peak| Some((peak.work, peak.advice.as_ref()?)))
+        {
+            terminal::warn(&format!("{work} will not fit in memory: {advice}"));
+        }
         if self.json {
             return terminal::print_json(&plan);
         }
@@ -29,6 +43,16 @@ impl Plan {
             ("episode budget", format!("{} tokens", plan.episode_tokens)),
             ("sampler", format!("{episodes} episodes at once, in a cache of {cache}")),
         ];
+        lines.push(("peak memory", format!("of {} on each device", gib(plan.device_bytes))));
+        let works: Vec<String> = plan.peaks.iter().map(|peak| format!("  {}", peak.work)).collect();
+        for (work, peak) in works.iter().zip(&plan.peaks) {
+            let parts = peak
+                .parts
+                .iter()
+                .map(|(part, bytes)| format!("{part} {:.1}", *bytes as f64 / f64::from(1 << 30)));
+            let parts = parts.collect::<Vec<_>>().join(", ");
+            lines.push((work, format!("{} at {} tokens ({parts})", gib(peak.bytes), peak.tokens)));
+        }
         for tasks in &plan.tasks {
             let (playable, lengths) =
                 (share(tasks.playable, tasks.tasks), spread(&tasks.prompt_tokens));

@@ -6,13 +6,16 @@ mod validate;
 
 use std::path::PathBuf;
 
-use arc_model::{LoraSettings, Precision};
+use arc_model::{LoraSettings, Precision, Quantization, Yarn};
 use arc_rollout::Harness;
 use arc_sandbox::SandboxSettings;
+use arc_servers::ServerSettings;
 use arc_trainer::{OptimizerSettings, TrainerSettings};
 use serde::{Deserialize, Serialize};
 
-pub use self::stages::{DistillSettings, EvalSettings, Overlaps, RlSettings, SftSettings};
+pub use self::stages::{
+    DistillSettings, EvalSettings, Overlaps, RlSettings, SftSettings, Unfinished,
+};
 pub use self::tasks::TaskSource;
 
 /// A whole config. Each field is the section of its name.
@@ -26,7 +29,9 @@ pub struct Config {
     pub harness: Harness,
     pub episode: EpisodeSettings,
     pub sandbox: SandboxSettings,
+    pub devices: DeviceSettings,
     pub sampler: SamplerSettings,
+    pub servers: ServerSettings,
     pub trainer: TrainerSettings,
     pub optimizer: OptimizerSettings,
     pub teacher: TeacherSettings,
@@ -74,6 +79,33 @@ pub struct ModelSettings {
     pub name: String,
     /// The number type of the frozen weights.
     pub dtype: Precision,
+    /// `nf4` holds the blocks' linear layers in 4 bits.
+    pub quantization: Quantization,
+    /// Stretches the model's positions.
+    pub yarn: Option<Yarn>,
+}
+
+/// `[devices]`: which of a node's visible GPUs do what. An empty list stands for the first GPU.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct DeviceSettings {
+    /// The ranks of `sft`.
+    pub sft: Vec<usize>,
+    /// The ranks of `rl`.
+    pub rl: Vec<usize>,
+    /// The servers that `rl` or `serve` starts.
+    pub servers: Vec<usize>,
+    /// The ranks of `eval`.
+    pub eval: Vec<usize>,
+    /// The ranks on a machine without a GPU, where the lists do not apply.
+    pub cpu_ranks: usize,
+}
+
+impl Default for DeviceSettings {
+    fn default() -> Self {
+        let [sft, rl, servers, eval] = Default::default();
+        Self { sft, rl, servers, eval, cpu_ranks: 1 }
+    }
 }
 
 /// `[episode]`: the budget that `distill`, `rl` and `eval` share, in the student's tokens.
@@ -84,9 +116,11 @@ pub struct EpisodeSettings {
     pub max_tokens: Option<usize>,
     /// What is kept free for the answer. By default an eighth of `max_tokens`.
     pub answer_tokens: Option<usize>,
+    /// The tool calls after which the answer is asked for. By default there is no limit.
+    pub max_calls: Option<usize>,
 }
 
-/// `[sampler]`: how many episodes the built-in sampler plays at once.
+/// `[sampler]`: the built-in sampler of each rank.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct SamplerSettings {
@@ -94,11 +128,13 @@ pub struct SamplerSettings {
     pub memory_gb: f64,
     /// The most episodes, however many would fit.
     pub max_episodes: usize,
+    /// Make its batches, and so its rounding, independent of how long tools take. That is slower.
+    pub deterministic: bool,
 }
 
 impl Default for SamplerSettings {
     fn default() -> Self {
-        Self { memory_gb: 8.0, max_episodes: 64 }
+        Self { memory_gb: 8.0, max_episodes: 64, deterministic: false }
     }
 }
 

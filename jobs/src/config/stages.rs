@@ -3,7 +3,7 @@ use std::path::PathBuf;
 
 use arc_datasets::TooLong;
 use arc_rewards::{Choice, Scaling};
-use arc_trainer::{Clipping, Decay};
+use arc_trainer::{Clipping, Decay, Loss};
 use serde::{Deserialize, Serialize};
 
 use super::tasks::TaskSource;
@@ -44,6 +44,8 @@ pub struct SftSettings {
     pub decay: Decay,
     /// Steps between checkpoints.
     pub checkpoint_every: u64,
+    /// The share of the tasks whose traces are held out. Their loss is logged at each checkpoint.
+    pub validation: f64,
     /// The longest trace. By default `episode.max_tokens`.
     pub max_tokens: Option<usize>,
     /// What becomes of a longer one.
@@ -71,6 +73,7 @@ impl Default for SftSettings {
             warmup: 0.05,
             decay: Decay::Cosine,
             checkpoint_every: 100,
+            validation: 0.0,
             max_tokens: None,
             too_long: TooLong::Drop,
             dedupe: false,
@@ -110,8 +113,30 @@ pub struct RlSettings {
     pub decay: Decay,
     /// Steps between checkpoints.
     pub checkpoint_every: u64,
-    /// The bounds of the objective.
+    /// How advantages become a loss.
+    pub loss: Loss,
+    /// The bounds of its ratio.
     pub clip: Clipping,
+    /// The weight of a KL term that holds the policy near the adapter that it started from.
+    pub kl: f64,
+    /// What becomes of an episode that runs out of tokens or calls.
+    pub unfinished: Unfinished,
+    /// Draw more often the tasks whose groups have been mixed.
+    pub prefer_mixed: bool,
+    /// Stop after so many steps in a row with nothing to reinforce.
+    pub patience: u64,
+    /// Stop if the sampler's and the trainer's log-probabilities differ by more, on average.
+    pub max_sampler_gap: f64,
+}
+
+/// What RL does with an episode that ends without an answer. Its reward is 0 in either case.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Unfinished {
+    /// It is trained as the failure that it would be in an evaluation.
+    Fail,
+    /// It is left out of the loss and of its group's mean.
+    Mask,
 }
 
 impl Default for RlSettings {
@@ -129,7 +154,13 @@ impl Default for RlSettings {
             warmup: 0.0,
             decay: Decay::None,
             checkpoint_every: 10,
+            loss: Loss::Grpo,
             clip: Clipping::default(),
+            kl: 0.0,
+            unfinished: Unfinished::Fail,
+            prefer_mixed: true,
+            patience: 3,
+            max_sampler_gap: 0.3,
         }
     }
 }

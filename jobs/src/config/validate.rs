@@ -2,6 +2,8 @@ use std::ops::RangeInclusive;
 
 use anyhow::Result;
 use arc_files::bad_input;
+use arc_model::Quantization;
+use arc_servers::ServerApi;
 
 use super::Config;
 
@@ -33,16 +35,62 @@ impl Config {
                 return Err(bad_input(message, "name some tasks, or leave the key out"));
             }
         }
-        Ok(())
+        let conflict = self.conflicts().into_iter().find(|(applies, ..)| *applies);
+        conflict.map_or(Ok(()), |(_, message, hint)| Err(bad_input(message, hint)))
+    }
+
+    /// Whether each applies, what it is, and a hint.
+    fn conflicts(&self) -> [(bool, &'static str, &'static str); 5] {
+        let Self { model, devices, sampler, servers, trainer, .. } = self;
+        let has_servers = servers.api != ServerApi::None;
+        let repeats = |gpus: &&Vec<usize>| (1..gpus.len()).any(|at| gpus[..at].contains(&gpus[at]));
+        [
+            (
+                model.quantization != Quantization::None && !trainer.recompute,
+                "without `trainer.recompute`, every quantised layer would be kept expanded",
+                "turn it on, or leave out `model.quantization`",
+            ),
+            (
+                trainer.offload && !trainer.recompute,
+                "`trainer.offload` moves the inputs that `trainer.recompute` keeps",
+                "turn both on, or neither",
+            ),
+            (
+                !has_servers && !servers.urls.is_empty(),
+                "`servers.urls` is given without `servers.api`",
+                r#"set it to "vllm" or "sglang""#,
+            ),
+            (
+                has_servers && sampler.deterministic,
+                "`sampler.deterministic` cannot hold for servers",
+                r#"set `servers.api` to "none""#,
+            ),
+            (
+                [&devices.sft, &devices.rl, &devices.servers, &devices.eval].iter().any(repeats),
+                "a list in `[devices]` names a GPU twice",
+                "name each once",
+            ),
+        ]
     }
 
     fn numbers(&self) -> Vec<(&'static str, f64, RangeInclusive<f64>)> {
         let Self {
             run, lora, episode, sandbox, sampler, trainer, optimizer, sft, rl, eval, ..
         } = self;
+        let Self { model, devices, servers, .. } = self;
+        let original_positions = model.yarn.and_then(|yarn| yarn.original_positions);
         let given = |value: Option<usize>| value.unwrap_or(1) as f64;
         vec![
             ("run.keep_checkpoints", run.keep_checkpoints as f64, COUNT),
+            ("model.yarn.factor", model.yarn.map_or(1.0, |yarn| yarn.factor), 1.0..=1024.0),
+            ("model.yarn.original_positions", original_positions.unwrap_or(1).into(), COUNT),
+            ("devices.cpu_ranks", devices.cpu_ranks as f64, 1.0..=256.0),
+            ("servers.gpus_each", servers.gpus_each as f64, 1.0..=64.0),
+            ("servers.episodes_each", servers.episodes_each as f64, 1.0..=4096.0),
+            ("servers.staleness", servers.staleness as f64, 0.0..=16.0),
+            ("servers.patience_seconds", servers.patience_seconds, 0.0..=1e6),
+            ("servers.timeout_seconds", servers.timeout_seconds, 0.01..=1e6),
+            ("episode.max_calls", given(episode.max_calls), COUNT),
             ("lora.rank", lora.rank.into(), 1.0..=4096.0),
             ("lora.alpha", lora.alpha.into(), 1.0..=4096.0),
             ("episode.max_tokens", given(episode.max_tokens), COUNT),
@@ -65,6 +113,7 @@ impl Config {
             ("sft.learning_rate", sft.learning_rate, RATE),
             ("sft.warmup", sft.warmup, RATE),
             ("sft.checkpoint_every", sft.checkpoint_every as f64, COUNT),
+            ("sft.validation", sft.validation, 0.0..=0.9),
             ("sft.max_tokens", given(sft.max_tokens), COUNT),
             ("sft.max_per_task", given(sft.max_per_task), COUNT),
             ("rl.steps", rl.steps as f64, COUNT),
@@ -76,8 +125,11 @@ impl Config {
             ("rl.learning_rate", rl.learning_rate, RATE),
             ("rl.warmup", rl.warmup, RATE),
             ("rl.checkpoint_every", rl.checkpoint_every as f64, COUNT),
-            ("rl.clip.low", rl.clip.low, RATE),
-            ("rl.clip.high", rl.clip.high, 0.0..=1e6),
+            ("rl.clip.low", rl.clip.low.unwrap_or(0.0), RATE),
+            ("rl.clip.high", rl.clip.high.unwrap_or(0.0), 0.0..=1e6),
+            ("rl.kl", rl.kl, 0.0..=1e3),
+            ("rl.patience", rl.patience as f64, COUNT),
+            ("rl.max_sampler_gap", rl.max_sampler_gap, 0.0..=f64::INFINITY),
             ("rl.clip.sampler_weight", rl.clip.sampler_weight, 1.0..=1e6),
             ("eval.samples", eval.samples as f64, 1.0..=4096.0),
             ("eval.temperature", eval.temperature, 0.0..=10.0),

@@ -127,9 +127,10 @@ impl<'a> Evaluator<'a> {
         let settings = json!([
             env!("CARGO_PKG_VERSION"),
             self.job.model_stamp()?,
+            self.job.variation(),
             self.job.runtime().bytes_per_number(),
             config.harness.record(),
-            [budget.max_tokens, budget.answer_tokens],
+            (budget.max_tokens, budget.answer_tokens, budget.max_calls),
             config.sandbox,
             config.eval.temperature,
             config.run.seed,
@@ -172,7 +173,7 @@ impl<'a> Evaluator<'a> {
         });
         let games: Vec<Game> = games.collect();
         let student = Student {
-            decoder,
+            team: job.team(decoder),
             adapter: adapter.as_ref(),
             temperature: job.config.eval.temperature,
         };
@@ -182,7 +183,7 @@ impl<'a> Evaluator<'a> {
             job.progress.note(format!("eval {name}: resuming after {done} episodes"));
         }
         job.progress.begin(format!("eval {name}"), done, total);
-        job.play(job.environment(sandbox), student, &games, |index, episode| {
+        job.play(job.environment(sandbox), student, &games, &mut |index, episode| {
             let (set, task, key, sample) = missing[index];
             done += 1;
             job.progress.advance(done, String::new());

@@ -63,6 +63,8 @@ pub struct Scores {
     pub fits_but_wrong: usize,
     /// Those that ran out of tokens.
     pub out_of_tokens: usize,
+    /// Those that called a tool after `episode.max_calls`.
+    pub out_of_calls: usize,
     /// Those whose prompt left no room for an answer. They score 0.
     pub prompt_too_long: usize,
     /// Episodes lost to a failure of ours. pass@k leaves them out, and running again plays them.

@@ -135,6 +135,7 @@ impl Scores {
             episodes: endings().count(),
             fits_but_wrong: results.iter().map(|result| result.fits_but_wrong).sum(),
             out_of_tokens: ended(Ending::OutOfTokens),
+            out_of_calls: ended(Ending::OutOfCalls),
             prompt_too_long: ended(Ending::PromptTooLong),
             failed: results.iter().map(|result| result.failed).sum(),
         }

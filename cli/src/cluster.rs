@@ -1,0 +1,69 @@
+//! Decides what this process is: the only one, the one that starts torchrun, or one of its ranks.
+
+use anyhow::{Result, anyhow};
+use arc_files::bad_input;
+use arc_jobs::{Config, Job};
+use arc_ranks::{Collective, Followers};
+use pyo3::prelude::*;
+use rustix::process::{Signal, set_parent_process_death_signal};
+
+use crate::failure::Reported;
+use crate::host;
+use crate::link::Link;
+
+/// A command that can use several ranks.
+#[derive(Clone, Copy)]
+pub(crate) enum Work {
+    Sft,
+    Rl,
+    Eval,
+}
+
+/// Runs `lead` once, in the leading process of as many as the config or torchrun says.
+pub(crate) fn run(config: Config, work: Work, lead: impl FnOnce(&Job) -> Result<()>) -> Result<()> {
+    let (key, gpus) = match work {
+        Work::Sft => ("devices.sft", config.devices.sft.clone()),
+        Work::Rl => ("devices.rl", config.devices.rl.clone()),
+        Work::Eval => ("devices.eval", config.devices.eval.clone()),
+    };
+    let number = |name: &str| std::env::var(name).ok()?.parse::<usize>().ok();
+    let place = number("LOCAL_RANK").zip(number("WORLD_SIZE"));
+    let local_rank = place.map_or(0, |(rank, _)| rank);
+    let gpu = gpus.get(local_rank).copied().unwrap_or(local_rank);
+    let device = host::device(gpu)?;
+    if device.gpus > 0 {
+        if !gpus.is_empty() && local_rank >= gpus.len() {
+            let message = format!("torchrun starts more ranks on a node than `{key}` has GPUs");
+            return Err(bad_input(message, format!("start fewer, or use all with --set {key}=[]")));
+        }
+        device.check(key, if place.is_some() { std::slice::from_ref(&gpu) } else { &gpus })?;
+    }
+
+    let Some((_, world_size)) = place else {
+        let ranks = if device.gpus > 0 { gpus.len() } else { config.devices.cpu_ranks };
+        // A mistake that this finds is reported once, and not by every rank.
+        let job = host::job_on(config, device, Followers::default())?;
+        return if ranks > 1 { launch(ranks) } else { lead(&job) };
+    };
+    // torchrun gives each rank a session of its own, so killing it would leave them running.
+    set_parent_process_death_signal(Some(Signal::TERM))?;
+    match (world_size > 1).then(|| Link::join(device.gpu)).transpose()? {
+        Some(link) if link.rank() > 0 => {
+            host::job_on(config, device, Followers::default())?.follow(&link)
+        }
+        link => {
+            let followers = link.map(|link| Followers::new(Box::new(link))).unwrap_or_default();
+            lead(&host::job_on(config, device, followers)?)
+        }
+    }
+}
+
+/// Runs this command line under torchrun.
+fn launch(ranks: usize) -> Result<()> {
+    let run =
+        |py: Python| py.import("arc_train.cluster")?.call_method1("launch", (ranks,))?.extract();
+    match Python::attach(run).map_err(|error: PyErr| anyhow!("cannot start torchrun: {error}"))? {
+        0 => Ok(()),
+        status => Err(Reported(status).into()),
+    }
+}

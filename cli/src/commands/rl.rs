@@ -1,0 +1,44 @@
+use anyhow::Result;
+use arc_jobs::{Job, Pilot};
+use clap::Args;
+
+use super::AnyConfig;
+use crate::cluster::{self, Work};
+use crate::table::{facts, percent};
+use crate::terminal;
+
+#[derive(Args)]
+pub(super) struct Rl {
+    #[command(flatten)]
+    config: AnyConfig,
+    /// Take one step and throw it away: report the pass rate, mixed groups and projected hours
+    #[arg(long)]
+    pilot: bool,
+    /// Print the pilot's figures as JSON
+    #[arg(long, requires = "pilot")]
+    json: bool,
+}
+
+impl Rl {
+    pub(super) fn run(&self) -> Result<()> {
+        let lead =
+            |job: &Job| if self.pilot { job.pilot(|pilot| self.show(pilot)) } else { job.rl() };
+        cluster::run(self.config.load()?, Work::Rl, lead)
+    }
+
+    fn show(&self, pilot: &Pilot) -> Result<()> {
+        if self.json {
+            return terminal::print_json(pilot);
+        }
+        let Pilot { episodes, groups, sampling_seconds, update_seconds, .. } = pilot;
+        terminal::print(&facts(&[
+            ("pass rate", format!("{} over {episodes} episodes", percent(pilot.pass_rate))),
+            ("mixed groups", format!("{} of {groups}", percent(pilot.mixed_share))),
+            (
+                "a step",
+                format!("{sampling_seconds:.1} s to sample, {update_seconds:.1} s to update"),
+            ),
+            ("all steps", format!("{:.1} hours", pilot.projected_hours)),
+        ]))
+    }
+}

@@ -1,0 +1,77 @@
+//! torch.distributed as the ranks' collective. Its C++ headers are not in the wheel, so the way
+//! leads through Python, which releases the GIL while it waits.
+
+use anyhow::{Context, Result, anyhow};
+use arc_ranks::Collective;
+use pyo3::call::PyCallArgs;
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+
+pub(crate) struct Link {
+    python: Py<PyAny>,
+    rank: usize,
+    size: usize,
+    bucket: (usize, usize),
+}
+
+impl Link {
+    /// Meets the other ranks that torchrun has started.
+    pub(crate) fn join(gpu: Option<usize>) -> Result<Self> {
+        let join = |py: Python| -> PyResult<Self> {
+            let link = py.import("arc_train.link")?.call_method1("Link", (gpu,))?;
+            let (rank, size, bucket) = link.call_method0("describe")?.extract()?;
+            Ok(Self { python: link.unbind(), rank, size, bucket })
+        };
+        Python::attach(join).context("cannot join the other ranks")
+    }
+
+    fn call<'py>(
+        &self,
+        py: Python<'py>,
+        method: &str,
+        arguments: impl PyCallArgs<'py>,
+    ) -> Result<Bound<'py, PyAny>> {
+        self.python.bind(py).call_method1(method, arguments).map_err(|error| {
+            // Gloo puts its source file before the cause, and advice after it.
+            let text = error.value(py).to_string();
+            let cause = text.split_once("] ").map_or(&text[..], |(_, cause)| cause);
+            anyhow!("{}", cause.split(". ").next().unwrap_or(cause).trim())
+        })
+    }
+}
+
+// SAFETY: the bucket is a tensor on the model's device that only the Python object holds, and
+// `self` keeps that alive.
+unsafe impl Collective for Link {
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    fn send(&self, rank: usize, message: &[u8]) -> Result<()> {
+        Python::attach(|py| self.call(py, "send", (rank, PyBytes::new(py, message))).map(drop))
+    }
+
+    fn receive(&self, rank: usize) -> Result<Vec<u8>> {
+        Python::attach(|py| {
+            Ok(self.call(py, "receive", (rank,))?.extract::<&[u8]>().map_err(PyErr::from)?.to_vec())
+        })
+    }
+
+    fn bucket(&self) -> (usize, usize) {
+        self.bucket
+    }
+
+    fn reduce(&self, count: usize) -> Result<()> {
+        Python::attach(|py| self.call(py, "reduce", (count,)).map(drop)).context(BROKEN)
+    }
+
+    fn broadcast(&self, count: usize) -> Result<()> {
+        Python::attach(|py| self.call(py, "broadcast", (count,)).map(drop)).context(BROKEN)
+    }
+}
+
+const BROKEN: &str = "a rank has died or cannot be reached";

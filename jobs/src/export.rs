@@ -1,0 +1,103 @@
+//! A checkpoint as a folder that transformers and the inference servers load.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use arc_files::{bad_input, read_json, write_file, write_folder, write_json};
+use arc_masking::CHAT_TEMPLATE;
+use arc_model::{Adapter, Precision, Quantization, Runtime};
+use serde_json::{Map, Value, json};
+
+use crate::checkpoints::{RECORD, STAGES};
+use crate::job::Job;
+use crate::run::{FORMAT_VERSION, read_versioned};
+
+const TEMPLATE: &str = "chat_template.jinja";
+
+impl Job {
+    /// Writes `checkpoint`, by default the last stage's adapter, as `out`. That folder must be
+    /// missing, empty, or an earlier export.
+    pub fn export(&self, checkpoint: Option<&str>, out: &Path, merge: bool) -> Result<()> {
+        let trained = STAGES.into_iter().rfind(|stage| self.find_adapter(stage).is_ok());
+        let name = checkpoint.or(trained).unwrap_or("sft");
+        let adapter = self.find_adapter(name)?;
+        let adapter = adapter
+            .ok_or_else(|| bad_input("`base` has no adapter to export", "name sft or rl"))?;
+        check_replaceable(out)?;
+        if adapter.starts_with(&self.config.run.dir) {
+            self.check_model()?;
+        }
+        let (base, model) = (self.weights_folder()?, &self.config.model);
+        let mut record = self.adapter_record(&adapter)?;
+        write_folder(out, |folder| {
+            if merge {
+                self.shape.merge(&base, &adapter, model.dtype, folder)?;
+                self.write_generation_config(&base, folder)?;
+            } else {
+                let runtime = Runtime::new(Precision::Fp32, None);
+                Adapter::read(&adapter, &self.shape, runtime)?.save(folder, &self.model_name())?;
+            }
+            write_tokenizer(&base, folder)?;
+            let names = fs::read_dir(folder)?
+                .flatten()
+                .map(|entry| entry.file_name().to_string_lossy().into_owned());
+            record["exported"] = names.collect();
+            record["format_version"] = FORMAT_VERSION.into();
+            write_json(&folder.join(RECORD), &record)
+        })?;
+        if !merge && (model.yarn.is_some() || model.quantization != Quantization::None) {
+            self.progress.warn(format!(
+                "give the adapter's base {}, or export with --merge",
+                self.variation()
+            ));
+        }
+        self.progress.note(format!("{name} is in {}", out.display()));
+        Ok(())
+    }
+
+    /// The base's, with our stop token among those that end a turn.
+    fn write_generation_config(&self, base: &Path, folder: &Path) -> Result<()> {
+        let mut config = read_if_there(&base.join("generation_config.json"))?;
+        let given = config.remove("eos_token_id").unwrap_or_default();
+        let given = given.as_array().cloned().unwrap_or(vec![given]);
+        let stop = json!(self.format.stop_id());
+        let others = given.into_iter().filter(|id| id.is_number() && *id != stop);
+        config
+            .insert("eos_token_id".to_owned(), [stop.clone()].into_iter().chain(others).collect());
+        // With this set, transformers would take the ids from config.json instead.
+        config.remove("_from_model_config");
+        write_json(&folder.join("generation_config.json"), &config)
+    }
+}
+
+/// Replacing a folder must lose nothing that an export did not put there.
+fn check_replaceable(out: &Path) -> Result<()> {
+    let record: Value = read_versioned(&out.join(RECORD)).unwrap_or_default();
+    let exported = record["exported"].as_array();
+    let is_ours = |entry: fs::DirEntry| {
+        let name = json!(entry.file_name().to_string_lossy());
+        exported.is_some_and(|names| name == RECORD || names.contains(&name))
+    };
+    if out.exists() && !fs::read_dir(out).is_ok_and(|entries| entries.flatten().all(is_ours)) {
+        let message = format!("{} holds something other than an export", out.display());
+        return Err(bad_input(message, "name a new or empty folder"));
+    }
+    Ok(())
+}
+
+fn write_tokenizer(base: &Path, folder: &Path) -> Result<()> {
+    let tokenizer = fs::read(base.join("tokenizer.json")).context("cannot read tokenizer.json")?;
+    write_file(&folder.join("tokenizer.json"), tokenizer)?;
+    let mut config = read_if_there(&base.join("tokenizer_config.json"))?;
+    config.entry("tokenizer_class").or_insert("PreTrainedTokenizerFast".into());
+    config.insert("eos_token".to_owned(), "<|im_end|>".into());
+    // Older programs read the key, and newer ones the file.
+    config.insert("chat_template".to_owned(), CHAT_TEMPLATE.into());
+    write_json(&folder.join("tokenizer_config.json"), &config)?;
+    write_file(&folder.join(TEMPLATE), CHAT_TEMPLATE)
+}
+
+fn read_if_there(path: &Path) -> Result<Map<String, Value>> {
+    if path.exists() { read_json(path) } else { Ok(Map::new()) }
+}

@@ -1,0 +1,73 @@
+//! From a step's samples to its updates.
+
+use anyhow::{Result, ensure};
+use arc_model::Adapter;
+use arc_ranks::Team;
+use arc_trainer::{Objective, Reinforcement, Sample, Trainer, Update};
+
+use crate::config::RlSettings;
+use crate::job::Job;
+
+pub(super) struct Learner<'a> {
+    pub(super) team: Team<'a>,
+    settings: &'a RlSettings,
+    /// The adapter that RL started from, if a KL term needs it.
+    reference: Option<Adapter>,
+}
+
+impl<'a> Learner<'a> {
+    pub(super) fn new(
+        job: &'a Job,
+        team: Team<'a>,
+        start: impl FnOnce() -> Result<Adapter>,
+    ) -> Result<Self> {
+        let settings = &job.config.rl;
+        Ok(Self { team, settings, reference: (settings.kl > 0.0).then(start).transpose()? })
+    }
+
+    /// One update for each batch. Returns their figures, averaged by trained tokens.
+    pub(super) fn learn(
+        &self,
+        trainer: &mut Trainer,
+        mut batches: Vec<Vec<Sample>>,
+        rate: f64,
+    ) -> Result<Update> {
+        let RlSettings { loss, clip, kl, max_sampler_gap, .. } = *self.settings;
+        // The ratio is to the policy before the step. For the first batch, that is the present one.
+        for batch in batches.iter_mut().skip(1) {
+            self.score(trainer.adapter(), batch, |rl| &mut rl.old_logprobs)?;
+        }
+        let mut updates = Vec::new();
+        for batch in &mut batches {
+            if let Some(reference) = &self.reference {
+                self.score(reference, batch, |rl| &mut rl.reference_logprobs)?;
+            }
+            let update =
+                self.team.measure(trainer, batch, Objective { loss, clipping: clip, kl })?;
+            ensure!(
+                update.sampler_gap <= max_sampler_gap,
+                "the episodes do not come from the model that is trained: their log-probabilities \
+                 differ from the trainer's by {:.2} a token, more than `rl.max_sampler_gap`\n\
+                 hint: check the servers' model; if it is right, lower `servers.staleness` or the \
+                 learning rate",
+                update.sampler_gap
+            );
+            trainer.apply(&update, rate);
+            updates.push(update);
+        }
+        Ok(Update::mean(&updates))
+    }
+
+    fn score(
+        &self,
+        adapter: &Adapter,
+        batch: &mut [Sample],
+        field: fn(&mut Reinforcement) -> &mut Option<Vec<f32>>,
+    ) -> Result<()> {
+        let lists = self.team.logprobs(Some(adapter), batch)?;
+        for (rl, list) in batch.iter_mut().flat_map(|sample| &mut sample.reinforcement).zip(lists) {
+            *field(rl) = Some(list);
+        }
+        Ok(())
+    }
+}

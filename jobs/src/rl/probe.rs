@@ -1,0 +1,80 @@
+//! Checks that a server samples from the adapter that it was given. A small adapter moves
+//! log-probabilities little more than rounding does, so no fixed bound would tell. The test is
+//! whether the server's are nearer to the adapter's or to the base's.
+
+use anyhow::{Result, bail};
+use arc_masking::Tokens;
+use arc_model::Adapter;
+use arc_ranks::Team;
+use arc_servers::Version;
+
+use super::arena::Arena;
+use crate::samples::to_sample;
+
+const PROBE_TOKENS: usize = 64;
+/// A server is accused only if it still looks wrong over this many probes together.
+const MOST_PROBES: u64 = 6;
+/// In fp32 the two can agree so closely that their order means nothing.
+const NEGLIGIBLE: f64 = 1e-3;
+
+impl Arena<'_> {
+    pub(super) fn probe(
+        &self,
+        team: Team,
+        adapter: &Adapter,
+        version: &Version,
+        step: u64,
+    ) -> Result<()> {
+        let job = self.job;
+        let openings = self
+            .tasks
+            .iter()
+            .take(16)
+            .map(|task| job.config.harness.opening(&task.puzzle, &job.format));
+        let prompts = openings.map(|opening| Ok(opening?.tokens)).collect::<Result<Vec<_>>>()?;
+        let prompt = prompts.into_iter().min_by_key(Tokens::len).expect("there is a task");
+        let room = PROBE_TOKENS.min(job.budget.max_tokens - prompt.len());
+
+        'servers: for (server, url) in version.urls().enumerate() {
+            let (mut tokens, mut sums) = (0, [0.0; 2]);
+            for probe in 1..=MOST_PROBES {
+                let seed = step * MOST_PROBES + probe;
+                let Some(sampled) = version.probe(server, prompt.ids(), room, seed)? else {
+                    continue 'servers;
+                };
+                if sampled.ids.iter().any(|&id| id as usize >= job.shape.vocabulary()) {
+                    bail!(
+                        "{url} samples tokens that the model does not have\nhint: check its model"
+                    );
+                }
+                let mut whole = prompt.clone();
+                whole.append(Tokens::sampled(sampled.ids));
+                tokens += sampled.logprobs.len();
+                for (sum, adapter) in sums.iter_mut().zip([Some(adapter), None]) {
+                    let ours = team.logprobs(adapter, &[to_sample(&whole)])?.concat();
+                    *sum += ours
+                        .iter()
+                        .zip(&sampled.logprobs)
+                        .map(|(a, b)| f64::from(a - b).abs())
+                        .sum::<f64>();
+                }
+                let [from_adapter, from_base] = sums.map(|sum| sum / tokens as f64);
+                let fault = if from_adapter > NEGLIGIBLE && from_base < from_adapter / 2.0 {
+                    "accepted the adapter but samples from the base"
+                } else if from_adapter > job.config.rl.max_sampler_gap {
+                    "samples from another model than the trainer's"
+                } else {
+                    continue 'servers;
+                };
+                if probe == MOST_PROBES {
+                    bail!(
+                        "{url} {fault}: its log-probabilities differ from the adapter's by \
+                         {from_adapter:.3} a token, and from the base's by {from_base:.3}\n\
+                         hint: check its model and its log, or let `rl` start the servers"
+                    );
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,130 @@
+//! Predicts memory by counting the tensors that are alive at the peak of each kind of work.
+
+use crate::adapter::LoraSettings;
+use crate::attention::MOST_KEYS_UNFUSED;
+use crate::backprop::Keep;
+use crate::config::ModelConfig;
+use crate::engine::CONTEXT_PER_STEP;
+use crate::head::LOGITS_AT_ONCE;
+use crate::linear::Quantization;
+use crate::nf4;
+use crate::runtime::Runtime;
+
+/// The largest pass of a step.
+#[derive(Clone, Copy, Debug)]
+pub struct Workload {
+    /// Its tokens, without a shared prefix.
+    pub tokens: usize,
+    /// Those of them that are targets.
+    pub targets: usize,
+    /// The tokens of its longest sequence, with the prefix.
+    pub longest: usize,
+    /// The tokens of a shared prefix.
+    pub prefix: usize,
+    /// What its forward pass keeps.
+    pub keep: Keep,
+}
+
+/// The bytes that a model needs on its device.
+#[derive(Clone, Copy)]
+pub struct Footprint<'a> {
+    /// The model.
+    pub config: &'a ModelConfig,
+    /// Its number type and device.
+    pub runtime: Runtime,
+}
+
+impl Footprint<'_> {
+    /// The frozen weights.
+    pub fn weights(&self) -> u64 {
+        let linear = self.config.num_hidden_layers * self.linear_per_layer();
+        let held = match self.config.quantization {
+            Quantization::None => linear * self.number(),
+            Quantization::Nf4 => linear / 2 + linear / nf4::BLOCK * self.number(),
+        };
+        (held + (self.config.parameters() as i64 - linear) * self.number()) as u64
+    }
+
+    /// One fp32 buffer of the adapter's size.
+    pub fn adapter(&self, lora: LoraSettings) -> u64 {
+        4 * lora.parameters(self.config) as u64
+    }
+
+    /// What stays until the backward pass has passed each layer.
+    pub fn kept(&self, work: &Workload) -> u64 {
+        let ModelConfig { hidden_size, num_hidden_layers, .. } = self.config;
+        let per_token = match work.keep {
+            Keep::InputOnHost if self.runtime.is_gpu() => 0,
+            Keep::Input | Keep::InputOnHost => hidden_size * self.number(),
+            Keep::Graph => self.graph_per_token(work),
+        };
+        let tape = num_hidden_layers * per_token * (work.tokens + work.prefix) as i64;
+        // A prefix's keys and values, and their gradients in fp32.
+        let shared = (work.prefix * self.config.cached_per_token()) as i64 * (self.number() + 4);
+        (tape + shared) as u64
+    }
+
+    /// What comes on top of that, in the output layer or in one block, whichever needs more.
+    pub fn working(&self, work: &Workload) -> u64 {
+        let ModelConfig { hidden_size, intermediate_size, vocab_size, .. } = self.config;
+        let (tokens, targets) = (work.tokens.max(work.prefix) as i64, work.targets as i64);
+        let stream = 3 * tokens * hidden_size * self.number();
+        let head = LOGITS_AT_ONCE.min(targets * vocab_size) * 8 + targets * hidden_size * 16;
+        let graph = if work.keep == Keep::Graph { 0 } else { self.graph_per_token(work) };
+        let block = tokens * (graph + 2 * intermediate_size * self.number()) + self.expanded();
+        (stream + head.max(block)) as u64
+    }
+
+    /// The sampler's cache of so many tokens.
+    pub fn cache(&self, tokens: usize) -> u64 {
+        (tokens * self.config.cached_per_token()) as u64 * self.number() as u64
+    }
+
+    /// What comes on top of that in a step of the sampler.
+    pub fn sampling(&self, slots: usize, max_tokens: usize) -> u64 {
+        let config = self.config;
+        let shared_heads = config.num_attention_heads / config.num_key_value_heads;
+        let per_token = 4 * config.intermediate_size + (shared_heads + 1) * max_tokens as i64;
+        let reading = CONTEXT_PER_STEP as i64 * per_token * self.number();
+        (reading + slots as i64 * config.vocab_size * 20 + self.expanded()) as u64
+    }
+
+    /// What one block's graph holds for each token.
+    fn graph_per_token(&self, work: &Workload) -> i64 {
+        let config = self.config;
+        let queries = config.num_attention_heads * config.head_dim;
+        let keys = config.num_key_value_heads * config.head_dim;
+        let mut numbers = 4 * config.hidden_size + 4 * config.intermediate_size;
+        numbers += 5 * queries + 2 * keys;
+        let mut normed = 2 * config.hidden_size;
+        if config.has_head_norms() {
+            numbers += queries + 2 * keys;
+            normed += queries + keys;
+        }
+        if self.runtime.is_gpu() {
+            return numbers * self.number();
+        }
+        if work.longest as i64 <= MOST_KEYS_UNFUSED {
+            numbers += config.num_attention_heads * (work.longest as i64 / 2 + 64) - 2 * queries;
+        }
+        // A CPU has no fused norm, and keeps two fp32 copies of what is normed.
+        numbers * self.number() + normed * 8
+    }
+
+    /// A quantised block's matrices, while it runs.
+    fn expanded(&self) -> i64 {
+        match self.config.quantization {
+            Quantization::None => 0,
+            Quantization::Nf4 => self.linear_per_layer() * self.number(),
+        }
+    }
+
+    fn linear_per_layer(&self) -> i64 {
+        let groups = self.config.projections().into_iter();
+        groups.map(|(inputs, parts)| inputs * parts.iter().map(|(_, n)| n).sum::<i64>()).sum()
+    }
+
+    fn number(&self) -> i64 {
+        self.runtime.bytes_per_number() as i64
+    }
+}

@@ -1,0 +1,102 @@
+//! A model with an adapter folded into its weights, written a shard at a time.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use anyhow::Result;
+use arc_files::{read_json, write_json};
+use serde_json::{Map, Value, json};
+use tch::{Device, Kind, Tensor};
+
+use crate::adapter::Adapter;
+use crate::config::ModelConfig;
+use crate::linear::Linear;
+use crate::runtime::{Precision, Runtime};
+use crate::weights::{SHARD_INDEX, TensorFiles, save_tensors};
+
+const SHARD_BYTES: usize = 1 << 30;
+
+impl ModelConfig {
+    /// Writes the weights and `config.json` of the model in `base` into `out`, with the adapter
+    /// added. A quantised base is written as it expands, since the adapter was trained on that.
+    pub fn merge(
+        &self,
+        base: &Path,
+        adapter: &Path,
+        precision: Precision,
+        out: &Path,
+    ) -> Result<()> {
+        let exact = Runtime { device: Device::Cpu, kind: Kind::Float };
+        let (kind, dtype) = match precision {
+            Precision::Fp32 => (Kind::Float, "float32"),
+            Precision::Auto | Precision::Bf16 => (Kind::BFloat16, "bfloat16"),
+        };
+        let (files, adapter) = (TensorFiles::of_model(base)?, Adapter::read(adapter, self, exact)?);
+        let low_rank: HashMap<String, Tensor> =
+            adapter.matrices(adapter.values()).into_iter().collect();
+        let (mut others, mut shards) = (files.shapes(), Shards::default());
+        for layer in (0..self.num_hidden_layers).map(|index| format!("model.layers.{index}")) {
+            for (inputs, parts) in self.projections() {
+                for part in parts {
+                    let name = format!("{layer}.{}", part.0);
+                    let of =
+                        |half: &str| &low_rank[&format!("base_model.model.{name}.{half}.weight")];
+                    let frozen =
+                        Linear::load(&files, &layer, (inputs, &[part]), self.quantization, exact)?;
+                    let merged =
+                        frozen.matrix().addmm(&(of("lora_B") * adapter.scale()), of("lora_A"));
+                    others.remove(&format!("{name}.weight"));
+                    shards.add(format!("{name}.weight"), merged.to_kind(kind), out)?;
+                }
+            }
+        }
+        for (name, shape) in others {
+            let mut tensor = Tensor::f_empty(shape, (kind, Device::Cpu))?;
+            files.read_into(&name, &mut tensor)?;
+            shards.add(name, tensor, out)?;
+        }
+        shards.finish(out)?;
+
+        let mut config: Map<String, Value> = read_json(&base.join("config.json"))?;
+        // transformers 4 reads the one, and 5 the other.
+        config.extend(["torch_dtype", "dtype"].map(|key| (key.to_owned(), dtype.into())));
+        config.extend(self.yarn_keys().into_iter().flatten());
+        write_json(&out.join("config.json"), &config)
+    }
+}
+
+#[derive(Default)]
+struct Shards {
+    waiting: Vec<(String, Tensor)>,
+    waiting_bytes: usize,
+    written: usize,
+    total_bytes: usize,
+    weight_map: Map<String, Value>,
+}
+
+impl Shards {
+    fn add(&mut self, name: String, tensor: Tensor, folder: &Path) -> Result<()> {
+        if self.waiting_bytes >= SHARD_BYTES {
+            self.write(folder)?;
+        }
+        self.waiting_bytes += tensor.numel() * tensor.kind().elt_size_in_bytes();
+        self.waiting.push((name, tensor));
+        Ok(())
+    }
+
+    fn write(&mut self, folder: &Path) -> Result<()> {
+        self.written += 1;
+        let file = format!("model-{:05}.safetensors", self.written);
+        save_tensors(&folder.join(&file), &self.waiting)?;
+        self.weight_map.extend(self.waiting.drain(..).map(|(name, _)| (name, json!(file))));
+        self.total_bytes += std::mem::take(&mut self.waiting_bytes);
+        Ok(())
+    }
+
+    fn finish(mut self, folder: &Path) -> Result<()> {
+        self.write(folder)?;
+        let index =
+            json!({"metadata": {"total_size": self.total_bytes}, "weight_map": self.weight_map});
+        write_json(&folder.join(SHARD_INDEX), &index)
+    }
+}

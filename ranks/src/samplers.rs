@@ -1,0 +1,113 @@
+//! The built-in samplers of all ranks as one. Only token ids travel: episodes and their
+//! sandboxes stay with the leader, and a rank that is free takes the next one.
+
+use std::collections::HashMap;
+use std::sync::mpsc::Sender;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use anyhow::{Context, Result};
+use arc_model::{Adapter, Completion, Request, Sampler, Sampling};
+
+use crate::orders::{Followers, Order, Report};
+use crate::team::Team;
+
+/// Who waits for each slot of each rank. `None` once any rank is lost.
+type Waiting = Option<HashMap<(usize, usize), Sender<Completion>>>;
+
+/// As a [`Sampler`]. Neighbouring slots are on one rank, so that a group shares its prompt.
+pub struct Samplers<'a> {
+    own: &'a Sampler,
+    followers: &'a Followers,
+    slots_each: usize,
+    waiting: Mutex<Waiting>,
+}
+
+impl Team<'_> {
+    /// As [`arc_model::Decoder::serve`], with the slots of `sampling` divided among the ranks.
+    pub fn serve<T: Send>(
+        &self,
+        adapter: Option<&Adapter>,
+        sampling: Sampling,
+        work: impl FnOnce(&Samplers) -> Result<T> + Send,
+    ) -> Result<T> {
+        let followers = self.followers;
+        let slots_each = sampling.slots.div_ceil(followers.ranks());
+        let of_rank = |rank: usize| Sampling {
+            slots: sampling.slots.saturating_sub(rank * slots_each).min(slots_each),
+            ..sampling
+        };
+        let serving: Vec<usize> =
+            (1..followers.ranks()).filter(|&rank| of_rank(rank).slots > 0).collect();
+        // The outer result is the exchange's, and the inner one the work's.
+        followers.exchange(|| {
+            followers.hand_out(adapter)?;
+            serving
+                .iter()
+                .try_for_each(|&rank| followers.tell(rank, &Order::Serve(of_rank(rank))))?;
+            self.passes.decoder.serve(adapter, of_rank(0), |own| {
+                let waiting = Mutex::new(Some(HashMap::new()));
+                let samplers = &Samplers { own, followers, slots_each, waiting };
+                std::thread::scope(|scope| {
+                    let listen = |&rank: &usize| scope.spawn(move || samplers.listen(rank));
+                    let listeners: Vec<_> = serving.iter().map(listen).collect();
+                    let rest = Rest(followers, &serving);
+                    let result = work(samplers);
+                    drop(rest);
+                    for listener in listeners {
+                        listener.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+                    }
+                    Ok(result)
+                })
+            })
+        })?
+    }
+}
+
+/// Ends the ranks' serving, also after a panic. Their listeners report a rank that is gone.
+struct Rest<'a>(&'a Followers, &'a [usize]);
+
+impl Drop for Rest<'_> {
+    fn drop(&mut self) {
+        self.1.iter().for_each(|&rank| drop(self.0.tell(rank, &Order::Rest)));
+    }
+}
+
+impl Samplers<'_> {
+    /// As [`Sampler::submit`].
+    pub fn submit(&self, request: Request, reply: Sender<Completion>) -> Result<()> {
+        let (rank, slot) = (request.slot / self.slots_each, request.slot % self.slots_each);
+        let mut waiting = self.waiting();
+        let by_slot = waiting.as_mut().context("a rank is lost")?;
+        if rank == 0 {
+            return self.own.submit(request, reply);
+        }
+        by_slot.insert((rank, slot), reply);
+        drop(waiting);
+        self.followers.tell(rank, &Order::Complete(Request { slot, ..request }))
+    }
+
+    /// As [`Sampler::close`].
+    pub fn close(&self, slot: usize) {
+        match slot / self.slots_each {
+            0 => self.own.close(slot),
+            rank => drop(self.followers.tell(rank, &Order::Close(slot % self.slots_each))),
+        }
+    }
+
+    fn listen(&self, rank: usize) -> Result<()> {
+        loop {
+            let report = self.followers.hear(rank).inspect_err(|_| *self.waiting() = None)?;
+            let Report::Completed(completion) = report else { return Ok(()) };
+            let reply =
+                self.waiting().as_mut().and_then(|all| all.remove(&(rank, completion.slot)));
+            if let Some(reply) = reply {
+                let slot = rank * self.slots_each + completion.slot;
+                let _ = reply.send(Completion { slot, ..completion });
+            }
+        }
+    }
+
+    fn waiting(&self) -> MutexGuard<'_, Waiting> {
+        self.waiting.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

@@ -1,0 +1,17 @@
+//! Models behind HTTP. vLLM and SGLang sample the student, token ids in and out, with each version
+//! of the adapter loaded under a name of its own.
+//!
+//! This crate starts, reaches and outlasts servers. It knows nothing of weights or training.
+
+mod api;
+mod http;
+mod launch;
+mod pool;
+mod server;
+mod settings;
+
+pub use api::{Sampled, ServerApi};
+pub use launch::{Launch, Launched};
+pub use pool::{Pool, Version};
+pub use server::Base;
+pub use settings::{BaseDifference, ServerSettings};

@@ -1,0 +1,289 @@
+//! Several servers as one policy. An episode stays on one, whose cache has its context, and moves
+//! only if that one is down.
+
+use std::path::Path;
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow};
+use arc_files::Fingerprint;
+use arc_rollout::{Game, Halt, Hopeless, Player, Policy, Reply, Transcript};
+use tempfile::TempDir;
+
+use crate::api::{Ask, Sampled};
+use crate::http::Failure;
+use crate::server::{Base, Server};
+use crate::settings::ServerSettings;
+
+/// How often a server that is up may fail one request.
+const TRIES: u32 = 3;
+const PAUSE: Duration = Duration::from_millis(500);
+
+/// The servers of a run.
+pub struct Pool<'a> {
+    servers: Vec<Server>,
+    settings: &'a ServerSettings,
+    stop_id: u32,
+    halt: Halt,
+    warn: &'a (dyn Fn(String) + Sync),
+    states: Mutex<Vec<State>>,
+    seat_freed: Condvar,
+}
+
+#[derive(Clone, Default)]
+struct State {
+    episodes: usize,
+    down_since: Option<Instant>,
+}
+
+/// One state of the adapter, as a policy. Dropping it takes it off the servers and the disk.
+pub struct Version<'a> {
+    pool: &'a Pool<'a>,
+    name: String,
+    folder: TempDir,
+}
+
+impl<'a> Pool<'a> {
+    /// Contacts no one yet. `warn` hears of outages.
+    pub fn new(
+        urls: &[String],
+        settings: &'a ServerSettings,
+        stop_id: u32,
+        halt: &Halt,
+        warn: &'a (dyn Fn(String) + Sync),
+    ) -> Result<Self> {
+        let servers =
+            urls.iter().map(|url| Server::new(url, settings, halt)).collect::<Result<_>>()?;
+        let states = Mutex::new(vec![State::default(); urls.len()]);
+        Ok(Self {
+            servers,
+            settings,
+            stop_id,
+            halt: halt.clone(),
+            warn,
+            states,
+            seat_freed: Condvar::new(),
+        })
+    }
+
+    /// Waits for every server to answer. `is_coming` fails if waiting is of no use.
+    pub fn bases(&self, is_coming: impl Fn() -> Result<()>) -> Result<Vec<Base>> {
+        let started = Instant::now();
+        let wait = |server: &Server| loop {
+            match server.base() {
+                Err(error) if is_outage(&error) && started.elapsed() > self.patience() => {
+                    return Err(anyhow!(
+                        "{error}\nhint: start it, or raise `servers.patience_seconds`"
+                    ));
+                }
+                Err(error) if is_outage(&error) => {
+                    is_coming().and_then(|()| Ok(self.halt.sleep(PAUSE)?))?;
+                }
+                answer => return answer,
+            }
+        };
+        self.servers.iter().map(wait).collect()
+    }
+
+    /// Has `save` write an adapter into a new folder in `parent`, and loads it on each server that
+    /// is up. The others get it when they are back.
+    pub fn publish(
+        &'a self,
+        parent: &Path,
+        step: u64,
+        save: impl FnOnce(&Path) -> Result<()>,
+    ) -> Result<Version<'a>> {
+        // Servers cache by name, so a name is random: no resumed or other run will repeat it.
+        std::fs::create_dir_all(parent)?;
+        let mut naming = tempfile::Builder::new();
+        let prefix = format!("step-{step}-");
+        let folder = naming.prefix(&prefix).rand_bytes(16).tempdir_in(parent.canonicalize()?)?;
+        save(folder.path())?;
+        let name = folder.path().file_name().unwrap_or_default().to_string_lossy().into_owned();
+        let version = Version { pool: self, name, folder };
+        for server in 0..self.servers.len() {
+            version.load_on(server)?;
+        }
+        Ok(version)
+    }
+
+    /// Notes whether a server is up, and gives up once none has been for too long.
+    fn note(&self, server: usize, outage: Option<&anyhow::Error>) -> Result<()> {
+        let mut states = self.states();
+        let Some(outage) = outage else {
+            if states[server].down_since.take().is_some() {
+                (self.warn)(format!("{} is back", self.servers[server].client.url));
+            }
+            return Ok(());
+        };
+        states[server].down_since.get_or_insert_with(|| {
+            (self.warn)(format!("{outage}; its episodes wait, or move to another server"));
+            Instant::now()
+        });
+        let is_lost =
+            |state: &State| state.down_since.is_some_and(|since| since.elapsed() > self.patience());
+        if states.iter().all(is_lost) {
+            let hint = "start the servers again, and run the command again to resume";
+            return Err(Hopeless(format!("no server is up: {outage}\nhint: {hint}")).into());
+        }
+        Ok(())
+    }
+
+    /// A place on the emptiest server that has one, and on one that is down only as a last resort.
+    fn seat(&self) -> Seat<'_> {
+        let has_room = |state: &State| state.episodes < self.settings.episodes_each;
+        let waited =
+            self.seat_freed.wait_while(self.states(), |states| !states.iter().any(has_room));
+        let mut states = waited.unwrap_or_else(PoisonError::into_inner);
+        let free = states.iter_mut().enumerate().filter(|(_, state)| has_room(state));
+        let best = free.min_by_key(|(_, state)| (state.down_since.is_some(), state.episodes));
+        let (server, state) = best.expect("one has room");
+        state.episodes += 1;
+        Seat { pool: self, server }
+    }
+
+    fn patience(&self) -> Duration {
+        Duration::from_secs_f64(self.settings.patience_seconds)
+    }
+
+    fn states(&self) -> MutexGuard<'_, Vec<State>> {
+        self.states.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// A proxy answers 502 to 504 for a server that is down, and a server 503 while it starts.
+fn is_outage(error: &anyhow::Error) -> bool {
+    matches!(
+        error.downcast_ref(),
+        Some(Failure::Unreachable { .. } | Failure::Refused { status: 502..=504, .. })
+    )
+}
+
+impl Version<'_> {
+    /// The URL of each server.
+    pub fn urls(&self) -> impl Iterator<Item = &str> {
+        self.pool.servers.iter().map(|server| &server.client.url[..])
+    }
+
+    /// One completion from the server at that place in [`Version::urls`]. `None` if it is down.
+    pub fn probe(
+        &self,
+        server: usize,
+        ids: &[u32],
+        max_tokens: usize,
+        seed: u64,
+    ) -> Result<Option<Sampled>> {
+        let mut failures = 0;
+        while self.load_on(server)? {
+            match self.complete(server, ids, max_tokens, seed) {
+                Err(_) if failures + 1 < TRIES => failures += 1,
+                sampled => return sampled.map(Some),
+            }
+            self.pool.halt.sleep(PAUSE)?;
+        }
+        Ok(None)
+    }
+
+    /// Whether the server is up, and so has the adapter now.
+    fn load_on(&self, server: usize) -> Result<bool> {
+        let load = || self.pool.servers[server].ensure_loaded(&self.name, self.folder.path());
+        // A server whose engine has just died may answer once more, with an error.
+        let loaded = load().or_else(|error| match is_outage(&error) {
+            true => Err(error),
+            false => self.pool.halt.sleep(4 * PAUSE).map_err(Into::into).and_then(|()| load()),
+        });
+        match loaded {
+            Ok(()) => self.pool.note(server, None).map(|()| true),
+            Err(error) if is_outage(&error) => self.pool.note(server, Some(&error)).map(|()| false),
+            Err(error) => {
+                self.pool.halt.check()?;
+                let hint = "it must see the run folder under the same path, and be started as \
+                    `arc-train serve` does it";
+                Err(Hopeless(format!("cannot load the adapter: {error}\nhint: {hint}")).into())
+            }
+        }
+    }
+
+    fn complete(
+        &self,
+        server: usize,
+        ids: &[u32],
+        max_tokens: usize,
+        seed: u64,
+    ) -> Result<Sampled> {
+        let Pool { servers, settings, stop_id, .. } = self.pool;
+        // Each turn has a seed of its own, or all would begin with the same draws.
+        let seed =
+            Fingerprint::default().add(seed.to_le_bytes()).add(ids.len().to_le_bytes()).number();
+        let seed = settings.seeds.then_some(seed);
+        servers[server].complete(&Ask {
+            adapter: &self.name,
+            ids,
+            max_tokens,
+            stop_id: *stop_id,
+            seed,
+        })
+    }
+}
+
+impl Drop for Version<'_> {
+    fn drop(&mut self) {
+        self.pool.servers.iter().for_each(|server| server.unload(&self.name));
+    }
+}
+
+impl Policy for Version<'_> {
+    fn concurrency(&self) -> usize {
+        self.pool.servers.len() * self.pool.settings.episodes_each
+    }
+
+    fn begin<'a>(&'a self, game: &Game<'a>) -> Result<Box<dyn Player + 'a>> {
+        Ok(Box::new(Remote { version: self, seat: None, seed: game.seed }))
+    }
+}
+
+struct Seat<'a> {
+    pool: &'a Pool<'a>,
+    server: usize,
+}
+
+impl Drop for Seat<'_> {
+    fn drop(&mut self) {
+        self.pool.states()[self.server].episodes -= 1;
+        self.pool.seat_freed.notify_one();
+    }
+}
+
+struct Remote<'a> {
+    version: &'a Version<'a>,
+    seat: Option<Seat<'a>>,
+    seed: u64,
+}
+
+impl Player for Remote<'_> {
+    fn reply(&mut self, transcript: &Transcript, max_tokens: usize) -> Result<Reply> {
+        let (version, pool) = (self.version, self.version.pool);
+        let mut failures = 0;
+        loop {
+            let server = self.seat.get_or_insert_with(|| pool.seat()).server;
+            let error =
+                match version.complete(server, transcript.tokens.ids(), max_tokens, self.seed) {
+                    Ok(Sampled { ids, logprobs }) => {
+                        pool.note(server, None)?;
+                        return Ok(Reply::Sampled { ids, logprobs });
+                    }
+                    Err(error) => error,
+                };
+            pool.halt.sleep(PAUSE)?;
+            // It may be down, or have restarted and lost the adapter.
+            if version.load_on(server)? {
+                failures += 1;
+            } else {
+                self.seat = None;
+            }
+            if failures == TRIES {
+                return Err(error);
+            }
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! One sampling server.
+
+use std::path::Path;
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use arc_files::read_json;
+use arc_rollout::Halt;
+use serde_json::{Value, json};
+
+use crate::api::{Ask, Sampled, ServerApi};
+use crate::http::Client;
+use crate::settings::ServerSettings;
+
+const ASKING: Duration = Duration::from_secs(30);
+const LOADING: Duration = Duration::from_secs(600);
+const UNLOADING: Duration = Duration::from_secs(5);
+
+/// What a server lets on about its frozen model.
+#[derive(Clone, Debug)]
+pub struct Base {
+    /// The server.
+    pub url: String,
+    /// The longest sequence that it takes.
+    pub max_tokens: Option<usize>,
+    /// Its quantisation, if its settings, its model's config or its model's name show one.
+    pub quantization: Option<String>,
+}
+
+pub(crate) struct Server {
+    pub(crate) client: Client,
+    api: ServerApi,
+    timeout: Duration,
+    /// After a restart every episode finds its adapter missing, and one of them is to load it.
+    loading: Mutex<()>,
+}
+
+impl Server {
+    pub(crate) fn new(url: &str, settings: &ServerSettings, halt: &Halt) -> Result<Self> {
+        let url = url.trim_end_matches('/').trim_end_matches("/v1");
+        Ok(Self {
+            client: Client::new(url, &settings.key_variable, halt)?,
+            api: settings.api,
+            timeout: Duration::from_secs_f64(settings.timeout_seconds),
+            loading: Mutex::default(),
+        })
+    }
+
+    pub(crate) fn base(&self) -> Result<Base> {
+        let models = self.models()?;
+        let base = models.iter().find(|model| model["parent"].is_null()).unwrap_or(&Value::Null);
+        let root = base["root"].as_str().unwrap_or_default();
+        let settings = match self.api {
+            ServerApi::Sglang => self.client.call("/server_info", None, ASKING).unwrap_or_default(),
+            _ => Value::Null,
+        };
+        let config: Value = read_json(&Path::new(root).join("config.json")).unwrap_or_default();
+        let name = root.rsplit('/').next().unwrap_or_default().to_lowercase();
+        let marks = ["awq", "gptq", "fp8", "fp4", "int4", "int8", "4bit", "8bit", "gguf"];
+        let signs = [
+            settings["quantization"].as_str(),
+            config["quantization_config"]["quant_method"].as_str(),
+            marks.into_iter().find(|mark| name.split(['-', '_', '.']).any(|part| part == *mark)),
+        ];
+        Ok(Base {
+            url: self.client.url.clone(),
+            max_tokens: base["max_model_len"].as_u64().map(|tokens| tokens as usize),
+            quantization: signs.into_iter().flatten().next().map(Into::into),
+        })
+    }
+
+    /// Loads the adapter in `folder`, unless the server has one of that name.
+    pub(crate) fn ensure_loaded(&self, name: &str, folder: &Path) -> Result<()> {
+        let _turn = self.loading.lock().unwrap_or_else(PoisonError::into_inner);
+        if self.models()?.iter().all(|model| model["id"] != name) {
+            let path = format!("{}/load_lora_adapter", self.api.adapter_prefix());
+            let body = json!({"lora_name": name, "lora_path": folder.to_string_lossy()});
+            self.client.call(&path, Some(&body), LOADING)?;
+        }
+        Ok(())
+    }
+
+    /// A server that misses this drops the adapter when it needs the room.
+    pub(crate) fn unload(&self, name: &str) {
+        let url = format!("{}{}/unload_lora_adapter", self.client.url, self.api.adapter_prefix());
+        let _ = self.client.exchange(url, Some(json!({"lora_name": name}).to_string()), UNLOADING);
+    }
+
+    pub(crate) fn complete(&self, ask: &Ask) -> Result<Sampled> {
+        let (path, body) = self.api.request(ask);
+        let answer = self.client.call(path, Some(&body), self.timeout)?;
+        self.api.read(&answer).with_context(|| self.client.url.clone())
+    }
+
+    fn models(&self) -> Result<Vec<Value>> {
+        let answer = self.client.call("/v1/models", None, ASKING)?;
+        answer["data"]
+            .as_array()
+            .cloned()
+            .with_context(|| format!("{} lists no models", self.client.url))
+    }
+}

@@ -1,0 +1,57 @@
+"""A JSON server on loopback whose answers a test decides."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+class CutConnectionError(Exception):
+    """Raised by `answer` to close the connection in the middle of a reply."""
+
+
+class JsonServer:
+    """Subclasses define `answer(path, body)`: a status and a value, and perhaps headers."""
+
+    def __init__(self, port=0):
+        self.requests, self.keys, self.port = [], set(), port
+
+    def __enter__(self):
+        server = self
+
+        class Handler(BaseHTTPRequestHandler):
+            def do_GET(self):
+                length = int(self.headers.get("content-length", 0))
+                body = json.loads(self.rfile.read(length)) if length else None
+                server.requests.append((self.path, body))
+                server.keys.add(self.headers.get("authorization"))
+                try:
+                    status, value, *headers = server.answer(self.path, body)
+                    data = (value if isinstance(value, str) else json.dumps(value)).encode()
+                    promised = len(data)
+                except CutConnectionError:
+                    status, headers, data, promised = 200, [], b'{"choices": [', 999
+                self.send_response(status)
+                for name, text in [("content-length", promised), *headers]:
+                    self.send_header(name, str(text))
+                self.end_headers()
+                self.wfile.write(data)
+
+            def do_POST(self):
+                self.do_GET()
+
+            def log_message(self, *_):
+                pass
+
+        ThreadingHTTPServer.request_queue_size = 128
+        self.http = ThreadingHTTPServer(("127.0.0.1", self.port), Handler)
+        self.port = self.http.server_port
+        self.url = f"http://127.0.0.1:{self.port}"
+        threading.Thread(target=self.http.serve_forever, args=[0.01], daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.http.shutdown()
+        self.http.server_close()
+
+    def bodies(self, path_end):
+        return [body for path, body in self.requests if path.endswith(path_end)]

@@ -1,0 +1,93 @@
+"""What `export` writes, as transformers and peft read it."""
+
+import json
+from functools import partial
+
+import pytest
+import torch
+from conftest import options
+from peft import AutoPeftModelForCausalLM, PeftModel
+from records import assistant, call, read_lines, tool, trace, user, write_lines
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+IDS = torch.arange(40, 140)[None]
+
+
+def with_adapter(base, folder, **config):
+    return PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base, **config), folder)
+
+
+def test_an_adapter_and_a_merged_model_give_the_logits_of_the_runs_adapter(arc, trained, tiny):
+    expected = with_adapter(tiny, trained.folder / "run/rl/adapter")(IDS).logits
+    trained("export", "run.toml", "--out", arc.folder / "adapter")
+    trained("export", "run.toml", "--out", arc.folder / "merged", "--merge")
+    adapter = AutoPeftModelForCausalLM.from_pretrained(arc.folder / "adapter")
+    merged = AutoModelForCausalLM.from_pretrained(arc.folder / "merged")
+    assert torch.equal(adapter(IDS).logits, expected)
+    assert torch.allclose(merged(IDS).logits, expected, atol=1e-3)
+
+    # It ends its turn, from a prompt that its own template made.
+    tokenizer = AutoTokenizer.from_pretrained(arc.folder / "merged")
+    prompt = read_lines(trained.folder / "traces.jsonl")[0]["messages"][:1]
+    inputs = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_tensors="pt")
+    turn = tokenizer.decode(merged.generate(inputs["input_ids"], max_new_tokens=99)[0])
+    assert turn.endswith('{"code": "6*7"}}\n</tool_call><|im_end|>')
+
+
+def test_a_merged_model_carries_the_yarn_and_the_nf4_that_it_was_trained_with(after_sft, tiny):
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    arc = after_sft
+    settings = options(model={"quantization": "nf4", "yarn.factor": 8})
+    done = arc("export", "run.toml", "--out", "merged", "--merge", *settings)
+    assert '`model.quantization` is "nf4", and was "none"' in done.stderr
+    rope = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 4096}
+    expected = with_adapter(
+        tiny, arc.folder / "run/sft/adapter", rope_parameters={**rope, "rope_theta": 1e4}
+    )
+    for name, weight in expected.named_parameters():
+        if "base_layer" in name:
+            weight.data = dequantize_4bit(
+                *quantize_4bit(weight.data, blocksize=64, quant_type="nf4")
+            )
+    merged = AutoModelForCausalLM.from_pretrained(arc.folder / "merged")
+    assert torch.allclose(merged(IDS).logits, expected(IDS).logits, atol=1e-3)
+    # And we read the YaRN in its config.
+    longest = options(model={"name": "merged"}, episode={"max_tokens": 32768})
+    assert arc.json("plan", "run.toml", *longest)[0]["episode_tokens"] == 32768
+
+
+@pytest.mark.parametrize("arguments_as", [dict, partial(json.dumps, ensure_ascii=False)])
+def test_the_chat_template_gives_the_ids_that_are_trained(
+    after_sft, qwen3_tokenizer, qwen3, arguments_as
+):
+    arc = after_sft
+    arc("export", "run.toml", "--out", "out")
+    template = (arc.folder / "out/chat_template.jinja").read_text()
+    system = {"role": "system", "content": "Größe <b>"}
+    tools = [{"type": "function", "function": {"name": "python", "description": "Läuft <b>"}}]
+    turns = [
+        *(user("Q"), assistant("So.", "\nA\n", [call("'é'\n1"), call("2")]), tool("1"), tool("")),
+        *(assistant("", "", [call("3")]), tool("3\n"), assistant("\nDone", "B")),
+        *(user("More"), assistant("<think>\nC\n</think>\n\nNo")),
+    ]
+    traces = [trace(*turns), trace(system, *turns), trace(*turns, tools=tools)]
+    traces.append(trace(system, *turns, tools=tools))
+    write_lines(arc.folder / "t.jsonl", traces)
+    for function in (each["function"] for turn in turns for each in turn.get("tool_calls", [])):
+        function["arguments"] = arguments_as(function["arguments"])
+    for each, ours in zip(traces, arc.json("mask", "t.jsonl", "--model", qwen3), strict=True):
+        theirs = qwen3_tokenizer.apply_chat_template(
+            each["messages"], tools=each.get("tools"), chat_template=template
+        )
+        assert theirs["input_ids"] == ours["input_ids"]
+
+
+def test_an_export_replaces_only_an_export(after_sft):
+    arc = after_sft
+    arc("export", "run.toml", "--out", "out")
+    arc("export", "run.toml", "--out", "out", "--merge")
+    assert not (arc.folder / "out/adapter_config.json").exists()
+    (arc.folder / "out/notes.txt").write_text("mine")
+    for out in ("out", "run/sft/adapter", "run.toml"):
+        assert "something other than an export" in arc.refusal("export", "run.toml", "--out", out)

@@ -1,0 +1,110 @@
+"""Several ranks under the real torchrun, over Gloo."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+
+import psutil
+import pytest
+from coin_flip import flat, set_up
+from conftest import COMMAND, options, wait_for
+from records import assistant, read_lines, trace, user, write_lines
+
+TWO = options(devices={"cpu_ranks": 2})
+ENDLESS = options(sft={"steps": 10**6, "checkpoint_every": 10**6})
+
+
+def result(arc, stage, step):
+    """AdamW's running means, which are sums of the gradients and their squares, and the metrics."""
+    folder = arc.folder / "run" / stage
+    state = flat(folder / f"checkpoints/step-{step:06}/optimizer.safetensors")[:-1]
+    metrics = read_lines(folder / "metrics.jsonl")
+    shutil.rmtree(folder)
+    keys = ["loss", "grad_norm", "trained_tokens", "validation_loss", "reward", "kl"]
+    return state, [line.get(key, 0) for line in metrics for key in keys]
+
+
+def assert_same(one, other):
+    assert (one[0] - other[0]).norm() < 1e-4 * one[0].norm()
+    assert one[1] == pytest.approx(other[1], rel=1e-4, abs=1e-6)
+
+
+def ranks_of(process):
+    family = psutil.Process(process.pid).children()
+    return sorted(family, key=lambda child: child.environ()["RANK"])
+
+
+@pytest.fixture
+def uneven(arc, tiny):
+    """The shortest turn and long ones. Each epoch ends with a step that idles a rank."""
+    set_up(arc.folder, tiny)
+    answers = ["", "7" * 99, "12" * 20, "3" * 5]
+    write_lines(
+        arc.folder / "traces.jsonl", [trace(user(f"Q{len(a)}"), assistant(a, "T")) for a in answers]
+    )
+    return ["sft", "run.toml", *options(sft={"steps": 4, "batch_size": 2, "validation": 0.25})]
+
+
+def test_two_nodes_on_loopback_give_the_sft_gradients_of_one_process(arc, uneven):
+    arc(*uneven)
+    alone = result(arc, "sft", 4)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    torchrun = [COMMAND.with_name("torchrun"), "--nnodes=2", "--nproc-per-node=1", "--no-python"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    # The second node has the config and the model, and neither the data nor the run folder.
+    other = arc.folder / "other"
+    other.mkdir()
+    shutil.copy(arc.folder / "run.toml", other)
+    env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    nodes = [
+        subprocess.Popen([*torchrun, f"--node-rank={rank}", COMMAND, *uneven], cwd=cwd, env=env)
+        for rank, cwd in enumerate([arc.folder, other])
+    ]
+    assert [node.wait() for node in nodes] == [0, 0]
+    assert_same(alone, result(arc, "sft", 4))
+    assert [path.name for path in other.iterdir()] == ["run.toml"]
+
+
+def test_two_ranks_give_the_rl_gradients_and_the_scores_of_one(after_sft):
+    arc = after_sft
+    command = ["rl", *options(rl={"steps": 2, "updates": 2, "kl": 0.1}, eval={"samples": 6})]
+    command += options(sampler={"max_episodes": 3})
+    arc(*command)
+    alone = result(arc, "rl", 2)
+    assert "the first of 2 ranks" in arc(*command, *TWO).stderr
+    assert_same(alone, result(arc, "rl", 2))
+
+    scores = arc.json("eval", "--checkpoint", "base", "--checkpoint", "sft", *TWO)
+    shutil.rmtree(arc.folder / "run/eval")
+    one = options(devices={"cpu_ranks": 1})
+    assert arc.json("eval", "--checkpoint", "base", "--checkpoint", "sft", *one) == scores
+    assert 0 < scores[1]["pass_at_1"] < 1
+
+
+@pytest.mark.parametrize("blow", ["kill a rank", "terminate torchrun"])
+def test_a_job_that_is_ended_says_why_saves_and_leaves_no_rank(arc, tiny, blow):
+    set_up(arc.folder, tiny)
+    with arc.background("sft", "run.toml", *ENDLESS, *TWO) as job:
+        wait_for(lambda: arc.steps("sft") >= 3, job)
+        ranks = ranks_of(job)
+        if blow == "kill a rank":
+            ranks[1].kill()
+        else:
+            job.send_signal(signal.SIGTERM)
+        text = job.communicate()[1]
+    assert job.returncode == (1 if blow == "kill a rank" else 143), text
+    assert ("rank 1 died of SIGKILL" in text) == (blow == "kill a rank")
+    assert f"step {arc.steps('sft')} is saved" in text and "Traceback" not in text
+    assert not any(rank.is_running() for rank in ranks)
+    # One process continues what two began.
+    last = options(sft={"steps": arc.steps("sft") + 1})
+    assert "resuming after step" in arc("sft", "run.toml", *last).stderr
+
+
+def test_a_mistake_that_only_the_leader_sees_is_reported_once(arc, tiny):
+    set_up(arc.folder, tiny)
+    text = arc.refusal("sft", "run.toml", *TWO, *options(sft={"data": "gone.jsonl"}))
+    assert text.count("error: ") == 1 and "gone.jsonl" in text

@@ -1,0 +1,193 @@
+"""RL through sampling servers, and through their faults. test_vllm.py has the real one."""
+
+import re
+import shutil
+import signal
+import sys
+from collections import Counter
+from pathlib import Path
+
+import psutil
+import pytest
+import sampling_server
+from conftest import options, wait_for
+from http_server import CutConnectionError
+from records import read_lines
+from safetensors.torch import load_file, save_file
+from sampling_server import SamplingServer
+
+SMALL = options(rl={"steps": 3, "group_size": 4, "refills": 1})
+
+
+def command(*servers, **settings):
+    urls = [server.url for server in servers]
+    return ["rl", "run.toml", *SMALL, *options(servers={"api": "vllm", "urls": urls, **settings})]
+
+
+def metrics(arc):
+    return read_lines(arc.folder / "run/rl/metrics.jsonl")
+
+
+def loaded(server):
+    return [body["lora_name"] for body in server.bodies("/load_lora_adapter")]
+
+
+@pytest.mark.parametrize("api", ["vllm", "sglang"])
+def test_on_policy_episodes_stay_on_one_server_and_no_name_is_used_twice(after_sft, tiny, api):
+    arc = after_sft
+    with SamplingServer(tiny) as a, SamplingServer(tiny) as b:
+        done = arc(*command(a, b, api=api, staleness=0), env={"VLLM_API_KEY": "sesame"})
+        # The server's log-probabilities are the trainer's only if it has each step's adapter.
+        assert all(line["staleness"] == 0 and line["sampler_gap"] < 1e-4 for line in metrics(arc))
+        assert metrics(arc)[0]["grad_norm"] > 0
+
+        def prompts(server):
+            bodies = server.bodies("/completions") + server.bodies("/generate")
+            return Counter(len(body.get("prompt") or body["input_ids"]) for body in bodies)
+
+        # Each server has as many second turns as first ones, but for a probe of each adapter.
+        for server in (a, b):
+            first = prompts(server)[min(prompts(server))] - len(loaded(server))
+            assert first > 4 and abs(prompts(server).total() - len(loaded(server)) - 2 * first) <= 2
+        shutil.rmtree(arc.folder / "run/rl")
+        arc(*command(a, api=api), *options(rl={"steps": 1}), env={"VLLM_API_KEY": "sesame"})
+    assert len(set(loaded(a))) == len(loaded(a)) > len(loaded(b)) > 1
+    assert not a.models and not list((arc.folder / "run/rl/serving").iterdir())
+    assert a.keys == {"Bearer sesame"} and "sesame" not in done.stderr
+
+    asked = (
+        a.bodies("/completions") or [body["sampling_params"] for body in a.bodies("/generate")]
+    )[0]
+    whole = {"temperature": 1, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
+    assert asked.items() >= {**whole, "top_k": 0 if api == "vllm" else -1}.items()
+
+
+def test_sampling_runs_ahead_by_no_more_than_the_staleness(after_sft, tiny):
+    with SamplingServer(tiny) as server:
+        after_sft(*command(server, staleness=2), *options(rl={"steps": 4, "learning_rate": 2e-4}))
+    assert [line["staleness"] for line in metrics(after_sft)] == [0, 1, 2, 2]
+    gaps = [line["sampler_gap"] for line in metrics(after_sft)]
+    assert gaps[0] < 1e-4 < gaps[1]
+
+
+def test_a_server_that_samples_the_base_stops_the_run_even_for_a_faint_adapter(after_sft, tiny):
+    path = after_sft.folder / "run/sft/adapter/adapter_model.safetensors"
+    save_file({name: 0.03 * matrix for name, matrix in load_file(path).items()}, path)
+    with SamplingServer(tiny) as right, SamplingServer(tiny, ignores_adapters=True) as wrong:
+        text = after_sft(*command(right, wrong), status=1).stderr
+    assert f"{wrong.url} accepted the adapter but samples from the base" in text
+    assert float(text.split("adapter's by ")[1].split()[0]) < 0.1
+    assert metrics(after_sft) == []
+
+
+def test_a_server_that_turns_to_another_model_stops_the_run_before_the_update(after_sft, tiny):
+    class Turncoat(SamplingServer):
+        def route(self, path, body):
+            status, answer = super().route(path, body)
+            if path == "/completions" and len(self.bodies(path)) > 1:
+                logprobs = answer["choices"][0]["logprobs"]["token_logprobs"]
+                logprobs[:] = [logprob - 0.5 for logprob in logprobs]
+            return status, answer
+
+    with Turncoat(tiny) as server:
+        text = after_sft(*command(server, staleness=0), status=1).stderr
+    assert "differ from the trainer's by 0.50 a token" in text
+    assert not (after_sft.folder / "run/rl/adapter").exists()
+
+
+@pytest.mark.parametrize(
+    ("card", "model", "expected"),
+    [
+        ({"root": "Qwen/Qwen3-14B-AWQ"}, {}, 'quantised by awq.*add "quantization"'),
+        ({}, {"quantization": "nf4"}, 'in NF4.*add "quantization"'),
+        ({"max_model_len": 9000}, {}, 'has YaRN.*add "yarn"'),
+        ({}, {"yarn.factor": 2}, 'lack the trainer\'s YaRN.*add "yarn"'),
+        ({"max_model_len": 100}, {}, "takes 100 tokens, and an episode may have 256"),
+    ],
+)
+def test_another_base_is_refused(after_sft, tiny, card, model, expected):
+
+    with SamplingServer(tiny, card=card) as server:
+        assert re.search(expected, after_sft.refusal(*command(server), *options(model=model)), re.S)
+
+
+def test_another_base_can_be_allowed_by_name(after_sft, tiny):
+    settings = options(model={"quantization": "nf4"}, rl={"steps": 1})
+    with SamplingServer(tiny) as server:
+        done = after_sft(*command(server, allow_different="quantization"), *settings)
+    assert "a little off-policy" in done.stderr and metrics(after_sft)[0]["sampler_gap"] > 1e-4
+
+
+def test_errors_cut_replies_aborts_and_a_dead_server_cost_no_episode(after_sft, tiny):
+    class Flaky(SamplingServer):
+        def route(self, path, body):
+            self.turns = getattr(self, "turns", 0) + (path == "/completions")
+            fault = self.turns if path == "/completions" else 0
+            if fault == 3:
+                return 500, {"message": "flat, as older versions have it"}
+            if fault == 7:
+                raise CutConnectionError
+            status, answer = super().route(path, body)
+            if fault == 11:
+                answer["choices"][0].update(
+                    finish_reason="abort", token_ids=[1], logprobs={"token_logprobs": [-1]}
+                )
+            return status, answer
+
+    class Dying(SamplingServer):
+        def route(self, path, body):
+            if len(self.bodies("/completions")) > 3:
+                raise CutConnectionError
+            return super().route(path, body)
+
+    with Flaky(tiny) as flaky, Dying(tiny) as dying:
+        text = after_sft(*command(flaky, dying, staleness=0)).stderr
+    assert f"{dying.url}/v1/models does not answer" in text and flaky.turns > 11
+    for line in metrics(after_sft):
+        assert line["episodes"] == 4 * line["groups"] and line["out_of_tokens"] < 0.2
+        assert line["sampler_gap"] < 1e-4
+
+
+def test_when_all_servers_stay_down_the_run_saves_and_ends(after_sft, tiny):
+    class Leaving(SamplingServer):
+        def route(self, path, body):
+            if after_sft.steps("rl") > 0:
+                raise CutConnectionError
+            return super().route(path, body)
+
+    with Leaving(tiny) as server:
+        settings = options(rl={"checkpoint_every": 99})
+        text = after_sft(
+            *command(server, staleness=0, patience_seconds=1), *settings, status=1
+        ).stderr
+    assert "no server is up" in text and "step 1 is saved" in text
+
+
+def test_rl_starts_its_server_starts_it_again_and_stops_it(after_sft):
+    arc, starts = after_sft, after_sft.folder / "starts.jsonl"
+    own = command(command=[sys.executable, str(Path(sampling_server.__file__))], flags="--extra")
+    with arc.background(*own, *options(rl={"steps": 999, "learning_rate": 1e-5})) as job:
+        wait_for(lambda: arc.steps("rl") >= 1, job)
+        psutil.Process(read_lines(starts)[0]["pid"]).kill()
+        wait_for(lambda: arc.steps("rl") >= 4, job)
+        job.send_signal(signal.SIGINT)
+        text = job.communicate()[1]
+    assert job.returncode == 130 and "is back" in text and "is saved" in text
+    assert all(line["failed_episodes"] == 0 for line in metrics(arc))
+    first, second = read_lines(starts)
+    assert not psutil.pid_exists(second["pid"])
+    flags = " ".join(first["flags"])
+    for flag in ("--enable-lora", "--max-lora-rank 16", "--max-model-len 256", "--host 127.0.0.1"):
+        assert flag in flags
+    assert flags.endswith("--extra") and first["loads"] == "1"
+
+
+def test_a_server_that_cannot_start_is_named_with_its_last_words(after_sft):
+    assert "cannot start `no-such-program`" in after_sft.refusal(
+        *command(command="no-such-program")
+    )
+    failing = [sys.executable, "-c", "raise SystemExit('no GPU')"]
+    text = after_sft(*command(command=failing), status=1).stderr
+    assert (
+        "a server has ended (exit status: 1): no GPU" in text and "its log is run/servers/" in text
+    )

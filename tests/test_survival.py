@@ -1,0 +1,124 @@
+"""Runs that are killed, interrupted, changed, or out of disk."""
+
+import json
+import random
+import resource
+import shutil
+import signal
+import subprocess
+import time
+
+import pytest
+import torch
+from coin_flip import set_up, weights
+from conftest import COMMAND, options, wait_for
+from records import read_lines
+from safetensors.torch import load_file, save_file
+
+
+def figures(stage):
+    lines = read_lines(stage / "metrics.jsonl")
+    return [
+        {key: line[key] for key in line if not key.endswith(("seconds", "bytes"))} for line in lines
+    ]
+
+
+def assert_survives(arc, command, stage, blows, steps_between, seconds):
+    """Each blow falls at a random moment after some more steps. The end is an unbroken run's."""
+    folder = arc.folder / "run" / stage
+    arc(*command)
+    unbroken, metrics = weights(folder), figures(folder)
+    shutil.rmtree(folder)
+    moments = random.Random(0)
+    for count, blow in enumerate(blows, 1):
+        with arc.background(*command) as job:
+            wait_for(lambda count=count: arc.steps(stage) >= count * steps_between, job)
+            time.sleep(moments.uniform(0, seconds))
+            job.send_signal(blow)
+            text = job.communicate()[1]
+        if blow != signal.SIGKILL:
+            assert job.returncode == 128 + blow, text
+            assert f"step {arc.steps(stage)} is saved" in text
+    arc(*command)
+    assert torch.equal(weights(folder), unbroken) and figures(folder) == metrics
+    assert not list(folder.rglob(".draft-*"))
+    assert len(list(folder.glob("checkpoints/*"))) == 3
+
+
+def test_sft_ends_with_the_weights_of_an_unbroken_run(arc, tiny):
+    set_up(arc.folder, tiny)
+    command = ["sft", "run.toml", *options(sft={"batch_size": 3, "checkpoint_every": 2})]
+    blows = [signal.SIGINT, signal.SIGTERM, *[signal.SIGKILL] * 6]
+    assert_survives(arc, command, "sft", blows, 15, 0.05)
+
+
+def test_deterministic_rl_ends_with_the_weights_of_an_unbroken_run(after_sft):
+    # In bf16, what else is in a batch shows in the rounding.
+    command = ["rl", *options(model={"dtype": "bf16"}, rl={"learning_rate": 1e-4, "refills": 1})]
+    command += options(sampler={"deterministic": True, "max_episodes": 9})
+    assert_survives(after_sft, command, "rl", [signal.SIGINT, *[signal.SIGKILL] * 3], 1, 0.3)
+
+
+def test_a_full_disk_costs_no_checkpoint(arc, tiny):
+    set_up(arc.folder, tiny)
+    settings = options(run={"keep_checkpoints": 1}, sft={"checkpoint_every": 1})
+    arc("sft", "run.toml", *settings, *options(sft={"steps": 2}))
+    stage = arc.folder / "run/sft"
+    before = weights(stage)
+    # Room for an adapter, and none for the optimiser's state.
+    room = (stage / "adapter/adapter_model.safetensors").stat().st_size
+    full = subprocess.run(
+        [COMMAND, "sft", "run.toml", *settings],
+        cwd=arc.folder,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, room)),
+        capture_output=True,
+        text=True,
+    )
+    assert full.returncode == 1 and "cannot write" in full.stderr
+    assert [path.name for path in stage.glob("checkpoints/*")] == ["step-000002"]
+    assert torch.equal(weights(stage), before)
+    assert "resuming after step 2" in arc("sft", "run.toml", *options(sft={"steps": 3})).stderr
+
+
+def test_a_loss_that_is_no_number_costs_no_good_checkpoint(arc, tiny):
+    set_up(arc.folder, tiny)
+    settings = options(run={"keep_checkpoints": 1}, sft={"checkpoint_every": 1})
+    # Each step multiplies the adapter by -9, until it overflows.
+    settings += options(optimizer={"weight_decay": 10}, sft={"learning_rate": 1, "warmup": 0})
+    assert "not finite" in arc("sft", "run.toml", *settings, status=1).stderr
+    good, newest = sorted((arc.folder / "run/sft/checkpoints").iterdir())
+    assert good.name == f"step-{arc.steps('sft') - 1:06}" and weights(good).isfinite().all()
+    shutil.rmtree(newest)
+    gentle = options(sft={"steps": arc.steps("sft"), "learning_rate": 0})
+    assert "resuming after step" in arc("sft", "run.toml", *gentle).stderr
+
+
+def test_a_second_trainer_cannot_open_a_live_run(after_sft):
+    arc = after_sft
+    with arc.background("sft", "run.toml", *options(sft={"steps": 10**6})) as job:
+        wait_for(lambda: arc.steps("sft") > 150, job)
+        for command in (["sft", "run.toml"], ["rl"], ["rl", "--pilot"]):
+            assert "another process is training" in arc.refusal(*command)
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ("weights", "was trained on"),
+        ("config", "its model's rms_norm_eps has changed"),
+        ("quantization", 'its model\'s quantization has changed from "none" to "nf4"'),
+        ("place", "resuming after step 150"),
+    ],
+)
+def test_a_changed_model_is_refused_and_a_moved_one_is_not(after_sft, tiny, change, expected):
+    model = shutil.copytree(tiny, after_sft.folder / "model")
+    settings = {"name": "model", **({"quantization": "nf4"} if change == "quantization" else {})}
+    if change == "weights":
+        tensors = load_file(model / "model.safetensors")
+        tensors["model.layers.1.mlp.up_proj.weight"] *= 1.01
+        save_file(tensors, model / "model.safetensors")
+    if change == "config":
+        config = json.loads((model / "config.json").read_text())
+        (model / "config.json").write_text(json.dumps({**config, "rms_norm_eps": 0.1}))
+    status = 0 if change == "place" else 2
+    assert expected in after_sft("sft", "run.toml", *options(model=settings), status=status).stderr

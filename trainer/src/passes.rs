@@ -1,0 +1,130 @@
+//! The forward and backward passes over one process's share of a step.
+
+use std::ops::AddAssign;
+
+use anyhow::Result;
+use arc_model::{Adapter, Backprop, Decoder, Keep, Row};
+use serde::{Deserialize, Serialize};
+use tch::{Kind, Tensor};
+
+use crate::batches::divide;
+use crate::loss::{Objective, Sums};
+use crate::sample::Sample;
+
+/// The `[trainer]` section of a config. It trades memory for speed, and changes no gradient.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct TrainerSettings {
+    /// Samples are packed into passes of up to this many tokens. A longer one goes alone.
+    pub micro_batch_tokens: usize,
+    /// Keep only each layer's input, and run the layer again in the backward pass.
+    pub recompute: bool,
+    /// Keep those inputs in the host's memory.
+    pub offload: bool,
+}
+
+impl Default for TrainerSettings {
+    fn default() -> Self {
+        Self { micro_batch_tokens: 8192, recompute: true, offload: false }
+    }
+}
+
+impl TrainerSettings {
+    /// What the forward pass keeps.
+    pub fn keep(&self) -> Keep {
+        match (self.recompute, self.offload) {
+            (false, _) => Keep::Graph,
+            (true, false) => Keep::Input,
+            (true, true) => Keep::InputOnHost,
+        }
+    }
+}
+
+/// Sums over the targets of some samples.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Totals {
+    pub(crate) loss: f64,
+    pub(crate) sampler_gap: f64,
+    pub(crate) clipped: f64,
+    pub(crate) kl: f64,
+}
+
+impl AddAssign for Totals {
+    fn add_assign(&mut self, other: Self) {
+        self.loss += other.loss;
+        self.sampler_gap += other.sampler_gap;
+        self.clipped += other.clipped;
+        self.kl += other.kl;
+    }
+}
+
+/// Runs samples through a model. It keeps nothing from one call to the next.
+#[derive(Clone, Copy)]
+pub struct Passes<'a> {
+    /// The frozen model.
+    pub decoder: &'a Decoder,
+    /// How the samples are divided.
+    pub settings: TrainerSettings,
+}
+
+impl Passes<'_> {
+    /// Adds the gradient of the samples' summed loss over `divisor` to `gradient`.
+    pub fn accumulate(
+        &self,
+        adapter: &Adapter,
+        samples: &[Sample],
+        objective: &Objective,
+        divisor: f64,
+        gradient: &Tensor,
+    ) -> Totals {
+        let backprop =
+            Backprop { decoder: self.decoder, adapter, gradient, keep: self.settings.keep() };
+        let mut totals = Tensor::zeros([4], (Kind::Double, gradient.device()));
+        for group in divide(samples, self.settings.micro_batch_tokens) {
+            let mut prefix = (!group.prefix.is_empty()).then(|| backprop.prefix(group.prefix));
+            for pack in &group.packs {
+                let (rows, counts) = rows(samples, pack, group.prefix.len());
+                backprop.accumulate(&rows, prefix.as_mut(), |logprobs| {
+                    let mut losses = Vec::new();
+                    for (&index, logprobs) in pack.iter().zip(logprobs.split_with_sizes(counts, 0))
+                    {
+                        let Sums { loss, sampler_gap, clipped, kl } =
+                            objective.sums(&samples[index], &logprobs);
+                        totals += Tensor::stack(&[loss.detach(), sampler_gap, clipped, kl], 0);
+                        losses.push(loss);
+                    }
+                    Tensor::stack(&losses, 0).sum(Kind::Float) / divisor
+                });
+            }
+            if let Some(prefix) = prefix {
+                backprop.finish(prefix);
+            }
+        }
+        let [loss, sampler_gap, clipped, kl] = [0, 1, 2, 3].map(|i| totals.double_value(&[i]));
+        Totals { loss, sampler_gap, clipped, kl }
+    }
+
+    /// The log-probabilities of each sample's targets.
+    pub fn logprobs(&self, adapter: Option<&Adapter>, samples: &[Sample]) -> Result<Vec<Vec<f32>>> {
+        let mut all = vec![Vec::new(); samples.len()];
+        for group in divide(samples, self.settings.micro_batch_tokens) {
+            let context = self.decoder.context(adapter, group.prefix);
+            for pack in &group.packs {
+                let (rows, counts) = rows(samples, pack, group.prefix.len());
+                let logprobs = self.decoder.logprobs_after(adapter, &context, &rows);
+                let mut logprobs = Vec::<f32>::try_from(logprobs)?.into_iter();
+                for (&index, count) in pack.iter().zip(counts) {
+                    all[index].extend(logprobs.by_ref().take(count as usize));
+                }
+            }
+        }
+        Ok(all)
+    }
+}
+
+/// A pack's rows from `start` on, and how many targets each has.
+fn rows<'a>(samples: &'a [Sample], pack: &[usize], start: usize) -> (Vec<Row<'a>>, Vec<i64>) {
+    let rows: Vec<Row> = pack.iter().map(|&index| samples[index].row(start)).collect();
+    let counts = rows.iter().map(|row| row.targets.len() as i64).collect();
+    (rows, counts)
+}
