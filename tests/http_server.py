@@ -1,5 +1,6 @@
 """A JSON server on loopback whose answers a test decides."""
 
+import contextlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -34,7 +35,8 @@ class JsonServer:
                 for name, text in [("content-length", promised), *headers]:
                     self.send_header(name, str(text))
                 self.end_headers()
-                self.wfile.write(data)
+                with contextlib.suppress(ConnectionError):  # the client may have given up
+                    self.wfile.write(data)
 
             def do_POST(self):
                 self.do_GET()

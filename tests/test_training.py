@@ -159,5 +159,5 @@ def test_the_search_teacher_cannot_tell_that_a_test_output_was_changed(arc, tiny
     task = flip_task()
     task["test"][0]["output"] = task["test"][0]["input"]
     (arc.folder / "task.json").write_text(json.dumps(task))
-    assert "1 tasks unsolved" in arc("distill", "run.toml", status=1).stderr
+    assert "1 episodes wrong" in arc("distill", "run.toml", status=1).stderr
     assert read_lines(arc.folder / "runs/default/traces.jsonl") == []

@@ -14,7 +14,10 @@ const SAMPLING_KEYS: [&str; 5] = ["temperature", "top_p", "top_k", "min_p", "rep
 
 pub(crate) fn load(path: &Path, settings: &[String]) -> Result<Config> {
     // The defaults name every key, and show which of them hold text or a list.
-    let shape = serde_json::to_value(Config::default())?;
+    let mut shape = serde_json::to_value(Config::default())?;
+    for section in ["escalation", "proposer"] {
+        shape[section] = shape["teacher"].clone();
+    }
     let mut table = parse(path)?;
     check_keys(&table, &shape, "", &shape)
         .map_err(|(cause, hint)| bad_input(format!("{}: {cause}", path.display()), hint))?;

@@ -27,7 +27,7 @@ pub struct Audit {
     pub cut: usize,
     /// The same as an earlier one.
     pub duplicates: usize,
-    /// Whose last turn says something and calls no tool.
+    /// Whose last turn is an answer.
     pub answered: usize,
     /// That went on to an answer after a failed attempt.
     pub recovered: usize,
@@ -159,7 +159,7 @@ impl Audit {
         self.kept += 1;
         self.cut += usize::from(was_cut);
         self.duplicates += usize::from(is_repeat);
-        self.answered += usize::from(!was_cut && conversation.answer().is_some());
+        self.answered += usize::from(!was_cut && conversation.is_answered());
         self.recovered += usize::from(recovers(conversation));
         self.trained_tokens += kept.tokens.trained().filter(|trained| *trained).count();
         self.tool_calls.add(conversation.turns().map(|turn| turn.calls.len()).sum());
@@ -186,7 +186,7 @@ fn recovers(conversation: &Conversation) -> bool {
         |message: &Message| matches!(message, Message::Assistant(turn) if !turn.calls.is_empty());
     let is_wrong = conversation.metadata.get("reward").and_then(Value::as_f64) == Some(0.0);
     let tries_again = conversation.messages.iter().skip_while(|m| !is_failure(m)).any(is_call);
-    tries_again && conversation.answer().is_some() && !is_wrong
+    tries_again && conversation.is_answered() && !is_wrong
 }
 
 /// A guess from the text: an exception, an error message, or a check that printed `False`.

@@ -9,6 +9,7 @@ use arc_files::{Fingerprint, Place, bad_input};
 use arc_masking::{ChatFormat, Role, Tokens};
 use arc_puzzles::Task;
 use arc_rewards::Attempt;
+use arc_rollout::submitted;
 use arc_sandbox::Sandbox;
 use arc_traces::{Conversation, Entry, Message, ReadOptions, Rejection, read_traces, to_record};
 use rayon::prelude::*;
@@ -189,7 +190,12 @@ impl Verifier<'_> {
             return Ok(Err(Rejection::new("unknown task", detail)));
         };
         let answer = conversation.answer().map_or("", |turn| &turn.content);
-        let attempt = Attempt::of_answer(self.sandbox, answer, &task.puzzle)?;
+        let attempt = match submitted(conversation, &task.puzzle) {
+            predictions if predictions.iter().any(Option::is_some) => {
+                Attempt::of_grids(predictions)
+            }
+            _ => Attempt::of_answer(self.sandbox, answer, &task.puzzle)?,
+        };
         if attempt.reward(&task.answers) < 1.0 {
             let last_line = attempt.error.as_deref().and_then(|error| error.lines().last());
             return Ok(Err(Rejection::new(

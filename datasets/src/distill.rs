@@ -1,91 +1,203 @@
-use std::collections::HashSet;
+//! Collects a teacher's episodes that the grader confirms. Each attempt ends as one line, in the
+//! file of traces or in that of misses, so after any crash none is lost and none is made twice.
+
+use std::collections::HashMap;
 use std::path::Path;
 
 use anyhow::Result;
 use arc_files::{JsonLog, bad_input, read_records};
 use arc_puzzles::Task;
-use arc_rollout::{Ending, Environment, Game, Policy};
+use arc_rollout::{Ending, Environment, Episode, Game, Harness, Policy};
 use arc_traces::to_record;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
-/// Collects a teacher's episodes that the grader confirms, into a file that it can resume.
+/// What is to be collected, and what has been.
 pub struct Distillation<'a> {
-    /// Where the teacher plays, on the student's budget.
-    pub environment: Environment<'a>,
-    /// Who plays.
-    pub teacher: &'a dyn Policy,
-    /// What the traces record as their `teacher`.
-    pub teacher_name: &'a str,
-    /// Seeds the episodes.
-    pub seed: u64,
+    plan: Attempts<'a>,
+    traces: JsonLog,
+    misses: JsonLog,
+    /// By task id.
+    histories: HashMap<String, History>,
+    failed: usize,
 }
 
-/// What became of each task.
+/// Who attempts what, and how often.
+pub struct Attempts<'a> {
+    /// What is played.
+    pub tasks: &'a [Task],
+    /// The most attempts at a task.
+    pub attempts: u64,
+    /// A task is done once it has so many traces.
+    pub traces_per_task: usize,
+    /// Seeds the episodes.
+    pub seed: u64,
+    /// Tells the teacher and its budget from others. Their misses do not count against this one.
+    pub player: String,
+    /// What each line records, such as `teacher`.
+    pub metadata: Map<String, Value>,
+    /// What the line of a forced answer records too.
+    pub if_forced: Map<String, Value>,
+}
+
+#[derive(Default)]
+struct History {
+    traces: usize,
+    /// By number. `None` is a trace.
+    attempts: HashMap<u64, Option<Ending>>,
+}
+
+/// What has become of the tasks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Yield {
-    /// Had a trace in the file already.
-    pub earlier: usize,
-    /// Solved now.
+    /// The traces of these tasks, earlier ones too.
+    pub traces: usize,
+    /// The tasks that have one.
     pub solved: usize,
-    /// Answered wrongly, or given up.
-    pub unsolved: usize,
-    /// Did not fit the episode's budget.
-    pub out_of_tokens: usize,
-    /// Lost to a failure of ours. Running again retries them.
+    /// The attempts that have been made, earlier ones too.
+    pub episodes: usize,
+    /// Those that answered wrongly.
+    pub wrong: usize,
+    /// Those that did not fit the episode's budget.
+    pub unfinished: usize,
+    /// Episodes lost to a failure of ours. Running again plays them.
     pub failed: usize,
 }
 
-impl Distillation<'_> {
-    /// Plays each task that has no trace in `out` yet. `report` is called after every episode.
-    pub fn run(&self, tasks: &[Task], out: &Path, mut report: impl FnMut(&Yield)) -> Result<Yield> {
-        let mut log = JsonLog::open(out)?;
-        let done = self.tasks_in(out)?;
-        let open: Vec<&Task> = tasks.iter().filter(|task| !done.contains(&task.id)).collect();
-        let games: Vec<Game> =
-            open.iter().map(|task| Game::new(&task.id, &task.puzzle, &[self.seed])).collect();
-        let mut tally = Yield { earlier: tasks.len() - games.len(), ..Yield::default() };
-        self.environment.play_all(self.teacher, &games, |index, episode| {
-            match episode {
-                Ok(episode) if episode.attempt.reward(&open[index].answers) == 1.0 => {
-                    let mut trace = episode.transcript.conversation;
-                    trace.metadata.insert("reward".to_owned(), 1.0.into());
-                    trace.metadata.insert("teacher".to_owned(), self.teacher_name.into());
-                    log.append(&to_record(&trace))?;
-                    tally.solved += 1;
+impl<'a> Distillation<'a> {
+    /// Reads what the two files hold.
+    pub fn open(
+        plan: Attempts<'a>,
+        harness: Harness,
+        traces: &Path,
+        misses: &Path,
+    ) -> Result<Self> {
+        let logs = (JsonLog::open(traces)?, JsonLog::open(misses)?);
+        let mut histories: HashMap<String, History> = HashMap::new();
+        for (path, are_traces) in [(traces, true), (misses, false)] {
+            for record in read_records(path)? {
+                let refuse = |cause: String| {
+                    let message = format!("{}: cannot add to this file: {cause}", record.place);
+                    bad_input(message, "remove it, or change `distill.out` or `run.dir`")
+                };
+                let line = record.parse().map_err(refuse)?;
+                let (Some(id), Some(attempt)) =
+                    (line["task_id"].as_str(), line["attempt"].as_u64())
+                else {
+                    return Err(refuse("`distill` did not write it".to_owned()));
+                };
+                if let Some(difference) =
+                    harness.difference(&line["harness"]).filter(|_| are_traces)
+                {
+                    return Err(refuse(format!("the harness differs: {difference}")));
                 }
-                Ok(episode) if episode.ending == Ending::Answered => tally.unsolved += 1,
-                Ok(_) => tally.out_of_tokens += 1,
-                Err(_) => tally.failed += 1,
+                let history = histories.entry(id.to_owned()).or_default();
+                history.traces += usize::from(are_traces);
+                if line["player"] == plan.player {
+                    history.attempts.insert(attempt, Ending::deserialize(&line["ending"]).ok());
+                }
             }
-            report(&tally);
-            Ok(())
-        })?;
-        Ok(tally)
+        }
+        Ok(Self { plan, traces: logs.0, misses: logs.1, histories, failed: 0 })
     }
 
-    fn tasks_in(&self, out: &Path) -> Result<HashSet<String>> {
-        let mut done = HashSet::new();
-        for record in read_records(out)? {
-            let refuse = |cause: String| {
-                let message = format!("{}: cannot add traces to this file: {cause}", record.place);
-                bad_input(message, "remove it, or set `distill.out` to another")
+    /// The games of that attempt which are still to be played, with their tasks.
+    pub fn open_games(&self, attempt: u64) -> Vec<(&'a Task, Game<'a>)> {
+        let is_open = |task: &&Task| {
+            let is_done = |history: &History| {
+                history.traces >= self.plan.traces_per_task
+                    || history.attempts.contains_key(&attempt)
             };
-            let trace = record.parse().map_err(refuse)?;
-            let (Some(id), true) = (trace["task_id"].as_str(), trace["harness"].is_object()) else {
-                return Err(refuse("`distill` did not write it".to_owned()));
+            !self.histories.get(&task.id).is_some_and(is_done)
+        };
+        self.plan
+            .tasks
+            .iter()
+            .filter(is_open)
+            .map(|task| (task, self.game(task, attempt)))
+            .collect()
+    }
+
+    /// The game that is that attempt at a task.
+    pub fn game(&self, task: &'a Task, attempt: u64) -> Game<'a> {
+        Game::new(&task.id, &task.puzzle, &[self.plan.seed, attempt])
+    }
+
+    /// Plays the open games of that attempt. `report` gets each one, its failure if it is lost,
+    /// and the yield so far.
+    pub fn play(
+        &mut self,
+        attempt: u64,
+        environment: Environment,
+        teacher: &dyn Policy,
+        mut report: impl FnMut(&Game, Option<anyhow::Error>, Yield),
+    ) -> Result<()> {
+        let (tasks, games): (Vec<&Task>, Vec<Game>) = self.open_games(attempt).into_iter().unzip();
+        let mut tally = self.tally();
+        environment.play_all(teacher, &games, |index, episode| {
+            let failure = match episode {
+                Ok(episode) => {
+                    let ending = self.store(tasks[index], attempt, episode)?;
+                    tally.traces += usize::from(ending.is_none());
+                    tally.count(ending);
+                    None
+                }
+                Err(error) => {
+                    self.failed += 1;
+                    Some(error)
+                }
             };
-            if let Some(difference) = self.environment.harness.difference(&trace["harness"]) {
-                return Err(refuse(format!("the harness differs: {difference}")));
-            }
-            done.insert(id.to_owned());
+            report(&games[index], failure, tally);
+            Ok(())
+        })
+    }
+
+    /// Over the plan's tasks and attempts.
+    pub fn tally(&self) -> Yield {
+        let mut tally = Yield { failed: self.failed, ..Yield::default() };
+        for history in self.plan.tasks.iter().filter_map(|task| self.histories.get(&task.id)) {
+            tally.traces += history.traces;
+            tally.solved += usize::from(history.traces > 0);
+            let planned =
+                history.attempts.iter().filter(|(attempt, _)| **attempt < self.plan.attempts);
+            planned.for_each(|(_, ending)| tally.count(*ending));
         }
-        Ok(done)
+        tally
+    }
+
+    /// Returns how a miss ended.
+    fn store(&mut self, task: &Task, attempt: u64, episode: Episode) -> Result<Option<Ending>> {
+        let reward = episode.attempt.reward(&task.answers);
+        let mut conversation = episode.transcript.conversation;
+        let own = [
+            ("reward", reward.into()),
+            ("attempt", attempt.into()),
+            ("player", self.plan.player.clone().into()),
+        ];
+        conversation.metadata.extend(own.map(|(key, value)| (key.to_owned(), value)));
+        conversation.metadata.extend(self.plan.metadata.clone());
+        if episode.transcript.is_forced {
+            conversation.metadata.extend(self.plan.if_forced.clone());
+        }
+        let (mut line, miss) = (to_record(&conversation), (reward < 1.0).then_some(episode.ending));
+        let history = self.histories.entry(task.id.clone()).or_default();
+        if let Some(ending) = miss {
+            (line["ending"], line["error"]) =
+                (serde_json::to_value(ending)?, episode.attempt.error.into());
+            self.misses.append(&line)?;
+        } else {
+            self.traces.append(&line)?;
+            history.traces += 1;
+        }
+        history.attempts.insert(attempt, miss);
+        Ok(miss)
     }
 }
 
 impl Yield {
-    /// The tasks that have been dealt with.
-    pub fn total(&self) -> usize {
-        self.earlier + self.solved + self.unsolved + self.out_of_tokens + self.failed
+    fn count(&mut self, miss: Option<Ending>) {
+        self.episodes += 1;
+        self.wrong += usize::from(miss == Some(Ending::Answered));
+        self.unfinished += usize::from(miss.is_some_and(Ending::is_unfinished));
     }
 }

@@ -1,4 +1,4 @@
-//! Making training data: generated puzzles, a teacher that needs no server, distillation, and
+//! Making training data: puzzles and scenes, a teacher that needs no server, distillation, and
 //! the curation of traces. It knows nothing of weights.
 
 mod audit;
@@ -8,12 +8,18 @@ mod distill;
 mod families;
 mod generate;
 mod hypotheses;
+mod programs;
+mod scenes;
 mod search;
+mod synthesis;
 
 pub use audit::{Audit, Spread};
 pub use complaints::Complaints;
 pub use curate::{Curated, Curator, Filters, Screen, TooLong, Verifier};
-pub use distill::{Distillation, Yield};
+pub use distill::{Attempts, Distillation, Yield};
 pub use families::Family;
 pub use generate::{MAX_INPUT_SIDE, MIN_INPUT_SIDE, generate};
+pub use programs::{Drawn, Novelty, Program};
+pub use scenes::{MIN_SCENE_SIDE, describe};
 pub use search::SearchTeacher;
+pub use synthesis::{Author, CONCEPTS, Synthesis, Verdicts};

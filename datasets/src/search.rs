@@ -46,11 +46,17 @@ struct Search<'a> {
 
 impl Player for Search<'_> {
     fn reply(&mut self, transcript: &Transcript, _max_tokens: usize) -> Result<Reply> {
+        Ok(Reply::Written { turn: self.next_turn(transcript), was_cut: false })
+    }
+}
+
+impl Search<'_> {
+    fn next_turn(&mut self, transcript: &Transcript) -> Turn {
         let Some(Message::Tool(result)) = transcript.conversation.messages.last() else {
-            return Ok(Reply::Written(run("Compare the areas.".to_owned(), FIRST_CELL)));
+            return run("Compare the areas.".to_owned(), FIRST_CELL);
         };
         let remark = match (self.on_trial.take(), result.content.lines().next().unwrap_or("")) {
-            (Some(tried), "True") => return Ok(Reply::Written(answer(&tried))),
+            (Some(tried), "True") => return answer(&tried),
             (Some(_), _) => "No.",
             (None, growth) => {
                 let (remark, hypotheses) = candidates(growth, &self.puzzle.train);
@@ -59,7 +65,7 @@ impl Player for Search<'_> {
             }
         };
         self.on_trial = self.untried.next();
-        Ok(Reply::Written(match &self.on_trial {
+        match &self.on_trial {
             Some(Hypothesis { idea, expression }) => {
                 run(format!("{remark} Try {idea}."), &format!("fits(lambda g: {expression})"))
             }
@@ -68,7 +74,7 @@ impl Player for Search<'_> {
                 content: "I found no rule.".to_owned(),
                 calls: Vec::new(),
             },
-        }))
+        }
     }
 }
 

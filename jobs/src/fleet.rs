@@ -33,7 +33,7 @@ impl Job {
         self.catch_signals()?;
         let launched = self.launch(self.config.lora, host, Some(port))?;
         let fleet = Fleet { job: self, launched: Some(launched) };
-        fleet.connect(&drop)?;
+        fleet.connect()?;
         take(fleet.urls())?;
         while self.halt.sleep(Duration::from_secs(3600)).is_ok() {}
         Ok(())
@@ -138,10 +138,15 @@ impl Fleet<'_> {
     }
 
     /// Waits for the servers, and checks what they let on about their models.
-    pub(crate) fn connect<'a>(&'a self, warn: &'a (dyn Fn(String) + Sync)) -> Result<Pool<'a>> {
+    pub(crate) fn connect(&self) -> Result<Pool<'_>> {
         let job = self.job;
-        let pool =
-            Pool::new(self.urls(), &job.config.servers, job.format.stop_id(), &job.halt, warn)?;
+        let pool = Pool::new(
+            self.urls(),
+            &job.config.servers,
+            job.format.stop_id(),
+            &job.halt,
+            job.progress.warner(),
+        )?;
         job.progress.note(format!("waiting for {}", self.urls().join(", ")));
         let bases = pool.bases(|| self.launched.as_ref().map_or(Ok(()), Launched::check))?;
         bases.iter().try_for_each(|base| self.check(base))?;

@@ -171,7 +171,9 @@ impl Job {
                 "isolation is off: the model's code can do all that you can, and read the answers",
             );
         }
-        hidden.extend(self.config.sft_data().into_iter().chain([run.dir.clone()]));
+        hidden.extend(
+            self.config.sft_data().into_iter().map(|data| data.source).chain([run.dir.clone()]),
+        );
         Sandbox::start(&self.config.sandbox.clone().or_python(self.python.clone()), &hidden)
     }
 

@@ -38,7 +38,7 @@ impl Job {
     /// What the run has trained on, up to the stage that `checkpoint` belongs to.
     pub(crate) fn trained_on(&self, checkpoint: &str) -> Result<TaskIndex> {
         let stages = match checkpoint.split('/').next() {
-            Some("base") => &[],
+            Some("base" | "teacher") => &[],
             Some("sft") => &STAGES[..1],
             _ => &STAGES[..],
         };

@@ -6,6 +6,7 @@ mod config;
 mod distill;
 mod eval;
 mod export;
+mod faculty;
 mod fleet;
 mod job;
 mod leaks;
@@ -20,12 +21,14 @@ mod sampling;
 mod sft;
 mod signals;
 mod stage;
+mod synthesize;
 
 pub use config::{
-    Config, DeviceSettings, DistillSettings, EpisodeSettings, EvalSettings, ModelSettings,
-    Overlaps, RlSettings, RunSettings, SamplerSettings, SftSettings, TaskSource, TeacherApi,
-    TeacherSettings, Unfinished,
+    Config, DataSource, DeviceSettings, DistillSettings, EpisodeSettings, EvalSettings,
+    ModelSettings, Overlaps, RlSettings, RunSettings, SamplerSettings, SftSettings, TaskSource,
+    Unfinished,
 };
+pub use distill::DistillPilot;
 pub use eval::{Difference, Evaluation, Scores, SetScores};
 pub use job::{Device, Host, Job, ModelFolder};
 pub use memory::Peak;

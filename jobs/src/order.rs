@@ -1,44 +1,76 @@
+use std::ops::Range;
+
 use rand::SeedableRng;
 use rand::seq::SliceRandom;
 use rand_chacha::ChaCha8Rng;
 
-/// An endless series of shuffled passes over `count` items. Any place in it follows from the
-/// seed alone, so resuming needs no random state.
-pub(crate) struct Order {
+/// The samples of one dataset, and how many of them an epoch takes.
+#[derive(Clone, Debug)]
+pub(crate) struct Share {
+    pub(crate) samples: Range<usize>,
+    pub(crate) per_epoch: usize,
+}
+
+/// An endless series of shuffled epochs. Any place in it follows from the seed alone, so resuming
+/// needs no random state.
+pub(crate) struct Order<'a> {
+    shares: &'a [Share],
     seed: u64,
-    epoch: Option<u64>,
+    epoch: Option<usize>,
     shuffled: Vec<usize>,
 }
 
-impl Order {
-    pub(crate) fn new(count: usize, seed: u64) -> Self {
-        Self { seed, epoch: None, shuffled: vec![0; count] }
+impl<'a> Order<'a> {
+    pub(crate) fn new(shares: &'a [Share], seed: u64) -> Self {
+        Self { shares, seed, epoch: None, shuffled: Vec::new() }
+    }
+
+    pub(crate) fn epoch_length(&self) -> usize {
+        self.shares.iter().map(|share| share.per_epoch).sum()
     }
 
     pub(crate) fn at(&mut self, place: u64) -> usize {
-        let count = self.shuffled.len() as u64;
-        if self.epoch.replace(place / count) != Some(place / count) {
+        let (epoch, within) =
+            (place as usize / self.epoch_length(), place as usize % self.epoch_length());
+        if self.epoch.replace(epoch) != Some(epoch) {
+            self.shuffled = self.shares.iter().flat_map(|share| self.take(share, epoch)).collect();
             let mut random = ChaCha8Rng::seed_from_u64(self.seed);
-            random.set_stream(place / count);
-            self.shuffled = (0..self.shuffled.len()).collect();
+            random.set_stream(epoch as u64 + 1);
             self.shuffled.shuffle(&mut random);
         }
-        self.shuffled[(place % count) as usize]
+        self.shuffled[within]
+    }
+
+    /// Each epoch goes on round its dataset from where the last one stopped.
+    fn take(&self, share: &Share, epoch: usize) -> Vec<usize> {
+        let mut round: Vec<usize> = share.samples.clone().collect();
+        round.shuffle(&mut ChaCha8Rng::seed_from_u64(self.seed));
+        (0..share.per_epoch).map(|i| round[(epoch * share.per_epoch + i) % round.len()]).collect()
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::Order;
+    use super::{Order, Share};
 
     #[test]
     fn each_epoch_has_every_item_once_and_any_place_can_be_resumed_at() {
-        let mut order = Order::new(20, 3);
+        let shares = [Share { samples: 0..20, per_epoch: 20 }];
+        let mut order = Order::new(&shares, 3);
         let drawn: Vec<usize> = (0..40).map(|place| order.at(place)).collect();
         assert_ne!(drawn[..20], drawn[20..]);
         for epoch in drawn.chunks(20) {
             assert!((0..20).all(|item| epoch.contains(&item)));
         }
-        assert_eq!(Order::new(20, 3).at(27), drawn[27]);
+        assert_eq!(Order::new(&shares, 3).at(27), drawn[27]);
+    }
+
+    #[test]
+    fn a_light_dataset_is_gone_through_over_several_epochs_and_a_heavy_one_repeats() {
+        let shares =
+            [Share { samples: 0..8, per_epoch: 2 }, Share { samples: 8..10, per_epoch: 3 }];
+        let (mut order, mut counts) = (Order::new(&shares, 0), [0; 10]);
+        (0..4 * 5).for_each(|place| counts[order.at(place)] += 1);
+        assert_eq!(counts, [1, 1, 1, 1, 1, 1, 1, 1, 6, 6]);
     }
 }

@@ -9,6 +9,7 @@ use serde::Serialize;
 use crate::config::TaskSource;
 use crate::job::Job;
 use crate::memory::Peak;
+use crate::order::Order;
 use crate::samples::SftData;
 
 /// What a config would do.
@@ -75,7 +76,7 @@ impl Job {
         ];
         let tasks = lists.map(|(stage, sources)| self.plan_tasks(stage, sources));
         let awaits_distill =
-            config.sft_data() == [config.distill_out()] && !config.distill_out().exists();
+            config.sft_data() == [config.distill_out().into()] && !config.distill_out().exists();
         let tasks = tasks.into_iter().collect::<Result<_>>()?;
         let data = (!awaits_distill).then(|| self.load_samples()).transpose()?;
         let footprint = Footprint { config: &self.shape, runtime: self.runtime() };
@@ -112,11 +113,11 @@ impl Job {
         Ok(plan)
     }
 
-    fn plan_sft(&self, SftData { training, validation, audit, .. }: SftData) -> SftPlan {
+    fn plan_sft(&self, SftData { shares, validation, audit, .. }: SftData) -> SftPlan {
         SftPlan {
             max_tokens: self.sft_max_tokens(),
             fits_and_answers: audit.answered as f64 / audit.records() as f64,
-            steps: self.sft_steps(training.len()),
+            steps: self.sft_steps(Order::new(&shares, 0).epoch_length()),
             held_out: validation.len(),
             audit,
         }

@@ -1,3 +1,5 @@
+use std::sync::Arc;
+
 /// What a job tells whoever watches it.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event {
@@ -26,33 +28,43 @@ pub enum Event {
 }
 
 /// Where a job's events go.
-pub struct Progress(Box<dyn Fn(Event) + Sync>);
+pub struct Progress {
+    watcher: Arc<dyn Fn(Event) + Send + Sync>,
+    warner: Box<dyn Fn(String) + Sync>,
+}
 
 impl Progress {
     /// Sends events to `watcher`, from any thread.
-    pub fn new(watcher: impl Fn(Event) + Sync + 'static) -> Self {
-        Self(Box::new(watcher))
+    pub fn new(watcher: impl Fn(Event) + Send + Sync + 'static) -> Self {
+        let watcher = Arc::new(watcher);
+        let same = Arc::clone(&watcher);
+        Self { watcher, warner: Box::new(move |text| same(Event::Warning(text))) }
+    }
+
+    /// [`Progress::warn`], for crates that know nothing of events.
+    pub(crate) fn warner(&self) -> &(dyn Fn(String) + Sync) {
+        &*self.warner
     }
 
     /// Sends an [`Event::Note`].
     pub fn note(&self, text: impl Into<String>) {
-        self.0(Event::Note(text.into()));
+        (self.watcher)(Event::Note(text.into()));
     }
 
     /// Sends an [`Event::Warning`].
     pub fn warn(&self, text: impl Into<String>) {
-        self.0(Event::Warning(text.into()));
+        (self.watcher)(Event::Warning(text.into()));
     }
 
     pub(crate) fn begin(&self, title: impl Into<String>, done: u64, total: u64) {
-        self.0(Event::Begin { title: title.into(), done, total });
+        (self.watcher)(Event::Begin { title: title.into(), done, total });
     }
 
     pub(crate) fn advance(&self, done: u64, status: String) {
-        self.0(Event::Advance { done, status });
+        (self.watcher)(Event::Advance { done, status });
     }
 
     pub(crate) fn end(&self) {
-        self.0(Event::End);
+        (self.watcher)(Event::End);
     }
 }

@@ -4,19 +4,20 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use arc_datasets::{Audit, Complaints, Curated, Curator, Filters};
-use arc_files::{Fingerprint, bad_input};
+use arc_files::{Fingerprint, Place, bad_input};
 use arc_masking::Tokens;
-use arc_puzzles::Challenge;
+use arc_puzzles::{Challenge, original_id};
 use arc_traces::{Conversation, Message, ReadOptions};
 use arc_trainer::Sample;
 
 use crate::job::Job;
 use crate::leaks::TraceCheck;
+use crate::order::Share;
 
 impl Job {
     /// Reads `sft.data`, reports what is not used, and hands on what is. Returns the audit, and
     /// the traces' tasks as far as they are known.
-    fn curate(&self, mut keep: impl FnMut(Curated)) -> Result<(Audit, Vec<Challenge>)> {
+    fn curate(&self, mut keep: impl FnMut(&Place, Curated)) -> Result<(Audit, Vec<Challenge>)> {
         let settings = &self.config.sft;
         if settings.data.is_empty() && !self.config.distill_out().exists() {
             let message = format!("there are no traces at {}", self.config.distill_out().display());
@@ -42,9 +43,10 @@ impl Job {
         };
         let warn = |text: String| self.progress.warn(text);
         let mut complaints = Complaints::default();
-        let audit = curator.run(&self.config.sft_data(), |place, verdict| {
+        let paths: Vec<_> = self.config.sft_data().into_iter().map(|data| data.source).collect();
+        let audit = curator.run(&paths, |place, verdict| {
             match verdict {
-                Ok(kept) => keep(kept),
+                Ok(kept) => keep(place, kept),
                 Err(rejection) => complaints.about(place, &rejection).into_iter().for_each(warn),
             }
             Ok(())
@@ -58,40 +60,56 @@ impl Job {
     }
 
     pub(crate) fn load_samples(&self) -> Result<SftData> {
-        let mut samples = Vec::new();
-        let (audit, tasks) = self
-            .curate(|kept| samples.push((self.lot(&kept.conversation), to_sample(&kept.tokens))))?;
+        let (sources, mut samples) = (self.config.sft_data(), Vec::new());
+        let (audit, tasks) = self.curate(|place, kept| {
+            // A file that is named beside its folder has a weight of its own.
+            let holders =
+                sources.iter().enumerate().filter(|(_, data)| place.path.starts_with(&data.source));
+            let source = holders
+                .max_by_key(|(_, data)| data.source.as_os_str().len())
+                .map_or(0, |(at, _)| at);
+            samples.push((source, self.lot(&kept.conversation), to_sample(&kept.tokens)));
+        })?;
         audit.require_some()?;
         // `distill` writes traces as they finish, and that order must not change the training.
-        samples.sort_by(|(_, a), (_, b)| a.ids.cmp(&b.ids));
+        samples.sort_by(|a, b| (a.0, &a.2.ids).cmp(&(b.0, &b.2.ids)));
 
-        let lots: BTreeSet<u64> = samples.iter().map(|(lot, _)| *lot).collect();
+        let lots: BTreeSet<u64> = samples.iter().map(|(_, lot, _)| *lot).collect();
         let held_out = (self.config.sft.validation * lots.len() as f64).ceil() as usize;
         let Some(&first_trained) = lots.iter().nth(held_out) else {
             let message =
                 format!("`sft.validation` leaves none of the {} tasks to train on", lots.len());
             return Err(bad_input(message, "lower it"));
         };
-        let (mut training, mut validation) = (Vec::new(), Vec::new());
-        for (lot, sample) in samples {
-            if lot < first_trained { &mut validation } else { &mut training }.push(sample);
+        let (validation, training): (Vec<_>, Vec<_>) =
+            samples.into_iter().partition(|(_, lot, _)| *lot < first_trained);
+        let mut shares: Vec<Share> = Vec::new();
+        for own in training.chunk_by(|a, b| a.0 == b.0) {
+            let start = shares.last().map_or(0, |share| share.samples.end);
+            let per_epoch = ((sources[own[0].0].weight * own.len() as f64).round() as usize).max(1);
+            shares.push(Share { samples: start..start + own.len(), per_epoch });
         }
-        Ok(SftData { training, validation, audit, tasks })
+        let [training, validation] =
+            [training, validation].map(|all| all.into_iter().map(|(.., sample)| sample).collect());
+        Ok(SftData { training, shares, validation, audit, tasks })
     }
 
-    /// A random number that all traces of one task share. Without an id, the prompt is the task.
+    /// A random number that all traces of one task and its copies share. Without an id, the prompt is the task.
     fn lot(&self, trace: &Conversation) -> u64 {
         let prompt = trace.messages.iter().find_map(|message| match message {
             Message::User(text) => Some(text.clone()),
             _ => None,
         });
-        let task = trace.task_id().or(prompt).unwrap_or_default();
+        let task =
+            trace.task_id().map(|id| original_id(&id).to_owned()).or(prompt).unwrap_or_default();
         Fingerprint::default().add(self.config.run.seed.to_le_bytes()).add(task).number()
     }
 }
 
 pub(crate) struct SftData {
     pub(crate) training: Vec<Sample>,
+    /// Which of them each dataset has.
+    pub(crate) shares: Vec<Share>,
     pub(crate) validation: Vec<Sample>,
     pub(crate) audit: Audit,
     /// The traces' tasks, as far as they are known.
@@ -107,6 +125,11 @@ impl SftData {
         let others = [(audit.cut, "cut"), (self.validation.len(), "held out for validation")];
         report
             .extend(others.iter().filter(|(n, _)| *n > 0).map(|(n, what)| format!("; {n} {what}")));
+        if self.shares.iter().any(|share| share.per_epoch != share.samples.len()) {
+            let counts: Vec<String> =
+                self.shares.iter().map(|share| share.per_epoch.to_string()).collect();
+            report += &format!("; an epoch takes {} from the datasets", counts.join(" + "));
+        }
         report
     }
 }

@@ -10,6 +10,7 @@ use arc_model::{Adapter, Request, Sampling};
 use arc_ranks::{Samplers, Team};
 use arc_rollout::{Environment, Episode, Game, Halt, Hopeless, Player, Policy, Reply, Transcript};
 
+use crate::faculty::Faculty;
 use crate::job::Job;
 
 /// A model that plays.
@@ -18,6 +19,8 @@ pub(crate) struct Student<'a> {
     pub(crate) team: Team<'a>,
     pub(crate) adapter: Option<&'a Adapter>,
     pub(crate) temperature: f64,
+    /// Whoever gives its forced answers, if the config has someone.
+    pub(crate) faculty: Option<&'a Faculty<'a>>,
 }
 
 /// Gets each game's index and episode, which is `None` if it failed through a fault of ours.
@@ -59,9 +62,13 @@ impl Job {
                 let (free, seated) =
                     (Mutex::new((0..slots).collect()), if lockstep { games } else { &[] });
                 let policy = BuiltIn { samplers, halt: &self.halt, slots, free, seated };
-                self.play_with(environment, &policy, games, &mut |index, episode| {
-                    take(wave * wave_size + index, episode)
-                })
+                let mut take = |index: usize, episode| take(wave * wave_size + index, episode);
+                let mut play =
+                    |policy: &dyn Policy| self.play_with(environment, policy, games, &mut take);
+                match student.faculty {
+                    Some(faculty) => faculty.with_policy(Some(&policy), play),
+                    None => play(&policy),
+                }
             })?;
         }
         Ok(())

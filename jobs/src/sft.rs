@@ -20,9 +20,10 @@ impl Job {
         let (run, lora, settings) = (&self.config.run, self.config.lora, &self.config.sft);
         let data = self.load_samples()?;
         self.progress.note(data.summary());
-        let SftData { training: samples, validation, audit, tasks } = data;
+        let SftData { training: samples, shares, validation, audit, tasks } = data;
         let inputs = json!({
             "data": fingerprint(&samples),
+            "samples per epoch": shares.iter().map(|share| share.per_epoch).collect::<Vec<_>>(),
             "seed": run.seed,
             "batch_size": settings.batch_size,
             "lora": lora,
@@ -33,18 +34,19 @@ impl Job {
         let team = self.team(&decoder);
         let mut trainer = stage.trainer(&decoder, || Ok(Adapter::new(&decoder, lora, run.seed)))?;
 
-        let steps = self.sft_steps(samples.len());
+        let mut order = Order::new(&shares, run.seed);
+        let epoch = order.epoch_length();
+        let steps = self.sft_steps(epoch);
         let (learning_rate, warmup, decay) =
             (settings.learning_rate, settings.warmup, settings.decay);
         let schedule = Schedule { learning_rate, warmup, decay, steps };
-        let mut order = Order::new(samples.len(), run.seed);
         stage.run(
             &mut trainer,
             schedule,
             settings.checkpoint_every,
             |trainer, &mut Position { step, .. }| {
                 let started = Instant::now();
-                let places = batch_places(step, settings.batch_size, samples.len());
+                let places = batch_places(step, settings.batch_size, epoch);
                 let batch: Vec<Sample> =
                     places.clone().map(|at| samples[order.at(at)].clone()).collect();
                 let update = team.measure(trainer, &batch, Objective::default())?;
@@ -55,7 +57,7 @@ impl Job {
                 let speed = tokens as f64 / started.elapsed().as_secs_f64();
                 let mut figures = vec![
                     json!({"loss": loss, "grad_norm": grad_norm, "trained_tokens": trained_tokens}),
-                    json!({"epoch": places.end as f64 / samples.len() as f64, "tokens": tokens}),
+                    json!({"epoch": places.end as f64 / epoch as f64, "tokens": tokens}),
                 ];
                 if !validation.is_empty()
                     && (step % settings.checkpoint_every == 0 || step == steps)

@@ -1,5 +1,10 @@
 //! The same task in other clothes.
 
+use arc_files::Fingerprint;
+use rand::SeedableRng;
+use rand::seq::SliceRandom;
+use rand_chacha::ChaCha8Rng;
+
 use crate::grid::Grid;
 use crate::task::{Challenge, Pair, Puzzle};
 
@@ -48,6 +53,45 @@ impl Augmentation {
         let train = task.puzzle.train.iter().map(pair).collect();
         let puzzle = Puzzle { train, test_inputs: all(&task.puzzle.test_inputs) };
         Challenge { id: task.id.clone(), puzzle, answers: task.answers.as_ref().map(all) }
+    }
+}
+
+/// What is drawn at random for a copy of a task, beside its symmetry.
+#[derive(Clone, Copy, Debug)]
+pub struct Variation {
+    /// The colours from this one up are permuted. Many tasks take 0 as their background.
+    pub first_recoloured: usize,
+    /// Whether the training pairs are shuffled.
+    pub reorder: bool,
+}
+
+impl Default for Variation {
+    fn default() -> Self {
+        Self { first_recoloured: 1, reorder: true }
+    }
+}
+
+impl Variation {
+    /// The copy of that number, which takes the symmetries in turn. Its id ends in `+number`.
+    pub fn copy(&self, task: &Challenge, number: usize, seed: u64) -> Challenge {
+        let id = format!("{}+{number}", task.id);
+        let seed = Fingerprint::default().add(seed.to_le_bytes()).add(&id).number();
+        let mut random = ChaCha8Rng::seed_from_u64(seed);
+        let mut augmentation = Augmentation::symmetries()[number % 8];
+        augmentation.colours[self.first_recoloured..].shuffle(&mut random);
+        let mut copy = augmentation.task(task);
+        if self.reorder {
+            copy.puzzle.train.shuffle(&mut random);
+        }
+        Challenge { id, ..copy }
+    }
+}
+
+/// The id of the task that a [`Variation::copy`] was made from. Any other id stays as it is.
+pub fn original_id(id: &str) -> &str {
+    match id.rsplit_once('+') {
+        Some((original, number)) if number.parse::<usize>().is_ok() => original_id(original),
+        _ => id,
     }
 }
 

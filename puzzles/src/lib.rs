@@ -7,11 +7,13 @@ mod augment;
 mod catalog;
 mod grid;
 mod overlap;
+mod picture;
 mod read;
 mod task;
 
-pub use augment::Augmentation;
+pub use augment::{Augmentation, Variation, original_id};
 pub use catalog::Catalog;
 pub use grid::{Grid, MAX_SIDE};
 pub use overlap::{Overlap, TaskIndex};
+pub use picture::{COLOUR_NAMES, PALETTE, picture};
 pub use task::{Challenge, Pair, Puzzle, Task, fingerprint, write_tasks};

@@ -46,9 +46,10 @@ class TimeLimit(BaseException):
     """Not an `Exception`, so that `except Exception` in a loop does not swallow it."""
 
 
-def serve_parent(scratch_root: str | None = None) -> None:
+def serve_parent(library: str, scratch_root: str | None = None) -> None:
     """Forks and reaps sessions until the trainer closes its end, however it came to."""
     control = socket.socket(fileno=os.dup(0))
+    install(json.loads(library))
     warm_up()
     control.send(b"true")
     children: set[int] = set()
@@ -73,6 +74,15 @@ def serve_parent(scratch_root: str | None = None) -> None:
             reap(child)
         if scratch_root:
             shutil.rmtree(scratch_root, ignore_errors=True)
+
+
+def install(sources: dict[str, str]) -> None:
+    """Makes modules importable that are in no file here. Each may use those before it."""
+    for name, source in sources.items():
+        module = sys.modules[name] = types.ModuleType(name)
+        module.__package__ = name.split(".")[0]
+        module.__path__ = []
+        exec(compile(source, f"<{name}>", "exec"), vars(module))
 
 
 def warm_up() -> None:

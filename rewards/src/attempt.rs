@@ -1,13 +1,15 @@
 //! Runs a program on a puzzle. Nothing here is given the answers, so none can reach the sandbox.
 
 use anyhow::Result;
-use arc_puzzles::{Grid, Puzzle};
+use arc_puzzles::{Grid, Pair, Puzzle};
 use arc_sandbox::{Sandbox, Session, Start};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use crate::answer::{extract_program, function_of};
 use crate::score::task_score;
+
+const NO_PROGRAM: &str = "no code block defines `transform`";
 
 /// What a program made of a puzzle.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -25,7 +27,7 @@ impl Attempt {
     pub fn of_answer(sandbox: &Sandbox, answer: &str, puzzle: &Puzzle) -> Result<Self> {
         match extract_program(answer) {
             Some(program) => Self::of_program(sandbox, &program, puzzle),
-            None => Ok(Self::without_program(puzzle, "no code block defines `transform`")),
+            None => Ok(Self::without_program(puzzle, NO_PROGRAM)),
         }
     }
 
@@ -43,6 +45,12 @@ impl Attempt {
         Ok(Self { train_fit, error, predictions: results.into_iter().map(Result::ok).collect() })
     }
 
+    /// Grids that were handed in without a program.
+    pub fn of_grids(predictions: Vec<Option<Grid>>) -> Self {
+        let error = predictions.contains(&None).then(|| "no grid was submitted".to_owned());
+        Self { train_fit: false, error, predictions }
+    }
+
     /// The attempt of an episode that left no program to run.
     pub fn without_program(puzzle: &Puzzle, reason: &str) -> Self {
         let predictions = vec![None; puzzle.test_inputs.len()];
@@ -53,6 +61,26 @@ impl Attempt {
     pub fn reward(&self, answers: &[Grid]) -> f64 {
         task_score(answers, &[&self.predictions])
     }
+}
+
+/// What the program in `answer` gets wrong first on the training pairs, if anything.
+pub fn misfit(sandbox: &Sandbox, answer: &str, puzzle: &Puzzle) -> Result<Option<String>> {
+    let Some(program) = extract_program(answer) else { return Ok(Some(NO_PROGRAM.to_owned())) };
+    let mut runner = Runner::new(sandbox, &program, puzzle);
+    let size = |grid: &Grid| format!("{}x{}", grid.height(), grid.width());
+    for (i, Pair { input, output }) in puzzle.train.iter().enumerate() {
+        let fault = match runner.apply(input)? {
+            Ok(grid) if grid == *output => continue,
+            Ok(grid) if size(&grid) == size(output) => {
+                let wrong = grid.cells().iter().zip(output.cells()).filter(|(a, b)| a != b).count();
+                format!("gets {wrong} of {} cells wrong", output.cells().len())
+            }
+            Ok(grid) => format!("gives {} cells in place of {}", size(&grid), size(output)),
+            Err(error) => format!("fails:\n{error}"),
+        };
+        return Ok(Some(format!("on train{i}_inp it {fault}")));
+    }
+    Ok(None)
 }
 
 /// The variables that the tool, and the graded program too, start with.

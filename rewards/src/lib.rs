@@ -14,7 +14,7 @@ mod submission;
 
 pub use advantage::{Scaling, advantages};
 pub use answer::extract_program;
-pub use attempt::{Attempt, puzzle_variables};
+pub use attempt::{Attempt, misfit, puzzle_variables};
 pub use choice::{Choice, Guesses};
 pub use score::{ATTEMPTS, pass_at, task_score};
 pub use statistics::Estimate;

@@ -39,50 +39,67 @@ impl<'a> Game<'a> {
 }
 
 impl Environment<'_> {
-    /// Plays the games, and hands each one's index and episode to `take` as it finishes. A game
-    /// that fails through a fault of ours is played again; `take` gets an `Err` if it never works.
+    /// Plays the games [`in_parallel`].
     pub fn play_all(
         &self,
         policy: &dyn Policy,
         games: &[Game],
-        mut take: impl FnMut(usize, Result<Episode>) -> Result<()>,
+        take: impl FnMut(usize, Result<Episode>) -> Result<()>,
     ) -> Result<()> {
-        let next = AtomicUsize::new(0);
-        std::thread::scope(|scope| {
-            let (finished, episodes) = channel();
-            for _ in 0..policy.concurrency().min(games.len()) {
-                let (finished, next) = (finished.clone(), &next);
-                scope.spawn(move || {
-                    loop {
-                        let index = next.fetch_add(1, Ordering::Relaxed);
-                        let Some(game) = games.get(index) else { break };
-                        let mut episode = self.play(policy, game);
-                        for _ in 1..TRIES {
-                            if episode.as_ref().is_err_and(|error| !is_final(error)) {
-                                episode = self.play(policy, game);
-                            }
-                        }
-                        if finished.send((index, episode)).is_err() {
-                            break;
-                        }
-                    }
-                });
-            }
-            drop(finished);
-            let mut failures = 0;
-            for (index, episode) in episodes {
-                failures = if episode.is_ok() { 0 } else { failures + 1 };
-                match episode {
-                    Err(error) if is_final(&error) => return Err(error),
-                    Err(error) if failures == MOST_FAILURES_IN_A_ROW.min(games.len()) => {
-                        return Err(error.context("episodes keep failing"));
-                    }
-                    episode => take(index, episode)?,
-                }
-            }
-            Ok(())
-        })
+        in_parallel(
+            games.len(),
+            policy.concurrency(),
+            |index| self.play(policy, &games[index]),
+            take,
+        )
     }
+}
+
+/// Does `work` for each index below `count`, and hands `take` each result as it comes. Work that
+/// fails is tried again, and `take` gets an `Err` if it never succeeds. After a failure that ends
+/// the job nothing more is begun, but what finishes is still taken.
+pub fn in_parallel<T: Send>(
+    count: usize,
+    threads: usize,
+    work: impl Fn(usize) -> Result<T> + Sync,
+    mut take: impl FnMut(usize, Result<T>) -> Result<()>,
+) -> Result<()> {
+    let next = AtomicUsize::new(0);
+    let persist = |index| {
+        let again =
+            |result: Result<T>| result.or_else(|e| if is_final(&e) { Err(e) } else { work(index) });
+        let result = (1..TRIES).fold(work(index), |result, _| again(result));
+        if result.as_ref().is_err_and(is_final) {
+            next.fetch_max(count, Ordering::Relaxed);
+        }
+        result
+    };
+    std::thread::scope(|scope| {
+        let (finished, results) = channel();
+        for _ in 0..threads.min(count) {
+            let (finished, next, persist) = (finished.clone(), &next, &persist);
+            scope.spawn(move || {
+                let indices = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
+                let mut indices = indices.take_while(|index| *index < count);
+                indices.all(|index| finished.send((index, persist(index))).is_ok())
+            });
+        }
+        drop(finished);
+        let (mut failures, mut fatal) = (0, None);
+        for (index, result) in results {
+            failures = if result.is_ok() { 0 } else { failures + 1 };
+            match result {
+                Err(_) if fatal.is_some() => {}
+                Err(error) if is_final(&error) => fatal = Some(error),
+                Err(error) if failures == MOST_FAILURES_IN_A_ROW.min(count) => {
+                    next.fetch_max(count, Ordering::Relaxed);
+                    fatal = Some(error.context("episodes keep failing"));
+                }
+                result => take(index, result)?,
+            }
+        }
+        fatal.map_or(Ok(()), Err)
+    })
 }
 
 fn is_final(error: &anyhow::Error) -> bool {

@@ -1,9 +1,9 @@
 use anyhow::Result;
-use arc_masking::{ChatFormat, Tokens};
+use arc_masking::ChatFormat;
 use arc_sandbox::excerpt;
 use arc_traces::{Message, ToolResult};
 
-const LAST_TURN: &str = include_str!("../prompts/last_turn.md");
+use crate::policy::Transcript;
 
 /// The size of an episode, in the student's tokens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,53 +16,54 @@ pub struct Budget {
     pub max_calls: Option<usize>,
 }
 
-/// Tool results as they enter the transcript.
-pub(crate) struct Fitted {
-    pub(crate) messages: Vec<Message>,
-    pub(crate) tokens: Tokens,
-    /// Whether they ask for the answer.
-    pub(crate) is_last: bool,
-}
-
 impl Budget {
     /// Whether a prompt of this length leaves room for an answer.
     pub fn admits(&self, prompt_tokens: usize) -> bool {
         prompt_tokens + self.answer_tokens <= self.max_tokens
     }
 
-    /// Fits results behind `used` tokens. Once there would be no room for another turn and an
-    /// answer after it, the last result asks for the answer, and results are cut to leave it room.
-    /// With `is_due` it asks in any case. `None` if even that request does not fit.
-    pub(crate) fn fit(
+    /// Adds the replies to a turn. If the answer `is_due`, or there would be no room for another
+    /// turn and an answer after it, the last reply ends with `demand`, and all are cut to leave
+    /// the answer room. Returns whether they fit at all.
+    pub(crate) fn append(
         &self,
         format: &ChatFormat,
-        used: usize,
-        results: &[ToolResult],
+        transcript: &mut Transcript,
+        replies: &[Message],
+        demand: &str,
         is_due: bool,
-    ) -> Result<Option<Fitted>> {
-        let render = |bytes: usize, is_last: bool| -> Result<Fitted> {
-            let cut = |r: &ToolResult| ToolResult { content: excerpt(&r.content, bytes), ..*r };
-            let mut results: Vec<ToolResult> = results.iter().map(cut).collect();
-            if let Some(last) = results.last_mut().filter(|_| is_last) {
-                last.content = format!("{}\n\n{}", last.content, LAST_TURN.trim_end());
+    ) -> Result<bool> {
+        let room = self.max_tokens - transcript.tokens.len();
+        let (mut messages, mut tokens) = (replies.to_vec(), format.between_turns(replies)?);
+        transcript.is_forced |= is_due || tokens.len() + 2 * self.answer_tokens > room;
+        if transcript.is_forced {
+            let mut bytes = texts(&mut messages).map(|text| text.len()).max().unwrap_or(0);
+            loop {
+                messages = replies.to_vec();
+                texts(&mut messages).for_each(|text| *text = excerpt(text, bytes));
+                if let Some(last) = texts(&mut messages).last() {
+                    last.extend(["\n\n", demand]);
+                }
+                tokens = format.between_turns(&messages)?;
+                // Below this, the note of what was left out is longer than what it replaces.
+                if tokens.len() + self.answer_tokens <= room || bytes <= 24 {
+                    break;
+                }
+                bytes = bytes * 3 / 4;
             }
-            let messages: Vec<Message> = results.into_iter().map(Message::Tool).collect();
-            Ok(Fitted { tokens: format.between_turns(&messages)?, messages, is_last })
-        };
-        let left = |fitted: &Fitted| self.max_tokens.saturating_sub(used + fitted.tokens.len());
-
-        let mut bytes = results.iter().map(|result| result.content.len()).max().unwrap_or(0);
-        let whole = render(bytes, false)?;
-        if !is_due && left(&whole) >= 2 * self.answer_tokens {
-            return Ok(Some(whole));
         }
-        loop {
-            let fitted = render(bytes, true)?;
-            // Below this, the note of what was left out is longer than what it replaces.
-            if left(&fitted) >= self.answer_tokens || bytes <= 24 {
-                return Ok((left(&fitted) > 0).then_some(fitted));
-            }
-            bytes = bytes * 3 / 4;
+        let fits = tokens.len() < room;
+        if fits {
+            transcript.tokens.append(tokens);
+            transcript.conversation.messages.extend(messages);
         }
+        Ok(fits)
     }
+}
+
+fn texts(messages: &mut [Message]) -> impl Iterator<Item = &mut String> {
+    messages.iter_mut().filter_map(|message| match message {
+        Message::User(text) | Message::Tool(ToolResult { content: text, .. }) => Some(text),
+        _ => None,
+    })
 }

@@ -1,6 +1,6 @@
 use anyhow::{Result, ensure};
 use arc_masking::{ChatFormat, Parsed, Tokens};
-use arc_rewards::{Attempt, puzzle_variables};
+use arc_rewards::{Attempt, misfit, puzzle_variables};
 use arc_sandbox::{Sandbox, Start};
 use arc_traces::Message;
 
@@ -8,9 +8,13 @@ use crate::batch::Game;
 use crate::budget::Budget;
 use crate::episode::{Ending, Episode};
 use crate::halt::Halt;
-use crate::harness::Harness;
+use crate::harness::{Answer, Harness};
 use crate::policy::{Player, Policy, Reply, Transcript};
-use crate::tool::{answer_call, refusal};
+use crate::tool::{Tools, refusal, submitted};
+use crate::wording::part;
+
+/// Says what is wrong with a final answer, if it is not to be accepted.
+pub type Review<'a> = &'a dyn Fn(&str) -> Result<Option<String>>;
 
 /// ARC as a game for one player with a Python tool.
 #[derive(Clone, Copy)]
@@ -30,101 +34,127 @@ pub struct Environment<'a> {
 impl Environment<'_> {
     /// Plays one episode, and runs its program. An `Err` is a failure of ours, and is no reward.
     pub fn play(&self, policy: &dyn Policy, game: &Game) -> Result<Episode> {
-        let Game { task_id, puzzle, .. } = *game;
+        let Game { task_id, puzzle, seed } = *game;
         let player = policy.begin(game)?;
         let mut transcript = self.harness.opening(puzzle, self.format)?;
-        let mut sampler_logprobs = Vec::new();
-        let ending = if self.budget.admits(transcript.tokens.len()) {
-            self.converse(player, game, &mut transcript, &mut sampler_logprobs)?
-        } else {
-            Ending::PromptTooLong
+        let start = Start { variables: puzzle_variables(puzzle), seed, ..Start::default() };
+        let tools = Tools::new(self.harness, self.sandbox, start, puzzle.test_inputs.len());
+        let review = |answer: &str| {
+            if self.harness.check { misfit(self.sandbox, answer, puzzle) } else { Ok(None) }
         };
-        let attempt = match (ending, transcript.conversation.turns().next_back()) {
-            (Ending::Answered, Some(turn)) => {
+        let ending = self.converse(player, tools, &review, &mut transcript)?;
+
+        let conversation = &mut transcript.conversation;
+        let attempt = match (ending, self.harness.answer, conversation.turns().next_back()) {
+            (Ending::Answered, Answer::Grid, _) => {
+                Attempt::of_grids(submitted(conversation, puzzle))
+            }
+            (Ending::Answered, _, Some(turn)) => {
                 Attempt::of_answer(self.sandbox, &turn.content, puzzle)?
             }
-            (Ending::OutOfCalls, _) => {
+            (Ending::OutOfCalls, ..) => {
                 Attempt::without_program(puzzle, "the episode's calls ran out")
             }
             _ => Attempt::without_program(puzzle, "the episode's tokens ran out"),
         };
-        transcript.conversation.metadata.extend([
+        conversation.metadata.extend([
             ("task_id".to_owned(), task_id.into()),
             ("harness".to_owned(), self.harness.record()),
         ]);
-        Ok(Episode { transcript, sampler_logprobs, ending, attempt })
+        Ok(Episode { transcript, ending, attempt })
+    }
+
+    /// The same loop for a request that is no puzzle, with the Python tool and nothing else.
+    pub fn assign(
+        &self,
+        player: Box<dyn Player + '_>,
+        request: String,
+        seed: u64,
+        review: Review,
+    ) -> Result<(Transcript, Ending)> {
+        let harness = Harness::default();
+        let mut transcript = Transcript::new(request, harness.tools(), self.format)?;
+        let tools = Tools::new(harness, self.sandbox, Start { seed, ..Start::default() }, 0);
+        let ending = Self { harness, ..*self }.converse(player, tools, review, &mut transcript)?;
+        Ok((transcript, ending))
     }
 
     fn converse(
         &self,
         mut player: Box<dyn Player + '_>,
-        &Game { puzzle, seed, .. }: &Game,
+        mut tools: Tools,
+        review: Review,
         transcript: &mut Transcript,
-        sampler_logprobs: &mut Vec<f32>,
     ) -> Result<Ending> {
-        let start = Start { variables: puzzle_variables(puzzle), seed, ..Start::default() };
-        let mut session = self.sandbox.session(start);
-        let (mut is_last, mut calls_left) = (false, self.budget.max_calls.unwrap_or(usize::MAX));
+        if !self.budget.admits(transcript.tokens.len()) {
+            return Ok(Ending::PromptTooLong);
+        }
+        let mut calls_left = self.budget.max_calls.unwrap_or(usize::MAX);
         loop {
             self.halt.check()?;
-            let room = self.budget.max_tokens - transcript.tokens.len();
-            let reply = player.reply(transcript, room)?;
-            let (tokens, Parsed { turn, attempts }) = self.read(reply, room, sampler_logprobs)?;
-            let was_cut = tokens.ids().last() != Some(&self.format.stop_id());
-            transcript.tokens.append(tokens);
-            transcript.conversation.messages.push(Message::Assistant(turn));
-            match (was_cut, attempts.is_empty(), is_last) {
-                (false, true, _) => return Ok(Ending::Answered),
-                (false, false, false) => {}
-                (false, false, true) if calls_left == 0 => return Ok(Ending::OutOfCalls),
-                _ => return Ok(Ending::OutOfTokens),
-            }
-
-            let mut results = Vec::new();
-            for attempt in &attempts {
-                results.push(match calls_left {
-                    0 => refusal("no calls are left"),
-                    _ => answer_call(&mut session, attempt)?,
-                });
-                calls_left = calls_left.saturating_sub(1);
-            }
-            let used = transcript.tokens.len();
-            let Some(fitted) = self.budget.fit(self.format, used, &results, calls_left == 0)?
-            else {
+            let Some(Parsed { turn, attempts }) = self.take_turn(&mut *player, transcript)? else {
                 return Ok(Ending::OutOfTokens);
             };
-            transcript.tokens.append(fitted.tokens);
-            transcript.conversation.messages.extend(fitted.messages);
-            is_last = fitted.is_last;
+            let only_submits =
+                !attempts.is_empty() && attempts.iter().all(|call| tools.is_submission(call));
+            let mut replies = Vec::new();
+            if attempts.is_empty() {
+                let Some(fault) = review(&turn.content)? else { return Ok(Ending::Answered) };
+                replies.push(Message::User(part("rejected").replace("{fault}", &fault)));
+            }
+            if transcript.is_forced && !only_submits {
+                return Ok(if calls_left == 0 { Ending::OutOfCalls } else { Ending::OutOfTokens });
+            }
+            // A program that is sent back counts as a call, and a submitted grid does not.
+            calls_left -= replies.len();
+            for attempt in &attempts {
+                let is_free = tools.is_submission(attempt);
+                replies.push(Message::Tool(match calls_left {
+                    0 if !is_free => refusal("no calls are left"),
+                    _ => tools.answer(attempt)?,
+                }));
+                calls_left = calls_left.saturating_sub(usize::from(!is_free));
+            }
+            if tools.has_every_grid() {
+                return Ok(Ending::Answered);
+            }
+            let what = if calls_left == 0 { "calls" } else { "tokens" };
+            let demand = part(&format!("last turn for {}", self.harness.answer.name()))
+                .replace("{what}", what);
+            if !self.budget.append(self.format, transcript, &replies, &demand, calls_left == 0)? {
+                return Ok(Ending::OutOfTokens);
+            }
         }
     }
 
-    /// Sampled ids are decoded for the tool, and that text is never encoded again.
-    fn read(
+    /// Adds the player's turn, and returns it unless it was cut off. Sampled ids are decoded for
+    /// the tools, and that text is never encoded again.
+    fn take_turn(
         &self,
-        reply: Reply,
-        room: usize,
-        all_logprobs: &mut Vec<f32>,
-    ) -> Result<(Tokens, Parsed)> {
-        match reply {
+        player: &mut dyn Player,
+        transcript: &mut Transcript,
+    ) -> Result<Option<Parsed>> {
+        let room = self.budget.max_tokens - transcript.tokens.len();
+        let (tokens, parsed) = match player.reply(transcript, room)? {
             Reply::Sampled { ids, logprobs } => {
                 ensure!(
                     ids.len() == logprobs.len(),
                     "the sampler gave no log-probability for an id"
                 );
                 ensure!(ids.len() <= room, "the sampler gave more tokens than it was asked for");
-                all_logprobs.extend(logprobs);
+                transcript.sampler_logprobs.extend(logprobs);
                 let parsed = self.format.parse(&ids);
-                Ok((Tokens::sampled(ids), parsed))
+                (Tokens::sampled(ids), parsed)
             }
-            Reply::Written(turn) => {
+            Reply::Written { turn, was_cut } => {
                 let mut tokens = self.format.turn(&turn)?;
-                tokens.truncate(room);
-                Ok((
-                    tokens,
-                    Parsed { attempts: turn.calls.iter().cloned().map(Ok).collect(), turn },
-                ))
+                tokens.truncate(room.min(tokens.len() - usize::from(was_cut)));
+                (tokens, Parsed { attempts: turn.calls.iter().cloned().map(Ok).collect(), turn })
             }
-        }
+        };
+        let is_whole = tokens.ids().last() == Some(&self.format.stop_id());
+        transcript.tokens.append(tokens);
+        transcript.conversation.messages.push(Message::Assistant(parsed.turn.clone()));
+        Ok(is_whole.then_some(parsed))
     }
 }

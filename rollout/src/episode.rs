@@ -9,11 +9,11 @@ use crate::policy::Transcript;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Ending {
-    /// With a turn that calls no tool.
+    /// With an answer that was accepted.
     Answered,
-    /// A turn was cut off, or called a tool when only the answer's tokens were left.
+    /// A turn was cut off, or gave no answer when only the answer's tokens were left.
     OutOfTokens,
-    /// A turn called a tool after the last call that the budget has.
+    /// A turn gave no answer after the last call that the budget has.
     OutOfCalls,
     /// The prompt leaves no room for an answer, so nothing was played.
     PromptTooLong,
@@ -31,8 +31,6 @@ impl Ending {
 pub struct Episode {
     /// What was said. Its metadata has `task_id` and `harness`.
     pub transcript: Transcript,
-    /// The sampler's log-probability of each sampled token, in order.
-    pub sampler_logprobs: Vec<f32>,
     /// Why it ended.
     pub ending: Ending,
     /// What its program gave.
@@ -51,6 +49,7 @@ impl Episode {
         let trained = tokens.spans().filter(|(role, _)| role.is_trained());
         let mut record = to_record(self.conversation());
         record["ending"] = json!(self.ending);
+        record["forced"] = self.transcript.is_forced.into();
         record["reward"] = json!(reward);
         record["attempt"] = json!(self.attempt);
         record["input_ids"] = json!(tokens.ids());

@@ -1,35 +1,77 @@
-use std::fmt::Write;
-
 use anyhow::Result;
 use arc_files::Fingerprint;
 use arc_masking::ChatFormat;
-use arc_puzzles::{Grid, Puzzle};
-use arc_traces::{Conversation, Message};
+use arc_puzzles::{COLOUR_NAMES, Puzzle};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use crate::grid_format::GridFormat;
 use crate::policy::Transcript;
+use crate::wording::{part, schema};
 
-const PYTHON_TOOL: &str = include_str!("../prompts/python_tool.json");
-
-/// How a puzzle is put to a model: the `[harness]` section of a config.
+/// How a puzzle is put to a model: the `[harness]` section of a config. Every option is off by
+/// default, as what is learnt under a simple harness carries over better.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Harness {
     /// Which prompt.
     pub prompt: Prompt,
+    /// How it spells grids.
+    pub grid_format: GridFormat,
+    /// It names the colours.
+    pub legend: bool,
+    /// The interpreter.
+    pub python: PythonTool,
+    /// Offer a `think` tool, which does nothing.
+    pub think: bool,
+    /// Announce `arc_utils`, and offer `lookup_util`.
+    pub utils: bool,
+    /// What ends an episode.
+    pub answer: Answer,
+    /// Send back a program that does not reproduce the training pairs.
+    pub check: bool,
 }
 
 /// A prompt.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Prompt {
-    /// Explains the task, the tool and the answer.
+    /// Explains the task, the tools and the answer.
     #[default]
     Full,
-    /// The grids and one line. The tool works but is not announced, so only a student that was
-    /// trained on this prompt knows of it. It saves a small model a few hundred tokens.
+    /// The grids and one line. The tools work but are not announced, so only a student that was
+    /// trained on this prompt knows of them. It saves a small model a few hundred tokens.
     Brief,
+}
+
+/// The `python` tool.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum PythonTool {
+    /// Variables last from call to call.
+    #[default]
+    Stateful,
+    /// Each call has a fresh interpreter.
+    Stateless,
+    /// There is none: plain chain of thought.
+    None,
+}
+
+/// A kind of answer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Answer {
+    /// A code block that defines `transform`.
+    #[default]
+    Program,
+    /// A call of `submit_grid` for each test input.
+    Grid,
+}
+
+impl Answer {
+    pub(crate) fn name(self) -> &'static str {
+        if self == Self::Grid { "grid" } else { "program" }
+    }
 }
 
 impl Harness {
@@ -37,67 +79,91 @@ impl Harness {
     pub fn opening(&self, puzzle: &Puzzle, format: &ChatFormat) -> Result<Transcript> {
         let mut grids = String::new();
         for (i, pair) in puzzle.train.iter().enumerate() {
-            write_grid(&mut grids, &format!("train{i}_inp"), &pair.input);
-            write_grid(&mut grids, &format!("train{i}_out"), &pair.output);
+            grids += &self.grid_format.spell(&format!("train{i}_inp"), &pair.input);
+            grids += &self.grid_format.spell(&format!("train{i}_out"), &pair.output);
         }
         for (i, input) in puzzle.test_inputs.iter().enumerate() {
-            write_grid(&mut grids, &format!("test{i}_inp"), input);
+            grids += &self.grid_format.spell(&format!("test{i}_inp"), input);
         }
-        let text = self.template().replace("{grids}", &grids).trim_end().to_owned();
-        let (messages, tools) = (vec![Message::User(text)], self.tools());
-        let tokens = format.prompt(&messages, &tools)?;
-        Ok(Transcript {
-            conversation: Conversation { messages, tools, ..Default::default() },
-            tokens,
-        })
+        Transcript::new(self.prompt_with(grids.trim_end()), self.announced(), format)
     }
 
-    /// What traces and adapters record. `wording` changes with any edit of the prompt or schemas.
+    /// What traces and adapters record. Options that are off are left out, so a new option
+    /// changes no record. `wording` changes with any edit of the prompt or the schemas.
     pub fn record(&self) -> Value {
-        let wording = Fingerprint::of([self.template(), &json!(self.tools()).to_string()]);
-        json!({
-            "prompt": self.prompt,
-            "grid_format": "digits",
-            "tools": ["python"],
-            "wording": wording,
-        })
+        let tools: Vec<Value> =
+            self.tools().iter().map(|tool| tool["function"]["name"].clone()).collect();
+        let mut record =
+            json!({"prompt": self.prompt, "grid_format": self.grid_format, "tools": tools});
+        let (own, default) = (json!(self), json!(Self::default()));
+        for (key, value) in own.as_object().into_iter().flatten() {
+            if *value != default[key] {
+                record[key] = value.clone();
+            }
+        }
+        record["wording"] =
+            Fingerprint::of([self.prompt_with(""), json!(self.announced()).to_string()]).into();
+        record
     }
 
     /// How a recorded harness differs from this one, if it does.
     pub fn difference(&self, recorded: &Value) -> Option<String> {
-        let own = self.record();
+        let (own, options) = (self.record(), json!(Self::default()));
+        let names = options.as_object().into_iter().flatten().map(|(key, _)| &key[..]);
         let differs = |key: &&str| recorded[key] != own[key];
-        let mut keys: Vec<&str> =
-            ["prompt", "grid_format", "tools"].into_iter().filter(differs).collect();
+        let mut keys: Vec<&str> = names.chain(["tools"]).filter(differs).collect();
         if keys.is_empty() {
             keys.extend(Some("wording").filter(differs));
         }
-        let each = keys
-            .iter()
-            .map(|key| format!("{key} is {} there and {} here", recorded[key], own[key]));
+        let value = |of: &Value, key: &str| of.get(key).unwrap_or(&options[key]).to_string();
+        let each = keys.iter().map(|key| {
+            format!("{key} is {} there and {} here", value(recorded, key), value(&own, key))
+        });
         (!keys.is_empty()).then(|| each.collect::<Vec<_>>().join("; "))
     }
 
-    fn template(&self) -> &'static str {
-        match self.prompt {
-            Prompt::Full => include_str!("../prompts/full.md"),
-            Prompt::Brief => include_str!("../prompts/brief.md"),
-        }
+    /// The schemas of the tools that work.
+    pub fn tools(&self) -> Vec<Value> {
+        let all = [
+            (self.python == PythonTool::Stateful, "python"),
+            (self.python == PythonTool::Stateless, "stateless python"),
+            (self.utils, "lookup_util"),
+            (self.think, "think"),
+            (self.answer == Answer::Grid, "submit_grid"),
+        ];
+        all.into_iter().filter(|(is_on, _)| *is_on).map(|(_, name)| schema(name)).collect()
     }
 
-    fn tools(&self) -> Vec<Value> {
-        match self.prompt {
-            Prompt::Full => vec![serde_json::from_str(PYTHON_TOOL).expect("the schema is JSON")],
-            Prompt::Brief => Vec::new(),
-        }
+    fn announced(&self) -> Vec<Value> {
+        if self.prompt == Prompt::Full { self.tools() } else { Vec::new() }
     }
-}
 
-/// Bare digits cost a third of the tokens that JSON does.
-fn write_grid(text: &mut String, name: &str, grid: &Grid) {
-    let _ = writeln!(text, "{name} {}x{}", grid.height(), grid.width());
-    for row in grid.rows() {
-        text.extend(row.iter().map(|colour| char::from(b'0' + colour)));
-        text.push('\n');
+    fn prompt_with(&self, grids: &str) -> String {
+        let colours =
+            COLOUR_NAMES.iter().enumerate().map(|(digit, name)| format!("{digit} {name}"));
+        let legend = part("legend").replace("{colours}", &colours.collect::<Vec<_>>().join(", "));
+        let join = |pieces: &[(bool, &str)], between: &str| {
+            let chosen = pieces.iter().filter(|(is_on, text)| *is_on && !text.is_empty());
+            chosen.map(|(_, text)| *text).collect::<Vec<_>>().join(between)
+        };
+        let answer = self.answer.name();
+        if self.prompt == Prompt::Brief {
+            return join(
+                &[(true, part(&format!("brief {answer}"))), (self.legend, &legend), (true, grids)],
+                "\n",
+            );
+        }
+        let task = part("task").replace("{goal}", part(&format!("goal of {answer}")));
+        let spelling =
+            [(true, part(self.grid_format.name())), (true, part("size")), (self.legend, &legend)];
+        let tools = [
+            (self.python != PythonTool::None, part("python")),
+            (self.python == PythonTool::Stateless, part("stateless")),
+            (self.utils, part("utils")),
+        ];
+        let ending = [(true, part(answer)), (self.check, part("check"))];
+        let paragraphs =
+            [task, join(&spelling, " "), grids.to_owned(), join(&tools, " "), join(&ending, " ")];
+        join(&paragraphs.each_ref().map(|text| (true, &text[..])), "\n\n")
     }
 }

@@ -1,6 +1,7 @@
 use anyhow::Result;
-use arc_masking::Tokens;
-use arc_traces::{Conversation, Turn};
+use arc_masking::{ChatFormat, Tokens};
+use arc_traces::{Conversation, Message, Turn};
+use serde_json::Value;
 
 use crate::batch::Game;
 
@@ -11,6 +12,20 @@ pub struct Transcript {
     pub conversation: Conversation,
     /// The record: what a sampler continues, and what is trained.
     pub tokens: Tokens,
+    /// The sampler's log-probability of each sampled token, in order.
+    pub sampler_logprobs: Vec<f32>,
+    /// Whether the budget has demanded the answer.
+    pub is_forced: bool,
+}
+
+impl Transcript {
+    /// A user's request, up to where the assistant first writes.
+    pub fn new(request: String, tools: Vec<Value>, format: &ChatFormat) -> Result<Self> {
+        let messages = vec![Message::User(request)];
+        let tokens = format.prompt(&messages, &tools)?;
+        let conversation = Conversation { messages, tools, ..Conversation::default() };
+        Ok(Self { conversation, tokens, ..Self::default() })
+    }
 }
 
 /// Something that writes turns: a model being sampled, or a teacher.
@@ -39,5 +54,10 @@ pub enum Reply {
         logprobs: Vec<f32>,
     },
     /// As text. It is rendered, and so counted, in the student's tokens.
-    Written(Turn),
+    Written {
+        /// What was said.
+        turn: Turn,
+        /// Whether the writer ran into its limit.
+        was_cut: bool,
+    },
 }

@@ -1,26 +1,107 @@
-//! The `python` tool: what the model is told about each call that it attempts.
+//! The tools: what the model is told about each call that it attempts.
 
 use anyhow::Result;
-use arc_sandbox::{Outcome, Session, excerpt};
-use arc_traces::{ToolCall, ToolResult};
-use serde_json::Value;
+use arc_puzzles::{Grid, Puzzle};
+use arc_sandbox::{Outcome, Sandbox, Session, Start, excerpt};
+use arc_traces::{Conversation, ToolCall, ToolResult};
+use serde_json::{Value, json};
 
-pub(crate) fn answer_call(
-    session: &mut Session,
-    attempt: &Result<ToolCall, String>,
-) -> Result<ToolResult> {
-    let refuse = |cause: String| Ok(refusal(&cause));
-    let call = match attempt {
-        Ok(call) => call,
-        Err(cause) => return refuse(format!("the call cannot be read: {cause}")),
-    };
-    match call.arguments.get("code").and_then(Value::as_str) {
-        _ if call.name != "python" => {
-            refuse(format!("there is no tool `{}`, only `python`", excerpt(&call.name, 80)))
+use crate::harness::{Answer, Harness, PythonTool};
+
+pub(crate) const SUBMIT: &str = "submit_grid";
+
+/// One episode's tools.
+pub(crate) struct Tools<'a> {
+    harness: Harness,
+    sandbox: &'a Sandbox,
+    start: Start,
+    session: Session<'a>,
+    /// A place for each test input's grid.
+    grids: Vec<Option<Grid>>,
+}
+
+impl<'a> Tools<'a> {
+    pub(crate) fn new(harness: Harness, sandbox: &'a Sandbox, start: Start, tests: usize) -> Self {
+        Self {
+            harness,
+            sandbox,
+            session: sandbox.session(start.clone()),
+            start,
+            grids: vec![None; tests],
         }
-        None => refuse("`python` needs the argument `code`, a string".to_owned()),
-        Some(code) => Ok(describe(session.run(code)?)),
     }
+
+    pub(crate) fn is_submission(&self, attempt: &Result<ToolCall, String>) -> bool {
+        self.harness.answer == Answer::Grid
+            && attempt.as_ref().is_ok_and(|call| call.name == SUBMIT)
+    }
+
+    pub(crate) fn has_every_grid(&self) -> bool {
+        self.harness.answer == Answer::Grid && !self.grids.contains(&None)
+    }
+
+    pub(crate) fn answer(&mut self, attempt: &Result<ToolCall, String>) -> Result<ToolResult> {
+        let call = match attempt {
+            Ok(call) => call,
+            Err(cause) => return Ok(refusal(&format!("the call cannot be read: {cause}"))),
+        };
+        let text = |name: &str| call.arguments.get(name).and_then(Value::as_str);
+        let said = |content: String| ToolResult { content, is_error: false };
+        Ok(match (&call.name[..], self.harness.python, text("code")) {
+            ("python", PythonTool::Stateful, Some(code)) => describe(self.session.run(code)?),
+            ("python", PythonTool::Stateless, Some(code)) => describe(Outcome {
+                variables_lost: false,
+                ..self.sandbox.session(self.start.clone()).run(code)?
+            }),
+            ("python", PythonTool::Stateful | PythonTool::Stateless, None) => {
+                refusal("`python` needs the argument `code`, a string")
+            }
+            ("lookup_util", ..) if self.harness.utils => {
+                let variables = [("query".to_owned(), json!(text("query").unwrap_or_default()))];
+                let start =
+                    Start { variables: variables.into_iter().collect(), ..Start::default() };
+                describe(
+                    self.sandbox
+                        .session(start)
+                        .run("import arc_utils; print(arc_utils.lookup_util(query))")?,
+                )
+            }
+            ("think", ..) if self.harness.think => said("Noted.".to_owned()),
+            _ if self.is_submission(attempt) => match hand_in(call, &mut self.grids) {
+                Ok(test) => said(format!("The output for test{test}_inp is submitted.")),
+                Err(cause) => refusal(&cause),
+            },
+            (name, ..) => {
+                let tools = self.harness.tools();
+                let names = tools.iter().filter_map(|tool| tool["function"]["name"].as_str());
+                let others = match names.map(|name| format!("`{name}`")).collect::<Vec<_>>() {
+                    names if names.is_empty() => "nor any other".to_owned(),
+                    names => format!("only {}", names.join(" and ")),
+                };
+                refusal(&format!("there is no tool `{}`, {others}", excerpt(name, 80)))
+            }
+        })
+    }
+}
+
+/// The grid that a conversation's calls of `submit_grid` leave for each test input.
+pub fn submitted(conversation: &Conversation, puzzle: &Puzzle) -> Vec<Option<Grid>> {
+    let mut grids = vec![None; puzzle.test_inputs.len()];
+    for call in conversation.turns().flat_map(|turn| &turn.calls).filter(|call| call.name == SUBMIT)
+    {
+        let _ = hand_in(call, &mut grids);
+    }
+    grids
+}
+
+fn hand_in(call: &ToolCall, grids: &mut [Option<Grid>]) -> Result<usize, String> {
+    let test = match call.arguments.get("test").filter(|test| !test.is_null()) {
+        Some(test) => test.as_u64().map(|test| test as usize).filter(|test| *test < grids.len()),
+        None => grids.iter().position(Option::is_none),
+    };
+    let test = test.ok_or(format!("`test` must be a number below {}", grids.len()))?;
+    grids[test] = Some(Grid::from_json(call.arguments.get("grid").unwrap_or(&Value::Null))?);
+    Ok(test)
 }
 
 pub(crate) fn refusal(cause: &str) -> ToolResult {

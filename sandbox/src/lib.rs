@@ -8,6 +8,7 @@ mod excerpt;
 mod filesystem;
 mod interpreter;
 mod landlock_rules;
+mod library;
 mod parent;
 mod process;
 mod session;

@@ -20,11 +20,11 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::bubblewrap;
 use crate::filesystem::View;
 use crate::interpreter::{Interpreter, bare_command, cannot_start, last_line};
 use crate::landlock_rules::Rules;
 use crate::settings::Isolation;
+use crate::{bubblewrap, library};
 
 const WORKER: &str = include_str!("../../python/arc_train/sandbox_worker.py");
 
@@ -57,7 +57,7 @@ impl Parent {
         set_socket_timeout(&ours, Timeout::Recv, Some(PATIENCE))?;
         let mut errors = tempfile::tempfile()?;
         let spawned = command
-            .args(["-s", "-c", WORKER])
+            .args(["-s", "-c", WORKER, &library::as_json()])
             .args(scratch_root.as_ref().map(TempDir::path))
             .stdin(theirs)
             .stdout(Stdio::null())

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use arc_files::{bad_input, parse_json};
@@ -24,7 +24,7 @@ pub(crate) enum Failure {
     #[error("{url} does not answer: {cause}")]
     Unreachable { url: String, cause: String },
     #[error("{url} answers {status}: {message}")]
-    Refused { url: String, status: u16, message: String },
+    Refused { url: String, status: u16, message: String, retry_after: Option<Duration> },
 }
 
 /// It has no `Debug`, as it holds the key.
@@ -108,7 +108,9 @@ impl Client {
         let message =
             places.into_iter().find_map(Value::as_str).map_or(value.to_string(), Into::into);
         let message = self.hide_key(message).trim().chars().take(400).collect();
-        Err(Failure::Refused { url, status: response.status().as_u16(), message })
+        let retry_after = response.headers().get("retry-after").and_then(|wait| wait.to_str().ok());
+        let retry_after = retry_after.and_then(read_wait);
+        Err(Failure::Refused { url, status: response.status().as_u16(), message, retry_after })
     }
 
     fn send(
@@ -139,4 +141,13 @@ impl Client {
     fn hide_key(&self, text: String) -> String {
         self.key.as_ref().map_or(text.clone(), |key| text.replace(key, "[the key]"))
     }
+}
+
+/// Seconds or a date. More than an hour is taken for a mistake.
+fn read_wait(text: &str) -> Option<Duration> {
+    let wait = match text.trim().parse() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok()?,
+        Err(_) => httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).ok()?,
+    };
+    Some(wait.min(Duration::from_secs(3600)))
 }

@@ -1,5 +1,6 @@
 //! Models behind HTTP. vLLM and SGLang sample the student, token ids in and out, with each version
-//! of the adapter loaded under a name of its own.
+//! of the adapter loaded under a name of its own. Teachers are spoken to in text, or in Harmony's
+//! ids.
 //!
 //! This crate starts, reaches and outlasts servers. It knows nothing of weights or training.
 
@@ -9,9 +10,11 @@ mod launch;
 mod pool;
 mod server;
 mod settings;
+mod teacher;
 
 pub use api::{Sampled, ServerApi};
 pub use launch::{Launch, Launched};
 pub use pool::{Pool, Version};
 pub use server::Base;
 pub use settings::{BaseDifference, ServerSettings};
+pub use teacher::{Teacher, TeacherApi, TeacherSettings, Usage, harmony};

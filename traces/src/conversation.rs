@@ -82,6 +82,12 @@ impl Conversation {
         last.filter(|turn| turn.calls.is_empty() && !turn.content.trim().is_empty())
     }
 
+    /// Whether it ends with an answer, in words or by `submit_grid`.
+    pub fn is_answered(&self) -> bool {
+        let last_call = self.turns().next_back().and_then(|turn| turn.calls.last());
+        self.answer().is_some() || last_call.is_some_and(|call| call.name == "submit_grid")
+    }
+
     /// The task that the conversation is about, if its metadata says.
     pub fn task_id(&self) -> Option<String> {
         match self.metadata.get("task_id")? {

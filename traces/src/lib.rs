@@ -11,6 +11,7 @@ mod trace;
 mod write;
 
 pub use conversation::{Conversation, Message, ToolCall, ToolResult, Turn};
+pub use formats::{ApiReply, read_api_reply};
 pub use python_json::python_json;
 pub use reading::{Entry, ReadOptions, read_traces};
 pub use trace::{Format, Note, Rejection, Trace};

@@ -14,7 +14,7 @@ use crate::terminal;
 pub(super) struct Eval {
     #[command(flatten)]
     config: AnyConfig,
-    /// base, sft, rl, a step such as rl/step-000010, or an adapter's folder (repeatable)
+    /// base, sft, rl, a step such as rl/step-000010, an adapter's folder, or teacher (repeatable)
     /// [default: those of base, sft and rl that exist]
     #[arg(long, value_name = "NAME")]
     checkpoint: Vec<String>,
@@ -78,7 +78,12 @@ fn draw(results: &[Evaluation]) -> String {
     let most = most.filter(|k| *k > 2);
     let title = most.map(|k| format!("pass@{k}"));
     let mut header = vec!["tasks", "checkpoint", "solved", "score", "95% interval", "pass@1"];
-    header.extend(title.as_deref().into_iter().chain(["fit but wrong", "unfinished"]));
+    header.extend(title.as_deref().into_iter().chain([
+        "fit but wrong",
+        "unfinished",
+        "tokens",
+        "calls",
+    ]));
 
     let (mut rows, mut changes) = (Vec::new(), Vec::new());
     for place in 0..first.sets.len() {
@@ -126,6 +131,7 @@ fn figures(scores: &Scores, most: Option<usize>) -> Vec<String> {
         ]
         .map(|n| n.to_string()),
     );
+    cells.extend([format!("{:.0}", scores.episode_tokens), format!("{:.1}", scores.tool_calls)]);
     cells
 }
 

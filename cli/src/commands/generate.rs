@@ -1,16 +1,15 @@
-use std::path::PathBuf;
+use std::collections::{BTreeMap, HashSet};
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use arc_datasets::{Family, MAX_INPUT_SIDE, MIN_INPUT_SIDE, generate};
+use arc_datasets::{Family, MAX_INPUT_SIDE, MIN_INPUT_SIDE, Novelty, Program, generate};
 use arc_files::bad_input;
-use arc_puzzles::write_tasks;
+use arc_puzzles::{Task, write_tasks};
 use clap::Args;
-use clap::builder::RangedU64ValueParser;
+use rayon::prelude::*;
 
-use crate::terminal;
-
-/// All puzzles are held in memory before they are written.
-const MOST_PUZZLES: usize = 1_000_000;
+use super::{MOST_PUZZLES, OptionalConfig, require_jsonl, within};
+use crate::{host, terminal};
 
 #[derive(Args)]
 pub(super) struct Generate {
@@ -28,29 +27,78 @@ pub(super) struct Generate {
     /// The longest side of an input
     #[arg(long, default_value_t = 5, value_parser = within(MIN_INPUT_SIDE, MAX_INPUT_SIDE))]
     max_side: usize,
+    /// A folder of Python programs to take in turn, in place of the families
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["family", "max_side"])]
+    programs: Option<PathBuf>,
+    #[command(flatten)]
+    config: OptionalConfig,
 }
 
 impl Generate {
     pub(super) fn run(&self) -> Result<()> {
-        if self.out.extension().is_none_or(|ending| ending != "jsonl") {
-            let message =
-                format!("{} would not look like the JSON Lines that it is", self.out.display());
-            return Err(bad_input(message, "end its name in .jsonl"));
-        }
-        let named =
-            self.family.iter().map(|name| Family::named(name)).collect::<Result<Vec<_>>>()?;
-        let families = if named.is_empty() { &Family::ALL[..] } else { &named };
-        write_tasks(&self.out, &generate(families, self.count, self.max_side, self.seed))?;
-        terminal::note(&format!("{}: {} puzzles", self.out.display(), self.count));
+        require_jsonl(&self.out)?;
+        let tasks = match &self.programs {
+            Some(folder) => self.run_programs(folder)?,
+            None => {
+                let named = self
+                    .family
+                    .iter()
+                    .map(|name| Family::named(name))
+                    .collect::<Result<Vec<_>>>()?;
+                let families = if named.is_empty() { &Family::ALL[..] } else { &named };
+                generate(families, self.count, self.max_side, self.seed)
+            }
+        };
+        write_tasks(&self.out, &tasks)?;
+        terminal::note(&format!("{}: {} puzzles", self.out.display(), tasks.len()));
         Ok(())
+    }
+
+    /// Draws `count` times, and reports each program's first rejection of each kind.
+    fn run_programs(&self, folder: &Path) -> Result<Vec<Task>> {
+        let programs = Program::read_all(folder)?;
+        if self.count < programs.len() {
+            terminal::warn(&format!(
+                "--count reaches only {} of the {} programs",
+                self.count,
+                programs.len()
+            ));
+        }
+        let sandbox = host::sandbox(self.config.load()?.as_ref(), &[])?;
+        let program = |draw: usize| &programs[draw % programs.len()];
+        let draw = |draw: usize| program(draw).draw(&sandbox, self.seed, draw / programs.len());
+        let drawn: Vec<_> = (0..self.count).into_par_iter().map(draw).collect::<Result<_>>()?;
+
+        let (mut tasks, mut novelty) = (Vec::new(), Novelty::default());
+        let (mut counts, mut told) = (BTreeMap::<_, usize>::new(), HashSet::new());
+        for (draw, task) in drawn.into_iter().enumerate() {
+            match task.and_then(|task| novelty.admit(task)) {
+                Ok(task) => tasks.push(task),
+                Err(rejection) => {
+                    let (name, reason) = (&program(draw).name, rejection.reason);
+                    *counts.entry(reason).or_default() += 1;
+                    if told.insert((name, reason)) {
+                        terminal::warn(&format!("{name}: {reason}: {}", rejection.detail));
+                    }
+                }
+            }
+        }
+        let counts: Vec<String> =
+            counts.iter().map(|(reason, n)| format!("{n} {reason}")).collect();
+        if tasks.is_empty() {
+            return Err(bad_input(
+                format!("no puzzle is left: {}", counts.join(", ")),
+                "mend the programs",
+            ));
+        }
+        if !counts.is_empty() {
+            terminal::note(&format!("rejected: {}", counts.join(", ")));
+        }
+        Ok(tasks)
     }
 }
 
 fn family_help() -> String {
     let names = Family::ALL.map(|family| family.name).join(", ");
     format!("The families to take in turn (repeatable) [default: all of {names}]")
-}
-
-fn within(least: usize, most: usize) -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(least as u64..=most as u64)
 }

@@ -1,7 +1,10 @@
 //! The commands. Doc comments here are the text of `--help`.
 
 mod audit;
+mod augment;
 mod check;
+mod describe;
+mod distill;
 mod eval;
 mod export;
 mod generate;
@@ -13,16 +16,21 @@ mod reading;
 mod rl;
 mod score;
 mod serve;
+mod synthesize;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use arc_files::bad_input;
 use arc_jobs::{Config, Job, latest_config};
+use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand};
 
 use crate::cluster::{self, Work};
 use crate::{config, host};
+
+/// All puzzles are held in memory before they are written.
+const MOST_PUZZLES: usize = 1_000_000;
 
 /// Teach open language models to solve ARC-AGI puzzles by thinking and running Python
 #[derive(Parser)]
@@ -35,7 +43,7 @@ pub(crate) struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Collect a teacher's traces that the grader confirms
-    Distill(NamedConfig),
+    Distill(distill::Distill),
     /// Check a config and its data, and report token lengths and memory; train nothing
     Plan(plan::Plan),
     /// Cold-start SFT on traces; run it again to resume
@@ -66,8 +74,14 @@ enum Command {
 enum Puzzles {
     /// Read a set of tasks, count it, and find overlaps by content
     Check(check::Check),
-    /// Make seeded puzzles that one whole-grid operation solves
+    /// Make seeded puzzles, from built-in families or from Python programs
     Generate(generate::Generate),
+    /// Have models invent and write such programs; run it again to resume
+    Synthesize(synthesize::Synthesize),
+    /// Copy tasks with their grids turned, mirrored and recoloured, and their pairs reordered
+    Augment(augment::Augment),
+    /// Make SFT samples that describe the objects of a generated scene
+    Describe(describe::Describe),
 }
 
 #[derive(Subcommand)]
@@ -111,7 +125,7 @@ struct Settings {
 impl Arguments {
     pub(crate) fn run(self) -> Result<()> {
         match self.command {
-            Command::Distill(config) => config.job()?.distill().map(drop),
+            Command::Distill(distill) => distill.run(),
             Command::Plan(plan) => plan.run(),
             Command::Sft(config) => cluster::run(config.load()?, Work::Sft, Job::sft),
             Command::Rl(rl) => rl.run(),
@@ -124,6 +138,9 @@ impl Arguments {
             Command::Score(score) => score.run(),
             Command::Puzzles(Puzzles::Check(check)) => check.run(),
             Command::Puzzles(Puzzles::Generate(generate)) => generate.run(),
+            Command::Puzzles(Puzzles::Synthesize(synthesize)) => synthesize.run(),
+            Command::Puzzles(Puzzles::Augment(augment)) => augment.run(),
+            Command::Puzzles(Puzzles::Describe(describe)) => describe.run(),
         }
     }
 }
@@ -152,4 +169,16 @@ impl OptionalConfig {
         }
         self.config.as_ref().map(|path| config::load(path, &self.settings.set)).transpose()
     }
+}
+
+fn within(least: usize, most: usize) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(least as u64..=most as u64)
+}
+
+fn require_jsonl(out: &Path) -> Result<()> {
+    if out.extension().is_none_or(|ending| ending != "jsonl") {
+        let message = format!("{} would not look like the JSON Lines that it is", out.display());
+        return Err(bad_input(message, "end its name in .jsonl"));
+    }
+    Ok(())
 }

@@ -1,5 +1,6 @@
 //! One TOML file describes a whole run. Relative paths start at the working directory.
 
+mod data;
 mod stages;
 mod tasks;
 mod validate;
@@ -9,10 +10,11 @@ use std::path::PathBuf;
 use arc_model::{LoraSettings, Precision, Quantization, Yarn};
 use arc_rollout::Harness;
 use arc_sandbox::SandboxSettings;
-use arc_servers::ServerSettings;
+use arc_servers::{ServerSettings, TeacherSettings};
 use arc_trainer::{OptimizerSettings, TrainerSettings};
 use serde::{Deserialize, Serialize};
 
+pub use self::data::DataSource;
 pub use self::stages::{
     DistillSettings, EvalSettings, Overlaps, RlSettings, SftSettings, Unfinished,
 };
@@ -35,6 +37,10 @@ pub struct Config {
     pub trainer: TrainerSettings,
     pub optimizer: OptimizerSettings,
     pub teacher: TeacherSettings,
+    /// Gives the answers that the budget has to demand, in `distill` and `eval`.
+    pub escalation: Option<TeacherSettings>,
+    /// Proposes ideas for `puzzles synthesize`. By default the teacher does.
+    pub proposer: Option<TeacherSettings>,
     pub distill: DistillSettings,
     pub sft: SftSettings,
     pub rl: RlSettings,
@@ -48,8 +54,12 @@ impl Config {
     }
 
     /// What `sft` reads.
-    pub fn sft_data(&self) -> Vec<PathBuf> {
-        if self.sft.data.is_empty() { vec![self.distill_out()] } else { self.sft.data.clone() }
+    pub fn sft_data(&self) -> Vec<DataSource> {
+        if self.sft.data.is_empty() {
+            vec![self.distill_out().into()]
+        } else {
+            self.sft.data.clone()
+        }
     }
 }
 
@@ -136,38 +146,4 @@ impl Default for SamplerSettings {
     fn default() -> Self {
         Self { memory_gb: 8.0, max_episodes: 64, deterministic: false }
     }
-}
-
-/// `[teacher]`
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct TeacherSettings {
-    /// What kind of teacher it is.
-    pub api: TeacherApi,
-    /// The server of a teacher that is a model.
-    pub url: String,
-    /// Its name there.
-    pub model: String,
-}
-
-impl Default for TeacherSettings {
-    fn default() -> Self {
-        let (url, model) =
-            ("http://localhost:8000/v1".to_owned(), "openai/gpt-oss-120b".to_owned());
-        Self { api: TeacherApi::Search, url, model }
-    }
-}
-
-/// A kind of teacher. `distill` can play only [`TeacherApi::Search`], and refuses the others.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum TeacherApi {
-    /// The built-in search over grid operations.
-    Search,
-    /// A Chat Completions server.
-    Chat,
-    /// A Responses server.
-    Responses,
-    /// A completions server for GPT-OSS.
-    Harmony,
 }

@@ -6,6 +6,7 @@ use arc_rewards::{Choice, Scaling};
 use arc_trainer::{Clipping, Decay, Loss};
 use serde::{Deserialize, Serialize};
 
+use super::data::DataSource;
 use super::tasks::TaskSource;
 
 /// `[distill]`
@@ -16,11 +17,20 @@ pub struct DistillSettings {
     pub tasks: Vec<TaskSource>,
     /// The file of traces. By default `traces.jsonl` in the run folder.
     pub out: Option<PathBuf>,
+    /// The most attempts at a task.
+    pub attempts: u64,
+    /// A task is done once it has so many traces.
+    pub traces_per_task: usize,
 }
 
 impl Default for DistillSettings {
     fn default() -> Self {
-        Self { tasks: vec!["arc-agi-2/training".into()], out: None }
+        Self {
+            tasks: vec!["arc-agi-2/training".into()],
+            out: None,
+            attempts: 1,
+            traces_per_task: 1,
+        }
     }
 }
 
@@ -29,7 +39,7 @@ impl Default for DistillSettings {
 #[serde(default, deny_unknown_fields)]
 pub struct SftSettings {
     /// Files or folders of traces, in any known format. By default `distill.out`.
-    pub data: Vec<PathBuf>,
+    pub data: Vec<DataSource>,
     /// Passes over the data.
     pub epochs: f64,
     /// Optimiser steps. If given, `epochs` is ignored.
@@ -123,6 +133,8 @@ pub struct RlSettings {
     pub unfinished: Unfinished,
     /// Draw more often the tasks whose groups have been mixed.
     pub prefer_mixed: bool,
+    /// Give each group a copy of its task that is turned, recoloured and reordered at random.
+    pub augment: bool,
     /// Stop after so many steps in a row with nothing to reinforce.
     pub patience: u64,
     /// Stop if the sampler's and the trainer's log-probabilities differ by more, on average.
@@ -159,6 +171,7 @@ impl Default for RlSettings {
             kl: 0.0,
             unfinished: Unfinished::Fail,
             prefer_mixed: true,
+            augment: false,
             patience: 3,
             max_sampler_gap: 0.3,
         }
@@ -179,6 +192,8 @@ pub struct EvalSettings {
     pub attempts: Choice,
     /// Also score a turned and recoloured copy of each task.
     pub augment: bool,
+    /// Also score each entry with each of these as `episode.max_calls`.
+    pub call_caps: Vec<usize>,
     /// What the training stages do with tasks that overlap these.
     pub overlaps: Overlaps,
 }
@@ -203,6 +218,7 @@ impl Default for EvalSettings {
             temperature: 0.6,
             attempts: Choice::First,
             augment: false,
+            call_caps: Vec::new(),
             overlaps: Overlaps::Refuse,
         }
     }

@@ -3,7 +3,8 @@ use std::ops::RangeInclusive;
 use anyhow::Result;
 use arc_files::bad_input;
 use arc_model::Quantization;
-use arc_servers::ServerApi;
+use arc_rollout::{Answer, PythonTool};
+use arc_servers::{ServerApi, TeacherApi, TeacherSettings};
 
 use super::Config;
 
@@ -19,7 +20,9 @@ impl Config {
             let hint = r#"add `name = "Qwen/Qwen3-14B"`, or a folder, under `[model]`"#;
             return Err(bad_input("`model.name` is missing", hint));
         }
-        for (key, value, range) in self.numbers() {
+        let own =
+            self.numbers().into_iter().map(|(key, value, range)| (key.to_owned(), value, range));
+        for (key, value, range) in own.chain(self.teachers().flat_map(teacher_numbers)) {
             if !range.contains(&value) {
                 let hint = format!("choose a value from {} to {}", range.start(), range.end());
                 return Err(bad_input(format!("`{key}` cannot be {value}"), hint));
@@ -39,9 +42,20 @@ impl Config {
         conflict.map_or(Ok(()), |(_, message, hint)| Err(bad_input(message, hint)))
     }
 
+    fn teachers(&self) -> impl Iterator<Item = (&'static str, &TeacherSettings)> {
+        let sections = [
+            ("teacher", Some(&self.teacher)),
+            ("escalation", self.escalation.as_ref()),
+            ("proposer", self.proposer.as_ref()),
+        ];
+        sections.into_iter().filter_map(|(name, settings)| Some((name, settings?)))
+    }
+
     /// Whether each applies, what it is, and a hint.
-    fn conflicts(&self) -> [(bool, &'static str, &'static str); 5] {
-        let Self { model, devices, sampler, servers, trainer, .. } = self;
+    fn conflicts(&self) -> [(bool, &'static str, &'static str); 9] {
+        let Self { model, devices, harness, sampler, servers, trainer, .. } = self;
+        let any_teacher =
+            |is: fn(&TeacherSettings) -> bool| self.teachers().any(|(_, each)| is(each));
         let has_servers = servers.api != ServerApi::None;
         let repeats = |gpus: &&Vec<usize>| (1..gpus.len()).any(|at| gpus[..at].contains(&gpus[at]));
         [
@@ -69,6 +83,26 @@ impl Config {
                 [&devices.sft, &devices.rl, &devices.servers, &devices.eval].iter().any(repeats),
                 "a list in `[devices]` names a GPU twice",
                 "name each once",
+            ),
+            (
+                harness.answer == Answer::Grid && harness.check,
+                "`harness.check` needs a program, and `harness.answer` is \"grid\"",
+                "leave out one of them",
+            ),
+            (
+                harness.python == PythonTool::None && harness.utils,
+                "`harness.utils` is of no use without `harness.python`",
+                "leave out one of them",
+            ),
+            (
+                any_teacher(|teacher| teacher.images && teacher.api == TeacherApi::Harmony),
+                "Harmony has no `images`",
+                "leave the key out",
+            ),
+            (
+                any_teacher(|t| t.max_cost.is_some() && t.input_price + t.output_price == 0.0),
+                "`max_cost` would never be reached, as the model has no prices",
+                "set `input_price` and `output_price`, or use `max_total_tokens`",
             ),
         ]
     }
@@ -107,6 +141,9 @@ impl Config {
             ("optimizer.epsilon", optimizer.epsilon, 1e-20..=1.0),
             ("optimizer.weight_decay", optimizer.weight_decay, 0.0..=10.0),
             ("optimizer.max_grad_norm", optimizer.max_grad_norm, 1e-6..=f64::INFINITY),
+            ("distill.attempts", self.distill.attempts as f64, 1.0..=1e4),
+            ("distill.traces_per_task", self.distill.traces_per_task as f64, 1.0..=1e4),
+            ("eval.call_caps", given(eval.call_caps.iter().copied().min()), COUNT),
             ("sft.epochs", sft.epochs, 1e-6..=1e6),
             ("sft.steps", sft.steps.unwrap_or(1) as f64, COUNT),
             ("sft.batch_size", sft.batch_size as f64, 1.0..=1e6),
@@ -135,4 +172,19 @@ impl Config {
             ("eval.temperature", eval.temperature, 0.0..=10.0),
         ]
     }
+}
+
+fn teacher_numbers(
+    (section, teacher): (&str, &TeacherSettings),
+) -> [(String, f64, RangeInclusive<f64>); 7] {
+    let numbers = [
+        ("concurrency", teacher.concurrency as f64, 1.0..=4096.0),
+        ("temperature", teacher.temperature.unwrap_or(0.0), 0.0..=10.0),
+        ("timeout_seconds", teacher.timeout_seconds, 0.01..=1e6),
+        ("retries", teacher.retries.into(), 0.0..=1e4),
+        ("input_price", teacher.input_price, 0.0..=1e9),
+        ("output_price", teacher.output_price, 0.0..=1e9),
+        ("max_cost", teacher.max_cost.unwrap_or(0.0), 0.0..=1e12),
+    ];
+    numbers.map(|(key, value, range)| (format!("{section}.{key}"), value, range))
 }

@@ -10,6 +10,7 @@ use arc_puzzles::Challenge;
 use arc_rewards::Attempt;
 use arc_rollout::{Ending, Episode};
 use serde::Deserialize;
+use serde_json::Value;
 
 pub(super) struct Journal {
     /// The fingerprint of the model and settings whose episodes count.
@@ -19,10 +20,36 @@ pub(super) struct Journal {
 }
 
 /// What scoring needs of an episode.
-#[derive(Clone, Deserialize)]
+#[derive(Clone)]
 pub(super) struct Played {
     pub(super) ending: Ending,
     pub(super) attempt: Attempt,
+    pub(super) effort: Effort,
+}
+
+/// What an episode took.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Effort {
+    pub(super) tokens: usize,
+    pub(super) tool_calls: usize,
+    pub(super) was_forced: bool,
+}
+
+impl Played {
+    fn read(line: &Value) -> serde_json::Result<Self> {
+        let length = |list: &Value| list.as_array().map_or(0, Vec::len);
+        let messages = line["messages"].as_array().into_iter().flatten();
+        let effort = Effort {
+            tokens: length(&line["input_ids"]),
+            tool_calls: messages.map(|message| length(&message["tool_calls"])).sum(),
+            was_forced: line["forced"] == true,
+        };
+        Ok(Self {
+            ending: Ending::deserialize(&line["ending"])?,
+            attempt: Attempt::deserialize(&line["attempt"])?,
+            effort,
+        })
+    }
 }
 
 impl Journal {
@@ -37,7 +64,7 @@ impl Journal {
             if line["player"] == player {
                 let place =
                     Deserialize::deserialize(serde_json::json!([line["puzzle"], line["sample"]]));
-                let entry = place.and_then(|place| Ok((place, Played::deserialize(&line)?)));
+                let entry = place.and_then(|place| Ok((place, Played::read(&line)?)));
                 played.extend([entry.map_err(|error| refuse(error.to_string()))?]);
             }
         }
@@ -63,10 +90,7 @@ impl Journal {
         line["sample"] = sample.into();
         line["player"] = self.player.clone().into();
         self.log.append(&line)?;
-        self.played.insert(
-            (key.to_owned(), sample),
-            Played { ending: episode.ending, attempt: episode.attempt },
-        );
+        self.played.insert((key.to_owned(), sample), Played::read(&line)?);
         Ok(())
     }
 }

@@ -1,21 +1,19 @@
 //! Scores checkpoints by the official metric. Every episode is kept, and none is played twice.
 
 mod journal;
+mod play;
 mod report;
 mod scores;
 mod sets;
 mod watch;
 
-use std::collections::HashSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use arc_files::{Fingerprint, JsonLog, bad_input, write_json};
 use arc_model::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, Decoder};
-use arc_puzzles::Challenge;
 use arc_rewards::Submission;
-use arc_rollout::Game;
 use arc_sandbox::Sandbox;
 use serde_json::{Value, json};
 
@@ -24,18 +22,21 @@ pub use self::report::{Difference, Evaluation, Scores, SetScores};
 use self::scores::Standing;
 use self::sets::Set;
 pub(crate) use self::watch::awaits_a_watcher;
+use crate::faculty::behaviour;
 use crate::job::Job;
 use crate::run::read_versioned;
-use crate::sampling::Student;
 
 const RESULT: &str = "result.json";
+/// Stands for the config's teacher where a checkpoint is named.
+const TEACHER: &str = "teacher";
 
 /// What lasts from one checkpoint to the next.
 struct Evaluator<'a> {
     job: &'a Job,
     sets: Vec<Set>,
-    /// Loaded for the first episode that has to be played.
-    loaded: Option<(Sandbox, Decoder)>,
+    /// These two are started for the first episode that needs them.
+    sandbox: Option<Sandbox>,
+    decoder: Option<Decoder>,
     previous: Option<Standing>,
 }
 
@@ -48,7 +49,7 @@ enum Outcome {
 }
 
 impl Job {
-    /// Scores `base`, `sft`, `rl`, checkpoints such as `rl/step-000010`, or adapter folders, and
+    /// Scores `base`, `sft`, `rl`, checkpoints such as `rl/step-000010`, adapter folders or `teacher`, and
     /// hands on each result as it comes. No names stand for those of the first three that exist.
     pub fn eval(
         &self,
@@ -59,7 +60,7 @@ impl Job {
             ["base", "sft", "rl"].into_iter().filter(|name| self.find_adapter(name).is_ok());
         let names: Vec<String> =
             if names.is_empty() { existing.map(Into::into).collect() } else { names.into() };
-        names.iter().try_for_each(|name| self.find_adapter(name).map(drop))?;
+        names.iter().try_for_each(|name| self.adapter_of(name).map(drop))?;
         let mut evaluator = Evaluator::new(self)?;
         for name in &names {
             match evaluator.evaluate(name)? {
@@ -74,24 +75,56 @@ impl Job {
         }
         Ok(())
     }
+
+    fn adapter_of(&self, name: &str) -> Result<Option<PathBuf>> {
+        if name == TEACHER { Ok(None) } else { self.find_adapter(name) }
+    }
+
+    /// A fingerprint of all that decides an episode, but for its task, its cap and its number.
+    fn player_of(&self, name: &str, adapter: Option<&Path>) -> Result<String> {
+        let Self { config, budget, .. } = self;
+        let model = match name {
+            TEACHER => behaviour(&config.teacher),
+            _ => json!([
+                self.model_stamp()?,
+                self.variation(),
+                self.runtime().bytes_per_number(),
+                config.eval.temperature
+            ]),
+        };
+        let settings = json!([
+            env!("CARGO_PKG_VERSION"),
+            model,
+            config.escalation.as_ref().map(behaviour),
+            config.harness.record(),
+            [budget.max_tokens, budget.answer_tokens],
+            config.sandbox,
+            config.run.seed,
+        ]);
+        let files = adapter
+            .iter()
+            .flat_map(|folder| [ADAPTER_CONFIG, ADAPTER_WEIGHTS].map(|name| folder.join(name)));
+        // Loading the adapter says what is wrong with a file that cannot be read.
+        let contents = files.map(|file| fs::read(file).unwrap_or_default());
+        Ok(Fingerprint::of(contents.chain([settings.to_string().into_bytes()])))
+    }
 }
 
 impl<'a> Evaluator<'a> {
     fn new(job: &'a Job) -> Result<Self> {
-        job.episodes_at_once()?;
-        Ok(Self { job, sets: job.eval_sets()?, loaded: None, previous: None })
+        Ok(Self { job, sets: job.eval_sets()?, sandbox: None, decoder: None, previous: None })
     }
 
     fn evaluate(&mut self, name: &str) -> Result<Outcome> {
         let (job, settings) = (self.job, &self.job.config.eval);
-        let adapter = job.find_adapter(name)?;
+        let adapter = job.adapter_of(name)?;
         if adapter.as_ref().is_some_and(|folder| folder.starts_with(&job.config.run.dir)) {
             job.check_model()?;
         }
         let folder = folder_of(&job.config.run.dir, name);
         let Some(_lock) = job.try_lock(&folder, "evaluating")? else { return Ok(Outcome::Busy) };
-        let mut journal = Journal::open(&folder, self.player_of(adapter.as_deref())?)?;
-        self.play_missing(name, adapter.as_deref(), &mut journal)?;
+        let mut journal = Journal::open(&folder, job.player_of(name, adapter.as_deref())?)?;
+        self.play_missing(name, adapter.as_deref(), &folder, &mut journal)?;
 
         let trained_on = job.trained_on(name)?;
         let standing = Standing::of(name, &self.sets, &journal, settings);
@@ -99,7 +132,8 @@ impl<'a> Evaluator<'a> {
         self.write_submission(&standing, &folder)?;
         self.previous = Some(standing);
 
-        let sets: Vec<&str> = evaluation.sets.iter().map(|set| &set.fingerprint[..]).collect();
+        let sets: Vec<_> =
+            evaluation.sets.iter().map(|set| (&set.fingerprint, set.max_calls)).collect();
         let method = json!([
             journal.player,
             sets,
@@ -116,81 +150,6 @@ impl<'a> Evaluator<'a> {
         JsonLog::open(&job.config.run.dir.join("eval/metrics.jsonl"))?.append(&result)?;
         write_json(&path, &result)?;
         Ok(Outcome::New(evaluation))
-    }
-
-    /// A fingerprint of all that decides an episode, but for its task and its number.
-    fn player_of(&self, adapter: Option<&Path>) -> Result<String> {
-        let Job { config, budget, .. } = self.job;
-        let files = adapter
-            .iter()
-            .flat_map(|folder| [ADAPTER_CONFIG, ADAPTER_WEIGHTS].map(|name| folder.join(name)));
-        let settings = json!([
-            env!("CARGO_PKG_VERSION"),
-            self.job.model_stamp()?,
-            self.job.variation(),
-            self.job.runtime().bytes_per_number(),
-            config.harness.record(),
-            (budget.max_tokens, budget.answer_tokens, budget.max_calls),
-            config.sandbox,
-            config.eval.temperature,
-            config.run.seed,
-        ]);
-        // Loading the adapter says what is wrong with a file that cannot be read.
-        let contents = files.map(|file| fs::read(file).unwrap_or_default());
-        Ok(Fingerprint::of(contents.chain([settings.to_string().into_bytes()])))
-    }
-
-    /// Every checkpoint gets the same seeds.
-    fn play_missing(
-        &mut self,
-        name: &str,
-        folder: Option<&Path>,
-        journal: &mut Journal,
-    ) -> Result<()> {
-        let (job, samples) = (self.job, self.job.config.eval.samples);
-        let mut missing: Vec<(&Set, &Challenge, &str, usize)> = Vec::new();
-        let mut seen = HashSet::new();
-        for set in &self.sets {
-            for (task, key) in set.tasks.iter().zip(&set.keys).filter(|(_, key)| seen.insert(*key))
-            {
-                let open = (0..samples).filter(|&sample| journal.get(key, sample).is_none());
-                missing.extend(open.map(|sample| (set, task, &key[..], sample)));
-            }
-        }
-        if missing.is_empty() {
-            return Ok(());
-        }
-        if self.loaded.is_none() {
-            self.loaded = Some((job.start_sandbox()?, job.load_decoder()?));
-        }
-        let (sandbox, decoder) = self.loaded.as_ref().expect("they have just been loaded");
-        let adapter = folder.map(|folder| job.load_adapter(folder, decoder)).transpose()?;
-        let is_same = self.player_of(folder)? == journal.player;
-        ensure!(is_same, "{name} changed while it was being read\nhint: run the command again");
-
-        let games = missing.iter().map(|&(_, task, _, sample)| {
-            Game::new(&task.id, &task.puzzle, &[job.config.run.seed, sample as u64])
-        });
-        let games: Vec<Game> = games.collect();
-        let student = Student {
-            team: job.team(decoder),
-            adapter: adapter.as_ref(),
-            temperature: job.config.eval.temperature,
-        };
-        let total = (seen.len() * samples) as u64;
-        let mut done = total - games.len() as u64;
-        if done > 0 {
-            job.progress.note(format!("eval {name}: resuming after {done} episodes"));
-        }
-        job.progress.begin(format!("eval {name}"), done, total);
-        job.play(job.environment(sandbox), student, &games, &mut |index, episode| {
-            let (set, task, key, sample) = missing[index];
-            done += 1;
-            job.progress.advance(done, String::new());
-            episode.map_or(Ok(()), |episode| journal.add(&set.label, task, key, sample, episode))
-        })?;
-        job.progress.end();
-        Ok(())
     }
 
     fn write_submission(&self, standing: &Standing, folder: &Path) -> Result<()> {
@@ -213,7 +172,7 @@ impl<'a> Evaluator<'a> {
 /// Where a checkpoint's results are. A path becomes its last part and a digest, as runs number
 /// their checkpoints alike.
 fn folder_of(run: &Path, checkpoint: &str) -> PathBuf {
-    let name = if crate::checkpoints::is_name(checkpoint) {
+    let name = if checkpoint == TEACHER || crate::checkpoints::is_name(checkpoint) {
         checkpoint.replace('/', "-")
     } else {
         let last =

@@ -10,7 +10,7 @@ use serde::Serialize;
 pub struct Evaluation {
     /// Its name, as it was asked for.
     pub checkpoint: String,
-    /// Over all entries of `eval.tasks`, without the augmented copies.
+    /// Over all entries of `eval.tasks`, without their copies.
     #[serde(flatten)]
     pub scores: Scores,
     /// From the checkpoint that was scored before it, over the same tasks.
@@ -27,6 +27,8 @@ pub struct SetScores {
     pub label: String,
     /// Identifies its tasks.
     pub fingerprint: String,
+    /// The cap on tool calls that they were played under.
+    pub max_calls: Option<usize>,
     /// How many of them overlap a task that the run trained on.
     pub trained_on: usize,
     /// The scores.
@@ -59,6 +61,12 @@ pub struct Scores {
     pub solved: usize,
     /// All episodes that were played.
     pub episodes: usize,
+    /// Their mean length, in the student's tokens.
+    pub episode_tokens: f64,
+    /// Their mean number of tool calls.
+    pub tool_calls: f64,
+    /// Those whose answer the budget had to demand.
+    pub forced: usize,
     /// Those whose program fits the training pairs and is still wrong.
     pub fits_but_wrong: usize,
     /// Those that ran out of tokens.

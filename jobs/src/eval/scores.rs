@@ -6,7 +6,7 @@ use arc_puzzles::{Challenge, TaskIndex, fingerprint};
 use arc_rewards::{Attempt, Choice, Estimate, Guesses, pass_at, task_score};
 use arc_rollout::Ending;
 
-use super::journal::{Journal, Played};
+use super::journal::{Effort, Journal, Played};
 use super::report::{Difference, Evaluation, Scores, SetScores};
 use super::sets::Set;
 use crate::config::EvalSettings;
@@ -24,6 +24,7 @@ pub(super) struct TaskResult {
     score: Option<f64>,
     pass_at_k: BTreeMap<usize, f64>,
     endings: Vec<Ending>,
+    efforts: Vec<Effort>,
     fits_but_wrong: usize,
     failed: usize,
 }
@@ -54,6 +55,7 @@ impl Standing {
         let of_set = |(place, set): (usize, &Set)| SetScores {
             label: set.label.clone(),
             fingerprint: fingerprint(&set.tasks),
+            max_calls: set.max_calls,
             trained_on: set
                 .tasks
                 .iter()
@@ -100,6 +102,7 @@ impl TaskResult {
                 .filter_map(|k| Some((k, pass_at(k, answers?, &predictions)?)))
                 .collect(),
             endings: samples.iter().flatten().map(|played| played.ending).collect(),
+            efforts: samples.iter().flatten().map(|played| played.effort).collect(),
             fits_but_wrong: attempts
                 .iter()
                 .filter(|attempt| attempt.train_fit && is_wrong(attempt))
@@ -119,6 +122,10 @@ impl Scores {
         let score = (!official.is_empty()).then(|| Estimate::of_scores(&official));
         let pass_at_1 = passes.get(&1).map(|shares| Estimate::of_scores(shares));
         let endings = || results.iter().flat_map(|result| &result.endings);
+        let total = |of: fn(&Effort) -> usize| {
+            results.iter().flat_map(|r| &r.efforts).map(of).sum::<usize>()
+        };
+        let episodes = endings().count();
         let ended = |how| endings().filter(|ending| **ending == how).count();
         Self {
             score: score.map(|estimate| estimate.mean),
@@ -132,7 +139,10 @@ impl Scores {
             tasks: results.len(),
             without_answers: results.len() - official.len(),
             solved: official.iter().filter(|score| **score == 1.0).count(),
-            episodes: endings().count(),
+            episodes,
+            episode_tokens: total(|effort| effort.tokens) as f64 / episodes.max(1) as f64,
+            tool_calls: total(|effort| effort.tool_calls) as f64 / episodes.max(1) as f64,
+            forced: total(|effort| effort.was_forced.into()),
             fits_but_wrong: results.iter().map(|result| result.fits_but_wrong).sum(),
             out_of_tokens: ended(Ending::OutOfTokens),
             out_of_calls: ended(Ending::OutOfCalls),
@@ -187,11 +197,12 @@ mod tests {
                 error: None,
                 predictions: vec![Some(cell(a)), Some(cell(b))],
             };
-            Some(Played { ending: Ending::Answered, attempt })
+            Some(Played { ending: Ending::Answered, attempt, effort: Default::default() })
         };
         let cut = Played {
             ending: Ending::OutOfTokens,
             attempt: Attempt::without_program(&task.puzzle, "cut"),
+            effort: Default::default(),
         };
         let samples = [
             [half_right(1, 0), half_right(0, 2)],

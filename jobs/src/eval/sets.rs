@@ -1,4 +1,5 @@
-//! What is evaluated: the entries of `eval.tasks`, and their augmented copies.
+//! What is evaluated: the entries of `eval.tasks`, their augmented copies, and the same tasks
+//! under other caps on tool calls.
 
 use anyhow::Result;
 use arc_files::Fingerprint;
@@ -14,14 +15,23 @@ pub(super) struct Set {
     pub(super) tasks: Vec<Challenge>,
     /// Identifies each task as a player meets it, so episodes still count once answers are added.
     pub(super) keys: Vec<String>,
-    /// The place of the set whose tasks these are, turned and recoloured.
+    /// The place of the set whose tasks these are, in disguise or under another cap.
     pub(super) copy_of: Option<usize>,
+    pub(super) max_calls: Option<usize>,
 }
 
 impl Set {
-    fn new(label: String, tasks: Vec<Challenge>, copy_of: Option<usize>) -> Self {
-        let key = |task: &Challenge| fingerprint([Challenge { answers: None, ..task.clone() }]);
-        Self { label, keys: tasks.iter().map(key).collect(), tasks, copy_of }
+    fn new(
+        label: String,
+        tasks: Vec<Challenge>,
+        copy_of: Option<usize>,
+        max_calls: Option<usize>,
+    ) -> Self {
+        let key = |task: &Challenge| {
+            let cap = max_calls.map_or(String::new(), |calls| format!("/{calls}"));
+            fingerprint([Challenge { answers: None, ..task.clone() }]) + &cap
+        };
+        Self { label, keys: tasks.iter().map(key).collect(), tasks, copy_of, max_calls }
     }
 }
 
@@ -30,13 +40,25 @@ impl Job {
         let mut sets = Vec::new();
         for source in &self.config.eval.tasks {
             let (label, tasks) = (source.label(), source.challenges(&self.catalog)?);
-            let copies = self.config.eval.augment.then(|| {
-                let copies =
-                    tasks.iter().map(|task| disguise(task, self.config.run.seed)).collect();
-                Set::new(format!("{label} (augmented)"), copies, Some(sets.len()))
-            });
-            sets.push(Set::new(label.to_owned(), tasks, None));
-            sets.extend(copies);
+            let (originals, cap) = (Some(sets.len()), self.budget.max_calls);
+            sets.push(Set::new(label.to_owned(), tasks.clone(), None, cap));
+            if self.config.eval.augment {
+                let copies = tasks.iter().map(|task| disguise(task, self.config.run.seed));
+                sets.push(Set::new(
+                    format!("{label} (augmented)"),
+                    copies.collect(),
+                    originals,
+                    cap,
+                ));
+            }
+            for &cap in &self.config.eval.call_caps {
+                sets.push(Set::new(
+                    format!("{label} (cap {cap})"),
+                    tasks.clone(),
+                    originals,
+                    Some(cap),
+                ));
+            }
         }
         Ok(sets)
     }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use arc_files::bad_input;
-use arc_puzzles::Task;
+use arc_puzzles::{Task, Variation};
 use arc_rollout::{Environment, Game};
 
 use super::curriculum::Curriculum;
@@ -34,10 +34,11 @@ impl Arena<'_> {
             if missing == 0 {
                 break;
             }
-            let drawn: Vec<(u64, &Task)> = draws.by_ref().take(missing).collect();
+            let vary = |(draw, task): (u64, &Task)| (draw, self.varied(task, [seed, step, draw]));
+            let drawn: Vec<(u64, Task)> = draws.by_ref().take(missing).map(vary).collect();
             let mut games = Vec::new();
-            for &(draw, task) in &drawn {
-                let game = |i| Game::new(&task.id, &task.puzzle, &[seed, step, draw, i]);
+            for (draw, task) in &drawn {
+                let game = |i| Game::new(&task.id, &task.puzzle, &[seed, step, *draw, i]);
                 games.extend((0..settings.group_size as u64).map(game));
             }
             let mut episodes = vec![None; games.len()];
@@ -50,6 +51,16 @@ impl Arena<'_> {
             }
         }
         Ok(groups)
+    }
+
+    /// The task as one group sees it. It keeps its id, by which the curriculum knows it.
+    fn varied(&self, task: &Task, numbers: [u64; 3]) -> Task {
+        if !self.job.config.rl.augment {
+            return task.clone();
+        }
+        let seed = Game::new(&task.id, &task.puzzle, &numbers).seed;
+        let copy = Variation::default().copy(&task.into(), (seed % 8) as usize, seed);
+        Task { id: task.id.clone(), puzzle: copy.puzzle, answers: copy.answers.unwrap_or_default() }
     }
 }
 

@@ -111,7 +111,7 @@ impl Groups {
             let sample = |(Rewarded { episode, .. }, advantage): (&Rewarded, f64)| Sample {
                 reinforcement: Some(Reinforcement {
                     advantage: advantage as f32,
-                    sampler_logprobs: episode.sampler_logprobs.clone(),
+                    sampler_logprobs: episode.transcript.sampler_logprobs.clone(),
                     old_logprobs: None,
                     reference_logprobs: None,
                 }),
@@ -136,7 +136,7 @@ impl Groups {
             };
             episode.conversation().messages.iter().filter(counts).count()
         };
-        let logprobs = || all().flat_map(|each| &each.episode.sampler_logprobs);
+        let logprobs = || all().flat_map(|each| &each.episode.transcript.sampler_logprobs);
         let sampled_tokens = logprobs().count();
         GroupMetrics {
             reward: all().map(|each| each.reward).sum::<f64>() / episodes.max(1) as f64,

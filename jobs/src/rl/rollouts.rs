@@ -38,8 +38,7 @@ impl Arena<'_> {
         last_step: u64,
         work: impl FnOnce(&mut Rollouts) -> Result<T>,
     ) -> Result<T> {
-        let warn = |text: String| self.job.progress.warn(text);
-        let pool = fleet.as_ref().map(|fleet| fleet.connect(&warn)).transpose()?;
+        let pool = fleet.as_ref().map(Fleet::connect).transpose()?;
         let result = std::thread::scope(|scope| {
             let _end = EndEpisodes(&self.job.halt);
             let (pool, newest, ahead) = (pool.as_ref(), None, VecDeque::new());
@@ -69,8 +68,12 @@ impl<'env> Rollouts<'_, 'env> {
     ) -> Result<(Groups, u64)> {
         let Arena { job, environment, .. } = self.arena;
         let Some(pool) = self.pool else {
-            let student =
-                Student { team: self.team, adapter: Some(trainer.adapter()), temperature: 1.0 };
+            let student = Student {
+                team: self.team,
+                adapter: Some(trainer.adapter()),
+                temperature: 1.0,
+                faculty: None,
+            };
             let groups = self.arena.sample(step, curriculum, |games, take| {
                 job.play(environment, student, games, take)
             })?;

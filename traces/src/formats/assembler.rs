@@ -21,7 +21,9 @@ pub(super) struct Assembler {
     pub(super) format: Format,
     /// The record is ours, so its text is exactly what was meant.
     pub(super) verbatim: bool,
-    notes: BTreeMap<Note, usize>,
+    /// A call whose arguments cannot be read gets none, so that its tool can tell the model.
+    pub(super) is_live: bool,
+    pub(super) notes: BTreeMap<Note, usize>,
     /// The results so far of the last turn's calls, and those that answer none of them.
     results: Vec<Option<ToolResult>>,
     unasked: Vec<ToolResult>,

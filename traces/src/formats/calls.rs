@@ -68,6 +68,10 @@ pub(super) fn with_arguments(
             _ if name == "python" && !text.trim_start().starts_with("{\"") => {
                 Map::from_iter([("code".to_owned(), given.clone())])
             }
+            _ if out.is_live => {
+                out.note(Note::MendedCall);
+                Map::new()
+            }
             Ok(_) => return Err(not_an_object(name)),
             Err(rejection) => return Err(rejection),
         },

@@ -86,7 +86,7 @@ fn read_assistant(out: &mut Assembler, header: &str, body: &str) -> Result<(), R
     // In a broken header the model writes the tool's name where the channel belongs.
     let misplaced = || words.iter().copied().find(|word| word.contains('.') || *word == "python");
     if let Some(tool) = recipient.or_else(misplaced) {
-        if recipient.is_none() {
+        if recipient.is_none() || header.matches("<|channel|>").count() > 1 {
             out.note(Note::MendedCall);
         }
         let call = match tool {

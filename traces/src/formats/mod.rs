@@ -13,10 +13,12 @@ mod items;
 mod messages;
 mod python_literal;
 mod record;
+mod reply;
 mod tools;
 
 pub(crate) use harmony::is_harmony;
 pub(crate) use record::{Shape, read_record, shape_of};
+pub use reply::{ApiReply, read_api_reply};
 
 use serde_json::Value;
 

@@ -1,6 +1,8 @@
 //! The episode loop with the real tokenizer and sandbox, and a player that follows a script.
 #![allow(clippy::unwrap_used)]
 
+mod options;
+
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{LazyLock, OnceLock};
 
@@ -127,7 +129,10 @@ fn a_played_episode_has_the_ids_and_the_mask_of_its_sft_rendering() {
     rendered.truncate(rendered.len() - 1);
     assert_eq!(played.ids(), rendered.ids());
     assert!(played.trained().eq(rendered.trained()));
-    assert_eq!(episode.sampler_logprobs.len(), played.trained().filter(|trained| *trained).count());
+    assert_eq!(
+        episode.transcript.sampler_logprobs.len(),
+        played.trained().filter(|trained| *trained).count()
+    );
 }
 
 #[test]

@@ -1,0 +1,49 @@
+use anyhow::Result;
+use arc_jobs::DistillPilot;
+use clap::Args;
+
+use super::{NamedConfig, within};
+use crate::table::{facts, share};
+use crate::terminal;
+
+#[derive(Args)]
+pub(super) struct Distill {
+    #[command(flatten)]
+    config: NamedConfig,
+    /// Attempt only so many tasks, once, and report the yield and the projected cost
+    #[arg(long, value_name = "TASKS", num_args = 0..=1, default_missing_value = "20", value_parser = within(1, 1 << 30))]
+    pilot: Option<usize>,
+    /// Print the yield as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Distill {
+    pub(super) fn run(&self) -> Result<()> {
+        let job = self.config.job()?;
+        let Some(count) = self.pilot else {
+            let tally = job.distill()?;
+            return if self.json { terminal::print_json(&tally) } else { Ok(()) };
+        };
+        let pilot = job.distill_pilot(count)?;
+        if self.json {
+            return terminal::print_json(&pilot);
+        }
+        let DistillPilot { found, usage, cost, tasks, projected_traces, projected_cost, .. } =
+            &pilot;
+        let confirmed = found.episodes - found.wrong - found.unfinished;
+        terminal::print(&facts(&[
+            ("confirmed", share(confirmed, found.episodes)),
+            ("unfinished", share(found.unfinished, found.episodes)),
+            ("tokens", format!("{} read, {} written", usage.input_tokens, usage.output_tokens)),
+            ("cost", format!("{cost:.2}")),
+            (
+                "one attempt each",
+                format!(
+                    "{projected_traces:.0} traces from {tasks} tasks, costing {projected_cost:.2}"
+                ),
+            ),
+            ("all attempts", format!("at most about {:.2}", pilot.projected_most_cost)),
+        ]))
+    }
+}

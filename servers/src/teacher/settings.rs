@@ -1,0 +1,83 @@
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+/// A model behind an API: the `[teacher]` section of a config, and those shaped like it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct TeacherSettings {
+    /// What kind it is. The default contacts no one.
+    pub api: TeacherApi,
+    /// Its server, up to and including `/v1`.
+    pub url: String,
+    /// Its name there.
+    pub model: String,
+    /// The environment variable that holds the key, if the server asks for one.
+    pub key_variable: String,
+    /// How many episodes it plays at once.
+    pub concurrency: usize,
+    /// By default the server's own, but 1 for Harmony.
+    pub temperature: Option<f64>,
+    /// Such as `low`, `medium` or `high`. By default the server's own, but `medium` for Harmony.
+    pub reasoning_effort: Option<String>,
+    /// Chat Completions: the fields in which it gets its earlier reasoning back.
+    pub reasoning_fields: Vec<String>,
+    /// Harmony: offer `python` as the built-in tool that takes plain code, and not as a function.
+    pub builtin_python: bool,
+    /// Also show it the grids as pictures.
+    pub images: bool,
+    /// More fields for each request.
+    pub extra: Map<String, Value>,
+    /// Check first whether it interleaves thinking and tool calls.
+    pub probe: bool,
+    /// How long one turn may take.
+    pub timeout_seconds: f64,
+    /// How often a request is repeated after a failure that may pass.
+    pub retries: u32,
+    /// The price of a million tokens that it reads.
+    pub input_price: f64,
+    /// The price of a million that it writes.
+    pub output_price: f64,
+    /// No request is sent once the run has spent this much on it.
+    pub max_cost: Option<f64>,
+    /// The same, in tokens read and written.
+    pub max_total_tokens: Option<u64>,
+}
+
+/// A kind of teacher.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum TeacherApi {
+    /// No model: the built-in search over grid operations.
+    Search,
+    /// Chat Completions.
+    Chat,
+    /// Responses.
+    Responses,
+    /// Completions of GPT-OSS, whose format we render ourselves.
+    Harmony,
+}
+
+impl Default for TeacherSettings {
+    fn default() -> Self {
+        Self {
+            api: TeacherApi::Search,
+            url: "http://localhost:8000/v1".to_owned(),
+            model: "openai/gpt-oss-120b".to_owned(),
+            key_variable: "OPENAI_API_KEY".to_owned(),
+            concurrency: 16,
+            temperature: None,
+            reasoning_effort: None,
+            reasoning_fields: vec!["reasoning".to_owned(), "reasoning_content".to_owned()],
+            builtin_python: true,
+            images: false,
+            extra: Map::new(),
+            probe: true,
+            timeout_seconds: 1800.0,
+            retries: 8,
+            input_price: 0.0,
+            output_price: 0.0,
+            max_cost: None,
+            max_total_tokens: None,
+        }
+    }
+}
