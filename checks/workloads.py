@@ -1,0 +1,107 @@
+"""Random models and traces of chosen sizes, and the peak memory of training on them."""
+
+import json
+import random
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+COMMAND = str(Path(sys.executable).with_name("arc-train"))
+GIB = 1 << 30
+
+
+def description_of(model: str) -> Path:
+    """The folder with a model's config and tokenizer. No weights are downloaded."""
+    if Path(model).is_dir():
+        return Path(model)
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(model, allow_patterns=["config.json", "tokenizer*.json"]))
+
+
+def write_random_model(description: Path, out: Path, **changes: int) -> None:
+    """bf16 weights in the shapes that transformers gives that config, a shard for each layer."""
+    import torch
+    from safetensors.torch import save_file
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    out.mkdir(parents=True)
+    shutil.copyfile(description / "tokenizer.json", out / "tokenizer.json")
+    config = json.loads((description / "config.json").read_text())
+    (out / "config.json").write_text(json.dumps({**config, **changes}))
+    with torch.device("meta"):
+        shaped = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(out))
+    shards: dict[str, dict[str, torch.Size]] = {}
+    for name, weight in shaped.named_parameters():
+        shards.setdefault("-".join(name.split(".")[:3]) + ".safetensors", {})[name] = weight.shape
+
+    # Drawing billions of numbers takes minutes, so each matrix is a random stretch of one pool.
+    largest = max(weight.numel() for weight in shaped.parameters())
+    torch.manual_seed(0)
+    pool = (torch.randn(1_000_003) * 0.02).bfloat16().repeat(largest // 1_000_003 + 2)
+    starts = random.Random(0)
+
+    def draw(shape: torch.Size) -> torch.Tensor:
+        if len(shape) == 1:
+            return torch.ones(shape, dtype=torch.bfloat16)
+        return pool[starts.randrange(1_000_003) :][: shape.numel()].view(shape).clone()
+
+    for file, shapes in shards.items():
+        tensors = {name: draw(shape) for name, shape in shapes.items()}
+        save_file(tensors, out / file, metadata={"format": "pt"})
+    files = {name: file for file, shapes in shards.items() for name in shapes}
+    index = {"metadata": {}, "weight_map": files}
+    (out / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+def write_traces(path: Path, tokens: int, count: int) -> None:
+    """Traces of about that length, a third of it trained. Each digit is a token."""
+    digits = random.Random(0)
+
+    def text(length: int) -> str:
+        return "".join(digits.choices("0123456789", k=length))
+
+    with path.open("w") as file:
+        for _ in range(count):
+            asked = {"role": "user", "content": text(tokens - tokens // 3 - 24)}
+            answer = {"role": "assistant", "reasoning_content": text(tokens // 3), "content": ""}
+            print(json.dumps({"messages": [asked, answer]}), file=file)
+
+
+def arguments(config: Path, settings: dict[str, Any]) -> list[str]:
+    pairs = [f"{key}={json.dumps(value, default=str)}" for key, value in settings.items()]
+    return [str(config), *(part for pair in pairs for part in ("--set", pair))]
+
+
+def predicted_peak(config: list[str]) -> int:
+    """What `plan` says of `sft`."""
+    done = subprocess.run([COMMAND, "plan", *config, "--json"], stdout=subprocess.PIPE, check=True)
+    peaks = json.loads(done.stdout)["peaks"]
+    return int(next(peak["bytes"] for peak in peaks if peak["work"] == "sft"))
+
+
+def peak_of(command: list[str]) -> int:
+    """Runs a command, and returns the most resident memory that it had."""
+    # A child's count starts at its parent's, so a small process stands between.
+    between = (
+        "import os, sys; _, status, used = os.wait4(os.spawnv(1, sys.argv[1], sys.argv[1:]), 0)"
+    )
+    between += "; print(used.ru_maxrss); sys.exit(status != 0)"
+    run = subprocess.run(
+        [sys.executable, "-c", between, *command], stdout=subprocess.PIPE, check=True
+    )
+    return int(run.stdout.split()[-1]) * 1024
+
+
+def metrics(run: Path, stage: str) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in (run / stage / "metrics.jsonl").read_text().splitlines()]
+
+
+def compare(what: str, predicted: int, measured: int) -> bool:
+    """Prints both, and says whether they are within 15%."""
+    error = predicted / measured - 1
+    sizes = f"planned {predicted / GIB:.2f} GiB, measured {measured / GIB:.2f} GiB"
+    print(f"{what}: {sizes} ({error:+.0%})", flush=True)
+    return abs(error) <= 0.15

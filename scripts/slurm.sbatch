@@ -1,0 +1,55 @@
+#!/usr/bin/env bash
+# One stage on several nodes, which share this checkout and the run folder:
+#
+#     sbatch --nodes=4 scripts/slurm.sbatch sft configs/qwen14b.toml
+#     sbatch --nodes=4 scripts/slurm.sbatch rl configs/qwen14b.toml --set rl.groups=32
+#
+# `sft` and `eval` use every GPU. For `rl` the first TRAINER_NODES nodes (default 1) train, and
+# each GPU of the others runs a sampling server. Submitting it again resumes the stage.
+#SBATCH --job-name=arc-train
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=8
+#SBATCH --exclusive
+#SBATCH --mem=0
+#SBATCH --signal=TERM@900
+set -euo pipefail
+
+stage=${1:?name sft, rl or eval}
+shift
+bin=${ARC_TRAIN_BIN:-$PWD/.venv/bin}
+gpus=${GPUS_PER_NODE:-8}
+mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
+trainers=${#nodes[@]}
+settings=(--set "devices.$stage=[]")
+
+if [ "$stage" = rl ]; then
+    trainers=${TRAINER_NODES:-1}
+    if [ "$trainers" -ge "${#nodes[@]}" ]; then
+        echo "error: rl needs a node for servers beside its $trainers for training" >&2
+        exit 2
+    fi
+    port=${SERVER_PORT:-8000}
+    urls=()
+    servers=()
+    for node in "${nodes[@]:trainers}"; do
+        srun --nodes=1 --nodelist="$node" "$bin/arc-train" serve "$@" --host "$node" --port "$port" \
+            --set "devices.servers=[$(seq -s, 0 $((gpus - 1)))]" --set servers.gpus_each=1 &
+        servers+=($!)
+        for ((gpu = 0; gpu < gpus; gpu++)); do
+            urls+=("\"http://$node:$((port + gpu))\"")
+        done
+    done
+    trap 'kill "${servers[@]}" 2>/dev/null || true; wait' EXIT
+    settings+=(--set "servers.urls=[$(IFS=,; echo "${urls[*]}")]")
+fi
+
+# The ranks get the 900 seconds of the signal above to finish their step and save.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=900
+# Each task puts its own number in, which is why the command is in single quotes.
+# shellcheck disable=SC2016
+srun --nodes="$trainers" --nodelist="$(IFS=,; echo "${nodes[*]:0:trainers}")" \
+    bash -c 'exec "$0" --node-rank="$SLURM_PROCID" "$@"' "$bin/torchrun" \
+    --nnodes="$trainers" --nproc-per-node="$gpus" \
+    --master-addr="${nodes[0]}" --master-port="${MASTER_PORT:-29500}" \
+    --no-python "$bin/arc-train" "$stage" "$@" "${settings[@]}"

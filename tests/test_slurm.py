@@ -1,0 +1,31 @@
+"""scripts/slurm.sbatch, with stand-ins for Slurm's commands that run each node's task here."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import sampling_server
+from conftest import COMMAND, options
+from records import read_lines
+
+SCRIPT = Path(__file__).parents[1] / "scripts/slurm.sbatch"
+SCONTROL = "#!/bin/sh\necho 127.0.0.1; echo 127.0.0.1\n"
+SRUN = '#!/bin/sh\n[ "$1" = --nodes=1 ] || exit 9\nshift 2\nSLURM_PROCID=0 exec "$@"\n'
+
+
+def test_rl_trains_on_one_node_with_the_servers_of_another(after_sft):
+    folder = after_sft.folder
+    for name, text in [("scontrol", SCONTROL), ("srun", SRUN)]:
+        (folder / name).write_text(text)
+        (folder / name).chmod(0o755)
+    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
+        ports = {"SERVER_PORT": str(a.getsockname()[1]), "MASTER_PORT": str(b.getsockname()[1])}
+    env = {"PATH": f"{folder}:{os.environ['PATH']}", "ARC_TRAIN_BIN": str(COMMAND.parent)}
+    env |= {"SLURM_JOB_NODELIST": "two", "GPUS_PER_NODE": "1", **ports}
+    servers = {"api": "vllm", "command": [sys.executable, sampling_server.__file__]}
+    command = ["bash", SCRIPT, "rl", "run.toml", *options(servers=servers, rl={"steps": 1})]
+    subprocess.run(command, cwd=folder, env=os.environ | env, check=True)
+    assert read_lines(folder / "run/rl/metrics.jsonl")[0]["grad_norm"] > 0
+    assert not Path(f"/proc/{read_lines(folder / 'starts.jsonl')[0]['pid']}").exists()
