@@ -236,3 +236,20 @@ def test_submitted_grids_are_distilled_and_graded_again_on_import(arc):
     write_lines(arc.folder / "both.jsonl", [trace, {**trace, "task_id": "t2"}])
     arc("traces", "import", "both.jsonl", "--tasks", "tasks.jsonl", "--out", "kept.jsonl")
     assert [each["task_id"] for each in read_lines(arc.folder / "kept.jsonl")] == ["t1"]
+
+
+def test_a_call_that_the_model_garbles_is_answered_with_an_error_and_not_asked_for_again(arc):
+    cut = {"function": {"name": "python", "arguments": '{"code": "1'}}
+    garbled = [
+        {"tool_calls": [cut]},
+        {"content": '<tool_call>{"name": </tool_call>'},
+        {"content": FLIP},
+    ]
+
+    with ScriptedTeacher(
+        fault=lambda n, _: (200, {"choices": [{"message": garbled[n - 1]}]})
+    ) as server:
+        text = arc(*command(server), "--pilot", 1).stderr
+    assert "3 replies (2 mended, 0 unreadable)" in text
+    results = [each["content"] for each in traces(arc)[0]["messages"] if each["role"] == "tool"]
+    assert results == ["Error: `python` needs the argument `code`, a string"] * 2

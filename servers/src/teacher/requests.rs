@@ -47,7 +47,7 @@ impl TeacherSettings {
             TeacherApi::Responses => {
                 let flat = |tool: &Value| {
                     let mut flat = tool["function"].clone();
-                    (flat["type"], flat["strict"]) = ("function".into(), false.into());
+                    flat["type"] = "function".into();
                     flat
                 };
                 let body = json!({

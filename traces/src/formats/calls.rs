@@ -26,8 +26,15 @@ fn add_parsed(out: &mut Assembler, calls: &Value) -> Result<(), Rejection> {
 /// Reads the text between a pair of `<tool_call>` tags.
 pub(super) fn read_call_text(out: &mut Assembler, text: &str) -> Result<ToolCall, Rejection> {
     // Some datasets were escaped twice, which left the two characters `\n` around the call.
-    let call = parse(out, text.trim().trim_start_matches("\\n").trim_end_matches("\\n"))?;
-    read_call(out, &call)
+    let call = parse(out, text.trim().trim_start_matches("\\n").trim_end_matches("\\n"));
+    match call.and_then(|call| read_call(out, &call)) {
+        // The model wrote that, and asking again would spare it the result of its mistake.
+        Err(_) if out.is_live => {
+            out.note(Note::MendedCall);
+            Ok(ToolCall { name: "python".to_owned(), arguments: Map::new() })
+        }
+        read => read,
+    }
 }
 
 fn read_call(out: &mut Assembler, call: &Value) -> Result<ToolCall, Rejection> {
