@@ -45,10 +45,14 @@ def test_on_policy_episodes_stay_on_one_server_and_no_name_is_used_twice(after_s
             bodies = server.bodies("/completions") + server.bodies("/generate")
             return Counter(len(body.get("prompt") or body["input_ids"]) for body in bodies)
 
-        # Each server has as many second turns as first ones, but for a probe of each adapter.
+        # Each server has as many second turns as first ones, but for a probe of each adapter and
+        # for the odd episode that does not have two turns.
+        episodes = [e for path in arc.folder.glob("run/rl/episodes/*") for e in read_lines(path)]
+        odd = sum(abs(len(episode["trained_spans"]) - 2) for episode in episodes)
         for server in (a, b):
+            turns = prompts(server).total() - len(loaded(server))
             first = prompts(server)[min(prompts(server))] - len(loaded(server))
-            assert first > 4 and abs(prompts(server).total() - len(loaded(server)) - 2 * first) <= 2
+            assert first > 4 and abs(turns - 2 * first) <= odd
         shutil.rmtree(arc.folder / "run/rl")
         arc(*command(a, api=api), *options(rl={"steps": 1}), env={"VLLM_API_KEY": "sesame"})
     assert len(set(loaded(a))) == len(loaded(a)) > len(loaded(b)) > 1
@@ -165,11 +169,13 @@ def test_when_all_servers_stay_down_the_run_saves_and_ends(after_sft, tiny):
 
 def test_rl_starts_its_server_starts_it_again_and_stops_it(after_sft):
     arc, starts = after_sft, after_sft.folder / "starts.jsonl"
-    own = command(command=[sys.executable, str(Path(sampling_server.__file__))], flags="--extra")
+    own = command(
+        command=[sys.executable, str(Path(sampling_server.__file__))], flags="--extra", staleness=0
+    )
     with arc.background(*own, *options(rl={"steps": 999, "learning_rate": 1e-5})) as job:
         wait_for(lambda: arc.steps("rl") >= 1, job)
         psutil.Process(read_lines(starts)[0]["pid"]).kill()
-        wait_for(lambda: arc.steps("rl") >= 4, job)
+        wait_for(lambda: arc.steps("rl") >= 3, job)
         job.send_signal(signal.SIGINT)
         text = job.communicate()[1]
     assert job.returncode == 130 and "is back" in text and "is saved" in text

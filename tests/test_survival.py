@@ -31,8 +31,10 @@ def assert_survives(arc, command, stage, blows, steps_between, seconds):
     shutil.rmtree(folder)
     moments = random.Random(0)
     for count, blow in enumerate(blows, 1):
+        # Only a process that has begun to train has anything to save.
+        goal = max(count * steps_between, 0 if blow == signal.SIGKILL else arc.steps(stage) + 1)
         with arc.background(*command) as job:
-            wait_for(lambda count=count: arc.steps(stage) >= count * steps_between, job)
+            wait_for(lambda goal=goal: arc.steps(stage) >= goal, job)
             time.sleep(moments.uniform(0, seconds))
             job.send_signal(blow)
             text = job.communicate()[1]

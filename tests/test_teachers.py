@@ -177,7 +177,8 @@ def test_a_server_that_is_not_there_is_named(arc):
 
 def test_a_teacher_that_can_see_gets_each_pair_as_a_picture(arc):
     with ScriptedTeacher() as server:
-        arc(*command(server, images=True), "--pilot", 1)
+        arc(*command(server, images=True, **{"extra.top_k": 20}), "--pilot", 1)
+    assert server.bodies("/completions")[0]["top_k"] == 20
     text, *images = server.bodies("/completions")[0]["messages"][0]["content"]
     first = int(text["text"].split("1x2\n")[1][0])
     pair, _ = (

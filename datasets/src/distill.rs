@@ -82,7 +82,7 @@ impl<'a> Distillation<'a> {
                 };
                 let line = record.parse().map_err(refuse)?;
                 let (Some(id), Some(attempt)) =
-                    (line["task_id"].as_str(), line["attempt"].as_u64())
+                    (line["task_id"].as_str(), line["attempt_number"].as_u64())
                 else {
                     return Err(refuse("`distill` did not write it".to_owned()));
                 };
@@ -171,7 +171,7 @@ impl<'a> Distillation<'a> {
         let mut conversation = episode.transcript.conversation;
         let own = [
             ("reward", reward.into()),
-            ("attempt", attempt.into()),
+            ("attempt_number", attempt.into()),
             ("player", self.plan.player.clone().into()),
         ];
         conversation.metadata.extend(own.map(|(key, value)| (key.to_owned(), value)));

@@ -11,7 +11,7 @@ use crate::job::Job;
 
 const MIB: u64 = 1 << 20;
 /// Python, libtorch, the tokenizer and the tasks.
-const PROCESS_ON_CPU: u64 = 400 * MIB;
+const PROCESS_ON_CPU: u64 = 300 * MIB;
 /// CUDA's context and kernels, and NCCL's buffers.
 const PROCESS_ON_GPU: u64 = 1500 * MIB;
 
@@ -100,7 +100,7 @@ impl Job {
             }
         }
         self.parts(knobs, batch.buffers, |size| {
-            [("kept", size.kept(&work)), ("working", size.working(&work))]
+            [("kept", size.kept(&work)), ("working", size.working(&work, self.config.lora))]
         })
     }
 
@@ -108,8 +108,10 @@ impl Job {
         // RL's optimiser stays on the device while the built-in sampler plays.
         let buffers = if self.config.servers.api == ServerApi::None { 5 } else { 2 };
         self.parts(knobs, buffers, |size| {
+            let spare =
+                self.spare_bytes(self.episodes_at_once().unwrap_or(1), self.budget.max_tokens);
             let cache = size.cache(knobs.episodes * knobs.max_tokens);
-            [("cache", cache), ("working", size.sampling(knobs.episodes, knobs.max_tokens))]
+            [("cache", cache), ("working", size.sampling(knobs.episodes, knobs.max_tokens, spare))]
         })
     }
 

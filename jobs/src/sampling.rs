@@ -6,7 +6,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result};
 use arc_files::bad_input;
-use arc_model::{Adapter, Request, Sampling};
+use arc_model::{Adapter, Footprint, Request, Sampling};
 use arc_ranks::{Samplers, Team};
 use arc_rollout::{Environment, Episode, Game, Halt, Hopeless, Player, Policy, Reply, Transcript};
 
@@ -41,6 +41,13 @@ impl Job {
         Ok(fitting.min(self.config.sampler.max_episodes))
     }
 
+    /// What a cache of that size leaves of `sampler.memory_gb`.
+    pub(crate) fn spare_bytes(&self, slots: usize, max_tokens: usize) -> u64 {
+        let cache =
+            Footprint { config: &self.shape, runtime: self.runtime() }.cache(slots * max_tokens);
+        ((self.config.sampler.memory_gb * f64::from(1 << 30)) as u64).saturating_sub(cache)
+    }
+
     /// Plays the games with the built-in samplers of all ranks.
     pub(crate) fn play(
         &self,
@@ -56,8 +63,15 @@ impl Job {
         for (wave, games) in games.chunks(wave_size).enumerate() {
             let slots = room.min(games.len());
             let (max_tokens, stop_id) = (self.budget.max_tokens, self.format.stop_id());
-            let sampling =
-                Sampling { slots, max_tokens, temperature: student.temperature, stop_id, lockstep };
+            let spare_bytes = self.spare_bytes(slots.div_ceil(self.followers.ranks()), max_tokens);
+            let sampling = Sampling {
+                slots,
+                max_tokens,
+                temperature: student.temperature,
+                stop_id,
+                spare_bytes,
+                lockstep,
+            };
             student.team.serve(student.adapter, sampling, |samplers| {
                 let (free, seated) =
                     (Mutex::new((0..slots).collect()), if lockstep { games } else { &[] });

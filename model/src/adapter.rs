@@ -3,7 +3,7 @@ use rand_chacha::ChaCha8Rng;
 use serde::{Deserialize, Serialize};
 use tch::{Kind, Tensor};
 
-use crate::config::ModelConfig;
+use crate::config::{ModelConfig, Projection};
 use crate::decoder::Decoder;
 use crate::runtime::Runtime;
 
@@ -43,15 +43,44 @@ pub struct Adapter {
 
 /// The update of one group of projections.
 pub(crate) struct LowRank {
-    /// The `A`s stacked and transposed: `[inputs, parts * rank]`.
+    /// The `A`s stacked: `[parts * rank, inputs]`.
     down: Tensor,
-    /// The scaled `B`s along a diagonal, transposed: `[parts * rank, outputs]`.
+    /// The scaled `B`s along a diagonal: `[outputs, parts * rank]`.
     up: Tensor,
+    /// The outputs of each part.
+    parts: Vec<i64>,
+    scale: f64,
 }
 
 impl LowRank {
     pub(crate) fn add_to(&self, mut base: Tensor, x: &Tensor) -> Tensor {
-        base.addmm_(&x.mm(&self.down), &self.up)
+        base.addmm_(&x.mm(&self.down.tr()), &self.up.tr())
+    }
+
+    /// The frozen matrix with this update in it, rounded once.
+    pub(crate) fn added_to(&self, matrix: &Tensor) -> Tensor {
+        matrix.addmm(&self.up, &self.down)
+    }
+
+    /// Adds the update's share to `by_input`, and its own gradient to `sums`, which is laid out as
+    /// its values.
+    pub(crate) fn backward(
+        &self,
+        mut by_input: Tensor,
+        x: &Tensor,
+        upstream: &Tensor,
+        sums: &Tensor,
+    ) -> Tensor {
+        let by_low = upstream.mm(&self.up);
+        let by_up = upstream.tr().mm(&x.mm(&self.down.tr())).split_with_sizes(&self.parts, 0);
+        let count = self.parts.len() as i64;
+        let by_parts = by_up
+            .iter()
+            .enumerate()
+            .map(|(part, rows)| rows.chunk(count, 1)[part].reshape(-1) * self.scale);
+        let all: Vec<Tensor> = [by_low.tr().mm(x).view(-1)].into_iter().chain(by_parts).collect();
+        let _ = sums.shallow_clone().g_add_(&Tensor::cat(&all, 0));
+        by_input.addmm_(&by_low, &self.down)
     }
 }
 
@@ -108,35 +137,35 @@ impl Adapter {
         matrices
     }
 
-    /// One layer's part of the values, or of a gradient for them.
-    pub(crate) fn part(&self, flat: &Tensor, layer: usize) -> Tensor {
-        flat.view([self.config.num_hidden_layers, -1]).get(layer as i64)
-    }
-
-    /// One layer's values in the model's number type, outside any graph.
-    pub(crate) fn layer_values(&self, layer: usize) -> Tensor {
-        self.part(&self.values, layer).to_kind(self.runtime.kind).detach()
-    }
-
-    /// Arranges [`Adapter::layer_values`] for the forward pass. Gradients flow back to them.
-    pub(crate) fn arrange(&self, layer_values: &Tensor) -> Vec<LowRank> {
-        let rank = i64::from(self.settings.rank);
-        let groups = self.config.projections();
-        let sizes = groups.iter().flat_map(|(inputs, parts)| {
-            let ups = parts.iter().map(|(_, outputs)| outputs * rank);
-            [parts.len() as i64 * rank * inputs].into_iter().chain(ups)
+    /// One layer's values, or their gradient, as a flat view for each group of projections.
+    pub(crate) fn by_product(&self, flat: &Tensor, layer: usize) -> Vec<Tensor> {
+        let sizes = self.config.projections().map(|(inputs, parts)| {
+            i64::from(self.settings.rank)
+                * parts.iter().map(|(_, outputs)| inputs + outputs).sum::<i64>()
         });
-        let pieces = layer_values.split_with_sizes(sizes.collect::<Vec<_>>(), 0);
-        let mut pieces = pieces.as_slice();
-        let mut arranged = Vec::new();
-        for (inputs, parts) in groups {
-            let group;
-            (group, pieces) = pieces.split_at(1 + parts.len());
-            let ups: Vec<Tensor> = group[1..].iter().map(|up| up.view([-1, rank])).collect();
-            let up = Tensor::block_diag(&ups) * self.scale();
-            arranged.push(LowRank { down: group[0].view([-1, inputs]).tr(), up: up.tr() });
-        }
-        arranged
+        flat.view([self.config.num_hidden_layers, -1]).get(layer as i64).split_with_sizes(sizes, 0)
+    }
+
+    /// Each layer's updates in the model's number type.
+    pub(crate) fn arranged(&self) -> Vec<Vec<LowRank>> {
+        let (rank, scale) = (i64::from(self.settings.rank), self.scale());
+        let arrange = |(values, (inputs, parts)): (Tensor, (i64, Vec<Projection>))| {
+            let parts: Vec<i64> = parts.iter().map(|(_, outputs)| *outputs).collect();
+            let halves = values.tensor_split_indices([parts.len() as i64 * rank * inputs], 0);
+            let up =
+                Tensor::block_diag(&halves[1].view([-1, rank]).split_with_sizes(&parts, 0)) * scale;
+            let [down, up] =
+                [halves[0].view([-1, inputs]), up].map(|x| x.to_kind(self.runtime.kind));
+            LowRank { down, up, parts, scale }
+        };
+        let layer = |layer| {
+            self.by_product(&self.values, layer)
+                .into_iter()
+                .zip(self.config.projections())
+                .map(arrange)
+                .collect()
+        };
+        (0..self.config.num_hidden_layers as usize).map(layer).collect()
     }
 }
 

@@ -1,48 +1,31 @@
 //! Gradients of the adapter, one layer at a time.
 //!
-//! tch has neither activation checkpointing nor custom autograd functions. So each layer has a
-//! graph of its own, and the gradient is handed from one to the next. That also lets many
-//! sequences share a prefix: its keys and values are leaves of their graphs, and the summed
-//! gradients of those leaves enter the prefix's own backward pass.
+//! Many sequences can share a prefix: the gradients of its keys and values are summed over them,
+//! and then enter the prefix's own backward pass.
 
-use tch::{Device, Kind, Tensor, no_grad, with_grad};
+use tch::{Device, Kind, Tensor, with_grad};
 
-use crate::adapter::Adapter;
-use crate::attention::{self, KeysValues};
+use crate::adapter::{Adapter, LowRank};
+use crate::attention::{self, KeysValues, Recording};
+use crate::block::{Activations, Block};
 use crate::decoder::Decoder;
-use crate::rope::Rope;
-
-/// One sequence, or what follows its prefix.
-pub struct Row<'a> {
-    /// Its tokens.
-    pub ids: &'a [u32],
-    /// The places in `ids` whose log-probabilities are wanted. The first token cannot be one.
-    pub targets: Vec<usize>,
-}
-
-/// Sequences end to end, without padding.
-struct Pack {
-    lengths: Vec<i64>,
-    rope: Rope,
-}
+use crate::pack::{Pack, Row};
+use crate::pointwise::leaf;
 
 /// Adds gradients of an adapter to a flat fp32 buffer.
 pub struct Backprop<'a> {
-    /// The frozen model.
-    pub decoder: &'a Decoder,
-    /// What is differentiated.
-    pub adapter: &'a Adapter,
-    /// Laid out as the adapter's values.
-    pub gradient: &'a Tensor,
-    /// What the forward pass leaves for the backward pass.
-    pub keep: Keep,
+    decoder: &'a Decoder,
+    adapter: &'a Adapter,
+    lora: Vec<Vec<LowRank>>,
+    gradient: &'a Tensor,
+    keep: Keep,
 }
 
 /// What is kept of each layer until the backward pass reaches it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Keep {
     /// All that its gradient needs.
-    Graph,
+    Activations,
     /// Its input, from which it runs again.
     Input,
     /// The same, in the host's memory.
@@ -60,101 +43,27 @@ pub struct Prefix {
     output: Tensor,
 }
 
-/// A prefix that needs no gradient.
-#[derive(Default)]
-pub struct Context {
-    length: usize,
-    shared: Vec<KeysValues>,
-}
-
 enum Saved {
     Input(Tensor),
-    Graph(Graph),
+    Pass(Box<(Activations, Recording)>),
 }
 
-/// One layer's recorded forward pass.
-struct Graph {
-    /// The layer's input, the adapter's values, then the prefix's keys and values if it has one.
-    leaves: Vec<Tensor>,
-    output: Tensor,
-    own: KeysValues,
-}
-
-impl Decoder {
-    /// The log-probabilities of the rows' targets, in order, without gradients.
-    pub fn logprobs(&self, adapter: Option<&Adapter>, rows: &[Row]) -> Tensor {
-        self.logprobs_after(adapter, &Context::default(), rows)
+impl<'a> Backprop<'a> {
+    /// `gradient` is laid out as the adapter's values.
+    pub fn new(
+        decoder: &'a Decoder,
+        adapter: &'a Adapter,
+        gradient: &'a Tensor,
+        keep: Keep,
+    ) -> Self {
+        Self { decoder, adapter, lora: adapter.arranged(), gradient, keep }
     }
 
-    /// Runs tokens that later rows will continue, without gradients.
-    pub fn context(&self, adapter: Option<&Adapter>, ids: &[u32]) -> Context {
-        let _guard = tch::no_grad_guard();
-        let (pack, mut x) = self.pack(&[Row { ids, targets: Vec::new() }], 0);
-        let mut shared = Vec::new();
-        for layer in (0..self.layers.len()).filter(|_| !ids.is_empty()) {
-            let own;
-            (x, own) = self.plain_layer(adapter, layer, &x, &pack, None);
-            shared.push(own);
-        }
-        Context { length: ids.len(), shared }
-    }
-
-    /// As [`Decoder::logprobs`], for rows that each continue `context`.
-    pub fn logprobs_after(
-        &self,
-        adapter: Option<&Adapter>,
-        context: &Context,
-        rows: &[Row],
-    ) -> Tensor {
-        let _guard = tch::no_grad_guard();
-        let (pack, mut x) = self.pack(rows, context.length);
-        for layer in 0..self.layers.len() {
-            x = self.plain_layer(adapter, layer, &x, &pack, context.shared.get(layer)).0;
-        }
-        let (places, targets) = self.targets(rows);
-        self.target_logprobs(&self.final_norm(&x.index_select(0, &places)), &targets)
-    }
-
-    /// Also returns the embedded tokens.
-    fn pack(&self, rows: &[Row], start: usize) -> (Pack, Tensor) {
-        let lengths = rows.iter().map(|row| row.ids.len() as i64).collect();
-        let rope = self.rope(rows.iter().flat_map(|row| start..start + row.ids.len()));
-        (Pack { lengths, rope }, self.embed(rows.iter().flat_map(|row| row.ids).copied()))
-    }
-
-    /// The place in the pack that predicts each target, and the target's id.
-    fn targets(&self, rows: &[Row]) -> (Tensor, Tensor) {
-        let (mut places, mut ids, mut start) = (Vec::new(), Vec::new(), 0);
-        for row in rows {
-            assert!(!row.targets.contains(&0), "nothing predicts a row's first token");
-            places.extend(row.targets.iter().map(|target| start + target - 1));
-            ids.extend(row.targets.iter().map(|&target| row.ids[target]));
-            start += row.ids.len();
-        }
-        (self.runtime.indices(places), self.runtime.indices(ids))
-    }
-
-    fn plain_layer(
-        &self,
-        adapter: Option<&Adapter>,
-        layer: usize,
-        x: &Tensor,
-        pack: &Pack,
-        prefix: Option<&KeysValues>,
-    ) -> (Tensor, KeysValues) {
-        let lora = adapter.map(|adapter| adapter.arrange(&adapter.layer_values(layer)));
-        self.block(&self.layers[layer], lora.as_deref(), x, &pack.rope, |queries, own| {
-            attention::packed(queries, own, &pack.lengths, prefix)
-        })
-    }
-}
-
-impl Backprop<'_> {
     /// Runs the tokens that later rows will continue.
     pub fn prefix(&self, ids: &[u32]) -> Prefix {
         let (pack, x) = self.decoder.pack(&[Row { ids, targets: Vec::new() }], 0);
         let mut shared = Vec::new();
-        let (tape, output) = self.forward(x, &pack, None, |own| shared.push(own));
+        let (tape, output) = self.forward(x, &pack, &[], |own| shared.push(own));
         let zeros = |own: &KeysValues| own.map(|x| x.zeros_like().to_kind(Kind::Float));
         Prefix { gradients: shared.iter().map(zeros).collect(), pack, tape, shared, output }
     }
@@ -168,31 +77,33 @@ impl Backprop<'_> {
         loss: impl FnOnce(&Tensor) -> Tensor,
     ) {
         let start = prefix.as_ref().map_or(0, |prefix| prefix.pack.lengths[0] as usize);
-        let (shared, mut sums) = prefix.map(|p| (&p.shared[..], &mut p.gradients)).unzip();
+        let (shared, sums) =
+            prefix.map_or((&[][..], &mut [][..]), |p| (&p.shared, &mut p.gradients));
         let (pack, x) = self.decoder.pack(rows, start);
         let (tape, output) = self.forward(x, &pack, shared, drop);
 
-        let mut upstream = self.through_head(&output, rows, loss);
+        let mut upstream = self.through_head(output, rows, loss);
         for (layer, saved) in tape.into_iter().enumerate().rev() {
-            let graph = self.graph(saved, layer, &pack, shared.map(|shared| &shared[layer]));
-            let gradients = self.backward(layer, &graph.leaves, &[&graph.output * upstream]);
-            if let Some(sums) = &mut sums {
-                sums[layer].keys += &gradients[2];
-                sums[layer].values += &gradients[3];
-            }
-            upstream = gradients[0].shallow_clone();
+            let (pass, recording) = self.restore(saved, layer, &pack, shared.get(layer));
+            let attend = |upstream: &Tensor| recording.gradient(upstream, sums.get_mut(layer));
+            upstream =
+                self.block(layer, &pack).backward(pass, &upstream, &self.sums(layer), attend);
         }
     }
 
     /// Adds the gradient that reaches the adapter through a prefix.
     pub fn finish(&self, prefix: Prefix) {
-        let mut upstream = prefix.output.zeros_like();
-        for (layer, (saved, sums)) in
-            prefix.tape.into_iter().zip(prefix.gradients).enumerate().rev()
-        {
-            let Graph { leaves, output, own } = self.graph(saved, layer, &prefix.pack, None);
-            let roots = [output * upstream, own.keys * sums.keys, own.values * sums.values];
-            upstream = self.backward(layer, &leaves, &roots).swap_remove(0);
+        let Prefix { pack, tape, gradients, output, .. } = prefix;
+        let mut upstream = output.zeros_like();
+        for (layer, (saved, from_rows)) in tape.into_iter().zip(gradients).enumerate().rev() {
+            let (pass, recording) = self.restore(saved, layer, &pack, None);
+            let attend = |upstream: &Tensor| {
+                let (by_queries, mut by_own) = recording.gradient(upstream, None);
+                by_own += &from_rows;
+                (by_queries, by_own)
+            };
+            upstream =
+                self.block(layer, &pack).backward(pass, &upstream, &self.sums(layer), attend);
         }
     }
 
@@ -200,77 +111,97 @@ impl Backprop<'_> {
         &self,
         mut x: Tensor,
         pack: &Pack,
-        shared: Option<&[KeysValues]>,
+        shared: &[KeysValues],
         mut keep: impl FnMut(KeysValues),
     ) -> (Vec<Saved>, Tensor) {
+        // One allocation: between the passes' own, many would leave a CPU's heap in pieces.
+        let place = if self.keep == Keep::InputOnHost { Device::Cpu } else { x.device() };
+        let count = if self.keep == Keep::Activations { 0 } else { self.lora.len() as i64 };
+        let inputs = Tensor::empty([&[count], &x.size()[..]].concat(), (x.kind(), place));
         let mut tape = Vec::new();
-        for layer in 0..self.decoder.layers.len() {
-            let prefix = shared.map(|shared| &shared[layer]);
-            if self.keep != Keep::Graph {
-                let (output, own) = no_grad(|| {
-                    self.decoder.plain_layer(Some(self.adapter), layer, &x, pack, prefix)
-                });
-                keep(own);
-                let place = if self.keep == Keep::Input { x.device() } else { Device::Cpu };
-                tape.push(Saved::Input(std::mem::replace(&mut x, output).to(place)));
-            } else {
-                let graph = self.graph(Saved::Input(x), layer, pack, prefix);
-                keep(graph.own.map(Tensor::detach));
-                x = graph.output.detach();
-                tape.push(Saved::Graph(graph));
+        for layer in 0..self.lora.len() {
+            let is_recorded = self.keep == Keep::Activations;
+            if !is_recorded {
+                inputs.get(layer as i64).copy_(&x);
             }
+            let (pass, recording) =
+                self.pass(x, layer, pack, shared.get(layer), is_recorded, &mut keep);
+            x = self.block(layer, pack).output(&pass);
+            tape.push(if is_recorded {
+                Saved::Pass(Box::new((pass, recording)))
+            } else {
+                Saved::Input(inputs.get(layer as i64))
+            });
         }
         (tape, x)
     }
 
-    fn graph(&self, saved: Saved, layer: usize, pack: &Pack, prefix: Option<&KeysValues>) -> Graph {
-        let input = match saved {
-            Saved::Graph(graph) => return graph,
-            Saved::Input(input) => leaf(&input.to(self.decoder.runtime.device)),
-        };
-        let (values, prefix) =
-            (leaf(&self.adapter.layer_values(layer)), prefix.map(|p| p.map(leaf)));
-        let (output, own) = with_grad(|| {
-            let (weights, lora) = (&self.decoder.layers[layer], self.adapter.arrange(&values));
-            self.decoder.block(weights, Some(&lora), &input, &pack.rope, |queries, own| {
-                attention::packed(queries, own, &pack.lengths, prefix.as_ref())
-            })
-        });
-        let mut leaves = vec![input, values];
-        leaves.extend(prefix.into_iter().flat_map(|prefix| [prefix.keys, prefix.values]));
-        Graph { leaves, output, own }
+    fn restore(
+        &self,
+        saved: Saved,
+        layer: usize,
+        pack: &Pack,
+        prefix: Option<&KeysValues>,
+    ) -> (Activations, Recording) {
+        match saved {
+            Saved::Pass(both) => *both,
+            Saved::Input(input) => {
+                self.pass(input.to(self.decoder.runtime.device), layer, pack, prefix, true, drop)
+            }
+        }
     }
 
-    /// The gradients of the roots' sum. The adapter's is also added to the buffer.
-    fn backward(&self, layer: usize, leaves: &[Tensor], roots: &[Tensor]) -> Vec<Tensor> {
-        let gradients = Tensor::run_backward(roots, leaves, false, false);
-        let mut sum = self.adapter.part(self.gradient, layer);
-        sum += &gradients[1];
-        gradients
+    fn pass(
+        &self,
+        x: Tensor,
+        layer: usize,
+        pack: &Pack,
+        prefix: Option<&KeysValues>,
+        is_recorded: bool,
+        keep: impl FnOnce(KeysValues),
+    ) -> (Activations, Recording) {
+        let mut recording = Recording::default();
+        let pass = self.block(layer, pack).forward(x, |queries, own| {
+            let recording = is_recorded.then_some(&mut recording);
+            let attended = attention::packed(
+                self.decoder.runtime,
+                queries,
+                &own,
+                &pack.lengths,
+                prefix,
+                recording,
+            );
+            keep(own);
+            attended
+        });
+        (pass, recording)
+    }
+
+    fn block<'b>(&'b self, layer: usize, pack: &'b Pack) -> Block<'b> {
+        self.decoder.block(layer, &self.lora, &pack.rope)
+    }
+
+    fn sums(&self, layer: usize) -> Vec<Tensor> {
+        self.adapter.by_product(self.gradient, layer)
     }
 
     /// The gradient of the loss by the last layer's output.
     fn through_head(
         &self,
-        output: &Tensor,
+        output: Tensor,
         rows: &[Row],
         loss: impl FnOnce(&Tensor) -> Tensor,
     ) -> Tensor {
-        let derive = |root: Tensor, by: &Tensor| {
-            Tensor::run_backward(&[root], &[by], false, false).swap_remove(0)
-        };
-        let (places, targets) = self.decoder.targets(rows);
-        let states = leaf(&output.index_select(0, &places));
-        let normed = self.decoder.final_norm(&states);
+        let decoder = self.decoder;
+        let (places, targets) = decoder.targets(rows);
+        let states = output.index_select(0, &places);
         let (logprobs, slopes) =
-            self.decoder.target_logprobs_and_slopes(&normed.detach(), &targets);
-        let logprobs = leaf(&logprobs);
-        let by_logprobs = derive(loss(&logprobs), &logprobs);
-        let by_normed = (slopes * by_logprobs.unsqueeze(1)).to_kind(normed.kind());
-        output.zeros_like().index_add_(0, &places, &derive(normed * by_normed, &states))
+            decoder.target_logprobs_and_slopes(&decoder.final_norm(&states), &targets);
+        let logprobs = [leaf(&logprobs)];
+        let by_logprobs =
+            Tensor::run_backward(&[with_grad(|| loss(&logprobs[0]))], &logprobs, false, false);
+        let by_normed = (slopes * by_logprobs[0].unsqueeze(1)).to_kind(states.kind());
+        let by_states = decoder.norm_gradient(&states, &decoder.norm, &by_normed);
+        output.zeros_like().index_add_(0, &places, &by_states)
     }
-}
-
-fn leaf(tensor: &Tensor) -> Tensor {
-    tensor.detach().set_requires_grad(true)
 }

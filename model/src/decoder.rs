@@ -4,7 +4,7 @@ use anyhow::Result;
 use tch::Tensor;
 
 use crate::adapter::LowRank;
-use crate::attention::KeysValues;
+use crate::block::Block;
 use crate::config::ModelConfig;
 use crate::linear::Linear;
 use crate::rope::Rope;
@@ -15,20 +15,19 @@ use crate::weights::TensorFiles;
 pub struct Decoder {
     pub(crate) config: ModelConfig,
     pub(crate) runtime: Runtime,
-    embed_tokens: Tensor,
+    pub(crate) embed_tokens: Tensor,
     pub(crate) layers: Vec<Layer>,
-    norm: Tensor,
-    pub(crate) lm_head: Tensor,
+    pub(crate) norm: Tensor,
+    pub(crate) lm_head: Linear,
 }
 
 pub(crate) struct Layer {
-    input_layernorm: Tensor,
-    post_attention_layernorm: Tensor,
-    /// Qwen3 only.
-    q_norm: Option<Tensor>,
-    k_norm: Option<Tensor>,
+    pub(crate) input_layernorm: Tensor,
+    pub(crate) post_attention_layernorm: Tensor,
+    /// Qwen3's `q_norm` and `k_norm`.
+    pub(crate) head_norms: Option<[Tensor; 2]>,
     /// Stacked as [`ModelConfig::projections`] groups them.
-    linear: Vec<Linear>,
+    pub(crate) linear: Vec<Linear>,
 }
 
 impl Decoder {
@@ -58,8 +57,7 @@ impl Decoder {
             Ok(Layer {
                 input_layernorm: norm("input_layernorm")?,
                 post_attention_layernorm: norm("post_attention_layernorm")?,
-                q_norm: head_norm("q_norm")?,
-                k_norm: head_norm("k_norm")?,
+                head_norms: head_norm("q_norm")?.zip(head_norm("k_norm")?).map(Into::into),
                 linear: linear.into_iter().collect::<Result<_>>()?,
             })
         };
@@ -72,7 +70,7 @@ impl Decoder {
         };
         let layers = (0..config.num_hidden_layers).map(layer).collect::<Result<_>>()?;
         let norm = read("model.norm", &[config.hidden_size])?;
-        Ok(Self { config, runtime, embed_tokens, layers, norm, lm_head })
+        Ok(Self { config, runtime, embed_tokens, layers, norm, lm_head: Linear::Dense(lm_head) })
     }
 
     /// The model's shape.
@@ -94,45 +92,22 @@ impl Decoder {
         Rope::new(&self.config, self.runtime, positions)
     }
 
-    /// One block over `[T, hidden]`. Training and sampling differ only in `attend`, which maps
-    /// queries `[T, H, D]` to as much. Also returns the tokens' keys and values.
-    pub(crate) fn block(
-        &self,
-        layer: &Layer,
-        lora: Option<&[LowRank]>,
-        x: &Tensor,
-        rope: &Rope,
-        attend: impl FnOnce(&Tensor, &KeysValues) -> Tensor,
-    ) -> (Tensor, KeysValues) {
-        let linear = |group: usize, x: &Tensor| {
-            let base = x.matmul(&layer.linear[group].matrix().tr());
-            match lora {
-                Some(lora) => lora[group].add_to(base, x),
-                None => base,
-            }
-        };
-        let place = |x: &Tensor, norm: &Option<Tensor>| match norm {
-            Some(weight) => rope.apply(&self.rms_norm(x, weight)),
-            None => rope.apply(x),
-        };
-        let (heads, groups) = (self.config.num_attention_heads, self.config.num_key_value_heads);
-
-        let qkv = linear(0, &self.rms_norm(x, &layer.input_layernorm))
-            .view([-1, heads + 2 * groups, self.config.head_dim])
-            .split_with_sizes([heads, groups, groups], 1);
-        let own = KeysValues { keys: place(&qkv[1], &layer.k_norm), values: qkv[2].contiguous() };
-        let attended = attend(&place(&qkv[0], &layer.q_norm), &own);
-        let x = x + linear(1, &attended.flatten(1, 2));
-
-        let gate_up = linear(2, &self.rms_norm(&x, &layer.post_attention_layernorm)).chunk(2, -1);
-        (x + linear(3, &(gate_up[0].silu() * &gate_up[1])), own)
+    /// `lora` is an adapter's [`crate::Adapter::arranged`], or empty.
+    pub(crate) fn block<'a>(
+        &'a self,
+        layer: usize,
+        lora: &'a [Vec<LowRank>],
+        rope: &'a Rope,
+    ) -> Block<'a> {
+        Block {
+            decoder: self,
+            layer: &self.layers[layer],
+            lora: lora.get(layer).map(Vec::as_slice),
+            rope,
+        }
     }
 
     pub(crate) fn final_norm(&self, x: &Tensor) -> Tensor {
-        self.rms_norm(x, &self.norm)
-    }
-
-    fn rms_norm(&self, x: &Tensor, weight: &Tensor) -> Tensor {
-        x.rms_norm(weight.size(), Some(weight), self.config.rms_norm_eps)
+        self.norm(x, &self.norm)
     }
 }

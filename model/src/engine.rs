@@ -5,10 +5,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::mpsc::{Receiver, Sender, TryRecvError};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
-use tch::{Kind, Tensor};
 
 use crate::adapter::{Adapter, LowRank};
 use crate::cache::{Cache, Span, common_prefix};
@@ -36,9 +35,11 @@ struct Sequence {
 
 pub(crate) struct Engine<'a> {
     decoder: &'a Decoder,
-    lora: Option<Vec<Vec<LowRank>>>,
+    adapter: Option<&'a Adapter>,
+    /// [`Decoder::for_sampling`], from the first step on.
+    prepared: Option<(Option<Decoder>, Vec<Vec<LowRank>>)>,
     sampling: Sampling,
-    cache: Cache<'a>,
+    cache: Cache,
     /// By slot. They join before the next step, in that order whatever the order of their coming.
     arrived: BTreeMap<usize, Sequence>,
     active: BTreeMap<usize, Sequence>,
@@ -49,15 +50,13 @@ pub(crate) struct Engine<'a> {
 impl<'a> Engine<'a> {
     pub(crate) fn new(
         decoder: &'a Decoder,
-        adapter: Option<&Adapter>,
+        adapter: Option<&'a Adapter>,
         sampling: Sampling,
     ) -> Result<Self> {
-        let arrange = |adapter: &Adapter| {
-            (0..decoder.layers.len()).map(|i| adapter.arrange(&adapter.layer_values(i))).collect()
-        };
         Ok(Self {
             decoder,
-            lora: adapter.map(arrange),
+            adapter,
+            prepared: None,
             sampling,
             cache: Cache::new(decoder, sampling.slots, sampling.max_tokens)?,
             arrived: BTreeMap::new(),
@@ -68,7 +67,6 @@ impl<'a> Engine<'a> {
 
     /// Serves until the sender is gone, and then drops what is unfinished.
     pub(crate) fn serve(mut self, messages: Receiver<Message>) -> Result<()> {
-        let _guard = tch::no_grad_guard();
         loop {
             let is_idle = self.arrived.is_empty() && self.active.is_empty();
             let message = if is_idle || (self.sampling.lockstep && !self.silent.is_empty()) {
@@ -101,7 +99,15 @@ impl<'a> Engine<'a> {
             self.active.insert(slot, sequence);
         }
         let spans = plan(&self.active, &mut self.cache);
-        let states = self.cache.extend(&spans, self.lora.as_deref());
+        let (copy, lora) = self.prepared.get_or_insert_with(|| {
+            self.decoder.for_sampling(
+                self.adapter,
+                self.sampling.spare_bytes,
+                &self.active[&spans[0].slot].ids,
+            )
+        });
+        let decoder = copy.as_ref().unwrap_or(self.decoder);
+        let states = self.cache.extend(decoder, lora, &spans);
         let (mut writing, mut rows, mut end) = (Vec::new(), Vec::new(), 0);
         for span in &spans {
             end += span.ids.len();
@@ -114,13 +120,14 @@ impl<'a> Engine<'a> {
             return Ok(());
         }
         let states = states.index_select(0, &self.decoder.runtime.indices(rows));
-        let logits = self.decoder.logits(&self.decoder.final_norm(&states));
         let writers = self.active.iter_mut().filter(|(slot, _)| writing.contains(slot));
         let mut writers: Vec<&mut Sequence> = writers.map(|(_, sequence)| sequence).collect();
         let uniform: Vec<f32> = writers.iter_mut().map(|writer| writer.random.random()).collect();
-        for (writer, (id, logprob)) in
-            writers.iter_mut().zip(draw(&logits, &uniform, &self.sampling)?)
-        {
+        for (writer, (id, logprob)) in writers.iter_mut().zip(decoder.draw(
+            &decoder.final_norm(&states),
+            self.sampling.temperature,
+            &uniform,
+        )?) {
             writer.ids.push(id);
             writer.completion.ids.push(id);
             writer.completion.logprobs.push(logprob);
@@ -157,26 +164,4 @@ fn plan<'a>(active: &'a BTreeMap<usize, Sequence>, cache: &mut Cache) -> Vec<Spa
         spans.push(Span { slot, ids: &ids[cache.len(slot)..end] });
     }
     spans
-}
-
-/// A token for each row, found by inverting the cumulative distribution at a uniform number, and
-/// its log-probability. The randomness comes from Rust, so each sequence has its own stream.
-fn draw(logits: &Tensor, uniform: &[f32], sampling: &Sampling) -> Result<Vec<(u32, f32)>> {
-    let greedy = sampling.temperature == 0.0;
-    let logprobs = (logits / if greedy { 1.0 } else { sampling.temperature }).log_softmax(-1, None);
-    let ids = if greedy {
-        logprobs.argmax(-1, true)
-    } else {
-        let cumulative = logprobs.exp().cumsum(-1, Kind::Float);
-        let last = cumulative.size()[1] - 1;
-        let points = Tensor::from_slice(uniform).to(logits.device()).unsqueeze(1);
-        (points * cumulative.narrow(1, last, 1))
-            .searchsorted(&cumulative, false, true, "right", None::<Tensor>)
-            .clamp_max(last)
-    };
-    // One transfer from the device for both. fp32 holds ids below 2^24 exactly.
-    let both = Tensor::cat(&[ids.to_kind(Kind::Float), logprobs.gather(1, &ids, false)], 1);
-    let both = Vec::<f32>::try_from(both.flatten(0, -1))?;
-    ensure!(both.iter().all(|x| !x.is_nan()), "the model's output is not a number");
-    Ok(both.chunks(2).map(|pair| (pair[0] as u32, pair[1])).collect())
 }

@@ -2,12 +2,14 @@
 
 use anyhow::Result;
 use arc_files::bad_input;
+use arc_kernels::{Kernels, Matrix};
 use serde::{Deserialize, Serialize};
 use tch::Tensor;
 
 use crate::config::Projection;
 use crate::nf4::{self, Nf4};
 use crate::runtime::Runtime;
+use crate::slices::{filled, numbers};
 use crate::weights::TensorFiles;
 
 /// How the blocks' linear layers are held. The embedding and the output layer are never quantised.
@@ -24,6 +26,8 @@ pub enum Quantization {
 pub(crate) enum Linear {
     Dense(Tensor),
     Nf4(Nf4),
+    /// It can only be applied.
+    LaidOut(Kernels, Matrix),
 }
 
 impl Linear {
@@ -52,10 +56,30 @@ impl Linear {
                     all.view(-1).narrow(0, first + start, piece.size()[0]).copy_(piece);
                 }
                 Self::Nf4(all) => all.fill(first + start, piece),
+                Self::LaidOut(..) => unreachable!("it was made above"),
             })?;
             first += rows * inputs;
         }
         Ok(linear)
+    }
+
+    /// A matrix as the sampler's steps use it best.
+    pub(crate) fn for_few_rows(matrix: Tensor, runtime: Runtime) -> Self {
+        let (outputs, inputs) = (matrix.size()[0], matrix.size()[1]);
+        match runtime.kernels_for(outputs).and(runtime.kernels_for(inputs)) {
+            Some(kernels) => {
+                Self::LaidOut(kernels, kernels.matrix(numbers(&matrix), inputs as usize))
+            }
+            None => Self::Dense(matrix),
+        }
+    }
+
+    /// `[T, inputs]` to `[T, outputs]`.
+    pub(crate) fn apply(&self, x: &Tensor) -> Tensor {
+        let Self::LaidOut(kernels, matrix) = self else { return x.mm(&self.matrix().tr()) };
+        filled(&[x.size()[0], matrix.outputs() as i64], |out| {
+            kernels.apply(matrix, numbers(x), out);
+        })
     }
 
     /// `[outputs, inputs]`
@@ -63,6 +87,7 @@ impl Linear {
         match self {
             Self::Dense(matrix) => matrix.shallow_clone(),
             Self::Nf4(matrix) => matrix.expand(),
+            Self::LaidOut(..) => unreachable!("the sampler's copy is never trained or copied"),
         }
     }
 }

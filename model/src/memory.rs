@@ -5,7 +5,6 @@ use crate::attention::MOST_KEYS_UNFUSED;
 use crate::backprop::Keep;
 use crate::config::ModelConfig;
 use crate::engine::CONTEXT_PER_STEP;
-use crate::head::LOGITS_AT_ONCE;
 use crate::linear::Quantization;
 use crate::nf4;
 use crate::runtime::Runtime;
@@ -56,7 +55,7 @@ impl Footprint<'_> {
         let per_token = match work.keep {
             Keep::InputOnHost if self.runtime.is_gpu() => 0,
             Keep::Input | Keep::InputOnHost => hidden_size * self.number(),
-            Keep::Graph => self.graph_per_token(work),
+            Keep::Activations => self.activations(work),
         };
         let tape = num_hidden_layers * per_token * (work.tokens + work.prefix) as i64;
         // A prefix's keys and values, and their gradients in fp32.
@@ -65,14 +64,24 @@ impl Footprint<'_> {
     }
 
     /// What comes on top of that, in the output layer or in one block, whichever needs more.
-    pub fn working(&self, work: &Workload) -> u64 {
+    pub fn working(&self, work: &Workload, lora: LoraSettings) -> u64 {
         let ModelConfig { hidden_size, intermediate_size, vocab_size, .. } = self.config;
         let (tokens, targets) = (work.tokens.max(work.prefix) as i64, work.targets as i64);
-        let stream = 3 * tokens * hidden_size * self.number();
-        let head = LOGITS_AT_ONCE.min(targets * vocab_size) * 8 + targets * hidden_size * 16;
-        let graph = if work.keep == Keep::Graph { 0 } else { self.graph_per_token(work) };
-        let block = tokens * (graph + 2 * intermediate_size * self.number()) + self.expanded();
-        (stream + head.max(block)) as u64
+        let stream = 2 * tokens * hidden_size * self.number();
+        let per_logit = self.number() + if self.has_kernels() { 0 } else { 8 };
+        let logits = self.runtime.logits_at_once().min(targets * vocab_size) * per_logit;
+        let head = logits + targets * hidden_size * (4 * self.number() + 4);
+        // Going back, the gate's gradient is made while all the activations are still there.
+        let own = if work.keep == Keep::Activations { 0 } else { self.activations(work) };
+        let gradients = if self.has_kernels() { 2 } else { 3 } * intermediate_size * self.number();
+        let block = tokens * (own + gradients) + self.expanded();
+        let mut passing = stream + head.max(block);
+        if !self.runtime.is_gpu() {
+            // The heap keeps what is freed, and not every gap fits what comes next.
+            passing += passing / 2;
+        }
+        // The adapter in the model's number type, with zeros between the parts of a product.
+        (passing + lora.parameters(self.config) * self.number() * 3 / 2) as u64
     }
 
     /// The sampler's cache of so many tokens.
@@ -81,42 +90,50 @@ impl Footprint<'_> {
     }
 
     /// What comes on top of that in a step of the sampler.
-    pub fn sampling(&self, slots: usize, max_tokens: usize) -> u64 {
+    pub fn sampling(&self, slots: usize, max_tokens: usize, spare_bytes: u64) -> u64 {
         let config = self.config;
         let shared_heads = config.num_attention_heads / config.num_key_value_heads;
         let per_token = 4 * config.intermediate_size + (shared_heads + 1) * max_tokens as i64;
         let reading = CONTEXT_PER_STEP as i64 * per_token * self.number();
-        (reading + slots as i64 * config.vocab_size * 20 + self.expanded()) as u64
+        let copy = if self.has_room_for_copy(spare_bytes) { self.weights() } else { 0 };
+        (reading + slots as i64 * config.vocab_size * 20 + self.expanded()) as u64 + copy
     }
 
-    /// What one block's graph holds for each token.
-    fn graph_per_token(&self, work: &Workload) -> i64 {
+    /// Whether the sampler may make a copy of the weights.
+    pub(crate) fn has_room_for_copy(&self, spare_bytes: u64) -> bool {
+        self.config.quantization == Quantization::None && self.weights() <= spare_bytes
+    }
+
+    /// What one block's forward pass leaves for each token.
+    fn activations(&self, work: &Workload) -> i64 {
         let config = self.config;
         let queries = config.num_attention_heads * config.head_dim;
         let keys = config.num_key_value_heads * config.head_dim;
-        let mut numbers = 4 * config.hidden_size + 4 * config.intermediate_size;
-        numbers += 5 * queries + 2 * keys;
-        let mut normed = 2 * config.hidden_size;
-        if config.has_head_norms() {
-            numbers += queries + 2 * keys;
-            normed += queries + keys;
-        }
-        if self.runtime.is_gpu() {
-            return numbers * self.number();
-        }
-        if work.longest as i64 <= MOST_KEYS_UNFUSED {
-            numbers += config.num_attention_heads * (work.longest as i64 / 2 + 64) - 2 * queries;
-        }
-        // A CPU has no fused norm, and keeps two fp32 copies of what is normed.
-        numbers * self.number() + normed * 8
+        let unnormed = if config.has_head_norms() { queries + keys } else { 0 };
+        let attention = if self.has_kernels() {
+            0
+        } else if !self.runtime.is_gpu() && work.longest as i64 <= MOST_KEYS_UNFUSED {
+            2 * queries + config.num_attention_heads * (work.longest as i64 / 2 + 64)
+        } else {
+            // libtorch's kernel keeps padded queries, keys and values for every head, and its result.
+            4 * queries * work.longest as i64 / (work.longest - work.prefix).max(1) as i64
+        };
+        let products = 4 * config.hidden_size + 3 * config.intermediate_size + 2 * (queries + keys);
+        (products + unnormed + attention) * self.number()
     }
 
-    /// A quantised block's matrices, while it runs.
+    /// The largest quantised matrix, while it is used.
     fn expanded(&self) -> i64 {
-        match self.config.quantization {
-            Quantization::None => 0,
-            Quantization::Nf4 => self.linear_per_layer() * self.number(),
-        }
+        let ModelConfig { hidden_size, intermediate_size, quantization, .. } = self.config;
+        i64::from(*quantization != Quantization::None)
+            * 2
+            * intermediate_size
+            * hidden_size
+            * self.number()
+    }
+
+    fn has_kernels(&self) -> bool {
+        self.runtime.kernels_for(self.config.head_dim).is_some()
     }
 
     fn linear_per_layer(&self) -> i64 {

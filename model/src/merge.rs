@@ -26,7 +26,7 @@ impl ModelConfig {
         precision: Precision,
         out: &Path,
     ) -> Result<()> {
-        let exact = Runtime { device: Device::Cpu, kind: Kind::Float };
+        let exact = Runtime::new(Precision::Fp32, None);
         let (kind, dtype) = match precision {
             Precision::Fp32 => (Kind::Float, "float32"),
             Precision::Auto | Precision::Bf16 => (Kind::BFloat16, "bfloat16"),

@@ -5,6 +5,7 @@ use tch::{Kind, Tensor};
 
 use crate::config::ModelConfig;
 use crate::runtime::Runtime;
+use crate::slices::{filled, numbers};
 
 /// YaRN leaves alone a pair of numbers that turns more often than this over the original
 /// positions, and slows one that turns less often than [`SLOW_TURNS`] by the whole factor.
@@ -27,6 +28,7 @@ pub(crate) struct Rope {
     cos: Tensor,
     /// `[T, 1, D]`, with the first half negated.
     signed_sin: Tensor,
+    runtime: Runtime,
 }
 
 impl Rope {
@@ -49,13 +51,30 @@ impl Rope {
         Self {
             cos: Tensor::cat(&[&cos, &cos], -1).to_kind(runtime.kind),
             signed_sin: Tensor::cat(&[&-&sin, &sin], -1).to_kind(runtime.kind),
+            runtime,
         }
     }
 
     /// Rotates `[T, heads, D]`.
     pub(crate) fn apply(&self, x: &Tensor) -> Tensor {
+        self.turn(x, &self.signed_sin)
+    }
+
+    /// The gradient of what was rotated, from that of the result: it turns the other way.
+    pub(crate) fn undo(&self, upstream: &Tensor) -> Tensor {
+        self.turn(upstream, &-&self.signed_sin)
+    }
+
+    fn turn(&self, x: &Tensor, signed_sin: &Tensor) -> Tensor {
+        let size = self.cos.size()[2];
+        if let Some(kernels) = self.runtime.kernels_for(size) {
+            let angles = [numbers(&self.cos), numbers(signed_sin)];
+            return filled(&x.size(), |out| {
+                kernels.rotate(numbers(&x.contiguous()), angles, size as usize, out);
+            });
+        }
         let halves = x.chunk(2, -1);
-        (x * &self.cos).addcmul(&Tensor::cat(&[&halves[1], &halves[0]], -1), &self.signed_sin)
+        (x * &self.cos).addcmul(&Tensor::cat(&[&halves[1], &halves[0]], -1), signed_sin)
     }
 }
 

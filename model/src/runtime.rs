@@ -1,5 +1,6 @@
 use std::fmt;
 
+use arc_kernels::{Kernels, WIDTH_STEP};
 use serde::{Deserialize, Serialize};
 use tch::{Device, Kind, Tensor};
 
@@ -23,6 +24,7 @@ pub enum Precision {
 pub struct Runtime {
     pub(crate) device: Device,
     pub(crate) kind: Kind,
+    kernels: Option<Kernels>,
 }
 
 impl Runtime {
@@ -35,14 +37,25 @@ impl Runtime {
     pub fn new(precision: Precision, gpu: Option<usize>) -> Self {
         let device = gpu.map_or(Device::Cpu, Device::Cuda);
         let kind = match precision {
-            Precision::Auto if device.is_cuda() || cpu_has_bf16() => Kind::BFloat16,
+            Precision::Auto if device.is_cuda() || Kernels::detect().is_some() => Kind::BFloat16,
             Precision::Bf16 => Kind::BFloat16,
             Precision::Auto | Precision::Fp32 => Kind::Float,
         };
         if device == Device::Cpu {
             keep_freed_memory();
         }
-        Self { device, kind }
+        let kernels = Kernels::detect().filter(|_| device == Device::Cpu && kind == Kind::BFloat16);
+        Self { device, kind, kernels }
+    }
+
+    /// The same with libtorch's operators alone, as every device but some CPUs has it.
+    pub fn without_kernels(self) -> Self {
+        Self { kernels: None, ..self }
+    }
+
+    /// Our own kernels, if this device has them and they take rows of that width.
+    pub(crate) fn kernels_for(&self, width: i64) -> Option<Kernels> {
+        self.kernels.filter(|_| (width as usize).is_multiple_of(WIDTH_STEP))
     }
 
     /// Whether it computes on a GPU.
@@ -74,13 +87,6 @@ impl fmt::Display for Runtime {
             _ => write!(f, "{precision} on the CPU"),
         }
     }
-}
-
-fn cpu_has_bf16() -> bool {
-    #[cfg(target_arch = "x86_64")]
-    return is_x86_feature_detected!("avx512bf16");
-    #[cfg(not(target_arch = "x86_64"))]
-    false
 }
 
 /// By default glibc returns each freed tensor to the kernel, which zeroes it again for the next.

@@ -20,6 +20,8 @@ pub struct Sampling {
     pub temperature: f64,
     /// The token that ends a completion.
     pub stop_id: u32,
+    /// Memory beside the cache. If that holds a copy of the weights, the adapter is added into one.
+    pub spare_bytes: u64,
     /// Compute only while every slot has a request or has been closed. Rounding depends on what
     /// is in a batch, and this keeps that from depending on time.
     pub lockstep: bool,

@@ -7,15 +7,21 @@ use std::sync::mpsc::channel;
 use std::time::Duration;
 
 use arc_model::{
-    Adapter, Completion, Decoder, Precision, Request, Row, Runtime, Sampler, Sampling,
+    Adapter, Completion, Decoder, LoraSettings, Precision, Request, Row, Runtime, Sampler, Sampling,
 };
 use arc_testkit::{max_difference, smollm2, training_reference};
 
 static QWEN3: LazyLock<PathBuf> =
     LazyLock::new(|| training_reference(None, env!("CARGO_TARGET_TMPDIR"), "sampler").0);
 
-const SAMPLING: Sampling =
-    Sampling { slots: 5, max_tokens: 1400, temperature: 1.0, stop_id: u32::MAX, lockstep: false };
+const SAMPLING: Sampling = Sampling {
+    slots: 5,
+    max_tokens: 1400,
+    temperature: 1.0,
+    stop_id: u32::MAX,
+    spare_bytes: 0,
+    lockstep: false,
+};
 
 fn load(folder: &Path) -> Decoder {
     Decoder::load(folder, Runtime::detect(Precision::Fp32)).unwrap()
@@ -150,4 +156,35 @@ fn in_lockstep_the_bits_do_not_depend_on_when_requests_come() {
         decoder.serve(None, Sampling { slots: 3, lockstep: true, ..SAMPLING }, work).unwrap()
     };
     assert_eq!(run([0, 300, 600]), run([600, 0, 0]));
+}
+
+#[test]
+fn a_copy_with_the_adapter_in_it_samples_as_the_training_pass_does() {
+    let qwen3 = load(&QWEN3.join("model"));
+    let smol = Decoder::load(smollm2(), Runtime::detect(Precision::Bf16)).unwrap();
+    let small = Adapter::load(&QWEN3.join("adapter"), &qwen3).unwrap();
+    let large = Adapter::new(&smol, LoraSettings::default(), 0);
+    let places = large.values().ones_like().cumsum(0, tch::Kind::Double);
+    let _ = large.values().shallow_clone().g_add_(&(places.square().sin() * 0.1));
+    for (decoder, adapter, longest, tolerance) in
+        [(&qwen3, &small, 600, 1e-4), (&smol, &large, 150, 0.08)]
+    {
+        let sampling = Sampling { spare_bytes: u64::MAX, ..SAMPLING };
+        let all = decoder.serve(Some(adapter), sampling, |s| play_together(s, longest)).unwrap();
+        let gap = |adapter| {
+            let rows = all
+                .iter()
+                .map(|played| Row { ids: &played.ids, targets: played.sampled_at.clone() });
+            let trained: Vec<f32> =
+                decoder.logprobs(adapter, &rows.collect::<Vec<_>>()).try_into().unwrap();
+            let sampled = all.iter().flat_map(|played| &played.logprobs);
+            sampled.zip(&trained).map(|(a, b)| (a - b).abs()).sum::<f32>() / trained.len() as f32
+        };
+        eprintln!(
+            "the copy differs by {:.1e}, and from the base by {:.1e}",
+            gap(Some(adapter)),
+            gap(None)
+        );
+        assert!(gap(Some(adapter)) < tolerance && gap(None) > 2.0 * tolerance);
+    }
 }

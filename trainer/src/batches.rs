@@ -1,7 +1,6 @@
 //! Divides a step's samples into passes that fit in memory. No division changes the gradient.
 
 use std::cmp::Reverse;
-use std::collections::HashSet;
 
 use crate::sample::Sample;
 
@@ -29,26 +28,30 @@ pub(crate) fn divide(samples: &[Sample], pack_tokens: usize) -> Vec<Group<'_>> {
 }
 
 /// Deals the samples' indices to `ranks` ranks, so that each computes about as many tokens.
-/// A shared prompt counts once for each rank that has any of its samples.
+/// Every rank with a part of a group computes its prompt, so a group stays whole where it can.
 pub fn balance(samples: &[Sample], ranks: usize) -> Vec<Vec<usize>> {
-    let runs = runs(samples);
-    let mut items = Vec::new();
-    for (run, (prefix, indices)) in runs.iter().enumerate() {
-        items.extend(indices.iter().map(|&i| (samples[i].row(prefix.len()).ids.len(), run, i)));
-    }
-    items.sort_by_key(|&(length, ..)| Reverse(length));
+    let length = |index: usize, prefix: &[u32]| samples[index].row(prefix.len()).ids.len();
+    let cost = |(prefix, run): &(&[u32], Vec<usize>)| {
+        prefix.len() + run.iter().map(|&index| length(index, prefix)).sum::<usize>()
+    };
+    let mut runs = runs(samples);
+    runs.sort_by_cached_key(|run| Reverse(cost(run)));
+    let nearly_fair = runs.iter().map(cost).sum::<usize>() * 21 / (20 * ranks);
 
     let (mut shares, mut loads) = (vec![Vec::new(); ranks], vec![0; ranks]);
-    let mut prompts = HashSet::new();
-    for (length, run, index) in items {
-        let load_with_it = |rank: usize| {
-            let prompt = if prompts.contains(&(rank, run)) { 0 } else { runs[run].0.len() };
-            (loads[rank] + prompt + length, rank)
-        };
-        let (load, rank) = (0..ranks).map(load_with_it).min().expect("there is a rank");
-        loads[rank] = load;
-        prompts.insert((rank, run));
-        shares[rank].push(index);
+    for run in runs {
+        let (least, emptiest) = loads.iter().copied().zip(0..).min().expect("there is a rank");
+        let choices =
+            if least + cost(&run) <= nearly_fair { emptiest..emptiest + 1 } else { 0..ranks };
+        let (prefix, mut indices) = run;
+        indices.sort_by_cached_key(|&index| Reverse(length(index, prefix)));
+        let mut unread = vec![prefix.len(); ranks];
+        for index in indices {
+            let with_it = |rank: usize| (loads[rank] + unread[rank] + length(index, prefix), rank);
+            let (load, rank) = choices.clone().map(with_it).min().expect("there is a rank");
+            (loads[rank], unread[rank]) = (load, 0);
+            shares[rank].push(index);
+        }
     }
     shares.iter_mut().for_each(|share| share.sort_unstable());
     shares
@@ -104,5 +107,6 @@ mod tests {
     fn a_long_prompt_is_not_computed_twice_while_there_are_other_groups() {
         let samples = [0, 0, 0, 1, 1, 1].map(|group| sample(1000, group, 50));
         assert_eq!(balance(&samples, 2), [[0, 1, 2], [3, 4, 5]]);
+        assert_eq!(balance(&samples[..3], 3), [[0], [1], [2]]);
     }
 }

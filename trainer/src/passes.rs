@@ -33,7 +33,7 @@ impl TrainerSettings {
     /// What the forward pass keeps.
     pub fn keep(&self) -> Keep {
         match (self.recompute, self.offload) {
-            (false, _) => Keep::Graph,
+            (false, _) => Keep::Activations,
             (true, false) => Keep::Input,
             (true, true) => Keep::InputOnHost,
         }
@@ -77,8 +77,7 @@ impl Passes<'_> {
         divisor: f64,
         gradient: &Tensor,
     ) -> Totals {
-        let backprop =
-            Backprop { decoder: self.decoder, adapter, gradient, keep: self.settings.keep() };
+        let backprop = Backprop::new(self.decoder, adapter, gradient, self.settings.keep());
         let mut totals = Tensor::zeros([4], (Kind::Double, gradient.device()));
         for group in divide(samples, self.settings.micro_batch_tokens) {
             let mut prefix = (!group.prefix.is_empty()).then(|| backprop.prefix(group.prefix));

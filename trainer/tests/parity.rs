@@ -348,3 +348,22 @@ fn a_sample_of_1_target_and_one_of_99_weigh_1_to_99_however_they_are_divided() {
         assert!(relative_error(&gradient(&[sample(1), sample(99)], tokens), &expected) < 1e-5);
     }
 }
+
+#[test]
+fn with_our_cpu_kernels_bf16_is_as_near_to_fp32_as_without_them() {
+    let error = |runtime: Runtime, recompute| {
+        let decoder = Decoder::load(Path::new(SMOLLM2.model()), runtime).unwrap();
+        let mut trainer =
+            SMOLLM2.trainer(&decoder, TrainerSettings { recompute, ..Default::default() });
+        step(&mut trainer, &SMOLLM2.samples("sft"), 0.0);
+        let theirs = SMOLLM2.flat("sft_gradient.safetensors", trainer.adapter());
+        relative_error(trainer.gradient(), &theirs)
+    };
+    let runtime = Runtime::detect(Precision::Bf16);
+    let without = error(runtime.without_kernels(), true);
+    for recompute in [true, false] {
+        let with = error(runtime, recompute);
+        eprintln!("bf16 gradients differ by {with:.3} with kernels, and by {without:.3} without");
+        assert!(with < 1.5 * without && with < 0.2);
+    }
+}

@@ -71,9 +71,11 @@ impl TeacherSettings {
             }
         };
         body["model"] = self.model.clone().into();
-        let temperature = self.temperature.map(|value| ("temperature".to_owned(), value.into()));
-        for (key, value) in temperature.into_iter().chain(self.extra.clone()) {
-            body[key] = value;
+        if let Some(temperature) = self.temperature {
+            body["temperature"] = temperature.into();
+        }
+        for (key, value) in &self.extra {
+            body[key] = json!(value);
         }
         (path, body)
     }

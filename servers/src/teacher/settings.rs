@@ -1,5 +1,4 @@
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
 
 /// A model behind an API: the `[teacher]` section of a config, and those shaped like it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -26,7 +25,7 @@ pub struct TeacherSettings {
     /// Also show it the grids as pictures.
     pub images: bool,
     /// More fields for each request.
-    pub extra: Map<String, Value>,
+    pub extra: toml::Table,
     /// Check first whether it interleaves thinking and tool calls.
     pub probe: bool,
     /// How long one turn may take.
@@ -70,7 +69,7 @@ impl Default for TeacherSettings {
             reasoning_fields: vec!["reasoning".to_owned(), "reasoning_content".to_owned()],
             builtin_python: true,
             images: false,
-            extra: Map::new(),
+            extra: toml::Table::new(),
             probe: true,
             timeout_seconds: 1800.0,
             retries: 8,

@@ -1,0 +1,223 @@
+//! The gradient of [`Kernels::attend`] for one sequence. Its weights are computed again, a block
+//! at a time, so memory is linear in the length.
+
+use crate::aligned::Aligned;
+use crate::attention::{Heads, Tile};
+use crate::lanes::{LANES, Lanes, starts};
+use crate::memory::{BLOCK, Memory};
+use crate::product::{Paired, ROW_STEP, multiply};
+use crate::threads::thread_count;
+use crate::{Bf16, Kernels};
+
+const TILE_TOKENS: usize = 32;
+/// Each worker sums the keys' and values' gradients by itself, which takes memory.
+const MOST_WORKERS: usize = 16;
+
+/// What went into attention and came out. The queries are the last `T` of `K` tokens.
+#[derive(Clone, Copy)]
+pub struct Attended<'a> {
+    /// `[T, H, D]`
+    pub queries: &'a [Bf16],
+    /// `[K, G, D]`
+    pub keys: &'a [Bf16],
+    /// `[K, G, D]`
+    pub values: &'a [Bf16],
+    /// `[T, H, D]`
+    pub out: &'a [Bf16],
+    /// `[T, H]`
+    pub log_sums: &'a [f32],
+}
+
+/// Room for the gradients, shaped as what they are of.
+pub struct AttentionGradient<'a> {
+    /// Of the queries.
+    pub queries: &'a mut [Bf16],
+    /// Of the keys.
+    pub keys: &'a mut [Bf16],
+    /// Of the values.
+    pub values: &'a mut [Bf16],
+}
+
+/// One sequence, with its keys and values each in both layouts.
+struct Sequence<'a> {
+    attended: Attended<'a>,
+    upstream: &'a [Bf16],
+    plain: Memory,
+    swapped: Memory,
+    earlier: usize,
+}
+
+impl Kernels {
+    /// `upstream` is the gradient of `attended.out`. The same number of threads gives the same bits.
+    pub fn attention_gradient(
+        self,
+        shape: Heads,
+        attended: Attended,
+        upstream: &[Bf16],
+        gradient: AttentionGradient,
+    ) {
+        let Heads { heads, groups, size } = shape;
+        let [mut plain, mut swapped] = [(); 2].map(|()| Memory::new(groups, size));
+        let layouts = [
+            (&mut plain, attended.keys, attended.values),
+            (&mut swapped, attended.values, attended.keys),
+        ];
+        self.each(layouts.into_iter(), |(memory, first, second)| memory.extend(first, second));
+        let (keys, earlier) = (plain.tokens(), plain.tokens() - attended.log_sums.len() / heads);
+        let sequence = Sequence { attended, upstream, plain, swapped, earlier };
+
+        // `[blocks, G, 2, D, BLOCK]`: the keys' and the values' gradients, transposed.
+        let per_block = groups * 2 * size * BLOCK;
+        let tiles = gradient.queries.chunks_mut(TILE_TOKENS * heads * size);
+        let new_worker = |_| (Vec::new(), Aligned::<f32>::zeros(keys.div_ceil(BLOCK) * per_block));
+        let mut workers: Vec<_> =
+            (0..thread_count().min(MOST_WORKERS).min(tiles.len())).map(new_worker).collect();
+        let count = workers.len();
+        for (index, tile) in tiles.enumerate() {
+            workers[index % count].0.push((index * TILE_TOKENS, tile));
+        }
+        self.each(
+            workers.iter_mut(),
+            #[inline(always)]
+            |(tiles, sums)| {
+                for group in 0..groups {
+                    for (start, out) in tiles.iter_mut() {
+                        let tile = Tile {
+                            shape,
+                            group,
+                            tokens: out.len() / (heads * size),
+                            first: earlier + *start,
+                        };
+                        sequence.tile_gradient(tile, out, sums);
+                    }
+                }
+            },
+        );
+
+        let blocks = gradient
+            .keys
+            .chunks_mut(BLOCK * groups * size)
+            .zip(gradient.values.chunks_mut(BLOCK * groups * size));
+        self.each(
+            blocks.enumerate(),
+            #[inline(always)]
+            |(block, (keys, values))| {
+                let mut rounded = vec![0; per_block];
+                for at in starts(per_block) {
+                    let mut sum = Lanes::all(0.0);
+                    for (_, sums) in &workers {
+                        sum = sum + Lanes::load(&sums[block * per_block + at..]);
+                    }
+                    sum.narrow(&mut rounded[at..]);
+                }
+                for (half, out) in [keys, values].into_iter().enumerate() {
+                    for (head, out) in out.chunks_mut(size).enumerate() {
+                        let column =
+                            &rounded[(head % groups * 2 + half) * size * BLOCK + head / groups..];
+                        out.iter_mut()
+                            .zip(column.iter().step_by(BLOCK))
+                            .for_each(|(out, number)| *out = *number);
+                    }
+                }
+            },
+        );
+    }
+}
+
+impl Sequence<'_> {
+    #[inline(always)]
+    fn tile_gradient(&self, tile: Tile, out: &mut [Bf16], sums: &mut [f32]) {
+        let Heads { heads, groups, size } = tile.shape;
+        let (rows, first_head) = (tile.padded_rows(), (tile.first - self.earlier) * heads);
+        let queries = tile.gather(&self.attended.queries[first_head * size..]);
+        let upstream = tile.gather(&self.upstream[first_head * size..]);
+        let (queries_across, upstream_across) =
+            (transposed(&queries, size), transposed(&upstream, size));
+        // For each row: the keys that it sees, its log-sum, and its mean slope over the keys.
+        let mut facts = vec![(0, 0.0, 0.0); rows];
+        for (row, facts) in facts.iter_mut().enumerate().take(tile.rows()) {
+            let (head, mut mean) = (first_head + tile.head(row), Lanes::all(0.0));
+            for at in starts(size) {
+                let out = Lanes::widen(&self.attended.out[head * size + at..]);
+                mean = out.mul_add(Lanes::widen(&upstream[row * size + at..]), mean);
+            }
+            *facts = (tile.sight(row), self.attended.log_sums[head], mean.sum());
+        }
+
+        let (scale, shrink) =
+            (Lanes::all(tile.shape.scale()), Lanes::all((size as f32).sqrt().recip()));
+        let (mut scores, mut slopes) =
+            (Aligned::zeros(ROW_STEP * BLOCK), Aligned::zeros(ROW_STEP * BLOCK));
+        let mut by_scores = Aligned::zeros(rows * BLOCK);
+        let (mut paired_weights, mut paired_by_scores) =
+            (Aligned::zeros(rows * BLOCK), Aligned::zeros(rows * BLOCK));
+        let mut by_queries = Aligned::zeros(rows * size);
+        for block in 0..(tile.first + tile.tokens).div_ceil(BLOCK) {
+            let (keys_across, _) = self.plain.block(block, tile.group);
+            let (values_across, keys) = self.swapped.block(block, tile.group);
+            for strip in (0..rows).step_by(ROW_STEP) {
+                multiply::<false>(
+                    ROW_STEP,
+                    (&mut scores, BLOCK),
+                    (&queries[strip * size..], size),
+                    keys_across,
+                );
+                multiply::<false>(
+                    ROW_STEP,
+                    (&mut slopes, BLOCK),
+                    (&upstream[strip * size..], size),
+                    values_across,
+                );
+                for (pair, at) in (0..2 * BLOCK / LANES).map(|n| (n / 4 * 2, n % 4 * LANES)) {
+                    let mut both = [(Lanes::all(0.0), Lanes::all(0.0)); 2];
+                    for (row, (weight, by_score)) in (pair..).zip(&mut both) {
+                        let (sight, log_sum, mean) = facts[strip + row];
+                        let exponent = Lanes::load(&scores[row * BLOCK + at..])
+                            .mul_add(scale, Lanes::all(-log_sum));
+                        *weight =
+                            exponent.exp2().first(sight.saturating_sub(block * BLOCK + at), 0.0);
+                        *by_score = *weight
+                            * shrink
+                            * (Lanes::load(&slopes[row * BLOCK + at..]) - Lanes::all(mean));
+                        by_score.narrow(&mut by_scores[(strip + row) * BLOCK + at..]);
+                    }
+                    let place = (strip + pair) * BLOCK + 2 * at;
+                    both[0].0.narrow_in_pairs(both[1].0, &mut paired_weights[place..]);
+                    both[0].1.narrow_in_pairs(both[1].1, &mut paired_by_scores[place..]);
+                }
+            }
+            multiply::<true>(rows, (&mut by_queries, size), (&by_scores, BLOCK), keys);
+            let (by_keys, by_values) =
+                sums[(block * groups + tile.group) * 2 * size * BLOCK..].split_at_mut(size * BLOCK);
+            multiply::<true>(
+                size,
+                (by_keys, BLOCK),
+                (&queries_across, rows),
+                Paired { numbers: &paired_by_scores, width: BLOCK },
+            );
+            multiply::<true>(
+                size,
+                (by_values, BLOCK),
+                (&upstream_across, rows),
+                Paired { numbers: &paired_weights, width: BLOCK },
+            );
+        }
+        for row in 0..tile.rows() {
+            for at in starts(size) {
+                Lanes::load(&by_queries[row * size + at..])
+                    .narrow(&mut out[tile.head(row) * size + at..]);
+            }
+        }
+    }
+}
+
+fn transposed(matrix: &[Bf16], columns: usize) -> Vec<Bf16> {
+    let rows = matrix.len() / columns;
+    let mut across = vec![0; matrix.len()];
+    for (column, line) in across.chunks_exact_mut(rows).enumerate() {
+        line.iter_mut()
+            .zip(matrix[column..].iter().step_by(columns))
+            .for_each(|(to, from)| *to = *from);
+    }
+    across
+}

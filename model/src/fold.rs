@@ -1,0 +1,71 @@
+//! The sampler's own copy of the weights, with the adapter added in. A step then has a third of
+//! the products, and on a CPU with kernels they are laid out for those.
+
+use tch::Kind;
+
+use crate::adapter::{Adapter, LowRank};
+use crate::decoder::{Decoder, Layer};
+use crate::linear::Linear;
+use crate::memory::Footprint;
+use crate::pack::Row;
+
+const PROBE_TOKENS: usize = 96;
+/// The mean difference in log-probability that adding may cause. In bf16, any change in the order
+/// of rounding causes about 0.05.
+const MOST_GAP: f64 = 0.1;
+
+impl Decoder {
+    /// The copy, if one is of use and fits in `room` bytes, and what is left to apply of the
+    /// adapter. That is all of it, if adding it in changes the log-probabilities of `probe`.
+    pub(crate) fn for_sampling(
+        &self,
+        adapter: Option<&Adapter>,
+        room: u64,
+        probe: &[u32],
+    ) -> (Option<Self>, Vec<Vec<LowRank>>) {
+        let lora = adapter.map(Adapter::arranged).unwrap_or_default();
+        let has_kernels = self.runtime.kernels_for(self.config.hidden_size).is_some();
+        if !(Footprint { config: &self.config, runtime: self.runtime }).has_room_for_copy(room) {
+            return (None, lora);
+        }
+        let ids = &probe[probe.len().saturating_sub(PROBE_TOKENS)..];
+        if adapter.is_some() && ids.len() > 1 {
+            let (folded, rows) =
+                (self.copy(&lora), [Row { ids, targets: (1..ids.len()).collect() }]);
+            let gap = (folded.logprobs(None, &rows) - self.logprobs(adapter, &rows)).abs();
+            if gap.mean(Kind::Float).double_value(&[]) <= MOST_GAP {
+                return (Some(folded), Vec::new());
+            }
+        }
+        (has_kernels.then(|| self.copy(&[])), lora)
+    }
+
+    fn copy(&self, lora: &[Vec<LowRank>]) -> Self {
+        let layer = |(index, layer): (usize, &Layer)| {
+            let linear = layer.linear.iter().enumerate().map(|(product, linear)| {
+                let matrix = linear.matrix();
+                let matrix = lora
+                    .get(index)
+                    .map_or(matrix.shallow_clone(), |lora| lora[product].added_to(&matrix));
+                Linear::for_few_rows(matrix, self.runtime)
+            });
+            Layer {
+                input_layernorm: layer.input_layernorm.shallow_clone(),
+                post_attention_layernorm: layer.post_attention_layernorm.shallow_clone(),
+                head_norms: layer
+                    .head_norms
+                    .as_ref()
+                    .map(|both| both.each_ref().map(|x| x.shallow_clone())),
+                linear: linear.collect(),
+            }
+        };
+        Self {
+            config: self.config.clone(),
+            runtime: self.runtime,
+            embed_tokens: self.embed_tokens.shallow_clone(),
+            layers: self.layers.iter().enumerate().map(layer).collect(),
+            norm: self.norm.shallow_clone(),
+            lm_head: Linear::for_few_rows(self.lm_head.matrix(), self.runtime),
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! Sequences end to end without padding, and their log-probabilities without gradients.
+
+use tch::Tensor;
+
+use crate::adapter::Adapter;
+use crate::attention::{self, KeysValues};
+use crate::decoder::Decoder;
+use crate::rope::Rope;
+
+/// One sequence, or what follows its prefix.
+pub struct Row<'a> {
+    /// Its tokens.
+    pub ids: &'a [u32],
+    /// The places in `ids` whose log-probabilities are wanted. The first token cannot be one.
+    pub targets: Vec<usize>,
+}
+
+pub(crate) struct Pack {
+    pub(crate) lengths: Vec<i64>,
+    pub(crate) rope: Rope,
+}
+
+/// A prefix that needs no gradient.
+#[derive(Default)]
+pub struct Context {
+    length: usize,
+    shared: Vec<KeysValues>,
+}
+
+impl Decoder {
+    /// The log-probabilities of the rows' targets, in order.
+    pub fn logprobs(&self, adapter: Option<&Adapter>, rows: &[Row]) -> Tensor {
+        self.logprobs_after(adapter, &Context::default(), rows)
+    }
+
+    /// Runs tokens that later rows will continue.
+    pub fn context(&self, adapter: Option<&Adapter>, ids: &[u32]) -> Context {
+        let mut shared = Vec::new();
+        if !ids.is_empty() {
+            let _ = self.run(
+                adapter,
+                &Context::default(),
+                &[Row { ids, targets: Vec::new() }],
+                |own| shared.push(own),
+            );
+        }
+        Context { length: ids.len(), shared }
+    }
+
+    /// As [`Decoder::logprobs`], for rows that each continue `context`.
+    pub fn logprobs_after(
+        &self,
+        adapter: Option<&Adapter>,
+        context: &Context,
+        rows: &[Row],
+    ) -> Tensor {
+        let (places, targets) = self.targets(rows);
+        let states = self.run(adapter, context, rows, drop).index_select(0, &places);
+        self.target_logprobs(&self.final_norm(&states), &targets)
+    }
+
+    /// Also returns the embedded tokens.
+    pub(crate) fn pack(&self, rows: &[Row], start: usize) -> (Pack, Tensor) {
+        let lengths = rows.iter().map(|row| row.ids.len() as i64).collect();
+        let rope = self.rope(rows.iter().flat_map(|row| start..start + row.ids.len()));
+        (Pack { lengths, rope }, self.embed(rows.iter().flat_map(|row| row.ids).copied()))
+    }
+
+    /// The place in the pack that predicts each target, and the target's id.
+    pub(crate) fn targets(&self, rows: &[Row]) -> (Tensor, Tensor) {
+        let (mut places, mut ids, mut start) = (Vec::new(), Vec::new(), 0);
+        for row in rows {
+            assert!(!row.targets.contains(&0), "nothing predicts a row's first token");
+            places.extend(row.targets.iter().map(|target| start + target - 1));
+            ids.extend(row.targets.iter().map(|&target| row.ids[target]));
+            start += row.ids.len();
+        }
+        (self.runtime.indices(places), self.runtime.indices(ids))
+    }
+
+    fn run(
+        &self,
+        adapter: Option<&Adapter>,
+        context: &Context,
+        rows: &[Row],
+        mut keep: impl FnMut(KeysValues),
+    ) -> Tensor {
+        let lora = adapter.map(Adapter::arranged).unwrap_or_default();
+        let (pack, mut x) = self.pack(rows, context.length);
+        for layer in 0..self.layers.len() {
+            let block = self.block(layer, &lora, &pack.rope);
+            x = block.output(&block.forward(x, |queries, own| {
+                let prefix = context.shared.get(layer);
+                let attended =
+                    attention::packed(self.runtime, queries, &own, &pack.lengths, prefix, None);
+                keep(own);
+                attended
+            }));
+        }
+        x
+    }
+}
