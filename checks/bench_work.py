@@ -40,7 +40,7 @@ def tool_traces(folder: Path, base: str) -> list[Work]:
     config = f'model.name = "{base}"\nharness.prompt = "brief"\ndistill.tasks = "tasks.jsonl"'
     (folder / "run.toml").write_text(config)
     commands = [
-        ["puzzles", "generate", "--count=280", "--max-side=10", "--out=tasks.jsonl"],
+        ["puzzles", "generate", "--count=280", "--grade=1", "--out=tasks.jsonl"],
         ["distill", "run.toml"],
         ["mask", "runs/default/traces.jsonl", "--model", base, "--json"],
     ]

@@ -1,6 +1,5 @@
 """distill, sft, rl and eval from end to end, with a tiny model and the real sandbox."""
 
-import json
 import shutil
 
 import pytest
@@ -10,7 +9,6 @@ from conftest import options
 from peft import PeftModel
 from records import (
     assistant,
-    flip_task,
     read_lines,
     tool,
     trace,
@@ -136,28 +134,3 @@ def test_validation_holds_out_whole_tasks_and_logs_their_loss(arc, tiny):
     model = PeftModel.from_pretrained(model, arc.folder / "run/sft/adapter")
     own = [logprobs(model, s["input_ids"])[torch.tensor(s["trained"][1:]) > 0] for s in held_out]
     assert line["validation_loss"] == pytest.approx(-torch.cat(own).mean().item(), rel=1e-5)
-
-
-def test_the_search_teacher_solves_every_family_and_keeps_its_wrong_turns(arc, tiny):
-    (arc.folder / "run.toml").write_text(f'model.name = "{tiny}"\nharness.prompt = "brief"')
-    command = ["distill", "run.toml", "--set", "distill.tasks=tasks.jsonl"]
-    arc("puzzles", "generate", "--count", 14, "--max-side", 4, "--out", "tasks.jsonl")
-    assert "14 new search-made traces" in arc(*command).stderr
-    arc("puzzles", "generate", "--count", 28, "--max-side", 4, "--out", "tasks.jsonl")
-    assert "14 new search-made traces and 14 earlier" in arc(*command).stderr
-
-    traces = read_lines(arc.folder / "runs/default/traces.jsonl")
-    assert {(t["teacher"], t["reward"]) for t in traces} == {("search", 1.0)}
-    results = {
-        t["task_id"]: [m["content"] for m in t["messages"] if m["role"] == "tool"] for t in traces
-    }
-    assert len(results) == 28 and results["rotate-half-0-3"] == ["{1.0}", "False", "False", "True"]
-
-
-def test_the_search_teacher_cannot_tell_that_a_test_output_was_changed(arc, tiny):
-    (arc.folder / "run.toml").write_text(f'model.name = "{tiny}"\ndistill.tasks = "task.json"')
-    task = flip_task()
-    task["test"][0]["output"] = task["test"][0]["input"]
-    (arc.folder / "task.json").write_text(json.dumps(task))
-    assert "1 episodes wrong" in arc("distill", "run.toml", status=1).stderr
-    assert read_lines(arc.folder / "runs/default/traces.jsonl") == []

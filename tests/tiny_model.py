@@ -10,13 +10,17 @@ from transformers import Qwen3Config, Qwen3ForCausalLM
 TAGS = ["think", "tool_call", "tool_response"]
 
 
-def make(folder):
+def make(folder, phrases=()):
+    """Its tokens are the words of the tests' traces, or long pieces of `phrases`."""
     tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(
+        add_prefix_space=False, use_regex=not phrases
+    )
     tokenizer.decoder = decoders.ByteLevel()
     words = "user\nassistant\nWrite transform(grid).\ntrain0_inp train1_out\ntest0_inp\nLook."
     trainer = trainers.BpeTrainer(initial_alphabet=pre_tokenizers.ByteLevel.alphabet())
-    tokenizer.train_from_iterator([words, FLIP, KEEP, json.dumps(call("6*7"))], trainer)
+    usual = [words, FLIP, KEEP, json.dumps(call("6*7"))]
+    tokenizer.train_from_iterator(phrases or usual, trainer)
     tokenizer.add_special_tokens(["<|im_start|>", "<|im_end|>"])
     tokenizer.add_tokens([f"<{slash}{tag}>" for tag in TAGS for slash in ("", "/")])
     tokenizer.save(str(folder / "tokenizer.json"))

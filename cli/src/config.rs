@@ -8,14 +8,16 @@ use arc_jobs::Config;
 use serde_json::Value as Shape;
 use toml::{Table, Value};
 
-const SEE_KEYS: &str = "docs/config.md lists the keys and their types";
+use crate::reference::LIKE_TEACHER;
+
+const SEE_KEYS: &str = "`arc-train reference config` lists the keys";
 const SAMPLING_SECTIONS: [&str; 3] = ["rl.", "sampler.", "servers."];
 const SAMPLING_KEYS: [&str; 5] = ["temperature", "top_p", "top_k", "min_p", "repetition_penalty"];
 
 pub(crate) fn load(path: &Path, settings: &[String]) -> Result<Config> {
     // The defaults name every key, and show which of them hold text or a list.
     let mut shape = serde_json::to_value(Config::default())?;
-    for section in ["escalation", "proposer"] {
+    for section in LIKE_TEACHER {
         shape[section] = shape["teacher"].clone();
     }
     let mut table = parse(path)?;

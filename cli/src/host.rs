@@ -11,7 +11,7 @@ use arc_ranks::Followers;
 use arc_sandbox::Sandbox;
 use pyo3::prelude::*;
 
-use crate::progress;
+use crate::{plugins, progress};
 
 /// The job of a config in this process alone, on the first GPU if there is one.
 pub(crate) fn job(config: Config) -> Result<Job> {
@@ -22,7 +22,9 @@ pub(crate) fn job_on(config: Config, device: Device, followers: Followers) -> Re
     let name = config.model.name.clone();
     let fetch = Box::new(move |weights| model_folder(&name, weights));
     let (catalog, python, progress) = (catalog()?, python()?, progress::on_stderr());
-    Job::new(config, Host { catalog, python, progress, fetch, device, peak_memory, followers })
+    let plugins = plugins::IN_PYTHON;
+    let host = Host { catalog, python, progress, fetch, device, peak_memory, followers, plugins };
+    Job::new(config, host)
 }
 
 fn peak_memory() -> Option<u64> {

@@ -1,13 +1,18 @@
 //! The `arc-train` command, built as the Python module `arc_train._native`: arguments, config
-//! files, and what the terminal shows. The work itself is done by the other crates.
+//! files, what the terminal shows, and the Python API. The work itself is done by the other crates.
 
+mod api;
 mod cluster;
 mod commands;
 mod config;
 mod failure;
+mod grids;
 mod host;
 mod link;
+mod plugins;
 mod progress;
+mod reference;
+mod reports;
 mod table;
 mod terminal;
 
@@ -33,5 +38,6 @@ fn main(py: Python<'_>, arguments: Vec<OsString>) -> i32 {
 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_function(wrap_pyfunction!(main, module)?)
+    module.add_function(wrap_pyfunction!(main, module)?)?;
+    api::add_to(module)
 }

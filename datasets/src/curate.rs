@@ -13,12 +13,13 @@ use arc_rollout::submitted;
 use arc_sandbox::Sandbox;
 use arc_traces::{Conversation, Entry, Message, ReadOptions, Rejection, read_traces, to_record};
 use rayon::prelude::*;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::audit::Audit;
 
 /// What becomes of a trace that is longer than the limit.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum TooLong {
     /// It is dropped. A student that sees only beginnings never learns to answer.

@@ -195,6 +195,11 @@ impl<'a> Distillation<'a> {
 }
 
 impl Yield {
+    /// The episodes that the grader confirmed.
+    pub fn confirmed(&self) -> usize {
+        self.episodes - self.wrong - self.unfinished
+    }
+
     fn count(&mut self, miss: Option<Ending>) {
         self.episodes += 1;
         self.wrong += usize::from(miss == Some(Ending::Answered));

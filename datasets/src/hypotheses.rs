@@ -1,4 +1,4 @@
-//! What the search teacher can think of, simplest first.
+//! What the search teacher tries first, one at a time and simplest first.
 
 use std::collections::BTreeMap;
 
@@ -39,7 +39,7 @@ pub(crate) fn candidates(growth: &str, pairs: &[Pair]) -> (&'static str, Vec<Hyp
         "{1.0}" => ("The area stays.", SAME_AREA, Some(recolouring(pairs))),
         "{2.0}" => ("The area doubles.", TWICE_THE_AREA, None),
         "{4.0}" => ("Four times the area.", FOUR_TIMES_THE_AREA, None),
-        _ => ("", &[][..], None),
+        _ => ("The area changes otherwise.", &[][..], None),
     };
     let fixed = operations.iter().map(|&(idea, code)| Hypothesis { idea, expression: code.into() });
     (remark, fixed.chain(last).collect())
@@ -52,6 +52,10 @@ fn recolouring(pairs: &[Pair]) -> Hypothesis {
         table.entry(before).or_insert(after);
     }
     table.retain(|before, after| before != after);
-    let expression = format!("np.vectorize(lambda c: {table:?}.get(c, c))(g)");
-    Hypothesis { idea: "replacing colours", expression }
+    Hypothesis { idea: "replacing colours", expression: recoloured(&format!("{table:?}"), "g") }
+}
+
+/// The expression that applies a Python dictionary of colours to another expression.
+pub(crate) fn recoloured(table: &str, grid: &str) -> String {
+    format!("np.vectorize(lambda c: {table}.get(c, c))({grid})")
 }

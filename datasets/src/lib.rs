@@ -2,6 +2,7 @@
 //! the curation of traces. It knows nothing of weights.
 
 mod audit;
+mod chains;
 mod complaints;
 mod curate;
 mod distill;
@@ -18,7 +19,7 @@ pub use complaints::Complaints;
 pub use curate::{Curated, Curator, Filters, Screen, TooLong, Verifier};
 pub use distill::{Attempts, Distillation, Yield};
 pub use families::Family;
-pub use generate::{MAX_INPUT_SIDE, MIN_INPUT_SIDE, generate};
+pub use generate::{Generation, MAX_INPUT_SIDE, MIN_INPUT_SIDE, MOST_PUZZLES};
 pub use programs::{Drawn, Novelty, Program};
 pub use scenes::{MIN_SCENE_SIDE, describe};
 pub use search::SearchTeacher;

@@ -2,19 +2,28 @@
 //! its choices follows from a tool result, which the student will see too: a teacher that judged
 //! the grids by eye would teach a small student to guess. Its wrong turns stay in the trace, as a
 //! student that has seen only shortcuts never learns to recover.
+//!
+//! It first tries whole-grid hypotheses one at a time, and then searches chains of operations.
+//! If the budget demands the answer before that, it guesses one of the hypotheses that are left.
 
 use anyhow::Result;
 use arc_puzzles::Puzzle;
 use arc_rollout::{Game, Player, Policy, Reply, Transcript};
 use arc_traces::{Message, ToolCall, Turn};
+use rand::SeedableRng;
+use rand::seq::IndexedRandom;
+use rand_chacha::ChaCha8Rng;
 use serde_json::Map;
 
+use crate::chains::{self, Round};
 use crate::hypotheses::{Hypothesis, candidates};
 
 const FIRST_CELL: &str = "import numpy as np\n\
     pairs = [(np.array(p['input']), np.array(p['output'])) for p in puzzle['train']]\n\
     fits = lambda f: all(np.array_equal(f(a), b) for a, b in pairs)\n\
     {b.size / a.size for a, b in pairs}";
+
+const FITS: &str = "It fits.";
 
 /// The teacher for `teacher.api = "search"`.
 pub struct SearchTeacher;
@@ -32,16 +41,27 @@ impl Policy for SearchTeacher {
     fn begin<'a>(&'a self, game: &Game<'a>) -> Result<Box<dyn Player + 'a>> {
         Ok(Box::new(Search {
             puzzle: game.puzzle,
+            seed: game.seed,
             untried: Vec::new().into_iter(),
-            on_trial: None,
+            rounds: chains::rounds().into_iter(),
+            asked: Question::Growth,
         }))
     }
 }
 
 struct Search<'a> {
     puzzle: &'a Puzzle,
+    seed: u64,
     untried: std::vec::IntoIter<Hypothesis>,
-    on_trial: Option<Hypothesis>,
+    rounds: std::vec::IntoIter<Round>,
+    asked: Question,
+}
+
+/// What the last cell was to find out.
+enum Question {
+    Growth,
+    Fits(Hypothesis),
+    Chain,
 }
 
 impl Player for Search<'_> {
@@ -55,26 +75,45 @@ impl Search<'_> {
         let Some(Message::Tool(result)) = transcript.conversation.messages.last() else {
             return run("Compare the areas.".to_owned(), FIRST_CELL);
         };
-        let remark = match (self.on_trial.take(), result.content.lines().next().unwrap_or("")) {
-            (Some(tried), "True") => return answer(&tried),
-            (Some(_), _) => "No.",
-            (None, growth) => {
-                let (remark, hypotheses) = candidates(growth, &self.puzzle.train);
+        let printed = result.content.lines().next().unwrap_or("");
+        let remark = match &self.asked {
+            Question::Growth => {
+                let (remark, hypotheses) = candidates(printed, &self.puzzle.train);
                 self.untried = hypotheses.into_iter();
                 remark
             }
-        };
-        self.on_trial = self.untried.next();
-        match &self.on_trial {
-            Some(Hypothesis { idea, expression }) => {
-                run(format!("{remark} Try {idea}."), &format!("fits(lambda g: {expression})"))
+            Question::Fits(tried) if printed == "True" => {
+                return answer(FITS, "", &tried.expression);
             }
-            None => Turn {
-                reasoning: "No operation that I know fits.".to_owned(),
-                content: "I found no rule.".to_owned(),
-                calls: Vec::new(),
+            Question::Fits(_) => "No.",
+            Question::Chain => match chains::program(printed) {
+                Some((definitions, expression)) => return answer(FITS, &definitions, &expression),
+                None => "None of them.",
             },
+        };
+        if transcript.is_forced {
+            let guess = self.untried.as_slice().choose(&mut ChaCha8Rng::seed_from_u64(self.seed));
+            return guess.map_or_else(give_up, |Hypothesis { idea, expression }| {
+                answer(&format!("{remark} Guess {idea}."), "", expression)
+            });
         }
+        if let Some(next) = self.untried.next() {
+            let code = format!("fits(lambda g: {})", next.expression);
+            let turn = run(format!("{remark} Try {}.", next.idea), &code);
+            self.asked = Question::Fits(next);
+            return turn;
+        }
+        self.asked = Question::Chain;
+        let search = |Round { idea, cell }| run(format!("{remark} {idea}"), cell);
+        self.rounds.next().map_or_else(give_up, search)
+    }
+}
+
+fn give_up() -> Turn {
+    Turn {
+        reasoning: "No operation that I have tried fits.".to_owned(),
+        content: "I found no rule.".to_owned(),
+        calls: Vec::new(),
     }
 }
 
@@ -84,11 +123,10 @@ fn run(reasoning: String, code: &str) -> Turn {
     Turn { reasoning, content: String::new(), calls }
 }
 
-fn answer(hypothesis: &Hypothesis) -> Turn {
+fn answer(reasoning: &str, definitions: &str, expression: &str) -> Turn {
     let content = format!(
-        "```python\nimport numpy as np\n\
-         def transform(grid):\n    g = np.array(grid)\n    return {}\n```",
-        hypothesis.expression
+        "```python\nimport numpy as np\n{definitions}\
+         def transform(grid):\n    g = np.array(grid)\n    return {expression}\n```"
     );
-    Turn { reasoning: "It fits.".to_owned(), content, calls: Vec::new() }
+    Turn { reasoning: reasoning.to_owned(), content, calls: Vec::new() }
 }

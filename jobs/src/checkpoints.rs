@@ -41,6 +41,16 @@ pub(crate) fn checkpoints(stage: &Path) -> Vec<(u64, PathBuf)> {
     found
 }
 
+/// The stage and step that one of the run's own checkpoints stands for.
+pub(crate) fn place_of<'a>(run: &Path, checkpoint: &'a str) -> Option<(&'a str, u64)> {
+    match checkpoint.split_once("/step-") {
+        _ if !is_name(checkpoint) => None,
+        Some((stage, step)) => Some((stage, step.parse().ok()?)),
+        None if checkpoint == "base" => Some((STAGES[0], 0)),
+        None => Some((checkpoint, checkpoints(&run.join(checkpoint)).pop()?.0)),
+    }
+}
+
 impl Job {
     /// The adapter folder that a name or a path stands for. `base` has none.
     pub(crate) fn find_adapter(&self, name: &str) -> Result<Option<PathBuf>> {

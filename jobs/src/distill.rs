@@ -40,7 +40,9 @@ impl Job {
         let (tally, _) = self.collect(&tasks, self.config.distill.attempts, |_, _| ())?;
         let hint = match (tally.wrong, self.config.teacher.api) {
             (0, _) => "raise `episode.max_tokens`, or the teacher's budget",
-            (_, TeacherApi::Search) => "the search knows only the operations of `puzzles generate`",
+            (_, TeacherApi::Search) => {
+                "the search finds only rules of one or two of its operations"
+            }
             _ => "its episodes are in the run's distill/misses.jsonl",
         };
         ensure!(tally.traces > 0, "the teacher solved no task\nhint: {hint}");
@@ -63,7 +65,7 @@ impl Job {
         })?;
         ensure!(found.episodes > 0, "no episode of the pilot was finished");
         let ((usage, cost), scale) = (bill, all.len() as f64 / found.episodes as f64);
-        let confirmed = found.episodes - found.wrong - found.unfinished;
+        let confirmed = found.confirmed();
         Ok(DistillPilot {
             found,
             usage,

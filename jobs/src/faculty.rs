@@ -134,8 +134,9 @@ impl Faculty<'_> {
     pub(crate) fn bill(&self, of: impl Fn(&Teacher) -> Usage) -> (Usage, f64) {
         let (mut usage, mut cost) = (Usage::default(), 0.0);
         for (model, settings) in self.models() {
-            usage += of(model);
-            cost += of(model).cost(settings);
+            let own = of(model);
+            cost += own.cost(settings);
+            usage += own;
         }
         (usage, cost)
     }

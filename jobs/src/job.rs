@@ -13,59 +13,10 @@ use arc_trainer::Passes;
 use rayon::prelude::*;
 
 use crate::config::{Config, TaskSource};
+use crate::host::{Device, Fetch, Host, ModelFolder, Plugins};
 use crate::progress::Progress;
 
 const DEFAULT_EPISODE_TOKENS: usize = 32_768;
-
-/// A model's files on this machine.
-#[derive(Clone, Debug)]
-pub struct ModelFolder {
-    /// The folder.
-    pub path: PathBuf,
-    /// Its commit on the hub, if it came from there.
-    pub revision: Option<String>,
-}
-
-type Fetch = Box<dyn Fn(bool) -> Result<ModelFolder> + Sync>;
-
-/// Where this process computes.
-#[derive(Clone, Copy, Debug)]
-pub struct Device {
-    /// How many GPUs it sees.
-    pub gpus: usize,
-    /// Its own among them, or `None` for the CPU.
-    pub gpu: Option<usize>,
-    /// The memory of that GPU, or of the machine.
-    pub memory_bytes: u64,
-}
-
-impl Device {
-    /// Refuses a list of the config's that names a GPU which is not there.
-    pub fn check(&self, key: &str, gpus: &[usize]) -> Result<()> {
-        let Some(missing) = gpus.iter().find(|gpu| **gpu >= self.gpus) else { return Ok(()) };
-        let message = format!("`{key}` names GPU {missing}, and there are {}", self.gpus);
-        Err(bad_input(message, format!("list this machine's, as in --set {key}=[0]")))
-    }
-}
-
-/// What a job needs from the program that runs it.
-pub struct Host {
-    /// Finds tasks.
-    pub catalog: Catalog,
-    /// The sandbox's interpreter, unless the config names one.
-    pub python: PathBuf,
-    /// Watches the job.
-    pub progress: Progress,
-    /// Finds the configured model, with its weights if the flag is set. A job asks for those only
-    /// after it has checked its data, so that a mistake there costs no download.
-    pub fetch: Fetch,
-    /// Where it computes.
-    pub device: Device,
-    /// The most memory that this process has had there.
-    pub peak_memory: fn() -> Option<u64>,
-    /// The other ranks, which work as it tells them.
-    pub followers: Followers,
-}
 
 /// A config, with what all of its jobs need.
 pub struct Job {
@@ -79,6 +30,7 @@ pub struct Job {
     pub(crate) device: Device,
     pub(crate) peak_memory: fn() -> Option<u64>,
     pub(crate) followers: Followers,
+    pub(crate) plugins: Plugins,
     pub(crate) halt: Halt,
     python: PathBuf,
     fetch: Fetch,
@@ -87,7 +39,8 @@ pub struct Job {
 impl Job {
     /// Reads the model's config and tokenizer.
     pub fn new(config: Config, host: Host) -> Result<Self> {
-        let Host { catalog, python, progress, fetch, device, peak_memory, followers } = host;
+        let Host { catalog, python, progress, fetch, device, peak_memory, followers, plugins } =
+            host;
         config.validate()?;
         let model = fetch(false)?;
         let shape =
@@ -112,6 +65,7 @@ impl Job {
             device,
             peak_memory,
             followers,
+            plugins,
             halt,
             python,
             fetch,
@@ -162,10 +116,15 @@ impl Job {
 
     /// Starts the sandbox, with the run folder and all the config's data hidden from it.
     pub(crate) fn start_sandbox(&self) -> Result<Sandbox> {
+        self.start_sandbox_hiding(Vec::new())
+    }
+
+    pub(crate) fn start_sandbox_hiding(&self, also: Vec<PathBuf>) -> Result<Sandbox> {
         let Config { run, distill, rl, eval, .. } = &self.config;
         let sources = distill.tasks.iter().chain(&rl.tasks).chain(&eval.tasks);
+        let stored = sources.filter(|entry| entry.generate.is_none());
         let mut hidden: Vec<PathBuf> =
-            sources.flat_map(|entry| Catalog::paths(&entry.source)).collect();
+            stored.flat_map(|entry| Catalog::paths(&entry.source)).chain(also).collect();
         if self.config.sandbox.isolation == Isolation::None {
             self.progress.warn(
                 "isolation is off: the model's code can do all that you can, and read the answers",

@@ -69,6 +69,7 @@ impl Job {
     /// Reads all that the config names, and trains and writes nothing.
     pub fn plan(&self) -> Result<Plan> {
         let config = &self.config;
+        self.load_shaper()?;
         let lists = [
             ("distill", &config.distill.tasks),
             ("rl", &config.rl.tasks),

@@ -61,31 +61,38 @@ impl Job {
         // Handing a freed slot to the next game would depend on which episode ends first.
         let wave_size = if lockstep { room } else { games.len().max(1) };
         for (wave, games) in games.chunks(wave_size).enumerate() {
-            let slots = room.min(games.len());
-            let (max_tokens, stop_id) = (self.budget.max_tokens, self.format.stop_id());
-            let spare_bytes = self.spare_bytes(slots.div_ceil(self.followers.ranks()), max_tokens);
-            let sampling = Sampling {
-                slots,
-                max_tokens,
-                temperature: student.temperature,
-                stop_id,
-                spare_bytes,
-                lockstep,
-            };
-            student.team.serve(student.adapter, sampling, |samplers| {
-                let (free, seated) =
-                    (Mutex::new((0..slots).collect()), if lockstep { games } else { &[] });
-                let policy = BuiltIn { samplers, halt: &self.halt, slots, free, seated };
+            let faculty = student.faculty;
+            self.with_sampler(student, games, |policy| {
                 let mut take = |index: usize, episode| take(wave * wave_size + index, episode);
                 let mut play =
                     |policy: &dyn Policy| self.play_with(environment, policy, games, &mut take);
-                match student.faculty {
-                    Some(faculty) => faculty.with_policy(Some(&policy), play),
-                    None => play(&policy),
+                match faculty {
+                    Some(faculty) => faculty.with_policy(Some(policy), play),
+                    None => play(policy),
                 }
             })?;
         }
         Ok(())
+    }
+
+    /// Runs `work` with the student as a policy for those games.
+    pub(crate) fn with_sampler<T: Send>(
+        &self,
+        student: Student,
+        games: &[Game],
+        work: impl FnOnce(&dyn Policy) -> Result<T> + Send,
+    ) -> Result<T> {
+        let (ranks, lockstep) = (self.followers.ranks(), self.config.sampler.deterministic);
+        let slots = games.len().min(self.episodes_at_once()? * ranks);
+        let (max_tokens, stop_id) = (self.budget.max_tokens, self.format.stop_id());
+        let spare_bytes = self.spare_bytes(slots.div_ceil(ranks), max_tokens);
+        let temperature = student.temperature;
+        let sampling = Sampling { slots, max_tokens, temperature, stop_id, spare_bytes, lockstep };
+        student.team.serve(student.adapter, sampling, |samplers| {
+            let (free, seated) =
+                (Mutex::new((0..slots).collect()), if lockstep { games } else { &[] });
+            work(&BuiltIn { samplers, halt: &self.halt, slots, free, seated })
+        })
     }
 
     /// Plays the games, and reports those that fail.

@@ -5,9 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::Result;
-use arc_files::{
-    JsonLog, bad_input, read_text, remove_folder, write_file, write_folder, write_json,
-};
+use arc_files::{bad_input, remove_folder, write_folder, write_json};
 use arc_model::{Adapter, Decoder};
 use arc_puzzles::{Challenge, write_tasks};
 use arc_trainer::{NotFinite, Schedule, Trainer};
@@ -18,6 +16,7 @@ use crate::checkpoints::{checkpoints, name_of};
 use crate::eval::awaits_a_watcher;
 use crate::job::Job;
 use crate::leaks::TRAINED_TASKS;
+use crate::metrics::Metrics;
 use crate::rl::Curriculum;
 use crate::run::{FORMAT_VERSION, Lock, read_versioned};
 
@@ -54,7 +53,7 @@ pub(crate) struct Stage<'a> {
     saved: u64,
     inputs: Map<String, Value>,
     harness: Value,
-    metrics: JsonLog,
+    metrics: Metrics<'a>,
     _lock: Lock,
 }
 
@@ -91,7 +90,7 @@ impl<'a> Stage<'a> {
         }
         job.record_stage(name, inputs["data"].as_str().unwrap_or_default())?;
         remove_drafts(&folder);
-        let metrics = open_metrics(&folder.join("metrics.jsonl"), position.step)?;
+        let metrics = Metrics::of_stage(job, name, position.step)?;
         Ok(Self {
             job,
             name,
@@ -160,7 +159,7 @@ impl<'a> Stage<'a> {
                 line[key] = value.clone();
             }
             line["peak_memory_bytes"] = (job.peak_memory)().into();
-            self.metrics.append(&line)?;
+            self.metrics.record(&line)?;
             job.progress.advance(step, status);
             if step == first && step < steps {
                 let hours = seconds * (steps - step) as f64 / 3600.0;
@@ -246,15 +245,4 @@ fn remove_drafts(stage: &Path) {
             let _ = fs::remove_dir_all(entry.path()).or_else(|_| fs::remove_file(entry.path()));
         }
     }
-}
-
-/// The steps after the checkpoint will be taken again, so their lines are removed.
-fn open_metrics(path: &Path, step: u64) -> Result<JsonLog> {
-    if path.exists() {
-        let step_of = |line: &str| line.parse::<Value>().ok()?["step"].as_u64();
-        let text = read_text(path)?;
-        let kept = text.lines().filter(|line| step_of(line).is_some_and(|own| own <= step));
-        write_file(path, kept.flat_map(|line| [line, "\n"]).collect::<String>())?;
-    }
-    JsonLog::open(path)
 }

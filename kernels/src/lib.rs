@@ -1,5 +1,6 @@
 //! Kernels for CPUs with AVX-512 and bf16 instructions, where libtorch's own are several times
 //! slower than the hardware allows: attention, the sampler's products, and the passes between.
+//! For CPUs with only AVX2, there are those of a sampler's step in fp32.
 //!
 //! Each has a twin made of libtorch's operators, which all other devices run and which the tests
 //! hold it to. This crate deals in slices, and knows nothing of tensors or models.
@@ -7,6 +8,7 @@
 mod aligned;
 mod attention;
 mod attention_gradient;
+mod fp32;
 mod lanes;
 mod matrix;
 mod memory;
@@ -16,6 +18,7 @@ mod threads;
 
 pub use attention::{Heads, Queries};
 pub use attention_gradient::{Attended, AttentionGradient};
+pub use fp32::{Attending, Fp32Kernels};
 pub use matrix::Matrix;
 pub use memory::Memory;
 

@@ -46,36 +46,37 @@ impl Kernels {
     /// Does `work` on each piece, in any order. Mark it `#[inline(always)]`, so that it is compiled
     /// with the CPU's instructions.
     pub(crate) fn each<T>(self, pieces: impl Iterator<Item = T> + Send, work: impl Fn(T) + Sync) {
-        let is_single = pieces.size_hint().1 == Some(1);
-        let (pieces, panic) = (Mutex::new(pieces), Mutex::new(None));
-        let body = || {
-            let next = || pieces.lock().unwrap_or_else(PoisonError::into_inner).next();
-            let all = || {
-                while let Some(piece) = next() {
-                    // SAFETY: `self` is the proof that the CPU has the instructions.
-                    unsafe { with_instructions(&work, piece) };
-                }
-            };
-            if let Err(payload) = catch_unwind(AssertUnwindSafe(all)) {
-                *panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(payload);
-            }
-        };
-        let body: &(dyn Fn() + Sync) = &body;
-        match OPEN_MP.as_ref().filter(|_| !is_single) {
-            // SAFETY: `run` is given what it expects, and this returns only once all threads have.
-            Some(open_mp) => unsafe {
-                (open_mp.parallel)(run, (&raw const body).cast_mut().cast(), 0, 0);
-            },
-            None => body(),
+        // SAFETY: `self` is the proof that the CPU has the instructions.
+        in_parallel(pieces, |piece| unsafe { with_instructions(&work, piece) });
+    }
+}
+
+/// Does `work` on each piece, in any order.
+pub(crate) fn in_parallel<T>(pieces: impl Iterator<Item = T> + Send, work: impl Fn(T) + Sync) {
+    let is_single = pieces.size_hint().1 == Some(1);
+    let (pieces, panic) = (Mutex::new(pieces), Mutex::new(None));
+    let body = || {
+        let next = || pieces.lock().unwrap_or_else(PoisonError::into_inner).next();
+        let all = || std::iter::from_fn(next).for_each(&work);
+        if let Err(payload) = catch_unwind(AssertUnwindSafe(all)) {
+            *panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(payload);
         }
-        if let Some(payload) = panic.into_inner().unwrap_or_else(PoisonError::into_inner) {
-            resume_unwind(payload);
-        }
+    };
+    let body: &(dyn Fn() + Sync) = &body;
+    match OPEN_MP.as_ref().filter(|_| !is_single) {
+        // SAFETY: `run` is given what it expects, and this returns only once all threads have.
+        Some(open_mp) => unsafe {
+            (open_mp.parallel)(run, (&raw const body).cast_mut().cast(), 0, 0);
+        },
+        None => body(),
+    }
+    if let Some(payload) = panic.into_inner().unwrap_or_else(PoisonError::into_inner) {
+        resume_unwind(payload);
     }
 }
 
 extern "C" fn run(body: *mut c_void) {
-    // SAFETY: only `each` passes this on, with a pointer to such a reference.
+    // SAFETY: only `in_parallel` passes this on, with a pointer to such a reference.
     let body = unsafe { *body.cast::<&(dyn Fn() + Sync)>() };
     body();
 }

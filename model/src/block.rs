@@ -128,7 +128,7 @@ impl Block<'_> {
     }
 
     fn linear(&self, product: usize, x: &Tensor) -> Tensor {
-        let base = self.layer.linear[product].apply(x);
+        let base = self.layer.linear[product].apply(x, self.decoder.runtime);
         match self.lora {
             Some(lora) => lora[product].add_to(base, x),
             None => base,

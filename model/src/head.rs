@@ -48,7 +48,7 @@ impl Decoder {
         let rows = self.runtime.logits_at_once() / self.config.vocab_size;
         normed.split(rows, 0).into_iter().zip(targets.split(rows, 0)).map(
             move |(normed, targets)| {
-                let mut logits = self.lm_head.apply(&normed);
+                let mut logits = self.lm_head.apply(&normed, self.runtime);
                 if let Some(kernels) = self.runtime.kernels_for(self.config.vocab_size) {
                     let targets = Vec::<i64>::try_from(targets).expect("they are a list of ids");
                     let mut logprobs = vec![0.0; targets.len()];
@@ -74,7 +74,7 @@ impl Decoder {
         temperature: f64,
         uniform: &[f32],
     ) -> Result<Vec<(u32, f32)>> {
-        let (logits, greedy) = (self.lm_head.apply(normed), temperature == 0.0);
+        let (logits, greedy) = (self.lm_head.apply(normed, self.runtime), temperature == 0.0);
         let drawn = match self.runtime.kernels_for(self.config.vocab_size).filter(|_| !greedy) {
             Some(kernels) => kernels.draw(numbers(&logits), temperature as f32, uniform),
             None => {

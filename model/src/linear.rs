@@ -3,17 +3,21 @@
 use anyhow::Result;
 use arc_files::bad_input;
 use arc_kernels::{Kernels, Matrix};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tch::Tensor;
 
 use crate::config::Projection;
 use crate::nf4::{self, Nf4};
 use crate::runtime::Runtime;
-use crate::slices::{filled, numbers};
+use crate::slices::{filled, filled_with_floats, floats, numbers};
 use crate::weights::TensorFiles;
 
+/// With more, MKL repays its copy of the weights.
+const FEW_ROWS: i64 = 96;
+
 /// How the blocks' linear layers are held. The embedding and the output layer are never quantised.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Quantization {
     /// In the model's number type.
@@ -75,11 +79,21 @@ impl Linear {
     }
 
     /// `[T, inputs]` to `[T, outputs]`.
-    pub(crate) fn apply(&self, x: &Tensor) -> Tensor {
-        let Self::LaidOut(kernels, matrix) = self else { return x.mm(&self.matrix().tr()) };
-        filled(&[x.size()[0], matrix.outputs() as i64], |out| {
-            kernels.apply(matrix, numbers(x), out);
-        })
+    pub(crate) fn apply(&self, x: &Tensor, runtime: Runtime) -> Tensor {
+        let (rows, inputs) = (x.size()[0], x.size()[1]);
+        match (self, runtime.fp32_kernels_for(inputs)) {
+            (Self::LaidOut(kernels, matrix), _) => {
+                filled(&[rows, matrix.outputs() as i64], |out| {
+                    kernels.apply(matrix, numbers(x), out);
+                })
+            }
+            (Self::Dense(matrix), Some(kernels)) if (1..=FEW_ROWS).contains(&rows) => {
+                filled_with_floats(&[rows, matrix.size()[0]], |out| {
+                    kernels.apply(floats(matrix), inputs as usize, floats(&x.contiguous()), out);
+                })
+            }
+            _ => x.mm(&self.matrix().tr()),
+        }
     }
 
     /// `[outputs, inputs]`

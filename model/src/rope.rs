@@ -1,5 +1,6 @@
 use std::f64::consts::TAU;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tch::{Kind, Tensor};
 
@@ -13,7 +14,7 @@ pub(crate) const FAST_TURNS: f64 = 32.0;
 pub(crate) const SLOW_TURNS: f64 = 1.0;
 
 /// Stretches a model's positions: the `model.yarn` table of a config.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table such as { factor = 4.0 }")]
 pub struct Yarn {
     /// How many times more positions there are.

@@ -1,11 +1,12 @@
 use std::fmt;
 
-use arc_kernels::{Kernels, WIDTH_STEP};
+use arc_kernels::{Fp32Kernels, Kernels, WIDTH_STEP};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tch::{Device, Kind, Tensor};
 
 /// The number type of the frozen weights and of activations. Adapters are always kept in fp32.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Precision {
     /// bf16, except on a CPU without bf16 instructions, where it would be emulated slowly.
@@ -25,6 +26,7 @@ pub struct Runtime {
     pub(crate) device: Device,
     pub(crate) kind: Kind,
     kernels: Option<Kernels>,
+    fp32_kernels: Option<Fp32Kernels>,
 }
 
 impl Runtime {
@@ -45,17 +47,24 @@ impl Runtime {
             keep_freed_memory();
         }
         let kernels = Kernels::detect().filter(|_| device == Device::Cpu && kind == Kind::BFloat16);
-        Self { device, kind, kernels }
+        let fp32_kernels = Fp32Kernels::detect()
+            .filter(|own| device == Device::Cpu && kind == Kind::Float && !own.is_outdone());
+        Self { device, kind, kernels, fp32_kernels }
     }
 
     /// The same with libtorch's operators alone, as every device but some CPUs has it.
     pub fn without_kernels(self) -> Self {
-        Self { kernels: None, ..self }
+        Self { kernels: None, fp32_kernels: None, ..self }
     }
 
     /// Our own kernels, if this device has them and they take rows of that width.
     pub(crate) fn kernels_for(&self, width: i64) -> Option<Kernels> {
         self.kernels.filter(|_| (width as usize).is_multiple_of(WIDTH_STEP))
+    }
+
+    /// The same for a sampler's step in fp32.
+    pub(crate) fn fp32_kernels_for(&self, width: i64) -> Option<Fp32Kernels> {
+        self.fp32_kernels.filter(|_| (width as usize).is_multiple_of(WIDTH_STEP))
     }
 
     /// Whether it computes on a GPU.

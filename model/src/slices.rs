@@ -30,3 +30,20 @@ pub(crate) fn filled(shape: &[i64], fill: impl FnOnce(&mut [Bf16])) -> Tensor {
     fill(numbers_mut(&mut tensor));
     tensor
 }
+
+/// [`numbers`], of a tensor in fp32.
+pub(crate) fn floats(tensor: &Tensor) -> &[f32] {
+    assert!(
+        tensor.is_contiguous() && (tensor.kind(), tensor.device()) == (Kind::Float, Device::Cpu)
+    );
+    // SAFETY: as for `numbers`.
+    unsafe { std::slice::from_raw_parts(tensor.data_ptr().cast(), tensor.numel()) }
+}
+
+/// [`filled`], in fp32.
+pub(crate) fn filled_with_floats(shape: &[i64], fill: impl FnOnce(&mut [f32])) -> Tensor {
+    let tensor = Tensor::empty(shape, (Kind::Float, Device::Cpu));
+    // SAFETY: that many numbers lie there, and nothing else has the tensor yet.
+    fill(unsafe { std::slice::from_raw_parts_mut(tensor.data_ptr().cast(), tensor.numel()) });
+    tensor
+}

@@ -1,13 +1,13 @@
 //! Where the sampler's keys and values lie, and attention over them.
 
 use anyhow::{Context, Result};
-use arc_kernels::{Kernels, Memory, Queries};
+use arc_kernels::{Attending, Fp32Kernels, Kernels, Memory, Queries};
 use tch::{Kind, Tensor};
 
 use crate::attention::{KeysValues, future_mask, shape_of};
 use crate::config::ModelConfig;
 use crate::runtime::Runtime;
-use crate::slices::{filled, numbers};
+use crate::slices::{filled, filled_with_floats, floats, numbers};
 
 pub(crate) enum Store {
     /// `[layers, 2, slots, G, max_tokens, D]`
@@ -39,6 +39,8 @@ struct Call {
     queries: i64,
     /// `[slots, 1, H/G * queries, keys]`
     mask: Tensor,
+    /// For single tokens, if there are kernels for them, with each slot's number of keys.
+    kernels: Option<(Fp32Kernels, Vec<usize>)>,
 }
 
 impl Growth {
@@ -157,11 +159,16 @@ impl Call {
         } else {
             future_mask(queries, keys, runtime.options()).repeat([1, 1, shared_heads, 1])
         };
-        Self { first_slot: growths[0].slot as i64, slots, queries, mask }
+        let kernels = runtime.fp32_kernels_for(config.head_dim).filter(|_| queries == 1);
+        let kernels = kernels.map(|kernels| (kernels, lengths().collect()));
+        Self { first_slot: growths[0].slot as i64, slots, queries, mask, kernels }
     }
 
     /// `[slots * queries, H, D]` to the same.
     fn attend(&self, queries: &Tensor, store: &KeysValues) -> Tensor {
+        if let Some((kernels, lengths)) = &self.kernels {
+            return self.attend_with(*kernels, lengths, &queries.contiguous(), store);
+        }
         let keys = self.mask.size()[3];
         let seen = store.map(|x| x.narrow(0, self.first_slot, self.slots).narrow(2, 0, keys));
         let (heads, size, groups) = (queries.size()[1], queries.size()[2], seen.keys.size()[1]);
@@ -173,5 +180,27 @@ impl Call {
             .reshape([self.slots, heads, self.queries, size])
             .transpose(1, 2)
             .reshape([-1, heads, size])
+    }
+
+    fn attend_with(
+        &self,
+        kernels: Fp32Kernels,
+        lengths: &[usize],
+        queries: &Tensor,
+        store: &KeysValues,
+    ) -> Tensor {
+        let [groups, room, size] = [1, 2, 3].map(|axis| store.keys.size()[axis] as usize);
+        let (keys, values) = (floats(&store.keys), floats(&store.values));
+        let (first, shared) =
+            (self.first_slot as usize, queries.numel() / (lengths.len() * groups));
+        filled_with_floats(&queries.size(), |out| {
+            let heads = floats(queries).chunks(shared).zip(out.chunks_mut(shared));
+            let all = heads.enumerate().map(|(at, (queries, out))| {
+                let start = (first * groups + at) * room * size;
+                let seen = start..start + lengths[at / groups] * size;
+                Attending { queries, keys: &keys[seen.clone()], values: &values[seen], out }
+            });
+            kernels.attend(size, all);
+        })
     }
 }

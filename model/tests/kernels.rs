@@ -2,7 +2,9 @@
 //! instructions there are no kernels, and nothing to test.
 #![allow(clippy::unwrap_used)]
 
-use arc_kernels::{Attended, AttentionGradient, Heads, Kernels, Memory, Queries};
+use arc_kernels::{
+    Attended, Attending, AttentionGradient, Fp32Kernels, Heads, Kernels, Memory, Queries,
+};
 use tch::{Device, Kind, Tensor};
 
 fn kernels() -> Option<Kernels> {
@@ -170,5 +172,28 @@ fn scores_and_draws_follow_the_softmax() {
     for (id, logprob) in logprobs.iter().enumerate() {
         let count = drawn.iter().filter(|(own, _)| *own as usize == id).count();
         assert!((count as f32 - 5000.0 * logprob.exp()).abs() < 1.1, "token {id}");
+    }
+}
+
+fn floats(tensor: &Tensor) -> Vec<f32> {
+    tensor.detach().reshape(-1).try_into().unwrap()
+}
+
+#[test]
+fn fp32_products_and_attention_hold_for_sizes_that_fill_no_tile() {
+    let Some(kernels) = Fp32Kernels::detect() else { return };
+    for (rows, outputs) in [(1, 1), (2, 7), (3, 64), (5, 131), (50, 70)] {
+        let [x, keys, values] = [(rows, 0.1), (outputs, 0.2), (outputs, 0.3)]
+            .map(|(count, salt)| random(&[count, 96], 2.0, salt));
+        let mut out = vec![f32::NAN; (rows * outputs) as usize];
+        kernels.apply(&floats(&keys), 96, &floats(&x), &mut out);
+        let scores = x.mm(&keys.tr());
+        assert!(worst(&Tensor::from_slice(&out), &scores) < 1e-5);
+
+        let expected = (scores / 96f64.sqrt()).softmax(-1, None).mm(&values);
+        let ([queries, keys, values], mut out) = ([&x, &keys, &values].map(floats), floats(&x));
+        let one = Attending { queries: &queries, keys: &keys, values: &values, out: &mut out };
+        kernels.attend(96, std::iter::once(one));
+        assert!(worst(&Tensor::from_slice(&out), &expected) < 1e-5);
     }
 }

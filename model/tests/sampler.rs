@@ -77,7 +77,10 @@ fn play_together(sampler: &Sampler, longest: usize) -> anyhow::Result<Vec<Played
 fn batched_cached_turns_have_the_logprobs_of_the_training_pass() {
     let (qwen3, smol) = (load(&QWEN3.join("model")), load(smollm2()));
     let adapter = Adapter::load(&QWEN3.join("adapter"), &qwen3).unwrap();
-    for (decoder, adapter, longest) in [(&qwen3, Some(&adapter), 1200), (&smol, None, 80)] {
+    let as_on_a_gpu = Runtime::detect(Precision::Fp32).without_kernels();
+    let plain = Decoder::load(&QWEN3.join("model"), as_on_a_gpu).unwrap();
+    let cases = [(&qwen3, Some(&adapter), 1200), (&plain, Some(&adapter), 1200), (&smol, None, 80)];
+    for (decoder, adapter, longest) in cases {
         for played in decoder.serve(adapter, SAMPLING, |s| play_together(s, longest)).unwrap() {
             let row = Row { ids: &played.ids, targets: played.sampled_at };
             let trained: Vec<f32> = decoder.logprobs(adapter, &[row]).try_into().unwrap();

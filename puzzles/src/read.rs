@@ -8,7 +8,7 @@ use arc_files::{Place, bad_input, data_files, parse_json, read_json, read_record
 use serde_json::{Map, Value};
 
 use crate::grid::Grid;
-use crate::task::{FORMAT_VERSION, Pair, Puzzle, Task};
+use crate::task::{Challenge, FORMAT_VERSION, Pair, Puzzle, Task};
 
 const LAYOUT: &str =
     r#"a task is {"train": [{"input": GRID, "output": GRID}, ...], "test": [...]}"#;
@@ -30,6 +30,16 @@ impl Entry {
             ));
         };
         Ok(Task { id: self.id, puzzle: self.puzzle, answers })
+    }
+}
+
+impl Challenge {
+    /// Undoes [`Challenge::to_json`]. A task without an `id` gets an empty one.
+    pub fn from_json(task: &Value) -> Result<Self> {
+        let id = task["id"].as_str().unwrap_or_default().to_owned();
+        let (puzzle, answers) = parse_task(task, None)
+            .map_err(|cause| bad_input(format!("task {id}: {cause}"), LAYOUT))?;
+        Ok(Self { id, puzzle, answers })
     }
 }
 

@@ -65,7 +65,8 @@ impl From<&Challenge> for Challenge {
 }
 
 impl Challenge {
-    fn to_json(&self) -> Value {
+    /// In ARC's own layout, with an `id` added.
+    pub fn to_json(&self) -> Value {
         let mut test: Vec<Value> =
             self.puzzle.test_inputs.iter().map(|input| json!({"input": input})).collect();
         for (pair, output) in test.iter_mut().zip(self.answers.iter().flatten()) {

@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 
 use arc_puzzles::Grid;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::attempt::Attempt;
@@ -12,7 +13,7 @@ use crate::score::ATTEMPTS;
 pub type Guesses = [Vec<Option<Grid>>; ATTEMPTS];
 
 /// How the official attempts are taken from a task's episodes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Choice {
     /// Those of the first two episodes.

@@ -49,8 +49,13 @@ pub struct Scored {
 impl Submission {
     /// Reads a file. A bad grid is a flaw; a file of another shape is an error.
     pub fn read(path: &Path) -> Result<Self> {
-        let refuse = |cause: &str| bad_input(format!("{}: {cause}", path.display()), LAYOUT);
-        let Value::Object(tasks) = read_json(path)? else {
+        Self::from_json(read_json(path)?, &path.display().to_string())
+    }
+
+    /// The same, from what a file would hold. Errors call it `name`.
+    pub fn from_json(value: Value, name: &str) -> Result<Self> {
+        let refuse = |cause: &str| bad_input(format!("{name}: {cause}"), LAYOUT);
+        let Value::Object(tasks) = value else {
             return Err(refuse("it is no JSON object"));
         };
         let mut submission = Self::default();

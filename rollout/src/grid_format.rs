@@ -1,10 +1,11 @@
 use std::cmp::Reverse;
 
 use arc_puzzles::Grid;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// How a prompt spells a grid.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum GridFormat {
     /// A row a line. Bare digits cost a third of the tokens that JSON does.

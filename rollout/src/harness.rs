@@ -2,6 +2,7 @@ use anyhow::Result;
 use arc_files::Fingerprint;
 use arc_masking::ChatFormat;
 use arc_puzzles::{COLOUR_NAMES, Puzzle};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -11,14 +12,14 @@ use crate::wording::{part, schema};
 
 /// How a puzzle is put to a model: the `[harness]` section of a config. Every option is off by
 /// default, as what is learnt under a simple harness carries over better.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Harness {
     /// Which prompt.
     pub prompt: Prompt,
-    /// How it spells grids.
+    /// How the prompt spells grids.
     pub grid_format: GridFormat,
-    /// It names the colours.
+    /// The prompt names the ten colours.
     pub legend: bool,
     /// The interpreter.
     pub python: PythonTool,
@@ -28,12 +29,13 @@ pub struct Harness {
     pub utils: bool,
     /// What ends an episode.
     pub answer: Answer,
-    /// Send back a program that does not reproduce the training pairs.
+    /// Send back a program that does not reproduce the training pairs, with its first fault. One
+    /// that never does earns 0.
     pub check: bool,
 }
 
 /// A prompt.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Prompt {
     /// Explains the task, the tools and the answer.
@@ -45,7 +47,7 @@ pub enum Prompt {
 }
 
 /// The `python` tool.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum PythonTool {
     /// Variables last from call to call.
@@ -58,13 +60,13 @@ pub enum PythonTool {
 }
 
 /// A kind of answer.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Answer {
     /// A code block that defines `transform`.
     #[default]
     Program,
-    /// A call of `submit_grid` for each test input.
+    /// A call of `submit_grid` for each test input. The last of them ends the episode.
     Grid,
 }
 
@@ -77,6 +79,11 @@ impl Answer {
 impl Harness {
     /// An episode up to its first turn.
     pub fn opening(&self, puzzle: &Puzzle, format: &ChatFormat) -> Result<Transcript> {
+        Transcript::new(self.request(puzzle), self.announced(), format)
+    }
+
+    /// The user's message that puts the puzzle.
+    pub fn request(&self, puzzle: &Puzzle) -> String {
         let mut grids = String::new();
         for (i, pair) in puzzle.train.iter().enumerate() {
             grids += &self.grid_format.spell(&format!("train{i}_inp"), &pair.input);
@@ -85,7 +92,7 @@ impl Harness {
         for (i, input) in puzzle.test_inputs.iter().enumerate() {
             grids += &self.grid_format.spell(&format!("test{i}_inp"), input);
         }
-        Transcript::new(self.prompt_with(grids.trim_end()), self.announced(), format)
+        self.prompt_with(grids.trim_end())
     }
 
     /// What traces and adapters record. Options that are off are left out, so a new option

@@ -1,9 +1,13 @@
 //! Every word that the harness says, from `prompts/`.
 
+use std::sync::LazyLock;
+
 use serde_json::{Value, json};
 
 const PARTS: &str = include_str!("../prompts/parts.md");
-const TOOLS: &str = include_str!("../prompts/tools.json");
+static TOOLS: LazyLock<Value> = LazyLock::new(|| {
+    serde_json::from_str(include_str!("../prompts/tools.json")).expect("the schemas are JSON")
+});
 
 /// The text under that heading.
 pub(crate) fn part(name: &str) -> &'static str {
@@ -13,6 +17,5 @@ pub(crate) fn part(name: &str) -> &'static str {
 }
 
 pub(crate) fn schema(name: &str) -> Value {
-    let tools: Value = serde_json::from_str(TOOLS).expect("the schemas are JSON");
-    json!({"type": "function", "function": tools[name]})
+    json!({"type": "function", "function": TOOLS[name]})
 }

@@ -1,16 +1,18 @@
 use std::path::PathBuf;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// The `[sandbox]` section of a config.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct SandboxSettings {
     /// What confines the code.
     pub isolation: Isolation,
-    /// The interpreter, which needs numpy. By default the one that runs arc-train.
+    /// The interpreter, which needs Python 3.11 and numpy. By default the one that runs arc-train.
     pub python: Option<PathBuf>,
-    /// The longest that one call may run.
+    /// The longest that one call may run. As many calls run as there are cores, and the others
+    /// wait with their clock stopped.
     pub timeout_seconds: f64,
     /// The address space of a session, the interpreter's own included.
     pub memory_mb: u64,
@@ -21,7 +23,7 @@ pub struct SandboxSettings {
 }
 
 /// What keeps a session from the machine's files. The first three also filter system calls.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Isolation {
     /// Landlock where the kernel has it, and else bubblewrap. With neither, nothing runs.

@@ -1,9 +1,10 @@
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::api::ServerApi;
 
 /// The `[servers]` section of a config: what samples for RL in place of the built-in sampler.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ServerSettings {
     /// What kind they are.
@@ -23,7 +24,7 @@ pub struct ServerSettings {
     pub episodes_each: usize,
     /// How many steps sampling may run ahead of training. 0 is strictly on-policy.
     pub staleness: u64,
-    /// Send a seed with each request.
+    /// Send a seed with each request. vLLM's CPU build fails on many.
     pub seeds: bool,
     /// How long to wait for servers that are starting, or are all down.
     pub patience_seconds: f64,
@@ -34,7 +35,7 @@ pub struct ServerSettings {
 }
 
 /// A way in which two copies of a model can differ.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum BaseDifference {
     /// One is quantised.

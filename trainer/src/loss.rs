@@ -1,5 +1,6 @@
 //! The loss of one sample's targets, summed. The trainer divides by the whole step's divisor.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tch::{Kind, Tensor};
 
@@ -7,7 +8,7 @@ use crate::sample::Sample;
 
 /// How an advantage becomes a loss. The ratio is of the present probability to that before the
 /// step's first update.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Loss {
     /// A token whose ratio has passed its bound gets no gradient.
@@ -20,12 +21,13 @@ pub enum Loss {
 }
 
 /// The bounds of the objective: the `[rl.clip]` section of a config.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Clipping {
-    /// How far below 1 the ratio's bound lies. By default as the loss's authors have it.
+    /// How far below 1 the ratio's bound lies. By default 0.2 for GRPO, 1 for CISPO and 0.0003
+    /// for GSPO.
     pub low: Option<f64>,
-    /// How far above 1.
+    /// How far above 1. By default 0.28, 4 and 0.0004.
     pub high: Option<f64>,
     /// The cap on the weight that corrects for the sampler's rounding and staleness.
     pub sampler_weight: f64,

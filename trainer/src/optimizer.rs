@@ -4,6 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use arc_model::{TensorFiles, save_tensors};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tch::Tensor;
 
@@ -11,7 +12,7 @@ use tch::Tensor;
 pub(crate) const PIECE: i64 = 1 << 22;
 
 /// The `[optimizer]` section of a config, which SFT and RL share.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct OptimizerSettings {
     /// The decay of the gradient's running mean.

@@ -4,6 +4,7 @@ use std::ops::AddAssign;
 
 use anyhow::Result;
 use arc_model::{Adapter, Backprop, Decoder, Keep, Row};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tch::{Kind, Tensor};
 
@@ -12,7 +13,7 @@ use crate::loss::{Objective, Sums};
 use crate::sample::Sample;
 
 /// The `[trainer]` section of a config. It trades memory for speed, and changes no gradient.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct TrainerSettings {
     /// Samples are packed into passes of up to this many tokens. A longer one goes alone.

@@ -30,10 +30,10 @@ pub(super) struct Describe {
 impl Describe {
     pub(super) fn run(&self) -> Result<()> {
         let harness = self.config.load()?.map(|config| config.harness).unwrap_or_default();
-        let mut out = TraceWriter::create(&self.out)?;
+        let (mut out, record) = (TraceWriter::create(&self.out)?, harness.record());
         for number in 0..self.count {
             let mut scene = describe(self.seed, number, self.max_side, harness.grid_format);
-            scene.metadata.insert("harness".to_owned(), harness.record());
+            scene.metadata.insert("harness".to_owned(), record.clone());
             out.write(&scene)?;
         }
         out.finish()?;

@@ -31,7 +31,7 @@ impl Distill {
         }
         let DistillPilot { found, usage, cost, tasks, projected_traces, projected_cost, .. } =
             &pilot;
-        let confirmed = found.episodes - found.wrong - found.unfinished;
+        let confirmed = found.confirmed();
         terminal::print(&facts(&[
             ("confirmed", share(confirmed, found.episodes)),
             ("unfinished", share(found.unfinished, found.episodes)),

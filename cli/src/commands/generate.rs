@@ -2,7 +2,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use arc_datasets::{Family, MAX_INPUT_SIDE, MIN_INPUT_SIDE, Novelty, Program, generate};
+use arc_datasets::{Family, Generation, MAX_INPUT_SIDE, MIN_INPUT_SIDE, Novelty, Program};
 use arc_files::bad_input;
 use arc_puzzles::{Task, write_tasks};
 use clap::Args;
@@ -24,11 +24,14 @@ pub(super) struct Generate {
     seed: u64,
     #[arg(long, value_name = "NAME", value_delimiter = ',', help = family_help())]
     family: Vec<String>,
-    /// The longest side of an input
-    #[arg(long, default_value_t = 5, value_parser = within(MIN_INPUT_SIDE, MAX_INPUT_SIDE))]
+    /// Only families of this grade of difficulty, from 1 to 3 (repeatable)
+    #[arg(long, value_delimiter = ',')]
+    grade: Vec<u8>,
+    /// The longest side of an input. Some families need up to 7
+    #[arg(long, default_value_t = 10, value_parser = within(MIN_INPUT_SIDE, MAX_INPUT_SIDE))]
     max_side: usize,
     /// A folder of Python programs to take in turn, in place of the families
-    #[arg(long, value_name = "DIR", conflicts_with_all = ["family", "max_side"])]
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["family", "grade", "max_side"])]
     programs: Option<PathBuf>,
     #[command(flatten)]
     config: OptionalConfig,
@@ -40,13 +43,9 @@ impl Generate {
         let tasks = match &self.programs {
             Some(folder) => self.run_programs(folder)?,
             None => {
-                let named = self
-                    .family
-                    .iter()
-                    .map(|name| Family::named(name))
-                    .collect::<Result<Vec<_>>>()?;
-                let families = if named.is_empty() { &Family::ALL[..] } else { &named };
-                generate(families, self.count, self.max_side, self.seed)
+                let (families, grades) = (self.family.clone(), self.grade.clone());
+                let Self { count, max_side, seed, .. } = *self;
+                Generation { families, grades, count, max_side, seed }.tasks()?
             }
         };
         write_tasks(&self.out, &tasks)?;
@@ -99,6 +98,6 @@ impl Generate {
 }
 
 fn family_help() -> String {
-    let names = Family::ALL.map(|family| family.name).join(", ");
-    format!("The families to take in turn (repeatable) [default: all of {names}]")
+    let names = Family::ALL.iter().map(|family| family.name).collect::<Vec<_>>().join(", ");
+    format!("The families to take in turn (repeatable) [default: all that fit, of {names}]")
 }

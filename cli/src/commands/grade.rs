@@ -1,15 +1,15 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use arc_files::{bad_input, read_text};
+use arc_files::read_text;
 use arc_puzzles::{Catalog, Task};
 use arc_rewards::{Attempt, extract_program};
 use clap::Args;
-use serde_json::json;
 
 use super::OptionalConfig;
+use super::one_task::pick;
 use crate::table::facts;
-use crate::{host, terminal};
+use crate::{host, reports, terminal};
 
 #[derive(Args)]
 pub(super) struct Grade {
@@ -37,32 +37,23 @@ impl Grade {
         let program = extract_program(&text).filter(|_| is_answer).unwrap_or(text);
         let sandbox = host::sandbox(self.config.load()?.as_ref(), &Catalog::paths(&self.task))?;
         let attempt = Attempt::of_program(&sandbox, &program, &task.puzzle)?;
-        let (reward, Attempt { train_fit, error, predictions }) =
-            (attempt.reward(&task.answers), attempt);
         if self.json {
-            return terminal::print_json(&json!({
-                "reward": reward,
-                "train_fit": train_fit,
-                "error": error,
-                "predictions": predictions,
-            }));
+            return terminal::print_json(&reports::graded(&attempt, &task));
         }
-        let fits = if train_fit { "yes" } else { "no" };
-        let mut lines =
-            vec![("reward", reward.to_string()), ("fits the training pairs", fits.to_owned())];
-        lines.extend(error.map(|error| ("error", error)));
-        terminal::print(&facts(&lines))
+        let reward = Some(attempt.reward(&task.answers));
+        terminal::print(&facts(&verdict(&attempt, reward)))
     }
 
     fn load_task(&self) -> Result<Task> {
-        let mut tasks = host::catalog()?.tasks(&self.task)?;
-        tasks.retain(|task| self.id.as_ref().is_none_or(|id| *id == task.id));
-        <[Task; 1]>::try_from(tasks).map(|[task]| task).map_err(|tasks| match &self.id {
-            Some(id) => bad_input(format!("{} has no task {id}", self.task), "check --id"),
-            None => bad_input(
-                format!("{} holds {} tasks", self.task, tasks.len()),
-                "choose one with --id",
-            ),
-        })
+        let tasks = host::catalog()?.tasks(&self.task)?;
+        pick(tasks, |task| &task.id, &self.task, self.id.as_deref())
     }
+}
+
+pub(super) fn verdict(attempt: &Attempt, reward: Option<f64>) -> Vec<(&'static str, String)> {
+    let fits = if attempt.train_fit { "yes" } else { "no" };
+    let mut lines = Vec::from_iter(reward.map(|reward| ("reward", reward.to_string())));
+    lines.push(("fits the training pairs", fits.to_owned()));
+    lines.extend(attempt.error.clone().map(|error| ("error", error)));
+    lines
 }

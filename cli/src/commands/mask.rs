@@ -6,12 +6,11 @@ use anyhow::Result;
 use arc_files::{Place, printable};
 use arc_masking::{ChatFormat, Role, Tokens};
 use clap::Args;
-use serde_json::json;
 
 use super::audit;
 use super::reading::{Reading, positive};
 use crate::table::{facts, percent, table};
-use crate::{host, terminal};
+use crate::{host, reports, terminal};
 
 #[derive(Args)]
 pub(super) struct Mask {
@@ -41,7 +40,7 @@ impl Mask {
             number += 1;
             match self.limit {
                 Some(limit) if number > limit => Ok(()),
-                _ if self.json => terminal::print_json(&to_json(&kept.tokens)),
+                _ if self.json => terminal::print_json(&reports::masked(&kept.tokens)),
                 _ => terminal::print(&draw(&format, &kept.tokens, number, place)),
             }
         })?;
@@ -54,15 +53,6 @@ impl Mask {
         }
         terminal::print(&format!("{}\n{summary}", draw_totals(&totals)))
     }
-}
-
-fn to_json(tokens: &Tokens) -> serde_json::Value {
-    let trained: Vec<u8> = tokens.trained().map(u8::from).collect();
-    let spans: Vec<_> = tokens
-        .spans()
-        .map(|(role, span)| json!({"role": role.name(), "start": span.start, "end": span.end}))
-        .collect();
-    json!({"input_ids": tokens.ids(), "trained": trained, "spans": spans})
 }
 
 /// Each role starts a line, and the margin names it, so the text cannot pass for another role

@@ -10,17 +10,24 @@ mod export;
 mod generate;
 mod grade;
 mod import;
+mod init;
+mod manual;
 mod mask;
+mod one_task;
 mod plan;
 mod reading;
+mod report;
 mod rl;
 mod score;
 mod serve;
+mod show;
+mod solve;
 mod synthesize;
 
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use arc_datasets::MOST_PUZZLES;
 use arc_files::bad_input;
 use arc_jobs::{Config, Job, latest_config};
 use clap::builder::RangedU64ValueParser;
@@ -28,9 +35,6 @@ use clap::{Args, Parser, Subcommand};
 
 use crate::cluster::{self, Work};
 use crate::{config, host};
-
-/// All puzzles are held in memory before they are written.
-const MOST_PUZZLES: usize = 1_000_000;
 
 /// Teach open language models to solve ARC-AGI puzzles by thinking and running Python
 #[derive(Parser)]
@@ -42,6 +46,8 @@ pub(crate) struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Write a commented config to start from
+    Init(init::Init),
     /// Collect a teacher's traces that the grader confirms
     Distill(distill::Distill),
     /// Check a config and its data, and report token lengths and memory; train nothing
@@ -52,6 +58,10 @@ enum Command {
     Rl(rl::Rl),
     /// Score checkpoints on the config's evaluation tasks
     Eval(eval::Eval),
+    /// Play one episode of a task with any checkpoint, and show it as it is written
+    Solve(solve::Solve),
+    /// Write a run's curves, scores and episodes into one HTML file
+    Report(report::Report),
     /// Write a PEFT adapter or a merged model, with the tokenizer and the chat template
     Export(export::Export),
     /// Run the config's sampling servers on this machine, for `rl` on another
@@ -68,12 +78,18 @@ enum Command {
     /// Work with puzzles
     #[command(subcommand)]
     Puzzles(Puzzles),
+    /// Print a script that completes commands and flags in a shell
+    Completions(manual::Completions),
+    /// Print the reference of the config's keys or of the commands, in Markdown
+    Reference(manual::Reference),
 }
 
 #[derive(Subcommand)]
 enum Puzzles {
     /// Read a set of tasks, count it, and find overlaps by content
     Check(check::Check),
+    /// Draw a task in the terminal or as a PNG
+    Show(show::Show),
     /// Make seeded puzzles, from built-in families or from Python programs
     Generate(generate::Generate),
     /// Have models invent and write such programs; run it again to resume
@@ -125,6 +141,9 @@ struct Settings {
 impl Arguments {
     pub(crate) fn run(self) -> Result<()> {
         match self.command {
+            Command::Init(init) => init.run(),
+            Command::Completions(completions) => completions.run(),
+            Command::Reference(reference) => reference.run(),
             Command::Distill(distill) => distill.run(),
             Command::Plan(plan) => plan.run(),
             Command::Sft(config) => cluster::run(config.load()?, Work::Sft, Job::sft),
@@ -132,6 +151,9 @@ impl Arguments {
             Command::Export(export) => export.run(),
             Command::Serve(serve) => serve.run(),
             Command::Eval(eval) => eval.run(),
+            Command::Solve(solve) => solve.run(),
+            Command::Puzzles(Puzzles::Show(show)) => show.run(),
+            Command::Report(report) => report.run(),
             Command::Traces(Traces::Import(import)) => import.run(),
             Command::Mask(mask) => mask.run(),
             Command::Grade(grade) => grade.run(),
@@ -176,9 +198,13 @@ fn within(least: usize, most: usize) -> RangedU64ValueParser<usize> {
 }
 
 fn require_jsonl(out: &Path) -> Result<()> {
-    if out.extension().is_none_or(|ending| ending != "jsonl") {
-        let message = format!("{} would not look like the JSON Lines that it is", out.display());
-        return Err(bad_input(message, "end its name in .jsonl"));
+    require_ending(out, "jsonl", "JSON Lines")
+}
+
+fn require_ending(out: &Path, ending: &str, kind: &str) -> Result<()> {
+    if out.extension().is_none_or(|own| !own.eq_ignore_ascii_case(ending)) {
+        let message = format!("{} would not look like the {kind} that it is", out.display());
+        return Err(bad_input(message, format!("end its name in .{ending}")));
     }
     Ok(())
 }

@@ -12,39 +12,59 @@ use arc_rollout::Harness;
 use arc_sandbox::SandboxSettings;
 use arc_servers::{ServerSettings, TeacherSettings};
 use arc_trainer::{OptimizerSettings, TrainerSettings};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use self::data::DataSource;
 pub use self::stages::{
-    DistillSettings, EvalSettings, Overlaps, RlSettings, SftSettings, Unfinished,
+    DistillSettings, EvalSettings, Overlaps, RlSettings, SftSettings, ShapingSettings, Unfinished,
 };
 pub use self::tasks::TaskSource;
 
 /// A whole config. Each field is the section of its name.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-#[allow(missing_docs)]
 pub struct Config {
+    /// Where the run is stored, and its seed.
     pub run: RunSettings,
+    /// The student.
     pub model: ModelSettings,
+    /// The adapter, on every linear layer of the blocks.
     pub lora: LoraSettings,
+    /// How a puzzle is put to a model, in `distill`, `rl` and `eval` alike.
     pub harness: Harness,
+    /// The budget that `distill`, `rl` and `eval` share, in the student's tokens.
     pub episode: EpisodeSettings,
+    /// What confines and limits a model's code.
     pub sandbox: SandboxSettings,
+    /// Which of a node's visible GPUs do what. An empty list stands for the first GPU.
     pub devices: DeviceSettings,
+    /// The built-in sampler of each rank.
     pub sampler: SamplerSettings,
+    /// What samples for RL in place of the built-in sampler.
     pub servers: ServerSettings,
+    /// Trades memory for speed, and changes no gradient.
     pub trainer: TrainerSettings,
+    /// AdamW, in SFT and RL.
     pub optimizer: OptimizerSettings,
+    /// Who plays in `distill`, and as the checkpoint `teacher`.
     pub teacher: TeacherSettings,
-    /// Gives the answers that the budget has to demand, in `distill` and `eval`.
+    /// A second model, which gives the answers that the budget has to demand in `distill` and
+    /// `eval`. It has the keys of `[teacher]`.
     pub escalation: Option<TeacherSettings>,
-    /// Proposes ideas for `puzzles synthesize`. By default the teacher does.
+    /// Proposes ideas for `puzzles synthesize`, which by default the teacher does. It has the keys
+    /// of `[teacher]`.
     pub proposer: Option<TeacherSettings>,
+    /// Collecting a teacher's traces.
     pub distill: DistillSettings,
+    /// The cold start.
     pub sft: SftSettings,
+    /// Reinforcement learning.
     pub rl: RlSettings,
+    /// Scoring checkpoints.
     pub eval: EvalSettings,
+    /// Where metrics go, beside `metrics.jsonl`.
+    pub tracking: TrackingSettings,
 }
 
 impl Config {
@@ -64,7 +84,7 @@ impl Config {
 }
 
 /// `[run]`
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct RunSettings {
     /// The run folder.
@@ -82,30 +102,31 @@ impl Default for RunSettings {
 }
 
 /// `[model]`
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ModelSettings {
-    /// A hub id or a folder. The one key that must be given.
+    /// A hub id or a folder: a dense Qwen3 or Llama model in safetensors, with ChatML tokens. It
+    /// is the one key that must be given.
     pub name: String,
     /// The number type of the frozen weights.
     pub dtype: Precision,
-    /// `nf4` holds the blocks' linear layers in 4 bits.
+    /// How the blocks' linear layers are held.
     pub quantization: Quantization,
-    /// Stretches the model's positions.
+    /// Stretches the model's positions. It is off unless `factor` is given.
     pub yarn: Option<Yarn>,
 }
 
-/// `[devices]`: which of a node's visible GPUs do what. An empty list stands for the first GPU.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// `[devices]`
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct DeviceSettings {
-    /// The ranks of `sft`.
+    /// The GPUs of `sft`, with a rank on each.
     pub sft: Vec<usize>,
-    /// The ranks of `rl`.
+    /// Those of `rl`.
     pub rl: Vec<usize>,
-    /// The servers that `rl` or `serve` starts.
+    /// Those of the servers that `rl` or `serve` starts.
     pub servers: Vec<usize>,
-    /// The ranks of `eval`.
+    /// Those of `eval`.
     pub eval: Vec<usize>,
     /// The ranks on a machine without a GPU, where the lists do not apply.
     pub cpu_ranks: usize,
@@ -118,8 +139,8 @@ impl Default for DeviceSettings {
     }
 }
 
-/// `[episode]`: the budget that `distill`, `rl` and `eval` share, in the student's tokens.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+/// `[episode]`
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct EpisodeSettings {
     /// The whole episode. By default the model's positions, up to 32,768.
@@ -130,13 +151,14 @@ pub struct EpisodeSettings {
     pub max_calls: Option<usize>,
 }
 
-/// `[sampler]`: the built-in sampler of each rank.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+/// `[sampler]`
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct SamplerSettings {
-    /// The size of its cache in GiB. Each episode takes room for `episode.max_tokens`.
+    /// The size of its cache in GiB. Each episode takes room for `episode.max_tokens`. What is
+    /// left may hold a copy of the weights with the adapter added in, which is quicker.
     pub memory_gb: f64,
-    /// The most episodes, however many would fit.
+    /// The most episodes at once, however many would fit.
     pub max_episodes: usize,
     /// Make its batches, and so its rounding, independent of how long tools take. That is slower.
     pub deterministic: bool,
@@ -145,5 +167,21 @@ pub struct SamplerSettings {
 impl Default for SamplerSettings {
     fn default() -> Self {
         Self { memory_gb: 8.0, max_episodes: 64, deterministic: false }
+    }
+}
+
+/// `[tracking]`
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct TrackingSettings {
+    /// Write TensorBoard's event files into the run folder.
+    pub tensorboard: bool,
+    /// Also log to this Weights & Biases project. It needs the `wandb` package.
+    pub wandb_project: Option<String>,
+}
+
+impl Default for TrackingSettings {
+    fn default() -> Self {
+        Self { tensorboard: true, wandb_project: None }
     }
 }

@@ -4,16 +4,19 @@ use std::path::PathBuf;
 use arc_datasets::TooLong;
 use arc_rewards::{Choice, Scaling};
 use arc_trainer::{Clipping, Decay, Loss};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::data::DataSource;
 use super::tasks::TaskSource;
 
 /// `[distill]`
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct DistillSettings {
-    /// What the teacher plays.
+    /// What the teacher plays. An entry is a name, a path, `{ source, label, ids }`, or
+    /// `{ generate = { families, grades, count, max_side, seed } }`.
+    #[schemars(with = "Vec<serde_json::Value>")]
     pub tasks: Vec<TaskSource>,
     /// The file of traces. By default `traces.jsonl` in the run folder.
     pub out: Option<PathBuf>,
@@ -35,10 +38,11 @@ impl Default for DistillSettings {
 }
 
 /// `[sft]`
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct SftSettings {
-    /// Files or folders of traces, in any known format. By default `distill.out`.
+    /// Files or folders of traces, in any known format, or `{ source, weight }`. By default `distill.out`.
+    #[schemars(with = "Vec<serde_json::Value>")]
     pub data: Vec<DataSource>,
     /// Passes over the data.
     pub epochs: f64,
@@ -68,7 +72,7 @@ pub struct SftSettings {
     pub strict: bool,
     /// The field of a record that holds the messages, if it is not found by itself.
     pub messages_field: Option<String>,
-    /// New names for the traces' tools.
+    /// New names for the traces' tools, as in `{ run_code = "python" }`.
     pub rename_tools: BTreeMap<String, String>,
 }
 
@@ -96,10 +100,11 @@ impl Default for SftSettings {
 }
 
 /// `[rl]`
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct RlSettings {
-    /// What is played.
+    /// What is played, with entries as in `distill.tasks`.
+    #[schemars(with = "Vec<serde_json::Value>")]
     pub tasks: Vec<TaskSource>,
     /// The adapter to continue: `sft`, `base` for a new one, or a folder.
     pub start_from: String,
@@ -125,7 +130,7 @@ pub struct RlSettings {
     pub checkpoint_every: u64,
     /// How advantages become a loss.
     pub loss: Loss,
-    /// The bounds of its ratio.
+    /// The bounds of the loss's ratio.
     pub clip: Clipping,
     /// The weight of a KL term that holds the policy near the adapter that it started from.
     pub kl: f64,
@@ -139,10 +144,32 @@ pub struct RlSettings {
     pub patience: u64,
     /// Stop if the sampler's and the trainer's log-probabilities differ by more, on average.
     pub max_sampler_gap: f64,
+    /// A control: deal each group's rewards to its episodes at random. What still improves is
+    /// not learnt from the reward.
+    pub shuffle_rewards: bool,
+    /// A reward of your own, which is added to the exact match.
+    pub shaping: ShapingSettings,
+}
+
+/// `[rl.shaping]`
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct ShapingSettings {
+    /// `file.py:name` or `module:name`. It takes an episode, and returns a number from 0 to 1.
+    pub function: Option<String>,
+    /// What 1 is worth, as a share of one right test output. It is below 1, so a wrong episode
+    /// never outranks a right one.
+    pub weight: f64,
+}
+
+impl Default for ShapingSettings {
+    fn default() -> Self {
+        Self { function: None, weight: 0.1 }
+    }
 }
 
 /// What RL does with an episode that ends without an answer. Its reward is 0 in either case.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Unfinished {
     /// It is trained as the failure that it would be in an evaluation.
@@ -174,19 +201,22 @@ impl Default for RlSettings {
             augment: false,
             patience: 3,
             max_sampler_gap: 0.3,
+            shuffle_rewards: false,
+            shaping: ShapingSettings::default(),
         }
     }
 }
 
 /// `[eval]`
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct EvalSettings {
-    /// What is scored. Each entry also gets a score of its own.
+    /// What is scored, with entries as in `distill.tasks`. Each also gets a score of its own.
+    #[schemars(with = "Vec<serde_json::Value>")]
     pub tasks: Vec<TaskSource>,
     /// Episodes of each task.
     pub samples: usize,
-    /// 0 takes the likeliest token.
+    /// The sampling temperature, of `solve` too. 0 takes the likeliest token.
     pub temperature: f64,
     /// How the two attempts of the official score are taken from them.
     pub attempts: Choice,
@@ -199,7 +229,7 @@ pub struct EvalSettings {
 }
 
 /// What becomes of training tasks that overlap the evaluation tasks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Overlaps {
     /// The stage does not start.

@@ -1,16 +1,21 @@
 use std::collections::HashSet;
 
 use anyhow::Result;
+use arc_datasets::Generation;
 use arc_files::bad_input;
 use arc_puzzles::{Catalog, Challenge, Task};
 use serde::{Deserialize, Serialize};
 
-/// An entry of a `tasks` list: a name or path, or a table that labels it or picks tasks by id.
+/// An entry of a `tasks` list: a name or path, or a table that labels it, picks tasks by id, or
+/// has them generated.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "toml::Value")]
 pub struct TaskSource {
-    /// A dataset's name or a path.
+    /// A dataset's name or a path. Empty for generated tasks.
+    #[serde(skip_serializing_if = "String::is_empty")]
     pub source: String,
+    /// Puzzles of the built-in families, in place of a source.
+    pub generate: Option<Generation>,
     /// What reports call it. By default its source.
     pub label: Option<String>,
     /// Only these tasks.
@@ -19,7 +24,7 @@ pub struct TaskSource {
 
 impl From<&str> for TaskSource {
     fn from(source: &str) -> Self {
-        Self { source: source.to_owned(), label: None, ids: None }
+        Self { source: source.to_owned(), generate: None, label: None, ids: None }
     }
 }
 
@@ -30,30 +35,42 @@ impl TryFrom<toml::Value> for TaskSource {
         #[derive(Deserialize)]
         #[serde(deny_unknown_fields, expecting = "a name, a path, or a table with `source`")]
         struct Table {
-            source: String,
+            source: Option<String>,
+            generate: Option<Generation>,
             label: Option<String>,
             ids: Option<Vec<String>>,
         }
         if let Some(source) = value.as_str() {
             return Ok(source.into());
         }
-        let Table { source, label, ids } =
+        let Table { source, generate, label, ids } =
             Table::deserialize(value).map_err(|e| e.message().to_owned())?;
-        Ok(Self { source, label, ids })
+        if source.is_some() == generate.is_some() {
+            return Err("a table of tasks has either `source` or `generate`".to_owned());
+        }
+        Ok(Self { source: source.unwrap_or_default(), generate, label, ids })
     }
 }
 
 impl TaskSource {
     pub(crate) fn label(&self) -> &str {
-        self.label.as_deref().unwrap_or(&self.source)
+        let own = if self.generate.is_some() { "generated" } else { &self.source };
+        self.label.as_deref().unwrap_or(own)
     }
 
     pub(crate) fn load(&self, catalog: &Catalog) -> Result<Vec<Task>> {
-        self.pick(catalog.tasks(&self.source)?, |task| &task.id)
+        let tasks = match &self.generate {
+            Some(generation) => generation.tasks()?,
+            None => catalog.tasks(&self.source)?,
+        };
+        self.pick(tasks, |task| &task.id)
     }
 
     /// The same, where tasks may come without answers.
     pub(crate) fn challenges(&self, catalog: &Catalog) -> Result<Vec<Challenge>> {
+        if self.generate.is_some() {
+            return Ok(self.load(catalog)?.iter().map(Into::into).collect());
+        }
         self.pick(catalog.challenges(&self.source)?, |task| &task.id)
     }
 
@@ -61,7 +78,7 @@ impl TaskSource {
         let Some(ids) = &self.ids else { return Ok(tasks) };
         let known: HashSet<&String> = tasks.iter().map(id_of).collect();
         if let Some(id) = ids.iter().find(|id| !known.contains(id)) {
-            return Err(bad_input(format!("{} has no task {id}", self.source), "check `ids`"));
+            return Err(bad_input(format!("{} has no task {id}", self.label()), "check `ids`"));
         }
         let wanted: HashSet<&String> = ids.iter().collect();
         tasks.retain(|task| wanted.contains(id_of(task)));

@@ -1,6 +1,6 @@
 use std::ops::RangeInclusive;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use arc_files::bad_input;
 use arc_model::Quantization;
 use arc_rollout::{Answer, PythonTool};
@@ -20,17 +20,13 @@ impl Config {
             let hint = r#"add `name = "Qwen/Qwen3-14B"`, or a folder, under `[model]`"#;
             return Err(bad_input("`model.name` is missing", hint));
         }
-        let own =
-            self.numbers().into_iter().map(|(key, value, range)| (key.to_owned(), value, range));
-        for (key, value, range) in own.chain(self.teachers().flat_map(teacher_numbers)) {
-            if !range.contains(&value) {
-                let hint = format!("choose a value from {} to {}", range.start(), range.end());
-                return Err(bad_input(format!("`{key}` cannot be {value}"), hint));
-            }
-        }
+        self.check_numbers()?;
         let lists =
             [("distill", &self.distill.tasks), ("rl", &self.rl.tasks), ("eval", &self.eval.tasks)];
         for (section, sources) in lists {
+            for generation in sources.iter().flat_map(|source| &source.generate) {
+                generation.chosen().with_context(|| format!("`{section}.tasks`"))?;
+            }
             if sources.is_empty()
                 || sources.iter().any(|s| s.ids.as_ref().is_some_and(Vec::is_empty))
             {
@@ -40,6 +36,19 @@ impl Config {
         }
         let conflict = self.conflicts().into_iter().find(|(applies, ..)| *applies);
         conflict.map_or(Ok(()), |(_, message, hint)| Err(bad_input(message, hint)))
+    }
+
+    /// Checks only that each number lies in its range.
+    pub fn check_numbers(&self) -> Result<()> {
+        let own =
+            self.numbers().into_iter().map(|(key, value, range)| (key.to_owned(), value, range));
+        for (key, value, range) in own.chain(self.teachers().flat_map(teacher_numbers)) {
+            if !range.contains(&value) {
+                let hint = format!("choose a value from {} to {}", range.start(), range.end());
+                return Err(bad_input(format!("`{key}` cannot be {value}"), hint));
+            }
+        }
+        Ok(())
     }
 
     fn teachers(&self) -> impl Iterator<Item = (&'static str, &TeacherSettings)> {
@@ -165,6 +174,7 @@ impl Config {
             ("rl.clip.low", rl.clip.low.unwrap_or(0.0), RATE),
             ("rl.clip.high", rl.clip.high.unwrap_or(0.0), 0.0..=1e6),
             ("rl.kl", rl.kl, 0.0..=1e3),
+            ("rl.shaping.weight", rl.shaping.weight, 0.0..=0.99),
             ("rl.patience", rl.patience as f64, COUNT),
             ("rl.max_sampler_gap", rl.max_sampler_gap, 0.0..=f64::INFINITY),
             ("rl.clip.sampler_weight", rl.clip.sampler_weight, 1.0..=1e6),

@@ -85,6 +85,7 @@ impl Journal {
     ) -> Result<()> {
         let mut line =
             episode.to_record(task.answers.as_ref().map(|answers| episode.attempt.reward(answers)));
+        line["task"] = task.to_json();
         line["set"] = set.into();
         line["puzzle"] = key.into();
         line["sample"] = sample.into();

@@ -15,20 +15,22 @@ use arc_files::{Fingerprint, JsonLog, bad_input, write_json};
 use arc_model::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, Decoder};
 use arc_rewards::Submission;
 use arc_sandbox::Sandbox;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use self::journal::Journal;
 pub use self::report::{Difference, Evaluation, Scores, SetScores};
 use self::scores::Standing;
 use self::sets::Set;
 pub(crate) use self::watch::awaits_a_watcher;
+use crate::checkpoints::place_of;
 use crate::faculty::behaviour;
 use crate::job::Job;
+use crate::metrics::Curves;
 use crate::run::read_versioned;
 
-const RESULT: &str = "result.json";
+pub(crate) const RESULT: &str = "result.json";
 /// Stands for the config's teacher where a checkpoint is named.
-const TEACHER: &str = "teacher";
+pub(crate) const TEACHER: &str = "teacher";
 
 /// What lasts from one checkpoint to the next.
 struct Evaluator<'a> {
@@ -38,6 +40,8 @@ struct Evaluator<'a> {
     sandbox: Option<Sandbox>,
     decoder: Option<Decoder>,
     previous: Option<Standing>,
+    /// Started for the first result that has a place on a curve.
+    curves: Option<Curves<'a>>,
 }
 
 enum Outcome {
@@ -76,8 +80,14 @@ impl Job {
         Ok(())
     }
 
-    fn adapter_of(&self, name: &str) -> Result<Option<PathBuf>> {
+    pub(crate) fn adapter_of(&self, name: &str) -> Result<Option<PathBuf>> {
         if name == TEACHER { Ok(None) } else { self.find_adapter(name) }
+    }
+
+    /// Refuses to put one of the run's own adapters on another model.
+    pub(crate) fn check_own(&self, adapter: Option<&Path>) -> Result<()> {
+        let is_own = adapter.is_some_and(|folder| folder.starts_with(&self.config.run.dir));
+        if is_own { self.check_model() } else { Ok(()) }
     }
 
     /// A fingerprint of all that decides an episode, but for its task, its cap and its number.
@@ -112,15 +122,20 @@ impl Job {
 
 impl<'a> Evaluator<'a> {
     fn new(job: &'a Job) -> Result<Self> {
-        Ok(Self { job, sets: job.eval_sets()?, sandbox: None, decoder: None, previous: None })
+        Ok(Self {
+            job,
+            sets: job.eval_sets()?,
+            sandbox: None,
+            decoder: None,
+            previous: None,
+            curves: None,
+        })
     }
 
     fn evaluate(&mut self, name: &str) -> Result<Outcome> {
         let (job, settings) = (self.job, &self.job.config.eval);
         let adapter = job.adapter_of(name)?;
-        if adapter.as_ref().is_some_and(|folder| folder.starts_with(&job.config.run.dir)) {
-            job.check_model()?;
-        }
+        job.check_own(adapter.as_deref())?;
         let folder = folder_of(&job.config.run.dir, name);
         let Some(_lock) = job.try_lock(&folder, "evaluating")? else { return Ok(Outcome::Busy) };
         let mut journal = Journal::open(&folder, job.player_of(name, adapter.as_deref())?)?;
@@ -130,7 +145,6 @@ impl<'a> Evaluator<'a> {
         let standing = Standing::of(name, &self.sets, &journal, settings);
         let evaluation = standing.summarise(&self.sets, &trained_on, self.previous.as_ref());
         self.write_submission(&standing, &folder)?;
-        self.previous = Some(standing);
 
         let sets: Vec<_> =
             evaluation.sets.iter().map(|set| (&set.fingerprint, set.max_calls)).collect();
@@ -142,14 +156,41 @@ impl<'a> Evaluator<'a> {
             evaluation.scores.failed
         ]);
         let mut result = json!(evaluation);
+        result["player"] = journal.player.into();
+        result["model"] = job.model_name().into();
+        for place in 0..self.sets.len() {
+            result["sets"][place]["task_scores"] = standing.by_task(place);
+        }
+        self.previous = Some(standing);
         result["method"] = Fingerprint::of([method.to_string()]).into();
         let path = folder.join(RESULT);
         if path.exists() && read_versioned::<Value>(&path)?["method"] == result["method"] {
             return Ok(Outcome::Known(evaluation));
         }
-        JsonLog::open(&job.config.run.dir.join("eval/metrics.jsonl"))?.append(&result)?;
+        let mut line = json!(evaluation);
+        line["method"] = result["method"].clone();
+        JsonLog::open(&job.config.run.dir.join("eval/metrics.jsonl"))?.append(&line)?;
         write_json(&path, &result)?;
+        self.plot(&evaluation)?;
         Ok(Outcome::New(evaluation))
+    }
+
+    fn plot(&mut self, evaluation: &Evaluation) -> Result<()> {
+        let job = self.job;
+        let Some((stage, step)) = place_of(&job.config.run.dir, &evaluation.checkpoint) else {
+            return Ok(());
+        };
+        let curves = match &mut self.curves {
+            Some(curves) => curves,
+            none => none.insert(Curves::open(job, "eval", None)?),
+        };
+        let mut figures = Map::new();
+        let sets = evaluation.sets.iter().map(|set| (format!("{}/", set.label), &set.scores));
+        for (prefix, scores) in [(String::new(), &evaluation.scores)].into_iter().chain(sets) {
+            figures.insert(format!("{prefix}score"), scores.score.into());
+            figures.insert(format!("{prefix}pass_at_1"), scores.pass_at_1.into());
+        }
+        curves.add(&format!("eval-{stage}"), step, &figures)
     }
 
     fn write_submission(&self, standing: &Standing, folder: &Path) -> Result<()> {

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use arc_puzzles::{Challenge, TaskIndex, fingerprint};
 use arc_rewards::{Attempt, Choice, Estimate, Guesses, pass_at, task_score};
 use arc_rollout::Ending;
+use serde_json::{Value, json};
 
 use super::journal::{Effort, Journal, Played};
 use super::report::{Difference, Evaluation, Scores, SetScores};
@@ -76,6 +77,14 @@ impl Standing {
             sets: sets.iter().enumerate().map(of_set).collect(),
             format_version: FORMAT_VERSION,
         }
+    }
+
+    /// The scores of each task of a set.
+    pub(super) fn by_task(&self, set: usize) -> Value {
+        let scores = |TaskResult { id, score, pass_at_k, .. }: &TaskResult| {
+            (id.clone(), json!({"score": score, "pass_at_1": pass_at_k.get(&1)}))
+        };
+        self.sets[set].iter().map(scores).collect()
     }
 
     fn results(&self, sets: &[usize]) -> Vec<&TaskResult> {

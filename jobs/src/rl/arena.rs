@@ -7,6 +7,8 @@ use arc_rollout::{Environment, Game};
 
 use super::curriculum::Curriculum;
 use super::groups::Groups;
+use super::judge::Judge;
+use crate::host::Shaper;
 use crate::job::Job;
 use crate::sampling::Take;
 
@@ -15,6 +17,7 @@ pub(super) struct Arena<'a> {
     pub(super) job: &'a Job,
     pub(super) environment: Environment<'a>,
     pub(super) tasks: &'a [Task],
+    pub(super) shaper: Option<&'a Shaper>,
 }
 
 impl Arena<'_> {
@@ -28,7 +31,7 @@ impl Arena<'_> {
         let (seed, settings) = (self.job.config.run.seed, &self.job.config.rl);
         let order = curriculum.order(self.tasks, settings.prefer_mixed, [seed, step]);
         let mut draws = (0..).zip(order.into_iter().cycle());
-        let mut groups = Groups::new(settings.unfinished);
+        let (mut groups, judge) = (Groups::default(), Judge { settings, shaper: self.shaper });
         for _ in 0..=settings.refills {
             let missing = settings.groups - groups.mixed_count();
             if missing == 0 {
@@ -46,8 +49,9 @@ impl Arena<'_> {
                 episodes[index] = episode;
                 Ok(())
             })?;
-            for ((_, task), group) in drawn.iter().zip(episodes.chunks_mut(settings.group_size)) {
-                groups.push(task, group.iter_mut().map(Option::take));
+            for ((draw, task), group) in drawn.iter().zip(episodes.chunks_mut(settings.group_size))
+            {
+                groups.push(judge, task, group, seed_of(task, [seed, step, *draw]))?;
             }
         }
         Ok(groups)
@@ -58,10 +62,14 @@ impl Arena<'_> {
         if !self.job.config.rl.augment {
             return task.clone();
         }
-        let seed = Game::new(&task.id, &task.puzzle, &numbers).seed;
+        let seed = seed_of(task, numbers);
         let copy = Variation::default().copy(&task.into(), (seed % 8) as usize, seed);
         Task { id: task.id.clone(), puzzle: copy.puzzle, answers: copy.answers.unwrap_or_default() }
     }
+}
+
+fn seed_of(task: &Task, numbers: [u64; 3]) -> u64 {
+    Game::new(&task.id, &task.puzzle, &numbers).seed
 }
 
 impl Job {

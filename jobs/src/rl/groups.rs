@@ -6,30 +6,18 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use arc_files::AtomicFile;
 use arc_puzzles::Task;
-use arc_rewards::advantages;
 use arc_rollout::{Ending, Episode};
 use arc_traces::Message;
 use arc_trainer::{Reinforcement, Sample};
 use serde::Serialize;
 
-use crate::config::{RlSettings, Unfinished};
+use super::judge::{Group, Judge, Rewarded, record_of};
+use crate::config::RlSettings;
 use crate::samples::to_sample;
 
-struct Rewarded {
-    episode: Episode,
-    reward: f64,
-    /// A masked episode is neither trained on nor part of its group's mean.
-    is_masked: bool,
-}
-
-struct Group {
-    task_id: String,
-    episodes: Vec<Rewarded>,
-}
-
+#[derive(Default)]
 pub(super) struct Groups {
     groups: Vec<Group>,
-    unfinished: Unfinished,
     failed: usize,
 }
 
@@ -37,6 +25,7 @@ pub(super) struct Groups {
 #[derive(Serialize)]
 pub(super) struct GroupMetrics {
     pub(super) reward: f64,
+    shaping: f64,
     pub(super) groups: usize,
     pub(super) mixed_groups: usize,
     pub(super) episodes: usize,
@@ -60,32 +49,19 @@ impl GroupMetrics {
     }
 }
 
-impl Group {
-    fn counted(&self) -> impl Iterator<Item = &Rewarded> {
-        self.episodes.iter().filter(|each| !each.is_masked)
-    }
-
-    /// Whether its rewards differ. If not, it has no advantage to learn from.
-    fn is_mixed(&self) -> bool {
-        self.counted().zip(self.counted().skip(1)).any(|(a, b)| a.reward != b.reward)
-    }
-}
-
 impl Groups {
-    pub(super) fn new(unfinished: Unfinished) -> Self {
-        Self { groups: Vec::new(), unfinished, failed: 0 }
-    }
-
     /// An episode that we failed to play has no reward, so it takes no part in its group's mean.
-    pub(super) fn push(&mut self, task: &Task, group: impl Iterator<Item = Option<Episode>>) {
-        let reward = |episode: Episode| Rewarded {
-            reward: episode.attempt.reward(&task.answers),
-            is_masked: self.unfinished == Unfinished::Mask && episode.ending.is_unfinished(),
-            episode,
-        };
-        let played = group.inspect(|episode| self.failed += usize::from(episode.is_none()));
-        let episodes = played.flatten().map(reward).collect();
-        self.groups.push(Group { task_id: task.id.clone(), episodes });
+    pub(super) fn push(
+        &mut self,
+        judge: Judge,
+        task: &Task,
+        group: &mut [Option<Episode>],
+        seed: u64,
+    ) -> Result<()> {
+        let played: Vec<Episode> = group.iter_mut().filter_map(Option::take).collect();
+        self.failed += group.len() - played.len();
+        self.groups.push(judge.group(task, played, seed)?);
+        Ok(())
     }
 
     pub(super) fn mixed_count(&self) -> usize {
@@ -96,7 +72,7 @@ impl Groups {
     pub(super) fn outcomes(&self) -> impl Iterator<Item = (&str, Vec<f64>, bool)> {
         self.groups.iter().map(|group| {
             (
-                &group.task_id[..],
+                &group.task.id[..],
                 group.episodes.iter().map(|each| each.reward).collect(),
                 group.is_mixed(),
             )
@@ -107,18 +83,16 @@ impl Groups {
     pub(super) fn batches(&self, settings: &RlSettings) -> Vec<Vec<Sample>> {
         let mut dealt = vec![Vec::new(); settings.updates.min(self.mixed_count())];
         for (index, group) in self.groups.iter().filter(|group| group.is_mixed()).enumerate() {
-            let rewards: Vec<f64> = group.counted().map(|each| each.reward).collect();
-            let sample = |(Rewarded { episode, .. }, advantage): (&Rewarded, f64)| Sample {
-                reinforcement: Some(Reinforcement {
-                    advantage: advantage as f32,
+            let sample = |Rewarded { episode, advantage, .. }: &Rewarded| {
+                let reinforcement = Some(Reinforcement {
+                    advantage: (*advantage)? as f32,
                     sampler_logprobs: episode.transcript.sampler_logprobs.clone(),
                     old_logprobs: None,
                     reference_logprobs: None,
-                }),
-                ..to_sample(&episode.transcript.tokens)
+                });
+                Some(Sample { reinforcement, ..to_sample(&episode.transcript.tokens) })
             };
-            let samples = group.counted().zip(advantages(&rewards, settings.scaling)).map(sample);
-            dealt[index % settings.updates].extend(samples);
+            dealt[index % settings.updates].extend(group.episodes.iter().filter_map(sample));
         }
         dealt
     }
@@ -140,6 +114,7 @@ impl Groups {
         let sampled_tokens = logprobs().count();
         GroupMetrics {
             reward: all().map(|each| each.reward).sum::<f64>() / episodes.max(1) as f64,
+            shaping: all().map(|each| each.shaping).sum::<f64>() / episodes.max(1) as f64,
             groups: self.groups.len(),
             mixed_groups: self.mixed_count(),
             episodes,
@@ -157,8 +132,10 @@ impl Groups {
     pub(super) fn save(&self, path: &Path) -> Result<()> {
         let mut file = AtomicFile::create(path)?;
         for (index, group) in self.groups.iter().enumerate() {
-            for Rewarded { episode, reward, .. } in &group.episodes {
-                let mut record = episode.to_record(Some(*reward));
+            for Rewarded { episode, reward, shaping, advantage } in &group.episodes {
+                let mut record = record_of(&group.task, episode, *reward);
+                record["shaping"] = (*shaping).into();
+                record["advantage"] = (*advantage).into();
                 record["group"] = index.into();
                 writeln!(file, "{record}")
                     .with_context(|| format!("cannot write {}", path.display()))?;

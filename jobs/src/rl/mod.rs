@@ -3,6 +3,7 @@
 mod arena;
 mod curriculum;
 mod groups;
+mod judge;
 mod learner;
 mod pilot;
 mod probe;
@@ -32,7 +33,7 @@ impl Job {
     pub fn rl(&self) -> Result<()> {
         let (run, settings) = (&self.config.run, &self.config.rl);
         let start = Start::of(self)?;
-        let tasks = self.playable_tasks()?;
+        let (tasks, shaper) = (self.playable_tasks()?, self.load_shaper()?);
         let inputs = json!({
             "data": fingerprint(&tasks),
             "seed": run.seed,
@@ -46,7 +47,8 @@ impl Job {
         let decoder = self.load_decoder()?;
         let mut trainer = stage.trainer(&decoder, || start.adapter(&decoder))?;
         let learner = Learner::new(self, self.team(&decoder), || start.adapter(&decoder))?;
-        let arena = Arena { job: self, environment: self.environment(&sandbox), tasks: &tasks };
+        let environment = self.environment(&sandbox);
+        let arena = Arena { job: self, environment, tasks: &tasks, shaper: shaper.as_ref() };
 
         let (learning_rate, warmup, decay) =
             (settings.learning_rate, settings.warmup, settings.decay);

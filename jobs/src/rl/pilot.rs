@@ -36,7 +36,7 @@ impl Job {
     pub fn pilot(&self, take: impl FnOnce(&Pilot) -> Result<()>) -> Result<()> {
         let config = &self.config;
         let start = Start::of(self)?;
-        let tasks = self.playable_tasks()?;
+        let (tasks, shaper) = (self.playable_tasks()?, self.load_shaper()?);
         let _lock = self.lock("training")?;
         self.check_model()?;
         let sandbox = self.start_sandbox()?;
@@ -45,7 +45,8 @@ impl Job {
         let mut trainer =
             Trainer::new(&decoder, start.adapter(&decoder)?, config.trainer, config.optimizer);
         let learner = Learner::new(self, self.team(&decoder), || start.adapter(&decoder))?;
-        let arena = Arena { job: self, environment: self.environment(&sandbox), tasks: &tasks };
+        let environment = self.environment(&sandbox);
+        let arena = Arena { job: self, environment, tasks: &tasks, shaper: shaper.as_ref() };
 
         let (groups, sampling_seconds) =
             arena.with_rollouts(learner.team, &fleet, 1, |rollouts| {

@@ -1,7 +1,8 @@
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// A model behind an API: the `[teacher]` section of a config, and those shaped like it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct TeacherSettings {
     /// What kind it is. The default contacts no one.
@@ -10,7 +11,8 @@ pub struct TeacherSettings {
     pub url: String,
     /// Its name there.
     pub model: String,
-    /// The environment variable that holds the key, if the server asks for one.
+    /// The environment variable that holds the key, if the server asks for one. The key reaches no
+    /// file or log.
     pub key_variable: String,
     /// How many episodes it plays at once.
     pub concurrency: usize,
@@ -18,13 +20,15 @@ pub struct TeacherSettings {
     pub temperature: Option<f64>,
     /// Such as `low`, `medium` or `high`. By default the server's own, but `medium` for Harmony.
     pub reasoning_effort: Option<String>,
-    /// Chat Completions: the fields in which it gets its earlier reasoning back.
+    /// Chat Completions: the fields in which it gets its earlier reasoning back. Leave one out
+    /// for a server that refuses it.
     pub reasoning_fields: Vec<String>,
     /// Harmony: offer `python` as the built-in tool that takes plain code, and not as a function.
     pub builtin_python: bool,
-    /// Also show it the grids as pictures.
+    /// Also show it each pair and test input as a picture. The student never sees them.
     pub images: bool,
     /// More fields for each request.
+    #[schemars(with = "serde_json::Map<String, serde_json::Value>")]
     pub extra: toml::Table,
     /// Check first whether it interleaves thinking and tool calls.
     pub probe: bool,
@@ -43,7 +47,7 @@ pub struct TeacherSettings {
 }
 
 /// A kind of teacher.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum TeacherApi {
     /// No model: the built-in search over grid operations.

@@ -12,6 +12,7 @@ use anyhow::Result;
 use arc_files::{Place, Record, data_files, read_records, read_text, starts_with_text};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use self::chains::Chains;
 use self::neighbours::{Neighbours, Whole};
@@ -65,6 +66,11 @@ pub fn read_traces(
         batches.into_iter().try_for_each(&mut take)?;
         reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })
+}
+
+/// Reads one record that holds a whole conversation, in any known format.
+pub fn read_trace(record: &Value) -> Result<Conversation, Rejection> {
+    read_record(record, None).map(|trace| trace.conversation)
 }
 
 /// Small files share a batch, so that a folder of them uses all cores too.

@@ -1,0 +1,42 @@
+use std::path::PathBuf;
+
+use anyhow::Result;
+use arc_files::{bad_input, write_file};
+use clap::Args;
+
+use crate::{reference, terminal};
+
+const PRESETS: [(&str, &str); 4] = [
+    ("qwen14b", include_str!("../../../configs/qwen14b.toml")),
+    ("qwen14b-24gb", include_str!("../../../configs/qwen14b-24gb.toml")),
+    ("smollm2-cpu", include_str!("../../../configs/smollm2-cpu.toml")),
+    ("smollm2-rl", include_str!("../../../configs/smollm2-rl.toml")),
+];
+
+#[derive(Args)]
+pub(super) struct Init {
+    /// The file to write. One that exists is left as it is
+    #[arg(default_value = "arc-train.toml")]
+    file: PathBuf,
+    /// The student: a hub id or a folder
+    #[arg(long, default_value = "Qwen/Qwen3-14B")]
+    model: String,
+    /// Write one of the shipped configs, in place of every key with its default
+    #[arg(long, value_parser = PRESETS.map(|(name, _)| name), conflicts_with = "model")]
+    preset: Option<String>,
+}
+
+impl Init {
+    pub(super) fn run(&self) -> Result<()> {
+        let file = self.file.display();
+        if self.file.symlink_metadata().is_ok() {
+            return Err(bad_input(format!("{file} exists"), "name another file, or remove it"));
+        }
+        match PRESETS.iter().find(|(name, _)| self.preset.as_deref() == Some(name)) {
+            Some((_, text)) => write_file(&self.file, text)?,
+            None => write_file(&self.file, reference::template(&self.model)?)?,
+        }
+        terminal::note(&format!("wrote {file}; `arc-train plan {file}` checks it"));
+        Ok(())
+    }
+}

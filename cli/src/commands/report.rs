@@ -1,0 +1,36 @@
+use std::path::PathBuf;
+
+use anyhow::Result;
+use arc_jobs::Report as Page;
+use clap::Args;
+
+use super::require_ending;
+use crate::{host, progress, terminal};
+
+#[derive(Args)]
+pub(super) struct Report {
+    /// The run folder. The run may still be going
+    #[arg(value_name = "RUN_DIR")]
+    run: PathBuf,
+    /// The file to write [default: RUN_DIR/report.html]
+    #[arg(long, value_name = "FILE")]
+    out: Option<PathBuf>,
+    /// The most episodes in the page. Of more, it takes an even sample
+    #[arg(long, value_name = "N", default_value_t = 10_000)]
+    max_episodes: usize,
+    /// The model whose tokenizer spells the tokens [default: the run's]
+    #[arg(long)]
+    model: Option<String>,
+}
+
+impl Report {
+    pub(super) fn run(&self) -> Result<()> {
+        let out = self.out.clone().unwrap_or_else(|| self.run.join("report.html"));
+        require_ending(&out, "html", "HTML")?;
+        let format = self.model.as_deref().map(host::chat_format).transpose()?;
+        let (run, max_episodes, progress) = (&self.run, self.max_episodes, &progress::on_stderr());
+        Page { run, max_episodes, format, format_of: &host::chat_format, progress }.write(&out)?;
+        terminal::note(&format!("the report is in {}", out.display()));
+        Ok(())
+    }
+}

@@ -1,0 +1,100 @@
+use std::fmt::Write;
+use std::path::PathBuf;
+use std::sync::{Mutex, PoisonError};
+
+use anstyle::{AnsiColor, Style};
+use anyhow::Result;
+use arc_files::printable;
+use arc_jobs::{Happening, Solving};
+use arc_puzzles::{Catalog, Challenge};
+use arc_rollout::Episode;
+use arc_traces::Message;
+use clap::Args;
+
+use super::grade::verdict;
+use super::one_task::OneTask;
+use super::{AnyConfig, Settings};
+use crate::grids::side_by_side;
+use crate::table::facts;
+use crate::{host, terminal};
+
+#[derive(Args)]
+pub(super) struct Solve {
+    #[command(flatten)]
+    task: OneTask,
+    /// base, sft, rl, a step such as rl/step-000010, an adapter's folder, or teacher
+    /// [default: the last of base, sft and rl that exists]
+    #[arg(long, value_name = "NAME")]
+    checkpoint: Option<String>,
+    /// The run's TOML file [default: that of the run last trained from this directory]
+    #[arg(long)]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    settings: Settings,
+    /// Print only the finished episode, as a trace
+    #[arg(long)]
+    json: bool,
+}
+
+impl Solve {
+    pub(super) fn run(self) -> Result<()> {
+        let task = self.task.load()?;
+        let job = host::job(AnyConfig { config: self.config, settings: self.settings }.load()?)?;
+        let (hidden, checkpoint) = (Catalog::paths(&self.task.source), self.checkpoint.as_deref());
+        let margin = Mutex::new(Margin::default());
+        let episode = job.solve(Solving { task: &task, hidden, checkpoint }, &|happening| {
+            let text = margin.lock().unwrap_or_else(PoisonError::into_inner).draw(happening);
+            if self.json { Ok(()) } else { terminal::print(&text) }
+        })?;
+        let reward = task.answers.as_ref().map(|answers| episode.attempt.reward(answers));
+        if self.json {
+            return terminal::print_json(&episode.to_record(reward));
+        }
+        terminal::print(&format!("\n\n{}", outcome(&task, &episode, reward)))
+    }
+}
+
+/// Starts every line with its speaker's name, so that no text can pass for another's.
+#[derive(Default)]
+struct Margin {
+    /// Who has begun the present line.
+    speaker: Option<&'static str>,
+}
+
+impl Margin {
+    fn draw(&mut self, happening: Happening) -> String {
+        let (speaker, style, text) = match happening {
+            Happening::Writes(text) => ("model", Style::new().bold(), text),
+            Happening::Reads(Message::Tool(result)) => {
+                ("tool", AnsiColor::Yellow.on_default(), &result.content[..])
+            }
+            Happening::Reads(Message::User(text) | Message::System(text)) => {
+                ("user", Style::new().dimmed(), &text[..])
+            }
+            Happening::Reads(Message::Assistant(_)) => return String::new(),
+        };
+        let mut drawn = String::new();
+        if self.speaker.take_if(|last| *last != speaker || speaker != "model").is_some() {
+            drawn.push('\n');
+        }
+        for line in printable(text).split_inclusive('\n') {
+            if self.speaker.replace(speaker).is_none() {
+                let _ = write!(drawn, "{speaker:>5} │ ");
+            }
+            let _ = write!(drawn, "{style}{line}{style:#}");
+            self.speaker.take_if(|_| line.ends_with('\n'));
+        }
+        drawn
+    }
+}
+
+fn outcome(task: &Challenge, episode: &Episode, reward: Option<f64>) -> String {
+    let mut text = String::new();
+    for (i, prediction) in episode.attempt.predictions.iter().enumerate() {
+        let predicted = prediction.iter().map(|grid| (format!("prediction {i}"), grid));
+        let answer = task.answers.iter().map(|answers| (format!("answer {i}"), &answers[i]));
+        text += &side_by_side(&predicted.chain(answer).collect::<Vec<_>>());
+    }
+    let tokens = ("tokens", episode.transcript.tokens.len().to_string());
+    text + &facts(&[vec![tokens], verdict(&episode.attempt, reward)].concat())
+}

@@ -1,0 +1,85 @@
+const sizeOf = (grid) => `${grid.length}×${grid[0].length}`;
+
+// With `answer`, the cells that differ from it are crossed out.
+function drawGrid(name, grid, answer) {
+  const [height, width] = [grid.length, grid[0].length];
+  const cells = grid.flatMap((row, r) => row.map((colour, c) => ({ r, c, colour })));
+  const wrong = answer ? cells.filter(({ r, c, colour }) => answer[r]?.[c] !== colour) : [];
+  const squares = (own) => own.map(({ r, c }) => `M${c} ${r}h1v1h-1z`).join("");
+  const scale = Math.min(18, 210 / Math.max(height, width));
+  const picture = svg(
+    "svg",
+    { viewBox: `0 0 ${width} ${height}`, width: width * scale, height: height * scale, role: "img", "aria-label": name },
+    PALETTE.map((rgb, colour) => svg("path", { fill: `rgb(${rgb})`, d: squares(cells.filter((cell) => cell.colour === colour)) })),
+    svg("path", { class: "lines", d: squares(cells) }),
+    wrong.map(({ r, c }) => svg("path", { class: "wrong", d: `M${c + 0.25} ${r + 0.25}l.5 .5m0 -.5l-.5 .5` })),
+  );
+  const fault = answer && sizeOf(answer) !== sizeOf(grid) ? ", wrong size" : wrong.length > 0 && `, ${wrong.length} wrong`;
+  const caption = html("figcaption", {}, `${name} ${sizeOf(grid)}`, fault && html("span", { class: "bad" }, fault));
+  return html("figure", {}, caption, picture);
+}
+
+function drawTask({ task, attempt }) {
+  const pair = (...grids) => html("div", { class: "pair" }, grids);
+  const train = task.train.map(({ input, output }) => pair(drawGrid("input", input), drawGrid("output", output)));
+  const test = task.test.map(({ input, output }, at) => {
+    const prediction = attempt?.predictions[at];
+    return pair(drawGrid("test", input), prediction && drawGrid("prediction", prediction, output), output && drawGrid("answer", output));
+  });
+  return html("div", { class: "grids" }, train, test);
+}
+
+function drawTurns(messages) {
+  const part = (name, text, kind = "") => text && html("div", { class: "part" }, html("span", {}, name), html("pre", { class: kind }, text));
+  const call = ({ function: { name, arguments: text } }) => {
+    const values = typeof text === "string" ? JSON.parse(text) : text;
+    const isCode = typeof values.code === "string" && Object.keys(values).length === 1;
+    return part(name, isCode ? values.code : JSON.stringify(values), "trained");
+  };
+  return messages.map(({ role, content, reasoning_content, tool_calls, is_error }, at) => {
+    if (role === "tool") return part(is_error ? "error" : "result", content || " ", is_error ? "bad" : "");
+    if (role === "assistant") {
+      return [part("thinking", reasoning_content, "trained"), part("says", content, "trained"), tool_calls?.map(call)];
+    }
+    return at === 0 ? html("details", {}, html("summary", { class: "faint" }, "The prompt"), part(role, content)) : part(role, content);
+  });
+}
+
+function drawTokens(spans) {
+  const span = ({ trained, tokens, text }) => html(trained ? "mark" : "span", { class: trained ? "trained" : "", title: `${tokens} tokens` }, text);
+  return html("pre", { id: "tokens" }, spans.map(span));
+}
+
+let prefersTokens = false;
+
+function drawEpisode(row, episode) {
+  const { spans, advantage, shaping } = episode;
+  const trained = spans?.reduce((sum, span) => sum + (span.trained ? span.tokens : 0), 0);
+  const facts = [
+    row.reward !== null && `reward ${figure(row.reward)}`,
+    shaping && `shaping ${figure(shaping)}`,
+    advantage === null ? "left out of the loss" : advantage !== undefined && `advantage ${figure(advantage)}`,
+    row.ending.replaceAll("_", " "),
+    row.fits && "fits the examples",
+    spans && `${trained} of ${row.tokens} tokens are targets`,
+  ];
+  const error = episode.attempt?.error ?? episode.error;
+  const showsTokens = prefersTokens && Boolean(spans);
+  const choice = (name, isTokens) => {
+    const click = () => {
+      prefersTokens = isTokens;
+      drawEpisode(row, episode);
+    };
+    return html("button", { class: "link", "aria-pressed": showsTokens === isTokens, click }, name);
+  };
+  byId("episode").replaceChildren();
+  fill(byId("episode"), {}, [
+    html("h3", {}, row.task, html("span", { class: "faint" }, ` ${origin(row)}`)),
+    html("div", { class: "faint", id: "facts" }, facts.filter(Boolean).join(" · ")),
+    episode.task && drawTask(episode),
+    error && html("pre", { class: "bad" }, error),
+    html("p", { class: "row" }, choice("Turns", false), spans && choice("Exact tokens", true), html("mark", { class: "trained" }, "what the loss covers")),
+    showsTokens ? drawTokens(spans) : drawTurns(episode.messages),
+  ]);
+}
+

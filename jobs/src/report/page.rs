@@ -1,0 +1,71 @@
+//! The HTML file. Whatever comes from the run is gzipped JSON in Base64, so it can never be
+//! markup, and the browser unpacks only the episodes that are looked at.
+
+use std::io::Write;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use arc_files::AtomicFile;
+use arc_puzzles::PALETTE;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+
+const HTML: &str = include_str!("../../page/page.html");
+const STYLE: &str = include_str!("../../page/page.css");
+const SCRIPT: &str = concat!(
+    include_str!("../../page/elements.js"),
+    include_str!("../../page/curves.js"),
+    include_str!("../../page/checkpoints.js"),
+    include_str!("../../page/episode.js"),
+    include_str!("../../page/browser.js"),
+    include_str!("../../page/main.js"),
+);
+
+pub(super) struct Page<'a> {
+    file: AtomicFile,
+    path: &'a Path,
+}
+
+/// JSON as the page holds it.
+pub(super) struct Packed(String);
+
+impl Packed {
+    pub(super) fn of(value: &Value) -> Result<Self> {
+        let mut encoder = GzEncoder::new(Vec::new(), Compression::default());
+        encoder.write_all(value.to_string().as_bytes())?;
+        Ok(Self(BASE64_STANDARD.encode(encoder.finish()?)))
+    }
+}
+
+impl<'a> Page<'a> {
+    /// The page allows no script but its own, and no request.
+    pub(super) fn begin(path: &'a Path) -> Result<Self> {
+        let digest = BASE64_STANDARD.encode(Sha256::digest(script()));
+        let mut page = Self { file: AtomicFile::create(path)?, path };
+        page.write(&HTML.replace("{digest}", &digest).replace("/* style */", STYLE))?;
+        Ok(page)
+    }
+
+    pub(super) fn add(&mut self, id: &str, Packed(text): &Packed) -> Result<()> {
+        self.write(&format!("<script type=\"text/plain\" id=\"{id}\">{text}</script>\n"))
+    }
+
+    pub(super) fn finish(mut self, run: &Value) -> Result<()> {
+        self.add("run", &Packed::of(run)?)?;
+        self.write(&format!("<script type=\"module\">{}</script>\n", script()))?;
+        self.file.commit()
+    }
+
+    fn write(&mut self, text: &str) -> Result<()> {
+        let written = self.file.write_all(text.as_bytes());
+        written.with_context(|| format!("cannot write {}", self.path.display()))
+    }
+}
+
+/// A browser takes the digest after it has turned all line ends into `\n`.
+fn script() -> String {
+    format!("const PALETTE = {};\n{}", json!(PALETTE), SCRIPT.replace('\r', ""))
+}

@@ -1,0 +1,196 @@
+"""The report, in a real browser."""
+
+import json
+import os
+import shutil
+
+import pytest
+from conftest import wait_for
+from records import assistant, read_lines, task, tool, trace, user, write_lines
+from selenium import webdriver
+from selenium.webdriver.common.by import By
+from selenium.webdriver.support.ui import Select, WebDriverWait
+from tokenizers import Tokenizer
+
+QUIET = ["gpu", "quic", "background-networking", "component-update", "sync", "dev-shm-usage"]
+HOSTILE = "</script><img src=x onerror=\"document.title='owned'\"><!-- &amp; \u2028"
+
+
+class Page:
+    def __init__(self, driver):
+        self.driver = driver
+
+    def open(self, path):
+        self.driver.get(path.as_uri())
+        self.wait("#count:not(:empty)")
+
+    def all(self, selector):
+        return self.driver.find_elements(By.CSS_SELECTOR, selector)
+
+    def wait(self, selector):
+        return WebDriverWait(self.driver, 60, 0.02).until(lambda _: self.all(selector))[0]
+
+    def texts(self, selector):
+        return [each.get_attribute("textContent") for each in self.all(selector)]
+
+    def choose(self, **values):
+        for name, value in values.items():
+            Select(self.wait(f"[name={name}]")).select_by_value(value)
+        return int(self.wait("#count").text.replace("No episodes", "0").split()[-1])
+
+    def show_tokens(self):
+        self.wait("#episode button:nth-of-type(2)").click()
+
+
+@pytest.fixture(scope="module")
+def driver():
+    browser, program = shutil.which("chromium"), shutil.which("chromedriver")
+    if not (browser and program):
+        assert "CI" not in os.environ, "CI needs chromium and chromedriver"
+        pytest.skip("chromium or chromedriver is missing")
+    settings = webdriver.ChromeOptions()
+    settings.binary_location = browser
+    flags = ["headless", "no-first-run", "window-size=1400,1000", *(f"disable-{x}" for x in QUIET)]
+    flags += ["host-resolver-rules=MAP * ~NOTFOUND", *["no-sandbox"] * (os.geteuid() == 0)]
+    for flag in flags:
+        settings.add_argument(f"--{flag}")
+    settings.set_capability("goog:loggingPrefs", {"browser": "ALL"})
+    with webdriver.Chrome(settings, webdriver.ChromeService(program)) as driver:
+        yield driver
+
+
+@pytest.fixture
+def page(driver):
+    """A script's error, or a request that the page's policy stops, fails the test."""
+    yield Page(driver)
+    assert driver.get_log("browser") == []
+
+
+@pytest.fixture(scope="module")
+def run(module_arc, trained):
+    """The coin-flip run, scored out of order."""
+    shutil.copytree(
+        trained.folder, module_arc.folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("eval")
+    )
+    for checkpoint in ("rl", "base", "sft"):
+        module_arc("eval", "--checkpoint", checkpoint, "--set=eval.samples=8")
+    module_arc("report", "run")
+    return module_arc.folder / "run"
+
+
+def rl_episodes(run):
+    return [each for path in sorted(run.glob("rl/episodes/*")) for each in read_lines(path)]
+
+
+def test_each_curve_has_a_point_for_each_step_and_ends_at_the_last_value(page, run):
+    page.open(run / "report.html")
+    last = read_lines(run / "rl/metrics.jsonl")[-1]
+    readouts = dict(zip(page.texts("#rl b"), page.texts("#rl b + span"), strict=True))
+    for title, value in {
+        "Reward": last["reward"],
+        "Loss": last["loss"],
+        "Groups with signal": last["mixed_groups"] / last["groups"],
+        "Entropy": last["entropy"],
+        "Sampler gap": last["sampler_gap"],
+        "Episode tokens": last["episode_tokens"],
+        "Tool errors an episode": last["tool_errors"],
+        "Sampled tokens a second": last["sampled_tokens"] / last["seconds"],
+    }.items():
+        shown, step = readouts.pop(title).split(" at ")
+        assert (float(shown), step) == (pytest.approx(value, rel=0.05), "8")
+    assert not readouts
+    assert len(page.wait("#sft polyline").get_attribute("points").split()) == 150
+
+
+def test_checkpoints_stand_in_the_order_of_training_with_what_each_gained(page, run, module_arc):
+    page.open(run / "report.html")
+    assert page.texts("#checkpoints td:first-child") == ["base", "sft", "rl"]
+    _, sft, _ = module_arc.json("eval", "--set=eval.samples=8")
+    cells = page.texts("#checkpoints tbody tr:nth-child(2) td")
+    low, high = (100 * end for end in sft["pass_at_1_interval"])
+    assert cells[1] == f"{100 * sft['pass_at_1']:.1f}% ({low:.1f} to {high:.1f})"
+    assert cells[3].endswith(f"to {100 * sft['versus']['pass_at_1']['high']:+.1f})")
+    links = "#checkpoints tbody tr:nth-child(2) td:nth-child(5)"
+    assert page.texts(f"{links} button") == sft["versus"]["gained"] != []
+
+    page.wait(f"{links} summary").click()
+    page.wait(f"{links} button").click()
+    assert page.wait("#episode h3").text == f"{sft['versus']['gained'][0]} eval sft"
+
+
+def test_filters_find_episodes_with_their_wrong_cells_and_trained_tokens(page, run, tiny):
+    page.open(run / "report.html")
+    episodes = rl_episodes(run)
+    wrong = [each for each in episodes if each["reward"] == 0]
+    assert page.choose(source="rl") == len(episodes)
+    assert page.choose(outcome="right") == len(episodes) - len(wrong)
+    assert page.choose(source="eval base") == 0 and not page.all("#episode *")
+    assert page.choose(source="rl", outcome="wrong") == len(wrong)
+
+    place = next(at for at, each in enumerate(wrong) if each["attempt"]["error"] is None)
+    page.all("#list tr")[place].click()
+    page.wait("#episode .part")
+    # [a, b, 0] was kept, where the answer is [0, b, a].
+    crosses = [each.get_attribute("d") for each in page.all("[aria-label=prediction] .wrong")]
+    assert [cross.split()[0] for cross in crosses] == ["M0.25", "M2.25"]
+    assert page.texts("#episode > .part > span") == ["thinking", "python", "result", "says"]
+    assert page.texts("#episode > .part > pre:not(.trained)") == ["42"]
+
+    page.show_tokens()
+    ids, decode = wrong[place]["input_ids"], Tokenizer.from_file(f"{tiny}/tokenizer.json").decode
+    spans = [decode(ids[start:end], False) for start, end in wrong[place]["trained_spans"]]
+    assert page.texts("#tokens mark") == spans and page.texts("#tokens") == [decode(ids, False)]
+
+
+def test_text_from_a_model_or_a_file_stays_text(page, arc, tiny):
+    call = {"function": {"name": HOSTILE, "arguments": json.dumps({"code": HOSTILE})}}
+    messages = [user(HOSTILE), assistant(HOSTILE, HOSTILE, [call]), tool(HOSTILE)]
+    run = arc.folder / "<b>run"
+    run.mkdir()
+    grids = task([([[1]], [[2]])], [([[1]], [[2]])])
+    write_lines(
+        run / "traces.jsonl", [trace(*messages, task_id=HOSTILE, error=HOSTILE, task=grids)]
+    )
+    arc("report", run, "--model", tiny)
+    page.open(run / "report.html")
+    page.wait("#episode .part")
+    assert page.texts("#episode pre") == [HOSTILE] * 6 and page.texts("#list button") == [HOSTILE]
+    page.show_tokens()
+    assert HOSTILE in page.texts("#tokens mark")[0]
+    assert not page.all("img, h1 b") and page.driver.title == "<b>run · arc-train"
+
+
+def test_a_live_run_is_reported_as_far_as_it_has_come(page, after_sft):
+    with after_sft.background("rl", "--set=rl.steps=100000") as process:
+        wait_for(lambda: after_sft.steps("rl") >= 2, process)
+        after_sft("report", "run", "--out=live.html")
+        assert process.poll() is None
+    page.open(after_sft.folder / "live.html")
+    assert page.choose(source="rl") >= 32 and page.all("#rl polyline") and not page.all("#notes li")
+
+
+def test_half_a_last_line_is_no_fault_and_a_broken_one_is_named(page, arc, run):
+    own = shutil.copytree(run, arc.folder / "run")
+    lines = (own / "rl/metrics.jsonl").read_text().splitlines()
+    (own / "rl/metrics.jsonl").write_text("\n".join([lines[0], "{,}", lines[2], lines[3][:30]]))
+    warning = arc("report", "run").stderr
+    page.open(own / "report.html")
+    (note,) = page.texts("#notes li")
+    assert note.startswith("1 broken") and "rl/metrics.jsonl:2" in note and note in warning
+    assert len(page.wait("#rl polyline").get_attribute("points").split()) == 2
+    assert "holds no metrics" in arc.refusal("report", "elsewhere")
+
+
+def test_of_12000_episodes_10000_are_taken_evenly_and_only_a_page_is_drawn(page, arc, run):
+    own, episode = arc.folder / "run", rl_episodes(run)[0]
+    (own / "rl/episodes").mkdir(parents=True)
+    for step in range(1, 121):
+        episodes = [{**episode, "task_id": f"t{step}-{n}"} for n in range(100)]
+        write_lines(own / f"rl/episodes/step-{step:06}.jsonl", episodes)
+    assert "a sample of 10000 of the 12000" in arc("report", "run").stderr
+    page.open(own / "report.html")
+    assert page.choose(source="rl") == 10_000 and len(page.all("body *:not(script)")) < 1000
+    page.wait("[name=step]").send_keys("120")
+    assert 75 <= page.choose() <= 92
+    page.wait("#later").click()
+    assert page.wait("#episode h3").text == f"{page.texts('#list button')[0]} rl step 120"
