@@ -105,7 +105,7 @@ def test_a_config_generates_the_puzzles_that_the_command_does(arc):
 @pytest.mark.parametrize(
     ("table", "expected"),
     [
-        ('generate = { families = ["hollow"], max_side = 4 }', "`hollow` .* needs sides of 6"),
+        ('generate = { families = ["hollow"], max_side = 4 }', "`hollow` .* needs sides of 7"),
         ("generate = { grades = [3], max_side = 3 }", "no family of that grade"),
         ("generate = { grades = [4] }", "`grade` of 4"),
         ("generate = { count = 0 }", "`count` of 0"),

@@ -80,13 +80,12 @@ impl Sketch {
 
     pub(super) fn noisy_blobs(mut self) -> Grid {
         self.scatter(1..=2, Self::blob);
-        self.scatter(2..=6, |_| vec![(0, 0)]);
-        self.grid
+        self.with_dots()
     }
 
     pub(super) fn blocks(mut self) -> Grid {
         self.scatter(1..=3, |own| rectangle((own.between(3..=5), own.between(3..=5))));
-        self.grid
+        self.with_dots()
     }
 
     /// The borders of rectangles, some of them with a gap.
@@ -100,7 +99,7 @@ impl Sketch {
             }
             cells
         });
-        self.grid
+        self.with_dots()
     }
 
     /// Rows with two dots, which mostly have the same colour.
@@ -127,6 +126,12 @@ impl Sketch {
         let hole = (self.between(2..=3), self.between(2..=3));
         let corner = self.corner(hole);
         self.paint(&moved(&rectangle(hole), corner), 0);
+        self.grid
+    }
+
+    /// Lone cells also keep scenes of a few plain shapes from repeating by chance.
+    fn with_dots(mut self) -> Grid {
+        self.scatter(3..=6, |_| vec![(0, 0)]);
         self.grid
     }
 
