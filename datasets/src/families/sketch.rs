@@ -118,14 +118,17 @@ impl Sketch {
         self.grid
     }
 
-    /// A pattern that is symmetric both ways, under a black rectangle.
+    /// A pattern that is symmetric both ways, with a black patch across each middle line, so that
+    /// neither mirror alone repairs it.
     pub(super) fn damaged(mut self) -> Grid {
         let (height, width) = self.size();
         let all = self.noise((height, width), 1.0, 3);
         self.grid = repaint(&all, |r, c| all.at(r.min(height - 1 - r), c.min(width - 1 - c)));
-        let hole = (self.between(2..=3), self.between(2..=3));
-        let corner = self.corner(hole);
-        self.paint(&moved(&rectangle(hole), corner), 0);
+        let across = |side: usize| ((side - 1) / 2, 2 + side % 2);
+        let ((left, wide), (top, tall)) = (across(width), across(height));
+        let (row, column) = (self.between(0..=height - 2), self.between(0..=width - 2));
+        self.paint(&moved(&rectangle((2, wide)), (row, left)), 0);
+        self.paint(&moved(&rectangle((tall, 2)), (top, column)), 0);
         self.grid
     }
 
