@@ -1,9 +1,11 @@
 """`plan`'s peaks. scripts/rehearse holds them to measured memory at real sizes."""
 
 import re
-import subprocess
 from pathlib import Path
 
+import psutil
+import pytest
+from arc_train.libtorch import host_memory
 from conftest import options
 
 ROOT = Path(__file__).parents[1]
@@ -18,7 +20,7 @@ def peaks(arc, qwen3, config, card, *settings):
 
 
 def test_the_longest_episode_is_planned_to_fit_each_shipped_configs_card(arc, qwen3):
-    longest = options(episode={"max_tokens": 40_960})
+    longest = options(episode={"max_tokens": 40_960}, trainer={"recompute": True})
     large = peaks(arc, qwen3, "qwen14b.toml", 79, *longest)
     small = peaks(arc, qwen3, "qwen14b-24gb.toml", 23)
     assert [peak["advice"] for peak in [*large.values(), *small.values()]] == [None] * 6
@@ -40,7 +42,36 @@ def test_the_settings_that_plan_names_make_it_fit(arc, qwen3):
         assert peak["bytes"] > 24 * GIB >= after["bytes"] and after["advice"] is None
 
 
-def test_the_gpu_check_fails_on_a_cpu(monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    done = subprocess.run([ROOT / "scripts/gpu-check"], capture_output=True, text=True)
-    assert done.returncode == 1 and "no CUDA device" in done.stderr
+def test_by_default_the_plan_keeps_all_that_fits_and_never_recomputes_attention(arc, qwen3):
+    def sft(tokens):
+        settings = options(episode={"max_tokens": tokens}, sft={"max_tokens": tokens})
+        return peaks(arc, qwen3, "qwen14b.toml", 79, *settings)["sft"]
+
+    short, long = sft(8192), sft(40_960)
+    assert short["layers"] == {"without_products": 0, "without_attention": 0, "on_host": 0}
+    assert long["layers"]["without_products"] > 30 and long["layers"]["without_attention"] == 0
+    assert 0.85 * 79 * GIB < long["bytes"] <= 0.92 * 79 * GIB
+
+
+def test_fp8_halves_the_weights_so_that_sampling_fits_24_gb(arc, qwen3):
+    fp8 = options(model={"quantization": "fp8"}, sampler={"memory_gb": 2.5})
+    sampling = peaks(arc, qwen3, "qwen14b-24gb.toml", 23, *fp8)["sampling"]
+    linear = 40 * 5120 * (2 * 5120 + 2 * 1024 + 3 * 17408)
+    assert 0 <= sampling["parts"]["weights"] - linear - 2 * 151_936 * 5120 * 2 < 1e7
+    assert sampling["bytes"] < 23 * GIB and sampling["advice"] is None
+
+
+@pytest.mark.parametrize(
+    ("listing", "files"),
+    [
+        ("0::/job/step", {"job/memory.max": "5000", "job/step/memory.max": "max"}),
+        ("3:cpu:/\n4:memory:/job", {"memory/job/memory.limit_in_bytes": "5000"}),
+    ],
+)
+def test_the_hosts_memory_is_what_its_control_group_allows(tmp_path, listing, files):
+    assert host_memory(tmp_path) == psutil.virtual_memory().total
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (files | {"proc/self/cgroup": listing}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert host_memory(tmp_path) == 5000

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use arc_files::{bad_input, read_text, suggest};
-use arc_jobs::Config;
+use arc_jobs::{Config, LeftToPlan};
 use serde_json::Value as Shape;
 use toml::{Table, Value};
 
@@ -30,6 +30,7 @@ pub(crate) fn load(path: &Path, settings: &[String]) -> Result<Config> {
             .map_err(|(cause, hint)| bad_input(format!("--set: {cause}"), hint))?;
     }
     wrap_lone_values(&mut table, &shape);
+    let left_to_plan = LeftToPlan::of_file(&table);
     let config: Config = serde_path_to_error::deserialize(table).map_err(|error| {
         let (key, cause) = (error.path().to_string(), error.inner().message());
         let was_set = set.iter().any(|set| key.starts_with(set));
@@ -37,7 +38,7 @@ pub(crate) fn load(path: &Path, settings: &[String]) -> Result<Config> {
         bad_input(format!("{origin}: `{key}`: {cause}"), SEE_KEYS)
     })?;
     config.validate()?;
-    Ok(config)
+    Ok(Config { left_to_plan, ..config })
 }
 
 fn parse(path: &Path) -> Result<Table> {

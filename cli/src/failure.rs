@@ -52,7 +52,8 @@ fn report_panic(panic: &PanicHookInfo) {
         let text = panic.payload_as_str().unwrap_or("unknown cause");
         let cause = text.split("Exception raised from").next().unwrap_or(text);
         if OUT_OF_MEMORY.iter().any(|sign| cause.contains(sign)) {
-            let hint = "`arc-train plan` names the setting to change; then run the command again";
+            let hint = "`arc-train plan` names the setting to change, and a lower `devices.memory_gb` \
+                keeps fewer activations; then run the command again";
             return terminal::error(&format!("memory ran out: {cause}"), Some(hint));
         }
         let place = panic.location().map_or(String::new(), |place| format!(" at {place}"));

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use arc_files::bad_input;
-use arc_jobs::{Config, Device, Host, Job, ModelFolder};
+use arc_jobs::{Config, Device, Host, Job, Machine, ModelFolder};
 use arc_masking::ChatFormat;
 use arc_puzzles::Catalog;
 use arc_ranks::Followers;
@@ -24,12 +24,30 @@ pub(crate) fn job_on(config: Config, device: Device, followers: Followers) -> Re
     let (catalog, python, progress) = (catalog()?, python()?, progress::on_stderr());
     let plugins = plugins::IN_PYTHON;
     let host = Host { catalog, python, progress, fetch, device, peak_memory, followers, plugins };
-    Job::new(config, host)
+    Ok(Job::new(config, host)?.on(machine()))
+}
+
+fn machine() -> Machine {
+    let mut machine = Machine::default();
+    machine.host_bytes = memory("host_memory").unwrap_or(0);
+    machine.ranks =
+        std::env::var("LOCAL_WORLD_SIZE").ok().and_then(|n| n.parse().ok()).unwrap_or(1);
+    machine.free_gpu_bytes = || memory("free_gpu_memory");
+    machine.load_triton = |interpret| {
+        let load = |py: Python| {
+            py.import("arc_train.kernels")?.call_method1("load", (interpret,)).map(drop)
+        };
+        Ok(Python::attach(load)?)
+    };
+    machine
 }
 
 fn peak_memory() -> Option<u64> {
-    Python::attach(|py| py.import("arc_train.libtorch")?.call_method0("peak_memory")?.extract())
-        .ok()
+    memory("peak_memory")
+}
+
+fn memory(function: &str) -> Option<u64> {
+    Python::attach(|py| py.import("arc_train.libtorch")?.call_method0(function)?.extract()).ok()
 }
 
 /// That GPU if it exists, and else the CPU. This loads libtorch's GPU kernels.

@@ -33,7 +33,7 @@ impl Drop for Log {
 }
 
 fn wandb(config: &Config, stage: &str) -> Result<Tracker> {
-    let arguments = (serde_json::to_string(config)?, stage);
+    let arguments = (serde_json::to_string(&config.to_file()?)?, stage);
     let log = Log(python(|py| {
         Ok(py.import("arc_train.tracking")?.call_method1("Log", arguments)?.unbind())
     })?);

@@ -6,6 +6,7 @@ const CHARTS = {
     ["Gradient norm", "grad_norm"],
     ["Learning rate", "learning_rate"],
     ["Tokens a second", "tokens", "seconds"],
+    ["Share of peak FLOPs", "mfu"],
   ],
   rl: [
     ["Reward", "reward"],
@@ -18,6 +19,7 @@ const CHARTS = {
     ["Episode tokens", "episode_tokens"],
     ["Tool errors an episode", "tool_errors"],
     ["Sampled tokens a second", "sampled_tokens", "seconds"],
+    ["Share of peak FLOPs in updates", "mfu"],
   ],
 };
 const OPTIONAL = ["shaping", "kl"];

@@ -48,6 +48,10 @@ impl Job {
                 BaseDifference::Quantization,
                 "the trainer's base is in NF4, and the servers' is not",
             ),
+            (_, Quantization::Fp8) => self.tolerate(
+                BaseDifference::Quantization,
+                "the trainer's base is in FP8, and the servers' is not rounded in the same way",
+            ),
         }
     }
 

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use arc_files::bad_input;
 use arc_masking::ChatFormat;
-use arc_model::{Decoder, ModelConfig, Runtime};
+use arc_model::{Decoder, ModelConfig};
 use arc_puzzles::{Catalog, Puzzle, Task};
 use arc_ranks::{Collective, Followers, Team};
 use arc_rollout::{Budget, Environment, Halt};
@@ -13,6 +13,7 @@ use arc_trainer::Passes;
 use rayon::prelude::*;
 
 use crate::config::{Config, TaskSource};
+use crate::hardware::Machine;
 use crate::host::{Device, Fetch, Host, ModelFolder, Plugins};
 use crate::progress::Progress;
 
@@ -28,6 +29,7 @@ pub struct Job {
     pub(crate) format: ChatFormat,
     pub(crate) budget: Budget,
     pub(crate) device: Device,
+    pub(crate) machine: Machine,
     pub(crate) peak_memory: fn() -> Option<u64>,
     pub(crate) followers: Followers,
     pub(crate) plugins: Plugins,
@@ -63,6 +65,7 @@ impl Job {
             format,
             budget,
             device,
+            machine: Machine::default(),
             peak_memory,
             followers,
             plugins,
@@ -79,10 +82,6 @@ impl Job {
             self.catch_signals().map(|()| decoder)
         };
         arc_ranks::follow(collective, self.config.trainer, load, || self.halt.signal().unwrap_or(0))
-    }
-
-    pub(crate) fn runtime(&self) -> Runtime {
-        Runtime::new(self.config.model.dtype, self.device.gpu)
     }
 
     /// Downloads the weights if they are not here yet.
@@ -104,7 +103,7 @@ impl Job {
     }
 
     fn load_own_decoder(&self) -> Result<Decoder> {
-        Decoder::load_as(&self.weights_folder()?, self.shape.clone(), self.runtime())
+        Decoder::load_as(&self.weights_folder()?, self.shape.clone(), self.start_runtime()?)
     }
 
     pub(crate) fn team<'a>(&'a self, decoder: &'a Decoder) -> Team<'a> {

@@ -9,7 +9,9 @@ mod eval;
 mod export;
 mod faculty;
 mod fleet;
+mod hardware;
 mod host;
+mod hours;
 mod job;
 mod leaks;
 mod memory;
@@ -30,13 +32,15 @@ mod synthesize;
 mod tensorboard;
 
 pub use config::{
-    Config, DataSource, DeviceSettings, DistillSettings, EpisodeSettings, EvalSettings,
+    Config, DataSource, DeviceSettings, DistillSettings, EpisodeSettings, EvalSettings, LeftToPlan,
     ModelSettings, Overlaps, RlSettings, RunSettings, SamplerSettings, SftSettings,
     ShapingSettings, TaskSource, TrackingSettings, Unfinished,
 };
 pub use distill::DistillPilot;
 pub use eval::{Difference, Evaluation, Scores, SetScores};
+pub use hardware::Machine;
 pub use host::{Device, Host, ModelFolder, Plugins, Shaper, Tracker};
+pub use hours::{StageHours, TimePlan};
 pub use job::Job;
 pub use memory::Peak;
 pub use plan::{Plan, SftPlan, TaskPlan};

@@ -7,6 +7,7 @@ use arc_puzzles::Challenge;
 use serde::Serialize;
 
 use crate::config::TaskSource;
+use crate::hours::TimePlan;
 use crate::job::Job;
 use crate::memory::Peak;
 use crate::order::Order;
@@ -31,6 +32,8 @@ pub struct Plan {
     pub device_bytes: u64,
     /// The most that each kind of work will take of it.
     pub peaks: Vec<Peak>,
+    /// How long each stage may take.
+    pub time: TimePlan,
     /// The task lists.
     pub tasks: Vec<TaskPlan>,
     /// `None` while `distill` has still to write the traces.
@@ -78,7 +81,7 @@ impl Job {
         let tasks = lists.map(|(stage, sources)| self.plan_tasks(stage, sources));
         let awaits_distill =
             config.sft_data() == [config.distill_out().into()] && !config.distill_out().exists();
-        let tasks = tasks.into_iter().collect::<Result<_>>()?;
+        let tasks: Vec<TaskPlan> = tasks.into_iter().collect::<Result<_>>()?;
         let data = (!awaits_distill).then(|| self.load_samples()).transpose()?;
         let footprint = Footprint { config: &self.shape, runtime: self.runtime() };
         let episodes_at_once = self.episodes_at_once()?;
@@ -91,6 +94,7 @@ impl Job {
             cache_bytes: footprint.cache(episodes_at_once * self.budget.max_tokens),
             device_bytes: self.device.memory_bytes,
             peaks: self.peaks(data.as_ref().map(|data| &data.training[..])),
+            time: self.plan_time(&tasks, data.as_ref().map_or(&[], |data| &data.training)),
             tasks,
             sft: data.map(|data| self.plan_sft(data)),
         })

@@ -133,7 +133,7 @@ impl Job {
         let mut manifest = self.manifest()?;
         manifest.data.insert(stage.to_owned(), data.to_owned());
         write_json(&folder.join("manifest.json"), &manifest)?;
-        let config = toml::to_string(&self.config).context("cannot write the config as TOML")?;
+        let config = self.config.to_file()?.to_string();
         write_file(&folder.join("config.toml"), config)?;
         // Only a convenience, and the working directory may be read-only.
         let _ = write_file(Path::new(LATEST), format!("{}\n", folder.display()));

@@ -34,6 +34,7 @@ impl Job {
         let team = self.team(&decoder);
         let mut trainer = stage.trainer(&decoder, || Ok(Adapter::new(&decoder, lora, run.seed)))?;
 
+        let throughput = self.throughput(lora);
         let mut order = Order::new(&shares, run.seed);
         let epoch = order.epoch_length();
         let steps = self.sft_steps(epoch);
@@ -53,11 +54,12 @@ impl Job {
                 trainer.apply(&update, schedule.at(step));
 
                 let Update { loss, grad_norm, trained_tokens, .. } = update;
-                let tokens: usize = batch.iter().map(|sample| sample.ids.len()).sum();
-                let speed = tokens as f64 / started.elapsed().as_secs_f64();
+                let (seconds, work) = (started.elapsed().as_secs_f64(), throughput.work(&batch));
+                let (tokens, speed) = (work.0, work.0 as f64 / seconds);
                 let mut figures = vec![
                     json!({"loss": loss, "grad_norm": grad_norm, "trained_tokens": trained_tokens}),
                     json!({"epoch": places.end as f64 / epoch as f64, "tokens": tokens}),
+                    throughput.figures(&[work], seconds),
                 ];
                 if !validation.is_empty()
                     && (step % settings.checkpoint_every == 0 || step == steps)

@@ -2,8 +2,8 @@
 //! slower than the hardware allows: attention, the sampler's products, and the passes between.
 //! For CPUs with only AVX2, there are those of a sampler's step in fp32.
 //!
-//! Each has a twin made of libtorch's operators, which all other devices run and which the tests
-//! hold it to. This crate deals in slices, and knows nothing of tensors or models.
+//! Each has a twin made of libtorch's operators in `arc_ops`, which the tests hold it to.
+//! This crate deals in slices, and knows nothing of tensors or models.
 
 mod aligned;
 mod attention;

@@ -45,17 +45,23 @@ pub struct Adapter {
 /// The update of one group of projections.
 pub(crate) struct LowRank {
     /// The `A`s stacked: `[parts * rank, inputs]`.
-    down: Tensor,
+    pub(crate) down: Tensor,
     /// The scaled `B`s along a diagonal: `[outputs, parts * rank]`.
-    up: Tensor,
+    pub(crate) up: Tensor,
     /// The outputs of each part.
     parts: Vec<i64>,
     scale: f64,
 }
 
 impl LowRank {
-    pub(crate) fn add_to(&self, mut base: Tensor, x: &Tensor) -> Tensor {
-        base.addmm_(&x.mm(&self.down.tr()), &self.up.tr())
+    /// `[T, inputs]` to `[T, parts * rank]`.
+    pub(crate) fn project(&self, x: &Tensor) -> Tensor {
+        x.mm(&self.down.tr())
+    }
+
+    /// The same for the gradient of the output.
+    pub(crate) fn project_gradient(&self, grad_out: &Tensor) -> Tensor {
+        grad_out.mm(&self.up)
     }
 
     /// The frozen matrix with this update in it, rounded once.
@@ -63,25 +69,23 @@ impl LowRank {
         matrix.addmm(&self.up, &self.down)
     }
 
-    /// Adds the update's share to `by_input`, and its own gradient to `sums`, which is laid out as
-    /// its values.
-    pub(crate) fn backward(
+    /// Adds the update's gradient to `sums`, which is laid out as its values. Each side comes with
+    /// its projection.
+    pub(crate) fn accumulate(
         &self,
-        mut by_input: Tensor,
-        x: &Tensor,
-        upstream: &Tensor,
         sums: &Tensor,
-    ) -> Tensor {
-        let by_low = upstream.mm(&self.up);
-        let by_up = upstream.tr().mm(&x.mm(&self.down.tr())).split_with_sizes(&self.parts, 0);
-        let count = self.parts.len() as i64;
-        let by_parts = by_up
-            .iter()
-            .enumerate()
-            .map(|(part, rows)| rows.chunk(count, 1)[part].reshape(-1) * self.scale);
-        let all: Vec<Tensor> = [by_low.tr().mm(x).view(-1)].into_iter().chain(by_parts).collect();
-        let _ = sums.shallow_clone().g_add_(&Tensor::cat(&all, 0));
-        by_input.addmm_(&by_low, &self.down)
+        [x, low]: [&Tensor; 2],
+        [grad_out, grad_low]: [&Tensor; 2],
+    ) {
+        let rank = self.down.size()[0] / self.parts.len() as i64;
+        let mut sums = sums.tensor_split_indices([self.down.numel() as i64], 0);
+        sums[0] += grad_low.tr().mm(x).view(-1);
+        // Of the whole product, only the blocks on the diagonal are parameters.
+        let grad_up = grad_out.tr().mm(&(low * self.scale)).split_with_sizes(&self.parts, 0);
+        let parts = sums[1].view([-1, rank]).split_with_sizes(&self.parts, 0);
+        for ((mut sum, rows), part) in parts.into_iter().zip(grad_up).zip(0..) {
+            sum += rows.narrow(1, part * rank, rank);
+        }
     }
 }
 

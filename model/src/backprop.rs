@@ -3,14 +3,15 @@
 //! Many sequences can share a prefix: the gradients of its keys and values are summed over them,
 //! and then enter the prefix's own backward pass.
 
-use tch::{Device, Kind, Tensor, with_grad};
+use arc_ops::{Attention, KeysValues, Ops};
+use tch::{Kind, Tensor, with_grad};
 
 use crate::adapter::{Adapter, LowRank};
-use crate::attention::{self, KeysValues, Recording};
-use crate::block::{Activations, Block};
+use crate::block::{Activations, Attend, Hidden};
 use crate::decoder::Decoder;
+use crate::memory_plan::{Keep, MemoryPlan};
 use crate::pack::{Pack, Row};
-use crate::pointwise::leaf;
+use crate::tape::Tape;
 
 /// Adds gradients of an adapter to a flat fp32 buffer.
 pub struct Backprop<'a> {
@@ -18,34 +19,38 @@ pub struct Backprop<'a> {
     adapter: &'a Adapter,
     lora: Vec<Vec<LowRank>>,
     gradient: &'a Tensor,
-    keep: Keep,
-}
-
-/// What is kept of each layer until the backward pass reaches it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Keep {
-    /// All that its gradient needs.
-    Activations,
-    /// Its input, from which it runs again.
-    Input,
-    /// The same, in the host's memory.
-    InputOnHost,
+    plan: MemoryPlan,
 }
 
 /// Tokens that several rows continue, computed once. Hand it to [`Backprop::finish`] after them.
 #[must_use]
 pub struct Prefix {
     pack: Pack,
-    tape: Vec<Saved>,
-    shared: Vec<KeysValues>,
-    /// Summed over the rows so far, in fp32.
-    gradients: Vec<KeysValues>,
-    output: Tensor,
+    tape: Tape,
+    shared: Vec<Shared>,
 }
 
-enum Saved {
-    Input(Tensor),
-    Pass(Box<(Activations, Recording)>),
+/// A prefix's keys and values in one layer.
+struct Shared {
+    cached: KeysValues,
+    /// Summed over the rows so far, in fp32.
+    gradient: KeysValues,
+}
+
+/// One layer's attention over a pack.
+struct PackAttention<'a> {
+    ops: &'a dyn Ops,
+    pack: &'a Pack,
+    role: Role<'a>,
+}
+
+enum Role<'a> {
+    /// Rows, with the prefix that they continue if there is one.
+    Rows(Option<&'a mut Shared>),
+    /// A prefix going forward, which adds its keys and values to this list.
+    NewPrefix(&'a mut Vec<Shared>),
+    /// A prefix going backward, with what its rows have left.
+    FinishedPrefix(Shared),
 }
 
 impl<'a> Backprop<'a> {
@@ -56,16 +61,23 @@ impl<'a> Backprop<'a> {
         gradient: &'a Tensor,
         keep: Keep,
     ) -> Self {
-        Self { decoder, adapter, lora: adapter.arranged(), gradient, keep }
+        let plan = MemoryPlan::uniform(keep, decoder.config());
+        Self { decoder, adapter, lora: adapter.arranged(), gradient, plan }
+    }
+
+    /// Sets what the forward passes from now on keep. It changes no gradient.
+    pub fn set_plan(&mut self, plan: MemoryPlan) {
+        self.plan = plan;
     }
 
     /// Runs the tokens that later rows will continue.
     pub fn prefix(&self, ids: &[u32]) -> Prefix {
-        let (pack, x) = self.decoder.pack(&[Row { ids, targets: Vec::new() }], 0);
-        let mut shared = Vec::new();
-        let (tape, output) = self.forward(x, &pack, &[], |own| shared.push(own));
-        let zeros = |own: &KeysValues| own.map(|x| x.zeros_like().to_kind(Kind::Float));
-        Prefix { gradients: shared.iter().map(zeros).collect(), pack, tape, shared, output }
+        let (pack, mut hidden) = self.decoder.pack(&[Row { ids, targets: Vec::new() }], 0);
+        let (mut tape, mut shared) = (Tape::new(self.plan), Vec::new());
+        for layer in 0..self.lora.len() {
+            hidden = self.forward(layer, &pack, Role::NewPrefix(&mut shared), hidden, &mut tape);
+        }
+        Prefix { pack, tape, shared }
     }
 
     /// Adds the gradient of `loss`, which maps the log-probabilities of the rows' targets to one
@@ -77,131 +89,120 @@ impl<'a> Backprop<'a> {
         loss: impl FnOnce(&Tensor) -> Tensor,
     ) {
         let start = prefix.as_ref().map_or(0, |prefix| prefix.pack.lengths[0] as usize);
-        let (shared, sums) =
-            prefix.map_or((&[][..], &mut [][..]), |p| (&p.shared, &mut p.gradients));
-        let (pack, x) = self.decoder.pack(rows, start);
-        let (tape, output) = self.forward(x, &pack, shared, drop);
-
-        let mut upstream = self.through_head(output, rows, loss);
-        for (layer, saved) in tape.into_iter().enumerate().rev() {
-            let (pass, recording) = self.restore(saved, layer, &pack, shared.get(layer));
-            let attend = |upstream: &Tensor| recording.gradient(upstream, sums.get_mut(layer));
-            upstream =
-                self.block(layer, &pack).backward(pass, &upstream, &self.sums(layer), attend);
+        let shared = prefix.map_or(&mut [][..], |prefix| &mut prefix.shared);
+        // Before the layers are queued, as a copy to a GPU waits for them.
+        let (places, targets) = self.decoder.targets(rows);
+        let ((pack, mut hidden), mut tape) = (self.decoder.pack(rows, start), Tape::new(self.plan));
+        for layer in 0..self.lora.len() {
+            hidden =
+                self.forward(layer, &pack, Role::Rows(shared.get_mut(layer)), hidden, &mut tape);
+        }
+        let grad_states = self.through_head(hidden, &places, &targets, loss);
+        let mut grad = self.zeros(&pack).index_add_(0, &places, &grad_states);
+        drop(grad_states);
+        while let Some((layer, activations)) = tape.pop() {
+            grad =
+                self.backward(layer, &pack, Role::Rows(shared.get_mut(layer)), activations, &grad);
         }
     }
 
     /// Adds the gradient that reaches the adapter through a prefix.
-    pub fn finish(&self, prefix: Prefix) {
-        let Prefix { pack, tape, gradients, output, .. } = prefix;
-        let mut upstream = output.zeros_like();
-        for (layer, (saved, from_rows)) in tape.into_iter().zip(gradients).enumerate().rev() {
-            let (pass, recording) = self.restore(saved, layer, &pack, None);
-            let attend = |upstream: &Tensor| {
-                let (by_queries, mut by_own) = recording.gradient(upstream, None);
-                by_own += &from_rows;
-                (by_queries, by_own)
-            };
-            upstream =
-                self.block(layer, &pack).backward(pass, &upstream, &self.sums(layer), attend);
+    pub fn finish(&self, Prefix { pack, mut tape, mut shared }: Prefix) {
+        let mut grad = self.zeros(&pack);
+        while let Some(((layer, activations), shared)) = tape.pop().zip(shared.pop()) {
+            grad = self.backward(layer, &pack, Role::FinishedPrefix(shared), activations, &grad);
         }
     }
 
     fn forward(
         &self,
-        mut x: Tensor,
-        pack: &Pack,
-        shared: &[KeysValues],
-        mut keep: impl FnMut(KeysValues),
-    ) -> (Vec<Saved>, Tensor) {
-        // One allocation: between the passes' own, many would leave a CPU's heap in pieces.
-        let place = if self.keep == Keep::InputOnHost { Device::Cpu } else { x.device() };
-        let count = if self.keep == Keep::Activations { 0 } else { self.lora.len() as i64 };
-        let inputs = Tensor::empty([&[count], &x.size()[..]].concat(), (x.kind(), place));
-        let mut tape = Vec::new();
-        for layer in 0..self.lora.len() {
-            let is_recorded = self.keep == Keep::Activations;
-            if !is_recorded {
-                inputs.get(layer as i64).copy_(&x);
-            }
-            let (pass, recording) =
-                self.pass(x, layer, pack, shared.get(layer), is_recorded, &mut keep);
-            x = self.block(layer, pack).output(&pass);
-            tape.push(if is_recorded {
-                Saved::Pass(Box::new((pass, recording)))
-            } else {
-                Saved::Input(inputs.get(layer as i64))
-            });
-        }
-        (tape, x)
-    }
-
-    fn restore(
-        &self,
-        saved: Saved,
         layer: usize,
         pack: &Pack,
-        prefix: Option<&KeysValues>,
-    ) -> (Activations, Recording) {
-        match saved {
-            Saved::Pass(both) => *both,
-            Saved::Input(input) => {
-                self.pass(input.to(self.decoder.runtime.device), layer, pack, prefix, true, drop)
-            }
-        }
+        role: Role,
+        hidden: Hidden,
+        tape: &mut Tape,
+    ) -> Hidden {
+        let block = self.decoder.block(layer, &self.lora, &pack.angles);
+        let (hidden, activations) =
+            block.forward(hidden, &mut PackAttention { ops: block.ops, pack, role });
+        tape.push(activations);
+        hidden
     }
 
-    fn pass(
+    fn backward(
         &self,
-        x: Tensor,
         layer: usize,
         pack: &Pack,
-        prefix: Option<&KeysValues>,
-        is_recorded: bool,
-        keep: impl FnOnce(KeysValues),
-    ) -> (Activations, Recording) {
-        let mut recording = Recording::default();
-        let pass = self.block(layer, pack).forward(x, |queries, own| {
-            let recording = is_recorded.then_some(&mut recording);
-            let attended = attention::packed(
-                self.decoder.runtime,
-                queries,
-                &own,
-                &pack.lengths,
-                prefix,
-                recording,
-            );
-            keep(own);
-            attended
-        });
-        (pass, recording)
+        role: Role,
+        activations: Activations,
+        grad_out: &Tensor,
+    ) -> Tensor {
+        let block = self.decoder.block(layer, &self.lora, &pack.angles);
+        let sums = self.adapter.by_product(self.gradient, layer);
+        block.backward(
+            activations,
+            grad_out,
+            &sums,
+            &mut PackAttention { ops: block.ops, pack, role },
+        )
     }
 
-    fn block<'b>(&'b self, layer: usize, pack: &'b Pack) -> Block<'b> {
-        self.decoder.block(layer, &self.lora, &pack.rope)
+    fn zeros(&self, pack: &Pack) -> Tensor {
+        let shape = [pack.lengths.iter().sum(), self.decoder.config.hidden_size];
+        Tensor::zeros(shape, self.decoder.runtime.options())
     }
 
-    fn sums(&self, layer: usize) -> Vec<Tensor> {
-        self.adapter.by_product(self.gradient, layer)
-    }
-
-    /// The gradient of the loss by the last layer's output.
+    /// The gradient of the loss by the last layer's states at `places`.
     fn through_head(
         &self,
-        output: Tensor,
-        rows: &[Row],
+        hidden: Hidden,
+        places: &Tensor,
+        targets: &Tensor,
         loss: impl FnOnce(&Tensor) -> Tensor,
     ) -> Tensor {
         let decoder = self.decoder;
-        let (places, targets) = decoder.targets(rows);
-        let states = output.index_select(0, &places);
-        let (logprobs, slopes) =
-            decoder.target_logprobs_and_slopes(&decoder.final_norm(&states), &targets);
-        let logprobs = [leaf(&logprobs)];
-        let by_logprobs =
+        let (states, normed) = decoder.final_states(hidden, places);
+        let (logprobs, mut grad_normed) = decoder.target_logprobs_and_gradients(&normed, targets);
+        let logprobs = [logprobs.set_requires_grad(true)];
+        let grad_logprobs =
             Tensor::run_backward(&[with_grad(|| loss(&logprobs[0]))], &logprobs, false, false);
-        let by_normed = (slopes * by_logprobs[0].unsqueeze(1)).to_kind(states.kind());
-        let by_states = decoder.norm_gradient(&states, &decoder.norm, &by_normed);
-        output.zeros_like().index_add_(0, &places, &by_states)
+        grad_normed *= grad_logprobs[0].unsqueeze(1);
+        decoder.runtime.ops().rms_norm_backward(&states, decoder.final_norm(), &grad_normed, None)
+    }
+}
+
+impl Attend for PackAttention<'_> {
+    fn forward(&mut self, queries: &Tensor, own: &KeysValues) -> Attention {
+        let prefix = match &mut self.role {
+            Role::Rows(shared) => shared.as_ref().map(|shared| &shared.cached),
+            Role::NewPrefix(layers) => {
+                // Copies: the values are a view that the backward pass overwrites.
+                let zeros = |x: &Tensor| Tensor::zeros(x.size(), (Kind::Float, x.device()));
+                layers.push(Shared { cached: own.map(Tensor::copy), gradient: own.map(zeros) });
+                None
+            }
+            Role::FinishedPrefix(_) => None,
+        };
+        self.ops.attention(self.pack.sequences(queries, own, prefix))
+    }
+
+    fn backward(
+        &mut self,
+        queries: &Tensor,
+        own: &KeysValues,
+        forward: &Attention,
+        grad_out: &Tensor,
+    ) -> (Tensor, KeysValues) {
+        let (prefix, grad_prefix) = match &mut self.role {
+            Role::Rows(Some(Shared { cached, gradient })) => (Some(&*cached), Some(gradient)),
+            _ => (None, None),
+        };
+        let sequences = self.pack.sequences(queries, own, prefix);
+        let (grad_queries, mut grad_own) =
+            self.ops.attention_backward(sequences, forward, grad_out, grad_prefix);
+        if let Role::FinishedPrefix(shared) = &self.role {
+            grad_own += &shared.gradient;
+        }
+        (grad_queries, grad_own)
     }
 }

@@ -1,14 +1,14 @@
 //! The sampler's context: a slot for each sequence, kept across its turns.
 
 use anyhow::Result;
-use tch::Tensor;
+use arc_ops::{CacheShape, Growth, KvCache};
 
 use crate::adapter::LowRank;
+use crate::block::Hidden;
 use crate::decoder::Decoder;
-use crate::store::{Growth, Store};
 
 pub(crate) struct Cache {
-    store: Store,
+    store: Box<dyn KvCache>,
     /// The ids whose keys and values each slot holds. They outlast the sequence that made them.
     held: Vec<Vec<u32>>,
 }
@@ -21,7 +21,15 @@ pub(crate) struct Span<'a> {
 
 impl Cache {
     pub(crate) fn new(decoder: &Decoder, slots: usize, max_tokens: usize) -> Result<Self> {
-        let store = Store::new(&decoder.config, decoder.runtime, slots, max_tokens)?;
+        let (config, options) = (&decoder.config, decoder.runtime.options());
+        let (layers, heads) = (config.num_hidden_layers, config.heads());
+        let store = decoder.runtime.ops().kv_cache(CacheShape {
+            layers,
+            heads,
+            slots,
+            max_tokens,
+            options,
+        })?;
         Ok(Self { store, held: vec![Vec::new(); slots] })
     }
 
@@ -41,28 +49,26 @@ impl Cache {
         }
     }
 
-    /// Runs the spans, which must be in slot order, as one batch. Returns `[T, hidden]`.
+    /// Runs the spans, which must be in slot order, as one batch.
     pub(crate) fn extend(
         &mut self,
         decoder: &Decoder,
         lora: &[Vec<LowRank>],
         spans: &[Span],
-    ) -> Tensor {
+    ) -> Hidden {
         let mut growths = Vec::new();
         for &Span { slot, ids } in spans {
             growths.push(Growth { slot, before: self.len(slot), tokens: ids.len() });
             self.held[slot].extend(ids);
         }
-        let step = self.store.step(&decoder.config, decoder.runtime, &growths);
-        let rope = decoder.rope(growths.iter().flat_map(Growth::positions));
-        let mut x = decoder.embed(spans.iter().flat_map(|span| span.ids).copied());
+        self.store.begin_step(&growths);
+        let angles = decoder.angles(growths.iter().flat_map(Growth::positions));
+        let mut hidden = decoder.embed(spans.iter().flat_map(|span| span.ids).copied());
         for layer in 0..decoder.layers.len() {
-            let block = decoder.block(layer, lora, &rope);
-            x = block.output(
-                &block.forward(x, |queries, own| self.store.attend(layer, &step, queries, &own)),
-            );
+            let block = decoder.block(layer, lora, &angles);
+            hidden = block.infer(hidden, |queries, own| self.store.attend(layer, queries, &own));
         }
-        x
+        hidden
     }
 }
 

@@ -2,8 +2,10 @@ use std::path::Path;
 
 use anyhow::Result;
 use arc_files::{bad_input, read_json};
+use arc_ops::Shapes;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
+use tch::{Device, Kind};
 
 use crate::linear::Quantization;
 use crate::rope::{FAST_TURNS, SLOW_TURNS, Yarn};
@@ -127,11 +129,8 @@ impl ModelConfig {
 
     /// The number of frozen parameters.
     pub fn parameters(&self) -> u64 {
-        let linear = |(inputs, outputs): &(i64, Vec<Projection>)| {
-            inputs * outputs.iter().map(|(_, size)| size).sum::<i64>()
-        };
         let head_norms = if self.has_head_norms() { 2 * self.head_dim } else { 0 };
-        let layer = self.projections().iter().map(linear).sum::<i64>() + 2 * self.hidden_size;
+        let layer = self.product_sizes().iter().sum::<i64>() + 2 * self.hidden_size;
         let tables = if self.tie_word_embeddings { 1 } else { 2 };
         let outside = (tables * self.vocab_size + 1) * self.hidden_size;
         (self.num_hidden_layers * (layer + head_norms) + outside) as u64
@@ -140,6 +139,29 @@ impl ModelConfig {
     /// How many numbers the sampler's cache holds for one token.
     pub fn cached_per_token(&self) -> usize {
         (self.num_hidden_layers * 2 * self.num_key_value_heads * self.head_dim) as usize
+    }
+
+    /// `[H, G, D]`
+    pub(crate) fn heads(&self) -> [i64; 3] {
+        [self.num_attention_heads, self.num_key_value_heads, self.head_dim]
+    }
+
+    pub(crate) fn shapes(&self, options: (Kind, Device)) -> Shapes {
+        Shapes {
+            hidden: self.hidden_size,
+            inner: self.intermediate_size,
+            heads: self.heads(),
+            head_norms: self.has_head_norms(),
+            vocabulary: self.vocab_size,
+            nf4: self.quantization == Quantization::Nf4,
+            fp8: self.quantization == Quantization::Fp8,
+            options,
+        }
+    }
+
+    /// The weights of each of a block's products.
+    pub(crate) fn product_sizes(&self) -> [i64; 4] {
+        self.projections().map(|(inputs, parts)| inputs * parts.iter().map(|(_, n)| n).sum::<i64>())
     }
 
     pub(crate) fn has_head_norms(&self) -> bool {

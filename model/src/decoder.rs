@@ -1,13 +1,14 @@
 use std::path::Path;
 
 use anyhow::Result;
+use arc_ops::{Angles, Norm};
 use tch::Tensor;
 
 use crate::adapter::LowRank;
-use crate::block::Block;
+use crate::block::{Block, Hidden};
 use crate::config::ModelConfig;
 use crate::linear::Linear;
-use crate::rope::Rope;
+use crate::rope;
 use crate::runtime::Runtime;
 use crate::weights::TensorFiles;
 
@@ -83,13 +84,12 @@ impl Decoder {
         self.runtime
     }
 
-    /// `[T, hidden]`
-    pub(crate) fn embed(&self, ids: impl IntoIterator<Item = u32>) -> Tensor {
-        self.embed_tokens.index_select(0, &self.runtime.indices(ids))
+    pub(crate) fn embed(&self, ids: impl IntoIterator<Item = u32>) -> Hidden {
+        Hidden::new(self.embed_tokens.index_select(0, &self.runtime.indices(ids)))
     }
 
-    pub(crate) fn rope(&self, positions: impl IntoIterator<Item = usize>) -> Rope {
-        Rope::new(&self.config, self.runtime, positions)
+    pub(crate) fn angles(&self, positions: impl IntoIterator<Item = usize>) -> Angles {
+        rope::angles(&self.config, self.runtime, positions)
     }
 
     /// `lora` is an adapter's [`crate::Adapter::arranged`], or empty.
@@ -97,17 +97,23 @@ impl Decoder {
         &'a self,
         layer: usize,
         lora: &'a [Vec<LowRank>],
-        rope: &'a Rope,
+        angles: &'a Angles,
     ) -> Block<'a> {
         Block {
-            decoder: self,
+            ops: self.runtime.ops(),
+            config: &self.config,
             layer: &self.layers[layer],
             lora: lora.get(layer).map(Vec::as_slice),
-            rope,
+            angles,
         }
     }
 
-    pub(crate) fn final_norm(&self, x: &Tensor) -> Tensor {
-        self.norm(x, &self.norm)
+    pub(crate) fn final_norm(&self) -> Norm<'_> {
+        Norm { weight: &self.norm, eps: self.config.rms_norm_eps }
+    }
+
+    /// The last layer's states at those places, and their final norm.
+    pub(crate) fn final_states(&self, hidden: Hidden, places: &Tensor) -> (Tensor, Tensor) {
+        hidden.select(places).normed(self.runtime.ops(), self.final_norm())
     }
 }

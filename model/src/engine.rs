@@ -107,7 +107,7 @@ impl<'a> Engine<'a> {
             )
         });
         let decoder = copy.as_ref().unwrap_or(self.decoder);
-        let states = self.cache.extend(decoder, lora, &spans);
+        let hidden = self.cache.extend(decoder, lora, &spans);
         let (mut writing, mut rows, mut end) = (Vec::new(), Vec::new(), 0);
         for span in &spans {
             end += span.ids.len();
@@ -119,15 +119,13 @@ impl<'a> Engine<'a> {
         if writing.is_empty() {
             return Ok(());
         }
-        let states = states.index_select(0, &self.decoder.runtime.indices(rows));
+        let (_, normed) = decoder.final_states(hidden, &decoder.runtime.indices(rows));
         let writers = self.active.iter_mut().filter(|(slot, _)| writing.contains(slot));
         let mut writers: Vec<&mut Sequence> = writers.map(|(_, sequence)| sequence).collect();
         let uniform: Vec<f32> = writers.iter_mut().map(|writer| writer.random.random()).collect();
-        for (writer, (id, logprob)) in writers.iter_mut().zip(decoder.draw(
-            &decoder.final_norm(&states),
-            self.sampling.temperature,
-            &uniform,
-        )?) {
+        for (writer, (id, logprob)) in
+            writers.iter_mut().zip(decoder.draw(&normed, self.sampling.temperature, &uniform)?)
+        {
             writer.ids.push(id);
             writer.completion.ids.push(id);
             writer.completion.logprobs.push(logprob);

@@ -24,7 +24,6 @@ impl Decoder {
         probe: &[u32],
     ) -> (Option<Self>, Vec<Vec<LowRank>>) {
         let lora = adapter.map(Adapter::arranged).unwrap_or_default();
-        let has_kernels = self.runtime.kernels_for(self.config.hidden_size).is_some();
         if !(Footprint { config: &self.config, runtime: self.runtime }).has_room_for_copy(room) {
             return (None, lora);
         }
@@ -37,17 +36,19 @@ impl Decoder {
                 return (Some(folded), Vec::new());
             }
         }
-        (has_kernels.then(|| self.copy(&[])), lora)
+        // Without another layout, this shares its tensors with the original.
+        (Some(self.copy(&[])), lora)
     }
 
     fn copy(&self, lora: &[Vec<LowRank>]) -> Self {
+        let ops = self.runtime.ops();
         let layer = |(index, layer): (usize, &Layer)| {
             let linear = layer.linear.iter().enumerate().map(|(product, linear)| {
-                let matrix = linear.matrix();
+                let matrix = linear.matrix(ops);
                 let matrix = lora
                     .get(index)
                     .map_or(matrix.shallow_clone(), |lora| lora[product].added_to(&matrix));
-                Linear::for_few_rows(matrix, self.runtime)
+                Linear::for_few_rows(ops, matrix)
             });
             Layer {
                 input_layernorm: layer.input_layernorm.shallow_clone(),
@@ -65,7 +66,7 @@ impl Decoder {
             embed_tokens: self.embed_tokens.shallow_clone(),
             layers: self.layers.iter().enumerate().map(layer).collect(),
             norm: self.norm.shallow_clone(),
-            lm_head: Linear::for_few_rows(self.lm_head.matrix(), self.runtime),
+            lm_head: Linear::for_few_rows(ops, self.lm_head.matrix(ops)),
         }
     }
 }

@@ -7,38 +7,38 @@
 //! Shapes in comments: `T` tokens, `K` keys, `H` query heads, `G` key/value heads, `D` head size.
 
 mod adapter;
-mod attention;
 mod backprop;
 mod block;
 mod cache;
 mod config;
 mod decoder;
 mod engine;
+mod flops;
 mod fold;
 mod head;
 mod linear;
 mod memory;
+mod memory_plan;
 mod merge;
-mod nf4;
 mod pack;
 mod peft;
-mod pointwise;
 mod rope;
 mod runtime;
 mod sampler;
-mod slices;
-mod store;
+mod tape;
 mod weights;
 
 pub use adapter::{Adapter, LoraSettings};
-pub use backprop::{Backprop, Keep, Prefix};
+pub use backprop::{Backprop, Prefix};
 pub use config::ModelConfig;
 pub use decoder::Decoder;
+pub use flops::Flops;
 pub use linear::Quantization;
-pub use memory::{Footprint, Workload};
+pub use memory::{Footprint, PassMemory, Workload};
+pub use memory_plan::{Keep, MemoryBudget, MemoryPlan};
 pub use pack::{Context, Row};
 pub use peft::{ADAPTER_CONFIG, ADAPTER_WEIGHTS};
 pub use rope::Yarn;
-pub use runtime::{Precision, Runtime};
+pub use runtime::{KernelChoice, Precision, Runtime};
 pub use sampler::{Completion, Request, Sampler, Sampling};
 pub use weights::{TensorFiles, save_tensors};

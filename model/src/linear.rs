@@ -2,19 +2,14 @@
 
 use anyhow::Result;
 use arc_files::bad_input;
-use arc_kernels::{Kernels, Matrix};
+use arc_ops::{Fp8, Nf4, Ops, PackedMatrix};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use tch::Tensor;
+use tch::{Kind, Tensor};
 
 use crate::config::Projection;
-use crate::nf4::{self, Nf4};
 use crate::runtime::Runtime;
-use crate::slices::{filled, filled_with_floats, floats, numbers};
 use crate::weights::TensorFiles;
-
-/// With more, MKL repays its copy of the weights.
-const FEW_ROWS: i64 = 96;
 
 /// How the blocks' linear layers are held. The embedding and the output layer are never quantised.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -25,14 +20,21 @@ pub enum Quantization {
     None,
     /// In 4 bits, as QLoRA has them.
     Nf4,
+    /// In 8 bits with a scale for each row. Their products are in FP8 too, which is quicker on an
+    /// Ada or Hopper GPU.
+    Fp8,
 }
 
 pub(crate) enum Linear {
     Dense(Tensor),
     Nf4(Nf4),
-    /// It can only be applied.
-    LaidOut(Kernels, Matrix),
+    Fp8(Fp8),
+    /// The sampler's copy, which only goes forward.
+    Packed(Box<dyn PackedMatrix>),
 }
+
+/// Two factors whose product is added to that with the frozen matrix.
+pub(crate) type Update<'a> = Option<(&'a Tensor, &'a Tensor)>;
 
 impl Linear {
     /// Reads the `parts` of `layer`, which each have `inputs` columns.
@@ -46,62 +48,83 @@ impl Linear {
         let shape = [parts.iter().map(|(_, rows)| rows).sum(), inputs];
         let mut linear = match quantization {
             Quantization::None => Self::Dense(Tensor::f_empty(shape, runtime.options())?),
-            Quantization::Nf4 => Self::Nf4(Nf4::empty(shape, runtime)?),
+            Quantization::Nf4 => Self::Nf4(Nf4::empty(shape, runtime.options())?),
+            Quantization::Fp8 => Self::Fp8(Fp8::empty(shape, runtime.device)?),
         };
         let mut first = 0;
-        for &(name, rows) in parts {
-            if quantization == Quantization::Nf4 && rows * inputs % nf4::BLOCK != 0 {
-                let message = format!("{name} does not divide into blocks of 64 weights");
-                return Err(bad_input(message, "leave out `model.quantization`"));
-            }
-            let name = format!("{layer}.{name}.weight");
-            files.read_pieces(&name, &[rows, inputs], |start, piece| match &mut linear {
-                Self::Dense(all) => {
-                    all.view(-1).narrow(0, first + start, piece.size()[0]).copy_(piece);
+        for &(part, rows) in parts {
+            let name = format!("{layer}.{part}.weight");
+            match &mut linear {
+                Self::Dense(all) => files.read_into(&name, &mut all.narrow(0, first, rows))?,
+                Self::Nf4(all) => {
+                    require(rows * inputs % Nf4::BLOCK == 0, part, "blocks of 64 weights")?;
+                    let fill = |start, piece: &Tensor| all.fill(first * inputs + start, piece);
+                    files.read_pieces(&name, &[rows, inputs], fill)?;
                 }
-                Self::Nf4(all) => all.fill(first + start, piece),
-                Self::LaidOut(..) => unreachable!("it was made above"),
-            })?;
-            first += rows * inputs;
+                Self::Fp8(all) => {
+                    let divides = rows % Fp8::SIDE_STEP == 0 && inputs % Fp8::SIDE_STEP == 0;
+                    require(divides, part, "squares of 16 by 16 weights")?;
+                    let mut whole = Tensor::f_empty([rows, inputs], (Kind::Float, runtime.device))?;
+                    files.read_into(&name, &mut whole)?;
+                    all.fill(first, &whole);
+                }
+                Self::Packed(_) => unreachable!("it was made above"),
+            }
+            first += rows;
         }
         Ok(linear)
     }
 
     /// A matrix as the sampler's steps use it best.
-    pub(crate) fn for_few_rows(matrix: Tensor, runtime: Runtime) -> Self {
-        let (outputs, inputs) = (matrix.size()[0], matrix.size()[1]);
-        match runtime.kernels_for(outputs).and(runtime.kernels_for(inputs)) {
-            Some(kernels) => {
-                Self::LaidOut(kernels, kernels.matrix(numbers(&matrix), inputs as usize))
-            }
-            None => Self::Dense(matrix),
-        }
+    pub(crate) fn for_few_rows(ops: &dyn Ops, matrix: Tensor) -> Self {
+        ops.pack_matrix(&matrix).map_or(Self::Dense(matrix), Self::Packed)
     }
 
     /// `[T, inputs]` to `[T, outputs]`.
-    pub(crate) fn apply(&self, x: &Tensor, runtime: Runtime) -> Tensor {
-        let (rows, inputs) = (x.size()[0], x.size()[1]);
-        match (self, runtime.fp32_kernels_for(inputs)) {
-            (Self::LaidOut(kernels, matrix), _) => {
-                filled(&[rows, matrix.outputs() as i64], |out| {
-                    kernels.apply(matrix, numbers(x), out);
-                })
-            }
-            (Self::Dense(matrix), Some(kernels)) if (1..=FEW_ROWS).contains(&rows) => {
-                filled_with_floats(&[rows, matrix.size()[0]], |out| {
-                    kernels.apply(floats(matrix), inputs as usize, floats(&x.contiguous()), out);
-                })
-            }
-            _ => x.mm(&self.matrix().tr()),
+    pub(crate) fn forward(&self, ops: &dyn Ops, x: &Tensor, update: Update) -> Tensor {
+        match self {
+            Self::Dense(_) | Self::Nf4(_) => ops.linear(x, &self.matrix(ops), product(update)),
+            Self::Fp8(matrix) => plus(ops.fp8_linear(x, matrix), update),
+            Self::Packed(matrix) => plus(matrix.apply(x), update),
+        }
+    }
+
+    /// The gradient of the input.
+    pub(crate) fn backward(&self, ops: &dyn Ops, grad_out: &Tensor, update: Update) -> Tensor {
+        if let Self::Fp8(matrix) = self {
+            return plus(ops.fp8_linear_backward(grad_out, matrix), update);
+        }
+        match product(update) {
+            Some(small) => plus(small, Some((grad_out, &self.matrix(ops)))),
+            None => grad_out.mm(&self.matrix(ops)),
         }
     }
 
     /// `[outputs, inputs]`
-    pub(crate) fn matrix(&self) -> Tensor {
+    pub(crate) fn matrix(&self, ops: &dyn Ops) -> Tensor {
         match self {
             Self::Dense(matrix) => matrix.shallow_clone(),
-            Self::Nf4(matrix) => matrix.expand(),
-            Self::LaidOut(..) => unreachable!("the sampler's copy is never trained or copied"),
+            Self::Nf4(matrix) => ops.expand_nf4(matrix),
+            Self::Fp8(matrix) => matrix.expand(),
+            Self::Packed(_) => unreachable!("the sampler's copy is never trained or copied"),
         }
     }
+}
+
+/// The small product goes first where it can. The large one then hides the reading of its result,
+/// and their sum is rounded once, so that bf16 does not round a small update away.
+fn product(update: Update) -> Option<Tensor> {
+    update.map(|(left, right)| left.mm(right))
+}
+
+fn plus(mut sum: Tensor, update: Update) -> Tensor {
+    if let Some((left, right)) = update {
+        let _ = sum.addmm_(left, right);
+    }
+    sum
+}
+
+fn require(divides: bool, part: &str, pieces: &str) -> Result<()> {
+    let message = format!("{part} does not divide into {pieces}");
+    if divides { Ok(()) } else { Err(bad_input(message, "leave out `model.quantization`")) }
 }

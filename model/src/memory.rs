@@ -1,12 +1,12 @@
 //! Predicts memory by counting the tensors that are alive at the peak of each kind of work.
 
+use arc_ops::Nf4;
+
 use crate::adapter::LoraSettings;
-use crate::attention::MOST_KEYS_UNFUSED;
-use crate::backprop::Keep;
 use crate::config::ModelConfig;
 use crate::engine::CONTEXT_PER_STEP;
 use crate::linear::Quantization;
-use crate::nf4;
+use crate::memory_plan::{Keep, MemoryPlan};
 use crate::runtime::Runtime;
 
 /// The largest pass of a step.
@@ -20,8 +20,26 @@ pub struct Workload {
     pub longest: usize,
     /// The tokens of a shared prefix.
     pub prefix: usize,
-    /// What its forward pass keeps.
+    /// What its forward pass keeps, unless the runtime has a memory budget.
     pub keep: Keep,
+}
+
+/// The bytes of one pass at its peak.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct PassMemory {
+    /// What stays on the device until the backward pass has passed each layer.
+    pub kept: u64,
+    /// What comes on top of that, in the output layer or in one block, whichever needs more.
+    pub working: u64,
+    /// What a GPU has offloaded.
+    pub on_host: u64,
+}
+
+impl PassMemory {
+    pub(crate) fn on_device(&self) -> u64 {
+        self.kept + self.working
+    }
 }
 
 /// The bytes that a model needs on its device.
@@ -36,10 +54,12 @@ pub struct Footprint<'a> {
 impl Footprint<'_> {
     /// The frozen weights.
     pub fn weights(&self) -> u64 {
-        let linear = self.config.num_hidden_layers * self.linear_per_layer();
+        let linear =
+            self.config.num_hidden_layers * self.config.product_sizes().iter().sum::<i64>();
         let held = match self.config.quantization {
             Quantization::None => linear * self.number(),
-            Quantization::Nf4 => linear / 2 + linear / nf4::BLOCK * self.number(),
+            Quantization::Nf4 => linear / 2 + linear / Nf4::BLOCK * self.number(),
+            Quantization::Fp8 => linear + 4 * self.config.num_hidden_layers * self.output_rows(),
         };
         (held + (self.config.parameters() as i64 - linear) * self.number()) as u64
     }
@@ -49,39 +69,56 @@ impl Footprint<'_> {
         4 * lora.parameters(self.config) as u64
     }
 
-    /// What stays until the backward pass has passed each layer.
+    /// [`PassMemory::kept`] where every layer keeps `work.keep`, without the adapter's share.
     pub fn kept(&self, work: &Workload) -> u64 {
-        let ModelConfig { hidden_size, num_hidden_layers, .. } = self.config;
-        let per_token = match work.keep {
-            Keep::InputOnHost if self.runtime.is_gpu() => 0,
-            Keep::Input | Keep::InputOnHost => hidden_size * self.number(),
-            Keep::Activations => self.activations(work),
-        };
-        let tape = num_hidden_layers * per_token * (work.tokens + work.prefix) as i64;
-        // A prefix's keys and values, and their gradients in fp32.
-        let shared = (work.prefix * self.config.cached_per_token()) as i64 * (self.number() + 4);
-        (tape + shared) as u64
+        self.pass(
+            work,
+            LoraSettings { rank: 0, alpha: 0 },
+            [MemoryPlan::uniform(work.keep, self.config); 2],
+        )
+        .kept
     }
 
-    /// What comes on top of that, in the output layer or in one block, whichever needs more.
+    /// [`PassMemory::working`] where every layer keeps `work.keep`.
     pub fn working(&self, work: &Workload, lora: LoraSettings) -> u64 {
-        let ModelConfig { hidden_size, intermediate_size, vocab_size, .. } = self.config;
-        let (tokens, targets) = (work.tokens.max(work.prefix) as i64, work.targets as i64);
-        let stream = 2 * tokens * hidden_size * self.number();
-        let per_logit = self.number() + if self.has_kernels() { 0 } else { 8 };
-        let logits = self.runtime.logits_at_once().min(targets * vocab_size) * per_logit;
-        let head = logits + targets * hidden_size * (4 * self.number() + 4);
-        // Going back, the gate's gradient is made while all the activations are still there.
-        let own = if work.keep == Keep::Activations { 0 } else { self.activations(work) };
-        let gradients = if self.has_kernels() { 2 } else { 3 } * intermediate_size * self.number();
-        let block = tokens * (own + gradients) + self.expanded();
-        let mut passing = stream + head.max(block);
+        self.pass(work, lora, [MemoryPlan::uniform(work.keep, self.config); 2]).working
+    }
+
+    /// A pass under one plan for its prefix, and one for its own tokens.
+    pub fn pass(&self, work: &Workload, lora: LoraSettings, plans: [MemoryPlan; 2]) -> PassMemory {
+        let sizes = self.per_token(lora);
+        // A prefix's keys and values, and their gradients in fp32.
+        let mut kept = (work.prefix * self.config.cached_per_token()) as i64 * (self.number() + 4);
+        let (mut on_host, mut block) = (0, 0);
+        for (plan, tokens) in plans.into_iter().zip([work.prefix as i64, work.tokens as i64]) {
+            let [products, attention, host] =
+                [plan.without_products, plan.without_attention, plan.on_host].map(|n| n as i64);
+            let layers = self.config.num_hidden_layers;
+            let first =
+                |count: i64| count * sizes.input + (count - attention).max(0) * sizes.attention;
+            kept += tokens * (first(layers) + (layers - products) * sizes.products);
+            // A CPU is its own host.
+            on_host += tokens * first(host) * i64::from(self.runtime.is_gpu());
+            // If the last layer recomputes, it does so while all else is still kept. Two layers'
+            // copies can be under way.
+            let recomputed = i64::from(products == layers) * sizes.products
+                + i64::from(attention == layers) * sizes.attention;
+            let copied = host.min(2) * (sizes.input + sizes.attention);
+            block = block.max(tokens * (sizes.temporaries + recomputed + copied) + self.expanded());
+        }
+        let stream = 2 * work.tokens.max(work.prefix) as i64 * sizes.input;
+        let mut working = stream + block.max(self.head(work.targets as i64));
         if !self.runtime.is_gpu() {
             // The heap keeps what is freed, and not every gap fits what comes next.
-            passing += passing / 2;
+            working += working / 2;
         }
         // The adapter in the model's number type, with zeros between the parts of a product.
-        (passing + lora.parameters(self.config) * self.number() * 3 / 2) as u64
+        working += lora.parameters(self.config) * self.number() * 3 / 2;
+        PassMemory {
+            kept: (kept - on_host) as u64,
+            working: working as u64,
+            on_host: on_host as u64,
+        }
     }
 
     /// The sampler's cache of so many tokens.
@@ -104,44 +141,65 @@ impl Footprint<'_> {
         self.config.quantization == Quantization::None && self.weights() <= spare_bytes
     }
 
-    /// What one block's forward pass leaves for each token.
-    fn activations(&self, work: &Workload) -> i64 {
-        let config = self.config;
-        let queries = config.num_attention_heads * config.head_dim;
-        let keys = config.num_key_value_heads * config.head_dim;
-        let unnormed = if config.has_head_norms() { queries + keys } else { 0 };
-        let attention = if self.has_kernels() {
-            0
-        } else if !self.runtime.is_gpu() && work.longest as i64 <= MOST_KEYS_UNFUSED {
-            2 * queries + config.num_attention_heads * (work.longest as i64 / 2 + 64)
-        } else {
-            // libtorch's kernel keeps padded queries, keys and values for every head, and its result.
-            4 * queries * work.longest as i64 / (work.longest - work.prefix).max(1) as i64
+    fn per_token(&self, lora: LoraSettings) -> PerToken {
+        let ModelConfig { hidden_size: hidden, intermediate_size: inner, .. } = *self.config;
+        let [heads, groups, size] = self.config.heads();
+        let (queries, qkv) = (heads * size, (heads + 2 * groups) * size);
+        let projections: usize =
+            self.config.projections().iter().map(|(_, parts)| parts.len()).sum();
+        // Beside the gate's gradient, plain operators hold two temporaries, and a CPU's kernels a
+        // second `gate_up`. Triton's work in place. FP8 rounds a copy of `gate_up`.
+        let in_place = self.runtime.is_gpu() && self.runtime.ops().is_fused();
+        let rounded = match self.config.quantization {
+            Quantization::Fp8 if in_place => 2 * inner,
+            Quantization::Fp8 => 2 * inner * 9,
+            _ => 0,
         };
-        let products = 4 * config.hidden_size + 3 * config.intermediate_size + 2 * (queries + keys);
-        (products + unnormed + attention) * self.number()
+        let mlp = (if in_place { 1 } else { 3 } * inner + hidden) * self.number() + rounded;
+        // Attention's inputs and their gradients, again padded, and an fp32 sum for the queries. By
+        // then `gate_up` has been freed.
+        let attention = (4 * qkv + 2 * queries + hidden - 2 * inner) * self.number() + 4 * queries;
+        PerToken {
+            input: hidden * self.number(),
+            attention: queries * self.number() + 4 * heads,
+            products: (qkv + hidden + 2 * inner + projections as i64 * i64::from(lora.rank))
+                * self.number(),
+            temporaries: mlp.max(attention),
+        }
     }
 
-    /// The largest quantised matrix, while it is used.
+    /// One chunk of logits, and the targets' states with their gradients.
+    fn head(&self, targets: i64) -> i64 {
+        let ModelConfig { hidden_size, vocab_size, .. } = *self.config;
+        let per_logit = self.number() + if self.runtime.ops().is_fused() { 0 } else { 8 };
+        let logits = self.runtime.logit_rows_at_once(vocab_size).min(targets) * vocab_size;
+        logits * per_logit + 4 * targets * hidden_size * self.number()
+    }
+
+    /// The largest quantised matrix, while it is expanded or transposed.
     fn expanded(&self) -> i64 {
-        let ModelConfig { hidden_size, intermediate_size, quantization, .. } = self.config;
-        i64::from(*quantization != Quantization::None)
-            * 2
-            * intermediate_size
-            * hidden_size
-            * self.number()
+        let per_weight = match self.config.quantization {
+            Quantization::None => 0,
+            Quantization::Fp8 if self.runtime.uses_triton() => 1,
+            Quantization::Nf4 | Quantization::Fp8 => self.number(),
+        };
+        per_weight * self.config.product_sizes().into_iter().max().unwrap_or(0)
     }
 
-    fn has_kernels(&self) -> bool {
-        self.runtime.kernels_for(self.config.head_dim).is_some()
-    }
-
-    fn linear_per_layer(&self) -> i64 {
-        let groups = self.config.projections().into_iter();
-        groups.map(|(inputs, parts)| inputs * parts.iter().map(|(_, n)| n).sum::<i64>()).sum()
+    fn output_rows(&self) -> i64 {
+        self.config.projections().iter().flat_map(|(_, parts)| parts).map(|(_, rows)| rows).sum()
     }
 
     fn number(&self) -> i64 {
         self.runtime.bytes_per_number() as i64
     }
+}
+
+/// The bytes of one token in one layer.
+struct PerToken {
+    input: i64,
+    attention: i64,
+    products: i64,
+    /// What its backward pass adds to those at most.
+    temporaries: i64,
 }

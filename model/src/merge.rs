@@ -43,8 +43,9 @@ impl ModelConfig {
                         |half: &str| &low_rank[&format!("base_model.model.{name}.{half}.weight")];
                     let frozen =
                         Linear::load(&files, &layer, (inputs, &[part]), self.quantization, exact)?;
-                    let merged =
-                        frozen.matrix().addmm(&(of("lora_B") * adapter.scale()), of("lora_A"));
+                    let merged = frozen
+                        .matrix(exact.ops())
+                        .addmm(&(of("lora_B") * adapter.scale()), of("lora_A"));
                     others.remove(&format!("{name}.weight"));
                     shards.add(format!("{name}.weight"), merged.to_kind(kind), out)?;
                 }

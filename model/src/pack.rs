@@ -1,11 +1,11 @@
 //! Sequences end to end without padding, and their log-probabilities without gradients.
 
+use arc_ops::{Angles, KeysValues, Sequences};
 use tch::Tensor;
 
 use crate::adapter::Adapter;
-use crate::attention::{self, KeysValues};
+use crate::block::Hidden;
 use crate::decoder::Decoder;
-use crate::rope::Rope;
 
 /// One sequence, or what follows its prefix.
 pub struct Row<'a> {
@@ -17,7 +17,18 @@ pub struct Row<'a> {
 
 pub(crate) struct Pack {
     pub(crate) lengths: Vec<i64>,
-    pub(crate) rope: Rope,
+    pub(crate) angles: Angles,
+}
+
+impl Pack {
+    pub(crate) fn sequences<'a>(
+        &'a self,
+        queries: &'a Tensor,
+        own: &'a KeysValues,
+        prefix: Option<&'a KeysValues>,
+    ) -> Sequences<'a> {
+        Sequences { queries, own, lengths: &self.lengths, prefix }
+    }
 }
 
 /// A prefix that needs no gradient.
@@ -41,7 +52,7 @@ impl Decoder {
                 adapter,
                 &Context::default(),
                 &[Row { ids, targets: Vec::new() }],
-                |own| shared.push(own),
+                |own| shared.push(own.map(Tensor::contiguous)),
             );
         }
         Context { length: ids.len(), shared }
@@ -55,15 +66,15 @@ impl Decoder {
         rows: &[Row],
     ) -> Tensor {
         let (places, targets) = self.targets(rows);
-        let states = self.run(adapter, context, rows, drop).index_select(0, &places);
-        self.target_logprobs(&self.final_norm(&states), &targets)
+        let (_, normed) = self.final_states(self.run(adapter, context, rows, drop), &places);
+        self.target_logprobs(&normed, &targets)
     }
 
     /// Also returns the embedded tokens.
-    pub(crate) fn pack(&self, rows: &[Row], start: usize) -> (Pack, Tensor) {
+    pub(crate) fn pack(&self, rows: &[Row], start: usize) -> (Pack, Hidden) {
         let lengths = rows.iter().map(|row| row.ids.len() as i64).collect();
-        let rope = self.rope(rows.iter().flat_map(|row| start..start + row.ids.len()));
-        (Pack { lengths, rope }, self.embed(rows.iter().flat_map(|row| row.ids).copied()))
+        let angles = self.angles(rows.iter().flat_map(|row| start..start + row.ids.len()));
+        (Pack { lengths, angles }, self.embed(rows.iter().flat_map(|row| row.ids).copied()))
     }
 
     /// The place in the pack that predicts each target, and the target's id.
@@ -84,19 +95,17 @@ impl Decoder {
         context: &Context,
         rows: &[Row],
         mut keep: impl FnMut(KeysValues),
-    ) -> Tensor {
+    ) -> Hidden {
         let lora = adapter.map(Adapter::arranged).unwrap_or_default();
-        let (pack, mut x) = self.pack(rows, context.length);
+        let (pack, mut hidden) = self.pack(rows, context.length);
         for layer in 0..self.layers.len() {
-            let block = self.block(layer, &lora, &pack.rope);
-            x = block.output(&block.forward(x, |queries, own| {
-                let prefix = context.shared.get(layer);
-                let attended =
-                    attention::packed(self.runtime, queries, &own, &pack.lengths, prefix, None);
+            hidden = self.block(layer, &lora, &pack.angles).infer(hidden, |queries, own| {
+                let sequences = pack.sequences(queries, &own, context.shared.get(layer));
+                let attended = self.runtime.ops().attention(sequences).output;
                 keep(own);
                 attended
-            }));
+            });
         }
-        x
+        hidden
     }
 }

@@ -1,12 +1,12 @@
 use std::f64::consts::TAU;
 
+use arc_ops::Angles;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tch::{Kind, Tensor};
 
 use crate::config::ModelConfig;
 use crate::runtime::Runtime;
-use crate::slices::{filled, numbers};
 
 /// YaRN leaves alone a pair of numbers that turns more often than this over the original
 /// positions, and slows one that turns less often than [`SLOW_TURNS`] by the whole factor.
@@ -24,59 +24,22 @@ pub struct Yarn {
 }
 
 /// The rotary embedding of a run of tokens. Angles are computed in fp32, as transformers does.
-pub(crate) struct Rope {
-    /// `[T, 1, D]`
-    cos: Tensor,
-    /// `[T, 1, D]`, with the first half negated.
-    signed_sin: Tensor,
+pub(crate) fn angles(
+    config: &ModelConfig,
     runtime: Runtime,
-}
-
-impl Rope {
-    pub(crate) fn new(
-        config: &ModelConfig,
-        runtime: Runtime,
-        positions: impl IntoIterator<Item = usize>,
-    ) -> Self {
-        let pairs = Tensor::arange(config.head_dim / 2, (Kind::Float, runtime.device));
-        let exponents = &pairs * 2.0 / config.head_dim as f64;
-        let mut frequencies = Tensor::pow_scalar(config.rope_theta, &exponents).reciprocal();
-        let mut magnitude = 1.0;
-        if let Some(yarn) = config.yarn {
-            let (slowed, share) = (&frequencies / yarn.factor, yarn_share(config, &pairs));
-            frequencies = frequencies.lerp_tensor(&slowed, &share);
-            magnitude += 0.1 * yarn.factor.ln();
-        }
-        let angles = runtime.indices(positions).to_kind(Kind::Float).view([-1, 1, 1]) * frequencies;
-        let (cos, sin) = (angles.cos() * magnitude, angles.sin() * magnitude);
-        Self {
-            cos: Tensor::cat(&[&cos, &cos], -1).to_kind(runtime.kind),
-            signed_sin: Tensor::cat(&[&-&sin, &sin], -1).to_kind(runtime.kind),
-            runtime,
-        }
+    positions: impl IntoIterator<Item = usize>,
+) -> Angles {
+    let pairs = Tensor::arange(config.head_dim / 2, (Kind::Float, runtime.device));
+    let exponents = &pairs * 2.0 / config.head_dim as f64;
+    let mut frequencies = Tensor::pow_scalar(config.rope_theta, &exponents).reciprocal();
+    let mut magnitude = 1.0;
+    if let Some(yarn) = config.yarn {
+        let (slowed, share) = (&frequencies / yarn.factor, yarn_share(config, &pairs));
+        frequencies = frequencies.lerp_tensor(&slowed, &share);
+        magnitude += 0.1 * yarn.factor.ln();
     }
-
-    /// Rotates `[T, heads, D]`.
-    pub(crate) fn apply(&self, x: &Tensor) -> Tensor {
-        self.turn(x, &self.signed_sin)
-    }
-
-    /// The gradient of what was rotated, from that of the result: it turns the other way.
-    pub(crate) fn undo(&self, upstream: &Tensor) -> Tensor {
-        self.turn(upstream, &-&self.signed_sin)
-    }
-
-    fn turn(&self, x: &Tensor, signed_sin: &Tensor) -> Tensor {
-        let size = self.cos.size()[2];
-        if let Some(kernels) = self.runtime.kernels_for(size) {
-            let angles = [numbers(&self.cos), numbers(signed_sin)];
-            return filled(&x.size(), |out| {
-                kernels.rotate(numbers(&x.contiguous()), angles, size as usize, out);
-            });
-        }
-        let halves = x.chunk(2, -1);
-        (x * &self.cos).addcmul(&Tensor::cat(&[&halves[1], &halves[0]], -1), signed_sin)
-    }
+    let angles = runtime.indices(positions).to_kind(Kind::Float).unsqueeze(1) * frequencies;
+    Angles::new(angles.cos() * magnitude, angles.sin() * magnitude, runtime.kind)
 }
 
 /// How far each pair is slowed, from 0 to 1.

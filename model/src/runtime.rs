@@ -1,9 +1,13 @@
 use std::fmt;
 
-use arc_kernels::{Fp32Kernels, Kernels, WIDTH_STEP};
+use arc_kernels::Kernels;
+use arc_ops::{AttentionBackend, Cpu, Ops, Plain, Triton};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tch::{Device, Kind, Tensor};
+
+use crate::config::ModelConfig;
+use crate::memory_plan::MemoryBudget;
 
 /// The number type of the frozen weights and of activations. Adapters are always kept in fp32.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -20,13 +24,36 @@ pub enum Precision {
     Fp32,
 }
 
+/// Which implementation of a decoder's operations runs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum KernelChoice {
+    /// Triton kernels on a GPU, and our own on the CPUs that they cover.
+    #[default]
+    Auto,
+    /// libtorch's operators alone.
+    Plain,
+    /// Triton kernels. On a CPU they run in Triton's interpreter, which is slow and for tests.
+    Triton,
+}
+
 /// Where, and in which number type, a model computes.
 #[derive(Clone, Copy, Debug)]
 pub struct Runtime {
     pub(crate) device: Device,
     pub(crate) kind: Kind,
-    kernels: Option<Kernels>,
-    fp32_kernels: Option<Fp32Kernels>,
+    implementation: Implementation,
+    /// Leaked, so that a runtime stays `Copy`. It is a few bytes.
+    ops: &'static dyn Ops,
+    memory_budget: Option<MemoryBudget>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Implementation {
+    Plain,
+    Cpu,
+    Triton,
 }
 
 impl Runtime {
@@ -35,7 +62,8 @@ impl Runtime {
         Self::new(precision, tch::Cuda::is_available().then_some(0))
     }
 
-    /// The GPU of that number among the visible ones, or the CPU for `None`.
+    /// The GPU of that number among the visible ones, or the CPU for `None`. It uses no Triton
+    /// kernels, as those need Python.
     pub fn new(precision: Precision, gpu: Option<usize>) -> Self {
         let device = gpu.map_or(Device::Cpu, Device::Cuda);
         let kind = match precision {
@@ -46,25 +74,56 @@ impl Runtime {
         if device == Device::Cpu {
             keep_freed_memory();
         }
-        let kernels = Kernels::detect().filter(|_| device == Device::Cpu && kind == Kind::BFloat16);
-        let fp32_kernels = Fp32Kernels::detect()
-            .filter(|own| device == Device::Cpu && kind == Kind::Float && !own.is_outdone());
-        Self { device, kind, kernels, fp32_kernels }
+        let implementation =
+            if device.is_cuda() { Implementation::Plain } else { Implementation::Cpu };
+        let ops = Box::leak(implementation.ops(kind, AttentionBackend::usual((kind, device))));
+        Self { device, kind, implementation, ops, memory_budget: None }
     }
 
-    /// The same with libtorch's operators alone, as every device but some CPUs has it.
+    /// The same with those kernels. If it then [`Runtime::uses_triton`], Python must load them
+    /// before anything is computed.
+    pub fn with_kernels(self, choice: KernelChoice) -> Self {
+        let implementation = match choice {
+            KernelChoice::Plain => Implementation::Plain,
+            KernelChoice::Auto if !self.is_gpu() => Implementation::Cpu,
+            KernelChoice::Auto | KernelChoice::Triton => Implementation::Triton,
+        };
+        let ops = Box::leak(implementation.ops(self.kind, AttentionBackend::usual(self.options())));
+        Self { implementation, ops, ..self }
+    }
+
+    /// The same with libtorch's operators alone.
     pub fn without_kernels(self) -> Self {
-        Self { kernels: None, fp32_kernels: None, ..self }
+        self.with_kernels(KernelChoice::Plain)
     }
 
-    /// Our own kernels, if this device has them and they take rows of that width.
-    pub(crate) fn kernels_for(&self, width: i64) -> Option<Kernels> {
-        self.kernels.filter(|_| (width as usize).is_multiple_of(WIDTH_STEP))
+    /// The same, after trying each fused operation on the device at the model's widths. One that
+    /// fails or differs is replaced by its plain twin, and named to `warn`.
+    pub fn verified(self, config: &ModelConfig, warn: &dyn Fn(String)) -> Self {
+        let shapes = config.shapes(self.options());
+        let fused = self.implementation.ops(self.kind, arc_ops::fastest_attention(&shapes, warn));
+        Self { ops: Box::leak(arc_ops::verified(fused, &shapes, warn)), ..self }
     }
 
-    /// The same for a sampler's step in fp32.
-    pub(crate) fn fp32_kernels_for(&self, width: i64) -> Option<Fp32Kernels> {
-        self.fp32_kernels.filter(|_| (width as usize).is_multiple_of(WIDTH_STEP))
+    /// The same, where training keeps as many activations as fit the budget, whatever its settings
+    /// say of recomputing and offloading.
+    pub fn with_memory_budget(self, memory_budget: Option<MemoryBudget>) -> Self {
+        Self { memory_budget, ..self }
+    }
+
+    /// That budget, if it has one.
+    pub fn memory_budget(&self) -> Option<MemoryBudget> {
+        self.memory_budget
+    }
+
+    /// Its operations.
+    pub fn ops(&self) -> &'static dyn Ops {
+        self.ops
+    }
+
+    /// Whether they are Triton kernels.
+    pub fn uses_triton(&self) -> bool {
+        self.implementation == Implementation::Triton
     }
 
     /// Whether it computes on a GPU.
@@ -77,7 +136,8 @@ impl Runtime {
         self.kind.elt_size_in_bytes()
     }
 
-    pub(crate) fn options(&self) -> (Kind, Device) {
+    /// The number type and device of its tensors.
+    pub fn options(&self) -> (Kind, Device) {
         (self.kind, self.device)
     }
 
@@ -85,6 +145,17 @@ impl Runtime {
     pub(crate) fn indices<N: TryInto<i64>>(&self, numbers: impl IntoIterator<Item = N>) -> Tensor {
         let numbers: Vec<i64> = numbers.into_iter().map(|n| n.try_into().unwrap_or(-1)).collect();
         Tensor::from_slice(&numbers).to(self.device)
+    }
+}
+
+impl Implementation {
+    fn ops(self, kind: Kind, attention: AttentionBackend) -> Box<dyn Ops> {
+        let plain = Plain(attention);
+        match (self, Cpu::detect(kind, plain)) {
+            (Self::Triton, _) => Box::new(Triton(plain)),
+            (Self::Cpu, Some(cpu)) => Box::new(cpu),
+            _ => Box::new(plain),
+        }
     }
 }
 

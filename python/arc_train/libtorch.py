@@ -1,6 +1,7 @@
 """Loads the libraries that the Rust module links to, without `import torch` where possible: that
 takes seconds."""
 
+import contextlib
 import ctypes
 import importlib
 import os
@@ -33,7 +34,29 @@ def survey(gpu: int) -> tuple[int, int]:
         if gpu < count:
             cuda.set_device(gpu)
             return count, cuda.get_device_properties(gpu).total_memory
-    return count, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return count, host_memory()
+
+
+def host_memory(root: Path = Path("/")) -> int:
+    """The machine's memory, or less where a container or Slurm limits this process's."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    listing = root / "proc/self/cgroup"
+    for line in listing.read_text().splitlines() if listing.exists() else []:
+        _, controller, name = line.split(":", 2)
+        limit = {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controller)
+        for group in [Path(name), *Path(name).parents] if limit else []:
+            with contextlib.suppress(OSError, ValueError):  # no limit there
+                path = root / f"sys/fs/cgroup/{controller}/{group}/{limit}"
+                limits.append(int(path.read_text()))
+    return min(limits)
+
+
+def free_gpu_memory() -> int | None:
+    """What is free of this thread's GPU, or held by torch for us."""
+    torch = sys.modules.get("torch")
+    if torch and torch.cuda.is_initialized():
+        return int(torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved())
+    return None
 
 
 def peak_memory() -> int:

@@ -1,6 +1,6 @@
 use anyhow::{Result, bail};
-use arc_model::Adapter;
-use arc_trainer::{Objective, Passes, Sample, Trainer, Update, balance};
+use arc_model::{Adapter, Flops};
+use arc_trainer::{Objective, Passes, Sample, Trainer, Update, balance_by_flops};
 
 use crate::orders::{Followers, Order, Report};
 
@@ -14,7 +14,7 @@ pub struct Team<'a> {
 }
 
 impl Team<'_> {
-    /// [`Trainer::measure`], with the samples dealt out by their tokens.
+    /// [`Trainer::measure`], with the samples dealt out by their cost.
     pub fn measure(
         &self,
         trainer: &mut Trainer,
@@ -25,7 +25,7 @@ impl Team<'_> {
         trainer.measure(samples, &objective, |adapter, divisor, gradient| {
             followers.exchange(|| {
                 followers.hand_out(Some(adapter))?;
-                let shares = balance(samples, followers.ranks());
+                let shares = self.shares(samples, Some(adapter));
                 let own = self.deal(samples, &shares, |samples| Order::Accumulate {
                     samples,
                     objective,
@@ -49,7 +49,7 @@ impl Team<'_> {
         let followers = self.followers;
         followers.exchange(|| {
             followers.hand_out(adapter)?;
-            let shares = balance(samples, followers.ranks());
+            let shares = self.shares(samples, adapter);
             let own = self.deal(samples, &shares, Order::Score)?;
             let mut lists = self.passes.logprobs(adapter, &own)?;
             for rank in 1..followers.ranks() {
@@ -62,6 +62,11 @@ impl Team<'_> {
             }
             Ok(all)
         })
+    }
+
+    fn shares(&self, samples: &[Sample], adapter: Option<&Adapter>) -> Vec<Vec<usize>> {
+        let flops = Flops::new(self.passes.decoder.config(), adapter.map(Adapter::settings));
+        balance_by_flops(samples, self.followers.ranks(), flops)
     }
 
     /// Sends each follower its share, which may be empty, and returns the leader's.

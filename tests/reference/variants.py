@@ -1,4 +1,4 @@
-"""TRL's RL losses, and the SFT loss on a base in NF4 and with YaRN.
+"""TRL's RL losses, and the SFT loss on a base in NF4, in FP8 and with YaRN.
 
     variants.py FOLDER
 
@@ -79,11 +79,20 @@ def trl_loss(model, samples, options):
     return GRPOTrainer._compute_loss(trainer, model, inputs)
 
 
+def in_fp8(x):
+    """Each row rounded to E4M3 under its own scale. The gradient passes straight through."""
+    scale = x.detach().abs().amax(-1, keepdim=True) / 448
+    return x + ((x.detach() / scale).to(torch.float8_e4m3fn).float() * scale - x.detach())
+
+
 def load(folder, name):
     options = {"rope_parameters": {**YARN, "rope_theta": 1e6}} if name == "yarn" else {}
     base = AutoModelForCausalLM.from_pretrained(folder / "model", dtype=torch.float32, **options)
-    for module in base.model.layers.modules() if name == "nf4" else []:
-        if isinstance(module, torch.nn.Linear):
+    for module in base.model.layers.modules():
+        if isinstance(module, torch.nn.Linear) and name == "fp8":
+            module.weight.data = in_fp8(module.weight.data)
+            module.register_forward_pre_hook(lambda _, inputs: in_fp8(*inputs))
+        if isinstance(module, torch.nn.Linear) and name == "nf4":
             # Its CPU kernel goes wrong where a block spans two rows.
             blocks = module.weight.data.view(-1, 64)
             blocks.copy_(dequantize_4bit(*quantize_4bit(blocks, blocksize=64, quant_type="nf4")))
@@ -93,7 +102,7 @@ def load(folder, name):
 def main(folder):
     samples = json.loads((folder / "samples.json").read_text())
     losses = {}
-    for name in [*LOSSES, "nf4", "yarn"]:
+    for name in [*LOSSES, "nf4", "fp8", "yarn"]:
         model = load(folder, name)
         loss = (
             trl_loss(model, samples, LOSSES[name]) if name in LOSSES else sft_loss(model, samples)

@@ -2,6 +2,8 @@
 
 use std::cmp::Reverse;
 
+use arc_model::Flops;
+
 use crate::sample::Sample;
 
 /// A shorter prefix does not repay a forward and backward pass of its own.
@@ -27,27 +29,50 @@ pub(crate) fn divide(samples: &[Sample], pack_tokens: usize) -> Vec<Group<'_>> {
     shared.into_iter().chain([single]).map(group).collect()
 }
 
-/// Deals the samples' indices to `ranks` ranks, so that each computes about as many tokens.
+/// The least arithmetic that training on the samples takes, with each shared prompt counted once.
+pub fn training_flops(samples: &[Sample], flops: Flops) -> f64 {
+    let cost = |earlier, tokens, targets| flops.training(earlier, tokens, targets);
+    runs(samples).iter().map(|run| run_cost(samples, run, &cost) as f64).sum()
+}
+
+/// Deals the samples' indices to `ranks` ranks, so that each has about as much arithmetic to do.
 /// Every rank with a part of a group computes its prompt, so a group stays whole where it can.
-pub fn balance(samples: &[Sample], ranks: usize) -> Vec<Vec<usize>> {
-    let length = |index: usize, prefix: &[u32]| samples[index].row(prefix.len()).ids.len();
-    let cost = |(prefix, run): &(&[u32], Vec<usize>)| {
-        prefix.len() + run.iter().map(|&index| length(index, prefix)).sum::<usize>()
-    };
+pub fn balance_by_flops(samples: &[Sample], ranks: usize, flops: Flops) -> Vec<Vec<usize>> {
+    deal(samples, ranks, |earlier, tokens, targets| flops.training(earlier, tokens, targets))
+}
+
+/// The cost of so many tokens after so many earlier ones, with so many targets.
+pub(crate) trait Cost: Fn(usize, usize, usize) -> f64 {}
+impl<F: Fn(usize, usize, usize) -> f64> Cost for F {}
+
+fn row_cost(sample: &Sample, prefix: &[u32], cost: &impl Cost) -> u128 {
+    let row = sample.row(prefix.len());
+    cost(prefix.len(), row.ids.len(), row.targets.len()) as u128
+}
+
+fn run_cost(samples: &[Sample], (prefix, run): &(&[u32], Vec<usize>), cost: &impl Cost) -> u128 {
+    let rows = run.iter().map(|&index| row_cost(&samples[index], prefix, cost));
+    cost(0, prefix.len(), 0) as u128 + rows.sum::<u128>()
+}
+
+pub(crate) fn deal(samples: &[Sample], ranks: usize, cost: impl Cost) -> Vec<Vec<usize>> {
+    let of_row = |index: usize, prefix: &[u32]| row_cost(&samples[index], prefix, &cost);
+    let of_run = |run: &(&[u32], Vec<usize>)| run_cost(samples, run, &cost);
     let mut runs = runs(samples);
-    runs.sort_by_cached_key(|run| Reverse(cost(run)));
-    let nearly_fair = runs.iter().map(cost).sum::<usize>() * 21 / (20 * ranks);
+    runs.sort_by_cached_key(|run| Reverse(of_run(run)));
+    let nearly_fair = runs.iter().map(of_run).sum::<u128>() * 21 / (20 * ranks as u128);
 
     let (mut shares, mut loads) = (vec![Vec::new(); ranks], vec![0; ranks]);
     for run in runs {
         let (least, emptiest) = loads.iter().copied().zip(0..).min().expect("there is a rank");
         let choices =
-            if least + cost(&run) <= nearly_fair { emptiest..emptiest + 1 } else { 0..ranks };
+            if least + of_run(&run) <= nearly_fair { emptiest..emptiest + 1 } else { 0..ranks };
         let (prefix, mut indices) = run;
-        indices.sort_by_cached_key(|&index| Reverse(length(index, prefix)));
-        let mut unread = vec![prefix.len(); ranks];
+        indices.sort_by_cached_key(|&index| Reverse(of_row(index, prefix)));
+        let mut unread = vec![cost(0, prefix.len(), 0) as u128; ranks];
         for index in indices {
-            let with_it = |rank: usize| (loads[rank] + unread[rank] + length(index, prefix), rank);
+            let own = of_row(index, prefix);
+            let with_it = |rank: usize| (loads[rank] + unread[rank] + own, rank);
             let (load, rank) = choices.clone().map(with_it).min().expect("there is a rank");
             (loads[rank], unread[rank]) = (load, 0);
             shares[rank].push(index);
@@ -88,8 +113,11 @@ fn pack(lengths: impl Iterator<Item = (usize, usize)>, limit: usize) -> Vec<Vec<
 }
 
 #[cfg(test)]
+#[expect(deprecated, reason = "counting tokens keeps the sums easy to follow")]
 mod tests {
-    use super::{Sample, balance};
+    use arc_model::{Flops, ModelConfig};
+
+    use crate::{Sample, balance, balance_by_flops};
 
     fn sample(prompt: usize, salt: u32, answer: usize) -> Sample {
         let weights = [vec![0.0; prompt], vec![1.0; answer]].concat();
@@ -101,6 +129,17 @@ mod tests {
         let samples = [99, 99, 399, 99, 99].map(|answer| sample(1, 0, answer));
         assert_eq!(balance(&samples, 2), [vec![2], vec![0, 1, 3, 4]]);
         assert_eq!(balance(&samples[..1], 3), [vec![0], vec![], vec![]]);
+    }
+
+    /// In Qwen3-14B, a token costs 105 GFLOP among 40,000 others, and 65 among 8,000.
+    #[test]
+    fn attention_makes_one_long_sample_worth_more_than_as_many_tokens_of_short_ones() {
+        let Some(folder) = arc_testkit::shared("qwen3") else { return };
+        let flops = Flops::new(&ModelConfig::load(&folder).expect("it is real"), None);
+        let samples = [&[40_000][..], &[8000; 8]].concat();
+        let samples: Vec<_> = samples.into_iter().map(|answer| sample(1, 0, answer)).collect();
+        assert_eq!(balance_by_flops(&samples, 2, flops), [vec![0], (1..9).collect()]);
+        assert_eq!(balance(&samples, 2)[0].len(), 3);
     }
 
     #[test]

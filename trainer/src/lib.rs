@@ -4,6 +4,7 @@
 //! log-probabilities. It knows nothing of ARC or chat.
 
 mod batches;
+mod compat;
 mod loss;
 mod optimizer;
 mod passes;
@@ -11,7 +12,9 @@ mod sample;
 mod schedule;
 mod trainer;
 
-pub use batches::balance;
+pub use batches::{balance_by_flops, training_flops};
+#[expect(deprecated, reason = "it is only exported")]
+pub use compat::balance;
 pub use loss::{Clipping, Loss, Objective};
 pub use optimizer::OptimizerSettings;
 pub use passes::{Passes, Totals, TrainerSettings};

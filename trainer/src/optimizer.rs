@@ -4,12 +4,10 @@ use std::path::Path;
 
 use anyhow::Result;
 use arc_model::{TensorFiles, save_tensors};
+use arc_ops::{AdamWStep, Ops};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tch::Tensor;
-
-/// The buffer is worked through in pieces of this length, so that no temporary is as large.
-pub(crate) const PIECE: i64 = 1 << 22;
 
 /// The `[optimizer]` section of a config, which SFT and RL share.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -46,23 +44,28 @@ impl AdamW {
     }
 
     /// Updates `values` in place from a gradient whose norm is `norm`.
-    pub(crate) fn update(&mut self, values: &Tensor, gradient: &Tensor, norm: f64, rate: f64) {
+    pub(crate) fn update(
+        &mut self,
+        ops: &dyn Ops,
+        values: &Tensor,
+        gradient: &Tensor,
+        norm: f64,
+        rate: f64,
+    ) {
         let OptimizerSettings { beta1, beta2, epsilon, weight_decay, max_grad_norm } =
             self.settings;
         self.updates += 1;
         let unbias = |beta: f64| 1.0 - beta.powf(self.updates as f64);
-        let [values, gradients, means, squares] =
-            [values, gradient, &self.mean, &self.mean_square].map(|all| all.split(PIECE, 0));
-        for (((mut values, gradient), mut mean), mut square) in
-            values.into_iter().zip(gradients).zip(means).zip(squares)
-        {
-            let gradient = gradient * (max_grad_norm / (norm + 1e-6)).min(1.0);
-            let _ = mean.lerp_(&gradient, 1.0 - beta1);
-            let _ = square.lerp_(&gradient.square(), 1.0 - beta2);
-            let deviation = (square / unbias(beta2)).sqrt() + epsilon;
-            values *= 1.0 - rate * weight_decay;
-            values -= mean / deviation * (rate / unbias(beta1));
-        }
+        let step = AdamWStep {
+            clip: (max_grad_norm / (norm + 1e-6)).min(1.0),
+            mean_rate: 1.0 - beta1,
+            square_rate: 1.0 - beta2,
+            square_correction: unbias(beta2),
+            eps: epsilon,
+            decay: 1.0 - rate * weight_decay,
+            step_size: rate / unbias(beta1),
+        };
+        ops.adamw(values, gradient, [&self.mean, &self.mean_square], step);
     }
 
     pub(crate) fn save(&self, path: &Path) -> Result<()> {

@@ -3,7 +3,7 @@
 use std::ops::AddAssign;
 
 use anyhow::Result;
-use arc_model::{Adapter, Backprop, Decoder, Keep, Row};
+use arc_model::{Adapter, Backprop, Decoder, Footprint, Keep, Row, Workload};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tch::{Kind, Tensor};
@@ -18,9 +18,11 @@ use crate::sample::Sample;
 pub struct TrainerSettings {
     /// Samples are packed into passes of up to this many tokens. A longer one goes alone.
     pub micro_batch_tokens: usize,
-    /// Keep only each layer's input, and run the layer again in the backward pass.
+    /// Gradient checkpointing: keep only each layer's input, and run the layer again in the
+    /// backward pass. By default, as many activations are kept as fit.
     pub recompute: bool,
-    /// Keep those inputs in the host's memory.
+    /// Keep only those inputs, and in the host's memory. By default, what does not fit a GPU goes
+    /// there.
     pub offload: bool,
 }
 
@@ -31,7 +33,7 @@ impl Default for TrainerSettings {
 }
 
 impl TrainerSettings {
-    /// What the forward pass keeps.
+    /// What the forward pass keeps, unless the runtime has a memory budget.
     pub fn keep(&self) -> Keep {
         match (self.recompute, self.offload) {
             (false, _) => Keep::Activations,
@@ -78,12 +80,23 @@ impl Passes<'_> {
         divisor: f64,
         gradient: &Tensor,
     ) -> Totals {
-        let backprop = Backprop::new(self.decoder, adapter, gradient, self.settings.keep());
+        let keep = self.settings.keep();
+        let mut backprop = Backprop::new(self.decoder, adapter, gradient, keep);
+        let footprint =
+            Footprint { config: self.decoder.config(), runtime: self.decoder.runtime() };
+        let plan = |work: &Workload, prefix| footprint.plan(work, adapter.settings(), prefix);
         let mut totals = Tensor::zeros([4], (Kind::Double, gradient.device()));
         for group in divide(samples, self.settings.micro_batch_tokens) {
-            let mut prefix = (!group.prefix.is_empty()).then(|| backprop.prefix(group.prefix));
-            for pack in &group.packs {
-                let (rows, counts) = rows(samples, pack, group.prefix.len());
+            let start = group.prefix.len();
+            let packs: Vec<_> = group.packs.iter().map(|pack| rows(samples, pack, start)).collect();
+            // The prefix stays while every pack runs, so it must leave room for the largest.
+            let works = packs.iter().map(|(rows, _)| workload(rows, start, keep));
+            let Some(largest) = works.max_by_key(|work| work.tokens) else { continue };
+            let prefix_plan = plan(&largest, None);
+            backprop.set_plan(prefix_plan);
+            let mut prefix = (start > 0).then(|| backprop.prefix(group.prefix));
+            for (pack, (rows, counts)) in group.packs.iter().zip(packs) {
+                backprop.set_plan(plan(&workload(&rows, start, keep), Some(prefix_plan)));
                 backprop.accumulate(&rows, prefix.as_mut(), |logprobs| {
                     let mut losses = Vec::new();
                     for (&index, logprobs) in pack.iter().zip(logprobs.split_with_sizes(counts, 0))
@@ -120,6 +133,13 @@ impl Passes<'_> {
         }
         Ok(all)
     }
+}
+
+fn workload(rows: &[Row], prefix: usize, keep: Keep) -> Workload {
+    let lengths = || rows.iter().map(|row| row.ids.len());
+    let targets = rows.iter().map(|row| row.targets.len()).sum();
+    let longest = prefix + lengths().max().unwrap_or(0);
+    Workload { tokens: lengths().sum(), targets, longest, prefix, keep }
 }
 
 /// A pack's rows from `start` on, and how many targets each has.

@@ -6,11 +6,13 @@ use serde::Serialize;
 use tch::{Kind, Tensor};
 
 use crate::loss::Objective;
-use crate::optimizer::{AdamW, OptimizerSettings, PIECE};
+use crate::optimizer::{AdamW, OptimizerSettings};
 use crate::passes::{Passes, Totals, TrainerSettings};
 use crate::sample::Sample;
 
 const OPTIMIZER_STATE: &str = "optimizer.safetensors";
+/// The gradient's norm is summed over pieces of this length, so that no temporary is as large.
+const PIECE: i64 = 1 << 22;
 
 /// Training has diverged. The adapter that gave this is not worth saving.
 #[derive(Debug, thiserror::Error)]
@@ -145,7 +147,8 @@ impl<'a> Trainer<'a> {
     /// Steps along the gradient that was last measured, if that had any targets.
     pub fn apply(&mut self, measured: &Update, rate: f64) {
         if measured.trained_tokens > 0 {
-            self.optimizer.update(self.adapter.values(), &self.gradient, measured.grad_norm, rate);
+            let (ops, values) = (self.passes.decoder.runtime().ops(), self.adapter.values());
+            self.optimizer.update(ops, values, &self.gradient, measured.grad_norm, rate);
         }
     }
 

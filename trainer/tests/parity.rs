@@ -1,12 +1,13 @@
 //! Log-probabilities, gradients and optimiser steps against transformers, peft, TRL and torch.
 #![allow(clippy::unwrap_used)]
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use arc_model::{
-    ADAPTER_WEIGHTS, Adapter, Decoder, LoraSettings, ModelConfig, Precision, Quantization, Row,
-    Runtime, TensorFiles, Yarn,
+    ADAPTER_WEIGHTS, Adapter, Decoder, Footprint, Keep, LoraSettings, MemoryBudget, ModelConfig,
+    Precision, Quantization, Row, Runtime, TensorFiles, Workload, Yarn,
 };
 use arc_testkit::{max_difference, python, smollm2, training_reference};
 use arc_trainer::{
@@ -160,6 +161,32 @@ fn every_gradient_matrix_equals_pefts_however_the_batch_is_divided() {
 }
 
 #[test]
+fn no_memory_plan_changes_a_bit_of_the_gradient() {
+    for precision in [Precision::Fp32, Precision::Bf16] {
+        let (mut gradients, mut plans) = (Vec::new(), BTreeSet::new());
+        for bytes in (0..24).map(|step| step * 300_000).chain([1 << 40]) {
+            let bytes = bytes * Runtime::new(precision, None).bytes_per_number() as u64 / 2;
+            let budget = MemoryBudget::new(bytes, 0);
+            let runtime = Runtime::new(precision, None).with_memory_budget(Some(budget));
+            let decoder = Decoder::load(Path::new(QWEN3.model()), runtime).unwrap();
+            let settings = TrainerSettings { micro_batch_tokens: 150, ..Default::default() };
+            let mut trainer = QWEN3.trainer(&decoder, settings);
+            step(&mut trainer, &QWEN3.samples("grpo"), 0.0);
+            gradients.push(trainer.gradient().copy());
+
+            let longest = QWEN3.samples("sft").pop().unwrap().ids.len();
+            let work =
+                Workload { tokens: longest, targets: 732, longest, prefix: 0, keep: Keep::Input };
+            let footprint = Footprint { config: decoder.config(), runtime };
+            let plan = footprint.plan(&work, trainer.adapter().settings(), None);
+            plans.insert((plan.without_products, plan.without_attention));
+        }
+        assert!([(0, 0), (1, 0), (3, 3)].iter().all(|plan| plans.contains(plan)), "{plans:?}");
+        assert!(gradients.iter().all(|gradient| gradient.equal(&gradients[0])));
+    }
+}
+
+#[test]
 fn bf16_gradients_stay_near_those_of_fp32() {
     let decoder = QWEN3.decoder(Precision::Bf16);
     let mut trainer = QWEN3.trainer(&decoder, TrainerSettings::default());
@@ -284,6 +311,25 @@ fn nf4_in_bf16_stays_near_that_in_fp32() {
     assert!((update.loss - VARIANTS["nf4"].as_f64().unwrap()).abs() < 0.02);
     let theirs = QWEN3.flat("nf4_gradient.safetensors", trainer.adapter());
     assert!(relative_error(trainer.gradient(), &theirs) < 0.1);
+}
+
+/// The reference rounds as we do going forward, and not at all going backward.
+#[test]
+fn fp8_follows_torchs_rounding() {
+    let folder = Path::new(QWEN3.model());
+    let config = ModelConfig::load(folder).unwrap().varied(Quantization::Fp8, None);
+    let decoder = Decoder::load_as(folder, config, Runtime::detect(Precision::Fp32)).unwrap();
+    let mut trainer = QWEN3.trainer(&decoder, TrainerSettings::default());
+    let update = step(&mut trainer, &QWEN3.samples("sft"), 0.0);
+    let [rounded, exact] = ["fp8", "sft"].map(|name| {
+        let theirs = QWEN3.flat(&format!("{name}_gradient.safetensors"), trainer.adapter());
+        relative_error(trainer.gradient(), &theirs)
+    });
+    let gap = update.loss - VARIANTS["fp8"].as_f64().unwrap();
+    eprintln!(
+        "fp8: the loss differs by {gap:.1e}, gradients by {rounded:.3}, from fp32 {exact:.3}"
+    );
+    assert!(gap.abs() < 1e-2 && rounded < 0.1 && rounded < exact / 2.0);
 }
 
 #[test]

@@ -1,5 +1,5 @@
 use anyhow::Result;
-use arc_jobs::Device;
+use arc_jobs::{Device, Machine, Peak, TimePlan};
 use arc_ranks::Followers;
 use clap::Args;
 
@@ -11,7 +11,7 @@ use crate::{host, terminal};
 pub(super) struct Plan {
     #[command(flatten)]
     config: NamedConfig,
-    /// Predict memory for GPUs of this size, and not for this machine
+    /// Plan for GPUs of this size and an H100's speed, and not for this machine
     #[arg(long, value_name = "GIB", value_parser = clap::value_parser!(u16).range(1..))]
     gpu: Option<u16>,
     /// Print the plan as JSON
@@ -25,7 +25,13 @@ impl Plan {
         let imagined =
             |gib| Ok(Device { gpus: 1, gpu: Some(0), memory_bytes: u64::from(gib) << 30 });
         let device = self.gpu.map_or_else(|| host::device(0), imagined)?;
-        let plan = host::job_on(config, device, Followers::default())?.plan()?;
+        let mut job = host::job_on(config, device, Followers::default())?;
+        if self.gpu.is_some() {
+            let mut machine = Machine::default();
+            (machine.host_bytes, machine.is_imagined) = (u64::MAX, true);
+            job = job.on(machine);
+        }
+        let plan = job.plan()?;
         for (work, advice) in
             plan.peaks.iter().filter_map(|peak| Some((peak.work, peak.advice.as_ref()?)))
         {
@@ -34,7 +40,6 @@ impl Plan {
         if self.json {
             return terminal::print_json(&plan);
         }
-        let gib = |bytes: u64| format!("{:.2} GiB", bytes as f64 / f64::from(1 << 30));
         let millions = plan.parameters as f64 / 1e6;
         let (episodes, cache) = (plan.episodes_at_once, gib(plan.cache_bytes));
         let mut lines = vec![
@@ -52,7 +57,9 @@ impl Plan {
                 .map(|(part, bytes)| format!("{part} {:.1}", *bytes as f64 / f64::from(1 << 30)));
             let parts = parts.collect::<Vec<_>>().join(", ");
             lines.push((work, format!("{} at {} tokens ({parts})", gib(peak.bytes), peak.tokens)));
+            lines.extend(recomputing(peak).map(|text| ("", text)));
         }
+        lines.extend(times(&plan.time));
         for tasks in &plan.tasks {
             let (playable, lengths) =
                 (share(tasks.playable, tasks.tasks), spread(&tasks.prompt_tokens));
@@ -74,4 +81,35 @@ impl Plan {
         ));
         terminal::print(&format!("{}\n{}", facts(&lines), facts(&audit::describe(&sft.audit))))
     }
+}
+
+fn gib(bytes: u64) -> String {
+    format!("{:.2} GiB", bytes as f64 / f64::from(1 << 30))
+}
+
+fn recomputing(peak: &Peak) -> Option<String> {
+    let layers = peak.layers?;
+    let mut text = match layers.without_products {
+        0 => "nothing is recomputed".to_owned(),
+        count => format!("{count} layers recompute their products"),
+    };
+    if layers.without_attention > 0 {
+        text += &format!(", and {} their attention", layers.without_attention);
+    }
+    if peak.host_bytes > 0 {
+        text += &format!("; {} offload {} to the host", layers.on_host, gib(peak.host_bytes));
+    }
+    Some(text)
+}
+
+fn times(time: &TimePlan) -> Vec<(&'static str, String)> {
+    let stages = time.stages.iter().map(|stage| {
+        let length = match stage.hours {
+            None => "not estimated".to_owned(),
+            Some(hours) if hours < 1.0 => format!("{:.1} minutes", 60.0 * hours),
+            Some(hours) => format!("{hours:.1} hours"),
+        };
+        ("", format!("{}: {length} ({})", stage.stage, stage.assumes))
+    });
+    [("time", format!("assuming {}", time.assumes))].into_iter().chain(stages).collect()
 }

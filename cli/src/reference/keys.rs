@@ -1,7 +1,7 @@
 //! The keys of a config, from the schema of its types.
 
 use anyhow::{Context, Result};
-use arc_jobs::Config;
+use arc_jobs::{Config, LeftToPlan};
 use schemars::generate::SchemaSettings;
 use serde_json::Value;
 
@@ -26,7 +26,9 @@ pub(super) struct Key {
 pub(super) fn sections() -> Result<Vec<Section>> {
     let settings = SchemaSettings::default().with(|settings| settings.inline_subschemas = true);
     let schema = settings.into_generator().into_root_schema_for::<Config>().to_value();
-    let (defaults, mut sections) = (toml::Value::try_from(Config::default())?, Vec::new());
+    let empty =
+        Config { left_to_plan: LeftToPlan::of_file(&toml::Table::new()), ..Config::default() };
+    let (defaults, mut sections) = (empty.to_file()?, Vec::new());
     for (name, section) in schema["properties"].as_object().into_iter().flatten() {
         add(name.clone(), section, defaults.get(name), &mut sections)?;
     }

@@ -7,7 +7,8 @@ mod validate;
 
 use std::path::PathBuf;
 
-use arc_model::{LoraSettings, Precision, Quantization, Yarn};
+use anyhow::{Context, Result};
+use arc_model::{KernelChoice, LoraSettings, Precision, Quantization, Yarn};
 use arc_rollout::Harness;
 use arc_sandbox::SandboxSettings;
 use arc_servers::{ServerSettings, TeacherSettings};
@@ -65,9 +66,39 @@ pub struct Config {
     pub eval: EvalSettings,
     /// Where metrics go, beside `metrics.jsonl`.
     pub tracking: TrackingSettings,
+    /// No section: the keys of `trainer` that the config's file leaves out.
+    #[serde(skip)]
+    pub left_to_plan: LeftToPlan,
+}
+
+/// The keys of `[trainer]` that the memory plan decides. By default it decides neither.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LeftToPlan {
+    pub(crate) recompute: bool,
+    pub(crate) offload: bool,
+}
+
+impl LeftToPlan {
+    /// Those that a config file does not give.
+    pub fn of_file(file: &toml::Table) -> Self {
+        let lacks = |key: &str| file.get("trainer").and_then(|trainer| trainer.get(key)).is_none();
+        Self { recompute: lacks("recompute"), offload: lacks("offload") }
+    }
 }
 
 impl Config {
+    /// The file that gives this config.
+    pub fn to_file(&self) -> Result<toml::Table> {
+        let mut file = toml::Table::try_from(self).context("cannot write the config as TOML")?;
+        let LeftToPlan { recompute, offload } = self.left_to_plan;
+        if let Some(trainer) = file["trainer"].as_table_mut() {
+            trainer
+                .retain(|key, _| !(key == "recompute" && recompute || key == "offload" && offload));
+        }
+        Ok(file)
+    }
+
     /// Where `distill` writes.
     pub fn distill_out(&self) -> PathBuf {
         self.distill.out.clone().unwrap_or_else(|| self.run.dir.join("traces.jsonl"))
@@ -112,6 +143,8 @@ pub struct ModelSettings {
     pub dtype: Precision,
     /// How the blocks' linear layers are held.
     pub quantization: Quantization,
+    /// What computes the operations between products.
+    pub kernels: KernelChoice,
     /// Stretches the model's positions. It is off unless `factor` is given.
     pub yarn: Option<Yarn>,
 }
@@ -130,12 +163,17 @@ pub struct DeviceSettings {
     pub eval: Vec<usize>,
     /// The ranks on a machine without a GPU, where the lists do not apply.
     pub cpu_ranks: usize,
+    /// The GiB that a rank plans to fill when it trains. By default 92% of what its GPU has free,
+    /// or its share of half the machine's memory.
+    pub memory_gb: Option<f64>,
+    /// One device's peak, for the metric `mfu` and for `plan`'s hours. By default it is measured.
+    pub peak_tflops: Option<f64>,
 }
 
 impl Default for DeviceSettings {
     fn default() -> Self {
         let [sft, rl, servers, eval] = Default::default();
-        Self { sft, rl, servers, eval, cpu_ranks: 1 }
+        Self { sft, rl, servers, eval, cpu_ranks: 1, memory_gb: None, peak_tflops: None }
     }
 }
 

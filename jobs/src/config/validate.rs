@@ -2,7 +2,6 @@ use std::ops::RangeInclusive;
 
 use anyhow::{Context, Result};
 use arc_files::bad_input;
-use arc_model::Quantization;
 use arc_rollout::{Answer, PythonTool};
 use arc_servers::{ServerApi, TeacherApi, TeacherSettings};
 
@@ -61,18 +60,13 @@ impl Config {
     }
 
     /// Whether each applies, what it is, and a hint.
-    fn conflicts(&self) -> [(bool, &'static str, &'static str); 9] {
-        let Self { model, devices, harness, sampler, servers, trainer, .. } = self;
+    fn conflicts(&self) -> [(bool, &'static str, &'static str); 8] {
+        let Self { devices, harness, sampler, servers, trainer, .. } = self;
         let any_teacher =
             |is: fn(&TeacherSettings) -> bool| self.teachers().any(|(_, each)| is(each));
         let has_servers = servers.api != ServerApi::None;
         let repeats = |gpus: &&Vec<usize>| (1..gpus.len()).any(|at| gpus[..at].contains(&gpus[at]));
         [
-            (
-                model.quantization != Quantization::None && !trainer.recompute,
-                "without `trainer.recompute`, every quantised layer would be kept expanded",
-                "turn it on, or leave out `model.quantization`",
-            ),
             (
                 trainer.offload && !trainer.recompute,
                 "`trainer.offload` moves the inputs that `trainer.recompute` keeps",
@@ -128,6 +122,8 @@ impl Config {
             ("model.yarn.factor", model.yarn.map_or(1.0, |yarn| yarn.factor), 1.0..=1024.0),
             ("model.yarn.original_positions", original_positions.unwrap_or(1).into(), COUNT),
             ("devices.cpu_ranks", devices.cpu_ranks as f64, 1.0..=256.0),
+            ("devices.memory_gb", devices.memory_gb.unwrap_or(1.0), 0.001..=1e5),
+            ("devices.peak_tflops", devices.peak_tflops.unwrap_or(1.0), 1e-6..=1e6),
             ("servers.gpus_each", servers.gpus_each as f64, 1.0..=64.0),
             ("servers.episodes_each", servers.episodes_each as f64, 1.0..=4096.0),
             ("servers.staleness", servers.staleness as f64, 0.0..=16.0),

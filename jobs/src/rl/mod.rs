@@ -54,6 +54,7 @@ impl Job {
             (settings.learning_rate, settings.warmup, settings.decay);
         let schedule = Schedule { learning_rate, warmup, decay, steps: settings.steps };
         let episodes = stage.folder.join("episodes");
+        let throughput = self.throughput(trainer.adapter().settings());
         let mut fruitless = Fruitless::default();
         arena.with_rollouts(learner.team, &fleet, settings.steps, |rollouts| {
             stage.run(&mut trainer, schedule, settings.checkpoint_every, |trainer, position| {
@@ -68,12 +69,15 @@ impl Job {
                 fruitless.note(&played, trainer.updates());
                 ensure!(fruitless.steps < settings.patience, fruitless.account());
 
-                let update = learner.learn(trainer, groups.batches(settings), schedule.at(step))?;
+                let (batches, started) = (groups.batches(settings), Instant::now());
+                let work: Vec<_> = batches.iter().map(|batch| throughput.work(batch)).collect();
+                let update = learner.learn(trainer, batches, schedule.at(step))?;
+                let speed = throughput.figures(&work, started.elapsed().as_secs_f64());
                 position.curriculum.learn(&groups);
                 let timing = json!({"staleness": staleness, "sampling_seconds": sampling_seconds});
                 Ok(Step {
                     status: played.summary(),
-                    figures: vec![json!(update), json!(played), timing],
+                    figures: vec![json!(update), json!(played), timing, speed],
                 })
             })
         })?;

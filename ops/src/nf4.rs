@@ -1,15 +1,12 @@
 //! NF4, the 4-bit format of QLoRA. Each block of 64 weights is divided by its largest magnitude,
 //! and each weight becomes the nearest of 16 levels.
 //!
-//! It needs no kernel of its own: a matrix is expanded for each product, with one table look-up
-//! for every two weights.
+//! A matrix is expanded for each product, and held expanded no longer.
 
 use anyhow::Result;
-use tch::{Kind, Tensor};
+use tch::{Device, Kind, Tensor};
 
-use crate::runtime::Runtime;
-
-pub(crate) const BLOCK: i64 = 64;
+const BLOCK: i64 = Nf4::BLOCK;
 /// Bounds the indices that expanding needs.
 const BLOCKS_AT_ONCE: i64 = 1 << 16;
 
@@ -33,33 +30,40 @@ const LEVELS: [f32; 16] = [
     1.0,
 ];
 
-pub(crate) struct Nf4 {
-    columns: i64,
+/// A matrix in NF4.
+pub struct Nf4 {
+    pub(crate) columns: i64,
     /// `[blocks, 32]` bytes, the first weight of each pair in the high half.
-    codes: Tensor,
+    pub(crate) codes: Tensor,
     /// `[blocks, 1]`
-    scales: Tensor,
+    pub(crate) scales: Tensor,
+    /// [`LEVELS`] in the model's number type.
+    pub(crate) levels: Tensor,
     /// For each byte, its two levels read as one integer.
     pairs: Tensor,
 }
 
 impl Nf4 {
+    /// The weights that share a scale.
+    pub const BLOCK: i64 = 64;
+
     /// Room for a matrix whose size is a multiple of the block.
-    pub(crate) fn empty([rows, columns]: [i64; 2], runtime: Runtime) -> Result<Self> {
+    pub fn empty([rows, columns]: [i64; 2], (kind, device): (Kind, Device)) -> Result<Self> {
         let blocks = rows * columns / BLOCK;
         let pairs: Vec<f32> = (0..256).flat_map(|b| [LEVELS[b >> 4], LEVELS[b & 15]]).collect();
-        let pairs = Tensor::from_slice(&pairs).to(runtime.device).to_kind(runtime.kind);
-        let whole = if runtime.kind == Kind::Float { Kind::Int64 } else { Kind::Int };
+        let pairs = Tensor::from_slice(&pairs).to(device).to_kind(kind);
+        let whole = if kind == Kind::Float { Kind::Int64 } else { Kind::Int };
         Ok(Self {
             columns,
-            codes: Tensor::f_empty([blocks, BLOCK / 2], (Kind::Uint8, runtime.device))?,
-            scales: Tensor::f_empty([blocks, 1], runtime.options())?,
+            codes: Tensor::f_empty([blocks, BLOCK / 2], (Kind::Uint8, device))?,
+            scales: Tensor::f_empty([blocks, 1], (kind, device))?,
+            levels: Tensor::from_slice(&LEVELS).to(device).to_kind(kind),
             pairs: pairs.view_dtype(whole),
         })
     }
 
     /// Quantises whole blocks, which begin with the matrix's weight number `start`.
-    pub(crate) fn fill(&mut self, start: i64, weights: &Tensor) {
+    pub fn fill(&mut self, start: i64, weights: &Tensor) {
         let blocks = weights.to(self.codes.device()).to_kind(Kind::Float).view([-1, BLOCK]);
         let scales = blocks.abs().amax(1, true);
         let borders: Vec<f32> = LEVELS.windows(2).map(|pair| (pair[0] + pair[1]) / 2.0).collect();
@@ -71,7 +75,7 @@ impl Nf4 {
         self.scales.narrow(0, first, count).copy_(&scales);
     }
 
-    /// The matrix in the model's number type.
+    /// The matrix in the model's number type, with one table look-up for every two weights.
     pub(crate) fn expand(&self) -> Tensor {
         let (kind, blocks) = (self.scales.kind(), self.scales.size()[0]);
         let matrix = Tensor::empty([blocks, BLOCK], (kind, self.scales.device()));

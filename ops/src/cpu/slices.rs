@@ -4,7 +4,7 @@ use arc_kernels::Bf16;
 use tch::{Device, Kind, Tensor};
 
 /// The numbers of a contiguous bf16 tensor, which nothing may write to while they are borrowed.
-pub(crate) fn numbers(tensor: &Tensor) -> &[Bf16] {
+pub(super) fn numbers(tensor: &Tensor) -> &[Bf16] {
     assert!(
         tensor.is_contiguous() && tensor.kind() == Kind::BFloat16 && tensor.device() == Device::Cpu
     );
@@ -14,25 +14,25 @@ pub(crate) fn numbers(tensor: &Tensor) -> &[Bf16] {
 }
 
 /// The same, of a tensor that no other shares its numbers with.
-pub(crate) fn numbers_mut(tensor: &mut Tensor) -> &mut [Bf16] {
+pub(super) fn numbers_mut(tensor: &mut Tensor) -> &mut [Bf16] {
     let count = numbers(tensor).len();
     // SAFETY: as above, and the borrow is the only way to them.
     unsafe { std::slice::from_raw_parts_mut(tensor.data_ptr().cast(), count) }
 }
 
-pub(crate) fn unfilled(shape: &[i64]) -> Tensor {
+pub(super) fn unfilled(shape: &[i64]) -> Tensor {
     Tensor::empty(shape, (Kind::BFloat16, Device::Cpu))
 }
 
 /// A new tensor, every number of which `fill` sets.
-pub(crate) fn filled(shape: &[i64], fill: impl FnOnce(&mut [Bf16])) -> Tensor {
+pub(super) fn filled(shape: &[i64], fill: impl FnOnce(&mut [Bf16])) -> Tensor {
     let mut tensor = unfilled(shape);
     fill(numbers_mut(&mut tensor));
     tensor
 }
 
 /// [`numbers`], of a tensor in fp32.
-pub(crate) fn floats(tensor: &Tensor) -> &[f32] {
+pub(super) fn floats(tensor: &Tensor) -> &[f32] {
     assert!(
         tensor.is_contiguous() && (tensor.kind(), tensor.device()) == (Kind::Float, Device::Cpu)
     );
@@ -41,7 +41,7 @@ pub(crate) fn floats(tensor: &Tensor) -> &[f32] {
 }
 
 /// [`filled`], in fp32.
-pub(crate) fn filled_with_floats(shape: &[i64], fill: impl FnOnce(&mut [f32])) -> Tensor {
+pub(super) fn filled_with_floats(shape: &[i64], fill: impl FnOnce(&mut [f32])) -> Tensor {
     let tensor = Tensor::empty(shape, (Kind::Float, Device::Cpu));
     // SAFETY: that many numbers lie there, and nothing else has the tensor yet.
     fill(unsafe { std::slice::from_raw_parts_mut(tensor.data_ptr().cast(), tensor.numel()) });

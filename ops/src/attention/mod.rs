@@ -1,0 +1,178 @@
+//! Causal attention over a pack of sequences that may continue one prefix.
+//!
+//! Each sequence attends to itself in a causal call. All of them attend to the prefix in one call
+//! without a mask, and the two results are merged by their log-sums. Each backward call is given
+//! the merged result, which makes its share of the gradient exact.
+
+mod fused;
+mod unfused;
+
+use std::borrow::Borrow;
+use std::ops::AddAssign;
+
+use tch::{Device, Kind, Tensor};
+
+use self::fused::Operator;
+
+/// cuDNN builds a plan for each new length. Below this, flash attention serves instead.
+const SHORTEST_PADDED: i64 = 1024;
+
+/// Keys and values after the rotary embedding, or their gradients: `[K, G, D]` each.
+pub struct KeysValues {
+    /// The keys.
+    pub keys: Tensor,
+    /// The values.
+    pub values: Tensor,
+}
+
+/// Sequences end to end.
+#[derive(Clone, Copy)]
+pub struct Sequences<'a> {
+    /// `[T, H, D]`
+    pub queries: &'a Tensor,
+    /// Of the same tokens.
+    pub own: &'a KeysValues,
+    /// They add up to `T`.
+    pub lengths: &'a [i64],
+    /// What each of them continues.
+    pub prefix: Option<&'a KeysValues>,
+}
+
+/// The result of attention, which is all that its gradient needs beside its inputs.
+pub struct Attention {
+    /// `[T, H, D]`
+    pub output: Tensor,
+    /// The softmax's log-denominators, fp32 `[T, H]`.
+    pub log_sums: Tensor,
+}
+
+/// Which of libtorch's operators attend.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum AttentionBackend {
+    /// Products and a softmax in fp32, over blocks of queries. It runs anywhere.
+    Unfused,
+    /// FlashAttention. On a GPU it needs bf16 and sm_80.
+    Flash,
+    /// cuDNN for long sequences, padded to a few lengths, and FlashAttention for the rest. On a CPU
+    /// FlashAttention stands in for cuDNN.
+    Cudnn,
+}
+
+/// One call: `[T, H, D]` queries over `[K, G, D]` keys and values. If it is causal, `T` is `K`.
+#[derive(Clone, Copy)]
+struct Call<'a> {
+    queries: &'a Tensor,
+    keys: &'a Tensor,
+    values: &'a Tensor,
+    is_causal: bool,
+}
+
+impl KeysValues {
+    /// Applies `f` to both.
+    pub fn map(&self, f: impl Fn(&Tensor) -> Tensor) -> Self {
+        Self { keys: f(&self.keys), values: f(&self.values) }
+    }
+}
+
+impl AddAssign<&Self> for KeysValues {
+    fn add_assign(&mut self, other: &Self) {
+        self.keys += &other.keys;
+        self.values += &other.values;
+    }
+}
+
+impl AttentionBackend {
+    /// The fused one that such a device has, if it has one.
+    pub fn usual((kind, device): (Kind, Device)) -> Self {
+        if device.is_cuda() && kind == Kind::Float { Self::Unfused } else { Self::Flash }
+    }
+
+    pub(crate) fn forward(self, sequences: Sequences) -> Attention {
+        let Sequences { queries, own, lengths, prefix } = sequences;
+        let attend = |[queries, keys, values]: [Tensor; 3]| {
+            let call = Call { queries: &queries, keys: &keys, values: &values, is_causal: true };
+            let Attention { output, log_sums } = self.forward_call(call);
+            [output, log_sums]
+        };
+        let [mut output, mut log_sums] =
+            joined(by_sequence([queries, &own.keys, &own.values], lengths).map(attend));
+        if let Some(KeysValues { keys, values }) = prefix {
+            let far = self.forward_call(Call { queries, keys, values, is_causal: false });
+            let share = (&far.log_sums - &log_sums).sigmoid().unsqueeze(2);
+            let _ = output.lerp_tensor_(&far.output, &share.to_kind(output.kind()));
+            log_sums = log_sums.logaddexp(&far.log_sums);
+        }
+        Attention { output, log_sums }
+    }
+
+    pub(crate) fn backward(
+        self,
+        sequences: Sequences,
+        forward: &Attention,
+        grad_out: &Tensor,
+        grad_prefix: Option<&mut KeysValues>,
+    ) -> (Tensor, KeysValues) {
+        let Sequences { queries, own, lengths, prefix } = sequences;
+        let each = |[queries, keys, values, output, log_sums, grad_out]: [Tensor; 6]| {
+            let call = Call { queries: &queries, keys: &keys, values: &values, is_causal: true };
+            self.backward_call(call, &Attention { output, log_sums }, &grad_out)
+        };
+        let all = [queries, &own.keys, &own.values, &forward.output, &forward.log_sums, grad_out];
+        let [mut grad_queries, keys, values] = joined(by_sequence(all, lengths).map(each));
+        if let Some(prefix) = prefix {
+            let call =
+                Call { queries, keys: &prefix.keys, values: &prefix.values, is_causal: false };
+            let [far_queries, keys, values] = self.backward_call(call, forward, grad_out);
+            grad_queries += far_queries;
+            if let Some(grad_prefix) = grad_prefix {
+                *grad_prefix += &KeysValues { keys, values };
+            }
+        }
+        (grad_queries, KeysValues { keys, values })
+    }
+
+    fn forward_call(self, call: Call) -> Attention {
+        self.operator(call).map_or_else(|| unfused::forward(call), |fused| fused.forward(call))
+    }
+
+    fn backward_call(self, call: Call, forward: &Attention, grad_out: &Tensor) -> [Tensor; 3] {
+        match self.operator(call) {
+            Some(fused) => fused.backward(call, forward, grad_out),
+            None => unfused::backward(call, forward, grad_out),
+        }
+    }
+
+    fn operator(self, call: Call) -> Option<Operator> {
+        // Without a mask, padded keys would be attended to.
+        let can_pad = call.is_causal && call.queries.size()[0] >= SHORTEST_PADDED;
+        let is_gpu = call.queries.device().is_cuda();
+        (self != Self::Unfused).then(|| Operator::new(is_gpu, self == Self::Cudnn && can_pad))
+    }
+}
+
+/// Each sequence's rows of every tensor.
+pub(crate) fn by_sequence<const N: usize>(
+    tensors: [&Tensor; N],
+    lengths: &[i64],
+) -> impl Iterator<Item = [Tensor; N]> {
+    let mut parts = tensors.map(|tensor| tensor.split_with_sizes(lengths, 0).into_iter());
+    lengths.iter().map(move |_| parts.each_mut().map(|part| part.next().expect("one for each")))
+}
+
+/// The inverse of [`by_sequence`]. The results are contiguous, and a single one is not copied.
+pub(crate) fn joined<const N: usize>(
+    sequences: impl IntoIterator<Item = [impl Borrow<Tensor>; N]>,
+) -> [Tensor; N] {
+    let sequences: Vec<_> = sequences.into_iter().collect();
+    std::array::from_fn(|index| match &sequences[..] {
+        [single] => single[index].borrow().contiguous(),
+        _ => Tensor::cat(&sequences.iter().map(|each| each[index].borrow()).collect::<Vec<_>>(), 0),
+    })
+}
+
+/// `[queries, keys]`: minus infinity where a key comes after its query, and zero elsewhere. The
+/// queries are the last of the keys.
+pub(crate) fn future_mask(queries: i64, keys: i64, options: (Kind, Device)) -> Tensor {
+    Tensor::full([queries, keys], f64::NEG_INFINITY, options).triu(keys - queries + 1)
+}

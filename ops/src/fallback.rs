@@ -1,0 +1,67 @@
+//! Fused operations, with plain twins in the place of those that failed their trial.
+
+use anyhow::Result;
+use tch::Tensor;
+
+use crate::angles::Angles;
+use crate::attention::{Attention, AttentionBackend, KeysValues, Sequences};
+use crate::fp8::Fp8;
+use crate::kv_cache::{CacheShape, KvCache};
+use crate::nf4::Nf4;
+use crate::ops::{AdamWStep, Logprobs, Norm, Ops, PackedMatrix, Softmax};
+use crate::plain::Plain;
+use crate::trials::Operation;
+
+/// What fused operations are compared with, and replaced by.
+pub(crate) const TWIN: Plain = Plain(AttentionBackend::Unfused);
+
+#[derive(Debug)]
+pub(crate) struct WithFallbacks {
+    pub(crate) fused: Box<dyn Ops>,
+    pub(crate) replaced: Vec<Operation>,
+}
+
+/// Implements each method by the fused operation or by its twin.
+macro_rules! route {
+    ($($operation:ident: $method:ident($($argument:ident: $type:ty),*) -> $result:ty;)*) => {$(
+        fn $method(&self, $($argument: $type),*) -> $result {
+            let is_replaced = self.replaced.contains(&Operation::$operation);
+            let ops: &dyn Ops = if is_replaced { &TWIN } else { &*self.fused };
+            ops.$method($($argument),*)
+        }
+    )*};
+}
+
+impl Ops for WithFallbacks {
+    fn is_fused(&self) -> bool {
+        self.replaced.is_empty() && self.fused.is_fused()
+    }
+
+    route! {
+        RmsNorm: rms_norm(x: &Tensor, norm: Norm) -> Tensor;
+        RmsNorm: add_rms_norm(x: Tensor, residual: &Tensor, norm: Norm) -> (Tensor, Tensor);
+        RmsNorm: rms_norm_backward(
+            x: &Tensor, norm: Norm, grad_out: &Tensor, grad_residual: Option<&Tensor>
+        ) -> Tensor;
+        Rope: rope(x: &Tensor, norm: Option<Norm>, angles: &Angles) -> Tensor;
+        Rope: rope_backward(
+            x: &mut Tensor, norm: Option<Norm>, angles: &Angles, grad_out: &Tensor
+        ) -> ();
+        SwiGlu: swiglu(gate_up: &Tensor) -> Tensor;
+        SwiGlu: swiglu_backward(gate_up: Tensor, grad_out: Tensor) -> (Tensor, Tensor);
+        Attention: attention(sequences: Sequences) -> Attention;
+        Attention: attention_backward(
+            sequences: Sequences, forward: &Attention, grad_out: &Tensor,
+            grad_prefix: Option<&mut KeysValues>
+        ) -> (Tensor, KeysValues);
+        Logprobs: logprobs(logits: &mut Tensor, targets: &Tensor, softmax: Softmax) -> Logprobs;
+        Linear: linear(x: &Tensor, matrix: &Tensor, onto: Option<Tensor>) -> Tensor;
+        Linear: pack_matrix(matrix: &Tensor) -> Option<Box<dyn PackedMatrix>>;
+        Nf4: expand_nf4(matrix: &Nf4) -> Tensor;
+        Fp8: fp8_linear(x: &Tensor, matrix: &Fp8) -> Tensor;
+        Fp8: fp8_linear_backward(grad_out: &Tensor, matrix: &Fp8) -> Tensor;
+        AdamW: adamw(values: &Tensor, gradient: &Tensor, means: [&Tensor; 2], step: AdamWStep) -> ();
+        Sample: sample(logits: &Tensor, temperature: f64, uniform: &[f32]) -> Vec<(u32, f32)>;
+        KvCache: kv_cache(shape: CacheShape) -> Result<Box<dyn KvCache>>;
+    }
+}

@@ -1,0 +1,37 @@
+//! The operations that a decoder is made of, each with its gradient, behind one trait: [`Ops`].
+//!
+//! [`Plain`] is libtorch's own operators, and runs everywhere. [`Cpu`] and [`Triton`] fuse them, and
+//! [`verified`] holds either to the plain twins on the real device. This crate knows nothing of
+//! layers or adapters.
+//!
+//! Shapes in comments: `T` tokens, `K` keys, `H` query heads, `G` key/value heads, `D` head size.
+
+mod angles;
+mod attention;
+mod cpu;
+mod fallback;
+mod fp8;
+mod kv_cache;
+mod libtorch;
+mod nf4;
+mod offload;
+mod ops;
+mod plain;
+mod speed;
+mod trials;
+mod triton;
+mod verify;
+
+pub use angles::Angles;
+pub use attention::{Attention, AttentionBackend, KeysValues, Sequences};
+pub use cpu::Cpu;
+pub use fp8::Fp8;
+pub use kv_cache::{CacheShape, Growth, KvCache};
+pub use nf4::Nf4;
+pub use offload::{HostTensor, Offloader};
+pub use ops::{AdamWStep, Logprobs, Norm, Ops, PackedMatrix, Softmax};
+pub use plain::Plain;
+pub use speed::{measure_bandwidth, measure_flops};
+pub use trials::Shapes;
+pub use triton::Triton;
+pub use verify::{fastest_attention, verified};

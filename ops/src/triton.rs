@@ -1,0 +1,172 @@
+//! Triton kernels, which `python/arc_train/kernels` registers as torch operators.
+
+use anyhow::Result;
+use tch::Tensor;
+
+use crate::angles::Angles;
+use crate::attention::{Attention, KeysValues, Sequences};
+use crate::fp8::Fp8;
+use crate::kv_cache::{CacheShape, KvCache};
+use crate::libtorch::{Argument, call};
+use crate::nf4::Nf4;
+use crate::ops::{AdamWStep, Logprobs, Norm, Ops, PackedMatrix, Softmax};
+use crate::plain::Plain;
+
+/// [`Ops`] from Triton kernels, which Python must have loaded. Products, attention and sampling are
+/// libtorch's.
+#[derive(Clone, Copy, Debug)]
+pub struct Triton(pub Plain);
+
+impl Ops for Triton {
+    fn is_fused(&self) -> bool {
+        true
+    }
+
+    fn rms_norm(&self, x: &Tensor, Norm { weight, eps }: Norm) -> Tensor {
+        let [out] = call!(c"arc_train::rms_norm", x, weight, eps);
+        out
+    }
+
+    fn add_rms_norm(&self, x: Tensor, residual: &Tensor, norm: Norm) -> (Tensor, Tensor) {
+        let [sum, out] = call!(c"arc_train::add_rms_norm", &x, residual, norm.weight, norm.eps);
+        (sum, out)
+    }
+
+    fn rms_norm_backward(
+        &self,
+        x: &Tensor,
+        Norm { weight, eps }: Norm,
+        grad_out: &Tensor,
+        grad_residual: Option<&Tensor>,
+    ) -> Tensor {
+        let [grad] =
+            call!(c"arc_train::rms_norm_backward", x, weight, eps, grad_out, grad_residual);
+        grad
+    }
+
+    fn rope(&self, x: &Tensor, norm: Option<Norm>, angles: &Angles) -> Tensor {
+        let (weight, eps) = optional(norm);
+        let [out] = call!(c"arc_train::rope", x, weight, eps, &angles.cos, &angles.sin);
+        out
+    }
+
+    fn rope_backward(
+        &self,
+        x: &mut Tensor,
+        norm: Option<Norm>,
+        angles: &Angles,
+        grad_out: &Tensor,
+    ) {
+        let ((weight, eps), Angles { cos, sin, .. }) = (optional(norm), angles);
+        let [] = call!(c"arc_train::rope_backward", &*x, weight, eps, cos, sin, grad_out);
+    }
+
+    fn swiglu(&self, gate_up: &Tensor) -> Tensor {
+        let [out] = call!(c"arc_train::swiglu", gate_up);
+        out
+    }
+
+    fn swiglu_backward(&self, gate_up: Tensor, grad_out: Tensor) -> (Tensor, Tensor) {
+        let [] = call!(c"arc_train::swiglu_backward", &gate_up, &grad_out);
+        (gate_up, grad_out)
+    }
+
+    fn attention(&self, sequences: Sequences) -> Attention {
+        self.0.attention(sequences)
+    }
+
+    fn attention_backward(
+        &self,
+        sequences: Sequences,
+        forward: &Attention,
+        grad_out: &Tensor,
+        grad_prefix: Option<&mut KeysValues>,
+    ) -> (Tensor, KeysValues) {
+        self.0.attention_backward(sequences, forward, grad_out, grad_prefix)
+    }
+
+    fn logprobs(&self, logits: &mut Tensor, targets: &Tensor, softmax: Softmax) -> Logprobs {
+        let Softmax { soft_cap, entropy, gradient, weights } = softmax;
+        let [logprobs, entropies] =
+            call!(c"arc_train::logprobs", &*logits, targets, soft_cap, gradient, weights);
+        Logprobs { logprobs, entropy: entropy.then_some(entropies) }
+    }
+
+    fn linear(&self, x: &Tensor, matrix: &Tensor, onto: Option<Tensor>) -> Tensor {
+        self.0.linear(x, matrix, onto)
+    }
+
+    fn expand_nf4(&self, matrix: &Nf4) -> Tensor {
+        let [blocks] =
+            call!(c"arc_train::expand_nf4", &matrix.codes, &matrix.scales, &matrix.levels);
+        blocks.view([-1, matrix.columns])
+    }
+
+    fn fp8_linear(&self, x: &Tensor, matrix: &Fp8) -> Tensor {
+        scaled_mm(x, None, &matrix.values.tr(), &matrix.scales.view([1, -1]))
+    }
+
+    fn fp8_linear_backward(&self, grad_out: &Tensor, matrix: &Fp8) -> Tensor {
+        // The product takes its right side column by column. Transposing it for each use costs
+        // less than the activations that a second copy would displace.
+        let [transposed] = call!(c"arc_train::transpose_fp8", &matrix.values);
+        let options = (matrix.scales.kind(), matrix.scales.device());
+        let ones = Tensor::ones([1, transposed.size()[0]], options);
+        scaled_mm(grad_out, Some(&matrix.scales), &transposed.tr(), &ones)
+    }
+
+    fn adamw(&self, values: &Tensor, gradient: &Tensor, means: [&Tensor; 2], step: AdamWStep) {
+        let [] = call!(
+            c"arc_train::adamw",
+            values,
+            gradient,
+            means[0],
+            means[1],
+            step.clip,
+            step.mean_rate,
+            step.square_rate,
+            step.square_correction,
+            step.eps,
+            step.decay,
+            step.step_size,
+        );
+    }
+
+    fn sample(&self, logits: &Tensor, temperature: f64, uniform: &[f32]) -> Vec<(u32, f32)> {
+        self.0.sample(logits, temperature, uniform)
+    }
+
+    fn pack_matrix(&self, matrix: &Tensor) -> Option<Box<dyn PackedMatrix>> {
+        self.0.pack_matrix(matrix)
+    }
+
+    fn kv_cache(&self, shape: CacheShape) -> Result<Box<dyn KvCache>> {
+        self.0.kv_cache(shape)
+    }
+}
+
+fn optional(norm: Option<Norm<'_>>) -> (Option<&Tensor>, f64) {
+    norm.map_or((None, 0.0), |norm| (Some(norm.weight), norm.eps))
+}
+
+/// `(x * x_columns) @ (right * right_columns)`, where `right` is FP8 and `x` is rounded to it.
+fn scaled_mm(
+    x: &Tensor,
+    x_columns: Option<&Tensor>,
+    right: &Tensor,
+    right_columns: &Tensor,
+) -> Tensor {
+    let [left, left_rows] = call!(c"arc_train::quantize_fp8", x, x_columns);
+    let (no_bias, no_scale, kind) = (Argument::None, Argument::None, Argument::KindOf(x));
+    let [out] = call!(
+        c"aten::_scaled_mm",
+        &left,
+        right,
+        &left_rows,
+        right_columns,
+        no_bias,
+        no_scale,
+        kind
+    );
+    out
+}
