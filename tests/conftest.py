@@ -86,12 +86,16 @@ def module_arc(tmp_path_factory):
     return Command(tmp_path_factory.mktemp("module"))
 
 
+def required(folder):
+    if not folder.is_dir():
+        assert "CI" not in os.environ, f"CI needs {folder}"
+        pytest.skip(f"{folder} is missing")
+    return folder
+
+
 @pytest.fixture(scope="session")
 def shared():
-    if not SHARED.is_dir():
-        assert "CI" not in os.environ, f"CI needs {SHARED}"
-        pytest.skip(f"{SHARED} is missing")
-    return SHARED
+    return required(SHARED)
 
 
 @pytest.fixture(scope="session")
