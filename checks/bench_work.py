@@ -45,7 +45,7 @@ def tool_traces(folder: Path, base: str) -> list[Work]:
         ["mask", "runs/default/traces.jsonl", "--model", base, "--json"],
     ]
     done = [
-        subprocess.run([COMMAND, *each], cwd=folder, capture_output=True, check=True)
+        subprocess.run([*COMMAND, *each], cwd=folder, capture_output=True, check=True)
         for each in commands
     ]
     lines = map(json.loads, done[-1].stdout.splitlines())

@@ -26,12 +26,12 @@ DISK = 36 * GIB
 
 def rehearse(folder: Path, config: str, tokens: int, settings: dict[str, object]) -> bool:
     run, traces = folder / f"run-{tokens}", folder / "traces.jsonl"
-    write_traces(traces, tokens, 2)
+    write_traces(traces, [tokens] * 2)
     own = {"run.dir": run, "sft.data": traces, "sft.steps": 2, "sft.batch_size": 1}
     own |= {"distill.tasks": "arc-agi-1/training", "rl.tasks": "arc-agi-1/training"}
     own |= {"eval.tasks": "arc-agi-2/evaluation", "eval.overlaps": "exclude"}
     command = arguments(CONFIGS / config, own | settings)
-    predicted, measured = predicted_peak(command), peak_of([COMMAND, "sft", *command])
+    predicted, measured = predicted_peak(command), peak_of([*COMMAND, "sft", *command])
     for line in metrics(run, "sft"):
         print(
             *(

@@ -8,8 +8,44 @@ import sys
 from pathlib import Path
 from typing import Any
 
-COMMAND = str(Path(sys.executable).with_name("arc-train"))
+COMMAND = [sys.executable, "-m", "arc_train"]
 GIB = 1 << 30
+QWEN3_14B: dict[str, Any] = {
+    "model_type": "qwen3",
+    "architectures": ["Qwen3ForCausalLM"],
+    "vocab_size": 151_936,
+    "hidden_size": 5120,
+    "intermediate_size": 17_408,
+    "num_hidden_layers": 40,
+    "num_attention_heads": 40,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 40_960,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 1e6,
+    "tie_word_embeddings": False,
+    "torch_dtype": "bfloat16",
+}
+
+
+def write_description(out: Path) -> Path:
+    """Qwen3-14B's sizes without a download. The tokenizer has a token for each byte and tag."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({letter: at for at, letter in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
+    tags = ["think", "tool_call", "tool_response"]
+    tokenizer.add_tokens([f"<{slash}{tag}>" for tag in tags for slash in ("", "/")])
+    out.mkdir(parents=True)
+    tokenizer.save(str(out / "tokenizer.json"))
+    special = {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
+    special |= {"tokenizer_class": "PreTrainedTokenizerFast"}
+    (out / "tokenizer_config.json").write_text(json.dumps(special))
+    (out / "config.json").write_text(json.dumps(QWEN3_14B))
+    return out
 
 
 def description_of(model: str) -> Path:
@@ -28,7 +64,8 @@ def write_random_model(description: Path, out: Path, **changes: int) -> None:
     from transformers import AutoConfig, AutoModelForCausalLM
 
     out.mkdir(parents=True)
-    shutil.copyfile(description / "tokenizer.json", out / "tokenizer.json")
+    for path in description.glob("tokenizer*.json"):
+        shutil.copyfile(path, out / path.name)
     config = json.loads((description / "config.json").read_text())
     (out / "config.json").write_text(json.dumps({**config, **changes}))
     with torch.device("meta"):
@@ -56,18 +93,22 @@ def write_random_model(description: Path, out: Path, **changes: int) -> None:
     (out / "model.safetensors.index.json").write_text(json.dumps(index))
 
 
-def write_traces(path: Path, tokens: int, count: int) -> None:
-    """Traces of about that length, a third of it trained. Each digit is a token."""
+def write_traces(path: Path, lengths: list[int], share_prompt: bool = False) -> Path:
+    """Traces of just under those lengths, a third of each trained. Each digit is a token."""
     digits = random.Random(0)
 
     def text(length: int) -> str:
         return "".join(digits.choices("0123456789", k=length))
 
+    shared = text(min(lengths) * 2 // 3 - 30)
     with path.open("w") as file:
-        for _ in range(count):
-            asked = {"role": "user", "content": text(tokens - tokens // 3 - 24)}
-            answer = {"role": "assistant", "reasoning_content": text(tokens // 3), "content": ""}
-            print(json.dumps({"messages": [asked, answer]}), file=file)
+        for length in lengths:
+            prompt = shared if share_prompt else text(length * 2 // 3 - 30)
+            thinking = text(length - len(prompt) - 30)
+            answer = {"role": "assistant", "reasoning_content": thinking, "content": ""}
+            messages = [{"role": "user", "content": prompt}, answer]
+            print(json.dumps({"messages": messages}), file=file)
+    return path
 
 
 def arguments(config: Path, settings: dict[str, Any]) -> list[str]:
@@ -77,7 +118,7 @@ def arguments(config: Path, settings: dict[str, Any]) -> list[str]:
 
 def predicted_peak(config: list[str]) -> int:
     """What `plan` says of `sft`."""
-    done = subprocess.run([COMMAND, "plan", *config, "--json"], stdout=subprocess.PIPE, check=True)
+    done = subprocess.run([*COMMAND, "plan", *config, "--json"], stdout=subprocess.PIPE, check=True)
     peaks = json.loads(done.stdout)["peaks"]
     return int(next(peak["bytes"] for peak in peaks if peak["work"] == "sft"))
 

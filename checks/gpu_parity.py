@@ -1,0 +1,98 @@
+"""Every path of the trainer and the sampler on a small model, against peft and transformers."""
+
+import json
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from command import Runs, Settings
+from gpu_report import Report
+from gradients import Gradient, errors, first_step, next_gradient, peft_gradient, peft_model
+from transformers import AutoModelForCausalLM
+from workloads import write_traces
+
+FP32 = {"model.dtype": "fp32", "model.kernels": "triton"}
+PLAIN = {"model.kernels": "plain"}
+# Triton's interpreter does not round bf16, so a dry run takes the CPU's own kernels.
+BF16 = {"model.dtype": "bf16", "model.kernels": "auto"}
+OFFLOAD = {"trainer.offload": True}
+# Relative errors of the worst matrix.
+EXACT, ROUNDED, QUANTISED = 1e-4, 5e-2, 2e-1
+
+
+@dataclass(frozen=True)
+class Start:
+    """A run after its first step, and the gradient that its second must have."""
+
+    runs: Runs
+    run: Path
+    expected: Gradient
+
+
+def start(runs: Runs) -> Start:
+    """peft lacks our quantisation, so there the CPU's plain operators are the reference."""
+    on_cpu = replace(runs, on_cpu=True) | FP32 | PLAIN
+    run = first_step(on_cpu)
+    if "model.quantization" in runs.settings:
+        return Start(runs, run, next_gradient(on_cpu, run))
+    return Start(runs, run, peft_gradient(peft_model(runs, run), runs.samples())[1])
+
+
+def gradient_error(start: Start, settings: Settings) -> float:
+    return errors(next_gradient(start.runs | settings, start.run), start.expected)[0]
+
+
+def greedy_regret(runs: Runs) -> float:
+    """How far a token that the sampler chose lies below transformers' best, at most."""
+    budget = {"episode.max_tokens": 140, "episode.answer_tokens": 20, "harness.prompt": "brief"}
+    # No code runs, and the machine may have nothing to confine it with.
+    run = (runs | budget | {"eval.temperature": 0, "sandbox.isolation": "none"}).run("eval")
+    episode = json.loads((run / "eval/base/episodes.jsonl").read_text().split("\n")[0])
+    ids, (first, end) = torch.tensor(episode["input_ids"]), episode["trained_spans"][0]
+    model = AutoModelForCausalLM.from_pretrained(runs.settings["model.name"], dtype=torch.float32)
+    with torch.no_grad():
+        logits = model(ids[None]).logits[0, first - 1 : end - 1]
+    return float((logits.amax(1) - logits.gather(1, ids[first:end, None])[:, 0]).max())
+
+
+def check_parity(report: Report, runs: Runs, lengths: list[int], workers: int) -> None:
+    apart = runs | {"sft.data": write_traces(runs.scratch / "apart.jsonl", lengths)}
+    runs |= {"sft.data": write_traces(runs.scratch / "shared.jsonl", lengths, share_prompt=True)}
+    separate, shared = start(apart), start(runs)
+    nf4 = start(runs | {"model.quantization": "nf4", "model.yarn.factor": 2})
+    fp8 = start(runs | {"model.quantization": "fp8"})
+    cases: list[tuple[str, Start, Settings, float]] = [
+        ("Triton in fp32", separate, FP32, EXACT),
+        ("Triton in fp32, shared prompt", shared, FP32, EXACT),
+        ("plain in fp32", shared, FP32 | PLAIN, EXACT),
+        ("offloaded in fp32", shared, FP32 | OFFLOAD, EXACT),
+        ("NF4 and YaRN in fp32", nf4, FP32, EXACT),
+        ("bf16", separate, BF16, ROUNDED),
+        ("bf16, shared prompt", shared, BF16, ROUNDED),
+        ("plain in bf16", shared, BF16 | PLAIN, ROUNDED),
+        ("recomputed in bf16", shared, BF16 | {"trainer.recompute": True}, ROUNDED),
+        ("bf16 without room for activations", shared, BF16 | {"devices.memory_gb": 0.001}, ROUNDED),
+        ("NF4 in bf16", nf4, BF16, ROUNDED),
+    ]
+    if runs.on_cpu or torch.cuda.get_device_capability() >= (8, 9):
+        cases.append(("FP8", fp8, FP32 if runs.on_cpu else BF16, QUANTISED))
+    else:
+        report.say("NOT CHECKED", "FP8", "this card does not have it")
+    if runs.on_cpu or torch.cuda.device_count() > 1:
+        two = {"devices.sft": [0, 1], "devices.cpu_ranks": 2}
+        cases.append(("two ranks", shared, FP32 | two, EXACT))
+    else:
+        report.say("NOT CHECKED", "two ranks", "NCCL needs two GPUs")
+
+    with ThreadPoolExecutor(workers) as pool:
+        pending: list[tuple[str, Future[float], float]] = [
+            (f"gradients, {name}", pool.submit(gradient_error, first, settings), bound)
+            for name, first, settings, bound in cases
+        ]
+        for what, error, bound in pending:
+            with report.step(what):
+                report.bound(what, error.result(), bound)
+    for name, settings, bound in [("fp32", FP32, 1e-3), ("bf16", BF16, 1e-1)]:
+        with report.step(what := f"greedy tokens in {name}"):
+            report.bound(what, greedy_regret(runs | settings), bound)

@@ -1,0 +1,58 @@
+"""The gradient of an SFT step as the installed command computes it, and as peft does."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from command import Runs
+from peft import PeftModel
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+Gradient = dict[str, torch.Tensor]
+
+WHOLE_BATCH = {"sft.batch_size": 64, "sft.warmup": 0, "sft.decay": "none"}
+# Under these, AdamW replaces each weight by `-g / (1 + |g|)`, from which `g` follows.
+REVEALING = {"optimizer.beta1": 0, "optimizer.beta2": 0, "optimizer.epsilon": 1}
+REVEALING |= {"optimizer.weight_decay": 1, "optimizer.max_grad_norm": 10**9, "sft.learning_rate": 1}
+
+
+def first_step(runs: Runs) -> Path:
+    """A run after one step. Before it, half of the adapter is 0 and the other has no gradient."""
+    return (runs | WHOLE_BATCH | {"sft.steps": 1, "sft.learning_rate": 1e-3}).run("sft")
+
+
+def next_gradient(runs: Runs, start: Path) -> Gradient:
+    """Of the step after `start`, over all traces."""
+    folder = runs.new_folder()
+    shutil.copytree(start, folder / "run")
+    run = (runs | WHOLE_BATCH | REVEALING | {"sft.steps": 2}).run("sft", folder)
+    weights = load_file(run / "sft/adapter/adapter_model.safetensors")
+    return {name: -weight / (1 - weight.abs()) for name, weight in weights.items()}
+
+
+def peft_model(runs: Runs, start: Path) -> PeftModel:
+    base = AutoModelForCausalLM.from_pretrained(runs.settings["model.name"], dtype=torch.float32)
+    return PeftModel.from_pretrained(base, start / "sft/adapter", is_trainable=True)
+
+
+def peft_gradient(model: PeftModel, samples: list[dict[str, Any]]) -> tuple[float, Gradient]:
+    """transformers' own loss and its gradient, in fp32 on the CPU."""
+    targets, loss = sum(sum(sample["trained"]) for sample in samples), 0.0
+    for sample in samples:
+        ids, trained = (torch.tensor([sample[key]]) for key in ("input_ids", "trained"))
+        share = (
+            model(ids, labels=ids.masked_fill(trained == 0, -100)).loss * trained.sum() / targets
+        )
+        share.backward()
+        loss += share.item()
+    found = {name: weight.grad for name, weight in model.named_parameters()}
+    return loss, {name.replace(".default", ""): g for name, g in found.items() if g is not None}
+
+
+def errors(ours: Gradient, expected: Gradient) -> tuple[float, float]:
+    """The relative error of the worst matrix, and of all together. NaN anywhere gives NaN."""
+    gaps = torch.stack([(ours[name] - each).norm() for name, each in expected.items()])
+    norms = torch.stack([each.norm() for each in expected.values()])
+    return float((gaps / norms).max()), float(gaps.norm() / norms.norm())

@@ -1,0 +1,112 @@
+"""Every Triton kernel compiles for real cards at Qwen3-14B's shapes. That needs no GPU."""
+
+import re
+from types import SimpleNamespace
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from arc_train import kernels
+from triton.backends.compiler import GPUTarget
+from workloads import QWEN3_14B
+
+HIDDEN, INNER, VOCABULARY = (
+    QWEN3_14B[f"{key}_size"] for key in ("hidden", "intermediate", "vocab")
+)
+ADAPTER = 128_450_560
+MATRICES = [(7168, HIDDEN), (HIDDEN, HIDDEN), (2 * INNER, HIDDEN), (HIDDEN, INNER)]
+# What a block may have of an SM's shared memory.
+SHARED_KIB = {80: 163, 89: 99, 90: 227}
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def call_every_operator(tokens, has_fp8):
+    """With the shapes and views that a block gives them."""
+    ops, floats = torch.ops.arc_train, torch.float32
+    x, weight = empty(tokens, HIDDEN), empty(HIDDEN)
+    ops.rms_norm(x, weight, 1e-6)
+    ops.add_rms_norm(x, x, weight, 1e-6)
+    for grad_residual in (None, x):
+        ops.rms_norm_backward(x, weight, 1e-6, x, grad_residual)
+    angles = [empty(tokens, 64, dtype=floats)] * 2
+    for heads in empty(tokens, 56, 128).split([40, 8, 8], 1)[:2]:
+        out = ops.rope(heads, empty(128), 1e-6, *angles)
+        ops.rope_backward(heads, empty(128), 1e-6, *angles, out)
+    gate_up = empty(tokens, 2 * INNER)
+    ops.swiglu_backward(gate_up, ops.swiglu(gate_up))
+    logits, targets = empty(tokens, VOCABULARY), empty(tokens, dtype=torch.int64)
+    for options in [(None, False, None), (None, True, None)]:
+        ops.logprobs(logits, targets, *options)
+    ops.logprobs(logits, targets, 30.0, True, empty(tokens, 2, dtype=floats))
+    ops.adamw(*[empty(ADAPTER, dtype=floats)] * 4, *[0.5] * 7)
+    for rows, columns in MATRICES:
+        blocks = rows * columns // 64
+        ops.expand_nf4(empty(blocks, 32, dtype=torch.uint8), empty(blocks, 1), empty(16))
+        if has_fp8:
+            ops.quantize_fp8(empty(tokens, columns), None)
+            ops.quantize_fp8(empty(tokens, rows), empty(rows, 1, dtype=floats))
+            ops.transpose_fp8(empty(rows, columns, dtype=torch.float8_e4m3fn))
+
+
+@pytest.fixture
+def compile_for(monkeypatch, tmp_path):
+    """A launch then compiles its kernel as on that card, and starts nothing."""
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    kernels.load(interpret=False)
+    compiled, launch = {}, triton.JITFunction.run
+
+    def run(self, *arguments, **options):
+        kernel = launch(self, *arguments, **options | {"warmup": True})
+        compiled[kernel.hash] = kernel
+
+    def use(capability):
+        driver = SimpleNamespace(
+            get_current_device=lambda: capability,
+            get_current_stream=lambda _: 0,
+            get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        )
+        monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+        monkeypatch.setattr(triton.JITFunction, "run", run)
+        return compiled
+
+    return use
+
+
+def computes_rows_in_32_bits(kernel):
+    """Rows lie along the grid's first axis, so all that follows from its index must be 64-bit."""
+    code = kernel.asm["ttir"]
+    (index,) = set(re.findall(r"(%\w+) = tt.get_program_id x", code))
+    uses = re.findall(rf"= ([\w.]+) [^=\n]*{index}\b", code)
+    return set(uses) != {"arith.extsi"} or re.search(r"arith.trunci .*i64", code) is not None
+
+
+@pytest.mark.parametrize("capability", [80, 89, 90])
+def test_each_kernel_compiles_once_for_all_lengths_with_64_bit_offsets(compile_for, capability):
+    compiled, has_fp8 = compile_for(capability), capability >= 89
+    call_every_operator(131_072, has_fp8)
+    first = dict(compiled)
+    for tokens in (1, 16, 2047, 8192):
+        call_every_operator(tokens, has_fp8)
+    assert compiled == first
+
+    registered = {name.split("::")[1] for name in kernels.launch._LIBRARY._op_defs}
+    expected = {name for name in registered if has_fp8 or "fp8" not in name} - {"add_rms_norm"}
+    assert {kernel.name[1:] for kernel in compiled.values()} == expected
+    for kernel in compiled.values():
+        assert kernel.asm["cubin"] and f".target sm_{capability}" in kernel.asm["ptx"]
+        assert kernel.metadata.shared <= 1024 * SHARED_KIB[capability], kernel.name
+        assert not computes_rows_in_32_bits(kernel), kernel.name
+
+
+def test_a_kernel_with_32_bit_offsets_would_be_noticed(compile_for):
+    @triton.jit
+    def narrow(x):
+        tl.store(x + tl.program_id(0) * 34816, 0.0)
+
+    compiled = compile_for(90)
+    narrow[(1,)](empty(1))
+    assert computes_rows_in_32_bits(*compiled.values())
