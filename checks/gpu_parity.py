@@ -36,7 +36,7 @@ def start(runs: Runs) -> Start:
     run = first_step(on_cpu)
     if "model.quantization" in runs.settings:
         return Start(runs, run, next_gradient(on_cpu, run))
-    return Start(runs, run, peft_gradient(peft_model(runs, run), runs.samples())[1])
+    return Start(runs, run, peft_gradient(peft_model(runs, run), runs.samples()))
 
 
 def gradient_error(start: Start, settings: Settings) -> float:
@@ -54,6 +54,17 @@ def greedy_regret(runs: Runs) -> float:
     with torch.no_grad():
         logits = model(ids[None]).logits[0, first - 1 : end - 1]
     return float((logits.amax(1) - logits.gather(1, ids[first:end, None])[:, 0]).max())
+
+
+def has_fp8_product(device: str) -> bool:
+    """With a scale for each row: on GPUs from sm_89 on, and on CPUs after torch 2.11."""
+    x = torch.zeros(16, 16, dtype=torch.float8_e4m3fn, device=device)
+    scales = torch.ones(16, 1, device=device)
+    try:
+        torch._scaled_mm(x, x.T, scales, scales.view(1, -1), out_dtype=torch.bfloat16)
+    except (RuntimeError, ValueError):
+        return False
+    return True
 
 
 def check_parity(report: Report, runs: Runs, lengths: list[int], workers: int) -> None:
@@ -75,10 +86,10 @@ def check_parity(report: Report, runs: Runs, lengths: list[int], workers: int) -
         ("bf16 without room for activations", shared, BF16 | {"devices.memory_gb": 0.001}, ROUNDED),
         ("NF4 in bf16", nf4, BF16, ROUNDED),
     ]
-    if runs.on_cpu or torch.cuda.get_device_capability() >= (8, 9):
+    if has_fp8_product("cpu" if runs.on_cpu else "cuda"):
         cases.append(("FP8", fp8, FP32 if runs.on_cpu else BF16, QUANTISED))
     else:
-        report.say("NOT CHECKED", "FP8", "this card does not have it")
+        report.say("NOT CHECKED", "FP8", "this torch has no such product for this device")
     if runs.on_cpu or torch.cuda.device_count() > 1:
         two = {"devices.sft": [0, 1], "devices.cpu_ranks": 2}
         cases.append(("two ranks", shared, FP32 | two, EXACT))

@@ -2,11 +2,12 @@
 
     gpu_peer.py PEER MODEL RANK SAMPLES OUT
 
-PEER is "Unsloth", "TRL with Liger" or "TRL". OUT gets each step's tokens and speed, as JSON.
+PEER is "Unsloth", "TRL with Liger" or "TRL". OUT gets each step's tokens and speed.
 """
 
 import importlib
 import json
+import os
 import sys
 import time
 from pathlib import Path
@@ -34,6 +35,9 @@ def load(peer: str, folder: str, rank: int, longest: int) -> Any:  # noqa: ANN40
 
 
 def main(peer: str, folder: str, rank: str, samples_file: str, out: str) -> None:
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "" and peer != "Unsloth":
+        # Some releases of TRL launch Triton kernels on a CPU too.
+        os.environ["TRITON_INTERPRET"] = "1"
     samples = json.loads(Path(samples_file).read_text())
     ids = [sample["input_ids"] for sample in samples]
     labels = [

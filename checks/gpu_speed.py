@@ -13,6 +13,7 @@ from workloads import GIB, metrics, write_traces
 # Tokens a second, by the length that the samples are just under.
 Speeds = dict[int, float]
 RANK = 32
+PEERS = {"Unsloth": "unsloth", "TRL with Liger": "liger_kernel", "TRL": "trl"}
 
 
 def check_memory(report: Report, what: str, runs: Runs) -> list[dict[str, float]]:
@@ -42,16 +43,15 @@ def best_speeds(steps: list[dict[str, float]], lengths: list[int]) -> Speeds:
 def peer_speeds(report: Report, runs: Runs, lengths: list[int]) -> dict[str, Speeds]:
     samples = runs.scratch / "samples.json"
     samples.write_text(json.dumps(runs.samples()))
-    peers = {"Unsloth": ["unsloth", "trl"], "TRL with Liger": ["trl", "liger_kernel"]}
-    if runs.on_cpu:
-        peers = {"TRL": ["trl"]}
-        report.say("NOT CHECKED", "Unsloth and Liger", "they need a GPU")
     found = {}
-    for name, packages in peers.items():
-        if missing := [
-            p for p in packages if not (find_spec(p) or (gpu_peer.BUNDLED / p).exists())
-        ]:
-            report.say("NOT CHECKED", name, f"{missing[0]} is not installed")
+    for name, package in PEERS.items():
+        if not (find_spec(package) or (gpu_peer.BUNDLED / package).exists()):
+            report.say("NOT CHECKED", name, f"{package} is not installed")
+            continue
+        if runs.on_cpu and package == "liger_kernel":
+            report.say("NOT CHECKED", name, "it needs a GPU")
+            continue
+        if name == "TRL" and "TRL with Liger" in found:
             continue
         with report.step(name):
             out = runs.new_folder() / "steps.json"

@@ -8,6 +8,7 @@ import torch
 from command import Runs
 from peft import PeftModel
 from safetensors.torch import load_file
+from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM
 
 Gradient = dict[str, torch.Tensor]
@@ -37,18 +38,16 @@ def peft_model(runs: Runs, start: Path) -> PeftModel:
     return PeftModel.from_pretrained(base, start / "sft/adapter", is_trainable=True)
 
 
-def peft_gradient(model: PeftModel, samples: list[dict[str, Any]]) -> tuple[float, Gradient]:
-    """transformers' own loss and its gradient, in fp32 on the CPU."""
-    targets, loss = sum(sum(sample["trained"]) for sample in samples), 0.0
+def peft_gradient(model: PeftModel, samples: list[dict[str, Any]]) -> Gradient:
+    """In fp32 on the CPU, but for the softmax. There libtorch's fp32 sum loses the many small terms
+    of a confident model, which alone moves SmolLM2's gradient by up to 3e-4."""
+    targets = sum(sum(sample["trained"]) for sample in samples)
     for sample in samples:
-        ids, trained = (torch.tensor([sample[key]]) for key in ("input_ids", "trained"))
-        share = (
-            model(ids, labels=ids.masked_fill(trained == 0, -100)).loss * trained.sum() / targets
-        )
-        share.backward()
-        loss += share.item()
+        ids, trained = torch.tensor(sample["input_ids"]), torch.tensor(sample["trained"][1:]) > 0
+        logits = model(ids[None]).logits[0, :-1][trained].double()
+        (cross_entropy(logits, ids[1:][trained], reduction="sum") / targets).backward()
     found = {name: weight.grad for name, weight in model.named_parameters()}
-    return loss, {name.replace(".default", ""): g for name, g in found.items() if g is not None}
+    return {name.replace(".default", ""): g for name, g in found.items() if g is not None}
 
 
 def errors(ours: Gradient, expected: Gradient) -> tuple[float, float]:

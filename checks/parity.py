@@ -8,6 +8,7 @@ from pathlib import Path
 
 from command import CheckError, Runs
 from gradients import errors, first_step, next_gradient, peft_gradient, peft_model
+from workloads import metrics
 
 EXACT = {"model.dtype": "fp32"}
 # The settings that change the model, and those that do not.
@@ -34,9 +35,13 @@ def main() -> int:
         for name, (of_model, of_step) in VARIANTS.items():
             start = first_step(runs | EXACT | of_model)
             ours = next_gradient(runs | EXACT | of_model | of_step, start)
-            _, expected = peft_gradient(peft_model(runs, start), samples)
+            expected = peft_gradient(peft_model(runs, start), samples)
             worst[name], whole = errors(ours, expected)
-            print(f"{name}: {whole:.1e} in all, {worst[name]:.1e} in the worst matrix", flush=True)
+            print(
+                f"{name}: the gradient is off by {whole:.1e}, its worst matrix by "
+                f"{worst[name]:.1e}; the first loss was {metrics(start, 'sft')[0]['loss']:.4f}",
+                flush=True,
+            )
     return 0 if worst["Triton in fp32"] < 1e-4 else 1
 
 

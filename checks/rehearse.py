@@ -68,10 +68,11 @@ def main() -> int:
             settings = {"model.name": folder / "model", "model.quantization": "nf4"}
             return int(not rehearse(folder, "qwen14b.toml", 200, settings))
         # SmolLM2 has 8,192 positions.
-        settings = {"trainer.recompute": True, "model.yarn.factor": 2, "sft.max_tokens": 16_000}
-        return int(
-            not all([rehearse(folder, "smollm2-cpu.toml", n, settings) for n in (1000, 10_000)])
-        )
+        settings = {"model.yarn.factor": 2, "sft.max_tokens": 16_000}
+        recomputing = settings | {"trainer.recompute": True}
+        cases = [(1000, recomputing), (10_000, recomputing), (3000, settings)]
+        cases.append((3001, settings | {"devices.memory_gb": 1.2}))
+        return int(not all([rehearse(folder, "smollm2-cpu.toml", *case) for case in cases]))
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ def test_gradients_equal_pefts_at_lengths_and_widths_that_fill_no_block(odd, sha
     runs = odd | {"sft.data": write_traces(odd.scratch / "t.jsonl", [103, 118], share_prompt)}
     start = first_step(runs)
     ours = next_gradient(runs | {"model.kernels": "triton"}, start)
-    worst, _ = errors(ours, peft_gradient(peft_model(runs, start), runs.samples())[1])
+    worst, _ = errors(ours, peft_gradient(peft_model(runs, start), runs.samples()))
     print(f"the worst matrix differs by {worst:.1e}")
     assert worst < 1e-4
 
