@@ -1,10 +1,15 @@
 """A run that takes seconds: SFT teaches a tiny model to be right half of the time, and RL can
 make that always. It is evaluated on the tasks that it trains on."""
 
+import os
+
 from records import FLIP, KEEP, assistant, call, flip_task, tool, trace, user, write_lines
 
+# Another CPU's rounding acts as another seed does, so a test must pass with any.
+SEED = int(os.environ.get("TEST_SEED", 0))
 CONFIG = """
 run.dir = "run"
+run.seed = {seed}
 model = {{ name = "{model}", dtype = "fp32" }}
 lora.rank = 16
 harness.prompt = "brief"
@@ -20,7 +25,7 @@ PROMPT = (
 
 def set_up(folder, model):
     """Every trace calls the tool. Then one of two gives the right program, and one a wrong one."""
-    (folder / "run.toml").write_text(CONFIG.format(model=model))
+    (folder / "run.toml").write_text(CONFIG.format(model=model, seed=SEED))
     colours = [(1, 2), (3, 4)]
     write_lines(folder / "tasks.jsonl", [flip_task(*pair) for pair in colours])
     step = [assistant("", "Look.", [call("6*7")]), tool("42")]

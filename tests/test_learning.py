@@ -7,13 +7,18 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
+from coin_flip import SEED
 from records import read_lines
 from tiny_model import make
 
 ROOT = Path(__file__).parents[1]
 CONFIG = ROOT / "configs/smollm2-rl.toml"
-SETTINGS = ["model.name=model", "model.dtype=fp32", "sft.epochs=10", "sft.learning_rate=3e-3"]
-SETTINGS += ["rl.steps=16", "rl.learning_rate=1e-3", "rl.checkpoint_every=16"]
+SETTINGS = ["model.name=model", "model.dtype=fp32"]
+# From fewer traces a tiny model learns each puzzle by heart, and not to read the tool's result.
+SETTINGS += ["distill.tasks.generate.count=480", "sft.epochs=4", "sft.batch_size=4"]
+# Many small steps with little momentum: the gain adds up, and the control's noise does not.
+SETTINGS += ["sft.learning_rate=5e-3", "rl.learning_rate=3e-4", "optimizer.beta1=0.5"]
+SETTINGS += ["rl.steps=20", "rl.groups=10", "rl.checkpoint_every=20"]
 
 
 def phrases(traces):
@@ -31,12 +36,13 @@ def test_rl_raises_pass_at_1_on_unseen_puzzles_and_shuffled_rewards_do_not(arc, 
     arc("distill", CONFIG, f"--set=model.name={tiny}", "--set=episode.max_tokens=2000")
     (arc.folder / "model").mkdir()
     make(arc.folder / "model", phrases(read_lines(arc.folder / "runs/smollm2-rl/traces.jsonl")))
-    command = [sys.executable, ROOT / "checks/prove_learning.py", CONFIG, "--seeds=0"]
+    command = [sys.executable, ROOT / "checks/prove_learning.py", CONFIG, f"--seeds={SEED}"]
     command += [f"--set={setting}" for setting in SETTINGS]
     done = subprocess.run(command, cwd=arc.folder, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert re.findall(r"(?m)^(.*): .* of 201 tasks", done.stdout) == ["seed 0", "control"]
-    result = json.loads((arc.folder / "runs/proof/seed-0/eval/rl/result.json").read_text())
+    print(done.stdout)
+    assert done.returncode == 0, done.stderr
+    assert re.findall(r"(?m)^(.*): .* of 201 tasks", done.stdout) == [f"seed {SEED}", "control"]
+    result = json.loads((arc.folder / f"runs/proof/seed-{SEED}/eval/rl/result.json").read_text())
     assert result["sets"][0]["trained_on"] == 0
 
     # The control has the advantages of its rewards, on other episodes.
@@ -44,10 +50,12 @@ def test_rl_raises_pass_at_1_on_unseen_puzzles_and_shuffled_rewards_do_not(arc, 
     for path in arc.folder.glob("runs/proof/control/rl/episodes/*"):
         for episode in read_lines(path):
             groups[path, episode["group"]].append(episode)
-    moved = 0
+    moved = mixed = 0
     for group in groups.values():
         due = [each["reward"] - sum(other["reward"] for other in group) / 4 for each in group]
         given = [each["advantage"] for each in group]
         assert sorted(given) == sorted(due)
         moved += given != due
-    assert moved > len(groups) / 4
+        mixed += any(due)
+    # A shuffle leaves a mixed group of four as it was once in four or six times.
+    assert moved > mixed / 2 > 20

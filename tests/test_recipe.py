@@ -52,7 +52,7 @@ def test_an_episode_that_runs_out_is_a_failure_or_is_left_out_altogether(arc, ti
         "rl",
         "run.toml",
         *options(
-            rl={"steps": 1, "group_size": 12, "unfinished": treatment}, episode={"max_tokens": 200}
+            rl={"steps": 1, "group_size": 24, "unfinished": treatment}, episode={"max_tokens": 200}
         ),
     )
 
@@ -76,17 +76,17 @@ def test_tasks_with_mixed_groups_are_drawn_more_and_each_pass_rate_is_kept(after
     mixed = {"id": "mixed", **read_lines(arc.folder / "tasks.jsonl")[0]}
     hopeless = {"id": "hopeless", **task([([[3, 4]], [[4, 3]])], [([[3, 4, 0]], [[9]])])}
     write_lines(arc.folder / "tasks.jsonl", [mixed, hopeless])
-    arc("rl", *options(rl={"steps": 12, "groups": 1, "refills": 0, "learning_rate": 0}))
-    played = Counter(groups_of(arc, step)[0][0]["task_id"] for step in range(1, 13))
-    assert played["mixed"] >= 10
-    state = json.loads((arc.folder / "run/rl/checkpoints/step-000012/state.json").read_text())
+    arc("rl", *options(rl={"steps": 36, "groups": 1, "refills": 0, "learning_rate": 0}))
+    played = Counter(groups_of(arc, step)[0][0]["task_id"] for step in range(1, 37))
+    assert played["mixed"] >= 30
+    state = json.loads((arc.folder / "run/rl/checkpoints/step-000036/state.json").read_text())
     record = state["position"]["curriculum"]["mixed"]
     assert record["episodes"] == 8 * played["mixed"] and 0.2 < record["pass_rate"] < 0.8
 
 
 @pytest.mark.parametrize("loss", ["cispo", "gspo"])
 def test_the_other_losses_learn_too_and_kl_measures_the_way_from_the_sft_adapter(after_sft, loss):
-    after_sft("rl", *options(rl={"loss": loss, "kl": 0.01, "steps": 6}))
+    after_sft("rl", *options(rl={"loss": loss, "kl": 0.01, "steps": 8, "group_size": 32}))
     metrics = read_lines(after_sft.folder / "run/rl/metrics.jsonl")
     assert metrics[0]["kl"] < 1e-8 < metrics[1]["kl"]
     assert metrics[0]["reward"] < 0.7 and metrics[-1]["reward"] > 0.8

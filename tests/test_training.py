@@ -24,12 +24,12 @@ def logprobs(model, ids):
 
 
 def test_sft_teaches_a_coin_flip_and_rl_makes_it_the_right_answer(trained):
-    base, sft, rl = trained.json("eval")
+    base, sft, rl = trained.json("eval", "--set=eval.samples=64")
     assert [result["checkpoint"] for result in (base, sft, rl)] == ["base", "sft", "rl"]
     assert (base["score"], base["tasks"]) == (0, 2)
     assert 0.25 < sft["pass_at_1"] < 0.7 and rl["pass_at_1"] > 0.8
     episodes = read_lines(trained.folder / "run/eval/rl/episodes.jsonl")
-    assert sum(episode["reward"] for episode in episodes) / 64 == rl["pass_at_1"]
+    assert sum(episode["reward"] for episode in episodes) / 128 == rl["pass_at_1"]
 
 
 def test_rl_trains_on_what_the_sampler_drew_and_the_sandbox_answered(trained):
