@@ -111,7 +111,7 @@ impl Ops for Cpu {
         let inner = width(gate_up) / 2;
         let Some(kernels) = self.bf16(inner) else { return self.plain.swiglu(gate_up) };
         filled(&[gate_up.size()[0], inner], |out| {
-            kernels.gate(numbers(gate_up), inner as usize, out)
+            kernels.gate(numbers(gate_up), inner as usize, out);
         })
     }
 
@@ -218,7 +218,7 @@ impl PackedMatrix for Packed {
     fn apply(&self, x: &Tensor) -> Tensor {
         let Self(kernels, matrix) = self;
         filled(&[x.size()[0], matrix.outputs() as i64], |out| {
-            kernels.apply(matrix, numbers(x), out)
+            kernels.apply(matrix, numbers(x), out);
         })
     }
 }
