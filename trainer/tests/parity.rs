@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use arc_model::{
-    ADAPTER_WEIGHTS, Adapter, Decoder, Footprint, Keep, LoraSettings, MemoryBudget, ModelConfig,
-    Precision, Quantization, Row, Runtime, TensorFiles, Workload, Yarn,
+    ADAPTER_WEIGHTS, Adapter, Backprop, Decoder, Footprint, Keep, LoraSettings, MemoryBudget,
+    MemoryPlan, ModelConfig, Precision, Quantization, Row, Runtime, TensorFiles, Workload, Yarn,
 };
 use arc_testkit::{max_difference, python, smollm2, training_reference};
 use arc_trainer::{
@@ -161,7 +161,7 @@ fn every_gradient_matrix_equals_pefts_however_the_batch_is_divided() {
 }
 
 #[test]
-fn no_memory_plan_changes_a_bit_of_the_gradient() {
+fn no_memory_budget_changes_a_bit_of_the_gradient() {
     for precision in [Precision::Fp32, Precision::Bf16] {
         let (mut gradients, mut plans) = (Vec::new(), BTreeSet::new());
         for bytes in (0..24).map(|step| step * 300_000).chain([1 << 40]) {
@@ -181,8 +181,33 @@ fn no_memory_plan_changes_a_bit_of_the_gradient() {
             let plan = footprint.plan(&work, trainer.adapter().settings(), None);
             plans.insert((plan.without_products, plan.without_attention));
         }
-        assert!([(0, 0), (1, 0), (3, 3)].iter().all(|plan| plans.contains(plan)), "{plans:?}");
+        assert!([(0, 0), (1, 0), (2, 0)].iter().all(|plan| plans.contains(plan)), "{plans:?}");
         assert!(gradients.iter().all(|gradient| gradient.equal(&gradients[0])));
+    }
+}
+
+#[test]
+fn nor_does_any_division_of_the_layers_between_keeping_recomputing_and_offloading() {
+    let decoder = QWEN3.decoder(Precision::Fp32);
+    let adapter = Adapter::load(&QWEN3.folder.join("adapter"), &decoder).unwrap();
+    let ids: Vec<u32> = (0..90).collect();
+    let gradient = |[products, attention, host]: [usize; 3]| {
+        let (gradient, mut plan) = (adapter.values().zeros_like(), MemoryPlan::default());
+        (plan.without_products, plan.without_attention, plan.on_host) = (products, attention, host);
+        let mut backprop = Backprop::new(&decoder, &adapter, &gradient, Keep::Activations);
+        backprop.set_plan(plan);
+        let mut prefix = backprop.prefix(&ids[..50]);
+        let rows = [Row { ids: &ids[50..], targets: vec![7, 39] }];
+        backprop.accumulate(&rows, Some(&mut prefix), |logprobs| logprobs.sum(None));
+        backprop.finish(prefix);
+        gradient
+    };
+    let expected = gradient([0, 0, 0]);
+    assert!(expected.norm().double_value(&[]) > 0.0);
+    for products in 1..=3 {
+        for (attention, host) in (0..=products).flat_map(|n| (0..=products).map(move |m| (n, m))) {
+            assert!(gradient([products, attention, host]).equal(&expected));
+        }
     }
 }
 
