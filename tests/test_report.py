@@ -95,6 +95,7 @@ def test_each_curve_has_a_point_for_each_step_and_ends_at_the_last_value(page, r
         "Episode tokens": last["episode_tokens"],
         "Tool errors an episode": last["tool_errors"],
         "Sampled tokens a second": last["sampled_tokens"] / last["seconds"],
+        "Share of peak FLOPs in updates": last["mfu"],
     }.items():
         shown, step = readouts.pop(title).split(" at ")
         assert (float(shown), step) == (pytest.approx(value, rel=0.05), "8")

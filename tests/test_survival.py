@@ -18,9 +18,8 @@ from safetensors.torch import load_file, save_file
 
 def figures(stage):
     lines = read_lines(stage / "metrics.jsonl")
-    return [
-        {key: line[key] for key in line if not key.endswith(("seconds", "bytes"))} for line in lines
-    ]
+    of_machine = ("seconds", "bytes", "per_second", "mfu")
+    return [{key: line[key] for key in line if not key.endswith(of_machine)} for line in lines]
 
 
 def assert_survives(arc, command, stage, blows, steps_between, seconds):
