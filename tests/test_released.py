@@ -1,5 +1,9 @@
 """What released versions stored still opens. ../shared/released has a run of each format."""
 
+import base64
+import gzip
+import json
+import re
 import shutil
 
 import pytest
@@ -57,7 +61,10 @@ def test_traces_the_report_and_the_export_open(arc, stored):
     from_lines = arc.json("mask", path, "--model", "model")
     assert [s["input_ids"] for s in from_parquet] == [s["input_ids"] for s in from_lines] != []
     arc("report", "run")
-    assert "def transform" in (arc.folder / "run/report.html").read_text()
+    packs = re.findall(r'id="pack-\d+">([^<]*)', (arc.folder / "run/report.html").read_text())
+    shown = sum(len(json.loads(gzip.decompress(base64.b64decode(pack)))) for pack in packs)
+    files = [*stored.glob("run/rl/episodes/*"), *stored.glob("run/eval/*/episodes.jsonl")]
+    assert shown == sum(len(read_lines(file)) for file in files)
 
     arc("export", "run.toml", "--out", "exported")
     ids = torch.tensor([from_lines[0]["input_ids"]])
