@@ -6,6 +6,7 @@ use arc_trainer::Sample;
 use serde::Serialize;
 
 use crate::job::Job;
+use crate::memory::tokens_and_targets;
 use crate::plan::TaskPlan;
 
 /// An H100's, for a GPU that is only imagined.
@@ -79,8 +80,11 @@ impl Job {
             configured.map_or(origin, |_| "as configured"),
             bandwidth / 1e9,
         );
-        let size = |s: &Sample| (s.ids.len(), s.weights.iter().filter(|w| **w != 0.0).count());
-        let traces = samples.iter().step_by(1 + samples.len() / TRACES_COUNTED).map(size).collect();
+        let traces = samples
+            .iter()
+            .step_by(1 + samples.len() / TRACES_COUNTED)
+            .map(tokens_and_targets)
+            .collect();
         let flops = Flops::new(&self.shape, Some(self.config.lora));
         let estimator = Estimator { job: self, flops, peak_flops, bandwidth, traces };
         let stages = vec![

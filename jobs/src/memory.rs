@@ -62,6 +62,10 @@ struct Needs {
     host_bytes: u64,
 }
 
+pub(crate) fn tokens_and_targets(sample: &Sample) -> (usize, usize) {
+    (sample.ids.len(), sample.weights.iter().filter(|w| **w != 0.0).count())
+}
+
 impl Job {
     /// What training may fill with activations, unless the config says what to keep.
     pub(crate) fn memory_budget(
@@ -106,12 +110,10 @@ impl Job {
     /// Without samples, SFT's are taken to be as long as they may be.
     pub(crate) fn peaks(&self, samples: Option<&[Sample]>) -> Vec<Peak> {
         let (config, knobs) = (&self.config, self.knobs());
-        let length = |sample: &Sample| {
-            (sample.ids.len(), sample.weights.iter().filter(|w| **w != 0.0).count())
-        };
         let unknown =
             vec![(self.sft_max_tokens(), self.sft_max_tokens()); config.sft.batch_size.min(64)];
-        let mut lengths = samples.map_or(unknown, |samples| samples.iter().map(length).collect());
+        let mut lengths =
+            samples.map_or(unknown, |samples| samples.iter().map(tokens_and_targets).collect());
         lengths.sort_unstable_by(|a, b| b.cmp(a));
         lengths.truncate(config.sft.batch_size);
         let sft = Batch { lengths, prefix: 0, buffers: SFT_BUFFERS };
