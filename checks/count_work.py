@@ -73,10 +73,12 @@ def count_step(runs: Runs) -> Counter[str]:
     return totals[1] - totals[0]
 
 
-def least(samples: list[dict[str, Any]], is_shared: bool, shape: dict[str, int]) -> tuple[int, int]:
+def least(samples: list[dict[str, Any]], is_shared: bool) -> tuple[int, int]:
     """The least matmul work, and the pairs of a query and a key that each head must see."""
-    hidden, inner, layers = (shape[key] for key in list(SHAPE)[:3])
-    queries, keys = (shape["head_dim"] * shape[key] for key in list(SHAPE)[4:6])
+    hidden, inner = SHAPE["hidden_size"], SHAPE["intermediate_size"]
+    layers = SHAPE["num_hidden_layers"]
+    queries = SHAPE["head_dim"] * SHAPE["num_attention_heads"]
+    keys = SHAPE["head_dim"] * SHAPE["num_key_value_heads"]
     sizes = [(hidden, queries)] * 2 + [(hidden, keys)] * 2 + [(hidden, inner)] * 3
     # A frozen matrix is used twice, and a trained one three times.
     per_token = layers * sum(2 * a * b + 3 * RANK * (a + b) for a, b in sizes)
@@ -88,7 +90,7 @@ def least(samples: list[dict[str, Any]], is_shared: bool, shape: dict[str, int])
     def once(cost: Callable[[int], int]) -> int:
         return cost(prompt) + sum(cost(length) - cost(prompt) for length in lengths)
 
-    head = 2 * hidden * shape["vocab_size"] * sum(sum(sample["trained"]) for sample in samples)
+    head = 2 * hidden * SHAPE["vocab_size"] * sum(sum(sample["trained"]) for sample in samples)
     return 2 * (once(lambda n: n * per_token) + head), layers * once(lambda n: n * (n + 1) // 2)
 
 
@@ -110,7 +112,7 @@ def main() -> int:
                 common["model.kernels"], lengths = "triton", [length // 6 for length in lengths]
             traces = write_traces(folder / "traces.jsonl", lengths, is_shared)
             runs = Runs(folder, common | settings | {"sft.data": traces, "sft.batch_size": 8})
-            counted, (matmul, pairs) = count_step(runs), least(runs.samples(), is_shared, SHAPE)
+            counted, (matmul, pairs) = count_step(runs), least(runs.samples(), is_shared)
             ratios = {"matmul": counted["matmul"] / matmul}
             ratios |= {
                 key: counted[key] / pairs for key in ("attention forward", "attention backward")

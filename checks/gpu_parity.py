@@ -72,7 +72,6 @@ def check_parity(report: Report, runs: Runs, lengths: list[int], workers: int) -
     runs |= {"sft.data": write_traces(runs.scratch / "shared.jsonl", lengths, share_prompt=True)}
     separate, shared = start(apart), start(runs)
     nf4 = start(runs | {"model.quantization": "nf4", "model.yarn.factor": 2})
-    fp8 = start(runs | {"model.quantization": "fp8"})
     cases: list[tuple[str, Start, Settings, float]] = [
         ("Triton in fp32", separate, FP32, EXACT),
         ("Triton in fp32, shared prompt", shared, FP32, EXACT),
@@ -87,6 +86,7 @@ def check_parity(report: Report, runs: Runs, lengths: list[int], workers: int) -
         ("NF4 in bf16", nf4, BF16, ROUNDED),
     ]
     if has_fp8_product("cpu" if runs.on_cpu else "cuda"):
+        fp8 = start(runs | {"model.quantization": "fp8"})
         cases.append(("FP8", fp8, FP32 if runs.on_cpu else BF16, QUANTISED))
     else:
         report.say("NOT CHECKED", "FP8", "this torch has no such product for this device")
