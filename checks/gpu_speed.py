@@ -1,6 +1,7 @@
 """Memory against the plan, and speed beside the peers, at the model's full size."""
 
 import json
+import math
 import sys
 from importlib.util import find_spec
 
@@ -16,8 +17,10 @@ RANK = 32
 PEERS = {"Unsloth": "unsloth", "TRL with Liger": "liger_kernel", "TRL": "trl"}
 
 
-def check_memory(report: Report, what: str, runs: Runs) -> list[dict[str, float]]:
-    """Trains, and returns the metrics."""
+def check_memory(
+    report: Report, what: str, runs: Runs, card_gib: float = math.inf
+) -> list[dict[str, float]]:
+    """Trains, and returns the metrics. The peak must be near the plan, and fit such a card."""
     peak = runs.plan()["peaks"][0]
     steps = metrics(runs.run("sft"), "sft")
     # torch counts its own allocations, and not CUDA's context.
@@ -27,7 +30,7 @@ def check_memory(report: Report, what: str, runs: Runs) -> list[dict[str, float]
     if runs.on_cpu:
         report.say("measured", f"memory, {what}", text)  # a tiny model's is all the process's own
     else:
-        report.judge(f"memory, {what}", abs(error) <= 0.15, text)
+        report.judge(f"memory, {what}", abs(error) <= 0.15 and measured < card_gib * GIB, text)
     return steps
 
 
@@ -72,11 +75,12 @@ def check_speed(report: Report, runs: Runs, lengths: list[int], longest: int) ->
 
     with report.step(what := f"{lengths[1]} tokens in NF4, within 22 GiB"):
         small_card = {"model.quantization": "nf4", "devices.memory_gb": 22}
-        check_memory(report, what, on_traces([lengths[1]] * 2) | small_card)
+        check_memory(report, what, on_traces([lengths[1]] * 2) | small_card, card_gib=24)
     if not is_large:
         return report.say("NOT CHECKED", "speed, and memory in bf16", "they need an 80 GB card")
     with report.step(what := f"{longest} tokens in bf16"):
-        check_memory(report, what, on_traces([longest]))
+        # On a larger card, the plan would otherwise fill more.
+        check_memory(report, what, on_traces([longest]) | {"devices.memory_gb": 72}, card_gib=79)
 
     # No two lengths are equal, so a cost for each new length would show.
     sizes = [length - 3 * n for length in lengths for n in range(2 if length == lengths[-1] else 4)]
