@@ -1,7 +1,7 @@
 //! What `arc_train.api` calls. Data crosses as JSON text, and that module gives it types.
 
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use anyhow::Result;
 use arc_files::{BadInput, bad_input, parse_json};
@@ -12,6 +12,7 @@ use arc_rewards::{Attempt, Submission, puzzle_variables};
 use arc_rollout::Harness;
 use arc_sandbox::Start;
 use arc_traces::{Entry, ReadOptions, Rejection, read_trace, read_traces, to_record};
+use parking_lot::Mutex;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use self_cell::self_cell;
@@ -150,7 +151,7 @@ struct Session(Mutex<Owned>);
 impl Session {
     fn run(&self, py: Python, code: &str) -> PyResult<String> {
         as_json(py, || {
-            let mut owned = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut owned = self.0.lock();
             let outcome = owned.with_dependent_mut(|_, session| session.run(code))?;
             Ok(json!({
                 "printed": outcome.printed,

@@ -1,12 +1,12 @@
 //! A job's progress: a bar on a terminal, and a line now and then in a log.
 
 use std::io::IsTerminal;
-use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use arc_files::printable;
 use arc_jobs::{Event, Progress};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use parking_lot::Mutex;
 
 use crate::terminal;
 
@@ -20,7 +20,7 @@ struct Display {
 
 pub(crate) fn on_stderr() -> Progress {
     let display = Mutex::new(Display { bar: ProgressBar::hidden(), last_line: Instant::now() });
-    Progress::new(move |event| display.lock().unwrap_or_else(PoisonError::into_inner).show(event))
+    Progress::new(move |event| display.lock().show(event))
 }
 
 impl Display {

@@ -1,12 +1,13 @@
 //! Keeps the evaluation tasks out of training, and remembers what was trained on.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::OnceLock;
 
 use anyhow::Result;
 use arc_files::bad_input;
 use arc_puzzles::{Challenge, Task, TaskIndex};
 use arc_traces::{Conversation, Rejection};
+use parking_lot::Mutex;
 
 use crate::checkpoints::STAGES;
 use crate::config::{Overlaps, TaskSource};
@@ -108,7 +109,7 @@ impl<'a> TraceCheck<'a> {
     }
 
     pub(crate) fn screen(&self, trace: &Conversation) -> Result<(), Rejection> {
-        let mut findings = self.findings.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut findings = self.findings.lock();
         let Findings { tasks, unchecked } = &mut *findings;
         let found = trace
             .task_id()
@@ -128,8 +129,7 @@ impl<'a> TraceCheck<'a> {
 
     /// Refuses or reports what was found, and returns the tasks whose traces passed.
     pub(crate) fn finish(self) -> Result<Vec<Challenge>> {
-        let Findings { tasks, unchecked } =
-            self.findings.into_inner().unwrap_or_else(PoisonError::into_inner);
+        let Findings { tasks, unchecked } = self.findings.into_inner();
         let found: Vec<_> = tasks.into_values().flatten().collect();
         let leaks =
             found.iter().filter_map(|(task, other)| Some((task.id.clone(), other.clone()?)));

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 use std::sync::mpsc::channel;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result};
 use arc_files::bad_input;
 use arc_model::{Adapter, Footprint, Request, Sampling};
 use arc_ranks::{Samplers, Team};
 use arc_rollout::{Environment, Episode, Game, Halt, Hopeless, Player, Policy, Reply, Transcript};
+use parking_lot::Mutex;
 
 use crate::faculty::Faculty;
 use crate::job::Job;
@@ -123,12 +123,6 @@ struct BuiltIn<'a> {
     seated: &'a [Game<'a>],
 }
 
-impl BuiltIn<'_> {
-    fn free(&self) -> MutexGuard<'_, BTreeSet<usize>> {
-        self.free.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
 impl Policy for BuiltIn<'_> {
     fn concurrency(&self) -> usize {
         self.slots
@@ -136,8 +130,9 @@ impl Policy for BuiltIn<'_> {
 
     fn begin<'a>(&'a self, game: &Game<'a>) -> Result<Box<dyn Player + 'a>> {
         let seat = self.seated.iter().position(|seated| std::ptr::eq(seated, game));
-        let slot =
-            seat.or_else(|| self.free().pop_first()).context("the sampler has no free slot")?;
+        let slot = seat
+            .or_else(|| self.free.lock().pop_first())
+            .context("the sampler has no free slot")?;
         Ok(Box::new(Sampled { policy: self, slot, seed: game.seed }))
     }
 }
@@ -164,6 +159,6 @@ impl Player for Sampled<'_> {
 impl Drop for Sampled<'_> {
     fn drop(&mut self) {
         self.policy.samplers.close(self.slot);
-        self.policy.free().insert(self.slot);
+        self.policy.free.lock().insert(self.slot);
     }
 }

@@ -3,7 +3,9 @@
 
 use std::ffi::{CStr, c_int, c_uint, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::{LazyLock, Mutex, PoisonError};
+use std::sync::LazyLock;
+
+use parking_lot::Mutex;
 
 use crate::Kernels;
 
@@ -56,10 +58,10 @@ pub(crate) fn in_parallel<T>(pieces: impl Iterator<Item = T> + Send, work: impl 
     let is_single = pieces.size_hint().1 == Some(1);
     let (pieces, panic) = (Mutex::new(pieces), Mutex::new(None));
     let body = || {
-        let next = || pieces.lock().unwrap_or_else(PoisonError::into_inner).next();
+        let next = || pieces.lock().next();
         let all = || std::iter::from_fn(next).for_each(&work);
         if let Err(payload) = catch_unwind(AssertUnwindSafe(all)) {
-            *panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(payload);
+            *panic.lock() = Some(payload);
         }
     };
     let body: &(dyn Fn() + Sync) = &body;
@@ -70,7 +72,7 @@ pub(crate) fn in_parallel<T>(pieces: impl Iterator<Item = T> + Send, work: impl 
         },
         None => body(),
     }
-    if let Some(payload) = panic.into_inner().unwrap_or_else(PoisonError::into_inner) {
+    if let Some(payload) = panic.into_inner() {
         resume_unwind(payload);
     }
 }

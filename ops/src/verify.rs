@@ -1,8 +1,9 @@
 //! Holds fused operations to their plain twins on the device that will run them.
 
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use tch::{Kind, Tensor};
 
 use crate::attention::AttentionBackend;
@@ -73,7 +74,7 @@ fn worst_row_error(ours: &Tensor, expected: &Tensor) -> f64 {
 /// Runs `work`, and turns a panic, which is how libtorch's failures arrive, into its first line.
 pub(crate) fn failure_of<T>(work: impl FnOnce() -> T) -> Result<T, String> {
     static SWAPPING_HOOKS: Mutex<()> = Mutex::new(());
-    let _turn = SWAPPING_HOOKS.lock().unwrap_or_else(PoisonError::into_inner);
+    let _turn = SWAPPING_HOOKS.lock();
     let (usual, thread) = (Arc::new(panic::take_hook()), std::thread::current().id());
     let for_others = Arc::clone(&usual);
     panic::set_hook(Box::new(move |panic| {

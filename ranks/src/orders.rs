@@ -1,11 +1,11 @@
 //! What the leader and the other ranks say to each other.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Result, anyhow, bail};
 use arc_model::{Adapter, Completion, LoraSettings, Request, Sampling};
 use arc_trainer::{Objective, Sample, Totals};
+use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -116,7 +116,7 @@ impl Followers {
     }
 
     pub(crate) fn tell(&self, rank: usize, order: &Order) -> Result<()> {
-        let _turn = self.sending[rank].lock().unwrap_or_else(PoisonError::into_inner);
+        let _turn = self.sending[rank].lock();
         self.collective().expect("there is such a rank").tell(rank, order)
     }
 

@@ -3,10 +3,10 @@
 
 use std::collections::HashMap;
 use std::sync::mpsc::Sender;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result};
 use arc_model::{Adapter, Completion, Request, Sampler, Sampling};
+use parking_lot::Mutex;
 
 use crate::orders::{Followers, Order, Report};
 use crate::team::Team;
@@ -76,7 +76,7 @@ impl Samplers<'_> {
     /// As [`Sampler::submit`].
     pub fn submit(&self, request: Request, reply: Sender<Completion>) -> Result<()> {
         let (rank, slot) = (request.slot / self.slots_each, request.slot % self.slots_each);
-        let mut waiting = self.waiting();
+        let mut waiting = self.waiting.lock();
         let by_slot = waiting.as_mut().context("a rank is lost")?;
         if rank == 0 {
             return self.own.submit(request, reply);
@@ -96,18 +96,14 @@ impl Samplers<'_> {
 
     fn listen(&self, rank: usize) -> Result<()> {
         loop {
-            let report = self.followers.hear(rank).inspect_err(|_| *self.waiting() = None)?;
+            let report = self.followers.hear(rank).inspect_err(|_| *self.waiting.lock() = None)?;
             let Report::Completed(completion) = report else { return Ok(()) };
             let reply =
-                self.waiting().as_mut().and_then(|all| all.remove(&(rank, completion.slot)));
+                self.waiting.lock().as_mut().and_then(|all| all.remove(&(rank, completion.slot)));
             if let Some(reply) = reply {
                 let slot = rank * self.slots_each + completion.slot;
                 let _ = reply.send(Completion { slot, ..completion });
             }
         }
-    }
-
-    fn waiting(&self) -> MutexGuard<'_, Waiting> {
-        self.waiting.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

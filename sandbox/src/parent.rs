@@ -6,10 +6,10 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Stdio};
-use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use parking_lot::Mutex;
 use rustix::io::retry_on_intr;
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{
@@ -81,7 +81,7 @@ impl Parent {
     }
 
     pub(crate) fn is_alive(&self) -> bool {
-        let mut control = self.control.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut control = self.control.lock();
         matches!(control.1.try_wait(), Ok(None))
     }
 
@@ -96,7 +96,7 @@ impl Parent {
     }
 
     fn ask(&self, request: &Value, fds: &[BorrowedFd]) -> Result<i32> {
-        let mut control = self.control.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut control = self.control.lock();
         let (socket, child) = &mut *control;
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
         let mut attached = SendAncillaryBuffer::new(&mut space);
@@ -118,7 +118,7 @@ impl Parent {
 
 impl Drop for Parent {
     fn drop(&mut self) {
-        let (socket, child) = self.control.get_mut().unwrap_or_else(PoisonError::into_inner);
+        let (socket, child) = self.control.get_mut();
         let _ = shutdown(socket, Shutdown::Both);
         let _ = child.wait();
     }

@@ -1,9 +1,10 @@
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use arc_files::bad_input;
+use parking_lot::Mutex;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
@@ -125,7 +126,7 @@ impl Sandbox {
     }
 
     fn fork(&self, start: &Start) -> Result<Process> {
-        let mut parent = self.parent.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut parent = self.parent.lock();
         if !parent.is_alive() {
             *parent = Arc::new(Parent::start(&self.interpreter, &self.hidden, self.isolation())?);
         }

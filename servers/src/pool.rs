@@ -2,12 +2,12 @@
 //! only if that one is down.
 
 use std::path::Path;
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use arc_files::Fingerprint;
 use arc_rollout::{Game, Halt, Hopeless, Player, Policy, Reply, Transcript};
+use parking_lot::{Condvar, Mutex};
 use tempfile::TempDir;
 
 use crate::api::{Ask, Sampled};
@@ -109,7 +109,7 @@ impl<'a> Pool<'a> {
 
     /// Notes whether a server is up, and gives up once none has been for too long.
     fn note(&self, server: usize, outage: Option<&anyhow::Error>) -> Result<()> {
-        let mut states = self.states();
+        let mut states = self.states.lock();
         let Some(outage) = outage else {
             if states[server].down_since.take().is_some() {
                 (self.warn)(format!("{} is back", self.servers[server].client.url));
@@ -132,9 +132,8 @@ impl<'a> Pool<'a> {
     /// A place on the emptiest server that has one, and on one that is down only as a last resort.
     fn seat(&self) -> Seat<'_> {
         let has_room = |state: &State| state.episodes < self.settings.episodes_each;
-        let waited =
-            self.seat_freed.wait_while(self.states(), |states| !states.iter().any(has_room));
-        let mut states = waited.unwrap_or_else(PoisonError::into_inner);
+        let mut states = self.states.lock();
+        self.seat_freed.wait_while(&mut states, |states| !states.iter().any(has_room));
         let free = states.iter_mut().enumerate().filter(|(_, state)| has_room(state));
         let best = free.min_by_key(|(_, state)| (state.down_since.is_some(), state.episodes));
         let (server, state) = best.expect("one has room");
@@ -144,10 +143,6 @@ impl<'a> Pool<'a> {
 
     fn patience(&self) -> Duration {
         Duration::from_secs_f64(self.settings.patience_seconds)
-    }
-
-    fn states(&self) -> MutexGuard<'_, Vec<State>> {
-        self.states.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -249,7 +244,7 @@ struct Seat<'a> {
 
 impl Drop for Seat<'_> {
     fn drop(&mut self) {
-        self.pool.states()[self.server].episodes -= 1;
+        self.pool.states.lock()[self.server].episodes -= 1;
         self.pool.seat_freed.notify_one();
     }
 }

@@ -1,12 +1,12 @@
 //! One sampling server.
 
 use std::path::Path;
-use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use arc_files::read_json;
 use arc_rollout::Halt;
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use crate::api::{Ask, Sampled, ServerApi};
@@ -72,7 +72,7 @@ impl Server {
 
     /// Loads the adapter in `folder`, unless the server has one of that name.
     pub(crate) fn ensure_loaded(&self, name: &str, folder: &Path) -> Result<()> {
-        let _turn = self.loading.lock().unwrap_or_else(PoisonError::into_inner);
+        let _turn = self.loading.lock();
         if self.models()?.iter().all(|model| model["id"] != name) {
             let path = format!("{}/load_lora_adapter", self.api.adapter_prefix());
             let body = json!({"lora_name": name, "lora_path": folder.to_string_lossy()});

@@ -1,6 +1,5 @@
 use std::fmt::Write;
 use std::path::PathBuf;
-use std::sync::{Mutex, PoisonError};
 
 use anstyle::{AnsiColor, Style};
 use anyhow::Result;
@@ -10,6 +9,7 @@ use arc_puzzles::{Catalog, Challenge};
 use arc_rollout::Episode;
 use arc_traces::Message;
 use clap::Args;
+use parking_lot::Mutex;
 
 use super::grade::verdict;
 use super::one_task::OneTask;
@@ -43,7 +43,7 @@ impl Solve {
         let (hidden, checkpoint) = (Catalog::paths(&self.task.source), self.checkpoint.as_deref());
         let margin = Mutex::new(Margin::default());
         let episode = job.solve(Solving { task: &task, hidden, checkpoint }, &|happening| {
-            let text = margin.lock().unwrap_or_else(PoisonError::into_inner).draw(happening);
+            let text = margin.lock().draw(happening);
             if self.json { Ok(()) } else { terminal::print(&text) }
         })?;
         let reward = task.answers.as_ref().map(|answers| episode.attempt.reward(answers));

@@ -9,7 +9,6 @@ mod settings;
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
@@ -19,6 +18,7 @@ use arc_rollout::{Game, Halt, Hopeless, Player, Policy, Reply, Transcript};
 use arc_traces::{Turn, read_api_reply};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use parking_lot::Mutex;
 use serde_json::Value;
 
 pub use self::ledger::Usage;
@@ -73,17 +73,17 @@ impl<'a> Teacher<'a> {
 
     /// All that the ledger holds for this model, from earlier runs too.
     pub fn usage(&self) -> Usage {
-        self.ledger().total
+        self.ledger.lock().total
     }
 
     /// What the episode with that seed has taken.
     pub fn usage_of(&self, seed: u64) -> Usage {
-        self.ledger().of_episode(seed)
+        self.ledger.lock().of_episode(seed)
     }
 
     /// Frees the replies of an episode whose result has been stored.
     pub fn forget(&self, seed: u64) {
-        self.ledger().forget(seed);
+        self.ledger.lock().forget(seed);
     }
 
     /// The key of the config whose budget has been reached, if one has.
@@ -110,7 +110,7 @@ impl<'a> Teacher<'a> {
         // Its vocabulary may need more tokens for a text than the student's.
         let (path, body) = self.settings.request(history, Some(room + room / 4));
         let request = Fingerprint::of([path, &body.to_string()]);
-        let known = episode.and_then(|episode| self.ledger().find(episode, &request));
+        let known = episode.and_then(|episode| self.ledger.lock().find(episode, &request));
         if let Some((Ok(read), native)) =
             known.map(|native| (read_api_reply(&native.reply), native))
         {
@@ -133,7 +133,7 @@ impl<'a> Teacher<'a> {
             usage.mended = u64::from(read.as_ref().is_ok_and(|read| read.was_mended));
             usage.unreadable = u64::from(read.is_err() && !native.was_cut);
             let kept = (read.is_ok() && episode.is_some()).then(|| native.clone());
-            self.ledger().add(episode.unwrap_or(0), &request, usage, kept)?;
+            self.ledger.lock().add(episode.unwrap_or(0), &request, usage, kept)?;
             unreadable += 1;
             match read {
                 Ok(read) => return Ok((read.turn, native, usage)),
@@ -155,7 +155,7 @@ impl<'a> Teacher<'a> {
         let (settings, section, halt) = (self.settings, self.section, &self.client.halt);
         let mut failures = 0;
         loop {
-            let quiet_until = *self.quiet_until.lock().unwrap_or_else(PoisonError::into_inner);
+            let quiet_until = *self.quiet_until.lock();
             halt.sleep(quiet_until.saturating_duration_since(Instant::now()))?;
             if let Some(key) = self.spent() {
                 return Err(Hopeless(format!(
@@ -194,8 +194,7 @@ impl<'a> Teacher<'a> {
                     retry_after: Some(wait),
                     ..
                 }) => {
-                    let mut quiet_until =
-                        self.quiet_until.lock().unwrap_or_else(PoisonError::into_inner);
+                    let mut quiet_until = self.quiet_until.lock();
                     (*quiet_until, pause) =
                         ((*quiet_until).max(Instant::now() + wait), Duration::ZERO);
                 }
@@ -225,10 +224,6 @@ impl<'a> Teacher<'a> {
     fn is_gone(&self) -> bool {
         let answer = self.client.call("/models", None, Duration::from_secs(20));
         answer.is_err_and(|error| matches!(error.downcast_ref(), Some(Failure::Unreachable { .. })))
-    }
-
-    fn ledger(&self) -> MutexGuard<'_, Ledger> {
-        self.ledger.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
