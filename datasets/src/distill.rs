@@ -80,7 +80,7 @@ impl<'a> Distillation<'a> {
                     let message = format!("{}: cannot add to this file: {cause}", record.place);
                     bad_input(message, "remove it, or change `distill.out` or `run.dir`")
                 };
-                let line = record.parse().map_err(refuse)?;
+                let line = record.parse_strict().map_err(refuse)?;
                 let (Some(id), Some(attempt)) =
                     (line["task_id"].as_str(), line["attempt_number"].as_u64())
                 else {

@@ -63,7 +63,8 @@ impl Synthesis<'_> {
         let (mut verdicts, mut novelty, mut judged) =
             (Verdicts::new(), Novelty::default(), BTreeMap::new());
         for record in read_records(&path)? {
-            let line = record.parse().ok().filter(|line| line["format_version"] == FORMAT_VERSION);
+            let line =
+                record.parse_strict().ok().filter(|line| line["format_version"] == FORMAT_VERSION);
             let fields =
                 line.as_ref().and_then(|line| line["name"].as_str().zip(line["verdict"].as_str()));
             let hint = "remove that line, or upgrade if a newer arc-train wrote it";

@@ -11,7 +11,7 @@ use crate::text::read_text;
 /// How deep the lists and objects of one record may nest.
 pub const MAX_NESTING: usize = 100;
 
-/// Parses JSON, and says why if it cannot. Python's `NaN` and `Infinity` are read as null.
+/// Parses a user's JSON, and says why if it cannot. Python's `NaN` and `Infinity` are read as null.
 pub fn parse_json(bytes: &[u8]) -> Result<Value, String> {
     let mut nesting = Nesting::default();
     let mut non_numbers = Vec::new();
@@ -30,9 +30,11 @@ pub fn parse_json(bytes: &[u8]) -> Result<Value, String> {
     } else {
         serde_json::from_str(&with_nulls(text, &non_numbers))
     };
-    parsed.map_err(|error| {
-        format!("invalid JSON: {error}").replace(" at line 1 column", " at column")
-    })
+    parsed.map_err(invalid_json)
+}
+
+pub(crate) fn invalid_json(error: serde_json::Error) -> String {
+    format!("invalid JSON: {error}").replace(" at line 1 column", " at column")
 }
 
 fn with_nulls(text: &str, starts: &[usize]) -> String {
@@ -50,7 +52,7 @@ fn with_nulls(text: &str, starts: &[usize]) -> String {
     mended + &text[done..]
 }
 
-/// Reads a file that holds one JSON value.
+/// Reads a user's file that holds one JSON value, as [`parse_json`] does.
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     parse_json(read_text(path)?.as_bytes())
         .and_then(|value| serde_json::from_value(value).map_err(|error| error.to_string()))

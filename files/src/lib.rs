@@ -15,8 +15,8 @@ mod write;
 pub use error::{BadInput, bad_input, suggest};
 pub use fingerprint::Fingerprint;
 pub use json::{MAX_NESTING, parse_json, read_json};
-pub use records::{MAX_RECORD_BYTES, Place, Record, data_files, read_records};
-pub use text::{printable, read_text, starts_with_text};
+pub use records::{Place, Record, data_files, read_records};
+pub use text::{MAX_RECORD_BYTES, printable, read_text, starts_with_text};
 pub use write::{
     AtomicFile, DRAFT_PREFIX, JsonLog, remove_folder, write_file, write_folder, write_json,
 };

@@ -1,3 +1,4 @@
+use std::collections::HashSet;
 use std::fmt;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
@@ -6,15 +7,13 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use serde_json::Value;
+use walkdir::{DirEntry, WalkDir};
 
 use crate::error::{bad_input, unreadable};
-use crate::json::parse_json;
+use crate::json::{invalid_json, parse_json};
 use crate::parquet_rows::ParquetRows;
 use crate::splitter::{Bytes, Splitter};
-use crate::text::decode;
-
-/// The most text that one record, or a file that is read whole, may hold.
-pub const MAX_RECORD_BYTES: usize = 64 << 20;
+use crate::text::{MAX_RECORD_BYTES, decode};
 
 /// Where a record stands: shown as `file:line`, or as `file:row` for Parquet.
 #[derive(Clone, Debug, PartialEq)]
@@ -45,9 +44,14 @@ impl Record {
         Self { place: Place { path: path.into(), line: 1 }, bytes }
     }
 
-    /// The record's value, or the reason why it is broken.
+    /// The record's value as [`parse_json`] reads it, or the reason why it is broken.
     pub fn parse(&self) -> Result<Value, String> {
         parse_json(self.bytes.as_ref().map_err(String::clone)?)
+    }
+
+    /// The same for a record that we wrote, in which `NaN` means damage.
+    pub fn parse_strict(&self) -> Result<Value, String> {
+        serde_json::from_slice(self.bytes.as_ref().map_err(String::clone)?).map_err(invalid_json)
     }
 
     /// The size of its text in bytes.
@@ -111,32 +115,29 @@ fn has_extension(path: &Path, extensions: &[&str]) -> bool {
 }
 
 /// `path` itself if it is a file. Otherwise the JSON, JSON Lines and Parquet files below it, and
-/// those with one of `more_extensions`, sorted. Hidden files and archivers' litter are left out.
+/// those with one of `more_extensions`, sorted. Hidden files and `__MACOSX` are left out.
 pub fn data_files(path: &Path, more_extensions: &[&str]) -> Result<Vec<PathBuf>> {
     if !fs::metadata(path).map_err(|error| unreadable(path, &error))?.is_dir() {
         return Ok(vec![path.to_owned()]);
     }
     let extensions = [&["json", "jsonl", "ndjson", "parquet"], more_extensions].concat();
-    let mut files = Vec::new();
-    let mut folders = vec![path.to_owned()];
-    let mut visited = std::collections::HashSet::new();
-    while let Some(folder) = folders.pop() {
-        let failed = |error| unreadable(&folder, &error);
-        // A link may lead back up the tree.
-        if !visited.insert(folder.canonicalize().map_err(failed)?) {
-            continue;
-        }
-        for entry in fs::read_dir(&folder).map_err(failed)? {
-            let entry = entry.map_err(failed)?;
-            let (name, path) = (entry.file_name(), entry.path());
-            if name.as_encoded_bytes().starts_with(b".") || name == "__MACOSX" {
-                continue;
-            }
-            if path.is_dir() {
-                folders.push(path);
-            } else if has_extension(&path, &extensions) {
-                files.push(path);
-            }
+    let (mut files, mut folders) = (Vec::new(), HashSet::new());
+    // Links may lead to one folder twice.
+    let is_wanted = |entry: &DirEntry| {
+        (entry.depth() == 0 || !is_hidden(entry.path()))
+            && (entry.file_type().is_file() || folders.insert(entry.path().canonicalize().ok()))
+    };
+    for entry in WalkDir::new(path).follow_links(true).into_iter().filter_entry(is_wanted) {
+        let found = match entry {
+            Ok(entry) => entry.into_path(),
+            Err(error) => match (error.path().unwrap_or(path), error.io_error()) {
+                (folder, Some(cause)) if folder.is_dir() => return Err(unreadable(folder, cause)),
+                // A loop, or a broken link, which is reported when it is opened.
+                (link, _) => link.to_owned(),
+            },
+        };
+        if !found.is_dir() && !is_hidden(&found) && has_extension(&found, &extensions) {
+            files.push(found);
         }
     }
     if files.is_empty() {
@@ -145,4 +146,9 @@ pub fn data_files(path: &Path, more_extensions: &[&str]) -> Result<Vec<PathBuf>>
     }
     files.sort();
     Ok(files)
+}
+
+fn is_hidden(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default();
+    name.as_encoded_bytes().starts_with(b".") || name == "__MACOSX"
 }

@@ -1,10 +1,10 @@
 //! Cuts a stream of JSON text into records without parsing them, so that parsing can be
-//! spread over cores and a broken record costs only itself.
+//! spread over cores and a broken record costs only itself. Streaming parsers such as serde_json's
+//! stop for good at the first error, and have no limit on a record's size.
 
 use std::io::{self, BufRead, Cursor, Read};
 
-use crate::records::MAX_RECORD_BYTES;
-use crate::text::Text;
+use crate::text::{MAX_RECORD_BYTES, Text};
 
 /// A record's text, or the reason why it has none.
 pub(crate) type Bytes = Result<Vec<u8>, String>;

@@ -4,34 +4,25 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
 use anyhow::Result;
-use encoding_rs::{UTF_16BE, UTF_16LE};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::bufread::MultiGzDecoder;
 
 use crate::error::{bad_input, unreadable};
-use crate::records::MAX_RECORD_BYTES;
+
+/// The most text that one record, or a file that is read whole, may hold.
+pub const MAX_RECORD_BYTES: usize = 64 << 20;
 
 pub(crate) type Text = Box<dyn BufRead + Send>;
 
-/// Turns a file's bytes into UTF-8: gzip and UTF-16 are undone, a byte-order mark is dropped.
+/// A file's bytes as UTF-8, after gzip and whatever encoding a byte-order mark names.
 /// Invalid UTF-8 passes through, so that it costs one record and not the file.
 pub(crate) fn decode(mut bytes: BufReader<File>) -> io::Result<Text> {
-    let mut bytes: Text = if bytes.fill_buf()?.starts_with(&[0x1f, 0x8b]) {
+    let bytes: Text = if bytes.fill_buf()?.starts_with(&[0x1f, 0x8b]) {
         Box::new(BufReader::new(MultiGzDecoder::new(bytes)))
     } else {
         Box::new(bytes)
     };
-    // Our formats all start with an ASCII character, which gives away UTF-16 that has no mark.
-    let unmarked = match bytes.fill_buf()? {
-        [0, 1..=127, ..] => Some(UTF_16BE),
-        [1..=127, 0, ..] => Some(UTF_16LE),
-        _ => None,
-    };
-    let text = DecodeReaderBytesBuilder::new()
-        .encoding(unmarked)
-        .utf8_passthru(true)
-        .strip_bom(true)
-        .build(bytes);
+    let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes);
     Ok(Box::new(BufReader::with_capacity(1 << 16, text)))
 }
 

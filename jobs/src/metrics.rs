@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 
 use crate::host::Tracker;
 use crate::job::Job;
-use crate::tensorboard::EventFile;
+use crate::tensorboard::{EventFile, Scalar};
 
 /// A training stage's line for each step.
 pub(crate) struct Metrics<'a> {
@@ -63,10 +63,10 @@ impl<'a> Curves<'a> {
             self.job.progress.warn(format!("Weights & Biases gets no more metrics: {error:#}"));
             self.wandb = None;
         }
-        let scalar = |(key, value): (&String, &Value)| {
-            Some((format!("{section}/{key}"), value.as_f64()? as f32))
-        };
-        let scalars = figures.iter().filter_map(scalar);
-        self.events.as_mut().map_or(Ok(()), |events| events.add(step, scalars))
+        let scalars = figures.iter().map(|(key, value)| Scalar {
+            tag: format!("{section}/{key}"),
+            simple_value: value.as_f64().map(|value| value as f32),
+        });
+        self.events.as_mut().map_or(Ok(()), |events| events.add(step, scalars.collect()))
     }
 }

@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use arc_files::{Fingerprint, bad_input, read_json, read_text, write_file, write_json};
+use arc_files::{Fingerprint, bad_input, read_text, write_file, write_json};
 use arc_model::TensorFiles;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -51,12 +51,13 @@ pub fn latest_config() -> Result<PathBuf> {
 
 /// Reads one of the run folder's JSON files, unless a later release wrote it.
 pub(crate) fn read_versioned<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    let stored: Value = read_json(path)?;
+    let damaged = |error| bad_input(format!("{}: {error}", path.display()), "restore the file");
+    let stored: Value = read_text(path)?.parse().map_err(damaged)?;
     if stored["format_version"].as_u64().is_some_and(|version| version > FORMAT_VERSION) {
         let message = format!("{} was written by a newer arc-train", path.display());
         return Err(bad_input(message, "upgrade arc-train"));
     }
-    read_json(path)
+    serde_json::from_value(stored).map_err(damaged)
 }
 
 /// The right to write something. It ends with the process, however that ends.

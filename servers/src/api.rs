@@ -80,6 +80,7 @@ impl ServerApi {
     }
 
     pub(crate) fn read(self, answer: &Value) -> Result<Sampled> {
+        ensure!(answer.is_object(), "its reply is not valid JSON; are its log-probabilities NaN?");
         let (ending, ids, logprobs) = if self == Self::Sglang {
             let info = &answer["meta_info"];
             let triples = info["output_token_logprobs"].as_array();

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
-use arc_files::{bad_input, parse_json};
+use arc_files::bad_input;
 use arc_rollout::Halt;
 use serde_json::Value;
 use ureq::http::{Response, Uri};
@@ -99,7 +99,8 @@ impl Client {
                 return Err(Failure::Unreachable { url, cause: self.hide_key(error.to_string()) });
             }
         };
-        let value = parse_json(&bytes).unwrap_or_else(|_| String::from_utf8_lossy(&bytes).into());
+        let value: Value = serde_json::from_slice(&bytes)
+            .unwrap_or_else(|_| String::from_utf8_lossy(&bytes).into());
         if response.status().is_success() {
             return Ok(value);
         }

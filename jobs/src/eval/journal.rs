@@ -60,7 +60,7 @@ impl Journal {
         for record in read_records(&path)? {
             let refuse =
                 |cause: String| bad_input(format!("{}: {cause}", record.place), "remove that line");
-            let line = record.parse().map_err(refuse)?;
+            let line = record.parse_strict().map_err(refuse)?;
             if line["player"] == player {
                 let place =
                     Deserialize::deserialize(serde_json::json!([line["puzzle"], line["sample"]]));

@@ -85,8 +85,9 @@ impl Ledger {
         let mut ledger =
             Self { log: JsonLog::open(path)?, model: model.to_owned(), replies, by_episode, total };
         for record in read_records(path)? {
-            let line =
-                record.parse().and_then(|line| Line::deserialize(line).map_err(|e| e.to_string()));
+            let line = record
+                .parse_strict()
+                .and_then(|line| Line::deserialize(line).map_err(|e| e.to_string()));
             let line = line.and_then(|line| match line.format_version {
                 ..=FORMAT_VERSION => Ok(line),
                 _ => Err("it was written by a newer arc-train".to_owned()),
