@@ -7,7 +7,7 @@ use anyhow::Result;
 use arc_files::{BadInput, bad_input, parse_json};
 use arc_jobs::Config;
 use arc_masking::{CHAT_TEMPLATE, ChatFormat};
-use arc_puzzles::{Challenge, Task};
+use arc_puzzles::{Problem, Task};
 use arc_rewards::{Attempt, Submission, puzzle_variables};
 use arc_rollout::Harness;
 use arc_sandbox::Start;
@@ -34,9 +34,7 @@ pub(crate) fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
 
 #[pyfunction]
 fn load_tasks(py: Python, source: &str) -> PyResult<String> {
-    as_json(py, || {
-        Ok(host::catalog()?.challenges(source)?.iter().map(Challenge::to_json).collect())
-    })
+    as_json(py, || Ok(host::catalog()?.problems(source)?.iter().map(Problem::to_json).collect()))
 }
 
 #[pyfunction]
@@ -61,7 +59,7 @@ fn load_traces(py: Python, paths: Vec<PathBuf>) -> PyResult<String> {
 #[pyfunction]
 fn prompt(py: Python, task: &str, harness: &str) -> PyResult<String> {
     in_rust(py, || {
-        let task = Challenge::from_json(&parse(task)?)?;
+        let task = Problem::from_json(&parse(task)?)?;
         Ok(section::<Harness>("harness", harness)?.request(&task.puzzle))
     })
 }
@@ -117,7 +115,7 @@ impl Sandbox {
 
     fn session(&self, py: Python, task: Option<&str>, seed: u64) -> PyResult<Session> {
         in_rust(py, || {
-            let task = task.map(|task| Challenge::from_json(&parse(task)?)).transpose()?;
+            let task = task.map(|task| Problem::from_json(&parse(task)?)).transpose()?;
             let variables = task.map(|task| puzzle_variables(&task.puzzle)).unwrap_or_default();
             let start = Start { variables, seed, ..Start::default() };
             Ok(Session(Mutex::new(Owned::new(self.0.clone(), |sandbox| sandbox.session(start)))))
@@ -167,7 +165,7 @@ fn parse(text: &str) -> Result<Value> {
 }
 
 fn answered(task: &str) -> Result<Task> {
-    let Challenge { id, puzzle, answers } = Challenge::from_json(&parse(task)?)?;
+    let Problem { id, puzzle, answers } = Problem::from_json(&parse(task)?)?;
     let missing = || bad_input(format!("task {id} has no test outputs"), "give each an `output`");
     Ok(Task { answers: answers.ok_or_else(missing)?, id, puzzle })
 }

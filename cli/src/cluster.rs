@@ -9,7 +9,7 @@ use rustix::process::{Signal, set_parent_process_death_signal};
 
 use crate::failure::Reported;
 use crate::host;
-use crate::link::Link;
+use crate::process_group::ProcessGroup;
 
 /// A command that can use several ranks.
 #[derive(Clone, Copy)]
@@ -47,12 +47,12 @@ pub(crate) fn run(config: Config, work: Work, lead: impl FnOnce(&Job) -> Result<
     };
     // torchrun gives each rank a session of its own, so killing it would leave them running.
     set_parent_process_death_signal(Some(Signal::TERM))?;
-    match (world_size > 1).then(|| Link::join(device.gpu)).transpose()? {
-        Some(link) if link.rank() > 0 => {
-            host::job_on(config, device, Followers::default())?.follow(&link)
+    match (world_size > 1).then(|| ProcessGroup::join(device.gpu)).transpose()? {
+        Some(group) if group.rank() > 0 => {
+            host::job_on(config, device, Followers::default())?.follow(&group)
         }
-        link => {
-            let followers = link.map(|link| Followers::new(Box::new(link))).unwrap_or_default();
+        group => {
+            let followers = group.map(|group| Followers::new(Box::new(group))).unwrap_or_default();
             lead(&host::job_on(config, device, followers)?)
         }
     }

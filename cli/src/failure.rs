@@ -6,7 +6,7 @@ use std::sync::Once;
 
 use anyhow::Result;
 use arc_files::BadInput;
-use arc_rollout::Halted;
+use arc_rollout::Cancelled;
 
 use crate::terminal::{self, ReaderLeft};
 
@@ -28,7 +28,7 @@ pub(crate) fn exit_status(command: impl FnOnce() -> Result<()>) -> i32 {
     if let Some(Reported(status)) = error.downcast_ref() {
         return *status;
     }
-    if let Some(&Halted { signal: Some(signal) }) = error.downcast_ref() {
+    if let Some(&Cancelled { signal: Some(signal) }) = error.downcast_ref() {
         terminal::note("interrupted");
         return 128 + signal as i32;
     }

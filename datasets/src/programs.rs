@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use arc_files::{Fingerprint, bad_input, read_text};
-use arc_puzzles::{Challenge, Grid, Pair, Puzzle, Task, TaskIndex};
+use arc_puzzles::{Grid, Pair, Problem, Puzzle, Task, TaskIndex};
 use arc_sandbox::{Sandbox, Session, Start};
 use arc_traces::Rejection;
 use serde_json::Value;
@@ -115,7 +115,7 @@ pub struct Novelty(TaskIndex);
 impl Novelty {
     /// The puzzle, or that it is a duplicate.
     pub fn admit(&mut self, task: Task) -> Drawn {
-        let challenge = Challenge::from(&task);
+        let challenge = Problem::from(&task);
         if let Some(other) = self.0.overlaps(&challenge).first() {
             return Err(Rejection::new("duplicate", format!("it overlaps {}", other.id)));
         }

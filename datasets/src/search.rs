@@ -8,7 +8,7 @@
 
 use anyhow::Result;
 use arc_puzzles::Puzzle;
-use arc_rollout::{Game, Player, Policy, Reply, Transcript};
+use arc_rollout::{Agent, Game, Policy, Reply, Segment};
 use arc_traces::{Message, ToolCall, Turn};
 use rand::SeedableRng;
 use rand::seq::IndexedRandom;
@@ -38,7 +38,7 @@ impl Policy for SearchTeacher {
         std::thread::available_parallelism().map_or(1, usize::from)
     }
 
-    fn begin<'a>(&'a self, game: &Game<'a>) -> Result<Box<dyn Player + 'a>> {
+    fn begin<'a>(&'a self, game: &Game<'a>) -> Result<Box<dyn Agent + 'a>> {
         Ok(Box::new(Search {
             puzzle: game.puzzle,
             seed: game.seed,
@@ -64,14 +64,14 @@ enum Question {
     Chain,
 }
 
-impl Player for Search<'_> {
-    fn reply(&mut self, transcript: &Transcript, _max_tokens: usize) -> Result<Reply> {
+impl Agent for Search<'_> {
+    fn reply(&mut self, transcript: &Segment, _max_tokens: usize) -> Result<Reply> {
         Ok(Reply::Written { turn: self.next_turn(transcript), was_cut: false })
     }
 }
 
 impl Search<'_> {
-    fn next_turn(&mut self, transcript: &Transcript) -> Turn {
+    fn next_turn(&mut self, transcript: &Segment) -> Turn {
         let Some(Message::Tool(result)) = transcript.conversation.messages.last() else {
             return run("Compare the areas.".to_owned(), FIRST_CELL);
         };

@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::Result;
 use arc_files::{Fingerprint, JsonLog, bad_input, read_records, write_file};
 use arc_rewards::extract_program;
-use arc_rollout::{Ending, Environment, Player, Reply, Transcript, in_parallel};
+use arc_rollout::{Agent, Ending, Environment, Reply, Segment, in_parallel};
 use arc_traces::{Rejection, to_record};
 use rand::SeedableRng;
 use rand::seq::IndexedRandom;
@@ -27,7 +27,7 @@ const IDEA_TOKENS: usize = 2048;
 const TRIAL_PUZZLES: usize = 3;
 
 /// A model, by its name and a way to start a conversation from a seed.
-pub type Author<'a> = (&'a str, &'a (dyn Fn(u64) -> Box<dyn Player + 'a> + Sync));
+pub type Author<'a> = (&'a str, &'a (dyn Fn(u64) -> Box<dyn Agent + 'a> + Sync));
 
 /// Writes programs into a folder, and can be resumed.
 pub struct Synthesis<'a> {
@@ -131,7 +131,7 @@ impl Synthesis<'_> {
         let concepts = self.concepts.sample(&mut ChaCha8Rng::seed_from_u64(seed), CONCEPTS_EACH);
         let concepts: Vec<&str> = concepts.copied().collect();
         let request = IDEA.trim_end().replace("{concepts}", &concepts.join("; "));
-        let asked = Transcript::new(request, Vec::new(), self.environment.format)?;
+        let asked = Segment::new(request, Vec::new(), self.environment.format)?;
         let idea = match self.proposer.1(seed).reply(&asked, IDEA_TOKENS)? {
             Reply::Written { turn, was_cut: false } => turn.content.trim().to_owned(),
             _ => String::new(),

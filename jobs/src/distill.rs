@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use arc_datasets::{Attempts, Distillation, Yield};
 use arc_files::bad_input;
 use arc_puzzles::Task;
-use arc_rollout::{Game, Hopeless};
+use arc_rollout::{FatalError, Game};
 use arc_servers::{TeacherApi, Usage};
 use serde::Serialize;
 use serde_json::{Map, Value};
@@ -127,7 +127,7 @@ impl Job {
             let played = self.attempt(&mut distillation, &faculty, attempts);
             faculty.report();
             match faculty.spent() {
-                Some(key) if played.as_ref().is_err_and(|error| error.is::<Hopeless>()) => {
+                Some(key) if played.as_ref().is_err_and(|error| error.is::<FatalError>()) => {
                     self.progress.warn(format!("`{key}` is spent; raise it to go on from here"));
                 }
                 _ => played?,

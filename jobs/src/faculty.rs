@@ -31,7 +31,7 @@ impl Job {
             return Err(bad_input(message, r#"set it to "chat", "responses" or "harmony""#));
         }
         let ledger = folder.join(format!("{}-replies.jsonl", section.0));
-        Teacher::new(section, &ledger, is_open, &self.halt, self.progress.warner())
+        Teacher::new(section, &ledger, is_open, &self.cancellation, self.progress.warner())
     }
 
     /// Those who are needed where `teacher_plays`, or else where a student does.

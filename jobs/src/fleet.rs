@@ -35,7 +35,7 @@ impl Job {
         let fleet = Fleet { job: self, launched: Some(launched) };
         fleet.connect()?;
         take(fleet.urls())?;
-        while self.halt.sleep(Duration::from_secs(3600)).is_ok() {}
+        while self.cancellation.sleep(Duration::from_secs(3600)).is_ok() {}
         Ok(())
     }
 
@@ -148,7 +148,7 @@ impl Fleet<'_> {
             self.urls(),
             &job.config.servers,
             job.format.stop_id(),
-            &job.halt,
+            &job.cancellation,
             job.progress.warner(),
         )?;
         job.progress.note(format!("waiting for {}", self.urls().join(", ")));

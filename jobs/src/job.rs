@@ -6,8 +6,8 @@ use arc_files::bad_input;
 use arc_masking::ChatFormat;
 use arc_model::{Decoder, ModelConfig};
 use arc_puzzles::{Catalog, Puzzle, Task};
-use arc_ranks::{Collective, Followers, Team};
-use arc_rollout::{Budget, Environment, Halt};
+use arc_ranks::{Collective, Followers, WorkerGroup};
+use arc_rollout::{Budget, CancellationToken, Environment};
 use arc_sandbox::{Isolation, Sandbox};
 use arc_trainer::Passes;
 use rayon::prelude::*;
@@ -33,7 +33,7 @@ pub struct Job {
     pub(crate) peak_memory: fn() -> Option<u64>,
     pub(crate) followers: Followers,
     pub(crate) plugins: Plugins,
-    pub(crate) halt: Halt,
+    pub(crate) cancellation: CancellationToken,
     python: PathBuf,
     fetch: Fetch,
 }
@@ -55,7 +55,7 @@ impl Job {
             return Err(bad_input(message, "use the tokenizer.json that belongs to the model"));
         }
         let budget = budget(&config, shape.positions())?;
-        let halt = Halt::default();
+        let cancellation = CancellationToken::default();
         Ok(Self {
             config,
             progress,
@@ -69,7 +69,7 @@ impl Job {
             peak_memory,
             followers,
             plugins,
-            halt,
+            cancellation,
             python,
             fetch,
         })
@@ -81,7 +81,9 @@ impl Job {
             let decoder = self.load_own_decoder()?;
             self.catch_signals().map(|()| decoder)
         };
-        arc_ranks::follow(collective, self.config.trainer, load, || self.halt.signal().unwrap_or(0))
+        arc_ranks::follow(collective, self.config.trainer, load, || {
+            self.cancellation.signal().unwrap_or(0)
+        })
     }
 
     /// Downloads the weights if they are not here yet.
@@ -106,8 +108,8 @@ impl Job {
         Decoder::load_as(&self.weights_folder()?, self.shape.clone(), self.start_runtime()?)
     }
 
-    pub(crate) fn team<'a>(&'a self, decoder: &'a Decoder) -> Team<'a> {
-        Team {
+    pub(crate) fn workers<'a>(&'a self, decoder: &'a Decoder) -> WorkerGroup<'a> {
+        WorkerGroup {
             passes: Passes { decoder, settings: self.config.trainer },
             followers: &self.followers,
         }
@@ -141,7 +143,7 @@ impl Job {
             budget: self.budget,
             format: &self.format,
             sandbox,
-            halt: &self.halt,
+            halt: &self.cancellation,
         }
     }
 

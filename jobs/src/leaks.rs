@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 
 use anyhow::Result;
 use arc_files::bad_input;
-use arc_puzzles::{Challenge, Task, TaskIndex};
+use arc_puzzles::{Problem, Task, TaskIndex};
 use arc_traces::{Conversation, Rejection};
 use parking_lot::Mutex;
 
@@ -47,7 +47,7 @@ impl Job {
         for path in stages.iter().map(|stage| self.config.run.dir.join(stage).join(TRAINED_TASKS)) {
             if path.metadata().is_ok_and(|file| file.len() > 0) {
                 self.catalog
-                    .challenges(&path.to_string_lossy())?
+                    .problems(&path.to_string_lossy())?
                     .iter()
                     .for_each(|task| index.add(task));
             }
@@ -55,8 +55,8 @@ impl Job {
         Ok(index)
     }
 
-    pub(crate) fn eval_tasks(&self) -> Result<Vec<Challenge>> {
-        let sets = self.config.eval.tasks.iter().map(|source| source.challenges(&self.catalog));
+    pub(crate) fn eval_tasks(&self) -> Result<Vec<Problem>> {
+        let sets = self.config.eval.tasks.iter().map(|source| source.problems(&self.catalog));
         Ok(sets.collect::<Result<Vec<_>>>()?.concat())
     }
 
@@ -87,7 +87,7 @@ impl Job {
 /// Finds the task of each trace by its `task_id`, and compares that with the evaluation tasks.
 pub(crate) struct TraceCheck<'a> {
     job: &'a Job,
-    evaluated: Vec<Challenge>,
+    evaluated: Vec<Problem>,
     index: TaskIndex,
     /// By id: `distill.tasks`, `rl.tasks`, and the two ARC datasets. Read when first needed.
     lists: [OnceLock<HashMap<String, Task>>; 4],
@@ -97,7 +97,7 @@ pub(crate) struct TraceCheck<'a> {
 #[derive(Default)]
 struct Findings {
     /// The task that each id was found to be, and the evaluation task that it overlaps.
-    tasks: BTreeMap<String, Option<(Challenge, Option<String>)>>,
+    tasks: BTreeMap<String, Option<(Problem, Option<String>)>>,
     unchecked: usize,
 }
 
@@ -128,7 +128,7 @@ impl<'a> TraceCheck<'a> {
     }
 
     /// Refuses or reports what was found, and returns the tasks whose traces passed.
-    pub(crate) fn finish(self) -> Result<Vec<Challenge>> {
+    pub(crate) fn finish(self) -> Result<Vec<Problem>> {
         let Findings { tasks, unchecked } = self.findings.into_inner();
         let found: Vec<_> = tasks.into_values().flatten().collect();
         let leaks =
@@ -150,7 +150,7 @@ impl<'a> TraceCheck<'a> {
 
     /// Ids such as `17` recur between files, so `distill.tasks` has the last word on its own.
     /// Otherwise the id may mean any task that has it, and one that overlaps is assumed.
-    fn find(&self, id: &str) -> Option<(Challenge, Option<String>)> {
+    fn find(&self, id: &str) -> Option<(Problem, Option<String>)> {
         let config = &self.job.config;
         let look_in = |list: usize, sources: &[TaskSource]| {
             // A list that cannot be read is the concern of the stage that plays it.
@@ -162,10 +162,9 @@ impl<'a> TraceCheck<'a> {
                     .map(|task| (task.id.clone(), task))
                     .collect()
             };
-            self.lists[list].get_or_init(load).get(id).map(Challenge::from)
+            self.lists[list].get_or_init(load).get(id).map(Problem::from)
         };
-        let mut candidates: Vec<Challenge> =
-            look_in(0, &config.distill.tasks).into_iter().collect();
+        let mut candidates: Vec<Problem> = look_in(0, &config.distill.tasks).into_iter().collect();
         if candidates.is_empty() {
             candidates.extend(self.evaluated.iter().filter(|task| task.id == id).cloned());
             candidates.extend(look_in(1, &config.rl.tasks));

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use arc_datasets::{Audit, Spread};
 use arc_model::Footprint;
-use arc_puzzles::Challenge;
+use arc_puzzles::Problem;
 use serde::Serialize;
 
 use crate::config::TaskSource;
@@ -101,7 +101,7 @@ impl Job {
     }
 
     fn plan_tasks(&self, stage: &'static str, sources: &[TaskSource]) -> Result<TaskPlan> {
-        let tasks: Vec<Challenge> = match stage {
+        let tasks: Vec<Problem> = match stage {
             "eval" => self.eval_tasks()?,
             _ => self
                 .training_tasks(&format!("{stage}.tasks"), sources)?

@@ -6,7 +6,7 @@ use anyhow::Result;
 use arc_datasets::{Audit, Complaints, Curated, Curator, Filters};
 use arc_files::{Fingerprint, Place, bad_input};
 use arc_masking::Tokens;
-use arc_puzzles::{Challenge, original_id};
+use arc_puzzles::{Problem, original_id};
 use arc_traces::{Conversation, Message, ReadOptions};
 use arc_trainer::Sample;
 
@@ -17,7 +17,7 @@ use crate::order::Share;
 impl Job {
     /// Reads `sft.data`, reports what is not used, and hands on what is. Returns the audit, and
     /// the traces' tasks as far as they are known.
-    fn curate(&self, mut keep: impl FnMut(&Place, Curated)) -> Result<(Audit, Vec<Challenge>)> {
+    fn curate(&self, mut keep: impl FnMut(&Place, Curated)) -> Result<(Audit, Vec<Problem>)> {
         let settings = &self.config.sft;
         if settings.data.is_empty() && !self.config.distill_out().exists() {
             let message = format!("there are no traces at {}", self.config.distill_out().display());
@@ -113,7 +113,7 @@ pub(crate) struct SftData {
     pub(crate) validation: Vec<Sample>,
     pub(crate) audit: Audit,
     /// The traces' tasks, as far as they are known.
-    pub(crate) tasks: Vec<Challenge>,
+    pub(crate) tasks: Vec<Problem>,
 }
 
 impl SftData {

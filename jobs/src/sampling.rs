@@ -6,8 +6,10 @@ use std::sync::mpsc::channel;
 use anyhow::{Context, Result};
 use arc_files::bad_input;
 use arc_model::{Adapter, Footprint, Request, Sampling};
-use arc_ranks::{Samplers, Team};
-use arc_rollout::{Environment, Episode, Game, Halt, Hopeless, Player, Policy, Reply, Transcript};
+use arc_ranks::{Samplers, WorkerGroup};
+use arc_rollout::{
+    Agent, CancellationToken, Environment, Episode, FatalError, Game, Policy, Reply, Segment,
+};
 use parking_lot::Mutex;
 
 use crate::faculty::Faculty;
@@ -16,7 +18,7 @@ use crate::job::Job;
 /// A model that plays.
 #[derive(Clone, Copy)]
 pub(crate) struct Student<'a> {
-    pub(crate) team: Team<'a>,
+    pub(crate) workers: WorkerGroup<'a>,
     pub(crate) adapter: Option<&'a Adapter>,
     pub(crate) temperature: f64,
     /// Whoever gives its forced answers, if the config has someone.
@@ -88,10 +90,10 @@ impl Job {
         let spare_bytes = self.spare_bytes(slots.div_ceil(ranks), max_tokens);
         let temperature = student.temperature;
         let sampling = Sampling { slots, max_tokens, temperature, stop_id, spare_bytes, lockstep };
-        student.team.serve(student.adapter, sampling, |samplers| {
+        student.workers.serve(student.adapter, sampling, |samplers| {
             let (free, seated) =
                 (Mutex::new((0..slots).collect()), if lockstep { games } else { &[] });
-            work(&BuiltIn { samplers, halt: &self.halt, slots, free, seated })
+            work(&BuiltIn { samplers, halt: &self.cancellation, slots, free, seated })
         })
     }
 
@@ -116,7 +118,7 @@ impl Job {
 
 struct BuiltIn<'a> {
     samplers: &'a Samplers<'a>,
-    halt: &'a Halt,
+    cancellation: &'a CancellationToken,
     slots: usize,
     free: Mutex<BTreeSet<usize>>,
     /// Games that have the slot of their index. Others take the first free one.
@@ -128,7 +130,7 @@ impl Policy for BuiltIn<'_> {
         self.slots
     }
 
-    fn begin<'a>(&'a self, game: &Game<'a>) -> Result<Box<dyn Player + 'a>> {
+    fn begin<'a>(&'a self, game: &Game<'a>) -> Result<Box<dyn Agent + 'a>> {
         let seat = self.seated.iter().position(|seated| std::ptr::eq(seated, game));
         let slot = seat
             .or_else(|| self.free.lock().pop_first())
@@ -143,15 +145,15 @@ struct Sampled<'a> {
     seed: u64,
 }
 
-impl Player for Sampled<'_> {
-    fn reply(&mut self, transcript: &Transcript, max_tokens: usize) -> Result<Reply> {
+impl Agent for Sampled<'_> {
+    fn reply(&mut self, transcript: &Segment, max_tokens: usize) -> Result<Reply> {
         let (ids, (reply, replied)) = (transcript.tokens.ids().to_vec(), channel());
         self.policy
             .samplers
             .submit(Request { slot: self.slot, seed: self.seed, ids, max_tokens }, reply)?;
-        let completion = self.policy.halt.receive(&replied)?;
+        let completion = self.policy.cancellation.receive(&replied)?;
         let completion =
-            completion.ok_or_else(|| Hopeless("the sampler has stopped".to_owned()))?;
+            completion.ok_or_else(|| FatalError("the sampler has stopped".to_owned()))?;
         Ok(Reply::Sampled { ids: completion.ids, logprobs: completion.logprobs })
     }
 }

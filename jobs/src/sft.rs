@@ -31,7 +31,7 @@ impl Job {
         let mut stage = Stage::open(self, "sft", &inputs, audit.harness())?;
         stage.record_tasks(tasks)?;
         let decoder = self.load_decoder()?;
-        let team = self.team(&decoder);
+        let workers = self.workers(&decoder);
         let mut trainer = stage.trainer(&decoder, || Ok(Adapter::new(&decoder, lora, run.seed)))?;
 
         let throughput = self.throughput(lora);
@@ -50,7 +50,7 @@ impl Job {
                 let places = batch_places(step, settings.batch_size, epoch);
                 let batch: Vec<Sample> =
                     places.clone().map(|at| samples[order.at(at)].clone()).collect();
-                let update = team.measure(trainer, &batch, Objective::default())?;
+                let update = workers.measure(trainer, &batch, Objective::default())?;
                 trainer.apply(&update, schedule.at(step));
 
                 let Update { loss, grad_norm, trained_tokens, .. } = update;
@@ -64,7 +64,7 @@ impl Job {
                 if !validation.is_empty()
                     && (step % settings.checkpoint_every == 0 || step == steps)
                 {
-                    let all = team.logprobs(Some(trainer.adapter()), &validation)?.concat();
+                    let all = workers.logprobs(Some(trainer.adapter()), &validation)?.concat();
                     let loss = all.iter().map(|x| -f64::from(*x)).sum::<f64>() / all.len() as f64;
                     self.progress.note(format!("step {step}: validation loss {loss:.4}"));
                     figures.push(json!({"validation_loss": loss}));

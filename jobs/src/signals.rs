@@ -1,5 +1,5 @@
 //! SIGINT and SIGTERM end a command at once until it has something to lose. From then on they
-//! raise the job's halt.
+//! raise the job's cancellation.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -17,7 +17,7 @@ impl Job {
         flag::register_conditional_default(SIGINT, Arc::clone(&has_come))?;
         flag::register(SIGINT, has_come)?;
         for signal in [SIGINT, SIGTERM] {
-            flag::register_usize(signal, self.halt.cell(), signal as usize)?;
+            flag::register_usize(signal, self.cancellation.cell(), signal as usize)?;
         }
         Ok(())
     }
@@ -25,7 +25,7 @@ impl Job {
     /// A signal to any rank counts as one to the leader.
     pub(crate) fn heed_followers(&self) {
         if let Some(signal) = self.followers.signal() {
-            self.halt.raise(Some(signal));
+            self.cancellation.cancel(Some(signal));
         }
     }
 }

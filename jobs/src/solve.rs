@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::Result;
 use arc_masking::{ChatFormat, Tokens};
-use arc_puzzles::Challenge;
-use arc_rollout::{Episode, Game, Player, Policy, Reply, Transcript};
+use arc_puzzles::Problem;
+use arc_rollout::{Agent, Episode, Game, Policy, Reply, Segment};
 use arc_traces::Message;
 
 use crate::checkpoints::STAGES;
@@ -17,7 +17,7 @@ use crate::sampling::Student;
 /// What `solve` is asked for.
 pub struct Solving<'a> {
     /// What is played.
-    pub task: &'a Challenge,
+    pub task: &'a Problem,
     /// The paths that hold its answers, which the sandbox must not see.
     pub hidden: Vec<PathBuf>,
     /// Who plays, named as for `eval`. By default the run's last stage that has an adapter.
@@ -60,8 +60,8 @@ impl Job {
         self.check_own(adapter.as_deref())?;
         let decoder = self.load_decoder()?;
         let adapter = adapter.map(|folder| self.load_adapter(&folder, &decoder)).transpose()?;
-        let (team, temperature) = (self.team(&decoder), self.config.eval.temperature);
-        let student = Student { team, adapter: adapter.as_ref(), temperature, faculty: None };
+        let (workers, temperature) = (self.workers(&decoder), self.config.eval.temperature);
+        let student = Student { workers, adapter: adapter.as_ref(), temperature, faculty: None };
         self.with_sampler(student, &games, play)
     }
 }
@@ -78,7 +78,7 @@ struct Narrator<'a> {
 }
 
 impl Narrator<'_> {
-    fn catch_up(&self, transcript: &Transcript) -> Result<()> {
+    fn catch_up(&self, transcript: &Segment) -> Result<()> {
         let messages = &transcript.conversation.messages;
         let new = &messages[self.told.swap(messages.len(), Ordering::Relaxed)..];
         let mut read = new.iter().filter(|message| !matches!(message, Message::Assistant(_)));
@@ -96,18 +96,18 @@ impl Policy for Narrator<'_> {
         1
     }
 
-    fn begin<'a>(&'a self, game: &Game<'a>) -> Result<Box<dyn Player + 'a>> {
+    fn begin<'a>(&'a self, game: &Game<'a>) -> Result<Box<dyn Agent + 'a>> {
         Ok(Box::new(Narrated { narrator: self, player: self.policy.begin(game)? }))
     }
 }
 
 struct Narrated<'a> {
     narrator: &'a Narrator<'a>,
-    player: Box<dyn Player + 'a>,
+    player: Box<dyn Agent + 'a>,
 }
 
-impl Player for Narrated<'_> {
-    fn reply(&mut self, transcript: &Transcript, max_tokens: usize) -> Result<Reply> {
+impl Agent for Narrated<'_> {
+    fn reply(&mut self, transcript: &Segment, max_tokens: usize) -> Result<Reply> {
         let narrator @ Narrator { format, samples, .. } = self.narrator;
         narrator.catch_up(transcript)?;
         let mut so_far = transcript.clone();

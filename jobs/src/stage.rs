@@ -7,7 +7,7 @@ use std::time::Instant;
 use anyhow::Result;
 use arc_files::{bad_input, remove_folder, write_folder, write_json};
 use arc_model::{Adapter, Decoder};
-use arc_puzzles::{Challenge, write_tasks};
+use arc_puzzles::{Problem, write_tasks};
 use arc_trainer::{NotFinite, Schedule, Trainer};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
@@ -107,7 +107,7 @@ impl<'a> Stage<'a> {
     /// Stores the tasks that the stage trains on, for `eval` to compare its own with.
     pub(crate) fn record_tasks(
         &self,
-        tasks: impl IntoIterator<Item = impl Into<Challenge>>,
+        tasks: impl IntoIterator<Item = impl Into<Problem>>,
     ) -> Result<()> {
         write_tasks(&self.folder.join(TRAINED_TASKS), tasks)
     }
@@ -143,8 +143,11 @@ impl<'a> Stage<'a> {
             let (started, updates) = (Instant::now(), trainer.updates());
             let mut position = Position { step, ..self.position.clone() };
             job.heed_followers();
-            let taken =
-                job.halt.check().map_err(Into::into).and_then(|()| take(trainer, &mut position));
+            let taken = job
+                .cancellation
+                .check()
+                .map_err(Into::into)
+                .and_then(|()| take(trainer, &mut position));
             let Step { status, figures } = taken.inspect_err(|error| {
                 if trainer.updates() == updates && !error.is::<NotFinite>() {
                     self.rescue(trainer);

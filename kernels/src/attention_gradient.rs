@@ -146,12 +146,12 @@ impl Sequence<'_> {
 
         let (scale, shrink) =
             (Lanes::all(tile.shape.scale()), Lanes::all((size as f32).sqrt().recip()));
-        let (mut scores, mut slopes) =
+        let (mut scores, mut grad_weights) =
             (Aligned::zeros(ROW_STEP * BLOCK), Aligned::zeros(ROW_STEP * BLOCK));
-        let mut by_scores = Aligned::zeros(rows * BLOCK);
+        let mut grad_scores = Aligned::zeros(rows * BLOCK);
         let (mut paired_weights, mut paired_by_scores) =
             (Aligned::zeros(rows * BLOCK), Aligned::zeros(rows * BLOCK));
-        let mut by_queries = Aligned::zeros(rows * size);
+        let mut grad_queries = Aligned::zeros(rows * size);
         for block in 0..(tile.first + tile.tokens).div_ceil(BLOCK) {
             let (keys_across, _) = self.plain.block(block, tile.group);
             let (values_across, keys) = self.swapped.block(block, tile.group);
@@ -164,47 +164,47 @@ impl Sequence<'_> {
                 );
                 multiply::<false>(
                     ROW_STEP,
-                    (&mut slopes, BLOCK),
+                    (&mut grad_weights, BLOCK),
                     (&upstream[strip * size..], size),
                     values_across,
                 );
                 for (pair, at) in (0..2 * BLOCK / LANES).map(|n| (n / 4 * 2, n % 4 * LANES)) {
                     let mut both = [(Lanes::all(0.0), Lanes::all(0.0)); 2];
-                    for (row, (weight, by_score)) in (pair..).zip(&mut both) {
+                    for (row, (weight, grad_score)) in (pair..).zip(&mut both) {
                         let (sight, log_sum, mean) = facts[strip + row];
                         let exponent = Lanes::load(&scores[row * BLOCK + at..])
                             .mul_add(scale, Lanes::all(-log_sum));
                         *weight =
                             exponent.exp2().first(sight.saturating_sub(block * BLOCK + at), 0.0);
-                        *by_score = *weight
+                        *grad_score = *weight
                             * shrink
-                            * (Lanes::load(&slopes[row * BLOCK + at..]) - Lanes::all(mean));
-                        by_score.narrow(&mut by_scores[(strip + row) * BLOCK + at..]);
+                            * (Lanes::load(&grad_weights[row * BLOCK + at..]) - Lanes::all(mean));
+                        grad_score.narrow(&mut grad_scores[(strip + row) * BLOCK + at..]);
                     }
                     let place = (strip + pair) * BLOCK + 2 * at;
                     both[0].0.narrow_in_pairs(both[1].0, &mut paired_weights[place..]);
                     both[0].1.narrow_in_pairs(both[1].1, &mut paired_by_scores[place..]);
                 }
             }
-            multiply::<true>(rows, (&mut by_queries, size), (&by_scores, BLOCK), keys);
-            let (by_keys, by_values) =
+            multiply::<true>(rows, (&mut grad_queries, size), (&grad_scores, BLOCK), keys);
+            let (grad_keys, grad_values) =
                 sums[(block * groups + tile.group) * 2 * size * BLOCK..].split_at_mut(size * BLOCK);
             multiply::<true>(
                 size,
-                (by_keys, BLOCK),
+                (grad_keys, BLOCK),
                 (&queries_across, rows),
                 Paired { numbers: &paired_by_scores, width: BLOCK },
             );
             multiply::<true>(
                 size,
-                (by_values, BLOCK),
+                (grad_values, BLOCK),
                 (&upstream_across, rows),
                 Paired { numbers: &paired_weights, width: BLOCK },
             );
         }
         for row in 0..tile.rows() {
             for at in starts(size) {
-                Lanes::load(&by_queries[row * size + at..])
+                Lanes::load(&grad_queries[row * size + at..])
                     .narrow(&mut out[tile.head(row) * size + at..]);
             }
         }

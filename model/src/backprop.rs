@@ -9,7 +9,7 @@ use tch::{Kind, Tensor, with_grad};
 use crate::adapter::{Adapter, LowRank};
 use crate::block::{Activations, Attend, Hidden};
 use crate::decoder::Decoder;
-use crate::memory_plan::{Keep, MemoryPlan};
+use crate::memory_plan::{MemoryPlan, SavedTensors};
 use crate::pack::{Pack, Row};
 use crate::tape::Tape;
 
@@ -59,7 +59,7 @@ impl<'a> Backprop<'a> {
         decoder: &'a Decoder,
         adapter: &'a Adapter,
         gradient: &'a Tensor,
-        keep: Keep,
+        keep: SavedTensors,
     ) -> Self {
         let plan = MemoryPlan::uniform(keep, decoder.config());
         Self { decoder, adapter, lora: adapter.arranged(), gradient, plan }

@@ -8,7 +8,7 @@ use crate::block::Hidden;
 use crate::decoder::Decoder;
 
 pub(crate) struct Cache {
-    store: Box<dyn KvCache>,
+    kv_cache: Box<dyn KvCache>,
     /// The ids whose keys and values each slot holds. They outlast the sequence that made them.
     held: Vec<Vec<u32>>,
 }
@@ -23,14 +23,14 @@ impl Cache {
     pub(crate) fn new(decoder: &Decoder, slots: usize, max_tokens: usize) -> Result<Self> {
         let (config, options) = (&decoder.config, decoder.runtime.options());
         let (layers, heads) = (config.num_hidden_layers, config.heads());
-        let store = decoder.runtime.ops().kv_cache(CacheShape {
+        let kv_cache = decoder.runtime.ops().kv_cache(CacheShape {
             layers,
             heads,
             slots,
             max_tokens,
             options,
         })?;
-        Ok(Self { store, held: vec![Vec::new(); slots] })
+        Ok(Self { kv_cache, held: vec![Vec::new(); slots] })
     }
 
     pub(crate) fn len(&self, slot: usize) -> usize {
@@ -44,7 +44,7 @@ impl Cache {
         let lengths = self.held.iter().map(|held| common_prefix(held, ids));
         let best = lengths.enumerate().max_by_key(|&(_, length)| length);
         if let Some((source, length)) = best.filter(|&(_, length)| length > own) {
-            self.store.share(slot, own, source, length);
+            self.kv_cache.share(slot, own, source, length);
             self.held[slot].extend(&ids[own..length]);
         }
     }
@@ -61,12 +61,12 @@ impl Cache {
             growths.push(Growth { slot, before: self.len(slot), tokens: ids.len() });
             self.held[slot].extend(ids);
         }
-        self.store.begin_step(&growths);
+        self.kv_cache.begin_step(&growths);
         let angles = decoder.angles(growths.iter().flat_map(Growth::positions));
         let mut hidden = decoder.embed(spans.iter().flat_map(|span| span.ids).copied());
         for layer in 0..decoder.layers.len() {
             let block = decoder.block(layer, lora, &angles);
-            hidden = block.infer(hidden, |queries, own| self.store.attend(layer, queries, &own));
+            hidden = block.infer(hidden, |queries, own| self.kv_cache.attend(layer, queries, &own));
         }
         hidden
     }

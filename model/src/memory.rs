@@ -6,7 +6,7 @@ use crate::adapter::LoraSettings;
 use crate::config::ModelConfig;
 use crate::engine::CONTEXT_PER_STEP;
 use crate::linear::Quantization;
-use crate::memory_plan::{Keep, MemoryPlan};
+use crate::memory_plan::{MemoryPlan, SavedTensors};
 use crate::runtime::Runtime;
 
 /// The largest pass of a step.
@@ -21,7 +21,7 @@ pub struct Workload {
     /// The tokens of a shared prefix.
     pub prefix: usize,
     /// What its forward pass keeps, unless the runtime has a memory budget.
-    pub keep: Keep,
+    pub keep: SavedTensors,
 }
 
 /// The bytes of one pass at its peak.

@@ -6,9 +6,9 @@ use crate::adapter::LoraSettings;
 use crate::config::ModelConfig;
 use crate::memory::{Footprint, Workload};
 
-/// The same for every layer.
+/// What every layer saves for the backward pass. All but the first are gradient checkpointing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Keep {
+pub enum SavedTensors {
     /// The results of its products and of attention, so that none is recomputed.
     Activations,
     /// Its input, from which it runs again.
@@ -49,10 +49,10 @@ impl MemoryBudget {
 
 impl MemoryPlan {
     /// Every layer alike.
-    pub fn uniform(keep: Keep, config: &ModelConfig) -> Self {
+    pub fn uniform(keep: SavedTensors, config: &ModelConfig) -> Self {
         let all_if = |applies: bool| if applies { config.num_hidden_layers as usize } else { 0 };
-        let recomputed = all_if(keep != Keep::Activations);
-        let on_host = all_if(keep == Keep::InputOnHost);
+        let recomputed = all_if(keep != SavedTensors::Activations);
+        let on_host = all_if(keep == SavedTensors::InputOnHost);
         Self { without_products: recomputed, without_attention: recomputed, on_host }
     }
 }

@@ -1,4 +1,4 @@
-//! A model with an adapter folded into its weights, written a shard at a time.
+//! A model with an adapter merged into its weights, written a shard at a time.
 
 use std::collections::HashMap;
 use std::path::Path;

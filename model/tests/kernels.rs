@@ -108,14 +108,14 @@ fn attention_and_its_gradient_on_both_sides_of_every_tile_and_block() {
         assert_near(&out, &expected);
 
         let mut ours = [&q, &k, &v].map(|x| vec![0; x.len()]);
-        let [by_q, by_k, by_v] = &mut ours;
+        let [grad_q, grad_k, grad_v] = &mut ours;
         let attended =
             Attended { queries: &q, keys: &k, values: &v, out: &out, log_sums: &log_sums };
         kernels.attention_gradient(
             shape,
             attended,
             &bits(&upstream),
-            AttentionGradient { queries: by_q, keys: by_k, values: by_v },
+            AttentionGradient { queries: grad_q, keys: grad_k, values: grad_v },
         );
         // The gradient starts from the rounded result, so libtorch's own in bf16 is the measure.
         for ((ours, exact), theirs) in ours.iter().zip(exact).zip(in_bf16) {
@@ -158,10 +158,10 @@ fn scores_and_draws_follow_the_softmax() {
     let (logits, targets) = (random(&[4, 992], 12.0, 0.1), [0, 17, 500, 991]);
     let expected =
         logits.log_softmax(-1, None).gather(1, &Tensor::from_slice(&targets).unsqueeze(1), false);
-    let (mut slopes, mut logprobs) = (bits(&logits), [0.0; 4]);
-    kernels.score(&mut slopes, &targets, &mut logprobs);
+    let (mut grad_logits, mut logprobs) = (bits(&logits), [0.0; 4]);
+    kernels.score(&mut grad_logits, &targets, &mut logprobs);
     assert!(Tensor::from_slice(&logprobs).allclose(&expected.view(-1), 0.0, 1e-4, false));
-    assert_near(&slopes, &gradients(&expected, &expected.ones_like(), &[&logits])[0]);
+    assert_near(&grad_logits, &gradients(&expected, &expected.ones_like(), &[&logits])[0]);
 
     // Evenly spaced points give each token its share, to within one.
     let points: Vec<f32> = (0..5000).map(|n| (n as f32 + 0.5) / 5000.0).collect();

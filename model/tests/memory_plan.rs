@@ -2,8 +2,8 @@
 #![allow(clippy::unwrap_used)]
 
 use arc_model::{
-    Flops, Footprint, Keep, KernelChoice, LoraSettings, MemoryBudget, MemoryPlan, ModelConfig,
-    Precision, Runtime, Workload,
+    Flops, Footprint, KernelChoice, LoraSettings, MemoryBudget, MemoryPlan, ModelConfig, Precision,
+    Runtime, SavedTensors, Workload,
 };
 use arc_testkit::shared;
 
@@ -21,7 +21,7 @@ fn on_gpu(config: &ModelConfig, device_gib: u64, host_gib: u64) -> Footprint<'_>
 }
 
 fn sample(tokens: usize) -> Workload {
-    Workload { tokens, targets: tokens / 3, longest: tokens, prefix: 0, keep: Keep::Input }
+    Workload { tokens, targets: tokens / 3, longest: tokens, prefix: 0, keep: SavedTensors::Input }
 }
 
 #[test]
@@ -70,9 +70,12 @@ fn without_a_budget_every_layer_does_as_the_settings_say() {
     let Some(config) = qwen3_14b() else { return };
     let footprint = Footprint { config: &config, runtime: Runtime::new(Precision::Bf16, Some(0)) };
     let plan = |keep| footprint.plan(&Workload { keep, ..sample(100) }, LORA, None);
-    assert_eq!(plan(Keep::Activations), MemoryPlan::default());
-    assert_eq!((plan(Keep::Input).without_attention, plan(Keep::Input).on_host), (40, 0));
-    assert_eq!(plan(Keep::InputOnHost).on_host, 40);
+    assert_eq!(plan(SavedTensors::Activations), MemoryPlan::default());
+    assert_eq!(
+        (plan(SavedTensors::Input).without_attention, plan(SavedTensors::Input).on_host),
+        (40, 0)
+    );
+    assert_eq!(plan(SavedTensors::InputOnHost).on_host, 40);
 }
 
 #[test]

@@ -6,7 +6,7 @@ use rand::seq::SliceRandom;
 use rand_chacha::ChaCha8Rng;
 
 use crate::grid::Grid;
-use crate::task::{Challenge, Pair, Puzzle};
+use crate::task::{Pair, Problem, Puzzle};
 
 /// One of the eight ways to turn or mirror a grid, and a new colour for each colour.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,13 +46,13 @@ impl Augmentation {
     }
 
     /// Applies it to every grid of a task. The id stays.
-    pub fn task(&self, task: &Challenge) -> Challenge {
+    pub fn task(&self, task: &Problem) -> Problem {
         let all = |grids: &Vec<Grid>| grids.iter().map(|grid| self.grid(grid)).collect();
         let pair =
             |pair: &Pair| Pair { input: self.grid(&pair.input), output: self.grid(&pair.output) };
         let train = task.puzzle.train.iter().map(pair).collect();
         let puzzle = Puzzle { train, test_inputs: all(&task.puzzle.test_inputs) };
-        Challenge { id: task.id.clone(), puzzle, answers: task.answers.as_ref().map(all) }
+        Problem { id: task.id.clone(), puzzle, answers: task.answers.as_ref().map(all) }
     }
 }
 
@@ -73,7 +73,7 @@ impl Default for Variation {
 
 impl Variation {
     /// The copy of that number, which takes the symmetries in turn. Its id ends in `+number`.
-    pub fn copy(&self, task: &Challenge, number: usize, seed: u64) -> Challenge {
+    pub fn copy(&self, task: &Problem, number: usize, seed: u64) -> Problem {
         let id = format!("{}+{number}", task.id);
         let seed = Fingerprint::default().add(seed.to_le_bytes()).add(&id).number();
         let mut random = ChaCha8Rng::seed_from_u64(seed);
@@ -83,7 +83,7 @@ impl Variation {
         if self.reorder {
             copy.puzzle.train.shuffle(&mut random);
         }
-        Challenge { id, ..copy }
+        Problem { id, ..copy }
     }
 }
 

@@ -6,7 +6,7 @@ use arc_files::{Place, bad_input, read_text, suggest};
 use serde_json::value::RawValue;
 
 use crate::read::{Entry, entry, read_path, solutions_of};
-use crate::task::{Challenge, Task};
+use crate::task::{Problem, Task};
 
 const ARC_AGI_1: &str = "arcagi_aa922be.json";
 const ARC_AGI_2: &str = "arcagi2_f3283f7.json";
@@ -41,9 +41,9 @@ impl Catalog {
     }
 
     /// Loads the same, where tasks may come without answers.
-    pub fn challenges(&self, source: &str) -> Result<Vec<Challenge>> {
-        let challenge = |Entry { id, puzzle, answers, .. }| Challenge { id, puzzle, answers };
-        Ok(self.entries(source)?.into_iter().map(challenge).collect())
+    pub fn problems(&self, source: &str) -> Result<Vec<Problem>> {
+        let problem = |Entry { id, puzzle, answers, .. }| Problem { id, puzzle, answers };
+        Ok(self.entries(source)?.into_iter().map(problem).collect())
     }
 
     /// The paths that hold a source's answers, if it is a path.

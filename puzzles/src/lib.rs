@@ -5,6 +5,7 @@
 
 mod augment;
 mod catalog;
+mod compat;
 mod grid;
 mod overlap;
 mod picture;
@@ -13,7 +14,8 @@ mod task;
 
 pub use augment::{Augmentation, Variation, original_id};
 pub use catalog::Catalog;
+pub use compat::*;
 pub use grid::{Grid, MAX_SIDE};
 pub use overlap::{Overlap, TaskIndex};
 pub use picture::{COLOUR_NAMES, PALETTE, picture};
-pub use task::{Challenge, Pair, Puzzle, Task, fingerprint, write_tasks};
+pub use task::{Pair, Problem, Puzzle, Task, fingerprint, write_tasks};

@@ -9,7 +9,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use crate::augment::Augmentation;
 use crate::grid::Grid;
-use crate::task::{Challenge, Puzzle};
+use crate::task::{Problem, Puzzle};
 
 /// The evidence, in bits, that chance does not explain. One 5x5 input in two even colours has 27,
 /// and one 3x3 input in three has 10.
@@ -34,14 +34,14 @@ pub struct Overlap<'a> {
 
 impl TaskIndex {
     /// Indexes `tasks`.
-    pub fn of<'a>(tasks: impl IntoIterator<Item = &'a Challenge>) -> Self {
+    pub fn of<'a>(tasks: impl IntoIterator<Item = &'a Problem>) -> Self {
         let mut index = Self::default();
         tasks.into_iter().for_each(|task| index.add(task));
         index
     }
 
     /// Adds one more.
-    pub fn add(&mut self, task: &Challenge) {
+    pub fn add(&mut self, task: &Problem) {
         for key in pair_keys(task).into_keys() {
             self.by_pair.entry(key).or_default().push(self.ids.len());
         }
@@ -50,7 +50,7 @@ impl TaskIndex {
     }
 
     /// The tasks that `task` overlaps, in the order in which they were added.
-    pub fn overlaps(&self, task: &Challenge) -> Vec<Overlap<'_>> {
+    pub fn overlaps(&self, task: &Problem) -> Vec<Overlap<'_>> {
         let mut shared: BTreeMap<usize, (usize, f64)> = BTreeMap::new();
         for (key, bits) in pair_keys(task) {
             for &other in self.by_pair.get(&key).into_iter().flatten() {
@@ -68,7 +68,7 @@ impl TaskIndex {
 }
 
 /// The key of each pair whose output is known, and the evidence that sharing it is.
-fn pair_keys(task: &Challenge) -> BTreeMap<u64, f64> {
+fn pair_keys(task: &Problem) -> BTreeMap<u64, f64> {
     let train = task.puzzle.train.iter().map(|pair| [&pair.input, &pair.output]);
     let test = task.puzzle.test_inputs.iter().zip(task.answers.iter().flatten());
     let key = |pair: [&Grid; 2]| {

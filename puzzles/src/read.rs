@@ -8,7 +8,7 @@ use arc_files::{Place, bad_input, data_files, parse_json, read_json, read_record
 use serde_json::{Map, Value};
 
 use crate::grid::Grid;
-use crate::task::{Challenge, FORMAT_VERSION, Pair, Puzzle, Task};
+use crate::task::{FORMAT_VERSION, Pair, Problem, Puzzle, Task};
 
 const LAYOUT: &str =
     r#"a task is {"train": [{"input": GRID, "output": GRID}, ...], "test": [...]}"#;
@@ -33,8 +33,8 @@ impl Entry {
     }
 }
 
-impl Challenge {
-    /// Undoes [`Challenge::to_json`]. A task without an `id` gets an empty one.
+impl Problem {
+    /// Undoes [`Problem::to_json`]. A task without an `id` gets an empty one.
     pub fn from_json(task: &Value) -> Result<Self> {
         let id = task["id"].as_str().unwrap_or_default().to_owned();
         let (puzzle, answers) = parse_task(task, None)

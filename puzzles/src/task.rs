@@ -42,7 +42,7 @@ pub struct Task {
 
 /// A task whose answers may be withheld, as those of a competition are.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Challenge {
+pub struct Problem {
     /// Unique within a set of tasks.
     pub id: String,
     /// The visible part.
@@ -51,20 +51,20 @@ pub struct Challenge {
     pub answers: Option<Vec<Grid>>,
 }
 
-impl From<&Task> for Challenge {
+impl From<&Task> for Problem {
     fn from(task: &Task) -> Self {
         let Task { id, puzzle, answers } = task.clone();
         Self { id, puzzle, answers: Some(answers) }
     }
 }
 
-impl From<&Challenge> for Challenge {
-    fn from(task: &Challenge) -> Self {
+impl From<&Problem> for Problem {
+    fn from(task: &Problem) -> Self {
         task.clone()
     }
 }
 
-impl Challenge {
+impl Problem {
     /// In ARC's own layout, with an `id` added.
     pub fn to_json(&self) -> Value {
         let mut test: Vec<Value> =
@@ -77,7 +77,7 @@ impl Challenge {
 }
 
 /// Identifies a set of tasks by ids and grids, whatever their order and the layout they came in.
-pub fn fingerprint(tasks: impl IntoIterator<Item = impl Into<Challenge>>) -> String {
+pub fn fingerprint(tasks: impl IntoIterator<Item = impl Into<Problem>>) -> String {
     let each = tasks.into_iter().map(|task| Fingerprint::of([task.into().to_json().to_string()]));
     let mut each: Vec<String> = each.collect();
     each.sort();
@@ -85,10 +85,7 @@ pub fn fingerprint(tasks: impl IntoIterator<Item = impl Into<Challenge>>) -> Str
 }
 
 /// Writes JSON Lines: a task a line, in ARC's own layout with an `id` added.
-pub fn write_tasks(
-    path: &Path,
-    tasks: impl IntoIterator<Item = impl Into<Challenge>>,
-) -> Result<()> {
+pub fn write_tasks(path: &Path, tasks: impl IntoIterator<Item = impl Into<Problem>>) -> Result<()> {
     let mut file = AtomicFile::create(path)?;
     for task in tasks {
         let mut record = task.into().to_json();

@@ -32,7 +32,7 @@ pub unsafe trait Collective: Sync {
 }
 
 impl dyn Collective + '_ {
-    /// Makes rank 0's `flat` the sum of all ranks'. The others' is spoilt.
+    /// Makes rank 0's `flat` the sum of all ranks'. The others' is left undefined.
     pub(crate) fn sum(&self, flat: &Tensor) -> Result<()> {
         self.through_bucket(flat, |count| self.reduce(count))
     }

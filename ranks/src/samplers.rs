@@ -8,8 +8,8 @@ use anyhow::{Context, Result};
 use arc_model::{Adapter, Completion, Request, Sampler, Sampling};
 use parking_lot::Mutex;
 
-use crate::orders::{Followers, Order, Report};
-use crate::team::Team;
+use crate::commands::{Command, Followers, Response};
+use crate::worker_group::WorkerGroup;
 
 /// Who waits for each slot of each rank. `None` once any rank is lost.
 type Waiting = Option<HashMap<(usize, usize), Sender<Completion>>>;
@@ -22,7 +22,7 @@ pub struct Samplers<'a> {
     waiting: Mutex<Waiting>,
 }
 
-impl Team<'_> {
+impl WorkerGroup<'_> {
     /// As [`arc_model::Decoder::serve`], with the slots of `sampling` divided among the ranks.
     pub fn serve<T: Send>(
         &self,
@@ -40,17 +40,17 @@ impl Team<'_> {
             (1..followers.ranks()).filter(|&rank| of_rank(rank).slots > 0).collect();
         // The outer result is the exchange's, and the inner one the work's.
         followers.exchange(|| {
-            followers.hand_out(adapter)?;
+            followers.broadcast_adapter(adapter)?;
             serving
                 .iter()
-                .try_for_each(|&rank| followers.tell(rank, &Order::Serve(of_rank(rank))))?;
+                .try_for_each(|&rank| followers.send_to(rank, &Command::Serve(of_rank(rank))))?;
             self.passes.decoder.serve(adapter, of_rank(0), |own| {
                 let waiting = Mutex::new(Some(HashMap::new()));
                 let samplers = &Samplers { own, followers, slots_each, waiting };
                 std::thread::scope(|scope| {
                     let listen = |&rank: &usize| scope.spawn(move || samplers.listen(rank));
                     let listeners: Vec<_> = serving.iter().map(listen).collect();
-                    let rest = Rest(followers, &serving);
+                    let rest = StopServing(followers, &serving);
                     let result = work(samplers);
                     drop(rest);
                     for listener in listeners {
@@ -64,11 +64,11 @@ impl Team<'_> {
 }
 
 /// Ends the ranks' serving, also after a panic. Their listeners report a rank that is gone.
-struct Rest<'a>(&'a Followers, &'a [usize]);
+struct StopServing<'a>(&'a Followers, &'a [usize]);
 
-impl Drop for Rest<'_> {
+impl Drop for StopServing<'_> {
     fn drop(&mut self) {
-        self.1.iter().for_each(|&rank| drop(self.0.tell(rank, &Order::Rest)));
+        self.1.iter().for_each(|&rank| drop(self.0.send_to(rank, &Command::StopServing)));
     }
 }
 
@@ -83,21 +83,22 @@ impl Samplers<'_> {
         }
         by_slot.insert((rank, slot), reply);
         drop(waiting);
-        self.followers.tell(rank, &Order::Complete(Request { slot, ..request }))
+        self.followers.send_to(rank, &Command::Complete(Request { slot, ..request }))
     }
 
     /// As [`Sampler::close`].
     pub fn close(&self, slot: usize) {
         match slot / self.slots_each {
             0 => self.own.close(slot),
-            rank => drop(self.followers.tell(rank, &Order::Close(slot % self.slots_each))),
+            rank => drop(self.followers.send_to(rank, &Command::Close(slot % self.slots_each))),
         }
     }
 
     fn listen(&self, rank: usize) -> Result<()> {
         loop {
-            let report = self.followers.hear(rank).inspect_err(|_| *self.waiting.lock() = None)?;
-            let Report::Completed(completion) = report else { return Ok(()) };
+            let report =
+                self.followers.receive_from(rank).inspect_err(|_| *self.waiting.lock() = None)?;
+            let Response::Completed(completion) = report else { return Ok(()) };
             let reply =
                 self.waiting.lock().as_mut().and_then(|all| all.remove(&(rank, completion.slot)));
             if let Some(reply) = reply {

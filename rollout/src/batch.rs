@@ -7,9 +7,9 @@ use anyhow::Result;
 use arc_files::Fingerprint;
 use arc_puzzles::Puzzle;
 
+use crate::cancellation::{Cancelled, FatalError};
 use crate::environment::Environment;
 use crate::episode::Episode;
-use crate::halt::{Halted, Hopeless};
 use crate::policy::Policy;
 
 const TRIES: usize = 3;
@@ -103,5 +103,5 @@ pub fn in_parallel<T: Send>(
 }
 
 fn is_final(error: &anyhow::Error) -> bool {
-    error.is::<Halted>() || error.is::<Hopeless>()
+    error.is::<Cancelled>() || error.is::<FatalError>()
 }

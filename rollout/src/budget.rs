@@ -3,7 +3,7 @@ use arc_masking::ChatFormat;
 use arc_sandbox::excerpt;
 use arc_traces::{Message, ToolResult};
 
-use crate::policy::Transcript;
+use crate::policy::Segment;
 
 /// The size of an episode, in the student's tokens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,7 +28,7 @@ impl Budget {
     pub(crate) fn append(
         &self,
         format: &ChatFormat,
-        transcript: &mut Transcript,
+        transcript: &mut Segment,
         replies: &[Message],
         demand: &str,
         is_due: bool,

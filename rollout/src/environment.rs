@@ -6,10 +6,10 @@ use arc_traces::Message;
 
 use crate::batch::Game;
 use crate::budget::Budget;
+use crate::cancellation::CancellationToken;
 use crate::episode::{Ending, Episode};
-use crate::halt::Halt;
 use crate::harness::{Answer, Harness};
-use crate::policy::{Player, Policy, Reply, Transcript};
+use crate::policy::{Agent, Policy, Reply, Segment};
 use crate::tool::{Tools, refusal, submitted};
 use crate::wording::part;
 
@@ -28,7 +28,7 @@ pub struct Environment<'a> {
     /// Runs the tool and the answer.
     pub sandbox: &'a Sandbox,
     /// Ends episodes between turns.
-    pub halt: &'a Halt,
+    pub halt: &'a CancellationToken,
 }
 
 impl Environment<'_> {
@@ -67,13 +67,13 @@ impl Environment<'_> {
     /// The same loop for a request that is no puzzle, with the Python tool and nothing else.
     pub fn assign(
         &self,
-        player: Box<dyn Player + '_>,
+        player: Box<dyn Agent + '_>,
         request: String,
         seed: u64,
         review: Review,
-    ) -> Result<(Transcript, Ending)> {
+    ) -> Result<(Segment, Ending)> {
         let harness = Harness::default();
-        let mut transcript = Transcript::new(request, harness.tools(), self.format)?;
+        let mut transcript = Segment::new(request, harness.tools(), self.format)?;
         let tools = Tools::new(harness, self.sandbox, Start { seed, ..Start::default() }, 0);
         let ending = Self { harness, ..*self }.converse(player, tools, review, &mut transcript)?;
         Ok((transcript, ending))
@@ -81,10 +81,10 @@ impl Environment<'_> {
 
     fn converse(
         &self,
-        mut player: Box<dyn Player + '_>,
+        mut player: Box<dyn Agent + '_>,
         mut tools: Tools,
         review: Review,
-        transcript: &mut Transcript,
+        transcript: &mut Segment,
     ) -> Result<Ending> {
         if !self.budget.admits(transcript.tokens.len()) {
             return Ok(Ending::PromptTooLong);
@@ -131,8 +131,8 @@ impl Environment<'_> {
     /// the tools, and that text is never encoded again.
     fn take_turn(
         &self,
-        player: &mut dyn Player,
-        transcript: &mut Transcript,
+        player: &mut dyn Agent,
+        transcript: &mut Segment,
     ) -> Result<Option<Parsed>> {
         let room = self.budget.max_tokens - transcript.tokens.len();
         let (tokens, parsed) = match player.reply(transcript, room)? {

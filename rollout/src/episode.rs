@@ -3,7 +3,7 @@ use arc_traces::{Conversation, to_record};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::policy::Transcript;
+use crate::policy::Segment;
 
 /// Why an episode ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,7 +30,7 @@ impl Ending {
 #[derive(Clone, Debug)]
 pub struct Episode {
     /// What was said. Its metadata has `task_id` and `harness`.
-    pub transcript: Transcript,
+    pub transcript: Segment,
     /// Why it ended.
     pub ending: Ending,
     /// What its program gave.

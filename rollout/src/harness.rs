@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::grid_format::GridFormat;
-use crate::policy::Transcript;
+use crate::policy::Segment;
 use crate::wording::{part, schema};
 
 /// How a puzzle is put to a model: the `[harness]` section of a config. Every option is off by
@@ -78,8 +78,8 @@ impl Answer {
 
 impl Harness {
     /// An episode up to its first turn.
-    pub fn opening(&self, puzzle: &Puzzle, format: &ChatFormat) -> Result<Transcript> {
-        Transcript::new(self.request(puzzle), self.announced(), format)
+    pub fn opening(&self, puzzle: &Puzzle, format: &ChatFormat) -> Result<Segment> {
+        Segment::new(self.request(puzzle), self.announced(), format)
     }
 
     /// The user's message that puts the puzzle.

@@ -6,11 +6,12 @@
 
 mod batch;
 mod budget;
+mod cancellation;
+mod compat;
 mod environment;
 mod episode;
 mod escalation;
 mod grid_format;
-mod halt;
 mod harness;
 mod policy;
 mod tool;
@@ -18,11 +19,12 @@ mod wording;
 
 pub use batch::{Game, in_parallel};
 pub use budget::Budget;
+pub use cancellation::{CancellationToken, Cancelled, FatalError};
+pub use compat::*;
 pub use environment::{Environment, Review};
 pub use episode::{Ending, Episode};
 pub use escalation::Escalation;
 pub use grid_format::GridFormat;
-pub use halt::{Halt, Halted, Hopeless};
 pub use harness::{Answer, Harness, Prompt, PythonTool};
-pub use policy::{Player, Policy, Reply, Transcript};
+pub use policy::{Agent, Policy, Reply, Segment};
 pub use tool::submitted;

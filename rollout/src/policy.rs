@@ -7,7 +7,7 @@ use crate::batch::Game;
 
 /// An episode so far, as text and as the student's tokens. Both only ever grow at their end.
 #[derive(Clone, Debug, Default)]
-pub struct Transcript {
+pub struct Segment {
     /// For tools, teachers and people.
     pub conversation: Conversation,
     /// The record: what a sampler continues, and what is trained.
@@ -18,7 +18,7 @@ pub struct Transcript {
     pub is_forced: bool,
 }
 
-impl Transcript {
+impl Segment {
     /// A user's request, up to where the assistant first writes.
     pub fn new(request: String, tools: Vec<Value>, format: &ChatFormat) -> Result<Self> {
         let messages = vec![Message::User(request)];
@@ -34,13 +34,13 @@ pub trait Policy: Sync {
     fn concurrency(&self) -> usize;
 
     /// Starts an episode. It is given no answers.
-    fn begin<'a>(&'a self, game: &Game<'a>) -> Result<Box<dyn Player + 'a>>;
+    fn begin<'a>(&'a self, game: &Game<'a>) -> Result<Box<dyn Agent + 'a>>;
 }
 
 /// A policy within one episode.
-pub trait Player {
+pub trait Agent {
     /// The next turn, in at most `max_tokens` tokens. An `Err` is a failure of ours.
-    fn reply(&mut self, transcript: &Transcript, max_tokens: usize) -> Result<Reply>;
+    fn reply(&mut self, transcript: &Segment, max_tokens: usize) -> Result<Reply>;
 }
 
 /// One turn.

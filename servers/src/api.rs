@@ -18,7 +18,7 @@ pub enum ServerApi {
 }
 
 /// A context to continue at temperature 1, from the whole distribution.
-pub(crate) struct Ask<'a> {
+pub(crate) struct CompletionRequest<'a> {
     pub(crate) adapter: &'a str,
     pub(crate) ids: &'a [u32],
     pub(crate) max_tokens: usize,
@@ -38,7 +38,7 @@ pub struct Sampled {
 impl ServerApi {
     /// The path and body of a request. Every setting is sent, as a server would take the missing
     /// ones from the model's generation config, and its log-probabilities would not show that.
-    pub(crate) fn request(self, ask: &Ask) -> (&'static str, Value) {
+    pub(crate) fn request(self, request: &CompletionRequest) -> (&'static str, Value) {
         let mut settings = json!({
             "temperature": 1.0,
             "top_p": 1.0,
@@ -46,26 +46,26 @@ impl ServerApi {
             "repetition_penalty": 1.0,
             "frequency_penalty": 0.0,
             "presence_penalty": 0.0,
-            "stop_token_ids": [ask.stop_id],
+            "stop_token_ids": [request.stop_id],
         });
         // Both take a signed number.
-        let seed = ask.seed.map(|seed| seed >> 1);
+        let seed = request.seed.map(|seed| seed >> 1);
         if self == Self::Sglang {
             settings["top_k"] = (-1).into();
-            settings["max_new_tokens"] = ask.max_tokens.into();
+            settings["max_new_tokens"] = request.max_tokens.into();
             settings["sampling_seed"] = seed.into();
             let body = json!({
-                "input_ids": ask.ids,
-                "lora_path": ask.adapter,
+                "input_ids": request.ids,
+                "lora_path": request.adapter,
                 "sampling_params": settings,
                 "return_logprob": true,
             });
             return ("/generate", body);
         }
         let own = json!({
-            "model": ask.adapter,
-            "prompt": ask.ids,
-            "max_tokens": ask.max_tokens,
+            "model": request.adapter,
+            "prompt": request.ids,
+            "max_tokens": request.max_tokens,
             "top_k": 0,
             "seed": seed,
             // Only our stop token ends a turn. In SGLang this would turn that off too.

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use arc_files::bad_input;
-use arc_rollout::Halt;
+use arc_rollout::CancellationToken;
 use serde_json::Value;
 use ureq::http::{Response, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
@@ -33,12 +33,16 @@ pub(crate) struct Client {
     pub(crate) url: String,
     agent: Agent,
     key: Option<String>,
-    pub(crate) halt: Halt,
+    pub(crate) cancellation: CancellationToken,
 }
 
 impl Client {
     /// The key is in the environment variable `key_variable`, if there is one.
-    pub(crate) fn new(url: &str, key_variable: &str, halt: &Halt) -> Result<Self> {
+    pub(crate) fn new(
+        url: &str,
+        key_variable: &str,
+        cancellation: &CancellationToken,
+    ) -> Result<Self> {
         let uri = url
             .parse::<Uri>()
             .ok()
@@ -71,7 +75,7 @@ impl Client {
             url: url.trim_end_matches('/').to_owned(),
             agent: config.build().new_agent(),
             key: key.filter(|key| !key.is_empty()),
-            halt: halt.clone(),
+            cancellation: cancellation.clone(),
         })
     }
 
@@ -80,10 +84,10 @@ impl Client {
     pub(crate) fn call(&self, path: &str, body: Option<&Value>, limit: Duration) -> Result<Value> {
         let (client, url) = (self.clone(), format!("{}{path}", self.url));
         let body = body.map(Value::to_string);
-        Ok(self.halt.run(move || client.exchange(url, body, limit))??)
+        Ok(self.cancellation.run(move || client.exchange(url, body, limit))??)
     }
 
-    /// The same on this thread, for clearing up after a halt.
+    /// The same on this thread, for clearing up after a cancellation.
     pub(crate) fn exchange(
         &self,
         url: String,

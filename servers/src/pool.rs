@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use arc_files::Fingerprint;
-use arc_rollout::{Game, Halt, Hopeless, Player, Policy, Reply, Transcript};
+use arc_rollout::{Agent, CancellationToken, FatalError, Game, Policy, Reply, Segment};
 use parking_lot::{Condvar, Mutex};
 use tempfile::TempDir;
 
-use crate::api::{Ask, Sampled};
+use crate::api::{CompletionRequest, Sampled};
 use crate::http::Failure;
 use crate::server::{Base, Server};
 use crate::settings::ServerSettings;
@@ -24,10 +24,10 @@ pub struct Pool<'a> {
     servers: Vec<Server>,
     settings: &'a ServerSettings,
     stop_id: u32,
-    halt: Halt,
+    cancellation: CancellationToken,
     warn: &'a (dyn Fn(String) + Sync),
     states: Mutex<Vec<State>>,
-    seat_freed: Condvar,
+    released: Condvar,
 }
 
 #[derive(Clone, Default)]
@@ -49,20 +49,22 @@ impl<'a> Pool<'a> {
         urls: &[String],
         settings: &'a ServerSettings,
         stop_id: u32,
-        halt: &Halt,
+        cancellation: &CancellationToken,
         warn: &'a (dyn Fn(String) + Sync),
     ) -> Result<Self> {
-        let servers =
-            urls.iter().map(|url| Server::new(url, settings, halt)).collect::<Result<_>>()?;
+        let servers = urls
+            .iter()
+            .map(|url| Server::new(url, settings, cancellation))
+            .collect::<Result<_>>()?;
         let states = Mutex::new(vec![State::default(); urls.len()]);
         Ok(Self {
             servers,
             settings,
             stop_id,
-            halt: halt.clone(),
+            cancellation: cancellation.clone(),
             warn,
             states,
-            seat_freed: Condvar::new(),
+            released: Condvar::new(),
         })
     }
 
@@ -77,7 +79,7 @@ impl<'a> Pool<'a> {
                     ));
                 }
                 Err(error) if is_outage(&error) => {
-                    is_coming().and_then(|()| Ok(self.halt.sleep(PAUSE)?))?;
+                    is_coming().and_then(|()| Ok(self.cancellation.sleep(PAUSE)?))?;
                 }
                 answer => return answer,
             }
@@ -124,21 +126,21 @@ impl<'a> Pool<'a> {
             |state: &State| state.down_since.is_some_and(|since| since.elapsed() > self.patience());
         if states.iter().all(is_lost) {
             let hint = "start the servers again, and run the command again to resume";
-            return Err(Hopeless(format!("no server is up: {outage}\nhint: {hint}")).into());
+            return Err(FatalError(format!("no server is up: {outage}\nhint: {hint}")).into());
         }
         Ok(())
     }
 
     /// A place on the emptiest server that has one, and on one that is down only as a last resort.
-    fn seat(&self) -> Seat<'_> {
+    fn lease(&self) -> Lease<'_> {
         let has_room = |state: &State| state.episodes < self.settings.episodes_each;
         let mut states = self.states.lock();
-        self.seat_freed.wait_while(&mut states, |states| !states.iter().any(has_room));
+        self.released.wait_while(&mut states, |states| !states.iter().any(has_room));
         let free = states.iter_mut().enumerate().filter(|(_, state)| has_room(state));
         let best = free.min_by_key(|(_, state)| (state.down_since.is_some(), state.episodes));
         let (server, state) = best.expect("one has room");
         state.episodes += 1;
-        Seat { pool: self, server }
+        Lease { pool: self, server }
     }
 
     fn patience(&self) -> Duration {
@@ -174,7 +176,7 @@ impl Version<'_> {
                 Err(_) if failures + 1 < TRIES => failures += 1,
                 sampled => return sampled.map(Some),
             }
-            self.pool.halt.sleep(PAUSE)?;
+            self.pool.cancellation.sleep(PAUSE)?;
         }
         Ok(None)
     }
@@ -185,16 +187,18 @@ impl Version<'_> {
         // A server whose engine has just died may answer once more, with an error.
         let loaded = load().or_else(|error| match is_outage(&error) {
             true => Err(error),
-            false => self.pool.halt.sleep(4 * PAUSE).map_err(Into::into).and_then(|()| load()),
+            false => {
+                self.pool.cancellation.sleep(4 * PAUSE).map_err(Into::into).and_then(|()| load())
+            }
         });
         match loaded {
             Ok(()) => self.pool.note(server, None).map(|()| true),
             Err(error) if is_outage(&error) => self.pool.note(server, Some(&error)).map(|()| false),
             Err(error) => {
-                self.pool.halt.check()?;
+                self.pool.cancellation.check()?;
                 let hint = "it must see the run folder under the same path, and be started as \
                     `arc-train serve` does it";
-                Err(Hopeless(format!("cannot load the adapter: {error}\nhint: {hint}")).into())
+                Err(FatalError(format!("cannot load the adapter: {error}\nhint: {hint}")).into())
             }
         }
     }
@@ -211,7 +215,7 @@ impl Version<'_> {
         let seed =
             Fingerprint::default().add(seed.to_le_bytes()).add(ids.len().to_le_bytes()).number();
         let seed = settings.seeds.then_some(seed);
-        servers[server].complete(&Ask {
+        servers[server].complete(&CompletionRequest {
             adapter: &self.name,
             ids,
             max_tokens,
@@ -232,35 +236,35 @@ impl Policy for Version<'_> {
         self.pool.servers.len() * self.pool.settings.episodes_each
     }
 
-    fn begin<'a>(&'a self, game: &Game<'a>) -> Result<Box<dyn Player + 'a>> {
-        Ok(Box::new(Remote { version: self, seat: None, seed: game.seed }))
+    fn begin<'a>(&'a self, game: &Game<'a>) -> Result<Box<dyn Agent + 'a>> {
+        Ok(Box::new(Remote { version: self, lease: None, seed: game.seed }))
     }
 }
 
-struct Seat<'a> {
+struct Lease<'a> {
     pool: &'a Pool<'a>,
     server: usize,
 }
 
-impl Drop for Seat<'_> {
+impl Drop for Lease<'_> {
     fn drop(&mut self) {
         self.pool.states.lock()[self.server].episodes -= 1;
-        self.pool.seat_freed.notify_one();
+        self.pool.released.notify_one();
     }
 }
 
 struct Remote<'a> {
     version: &'a Version<'a>,
-    seat: Option<Seat<'a>>,
+    lease: Option<Lease<'a>>,
     seed: u64,
 }
 
-impl Player for Remote<'_> {
-    fn reply(&mut self, transcript: &Transcript, max_tokens: usize) -> Result<Reply> {
+impl Agent for Remote<'_> {
+    fn reply(&mut self, transcript: &Segment, max_tokens: usize) -> Result<Reply> {
         let (version, pool) = (self.version, self.version.pool);
         let mut failures = 0;
         loop {
-            let server = self.seat.get_or_insert_with(|| pool.seat()).server;
+            let server = self.lease.get_or_insert_with(|| pool.lease()).server;
             let error =
                 match version.complete(server, transcript.tokens.ids(), max_tokens, self.seed) {
                     Ok(Sampled { ids, logprobs }) => {
@@ -269,12 +273,12 @@ impl Player for Remote<'_> {
                     }
                     Err(error) => error,
                 };
-            pool.halt.sleep(PAUSE)?;
+            pool.cancellation.sleep(PAUSE)?;
             // It may be down, or have restarted and lost the adapter.
             if version.load_on(server)? {
                 failures += 1;
             } else {
-                self.seat = None;
+                self.lease = None;
             }
             if failures == TRIES {
                 return Err(error);

@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use arc_files::read_json;
-use arc_rollout::Halt;
+use arc_rollout::CancellationToken;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-use crate::api::{Ask, Sampled, ServerApi};
+use crate::api::{CompletionRequest, Sampled, ServerApi};
 use crate::http::Client;
 use crate::settings::ServerSettings;
 
@@ -37,10 +37,14 @@ pub(crate) struct Server {
 }
 
 impl Server {
-    pub(crate) fn new(url: &str, settings: &ServerSettings, halt: &Halt) -> Result<Self> {
+    pub(crate) fn new(
+        url: &str,
+        settings: &ServerSettings,
+        cancellation: &CancellationToken,
+    ) -> Result<Self> {
         let url = url.trim_end_matches('/').trim_end_matches("/v1");
         Ok(Self {
-            client: Client::new(url, &settings.key_variable, halt)?,
+            client: Client::new(url, &settings.key_variable, cancellation)?,
             api: settings.api,
             timeout: Duration::from_secs_f64(settings.timeout_seconds),
             loading: Mutex::default(),
@@ -87,8 +91,8 @@ impl Server {
         let _ = self.client.exchange(url, Some(json!({"lora_name": name}).to_string()), UNLOADING);
     }
 
-    pub(crate) fn complete(&self, ask: &Ask) -> Result<Sampled> {
-        let (path, body) = self.api.request(ask);
+    pub(crate) fn complete(&self, request: &CompletionRequest) -> Result<Sampled> {
+        let (path, body) = self.api.request(request);
         let answer = self.client.call(path, Some(&body), self.timeout)?;
         self.api.read(&answer).with_context(|| self.client.url.clone())
     }

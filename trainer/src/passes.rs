@@ -3,7 +3,7 @@
 use std::ops::AddAssign;
 
 use anyhow::Result;
-use arc_model::{Adapter, Backprop, Decoder, Footprint, Keep, Row, Workload};
+use arc_model::{Adapter, Backprop, Decoder, Footprint, Row, SavedTensors, Workload};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tch::{Kind, Tensor};
@@ -34,11 +34,11 @@ impl Default for TrainerSettings {
 
 impl TrainerSettings {
     /// What the forward pass keeps, unless the runtime has a memory budget.
-    pub fn keep(&self) -> Keep {
+    pub fn keep(&self) -> SavedTensors {
         match (self.recompute, self.offload) {
-            (false, _) => Keep::Activations,
-            (true, false) => Keep::Input,
-            (true, true) => Keep::InputOnHost,
+            (false, _) => SavedTensors::Activations,
+            (true, false) => SavedTensors::Input,
+            (true, true) => SavedTensors::InputOnHost,
         }
     }
 }
@@ -135,7 +135,7 @@ impl Passes<'_> {
     }
 }
 
-fn workload(rows: &[Row], prefix: usize, keep: Keep) -> Workload {
+fn workload(rows: &[Row], prefix: usize, keep: SavedTensors) -> Workload {
     let lengths = || rows.iter().map(|row| row.ids.len());
     let targets = rows.iter().map(|row| row.targets.len()).sum();
     let longest = prefix + lengths().max().unwrap_or(0);

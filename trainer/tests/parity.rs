@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use arc_model::{
-    ADAPTER_WEIGHTS, Adapter, Backprop, Decoder, Footprint, Keep, LoraSettings, MemoryBudget,
-    MemoryPlan, ModelConfig, Precision, Quantization, Row, Runtime, TensorFiles, Workload, Yarn,
+    ADAPTER_WEIGHTS, Adapter, Backprop, Decoder, Footprint, LoraSettings, MemoryBudget, MemoryPlan,
+    ModelConfig, Precision, Quantization, Row, Runtime, SavedTensors, TensorFiles, Workload, Yarn,
 };
 use arc_testkit::{max_difference, python, smollm2, training_reference};
 use arc_trainer::{
@@ -175,8 +175,13 @@ fn no_memory_budget_changes_a_bit_of_the_gradient() {
             gradients.push(trainer.gradient().copy());
 
             let longest = QWEN3.samples("sft").pop().unwrap().ids.len();
-            let work =
-                Workload { tokens: longest, targets: 732, longest, prefix: 0, keep: Keep::Input };
+            let work = Workload {
+                tokens: longest,
+                targets: 732,
+                longest,
+                prefix: 0,
+                keep: SavedTensors::Input,
+            };
             let footprint = Footprint { config: decoder.config(), runtime };
             let plan = footprint.plan(&work, trainer.adapter().settings(), None);
             plans.insert((plan.without_products, plan.without_attention));
@@ -194,7 +199,7 @@ fn nor_does_any_division_of_the_layers_between_keeping_recomputing_and_offloadin
     let gradient = |[products, attention, host]: [usize; 3]| {
         let (gradient, mut plan) = (adapter.values().zeros_like(), MemoryPlan::default());
         (plan.without_products, plan.without_attention, plan.on_host) = (products, attention, host);
-        let mut backprop = Backprop::new(&decoder, &adapter, &gradient, Keep::Activations);
+        let mut backprop = Backprop::new(&decoder, &adapter, &gradient, SavedTensors::Activations);
         backprop.set_plan(plan);
         let mut prefix = backprop.prefix(&ids[..50]);
         let rows = [Row { ids: &ids[50..], targets: vec![7, 39] }];

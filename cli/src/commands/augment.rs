@@ -34,7 +34,7 @@ pub(super) struct Augment {
 impl Augment {
     pub(super) fn run(&self) -> Result<()> {
         require_jsonl(&self.out)?;
-        let tasks = host::catalog()?.challenges(&self.tasks)?;
+        let tasks = host::catalog()?.problems(&self.tasks)?;
         let first_recoloured =
             if self.keep_colours { 10 } else { usize::from(!self.recolour_black) };
         let variation = Variation { first_recoloured, reorder: !self.keep_order };

@@ -31,8 +31,8 @@ struct Found<'a> {
 impl Check {
     pub(super) fn run(&self) -> Result<()> {
         let catalog = host::catalog()?;
-        let tasks = catalog.challenges(&self.tasks)?;
-        let against = self.against.as_ref().map(|source| catalog.challenges(source)).transpose()?;
+        let tasks = catalog.problems(&self.tasks)?;
+        let against = self.against.as_ref().map(|source| catalog.problems(source)).transpose()?;
         let mut index = TaskIndex::of(against.iter().flatten());
         let mut overlaps = Vec::new();
         for task in &tasks {

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use arc_files::bad_input;
-use arc_puzzles::Challenge;
+use arc_puzzles::Problem;
 use clap::Args;
 
 use crate::host;
@@ -36,8 +36,8 @@ pub(super) struct OneTask {
 }
 
 impl OneTask {
-    pub(super) fn load(&self) -> Result<Challenge> {
-        let tasks = host::catalog()?.challenges(&self.source)?;
+    pub(super) fn load(&self) -> Result<Problem> {
+        let tasks = host::catalog()?.problems(&self.source)?;
         pick(tasks, |task| &task.id, &self.source, self.id.as_deref())
     }
 }

@@ -2,7 +2,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use arc_files::write_file;
-use arc_puzzles::{Challenge, Grid, picture};
+use arc_puzzles::{Grid, Problem, picture};
 use clap::Args;
 
 use super::one_task::OneTask;
@@ -37,7 +37,7 @@ impl Show {
 }
 
 /// A row for each pair, with the names that the grids have in a prompt.
-fn rows(task: &Challenge) -> Vec<Vec<(String, &Grid)>> {
+fn rows(task: &Problem) -> Vec<Vec<(String, &Grid)>> {
     let mut rows = Vec::new();
     for (i, pair) in task.puzzle.train.iter().enumerate() {
         rows.push(vec![

@@ -5,7 +5,7 @@ use anstyle::{AnsiColor, Style};
 use anyhow::Result;
 use arc_files::printable;
 use arc_jobs::{Happening, Solving};
-use arc_puzzles::{Catalog, Challenge};
+use arc_puzzles::{Catalog, Problem};
 use arc_rollout::Episode;
 use arc_traces::Message;
 use clap::Args;
@@ -88,7 +88,7 @@ impl Margin {
     }
 }
 
-fn outcome(task: &Challenge, episode: &Episode, reward: Option<f64>) -> String {
+fn outcome(task: &Problem, episode: &Episode, reward: Option<f64>) -> String {
     let mut text = String::new();
     for (i, prediction) in episode.attempt.predictions.iter().enumerate() {
         let predicted = prediction.iter().map(|grid| (format!("prediction {i}"), grid));

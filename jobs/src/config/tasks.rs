@@ -3,7 +3,7 @@ use std::collections::HashSet;
 use anyhow::Result;
 use arc_datasets::Generation;
 use arc_files::bad_input;
-use arc_puzzles::{Catalog, Challenge, Task};
+use arc_puzzles::{Catalog, Problem, Task};
 use serde::{Deserialize, Serialize};
 
 /// An entry of a `tasks` list: a name or path, or a table that labels it, picks tasks by id, or
@@ -67,11 +67,11 @@ impl TaskSource {
     }
 
     /// The same, where tasks may come without answers.
-    pub(crate) fn challenges(&self, catalog: &Catalog) -> Result<Vec<Challenge>> {
+    pub(crate) fn problems(&self, catalog: &Catalog) -> Result<Vec<Problem>> {
         if self.generate.is_some() {
             return Ok(self.load(catalog)?.iter().map(Into::into).collect());
         }
-        self.pick(catalog.challenges(&self.source)?, |task| &task.id)
+        self.pick(catalog.problems(&self.source)?, |task| &task.id)
     }
 
     fn pick<T>(&self, mut tasks: Vec<T>, id_of: fn(&T) -> &String) -> Result<Vec<T>> {

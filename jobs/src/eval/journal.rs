@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use arc_files::{JsonLog, bad_input, read_records};
-use arc_puzzles::Challenge;
+use arc_puzzles::Problem;
 use arc_rewards::Attempt;
 use arc_rollout::{Ending, Episode};
 use serde::Deserialize;
@@ -78,7 +78,7 @@ impl Journal {
     pub(super) fn add(
         &mut self,
         set: &str,
-        task: &Challenge,
+        task: &Problem,
         key: &str,
         sample: usize,
         episode: Episode,

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use arc_puzzles::Challenge;
+use arc_puzzles::Problem;
 use arc_rollout::{Budget, Environment, Episode, Game};
 
 use super::journal::Journal;
@@ -14,7 +14,7 @@ use crate::sampling::Student;
 
 struct Missing<'a> {
     set: &'a Set,
-    task: &'a Challenge,
+    task: &'a Problem,
     key: &'a str,
     sample: usize,
 }
@@ -92,9 +92,9 @@ impl Evaluator<'_> {
                     job.play_with(environment, teacher, &games, &mut take)
                 });
             };
-            let (team, temperature) = (job.team(decoder), job.config.eval.temperature);
+            let (workers, temperature) = (job.workers(decoder), job.config.eval.temperature);
             let student =
-                Student { team, adapter: loaded.as_ref(), temperature, faculty: Some(&faculty) };
+                Student { workers, adapter: loaded.as_ref(), temperature, faculty: Some(&faculty) };
             job.play(environment, student, &games, &mut take)
         });
         job.progress.end();

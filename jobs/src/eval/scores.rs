@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use arc_puzzles::{Challenge, TaskIndex, fingerprint};
+use arc_puzzles::{Problem, TaskIndex, fingerprint};
 use arc_rewards::{Attempt, Choice, Estimate, Guesses, pass_at, task_score};
 use arc_rollout::Ending;
 use serde_json::{Value, json};
@@ -37,7 +37,7 @@ impl Standing {
         journal: &Journal,
         settings: &EvalSettings,
     ) -> Self {
-        let result = |(task, key): (&Challenge, &String)| {
+        let result = |(task, key): (&Problem, &String)| {
             let played: Vec<_> =
                 (0..settings.samples).map(|sample| journal.get(key, sample)).collect();
             TaskResult::of(task, &played, settings.attempts)
@@ -94,7 +94,7 @@ impl Standing {
 
 impl TaskResult {
     /// `samples` has `None` for an episode that we failed to play.
-    fn of(task: &Challenge, samples: &[Option<&Played>], choice: Choice) -> Self {
+    fn of(task: &Problem, samples: &[Option<&Played>], choice: Choice) -> Self {
         let attempts: Vec<&Attempt> =
             samples.iter().flatten().map(|played| &played.attempt).collect();
         let guesses = choice.choose(&attempts, task.puzzle.test_inputs.len());
@@ -189,7 +189,7 @@ impl Difference {
 
 #[cfg(test)]
 mod tests {
-    use arc_puzzles::{Challenge, Grid, Puzzle};
+    use arc_puzzles::{Grid, Problem, Puzzle};
     use arc_rewards::{Attempt, Choice};
     use arc_rollout::Ending;
 
@@ -199,7 +199,7 @@ mod tests {
     fn a_task_that_we_failed_to_play_counts_0_officially_and_is_left_out_of_pass_at_k() {
         let cell = |colour| Grid::from_fn(1, 1, |_, _| colour);
         let puzzle = Puzzle { train: Vec::new(), test_inputs: vec![cell(0); 2] };
-        let task = Challenge { id: "t".into(), puzzle, answers: Some(vec![cell(1), cell(2)]) };
+        let task = Problem { id: "t".into(), puzzle, answers: Some(vec![cell(1), cell(2)]) };
         let half_right = |a, b| {
             let attempt = Attempt {
                 train_fit: true,

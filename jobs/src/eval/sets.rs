@@ -3,7 +3,7 @@
 
 use anyhow::Result;
 use arc_files::Fingerprint;
-use arc_puzzles::{Augmentation, Challenge, fingerprint};
+use arc_puzzles::{Augmentation, Problem, fingerprint};
 use rand::seq::SliceRandom;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -12,7 +12,7 @@ use crate::job::Job;
 
 pub(super) struct Set {
     pub(super) label: String,
-    pub(super) tasks: Vec<Challenge>,
+    pub(super) tasks: Vec<Problem>,
     /// Identifies each task as a player meets it, so episodes still count once answers are added.
     pub(super) keys: Vec<String>,
     /// The place of the set whose tasks these are, in disguise or under another cap.
@@ -23,13 +23,13 @@ pub(super) struct Set {
 impl Set {
     fn new(
         label: String,
-        tasks: Vec<Challenge>,
+        tasks: Vec<Problem>,
         copy_of: Option<usize>,
         max_calls: Option<usize>,
     ) -> Self {
-        let key = |task: &Challenge| {
+        let key = |task: &Problem| {
             let cap = max_calls.map_or(String::new(), |calls| format!("/{calls}"));
-            fingerprint([Challenge { answers: None, ..task.clone() }]) + &cap
+            fingerprint([Problem { answers: None, ..task.clone() }]) + &cap
         };
         Self { label, keys: tasks.iter().map(key).collect(), tasks, copy_of, max_calls }
     }
@@ -39,7 +39,7 @@ impl Job {
     pub(super) fn eval_sets(&self) -> Result<Vec<Set>> {
         let mut sets = Vec::new();
         for source in &self.config.eval.tasks {
-            let (label, tasks) = (source.label(), source.challenges(&self.catalog)?);
+            let (label, tasks) = (source.label(), source.problems(&self.catalog)?);
             let (originals, cap) = (Some(sets.len()), self.budget.max_calls);
             sets.push(Set::new(label.to_owned(), tasks.clone(), None, cap));
             if self.config.eval.augment {
@@ -65,7 +65,7 @@ impl Job {
 }
 
 /// Always turned, and every colour changes but black, which many tasks take as their background.
-fn disguise(task: &Challenge, seed: u64) -> Challenge {
+fn disguise(task: &Problem, seed: u64) -> Problem {
     let seed = Fingerprint::default().add(seed.to_le_bytes()).add(&task.id).number();
     let mut random = ChaCha8Rng::seed_from_u64(seed);
     let mut cycle: Vec<u8> = (1..=9).collect();

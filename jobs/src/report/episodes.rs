@@ -89,7 +89,7 @@ impl Report<'_> {
         }
         // A teacher's traces hold no grids, but SFT has stored those of its tasks.
         let stored = self.run.join("sft").join(TRAINED_TASKS);
-        let tasks = Catalog::default().challenges(&stored.to_string_lossy()).unwrap_or_default();
+        let tasks = Catalog::default().problems(&stored.to_string_lossy()).unwrap_or_default();
         let tasks = tasks.into_iter().map(|task| (task.id.clone(), task)).collect();
         let mut packer =
             Packer { reader: Reader { format, tasks }, page, omissions, index: Vec::new() };

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use arc_files::Record;
 use arc_masking::ChatFormat;
-use arc_puzzles::Challenge;
+use arc_puzzles::Problem;
 use arc_traces::read_trace;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
@@ -17,7 +17,7 @@ const SHOWN: [&str; 6] = ["messages", "task", "attempt", "error", "advantage", "
 
 pub(super) struct Reader<'a> {
     pub(super) format: Option<&'a ChatFormat>,
-    pub(super) tasks: HashMap<String, Challenge>,
+    pub(super) tasks: HashMap<String, Problem>,
 }
 
 impl Reader<'_> {

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use arc_files::bad_input;
-use arc_puzzles::{Challenge, Task};
+use arc_puzzles::{Problem, Task};
 use arc_rewards::advantages;
 use arc_rollout::Episode;
 use rand::SeedableRng;
@@ -80,7 +80,7 @@ impl Judge<'_> {
 /// With the task as it was played, which may be a variation of the stored one.
 pub(super) fn record_of(task: &Task, episode: &Episode, reward: f64) -> Value {
     let mut record = episode.to_record(Some(reward));
-    record["task"] = Challenge::from(task).to_json();
+    record["task"] = Problem::from(task).to_json();
     record
 }
 

@@ -2,14 +2,14 @@
 
 use anyhow::{Result, ensure};
 use arc_model::Adapter;
-use arc_ranks::Team;
+use arc_ranks::WorkerGroup;
 use arc_trainer::{Objective, Reinforcement, Sample, Trainer, Update};
 
 use crate::config::RlSettings;
 use crate::job::Job;
 
 pub(super) struct Learner<'a> {
-    pub(super) team: Team<'a>,
+    pub(super) workers: WorkerGroup<'a>,
     settings: &'a RlSettings,
     /// The adapter that RL started from, if a KL term needs it.
     reference: Option<Adapter>,
@@ -18,11 +18,11 @@ pub(super) struct Learner<'a> {
 impl<'a> Learner<'a> {
     pub(super) fn new(
         job: &'a Job,
-        team: Team<'a>,
+        workers: WorkerGroup<'a>,
         start: impl FnOnce() -> Result<Adapter>,
     ) -> Result<Self> {
         let settings = &job.config.rl;
-        Ok(Self { team, settings, reference: (settings.kl > 0.0).then(start).transpose()? })
+        Ok(Self { workers, settings, reference: (settings.kl > 0.0).then(start).transpose()? })
     }
 
     /// One update for each batch. Returns their figures, averaged by trained tokens.
@@ -43,7 +43,7 @@ impl<'a> Learner<'a> {
                 self.score(reference, batch, |rl| &mut rl.reference_logprobs)?;
             }
             let update =
-                self.team.measure(trainer, batch, Objective { loss, clipping: clip, kl })?;
+                self.workers.measure(trainer, batch, Objective { loss, clipping: clip, kl })?;
             ensure!(
                 update.sampler_gap <= max_sampler_gap,
                 "the episodes do not come from the model that is trained: their log-probabilities \
@@ -64,7 +64,7 @@ impl<'a> Learner<'a> {
         batch: &mut [Sample],
         field: fn(&mut Reinforcement) -> &mut Option<Vec<f32>>,
     ) -> Result<()> {
-        let lists = self.team.logprobs(Some(adapter), batch)?;
+        let lists = self.workers.logprobs(Some(adapter), batch)?;
         for (rl, list) in batch.iter_mut().flat_map(|sample| &mut sample.reinforcement).zip(lists) {
             *field(rl) = Some(list);
         }

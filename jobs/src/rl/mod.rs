@@ -46,7 +46,7 @@ impl Job {
         let fleet = self.start_fleet(start.lora()?)?;
         let decoder = self.load_decoder()?;
         let mut trainer = stage.trainer(&decoder, || start.adapter(&decoder))?;
-        let learner = Learner::new(self, self.team(&decoder), || start.adapter(&decoder))?;
+        let learner = Learner::new(self, self.workers(&decoder), || start.adapter(&decoder))?;
         let environment = self.environment(&sandbox);
         let arena = Arena { job: self, environment, tasks: &tasks, shaper: shaper.as_ref() };
 
@@ -56,7 +56,7 @@ impl Job {
         let episodes = stage.folder.join("episodes");
         let throughput = self.throughput(trainer.adapter().settings());
         let mut fruitless = Fruitless::default();
-        arena.with_rollouts(learner.team, &fleet, settings.steps, |rollouts| {
+        arena.with_rollouts(learner.workers, &fleet, settings.steps, |rollouts| {
             stage.run(&mut trainer, schedule, settings.checkpoint_every, |trainer, position| {
                 let (step, started) = (position.step, Instant::now());
                 let (groups, staleness) = rollouts.next(step, trainer, &position.curriculum)?;

@@ -44,12 +44,12 @@ impl Job {
         let decoder = self.load_decoder()?;
         let mut trainer =
             Trainer::new(&decoder, start.adapter(&decoder)?, config.trainer, config.optimizer);
-        let learner = Learner::new(self, self.team(&decoder), || start.adapter(&decoder))?;
+        let learner = Learner::new(self, self.workers(&decoder), || start.adapter(&decoder))?;
         let environment = self.environment(&sandbox);
         let arena = Arena { job: self, environment, tasks: &tasks, shaper: shaper.as_ref() };
 
         let (groups, sampling_seconds) =
-            arena.with_rollouts(learner.team, &fleet, 1, |rollouts| {
+            arena.with_rollouts(learner.workers, &fleet, 1, |rollouts| {
                 let started = Instant::now();
                 let (groups, _) = rollouts.next(1, &trainer, &Curriculum::default())?;
                 Ok((groups, started.elapsed().as_secs_f64()))

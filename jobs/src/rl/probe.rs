@@ -5,7 +5,7 @@
 use anyhow::{Result, bail};
 use arc_masking::Tokens;
 use arc_model::Adapter;
-use arc_ranks::Team;
+use arc_ranks::WorkerGroup;
 use arc_servers::Version;
 
 use super::arena::Arena;
@@ -20,7 +20,7 @@ const NEGLIGIBLE: f64 = 1e-3;
 impl Arena<'_> {
     pub(super) fn probe(
         &self,
-        team: Team,
+        workers: WorkerGroup,
         adapter: &Adapter,
         version: &Version,
         step: u64,
@@ -51,7 +51,7 @@ impl Arena<'_> {
                 whole.append(Tokens::sampled(sampled.ids));
                 tokens += sampled.logprobs.len();
                 for (sum, adapter) in sums.iter_mut().zip([Some(adapter), None]) {
-                    let ours = team.logprobs(adapter, &[to_sample(&whole)])?.concat();
+                    let ours = workers.logprobs(adapter, &[to_sample(&whole)])?.concat();
                     *sum += ours
                         .iter()
                         .zip(&sampled.logprobs)

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::thread::{Scope, ScopedJoinHandle};
 
 use anyhow::Result;
-use arc_ranks::Team;
-use arc_rollout::Halt;
+use arc_ranks::WorkerGroup;
+use arc_rollout::CancellationToken;
 use arc_servers::{Pool, Version};
 use arc_trainer::Trainer;
 
@@ -19,7 +19,7 @@ use crate::sampling::Student;
 
 pub(super) struct Rollouts<'scope, 'env> {
     arena: Arena<'env>,
-    team: Team<'env>,
+    workers: WorkerGroup<'env>,
     pool: Option<&'env Pool<'env>>,
     scope: &'scope Scope<'scope, 'env>,
     last_step: u64,
@@ -33,28 +33,28 @@ impl Arena<'_> {
     /// Runs `work`, which asks for steps in order, up to `last_step` at most.
     pub(super) fn with_rollouts<T>(
         self,
-        team: Team,
+        workers: WorkerGroup,
         fleet: &Option<Fleet>,
         last_step: u64,
         work: impl FnOnce(&mut Rollouts) -> Result<T>,
     ) -> Result<T> {
         let pool = fleet.as_ref().map(Fleet::connect).transpose()?;
         let result = std::thread::scope(|scope| {
-            let _end = EndEpisodes(&self.job.halt);
+            let _end = EndEpisodes(&self.job.cancellation);
             let (pool, newest, ahead) = (pool.as_ref(), None, VecDeque::new());
-            work(&mut Rollouts { arena: self, team, pool, scope, last_step, newest, ahead })
+            work(&mut Rollouts { arena: self, workers, pool, scope, last_step, newest, ahead })
         });
-        self.job.halt.lower();
+        self.job.cancellation.reset();
         result
     }
 }
 
 /// A failure must not wait for the episodes of steps that will never be taken.
-struct EndEpisodes<'a>(&'a Halt);
+struct EndEpisodes<'a>(&'a CancellationToken);
 
 impl Drop for EndEpisodes<'_> {
     fn drop(&mut self) {
-        self.0.raise(None);
+        self.0.cancel(None);
     }
 }
 
@@ -69,7 +69,7 @@ impl<'env> Rollouts<'_, 'env> {
         let Arena { job, environment, .. } = self.arena;
         let Some(pool) = self.pool else {
             let student = Student {
-                team: self.team,
+                workers: self.workers,
                 adapter: Some(trainer.adapter()),
                 temperature: 1.0,
                 faculty: None,
@@ -113,7 +113,7 @@ impl<'env> Rollouts<'_, 'env> {
         let version = Arc::new(
             pool.publish(&folder, step, |folder| adapter.save(folder, &job.model_name()))?,
         );
-        self.arena.probe(self.team, adapter, &version, step)?;
+        self.arena.probe(self.workers, adapter, &version, step)?;
         self.newest = Some((trainer.updates(), Arc::clone(&version)));
         Ok(version)
     }

@@ -10,7 +10,8 @@ use anyhow::{Result, ensure};
 use arc_masking::ChatFormat;
 use arc_puzzles::{Grid, Pair, Puzzle, Task};
 use arc_rollout::{
-    Budget, Ending, Environment, Episode, Game, Halt, Harness, Player, Policy, Reply, Transcript,
+    Agent, Budget, CancellationToken, Ending, Environment, Episode, Game, Harness, Policy, Reply,
+    Segment,
 };
 use arc_sandbox::{Sandbox, SandboxSettings};
 use arc_traces::{Message, ToolCall, Turn};
@@ -21,7 +22,7 @@ const FLIP: &str = "```python\ndef transform(g): return [row[::-1] for row in g]
 static SANDBOX: LazyLock<Sandbox> =
     LazyLock::new(|| Sandbox::start(&SandboxSettings::default(), &[]).unwrap());
 
-static HALT: LazyLock<Halt> = LazyLock::new(Halt::default);
+static HALT: LazyLock<CancellationToken> = LazyLock::new(CancellationToken::default);
 
 fn environment(max_tokens: usize) -> Option<Environment<'static>> {
     static FORMAT: OnceLock<ChatFormat> = OnceLock::new();
@@ -57,7 +58,7 @@ impl Policy for Script {
         1
     }
 
-    fn begin<'a>(&'a self, _: &Game<'a>) -> Result<Box<dyn Player + 'a>> {
+    fn begin<'a>(&'a self, _: &Game<'a>) -> Result<Box<dyn Agent + 'a>> {
         ensure!(self.begun.fetch_add(1, Ordering::Relaxed) >= self.outages, "the server is down");
         Ok(Box::new(Reading(self.turns.iter())))
     }
@@ -65,8 +66,8 @@ impl Policy for Script {
 
 struct Reading<'a>(std::slice::Iter<'a, Vec<u32>>);
 
-impl Player for Reading<'_> {
-    fn reply(&mut self, _: &Transcript, max_tokens: usize) -> Result<Reply> {
+impl Agent for Reading<'_> {
+    fn reply(&mut self, _: &Segment, max_tokens: usize) -> Result<Reply> {
         let ids: Vec<u32> = self.0.next().unwrap().iter().copied().take(max_tokens).collect();
         Ok(Reply::Sampled { logprobs: vec![-1.0; ids.len()], ids })
     }

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow};
 use arc_files::Fingerprint;
 use arc_puzzles::{Puzzle, picture};
-use arc_rollout::{Game, Halt, Hopeless, Player, Policy, Reply, Transcript};
+use arc_rollout::{Agent, CancellationToken, FatalError, Game, Policy, Reply, Segment};
 use arc_traces::{Turn, read_api_reply};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -51,10 +51,10 @@ impl<'a> Teacher<'a> {
         (section, settings): (&'a str, &'a TeacherSettings),
         ledger: &Path,
         is_open: &dyn Fn(u64) -> bool,
-        halt: &Halt,
+        cancellation: &CancellationToken,
         warn: &'a (dyn Fn(String) + Sync),
     ) -> Result<Self> {
-        let client = Client::new(&settings.url, &settings.key_variable, halt)?;
+        let client = Client::new(&settings.url, &settings.key_variable, cancellation)?;
         let ledger = Mutex::new(Ledger::open(ledger, &settings.model, is_open)?);
         Ok(Self {
             settings,
@@ -67,7 +67,7 @@ impl<'a> Teacher<'a> {
     }
 
     /// Takes part in one conversation, which `seed` tells from others with the same words.
-    pub fn player(&self, seed: u64) -> Box<dyn Player + '_> {
+    pub fn player(&self, seed: u64) -> Box<dyn Agent + '_> {
         Box::new(Dialogue { teacher: self, seed, natives: BTreeMap::new(), images: Vec::new() })
     }
 
@@ -152,13 +152,14 @@ impl<'a> Teacher<'a> {
 
     /// Sends a request until it is answered, with pauses that double.
     fn persist(&self, path: &str, body: &Value) -> Result<(Native, Usage)> {
-        let (settings, section, halt) = (self.settings, self.section, &self.client.halt);
+        let (settings, section, cancellation) =
+            (self.settings, self.section, &self.client.cancellation);
         let mut failures = 0;
         loop {
             let quiet_until = *self.quiet_until.lock();
-            halt.sleep(quiet_until.saturating_duration_since(Instant::now()))?;
+            cancellation.sleep(quiet_until.saturating_duration_since(Instant::now()))?;
             if let Some(key) = self.spent() {
-                return Err(Hopeless(format!(
+                return Err(FatalError(format!(
                     "`{key}` is spent\nhint: raise it, and run the command again"
                 ))
                 .into());
@@ -174,18 +175,18 @@ impl<'a> Teacher<'a> {
                 Ok(reply) => return Ok(reply),
                 Err(error) => error,
             };
-            halt.check()?;
-            let hopeless = |hint: String| Err(Hopeless(format!("{error}\nhint: {hint}")).into());
+            cancellation.check()?;
+            let fatal = |hint: String| Err(FatalError(format!("{error}\nhint: {hint}")).into());
             let mut pause = FIRST_PAUSE.saturating_mul(1 << failures.min(16)).min(LONGEST_PAUSE);
             match error.downcast_ref() {
                 Some(Failure::Refused { status: 401..=403, .. }) => {
-                    return hopeless(format!(
+                    return fatal(format!(
                         "put a key with credit in the variable {}",
                         settings.key_variable
                     ));
                 }
                 Some(Failure::Refused { status: 300..=399 | 404 | 405, .. }) => {
-                    return hopeless(format!(
+                    return fatal(format!(
                         "check `{section}.url`, which mostly ends in /v1, `api` and `model`"
                     ));
                 }
@@ -203,7 +204,7 @@ impl<'a> Teacher<'a> {
                 Some(Failure::Unreachable { .. })
                     if failures == settings.retries && self.is_gone() =>
                 {
-                    return hopeless(format!(
+                    return fatal(format!(
                         "start the server at `{section}.url`, and run the command again"
                     ));
                 }
@@ -216,7 +217,7 @@ impl<'a> Teacher<'a> {
                 (self.warn)(format!("{error}; trying again"));
             }
             failures += 1;
-            halt.sleep(pause)?;
+            cancellation.sleep(pause)?;
         }
     }
 
@@ -239,7 +240,7 @@ impl Policy for Teacher<'_> {
         self.settings.concurrency
     }
 
-    fn begin<'a>(&'a self, game: &Game<'a>) -> Result<Box<dyn Player + 'a>> {
+    fn begin<'a>(&'a self, game: &Game<'a>) -> Result<Box<dyn Agent + 'a>> {
         let images = if self.settings.images { pictures(game.puzzle)? } else { Vec::new() };
         Ok(Box::new(Dialogue { teacher: self, seed: game.seed, natives: BTreeMap::new(), images }))
     }
@@ -260,8 +261,8 @@ struct Dialogue<'a> {
     images: Vec<String>,
 }
 
-impl Player for Dialogue<'_> {
-    fn reply(&mut self, transcript: &Transcript, max_tokens: usize) -> Result<Reply> {
+impl Agent for Dialogue<'_> {
+    fn reply(&mut self, transcript: &Segment, max_tokens: usize) -> Result<Reply> {
         let conversation = &transcript.conversation;
         let history = History { conversation, natives: &self.natives, images: &self.images };
         let (turn, Native { reply, was_cut }, _) =

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use arc_rollout::{Halted, Harness, Hopeless};
+use arc_rollout::{Cancelled, FatalError, Harness};
 use arc_traces::{Conversation, Message, ToolCall, ToolResult, Turn};
 
 use super::Teacher;
@@ -23,11 +23,11 @@ impl Teacher<'_> {
         let (messages, tools) =
             (vec![Message::User(REQUEST.trim().to_owned())], Harness::default().tools());
         let mut conversation = Conversation { messages, tools, ..Conversation::default() };
-        let ask = |conversation: &Conversation, natives: &BTreeMap<_, _>, room| {
+        let request = |conversation: &Conversation, natives: &BTreeMap<_, _>, room| {
             self.turn(History { conversation, natives, images: &[] }, room, None)
         };
 
-        let (mut first, native, _) = ask(&conversation, &natives, ROOM)?;
+        let (mut first, native, _) = request(&conversation, &natives, ROOM)?;
         if first.reasoning.trim().is_empty() {
             faults.push("it shows no thinking".to_owned());
         }
@@ -43,19 +43,21 @@ impl Teacher<'_> {
         let result = Message::Tool(ToolResult { content: "102931".to_owned(), is_error: false });
         conversation.messages.push(Message::Assistant(first.clone()));
         conversation.messages.extend(vec![result; first.calls.len()]);
-        if faults.is_empty() && ask(&conversation, &natives, ROOM)?.0.reasoning.trim().is_empty() {
+        if faults.is_empty()
+            && request(&conversation, &natives, ROOM)?.0.reasoning.trim().is_empty()
+        {
             faults.push("it does not think after a tool's result".to_owned());
         }
 
         let mut tokens_read = |words: u64| {
             let reasoning = "Let me check. ".to_owned() + &"prime ".repeat(words as usize);
             conversation.messages[1] = Message::Assistant(Turn { reasoning, ..first.clone() });
-            ask(&conversation, &BTreeMap::new(), 13).map(|(.., usage)| usage.input_tokens)
+            request(&conversation, &BTreeMap::new(), 13).map(|(.., usage)| usage.input_tokens)
         };
         match tokens_read(0).and_then(|short| Ok(tokens_read(EXTRA_WORDS)?.saturating_sub(short))) {
             Ok(more) if more >= EXTRA_WORDS / 2 => {}
             Ok(_) => faults.push("it drops the earlier reasoning that it is sent".to_owned()),
-            Err(error) if error.is::<Hopeless>() || error.is::<Halted>() => return Err(error),
+            Err(error) if error.is::<FatalError>() || error.is::<Cancelled>() => return Err(error),
             Err(error) => faults.push(format!("it refuses earlier reasoning as text ({error})")),
         }
         Ok(faults)

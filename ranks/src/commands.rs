@@ -12,47 +12,47 @@ use serde::{Deserialize, Serialize};
 use crate::collective::Collective;
 
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Order {
-    /// Load the model, and report `Ready`.
+pub(crate) enum Command {
+    /// Load the model, and respond with `Ready`.
     Load,
     /// Work with the base, or with an adapter whose values are broadcast next.
-    Adopt(Option<LoraSettings>),
-    /// Report `Totals`, and keep the gradient.
+    SetAdapter(Option<LoraSettings>),
+    /// Respond with `Totals`, and keep the gradient.
     Accumulate {
         samples: Vec<Sample>,
         objective: Objective,
         divisor: f64,
     },
-    /// Enter the sum of the gradients.
+    /// Take part in the reduction of the gradients.
     Reduce,
-    /// Report `Logprobs`.
+    /// Respond with `Logprobs`.
     Score(Vec<Sample>),
-    /// Take the next two orders until `Rest`, and then report `Ready`.
+    /// Take the next two commands until `StopServing`, and then respond with `Ready`.
     Serve(Sampling),
-    /// Report `Completed`, whenever that is.
+    /// Respond with `Completed` once the turn is sampled.
     Complete(Request),
     Close(usize),
-    Rest,
-    End,
+    StopServing,
+    Shutdown,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Report {
+pub(crate) enum Response {
     Ready,
     Totals(Totals),
     Logprobs(Vec<Vec<f32>>),
     Completed(Completion),
 }
 
-/// A report, and the signal that its rank has had, or 0.
-pub(crate) type Signed = (Report, usize);
+/// A response, and the signal that its rank has had, or 0.
+pub(crate) type Tagged = (Response, usize);
 
 impl dyn Collective + '_ {
-    pub(crate) fn tell(&self, rank: usize, message: &impl Serialize) -> Result<()> {
+    pub(crate) fn send_to(&self, rank: usize, message: &impl Serialize) -> Result<()> {
         self.send(rank, &postcard::to_stdvec(message)?).map_err(|cause| lost(rank, &cause))
     }
 
-    pub(crate) fn hear<T: DeserializeOwned>(&self, rank: usize) -> Result<T> {
+    pub(crate) fn receive_from<T: DeserializeOwned>(&self, rank: usize) -> Result<T> {
         Ok(postcard::from_bytes(&self.receive(rank).map_err(|cause| lost(rank, &cause))?)?)
     }
 }
@@ -64,7 +64,7 @@ fn lost(rank: usize, cause: &anyhow::Error) -> anyhow::Error {
     )
 }
 
-/// The other ranks, as the leader sees them. Dropping this sends them home.
+/// The other ranks, as rank 0 sees them. Dropping this shuts them down.
 #[derive(Default)]
 pub struct Followers {
     collective: Option<Box<dyn Collective>>,
@@ -95,9 +95,9 @@ impl Followers {
     /// Has them load their models while `load` does the leader's.
     pub fn load<T>(&self, load: impl FnOnce() -> Result<T>) -> Result<T> {
         self.exchange(|| {
-            self.tell_all(&Order::Load)?;
+            self.send_to_all(&Command::Load)?;
             let loaded = load()?;
-            (1..self.ranks()).try_for_each(|rank| self.hear(rank).map(drop))?;
+            (1..self.ranks()).try_for_each(|rank| self.receive_from(rank).map(drop))?;
             Ok(loaded)
         })
     }
@@ -115,24 +115,24 @@ impl Followers {
         self.collective.as_deref()
     }
 
-    pub(crate) fn tell(&self, rank: usize, order: &Order) -> Result<()> {
-        let _turn = self.sending[rank].lock();
-        self.collective().expect("there is such a rank").tell(rank, order)
+    pub(crate) fn send_to(&self, rank: usize, command: &Command) -> Result<()> {
+        let _guard = self.sending[rank].lock();
+        self.collective().expect("there is such a rank").send_to(rank, command)
     }
 
-    pub(crate) fn tell_all(&self, order: &Order) -> Result<()> {
-        (1..self.ranks()).try_for_each(|rank| self.tell(rank, order))
+    pub(crate) fn send_to_all(&self, command: &Command) -> Result<()> {
+        (1..self.ranks()).try_for_each(|rank| self.send_to(rank, command))
     }
 
-    pub(crate) fn hear(&self, rank: usize) -> Result<Report> {
-        let (report, signal): Signed =
-            self.collective().expect("there is such a rank").hear(rank)?;
+    pub(crate) fn receive_from(&self, rank: usize) -> Result<Response> {
+        let (report, signal): Tagged =
+            self.collective().expect("there is such a rank").receive_from(rank)?;
         self.signal.fetch_max(signal, Ordering::Relaxed);
         Ok(report)
     }
 
-    pub(crate) fn hand_out(&self, adapter: Option<&Adapter>) -> Result<()> {
-        self.tell_all(&Order::Adopt(adapter.map(Adapter::settings)))?;
+    pub(crate) fn broadcast_adapter(&self, adapter: Option<&Adapter>) -> Result<()> {
+        self.send_to_all(&Command::SetAdapter(adapter.map(Adapter::settings)))?;
         let both = self.collective().zip(adapter);
         both.map_or(Ok(()), |(collective, adapter)| collective.share(adapter.values()))
     }
@@ -141,7 +141,7 @@ impl Followers {
 impl Drop for Followers {
     fn drop(&mut self) {
         if !*self.is_busy.get_mut() {
-            (1..self.ranks()).for_each(|rank| drop(self.tell(rank, &Order::End)));
+            (1..self.ranks()).for_each(|rank| drop(self.send_to(rank, &Command::Shutdown)));
         }
     }
 }

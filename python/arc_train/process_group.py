@@ -13,7 +13,7 @@ PATIENCE = timedelta(days=14)
 BUCKET = 1 << 23
 
 
-class Link:
+class ProcessGroup:
     """Messages go over Gloo. Tensors go over NCCL between GPUs, and are never waited for long."""
 
     def __init__(self, gpu: int | None) -> None:

@@ -7,20 +7,21 @@ use pyo3::call::PyCallArgs;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
-pub(crate) struct Link {
+pub(crate) struct ProcessGroup {
     python: Py<PyAny>,
     rank: usize,
     size: usize,
     bucket: (usize, usize),
 }
 
-impl Link {
+impl ProcessGroup {
     /// Meets the other ranks that torchrun has started.
     pub(crate) fn join(gpu: Option<usize>) -> Result<Self> {
         let join = |py: Python| -> PyResult<Self> {
-            let link = py.import("arc_train.link")?.call_method1("Link", (gpu,))?;
-            let (rank, size, bucket) = link.call_method0("describe")?.extract()?;
-            Ok(Self { python: link.unbind(), rank, size, bucket })
+            let group =
+                py.import("arc_train.process_group")?.call_method1("ProcessGroup", (gpu,))?;
+            let (rank, size, bucket) = group.call_method0("describe")?.extract()?;
+            Ok(Self { python: group.unbind(), rank, size, bucket })
         };
         Python::attach(join).context("cannot join the other ranks")
     }
@@ -42,7 +43,7 @@ impl Link {
 
 // SAFETY: the bucket is a tensor on the model's device that only the Python object holds, and
 // `self` keeps that alive.
-unsafe impl Collective for Link {
+unsafe impl Collective for ProcessGroup {
     fn rank(&self) -> usize {
         self.rank
     }

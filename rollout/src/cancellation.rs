@@ -7,78 +7,78 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-const BETWEEN_LOOKS: Duration = Duration::from_millis(50);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 const NO_SIGNAL: usize = usize::MAX;
 
 /// A flag that clones share.
 #[derive(Clone, Debug, Default)]
-pub struct Halt(Arc<AtomicUsize>);
+pub struct CancellationToken(Arc<AtomicUsize>);
 
-/// The error of work that a [`Halt`] has ended.
+/// The error of work that a [`CancellationToken`] has ended.
 #[derive(Debug, thiserror::Error)]
 #[error("interrupted")]
-pub struct Halted {
-    /// The signal that raised it, if one did.
+pub struct Cancelled {
+    /// The signal that caused it, if one did.
     pub signal: Option<usize>,
 }
 
-/// A failure that no other try or episode can escape, so the job ends with it.
+/// A failure that is not retried: it ends the job.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct Hopeless(pub String);
+pub struct FatalError(pub String);
 
-impl Halt {
+impl CancellationToken {
     /// Where a signal's handler stores its number.
     pub fn cell(&self) -> Arc<AtomicUsize> {
         Arc::clone(&self.0)
     }
 
-    /// Raises it, unless it is raised.
-    pub fn raise(&self, signal: Option<usize>) {
+    /// Cancels. An earlier cause is kept.
+    pub fn cancel(&self, signal: Option<usize>) {
         let cause = signal.unwrap_or(NO_SIGNAL);
         let _ = self.0.compare_exchange(0, cause, Ordering::Relaxed, Ordering::Relaxed);
     }
 
-    /// Lowers it, unless a signal has raised it.
-    pub fn lower(&self) {
+    /// Takes a cancellation back, unless a signal caused it.
+    pub fn reset(&self) {
         let _ = self.0.compare_exchange(NO_SIGNAL, 0, Ordering::Relaxed, Ordering::Relaxed);
     }
 
-    /// The signal that has raised it, if one has.
+    /// The signal that caused the cancellation, if one did.
     pub fn signal(&self) -> Option<usize> {
         self.check().err()?.signal
     }
 
-    /// Fails if it is raised.
-    pub fn check(&self) -> Result<(), Halted> {
+    /// Fails once cancelled.
+    pub fn check(&self) -> Result<(), Cancelled> {
         match self.0.load(Ordering::Relaxed) {
             0 => Ok(()),
-            cause => Err(Halted { signal: Some(cause).filter(|cause| *cause != NO_SIGNAL) }),
+            cause => Err(Cancelled { signal: Some(cause).filter(|cause| *cause != NO_SIGNAL) }),
         }
     }
 
     /// The next value, or `None` if its sender has gone.
-    pub fn receive<T>(&self, values: &Receiver<T>) -> Result<Option<T>, Halted> {
+    pub fn receive<T>(&self, values: &Receiver<T>) -> Result<Option<T>, Cancelled> {
         loop {
             self.check()?;
-            match values.recv_timeout(BETWEEN_LOOKS) {
+            match values.recv_timeout(POLL_INTERVAL) {
                 Err(RecvTimeoutError::Timeout) => {}
                 received => return Ok(received.ok()),
             }
         }
     }
 
-    /// Sleeps, unless it is raised.
-    pub fn sleep(&self, time: Duration) -> Result<(), Halted> {
+    /// Sleeps, and fails early once cancelled.
+    pub fn sleep(&self, time: Duration) -> Result<(), Cancelled> {
         let started = Instant::now();
         while let Some(left) = time.checked_sub(started.elapsed()) {
             self.check()?;
-            std::thread::sleep(left.min(BETWEEN_LOOKS));
+            std::thread::sleep(left.min(POLL_INTERVAL));
         }
         self.check()
     }
 
-    /// Runs blocking `work` on a thread that is left behind if this is raised.
+    /// Runs blocking `work` on a thread that is detached once cancelled.
     pub fn run<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
         self.check()?;
         let (done, result) = channel();

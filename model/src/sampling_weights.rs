@@ -29,11 +29,11 @@ impl Decoder {
         }
         let ids = &probe[probe.len().saturating_sub(PROBE_TOKENS)..];
         if adapter.is_some() && ids.len() > 1 {
-            let (folded, rows) =
+            let (merged, rows) =
                 (self.copy(&lora), [Row { ids, targets: (1..ids.len()).collect() }]);
-            let gap = (folded.logprobs(None, &rows) - self.logprobs(adapter, &rows)).abs();
+            let gap = (merged.logprobs(None, &rows) - self.logprobs(adapter, &rows)).abs();
             if gap.mean(Kind::Float).double_value(&[]) <= MOST_GAP {
-                return (Some(folded), Vec::new());
+                return (Some(merged), Vec::new());
             }
         }
         // Without another layout, this shares its tensors with the original.

@@ -2,19 +2,19 @@ use anyhow::{Result, bail};
 use arc_model::{Adapter, Flops};
 use arc_trainer::{Objective, Passes, Sample, Trainer, Update, balance_by_flops};
 
-use crate::orders::{Followers, Order, Report};
+use crate::commands::{Command, Followers, Response};
 
 /// The leader's model together with those of the other ranks.
 #[derive(Clone, Copy)]
-pub struct Team<'a> {
+pub struct WorkerGroup<'a> {
     /// The leader's.
     pub passes: Passes<'a>,
     /// They must have loaded theirs.
     pub followers: &'a Followers,
 }
 
-impl Team<'_> {
-    /// [`Trainer::measure`], with the samples dealt out by their cost.
+impl WorkerGroup<'_> {
+    /// [`Trainer::measure`], with the samples divided among the ranks by their FLOPs.
     pub fn measure(
         &self,
         trainer: &mut Trainer,
@@ -24,9 +24,9 @@ impl Team<'_> {
         let followers = self.followers;
         trainer.measure(samples, &objective, |adapter, divisor, gradient| {
             followers.exchange(|| {
-                followers.hand_out(Some(adapter))?;
+                followers.broadcast_adapter(Some(adapter))?;
                 let shares = self.shares(samples, Some(adapter));
-                let own = self.deal(samples, &shares, |samples| Order::Accumulate {
+                let own = self.scatter(samples, &shares, |samples| Command::Accumulate {
                     samples,
                     objective,
                     divisor,
@@ -34,10 +34,12 @@ impl Team<'_> {
                 let mut totals =
                     self.passes.accumulate(adapter, &own, &objective, divisor, gradient);
                 for rank in 1..followers.ranks() {
-                    let Report::Totals(theirs) = followers.hear(rank)? else { bail!(OUT_OF_TURN) };
+                    let Response::Totals(theirs) = followers.receive_from(rank)? else {
+                        bail!(OUT_OF_TURN)
+                    };
                     totals += theirs;
                 }
-                followers.tell_all(&Order::Reduce)?;
+                followers.send_to_all(&Command::Reduce)?;
                 followers.collective().map_or(Ok(()), |collective| collective.sum(gradient))?;
                 Ok(totals)
             })
@@ -48,12 +50,14 @@ impl Team<'_> {
     pub fn logprobs(&self, adapter: Option<&Adapter>, samples: &[Sample]) -> Result<Vec<Vec<f32>>> {
         let followers = self.followers;
         followers.exchange(|| {
-            followers.hand_out(adapter)?;
+            followers.broadcast_adapter(adapter)?;
             let shares = self.shares(samples, adapter);
-            let own = self.deal(samples, &shares, Order::Score)?;
+            let own = self.scatter(samples, &shares, Command::Score)?;
             let mut lists = self.passes.logprobs(adapter, &own)?;
             for rank in 1..followers.ranks() {
-                let Report::Logprobs(theirs) = followers.hear(rank)? else { bail!(OUT_OF_TURN) };
+                let Response::Logprobs(theirs) = followers.receive_from(rank)? else {
+                    bail!(OUT_OF_TURN)
+                };
                 lists.extend(theirs);
             }
             let mut all = vec![Vec::new(); samples.len()];
@@ -70,14 +74,15 @@ impl Team<'_> {
     }
 
     /// Sends each follower its share, which may be empty, and returns the leader's.
-    fn deal(
+    fn scatter(
         &self,
         samples: &[Sample],
         shares: &[Vec<usize>],
-        order: impl Fn(Vec<Sample>) -> Order,
+        command: impl Fn(Vec<Sample>) -> Command,
     ) -> Result<Vec<Sample>> {
         let share = |rank: usize| shares[rank].iter().map(|&i| samples[i].clone()).collect();
-        (1..shares.len()).try_for_each(|rank| self.followers.tell(rank, &order(share(rank))))?;
+        (1..shares.len())
+            .try_for_each(|rank| self.followers.send_to(rank, &command(share(rank))))?;
         Ok(share(0))
     }
 }

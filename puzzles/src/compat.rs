@@ -1,0 +1,13 @@
+//! Names of earlier releases.
+
+use crate::catalog::Catalog;
+#[deprecated(note = "renamed to `Problem`")]
+pub use crate::task::Problem as Challenge;
+
+impl Catalog {
+    /// Loads tasks that may come without answers.
+    #[deprecated(note = "renamed to `problems`")]
+    pub fn challenges(&self, source: &str) -> anyhow::Result<Vec<Challenge>> {
+        self.problems(source)
+    }
+}
