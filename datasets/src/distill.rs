@@ -7,7 +7,9 @@ use std::path::Path;
 use anyhow::Result;
 use arc_files::{JsonLog, bad_input, read_records};
 use arc_puzzles::Task;
-use arc_rollout::{Ending, Environment, Episode, Game, Harness, Policy};
+use arc_rollout::{
+    Ending, EpisodeSpec, Harness, Policy, PuzzleRunner, SeededPuzzle, Trajectory, attempt_of,
+};
 use arc_traces::to_record;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -101,8 +103,8 @@ impl<'a> Distillation<'a> {
         Ok(Self { plan, traces: logs.0, misses: logs.1, histories, failed: 0 })
     }
 
-    /// The games of that attempt which are still to be played, with their tasks.
-    pub fn open_games(&self, attempt: u64) -> Vec<(&'a Task, Game<'a>)> {
+    /// The episodes of that attempt which are still to be played, with their tasks.
+    pub fn open_games(&self, attempt: u64) -> Vec<(&'a Task, SeededPuzzle<'a>)> {
         let is_open = |task: &&Task| {
             let is_done = |history: &History| {
                 history.traces >= self.plan.traces_per_task
@@ -118,23 +120,28 @@ impl<'a> Distillation<'a> {
             .collect()
     }
 
-    /// The game that is that attempt at a task.
-    pub fn game(&self, task: &'a Task, attempt: u64) -> Game<'a> {
-        Game::new(&task.id, &task.puzzle, &[self.plan.seed, attempt])
+    /// The episode that is that attempt at a task.
+    pub fn game(&self, task: &'a Task, attempt: u64) -> SeededPuzzle<'a> {
+        SeededPuzzle::new(&task.id, &task.puzzle, &[self.plan.seed, attempt])
     }
 
-    /// Plays the open games of that attempt. `report` gets each one, its failure if it is lost,
+    /// Plays the open episodes of that attempt. `report` gets each one, its failure if it is lost,
     /// and the yield so far.
     pub fn play(
         &mut self,
         attempt: u64,
-        environment: Environment,
+        runner: PuzzleRunner,
         teacher: &dyn Policy,
-        mut report: impl FnMut(&Game, Option<anyhow::Error>, Yield),
+        mut report: impl FnMut(&SeededPuzzle, Option<anyhow::Error>, Yield),
     ) -> Result<()> {
-        let (tasks, games): (Vec<&Task>, Vec<Game>) = self.open_games(attempt).into_iter().unzip();
+        let (tasks, games): (Vec<&Task>, Vec<SeededPuzzle>) =
+            self.open_games(attempt).into_iter().unzip();
         let mut tally = self.tally();
-        environment.play_all(teacher, &games, |index, episode| {
+        let builders: Vec<_> = tasks.iter().map(|task| runner.task(*task)).collect();
+        let numbers = [self.plan.seed, attempt];
+        let episodes: Vec<_> =
+            builders.iter().map(|task| EpisodeSpec::new(&**task, &numbers)).collect();
+        runner.episodes().play_all(teacher, &episodes, |index, episode| {
             let failure = match episode {
                 Ok(episode) => {
                     let ending = self.store(tasks[index], attempt, episode)?;
@@ -166,9 +173,9 @@ impl<'a> Distillation<'a> {
     }
 
     /// Returns how a miss ended.
-    fn store(&mut self, task: &Task, attempt: u64, episode: Episode) -> Result<Option<Ending>> {
-        let reward = episode.attempt.reward(&task.answers);
-        let mut conversation = episode.transcript.conversation;
+    fn store(&mut self, task: &Task, attempt: u64, episode: Trajectory) -> Result<Option<Ending>> {
+        let reward = episode.outcome.reward.unwrap_or(0.0);
+        let mut conversation = episode.last().conversation.clone();
         let own = [
             ("reward", reward.into()),
             ("attempt_number", attempt.into()),
@@ -176,14 +183,14 @@ impl<'a> Distillation<'a> {
         ];
         conversation.metadata.extend(own.map(|(key, value)| (key.to_owned(), value)));
         conversation.metadata.extend(self.plan.metadata.clone());
-        if episode.transcript.is_forced {
+        if episode.last().is_forced {
             conversation.metadata.extend(self.plan.if_forced.clone());
         }
         let (mut line, miss) = (to_record(&conversation), (reward < 1.0).then_some(episode.ending));
         let history = self.histories.entry(task.id.clone()).or_default();
         if let Some(ending) = miss {
             (line["ending"], line["error"]) =
-                (serde_json::to_value(ending)?, episode.attempt.error.into());
+                (serde_json::to_value(ending)?, attempt_of(&episode)?.error.into());
             self.misses.append(&line)?;
         } else {
             self.traces.append(&line)?;

@@ -6,9 +6,9 @@
 //! It first tries whole-grid hypotheses one at a time, and then searches chains of operations.
 //! If the budget demands the answer before that, it guesses one of the hypotheses that are left.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use arc_puzzles::Puzzle;
-use arc_rollout::{Agent, Game, Policy, Reply, Segment};
+use arc_rollout::{Agent, EpisodeStart, Policy, Reply, Segment};
 use arc_traces::{Message, ToolCall, Turn};
 use rand::SeedableRng;
 use rand::seq::IndexedRandom;
@@ -38,10 +38,10 @@ impl Policy for SearchTeacher {
         std::thread::available_parallelism().map_or(1, usize::from)
     }
 
-    fn begin<'a>(&'a self, game: &Game<'a>) -> Result<Box<dyn Agent + 'a>> {
+    fn start<'a>(&'a self, episode: EpisodeStart<'a>) -> Result<Box<dyn Agent + 'a>> {
         Ok(Box::new(Search {
-            puzzle: game.puzzle,
-            seed: game.seed,
+            puzzle: episode.input.downcast_ref().context("the search solves only puzzles")?,
+            seed: episode.seed,
             untried: Vec::new().into_iter(),
             rounds: chains::rounds().into_iter(),
             asked: Question::Growth,
@@ -65,14 +65,14 @@ enum Question {
 }
 
 impl Agent for Search<'_> {
-    fn reply(&mut self, transcript: &Segment, _max_tokens: usize) -> Result<Reply> {
-        Ok(Reply::Written { turn: self.next_turn(transcript), was_cut: false })
+    fn reply(&mut self, segment: &Segment, _max_tokens: usize) -> Result<Reply> {
+        Ok(Reply::Written { turn: self.next_turn(segment), was_cut: false })
     }
 }
 
 impl Search<'_> {
-    fn next_turn(&mut self, transcript: &Segment) -> Turn {
-        let Some(Message::Tool(result)) = transcript.conversation.messages.last() else {
+    fn next_turn(&mut self, segment: &Segment) -> Turn {
+        let Some(Message::Tool(result)) = segment.conversation.messages.last() else {
             return run("Compare the areas.".to_owned(), FIRST_CELL);
         };
         let printed = result.content.lines().next().unwrap_or("");
@@ -91,7 +91,7 @@ impl Search<'_> {
                 None => "None of them.",
             },
         };
-        if transcript.is_forced {
+        if segment.is_forced {
             let guess = self.untried.as_slice().choose(&mut ChaCha8Rng::seed_from_u64(self.seed));
             return guess.map_or_else(give_up, |Hypothesis { idea, expression }| {
                 answer(&format!("{remark} Guess {idea}."), "", expression)

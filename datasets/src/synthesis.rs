@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::Result;
 use arc_files::{Fingerprint, JsonLog, bad_input, read_records, write_file};
 use arc_rewards::extract_program;
-use arc_rollout::{Agent, Ending, Environment, Reply, Segment, in_parallel};
+use arc_rollout::{Agent, Ending, PuzzleRunner, Reply, Segment, in_parallel};
 use arc_traces::{Rejection, to_record};
 use rand::SeedableRng;
 use rand::seq::IndexedRandom;
@@ -32,7 +32,7 @@ pub type Author<'a> = (&'a str, &'a (dyn Fn(u64) -> Box<dyn Agent + 'a> + Sync))
 /// Writes programs into a folder, and can be resumed.
 pub struct Synthesis<'a> {
     /// Where the programmer works.
-    pub environment: Environment<'a>,
+    pub environment: PuzzleRunner<'a>,
     /// Proposes ideas.
     pub proposer: Author<'a>,
     /// Implements them.
@@ -155,10 +155,10 @@ impl Synthesis<'_> {
         let review = |answer: &str| {
             Ok(self.judge(name, answer)?.err().map(|r| format!("{} ({})", r.detail, r.reason)))
         };
-        let (transcript, ending) =
+        let (segment, ending) =
             self.environment.assign(self.programmer.1(seed), request, seed, &review)?;
-        line["messages"] = to_record(&transcript.conversation)["messages"].take();
-        let answer = transcript.conversation.answer().map_or("", |turn| &turn.content);
+        line["messages"] = to_record(&segment.conversation)["messages"].take();
+        let answer = segment.conversation.answer().map_or("", |turn| &turn.content);
         let program = match self.judge(name, answer)? {
             Err(_) if answer.is_empty() && ending != Ending::Answered => {
                 Err(Rejection::new("unfinished", "the programmer ran out of tokens or calls"))

@@ -146,8 +146,8 @@ struct Sampled<'a> {
 }
 
 impl Agent for Sampled<'_> {
-    fn reply(&mut self, transcript: &Segment, max_tokens: usize) -> Result<Reply> {
-        let (ids, (reply, replied)) = (transcript.tokens.ids().to_vec(), channel());
+    fn reply(&mut self, segment: &Segment, max_tokens: usize) -> Result<Reply> {
+        let (ids, (reply, replied)) = (segment.tokens.ids().to_vec(), channel());
         self.policy
             .samplers
             .submit(Request { slot: self.slot, seed: self.seed, ids, max_tokens }, reply)?;

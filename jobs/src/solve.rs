@@ -49,7 +49,7 @@ impl Job {
             let (format, told, samples) = (&self.format, AtomicUsize::new(0), name != TEACHER);
             let narrator = Narrator { policy, format, listener, told, samples };
             let episode = environment.play(&narrator, &games[0])?;
-            narrator.catch_up(&episode.transcript).map(|()| episode)
+            narrator.catch_up(&episode.segment).map(|()| episode)
         };
         if name == TEACHER {
             let faculty = self.faculty(true, &self.config.run.dir.join("solve"), &|_| true)?;
@@ -78,8 +78,8 @@ struct Narrator<'a> {
 }
 
 impl Narrator<'_> {
-    fn catch_up(&self, transcript: &Segment) -> Result<()> {
-        let messages = &transcript.conversation.messages;
+    fn catch_up(&self, segment: &Segment) -> Result<()> {
+        let messages = &segment.conversation.messages;
         let new = &messages[self.told.swap(messages.len(), Ordering::Relaxed)..];
         let mut read = new.iter().filter(|message| !matches!(message, Message::Assistant(_)));
         read.try_for_each(|message| (self.listener)(Happening::Reads(message)))
@@ -107,10 +107,10 @@ struct Narrated<'a> {
 }
 
 impl Agent for Narrated<'_> {
-    fn reply(&mut self, transcript: &Segment, max_tokens: usize) -> Result<Reply> {
+    fn reply(&mut self, segment: &Segment, max_tokens: usize) -> Result<Reply> {
         let narrator @ Narrator { format, samples, .. } = self.narrator;
-        narrator.catch_up(transcript)?;
-        let mut so_far = transcript.clone();
+        narrator.catch_up(segment)?;
+        let mut so_far = segment.clone();
         let (mut ids, mut logprobs, mut told) = (Vec::new(), Vec::new(), 0);
         while ids.len() < max_tokens && ids.last() != Some(&format.stop_id()) {
             match self.player.reply(&so_far, if *samples { 1 } else { max_tokens })? {

@@ -3,7 +3,7 @@ use arc_masking::ChatFormat;
 use arc_sandbox::excerpt;
 use arc_traces::{Message, ToolResult};
 
-use crate::policy::Segment;
+use crate::segment::Segment;
 
 /// The size of an episode, in the student's tokens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,15 +28,15 @@ impl Budget {
     pub(crate) fn append(
         &self,
         format: &ChatFormat,
-        transcript: &mut Segment,
+        segment: &mut Segment,
         replies: &[Message],
         demand: &str,
         is_due: bool,
     ) -> Result<bool> {
-        let room = self.max_tokens - transcript.tokens.len();
+        let room = self.max_tokens - segment.tokens.len();
         let (mut messages, mut tokens) = (replies.to_vec(), format.between_turns(replies)?);
-        transcript.is_forced |= is_due || tokens.len() + 2 * self.answer_tokens > room;
-        if transcript.is_forced {
+        segment.is_forced |= is_due || tokens.len() + 2 * self.answer_tokens > room;
+        if segment.is_forced {
             let mut bytes = texts(&mut messages).map(|text| text.len()).max().unwrap_or(0);
             loop {
                 messages = replies.to_vec();
@@ -54,8 +54,8 @@ impl Budget {
         }
         let fits = tokens.len() < room;
         if fits {
-            transcript.tokens.append(tokens);
-            transcript.conversation.messages.extend(messages);
+            segment.tokens.append(tokens);
+            segment.conversation.messages.extend(messages);
         }
         Ok(fits)
     }

@@ -1,7 +1,7 @@
 use anyhow::Result;
 
-use crate::batch::Game;
-use crate::policy::{Agent, Policy, Reply, Segment};
+use crate::policy::{Agent, EpisodeStart, Policy, Reply};
+use crate::segment::Segment;
 
 /// One policy explores. If the budget has to demand the answer, another gives it.
 pub struct Escalation<'a> {
@@ -16,15 +16,15 @@ impl Policy for Escalation<'_> {
         self.first.concurrency()
     }
 
-    fn begin<'a>(&'a self, game: &Game<'a>) -> Result<Box<dyn Agent + 'a>> {
-        Ok(Box::new(Relay([self.first.begin(game)?, self.second.begin(game)?])))
+    fn start<'a>(&'a self, episode: EpisodeStart<'a>) -> Result<Box<dyn Agent + 'a>> {
+        Ok(Box::new(Relay([self.first.start(episode)?, self.second.start(episode)?])))
     }
 }
 
 struct Relay<'a>([Box<dyn Agent + 'a>; 2]);
 
 impl Agent for Relay<'_> {
-    fn reply(&mut self, transcript: &Segment, max_tokens: usize) -> Result<Reply> {
-        self.0[usize::from(transcript.is_forced)].reply(transcript, max_tokens)
+    fn reply(&mut self, segment: &Segment, max_tokens: usize) -> Result<Reply> {
+        self.0[usize::from(segment.is_forced)].reply(segment, max_tokens)
     }
 }

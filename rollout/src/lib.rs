@@ -1,30 +1,29 @@
-//! The episode loop that `distill`, `rl` and `eval` share: one prompt, one tool, one budget and
-//! one grader, so that a student is trained on exactly what it later meets.
+//! The episode loop that `distill`, `rl` and `eval` share, so that a student is trained on exactly
+//! what it later meets.
 //!
-//! A [`Policy`] writes the turns. This crate is never given the answers, and knows nothing of
-//! weights or training.
+//! A [`Policy`] writes the turns and an [`Env`] replies to them. The loop knows no task: ARC is the
+//! module `puzzles`. This crate knows nothing of weights or training.
 
-mod batch;
 mod budget;
 mod cancellation;
 mod compat;
-mod environment;
-mod episode;
+mod env;
+mod episode_loop;
 mod escalation;
-mod grid_format;
-mod harness;
+mod parallel;
 mod policy;
-mod tool;
-mod wording;
+mod puzzles;
+mod segment;
+mod trajectory;
 
-pub use batch::{Game, in_parallel};
 pub use budget::Budget;
 pub use cancellation::{CancellationToken, Cancelled, FatalError};
 pub use compat::*;
-pub use environment::{Environment, Review};
-pub use episode::{Ending, Episode};
+pub use env::{Env, EnvBuilder, EpisodeSpec, episode_seed};
+pub use episode_loop::EpisodeLoop;
 pub use escalation::Escalation;
-pub use grid_format::GridFormat;
-pub use harness::{Answer, Harness, Prompt, PythonTool};
-pub use policy::{Agent, Policy, Reply, Segment};
-pub use tool::submitted;
+pub use parallel::in_parallel;
+pub use policy::{Agent, EpisodeStart, Policy, Reply};
+pub use puzzles::*;
+pub use segment::Segment;
+pub use trajectory::{Ending, Outcome, Trajectory};

@@ -1,46 +1,50 @@
-use anyhow::Result;
-use arc_masking::{ChatFormat, Tokens};
-use arc_traces::{Conversation, Message, Turn};
-use serde_json::Value;
+use std::any::Any;
 
-use crate::batch::Game;
+use anyhow::{Context, Result};
+use arc_traces::Turn;
 
-/// An episode so far, as text and as the student's tokens. Both only ever grow at their end.
-#[derive(Clone, Debug, Default)]
-pub struct Segment {
-    /// For tools, teachers and people.
-    pub conversation: Conversation,
-    /// The record: what a sampler continues, and what is trained.
-    pub tokens: Tokens,
-    /// The sampler's log-probability of each sampled token, in order.
-    pub sampler_logprobs: Vec<f32>,
-    /// Whether the budget has demanded the answer.
-    pub is_forced: bool,
-}
+use crate::puzzles::seeded::SeededPuzzle;
+use crate::segment::Segment;
 
-impl Segment {
-    /// A user's request, up to where the assistant first writes.
-    pub fn new(request: String, tools: Vec<Value>, format: &ChatFormat) -> Result<Self> {
-        let messages = vec![Message::User(request)];
-        let tokens = format.prompt(&messages, &tools)?;
-        let conversation = Conversation { messages, tools, ..Conversation::default() };
-        Ok(Self { conversation, tokens, ..Self::default() })
-    }
-}
-
-/// Something that writes turns: a model being sampled, or a teacher.
+/// Something that writes turns: a model being sampled, or a teacher. Implement
+/// [`Policy::concurrency`] and [`Policy::start`].
 pub trait Policy: Sync {
     /// How many episodes it can play at once.
     fn concurrency(&self) -> usize;
 
-    /// Starts an episode. It is given no answers.
-    fn begin<'a>(&'a self, game: &Game<'a>) -> Result<Box<dyn Agent + 'a>>;
+    /// Starts an episode. The default serves policies that were written for `begin`.
+    #[expect(deprecated)]
+    fn start<'a>(&'a self, episode: EpisodeStart<'a>) -> Result<Box<dyn Agent + 'a>> {
+        let puzzle = episode.input.downcast_ref().context("this policy plays only puzzles")?;
+        self.begin(&SeededPuzzle { task_id: episode.task_id, puzzle, seed: episode.seed })
+    }
+
+    /// Starts an episode of a puzzle.
+    #[deprecated(note = "use `start`, which serves any environment")]
+    fn begin<'a>(&'a self, episode: &SeededPuzzle<'a>) -> Result<Box<dyn Agent + 'a>> {
+        let SeededPuzzle { task_id, puzzle, seed } = *episode;
+        self.start(EpisodeStart { task_id, input: puzzle, seed, index: 0 })
+    }
+}
+
+/// What a policy is told of an episode. It is given no answers.
+#[derive(Clone, Copy)]
+#[non_exhaustive]
+pub struct EpisodeStart<'a> {
+    /// Not for the model to see, as it can name the rule.
+    pub task_id: &'a str,
+    /// [`crate::EnvBuilder::input`]
+    pub input: &'a dyn Any,
+    /// Decides what is sampled.
+    pub seed: u64,
+    /// Its place among the episodes that are played together.
+    pub index: usize,
 }
 
 /// A policy within one episode.
 pub trait Agent {
     /// The next turn, in at most `max_tokens` tokens. An `Err` is a failure of ours.
-    fn reply(&mut self, transcript: &Segment, max_tokens: usize) -> Result<Reply>;
+    fn reply(&mut self, segment: &Segment, max_tokens: usize) -> Result<Reply>;
 }
 
 /// One turn.

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use arc_files::Fingerprint;
-use arc_rollout::{Agent, CancellationToken, FatalError, Game, Policy, Reply, Segment};
+use arc_rollout::{Agent, CancellationToken, EpisodeStart, FatalError, Policy, Reply, Segment};
 use parking_lot::{Condvar, Mutex};
 use tempfile::TempDir;
 
@@ -236,8 +236,8 @@ impl Policy for Version<'_> {
         self.pool.servers.len() * self.pool.settings.episodes_each
     }
 
-    fn begin<'a>(&'a self, game: &Game<'a>) -> Result<Box<dyn Agent + 'a>> {
-        Ok(Box::new(Remote { version: self, lease: None, seed: game.seed }))
+    fn start<'a>(&'a self, episode: EpisodeStart<'a>) -> Result<Box<dyn Agent + 'a>> {
+        Ok(Box::new(Remote { version: self, lease: None, seed: episode.seed }))
     }
 }
 
@@ -260,19 +260,19 @@ struct Remote<'a> {
 }
 
 impl Agent for Remote<'_> {
-    fn reply(&mut self, transcript: &Segment, max_tokens: usize) -> Result<Reply> {
+    fn reply(&mut self, segment: &Segment, max_tokens: usize) -> Result<Reply> {
         let (version, pool) = (self.version, self.version.pool);
         let mut failures = 0;
         loop {
             let server = self.lease.get_or_insert_with(|| pool.lease()).server;
-            let error =
-                match version.complete(server, transcript.tokens.ids(), max_tokens, self.seed) {
-                    Ok(Sampled { ids, logprobs }) => {
-                        pool.note(server, None)?;
-                        return Ok(Reply::Sampled { ids, logprobs });
-                    }
-                    Err(error) => error,
-                };
+            let error = match version.complete(server, segment.tokens.ids(), max_tokens, self.seed)
+            {
+                Ok(Sampled { ids, logprobs }) => {
+                    pool.note(server, None)?;
+                    return Ok(Reply::Sampled { ids, logprobs });
+                }
+                Err(error) => error,
+            };
             pool.cancellation.sleep(PAUSE)?;
             // It may be down, or have restarted and lost the adapter.
             if version.load_on(server)? {

@@ -54,6 +54,13 @@ pub struct ToolResult {
     pub is_error: bool,
 }
 
+impl ToolResult {
+    /// Tells the model why its call was not run.
+    pub fn error(cause: &str) -> Self {
+        Self { content: format!("Error: {cause}"), is_error: true }
+    }
+}
+
 impl ToolCall {
     /// Reads `{"name": ..., "arguments": {...}}` strictly, or says what is wrong with it.
     pub fn from_json_text(text: &str) -> Result<Self, String> {

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow};
 use arc_files::Fingerprint;
 use arc_puzzles::{Puzzle, picture};
-use arc_rollout::{Agent, CancellationToken, FatalError, Game, Policy, Reply, Segment};
+use arc_rollout::{Agent, CancellationToken, EpisodeStart, FatalError, Policy, Reply, Segment};
 use arc_traces::{Turn, read_api_reply};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -240,9 +240,15 @@ impl Policy for Teacher<'_> {
         self.settings.concurrency
     }
 
-    fn begin<'a>(&'a self, game: &Game<'a>) -> Result<Box<dyn Agent + 'a>> {
-        let images = if self.settings.images { pictures(game.puzzle)? } else { Vec::new() };
-        Ok(Box::new(Dialogue { teacher: self, seed: game.seed, natives: BTreeMap::new(), images }))
+    fn start<'a>(&'a self, episode: EpisodeStart<'a>) -> Result<Box<dyn Agent + 'a>> {
+        let puzzle = episode.input.downcast_ref().filter(|_| self.settings.images);
+        let images = puzzle.map_or(Ok(Vec::new()), pictures)?;
+        Ok(Box::new(Dialogue {
+            teacher: self,
+            seed: episode.seed,
+            natives: BTreeMap::new(),
+            images,
+        }))
     }
 }
 
@@ -262,8 +268,8 @@ struct Dialogue<'a> {
 }
 
 impl Agent for Dialogue<'_> {
-    fn reply(&mut self, transcript: &Segment, max_tokens: usize) -> Result<Reply> {
-        let conversation = &transcript.conversation;
+    fn reply(&mut self, segment: &Segment, max_tokens: usize) -> Result<Reply> {
+        let conversation = &segment.conversation;
         let history = History { conversation, natives: &self.natives, images: &self.images };
         let (turn, Native { reply, was_cut }, _) =
             self.teacher.turn(history, max_tokens, Some(self.seed))?;

@@ -6,9 +6,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::grid_format::GridFormat;
-use crate::policy::Segment;
-use crate::wording::{part, schema};
+use super::grid_format::GridFormat;
+use super::wording::{part, schema};
+use crate::segment::Segment;
 
 /// How a puzzle is put to a model: the `[harness]` section of a config. Every option is off by
 /// default, as what is learnt under a simple harness carries over better.
@@ -141,7 +141,7 @@ impl Harness {
         all.into_iter().filter(|(is_on, _)| *is_on).map(|(_, name)| schema(name)).collect()
     }
 
-    fn announced(&self) -> Vec<Value> {
+    pub(super) fn announced(&self) -> Vec<Value> {
         if self.prompt == Prompt::Full { self.tools() } else { Vec::new() }
     }
 

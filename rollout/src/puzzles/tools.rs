@@ -1,4 +1,4 @@
-//! The tools: what the model is told about each call that it attempts.
+//! The tools: Python, and those that the harness adds.
 
 use anyhow::Result;
 use arc_puzzles::{Grid, Puzzle};
@@ -6,9 +6,9 @@ use arc_sandbox::{Outcome, Sandbox, Session, Start, excerpt};
 use arc_traces::{Conversation, ToolCall, ToolResult};
 use serde_json::{Value, json};
 
-use crate::harness::{Answer, Harness, PythonTool};
+use super::harness::{Answer, Harness, PythonTool};
 
-pub(crate) const SUBMIT: &str = "submit_grid";
+const SUBMIT: &str = "submit_grid";
 
 /// One episode's tools.
 pub(crate) struct Tools<'a> {
@@ -31,20 +31,15 @@ impl<'a> Tools<'a> {
         }
     }
 
-    pub(crate) fn is_submission(&self, attempt: &Result<ToolCall, String>) -> bool {
-        self.harness.answer == Answer::Grid
-            && attempt.as_ref().is_ok_and(|call| call.name == SUBMIT)
+    pub(crate) fn is_submission(&self, call: &ToolCall) -> bool {
+        self.harness.answer == Answer::Grid && call.name == SUBMIT
     }
 
     pub(crate) fn has_every_grid(&self) -> bool {
         self.harness.answer == Answer::Grid && !self.grids.contains(&None)
     }
 
-    pub(crate) fn answer(&mut self, attempt: &Result<ToolCall, String>) -> Result<ToolResult> {
-        let call = match attempt {
-            Ok(call) => call,
-            Err(cause) => return Ok(refusal(&format!("the call cannot be read: {cause}"))),
-        };
+    pub(crate) fn call(&mut self, call: &ToolCall) -> Result<ToolResult> {
         let text = |name: &str| call.arguments.get(name).and_then(Value::as_str);
         let said = |content: String| ToolResult { content, is_error: false };
         Ok(match (&call.name[..], self.harness.python, text("code")) {
@@ -54,7 +49,7 @@ impl<'a> Tools<'a> {
                 ..self.sandbox.session(self.start.clone()).run(code)?
             }),
             ("python", PythonTool::Stateful | PythonTool::Stateless, None) => {
-                refusal("`python` needs the argument `code`, a string")
+                ToolResult::error("`python` needs the argument `code`, a string")
             }
             ("lookup_util", ..) if self.harness.utils => {
                 let variables = [("query".to_owned(), json!(text("query").unwrap_or_default()))];
@@ -67,9 +62,9 @@ impl<'a> Tools<'a> {
                 )
             }
             ("think", ..) if self.harness.think => said("Noted.".to_owned()),
-            _ if self.is_submission(attempt) => match hand_in(call, &mut self.grids) {
+            _ if self.is_submission(call) => match submit(call, &mut self.grids) {
                 Ok(test) => said(format!("The output for test{test}_inp is submitted.")),
-                Err(cause) => refusal(&cause),
+                Err(cause) => ToolResult::error(&cause),
             },
             (name, ..) => {
                 let tools = self.harness.tools();
@@ -78,7 +73,7 @@ impl<'a> Tools<'a> {
                     names if names.is_empty() => "nor any other".to_owned(),
                     names => format!("only {}", names.join(" and ")),
                 };
-                refusal(&format!("there is no tool `{}`, {others}", excerpt(name, 80)))
+                ToolResult::error(&format!("there is no tool `{}`, {others}", excerpt(name, 80)))
             }
         })
     }
@@ -89,12 +84,12 @@ pub fn submitted(conversation: &Conversation, puzzle: &Puzzle) -> Vec<Option<Gri
     let mut grids = vec![None; puzzle.test_inputs.len()];
     for call in conversation.turns().flat_map(|turn| &turn.calls).filter(|call| call.name == SUBMIT)
     {
-        let _ = hand_in(call, &mut grids);
+        let _ = submit(call, &mut grids);
     }
     grids
 }
 
-fn hand_in(call: &ToolCall, grids: &mut [Option<Grid>]) -> Result<usize, String> {
+fn submit(call: &ToolCall, grids: &mut [Option<Grid>]) -> Result<usize, String> {
     let test = match call.arguments.get("test").filter(|test| !test.is_null()) {
         Some(test) => test.as_u64().map(|test| test as usize).filter(|test| *test < grids.len()),
         None => grids.iter().position(Option::is_none),
@@ -102,10 +97,6 @@ fn hand_in(call: &ToolCall, grids: &mut [Option<Grid>]) -> Result<usize, String>
     let test = test.ok_or(format!("`test` must be a number below {}", grids.len()))?;
     grids[test] = Some(Grid::from_json(call.arguments.get("grid").unwrap_or(&Value::Null))?);
     Ok(test)
-}
-
-pub(crate) fn refusal(cause: &str) -> ToolResult {
-    ToolResult { content: format!("Error: {cause}"), is_error: true }
 }
 
 /// `<map object at 0x7f3a…>` becomes `<map object>`. Addresses differ from run to run.

@@ -4,9 +4,11 @@ use std::sync::LazyLock;
 
 use serde_json::{Value, json};
 
-const PARTS: &str = include_str!("../prompts/parts.md");
+use crate::trajectory::Ending;
+
+const PARTS: &str = include_str!("../../prompts/parts.md");
 static TOOLS: LazyLock<Value> = LazyLock::new(|| {
-    serde_json::from_str(include_str!("../prompts/tools.json")).expect("the schemas are JSON")
+    serde_json::from_str(include_str!("../../prompts/tools.json")).expect("the schemas are JSON")
 });
 
 /// The text under that heading.
@@ -18,4 +20,13 @@ pub(crate) fn part(name: &str) -> &'static str {
 
 pub(crate) fn schema(name: &str) -> Value {
     json!({"type": "function", "function": TOOLS[name]})
+}
+
+pub(crate) fn rejected(fault: String) -> String {
+    part("rejected").replace("{fault}", &fault)
+}
+
+pub(crate) fn last_turn(answer: &str, limit: Ending) -> String {
+    let what = if limit == Ending::OutOfCalls { "calls" } else { "tokens" };
+    part(&format!("last turn for {answer}")).replace("{what}", what)
 }

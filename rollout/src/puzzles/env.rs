@@ -1,0 +1,118 @@
+//! The [`Env`] of a puzzle. The sandbox gets only the `Puzzle`, which has no answers.
+
+use std::any::Any;
+
+use anyhow::Result;
+use arc_puzzles::{Problem, Variation};
+use arc_rewards::{Attempt, misfit, puzzle_variables};
+use arc_sandbox::{Sandbox, Start};
+use arc_traces::{Conversation, Message, ToolCall, ToolResult};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::harness::{Answer, Harness};
+use super::tools::{Tools, submitted};
+use super::wording::{last_turn, rejected};
+use crate::env::{Env, EnvBuilder};
+use crate::trajectory::{Ending, Outcome, Trajectory};
+
+pub(super) struct PuzzleTask<'a> {
+    pub(super) problem: Problem,
+    pub(super) harness: Harness,
+    pub(super) sandbox: &'a Sandbox,
+}
+
+struct PuzzleEnv<'a> {
+    task: &'a PuzzleTask<'a>,
+    tools: Tools<'a>,
+}
+
+/// What the answer of a puzzle's episode gave.
+pub fn attempt_of(episode: &Trajectory) -> Result<Attempt> {
+    Ok(Attempt::deserialize(episode.outcome.info.get("attempt").unwrap_or(&Value::Null))?)
+}
+
+impl EnvBuilder for PuzzleTask<'_> {
+    fn id(&self) -> &str {
+        &self.problem.id
+    }
+
+    fn build(&self, seed: u64) -> Box<dyn Env + '_> {
+        let puzzle = &self.problem.puzzle;
+        let start = Start { variables: puzzle_variables(puzzle), seed, ..Start::default() };
+        let tools = Tools::new(self.harness, self.sandbox, start, self.answers());
+        Box::new(PuzzleEnv { task: self, tools })
+    }
+
+    fn to_json(&self) -> Value {
+        self.problem.to_json()
+    }
+
+    fn input(&self) -> &dyn Any {
+        &self.problem.puzzle
+    }
+
+    fn augmented(&self, seed: u64) -> Option<Box<dyn EnvBuilder + '_>> {
+        let copy = Variation::default().copy(&self.problem, (seed % 8) as usize, seed);
+        Some(Box::new(Self { problem: Problem { id: self.id().to_owned(), ..copy }, ..*self }))
+    }
+
+    fn answers(&self) -> usize {
+        self.problem.puzzle.test_inputs.len()
+    }
+}
+
+impl Env for PuzzleEnv<'_> {
+    fn reset(&mut self) -> Result<Conversation> {
+        let PuzzleTask { problem, harness, .. } = self.task;
+        let metadata = [("task_id", json!(problem.id)), ("harness", harness.record())];
+        Ok(Conversation {
+            messages: vec![Message::User(harness.request(&problem.puzzle))],
+            tools: harness.announced(),
+            metadata: metadata.into_iter().map(|(key, value)| (key.to_owned(), value)).collect(),
+        })
+    }
+
+    fn call(&mut self, call: &ToolCall) -> Result<ToolResult> {
+        self.tools.call(call)
+    }
+
+    fn reply(&mut self, answer: &str) -> Result<Option<String>> {
+        let PuzzleTask { problem, harness, sandbox } = self.task;
+        let fault = if harness.check { misfit(sandbox, answer, &problem.puzzle)? } else { None };
+        Ok(fault.map(rejected))
+    }
+
+    fn is_submission(&self, call: &ToolCall) -> bool {
+        self.tools.is_submission(call)
+    }
+
+    fn is_done(&self) -> bool {
+        self.tools.has_every_grid()
+    }
+
+    fn last_turn(&self, limit: Ending) -> String {
+        last_turn(self.task.harness.answer.name(), limit)
+    }
+
+    fn finish(self: Box<Self>, conversation: &Conversation, ending: Ending) -> Result<Outcome> {
+        let PuzzleTask { problem: Problem { puzzle, answers, .. }, harness, sandbox } = self.task;
+        // The tool's interpreter ends before that of the answer starts.
+        drop(self);
+        let attempt = match (ending, harness.answer, conversation.turns().next_back()) {
+            (Ending::Answered, Answer::Grid, _) => {
+                Attempt::of_grids(submitted(conversation, puzzle))
+            }
+            (Ending::Answered, _, Some(turn)) => {
+                Attempt::of_answer(sandbox, &turn.content, puzzle)?
+            }
+            (Ending::OutOfCalls, ..) => {
+                Attempt::without_program(puzzle, "the episode's calls ran out")
+            }
+            _ => Attempt::without_program(puzzle, "the episode's tokens ran out"),
+        };
+        let reward = answers.as_ref().map(|answers| attempt.reward(answers));
+        let info = [("attempt".to_owned(), json!(attempt))].into_iter().collect();
+        Ok(Outcome { reward, info, ..Outcome::default() })
+    }
+}

@@ -1,0 +1,18 @@
+//! ARC puzzles as an environment: the prompt, the Python tool, and the grading of an answer.
+
+mod assignment;
+mod env;
+mod grid_format;
+mod harness;
+mod runner;
+pub(crate) mod seeded;
+mod tools;
+mod wording;
+
+pub use assignment::Review;
+pub use env::attempt_of;
+pub use grid_format::GridFormat;
+pub use harness::{Answer, Harness, Prompt, PythonTool};
+pub use runner::PuzzleRunner;
+pub use seeded::SeededPuzzle;
+pub use tools::submitted;
