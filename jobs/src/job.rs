@@ -12,7 +12,7 @@ use arc_sandbox::{Isolation, Sandbox};
 use arc_trainer::Passes;
 use rayon::prelude::*;
 
-use crate::config::{Config, TaskSource};
+use arc_settings::{Config, TaskSource};
 use crate::hardware::Machine;
 use crate::host::{Device, Fetch, Host, ModelFolder, Plugins};
 use crate::progress::Progress;

@@ -79,17 +79,3 @@ pub struct Scores {
     pub failed: usize,
 }
 
-/// A difference that is paired by task.
-#[derive(Clone, Debug, Serialize)]
-pub struct Difference {
-    /// The checkpoint that is subtracted.
-    pub checkpoint: String,
-    /// In the official score.
-    pub score: Estimate,
-    /// In pass@1.
-    pub pass_at_1: Estimate,
-    /// The tasks whose official score rose.
-    pub gained: Vec<String>,
-    /// Those where it fell.
-    pub lost: Vec<String>,
-}

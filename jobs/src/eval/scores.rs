@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::journal::{Effort, Journal, Played};
 use super::report::{Difference, Evaluation, Scores, SetScores};
 use super::sets::Set;
-use crate::config::EvalSettings;
+use arc_settings::EvalSettings;
 use crate::run::FORMAT_VERSION;
 
 /// How a checkpoint did on each task of each set.

@@ -12,7 +12,7 @@ use arc_trainer::{Reinforcement, Sample};
 use serde::Serialize;
 
 use super::judge::{Group, Judge, Rewarded, record_of};
-use crate::config::RlSettings;
+use arc_settings::RlSettings;
 use crate::samples::to_sample;
 
 #[derive(Default)]

@@ -10,7 +10,7 @@ use rand::seq::SliceRandom;
 use rand_chacha::ChaCha8Rng;
 use serde_json::Value;
 
-use crate::config::{RlSettings, Unfinished};
+use arc_settings::{RlSettings, Unfinished};
 use crate::host::Shaper;
 use crate::job::Job;
 

@@ -5,7 +5,7 @@ use arc_model::Adapter;
 use arc_ranks::WorkerGroup;
 use arc_trainer::{Objective, Reinforcement, Sample, Trainer, Update};
 
-use crate::config::RlSettings;
+use arc_settings::RlSettings;
 use crate::job::Job;
 
 pub(super) struct Learner<'a> {

@@ -1,0 +1,83 @@
+//! The adapters that users name, and the record of how each was made.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use arc_files::{bad_input, write_json};
+use arc_model::{ADAPTER_CONFIG, Adapter, Decoder};
+use serde_json::{Map, Value, json};
+
+use crate::folder::RunFolder;
+use crate::layout::{ADAPTER_RECORD, FORMAT_VERSION, STAGES, is_name, read_versioned};
+
+impl RunFolder<'_> {
+    /// The adapter folder that a name or a path stands for. `base` has none.
+    pub fn find_adapter(&self, name: &str) -> Result<Option<PathBuf>> {
+        let (folder, hint) = match name {
+            "base" => return Ok(None),
+            "sft" | "rl" => {
+                (self.dir().join(name), format!("run `arc-train {name}` first"))
+            }
+            _ if is_name(name) => (
+                self.dir().join(name.replace('/', "/checkpoints/")),
+                "only the newest `run.keep_checkpoints` are kept".to_owned(),
+            ),
+            path => (
+                path.into(),
+                "name base, sft, rl, or an adapter's or checkpoint's folder".to_owned(),
+            ),
+        };
+        let places = [folder.join("adapter"), folder.clone()];
+        let found = places.into_iter().find(|place| place.join(ADAPTER_CONFIG).is_file());
+        found
+            .map(Some)
+            .ok_or_else(|| bad_input(format!("{} holds no adapter", folder.display()), hint))
+    }
+
+    /// The last stage that has an adapter.
+    pub fn last_stage(&self) -> Option<&'static str> {
+        STAGES.into_iter().rfind(|stage| self.find_adapter(stage).is_ok())
+    }
+
+    /// Warns as [`RunFolder::adapter_record`] does.
+    pub fn load_adapter(&self, folder: &Path, decoder: &Decoder) -> Result<Adapter> {
+        self.adapter_record(folder)?;
+        Adapter::load(folder, decoder)
+    }
+
+    /// How an adapter was made. Warns if that was under another harness or on another base.
+    pub fn adapter_record(&self, folder: &Path) -> Result<Value> {
+        let path = folder.join(ADAPTER_RECORD);
+        let record: Map<String, Value> =
+            if path.exists() { read_versioned(&path)? } else { Map::new() };
+        let record = Value::from(record);
+        let recorded = Some(&record["harness"]).filter(|harness| !harness.is_null());
+        if let Some(difference) =
+            recorded.and_then(|harness| self.config.harness.difference(harness))
+        {
+            let folder = folder.display();
+            self.progress.warn(format!("{folder} was trained under another harness: {difference}"));
+        }
+        for (key, here) in self.model.variation().as_object().into_iter().flatten() {
+            if let Some(there) = record["base"].get(key).filter(|there| *there != here) {
+                let folder = folder.display();
+                self.progress
+                    .warn(format!("`model.{key}` is {here}, and was {there} for {folder}"));
+            }
+        }
+        Ok(record)
+    }
+
+    pub(crate) fn save_adapter(
+        &self,
+        adapter: &Adapter,
+        harness: &Value,
+        folder: &Path,
+    ) -> Result<()> {
+        adapter.save(folder, &self.model.name())?;
+        write_json(
+            &folder.join(ADAPTER_RECORD),
+            &json!({"format_version": FORMAT_VERSION, "harness": harness, "base": self.model.variation()}),
+        )
+    }
+}

@@ -1,0 +1,48 @@
+use arc_rewards::Estimate;
+use serde::{Deserialize, Serialize};
+
+/// How a checkpoint did on one task. Both are `None` without answers.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct TaskScore {
+    /// The official one.
+    pub score: Option<f64>,
+    /// `None` too if no episode was played.
+    pub pass_at_1: Option<f64>,
+}
+
+/// A difference that is paired by task.
+#[derive(Clone, Debug, Serialize)]
+pub struct Difference {
+    /// The checkpoint that is subtracted.
+    pub checkpoint: String,
+    /// In the official score.
+    pub score: Estimate,
+    /// In pass@1.
+    pub pass_at_1: Estimate,
+    /// The tasks whose official score rose.
+    pub gained: Vec<String>,
+    /// Those where it fell.
+    pub lost: Vec<String>,
+}
+
+impl Difference {
+    /// From each task's id, its score, and its score under `checkpoint`. `None` without answers.
+    pub fn paired(checkpoint: &str, tasks: &[(&str, TaskScore, TaskScore)]) -> Option<Self> {
+        let changes = |of: fn(&TaskScore) -> Option<f64>| {
+            tasks.iter().filter_map(move |(id, after, before)| Some((*id, of(after)? - of(before)?)))
+        };
+        let estimate = |of| Estimate::of_differences(&Vec::from_iter(changes(of).map(|(_, by)| by)));
+        let ids = |sign: f64| {
+            let moved = changes(|task| task.score).filter(|(_, change)| change * sign > 0.0);
+            moved.map(|(id, _)| id.to_owned()).collect()
+        };
+        changes(|task| task.score).next().map(|_| Self {
+            checkpoint: checkpoint.to_owned(),
+            score: estimate(|task| task.score),
+            pass_at_1: estimate(|task| task.pass_at_1),
+            gained: ids(1.0),
+            lost: ids(-1.0),
+        })
+    }
+}

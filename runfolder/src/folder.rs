@@ -1,0 +1,157 @@
+use std::fs::{self, File, TryLockError};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use anyhow::{Context, Result};
+use arc_files::{Fingerprint, bad_input, read_text};
+use arc_puzzles::{Catalog, TaskIndex};
+use arc_settings::Config;
+use arc_setup::{BaseModel, Plugins, Progress, Setup};
+
+use crate::layout::{RESULT, STAGES, TEACHER, TRAINED_TASKS, checkpoints, is_name, name_of};
+
+/// Names the run that was last trained from this working directory.
+pub(crate) const LATEST: &str = "runs/.latest";
+/// Each watcher holds a shared lock on this file in the run folder.
+const WATCHING: &str = ".watching.lock";
+
+/// The folder of a config's run. It need not exist yet.
+#[derive(Clone, Copy)]
+pub struct RunFolder<'a> {
+    /// Where its notes and warnings go.
+    pub progress: &'a Progress,
+    pub(crate) config: &'a Config,
+    pub(crate) model: &'a BaseModel,
+    pub(crate) plugins: Plugins,
+}
+
+/// A lock on a file. It ends with the process, however that ends.
+pub struct Lock(#[expect(dead_code, reason = "held, not read")] File);
+
+/// The resolved config of the run that was last trained from this working directory.
+pub fn latest_config() -> Result<PathBuf> {
+    let folder = read_text(Path::new(LATEST)).map_err(|_| {
+        bad_input(
+            "no run has been trained from this directory",
+            "name a config, or run `sft` first",
+        )
+    })?;
+    Ok(Path::new(folder.trim_end_matches('\n')).join("config.toml"))
+}
+
+impl<'a> RunFolder<'a> {
+    /// Touches no file.
+    pub fn of(Setup { config, model, progress, plugins, .. }: &'a Setup) -> Self {
+        Self { progress, config, model, plugins: *plugins }
+    }
+
+    /// `run.dir`
+    pub fn dir(&self) -> &'a Path {
+        &self.config.run.dir
+    }
+
+    /// `run.seed`
+    pub fn seed(&self) -> u64 {
+        self.config.run.seed
+    }
+}
+
+impl RunFolder<'_> {
+    /// Takes the run folder's lock for `doing` something.
+    pub fn lock(&self, doing: &str) -> Result<Lock> {
+        let folder = self.dir();
+        self.try_lock(folder, doing)?.ok_or_else(|| {
+            let message = format!("another process is {doing} in {}", folder.display());
+            bad_input(message, "wait for it, or change `run.dir`")
+        })
+    }
+
+    /// `None` if another process has the lock. The folder is made if it does not exist.
+    pub fn try_lock(&self, folder: &Path, doing: &str) -> Result<Option<Lock>> {
+        let file = fs::create_dir_all(folder)
+            .and_then(|()| File::create(folder.join(format!(".{doing}.lock"))));
+        let file = file.map_err(|error| {
+            bad_input(format!("cannot write to {}: {error}", folder.display()), "change `run.dir`")
+        })?;
+        match file.try_lock() {
+            Err(TryLockError::WouldBlock) => return Ok(None),
+            // Some network filesystems have no locks.
+            Err(TryLockError::Error(error)) => {
+                self.progress.warn(format!("cannot lock the run: {error}"));
+            }
+            Ok(()) => {}
+        }
+        Ok(Some(Lock(file)))
+    }
+
+    /// While this lock is held, training prunes no checkpoint that has no result.
+    pub fn watch(&self) -> Result<Lock> {
+        let run = self.dir();
+        let file = fs::create_dir_all(run).and_then(|()| File::create(run.join(WATCHING)));
+        let file = file.with_context(|| format!("cannot write to {}", run.display()))?;
+        if let Err(error) = file.lock_shared() {
+            let risk = "cannot lock the run, so checkpoints may be pruned unscored";
+            self.progress.warn(format!("{risk}: {error}"));
+        }
+        Ok(Lock(file))
+    }
+
+    pub(crate) fn awaits_a_watcher(&self, checkpoint: &str) -> bool {
+        let file = File::options().write(true).open(self.dir().join(WATCHING));
+        file.is_ok_and(|file| matches!(file.try_lock(), Err(TryLockError::WouldBlock)))
+            && !self.results_of(checkpoint).join(RESULT).exists()
+    }
+
+    /// The name of each checkpoint in the order of training, with the time of its writing.
+    pub fn checkpoints(&self) -> Vec<(String, Option<SystemTime>)> {
+        let of_stage = |stage| {
+            checkpoints(&self.dir().join(stage)).into_iter().map(move |(step, path)| {
+                let state = fs::metadata(path.join("state.json"));
+                (name_of(stage, step), state.and_then(|file| file.modified()).ok())
+            })
+        };
+        STAGES.into_iter().flat_map(of_stage).collect()
+    }
+
+/// The stage and step that one of the run's own checkpoints stands for.
+pub fn place_of<'a>(&self, checkpoint: &'a str) -> Option<(&'a str, u64)> {
+    match checkpoint.split_once("/step-") {
+        _ if !is_name(checkpoint) => None,
+        Some((stage, step)) => Some((stage, step.parse().ok()?)),
+        None if checkpoint == "base" => Some((STAGES[0], 0)),
+        None => Some((checkpoint, checkpoints(&self.dir().join(checkpoint)).pop()?.0)),
+    }
+}
+
+/// Where a checkpoint's results are. A path becomes its last part and a digest, as runs number
+/// their checkpoints alike.
+pub fn results_of(&self, checkpoint: &str) -> PathBuf {
+    let name = if checkpoint == TEACHER || is_name(checkpoint) {
+        checkpoint.replace('/', "-")
+    } else {
+        let last =
+            checkpoint.rsplit('/').find(|part| !matches!(*part, "" | "." | ".." | "adapter"));
+        format!("{}-{:.8}", last.unwrap_or("adapter"), Fingerprint::of([checkpoint]))
+    };
+    self.dir().join("eval").join(name)
+}
+
+    /// What the run has trained on, up to the stage that `checkpoint` belongs to.
+    pub fn trained_on(&self, checkpoint: &str) -> Result<TaskIndex> {
+        let stages = match checkpoint.split('/').next() {
+            Some("base" | "teacher") => &[],
+            Some("sft") => &STAGES[..1],
+            _ => &STAGES[..],
+        };
+        let mut index = TaskIndex::default();
+        for path in stages.iter().map(|stage| self.dir().join(stage).join(TRAINED_TASKS)) {
+            if path.metadata().is_ok_and(|file| file.len() > 0) {
+                Catalog::default()
+                    .problems(&path.to_string_lossy())?
+                    .iter()
+                    .for_each(|task| index.add(task));
+            }
+        }
+        Ok(index)
+    }
+}

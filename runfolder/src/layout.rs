@@ -1,0 +1,58 @@
+//! The names of a run's files and checkpoints, and the version of their format.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use arc_files::{bad_input, read_text};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+/// The version of everything in a run folder.
+pub const FORMAT_VERSION: u64 = 1;
+/// How an adapter was made. It lies beside peft's files, which ignore it.
+pub const ADAPTER_RECORD: &str = "arc_train.json";
+/// In a checkpoint's folder of results.
+pub const RESULT: &str = "result.json";
+/// Stands for the config's teacher where a checkpoint is named.
+pub const TEACHER: &str = "teacher";
+/// In a stage's folder: the tasks that it trained on, as far as they are known.
+pub(crate) const TRAINED_TASKS: &str = "tasks.jsonl";
+/// The training stages, in their order.
+pub(crate) const STAGES: [&str; 2] = ["sft", "rl"];
+
+/// What users call a stage's checkpoint.
+pub(crate) fn name_of(stage: &str, step: u64) -> String {
+    format!("{stage}/step-{step:06}")
+}
+
+/// Whether this is one of the run's own checkpoints, and not a path.
+pub(crate) fn is_name(checkpoint: &str) -> bool {
+    match checkpoint.split_once("/step-") {
+        Some((stage, step)) => STAGES.contains(&stage) && step.parse::<u64>().is_ok(),
+        None => checkpoint == "base" || STAGES.contains(&checkpoint),
+    }
+}
+
+/// The steps and folders of a stage's checkpoints, oldest first.
+pub(crate) fn checkpoints(stage: &Path) -> Vec<(u64, PathBuf)> {
+    let entries = fs::read_dir(stage.join("checkpoints")).into_iter().flatten().flatten();
+    let numbered = |entry: fs::DirEntry| {
+        Some((entry.file_name().to_str()?.strip_prefix("step-")?.parse().ok()?, entry.path()))
+    };
+    let mut found: Vec<_> = entries.filter_map(numbered).collect();
+    found.sort();
+    found
+}
+
+/// Reads one of the run folder's JSON files, unless a later release wrote it.
+pub fn read_versioned<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    let damaged = |error| bad_input(format!("{}: {error}", path.display()), "restore the file");
+    let stored: Value = read_text(path)?.parse().map_err(damaged)?;
+    if stored["format_version"].as_u64().is_some_and(|version| version > FORMAT_VERSION) {
+        let message = format!("{} was written by a newer arc-train", path.display());
+        return Err(bad_input(message, "upgrade arc-train"));
+    }
+    serde_json::from_value(stored).map_err(damaged)
+}
+

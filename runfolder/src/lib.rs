@@ -1,0 +1,19 @@
+//! The run folder: its lock and manifest, each stage's checkpoints and metrics, the results of
+//! evaluations, and the HTML report of it all. It knows nothing of how a step is computed.
+
+mod adapters;
+mod difference;
+mod folder;
+mod layout;
+mod manifest;
+mod metrics;
+mod report;
+mod stage;
+mod tensorboard;
+
+pub use difference::{Difference, TaskScore};
+pub use folder::{Lock, RunFolder, latest_config};
+pub use layout::{ADAPTER_RECORD, FORMAT_VERSION, RESULT, TEACHER, read_versioned};
+pub use metrics::Curves;
+pub use report::Report;
+pub use stage::{Stage, StepLog, TrainerState, resume_trainer};

@@ -1,0 +1,90 @@
+//! Which model a run's adapters belong to, and which data each stage trained on.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::Result;
+use arc_files::{bad_input, write_file, write_json};
+use arc_model::TensorFiles;
+use serde::{Deserialize, Serialize};
+
+use crate::folder::{LATEST, RunFolder};
+use crate::layout::{FORMAT_VERSION, STAGES, read_versioned};
+
+#[derive(Serialize, Deserialize)]
+struct Manifest {
+    format_version: u64,
+    model: ModelIdentity,
+    /// The fingerprint of each stage's data.
+    data: BTreeMap<String, String>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct ModelIdentity {
+    name: String,
+    revision: Option<String>,
+    parameters: u64,
+    /// The fingerprint of its weights.
+    weights: String,
+}
+
+impl RunFolder<'_> {
+    /// Refuses a model other than the one that the run's adapters were trained on.
+    pub fn check_model(&self) -> Result<()> {
+        self.manifest().map(drop)
+    }
+
+    /// The same, if `adapter` is one of the run's own.
+    pub fn check_model_of(&self, adapter: Option<&Path>) -> Result<()> {
+        let is_own = adapter.is_some_and(|folder| folder.starts_with(self.dir()));
+        if is_own { self.check_model() } else { Ok(()) }
+    }
+
+    /// Records that `stage` trains on data with this fingerprint, under this config.
+    pub(crate) fn record_stage(&self, stage: &str, data: &str) -> Result<()> {
+        let folder = self.dir();
+        let mut manifest = self.manifest()?;
+        manifest.data.insert(stage.to_owned(), data.to_owned());
+        write_json(&folder.join("manifest.json"), &manifest)?;
+        let config = self.config.to_file()?.to_string();
+        write_file(&folder.join("config.toml"), config)?;
+        // Only a convenience, and the working directory may be read-only.
+        let _ = write_file(Path::new(LATEST), format!("{}\n", folder.display()));
+        Ok(())
+    }
+
+    fn manifest(&self) -> Result<Manifest> {
+        let model = ModelIdentity {
+            name: self.model.name(),
+            revision: self.model.folder.revision.clone(),
+            parameters: self.model.shape.parameters(),
+            weights: TensorFiles::of_model(&self.model.weights_folder()?)?.fingerprint()?,
+        };
+        let folder = self.dir();
+        let path = folder.join("manifest.json");
+        let is_trained = STAGES.iter().any(|stage| folder.join(stage).join("checkpoints").exists());
+        if !path.exists() || !is_trained {
+            return Ok(Manifest { format_version: FORMAT_VERSION, model, data: BTreeMap::new() });
+        }
+        let manifest: Manifest = read_versioned(&path)?;
+        let stored = &manifest.model;
+        // The name may differ for a copy of the model, and the revision for an edited README.
+        if stored.weights != model.weights {
+            let message = format!("{} was trained on {stored}, not on {model}", folder.display());
+            return Err(bad_input(message, "use that model, or change `run.dir`"));
+        }
+        Ok(manifest)
+    }
+}
+
+impl std::fmt::Display for ModelIdentity {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let revision =
+            self.revision.as_ref().map_or(String::new(), |commit| format!(" at {commit:.8}"));
+        write!(
+            f,
+            "{}{revision} ({} parameters, weights {})",
+            self.name, self.parameters, self.weights
+        )
+    }
+}

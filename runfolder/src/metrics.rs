@@ -1,0 +1,72 @@
+//! Where a run's figures go: `metrics.jsonl`, which is the record, and the tools that draw curves.
+
+use anyhow::Result;
+use arc_files::{JsonLog, read_text, write_file};
+use arc_setup::Tracker;
+use serde_json::{Map, Value};
+
+use crate::folder::RunFolder;
+use crate::tensorboard::{EventFile, Scalar};
+
+/// A training stage's line for each step.
+pub(crate) struct Metrics<'a> {
+    stage: &'static str,
+    log: JsonLog,
+    curves: Curves<'a>,
+}
+
+impl<'a> Metrics<'a> {
+    /// The steps after `step` will be taken again, so their lines are removed.
+    pub(crate) fn of_stage(run: RunFolder<'a>, stage: &'static str, step: u64) -> Result<Self> {
+        let path = run.dir().join(stage).join("metrics.jsonl");
+        if path.exists() {
+            let step_of = |line: &str| line.parse::<Value>().ok()?["step"].as_u64();
+            let text = read_text(&path)?;
+            let kept = text.lines().filter(|line| step_of(line).is_some_and(|own| own <= step));
+            write_file(&path, kept.flat_map(|line| [line, "\n"]).collect::<String>())?;
+        }
+        let curves = Curves::open(run, stage, Some(step + 1))?;
+        Ok(Self { stage, log: JsonLog::open(&path)?, curves })
+    }
+
+    pub(crate) fn record(&mut self, line: &Value) -> Result<()> {
+        self.log.append(line)?;
+        let mut figures = line.as_object().cloned().unwrap_or_default();
+        let step = figures.shift_remove("step").and_then(|step| step.as_u64()).unwrap_or(0);
+        self.curves.add(self.stage, step, &figures)
+    }
+}
+
+/// TensorBoard and Weights & Biases, as far as the config asks for them.
+pub struct Curves<'a> {
+    run: RunFolder<'a>,
+    events: Option<EventFile>,
+    wandb: Option<Tracker>,
+}
+
+impl<'a> Curves<'a> {
+    /// `restart` is the step from which earlier points no longer count.
+    pub fn open(run: RunFolder<'a>, stage: &str, restart: Option<u64>) -> Result<Self> {
+        let (config, tracking) = (run.config, &run.config.tracking);
+        let wandb = tracking.wandb_project.as_ref().map(|_| (run.plugins.wandb)(config, stage));
+        let wandb = wandb.transpose()?;
+        let folder = config.run.dir.join(stage).join("tensorboard");
+        let events = tracking.tensorboard.then(|| EventFile::create(&folder, restart));
+        Ok(Self { run, events: events.transpose()?, wandb })
+    }
+
+    /// A service that fails later is given up, as the run matters more than its curves.
+    pub fn add(&mut self, section: &str, step: u64, all: &Map<String, Value>) -> Result<()> {
+        let mut figures = all.clone();
+        figures.retain(|_, value| value.is_number());
+        if let Some(Err(error)) = self.wandb.as_mut().map(|log| log(section, step, &figures)) {
+            self.run.progress.warn(format!("Weights & Biases gets no more metrics: {error:#}"));
+            self.wandb = None;
+        }
+        let scalars = figures.iter().map(|(key, value)| Scalar {
+            tag: format!("{section}/{key}"),
+            simple_value: value.as_f64().map(|value| value as f32),
+        });
+        self.events.as_mut().map_or(Ok(()), |events| events.add(step, scalars.collect()))
+    }
+}

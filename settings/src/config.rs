@@ -1,0 +1,217 @@
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use arc_model::{KernelChoice, LoraSettings, Precision, Quantization, Yarn};
+use arc_rollout::Harness;
+use arc_sandbox::SandboxSettings;
+use arc_servers::{ServerSettings, TeacherSettings};
+use arc_trainer::{OptimizerSettings, TrainerSettings};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::data::DataSource;
+use crate::stages::{DistillSettings, EvalSettings, RlSettings, SftSettings};
+
+/// A whole config. Each field is the section of its name.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    /// Where the run is stored, and its seed.
+    pub run: RunSettings,
+    /// The student.
+    pub model: ModelSettings,
+    /// The adapter, on every linear layer of the blocks.
+    pub lora: LoraSettings,
+    /// How a puzzle is put to a model, in `distill`, `rl` and `eval` alike.
+    pub harness: Harness,
+    /// The budget that `distill`, `rl` and `eval` share, in the student's tokens.
+    pub episode: EpisodeSettings,
+    /// What confines and limits a model's code.
+    pub sandbox: SandboxSettings,
+    /// Which of a node's visible GPUs do what. An empty list stands for the first GPU.
+    pub devices: DeviceSettings,
+    /// The built-in sampler of each rank.
+    pub sampler: SamplerSettings,
+    /// What samples for RL in place of the built-in sampler.
+    pub servers: ServerSettings,
+    /// Trades memory for speed, and changes no gradient.
+    pub trainer: TrainerSettings,
+    /// AdamW, in SFT and RL.
+    pub optimizer: OptimizerSettings,
+    /// Who plays in `distill`, and as the checkpoint `teacher`.
+    pub teacher: TeacherSettings,
+    /// A second model, which gives the answers that the budget has to demand in `distill` and
+    /// `eval`. It has the keys of `[teacher]`.
+    pub escalation: Option<TeacherSettings>,
+    /// Proposes ideas for `puzzles synthesize`, which by default the teacher does. It has the keys
+    /// of `[teacher]`.
+    pub proposer: Option<TeacherSettings>,
+    /// Collecting a teacher's traces.
+    pub distill: DistillSettings,
+    /// The cold start.
+    pub sft: SftSettings,
+    /// Reinforcement learning.
+    pub rl: RlSettings,
+    /// Scoring checkpoints.
+    pub eval: EvalSettings,
+    /// Where metrics go, beside `metrics.jsonl`.
+    pub tracking: TrackingSettings,
+    /// No section: the keys of `trainer` that the config's file leaves out.
+    #[serde(skip)]
+    pub left_to_plan: LeftToPlan,
+}
+
+/// The keys of `[trainer]` that the memory plan decides. By default it decides neither.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LeftToPlan {
+    /// `trainer.recompute`
+    pub recompute: bool,
+    /// `trainer.offload`
+    pub offload: bool,
+}
+
+impl LeftToPlan {
+    /// Those that a config file does not give.
+    pub fn of_file(file: &toml::Table) -> Self {
+        let lacks = |key: &str| file.get("trainer").and_then(|trainer| trainer.get(key)).is_none();
+        Self { recompute: lacks("recompute"), offload: lacks("offload") }
+    }
+}
+
+impl Config {
+    /// The file that gives this config.
+    pub fn to_file(&self) -> Result<toml::Table> {
+        let mut file = toml::Table::try_from(self).context("cannot write the config as TOML")?;
+        let LeftToPlan { recompute, offload } = self.left_to_plan;
+        if let Some(trainer) = file["trainer"].as_table_mut() {
+            trainer
+                .retain(|key, _| !(key == "recompute" && recompute || key == "offload" && offload));
+        }
+        Ok(file)
+    }
+
+    /// Where `distill` writes.
+    pub fn distill_out(&self) -> PathBuf {
+        self.distill.out.clone().unwrap_or_else(|| self.run.dir.join("traces.jsonl"))
+    }
+
+    /// What `sft` reads.
+    pub fn sft_data(&self) -> Vec<DataSource> {
+        if self.sft.data.is_empty() {
+            vec![self.distill_out().into()]
+        } else {
+            self.sft.data.clone()
+        }
+    }
+}
+
+/// `[run]`
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct RunSettings {
+    /// The run folder.
+    pub dir: PathBuf,
+    /// Seeds the adapter, the order of the data, and sampling.
+    pub seed: u64,
+    /// How many of a stage's newest checkpoints are kept.
+    pub keep_checkpoints: usize,
+}
+
+impl Default for RunSettings {
+    fn default() -> Self {
+        Self { dir: "runs/default".into(), seed: 0, keep_checkpoints: 3 }
+    }
+}
+
+/// `[model]`
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct ModelSettings {
+    /// A hub id or a folder: a dense Qwen3 or Llama model in safetensors, with ChatML tokens. It
+    /// is the one key that must be given.
+    pub name: String,
+    /// The number type of the frozen weights.
+    pub dtype: Precision,
+    /// How the blocks' linear layers are held.
+    pub quantization: Quantization,
+    /// What computes the operations between products.
+    pub kernels: KernelChoice,
+    /// Stretches the model's positions. It is off unless `factor` is given.
+    pub yarn: Option<Yarn>,
+}
+
+/// `[devices]`
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct DeviceSettings {
+    /// The GPUs of `sft`, with a rank on each.
+    pub sft: Vec<usize>,
+    /// Those of `rl`.
+    pub rl: Vec<usize>,
+    /// Those of the servers that `rl` or `serve` starts.
+    pub servers: Vec<usize>,
+    /// Those of `eval`.
+    pub eval: Vec<usize>,
+    /// The ranks on a machine without a GPU, where the lists do not apply.
+    pub cpu_ranks: usize,
+    /// The GiB that a rank plans to fill when it trains. By default 92% of what its GPU has free,
+    /// or its share of half the machine's memory.
+    pub memory_gb: Option<f64>,
+    /// One device's peak, for the metric `mfu` and for `plan`'s hours. By default it is measured.
+    pub peak_tflops: Option<f64>,
+}
+
+impl Default for DeviceSettings {
+    fn default() -> Self {
+        let [sft, rl, servers, eval] = Default::default();
+        Self { sft, rl, servers, eval, cpu_ranks: 1, memory_gb: None, peak_tflops: None }
+    }
+}
+
+/// `[episode]`
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct EpisodeSettings {
+    /// The whole episode. By default the model's positions, up to 32,768.
+    pub max_tokens: Option<usize>,
+    /// What is kept free for the answer. By default an eighth of `max_tokens`.
+    pub answer_tokens: Option<usize>,
+    /// The tool calls after which the answer is asked for. By default there is no limit.
+    pub max_calls: Option<usize>,
+}
+
+/// `[sampler]`
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct SamplerSettings {
+    /// The size of its cache in GiB. Each episode takes room for `episode.max_tokens`. What is
+    /// left may hold a copy of the weights with the adapter added in, which is quicker.
+    pub memory_gb: f64,
+    /// The most episodes at once, however many would fit.
+    pub max_episodes: usize,
+    /// Make its batches, and so its rounding, independent of how long tools take. That is slower.
+    pub deterministic: bool,
+}
+
+impl Default for SamplerSettings {
+    fn default() -> Self {
+        Self { memory_gb: 8.0, max_episodes: 64, deterministic: false }
+    }
+}
+
+/// `[tracking]`
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct TrackingSettings {
+    /// Write TensorBoard's event files into the run folder.
+    pub tensorboard: bool,
+    /// Also log to this Weights & Biases project. It needs the `wandb` package.
+    pub wandb_project: Option<String>,
+}
+
+impl Default for TrackingSettings {
+    fn default() -> Self {
+        Self { tensorboard: true, wandb_project: None }
+    }
+}

@@ -1,0 +1,15 @@
+//! One TOML file describes a whole run. This crate reads it, applies `--set`, and checks it. It
+//! opens no model and no run folder. Relative paths start at the working directory.
+
+mod config;
+mod data;
+mod load;
+mod stages;
+mod tasks;
+mod validate;
+
+pub use config::*;
+pub use data::DataSource;
+pub use load::{LIKE_TEACHER, load};
+pub use stages::*;
+pub use tasks::TaskSource;

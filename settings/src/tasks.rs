@@ -1,0 +1,89 @@
+use std::collections::HashSet;
+
+use anyhow::Result;
+use arc_datasets::Generation;
+use arc_files::bad_input;
+use arc_puzzles::{Catalog, Problem, Task};
+use serde::{Deserialize, Serialize};
+
+/// An entry of a `tasks` list: a name or path, or a table that labels it, picks tasks by id, or
+/// has them generated.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "toml::Value")]
+pub struct TaskSource {
+    /// A dataset's name or a path. Empty for generated tasks.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub source: String,
+    /// Puzzles of the built-in families, in place of a source.
+    pub generate: Option<Generation>,
+    /// What reports call it. By default its source.
+    pub label: Option<String>,
+    /// Only these tasks.
+    pub ids: Option<Vec<String>>,
+}
+
+impl From<&str> for TaskSource {
+    fn from(source: &str) -> Self {
+        Self { source: source.to_owned(), generate: None, label: None, ids: None }
+    }
+}
+
+impl TryFrom<toml::Value> for TaskSource {
+    type Error = String;
+
+    fn try_from(value: toml::Value) -> Result<Self, String> {
+        #[derive(Deserialize)]
+        #[serde(deny_unknown_fields, expecting = "a name, a path, or a table with `source`")]
+        struct Table {
+            source: Option<String>,
+            generate: Option<Generation>,
+            label: Option<String>,
+            ids: Option<Vec<String>>,
+        }
+        if let Some(source) = value.as_str() {
+            return Ok(source.into());
+        }
+        let Table { source, generate, label, ids } =
+            Table::deserialize(value).map_err(|e| e.message().to_owned())?;
+        if source.is_some() == generate.is_some() {
+            return Err("a table of tasks has either `source` or `generate`".to_owned());
+        }
+        Ok(Self { source: source.unwrap_or_default(), generate, label, ids })
+    }
+}
+
+impl TaskSource {
+    /// What reports call it.
+    pub fn label(&self) -> &str {
+        let own = if self.generate.is_some() { "generated" } else { &self.source };
+        self.label.as_deref().unwrap_or(own)
+    }
+
+    /// Its tasks, which must all have answers.
+    pub fn load(&self, catalog: &Catalog) -> Result<Vec<Task>> {
+        let tasks = match &self.generate {
+            Some(generation) => generation.tasks()?,
+            None => catalog.tasks(&self.source)?,
+        };
+        self.pick(tasks, |task| &task.id)
+    }
+
+    /// The same, where tasks may come without answers.
+    pub fn problems(&self, catalog: &Catalog) -> Result<Vec<Problem>> {
+        if self.generate.is_some() {
+            return Ok(self.load(catalog)?.iter().map(Into::into).collect());
+        }
+        self.pick(catalog.problems(&self.source)?, |task| &task.id)
+    }
+
+    fn pick<T>(&self, mut tasks: Vec<T>, id_of: fn(&T) -> &String) -> Result<Vec<T>> {
+        let Some(ids) = &self.ids else { return Ok(tasks) };
+        let known: HashSet<&String> = tasks.iter().map(id_of).collect();
+        if let Some(id) = ids.iter().find(|id| !known.contains(id)) {
+            return Err(bad_input(format!("{} has no task {id}", self.label()), "check `ids`"));
+        }
+        let wanted: HashSet<&String> = ids.iter().collect();
+        tasks.retain(|task| wanted.contains(id_of(task)));
+        Ok(tasks)
+    }
+}

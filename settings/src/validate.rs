@@ -1,0 +1,220 @@
+//! The ranges of numbers, and settings that conflict.
+
+use std::ops::RangeInclusive;
+
+use anyhow::{Context, Result};
+use arc_files::bad_input;
+use arc_rollout::{Answer, Budget, PythonTool};
+use arc_servers::{ServerApi, TeacherApi, TeacherSettings};
+
+use crate::config::Config;
+
+const DEFAULT_EPISODE_TOKENS: usize = 32_768;
+
+/// The upper bounds only catch typos, before they overflow or exhaust something.
+const COUNT: RangeInclusive<f64> = 1.0..=1e9;
+const RATE: RangeInclusive<f64> = 0.0..=1.0;
+const BETA: RangeInclusive<f64> = 0.0..=0.999_999;
+
+impl Config {
+    /// Checks what the types cannot.
+    pub fn validate(&self) -> Result<()> {
+        if self.model.name.trim().is_empty() {
+            let hint = r#"add `name = "Qwen/Qwen3-14B"`, or a folder, under `[model]`"#;
+            return Err(bad_input("`model.name` is missing", hint));
+        }
+        self.check_numbers()?;
+        let lists =
+            [("distill", &self.distill.tasks), ("rl", &self.rl.tasks), ("eval", &self.eval.tasks)];
+        for (section, sources) in lists {
+            for generation in sources.iter().flat_map(|source| &source.generate) {
+                generation.chosen().with_context(|| format!("`{section}.tasks`"))?;
+            }
+            if sources.is_empty()
+                || sources.iter().any(|s| s.ids.as_ref().is_some_and(Vec::is_empty))
+            {
+                let message = format!("`{section}.tasks` has an empty list");
+                return Err(bad_input(message, "name some tasks, or leave the key out"));
+            }
+        }
+        let conflict = self.conflicts().into_iter().find(|(applies, ..)| *applies);
+        conflict.map_or(Ok(()), |(_, message, hint)| Err(bad_input(message, hint)))
+    }
+
+    /// Checks only that each number lies in its range.
+    pub fn check_numbers(&self) -> Result<()> {
+        let own =
+            self.numbers().into_iter().map(|(key, value, range)| (key.to_owned(), value, range));
+        for (key, value, range) in own.chain(self.teachers().flat_map(teacher_numbers)) {
+            if !range.contains(&value) {
+                let hint = format!("choose a value from {} to {}", range.start(), range.end());
+                return Err(bad_input(format!("`{key}` cannot be {value}"), hint));
+            }
+        }
+        Ok(())
+    }
+
+/// The size of an episode, for a model of so many positions.
+pub fn budget(&self, positions: usize) -> Result<Budget> {
+    let limits = [
+        ("episode.max_tokens", self.episode.max_tokens),
+        ("sft.max_tokens", self.sft.max_tokens),
+    ];
+    if let Some((key, _)) = limits.iter().find(|(_, limit)| limit.is_some_and(|n| n > positions)) {
+        let message = format!("`{key}` is more than the model's {positions} positions");
+        return Err(bad_input(message, "lower it, or stretch them with `model.yarn`"));
+    }
+    let max_tokens = self.episode.max_tokens.unwrap_or(positions.min(DEFAULT_EPISODE_TOKENS));
+    let answer_tokens = self.episode.answer_tokens.unwrap_or(max_tokens.div_ceil(8));
+    if answer_tokens >= max_tokens {
+        let message =
+            format!("`episode.answer_tokens` leaves nothing of the episode's {max_tokens}");
+        return Err(bad_input(message, "lower it, or raise `episode.max_tokens`"));
+    }
+    Ok(Budget { max_tokens, answer_tokens, max_calls: self.episode.max_calls })
+}
+
+    fn teachers(&self) -> impl Iterator<Item = (&'static str, &TeacherSettings)> {
+        let sections = [
+            ("teacher", Some(&self.teacher)),
+            ("escalation", self.escalation.as_ref()),
+            ("proposer", self.proposer.as_ref()),
+        ];
+        sections.into_iter().filter_map(|(name, settings)| Some((name, settings?)))
+    }
+
+    /// Whether each applies, what it is, and a hint.
+    fn conflicts(&self) -> [(bool, &'static str, &'static str); 8] {
+        let Self { devices, harness, sampler, servers, trainer, .. } = self;
+        let any_teacher =
+            |is: fn(&TeacherSettings) -> bool| self.teachers().any(|(_, each)| is(each));
+        let has_servers = servers.api != ServerApi::None;
+        let repeats = |gpus: &&Vec<usize>| (1..gpus.len()).any(|at| gpus[..at].contains(&gpus[at]));
+        [
+            (
+                trainer.offload && !trainer.recompute,
+                "`trainer.offload` moves the inputs that `trainer.recompute` keeps",
+                "turn both on, or neither",
+            ),
+            (
+                !has_servers && !servers.urls.is_empty(),
+                "`servers.urls` is given without `servers.api`",
+                r#"set it to "vllm" or "sglang""#,
+            ),
+            (
+                has_servers && sampler.deterministic,
+                "`sampler.deterministic` cannot hold for servers",
+                r#"set `servers.api` to "none""#,
+            ),
+            (
+                [&devices.sft, &devices.rl, &devices.servers, &devices.eval].iter().any(repeats),
+                "a list in `[devices]` names a GPU twice",
+                "name each once",
+            ),
+            (
+                harness.answer == Answer::Grid && harness.check,
+                "`harness.check` needs a program, and `harness.answer` is \"grid\"",
+                "leave out one of them",
+            ),
+            (
+                harness.python == PythonTool::None && harness.utils,
+                "`harness.utils` is of no use without `harness.python`",
+                "leave out one of them",
+            ),
+            (
+                any_teacher(|teacher| teacher.images && teacher.api == TeacherApi::Harmony),
+                "Harmony has no `images`",
+                "leave the key out",
+            ),
+            (
+                any_teacher(|t| t.max_cost.is_some() && t.input_price + t.output_price == 0.0),
+                "`max_cost` would never be reached, as the model has no prices",
+                "set `input_price` and `output_price`, or use `max_total_tokens`",
+            ),
+        ]
+    }
+
+    fn numbers(&self) -> Vec<(&'static str, f64, RangeInclusive<f64>)> {
+        let Self {
+            run, lora, episode, sandbox, sampler, trainer, optimizer, sft, rl, eval, ..
+        } = self;
+        let Self { model, devices, servers, .. } = self;
+        let original_positions = model.yarn.and_then(|yarn| yarn.original_positions);
+        let given = |value: Option<usize>| value.unwrap_or(1) as f64;
+        vec![
+            ("run.keep_checkpoints", run.keep_checkpoints as f64, COUNT),
+            ("model.yarn.factor", model.yarn.map_or(1.0, |yarn| yarn.factor), 1.0..=1024.0),
+            ("model.yarn.original_positions", original_positions.unwrap_or(1).into(), COUNT),
+            ("devices.cpu_ranks", devices.cpu_ranks as f64, 1.0..=256.0),
+            ("devices.memory_gb", devices.memory_gb.unwrap_or(1.0), 0.001..=1e5),
+            ("devices.peak_tflops", devices.peak_tflops.unwrap_or(1.0), 1e-6..=1e6),
+            ("servers.gpus_each", servers.gpus_each as f64, 1.0..=64.0),
+            ("servers.episodes_each", servers.episodes_each as f64, 1.0..=4096.0),
+            ("servers.staleness", servers.staleness as f64, 0.0..=16.0),
+            ("servers.patience_seconds", servers.patience_seconds, 0.0..=1e6),
+            ("servers.timeout_seconds", servers.timeout_seconds, 0.01..=1e6),
+            ("episode.max_calls", given(episode.max_calls), COUNT),
+            ("lora.rank", lora.rank.into(), 1.0..=4096.0),
+            ("lora.alpha", lora.alpha.into(), 1.0..=4096.0),
+            ("episode.max_tokens", given(episode.max_tokens), COUNT),
+            ("episode.answer_tokens", given(episode.answer_tokens), COUNT),
+            ("sandbox.timeout_seconds", sandbox.timeout_seconds, 0.01..=86_400.0),
+            ("sandbox.memory_mb", sandbox.memory_mb as f64, 256.0..=1e7),
+            ("sandbox.scratch_mb", sandbox.scratch_mb as f64, 1.0..=1e7),
+            ("sandbox.output_bytes", sandbox.output_bytes as f64, 16.0..=1e6),
+            ("sampler.memory_gb", sampler.memory_gb, 0.001..=1e4),
+            ("sampler.max_episodes", sampler.max_episodes as f64, 1.0..=4096.0),
+            ("trainer.micro_batch_tokens", trainer.micro_batch_tokens as f64, COUNT),
+            ("optimizer.beta1", optimizer.beta1, BETA),
+            ("optimizer.beta2", optimizer.beta2, BETA),
+            ("optimizer.epsilon", optimizer.epsilon, 1e-20..=1.0),
+            ("optimizer.weight_decay", optimizer.weight_decay, 0.0..=10.0),
+            ("optimizer.max_grad_norm", optimizer.max_grad_norm, 1e-6..=f64::INFINITY),
+            ("distill.attempts", self.distill.attempts as f64, 1.0..=1e4),
+            ("distill.traces_per_task", self.distill.traces_per_task as f64, 1.0..=1e4),
+            ("eval.call_caps", given(eval.call_caps.iter().copied().min()), COUNT),
+            ("sft.epochs", sft.epochs, 1e-6..=1e6),
+            ("sft.steps", sft.steps.unwrap_or(1) as f64, COUNT),
+            ("sft.batch_size", sft.batch_size as f64, 1.0..=1e6),
+            ("sft.learning_rate", sft.learning_rate, RATE),
+            ("sft.warmup", sft.warmup, RATE),
+            ("sft.checkpoint_every", sft.checkpoint_every as f64, COUNT),
+            ("sft.validation", sft.validation, 0.0..=0.9),
+            ("sft.max_tokens", given(sft.max_tokens), COUNT),
+            ("sft.max_per_task", given(sft.max_per_task), COUNT),
+            ("rl.steps", rl.steps as f64, COUNT),
+            // One episode has nothing to be compared with.
+            ("rl.group_size", rl.group_size as f64, 2.0..=4096.0),
+            ("rl.groups", rl.groups as f64, 1.0..=4096.0),
+            ("rl.refills", rl.refills as f64, 0.0..=1e4),
+            ("rl.updates", rl.updates as f64, 1.0..=rl.groups as f64),
+            ("rl.learning_rate", rl.learning_rate, RATE),
+            ("rl.warmup", rl.warmup, RATE),
+            ("rl.checkpoint_every", rl.checkpoint_every as f64, COUNT),
+            ("rl.clip.low", rl.clip.low.unwrap_or(0.0), RATE),
+            ("rl.clip.high", rl.clip.high.unwrap_or(0.0), 0.0..=1e6),
+            ("rl.kl", rl.kl, 0.0..=1e3),
+            ("rl.shaping.weight", rl.shaping.weight, 0.0..=0.99),
+            ("rl.patience", rl.patience as f64, COUNT),
+            ("rl.max_sampler_gap", rl.max_sampler_gap, 0.0..=f64::INFINITY),
+            ("rl.clip.sampler_weight", rl.clip.sampler_weight, 1.0..=1e6),
+            ("eval.samples", eval.samples as f64, 1.0..=4096.0),
+            ("eval.temperature", eval.temperature, 0.0..=10.0),
+        ]
+    }
+}
+
+fn teacher_numbers(
+    (section, teacher): (&str, &TeacherSettings),
+) -> [(String, f64, RangeInclusive<f64>); 7] {
+    let numbers = [
+        ("concurrency", teacher.concurrency as f64, 1.0..=4096.0),
+        ("temperature", teacher.temperature.unwrap_or(0.0), 0.0..=10.0),
+        ("timeout_seconds", teacher.timeout_seconds, 0.01..=1e6),
+        ("retries", teacher.retries.into(), 0.0..=1e4),
+        ("input_price", teacher.input_price, 0.0..=1e9),
+        ("output_price", teacher.output_price, 0.0..=1e9),
+        ("max_cost", teacher.max_cost.unwrap_or(0.0), 0.0..=1e12),
+    ];
+    numbers.map(|(key, value, range)| (format!("{section}.{key}"), value, range))
+}

@@ -1,0 +1,107 @@
+//! What a job is given by the program that runs it.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use arc_files::bad_input;
+use arc_puzzles::Catalog;
+use arc_ranks::Followers;
+use serde_json::{Map, Value};
+
+use arc_settings::Config;
+use crate::progress::Progress;
+
+/// A model's files on this machine.
+#[derive(Clone, Debug)]
+pub struct ModelFolder {
+    /// The folder.
+    pub path: PathBuf,
+    /// Its commit on the hub, if it came from there.
+    pub revision: Option<String>,
+}
+
+pub(crate) type Fetch = Box<dyn Fn(bool) -> Result<ModelFolder> + Sync>;
+
+/// Where this process computes.
+#[derive(Clone, Copy, Debug)]
+pub struct Device {
+    /// How many GPUs it sees.
+    pub gpus: usize,
+    /// Its own among them, or `None` for the CPU.
+    pub gpu: Option<usize>,
+    /// The memory of that GPU, or of the machine.
+    pub memory_bytes: u64,
+}
+
+impl Device {
+    /// Refuses a list of the config's that names a GPU which is not there.
+    pub fn check(&self, key: &str, gpus: &[usize]) -> Result<()> {
+        let Some(missing) = gpus.iter().find(|gpu| **gpu >= self.gpus) else { return Ok(()) };
+        let message = format!("`{key}` names GPU {missing}, and there are {}", self.gpus);
+        Err(bad_input(message, format!("list this machine's, as in --set {key}=[0]")))
+    }
+}
+
+/// What the host program knows of the machine.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Machine {
+    /// Its memory, which its ranks share. With 0, nothing is offloaded unless the config says so.
+    pub host_bytes: u64,
+    /// The ranks on it, if a launcher has said.
+    pub ranks: usize,
+    /// What other programs have left of this process's GPU.
+    pub free_gpu_bytes: fn() -> Option<u64>,
+    /// Registers the Triton kernels, for Triton's interpreter if the flag is set.
+    pub load_triton: fn(bool) -> Result<()>,
+    /// The device is not there, so nothing can be measured on it.
+    pub is_imagined: bool,
+}
+
+impl Default for Machine {
+    fn default() -> Self {
+        Self {
+            host_bytes: 0,
+            ranks: 1,
+            free_gpu_bytes: || None,
+            load_triton: |_| anyhow::bail!("this program has no Python"),
+            is_imagined: false,
+        }
+    }
+}
+
+/// What a job needs from the program that runs it.
+pub struct Host {
+    /// Finds tasks.
+    pub catalog: Catalog,
+    /// The sandbox's interpreter, unless the config names one.
+    pub python: PathBuf,
+    /// Watches the job.
+    pub progress: Progress,
+    /// Finds the configured model, with its weights if the flag is set. A job asks for those only
+    /// after it has checked its data, so that a mistake there costs no download.
+    pub fetch: Fetch,
+    /// Where it computes.
+    pub device: Device,
+    /// The most memory that this process has had there.
+    pub peak_memory: fn() -> Option<u64>,
+    /// The other ranks, which work as it tells them.
+    pub followers: Followers,
+    /// What only Python can do.
+    pub plugins: Plugins,
+}
+
+/// A user's reward for an episode's record.
+pub type Shaper = Box<dyn Fn(&Value) -> Result<f64> + Sync>;
+
+/// Takes a section's name, a step and its figures. Dropping it ends its log.
+pub type Tracker = Box<dyn FnMut(&str, u64, &Map<String, Value>) -> Result<()>>;
+
+/// The user's own code and services. Each is started only if the config asks for it.
+#[derive(Clone, Copy)]
+pub struct Plugins {
+    /// Loads the function that `rl.shaping.function` names.
+    pub shaper: fn(&str) -> Result<Shaper>,
+    /// Starts a stage's log in Weights & Biases.
+    pub wandb: fn(&Config, &str) -> Result<Tracker>,
+}

@@ -1,0 +1,250 @@
+//! The peak memory of a config's work on one device, and what to change if it is too much.
+
+use std::collections::BTreeMap;
+
+use arc_model::{Footprint, MemoryBudget, MemoryPlan, Quantization, Runtime, Workload};
+use arc_servers::ServerApi;
+use arc_trainer::{Sample, TrainerSettings};
+use serde::Serialize;
+
+use arc_settings::LeftToPlan;
+use crate::hardware::Hardware;
+
+const MIB: u64 = 1 << 20;
+/// Python, libtorch, the tokenizer and the tasks.
+const PROCESS_ON_CPU: u64 = 300 * MIB;
+/// CUDA's context and kernels, and NCCL's buffers.
+const PROCESS_ON_GPU: u64 = 1500 * MIB;
+/// The adapter, its gradient, and AdamW's two means.
+const SFT_BUFFERS: u64 = 4;
+
+/// The most memory that one kind of work takes on a device.
+#[derive(Clone, Debug, Serialize)]
+pub struct Peak {
+    /// `sft`, `rl` for its updates, or `sampling`.
+    pub work: &'static str,
+    /// The longest sequence.
+    pub tokens: usize,
+    /// All of it.
+    pub bytes: u64,
+    /// What that consists of.
+    pub parts: BTreeMap<&'static str, u64>,
+    /// For training, what its layers do without.
+    pub layers: Option<MemoryPlan>,
+    /// What a GPU offloads to the host's memory, beside `bytes`.
+    pub host_bytes: u64,
+    /// What to change, if it does not fit.
+    pub advice: Option<String>,
+}
+
+/// The settings that decide memory.
+#[derive(Clone, Copy)]
+struct Knobs {
+    trainer: TrainerSettings,
+    left_to_plan: LeftToPlan,
+    quantization: Quantization,
+    max_tokens: usize,
+    episodes: usize,
+}
+
+/// A step's samples, as the tokens and targets of each, longest first.
+struct Batch {
+    lengths: Vec<(usize, usize)>,
+    prefix: usize,
+    /// fp32 buffers of the adapter's size.
+    buffers: u64,
+}
+
+/// What some work takes under certain settings.
+struct Needs {
+    parts: BTreeMap<&'static str, u64>,
+    layers: Option<MemoryPlan>,
+    host_bytes: u64,
+}
+
+pub(crate) fn tokens_and_targets(sample: &Sample) -> (usize, usize) {
+    (sample.ids.len(), sample.weights.iter().filter(|w| **w != 0.0).count())
+}
+
+impl Hardware<'_> {
+    /// What training may fill with activations, unless the config says what to keep.
+    pub(crate) fn memory_budget(
+        &self,
+        runtime: Runtime,
+        free_gpu_bytes: Option<u64>,
+    ) -> Option<MemoryBudget> {
+        self.budget_under(self.knobs(), runtime, free_gpu_bytes)
+    }
+
+    fn budget_under(
+        &self,
+        knobs: Knobs,
+        runtime: Runtime,
+        free_gpu_bytes: Option<u64>,
+    ) -> Option<MemoryBudget> {
+        let size =
+            Footprint { config: &self.shape.clone().varied(knobs.quantization, None), runtime };
+        let fixed: u64 = self.fixed_parts(size, self.rl_buffers()).values().sum();
+        let may_offload = knobs.left_to_plan.offload && runtime.is_gpu();
+        let host_bytes = if may_offload { self.share_of_host(self.machine.host_bytes) } else { 0 };
+        let budget =
+            MemoryBudget::new(self.usable_bytes(free_gpu_bytes).saturating_sub(fixed), host_bytes);
+        (knobs.left_to_plan.recompute && !knobs.trainer.offload).then_some(budget)
+    }
+
+    fn knobs(&self) -> Knobs {
+        Knobs {
+            trainer: self.config.trainer,
+            left_to_plan: self.config.left_to_plan,
+            quantization: self.config.model.quantization,
+            max_tokens: self.budget.max_tokens,
+            episodes: self.episodes_at_once().unwrap_or(1),
+        }
+    }
+
+    /// SFT's, and the reference of a KL term.
+    fn rl_buffers(&self) -> u64 {
+        SFT_BUFFERS + u64::from(self.config.rl.kl > 0.0)
+    }
+
+    /// Without samples, SFT's are taken to be as long as they may be.
+    pub(crate) fn peaks(&self, samples: Option<&[Sample]>) -> Vec<Peak> {
+        let (config, knobs) = (&self.config, self.knobs());
+        let unknown =
+            vec![(self.sft_max_tokens(), self.sft_max_tokens()); config.sft.batch_size.min(64)];
+        let mut lengths =
+            samples.map_or(unknown, |samples| samples.iter().map(tokens_and_targets).collect());
+        lengths.sort_unstable_by(|a, b| b.cmp(a));
+        lengths.truncate(config.sft.batch_size);
+        let sft = Batch { lengths, prefix: 0, buffers: SFT_BUFFERS };
+        let sft_knobs = Knobs { max_tokens: sft.lengths[0].0, ..knobs };
+
+        let rl = |knobs: Knobs| {
+            // A shared prompt costs more than other tokens. Few are longer than this.
+            let prefix = knobs.max_tokens / 4;
+            let lengths =
+                vec![(knobs.max_tokens - prefix, knobs.max_tokens - prefix); config.rl.group_size];
+            self.training(knobs, &Batch { lengths, prefix, buffers: self.rl_buffers() })
+        };
+        vec![
+            self.peak("sft", "sft.max_tokens", sft_knobs, &|knobs| self.training(knobs, &sft)),
+            self.peak("rl", "episode.max_tokens", knobs, &rl),
+            self.peak("sampling", "episode.max_tokens", knobs, &|knobs| self.sampling(knobs)),
+        ]
+    }
+
+    fn training(&self, knobs: Knobs, batch: &Batch) -> Needs {
+        let keep = knobs.trainer.keep();
+        let longest = knobs.max_tokens.min(batch.lengths[0].0 + batch.prefix);
+        let mut work = Workload { tokens: 0, targets: 0, longest, prefix: batch.prefix, keep };
+        for &(tokens, targets) in &batch.lengths {
+            let tokens = tokens.min(knobs.max_tokens);
+            if work.tokens == 0 || work.tokens + tokens <= knobs.trainer.micro_batch_tokens {
+                work.tokens += tokens;
+                work.targets += targets.min(tokens);
+            }
+        }
+        let runtime =
+            self.runtime().with_memory_budget(self.budget_under(knobs, self.runtime(), None));
+        let size =
+            Footprint { config: &self.shape.clone().varied(knobs.quantization, None), runtime };
+        let plan = size.plan(&work, self.config.lora, None);
+        let pass = size.pass(&work, self.config.lora, [plan; 2]);
+        let mut parts = self.fixed_parts(size, batch.buffers);
+        parts.extend([("kept", pass.kept), ("working", pass.working)]);
+        Needs { parts, layers: Some(plan), host_bytes: pass.on_host }
+    }
+
+    fn sampling(&self, knobs: Knobs) -> Needs {
+        let config = &self.shape.clone().varied(knobs.quantization, None);
+        let size = Footprint { config, runtime: self.runtime() };
+        // RL's optimiser stays on the device while the built-in sampler plays.
+        let buffers = if self.config.servers.api == ServerApi::None { 5 } else { 2 };
+        let spare = self.spare_bytes(self.episodes_at_once().unwrap_or(1), self.budget.max_tokens);
+        let mut parts = self.fixed_parts(size, buffers);
+        parts.insert("cache", size.cache(knobs.episodes * knobs.max_tokens));
+        parts.insert("working", size.sampling(knobs.episodes, knobs.max_tokens, spare));
+        Needs { parts, layers: None, host_bytes: 0 }
+    }
+
+    /// What does not depend on the work, with so many fp32 buffers of the adapter's size.
+    fn fixed_parts(&self, size: Footprint, buffers: u64) -> BTreeMap<&'static str, u64> {
+        let process = if size.runtime.is_gpu() { PROCESS_ON_GPU } else { PROCESS_ON_CPU };
+        let adapter = buffers * size.adapter(self.config.lora);
+        [("process", process), ("weights", size.weights()), ("adapter", adapter)].into()
+    }
+
+    fn peak(
+        &self,
+        work: &'static str,
+        length_key: &str,
+        knobs: Knobs,
+        needs: &dyn Fn(Knobs) -> Needs,
+    ) -> Peak {
+        let bytes = |knobs: Knobs| needs(knobs).parts.values().sum::<u64>();
+        let advice = (bytes(knobs) > self.device.memory_bytes)
+            .then(|| self.advice(length_key, knobs, &bytes));
+        let Needs { parts, layers, host_bytes } = needs(knobs);
+        Peak {
+            work,
+            tokens: knobs.max_tokens,
+            bytes: bytes(knobs),
+            parts,
+            layers,
+            host_bytes,
+            advice,
+        }
+    }
+
+    /// The changes that make it fit, those that cost least first.
+    fn advice(&self, length_key: &str, mut knobs: Knobs, bytes: &dyn Fn(Knobs) -> u64) -> String {
+        let fits = |knobs: Knobs| bytes(knobs) <= self.device.memory_bytes;
+        let mut changes = Vec::new();
+        for change in 0..6 {
+            let mut next = knobs;
+            // Halves a number until the whole fits, or down to `least`.
+            let mut lower = |number: fn(&mut Knobs) -> &mut usize, least: usize| {
+                while !fits(next) && *number(&mut next) / 2 >= least {
+                    *number(&mut next) /= 2;
+                }
+                *number(&mut next)
+            };
+            let setting = match change {
+                0 => {
+                    let tokens = lower(|knobs| &mut knobs.episodes, 1) * knobs.max_tokens;
+                    let cache =
+                        Footprint { config: self.shape, runtime: self.runtime() }.cache(tokens);
+                    format!(
+                        "sampler.memory_gb = {}",
+                        (cache.div_ceil(MIB) as f64 / 10.24).ceil() / 100.0
+                    )
+                }
+                1 => format!(
+                    "trainer.micro_batch_tokens = {}",
+                    lower(|knobs| &mut knobs.trainer.micro_batch_tokens, 512)
+                ),
+                2 => {
+                    (next.trainer.recompute, next.left_to_plan.recompute) = (true, false);
+                    "trainer.recompute = true".to_owned()
+                }
+                3 => {
+                    next.trainer.offload = true;
+                    "trainer.offload = true".to_owned()
+                }
+                4 => {
+                    next.quantization = Quantization::Nf4;
+                    r#"model.quantization = "nf4""#.to_owned()
+                }
+                _ => format!("{length_key} = {}", lower(|knobs| &mut knobs.max_tokens, 256)),
+            };
+            if bytes(next) < bytes(knobs) {
+                changes.push(format!("`{setting}`"));
+                knobs = next;
+            }
+            if fits(knobs) {
+                return format!("set {}", changes.join(" and "));
+            }
+        }
+        "choose a smaller model or a larger device".to_owned()
+    }
+}

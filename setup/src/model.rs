@@ -1,0 +1,86 @@
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use arc_files::{Fingerprint, bad_input, read_text};
+use arc_masking::ChatFormat;
+use arc_model::ModelConfig;
+use arc_settings::ModelSettings;
+use serde_json::{Map, Value, json};
+
+use crate::host::{Fetch, ModelFolder};
+
+/// The files of the frozen model. Its weights are fetched only when they are asked for.
+#[expect(missing_docs, reason = "their types say it")]
+pub struct BaseModel {
+    pub settings: ModelSettings,
+    pub folder: ModelFolder,
+    pub shape: ModelConfig,
+    pub format: ChatFormat,
+    fetch: Fetch,
+}
+
+impl BaseModel {
+    pub(crate) fn open(settings: ModelSettings, fetch: Fetch) -> Result<Self> {
+        let folder = fetch(false)?;
+        let shape = ModelConfig::load(&folder.path)?.varied(settings.quantization, settings.yarn);
+        let format = ChatFormat::load(&folder.path)?;
+        let (tokens, rows) = (format.vocabulary_size(), shape.vocabulary());
+        if tokens > rows {
+            let message = format!("{}: {tokens} tokens, but {rows} embeddings", folder.path.display());
+            return Err(bad_input(message, "use the tokenizer.json that belongs to the model"));
+        }
+        Ok(Self { settings, folder, shape, format, fetch })
+    }
+
+    /// Downloads the weights if they are not here yet.
+    pub fn weights_folder(&self) -> Result<PathBuf> {
+        Ok((self.fetch)(true)?.path)
+    }
+
+    /// The hub id, or the folder as a path that also holds from another working directory.
+    pub fn name(&self) -> String {
+        match (&self.folder.revision, self.folder.path.canonicalize()) {
+            (None, Ok(path)) => path.display().to_string(),
+            _ => self.settings.name.clone(),
+        }
+    }
+
+    /// How the config changes the model that it names.
+    pub fn variation(&self) -> Value {
+        json!({"quantization": self.settings.quantization, "yarn": self.settings.yarn})
+    }
+
+    /// Changes when the model does: its commit on the hub, or the sizes and times of its files.
+    pub fn stamp(&self) -> Result<String> {
+        if let Some(revision) = &self.folder.revision {
+            return Ok(revision.clone());
+        }
+        let mut stamps = Vec::new();
+        for path in fs::read_dir(&self.folder.path)?.flatten().map(|entry| entry.path()) {
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            if name.ends_with(".safetensors") || name == "config.json" || name == "tokenizer.json" {
+                let file = fs::metadata(&path)
+                    .with_context(|| format!("cannot read {}", path.display()))?;
+                stamps.push(format!(
+                    "{name} {} {} {}",
+                    file.len(),
+                    file.mtime(),
+                    file.mtime_nsec()
+                ));
+            }
+        }
+        stamps.sort();
+        Ok(Fingerprint::of(stamps))
+    }
+
+    /// What of the model, but for its weights, must stay the same while a stage is trained.
+    pub fn facts(&self) -> Result<Map<String, Value>> {
+        let mut facts = json!(self.shape);
+        facts["tokenizer"] =
+            Fingerprint::of([read_text(&self.folder.path.join("tokenizer.json"))?]).into();
+        let facts = facts.as_object().into_iter().flatten();
+        Ok(facts.map(|(key, value)| (format!("model's {key}"), value.clone())).collect())
+    }
+}

@@ -1,0 +1,119 @@
+//! Checks a config and its data, and says what they amount to. It needs no weights.
+
+use anyhow::Result;
+use arc_datasets::{Audit, Spread};
+use arc_model::Footprint;
+use arc_puzzles::Problem;
+use serde::Serialize;
+
+use arc_settings::TaskSource;
+use crate::hours::{TaskPlan, TimePlan};
+use crate::memory::Peak;
+use crate::samples::SftData;
+use crate::setup::Setup;
+
+/// What a config would do.
+#[derive(Clone, Debug, Serialize)]
+pub struct Plan {
+    /// The model's frozen parameters.
+    pub parameters: u64,
+    /// The number type and the device.
+    pub runtime: String,
+    /// The size of the frozen weights.
+    pub weights_bytes: u64,
+    /// The episode budget.
+    pub episode_tokens: usize,
+    /// How many episodes the built-in sampler plays at once.
+    pub episodes_at_once: usize,
+    /// The size of its cache.
+    pub cache_bytes: u64,
+    /// The memory of one device.
+    pub device_bytes: u64,
+    /// The most that each kind of work will take of it.
+    pub peaks: Vec<Peak>,
+    /// How long each stage may take.
+    pub time: TimePlan,
+    /// The task lists.
+    pub tasks: Vec<TaskPlan>,
+    /// `None` while `distill` has still to write the traces.
+    pub sft: Option<SftPlan>,
+}
+
+/// The SFT data.
+#[derive(Clone, Debug, Serialize)]
+pub struct SftPlan {
+    /// The longest trace that is kept whole.
+    pub max_tokens: usize,
+    /// The share of all records that fit whole and end in an answer.
+    pub fits_and_answers: f64,
+    /// Optimiser steps.
+    pub steps: u64,
+    /// The traces that are held out for validation.
+    pub held_out: usize,
+    /// The traces.
+    pub audit: Audit,
+}
+
+impl Setup {
+    /// Reads all that the config names, and trains and writes nothing.
+    pub fn plan(&self) -> Result<Plan> {
+        let (config, hardware) = (&self.config, self.hardware());
+        self.shaper()?;
+        let lists = [
+            ("distill", &config.distill.tasks),
+            ("rl", &config.rl.tasks),
+            ("eval", &config.eval.tasks),
+        ];
+        let tasks = lists.map(|(stage, sources)| self.plan_tasks(stage, sources));
+        let awaits_distill =
+            config.sft_data() == [config.distill_out().into()] && !config.distill_out().exists();
+        let tasks: Vec<TaskPlan> = tasks.into_iter().collect::<Result<_>>()?;
+        let data = (!awaits_distill).then(|| self.datasets().sft_data()).transpose()?;
+        let footprint = Footprint { config: hardware.shape, runtime: hardware.runtime() };
+        let episodes_at_once = hardware.episodes_at_once()?;
+        Ok(Plan {
+            parameters: hardware.shape.parameters(),
+            runtime: hardware.runtime().to_string(),
+            weights_bytes: footprint.weights(),
+            episode_tokens: self.budget.max_tokens,
+            episodes_at_once,
+            cache_bytes: footprint.cache(episodes_at_once * self.budget.max_tokens),
+            device_bytes: self.device.memory_bytes,
+            peaks: hardware.peaks(data.as_ref().map(|data| &data.training[..])),
+            time: hardware.plan_time(&tasks, data.as_ref().map_or(&[], |data| &data.training)),
+            tasks,
+            sft: data.map(|data| self.plan_sft(data)),
+        })
+    }
+
+    fn plan_tasks(&self, stage: &'static str, sources: &[TaskSource]) -> Result<TaskPlan> {
+        let datasets = self.datasets();
+        let tasks: Vec<Problem> = match stage {
+            "eval" => datasets.eval_tasks()?,
+            _ => datasets
+                .training_tasks(&format!("{stage}.tasks"), sources)?
+                .iter()
+                .map(Into::into)
+                .collect(),
+        };
+        let mut plan =
+            TaskPlan { stage, tasks: tasks.len(), playable: 0, prompt_tokens: Spread::default() };
+        for length in datasets.prompt_lengths(tasks.iter().map(|task| &task.puzzle).collect())? {
+            plan.playable += usize::from(self.budget.admits(length));
+            plan.prompt_tokens.add(length);
+        }
+        Ok(plan)
+    }
+
+    fn plan_sft(&self, data: SftData) -> SftPlan {
+        let steps = self.config.sft.schedule(data.epoch_length()).steps;
+        let SftData { validation, audit, .. } = data;
+        SftPlan {
+            max_tokens: self.hardware().sft_max_tokens(),
+            fits_and_answers: audit.answered as f64 / audit.records() as f64,
+            steps,
+            held_out: validation.len(),
+            audit,
+        }
+    }
+}

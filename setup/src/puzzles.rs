@@ -1,0 +1,52 @@
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use arc_masking::ChatFormat;
+use arc_puzzles::Catalog;
+use arc_rollout::{Budget, CancellationToken, Harness, PuzzleRunner};
+use arc_sandbox::{Isolation, Sandbox, SandboxSettings};
+use arc_settings::Config;
+
+use crate::progress::Progress;
+
+/// The config's environment of puzzles, before its sandbox is started.
+#[derive(Clone, Copy)]
+pub struct Puzzles<'a> {
+    /// The size of an episode.
+    pub budget: Budget,
+    pub(crate) config: &'a Config,
+    pub(crate) python: &'a Path,
+    pub(crate) progress: &'a Progress,
+    pub(crate) format: &'a ChatFormat,
+    pub(crate) cancellation: &'a CancellationToken,
+}
+
+impl<'a> Puzzles<'a> {
+    /// What decides an episode, beside the budget.
+    pub fn settings(&self) -> (Harness, &'a SandboxSettings) {
+        (self.config.harness, &self.config.sandbox)
+    }
+
+    /// The run folder and all the config's data are hidden from it, and `also` is.
+    pub fn start_sandbox(&self, also: &[PathBuf]) -> Result<Sandbox> {
+        let Config { run, distill, rl, eval, sandbox, .. } = self.config;
+        let sources = distill.tasks.iter().chain(&rl.tasks).chain(&eval.tasks);
+        let stored = sources.filter(|entry| entry.generate.is_none());
+        let mut hidden: Vec<PathBuf> = stored.flat_map(|entry| Catalog::paths(&entry.source)).collect();
+        hidden.extend_from_slice(also);
+        hidden.extend(self.config.sft_data().into_iter().map(|data| data.source));
+        hidden.push(run.dir.clone());
+        if sandbox.isolation == Isolation::None {
+            self.progress.warn(
+                "isolation is off: the model's code can do all that you can, and read the answers",
+            );
+        }
+        Sandbox::start(&sandbox.clone().or_python(self.python.to_owned()), &hidden)
+    }
+
+    /// Plays puzzles in that sandbox.
+    pub fn runner(&self, sandbox: &'a Sandbox) -> PuzzleRunner<'a> {
+        let Self { config, budget, format, cancellation, .. } = *self;
+        PuzzleRunner { harness: config.harness, budget, format, sandbox, halt: cancellation }
+    }
+}

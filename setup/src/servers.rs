@@ -1,0 +1,202 @@
+//! The run's sampling servers: starting them, and checking that they hold the trainer's base.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use arc_files::bad_input;
+use arc_model::{LoraSettings, ModelConfig, Quantization};
+use arc_servers::{Base, BaseDifference, Launch, Launched, Pool, ServerApi};
+use arc_settings::Config;
+
+use crate::workers::Workers;
+
+/// The config's sampling servers.
+pub struct Servers<'a> {
+    workers: Workers<'a>,
+    config: &'a Config,
+    /// `None` if the config names servers that are running, or has none.
+    launched: Option<Launched>,
+}
+
+impl<'a> Servers<'a> {
+    /// Starts nothing yet.
+    pub fn of(workers: Workers<'a>) -> Self {
+        Self { workers, config: workers.hardware.config, launched: None }
+    }
+
+    /// By how many steps they may sample ahead of training. `None` without servers.
+    pub fn staleness(&self) -> Option<u64> {
+        (self.config.servers.api != ServerApi::None).then_some(self.config.servers.staleness)
+    }
+
+    /// Starts the config's servers on this machine, hands `take` their URLs once they answer,
+    /// and stops them on SIGINT or SIGTERM.
+    pub fn serve(
+        mut self,
+        host: &str,
+        port: u16,
+        take: impl FnOnce(&[String]) -> Result<()>,
+    ) -> Result<()> {
+        if self.config.servers.api == ServerApi::None {
+            return Err(bad_input(
+                "the config has no servers",
+                r#"set `servers.api` to "vllm" or "sglang""#,
+            ));
+        }
+        self.workers.catch_signals()?;
+        self.launched = Some(self.launch(self.config.lora, host, Some(port))?);
+        self.connect()?;
+        take(self.urls())?;
+        while self.workers.cancellation.sleep(Duration::from_secs(3600)).is_ok() {}
+        Ok(())
+    }
+
+    /// Refuses, before anything is loaded, a way of sampling for RL that cannot work.
+    pub fn check_sampling(&self) -> Result<()> {
+        match (self.config.servers.api, self.config.model.quantization) {
+            (ServerApi::None, _) => self.workers.check_sampler(),
+            (_, Quantization::None) => Ok(()),
+            (_, Quantization::Nf4) => self.tolerate(
+                BaseDifference::Quantization,
+                "the trainer's base is in NF4, and the servers' is not",
+            ),
+            (_, Quantization::Fp8) => self.tolerate(
+                BaseDifference::Quantization,
+                "the trainer's base is in FP8, and the servers' is not rounded in the same way",
+            ),
+        }
+    }
+
+    /// Launches them if that is ours to do. They start while the trainer loads its model.
+    pub fn start(&mut self, lora: LoraSettings) -> Result<()> {
+        let settings = &self.config.servers;
+        if settings.api == ServerApi::None {
+            return Ok(());
+        }
+        let taken =
+            self.config.devices.servers.iter().find(|gpu| match &self.config.devices.rl[..] {
+                [] => **gpu == 0,
+                trainers => trainers.contains(gpu),
+            });
+        if let Some(gpu) = taken.filter(|_| settings.urls.is_empty() && self.workers.hardware.device.gpus > 0) {
+            let message = format!("GPU {gpu} is both the trainer's and in `devices.servers`");
+            return Err(bad_input(
+                message,
+                "give `devices.rl` and `devices.servers` different GPUs",
+            ));
+        }
+        let launched = settings.urls.is_empty().then(|| self.launch(lora, "127.0.0.1", None));
+        self.launched = launched.transpose()?;
+        Ok(())
+    }
+
+    fn launch(&self, lora: LoraSettings, host: &str, port: Option<u16>) -> Result<Launched> {
+        let (settings, logs) = (&self.config.servers, self.config.run.dir.join("servers"));
+        let launch = Launch {
+            settings,
+            gpus: self.server_gpus()?,
+            model: &self.workers.model.weights_folder()?.canonicalize()?,
+            dtype: if self.workers.runtime().bytes_per_number() == 2 { "bfloat16" } else { "float32" },
+            overrides: self.config.model.yarn.and(self.workers.model.shape.yarn_keys()),
+            rank: lora.rank,
+            max_tokens: self.workers.hardware.budget.max_tokens,
+            host,
+            port,
+            logs: &logs,
+        };
+        let launched = launch.start()?;
+        self.workers.progress.note(format!(
+            "starting {}; logs are in {}",
+            launched.urls.join(", "),
+            logs.display()
+        ));
+        Ok(launched)
+    }
+
+    /// Each server's `CUDA_VISIBLE_DEVICES`. A machine without GPUs gets one server.
+    fn server_gpus(&self) -> Result<Vec<String>> {
+        let (gpus, each) = (&self.config.devices.servers, self.config.servers.gpus_each);
+        if self.workers.hardware.device.gpus == 0 {
+            return Ok(vec![String::new()]);
+        }
+        if gpus.is_empty() || gpus.len() % each != 0 {
+            let message =
+                format!("`devices.servers` has {} GPUs, and a server takes {each}", gpus.len());
+            return Err(bad_input(message, "list GPUs for whole servers, or give `servers.urls`"));
+        }
+        self.workers.hardware.device.check("devices.servers", gpus)?;
+        // The config counts the GPUs that this process sees, which a scheduler may have chosen.
+        let visible = std::env::var("CUDA_VISIBLE_DEVICES").unwrap_or_default();
+        let visible: Vec<&str> =
+            visible.split(',').map(str::trim).filter(|name| !name.is_empty()).collect();
+        let name = |gpu: &usize| visible.get(*gpu).map_or(gpu.to_string(), ToString::to_string);
+        Ok(gpus
+            .chunks(each)
+            .map(|own| own.iter().map(name).collect::<Vec<_>>().join(","))
+            .collect())
+    }
+
+    fn tolerate(&self, difference: BaseDifference, finding: &str) -> Result<()> {
+        if self.config.servers.allow_different.contains(&difference) {
+            self.workers.progress.warn(format!("{finding}, so episodes are a little off-policy"));
+            return Ok(());
+        }
+        let name = serde_json::to_string(&difference)?;
+        Err(bad_input(
+            finding,
+            format!("make them the same, or add {name} to `servers.allow_different`"),
+        ))
+    }
+
+    fn urls(&self) -> &[String] {
+        self.launched.as_ref().map_or(&self.config.servers.urls, |launched| &launched.urls)
+    }
+
+    /// Waits for the servers, and checks what they report of their models.
+    pub fn connect(&self) -> Result<Pool<'_>> {
+        let Workers { model, progress, cancellation, .. } = self.workers;
+        let pool = Pool::new(
+            self.urls(),
+            &self.config.servers,
+            model.format.stop_id(),
+            cancellation,
+            progress.warner(),
+        )?;
+        progress.note(format!("waiting for {}", self.urls().join(", ")));
+        let bases = pool.bases(|| self.launched.as_ref().map_or(Ok(()), Launched::check))?;
+        bases.iter().try_for_each(|base| self.check(base))?;
+        Ok(pool)
+    }
+
+    fn check(&self, Base { url, max_tokens, quantization }: &Base) -> Result<()> {
+        let Workers { model, hardware, .. } = self.workers;
+        if let Some(method) = quantization {
+            self.tolerate(
+                BaseDifference::Quantization,
+                &format!("{url} has a base that is quantised by {method}"),
+            )?;
+        }
+        let Some(max_tokens) = *max_tokens else { return Ok(()) };
+        // A server does not say how it scales positions, but it takes more only if it does.
+        let unscaled = ModelConfig::load(&model.folder.path)?.positions();
+        let (is_scaled, should_be) = (max_tokens > unscaled, model.shape.positions() > unscaled);
+        if self.launched.is_none() && is_scaled != should_be {
+            let which = if is_scaled {
+                "has YaRN and the trainer has not"
+            } else {
+                "seems to lack the trainer's YaRN"
+            };
+            let finding =
+                format!("{url} {which}: it takes {max_tokens} tokens, and the model {unscaled}");
+            self.tolerate(BaseDifference::Yarn, &finding)?;
+        }
+        if max_tokens < hardware.budget.max_tokens {
+            let message = format!(
+                "{url} takes {max_tokens} tokens, and an episode may have {}",
+                hardware.budget.max_tokens
+            );
+            return Err(bad_input(message, "start it with more, or lower `episode.max_tokens`"));
+        }
+        Ok(())
+    }
+}

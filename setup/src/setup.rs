@@ -1,0 +1,79 @@
+use std::path::PathBuf;
+
+use anyhow::Result;
+use arc_puzzles::Catalog;
+use arc_ranks::Followers;
+use arc_rollout::{Budget, CancellationToken};
+use arc_settings::Config;
+
+use crate::datasets::Datasets;
+use crate::hardware::Hardware;
+use crate::host::{Device, Host, Machine, Plugins, Shaper};
+use crate::model::BaseModel;
+use crate::progress::Progress;
+use crate::puzzles::Puzzles;
+use crate::teachers::Teachers;
+use crate::workers::Workers;
+
+/// Owns what a config's jobs share, and lends each the parts that it uses.
+#[expect(missing_docs, reason = "their types say it")]
+pub struct Setup {
+    pub config: Config,
+    pub model: BaseModel,
+    pub progress: Progress,
+    pub plugins: Plugins,
+    pub machine: Machine,
+    pub(crate) budget: Budget,
+    pub(crate) device: Device,
+    catalog: Catalog,
+    peak_memory: fn() -> Option<u64>,
+    followers: Followers,
+    cancellation: CancellationToken,
+    python: PathBuf,
+}
+
+impl Setup {
+    /// Checks the config, and reads the model's config and tokenizer.
+    pub fn new(config: Config, host: Host) -> Result<Self> {
+        let Host { catalog, python, progress, fetch, device, peak_memory, followers, plugins } = host;
+        config.validate()?;
+        let model = BaseModel::open(config.model.clone(), fetch)?;
+        let budget = config.budget(model.shape.positions())?;
+        let (machine, cancellation) = Default::default();
+        Ok(Self { config, model, progress, plugins, machine, budget, device, catalog, peak_memory, followers, cancellation, python })
+    }
+
+    /// Loads the function of `rl.shaping`, if there is one.
+    pub fn shaper(&self) -> Result<Option<Shaper>> {
+        self.config.rl.shaping.function.as_deref().map(self.plugins.shaper).transpose()
+    }
+
+    pub(crate) fn hardware(&self) -> Hardware<'_> {
+        let Self { ref config, budget, device, machine, .. } = *self;
+        Hardware { config, shape: &self.model.shape, budget, device, machine }
+    }
+}
+
+#[expect(missing_docs, reason = "their types say it")]
+impl Setup {
+    pub fn datasets(&self) -> Datasets<'_> {
+        let Self { config, catalog, progress, model, .. } = self;
+        Datasets { config, catalog, progress, format: &model.format, budget: self.budget }
+    }
+
+    pub fn puzzles(&self) -> Puzzles<'_> {
+        let Self { config, python, progress, model, cancellation, .. } = self;
+        Puzzles { config, python, progress, format: &model.format, budget: self.budget, cancellation }
+    }
+
+    pub fn teachers(&self) -> Teachers<'_> {
+        let Self { config, progress, cancellation, .. } = self;
+        Teachers { config, progress, cancellation }
+    }
+
+    pub fn workers(&self) -> Workers<'_> {
+        let Self { model, followers, progress, cancellation, .. } = self;
+        let (hardware, peak_memory) = (self.hardware(), self.peak_memory);
+        Workers { hardware, model, followers, progress, cancellation, peak_memory }
+    }
+}

@@ -1,0 +1,116 @@
+//! The ranks of a job: loading the model on each, and stopping them on a signal.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use anyhow::Result;
+use arc_files::bad_input;
+use arc_model::{Adapter, Decoder, Flops, KernelChoice, LoraSettings, Runtime};
+use arc_ranks::{Collective, Followers, WorkerGroup};
+use arc_rollout::CancellationToken;
+use arc_trainer::{Passes, Trainer};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::flag;
+
+use crate::hardware::{Hardware, Throughput};
+use crate::model::BaseModel;
+use crate::progress::Progress;
+
+/// The processes that hold the model, as one of them sees them.
+#[derive(Clone, Copy)]
+#[expect(missing_docs, reason = "their types say it")]
+pub struct Workers<'a> {
+    pub model: &'a BaseModel,
+    pub progress: &'a Progress,
+    pub cancellation: &'a CancellationToken,
+    pub peak_memory: fn() -> Option<u64>,
+    pub(crate) hardware: Hardware<'a>,
+    pub(crate) followers: &'a Followers,
+}
+
+impl<'a> Workers<'a> {
+    /// Loads the model on every rank.
+    pub fn load_decoder(&self) -> Result<Decoder> {
+        self.model.weights_folder()?;
+        let (name, millions) = (&self.model.settings.name, self.model.shape.parameters() as f64 / 1e6);
+        let others = match self.followers.ranks() {
+            1 => String::new(),
+            ranks => format!(", as the first of {ranks} ranks"),
+        };
+        self.progress.note(format!("{name}: {millions:.0}M parameters, {}{others}", self.runtime()));
+        self.followers.load(|| self.load_own_decoder())
+    }
+
+    /// Works for rank 0, whatever its job is, until that ends.
+    pub fn follow(&self, collective: &dyn Collective) -> Result<()> {
+        let load = || {
+            let decoder = self.load_own_decoder()?;
+            self.catch_signals().map(|()| decoder)
+        };
+        let signal = || self.cancellation.signal().unwrap_or(0);
+        arc_ranks::follow(collective, self.hardware.config.trainer, load, signal)
+    }
+
+    /// The result of [`Workers::load_decoder`], with those of the other ranks.
+    pub fn group(&self, decoder: &'a Decoder) -> WorkerGroup<'a> {
+        let passes = Passes { decoder, settings: self.hardware.config.trainer };
+        WorkerGroup { passes, followers: self.followers }
+    }
+
+    /// With fresh optimiser state.
+    pub fn trainer<'d>(&self, decoder: &'d Decoder, adapter: Adapter) -> Trainer<'d> {
+        Trainer::new(decoder, adapter, self.hardware.config.trainer, self.hardware.config.optimizer)
+    }
+
+    /// The device and the number type.
+    pub fn runtime(&self) -> Runtime {
+        self.hardware.runtime()
+    }
+
+    /// Measures the device's peak, unless the config gives it.
+    pub fn throughput(&self, lora: LoraSettings) -> Throughput {
+        let peak = self.hardware.peak_flops() * self.followers.ranks() as f64;
+        Throughput { flops: Flops::new(&self.model.shape, Some(lora)), peak }
+    }
+
+    /// From now on SIGINT and SIGTERM cancel the job, so that it can save, and do not kill it.
+    pub fn catch_signals(&self) -> Result<()> {
+        // A second Ctrl-C kills. A second SIGTERM does not, as Slurm and torchrun each send one.
+        let was_interrupted = Arc::new(AtomicBool::new(false));
+        flag::register_conditional_default(SIGINT, Arc::clone(&was_interrupted))?;
+        flag::register(SIGINT, was_interrupted)?;
+        for signal in [SIGINT, SIGTERM] {
+            flag::register_usize(signal, self.cancellation.cell(), signal as usize)?;
+        }
+        Ok(())
+    }
+
+    /// Cancels the job if any other rank has had a signal.
+    pub fn forward_signals(&self) {
+        if let Some(signal) = self.followers.signal() {
+            self.cancellation.cancel(Some(signal));
+        }
+    }
+
+    fn load_own_decoder(&self) -> Result<Decoder> {
+        Decoder::load_as(&self.model.weights_folder()?, self.model.shape.clone(), self.start_runtime()?)
+    }
+
+    /// Loads the kernels, tries them on the device, and sets the memory that training may fill.
+    fn start_runtime(&self) -> Result<Runtime> {
+        let hardware = self.hardware;
+        let (mut runtime, free_bytes) = (self.runtime(), (hardware.machine.free_gpu_bytes)());
+        if runtime.uses_triton()
+            && let Err(cause) = (hardware.machine.load_triton)(!runtime.is_gpu())
+        {
+            let message = format!("cannot load the Triton kernels: {cause:#}");
+            if self.model.settings.kernels == KernelChoice::Triton {
+                return Err(bad_input(message, "install `triton`, or leave out `model.kernels`"));
+            }
+            self.progress.warn(format!("{message}; libtorch's plain operators are slower"));
+            runtime = runtime.without_kernels();
+        }
+        let runtime = runtime.verified(hardware.shape, self.progress.warner());
+        Ok(runtime.with_memory_budget(hardware.memory_budget(runtime, free_bytes)))
+    }
+}
