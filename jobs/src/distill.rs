@@ -1,16 +1,19 @@
+//! Has the teacher play the training tasks, and keeps the episodes that the grader confirms.
+
 use std::collections::HashSet;
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use arc_datasets::{Attempts, Distillation, Yield};
-use arc_files::bad_input;
+use arc_datasets::{Attempts, Distillation, SearchTeacher, Yield};
+use arc_files::{Fingerprint, bad_input};
 use arc_puzzles::Task;
-use arc_rollout::{FatalError, Game};
-use arc_servers::{TeacherApi, Usage};
+use arc_rollout::{Budget, FatalError, episode_seed};
+use arc_runfolder::RunFolder;
+use arc_servers::{Teacher, TeacherApi, Usage};
+use arc_settings::DistillSettings;
+use arc_setup::{Puzzles, Setup, TeacherClients, Teachers};
 use serde::Serialize;
-use serde_json::{Map, Value};
-
-use crate::faculty::Faculty;
-use crate::job::Job;
+use serde_json::{Map, Value, json};
 
 /// What one attempt at some of the tasks gave, and what that suggests for all.
 #[derive(Clone, Debug, Serialize)]
@@ -33,152 +36,135 @@ pub struct DistillPilot {
     pub projected_most_cost: f64,
 }
 
-impl Job {
-    /// Collects the teacher's verified traces. Running it again makes only the missing attempts.
-    pub fn distill(&self) -> Result<Yield> {
-        let tasks = self.distill_tasks()?;
-        let (tally, _) = self.collect(&tasks, self.config.distill.attempts, |_, _| ())?;
-        let hint = match (tally.wrong, self.config.teacher.api) {
+pub(crate) struct Distiller<'a> {
+    settings: &'a DistillSettings,
+    /// In an order that is random, so that any start of it is a fair sample, and that stays.
+    tasks: Vec<Task>,
+    out: PathBuf,
+    run: RunFolder<'a>,
+    teachers: Teachers<'a>,
+    puzzles: Puzzles<'a>,
+}
+
+impl<'a> Distiller<'a> {
+    pub(crate) fn new(setup: &'a Setup) -> Result<Self> {
+        let (run, settings, out) = (RunFolder::of(setup), &setup.config.distill, setup.config.distill_out());
+        if out.extension().is_none_or(|ending| ending != "jsonl") {
+            let message = "`distill.out` must end in .jsonl, as it grows line by line";
+            return Err(bad_input(message, "`arc-train traces import` converts it afterwards"));
+        }
+        let mut tasks = setup.datasets().training_tasks("distill.tasks", &settings.tasks)?;
+        tasks.sort_by_cached_key(|task| episode_seed(&task.id, &[run.seed()]));
+        Ok(Self { settings, tasks, out, run, teachers: setup.teachers(), puzzles: setup.puzzles() })
+    }
+
+    pub(crate) fn distill(&self) -> Result<Yield> {
+        let (tally, _) = self.collect(&self.tasks, self.settings.attempts)?;
+        let hint = match (tally.wrong, self.is_search()) {
             (0, _) => "raise `episode.max_tokens`, or the teacher's budget",
-            (_, TeacherApi::Search) => {
-                "the search finds only rules of one or two of its operations"
-            }
+            (_, true) => "the search finds only rules of one or two of its operations",
             _ => "its episodes are in the run's distill/misses.jsonl",
         };
         ensure!(tally.traces > 0, "the teacher solved no task\nhint: {hint}");
         Ok(tally)
     }
 
-    /// Makes the first attempt at `count` random tasks. They count towards a later `distill`.
-    pub fn distill_pilot(&self, count: usize) -> Result<DistillPilot> {
-        let all = self.distill_tasks()?;
-        let tasks = &all[..count.min(all.len())];
-        let (found, bill) = self.collect(tasks, 1, |distillation, faculty| {
-            let of_pilot = |teacher: &arc_servers::Teacher| {
-                let mut sum = Usage::default();
-                tasks
-                    .iter()
-                    .for_each(|task| sum += teacher.usage_of(distillation.game(task, 0).seed));
-                sum
-            };
-            faculty.bill(of_pilot)
-        })?;
+    pub(crate) fn pilot(&self, count: usize) -> Result<DistillPilot> {
+        let tasks = &self.tasks[..count.min(self.tasks.len())];
+        let (found, clients) = self.collect(tasks, 1)?;
         ensure!(found.episodes > 0, "no episode of the pilot was finished");
-        let ((usage, cost), scale) = (bill, all.len() as f64 / found.episodes as f64);
-        let confirmed = found.confirmed();
+        let (usage, cost) = clients.bill(|teacher: &Teacher| {
+            let mut sum = Usage::default();
+            for task in tasks {
+                sum += teacher.usage_of(episode_seed(&task.id, &[self.run.seed(), 0]));
+            }
+            sum
+        });
+        let scale = self.tasks.len() as f64 / found.episodes as f64;
         Ok(DistillPilot {
             found,
             usage,
             cost,
-            tasks: all.len(),
-            projected_traces: confirmed as f64 * scale,
+            tasks: self.tasks.len(),
+            projected_traces: found.confirmed() as f64 * scale,
             projected_cost: cost * scale,
-            projected_most_cost: cost * scale * self.config.distill.attempts as f64,
+            projected_most_cost: cost * scale * self.settings.attempts as f64,
         })
     }
 
-    /// In an order that is random, so that any start of it is a fair sample, and that stays.
-    fn distill_tasks(&self) -> Result<Vec<Task>> {
-        if self.config.distill_out().extension().is_none_or(|ending| ending != "jsonl") {
-            let hint = "`arc-train traces import` converts it afterwards";
-            return Err(bad_input(
-                "`distill.out` must end in .jsonl, as it grows line by line",
-                hint,
-            ));
-        }
-        let mut tasks = self.training_tasks("distill.tasks", &self.config.distill.tasks)?;
-        tasks.sort_by_cached_key(|task| {
-            Game::new(&task.id, &task.puzzle, &[self.config.run.seed]).seed
-        });
-        Ok(tasks)
-    }
-
-    fn collect<'a, T>(
-        &self,
-        tasks: &'a [Task],
-        attempts: u64,
-        afterwards: impl FnOnce(&Distillation<'a>, &Faculty) -> T,
-    ) -> Result<(Yield, T)> {
-        let config = &self.config;
-        let (out, folder) = (config.distill_out(), config.run.dir.join("distill"));
-        let _lock = self.lock("distilling")?;
-        let entry = |key: &str, value: Value| (key.to_owned(), value);
-        let escalated = config
-            .escalation
-            .iter()
-            .map(|second| entry("escalated_to", second.model.clone().into()));
-        let plan = Attempts {
-            tasks,
-            attempts,
-            traces_per_task: config.distill.traces_per_task,
-            seed: config.run.seed,
-            player: self.teacher_stamp(),
-            metadata: Map::from_iter([entry("teacher", self.teacher_name().into())]),
-            if_forced: escalated.chain([entry("forced", true.into())]).collect(),
-        };
-        let mut distillation =
-            Distillation::open(plan, config.harness, &out, &folder.join("misses.jsonl"))?;
+    fn collect(&self, tasks: &[Task], attempts: u64) -> Result<(Yield, TeacherClients<'a>)> {
+        let (progress, folder) = (self.run.progress, self.run.dir().join("distill"));
+        let _lock = self.run.lock("distilling")?;
+        let (plan, harness) = (self.plan(tasks, attempts), self.puzzles.settings().0);
+        let mut distillation = Distillation::open(plan, harness, &self.out, &folder.join("misses.jsonl"))?;
         let earlier = distillation.tally().traces;
-        let games = (0..attempts).flat_map(|attempt| distillation.open_games(attempt));
-        let open: HashSet<u64> = games.map(|(_, game)| game.seed).collect();
-        let faculty = self.faculty(true, &folder, &|seed| open.contains(&seed))?;
+        let open = (0..attempts).flat_map(|attempt| distillation.open_games(attempt));
+        let open: HashSet<u64> = open.map(|(_, episode)| episode.seed).collect();
+        let clients = self.teachers.connect(true, &folder, &|seed| open.contains(&seed))?;
         if !open.is_empty() {
-            faculty.examine()?;
-            let played = self.attempt(&mut distillation, &faculty, attempts);
-            faculty.report();
-            match faculty.spent() {
+            clients.probe()?;
+            let played = self.play(&mut distillation, &clients, attempts);
+            clients.report();
+            match clients.spent() {
                 Some(key) if played.as_ref().is_err_and(|error| error.is::<FatalError>()) => {
-                    self.progress.warn(format!("`{key}` is spent; raise it to go on from here"));
+                    progress.warn(format!("`{key}` is spent; raise it to go on from here"));
                 }
                 _ => played?,
             }
         }
 
         let tally @ Yield { traces, solved, wrong, unfinished, failed, .. } = distillation.tally();
-        let maker = if config.teacher.api == TeacherApi::Search { " search-made" } else { "" };
-        self.progress.note(format!(
+        let maker = if self.is_search() { " search-made" } else { "" };
+        progress.note(format!(
             "{}: {} new{maker} traces and {earlier} earlier ones, for {solved} of {} tasks; {wrong} \
              episodes wrong, {unfinished} unfinished, {failed} lost to failures",
-            out.display(),
+            self.out.display(),
             traces - earlier,
             tasks.len()
         ));
-        Ok((tally, afterwards(&distillation, &faculty)))
+        Ok((tally, clients))
     }
 
-    fn attempt(
-        &self,
-        distillation: &mut Distillation,
-        faculty: &Faculty,
-        attempts: u64,
-    ) -> Result<()> {
-        let sandbox = self.start_sandbox()?;
+    fn plan<'t>(&self, tasks: &'t [Task], attempts: u64) -> Attempts<'t> {
+        let ((teacher, escalation), seed) = (self.teachers.settings(), self.run.seed());
+        let Budget { max_tokens, answer_tokens, max_calls } = self.puzzles.budget;
+        let (harness, limits) = (self.puzzles.settings().0.record(), (max_tokens, answer_tokens, max_calls));
+        let player = Fingerprint::of([json!([self.teachers.behaviours(), harness, limits, seed]).to_string()]);
+        let entry = |key: &str, value: Value| (key.to_owned(), value);
+        let name = if self.is_search() { SearchTeacher::NAME } else { &teacher.model };
+        let metadata = Map::from_iter([entry("teacher", name.into())]);
+        let escalated = escalation.map(|second| entry("escalated_to", json!(second.model)));
+        let if_forced = escalated.into_iter().chain([entry("forced", true.into())]).collect();
+        let traces_per_task = self.settings.traces_per_task;
+        Attempts { tasks, attempts, traces_per_task, seed, player, metadata, if_forced }
+    }
+
+    fn play(&self, distillation: &mut Distillation, clients: &TeacherClients, attempts: u64) -> Result<()> {
+        let (sandbox, progress) = (self.puzzles.start_sandbox(&[])?, self.run.progress);
+        let runner = self.puzzles.runner(&sandbox);
         for attempt in 0..attempts {
             let (total, mut done) = (distillation.open_games(attempt).len() as u64, 0);
             if total == 0 {
                 continue;
             }
-            self.progress.begin(format!("distill, attempt {}", attempt + 1), 0, total);
-            faculty.with_policy(None, |teacher| {
-                distillation.play(
-                    attempt,
-                    self.environment(&sandbox),
-                    teacher,
-                    |game, failure, tally| {
-                        if let Some(error) = failure {
-                            self.progress.warn(format!(
-                                "an episode of {} is left out: {error:#}",
-                                game.task_id
-                            ));
-                        }
-                        faculty.forget(game.seed);
-                        done += 1;
-                        self.progress.advance(done, format!("{} traces", tally.traces));
-                    },
-                )
+            progress.begin(format!("distill, attempt {}", attempt + 1), 0, total);
+            clients.with_policy(None, |teacher| {
+                distillation.play(attempt, runner, teacher, |episode, failure, tally| {
+                    if let Some(error) = failure {
+                        let id = episode.task_id;
+                        progress.warn(format!("an episode of {id} is left out: {error:#}"));
+                    }
+                    clients.forget(episode.seed);
+                    done += 1;
+                    progress.advance(done, format!("{} traces", tally.traces));
+                })
             })?;
-            self.progress.end();
+            progress.end();
         }
         Ok(())
+    }
+
+    fn is_search(&self) -> bool {
+        self.teachers.settings().0.api == TeacherApi::Search
     }
 }

@@ -7,36 +7,27 @@ use anyhow::{Context, Result};
 use arc_files::{bad_input, read_json, write_file, write_folder, write_json};
 use arc_masking::CHAT_TEMPLATE;
 use arc_model::{Adapter, Precision, Quantization, Runtime};
+use arc_runfolder::{ADAPTER_RECORD, FORMAT_VERSION, RunFolder, read_versioned};
+use arc_setup::BaseModel;
 use serde_json::{Map, Value, json};
-
-use crate::checkpoints::{RECORD, STAGES};
-use crate::job::Job;
-use crate::run::{FORMAT_VERSION, read_versioned};
 
 const TEMPLATE: &str = "chat_template.jinja";
 
-impl Job {
-    /// Writes `checkpoint`, by default the last stage's adapter, as `out`. That folder must be
-    /// missing, empty, or an earlier export.
-    pub fn export(&self, checkpoint: Option<&str>, out: &Path, merge: bool) -> Result<()> {
-        let trained = STAGES.into_iter().rfind(|stage| self.find_adapter(stage).is_ok());
-        let name = checkpoint.or(trained).unwrap_or("sft");
-        let adapter = self.find_adapter(name)?;
-        let adapter = adapter
+pub(crate) fn export(run: RunFolder, model: &BaseModel, checkpoint: Option<&str>, out: &Path, merge: bool) -> Result<()> {
+        let name = checkpoint.or(run.last_stage()).unwrap_or("sft");
+        let adapter = run.find_adapter(name)?
             .ok_or_else(|| bad_input("`base` has no adapter to export", "name sft or rl"))?;
         check_replaceable(out)?;
-        if adapter.starts_with(&self.config.run.dir) {
-            self.check_model()?;
-        }
-        let (base, model) = (self.weights_folder()?, &self.config.model);
-        let mut record = self.adapter_record(&adapter)?;
+run.check_model_of(Some(&adapter))?;
+let (base, settings) = (model.weights_folder()?, &model.settings);
+        let mut record = run.adapter_record(&adapter)?;
         write_folder(out, |folder| {
             if merge {
-                self.shape.merge(&base, &adapter, model.dtype, folder)?;
-                self.write_generation_config(&base, folder)?;
+                model.shape.merge(&base, &adapter, settings.dtype, folder)?;
+                write_generation_config(model.format.stop_id(), &base, folder)?;
             } else {
                 let runtime = Runtime::new(Precision::Fp32, None);
-                Adapter::read(&adapter, &self.shape, runtime)?.save(folder, &self.model_name())?;
+                Adapter::read(&adapter, &model.shape, runtime)?.save(folder, &model.name())?;
             }
             write_tokenizer(&base, folder)?;
             let names = fs::read_dir(folder)?
@@ -44,40 +35,39 @@ impl Job {
                 .map(|entry| entry.file_name().to_string_lossy().into_owned());
             record["exported"] = names.collect();
             record["format_version"] = FORMAT_VERSION.into();
-            write_json(&folder.join(RECORD), &record)
+            write_json(&folder.join(ADAPTER_RECORD), &record)
         })?;
-        if !merge && (model.yarn.is_some() || model.quantization != Quantization::None) {
-            self.progress.warn(format!(
+        if !merge && (settings.yarn.is_some() || settings.quantization != Quantization::None) {
+            run.progress.warn(format!(
                 "give the adapter's base {}, or export with --merge",
-                self.variation()
+                model.variation()
             ));
         }
-        self.progress.note(format!("{name} is in {}", out.display()));
+        run.progress.note(format!("{name} is in {}", out.display()));
         Ok(())
     }
 
     /// The base's, with our stop token among those that end a turn.
-    fn write_generation_config(&self, base: &Path, folder: &Path) -> Result<()> {
+    fn write_generation_config(stop_id: u32, base: &Path, folder: &Path) -> Result<()> {
         let mut config = read_if_there(&base.join("generation_config.json"))?;
         let given = config.remove("eos_token_id").unwrap_or_default();
         let given = given.as_array().cloned().unwrap_or(vec![given]);
-        let stop = json!(self.format.stop_id());
+        let stop = json!(stop_id);
         let others = given.into_iter().filter(|id| id.is_number() && *id != stop);
         config
             .insert("eos_token_id".to_owned(), [stop.clone()].into_iter().chain(others).collect());
         // With this set, transformers would take the ids from config.json instead.
         config.remove("_from_model_config");
         write_json(&folder.join("generation_config.json"), &config)
-    }
 }
 
 /// Replacing a folder must lose nothing that an export did not put there.
 fn check_replaceable(out: &Path) -> Result<()> {
-    let record: Value = read_versioned(&out.join(RECORD)).unwrap_or_default();
+    let record: Value = read_versioned(&out.join(ADAPTER_RECORD)).unwrap_or_default();
     let exported = record["exported"].as_array();
     let is_ours = |entry: fs::DirEntry| {
         let name = json!(entry.file_name().to_string_lossy());
-        exported.is_some_and(|names| name == RECORD || names.contains(&name))
+        exported.is_some_and(|names| name == ADAPTER_RECORD || names.contains(&name))
     };
     if out.exists() && !fs::read_dir(out).is_ok_and(|entries| entries.flatten().all(is_ours)) {
         let message = format!("{} holds something other than an export", out.display());

@@ -1,200 +1,112 @@
-use std::collections::HashMap;
-use std::path::PathBuf;
+use std::path::Path;
+use std::time::Duration;
 
 use anyhow::Result;
-use arc_files::bad_input;
-use arc_masking::ChatFormat;
-use arc_model::{Decoder, ModelConfig};
-use arc_puzzles::{Catalog, Puzzle, Task};
-use arc_ranks::{Collective, Followers, WorkerGroup};
-use arc_rollout::{Budget, CancellationToken, Environment};
-use arc_sandbox::{Isolation, Sandbox};
-use arc_trainer::Passes;
-use rayon::prelude::*;
+use arc_datasets::{Verdicts, Yield};
+use arc_ranks::Collective;
+use arc_rollout::Trajectory;
+use arc_runfolder::RunFolder;
+use arc_settings::Config;
+use arc_setup::{Host, Machine, Plan, Servers, Setup};
 
-use arc_settings::{Config, TaskSource};
-use crate::hardware::Machine;
-use crate::host::{Device, Fetch, Host, ModelFolder, Plugins};
-use crate::progress::Progress;
+use crate::distill::{DistillPilot, Distiller};
+use crate::eval::{Evaluation, Evaluator};
+use crate::export::export;
+use crate::rl::{self, Pilot, RlSetup};
+use crate::sft::sft;
+use crate::solve::{Listener, Solving, solve};
+use crate::synthesize::synthesize;
 
-const DEFAULT_EPISODE_TOKENS: usize = 32_768;
-
-/// A config, with what all of its jobs need.
-pub struct Job {
-    pub(crate) config: Config,
-    pub(crate) progress: Progress,
-    pub(crate) catalog: Catalog,
-    pub(crate) model: ModelFolder,
-    pub(crate) shape: ModelConfig,
-    pub(crate) format: ChatFormat,
-    pub(crate) budget: Budget,
-    pub(crate) device: Device,
-    pub(crate) machine: Machine,
-    pub(crate) peak_memory: fn() -> Option<u64>,
-    pub(crate) followers: Followers,
-    pub(crate) plugins: Plugins,
-    pub(crate) cancellation: CancellationToken,
-    python: PathBuf,
-    fetch: Fetch,
-}
+/// All that can be done with a config.
+pub struct Job(Setup);
 
 impl Job {
-    /// Reads the model's config and tokenizer.
+    /// Checks the config, and reads the model's config and tokenizer.
     pub fn new(config: Config, host: Host) -> Result<Self> {
-        let Host { catalog, python, progress, fetch, device, peak_memory, followers, plugins } =
-            host;
-        config.validate()?;
-        let model = fetch(false)?;
-        let shape =
-            ModelConfig::load(&model.path)?.varied(config.model.quantization, config.model.yarn);
-        let format = ChatFormat::load(&model.path)?;
-        if format.vocabulary_size() > shape.vocabulary() {
-            let (tokens, rows) = (format.vocabulary_size(), shape.vocabulary());
-            let message =
-                format!("{}: {tokens} tokens, but {rows} embeddings", model.path.display());
-            return Err(bad_input(message, "use the tokenizer.json that belongs to the model"));
-        }
-        let budget = budget(&config, shape.positions())?;
-        let cancellation = CancellationToken::default();
-        Ok(Self {
-            config,
-            progress,
-            catalog,
-            model,
-            shape,
-            format,
-            budget,
-            device,
-            machine: Machine::default(),
-            peak_memory,
-            followers,
-            plugins,
-            cancellation,
-            python,
-            fetch,
-        })
+        Setup::new(config, host).map(Self)
+    }
+
+    /// The same job, with what the host knows of the machine.
+    pub fn on(mut self, machine: Machine) -> Self {
+        self.0.machine = machine;
+        self
     }
 
     /// Works for rank 0, whatever its job is, until that ends.
     pub fn follow(&self, collective: &dyn Collective) -> Result<()> {
-        let load = || {
-            let decoder = self.load_own_decoder()?;
-            self.catch_signals().map(|()| decoder)
-        };
-        arc_ranks::follow(collective, self.config.trainer, load, || {
-            self.cancellation.signal().unwrap_or(0)
-        })
+        self.0.workers().follow(collective)
     }
 
-    /// Downloads the weights if they are not here yet.
-    pub(crate) fn weights_folder(&self) -> Result<PathBuf> {
-        Ok((self.fetch)(true)?.path)
+    /// Reads all that the config names, and trains and writes nothing.
+    pub fn plan(&self) -> Result<Plan> {
+        self.0.plan()
     }
 
-    /// Loads the model on every rank.
-    pub(crate) fn load_decoder(&self) -> Result<Decoder> {
-        self.weights_folder()?;
-        let (name, millions) = (&self.config.model.name, self.shape.parameters() as f64 / 1e6);
-        let others = match self.followers.ranks() {
-            1 => String::new(),
-            ranks => format!(", as the first of {ranks} ranks"),
-        };
-        self.progress
-            .note(format!("{name}: {millions:.0}M parameters, {}{others}", self.runtime()));
-        self.followers.load(|| self.load_own_decoder())
+    /// Collects the teacher's verified traces. Running it again makes only the missing attempts.
+    pub fn distill(&self) -> Result<Yield> {
+        Distiller::new(&self.0)?.distill()
     }
 
-    fn load_own_decoder(&self) -> Result<Decoder> {
-        Decoder::load_as(&self.weights_folder()?, self.shape.clone(), self.start_runtime()?)
+    /// Makes the first attempt at `count` random tasks. They count towards a later `distill`.
+    pub fn distill_pilot(&self, count: usize) -> Result<DistillPilot> {
+        Distiller::new(&self.0)?.pilot(count)
     }
 
-    pub(crate) fn workers<'a>(&'a self, decoder: &'a Decoder) -> WorkerGroup<'a> {
-        WorkerGroup {
-            passes: Passes { decoder, settings: self.config.trainer },
-            followers: &self.followers,
-        }
+    /// Has models turn `count` ideas into puzzle programs in `out`. `concepts` is a file with one
+    /// on each line. Running it again works only on the ideas that have no verdict.
+    pub fn synthesize(&self, count: usize, concepts: Option<&Path>, out: &Path) -> Result<Verdicts> {
+        synthesize(self.run(), self.0.teachers(), self.0.puzzles(), count, concepts, out)
     }
 
-    /// Starts the sandbox, with the run folder and all the config's data hidden from it.
-    pub(crate) fn start_sandbox(&self) -> Result<Sandbox> {
-        self.start_sandbox_hiding(Vec::new())
+    /// Trains, or resumes training, the run's SFT adapter.
+    pub fn sft(&self) -> Result<()> {
+        let Config { sft: settings, lora, .. } = &self.0.config;
+        sft(settings, *lora, self.0.datasets().sft_data()?, self.0.workers(), self.run())
     }
 
-    pub(crate) fn start_sandbox_hiding(&self, also: Vec<PathBuf>) -> Result<Sandbox> {
-        let Config { run, distill, rl, eval, .. } = &self.config;
-        let sources = distill.tasks.iter().chain(&rl.tasks).chain(&eval.tasks);
-        let stored = sources.filter(|entry| entry.generate.is_none());
-        let mut hidden: Vec<PathBuf> =
-            stored.flat_map(|entry| Catalog::paths(&entry.source)).chain(also).collect();
-        if self.config.sandbox.isolation == Isolation::None {
-            self.progress.warn(
-                "isolation is off: the model's code can do all that you can, and read the answers",
-            );
-        }
-        hidden.extend(
-            self.config.sft_data().into_iter().map(|data| data.source).chain([run.dir.clone()]),
-        );
-        Sandbox::start(&self.config.sandbox.clone().or_python(self.python.clone()), &hidden)
+    /// Trains, or resumes training, the run's RL adapter.
+    pub fn rl(&self) -> Result<()> {
+        rl::rl(&RlSetup::new(&self.0)?)
     }
 
-    pub(crate) fn environment<'a>(&'a self, sandbox: &'a Sandbox) -> Environment<'a> {
-        Environment {
-            harness: self.config.harness,
-            budget: self.budget,
-            format: &self.format,
-            sandbox,
-            halt: &self.cancellation,
-        }
+    /// Hands `take` the figures of a first step of RL, and then fails if it had nothing to
+    /// reinforce. No adapter, checkpoint or metric is stored.
+    pub fn pilot(&self, take: impl FnOnce(&Pilot) -> Result<()>) -> Result<()> {
+        rl::pilot(&RlSetup::new(&self.0)?, take)
     }
 
-    /// The length of each puzzle's prompt.
-    pub(crate) fn prompt_lengths(&self, puzzles: Vec<&Puzzle>) -> Result<Vec<usize>> {
-        let length = |puzzle| Ok(self.config.harness.opening(puzzle, &self.format)?.tokens.len());
-        puzzles.into_par_iter().map(length).collect()
+    /// Starts the config's servers on this machine, hands `take` their URLs once they answer,
+    /// and stops them on SIGINT or SIGTERM.
+    pub fn serve(&self, host: &str, port: u16, take: impl FnOnce(&[String]) -> Result<()>) -> Result<()> {
+        Servers::of(self.0.workers()).serve(host, port, take)
     }
 
-    /// The tasks of several sources as one set. A task that two of them hold counts once.
-    pub(crate) fn load_tasks(&self, sources: &[TaskSource]) -> Result<Vec<Task>> {
-        let mut tasks: Vec<Task> = Vec::new();
-        let mut places = HashMap::new();
-        for source in sources {
-            let mut repeats = 0;
-            for mut task in source.load(&self.catalog)? {
-                if let Some(&place) = places.get(&task.id) {
-                    if tasks[place] == task {
-                        repeats += 1;
-                        continue;
-                    }
-                    // ARC-AGI-2 has edited versions of ARC-AGI-1's tasks under the same ids.
-                    task.id = format!("{}:{}", source.label(), task.id);
-                }
-                places.insert(task.id.clone(), tasks.len());
-                tasks.push(task);
-            }
-            if repeats > 0 {
-                self.progress
-                    .note(format!("{repeats} tasks of {} are listed already", source.label()));
-            }
-        }
-        Ok(tasks)
+    /// Scores `base`, `sft`, `rl`, checkpoints such as `rl/step-000010`, adapter folders or
+    /// `teacher`, and hands on each result. No names stand for those of the first three that exist.
+    pub fn eval(&self, names: &[String], take: impl FnMut(Evaluation) -> Result<()>) -> Result<()> {
+        let names = self.run().checkpoints_named(names)?;
+        Evaluator::new(&self.0)?.evaluate_all(&names, take)
     }
-}
 
-fn budget(config: &Config, positions: usize) -> Result<Budget> {
-    let limits = [
-        ("episode.max_tokens", config.episode.max_tokens),
-        ("sft.max_tokens", config.sft.max_tokens),
-    ];
-    if let Some((key, _)) = limits.iter().find(|(_, limit)| limit.is_some_and(|n| n > positions)) {
-        let message = format!("`{key}` is more than the model's {positions} positions");
-        return Err(bad_input(message, "lower it, or stretch them with `model.yarn`"));
+    /// Scores `first`, and then each checkpoint that no one has scored in this way. It returns
+    /// after RL's last step, or once nothing has come for `patience`.
+    pub fn watch(&self, first: &[String], patience: Option<Duration>, take: impl FnMut(Evaluation) -> Result<()>) -> Result<()> {
+        Evaluator::new(&self.0)?.watch(first, self.0.config.rl.steps, patience, take)
     }
-    let max_tokens = config.episode.max_tokens.unwrap_or(positions.min(DEFAULT_EPISODE_TOKENS));
-    let answer_tokens = config.episode.answer_tokens.unwrap_or(max_tokens.div_ceil(8));
-    if answer_tokens >= max_tokens {
-        let message =
-            format!("`episode.answer_tokens` leaves nothing of the episode's {max_tokens}");
-        return Err(bad_input(message, "lower it, or raise `episode.max_tokens`"));
+
+    /// Plays one episode at `eval.temperature`. Only a teacher's paid replies are stored.
+    pub fn solve_task(&self, solving: Solving, listener: Listener) -> Result<Trajectory> {
+        let (setup, temperature) = (&self.0, self.0.config.eval.temperature);
+        solve(solving, temperature, listener, self.run(), setup.workers(), setup.teachers(), setup.puzzles())
     }
-    Ok(Budget { max_tokens, answer_tokens, max_calls: config.episode.max_calls })
+
+    /// Writes `checkpoint`, by default the last stage's adapter, as `out`. That folder must be
+    /// missing, empty, or an earlier export.
+    pub fn export(&self, checkpoint: Option<&str>, out: &Path, merge: bool) -> Result<()> {
+        export(self.run(), &self.0.model, checkpoint, out, merge)
+    }
+
+    fn run(&self) -> RunFolder<'_> {
+        RunFolder::of(&self.0)
+    }
 }

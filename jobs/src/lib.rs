@@ -1,51 +1,20 @@
-//! The jobs that a config describes (`distill`, `plan`, `sft`, `rl`, `eval`, `solve` and `export`),
-//! the run folder that they share, and its report. It knows nothing of arguments, terminals or the
-//! model hub.
+//! The loops that a config describes: `distill`, `sft`, `rl`, `eval`, `solve` and `export`. [`Job`]
+//! hands each the parts that it uses. This crate knows nothing of arguments, terminals or Python.
 
-mod checkpoints;
-mod config;
+mod compat;
 mod distill;
 mod eval;
 mod export;
-mod faculty;
-mod fleet;
-mod hardware;
-mod host;
-mod hours;
 mod job;
-mod leaks;
-mod memory;
-mod metrics;
-mod order;
-mod plan;
-mod progress;
-mod report;
 mod rl;
-mod run;
-mod samples;
-mod sampling;
 mod sft;
-mod signals;
 mod solve;
-mod stage;
 mod synthesize;
-mod tensorboard;
 
-pub use config::{
-    Config, DataSource, DeviceSettings, DistillSettings, EpisodeSettings, EvalSettings, LeftToPlan,
-    ModelSettings, Overlaps, RlSettings, RunSettings, SamplerSettings, SftSettings,
-    ShapingSettings, TaskSource, TrackingSettings, Unfinished,
-};
+pub use compat::*;
 pub use distill::DistillPilot;
-pub use eval::{Difference, Evaluation, Scores, SetScores};
-pub use hardware::Machine;
-pub use host::{Device, Host, ModelFolder, Plugins, Shaper, Tracker};
-pub use hours::{StageHours, TimePlan};
+pub use eval::{Evaluation, Scores, SetScores};
 pub use job::Job;
-pub use memory::Peak;
-pub use plan::{Plan, SftPlan, TaskPlan};
-pub use progress::{Event, Progress};
-pub use report::Report;
 pub use rl::Pilot;
-pub use run::latest_config;
+pub use sft::{SftStep, fine_tune};
 pub use solve::{Happening, Solving};

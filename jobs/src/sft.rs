@@ -1,101 +1,74 @@
 //! Cold-start SFT: imitate the assistant's tokens of each trace, and nothing else.
 
-use std::ops::Range;
 use std::time::Instant;
 
 use anyhow::Result;
-use arc_files::Fingerprint;
-use arc_model::Adapter;
-use arc_trainer::{Objective, Sample, Schedule, Update};
+use arc_model::{Adapter, LoraSettings};
+use arc_ranks::WorkerGroup;
+use arc_runfolder::{RunFolder, Stage, resume_trainer};
+use arc_settings::SftSettings;
+use arc_setup::{SftData, Workers};
+use arc_trainer::{Objective, Sample, Schedule, Trainer, Update};
 use serde_json::json;
 
-use crate::job::Job;
-use crate::order::Order;
-use crate::samples::SftData;
-use crate::stage::{Position, Stage, Step};
-
-impl Job {
-    /// Trains, or resumes training, the run's SFT adapter.
-    pub fn sft(&self) -> Result<()> {
-        let (run, lora, settings) = (&self.config.run, self.config.lora, &self.config.sft);
-        let data = self.load_samples()?;
-        self.progress.note(data.summary());
-        let SftData { training: samples, shares, validation, audit, tasks } = data;
-        let inputs = json!({
-            "data": fingerprint(&samples),
-            "samples per epoch": shares.iter().map(|share| share.per_epoch).collect::<Vec<_>>(),
-            "seed": run.seed,
-            "batch_size": settings.batch_size,
-            "lora": lora,
-        });
-        let mut stage = Stage::open(self, "sft", &inputs, audit.harness())?;
-        stage.record_tasks(tasks)?;
-        let decoder = self.load_decoder()?;
-        let workers = self.workers(&decoder);
-        let mut trainer = stage.trainer(&decoder, || Ok(Adapter::new(&decoder, lora, run.seed)))?;
-
-        let throughput = self.throughput(lora);
-        let mut order = Order::new(&shares, run.seed);
-        let epoch = order.epoch_length();
-        let steps = self.sft_steps(epoch);
-        let (learning_rate, warmup, decay) =
-            (settings.learning_rate, settings.warmup, settings.decay);
-        let schedule = Schedule { learning_rate, warmup, decay, steps };
-        stage.run(
-            &mut trainer,
-            schedule,
-            settings.checkpoint_every,
-            |trainer, &mut Position { step, .. }| {
-                let started = Instant::now();
-                let places = batch_places(step, settings.batch_size, epoch);
-                let batch: Vec<Sample> =
-                    places.clone().map(|at| samples[order.at(at)].clone()).collect();
-                let update = workers.measure(trainer, &batch, Objective::default())?;
-                trainer.apply(&update, schedule.at(step));
-
-                let Update { loss, grad_norm, trained_tokens, .. } = update;
-                let (seconds, work) = (started.elapsed().as_secs_f64(), throughput.work(&batch));
-                let (tokens, speed) = (work.0, work.0 as f64 / seconds);
-                let mut figures = vec![
-                    json!({"loss": loss, "grad_norm": grad_norm, "trained_tokens": trained_tokens}),
-                    json!({"epoch": places.end as f64 / epoch as f64, "tokens": tokens}),
-                    throughput.figures(&[work], seconds),
-                ];
-                if !validation.is_empty()
-                    && (step % settings.checkpoint_every == 0 || step == steps)
-                {
-                    let all = workers.logprobs(Some(trainer.adapter()), &validation)?.concat();
-                    let loss = all.iter().map(|x| -f64::from(*x)).sum::<f64>() / all.len() as f64;
-                    self.progress.note(format!("step {step}: validation loss {loss:.4}"));
-                    figures.push(json!({"validation_loss": loss}));
-                }
-                Ok(Step { status: format!("loss {loss:.4}, {speed:.0} tokens/s"), figures })
-            },
-        )?;
-        stage.finish(&trainer)
-    }
-
-    pub(crate) fn sft_steps(&self, samples: usize) -> u64 {
-        let per_epoch = samples.div_ceil(self.config.sft.batch_size) as f64;
-        self.config.sft.steps.unwrap_or((self.config.sft.epochs * per_epoch).ceil() as u64)
-    }
+/// A step that [`fine_tune`] has taken.
+#[non_exhaustive]
+#[expect(missing_docs, reason = "their names say it")]
+pub struct SftStep {
+    pub step: u64,
+    pub batch: Vec<Sample>,
+    pub update: Update,
+    pub seconds: f64,
 }
 
-/// A step's places in the order. An epoch's last batch may be short: it sees each sample once.
-fn batch_places(step: u64, batch_size: usize, samples: usize) -> Range<u64> {
-    let (batch_size, samples) = (batch_size as u64, samples as u64);
-    let per_epoch = samples.div_ceil(batch_size);
-    let (epoch_start, first) =
-        ((step - 1) / per_epoch * samples, (step - 1) % per_epoch * batch_size);
-    epoch_start + first..epoch_start + samples.min(first + batch_size)
+/// One update for each step and its batch. It needs no run folder: `on_step` does any recording.
+pub fn fine_tune(
+    workers: WorkerGroup,
+    trainer: &mut Trainer,
+    schedule: Schedule,
+    batches: impl IntoIterator<Item = (u64, Vec<Sample>)>,
+    mut on_step: impl FnMut(&Trainer, SftStep) -> Result<()>,
+) -> Result<()> {
+    for (step, batch) in batches {
+        let started = Instant::now();
+        let update = workers.measure(trainer, &batch, Objective::default())?;
+        trainer.apply(&update, schedule.at(step));
+        on_step(trainer, SftStep { step, batch, update, seconds: started.elapsed().as_secs_f64() })?;
+    }
+    Ok(())
 }
 
-fn fingerprint(samples: &[Sample]) -> String {
-    Fingerprint::of(samples.iter().map(|sample| {
-        let tokens = sample.ids.iter().zip(&sample.weights);
-        tokens
-            .flat_map(|(id, weight)| [id.to_le_bytes(), weight.to_le_bytes()])
-            .flatten()
-            .collect::<Vec<u8>>()
-    }))
+pub(crate) fn sft(settings: &SftSettings, lora: LoraSettings, data: SftData, workers: Workers, run: RunFolder) -> Result<()> {
+    let (seed, SftSettings { batch_size, checkpoint_every, .. }) = (run.seed(), settings);
+    run.progress.note(data.summary());
+    let mut inputs = data.inputs();
+    (inputs["seed"], inputs["batch_size"], inputs["lora"]) = (json!(seed), json!(batch_size), json!(lora));
+    let mut stage = Stage::open(run, workers, "sft", (&inputs, data.audit.harness()), data.tasks.clone())?;
+    let decoder = workers.load_decoder()?;
+    let first = || Ok(Adapter::new(&decoder, lora, seed));
+    let mut trainer = resume_trainer(workers, &decoder, stage.newest_checkpoint(), first)?;
+    let (group, throughput) = (workers.group(&decoder), workers.throughput(lora));
+
+    let schedule = settings.schedule(data.epoch_length());
+    let steps = stage.begin(&trainer, schedule, *checkpoint_every)?;
+    let mut order = data.batches(*batch_size, seed);
+    let batches = steps.map(|step| (step, order.at(step)));
+    let result = fine_tune(group, &mut trainer, schedule, batches, |trainer, done| {
+        let SftStep { step, update: Update { loss, grad_norm, trained_tokens, .. }, seconds, .. } = done;
+        let (work, epoch) = (throughput.work(&done.batch), data.batches(*batch_size, seed).epochs_after(step));
+        let mut figures = vec![
+            json!({"loss": loss, "grad_norm": grad_norm, "trained_tokens": trained_tokens}),
+            json!({"epoch": epoch, "tokens": work.0}),
+            throughput.figures(&[work], seconds),
+        ];
+        if !data.validation.is_empty() && (step % checkpoint_every == 0 || step == schedule.steps) {
+            let all = group.logprobs(Some(trainer.adapter()), &data.validation)?.concat();
+            let loss = all.iter().map(|x| -f64::from(*x)).sum::<f64>() / all.len() as f64;
+            run.progress.note(format!("step {step}: validation loss {loss:.4}"));
+            figures.push(json!({"validation_loss": loss}));
+        }
+        let status = format!("loss {loss:.4}, {:.0} tokens/s", work.0 as f64 / seconds);
+        stage.end_step(trainer, (status, figures))
+    });
+    stage.finish(&trainer, result)
 }

@@ -1,4 +1,4 @@
-//! One episode, told as it happens.
+//! One episode, streamed as it happens.
 
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -6,13 +6,10 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use anyhow::Result;
 use arc_masking::{ChatFormat, Tokens};
 use arc_puzzles::Problem;
-use arc_rollout::{Agent, Episode, Game, Policy, Reply, Segment};
+use arc_rollout::{Agent, EpisodeSpec, EpisodeStart, Policy, Reply, Segment, Trajectory};
+use arc_runfolder::{RunFolder, TEACHER};
+use arc_setup::{Puzzles, Teachers, Workers};
 use arc_traces::Message;
-
-use crate::checkpoints::STAGES;
-use crate::eval::TEACHER;
-use crate::job::Job;
-use crate::sampling::Student;
 
 /// What `solve` is asked for.
 pub struct Solving<'a> {
@@ -26,48 +23,41 @@ pub struct Solving<'a> {
 
 /// The next piece of an episode.
 pub enum Happening<'a> {
-    /// More of the player's turn.
+    /// More of the model's turn.
     Writes(&'a str),
-    /// A message to the player: the prompt, a tool's result or a review.
+    /// A message to the agent: the prompt, a tool's result or a review.
     Reads(&'a Message),
 }
 
-type Listener<'a> = &'a (dyn Fn(Happening) -> Result<()> + Sync);
+pub(crate) type Listener<'a> = &'a (dyn Fn(Happening) -> Result<()> + Sync);
 
-impl Job {
-    /// Plays one episode at `eval.temperature`. Only a teacher's paid replies are stored.
-    pub fn solve(&self, solving: Solving, listener: Listener) -> Result<Episode> {
-        let Solving { task, hidden, checkpoint } = solving;
-        let newest = || STAGES.into_iter().rfind(|stage| self.find_adapter(stage).is_ok());
-        let name = checkpoint.or_else(newest).unwrap_or("base");
-        let adapter = self.adapter_of(name)?;
-        self.progress.note(format!("{name} plays {}", task.id));
-        let sandbox = self.start_sandbox_hiding(hidden)?;
-        let environment = self.environment(&sandbox);
-        let games = [Game::new(&task.id, &task.puzzle, &[self.config.run.seed])];
-        let play = |policy: &dyn Policy| {
-            let (format, told, samples) = (&self.format, AtomicUsize::new(0), name != TEACHER);
-            let narrator = Narrator { policy, format, listener, told, samples };
-            let episode = environment.play(&narrator, &games[0])?;
-            narrator.catch_up(&episode.segment).map(|()| episode)
-        };
-        if name == TEACHER {
-            let faculty = self.faculty(true, &self.config.run.dir.join("solve"), &|_| true)?;
-            let episode = faculty.with_policy(None, play);
-            faculty.report();
-            return episode;
-        }
-        self.check_own(adapter.as_deref())?;
-        let decoder = self.load_decoder()?;
-        let adapter = adapter.map(|folder| self.load_adapter(&folder, &decoder)).transpose()?;
-        let (workers, temperature) = (self.workers(&decoder), self.config.eval.temperature);
-        let student = Student { workers, adapter: adapter.as_ref(), temperature, faculty: None };
-        self.with_sampler(student, &games, play)
+pub(crate) fn solve(Solving { task, hidden, checkpoint }: Solving, temperature: f64, listener: Listener, run: RunFolder, workers: Workers, teachers: Teachers, puzzles: Puzzles) -> Result<Trajectory> {
+    let name = checkpoint.or_else(|| run.last_stage()).unwrap_or("base");
+    let adapter = run.adapter_of(name)?;
+    run.progress.note(format!("{name} plays {}", task.id));
+    let sandbox = puzzles.start_sandbox(&hidden)?;
+    let runner = puzzles.runner(&sandbox);
+    let (task, seed) = (runner.task(task.clone()), run.seed());
+    let play = |policy: &dyn Policy| {
+        let (format, told, samples) = (runner.format, AtomicUsize::new(0), name != TEACHER);
+        let streaming = Streaming { policy, format, listener, told, samples };
+        let episode = runner.episodes().play(&streaming, EpisodeSpec::new(&*task, &[seed]), 0)?;
+        streaming.catch_up(episode.last()).map(|()| episode)
+    };
+    if name == TEACHER {
+        let clients = teachers.connect(true, &run.dir().join("solve"), &|_| true)?;
+        let episode = clients.with_policy(None, play);
+        clients.report();
+        return episode;
     }
+    run.check_model_of(adapter.as_deref())?;
+    let decoder = workers.load_decoder()?;
+    let adapter = adapter.map(|folder| run.load_adapter(&folder, &decoder)).transpose()?;
+    workers.sampler(&decoder, adapter.as_ref(), temperature).serve(1, play)
 }
 
-/// A policy that tells what another one reads and writes.
-struct Narrator<'a> {
+/// A policy that streams what another one reads and writes.
+struct Streaming<'a> {
     policy: &'a dyn Policy,
     format: &'a ChatFormat,
     listener: Listener<'a>,
@@ -77,7 +67,7 @@ struct Narrator<'a> {
     samples: bool,
 }
 
-impl Narrator<'_> {
+impl Streaming<'_> {
     fn catch_up(&self, segment: &Segment) -> Result<()> {
         let messages = &segment.conversation.messages;
         let new = &messages[self.told.swap(messages.len(), Ordering::Relaxed)..];
@@ -91,45 +81,45 @@ impl Narrator<'_> {
     }
 }
 
-impl Policy for Narrator<'_> {
+impl Policy for Streaming<'_> {
     fn concurrency(&self) -> usize {
         1
     }
 
-    fn begin<'a>(&'a self, game: &Game<'a>) -> Result<Box<dyn Agent + 'a>> {
-        Ok(Box::new(Narrated { narrator: self, player: self.policy.begin(game)? }))
+    fn start<'a>(&'a self, episode: EpisodeStart<'a>) -> Result<Box<dyn Agent + 'a>> {
+        Ok(Box::new(StreamingAgent { streaming: self, agent: self.policy.start(episode)? }))
     }
 }
 
-struct Narrated<'a> {
-    narrator: &'a Narrator<'a>,
-    player: Box<dyn Agent + 'a>,
+struct StreamingAgent<'a> {
+    streaming: &'a Streaming<'a>,
+    agent: Box<dyn Agent + 'a>,
 }
 
-impl Agent for Narrated<'_> {
+impl Agent for StreamingAgent<'_> {
     fn reply(&mut self, segment: &Segment, max_tokens: usize) -> Result<Reply> {
-        let narrator @ Narrator { format, samples, .. } = self.narrator;
-        narrator.catch_up(segment)?;
+        let streaming @ Streaming { format, samples, .. } = self.streaming;
+        streaming.catch_up(segment)?;
         let mut so_far = segment.clone();
         let (mut ids, mut logprobs, mut told) = (Vec::new(), Vec::new(), 0);
         while ids.len() < max_tokens && ids.last() != Some(&format.stop_id()) {
-            match self.player.reply(&so_far, if *samples { 1 } else { max_tokens })? {
+            match self.agent.reply(&so_far, if *samples { 1 } else { max_tokens })? {
                 Reply::Sampled { ids: more, logprobs: theirs } => {
                     ids.extend(&more);
                     logprobs.extend(theirs);
                     so_far.tokens.append(Tokens::sampled(more));
                 }
                 Reply::Written { turn, was_cut } => {
-                    narrator.tell(format.turn(&turn)?.ids())?;
+                    streaming.tell(format.turn(&turn)?.ids())?;
                     return Ok(Reply::Written { turn, was_cut });
                 }
             }
             // A character may take several tokens.
             if !format.decode(&ids[told..]).ends_with(char::REPLACEMENT_CHARACTER) {
-                narrator.tell(&ids[std::mem::replace(&mut told, ids.len())..])?;
+                streaming.tell(&ids[std::mem::replace(&mut told, ids.len())..])?;
             }
         }
-        narrator.tell(&ids[told..])?;
+        streaming.tell(&ids[told..])?;
         Ok(Reply::Sampled { ids, logprobs })
     }
 }

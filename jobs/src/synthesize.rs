@@ -3,19 +3,10 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use arc_datasets::{CONCEPTS, Synthesis, Verdicts};
 use arc_files::{bad_input, read_text};
+use arc_runfolder::RunFolder;
+use arc_setup::{Puzzles, Teachers, usage_note};
 
-use crate::faculty::account;
-use crate::job::Job;
-
-impl Job {
-    /// Has models turn `count` ideas into puzzle programs in `out`. `concepts` is a file with one
-    /// on each line. Running it again works only on the ideas that have no verdict.
-    pub fn synthesize(
-        &self,
-        count: usize,
-        concepts: Option<&Path>,
-        out: &Path,
-    ) -> Result<Verdicts> {
+pub(crate) fn synthesize(run: RunFolder, teachers: Teachers, puzzles: Puzzles, count: usize, concepts: Option<&Path>, out: &Path) -> Result<Verdicts> {
         let text = concepts.map_or(Ok(CONCEPTS.to_owned()), read_text)?;
         let concepts: Vec<&str> = text
             .lines()
@@ -31,45 +22,40 @@ impl Job {
                 "wait for it",
             )
         };
-        let config = &self.config;
-        let programmer = self.hire(("teacher", &config.teacher), out, &|_| true)?;
-        let _lock = self.try_lock(out, "synthesising")?.ok_or_else(busy)?;
-        let second = config
-            .proposer
-            .as_ref()
-            .map(|own| self.hire(("proposer", own), out, &|_| true))
-            .transpose()?;
-        let (proposer, settings) =
-            second.as_ref().zip(config.proposer.as_ref()).unwrap_or((&programmer, &config.teacher));
-        let sandbox = self.start_sandbox()?;
+let ((teacher, _), own) = (teachers.settings(), teachers.proposer());
+let client = |section| teachers.client(section, out, &|_| true);
+let programmer = client(("teacher", teacher))?;
+let _lock = run.try_lock(out, "synthesising")?.ok_or_else(busy)?;
+let second = own.map(|own| client(("proposer", own))).transpose()?;
+let (proposer, settings) = second.as_ref().zip(own).unwrap_or((&programmer, teacher));
+let sandbox = puzzles.start_sandbox(&[])?;
         let synthesis = Synthesis {
-            environment: self.environment(&sandbox),
+            environment: puzzles.runner(&sandbox),
             proposer: (&settings.model, &|seed| proposer.player(seed)),
-            programmer: (&config.teacher.model, &|seed| programmer.player(seed)),
-            concurrency: config.teacher.concurrency,
+            programmer: (&teacher.model, &|seed| programmer.player(seed)),
+            concurrency: teacher.concurrency,
             concepts: &concepts,
-            seed: config.run.seed,
+            seed: run.seed(),
         };
 
         let kept = |verdicts: &Verdicts| verdicts.get("kept").copied().unwrap_or(0);
-        self.progress.begin("synthesize", 0, count as u64);
+        run.progress.begin("synthesize", 0, count as u64);
         let verdicts = synthesis.run(count, out, |verdicts, failure| {
             if let Some(error) = failure {
-                self.progress.warn(format!("an idea is left out: {error:#}"));
+                run.progress.warn(format!("an idea is left out: {error:#}"));
             }
-            self.progress.advance(
+            run.progress.advance(
                 verdicts.values().sum::<usize>() as u64,
                 format!("{} kept", kept(verdicts)),
             );
         });
-        self.progress.end();
-        self.progress.note(account(&programmer, &config.teacher));
-        second.iter().for_each(|proposer| self.progress.note(account(proposer, settings)));
+        run.progress.end();
+        run.progress.note(usage_note(&programmer, teacher));
+        second.iter().for_each(|proposer| run.progress.note(usage_note(proposer, settings)));
         let verdicts = verdicts?;
         let counts: Vec<String> =
             verdicts.iter().map(|(verdict, count)| format!("{count} {verdict}")).collect();
-        self.progress.note(format!("{}: {}", out.display(), counts.join(", ")));
+        run.progress.note(format!("{}: {}", out.display(), counts.join(", ")));
         ensure!(kept(&verdicts) > 0, "no program was kept\nhint: provenance.jsonl there says why");
         Ok(verdicts)
-    }
 }

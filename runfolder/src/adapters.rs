@@ -8,7 +8,7 @@ use arc_model::{ADAPTER_CONFIG, Adapter, Decoder};
 use serde_json::{Map, Value, json};
 
 use crate::folder::RunFolder;
-use crate::layout::{ADAPTER_RECORD, FORMAT_VERSION, STAGES, is_name, read_versioned};
+use crate::layout::{ADAPTER_RECORD, FORMAT_VERSION, STAGES, TEACHER, is_name, read_versioned};
 
 impl RunFolder<'_> {
     /// The adapter folder that a name or a path stands for. `base` has none.
@@ -32,6 +32,18 @@ impl RunFolder<'_> {
         found
             .map(Some)
             .ok_or_else(|| bad_input(format!("{} holds no adapter", folder.display()), hint))
+    }
+
+    /// As [`RunFolder::find_adapter`], but the teacher may be named, and has none.
+    pub fn adapter_of(&self, name: &str) -> Result<Option<PathBuf>> {
+        if name == TEACHER { Ok(None) } else { self.find_adapter(name) }
+    }
+
+    /// `names` if they all exist. Without any, the base and each stage that has an adapter.
+    pub fn checkpoints_named(&self, names: &[String]) -> Result<Vec<String>> {
+        names.iter().try_for_each(|name| self.adapter_of(name).map(drop))?;
+        let existing = ["base", "sft", "rl"].into_iter().filter(|name| self.find_adapter(name).is_ok());
+        Ok(if names.is_empty() { existing.map(Into::into).collect() } else { names.into() })
     }
 
     /// The last stage that has an adapter.

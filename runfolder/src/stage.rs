@@ -137,6 +137,7 @@ impl<'a> Stage<'a> {
         let (first_step, updates) = (self.state.step + 1, trainer.updates());
         let step_started = Instant::now();
         self.pace = Some(Pace { schedule, checkpoint_every, first_step, step_started, updates });
+        self.check_cancellation(schedule)?;
         Ok(first_step..=schedule.steps)
     }
 
@@ -166,11 +167,7 @@ impl<'a> Stage<'a> {
             self.checkpoint(trainer)?;
         }
         self.pace = Some(Pace { step_started: Instant::now(), updates: trainer.updates(), ..pace });
-        self.workers.forward_signals();
-        if step < schedule.steps {
-            self.workers.cancellation.check()?;
-        }
-        Ok(())
+        self.check_cancellation(schedule)
     }
 
     /// Ends the stage with the result of its loop. After a failure the steps so far are saved, if
@@ -189,6 +186,13 @@ impl<'a> Stage<'a> {
         self.prune()?;
         let adapter = self.folder.join("adapter");
         self.run.progress.note(format!("the adapter is in {}", adapter.display()));
+        Ok(())
+    }
+
+    /// A stage that has no step left ends as usual.
+    fn check_cancellation(&self, schedule: Schedule) -> Result<()> {
+        self.workers.forward_signals();
+        if self.state.step < schedule.steps { self.workers.cancellation.check()?; }
         Ok(())
     }
 

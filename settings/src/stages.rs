@@ -188,6 +188,14 @@ pub enum Unfinished {
     Mask,
 }
 
+impl RlSettings {
+    /// The learning rate of each step.
+    pub fn schedule(&self) -> Schedule {
+        let Self { learning_rate, warmup, decay, steps, .. } = *self;
+        Schedule { learning_rate, warmup, decay, steps }
+    }
+}
+
 impl Default for RlSettings {
     fn default() -> Self {
         Self {

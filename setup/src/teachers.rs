@@ -79,7 +79,12 @@ impl<'a> Teachers<'a> {
         (&self.config.teacher, self.config.escalation.as_ref())
     }
 
-    /// What decides the replies of each of those two.
+    /// `[proposer]`
+    pub fn proposer(&self) -> Option<&'a TeacherSettings> {
+        self.config.proposer.as_ref()
+    }
+
+    /// What decides the replies of the teacher, and of the escalation.
     pub fn behaviours(&self) -> [Value; 2] {
         [behaviour(&self.config.teacher), self.config.escalation.as_ref().map(behaviour).into()]
     }

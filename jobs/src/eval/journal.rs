@@ -8,15 +8,23 @@ use anyhow::Result;
 use arc_files::{JsonLog, bad_input, read_records};
 use arc_puzzles::Problem;
 use arc_rewards::Attempt;
-use arc_rollout::{Ending, Episode};
+use arc_rollout::{Ending, Trajectory};
 use serde::Deserialize;
 use serde_json::Value;
 
 pub(super) struct Journal {
     /// The fingerprint of the model and settings whose episodes count.
-    pub(super) player: String,
+    pub(super) policy: String,
     played: HashMap<(String, usize), Played>,
     log: JsonLog,
+}
+
+/// Which episode a line is.
+pub(super) struct Entry<'a> {
+    pub(super) set: &'a str,
+    pub(super) task: &'a Problem,
+    pub(super) key: &'a str,
+    pub(super) sample: usize,
 }
 
 /// What scoring needs of an episode.
@@ -53,7 +61,7 @@ impl Played {
 }
 
 impl Journal {
-    pub(super) fn open(folder: &Path, player: String) -> Result<Self> {
+    pub(super) fn open(folder: &Path, policy: String) -> Result<Self> {
         let path = folder.join("episodes.jsonl");
         let log = JsonLog::open(&path)?;
         let mut played = HashMap::new();
@@ -61,35 +69,27 @@ impl Journal {
             let refuse =
                 |cause: String| bad_input(format!("{}: {cause}", record.place), "remove that line");
             let line = record.parse_strict().map_err(refuse)?;
-            if line["player"] == player {
+            if line["player"] == policy {
                 let place =
                     Deserialize::deserialize(serde_json::json!([line["puzzle"], line["sample"]]));
                 let entry = place.and_then(|place| Ok((place, Played::read(&line)?)));
                 played.extend([entry.map_err(|error| refuse(error.to_string()))?]);
             }
         }
-        Ok(Self { player, played, log })
+        Ok(Self { policy, played, log })
     }
 
     pub(super) fn get(&self, key: &str, sample: usize) -> Option<&Played> {
         self.played.get(&(key.to_owned(), sample))
     }
 
-    pub(super) fn add(
-        &mut self,
-        set: &str,
-        task: &Problem,
-        key: &str,
-        sample: usize,
-        episode: Episode,
-    ) -> Result<()> {
-        let mut line =
-            episode.to_record(task.answers.as_ref().map(|answers| episode.attempt.reward(answers)));
+    pub(super) fn add(&mut self, &Entry { set, task, key, sample }: &Entry, episode: &Trajectory) -> Result<()> {
+        let mut line = episode.to_record();
         line["task"] = task.to_json();
         line["set"] = set.into();
         line["puzzle"] = key.into();
         line["sample"] = sample.into();
-        line["player"] = self.player.clone().into();
+        line["player"] = self.policy.clone().into();
         self.log.append(&line)?;
         self.played.insert((key.to_owned(), sample), Played::read(&line)?);
         Ok(())

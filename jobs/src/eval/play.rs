@@ -1,104 +1,120 @@
 //! Plays the episodes that a checkpoint's journal lacks. Every checkpoint gets the same seeds.
 
 use std::collections::{BTreeMap, HashSet};
+use std::fs;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use arc_puzzles::Problem;
-use arc_rollout::{Budget, Environment, Episode, Game};
+use arc_files::Fingerprint;
+use arc_model::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, Decoder};
+use arc_rollout::{EpisodeSpec, Trajectory};
+use arc_runfolder::{RunFolder, TEACHER};
+use arc_sandbox::Sandbox;
+use arc_settings::EvalSettings;
+use arc_setup::{Puzzles, Setup, Teachers, Workers};
+use serde_json::json;
 
-use super::journal::Journal;
+use super::journal::{Entry, Journal};
 use super::sets::Set;
-use super::{Evaluator, TEACHER};
-use crate::sampling::Student;
 
-struct Missing<'a> {
-    set: &'a Set,
-    task: &'a Problem,
-    key: &'a str,
-    sample: usize,
+pub(super) struct EvalSampler<'a> {
+    pub(super) workers: Workers<'a>,
+    settings: &'a EvalSettings,
+    run: RunFolder<'a>,
+    teachers: Teachers<'a>,
+    puzzles: Puzzles<'a>,
+    /// These two are started for the first episode that needs them.
+    sandbox: Option<Sandbox>,
+    decoder: Option<Decoder>,
 }
 
-impl Evaluator<'_> {
-    /// `folder` is the checkpoint's among the results.
-    pub(super) fn play_missing(
-        &mut self,
-        name: &str,
-        adapter: Option<&Path>,
-        folder: &Path,
-        journal: &mut Journal,
-    ) -> Result<()> {
-        let (job, samples) = (self.job, self.job.config.eval.samples);
-        let mut by_cap: BTreeMap<Option<usize>, Vec<Missing>> = BTreeMap::new();
-        let mut seen = HashSet::new();
-        for set in &self.sets {
-            for (task, key) in set.tasks.iter().zip(&set.keys).filter(|(_, key)| seen.insert(*key))
-            {
-                for sample in (0..samples).filter(|&sample| journal.get(key, sample).is_none()) {
-                    by_cap.entry(set.max_calls).or_default().push(Missing {
-                        set,
-                        task,
-                        key,
-                        sample,
-                    });
-                }
-            }
-        }
+impl<'a> EvalSampler<'a> {
+    pub(super) fn new(setup: &'a Setup) -> Self {
+        let (workers, teachers, puzzles) = (setup.workers(), setup.teachers(), setup.puzzles());
+        let (settings, run) = (&setup.config.eval, RunFolder::of(setup));
+        Self { workers, settings, run, teachers, puzzles, sandbox: None, decoder: None }
+    }
+
+    /// Of all that decides an episode, but for its task, its cap and its number.
+    pub(super) fn fingerprint(&self, name: &str, adapter: Option<&Path>) -> Result<String> {
+        let ([teacher, escalation], (harness, sandbox)) = (self.teachers.behaviours(), self.puzzles.settings());
+        let (base, bytes) = (self.workers.model, || self.workers.runtime().bytes_per_number());
+        let model = match name {
+            TEACHER => teacher,
+            _ => json!([base.stamp()?, base.variation(), bytes(), self.settings.temperature]),
+        };
+        let (version, budget) = (env!("CARGO_PKG_VERSION"), self.puzzles.budget);
+        let (limits, seed) = ([budget.max_tokens, budget.answer_tokens], self.run.seed());
+        let settings = json!([version, model, escalation, harness.record(), limits, sandbox, seed]);
+        let files = adapter.iter().flat_map(|folder| [ADAPTER_CONFIG, ADAPTER_WEIGHTS].map(|name| folder.join(name)));
+        // Loading the adapter says what is wrong with a file that cannot be read.
+        let contents = files.map(|file| fs::read(file).unwrap_or_default());
+        Ok(Fingerprint::of(contents.chain([settings.to_string().into_bytes()])))
+    }
+
+    pub(super) fn play_missing(&mut self, name: &str, adapter: Option<&Path>, sets: &[Set], journal: &mut Journal) -> Result<()> {
+        let Self { workers, settings, run, puzzles, .. } = *self;
+        let (by_cap, total) = missing(sets, settings.samples, journal);
         if by_cap.is_empty() {
             return Ok(());
         }
-        let sandbox = match &mut self.sandbox {
-            Some(sandbox) => sandbox,
-            none => none.insert(job.start_sandbox()?),
-        };
-        if self.decoder.is_none() && name != TEACHER {
-            job.episodes_at_once()?;
-            self.decoder = Some(job.load_decoder()?);
-        }
+        self.start(name != TEACHER)?;
+        let runner = puzzles.runner(self.sandbox.as_ref().expect("it has been started"));
         let decoder = self.decoder.as_ref().filter(|_| name != TEACHER);
-        let loaded = adapter
-            .zip(decoder)
-            .map(|(folder, decoder)| job.load_adapter(folder, decoder))
-            .transpose()?;
-        let is_same = job.player_of(name, adapter)? == journal.player;
+        let loaded = adapter.zip(decoder).map(|(folder, decoder)| run.load_adapter(folder, decoder)).transpose()?;
+        let student = decoder.map(|decoder| workers.sampler(decoder, loaded.as_ref(), settings.temperature));
+        let is_same = self.fingerprint(name, adapter)? == journal.policy;
         ensure!(is_same, "{name} changed while it was being read\nhint: run the command again");
-        let faculty = job.faculty(name == TEACHER, folder, &|_| true)?;
-        faculty.examine()?;
+        let clients = self.teachers.connect(name == TEACHER, &run.results_of(name), &|_| true)?;
+        clients.probe()?;
 
-        let total = (seen.len() * samples) as u64;
         let mut done = total - by_cap.values().map(Vec::len).sum::<usize>() as u64;
         if done > 0 {
-            job.progress.note(format!("eval {name}: resuming after {done} episodes"));
+            run.progress.note(format!("eval {name}: resuming after {done} episodes"));
         }
-        job.progress.begin(format!("eval {name}"), done, total);
-        let played = by_cap.iter().try_for_each(|(&max_calls, missing)| {
-            let games = missing.iter().map(|&Missing { task, sample, .. }| {
-                Game::new(&task.id, &task.puzzle, &[job.config.run.seed, sample as u64])
-            });
-            let games: Vec<Game> = games.collect();
-            let environment = Environment {
-                budget: Budget { max_calls, ..job.budget },
-                ..job.environment(sandbox)
-            };
-            let mut take = |index: usize, episode: Option<Episode>| {
-                let Missing { set, task, key, sample } = missing[index];
+        run.progress.begin(format!("eval {name}"), done, total);
+        let played = by_cap.iter().try_for_each(|(&max_calls, entries)| {
+            let mut episodes = runner.episodes();
+            episodes.budget.max_calls = max_calls;
+            let tasks: Vec<_> = entries.iter().map(|entry| (runner.task(entry.task.clone()), entry.sample as u64)).collect();
+            let specs: Vec<_> = tasks.iter().map(|(task, sample)| EpisodeSpec::new(&**task, &[run.seed(), *sample])).collect();
+            let progress = run.progress;
+            let mut take = |index: usize, episode: Option<Trajectory>| {
                 done += 1;
-                job.progress.advance(done, String::new());
-                episode
-                    .map_or(Ok(()), |episode| journal.add(&set.label, task, key, sample, episode))
+                progress.advance(done, String::new());
+                episode.map_or(Ok(()), |episode| journal.add(&entries[index], &episode))
             };
-            let Some(decoder) = decoder else {
-                return faculty.with_policy(None, |teacher| {
-                    job.play_with(environment, teacher, &games, &mut take)
-                });
-            };
-            let (workers, temperature) = (job.workers(decoder), job.config.eval.temperature);
-            let student =
-                Student { workers, adapter: loaded.as_ref(), temperature, faculty: Some(&faculty) };
-            job.play(environment, student, &games, &mut take)
+            match student {
+                Some(student) => student.play(episodes, &specs, Some(&clients), &mut take),
+                None => clients.with_policy(None, |teacher| workers.play(episodes, teacher, &specs, &mut take)),
+            }
         });
-        job.progress.end();
-        faculty.report();
+        run.progress.end();
+        clients.report();
         played
     }
+
+    fn start(&mut self, needs_model: bool) -> Result<()> {
+        if self.sandbox.is_none() {
+            self.sandbox = Some(self.puzzles.start_sandbox(&[])?);
+        }
+        if self.decoder.is_none() && needs_model {
+            self.workers.check_sampler()?;
+            self.decoder = Some(self.workers.load_decoder()?);
+        }
+        Ok(())
+    }
+}
+
+/// The episodes to play by their cap on tool calls, and the number of all episodes.
+fn missing<'a>(sets: &'a [Set], samples: usize, journal: &Journal) -> (BTreeMap<Option<usize>, Vec<Entry<'a>>>, u64) {
+    let (mut by_cap, mut seen) = (BTreeMap::<_, Vec<_>>::new(), HashSet::new());
+    for set in sets {
+        for (task, key) in set.tasks.iter().zip(&set.keys).filter(|(_, key)| seen.insert(*key)) {
+            for sample in (0..samples).filter(|&sample| journal.get(key, sample).is_none()) {
+                by_cap.entry(set.max_calls).or_default().push(Entry { set: &set.label, task, key, sample });
+            }
+        }
+    }
+    (by_cap, (seen.len() * samples) as u64)
 }

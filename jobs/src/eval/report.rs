@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use arc_rewards::Estimate;
+use arc_runfolder::Difference;
 use serde::Serialize;
 
 /// How one checkpoint did.

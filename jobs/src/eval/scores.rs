@@ -5,16 +5,16 @@ use std::collections::BTreeMap;
 use arc_puzzles::{Problem, TaskIndex, fingerprint};
 use arc_rewards::{Attempt, Choice, Estimate, Guesses, pass_at, task_score};
 use arc_rollout::Ending;
+use arc_runfolder::{Difference, FORMAT_VERSION, TaskScore};
+use arc_settings::EvalSettings;
 use serde_json::{Value, json};
 
 use super::journal::{Effort, Journal, Played};
-use super::report::{Difference, Evaluation, Scores, SetScores};
+use super::report::{Evaluation, Scores, SetScores};
 use super::sets::Set;
-use arc_settings::EvalSettings;
-use crate::run::FORMAT_VERSION;
 
 /// How a checkpoint did on each task of each set.
-pub(super) struct Standing {
+pub(super) struct TaskResults {
     checkpoint: String,
     pub(super) sets: Vec<Vec<TaskResult>>,
 }
@@ -30,7 +30,7 @@ pub(super) struct TaskResult {
     failed: usize,
 }
 
-impl Standing {
+impl TaskResults {
     pub(super) fn of(
         checkpoint: &str,
         sets: &[Set],
@@ -52,7 +52,7 @@ impl Standing {
         trained_on: &TaskIndex,
         previous: Option<&Self>,
     ) -> Evaluation {
-        let versus = |places: &[usize]| Difference::of(&self.results(places), previous?, places);
+        let versus = |places: &[usize]| self.minus(places, previous?, places);
         let of_set = |(place, set): (usize, &Set)| SetScores {
             label: set.label.clone(),
             fingerprint: fingerprint(&set.tasks),
@@ -66,7 +66,7 @@ impl Standing {
             versus: versus(&[place]),
             versus_originals: set
                 .copy_of
-                .and_then(|originals| Difference::of(&self.results(&[place]), self, &[originals])),
+                .and_then(|originals| self.minus(&[place], self, &[originals])),
         };
         let originals: Vec<usize> =
             (0..sets.len()).filter(|&place| sets[place].copy_of.is_none()).collect();
@@ -81,10 +81,14 @@ impl Standing {
 
     /// The scores of each task of a set.
     pub(super) fn by_task(&self, set: usize) -> Value {
-        let scores = |TaskResult { id, score, pass_at_k, .. }: &TaskResult| {
-            (id.clone(), json!({"score": score, "pass_at_1": pass_at_k.get(&1)}))
-        };
-        self.sets[set].iter().map(scores).collect()
+        self.sets[set].iter().map(|result| (result.id.clone(), json!(result.task_score()))).collect()
+    }
+
+    /// Its sets at `places`, minus those of `before` at `theirs`.
+    fn minus(&self, places: &[usize], before: &Self, theirs: &[usize]) -> Option<Difference> {
+        let pairs = self.results(places).into_iter().zip(before.results(theirs));
+        let pairs = pairs.map(|(after, before)| (&after.id[..], after.task_score(), before.task_score()));
+        Difference::paired(&before.checkpoint, &Vec::from_iter(pairs))
     }
 
     fn results(&self, sets: &[usize]) -> Vec<&TaskResult> {
@@ -93,6 +97,12 @@ impl Standing {
 }
 
 impl TaskResult {
+    fn task_score(&self) -> TaskScore {
+        let mut scores = TaskScore::default();
+        (scores.score, scores.pass_at_1) = (self.score, self.pass_at_k.get(&1).copied());
+        scores
+    }
+
     /// `samples` has `None` for an episode that we failed to play.
     fn of(task: &Problem, samples: &[Option<&Played>], choice: Choice) -> Self {
         let attempts: Vec<&Attempt> =
@@ -158,32 +168,6 @@ impl Scores {
             prompt_too_long: ended(Ending::PromptTooLong),
             failed: results.iter().map(|result| result.failed).sum(),
         }
-    }
-}
-
-impl Difference {
-    /// `after`, minus how `before` did on its sets at `places`. `None` without answers.
-    fn of(after: &[&TaskResult], before: &Standing, places: &[usize]) -> Option<Self> {
-        let pairs: Vec<_> = after.iter().zip(before.results(places)).collect();
-        let changes = |of: fn(&TaskResult) -> Option<f64>| {
-            pairs
-                .iter()
-                .filter_map(move |(after, before)| Some((&after.id, of(after)? - of(before)?)))
-        };
-        let estimate = |of| {
-            Estimate::of_differences(&changes(of).map(|(_, change)| change).collect::<Vec<_>>())
-        };
-        let ids = |sign: f64| {
-            let moved = changes(|result| result.score).filter(|(_, change)| change * sign > 0.0);
-            moved.map(|(id, _)| id.clone()).collect()
-        };
-        changes(|result| result.score).next().map(|_| Self {
-            checkpoint: before.checkpoint.clone(),
-            score: estimate(|result| result.score),
-            pass_at_1: estimate(|result| result.pass_at_k.get(&1).copied()),
-            gained: ids(1.0),
-            lost: ids(-1.0),
-        })
     }
 }
 

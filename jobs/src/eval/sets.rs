@@ -4,18 +4,18 @@
 use anyhow::Result;
 use arc_files::Fingerprint;
 use arc_puzzles::{Augmentation, Problem, fingerprint};
+use arc_settings::EvalSettings;
+use arc_setup::Datasets;
 use rand::seq::SliceRandom;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use crate::job::Job;
-
 pub(super) struct Set {
     pub(super) label: String,
     pub(super) tasks: Vec<Problem>,
-    /// Identifies each task as a player meets it, so episodes still count once answers are added.
+    /// Identifies each task as the model meets it, so episodes still count once answers are added.
     pub(super) keys: Vec<String>,
-    /// The place of the set whose tasks these are, in disguise or under another cap.
+    /// The place of the set whose tasks these are, augmented or under another cap.
     pub(super) copy_of: Option<usize>,
     pub(super) max_calls: Option<usize>,
 }
@@ -35,37 +35,25 @@ impl Set {
     }
 }
 
-impl Job {
-    pub(super) fn eval_sets(&self) -> Result<Vec<Set>> {
-        let mut sets = Vec::new();
-        for source in &self.config.eval.tasks {
-            let (label, tasks) = (source.label(), source.problems(&self.catalog)?);
-            let (originals, cap) = (Some(sets.len()), self.budget.max_calls);
-            sets.push(Set::new(label.to_owned(), tasks.clone(), None, cap));
-            if self.config.eval.augment {
-                let copies = tasks.iter().map(|task| disguise(task, self.config.run.seed));
-                sets.push(Set::new(
-                    format!("{label} (augmented)"),
-                    copies.collect(),
-                    originals,
-                    cap,
-                ));
-            }
-            for &cap in &self.config.eval.call_caps {
-                sets.push(Set::new(
-                    format!("{label} (cap {cap})"),
-                    tasks.clone(),
-                    originals,
-                    Some(cap),
-                ));
-            }
+pub(super) fn eval_sets(settings: &EvalSettings, datasets: Datasets, max_calls: Option<usize>, seed: u64) -> Result<Vec<Set>> {
+    let mut sets = Vec::new();
+    for source in &settings.tasks {
+        let (label, tasks, originals) = (source.label(), datasets.problems(source)?, Some(sets.len()));
+        sets.push(Set::new(label.to_owned(), tasks.clone(), None, max_calls));
+        if settings.augment {
+            let copies = tasks.iter().map(|task| augment(task, seed)).collect();
+            sets.push(Set::new(format!("{label} (augmented)"), copies, originals, max_calls));
         }
-        Ok(sets)
+        for &cap in &settings.call_caps {
+            let label = format!("{label} (cap {cap})");
+            sets.push(Set::new(label, tasks.clone(), originals, Some(cap)));
+        }
     }
+    Ok(sets)
 }
 
 /// Always turned, and every colour changes but black, which many tasks take as their background.
-fn disguise(task: &Problem, seed: u64) -> Problem {
+fn augment(task: &Problem, seed: u64) -> Problem {
     let seed = Fingerprint::default().add(seed.to_le_bytes()).add(&task.id).number();
     let mut random = ChaCha8Rng::seed_from_u64(seed);
     let mut cycle: Vec<u8> = (1..=9).collect();

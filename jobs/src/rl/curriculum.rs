@@ -2,11 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use anyhow::{Context, Result};
 use arc_files::Fingerprint;
-use arc_puzzles::Task;
+use arc_runfolder::TrainerState;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde::{Deserialize, Serialize};
+use serde_json::{from_value, json};
 
 use super::groups::Groups;
 
@@ -15,7 +17,7 @@ const FADING: f64 = 0.8;
 
 /// By task id.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Curriculum(BTreeMap<String, Record>);
+pub(super) struct Curriculum(BTreeMap<String, Record>);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 struct Record {
@@ -28,9 +30,18 @@ struct Record {
 }
 
 impl Curriculum {
+    pub(super) fn load(state: &TrainerState) -> Result<Self> {
+        from_value(json!(state.curriculum)).context("the checkpoint's curriculum is damaged")
+    }
+
+    pub(super) fn store(&self, state: &mut TrainerState) -> Result<()> {
+        from_value(json!(self)).map(|all| state.curriculum = all).map_err(Into::into)
+    }
+
     pub(super) fn learn(&mut self, groups: &Groups) {
-        for (task, rewards, is_mixed) in groups.outcomes() {
-            self.note(task, &rewards, is_mixed);
+        for group in &groups.all {
+            let rewards: Vec<f64> = group.episodes.iter().map(|each| each.reward).collect();
+            self.note(&group.task_id, &rewards, group.is_mixed());
         }
     }
 
@@ -46,23 +57,23 @@ impl Curriculum {
         record.pass_rate += (mean - record.pass_rate) / record.groups;
     }
 
-    /// All the tasks, drawn one by one with chances in proportion to their weights.
+    /// The indices of all the tasks, drawn one by one with chances in proportion to their weights.
     pub(super) fn order<'a>(
         &self,
-        tasks: &'a [Task],
+        task_ids: impl Iterator<Item = &'a str>,
         prefer_mixed: bool,
         seed: [u64; 2],
-    ) -> Vec<&'a Task> {
+    ) -> Vec<usize> {
         let seed = Fingerprint::default().add(seed.map(u64::to_le_bytes).concat()).number();
         let mut random = ChaCha8Rng::seed_from_u64(seed);
-        // A race of exponential clocks, each with its task's weight as its rate.
-        let time = |task: &'a Task| {
-            let weight = if prefer_mixed { self.weight(&task.id) } else { 1.0 };
-            (-random.random::<f64>().ln() / weight, task)
+        // Sorting by exponential variates with the weights as rates samples without replacement.
+        let time = |(index, id)| {
+            let weight = if prefer_mixed { self.weight(id) } else { 1.0 };
+            (-random.random::<f64>().ln() / weight, index)
         };
-        let mut times: Vec<(f64, &Task)> = tasks.iter().map(time).collect();
+        let mut times: Vec<(f64, usize)> = task_ids.enumerate().map(time).collect();
         times.sort_by(|a, b| a.0.total_cmp(&b.0));
-        times.into_iter().map(|(_, task)| task).collect()
+        times.into_iter().map(|(_, index)| index).collect()
     }
 
     /// The square of the chance of a mixed group, which is a half for a new task and never 0.
@@ -74,24 +85,20 @@ impl Curriculum {
 
 #[cfg(test)]
 mod tests {
-    use arc_puzzles::{Puzzle, Task};
-
     use super::Curriculum;
 
     #[test]
     fn a_task_with_a_mixed_group_comes_first_nine_times_as_often_as_one_with_a_flat_group() {
-        let puzzle = Puzzle { train: Vec::new(), test_inputs: Vec::new() };
-        let task = |id: &str| Task { id: id.into(), puzzle: puzzle.clone(), answers: Vec::new() };
-        let tasks = ["mixed", "new", "flat"].map(task);
+        let tasks = ["mixed", "new", "flat"];
         let mut curriculum = Curriculum::default();
         curriculum.note("mixed", &[0.0, 1.0], true);
         curriculum.note("flat", &[0.0, 0.0], false);
         // (3/4)², (1/2)² and (1/4)² are as 9, 4 and 1.
         for (prefer_mixed, expected) in [(true, [2700, 1200, 300]), (false, [1400; 3])] {
-            let first = |step| &curriculum.order(&tasks, prefer_mixed, [0, step])[0].id;
+            let first = |step| tasks[curriculum.order(tasks.into_iter(), prefer_mixed, [0, step])[0]];
             for (task, expected) in tasks.iter().zip(expected) {
-                let count = (0..4200).filter(|&step| *first(step) == task.id).count();
-                assert!(count.abs_diff(expected) < 100, "{}: {count}", task.id);
+                let count = (0..4200).filter(|&step| first(step) == *task).count();
+                assert!(count.abs_diff(expected) < 100, "{task}: {count}");
             }
         }
         curriculum.note("mixed", &[1.0, 1.0], false);

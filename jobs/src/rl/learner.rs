@@ -3,30 +3,19 @@
 use anyhow::{Result, ensure};
 use arc_model::Adapter;
 use arc_ranks::WorkerGroup;
-use arc_trainer::{Objective, Reinforcement, Sample, Trainer, Update};
-
 use arc_settings::RlSettings;
-use crate::job::Job;
+use arc_trainer::{Objective, Reinforcement, Sample, Trainer, Update};
 
 pub(super) struct Learner<'a> {
     pub(super) workers: WorkerGroup<'a>,
-    settings: &'a RlSettings,
+    pub(super) settings: &'a RlSettings,
     /// The adapter that RL started from, if a KL term needs it.
-    reference: Option<Adapter>,
+    pub(super) reference: Option<Adapter>,
 }
 
-impl<'a> Learner<'a> {
-    pub(super) fn new(
-        job: &'a Job,
-        workers: WorkerGroup<'a>,
-        start: impl FnOnce() -> Result<Adapter>,
-    ) -> Result<Self> {
-        let settings = &job.config.rl;
-        Ok(Self { workers, settings, reference: (settings.kl > 0.0).then(start).transpose()? })
-    }
-
+impl Learner<'_> {
     /// One update for each batch. Returns their figures, averaged by trained tokens.
-    pub(super) fn learn(
+    pub(super) fn update(
         &self,
         trainer: &mut Trainer,
         mut batches: Vec<Vec<Sample>>,

@@ -3,13 +3,13 @@
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use arc_trainer::Trainer;
+use arc_setup::Servers;
 use serde::Serialize;
 
-use super::arena::Arena;
-use super::learner::Learner;
-use super::{Curriculum, Fruitless, Start};
-use crate::job::Job;
+use super::curriculum::Curriculum;
+use super::early_stop::EarlyStop;
+use super::metrics::GroupMetrics;
+use super::setup::RlSetup;
 
 /// What the first step of RL would find.
 #[derive(Clone, Debug, Serialize)]
@@ -30,40 +30,23 @@ pub struct Pilot {
     pub projected_hours: f64,
 }
 
-impl Job {
-    /// Hands `take` the figures of a first step, and then fails if it had nothing to reinforce.
-    /// No adapter, checkpoint or metric is stored.
-    pub fn pilot(&self, take: impl FnOnce(&Pilot) -> Result<()>) -> Result<()> {
-        let config = &self.config;
-        let start = Start::of(self)?;
-        let (tasks, shaper) = (self.playable_tasks()?, self.load_shaper()?);
-        let _lock = self.lock("training")?;
-        self.check_model()?;
-        let sandbox = self.start_sandbox()?;
-        let fleet = self.start_fleet(start.lora()?)?;
-        let decoder = self.load_decoder()?;
-        let mut trainer =
-            Trainer::new(&decoder, start.adapter(&decoder)?, config.trainer, config.optimizer);
-        let learner = Learner::new(self, self.workers(&decoder), || start.adapter(&decoder))?;
-        let environment = self.environment(&sandbox);
-        let arena = Arena { job: self, environment, tasks: &tasks, shaper: shaper.as_ref() };
-
-        let (groups, sampling_seconds) =
-            arena.with_rollouts(learner.workers, &fleet, 1, |rollouts| {
-                let started = Instant::now();
-                let (groups, _) = rollouts.next(1, &trainer, &Curriculum::default())?;
-                Ok((groups, started.elapsed().as_secs_f64()))
-            })?;
-        let started = Instant::now();
-        learner.learn(&mut trainer, groups.batches(&config.rl), 0.0)?;
-        let update_seconds = started.elapsed().as_secs_f64();
-
-        let step_seconds = if fleet.is_some() && config.servers.staleness > 0 {
-            sampling_seconds.max(update_seconds)
-        } else {
-            sampling_seconds + update_seconds
-        };
-        let played = groups.metrics();
+pub(crate) fn pilot(setup: &RlSetup, take: impl FnOnce(&Pilot) -> Result<()>) -> Result<()> {
+    let RlSetup { settings, workers, run, .. } = *setup;
+    let _lock = run.lock("training")?;
+    run.check_model()?;
+    let (played, sampling_seconds, update_seconds) = setup.start(None, 1, |trainer, learner, rollouts| {
+        let (started, curriculum) = (Instant::now(), Curriculum::default());
+        rollouts.publish(1, trainer, &curriculum)?;
+        let (mut groups, _) = rollouts.take(1, trainer, &curriculum)?;
+        let (sampling_seconds, started) = (started.elapsed().as_secs_f64(), Instant::now());
+        groups.compute_advantages(settings);
+        learner.update(trainer, groups.batches(settings.updates), 0.0)?;
+        Ok((GroupMetrics::of(&groups), sampling_seconds, started.elapsed().as_secs_f64()))
+    })?;
+    let step_seconds = match Servers::of(workers).staleness() {
+        Some(1..) => sampling_seconds.max(update_seconds),
+        _ => sampling_seconds + update_seconds,
+    };
         take(&Pilot {
             episodes: played.episodes,
             pass_rate: played.reward,
@@ -71,11 +54,10 @@ impl Job {
             mixed_share: played.mixed_groups as f64 / played.groups as f64,
             sampling_seconds,
             update_seconds,
-            projected_hours: step_seconds * config.rl.steps as f64 / 3600.0,
+            projected_hours: step_seconds * settings.steps as f64 / 3600.0,
         })?;
-        let mut fruitless = Fruitless::default();
-        fruitless.note(&played, 0);
-        ensure!(fruitless.steps == 0, fruitless.account());
+        let mut early_stop = EarlyStop::default();
+        early_stop.observe(&played, 0);
+        ensure!(early_stop.steps == 0, early_stop.reason());
         Ok(())
-    }
 }

@@ -6,18 +6,19 @@ use anyhow::{Result, bail};
 use arc_masking::Tokens;
 use arc_model::Adapter;
 use arc_ranks::WorkerGroup;
+use arc_rollout::Segment;
 use arc_servers::Version;
+use arc_setup::to_sample;
 
-use super::arena::Arena;
-use crate::samples::to_sample;
+use super::group_sampler::GroupSampler;
 
 const PROBE_TOKENS: usize = 64;
-/// A server is accused only if it still looks wrong over this many probes together.
+/// A server is refused only if it still looks wrong over this many probes together.
 const MOST_PROBES: u64 = 6;
 /// In fp32 the two can agree so closely that their order means nothing.
 const NEGLIGIBLE: f64 = 1e-3;
 
-impl Arena<'_> {
+impl GroupSampler<'_> {
     pub(super) fn probe(
         &self,
         workers: WorkerGroup,
@@ -25,15 +26,11 @@ impl Arena<'_> {
         version: &Version,
         step: u64,
     ) -> Result<()> {
-        let job = self.job;
-        let openings = self
-            .tasks
-            .iter()
-            .take(16)
-            .map(|task| job.config.harness.opening(&task.puzzle, &job.format));
-        let prompts = openings.map(|opening| Ok(opening?.tokens)).collect::<Result<Vec<_>>>()?;
+        let openings = self.tasks.iter().take(16).map(|task| task.build(0).reset());
+        let prompts = openings.map(|opening| Ok(Segment::open(opening?, self.episodes.format)?.tokens));
+        let prompts = prompts.collect::<Result<Vec<_>>>()?;
         let prompt = prompts.into_iter().min_by_key(Tokens::len).expect("there is a task");
-        let room = PROBE_TOKENS.min(job.budget.max_tokens - prompt.len());
+        let room = PROBE_TOKENS.min(self.episodes.budget.max_tokens - prompt.len());
 
         'servers: for (server, url) in version.urls().enumerate() {
             let (mut tokens, mut sums) = (0, [0.0; 2]);
@@ -42,7 +39,7 @@ impl Arena<'_> {
                 let Some(sampled) = version.probe(server, prompt.ids(), room, seed)? else {
                     continue 'servers;
                 };
-                if sampled.ids.iter().any(|&id| id as usize >= job.shape.vocabulary()) {
+                if sampled.ids.iter().any(|&id| id as usize >= workers.passes.decoder.config().vocabulary()) {
                     bail!(
                         "{url} samples tokens that the model does not have\nhint: check its model"
                     );
@@ -61,7 +58,7 @@ impl Arena<'_> {
                 let [from_adapter, from_base] = sums.map(|sum| sum / tokens as f64);
                 let fault = if from_adapter > NEGLIGIBLE && from_base < from_adapter / 2.0 {
                     "accepted the adapter but samples from the base"
-                } else if from_adapter > job.config.rl.max_sampler_gap {
+                } else if from_adapter > self.settings.max_sampler_gap {
                     "samples from another model than the trainer's"
                 } else {
                     continue 'servers;

@@ -2,25 +2,29 @@
 //! Servers run ahead of it, by a bounded number of steps.
 
 use std::collections::VecDeque;
+use std::path::Path;
 use std::sync::Arc;
 use std::thread::{Scope, ScopedJoinHandle};
 
 use anyhow::Result;
-use arc_ranks::WorkerGroup;
+use arc_model::Decoder;
 use arc_rollout::CancellationToken;
 use arc_servers::{Pool, Version};
+use arc_setup::{Servers, Workers};
 use arc_trainer::Trainer;
 
-use super::arena::Arena;
 use super::curriculum::Curriculum;
+use super::group_sampler::GroupSampler;
 use super::groups::Groups;
-use crate::fleet::Fleet;
-use crate::sampling::Student;
 
 pub(super) struct Rollouts<'scope, 'env> {
-    arena: Arena<'env>,
-    workers: WorkerGroup<'env>,
-    pool: Option<&'env Pool<'env>>,
+    sampler: GroupSampler<'env>,
+    workers: Workers<'env>,
+    decoder: &'env Decoder,
+    /// The servers, and by how many steps they may be ahead.
+    pool: Option<(&'env Pool<'env>, u64)>,
+    /// Where adapters are written for them.
+    serving: &'env Path,
     scope: &'scope Scope<'scope, 'env>,
     last_step: u64,
     /// What the servers have, and the number of updates that it is the result of.
@@ -29,30 +33,28 @@ pub(super) struct Rollouts<'scope, 'env> {
     ahead: VecDeque<(u64, ScopedJoinHandle<'scope, Result<Groups>>)>,
 }
 
-impl Arena<'_> {
-    /// Runs `work`, which asks for steps in order, up to `last_step` at most.
-    pub(super) fn with_rollouts<T>(
-        self,
-        workers: WorkerGroup,
-        fleet: &Option<Fleet>,
-        last_step: u64,
-        work: impl FnOnce(&mut Rollouts) -> Result<T>,
-    ) -> Result<T> {
-        let pool = fleet.as_ref().map(Fleet::connect).transpose()?;
-        let result = std::thread::scope(|scope| {
-            let _end = EndEpisodes(&self.job.cancellation);
-            let (pool, newest, ahead) = (pool.as_ref(), None, VecDeque::new());
-            work(&mut Rollouts { arena: self, workers, pool, scope, last_step, newest, ahead })
-        });
-        self.job.cancellation.reset();
-        result
-    }
+/// Runs `work`, which publishes and takes the steps in order, up to `last_step` at most.
+pub(super) fn with_rollouts<T>(
+    sampler: GroupSampler,
+    (workers, decoder): (Workers, &Decoder),
+    (servers, serving): (&Servers, &Path),
+    last_step: u64,
+    work: impl FnOnce(&mut Rollouts) -> Result<T>,
+) -> Result<T> {
+    let pool = servers.staleness().map(|_| servers.connect()).transpose()?;
+    let result = std::thread::scope(|scope| {
+        let _cancel = CancelOnDrop(workers.cancellation);
+        let (pool, newest, ahead) = (pool.as_ref().zip(servers.staleness()), None, VecDeque::new());
+        work(&mut Rollouts { sampler, workers, decoder, pool, serving, scope, last_step, newest, ahead })
+    });
+    workers.cancellation.reset();
+    result
 }
 
 /// A failure must not wait for the episodes of steps that will never be taken.
-struct EndEpisodes<'a>(&'a CancellationToken);
+struct CancelOnDrop<'a>(&'a CancellationToken);
 
-impl Drop for EndEpisodes<'_> {
+impl Drop for CancelOnDrop<'_> {
     fn drop(&mut self) {
         self.0.cancel(None);
     }
@@ -60,61 +62,36 @@ impl Drop for EndEpisodes<'_> {
 
 impl<'env> Rollouts<'_, 'env> {
     /// The step's groups, and by how many steps the adapter that played them is out of date.
-    pub(super) fn next(
-        &mut self,
-        step: u64,
-        trainer: &Trainer,
-        curriculum: &Curriculum,
-    ) -> Result<(Groups, u64)> {
-        let Arena { job, environment, .. } = self.arena;
-        let Some(pool) = self.pool else {
-            let student = Student {
-                workers: self.workers,
-                adapter: Some(trainer.adapter()),
-                temperature: 1.0,
-                faculty: None,
-            };
-            let groups = self.arena.sample(step, curriculum, |games, take| {
-                job.play(environment, student, games, take)
-            })?;
-            return Ok((groups, 0));
-        };
-        let furthest = self.last_step.min(step + job.config.servers.staleness);
-        for coming in step + self.ahead.len() as u64..=furthest {
-            let (arena, version, curriculum) =
-                (self.arena, self.publish(pool, step, trainer)?, curriculum.clone());
+    pub(super) fn take(&mut self, step: u64, trainer: &Trainer, curriculum: &Curriculum) -> Result<(Groups, u64)> {
+        if let Some((since, sampling)) = self.ahead.pop_front() {
+            let groups = sampling.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+            return Ok((groups, step - since));
+        }
+        let (local, episodes) = (self.workers.sampler(self.decoder, Some(trainer.adapter()), 1.0), self.sampler.episodes);
+        Ok((self.sampler.sample(step, curriculum, |specs, take| local.play(episodes, specs, None, take))?, 0))
+    }
+
+    /// Has the servers sample with the trainer's adapter, from `step` as far ahead as they may.
+    pub(super) fn publish(&mut self, step: u64, trainer: &Trainer, curriculum: &Curriculum) -> Result<()> {
+        let Self { sampler, workers, pool: Some((pool, staleness)), .. } = *self else { return Ok(()) };
+        for coming in step + self.ahead.len() as u64..=self.last_step.min(step + staleness) {
+            let (version, curriculum) = (self.version(pool, step, trainer)?, curriculum.clone());
             let sampling = self.scope.spawn(move || {
-                arena.sample(coming, &curriculum, |games, take| {
-                    job.play_with(environment, &*version, games, take)
-                })
+                sampler.sample(coming, &curriculum, |specs, take| workers.play(sampler.episodes, &*version, specs, take))
             });
             self.ahead.push_back((step, sampling));
         }
-        let (since, sampling) = self.ahead.pop_front().expect("this step has been started");
-        let groups = sampling.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
-        Ok((groups, step - since))
+        Ok(())
     }
 
     /// The trainer's adapter on the servers. It is checked there before any episode uses it.
-    fn publish(
-        &mut self,
-        pool: &'env Pool,
-        step: u64,
-        trainer: &Trainer,
-    ) -> Result<Arc<Version<'env>>> {
-        if let Some((_, version)) =
-            self.newest.as_ref().filter(|(updates, _)| *updates == trainer.updates())
-        {
-            return Ok(Arc::clone(version));
+    fn version(&mut self, pool: &'env Pool, step: u64, trainer: &Trainer) -> Result<Arc<Version<'env>>> {
+        if let Some((updates, version)) = self.newest.take() && updates == trainer.updates() {
+            return Ok(Arc::clone(&self.newest.insert((updates, version)).1));
         }
-        self.newest = None;
-        let (job, adapter) = (self.arena.job, trainer.adapter());
-        let folder = job.config.run.dir.join("rl/serving");
-        let version = Arc::new(
-            pool.publish(&folder, step, |folder| adapter.save(folder, &job.model_name()))?,
-        );
-        self.arena.probe(self.workers, adapter, &version, step)?;
-        self.newest = Some((trainer.updates(), Arc::clone(&version)));
-        Ok(version)
+        let (adapter, name) = (trainer.adapter(), self.workers.model.name());
+        let version = pool.publish(self.serving, step, |folder| adapter.save(folder, &name))?;
+        self.sampler.probe(self.workers.group(self.decoder), adapter, &version, step)?;
+        Ok(Arc::clone(&self.newest.insert((trainer.updates(), Arc::new(version))).1))
     }
 }

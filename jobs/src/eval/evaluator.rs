@@ -1,0 +1,117 @@
+//! The evaluation loop: play what a checkpoint lacks, score it, and store the result.
+
+use std::path::Path;
+
+use anyhow::Result;
+use arc_files::{Fingerprint, JsonLog, bad_input, write_json};
+use arc_rewards::Submission;
+use arc_runfolder::{Curves, RESULT, RunFolder, read_versioned};
+use arc_settings::EvalSettings;
+use arc_setup::Setup;
+use serde_json::{Map, Value, json};
+
+use super::journal::Journal;
+use super::play::EvalSampler;
+use super::report::Evaluation;
+use super::scores::TaskResults;
+use super::sets::{Set, eval_sets};
+
+/// What lasts from one checkpoint to the next.
+pub(crate) struct Evaluator<'a> {
+    pub(super) run: RunFolder<'a>,
+    settings: &'a EvalSettings,
+    sets: Vec<Set>,
+    sampler: EvalSampler<'a>,
+    previous: Option<TaskResults>,
+    /// Started for the first result that has a place on a curve.
+    curves: Option<Curves<'a>>,
+}
+
+pub(super) enum Outcome {
+    New(Evaluation),
+    /// It had been scored in just this way before.
+    Known(Evaluation),
+    /// Another process is evaluating it.
+    Busy,
+}
+
+impl<'a> Evaluator<'a> {
+    pub(crate) fn new(setup: &'a Setup) -> Result<Self> {
+        let (run, settings, sampler) = (RunFolder::of(setup), &setup.config.eval, EvalSampler::new(setup));
+        let sets = eval_sets(settings, setup.datasets(), setup.puzzles().budget.max_calls, run.seed())?;
+        Ok(Self { run, settings, sets, sampler, previous: None, curves: None })
+    }
+
+    pub(crate) fn evaluate_all(mut self, names: &[String], mut take: impl FnMut(Evaluation) -> Result<()>) -> Result<()> {
+        names.iter().try_for_each(|name| match self.evaluate(name)? {
+            Outcome::New(evaluation) | Outcome::Known(evaluation) => take(evaluation),
+            Outcome::Busy => Err(bad_input(format!("another process is evaluating {name}"), "wait for it")),
+        })
+    }
+
+    pub(super) fn evaluate(&mut self, name: &str) -> Result<Outcome> {
+        let Self { run, settings, .. } = *self;
+        let (adapter, folder) = (run.adapter_of(name)?, run.results_of(name));
+        run.check_model_of(adapter.as_deref())?;
+        let Some(_lock) = run.try_lock(&folder, "evaluating")? else { return Ok(Outcome::Busy) };
+        let mut journal = Journal::open(&folder, self.sampler.fingerprint(name, adapter.as_deref())?)?;
+        self.sampler.play_missing(name, adapter.as_deref(), &self.sets, &mut journal)?;
+
+        let results = TaskResults::of(name, &self.sets, &journal, settings);
+        let evaluation = results.summarise(&self.sets, &run.trained_on(name)?, self.previous.as_ref());
+        self.write_submission(&results, &folder)?;
+
+        let sets: Vec<_> = evaluation.sets.iter().map(|set| (&set.fingerprint, set.max_calls)).collect();
+        let (policy, failed) = (journal.policy, evaluation.scores.failed);
+        let method = json!([policy, sets, settings.samples, settings.attempts, failed]);
+        let method = json!(Fingerprint::of([method.to_string()]));
+        let (mut line, mut result) = (json!(evaluation), json!(evaluation));
+        (result["player"], result["model"]) = (policy.into(), self.sampler.workers.model.name().into());
+        for place in 0..self.sets.len() {
+            result["sets"][place]["task_scores"] = results.by_task(place);
+        }
+        self.previous = Some(results);
+        let path = folder.join(RESULT);
+        if path.exists() && read_versioned::<Value>(&path)?["method"] == method {
+            return Ok(Outcome::Known(evaluation));
+        }
+        (line["method"], result["method"]) = (method.clone(), method);
+        JsonLog::open(&run.dir().join("eval/metrics.jsonl"))?.append(&line)?;
+        write_json(&path, &result)?;
+        self.plot(&evaluation)?;
+        Ok(Outcome::New(evaluation))
+    }
+
+    fn plot(&mut self, evaluation: &Evaluation) -> Result<()> {
+        let Some((stage, step)) = self.run.place_of(&evaluation.checkpoint) else {
+            return Ok(());
+        };
+        let curves = match &mut self.curves {
+            Some(curves) => curves,
+            none => none.insert(Curves::open(self.run, "eval", None)?),
+        };
+        let mut figures = Map::new();
+        let sets = evaluation.sets.iter().map(|set| (format!("{}/", set.label), &set.scores));
+        for (prefix, scores) in [(String::new(), &evaluation.scores)].into_iter().chain(sets) {
+            figures.insert(format!("{prefix}score"), scores.score.into());
+            figures.insert(format!("{prefix}pass_at_1"), scores.pass_at_1.into());
+        }
+        curves.add(&format!("eval-{stage}"), step, &figures)
+    }
+
+    fn write_submission(&self, results: &TaskResults, folder: &Path) -> Result<()> {
+        let mut submission = Submission::default();
+        let originals =
+            self.sets.iter().zip(&results.sets).filter(|(set, _)| set.copy_of.is_none());
+        for (task, result) in originals.flat_map(|(set, results)| set.tasks.iter().zip(results)) {
+            let first = submission.guesses.entry(task.id.clone()).or_insert(result.guesses.clone());
+            if *first != result.guesses {
+                self.run.progress.warn(format!(
+                    "two tasks are called {}; the submission has the first",
+                    task.id
+                ));
+            }
+        }
+        submission.write(&folder.join("submission.json"))
+    }
+}

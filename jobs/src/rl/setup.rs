@@ -1,0 +1,81 @@
+//! What RL and its pilot check, load and start. Only this file of `rl` knows that tasks are puzzles.
+
+use std::fs;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use arc_files::Fingerprint;
+use arc_model::{ADAPTER_WEIGHTS, Adapter, Decoder, LoraSettings};
+use arc_puzzles::{Task, fingerprint};
+use arc_runfolder::{RunFolder, Stage, resume_trainer};
+use arc_settings::RlSettings;
+use arc_setup::{Puzzles, Servers, Setup, Shaper, Workers};
+use arc_trainer::Trainer;
+use serde_json::json;
+
+use super::group_sampler::GroupSampler;
+use super::learner::Learner;
+use super::rollouts::{Rollouts, with_rollouts};
+
+pub(crate) struct RlSetup<'a> {
+    pub(super) settings: &'a RlSettings,
+    pub(super) workers: Workers<'a>,
+    pub(super) run: RunFolder<'a>,
+    puzzles: Puzzles<'a>,
+    tasks: Vec<Task>,
+    shaper: Option<Shaper>,
+    /// The adapter that RL continues. Without one it starts a new one, with `lora`.
+    start_from: Option<PathBuf>,
+    lora: LoraSettings,
+}
+
+impl<'a> RlSetup<'a> {
+    /// Checks all that needs no weights.
+    pub(crate) fn new(setup: &'a Setup) -> Result<Self> {
+        let (settings, workers, run) = (&setup.config.rl, setup.workers(), RunFolder::of(setup));
+        Servers::of(workers).check_sampling()?;
+        let start_from = run.find_adapter(&settings.start_from)?;
+        let (tasks, shaper) = (setup.datasets().rl_tasks()?, setup.shaper()?);
+        let (puzzles, lora) = (setup.puzzles(), setup.config.lora);
+        Ok(Self { settings, workers, run, puzzles, tasks, shaper, start_from, lora })
+    }
+
+    pub(super) fn open_stage(&self) -> Result<Stage<'a>> {
+        let weights = self.start_from.iter().flat_map(|folder| fs::read(folder.join(ADAPTER_WEIGHTS)));
+        let (harness, _) = self.puzzles.settings();
+        let inputs = json!({
+            "data": fingerprint(&self.tasks),
+            "seed": self.run.seed(),
+            "harness": harness,
+            "starting adapter": Fingerprint::of(weights),
+        });
+        Stage::open(self.run, self.workers, "rl", (&inputs, harness.record()), &self.tasks)
+    }
+
+    /// Starts the sandbox, the servers and the trainer, for `work` to take steps up to `last_step`.
+    pub(super) fn start<T>(&self, checkpoint: Option<PathBuf>, last_step: u64, work: impl FnOnce(&mut Trainer, &Learner, &mut Rollouts) -> Result<T>) -> Result<T> {
+        let Self { settings, workers, run, .. } = *self;
+        let sandbox = self.puzzles.start_sandbox(&[])?;
+        let mut servers = Servers::of(workers);
+        servers.start(self.start_from.as_deref().map_or(Ok(self.lora), LoraSettings::of_adapter)?)?;
+        let decoder = workers.load_decoder()?;
+        let first = || self.first_adapter(&decoder);
+        let mut trainer = resume_trainer(workers, &decoder, checkpoint, first)?;
+        let reference = (settings.kl > 0.0).then(first).transpose()?;
+        let learner = Learner { workers: workers.group(&decoder), settings, reference };
+
+        let runner = self.puzzles.runner(&sandbox);
+        let tasks: Vec<_> = self.tasks.iter().map(|task| runner.task(task)).collect();
+        let (episodes, seed, shaper) = (runner.episodes(), run.seed(), self.shaper.as_ref());
+        let sampler = GroupSampler { settings, episodes, tasks: &tasks, seed, shaper };
+        let serving = run.dir().join("rl/serving");
+        with_rollouts(sampler, (workers, &decoder), (&servers, &serving), last_step, |rollouts| work(&mut trainer, &learner, rollouts))
+    }
+
+    fn first_adapter(&self, decoder: &Decoder) -> Result<Adapter> {
+        match &self.start_from {
+            Some(folder) => self.run.load_adapter(folder, decoder),
+            None => Ok(Adapter::new(decoder, self.lora, self.run.seed())),
+        }
+    }
+}
