@@ -5,17 +5,13 @@ use std::panic::{self, AssertUnwindSafe, PanicHookInfo};
 use std::sync::Once;
 
 use anyhow::Result;
+use arc_bindings::cluster::Reported;
 use arc_files::BadInput;
 use arc_rollout::Cancelled;
 
 use crate::terminal::{self, ReaderLeft};
 
 const OUT_OF_MEMORY: [&str; 3] = ["out of memory", "can't allocate memory", "not enough memory"];
-
-/// The exit status of ranks that have given their own account.
-#[derive(Debug, thiserror::Error)]
-#[error("the ranks ended with status {0}")]
-pub(crate) struct Reported(pub(crate) i32);
 
 pub(crate) fn exit_status(command: impl FnOnce() -> Result<()>) -> i32 {
     panic::set_hook(Box::new(report_panic));

@@ -1,18 +1,11 @@
-//! The `arc-train` command, built as the Python module `arc_train._native`: arguments, config
-//! files, what the terminal shows, and the Python API. The work itself is done by the other crates.
+//! The `arc-train` command, built as the Python module `arc_train._native`: arguments, and what
+//! the terminal shows. The work itself is done by the other crates.
 
-mod api;
-mod cluster;
 mod commands;
-mod config;
 mod failure;
 mod grids;
-mod host;
-mod plugins;
-mod process_group;
 mod progress;
 mod reference;
-mod reports;
 mod table;
 mod terminal;
 
@@ -39,5 +32,5 @@ fn main(py: Python<'_>, arguments: Vec<OsString>) -> i32 {
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(main, module)?)?;
-    api::add_to(module)
+    arc_bindings::api::add_to(module)
 }

@@ -1,12 +1,12 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use arc_datasets::{MIN_SCENE_SIDE, describe};
+use arc_datasets::{MIN_SCENE_SIDE, MOST_PUZZLES, describe};
 use arc_puzzles::MAX_SIDE;
 use arc_traces::TraceWriter;
 use clap::Args;
 
-use super::{MOST_PUZZLES, OptionalConfig, within};
+use super::options::{OptionalConfig, within};
 use crate::terminal;
 
 #[derive(Args)]

@@ -2,7 +2,7 @@ use anyhow::Result;
 use arc_jobs::DistillPilot;
 use clap::Args;
 
-use super::{NamedConfig, within};
+use super::options::{NamedConfig, within};
 use crate::table::{facts, share};
 use crate::terminal;
 

@@ -1,12 +1,13 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use arc_jobs::{Difference, Evaluation, Job, Scores, SetScores};
+use arc_bindings::cluster::Work;
+use arc_runfolder::Difference;
+use arc_jobs::{Evaluation, Job, Scores, SetScores};
 use arc_rewards::Estimate;
 use clap::Args;
 
-use super::AnyConfig;
-use crate::cluster::{self, Work};
+use super::options::{AnyConfig, on_ranks};
 use crate::table::{interval, percent, table};
 use crate::terminal;
 
@@ -31,7 +32,7 @@ pub(super) struct Eval {
 
 impl Eval {
     pub(super) fn run(&self) -> Result<()> {
-        cluster::run(self.config.load()?, Work::Eval, |job| self.evaluate(job))
+        on_ranks(self.config.load()?, Work::Eval, |job| self.evaluate(job))
     }
 
     fn evaluate(&self, job: &Job) -> Result<()> {

@@ -2,14 +2,15 @@ use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use arc_datasets::{Family, Generation, MAX_INPUT_SIDE, MIN_INPUT_SIDE, Novelty, Program};
+use arc_bindings::{host};
+use arc_datasets::{Family, Generation, MAX_INPUT_SIDE, MIN_INPUT_SIDE, MOST_PUZZLES, Novelty, Program};
 use arc_files::bad_input;
 use arc_puzzles::{Task, write_tasks};
 use clap::Args;
 use rayon::prelude::*;
 
-use super::{MOST_PUZZLES, OptionalConfig, require_jsonl, within};
-use crate::{host, terminal};
+use super::options::{OptionalConfig, require_jsonl, within};
+use crate::{terminal};
 
 #[derive(Args)]
 pub(super) struct Generate {

@@ -1,15 +1,16 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use arc_bindings::{host, reports};
 use arc_files::read_text;
 use arc_puzzles::{Catalog, Task};
 use arc_rewards::{Attempt, extract_program};
 use clap::Args;
 
-use super::OptionalConfig;
+use super::options::{OptionalConfig};
 use super::one_task::pick;
 use crate::table::facts;
-use crate::{host, reports, terminal};
+use crate::{terminal};
 
 #[derive(Args)]
 pub(super) struct Grade {

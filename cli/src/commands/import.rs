@@ -1,9 +1,10 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use arc_bindings::{host};
 use arc_datasets::Verifier;
 use arc_files::bad_input;
-use arc_jobs::Config;
+use arc_settings::Config;
 use arc_puzzles::Catalog;
 use arc_sandbox::Sandbox;
 use arc_traces::TraceWriter;
@@ -11,9 +12,10 @@ use clap::Args;
 use serde_json::json;
 
 use super::reading::Reading;
-use super::{OptionalConfig, audit};
+use super::options::{OptionalConfig};
+use super::audit;
 use crate::table::facts;
-use crate::{host, terminal};
+use crate::{terminal};
 
 #[derive(Args)]
 pub(super) struct Import {

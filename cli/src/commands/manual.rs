@@ -1,10 +1,9 @@
 //! The commands that describe the program itself.
 
 use anyhow::Result;
-use clap::{Args, CommandFactory, ValueEnum};
+use clap::{Args, Command, ValueEnum};
 use clap_complete::Shell;
 
-use super::Arguments;
 use crate::{reference, terminal};
 
 #[derive(Args)]
@@ -14,9 +13,9 @@ pub(super) struct Completions {
 }
 
 impl Completions {
-    pub(super) fn run(&self) -> Result<()> {
+    pub(super) fn run(&self, mut command: Command) -> Result<()> {
         let mut script = Vec::new();
-        clap_complete::generate(self.shell, &mut Arguments::command(), "arc-train", &mut script);
+        clap_complete::generate(self.shell, &mut command, "arc-train", &mut script);
         // clap_complete 4.6 spells a program's hyphen in two ways for bash, and then matches nothing.
         terminal::print(&String::from_utf8(script)?.replace("arc__subcmd__train", "arc__train"))
     }
@@ -35,10 +34,10 @@ enum Topic {
 }
 
 impl Reference {
-    pub(super) fn run(&self) -> Result<()> {
+    pub(super) fn run(&self, command: Command) -> Result<()> {
         terminal::print(&match self.topic {
             Topic::Config => reference::config()?,
-            Topic::Commands => reference::commands(Arguments::command())?,
+            Topic::Commands => reference::commands(command)?,
         })
     }
 }

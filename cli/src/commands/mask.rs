@@ -3,6 +3,7 @@ use std::fmt::Write;
 
 use anstyle::{AnsiColor, Style};
 use anyhow::Result;
+use arc_bindings::{host, reports};
 use arc_files::{Place, printable};
 use arc_masking::{ChatFormat, Role, Tokens};
 use clap::Args;
@@ -10,7 +11,7 @@ use clap::Args;
 use super::audit;
 use super::reading::{Reading, positive};
 use crate::table::{facts, percent, table};
-use crate::{host, reports, terminal};
+use crate::{terminal};
 
 #[derive(Args)]
 pub(super) struct Mask {

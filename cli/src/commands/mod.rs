@@ -14,6 +14,7 @@ mod init;
 mod manual;
 mod mask;
 mod one_task;
+mod options;
 mod plan;
 mod reading;
 mod report;
@@ -24,17 +25,12 @@ mod show;
 mod solve;
 mod synthesize;
 
-use std::path::{Path, PathBuf};
-
 use anyhow::Result;
-use arc_datasets::MOST_PUZZLES;
-use arc_files::bad_input;
-use arc_jobs::{Config, Job, latest_config};
-use clap::builder::RangedU64ValueParser;
-use clap::{Args, Parser, Subcommand};
+use arc_bindings::cluster::Work;
+use arc_jobs::Job;
+use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::cluster::{self, Work};
-use crate::{config, host};
+use self::options::{NamedConfig, on_ranks};
 
 /// Teach open language models to solve ARC-AGI puzzles by thinking and running Python
 #[derive(Parser)]
@@ -106,47 +102,15 @@ enum Traces {
     Import(import::Import),
 }
 
-#[derive(Args)]
-struct NamedConfig {
-    /// The run's TOML file
-    config: PathBuf,
-    #[command(flatten)]
-    settings: Settings,
-}
-
-#[derive(Args)]
-struct AnyConfig {
-    /// The run's TOML file [default: that of the run last trained from this directory]
-    config: Option<PathBuf>,
-    #[command(flatten)]
-    settings: Settings,
-}
-
-#[derive(Args)]
-struct OptionalConfig {
-    /// A run's TOML file, whose model, harness and sandbox apply
-    #[arg(long)]
-    config: Option<PathBuf>,
-    #[command(flatten)]
-    settings: Settings,
-}
-
-#[derive(Args)]
-struct Settings {
-    /// Override a key of the config, as in --set sft.epochs=3 (repeatable)
-    #[arg(long, value_name = "KEY=VALUE")]
-    set: Vec<String>,
-}
-
 impl Arguments {
     pub(crate) fn run(self) -> Result<()> {
         match self.command {
             Command::Init(init) => init.run(),
-            Command::Completions(completions) => completions.run(),
-            Command::Reference(reference) => reference.run(),
+            Command::Completions(completions) => completions.run(Self::command()),
+            Command::Reference(reference) => reference.run(Self::command()),
             Command::Distill(distill) => distill.run(),
             Command::Plan(plan) => plan.run(),
-            Command::Sft(config) => cluster::run(config.load()?, Work::Sft, Job::sft),
+            Command::Sft(config) => on_ranks(config.load()?, Work::Sft, Job::sft),
             Command::Rl(rl) => rl.run(),
             Command::Export(export) => export.run(),
             Command::Serve(serve) => serve.run(),
@@ -167,44 +131,3 @@ impl Arguments {
     }
 }
 
-impl NamedConfig {
-    fn job(&self) -> Result<Job> {
-        host::job(self.load()?)
-    }
-
-    fn load(&self) -> Result<Config> {
-        config::load(&self.config, &self.settings.set)
-    }
-}
-
-impl AnyConfig {
-    fn load(&self) -> Result<Config> {
-        let path = self.config.clone().map_or_else(latest_config, Ok)?;
-        config::load(&path, &self.settings.set)
-    }
-}
-
-impl OptionalConfig {
-    fn load(&self) -> Result<Option<Config>> {
-        if self.config.is_none() && !self.settings.set.is_empty() {
-            return Err(bad_input("--set has no config to change", "add --config"));
-        }
-        self.config.as_ref().map(|path| config::load(path, &self.settings.set)).transpose()
-    }
-}
-
-fn within(least: usize, most: usize) -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(least as u64..=most as u64)
-}
-
-fn require_jsonl(out: &Path) -> Result<()> {
-    require_ending(out, "jsonl", "JSON Lines")
-}
-
-fn require_ending(out: &Path, ending: &str, kind: &str) -> Result<()> {
-    if out.extension().is_none_or(|own| !own.eq_ignore_ascii_case(ending)) {
-        let message = format!("{} would not look like the {kind} that it is", out.display());
-        return Err(bad_input(message, format!("end its name in .{ending}")));
-    }
-    Ok(())
-}

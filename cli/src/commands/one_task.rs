@@ -1,11 +1,10 @@
 //! Picks the one task that `grade`, `solve` and `puzzles show` work on.
 
 use anyhow::Result;
+use arc_bindings::{host};
 use arc_files::bad_input;
 use arc_puzzles::Problem;
 use clap::Args;
-
-use crate::host;
 
 /// The task of `source` with that id, or its only one.
 pub(super) fn pick<T>(

@@ -1,11 +1,13 @@
 use anyhow::Result;
-use arc_jobs::{Device, Machine, Peak, TimePlan};
+use arc_bindings::{host};
+use arc_setup::{Device, Machine, Peak, TimePlan};
 use arc_ranks::Followers;
 use clap::Args;
 
-use super::{NamedConfig, audit};
+use super::options::{NamedConfig};
+use super::audit;
 use crate::table::{facts, share, spread};
-use crate::{host, terminal};
+use crate::{terminal};
 
 #[derive(Args)]
 pub(super) struct Plan {

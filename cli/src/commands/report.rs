@@ -1,11 +1,12 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use arc_jobs::Report as Page;
+use arc_bindings::{host};
+use arc_runfolder::Report as Page;
 use clap::Args;
 
-use super::require_ending;
-use crate::{host, progress, terminal};
+use super::options::{require_ending};
+use crate::{progress, terminal};
 
 #[derive(Args)]
 pub(super) struct Report {

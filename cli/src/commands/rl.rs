@@ -1,9 +1,9 @@
 use anyhow::Result;
+use arc_bindings::cluster::Work;
 use arc_jobs::{Job, Pilot};
 use clap::Args;
 
-use super::AnyConfig;
-use crate::cluster::{self, Work};
+use super::options::{AnyConfig, on_ranks};
 use crate::table::{facts, percent};
 use crate::terminal;
 
@@ -23,7 +23,7 @@ impl Rl {
     pub(super) fn run(&self) -> Result<()> {
         let lead =
             |job: &Job| if self.pilot { job.pilot(|pilot| self.show(pilot)) } else { job.rl() };
-        cluster::run(self.config.load()?, Work::Rl, lead)
+        on_ranks(self.config.load()?, Work::Rl, lead)
     }
 
     fn show(&self, pilot: &Pilot) -> Result<()> {

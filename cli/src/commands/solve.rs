@@ -6,17 +6,17 @@ use anyhow::Result;
 use arc_files::printable;
 use arc_jobs::{Happening, Solving};
 use arc_puzzles::{Catalog, Problem};
-use arc_rollout::Episode;
+use arc_rollout::{Trajectory, attempt_of};
 use arc_traces::Message;
 use clap::Args;
 use parking_lot::Mutex;
 
 use super::grade::verdict;
 use super::one_task::OneTask;
-use super::{AnyConfig, Settings};
+use super::options::{AnyConfig, Settings, job};
 use crate::grids::side_by_side;
 use crate::table::facts;
-use crate::{host, terminal};
+use crate::{terminal};
 
 #[derive(Args)]
 pub(super) struct Solve {
@@ -39,18 +39,17 @@ pub(super) struct Solve {
 impl Solve {
     pub(super) fn run(self) -> Result<()> {
         let task = self.task.load()?;
-        let job = host::job(AnyConfig { config: self.config, settings: self.settings }.load()?)?;
+        let job = job(AnyConfig { config: self.config, settings: self.settings }.load()?)?;
         let (hidden, checkpoint) = (Catalog::paths(&self.task.source), self.checkpoint.as_deref());
         let margin = Mutex::new(Margin::default());
-        let episode = job.solve(Solving { task: &task, hidden, checkpoint }, &|happening| {
+        let episode = job.solve_task(Solving { task: &task, hidden, checkpoint }, &|happening| {
             let text = margin.lock().draw(happening);
             if self.json { Ok(()) } else { terminal::print(&text) }
         })?;
-        let reward = task.answers.as_ref().map(|answers| episode.attempt.reward(answers));
         if self.json {
-            return terminal::print_json(&episode.to_record(reward));
+            return terminal::print_json(&episode.to_record());
         }
-        terminal::print(&format!("\n\n{}", outcome(&task, &episode, reward)))
+        terminal::print(&format!("\n\n{}", outcome(&task, &episode)?))
     }
 }
 
@@ -88,13 +87,13 @@ impl Margin {
     }
 }
 
-fn outcome(task: &Problem, episode: &Episode, reward: Option<f64>) -> String {
-    let mut text = String::new();
-    for (i, prediction) in episode.attempt.predictions.iter().enumerate() {
+fn outcome(task: &Problem, episode: &Trajectory) -> Result<String> {
+    let (attempt, mut text) = (attempt_of(episode)?, String::new());
+    for (i, prediction) in attempt.predictions.iter().enumerate() {
         let predicted = prediction.iter().map(|grid| (format!("prediction {i}"), grid));
         let answer = task.answers.iter().map(|answers| (format!("answer {i}"), &answers[i]));
         text += &side_by_side(&predicted.chain(answer).collect::<Vec<_>>());
     }
-    let tokens = ("tokens", episode.transcript.tokens.len().to_string());
-    text + &facts(&[vec![tokens], verdict(&episode.attempt, reward)].concat())
+    let tokens = ("tokens", episode.last().tokens.len().to_string());
+    Ok(text + &facts(&[vec![tokens], verdict(&attempt, episode.outcome.reward)].concat()))
 }

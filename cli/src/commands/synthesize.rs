@@ -1,9 +1,10 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use arc_datasets::MOST_PUZZLES;
 use clap::Args;
 
-use super::{MOST_PUZZLES, NamedConfig, within};
+use super::options::{NamedConfig, within};
 
 #[derive(Args)]
 pub(super) struct Synthesize {

@@ -1,12 +1,9 @@
 //! The keys of a config, from the schema of its types.
 
 use anyhow::{Context, Result};
-use arc_jobs::{Config, LeftToPlan};
+use arc_settings::{Config, LIKE_TEACHER, LeftToPlan};
 use schemars::generate::SchemaSettings;
 use serde_json::Value;
-
-/// They have the keys of `[teacher]`, which are listed once.
-pub(crate) const LIKE_TEACHER: [&str; 2] = ["escalation", "proposer"];
 
 pub(super) struct Section {
     /// With dots, if it lies in another.

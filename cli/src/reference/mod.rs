@@ -5,9 +5,9 @@ mod keys;
 use std::fmt::Write;
 
 use anyhow::Result;
+use arc_settings::LIKE_TEACHER;
 use clap::Command;
 
-pub(crate) use self::keys::LIKE_TEACHER;
 use self::keys::{Key, Section, sections};
 
 const WIDTH: usize = 100;

@@ -1,28 +1,25 @@
-//! What the command asks of the Python that it runs in.
+//! What a command asks of the Python that it runs in.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use arc_files::bad_input;
-use arc_jobs::{Config, Device, Host, Job, Machine, ModelFolder};
+use arc_jobs::Job;
+use arc_settings::Config;
+use arc_setup::{Device, Host, Machine, ModelFolder, Progress};
 use arc_masking::ChatFormat;
 use arc_puzzles::Catalog;
 use arc_ranks::Followers;
 use arc_sandbox::Sandbox;
 use pyo3::prelude::*;
 
-use crate::{plugins, progress};
+use crate::plugins;
 
-/// The job of a config in this process alone, on the first GPU if there is one.
-pub(crate) fn job(config: Config) -> Result<Job> {
-    job_on(config, device(0)?, Followers::default())
-}
-
-pub(crate) fn job_on(config: Config, device: Device, followers: Followers) -> Result<Job> {
+/// The job of a config, with this Python as its host.
+pub fn job_on(config: Config, device: Device, followers: Followers, progress: Progress) -> Result<Job> {
     let name = config.model.name.clone();
     let fetch = Box::new(move |weights| model_folder(&name, weights));
-    let (catalog, python, progress) = (catalog()?, python()?, progress::on_stderr());
-    let plugins = plugins::IN_PYTHON;
+    let (catalog, python, plugins) = (catalog()?, python()?, plugins::IN_PYTHON);
     let host = Host { catalog, python, progress, fetch, device, peak_memory, followers, plugins };
     Ok(Job::new(config, host)?.on(machine()))
 }
@@ -51,24 +48,26 @@ fn memory(function: &str) -> Option<u64> {
 }
 
 /// That GPU if it exists, and else the CPU. This loads libtorch's GPU kernels.
-pub(crate) fn device(gpu: usize) -> Result<Device> {
+pub fn device(gpu: usize) -> Result<Device> {
     let ask =
         |py: Python| py.import("arc_train.libtorch")?.call_method1("survey", (gpu,))?.extract();
     let (gpus, memory_bytes): (usize, u64) = Python::attach(ask).context("cannot import torch")?;
     Ok(Device { gpus, gpu: (gpu < gpus).then_some(gpu), memory_bytes })
 }
 
-pub(crate) fn chat_format(model: &str) -> Result<ChatFormat> {
+/// Of a hub id or a folder. No weights are downloaded.
+pub fn chat_format(model: &str) -> Result<ChatFormat> {
     ChatFormat::load(&model_folder(model, false)?.path)
 }
 
-pub(crate) fn catalog() -> Result<Catalog> {
+/// Knows the datasets that are installed with the Python package.
+pub fn catalog() -> Result<Catalog> {
     let find = |py: Python| py.import("arc_train.packages")?.call_method0("arckit_data")?.extract();
     Ok(Catalog::new(Python::attach(find)?))
 }
 
 /// The sandbox of a command that is no job.
-pub(crate) fn sandbox(config: Option<&Config>, hidden: &[PathBuf]) -> Result<Sandbox> {
+pub fn sandbox(config: Option<&Config>, hidden: &[PathBuf]) -> Result<Sandbox> {
     let settings = config.map(|config| config.sandbox.clone()).unwrap_or_default();
     Sandbox::start(&settings.or_python(python()?), hidden)
 }

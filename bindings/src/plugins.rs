@@ -2,7 +2,8 @@
 
 use anyhow::{Result, anyhow};
 use arc_files::bad_input;
-use arc_jobs::{Config, Plugins, Shaper, Tracker};
+use arc_settings::Config;
+use arc_setup::{Plugins, Shaper, Tracker};
 use pyo3::prelude::*;
 use serde_json::{Map, Value};
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use arc_files::{BadInput, bad_input, parse_json};
-use arc_jobs::Config;
+use arc_settings::Config;
 use arc_masking::{CHAT_TEMPLATE, ChatFormat};
 use arc_puzzles::{Problem, Task};
 use arc_rewards::{Attempt, Submission, puzzle_variables};
@@ -21,7 +21,8 @@ use serde_json::{Value, json};
 
 use crate::{host, reports};
 
-pub(crate) fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
+/// Adds its functions and classes to the Python module.
+pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(load_tasks, module)?)?;
     module.add_function(wrap_pyfunction!(load_traces, module)?)?;
     module.add_function(wrap_pyfunction!(prompt, module)?)?;

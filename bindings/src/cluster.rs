@@ -2,25 +2,32 @@
 
 use anyhow::{Result, anyhow};
 use arc_files::bad_input;
-use arc_jobs::{Config, Job};
+use arc_jobs::Job;
+use arc_settings::Config;
+use arc_setup::Progress;
 use arc_ranks::{Collective, Followers};
 use pyo3::prelude::*;
 use rustix::process::{Signal, set_parent_process_death_signal};
 
-use crate::failure::Reported;
 use crate::host;
 use crate::process_group::ProcessGroup;
 
+/// The exit status of ranks that have printed their own errors.
+#[derive(Debug, thiserror::Error)]
+#[error("the ranks ended with status {0}")]
+pub struct Reported(pub i32);
+
 /// A command that can use several ranks.
 #[derive(Clone, Copy)]
-pub(crate) enum Work {
+#[expect(missing_docs, reason = "their names say it")]
+pub enum Work {
     Sft,
     Rl,
     Eval,
 }
 
 /// Runs `lead` once, in the leading process of as many as the config or torchrun says.
-pub(crate) fn run(config: Config, work: Work, lead: impl FnOnce(&Job) -> Result<()>) -> Result<()> {
+pub fn run(config: Config, work: Work, progress: Progress, lead: impl FnOnce(&Job) -> Result<()>) -> Result<()> {
     let (key, gpus) = match work {
         Work::Sft => ("devices.sft", config.devices.sft.clone()),
         Work::Rl => ("devices.rl", config.devices.rl.clone()),
@@ -39,21 +46,22 @@ pub(crate) fn run(config: Config, work: Work, lead: impl FnOnce(&Job) -> Result<
         device.check(key, if place.is_some() { std::slice::from_ref(&gpu) } else { &gpus })?;
     }
 
+    let ranks = if device.gpus > 0 { gpus.len() } else { config.devices.cpu_ranks };
+    let job = |followers| host::job_on(config, device, followers, progress);
     let Some((_, world_size)) = place else {
-        let ranks = if device.gpus > 0 { gpus.len() } else { config.devices.cpu_ranks };
         // A mistake that this finds is reported once, and not by every rank.
-        let job = host::job_on(config, device, Followers::default())?;
+        let job = job(Followers::default())?;
         return if ranks > 1 { launch(ranks) } else { lead(&job) };
     };
     // torchrun gives each rank a session of its own, so killing it would leave them running.
     set_parent_process_death_signal(Some(Signal::TERM))?;
     match (world_size > 1).then(|| ProcessGroup::join(device.gpu)).transpose()? {
         Some(group) if group.rank() > 0 => {
-            host::job_on(config, device, Followers::default())?.follow(&group)
+            job(Followers::default())?.follow(&group)
         }
         group => {
             let followers = group.map(|group| Followers::new(Box::new(group))).unwrap_or_default();
-            lead(&host::job_on(config, device, followers)?)
+            lead(&job(followers)?)
         }
     }
 }

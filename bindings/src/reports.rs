@@ -5,7 +5,8 @@ use arc_puzzles::Task;
 use arc_rewards::Attempt;
 use serde_json::{Value, json};
 
-pub(crate) fn masked(tokens: &Tokens) -> Value {
+/// A rendered trace.
+pub fn masked(tokens: &Tokens) -> Value {
     let trained: Vec<u8> = tokens.trained().map(u8::from).collect();
     let spans: Vec<_> = tokens
         .spans()
@@ -14,7 +15,8 @@ pub(crate) fn masked(tokens: &Tokens) -> Value {
     json!({"input_ids": tokens.ids(), "trained": trained, "spans": spans})
 }
 
-pub(crate) fn graded(attempt: &Attempt, task: &Task) -> Value {
+/// An attempt with its reward.
+pub fn graded(attempt: &Attempt, task: &Task) -> Value {
     json!({
         "reward": attempt.reward(&task.answers),
         "train_fit": attempt.train_fit,

@@ -1,0 +1,9 @@
+//! All that crosses between Rust and Python: the Python API, and what jobs ask of Python (the model
+//! hub, torchrun, torch.distributed and users' functions). It knows no arguments or terminal.
+
+pub mod api;
+pub mod cluster;
+pub mod host;
+mod plugins;
+mod process_group;
+pub mod reports;

@@ -1,0 +1,99 @@
+//! Arguments that several commands share, and the jobs that they name.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use arc_bindings::cluster::{self, Work};
+use arc_bindings::host;
+use arc_files::bad_input;
+use arc_jobs::Job;
+use arc_ranks::Followers;
+use arc_runfolder::latest_config;
+use arc_settings::Config;
+use clap::Args;
+use clap::builder::RangedU64ValueParser;
+
+use crate::progress;
+
+#[derive(Args)]
+pub(super) struct NamedConfig {
+    /// The run's TOML file
+    config: PathBuf,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+#[derive(Args)]
+pub(super) struct AnyConfig {
+    /// The run's TOML file [default: that of the run last trained from this directory]
+    pub(super) config: Option<PathBuf>,
+    #[command(flatten)]
+    pub(super) settings: Settings,
+}
+
+#[derive(Args)]
+pub(super) struct OptionalConfig {
+    /// A run's TOML file, whose model, harness and sandbox apply
+    #[arg(long)]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+#[derive(Args)]
+pub(super) struct Settings {
+    /// Override a key of the config, as in --set sft.epochs=3 (repeatable)
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+}
+
+impl NamedConfig {
+    pub(super) fn job(&self) -> Result<Job> {
+        job(self.load()?)
+    }
+
+    pub(super) fn load(&self) -> Result<Config> {
+        arc_settings::load(&self.config, &self.settings.set)
+    }
+}
+
+impl AnyConfig {
+    pub(super) fn load(&self) -> Result<Config> {
+        let path = self.config.clone().map_or_else(latest_config, Ok)?;
+        arc_settings::load(&path, &self.settings.set)
+    }
+}
+
+impl OptionalConfig {
+    pub(super) fn load(&self) -> Result<Option<Config>> {
+        if self.config.is_none() && !self.settings.set.is_empty() {
+            return Err(bad_input("--set has no config to change", "add --config"));
+        }
+        self.config.as_ref().map(|path| arc_settings::load(path, &self.settings.set)).transpose()
+    }
+}
+
+/// In this process alone, on the first GPU if there is one.
+pub(super) fn job(config: Config) -> Result<Job> {
+    host::job_on(config, host::device(0)?, Followers::default(), progress::on_stderr())
+}
+
+pub(super) fn on_ranks(config: Config, work: Work, lead: impl FnOnce(&Job) -> Result<()>) -> Result<()> {
+    cluster::run(config, work, progress::on_stderr(), lead)
+}
+
+pub(super) fn within(least: usize, most: usize) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(least as u64..=most as u64)
+}
+
+pub(super) fn require_jsonl(out: &Path) -> Result<()> {
+    require_ending(out, "jsonl", "JSON Lines")
+}
+
+pub(super) fn require_ending(out: &Path, ending: &str, kind: &str) -> Result<()> {
+    if out.extension().is_none_or(|own| !own.eq_ignore_ascii_case(ending)) {
+        let message = format!("{} would not look like the {kind} that it is", out.display());
+        return Err(bad_input(message, format!("end its name in .{ending}")));
+    }
+    Ok(())
+}
