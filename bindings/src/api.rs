@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use arc_files::{BadInput, bad_input, parse_json};
-use arc_settings::Config;
 use arc_masking::{CHAT_TEMPLATE, ChatFormat};
 use arc_puzzles::{Problem, Task};
 use arc_rewards::{Attempt, Submission, puzzle_variables};
 use arc_rollout::Harness;
 use arc_sandbox::Start;
+use arc_settings::Config;
 use arc_traces::{Entry, ReadOptions, Rejection, read_trace, read_traces, to_record};
 use parking_lot::Mutex;
 use pyo3::exceptions::PyRuntimeError;

@@ -3,9 +3,9 @@
 use anyhow::{Result, anyhow};
 use arc_files::bad_input;
 use arc_jobs::Job;
+use arc_ranks::{Collective, Followers};
 use arc_settings::Config;
 use arc_setup::Progress;
-use arc_ranks::{Collective, Followers};
 use pyo3::prelude::*;
 use rustix::process::{Signal, set_parent_process_death_signal};
 
@@ -27,7 +27,12 @@ pub enum Work {
 }
 
 /// Runs `lead` once, in the leading process of as many as the config or torchrun says.
-pub fn run(config: Config, work: Work, progress: Progress, lead: impl FnOnce(&Job) -> Result<()>) -> Result<()> {
+pub fn run(
+    config: Config,
+    work: Work,
+    progress: Progress,
+    lead: impl FnOnce(&Job) -> Result<()>,
+) -> Result<()> {
     let (key, gpus) = match work {
         Work::Sft => ("devices.sft", config.devices.sft.clone()),
         Work::Rl => ("devices.rl", config.devices.rl.clone()),
@@ -56,9 +61,7 @@ pub fn run(config: Config, work: Work, progress: Progress, lead: impl FnOnce(&Jo
     // torchrun gives each rank a session of its own, so killing it would leave them running.
     set_parent_process_death_signal(Some(Signal::TERM))?;
     match (world_size > 1).then(|| ProcessGroup::join(device.gpu)).transpose()? {
-        Some(group) if group.rank() > 0 => {
-            job(Followers::default())?.follow(&group)
-        }
+        Some(group) if group.rank() > 0 => job(Followers::default())?.follow(&group),
         group => {
             let followers = group.map(|group| Followers::new(Box::new(group))).unwrap_or_default();
             lead(&job(followers)?)

@@ -5,18 +5,23 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow};
 use arc_files::bad_input;
 use arc_jobs::Job;
-use arc_settings::Config;
-use arc_setup::{Device, Host, Machine, ModelFolder, Progress};
 use arc_masking::ChatFormat;
 use arc_puzzles::Catalog;
 use arc_ranks::Followers;
 use arc_sandbox::Sandbox;
+use arc_settings::Config;
+use arc_setup::{Device, Host, Machine, ModelFolder, Progress};
 use pyo3::prelude::*;
 
 use crate::plugins;
 
 /// The job of a config, with this Python as its host.
-pub fn job_on(config: Config, device: Device, followers: Followers, progress: Progress) -> Result<Job> {
+pub fn job_on(
+    config: Config,
+    device: Device,
+    followers: Followers,
+    progress: Progress,
+) -> Result<Job> {
     let name = config.model.name.clone();
     let fetch = Box::new(move |weights| model_folder(&name, weights));
     let (catalog, python, plugins) = (catalog()?, python()?, plugins::IN_PYTHON);

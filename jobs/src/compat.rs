@@ -4,8 +4,15 @@
 #[deprecated(note = "moved to that crate")]
 pub use {
     arc_runfolder::{Difference, Report, latest_config},
-    arc_settings::{Config, DataSource, DeviceSettings, DistillSettings, EpisodeSettings, EvalSettings, LeftToPlan, ModelSettings, Overlaps, RlSettings, RunSettings, SamplerSettings, SftSettings, ShapingSettings, TaskSource, TrackingSettings, Unfinished},
-    arc_setup::{Device, Event, Host, Machine, ModelFolder, Peak, Plan, Plugins, Progress, SftPlan, Shaper, StageHours, TaskPlan, TimePlan, Tracker},
+    arc_settings::{
+        Config, DataSource, DeviceSettings, DistillSettings, EpisodeSettings, EvalSettings,
+        LeftToPlan, ModelSettings, Overlaps, RlSettings, RunSettings, SamplerSettings, SftSettings,
+        ShapingSettings, TaskSource, TrackingSettings, Unfinished,
+    },
+    arc_setup::{
+        Device, Event, Host, Machine, ModelFolder, Peak, Plan, Plugins, Progress, SftPlan, Shaper,
+        StageHours, TaskPlan, TimePlan, Tracker,
+    },
 };
 
 use crate::job::Job;
@@ -13,7 +20,11 @@ use crate::solve::{Listener, Solving};
 
 impl Job {
     #[deprecated(note = "use `solve_task`")]
-    pub fn solve(&self, solving: Solving, listener: Listener) -> anyhow::Result<arc_rollout::Episode> {
+    pub fn solve(
+        &self,
+        solving: Solving,
+        listener: Listener,
+    ) -> anyhow::Result<arc_rollout::Episode> {
         self.solve_task(solving, listener)?.try_into()
     }
 }

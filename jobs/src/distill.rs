@@ -48,7 +48,8 @@ pub(crate) struct Distiller<'a> {
 
 impl<'a> Distiller<'a> {
     pub(crate) fn new(setup: &'a Setup) -> Result<Self> {
-        let (run, settings, out) = (RunFolder::of(setup), &setup.config.distill, setup.config.distill_out());
+        let (run, settings, out) =
+            (RunFolder::of(setup), &setup.config.distill, setup.config.distill_out());
         if out.extension().is_none_or(|ending| ending != "jsonl") {
             let message = "`distill.out` must end in .jsonl, as it grows line by line";
             return Err(bad_input(message, "`arc-train traces import` converts it afterwards"));
@@ -96,7 +97,8 @@ impl<'a> Distiller<'a> {
         let (progress, folder) = (self.run.progress, self.run.dir().join("distill"));
         let _lock = self.run.lock("distilling")?;
         let (plan, harness) = (self.plan(tasks, attempts), self.puzzles.settings().0);
-        let mut distillation = Distillation::open(plan, harness, &self.out, &folder.join("misses.jsonl"))?;
+        let mut distillation =
+            Distillation::open(plan, harness, &self.out, &folder.join("misses.jsonl"))?;
         let earlier = distillation.tally().traces;
         let open = (0..attempts).flat_map(|attempt| distillation.open_games(attempt));
         let open: HashSet<u64> = open.map(|(_, episode)| episode.seed).collect();
@@ -128,8 +130,11 @@ impl<'a> Distiller<'a> {
     fn plan<'t>(&self, tasks: &'t [Task], attempts: u64) -> Attempts<'t> {
         let ((teacher, escalation), seed) = (self.teachers.settings(), self.run.seed());
         let Budget { max_tokens, answer_tokens, max_calls } = self.puzzles.budget;
-        let (harness, limits) = (self.puzzles.settings().0.record(), (max_tokens, answer_tokens, max_calls));
-        let player = Fingerprint::of([json!([self.teachers.behaviours(), harness, limits, seed]).to_string()]);
+        let (harness, limits) =
+            (self.puzzles.settings().0.record(), (max_tokens, answer_tokens, max_calls));
+        let player = Fingerprint::of([
+            json!([self.teachers.behaviours(), harness, limits, seed]).to_string()
+        ]);
         let entry = |key: &str, value: Value| (key.to_owned(), value);
         let name = if self.is_search() { SearchTeacher::NAME } else { &teacher.model };
         let metadata = Map::from_iter([entry("teacher", name.into())]);
@@ -139,7 +144,12 @@ impl<'a> Distiller<'a> {
         Attempts { tasks, attempts, traces_per_task, seed, player, metadata, if_forced }
     }
 
-    fn play(&self, distillation: &mut Distillation, clients: &TeacherClients, attempts: u64) -> Result<()> {
+    fn play(
+        &self,
+        distillation: &mut Distillation,
+        clients: &TeacherClients,
+        attempts: u64,
+    ) -> Result<()> {
         let (sandbox, progress) = (self.puzzles.start_sandbox(&[])?, self.run.progress);
         let runner = self.puzzles.runner(&sandbox);
         for attempt in 0..attempts {

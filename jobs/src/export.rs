@@ -13,52 +13,56 @@ use serde_json::{Map, Value, json};
 
 const TEMPLATE: &str = "chat_template.jinja";
 
-pub(crate) fn export(run: RunFolder, model: &BaseModel, checkpoint: Option<&str>, out: &Path, merge: bool) -> Result<()> {
-        let name = checkpoint.or(run.last_stage()).unwrap_or("sft");
-        let adapter = run.find_adapter(name)?
-            .ok_or_else(|| bad_input("`base` has no adapter to export", "name sft or rl"))?;
-        check_replaceable(out)?;
-run.check_model_of(Some(&adapter))?;
-let (base, settings) = (model.weights_folder()?, &model.settings);
-        let mut record = run.adapter_record(&adapter)?;
-        write_folder(out, |folder| {
-            if merge {
-                model.shape.merge(&base, &adapter, settings.dtype, folder)?;
-                write_generation_config(model.format.stop_id(), &base, folder)?;
-            } else {
-                let runtime = Runtime::new(Precision::Fp32, None);
-                Adapter::read(&adapter, &model.shape, runtime)?.save(folder, &model.name())?;
-            }
-            write_tokenizer(&base, folder)?;
-            let names = fs::read_dir(folder)?
-                .flatten()
-                .map(|entry| entry.file_name().to_string_lossy().into_owned());
-            record["exported"] = names.collect();
-            record["format_version"] = FORMAT_VERSION.into();
-            write_json(&folder.join(ADAPTER_RECORD), &record)
-        })?;
-        if !merge && (settings.yarn.is_some() || settings.quantization != Quantization::None) {
-            run.progress.warn(format!(
-                "give the adapter's base {}, or export with --merge",
-                model.variation()
-            ));
+pub(crate) fn export(
+    run: RunFolder,
+    model: &BaseModel,
+    checkpoint: Option<&str>,
+    out: &Path,
+    merge: bool,
+) -> Result<()> {
+    let name = checkpoint.or(run.last_stage()).unwrap_or("sft");
+    let adapter = run
+        .find_adapter(name)?
+        .ok_or_else(|| bad_input("`base` has no adapter to export", "name sft or rl"))?;
+    check_replaceable(out)?;
+    run.check_model_of(Some(&adapter))?;
+    let (base, settings) = (model.weights_folder()?, &model.settings);
+    let mut record = run.adapter_record(&adapter)?;
+    write_folder(out, |folder| {
+        if merge {
+            model.shape.merge(&base, &adapter, settings.dtype, folder)?;
+            write_generation_config(model.format.stop_id(), &base, folder)?;
+        } else {
+            let runtime = Runtime::new(Precision::Fp32, None);
+            Adapter::read(&adapter, &model.shape, runtime)?.save(folder, &model.name())?;
         }
-        run.progress.note(format!("{name} is in {}", out.display()));
-        Ok(())
+        write_tokenizer(&base, folder)?;
+        let names = fs::read_dir(folder)?
+            .flatten()
+            .map(|entry| entry.file_name().to_string_lossy().into_owned());
+        record["exported"] = names.collect();
+        record["format_version"] = FORMAT_VERSION.into();
+        write_json(&folder.join(ADAPTER_RECORD), &record)
+    })?;
+    if !merge && (settings.yarn.is_some() || settings.quantization != Quantization::None) {
+        run.progress
+            .warn(format!("give the adapter's base {}, or export with --merge", model.variation()));
     }
+    run.progress.note(format!("{name} is in {}", out.display()));
+    Ok(())
+}
 
-    /// The base's, with our stop token among those that end a turn.
-    fn write_generation_config(stop_id: u32, base: &Path, folder: &Path) -> Result<()> {
-        let mut config = read_if_there(&base.join("generation_config.json"))?;
-        let given = config.remove("eos_token_id").unwrap_or_default();
-        let given = given.as_array().cloned().unwrap_or(vec![given]);
-        let stop = json!(stop_id);
-        let others = given.into_iter().filter(|id| id.is_number() && *id != stop);
-        config
-            .insert("eos_token_id".to_owned(), [stop.clone()].into_iter().chain(others).collect());
-        // With this set, transformers would take the ids from config.json instead.
-        config.remove("_from_model_config");
-        write_json(&folder.join("generation_config.json"), &config)
+/// The base's, with our stop token among those that end a turn.
+fn write_generation_config(stop_id: u32, base: &Path, folder: &Path) -> Result<()> {
+    let mut config = read_if_there(&base.join("generation_config.json"))?;
+    let given = config.remove("eos_token_id").unwrap_or_default();
+    let given = given.as_array().cloned().unwrap_or(vec![given]);
+    let stop = json!(stop_id);
+    let others = given.into_iter().filter(|id| id.is_number() && *id != stop);
+    config.insert("eos_token_id".to_owned(), [stop.clone()].into_iter().chain(others).collect());
+    // With this set, transformers would take the ids from config.json instead.
+    config.remove("_from_model_config");
+    write_json(&folder.join("generation_config.json"), &config)
 }
 
 /// Replacing a folder must lose nothing that an export did not put there.

@@ -54,7 +54,12 @@ impl Job {
 
     /// Has models turn `count` ideas into puzzle programs in `out`. `concepts` is a file with one
     /// on each line. Running it again works only on the ideas that have no verdict.
-    pub fn synthesize(&self, count: usize, concepts: Option<&Path>, out: &Path) -> Result<Verdicts> {
+    pub fn synthesize(
+        &self,
+        count: usize,
+        concepts: Option<&Path>,
+        out: &Path,
+    ) -> Result<Verdicts> {
         synthesize(self.run(), self.0.teachers(), self.0.puzzles(), count, concepts, out)
     }
 
@@ -77,7 +82,12 @@ impl Job {
 
     /// Starts the config's servers on this machine, hands `take` their URLs once they answer,
     /// and stops them on SIGINT or SIGTERM.
-    pub fn serve(&self, host: &str, port: u16, take: impl FnOnce(&[String]) -> Result<()>) -> Result<()> {
+    pub fn serve(
+        &self,
+        host: &str,
+        port: u16,
+        take: impl FnOnce(&[String]) -> Result<()>,
+    ) -> Result<()> {
         Servers::of(self.0.workers()).serve(host, port, take)
     }
 
@@ -90,14 +100,27 @@ impl Job {
 
     /// Scores `first`, and then each checkpoint that no one has scored in this way. It returns
     /// after RL's last step, or once nothing has come for `patience`.
-    pub fn watch(&self, first: &[String], patience: Option<Duration>, take: impl FnMut(Evaluation) -> Result<()>) -> Result<()> {
+    pub fn watch(
+        &self,
+        first: &[String],
+        patience: Option<Duration>,
+        take: impl FnMut(Evaluation) -> Result<()>,
+    ) -> Result<()> {
         Evaluator::new(&self.0)?.watch(first, self.0.config.rl.steps, patience, take)
     }
 
     /// Plays one episode at `eval.temperature`. Only a teacher's paid replies are stored.
     pub fn solve_task(&self, solving: Solving, listener: Listener) -> Result<Trajectory> {
         let (setup, temperature) = (&self.0, self.0.config.eval.temperature);
-        solve(solving, temperature, listener, self.run(), setup.workers(), setup.teachers(), setup.puzzles())
+        solve(
+            solving,
+            temperature,
+            listener,
+            self.run(),
+            setup.workers(),
+            setup.teachers(),
+            setup.puzzles(),
+        )
     }
 
     /// Writes `checkpoint`, by default the last stage's adapter, as `out`. That folder must be

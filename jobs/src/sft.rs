@@ -33,17 +33,28 @@ pub fn fine_tune(
         let started = Instant::now();
         let update = workers.measure(trainer, &batch, Objective::default())?;
         trainer.apply(&update, schedule.at(step));
-        on_step(trainer, SftStep { step, batch, update, seconds: started.elapsed().as_secs_f64() })?;
+        on_step(
+            trainer,
+            SftStep { step, batch, update, seconds: started.elapsed().as_secs_f64() },
+        )?;
     }
     Ok(())
 }
 
-pub(crate) fn sft(settings: &SftSettings, lora: LoraSettings, data: SftData, workers: Workers, run: RunFolder) -> Result<()> {
+pub(crate) fn sft(
+    settings: &SftSettings,
+    lora: LoraSettings,
+    data: SftData,
+    workers: Workers,
+    run: RunFolder,
+) -> Result<()> {
     let (seed, SftSettings { batch_size, checkpoint_every, .. }) = (run.seed(), settings);
     run.progress.note(data.summary());
     let mut inputs = data.inputs();
-    (inputs["seed"], inputs["batch_size"], inputs["lora"]) = (json!(seed), json!(batch_size), json!(lora));
-    let mut stage = Stage::open(run, workers, "sft", (&inputs, data.audit.harness()), data.tasks.clone())?;
+    (inputs["seed"], inputs["batch_size"], inputs["lora"]) =
+        (json!(seed), json!(batch_size), json!(lora));
+    let mut stage =
+        Stage::open(run, workers, "sft", (&inputs, data.audit.harness()), data.tasks.clone())?;
     let decoder = workers.load_decoder()?;
     let first = || Ok(Adapter::new(&decoder, lora, seed));
     let mut trainer = resume_trainer(workers, &decoder, stage.newest_checkpoint(), first)?;
@@ -54,8 +65,11 @@ pub(crate) fn sft(settings: &SftSettings, lora: LoraSettings, data: SftData, wor
     let mut order = data.batches(*batch_size, seed);
     let batches = steps.map(|step| (step, order.at(step)));
     let result = fine_tune(group, &mut trainer, schedule, batches, |trainer, done| {
-        let SftStep { step, update: Update { loss, grad_norm, trained_tokens, .. }, seconds, .. } = done;
-        let (work, epoch) = (throughput.work(&done.batch), data.batches(*batch_size, seed).epochs_after(step));
+        let SftStep {
+            step, update: Update { loss, grad_norm, trained_tokens, .. }, seconds, ..
+        } = done;
+        let (work, epoch) =
+            (throughput.work(&done.batch), data.batches(*batch_size, seed).epochs_after(step));
         let mut figures = vec![
             json!({"loss": loss, "grad_norm": grad_norm, "trained_tokens": trained_tokens}),
             json!({"epoch": epoch, "tokens": work.0}),

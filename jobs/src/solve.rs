@@ -31,7 +31,15 @@ pub enum Happening<'a> {
 
 pub(crate) type Listener<'a> = &'a (dyn Fn(Happening) -> Result<()> + Sync);
 
-pub(crate) fn solve(Solving { task, hidden, checkpoint }: Solving, temperature: f64, listener: Listener, run: RunFolder, workers: Workers, teachers: Teachers, puzzles: Puzzles) -> Result<Trajectory> {
+pub(crate) fn solve(
+    Solving { task, hidden, checkpoint }: Solving,
+    temperature: f64,
+    listener: Listener,
+    run: RunFolder,
+    workers: Workers,
+    teachers: Teachers,
+    puzzles: Puzzles,
+) -> Result<Trajectory> {
     let name = checkpoint.or_else(|| run.last_stage()).unwrap_or("base");
     let adapter = run.adapter_of(name)?;
     run.progress.note(format!("{name} plays {}", task.id));

@@ -6,56 +6,58 @@ use arc_files::{bad_input, read_text};
 use arc_runfolder::RunFolder;
 use arc_setup::{Puzzles, Teachers, usage_note};
 
-pub(crate) fn synthesize(run: RunFolder, teachers: Teachers, puzzles: Puzzles, count: usize, concepts: Option<&Path>, out: &Path) -> Result<Verdicts> {
-        let text = concepts.map_or(Ok(CONCEPTS.to_owned()), read_text)?;
-        let concepts: Vec<&str> = text
-            .lines()
-            .map(str::trim)
-            .filter(|line| !line.is_empty() && !line.starts_with('#'))
-            .collect();
-        if concepts.is_empty() {
-            return Err(bad_input("the file of concepts has none", "write one on each line"));
-        }
-        let busy = || {
-            bad_input(
-                format!("another process is synthesising in {}", out.display()),
-                "wait for it",
-            )
-        };
-let ((teacher, _), own) = (teachers.settings(), teachers.proposer());
-let client = |section| teachers.client(section, out, &|_| true);
-let programmer = client(("teacher", teacher))?;
-let _lock = run.try_lock(out, "synthesising")?.ok_or_else(busy)?;
-let second = own.map(|own| client(("proposer", own))).transpose()?;
-let (proposer, settings) = second.as_ref().zip(own).unwrap_or((&programmer, teacher));
-let sandbox = puzzles.start_sandbox(&[])?;
-        let synthesis = Synthesis {
-            environment: puzzles.runner(&sandbox),
-            proposer: (&settings.model, &|seed| proposer.player(seed)),
-            programmer: (&teacher.model, &|seed| programmer.player(seed)),
-            concurrency: teacher.concurrency,
-            concepts: &concepts,
-            seed: run.seed(),
-        };
+pub(crate) fn synthesize(
+    run: RunFolder,
+    teachers: Teachers,
+    puzzles: Puzzles,
+    count: usize,
+    concepts: Option<&Path>,
+    out: &Path,
+) -> Result<Verdicts> {
+    let text = concepts.map_or(Ok(CONCEPTS.to_owned()), read_text)?;
+    let concepts: Vec<&str> = text
+        .lines()
+        .map(str::trim)
+        .filter(|line| !line.is_empty() && !line.starts_with('#'))
+        .collect();
+    if concepts.is_empty() {
+        return Err(bad_input("the file of concepts has none", "write one on each line"));
+    }
+    let busy = || {
+        bad_input(format!("another process is synthesising in {}", out.display()), "wait for it")
+    };
+    let ((teacher, _), own) = (teachers.settings(), teachers.proposer());
+    let client = |section| teachers.client(section, out, &|_| true);
+    let programmer = client(("teacher", teacher))?;
+    let _lock = run.try_lock(out, "synthesising")?.ok_or_else(busy)?;
+    let second = own.map(|own| client(("proposer", own))).transpose()?;
+    let (proposer, settings) = second.as_ref().zip(own).unwrap_or((&programmer, teacher));
+    let sandbox = puzzles.start_sandbox(&[])?;
+    let synthesis = Synthesis {
+        environment: puzzles.runner(&sandbox),
+        proposer: (&settings.model, &|seed| proposer.player(seed)),
+        programmer: (&teacher.model, &|seed| programmer.player(seed)),
+        concurrency: teacher.concurrency,
+        concepts: &concepts,
+        seed: run.seed(),
+    };
 
-        let kept = |verdicts: &Verdicts| verdicts.get("kept").copied().unwrap_or(0);
-        run.progress.begin("synthesize", 0, count as u64);
-        let verdicts = synthesis.run(count, out, |verdicts, failure| {
-            if let Some(error) = failure {
-                run.progress.warn(format!("an idea is left out: {error:#}"));
-            }
-            run.progress.advance(
-                verdicts.values().sum::<usize>() as u64,
-                format!("{} kept", kept(verdicts)),
-            );
-        });
-        run.progress.end();
-        run.progress.note(usage_note(&programmer, teacher));
-        second.iter().for_each(|proposer| run.progress.note(usage_note(proposer, settings)));
-        let verdicts = verdicts?;
-        let counts: Vec<String> =
-            verdicts.iter().map(|(verdict, count)| format!("{count} {verdict}")).collect();
-        run.progress.note(format!("{}: {}", out.display(), counts.join(", ")));
-        ensure!(kept(&verdicts) > 0, "no program was kept\nhint: provenance.jsonl there says why");
-        Ok(verdicts)
+    let kept = |verdicts: &Verdicts| verdicts.get("kept").copied().unwrap_or(0);
+    run.progress.begin("synthesize", 0, count as u64);
+    let verdicts = synthesis.run(count, out, |verdicts, failure| {
+        if let Some(error) = failure {
+            run.progress.warn(format!("an idea is left out: {error:#}"));
+        }
+        run.progress
+            .advance(verdicts.values().sum::<usize>() as u64, format!("{} kept", kept(verdicts)));
+    });
+    run.progress.end();
+    run.progress.note(usage_note(&programmer, teacher));
+    second.iter().for_each(|proposer| run.progress.note(usage_note(proposer, settings)));
+    let verdicts = verdicts?;
+    let counts: Vec<String> =
+        verdicts.iter().map(|(verdict, count)| format!("{count} {verdict}")).collect();
+    run.progress.note(format!("{}: {}", out.display(), counts.join(", ")));
+    ensure!(kept(&verdicts) > 0, "no program was kept\nhint: provenance.jsonl there says why");
+    Ok(verdicts)
 }

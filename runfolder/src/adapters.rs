@@ -15,9 +15,7 @@ impl RunFolder<'_> {
     pub fn find_adapter(&self, name: &str) -> Result<Option<PathBuf>> {
         let (folder, hint) = match name {
             "base" => return Ok(None),
-            "sft" | "rl" => {
-                (self.dir().join(name), format!("run `arc-train {name}` first"))
-            }
+            "sft" | "rl" => (self.dir().join(name), format!("run `arc-train {name}` first")),
             _ if is_name(name) => (
                 self.dir().join(name.replace('/', "/checkpoints/")),
                 "only the newest `run.keep_checkpoints` are kept".to_owned(),
@@ -42,7 +40,8 @@ impl RunFolder<'_> {
     /// `names` if they all exist. Without any, the base and each stage that has an adapter.
     pub fn checkpoints_named(&self, names: &[String]) -> Result<Vec<String>> {
         names.iter().try_for_each(|name| self.adapter_of(name).map(drop))?;
-        let existing = ["base", "sft", "rl"].into_iter().filter(|name| self.find_adapter(name).is_ok());
+        let existing =
+            ["base", "sft", "rl"].into_iter().filter(|name| self.find_adapter(name).is_ok());
         Ok(if names.is_empty() { existing.map(Into::into).collect() } else { names.into() })
     }
 

@@ -30,9 +30,12 @@ impl Difference {
     /// From each task's id, its score, and its score under `checkpoint`. `None` without answers.
     pub fn paired(checkpoint: &str, tasks: &[(&str, TaskScore, TaskScore)]) -> Option<Self> {
         let changes = |of: fn(&TaskScore) -> Option<f64>| {
-            tasks.iter().filter_map(move |(id, after, before)| Some((*id, of(after)? - of(before)?)))
+            tasks
+                .iter()
+                .filter_map(move |(id, after, before)| Some((*id, of(after)? - of(before)?)))
         };
-        let estimate = |of| Estimate::of_differences(&Vec::from_iter(changes(of).map(|(_, by)| by)));
+        let estimate =
+            |of| Estimate::of_differences(&Vec::from_iter(changes(of).map(|(_, by)| by)));
         let ids = |sign: f64| {
             let moved = changes(|task| task.score).filter(|(_, change)| change * sign > 0.0);
             moved.map(|(id, _)| id.to_owned()).collect()

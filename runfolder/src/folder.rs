@@ -113,28 +113,28 @@ impl RunFolder<'_> {
         STAGES.into_iter().flat_map(of_stage).collect()
     }
 
-/// The stage and step that one of the run's own checkpoints stands for.
-pub fn place_of<'a>(&self, checkpoint: &'a str) -> Option<(&'a str, u64)> {
-    match checkpoint.split_once("/step-") {
-        _ if !is_name(checkpoint) => None,
-        Some((stage, step)) => Some((stage, step.parse().ok()?)),
-        None if checkpoint == "base" => Some((STAGES[0], 0)),
-        None => Some((checkpoint, checkpoints(&self.dir().join(checkpoint)).pop()?.0)),
+    /// The stage and step that one of the run's own checkpoints stands for.
+    pub fn place_of<'a>(&self, checkpoint: &'a str) -> Option<(&'a str, u64)> {
+        match checkpoint.split_once("/step-") {
+            _ if !is_name(checkpoint) => None,
+            Some((stage, step)) => Some((stage, step.parse().ok()?)),
+            None if checkpoint == "base" => Some((STAGES[0], 0)),
+            None => Some((checkpoint, checkpoints(&self.dir().join(checkpoint)).pop()?.0)),
+        }
     }
-}
 
-/// Where a checkpoint's results are. A path becomes its last part and a digest, as runs number
-/// their checkpoints alike.
-pub fn results_of(&self, checkpoint: &str) -> PathBuf {
-    let name = if checkpoint == TEACHER || is_name(checkpoint) {
-        checkpoint.replace('/', "-")
-    } else {
-        let last =
-            checkpoint.rsplit('/').find(|part| !matches!(*part, "" | "." | ".." | "adapter"));
-        format!("{}-{:.8}", last.unwrap_or("adapter"), Fingerprint::of([checkpoint]))
-    };
-    self.dir().join("eval").join(name)
-}
+    /// Where a checkpoint's results are. A path becomes its last part and a digest, as runs number
+    /// their checkpoints alike.
+    pub fn results_of(&self, checkpoint: &str) -> PathBuf {
+        let name = if checkpoint == TEACHER || is_name(checkpoint) {
+            checkpoint.replace('/', "-")
+        } else {
+            let last =
+                checkpoint.rsplit('/').find(|part| !matches!(*part, "" | "." | ".." | "adapter"));
+            format!("{}-{:.8}", last.unwrap_or("adapter"), Fingerprint::of([checkpoint]))
+        };
+        self.dir().join("eval").join(name)
+    }
 
     /// What the run has trained on, up to the stage that `checkpoint` belongs to.
     pub fn trained_on(&self, checkpoint: &str) -> Result<TaskIndex> {

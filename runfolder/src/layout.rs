@@ -55,4 +55,3 @@ pub fn read_versioned<T: DeserializeOwned>(path: &Path) -> Result<T> {
     }
     serde_json::from_value(stored).map_err(damaged)
 }
-

@@ -76,7 +76,8 @@ pub fn resume_trainer<'d>(
     first: impl FnOnce() -> Result<Adapter>,
 ) -> Result<Trainer<'d>> {
     let Some(checkpoint) = checkpoint else { return Ok(workers.trainer(decoder, first()?)) };
-    let mut trainer = workers.trainer(decoder, Adapter::load(&checkpoint.join("adapter"), decoder)?);
+    let mut trainer =
+        workers.trainer(decoder, Adapter::load(&checkpoint.join("adapter"), decoder)?);
     trainer.load_optimizer(&checkpoint)?;
     Ok(trainer)
 }
@@ -117,7 +118,19 @@ impl<'a> Stage<'a> {
         remove_drafts(&folder);
         let (saved, metrics) = (state.step, Metrics::of_stage(run, name, state.step)?);
         write_tasks(&folder.join(TRAINED_TASKS), tasks)?;
-        Ok(Self { run, workers, name, folder, state, saved, inputs, harness, metrics, pace: None, _lock })
+        Ok(Self {
+            run,
+            workers,
+            name,
+            folder,
+            state,
+            saved,
+            inputs,
+            harness,
+            metrics,
+            pace: None,
+            _lock,
+        })
     }
 
     /// As of the last step. A checkpoint stores what it holds at the end of a step.
@@ -131,7 +144,12 @@ impl<'a> Stage<'a> {
     }
 
     /// Returns the steps that are left. From now on a signal saves the steps so far.
-    pub fn begin(&mut self, trainer: &Trainer, schedule: Schedule, checkpoint_every: u64) -> Result<RangeInclusive<u64>> {
+    pub fn begin(
+        &mut self,
+        trainer: &Trainer,
+        schedule: Schedule,
+        checkpoint_every: u64,
+    ) -> Result<RangeInclusive<u64>> {
         self.workers.catch_signals()?;
         self.run.progress.begin(self.name, self.state.step.min(schedule.steps), schedule.steps);
         let (first_step, updates) = (self.state.step + 1, trainer.updates());
@@ -147,7 +165,8 @@ impl<'a> Stage<'a> {
         let pace @ Pace { schedule, .. } = self.pace.take().expect("the stage has begun");
         self.state.step += 1;
         let (step, seconds) = (self.state.step, pace.step_started.elapsed().as_secs_f64());
-        let mut line = json!({"step": step, "learning_rate": schedule.at(step), "seconds": seconds});
+        let mut line =
+            json!({"step": step, "learning_rate": schedule.at(step), "seconds": seconds});
         for (key, value) in figures.iter().filter_map(Value::as_object).flatten() {
             line[key] = value.clone();
         }
@@ -156,7 +175,8 @@ impl<'a> Stage<'a> {
         self.run.progress.advance(step, status);
         if step == pace.first_step && step < schedule.steps {
             let hours = seconds * (schedule.steps - step) as f64 / 3600.0;
-            let note = format!("a step takes {seconds:.1} s, so the rest may take {hours:.1} hours");
+            let note =
+                format!("a step takes {seconds:.1} s, so the rest may take {hours:.1} hours");
             self.run.progress.note(note);
         }
         // Only now is the newest checkpoint known to give a finite loss.
@@ -192,7 +212,9 @@ impl<'a> Stage<'a> {
     /// A stage that has no step left ends as usual.
     fn check_cancellation(&self, schedule: Schedule) -> Result<()> {
         self.workers.forward_signals();
-        if self.state.step < schedule.steps { self.workers.cancellation.check()?; }
+        if self.state.step < schedule.steps {
+            self.workers.cancellation.check()?;
+        }
         Ok(())
     }
 

@@ -54,25 +54,27 @@ impl Config {
         Ok(())
     }
 
-/// The size of an episode, for a model of so many positions.
-pub fn budget(&self, positions: usize) -> Result<Budget> {
-    let limits = [
-        ("episode.max_tokens", self.episode.max_tokens),
-        ("sft.max_tokens", self.sft.max_tokens),
-    ];
-    if let Some((key, _)) = limits.iter().find(|(_, limit)| limit.is_some_and(|n| n > positions)) {
-        let message = format!("`{key}` is more than the model's {positions} positions");
-        return Err(bad_input(message, "lower it, or stretch them with `model.yarn`"));
+    /// The size of an episode, for a model of so many positions.
+    pub fn budget(&self, positions: usize) -> Result<Budget> {
+        let limits = [
+            ("episode.max_tokens", self.episode.max_tokens),
+            ("sft.max_tokens", self.sft.max_tokens),
+        ];
+        if let Some((key, _)) =
+            limits.iter().find(|(_, limit)| limit.is_some_and(|n| n > positions))
+        {
+            let message = format!("`{key}` is more than the model's {positions} positions");
+            return Err(bad_input(message, "lower it, or stretch them with `model.yarn`"));
+        }
+        let max_tokens = self.episode.max_tokens.unwrap_or(positions.min(DEFAULT_EPISODE_TOKENS));
+        let answer_tokens = self.episode.answer_tokens.unwrap_or(max_tokens.div_ceil(8));
+        if answer_tokens >= max_tokens {
+            let message =
+                format!("`episode.answer_tokens` leaves nothing of the episode's {max_tokens}");
+            return Err(bad_input(message, "lower it, or raise `episode.max_tokens`"));
+        }
+        Ok(Budget { max_tokens, answer_tokens, max_calls: self.episode.max_calls })
     }
-    let max_tokens = self.episode.max_tokens.unwrap_or(positions.min(DEFAULT_EPISODE_TOKENS));
-    let answer_tokens = self.episode.answer_tokens.unwrap_or(max_tokens.div_ceil(8));
-    if answer_tokens >= max_tokens {
-        let message =
-            format!("`episode.answer_tokens` leaves nothing of the episode's {max_tokens}");
-        return Err(bad_input(message, "lower it, or raise `episode.max_tokens`"));
-    }
-    Ok(Budget { max_tokens, answer_tokens, max_calls: self.episode.max_calls })
-}
 
     fn teachers(&self) -> impl Iterator<Item = (&'static str, &TeacherSettings)> {
         let sections = [

@@ -82,7 +82,7 @@ impl<'a> Shuffle<'a> {
 
 #[cfg(test)]
 mod tests {
-    use super::{Shuffle, Share};
+    use super::{Share, Shuffle};
 
     #[test]
     fn each_epoch_has_every_item_once_and_any_place_can_be_resumed_at() {

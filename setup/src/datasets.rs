@@ -77,7 +77,11 @@ impl Datasets<'_> {
     }
 
     /// `leaks` gives an evaluation task for each training task that overlaps one.
-    pub(crate) fn report_overlaps(&self, what: &str, leaks: &BTreeMap<String, String>) -> Result<()> {
+    pub(crate) fn report_overlaps(
+        &self,
+        what: &str,
+        leaks: &BTreeMap<String, String>,
+    ) -> Result<()> {
         if leaks.is_empty() {
             return Ok(());
         }

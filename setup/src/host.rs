@@ -8,8 +8,8 @@ use arc_puzzles::Catalog;
 use arc_ranks::Followers;
 use serde_json::{Map, Value};
 
-use arc_settings::Config;
 use crate::progress::Progress;
+use arc_settings::Config;
 
 /// A model's files on this machine.
 #[derive(Clone, Debug)]

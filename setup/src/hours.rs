@@ -220,10 +220,12 @@ impl Estimator<'_> {
     /// For so many rows after one prefix, with what the memory plan recomputes.
     fn training_seconds(&self, prefix: usize, tokens: usize, targets: usize, rows: usize) -> f64 {
         let (hardware, flops) = (self.hardware, self.flops);
-        let runtime = hardware.runtime().with_memory_budget(hardware.memory_budget(hardware.runtime(), None));
+        let runtime =
+            hardware.runtime().with_memory_budget(hardware.memory_budget(hardware.runtime(), None));
         let keep = hardware.config.trainer.keep();
         let work = Workload { tokens, targets, longest: prefix + tokens, prefix, keep };
-        let plan = Footprint { config: hardware.shape, runtime }.plan(&work, hardware.config.lora, None);
+        let plan =
+            Footprint { config: hardware.shape, runtime }.plan(&work, hardware.config.lora, None);
         let of = |earlier, tokens, targets| {
             flops.training(earlier, tokens, targets) + flops.recomputed(plan, earlier, tokens)
         };

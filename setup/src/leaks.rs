@@ -32,7 +32,13 @@ impl<'a> TraceCheck<'a> {
     pub(crate) fn new(datasets: Datasets<'a>) -> Result<Self> {
         let evaluated = datasets.eval_tasks()?;
         let index = TaskIndex::of(&evaluated);
-        Ok(Self { datasets, evaluated, index, lists: Default::default(), findings: Mutex::default() })
+        Ok(Self {
+            datasets,
+            evaluated,
+            index,
+            lists: Default::default(),
+            findings: Mutex::default(),
+        })
     }
 
     pub(crate) fn screen(&self, trace: &Conversation) -> Result<(), Rejection> {

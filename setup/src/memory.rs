@@ -7,8 +7,8 @@ use arc_servers::ServerApi;
 use arc_trainer::{Sample, TrainerSettings};
 use serde::Serialize;
 
-use arc_settings::LeftToPlan;
 use crate::hardware::Hardware;
+use arc_settings::LeftToPlan;
 
 const MIB: u64 = 1 << 20;
 /// Python, libtorch, the tokenizer and the tasks.

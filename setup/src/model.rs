@@ -28,7 +28,8 @@ impl BaseModel {
         let format = ChatFormat::load(&folder.path)?;
         let (tokens, rows) = (format.vocabulary_size(), shape.vocabulary());
         if tokens > rows {
-            let message = format!("{}: {tokens} tokens, but {rows} embeddings", folder.path.display());
+            let message =
+                format!("{}: {tokens} tokens, but {rows} embeddings", folder.path.display());
             return Err(bad_input(message, "use the tokenizer.json that belongs to the model"));
         }
         Ok(Self { settings, folder, shape, format, fetch })

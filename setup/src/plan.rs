@@ -6,11 +6,11 @@ use arc_model::Footprint;
 use arc_puzzles::Problem;
 use serde::Serialize;
 
-use arc_settings::TaskSource;
 use crate::hours::{TaskPlan, TimePlan};
 use crate::memory::Peak;
 use crate::samples::SftData;
 use crate::setup::Setup;
+use arc_settings::TaskSource;
 
 /// What a config would do.
 #[derive(Clone, Debug, Serialize)]

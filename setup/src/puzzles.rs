@@ -32,7 +32,8 @@ impl<'a> Puzzles<'a> {
         let Config { run, distill, rl, eval, sandbox, .. } = self.config;
         let sources = distill.tasks.iter().chain(&rl.tasks).chain(&eval.tasks);
         let stored = sources.filter(|entry| entry.generate.is_none());
-        let mut hidden: Vec<PathBuf> = stored.flat_map(|entry| Catalog::paths(&entry.source)).collect();
+        let mut hidden: Vec<PathBuf> =
+            stored.flat_map(|entry| Catalog::paths(&entry.source)).collect();
         hidden.extend_from_slice(also);
         hidden.extend(self.config.sft_data().into_iter().map(|data| data.source));
         hidden.push(run.dir.clone());

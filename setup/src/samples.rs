@@ -11,9 +11,9 @@ use arc_traces::{Conversation, Message, ReadOptions};
 use arc_trainer::Sample;
 use serde_json::{Value, json};
 
+use crate::batches::{Batches, Share};
 use crate::datasets::Datasets;
 use crate::leaks::TraceCheck;
-use crate::batches::{Batches, Share};
 
 impl Datasets<'_> {
     /// Reads `sft.data`, reports what is not used, and hands on what is. Returns the audit, and
@@ -72,11 +72,14 @@ impl Datasets<'_> {
         // `distill` writes traces as they finish, and that order must not change the training.
         samples.sort_by(|a, b| (a.0, &a.2.ids).cmp(&(b.0, &b.2.ids)));
 
-        let split_keys: BTreeSet<u64> = samples.iter().map(|(_, split_key, _)| *split_key).collect();
+        let split_keys: BTreeSet<u64> =
+            samples.iter().map(|(_, split_key, _)| *split_key).collect();
         let held_out = (self.config.sft.validation * split_keys.len() as f64).ceil() as usize;
         let Some(&first_trained) = split_keys.iter().nth(held_out) else {
-            let message =
-                format!("`sft.validation` leaves none of the {} tasks to train on", split_keys.len());
+            let message = format!(
+                "`sft.validation` leaves none of the {} tasks to train on",
+                split_keys.len()
+            );
             return Err(bad_input(message, "lower it"));
         };
         let (validation, training): (Vec<_>, Vec<_>) =
@@ -132,7 +135,10 @@ impl SftData {
     pub fn inputs(&self) -> Value {
         let bytes = |sample: &Sample| -> Vec<u8> {
             let tokens = sample.ids.iter().zip(&sample.weights);
-            tokens.flat_map(|(id, weight)| [id.to_le_bytes(), weight.to_le_bytes()]).flatten().collect()
+            tokens
+                .flat_map(|(id, weight)| [id.to_le_bytes(), weight.to_le_bytes()])
+                .flatten()
+                .collect()
         };
         let per_epoch: Vec<_> = self.shares.iter().map(|share| share.per_epoch).collect();
         json!({"data": Fingerprint::of(self.training.iter().map(bytes)), "samples per epoch": per_epoch})

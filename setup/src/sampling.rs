@@ -6,7 +6,10 @@ use std::sync::mpsc::channel;
 use anyhow::{Context, Result};
 use arc_model::{Adapter, Decoder, Request, Sampling};
 use arc_ranks::Samplers;
-use arc_rollout::{Agent, CancellationToken, EpisodeLoop, EpisodeSpec, EpisodeStart, FatalError, Policy, Reply, Segment, Trajectory};
+use arc_rollout::{
+    Agent, CancellationToken, EpisodeLoop, EpisodeSpec, EpisodeStart, FatalError, Policy, Reply,
+    Segment, Trajectory,
+};
 use parking_lot::Mutex;
 
 use crate::teachers::TeacherClients;
@@ -31,12 +34,23 @@ impl<'a> Workers<'a> {
     }
 
     /// Starts nothing yet.
-    pub fn sampler(self, decoder: &'a Decoder, adapter: Option<&'a Adapter>, temperature: f64) -> LocalSampler<'a> {
+    pub fn sampler(
+        self,
+        decoder: &'a Decoder,
+        adapter: Option<&'a Adapter>,
+        temperature: f64,
+    ) -> LocalSampler<'a> {
         LocalSampler { workers: self, decoder, adapter, temperature }
     }
 
     /// Plays episodes with any policy, and reports those that fail.
-    pub fn play(&self, episodes: EpisodeLoop, policy: &dyn Policy, specs: &[EpisodeSpec], take: Take) -> Result<()> {
+    pub fn play(
+        &self,
+        episodes: EpisodeLoop,
+        policy: &dyn Policy,
+        specs: &[EpisodeSpec],
+        take: Take,
+    ) -> Result<()> {
         episodes.play_all(policy, specs, |index, episode| {
             if let Err(error) = &episode {
                 let id = specs[index].task.id();
@@ -50,13 +64,20 @@ impl<'a> Workers<'a> {
 
 impl LocalSampler<'_> {
     /// As [`Workers::play`]. `escalation` gives the answers that the budget has to demand.
-    pub fn play(&self, episodes: EpisodeLoop, specs: &[EpisodeSpec], escalation: Option<&TeacherClients>, take: Take) -> Result<()> {
+    pub fn play(
+        &self,
+        episodes: EpisodeLoop,
+        specs: &[EpisodeSpec],
+        escalation: Option<&TeacherClients>,
+        take: Take,
+    ) -> Result<()> {
         // Handing a freed slot to the next episode would depend on which one ends first.
         let lockstep = self.workers.hardware.config.sampler.deterministic;
         let wave_size = if lockstep { self.capacity()? } else { specs.len().max(1) };
         for (wave, specs) in specs.chunks(wave_size).enumerate() {
             let mut take = |index: usize, episode| take(wave * wave_size + index, episode);
-            let mut play = |policy: &dyn Policy| self.workers.play(episodes, policy, specs, &mut take);
+            let mut play =
+                |policy: &dyn Policy| self.workers.play(episodes, policy, specs, &mut take);
             self.serve(specs.len(), |policy| match escalation {
                 Some(teachers) => teachers.with_policy(Some(policy), play),
                 None => play(policy),
@@ -66,9 +87,14 @@ impl LocalSampler<'_> {
     }
 
     /// Runs `work` with this as a policy for so many episodes.
-    pub fn serve<T: Send>(&self, episodes: usize, work: impl FnOnce(&dyn Policy) -> Result<T> + Send) -> Result<T> {
+    pub fn serve<T: Send>(
+        &self,
+        episodes: usize,
+        work: impl FnOnce(&dyn Policy) -> Result<T> + Send,
+    ) -> Result<T> {
         let Workers { hardware, followers, model, cancellation, .. } = self.workers;
-        let (slots, lockstep) = (episodes.min(self.capacity()?), hardware.config.sampler.deterministic);
+        let (slots, lockstep) =
+            (episodes.min(self.capacity()?), hardware.config.sampler.deterministic);
         let (max_tokens, stop_id) = (hardware.budget.max_tokens, model.format.stop_id());
         let spare_bytes = hardware.spare_bytes(slots.div_ceil(followers.ranks()), max_tokens);
         let temperature = self.temperature;

@@ -78,7 +78,9 @@ impl<'a> Servers<'a> {
                 [] => **gpu == 0,
                 trainers => trainers.contains(gpu),
             });
-        if let Some(gpu) = taken.filter(|_| settings.urls.is_empty() && self.workers.hardware.device.gpus > 0) {
+        if let Some(gpu) =
+            taken.filter(|_| settings.urls.is_empty() && self.workers.hardware.device.gpus > 0)
+        {
             let message = format!("GPU {gpu} is both the trainer's and in `devices.servers`");
             return Err(bad_input(
                 message,
@@ -96,7 +98,11 @@ impl<'a> Servers<'a> {
             settings,
             gpus: self.server_gpus()?,
             model: &self.workers.model.weights_folder()?.canonicalize()?,
-            dtype: if self.workers.runtime().bytes_per_number() == 2 { "bfloat16" } else { "float32" },
+            dtype: if self.workers.runtime().bytes_per_number() == 2 {
+                "bfloat16"
+            } else {
+                "float32"
+            },
             overrides: self.config.model.yarn.and(self.workers.model.shape.yarn_keys()),
             rank: lora.rank,
             max_tokens: self.workers.hardware.budget.max_tokens,

@@ -35,12 +35,26 @@ pub struct Setup {
 impl Setup {
     /// Checks the config, and reads the model's config and tokenizer.
     pub fn new(config: Config, host: Host) -> Result<Self> {
-        let Host { catalog, python, progress, fetch, device, peak_memory, followers, plugins } = host;
+        let Host { catalog, python, progress, fetch, device, peak_memory, followers, plugins } =
+            host;
         config.validate()?;
         let model = BaseModel::open(config.model.clone(), fetch)?;
         let budget = config.budget(model.shape.positions())?;
         let (machine, cancellation) = Default::default();
-        Ok(Self { config, model, progress, plugins, machine, budget, device, catalog, peak_memory, followers, cancellation, python })
+        Ok(Self {
+            config,
+            model,
+            progress,
+            plugins,
+            machine,
+            budget,
+            device,
+            catalog,
+            peak_memory,
+            followers,
+            cancellation,
+            python,
+        })
     }
 
     /// Loads the function of `rl.shaping`, if there is one.
@@ -63,7 +77,14 @@ impl Setup {
 
     pub fn puzzles(&self) -> Puzzles<'_> {
         let Self { config, python, progress, model, cancellation, .. } = self;
-        Puzzles { config, python, progress, format: &model.format, budget: self.budget, cancellation }
+        Puzzles {
+            config,
+            python,
+            progress,
+            format: &model.format,
+            budget: self.budget,
+            cancellation,
+        }
     }
 
     pub fn teachers(&self) -> Teachers<'_> {

@@ -63,8 +63,8 @@ impl<'a> Teachers<'a> {
         if searches && settings.url != TeacherSettings::default().url {
             self.progress.warn("`teacher.url` is not used, as `teacher.api` is \"search\"");
         }
-        let teacher =
-            (teacher_plays && !searches).then(|| self.client(("teacher", settings), folder, is_open));
+        let teacher = (teacher_plays && !searches)
+            .then(|| self.client(("teacher", settings), folder, is_open));
         let teacher = teacher.transpose()?;
         let second = self
             .config
@@ -169,7 +169,10 @@ impl TeacherClients<'_> {
 
     fn models(&self) -> impl Iterator<Item = (&Teacher<'_>, &TeacherSettings)> {
         let config = self.teachers.config;
-        self.teacher.iter().zip([&config.teacher]).chain(self.escalation.iter().zip(&config.escalation))
+        self.teacher
+            .iter()
+            .zip([&config.teacher])
+            .chain(self.escalation.iter().zip(&config.escalation))
     }
 }
 

@@ -32,12 +32,14 @@ impl<'a> Workers<'a> {
     /// Loads the model on every rank.
     pub fn load_decoder(&self) -> Result<Decoder> {
         self.model.weights_folder()?;
-        let (name, millions) = (&self.model.settings.name, self.model.shape.parameters() as f64 / 1e6);
+        let (name, millions) =
+            (&self.model.settings.name, self.model.shape.parameters() as f64 / 1e6);
         let others = match self.followers.ranks() {
             1 => String::new(),
             ranks => format!(", as the first of {ranks} ranks"),
         };
-        self.progress.note(format!("{name}: {millions:.0}M parameters, {}{others}", self.runtime()));
+        self.progress
+            .note(format!("{name}: {millions:.0}M parameters, {}{others}", self.runtime()));
         self.followers.load(|| self.load_own_decoder())
     }
 
@@ -93,7 +95,11 @@ impl<'a> Workers<'a> {
     }
 
     fn load_own_decoder(&self) -> Result<Decoder> {
-        Decoder::load_as(&self.model.weights_folder()?, self.model.shape.clone(), self.start_runtime()?)
+        Decoder::load_as(
+            &self.model.weights_folder()?,
+            self.model.shape.clone(),
+            self.start_runtime()?,
+        )
     }
 
     /// Loads the kernels, tries them on the device, and sets the memory that training may fill.

@@ -1,12 +1,12 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use arc_bindings::{host};
+use arc_bindings::host;
 use arc_puzzles::{Variation, write_tasks};
 use clap::Args;
 
 use super::options::{require_jsonl, within};
-use crate::{terminal};
+use crate::terminal;
 
 #[derive(Args)]
 pub(super) struct Augment {

@@ -1,14 +1,14 @@
 use std::collections::HashSet;
 
 use anyhow::Result;
-use arc_bindings::{host};
+use arc_bindings::host;
 use arc_puzzles::{TaskIndex, fingerprint};
 use clap::Args;
 use serde::Serialize;
 use serde_json::json;
 
 use crate::table::{facts, share, table};
-use crate::{terminal};
+use crate::terminal;
 
 #[derive(Args)]
 pub(super) struct Check {

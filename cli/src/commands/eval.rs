@@ -2,9 +2,9 @@ use std::time::Duration;
 
 use anyhow::Result;
 use arc_bindings::cluster::Work;
-use arc_runfolder::Difference;
 use arc_jobs::{Evaluation, Job, Scores, SetScores};
 use arc_rewards::Estimate;
+use arc_runfolder::Difference;
 use clap::Args;
 
 use super::options::{AnyConfig, on_ranks};

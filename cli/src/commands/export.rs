@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::Args;
 
-use super::options::{NamedConfig};
+use super::options::NamedConfig;
 
 #[derive(Args)]
 pub(super) struct Export {

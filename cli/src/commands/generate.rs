@@ -2,15 +2,17 @@ use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use arc_bindings::{host};
-use arc_datasets::{Family, Generation, MAX_INPUT_SIDE, MIN_INPUT_SIDE, MOST_PUZZLES, Novelty, Program};
+use arc_bindings::host;
+use arc_datasets::{
+    Family, Generation, MAX_INPUT_SIDE, MIN_INPUT_SIDE, MOST_PUZZLES, Novelty, Program,
+};
 use arc_files::bad_input;
 use arc_puzzles::{Task, write_tasks};
 use clap::Args;
 use rayon::prelude::*;
 
 use super::options::{OptionalConfig, require_jsonl, within};
-use crate::{terminal};
+use crate::terminal;
 
 #[derive(Args)]
 pub(super) struct Generate {

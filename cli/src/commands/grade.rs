@@ -7,10 +7,10 @@ use arc_puzzles::{Catalog, Task};
 use arc_rewards::{Attempt, extract_program};
 use clap::Args;
 
-use super::options::{OptionalConfig};
 use super::one_task::pick;
+use super::options::OptionalConfig;
 use crate::table::facts;
-use crate::{terminal};
+use crate::terminal;
 
 #[derive(Args)]
 pub(super) struct Grade {

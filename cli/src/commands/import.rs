@@ -1,21 +1,21 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use arc_bindings::{host};
+use arc_bindings::host;
 use arc_datasets::Verifier;
 use arc_files::bad_input;
-use arc_settings::Config;
 use arc_puzzles::Catalog;
 use arc_sandbox::Sandbox;
+use arc_settings::Config;
 use arc_traces::TraceWriter;
 use clap::Args;
 use serde_json::json;
 
-use super::reading::Reading;
-use super::options::{OptionalConfig};
 use super::audit;
+use super::options::OptionalConfig;
+use super::reading::Reading;
 use crate::table::facts;
-use crate::{terminal};
+use crate::terminal;
 
 #[derive(Args)]
 pub(super) struct Import {

@@ -11,7 +11,7 @@ use clap::Args;
 use super::audit;
 use super::reading::{Reading, positive};
 use crate::table::{facts, percent, table};
-use crate::{terminal};
+use crate::terminal;
 
 #[derive(Args)]
 pub(super) struct Mask {

@@ -1,7 +1,7 @@
 //! Picks the one task that `grade`, `solve` and `puzzles show` work on.
 
 use anyhow::Result;
-use arc_bindings::{host};
+use arc_bindings::host;
 use arc_files::bad_input;
 use arc_puzzles::Problem;
 use clap::Args;

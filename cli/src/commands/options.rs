@@ -78,7 +78,11 @@ pub(super) fn job(config: Config) -> Result<Job> {
     host::job_on(config, host::device(0)?, Followers::default(), progress::on_stderr())
 }
 
-pub(super) fn on_ranks(config: Config, work: Work, lead: impl FnOnce(&Job) -> Result<()>) -> Result<()> {
+pub(super) fn on_ranks(
+    config: Config,
+    work: Work,
+    lead: impl FnOnce(&Job) -> Result<()>,
+) -> Result<()> {
     cluster::run(config, work, progress::on_stderr(), lead)
 }
 

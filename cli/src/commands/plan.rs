@@ -1,13 +1,13 @@
 use anyhow::Result;
-use arc_bindings::{host};
-use arc_setup::{Device, Machine, Peak, TimePlan};
+use arc_bindings::host;
 use arc_ranks::Followers;
+use arc_setup::{Device, Machine, Peak, TimePlan};
 use clap::Args;
 
-use super::options::{NamedConfig};
 use super::audit;
+use super::options::NamedConfig;
 use crate::table::{facts, share, spread};
-use crate::{terminal};
+use crate::{progress, terminal};
 
 #[derive(Args)]
 pub(super) struct Plan {
@@ -27,7 +27,7 @@ impl Plan {
         let imagined =
             |gib| Ok(Device { gpus: 1, gpu: Some(0), memory_bytes: u64::from(gib) << 30 });
         let device = self.gpu.map_or_else(|| host::device(0), imagined)?;
-        let mut job = host::job_on(config, device, Followers::default())?;
+        let mut job = host::job_on(config, device, Followers::default(), progress::on_stderr())?;
         if self.gpu.is_some() {
             let mut machine = Machine::default();
             (machine.host_bytes, machine.is_imagined) = (u64::MAX, true);

@@ -1,11 +1,11 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use arc_bindings::{host};
+use arc_bindings::host;
 use arc_runfolder::Report as Page;
 use clap::Args;
 
-use super::options::{require_ending};
+use super::options::require_ending;
 use crate::{progress, terminal};
 
 #[derive(Args)]

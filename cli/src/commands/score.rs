@@ -1,14 +1,14 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use arc_bindings::{host};
+use arc_bindings::host;
 use arc_puzzles::fingerprint;
 use arc_rewards::Submission;
 use clap::Args;
 use serde_json::json;
 
 use crate::table::{facts, interval, percent};
-use crate::{terminal};
+use crate::terminal;
 
 #[derive(Args)]
 pub(super) struct Score {

@@ -1,7 +1,7 @@
 use anyhow::Result;
 use clap::Args;
 
-use super::options::{NamedConfig};
+use super::options::NamedConfig;
 use crate::terminal;
 
 #[derive(Args)]

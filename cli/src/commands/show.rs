@@ -6,7 +6,7 @@ use arc_puzzles::{Grid, Problem, picture};
 use clap::Args;
 
 use super::one_task::OneTask;
-use super::options::{require_ending};
+use super::options::require_ending;
 use crate::grids::side_by_side;
 use crate::terminal;
 

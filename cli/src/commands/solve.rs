@@ -16,7 +16,7 @@ use super::one_task::OneTask;
 use super::options::{AnyConfig, Settings, job};
 use crate::grids::side_by_side;
 use crate::table::facts;
-use crate::{terminal};
+use crate::terminal;
 
 #[derive(Args)]
 pub(super) struct Solve {
@@ -42,10 +42,11 @@ impl Solve {
         let job = job(AnyConfig { config: self.config, settings: self.settings }.load()?)?;
         let (hidden, checkpoint) = (Catalog::paths(&self.task.source), self.checkpoint.as_deref());
         let margin = Mutex::new(Margin::default());
-        let episode = job.solve_task(Solving { task: &task, hidden, checkpoint }, &|happening| {
-            let text = margin.lock().draw(happening);
-            if self.json { Ok(()) } else { terminal::print(&text) }
-        })?;
+        let episode =
+            job.solve_task(Solving { task: &task, hidden, checkpoint }, &|happening| {
+                let text = margin.lock().draw(happening);
+                if self.json { Ok(()) } else { terminal::print(&text) }
+            })?;
         if self.json {
             return terminal::print_json(&episode.to_record());
         }

@@ -37,15 +37,23 @@ pub(super) enum Outcome {
 
 impl<'a> Evaluator<'a> {
     pub(crate) fn new(setup: &'a Setup) -> Result<Self> {
-        let (run, settings, sampler) = (RunFolder::of(setup), &setup.config.eval, EvalSampler::new(setup));
-        let sets = eval_sets(settings, setup.datasets(), setup.puzzles().budget.max_calls, run.seed())?;
+        let (run, settings, sampler) =
+            (RunFolder::of(setup), &setup.config.eval, EvalSampler::new(setup));
+        let sets =
+            eval_sets(settings, setup.datasets(), setup.puzzles().budget.max_calls, run.seed())?;
         Ok(Self { run, settings, sets, sampler, previous: None, curves: None })
     }
 
-    pub(crate) fn evaluate_all(mut self, names: &[String], mut take: impl FnMut(Evaluation) -> Result<()>) -> Result<()> {
+    pub(crate) fn evaluate_all(
+        mut self,
+        names: &[String],
+        mut take: impl FnMut(Evaluation) -> Result<()>,
+    ) -> Result<()> {
         names.iter().try_for_each(|name| match self.evaluate(name)? {
             Outcome::New(evaluation) | Outcome::Known(evaluation) => take(evaluation),
-            Outcome::Busy => Err(bad_input(format!("another process is evaluating {name}"), "wait for it")),
+            Outcome::Busy => {
+                Err(bad_input(format!("another process is evaluating {name}"), "wait for it"))
+            }
         })
     }
 
@@ -54,19 +62,23 @@ impl<'a> Evaluator<'a> {
         let (adapter, folder) = (run.adapter_of(name)?, run.results_of(name));
         run.check_model_of(adapter.as_deref())?;
         let Some(_lock) = run.try_lock(&folder, "evaluating")? else { return Ok(Outcome::Busy) };
-        let mut journal = Journal::open(&folder, self.sampler.fingerprint(name, adapter.as_deref())?)?;
+        let mut journal =
+            Journal::open(&folder, self.sampler.fingerprint(name, adapter.as_deref())?)?;
         self.sampler.play_missing(name, adapter.as_deref(), &self.sets, &mut journal)?;
 
         let results = TaskResults::of(name, &self.sets, &journal, settings);
-        let evaluation = results.summarise(&self.sets, &run.trained_on(name)?, self.previous.as_ref());
+        let evaluation =
+            results.summarise(&self.sets, &run.trained_on(name)?, self.previous.as_ref());
         self.write_submission(&results, &folder)?;
 
-        let sets: Vec<_> = evaluation.sets.iter().map(|set| (&set.fingerprint, set.max_calls)).collect();
+        let sets: Vec<_> =
+            evaluation.sets.iter().map(|set| (&set.fingerprint, set.max_calls)).collect();
         let (policy, failed) = (journal.policy, evaluation.scores.failed);
         let method = json!([policy, sets, settings.samples, settings.attempts, failed]);
         let method = json!(Fingerprint::of([method.to_string()]));
         let (mut line, mut result) = (json!(evaluation), json!(evaluation));
-        (result["player"], result["model"]) = (policy.into(), self.sampler.workers.model.name().into());
+        (result["player"], result["model"]) =
+            (policy.into(), self.sampler.workers.model.name().into());
         for place in 0..self.sets.len() {
             result["sets"][place]["task_scores"] = results.by_task(place);
         }

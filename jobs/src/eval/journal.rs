@@ -83,7 +83,11 @@ impl Journal {
         self.played.get(&(key.to_owned(), sample))
     }
 
-    pub(super) fn add(&mut self, &Entry { set, task, key, sample }: &Entry, episode: &Trajectory) -> Result<()> {
+    pub(super) fn add(
+        &mut self,
+        &Entry { set, task, key, sample }: &Entry,
+        episode: &Trajectory,
+    ) -> Result<()> {
         let mut line = episode.to_record();
         line["task"] = task.to_json();
         line["set"] = set.into();

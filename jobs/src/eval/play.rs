@@ -37,7 +37,8 @@ impl<'a> EvalSampler<'a> {
 
     /// Of all that decides an episode, but for its task, its cap and its number.
     pub(super) fn fingerprint(&self, name: &str, adapter: Option<&Path>) -> Result<String> {
-        let ([teacher, escalation], (harness, sandbox)) = (self.teachers.behaviours(), self.puzzles.settings());
+        let ([teacher, escalation], (harness, sandbox)) =
+            (self.teachers.behaviours(), self.puzzles.settings());
         let (base, bytes) = (self.workers.model, || self.workers.runtime().bytes_per_number());
         let model = match name {
             TEACHER => teacher,
@@ -46,13 +47,21 @@ impl<'a> EvalSampler<'a> {
         let (version, budget) = (env!("CARGO_PKG_VERSION"), self.puzzles.budget);
         let (limits, seed) = ([budget.max_tokens, budget.answer_tokens], self.run.seed());
         let settings = json!([version, model, escalation, harness.record(), limits, sandbox, seed]);
-        let files = adapter.iter().flat_map(|folder| [ADAPTER_CONFIG, ADAPTER_WEIGHTS].map(|name| folder.join(name)));
+        let files = adapter
+            .iter()
+            .flat_map(|folder| [ADAPTER_CONFIG, ADAPTER_WEIGHTS].map(|name| folder.join(name)));
         // Loading the adapter says what is wrong with a file that cannot be read.
         let contents = files.map(|file| fs::read(file).unwrap_or_default());
         Ok(Fingerprint::of(contents.chain([settings.to_string().into_bytes()])))
     }
 
-    pub(super) fn play_missing(&mut self, name: &str, adapter: Option<&Path>, sets: &[Set], journal: &mut Journal) -> Result<()> {
+    pub(super) fn play_missing(
+        &mut self,
+        name: &str,
+        adapter: Option<&Path>,
+        sets: &[Set],
+        journal: &mut Journal,
+    ) -> Result<()> {
         let Self { workers, settings, run, puzzles, .. } = *self;
         let (by_cap, total) = missing(sets, settings.samples, journal);
         if by_cap.is_empty() {
@@ -61,8 +70,12 @@ impl<'a> EvalSampler<'a> {
         self.start(name != TEACHER)?;
         let runner = puzzles.runner(self.sandbox.as_ref().expect("it has been started"));
         let decoder = self.decoder.as_ref().filter(|_| name != TEACHER);
-        let loaded = adapter.zip(decoder).map(|(folder, decoder)| run.load_adapter(folder, decoder)).transpose()?;
-        let student = decoder.map(|decoder| workers.sampler(decoder, loaded.as_ref(), settings.temperature));
+        let loaded = adapter
+            .zip(decoder)
+            .map(|(folder, decoder)| run.load_adapter(folder, decoder))
+            .transpose()?;
+        let student =
+            decoder.map(|decoder| workers.sampler(decoder, loaded.as_ref(), settings.temperature));
         let is_same = self.fingerprint(name, adapter)? == journal.policy;
         ensure!(is_same, "{name} changed while it was being read\nhint: run the command again");
         let clients = self.teachers.connect(name == TEACHER, &run.results_of(name), &|_| true)?;
@@ -76,8 +89,14 @@ impl<'a> EvalSampler<'a> {
         let played = by_cap.iter().try_for_each(|(&max_calls, entries)| {
             let mut episodes = runner.episodes();
             episodes.budget.max_calls = max_calls;
-            let tasks: Vec<_> = entries.iter().map(|entry| (runner.task(entry.task.clone()), entry.sample as u64)).collect();
-            let specs: Vec<_> = tasks.iter().map(|(task, sample)| EpisodeSpec::new(&**task, &[run.seed(), *sample])).collect();
+            let tasks: Vec<_> = entries
+                .iter()
+                .map(|entry| (runner.task(entry.task.clone()), entry.sample as u64))
+                .collect();
+            let specs: Vec<_> = tasks
+                .iter()
+                .map(|(task, sample)| EpisodeSpec::new(&**task, &[run.seed(), *sample]))
+                .collect();
             let progress = run.progress;
             let mut take = |index: usize, episode: Option<Trajectory>| {
                 done += 1;
@@ -86,7 +105,9 @@ impl<'a> EvalSampler<'a> {
             };
             match student {
                 Some(student) => student.play(episodes, &specs, Some(&clients), &mut take),
-                None => clients.with_policy(None, |teacher| workers.play(episodes, teacher, &specs, &mut take)),
+                None => clients.with_policy(None, |teacher| {
+                    workers.play(episodes, teacher, &specs, &mut take)
+                }),
             }
         });
         run.progress.end();
@@ -107,12 +128,21 @@ impl<'a> EvalSampler<'a> {
 }
 
 /// The episodes to play by their cap on tool calls, and the number of all episodes.
-fn missing<'a>(sets: &'a [Set], samples: usize, journal: &Journal) -> (BTreeMap<Option<usize>, Vec<Entry<'a>>>, u64) {
+fn missing<'a>(
+    sets: &'a [Set],
+    samples: usize,
+    journal: &Journal,
+) -> (BTreeMap<Option<usize>, Vec<Entry<'a>>>, u64) {
     let (mut by_cap, mut seen) = (BTreeMap::<_, Vec<_>>::new(), HashSet::new());
     for set in sets {
         for (task, key) in set.tasks.iter().zip(&set.keys).filter(|(_, key)| seen.insert(*key)) {
             for sample in (0..samples).filter(|&sample| journal.get(key, sample).is_none()) {
-                by_cap.entry(set.max_calls).or_default().push(Entry { set: &set.label, task, key, sample });
+                by_cap.entry(set.max_calls).or_default().push(Entry {
+                    set: &set.label,
+                    task,
+                    key,
+                    sample,
+                });
             }
         }
     }

@@ -78,4 +78,3 @@ pub struct Scores {
     /// Episodes lost to a failure of ours. pass@k leaves them out, and running again plays them.
     pub failed: usize,
 }
-

@@ -81,13 +81,17 @@ impl TaskResults {
 
     /// The scores of each task of a set.
     pub(super) fn by_task(&self, set: usize) -> Value {
-        self.sets[set].iter().map(|result| (result.id.clone(), json!(result.task_score()))).collect()
+        self.sets[set]
+            .iter()
+            .map(|result| (result.id.clone(), json!(result.task_score())))
+            .collect()
     }
 
     /// Its sets at `places`, minus those of `before` at `theirs`.
     fn minus(&self, places: &[usize], before: &Self, theirs: &[usize]) -> Option<Difference> {
         let pairs = self.results(places).into_iter().zip(before.results(theirs));
-        let pairs = pairs.map(|(after, before)| (&after.id[..], after.task_score(), before.task_score()));
+        let pairs =
+            pairs.map(|(after, before)| (&after.id[..], after.task_score(), before.task_score()));
         Difference::paired(&before.checkpoint, &Vec::from_iter(pairs))
     }
 

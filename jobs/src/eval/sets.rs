@@ -35,10 +35,16 @@ impl Set {
     }
 }
 
-pub(super) fn eval_sets(settings: &EvalSettings, datasets: Datasets, max_calls: Option<usize>, seed: u64) -> Result<Vec<Set>> {
+pub(super) fn eval_sets(
+    settings: &EvalSettings,
+    datasets: Datasets,
+    max_calls: Option<usize>,
+    seed: u64,
+) -> Result<Vec<Set>> {
     let mut sets = Vec::new();
     for source in &settings.tasks {
-        let (label, tasks, originals) = (source.label(), datasets.problems(source)?, Some(sets.len()));
+        let (label, tasks, originals) =
+            (source.label(), datasets.problems(source)?, Some(sets.len()));
         sets.push(Set::new(label.to_owned(), tasks.clone(), None, max_calls));
         if settings.augment {
             let copies = tasks.iter().map(|task| augment(task, seed)).collect();

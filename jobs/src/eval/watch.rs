@@ -12,7 +12,13 @@ use super::report::Evaluation;
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 impl Evaluator<'_> {
-    pub(crate) fn watch(mut self, first: &[String], last_rl_step: u64, patience: Option<Duration>, mut take: impl FnMut(Evaluation) -> Result<()>) -> Result<()> {
+    pub(crate) fn watch(
+        mut self,
+        first: &[String],
+        last_rl_step: u64,
+        patience: Option<Duration>,
+        mut take: impl FnMut(Evaluation) -> Result<()>,
+    ) -> Result<()> {
         let (run, _lock) = (self.run, self.run.watch()?);
         run.progress.note(format!("watching {}", run.dir().display()));
         // By name and time, as a stage that is deleted and trained anew uses its names again.

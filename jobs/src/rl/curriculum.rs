@@ -95,7 +95,8 @@ mod tests {
         curriculum.note("flat", &[0.0, 0.0], false);
         // (3/4)², (1/2)² and (1/4)² are as 9, 4 and 1.
         for (prefer_mixed, expected) in [(true, [2700, 1200, 300]), (false, [1400; 3])] {
-            let first = |step| tasks[curriculum.order(tasks.into_iter(), prefer_mixed, [0, step])[0]];
+            let first =
+                |step| tasks[curriculum.order(tasks.into_iter(), prefer_mixed, [0, step])[0]];
             for (task, expected) in tasks.iter().zip(expected) {
                 let count = (0..4200).filter(|&step| first(step) == *task).count();
                 assert!(count.abs_diff(expected) < 100, "{task}: {count}");

@@ -20,9 +20,18 @@ pub(super) struct GroupSampler<'a> {
 
 impl GroupSampler<'_> {
     /// Has `play` play groups until enough are mixed, or the refills are used up.
-    pub(super) fn sample(&self, step: u64, curriculum: &Curriculum, play: impl Fn(&[EpisodeSpec], Take) -> Result<()>) -> Result<Groups> {
+    pub(super) fn sample(
+        &self,
+        step: u64,
+        curriculum: &Curriculum,
+        play: impl Fn(&[EpisodeSpec], Take) -> Result<()>,
+    ) -> Result<Groups> {
         let Self { settings, tasks, seed, .. } = *self;
-        let order = curriculum.order(tasks.iter().map(|task| task.id()), settings.prefer_mixed, [seed, step]);
+        let order = curriculum.order(
+            tasks.iter().map(|task| task.id()),
+            settings.prefer_mixed,
+            [seed, step],
+        );
         let mut draws = (0..).zip(order.into_iter().map(|index| &*tasks[index]).cycle());
         let mut groups = Groups::default();
         for _ in 0..=settings.refills {
@@ -30,13 +39,24 @@ impl GroupSampler<'_> {
             if missing == 0 {
                 break;
             }
-            let drawn: Vec<_> = draws.by_ref().take(missing).map(|(draw, task)| {
-                let group_seed = episode_seed(task.id(), &[seed, step, draw]);
-                (draw, group_seed, task, settings.augment.then(|| task.augmented(group_seed)).flatten())
-            }).collect();
+            let drawn: Vec<_> = draws
+                .by_ref()
+                .take(missing)
+                .map(|(draw, task)| {
+                    let group_seed = episode_seed(task.id(), &[seed, step, draw]);
+                    (
+                        draw,
+                        group_seed,
+                        task,
+                        settings.augment.then(|| task.augmented(group_seed)).flatten(),
+                    )
+                })
+                .collect();
             let mut specs = Vec::new();
             for (draw, _, task, augmented) in &drawn {
-                let spec = |i| EpisodeSpec::new(augmented.as_deref().unwrap_or(*task), &[seed, step, *draw, i]);
+                let spec = |i| {
+                    EpisodeSpec::new(augmented.as_deref().unwrap_or(*task), &[seed, step, *draw, i])
+                };
                 specs.extend((0..settings.group_size as u64).map(spec));
             }
             let mut episodes = vec![None; specs.len()];
@@ -48,23 +68,39 @@ impl GroupSampler<'_> {
             groups.failed += episodes.iter().filter(|episode| episode.is_none()).count();
             for (index, group) in episodes.chunks_mut(settings.group_size).enumerate() {
                 let played = group.iter_mut().filter_map(Option::take);
-                groups.all.push(self.reward(specs[index * settings.group_size].task, played, drawn[index].1)?);
+                groups.all.push(self.reward(
+                    specs[index * settings.group_size].task,
+                    played,
+                    drawn[index].1,
+                )?);
             }
         }
         Ok(groups)
     }
 
-    fn reward(&self, task: &dyn EnvBuilder, played: impl Iterator<Item = Trajectory>, seed: u64) -> Result<Group> {
-        let mut group = Group { task_id: task.id().to_owned(), task: task.to_json(), seed, episodes: Vec::new() };
+    fn reward(
+        &self,
+        task: &dyn EnvBuilder,
+        played: impl Iterator<Item = Trajectory>,
+        seed: u64,
+    ) -> Result<Group> {
+        let mut group = Group {
+            task_id: task.id().to_owned(),
+            task: task.to_json(),
+            seed,
+            episodes: Vec::new(),
+        };
         for episode in played {
             let reward = episode.outcome.reward.context("an episode of RL has no reward")?;
-            let value = self.shaper.map_or(Ok(0.0), |shaper| shaper(&record_of(&group.task, &episode)))?;
+            let value =
+                self.shaper.map_or(Ok(0.0), |shaper| shaper(&record_of(&group.task, &episode)))?;
             if !(0.0..=1.0).contains(&value) {
                 let message = format!("`rl.shaping.function` returned {value} for {}", task.id());
                 return Err(bad_input(message, "it must return a number from 0 to 1"));
             }
             let shaping = value * self.settings.shaping.weight / task.answers() as f64;
-            let is_masked = self.settings.unfinished == Unfinished::Mask && episode.ending.is_unfinished();
+            let is_masked =
+                self.settings.unfinished == Unfinished::Mask && episode.ending.is_unfinished();
             group.episodes.push(Rewarded { episode, reward, shaping, is_masked, advantage: None });
         }
         Ok(group)

@@ -76,7 +76,8 @@ impl Groups {
         for (index, group) in self.mixed().enumerate() {
             for Rewarded { episode, advantage, .. } in &group.episodes {
                 let Some(advantage) = *advantage else { continue };
-                batches[index % most].extend(episode.segments.iter().map(|each| sample(each, advantage)));
+                batches[index % most]
+                    .extend(episode.segments.iter().map(|each| sample(each, advantage)));
             }
         }
         batches
@@ -90,7 +91,8 @@ impl Groups {
                 record["shaping"] = (*shaping).into();
                 record["advantage"] = (*advantage).into();
                 record["group"] = index.into();
-                writeln!(file, "{record}").with_context(|| format!("cannot write {}", path.display()))?;
+                writeln!(file, "{record}")
+                    .with_context(|| format!("cannot write {}", path.display()))?;
             }
         }
         file.commit()

@@ -33,10 +33,14 @@ impl GroupMetrics {
         let all: Vec<&Rewarded> = groups.all.iter().flat_map(|group| &group.episodes).collect();
         let mean = |sum: f64| sum / all.len().max(1) as f64;
         let segments = || all.iter().flat_map(|each| &each.episode.segments);
-        let results = || segments().flat_map(|each| &each.conversation.messages).filter_map(|message| match message {
-            Message::Tool(result) => Some(result),
-            _ => None,
-        });
+        let results = || {
+            segments().flat_map(|each| &each.conversation.messages).filter_map(|message| {
+                match message {
+                    Message::Tool(result) => Some(result),
+                    _ => None,
+                }
+            })
+        };
         let ended = |how| mean(all.iter().filter(|each| each.episode.ending == how).count() as f64);
         let logprobs = || segments().flat_map(|each| &each.sampler_logprobs);
         let (sampled_tokens, mut reward_parts) = (logprobs().count(), BTreeMap::new());

@@ -34,30 +34,31 @@ pub(crate) fn pilot(setup: &RlSetup, take: impl FnOnce(&Pilot) -> Result<()>) ->
     let RlSetup { settings, workers, run, .. } = *setup;
     let _lock = run.lock("training")?;
     run.check_model()?;
-    let (played, sampling_seconds, update_seconds) = setup.start(None, 1, |trainer, learner, rollouts| {
-        let (started, curriculum) = (Instant::now(), Curriculum::default());
-        rollouts.publish(1, trainer, &curriculum)?;
-        let (mut groups, _) = rollouts.take(1, trainer, &curriculum)?;
-        let (sampling_seconds, started) = (started.elapsed().as_secs_f64(), Instant::now());
-        groups.compute_advantages(settings);
-        learner.update(trainer, groups.batches(settings.updates), 0.0)?;
-        Ok((GroupMetrics::of(&groups), sampling_seconds, started.elapsed().as_secs_f64()))
-    })?;
+    let (played, sampling_seconds, update_seconds) =
+        setup.start(None, 1, |trainer, learner, rollouts| {
+            let (started, curriculum) = (Instant::now(), Curriculum::default());
+            rollouts.publish(1, trainer, &curriculum)?;
+            let (mut groups, _) = rollouts.take(1, trainer, &curriculum)?;
+            let (sampling_seconds, started) = (started.elapsed().as_secs_f64(), Instant::now());
+            groups.compute_advantages(settings);
+            learner.update(trainer, groups.batches(settings.updates), 0.0)?;
+            Ok((GroupMetrics::of(&groups), sampling_seconds, started.elapsed().as_secs_f64()))
+        })?;
     let step_seconds = match Servers::of(workers).staleness() {
         Some(1..) => sampling_seconds.max(update_seconds),
         _ => sampling_seconds + update_seconds,
     };
-        take(&Pilot {
-            episodes: played.episodes,
-            pass_rate: played.reward,
-            groups: played.groups,
-            mixed_share: played.mixed_groups as f64 / played.groups as f64,
-            sampling_seconds,
-            update_seconds,
-            projected_hours: step_seconds * settings.steps as f64 / 3600.0,
-        })?;
-        let mut early_stop = EarlyStop::default();
-        early_stop.observe(&played, 0);
-        ensure!(early_stop.steps == 0, early_stop.reason());
-        Ok(())
+    take(&Pilot {
+        episodes: played.episodes,
+        pass_rate: played.reward,
+        groups: played.groups,
+        mixed_share: played.mixed_groups as f64 / played.groups as f64,
+        sampling_seconds,
+        update_seconds,
+        projected_hours: step_seconds * settings.steps as f64 / 3600.0,
+    })?;
+    let mut early_stop = EarlyStop::default();
+    early_stop.observe(&played, 0);
+    ensure!(early_stop.steps == 0, early_stop.reason());
+    Ok(())
 }

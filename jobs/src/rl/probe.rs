@@ -27,7 +27,8 @@ impl GroupSampler<'_> {
         step: u64,
     ) -> Result<()> {
         let openings = self.tasks.iter().take(16).map(|task| task.build(0).reset());
-        let prompts = openings.map(|opening| Ok(Segment::open(opening?, self.episodes.format)?.tokens));
+        let prompts =
+            openings.map(|opening| Ok(Segment::open(opening?, self.episodes.format)?.tokens));
         let prompts = prompts.collect::<Result<Vec<_>>>()?;
         let prompt = prompts.into_iter().min_by_key(Tokens::len).expect("there is a task");
         let room = PROBE_TOKENS.min(self.episodes.budget.max_tokens - prompt.len());
@@ -39,7 +40,11 @@ impl GroupSampler<'_> {
                 let Some(sampled) = version.probe(server, prompt.ids(), room, seed)? else {
                     continue 'servers;
                 };
-                if sampled.ids.iter().any(|&id| id as usize >= workers.passes.decoder.config().vocabulary()) {
+                if sampled
+                    .ids
+                    .iter()
+                    .any(|&id| id as usize >= workers.passes.decoder.config().vocabulary())
+                {
                     bail!(
                         "{url} samples tokens that the model does not have\nhint: check its model"
                     );

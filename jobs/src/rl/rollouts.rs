@@ -45,7 +45,17 @@ pub(super) fn with_rollouts<T>(
     let result = std::thread::scope(|scope| {
         let _cancel = CancelOnDrop(workers.cancellation);
         let (pool, newest, ahead) = (pool.as_ref().zip(servers.staleness()), None, VecDeque::new());
-        work(&mut Rollouts { sampler, workers, decoder, pool, serving, scope, last_step, newest, ahead })
+        work(&mut Rollouts {
+            sampler,
+            workers,
+            decoder,
+            pool,
+            serving,
+            scope,
+            last_step,
+            newest,
+            ahead,
+        })
     });
     workers.cancellation.reset();
     result
@@ -62,22 +72,44 @@ impl Drop for CancelOnDrop<'_> {
 
 impl<'env> Rollouts<'_, 'env> {
     /// The step's groups, and by how many steps the adapter that played them is out of date.
-    pub(super) fn take(&mut self, step: u64, trainer: &Trainer, curriculum: &Curriculum) -> Result<(Groups, u64)> {
+    pub(super) fn take(
+        &mut self,
+        step: u64,
+        trainer: &Trainer,
+        curriculum: &Curriculum,
+    ) -> Result<(Groups, u64)> {
         if let Some((since, sampling)) = self.ahead.pop_front() {
-            let groups = sampling.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+            let groups =
+                sampling.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
             return Ok((groups, step - since));
         }
-        let (local, episodes) = (self.workers.sampler(self.decoder, Some(trainer.adapter()), 1.0), self.sampler.episodes);
-        Ok((self.sampler.sample(step, curriculum, |specs, take| local.play(episodes, specs, None, take))?, 0))
+        let (local, episodes) = (
+            self.workers.sampler(self.decoder, Some(trainer.adapter()), 1.0),
+            self.sampler.episodes,
+        );
+        Ok((
+            self.sampler
+                .sample(step, curriculum, |specs, take| local.play(episodes, specs, None, take))?,
+            0,
+        ))
     }
 
     /// Has the servers sample with the trainer's adapter, from `step` as far ahead as they may.
-    pub(super) fn publish(&mut self, step: u64, trainer: &Trainer, curriculum: &Curriculum) -> Result<()> {
-        let Self { sampler, workers, pool: Some((pool, staleness)), .. } = *self else { return Ok(()) };
+    pub(super) fn publish(
+        &mut self,
+        step: u64,
+        trainer: &Trainer,
+        curriculum: &Curriculum,
+    ) -> Result<()> {
+        let Self { sampler, workers, pool: Some((pool, staleness)), .. } = *self else {
+            return Ok(());
+        };
         for coming in step + self.ahead.len() as u64..=self.last_step.min(step + staleness) {
             let (version, curriculum) = (self.version(pool, step, trainer)?, curriculum.clone());
             let sampling = self.scope.spawn(move || {
-                sampler.sample(coming, &curriculum, |specs, take| workers.play(sampler.episodes, &*version, specs, take))
+                sampler.sample(coming, &curriculum, |specs, take| {
+                    workers.play(sampler.episodes, &*version, specs, take)
+                })
             });
             self.ahead.push_back((step, sampling));
         }
@@ -85,8 +117,15 @@ impl<'env> Rollouts<'_, 'env> {
     }
 
     /// The trainer's adapter on the servers. It is checked there before any episode uses it.
-    fn version(&mut self, pool: &'env Pool, step: u64, trainer: &Trainer) -> Result<Arc<Version<'env>>> {
-        if let Some((updates, version)) = self.newest.take() && updates == trainer.updates() {
+    fn version(
+        &mut self,
+        pool: &'env Pool,
+        step: u64,
+        trainer: &Trainer,
+    ) -> Result<Arc<Version<'env>>> {
+        if let Some((updates, version)) = self.newest.take()
+            && updates == trainer.updates()
+        {
             return Ok(Arc::clone(&self.newest.insert((updates, version)).1));
         }
         let (adapter, name) = (trainer.adapter(), self.workers.model.name());

@@ -41,7 +41,8 @@ impl<'a> RlSetup<'a> {
     }
 
     pub(super) fn open_stage(&self) -> Result<Stage<'a>> {
-        let weights = self.start_from.iter().flat_map(|folder| fs::read(folder.join(ADAPTER_WEIGHTS)));
+        let weights =
+            self.start_from.iter().flat_map(|folder| fs::read(folder.join(ADAPTER_WEIGHTS)));
         let (harness, _) = self.puzzles.settings();
         let inputs = json!({
             "data": fingerprint(&self.tasks),
@@ -53,11 +54,17 @@ impl<'a> RlSetup<'a> {
     }
 
     /// Starts the sandbox, the servers and the trainer, for `work` to take steps up to `last_step`.
-    pub(super) fn start<T>(&self, checkpoint: Option<PathBuf>, last_step: u64, work: impl FnOnce(&mut Trainer, &Learner, &mut Rollouts) -> Result<T>) -> Result<T> {
+    pub(super) fn start<T>(
+        &self,
+        checkpoint: Option<PathBuf>,
+        last_step: u64,
+        work: impl FnOnce(&mut Trainer, &Learner, &mut Rollouts) -> Result<T>,
+    ) -> Result<T> {
         let Self { settings, workers, run, .. } = *self;
         let sandbox = self.puzzles.start_sandbox(&[])?;
         let mut servers = Servers::of(workers);
-        servers.start(self.start_from.as_deref().map_or(Ok(self.lora), LoraSettings::of_adapter)?)?;
+        servers
+            .start(self.start_from.as_deref().map_or(Ok(self.lora), LoraSettings::of_adapter)?)?;
         let decoder = workers.load_decoder()?;
         let first = || self.first_adapter(&decoder);
         let mut trainer = resume_trainer(workers, &decoder, checkpoint, first)?;
@@ -69,7 +76,9 @@ impl<'a> RlSetup<'a> {
         let (episodes, seed, shaper) = (runner.episodes(), run.seed(), self.shaper.as_ref());
         let sampler = GroupSampler { settings, episodes, tasks: &tasks, seed, shaper };
         let serving = run.dir().join("rl/serving");
-        with_rollouts(sampler, (workers, &decoder), (&servers, &serving), last_step, |rollouts| work(&mut trainer, &learner, rollouts))
+        with_rollouts(sampler, (workers, &decoder), (&servers, &serving), last_step, |rollouts| {
+            work(&mut trainer, &learner, rollouts)
+        })
     }
 
     fn first_adapter(&self, decoder: &Decoder) -> Result<Adapter> {

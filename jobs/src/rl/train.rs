@@ -22,15 +22,23 @@ pub(crate) fn rl(setup: &RlSetup) -> Result<()> {
     })
 }
 
-fn train(&RlSetup { settings, workers, run, .. }: &RlSetup, stage: &mut Stage, trainer: &mut Trainer, learner: &Learner, rollouts: &mut Rollouts) -> Result<()> {
-    let (schedule, throughput) = (settings.schedule(), workers.throughput(trainer.adapter().settings()));
+fn train(
+    &RlSetup { settings, workers, run, .. }: &RlSetup,
+    stage: &mut Stage,
+    trainer: &mut Trainer,
+    learner: &Learner,
+    rollouts: &mut Rollouts,
+) -> Result<()> {
+    let (schedule, throughput) =
+        (settings.schedule(), workers.throughput(trainer.adapter().settings()));
     let (mut curriculum, mut early_stop) = (Curriculum::load(stage.state())?, EarlyStop::default());
     let steps = stage.begin(trainer, schedule, settings.checkpoint_every)?;
     rollouts.publish(*steps.start(), trainer, &curriculum)?;
     for step in steps {
         let started = Instant::now();
         let (mut groups, staleness) = rollouts.take(step, trainer, &curriculum)?;
-        let timing = json!({"staleness": staleness, "sampling_seconds": started.elapsed().as_secs_f64()});
+        let timing =
+            json!({"staleness": staleness, "sampling_seconds": started.elapsed().as_secs_f64()});
 
         groups.compute_advantages(settings);
         groups.save(&run.dir().join(format!("rl/episodes/step-{step:06}.jsonl")))?;
@@ -48,7 +56,10 @@ fn train(&RlSetup { settings, workers, run, .. }: &RlSetup, stage: &mut Stage, t
 
         curriculum.learn(&groups);
         curriculum.store(stage.state())?;
-        stage.end_step(trainer, (metrics.summary(), vec![json!(update), json!(metrics), timing, speed]))?;
+        stage.end_step(
+            trainer,
+            (metrics.summary(), vec![json!(update), json!(metrics), timing, speed]),
+        )?;
         rollouts.publish(step + 1, trainer, &curriculum)?;
     }
     ensure!(trainer.updates() > 0, early_stop.reason());

@@ -62,7 +62,8 @@ fn rows(table: &[(&Value, &Value)]) -> Value {
 }
 
 fn difference(after: &Value, before: &Value, checkpoint: &Value) -> Option<Difference> {
-    let score = |set: &Value, id| TaskScore::deserialize(&set["task_scores"][id]).unwrap_or_default();
+    let score =
+        |set: &Value, id| TaskScore::deserialize(&set["task_scores"][id]).unwrap_or_default();
     let ids = after["task_scores"].as_object()?.keys();
     let tasks: Vec<_> = ids.map(|id| (&id[..], score(after, id), score(before, id))).collect();
     Difference::paired(checkpoint.as_str()?, &tasks)

@@ -9,9 +9,9 @@ use arc_puzzles::Catalog;
 use rayon::prelude::*;
 use serde_json::{Value, json};
 
+use super::logs::{Omissions, entries, finished_lines};
 use super::page::{Packed, Page};
 use super::reader::Reader;
-use super::logs::{Omissions, entries, finished_lines};
 use crate::layout::TRAINED_TASKS;
 
 const PER_PACK: usize = 32;
@@ -72,43 +72,43 @@ impl Source {
     }
 }
 
-    /// Adds the packs to the page, and returns the index.
-    pub(super) fn pack(
- run: &Path, sources: &[Source], most: usize,
-        format: Option<&ChatFormat>,
-        page: &mut Page,
-        omissions: &mut Omissions,
-    ) -> Result<Vec<Value>> {
-        let counts = sources.iter().map(Source::count).collect::<Result<Vec<_>>>()?;
-        let all: usize = counts.iter().sum();
-        if all > most {
-            omissions.notes.push(format!("the page has a sample of {most} of the {all} episodes"));
-        }
-        // A teacher's traces hold no grids, but SFT has stored those of its tasks.
-        let stored = run.join("sft").join(TRAINED_TASKS);
-        let tasks = Catalog::default().problems(&stored.to_string_lossy()).unwrap_or_default();
-        let tasks = tasks.into_iter().map(|task| (task.id.clone(), task)).collect();
-        let mut packer =
-            Packer { reader: Reader { format, tasks }, page, omissions, index: Vec::new() };
-        for ((source, &count), share) in
-            sources.iter().zip(&counts).zip(shares(&counts, most))
-        {
-            let (mut waiting, mut place, mut taken) = (Vec::new(), 0, 0);
-            source.each(|record, step| {
-                let end_of_run = count.min((place / NEIGHBOURS + 1) * NEIGHBOURS);
-                place += 1;
-                if place <= count && taken < due(end_of_run, count, share) {
-                    taken += 1;
-                    waiting.push((record, step));
-                }
-                if waiting.len() == PER_PACK * rayon::current_num_threads() {
-                    packer.add(source, &std::mem::take(&mut waiting))?;
-                }
-                Ok(())
-            })?;
-            packer.add(source, &waiting)?;
-        }
-        Ok(packer.index)
+/// Adds the packs to the page, and returns the index.
+pub(super) fn pack(
+    run: &Path,
+    sources: &[Source],
+    most: usize,
+    format: Option<&ChatFormat>,
+    page: &mut Page,
+    omissions: &mut Omissions,
+) -> Result<Vec<Value>> {
+    let counts = sources.iter().map(Source::count).collect::<Result<Vec<_>>>()?;
+    let all: usize = counts.iter().sum();
+    if all > most {
+        omissions.notes.push(format!("the page has a sample of {most} of the {all} episodes"));
+    }
+    // A teacher's traces hold no grids, but SFT has stored those of its tasks.
+    let stored = run.join("sft").join(TRAINED_TASKS);
+    let tasks = Catalog::default().problems(&stored.to_string_lossy()).unwrap_or_default();
+    let tasks = tasks.into_iter().map(|task| (task.id.clone(), task)).collect();
+    let mut packer =
+        Packer { reader: Reader { format, tasks }, page, omissions, index: Vec::new() };
+    for ((source, &count), share) in sources.iter().zip(&counts).zip(shares(&counts, most)) {
+        let (mut waiting, mut place, mut taken) = (Vec::new(), 0, 0);
+        source.each(|record, step| {
+            let end_of_run = count.min((place / NEIGHBOURS + 1) * NEIGHBOURS);
+            place += 1;
+            if place <= count && taken < due(end_of_run, count, share) {
+                taken += 1;
+                waiting.push((record, step));
+            }
+            if waiting.len() == PER_PACK * rayon::current_num_threads() {
+                packer.add(source, &std::mem::take(&mut waiting))?;
+            }
+            Ok(())
+        })?;
+        packer.add(source, &waiting)?;
+    }
+    Ok(packer.index)
 }
 
 /// How many of `count` episodes have been taken by the end of the first `seen`, if `share` are in all.

@@ -14,8 +14,8 @@ use arc_masking::ChatFormat;
 use arc_setup::Progress;
 use serde_json::{Map, Value, json};
 
-use self::page::Page;
 use self::logs::{Omissions, columns};
+use self::page::Page;
 use crate::layout::{STAGES, read_versioned};
 
 /// What `report` is asked for.
@@ -61,7 +61,14 @@ impl Report<'_> {
             None
         });
         let mut page = Page::begin(out)?;
-        let index = episodes::pack(self.run, &sources, self.max_episodes, format.as_ref(), &mut page, &mut omissions)?;
+        let index = episodes::pack(
+            self.run,
+            &sources,
+            self.max_episodes,
+            format.as_ref(),
+            &mut page,
+            &mut omissions,
+        )?;
         let notes = omissions.into_notes();
         notes.iter().for_each(|note| self.progress.warn(note));
         let folder = self.run.canonicalize().unwrap_or_default();
@@ -75,4 +82,3 @@ impl Report<'_> {
         }))
     }
 }
-
