@@ -2,12 +2,11 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use arc_files::bad_input;
+use arc_masking::Tokens;
 use arc_rollout::Harness;
 use arc_traces::{Conversation, Message, Rejection, ToolResult, Trace};
 use serde::Serialize;
 use serde_json::Value;
-
-use crate::curate::Curated;
 
 /// With fewer traces than this, none recovering may be chance.
 const ENOUGH_TO_JUDGE: usize = 10;
@@ -154,14 +153,19 @@ impl Audit {
         *self.dropped.entry(rejection.reason).or_default() += 1;
     }
 
-    pub(crate) fn count_kept(&mut self, kept: &Curated, was_cut: bool, is_repeat: bool) {
-        let conversation = &kept.conversation;
+    pub(crate) fn count_kept(
+        &mut self,
+        conversation: &Conversation,
+        tokens: &Tokens,
+        was_cut: bool,
+        is_repeat: bool,
+    ) {
         self.kept += 1;
         self.cut += usize::from(was_cut);
         self.duplicates += usize::from(is_repeat);
         self.answered += usize::from(!was_cut && conversation.is_answered());
         self.recovered += usize::from(recovers(conversation));
-        self.trained_tokens += kept.tokens.trained().filter(|trained| *trained).count();
+        self.trained_tokens += tokens.trained().filter(|trained| *trained).count();
         self.tool_calls.add(conversation.turns().map(|turn| turn.calls.len()).sum());
 
         let thinks: Vec<bool> =

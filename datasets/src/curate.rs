@@ -109,7 +109,7 @@ impl Curator<'_> {
                         return Err(Rejection::new("duplicate", "an earlier trace is the same"));
                     }
                     self.count_for_task(&kept.conversation, &mut per_task)?;
-                    audit.count_kept(&kept, examined.was_cut, is_repeat);
+                    audit.count_kept(&kept.conversation, &kept.tokens, examined.was_cut, is_repeat);
                     Ok(kept)
                 });
                 audit.count_length(examined.length);

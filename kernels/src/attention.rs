@@ -4,10 +4,10 @@
 use std::f32::consts::LOG2_E;
 
 use crate::aligned::Aligned;
+use crate::cpu::{Bf16, Kernels};
 use crate::lanes::{Lanes, starts};
 use crate::memory::{BLOCK, Memory};
 use crate::product::{ROW_STEP, multiply};
-use crate::{Bf16, Kernels};
 
 const TILE_TOKENS: usize = 8;
 /// The keys whose scores are held at once.

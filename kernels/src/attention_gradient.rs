@@ -3,11 +3,11 @@
 
 use crate::aligned::Aligned;
 use crate::attention::{Heads, Tile};
+use crate::cpu::{Bf16, Kernels};
 use crate::lanes::{LANES, Lanes, starts};
 use crate::memory::{BLOCK, Memory};
 use crate::product::{Paired, ROW_STEP, multiply};
 use crate::threads::thread_count;
-use crate::{Bf16, Kernels};
 
 const TILE_TOKENS: usize = 32;
 /// Each worker sums the keys' and values' gradients by itself, which takes memory.

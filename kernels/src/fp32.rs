@@ -3,6 +3,7 @@
 
 use std::array::from_fn;
 
+use crate::cpu::WIDTH_STEP;
 use crate::threads::in_parallel;
 
 const LANES: usize = 8;
@@ -14,7 +15,7 @@ const PANEL: usize = 64;
 
 type Lanes = [f32; LANES];
 
-/// Proof that this CPU can run the fp32 kernels. Widths must be multiples of [`crate::WIDTH_STEP`].
+/// Proof that this CPU can run the fp32 kernels. Widths must be multiples of [`WIDTH_STEP`].
 #[derive(Clone, Copy, Debug)]
 pub struct Fp32Kernels(());
 
@@ -80,10 +81,10 @@ unsafe fn attend(size: usize, Attending { queries, keys, values, out }: Attendin
         let highest = scores.iter().fold(f32::MIN, |a, &b| if b > a { b } else { a });
         scores.iter_mut().for_each(|score| *score = ((*score - highest) * scale).exp());
         let total: f32 = scores.iter().sum();
-        for (part, out) in out.as_chunks_mut::<{ crate::WIDTH_STEP }>().0.iter_mut().enumerate() {
-            let mut sums = [0.0; crate::WIDTH_STEP];
+        for (part, out) in out.as_chunks_mut::<WIDTH_STEP>().0.iter_mut().enumerate() {
+            let mut sums = [0.0; WIDTH_STEP];
             for (score, row) in scores.iter().zip(values.chunks_exact(size)) {
-                let row: &[f32; crate::WIDTH_STEP] = &row.as_chunks().0[part];
+                let row: &[f32; WIDTH_STEP] = &row.as_chunks().0[part];
                 sums = from_fn(|at| score.mul_add(row[at], sums[at]));
             }
             *out = sums.map(|sum| sum / total);

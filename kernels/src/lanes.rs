@@ -5,7 +5,7 @@
 use std::arch::x86_64::*;
 use std::ops::{Add, Div, Mul, Sub};
 
-use crate::Bf16;
+use crate::cpu::Bf16;
 
 pub(crate) const LANES: usize = 16;
 

@@ -8,6 +8,7 @@
 mod aligned;
 mod attention;
 mod attention_gradient;
+mod cpu;
 mod fp32;
 mod lanes;
 mod matrix;
@@ -18,30 +19,7 @@ mod threads;
 
 pub use attention::{Heads, Queries};
 pub use attention_gradient::{Attended, AttentionGradient};
+pub use cpu::{Bf16, Kernels, WIDTH_STEP};
 pub use fp32::{Attending, Fp32Kernels};
 pub use matrix::Matrix;
 pub use memory::Memory;
-
-/// A number's upper 16 bits as an `f32`.
-pub type Bf16 = u16;
-
-/// Widths must be multiples of this.
-pub const WIDTH_STEP: usize = 32;
-
-/// Proof that this CPU can run the kernels.
-#[derive(Clone, Copy, Debug)]
-pub struct Kernels(());
-
-impl Kernels {
-    /// `None` on a CPU without the instructions.
-    pub fn detect() -> Option<Self> {
-        #[cfg(target_arch = "x86_64")]
-        if is_x86_feature_detected!("avx512bf16")
-            && is_x86_feature_detected!("avx512bw")
-            && is_x86_feature_detected!("avx512dq")
-        {
-            return Some(Self(()));
-        }
-        None
-    }
-}

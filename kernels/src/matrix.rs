@@ -2,9 +2,9 @@
 //! for the few rows of a sampler's step takes longer than the product.
 
 use crate::aligned::Aligned;
+use crate::cpu::{Bf16, Kernels, WIDTH_STEP};
 use crate::lanes::{Lanes, starts};
 use crate::product::{Paired, ROW_STEP, multiply, paired_place};
-use crate::{Bf16, Kernels, WIDTH_STEP};
 
 /// The outputs that are computed together.
 const PANEL: usize = 64;

@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
-use crate::Bf16;
 use crate::aligned::Aligned;
+use crate::cpu::{Bf16, WIDTH_STEP};
 use crate::product::{Paired, paired_place};
 
 /// The tokens of a block.
@@ -21,7 +21,7 @@ pub struct Memory {
 impl Memory {
     /// For `groups` heads of keys, each of that size.
     pub fn new(groups: usize, size: usize) -> Self {
-        assert!(size.is_multiple_of(crate::WIDTH_STEP));
+        assert!(size.is_multiple_of(WIDTH_STEP));
         Self { groups, size, tokens: 0, blocks: Vec::new() }
     }
 

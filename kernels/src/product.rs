@@ -1,6 +1,6 @@
 //! The one matrix product that all kernels use: bf16 in, fp32 out.
 
-use crate::Bf16;
+use crate::cpu::Bf16;
 use crate::lanes::{LANES, Lanes};
 
 /// The number of rows must be a multiple of this.

@@ -3,8 +3,8 @@
 
 use std::f32::consts::LOG2_E;
 
+use crate::cpu::{Bf16, Kernels};
 use crate::lanes::{Lanes, starts};
-use crate::{Bf16, Kernels};
 
 /// About so many numbers are one piece of work.
 const PIECE: usize = 1 << 14;

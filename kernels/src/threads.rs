@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 
 use parking_lot::Mutex;
 
-use crate::Kernels;
+use crate::cpu::Kernels;
 
 type Body = extern "C" fn(*mut c_void);
 

@@ -6,9 +6,10 @@
 use arc_ops::{Attention, KeysValues, Ops};
 use tch::{Kind, Tensor, with_grad};
 
-use crate::adapter::{Adapter, LowRank};
+use crate::adapter::Adapter;
 use crate::block::{Activations, Attend, Hidden};
 use crate::decoder::Decoder;
+use crate::low_rank::LowRank;
 use crate::memory_plan::{MemoryPlan, SavedTensors};
 use crate::pack::{Pack, Row};
 use crate::tape::Tape;

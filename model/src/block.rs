@@ -5,15 +5,24 @@
 use arc_ops::{Angles, Attention, KeysValues, Norm, Ops};
 use tch::Tensor;
 
-use crate::adapter::LowRank;
 use crate::config::ModelConfig;
-use crate::decoder::Layer;
+use crate::linear::Linear;
+use crate::low_rank::LowRank;
 
 /// The places of a block's products in [`crate::ModelConfig::projections`].
 const QKV: usize = 0;
 const OUTPUT: usize = 1;
 const GATE_UP: usize = 2;
 const DOWN: usize = 3;
+
+pub(crate) struct Layer {
+    pub(crate) input_layernorm: Tensor,
+    pub(crate) post_attention_layernorm: Tensor,
+    /// Qwen3's `q_norm` and `k_norm`.
+    pub(crate) head_norms: Option<[Tensor; 2]>,
+    /// Stacked as [`ModelConfig::projections`] groups them.
+    pub(crate) linear: Vec<Linear>,
+}
 
 /// A layer, with its part of an adapter, over certain positions.
 #[derive(Clone, Copy)]

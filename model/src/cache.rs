@@ -3,9 +3,9 @@
 use anyhow::Result;
 use arc_ops::{CacheShape, Growth, KvCache};
 
-use crate::adapter::LowRank;
 use crate::block::Hidden;
 use crate::decoder::Decoder;
+use crate::low_rank::LowRank;
 
 pub(crate) struct Cache {
     kv_cache: Box<dyn KvCache>,

@@ -3,12 +3,12 @@ use std::path::Path;
 use anyhow::Result;
 use arc_files::{bad_input, read_json};
 use arc_ops::Shapes;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use tch::{Device, Kind};
 
-use crate::linear::Quantization;
-use crate::rope::{FAST_TURNS, SLOW_TURNS, Yarn};
+use crate::yarn::{Yarn, stored_yarn};
 
 /// The shape of a decoder, named as in transformers' `config.json`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -29,6 +29,20 @@ pub struct ModelConfig {
     pub(crate) yarn: Option<Yarn>,
     #[serde(skip_deserializing)]
     pub(crate) quantization: Quantization,
+}
+
+/// How the blocks' linear layers are held. The embedding and the output layer are never quantised.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Quantization {
+    /// In the model's number type.
+    #[default]
+    None,
+    /// In 4 bits, as QLoRA has them.
+    Nf4,
+    /// In 8 bits with a scale for each row. Their products are in FP8 too, which is quicker on an
+    /// Ada or Hopper GPU.
+    Fp8,
 }
 
 /// A linear layer of a block: its name in a checkpoint, and the size of its output.
@@ -197,31 +211,4 @@ fn unsupported_feature(json: &Value) -> Option<String> {
         return Some(format!("the activation `{activation}`"));
     }
     None
-}
-
-fn stored_yarn(json: &Value) -> Result<Option<Yarn>, String> {
-    let scaled = [&json["rope_scaling"], &json["rope_parameters"]].into_iter().find_map(|rope| {
-        let kind = rope["rope_type"].as_str().or(rope["type"].as_str())?;
-        (kind != "default").then_some((kind, rope))
-    });
-    let Some((kind, rope)) = scaled else { return Ok(None) };
-    if kind != "yarn" {
-        return Err(format!("`{kind}` position scaling is not supported"));
-    }
-    let is_usual = |key: &str, value: &Value| match key {
-        "beta_fast" => value.as_f64() == Some(FAST_TURNS),
-        "beta_slow" => value.as_f64() == Some(SLOW_TURNS),
-        "truncate" => *value == true,
-        _ => !["attention_factor", "mscale", "mscale_all_dim"].contains(&key),
-    };
-    let mut keys = rope.as_object().into_iter().flatten();
-    if let Some((key, _)) = keys.find(|(key, value)| !value.is_null() && !is_usual(key, value)) {
-        return Err(format!("YaRN with `{key}` is not supported"));
-    }
-    let factor = rope["factor"].as_f64().filter(|factor| (1.0..=1024.0).contains(factor));
-    let original = rope["original_max_position_embeddings"].as_u64();
-    Ok(Some(Yarn {
-        factor: factor.ok_or("its YaRN has no usable `factor`")?,
-        original_positions: original.and_then(|positions| positions.try_into().ok()),
-    }))
 }

@@ -4,10 +4,10 @@ use anyhow::Result;
 use arc_ops::{Angles, Norm};
 use tch::Tensor;
 
-use crate::adapter::LowRank;
-use crate::block::{Block, Hidden};
+use crate::block::{Block, Hidden, Layer};
 use crate::config::ModelConfig;
 use crate::linear::Linear;
+use crate::low_rank::LowRank;
 use crate::rope;
 use crate::runtime::Runtime;
 use crate::weights::TensorFiles;
@@ -20,15 +20,6 @@ pub struct Decoder {
     pub(crate) layers: Vec<Layer>,
     pub(crate) norm: Tensor,
     pub(crate) lm_head: Linear,
-}
-
-pub(crate) struct Layer {
-    pub(crate) input_layernorm: Tensor,
-    pub(crate) post_attention_layernorm: Tensor,
-    /// Qwen3's `q_norm` and `k_norm`.
-    pub(crate) head_norms: Option<[Tensor; 2]>,
-    /// Stacked as [`ModelConfig::projections`] groups them.
-    pub(crate) linear: Vec<Linear>,
 }
 
 impl Decoder {

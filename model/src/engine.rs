@@ -9,13 +9,12 @@ use anyhow::Result;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use crate::adapter::{Adapter, LowRank};
+use crate::adapter::Adapter;
 use crate::cache::{Cache, Span, common_prefix};
 use crate::decoder::Decoder;
-use crate::sampler::{Completion, Request, Sampling};
+use crate::low_rank::LowRank;
+use crate::sampling::{CONTEXT_PER_STEP, Completion, Request, Sampling};
 
-/// The most context tokens in one step. It bounds activations and attention masks.
-pub(crate) const CONTEXT_PER_STEP: usize = 512;
 /// A sequence waits a step if another is about to compute this many of its tokens.
 const WORTH_WAITING: usize = 32;
 

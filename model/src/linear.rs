@@ -3,27 +3,11 @@
 use anyhow::Result;
 use arc_files::bad_input;
 use arc_ops::{Fp8, Nf4, Ops, PackedMatrix};
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 use tch::{Kind, Tensor};
 
-use crate::config::Projection;
+use crate::config::{Projection, Quantization};
 use crate::runtime::Runtime;
 use crate::weights::TensorFiles;
-
-/// How the blocks' linear layers are held. The embedding and the output layer are never quantised.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum Quantization {
-    /// In the model's number type.
-    #[default]
-    None,
-    /// In 4 bits, as QLoRA has them.
-    Nf4,
-    /// In 8 bits with a scale for each row. Their products are in FP8 too, which is quicker on an
-    /// Ada or Hopper GPU.
-    Fp8,
-}
 
 pub(crate) enum Linear {
     Dense(Tensor),

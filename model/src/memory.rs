@@ -3,11 +3,10 @@
 use arc_ops::Nf4;
 
 use crate::adapter::LoraSettings;
-use crate::config::ModelConfig;
-use crate::engine::CONTEXT_PER_STEP;
-use crate::linear::Quantization;
+use crate::config::{ModelConfig, Quantization};
 use crate::memory_plan::{MemoryPlan, SavedTensors};
 use crate::runtime::Runtime;
+use crate::sampling::CONTEXT_PER_STEP;
 
 /// The largest pass of a step.
 #[derive(Clone, Copy, Debug)]

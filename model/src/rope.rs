@@ -1,27 +1,11 @@
 use std::f64::consts::TAU;
 
 use arc_ops::Angles;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 use tch::{Kind, Tensor};
 
 use crate::config::ModelConfig;
 use crate::runtime::Runtime;
-
-/// YaRN leaves alone a pair of numbers that turns more often than this over the original
-/// positions, and slows one that turns less often than [`SLOW_TURNS`] by the whole factor.
-pub(crate) const FAST_TURNS: f64 = 32.0;
-pub(crate) const SLOW_TURNS: f64 = 1.0;
-
-/// Stretches a model's positions: the `model.yarn` table of a config.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields, expecting = "a table such as { factor = 4.0 }")]
-pub struct Yarn {
-    /// How many times more positions there are.
-    pub factor: f64,
-    /// The length that the model was trained for. By default its `max_position_embeddings`.
-    pub original_positions: Option<u32>,
-}
+use crate::yarn::{FAST_TURNS, SLOW_TURNS};
 
 /// The rotary embedding of a run of tokens. Angles are computed in fp32, as transformers does.
 pub(crate) fn angles(

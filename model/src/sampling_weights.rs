@@ -3,9 +3,11 @@
 
 use tch::Kind;
 
-use crate::adapter::{Adapter, LowRank};
-use crate::decoder::{Decoder, Layer};
+use crate::adapter::Adapter;
+use crate::block::Layer;
+use crate::decoder::Decoder;
 use crate::linear::Linear;
+use crate::low_rank::LowRank;
 use crate::memory::Footprint;
 use crate::pack::Row;
 

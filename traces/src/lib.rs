@@ -13,6 +13,6 @@ mod write;
 pub use conversation::{Conversation, Message, ToolCall, ToolResult, Turn};
 pub use formats::{ApiReply, read_api_reply};
 pub use python_json::python_json;
-pub use reading::{Entry, ReadOptions, read_trace, read_traces};
-pub use trace::{Format, Note, Rejection, Trace};
+pub use reading::{ReadOptions, read_trace, read_traces};
+pub use trace::{Entry, Format, Note, Rejection, Trace};
 pub use write::{TraceWriter, to_record};

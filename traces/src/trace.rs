@@ -1,6 +1,7 @@
 use std::collections::BTreeMap;
 
 use crate::conversation::Conversation;
+use arc_files::Place;
 
 /// A conversation, and what was noticed while reading it.
 #[derive(Clone, Debug)]
@@ -106,4 +107,13 @@ impl Rejection {
     pub(crate) fn unsupported(detail: impl Into<String>) -> Self {
         Self::new("unsupported content", detail)
     }
+}
+
+/// One conversation of a file, or the reason why a record is none.
+#[derive(Debug)]
+pub struct Entry {
+    /// Where its first record stands.
+    pub place: Place,
+    /// What came of it.
+    pub trace: Result<Trace, Rejection>,
 }

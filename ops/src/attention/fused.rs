@@ -2,7 +2,7 @@
 
 use tch::{Kind, Tensor};
 
-use super::{Attention, Call};
+use super::call::{Attention, Call};
 use crate::libtorch::{Argument, call};
 
 /// Padded lengths from one power of two to the next. Padding adds less than an eighth.

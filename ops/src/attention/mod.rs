@@ -4,14 +4,17 @@
 //! without a mask, and the two results are merged by their log-sums. Each backward call is given
 //! the merged result, which makes its share of the gradient exact.
 
+mod call;
 mod fused;
 mod unfused;
 
-use std::borrow::Borrow;
 use std::ops::AddAssign;
 
 use tch::{Device, Kind, Tensor};
 
+pub use self::call::Attention;
+use self::call::Call;
+pub(crate) use self::call::{by_sequence, future_mask, joined};
 use self::fused::Operator;
 
 /// cuDNN builds a plan for each new length. Below this, flash attention serves instead.
@@ -38,14 +41,6 @@ pub struct Sequences<'a> {
     pub prefix: Option<&'a KeysValues>,
 }
 
-/// The result of attention, which is all that its gradient needs beside its inputs.
-pub struct Attention {
-    /// `[T, H, D]`
-    pub output: Tensor,
-    /// The softmax's log-denominators, fp32 `[T, H]`.
-    pub log_sums: Tensor,
-}
-
 /// Which of libtorch's operators attend.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -57,15 +52,6 @@ pub enum AttentionBackend {
     /// cuDNN for long sequences, padded to a few lengths, and FlashAttention for the rest. On a CPU
     /// FlashAttention stands in for cuDNN.
     Cudnn,
-}
-
-/// One call: `[T, H, D]` queries over `[K, G, D]` keys and values. If it is causal, `T` is `K`.
-#[derive(Clone, Copy)]
-struct Call<'a> {
-    queries: &'a Tensor,
-    keys: &'a Tensor,
-    values: &'a Tensor,
-    is_causal: bool,
 }
 
 impl KeysValues {
@@ -149,30 +135,4 @@ impl AttentionBackend {
         let is_gpu = call.queries.device().is_cuda();
         (self != Self::Unfused).then(|| Operator::new(is_gpu, self == Self::Cudnn && can_pad))
     }
-}
-
-/// Each sequence's rows of every tensor.
-pub(crate) fn by_sequence<const N: usize>(
-    tensors: [&Tensor; N],
-    lengths: &[i64],
-) -> impl Iterator<Item = [Tensor; N]> {
-    let mut parts = tensors.map(|tensor| tensor.split_with_sizes(lengths, 0).into_iter());
-    lengths.iter().map(move |_| parts.each_mut().map(|part| part.next().expect("one for each")))
-}
-
-/// The inverse of [`by_sequence`]. The results are contiguous, and a single one is not copied.
-pub(crate) fn joined<const N: usize>(
-    sequences: impl IntoIterator<Item = [impl Borrow<Tensor>; N]>,
-) -> [Tensor; N] {
-    let sequences: Vec<_> = sequences.into_iter().collect();
-    std::array::from_fn(|index| match &sequences[..] {
-        [single] => single[index].borrow().contiguous(),
-        _ => Tensor::cat(&sequences.iter().map(|each| each[index].borrow()).collect::<Vec<_>>(), 0),
-    })
-}
-
-/// `[queries, keys]`: minus infinity where a key comes after its query, and zero elsewhere. The
-/// queries are the last of the keys.
-pub(crate) fn future_mask(queries: i64, keys: i64, options: (Kind, Device)) -> Tensor {
-    Tensor::full([queries, keys], f64::NEG_INFINITY, options).triu(keys - queries + 1)
 }

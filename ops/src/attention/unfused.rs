@@ -3,7 +3,7 @@
 
 use tch::{Kind, Tensor};
 
-use super::{Attention, Call, future_mask, joined};
+use super::call::{Attention, Call, future_mask, joined};
 
 const QUERY_BLOCK: i64 = 128;
 

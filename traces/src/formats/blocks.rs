@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::assembler::{Address, Assembler, join};
-use super::{field, text_field};
+use super::fields::{field, text_field};
 use crate::conversation::ToolResult;
 use crate::python_json::python_json;
 use crate::trace::{Format, Note, Rejection};

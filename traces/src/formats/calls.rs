@@ -3,8 +3,8 @@
 use serde_json::{Map, Value};
 
 use super::assembler::Assembler;
+use super::fields::{field, text_field};
 use super::python_literal::parse_leniently;
-use super::{field, text_field};
 use crate::conversation::ToolCall;
 use crate::trace::{Note, Rejection};
 

@@ -3,7 +3,7 @@
 
 use super::assembler::{Address, Assembler};
 use super::calls::with_arguments;
-use super::harmony_tools::read_tools_section;
+use super::harmony_tools::{read_tools_section, tool_name};
 use crate::conversation::{Message, ToolResult};
 use crate::trace::{Format, Note, Rejection};
 
@@ -99,8 +99,4 @@ fn read_assistant(out: &mut Assembler, header: &str, body: &str) -> Result<(), R
         Some(&"analysis") => out.reasoning(body),
         _ => out.content(body),
     }
-}
-
-pub(super) fn tool_name(qualified: &str) -> &str {
-    qualified.strip_prefix("functions.").unwrap_or(qualified)
 }

@@ -3,7 +3,6 @@
 
 use serde_json::{Map, Value, json};
 
-use super::harmony::tool_name;
 use super::tools::python_tool;
 
 pub(super) fn read_tools_section(section: &str) -> Vec<Value> {
@@ -86,4 +85,8 @@ fn type_schema(kind: &str) -> Value {
         _ if choices.iter().all(is_simple) => json!({"type": choices}),
         _ => json!({}),
     }
+}
+
+pub(super) fn tool_name(qualified: &str) -> &str {
+    qualified.strip_prefix("functions.").unwrap_or(qualified)
 }

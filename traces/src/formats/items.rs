@@ -5,8 +5,8 @@ use serde_json::{Value, json};
 use super::assembler::{Address, Assembler};
 use super::blocks::{plain_text, reasoning_of};
 use super::calls::{add_calls, with_arguments};
+use super::fields::{field, text_field};
 use super::inline::without_think_tags;
-use super::{field, text_field};
 use crate::conversation::ToolResult;
 use crate::trace::{Format, Rejection};
 

@@ -5,11 +5,11 @@ use serde_json::Value;
 use super::assembler::{Address, Assembler};
 use super::blocks::{Block, blocks, plain_text, reasoning_of};
 use super::calls::add_calls;
+use super::fields::{field, text_field};
 use super::inline::{split_calls, split_results, split_thinking, without_think_tags};
 use super::items::read_item;
 use super::python_literal::unpacked;
 use super::tools::extract_from_prompt;
-use super::{field, text_field};
 use crate::conversation::{Message, ToolResult};
 use crate::trace::{Format, Rejection};
 

@@ -6,6 +6,7 @@
 mod assembler;
 mod blocks;
 mod calls;
+mod fields;
 mod harmony;
 mod harmony_tools;
 mod inline;
@@ -19,15 +20,3 @@ mod tools;
 pub(crate) use harmony::is_harmony;
 pub(crate) use record::{Shape, read_record, shape_of};
 pub use reply::{ApiReply, read_api_reply};
-
-use serde_json::Value;
-
-/// The first of `keys` that `object` has with a value other than null.
-fn field<'a>(object: &'a Value, keys: &[&str]) -> Option<&'a Value> {
-    keys.iter().find_map(|key| object.get(key).filter(|value| !value.is_null()))
-}
-
-/// The first of `keys` that holds text.
-fn text_field<'a>(object: &'a Value, keys: &[&str]) -> Option<&'a str> {
-    keys.iter().find_map(|key| object.get(key)?.as_str())
-}

@@ -5,11 +5,11 @@ use std::borrow::Cow;
 use serde_json::{Map, Value};
 
 use super::assembler::Assembler;
+use super::fields::{field, text_field};
 use super::harmony::{is_harmony, read_harmony};
 use super::messages::{ROLE_KEYS, read_message, read_system};
 use super::python_literal::{parse_leniently, unpacked};
 use super::tools::read_tools;
-use super::{field, text_field};
 use crate::conversation::Message;
 use crate::trace::{Format, Rejection, Trace};
 use crate::write::FORMAT_VERSION;

@@ -3,8 +3,8 @@
 
 use serde_json::{Map, Value, json};
 
+use super::fields::text_field;
 use super::python_literal::{parse_leniently, unpacked};
-use super::text_field;
 use crate::trace::Rejection;
 
 /// Keys that steer a provider's server and say nothing to the model.

@@ -5,9 +5,8 @@
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use super::Entry;
 use crate::conversation::{Conversation, Message};
-use crate::trace::{Note, Trace};
+use crate::trace::{Entry, Note, Trace};
 
 /// The conversations that can still be continued are the most recent ones within this size.
 const WINDOW_BYTES: usize = 32 << 20;

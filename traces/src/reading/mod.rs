@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc::sync_channel;
 
 use anyhow::Result;
-use arc_files::{Place, Record, data_files, read_records, read_text, starts_with_text};
+use arc_files::{Record, data_files, read_records, read_text, starts_with_text};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -18,7 +18,7 @@ use self::chains::Chains;
 use self::neighbours::{Neighbours, Whole};
 use crate::conversation::{Conversation, Message};
 use crate::formats::{Shape, is_harmony, read_record, shape_of};
-use crate::trace::{Rejection, Trace};
+use crate::trace::{Entry, Rejection};
 
 /// A batch ends when it reaches either of these.
 const BATCH_BYTES: usize = 4 << 20;
@@ -31,15 +31,6 @@ pub struct ReadOptions {
     pub messages_field: Option<String>,
     /// New names for tools, in calls and schemas alike.
     pub rename_tools: BTreeMap<String, String>,
-}
-
-/// One conversation of a file, or the reason why a record is none.
-#[derive(Debug)]
-pub struct Entry {
-    /// Where its first record stands.
-    pub place: Place,
-    /// What came of it.
-    pub trace: Result<Trace, Rejection>,
 }
 
 /// Reads files and folders in any known format, and hands the entries to `take` in batches.

@@ -1,0 +1,45 @@
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+/// YaRN leaves alone a pair of numbers that turns more often than this over the original
+/// positions, and slows one that turns less often than [`SLOW_TURNS`] by the whole factor.
+pub(crate) const FAST_TURNS: f64 = 32.0;
+pub(crate) const SLOW_TURNS: f64 = 1.0;
+
+/// Stretches a model's positions: the `model.yarn` table of a config.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, expecting = "a table such as { factor = 4.0 }")]
+pub struct Yarn {
+    /// How many times more positions there are.
+    pub factor: f64,
+    /// The length that the model was trained for. By default its `max_position_embeddings`.
+    pub original_positions: Option<u32>,
+}
+
+pub(crate) fn stored_yarn(json: &Value) -> Result<Option<Yarn>, String> {
+    let scaled = [&json["rope_scaling"], &json["rope_parameters"]].into_iter().find_map(|rope| {
+        let kind = rope["rope_type"].as_str().or(rope["type"].as_str())?;
+        (kind != "default").then_some((kind, rope))
+    });
+    let Some((kind, rope)) = scaled else { return Ok(None) };
+    if kind != "yarn" {
+        return Err(format!("`{kind}` position scaling is not supported"));
+    }
+    let is_usual = |key: &str, value: &Value| match key {
+        "beta_fast" => value.as_f64() == Some(FAST_TURNS),
+        "beta_slow" => value.as_f64() == Some(SLOW_TURNS),
+        "truncate" => *value == true,
+        _ => !["attention_factor", "mscale", "mscale_all_dim"].contains(&key),
+    };
+    let mut keys = rope.as_object().into_iter().flatten();
+    if let Some((key, _)) = keys.find(|(key, value)| !value.is_null() && !is_usual(key, value)) {
+        return Err(format!("YaRN with `{key}` is not supported"));
+    }
+    let factor = rope["factor"].as_f64().filter(|factor| (1.0..=1024.0).contains(factor));
+    let original = rope["original_max_position_embeddings"].as_u64();
+    Ok(Some(Yarn {
+        factor: factor.ok_or("its YaRN has no usable `factor`")?,
+        original_positions: original.and_then(|positions| positions.try_into().ok()),
+    }))
+}
