@@ -21,7 +21,6 @@ use serde_json::{Value, json};
 
 use crate::{host, reports};
 
-/// Adds its functions and classes to the Python module.
 pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(load_tasks, module)?)?;
     module.add_function(wrap_pyfunction!(load_traces, module)?)?;

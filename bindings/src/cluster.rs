@@ -19,7 +19,6 @@ pub struct Reported(pub i32);
 
 /// A command that can use several ranks.
 #[derive(Clone, Copy)]
-#[expect(missing_docs, reason = "their names say it")]
 pub enum Work {
     Sft,
     Rl,

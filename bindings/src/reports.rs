@@ -5,7 +5,6 @@ use arc_puzzles::Task;
 use arc_rewards::Attempt;
 use serde_json::{Value, json};
 
-/// A rendered trace.
 pub fn masked(tokens: &Tokens) -> Value {
     let trained: Vec<u8> = tokens.trained().map(u8::from).collect();
     let spans: Vec<_> = tokens
@@ -15,7 +14,6 @@ pub fn masked(tokens: &Tokens) -> Value {
     json!({"input_ids": tokens.ids(), "trained": trained, "spans": spans})
 }
 
-/// An attempt with its reward.
 pub fn graded(attempt: &Attempt, task: &Task) -> Value {
     json!({
         "reward": attempt.reward(&task.answers),

@@ -14,15 +14,13 @@ const ENOUGH_TO_JUDGE: usize = 10;
 /// What a set of traces is like. Counts are of kept traces unless they say otherwise.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Audit {
-    /// The traces that were kept.
     pub kept: usize,
     /// The records that were not, by reason.
     pub dropped: BTreeMap<&'static str, usize>,
     /// The conversations that could be read, by format.
     pub formats: BTreeMap<&'static str, usize>,
-    /// What was lost or mended in those.
+    /// What was lost or repaired in those.
     pub notes: BTreeMap<&'static str, usize>,
-    /// Cut to fit.
     pub cut: usize,
     /// The same as an earlier one.
     pub duplicates: usize,
@@ -30,9 +28,7 @@ pub struct Audit {
     pub answered: usize,
     /// That went on to an answer after a failed attempt.
     pub recovered: usize,
-    /// Assistant turns.
     pub turns: usize,
-    /// Those with thinking.
     pub turns_with_thinking: usize,
     /// The targets of the loss.
     pub trained_tokens: usize,
@@ -53,7 +49,6 @@ pub struct Audit {
 pub struct Spread(BTreeMap<usize, usize>);
 
 impl Spread {
-    /// Adds one value.
     pub fn add(&mut self, value: usize) {
         *self.0.entry(value).or_default() += 1;
     }

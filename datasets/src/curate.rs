@@ -40,7 +40,6 @@ pub struct Filters {
     pub dedupe: bool,
     /// Keep only the first so many traces of a task.
     pub max_per_task: Option<usize>,
-    /// Stop at the first broken record.
     pub strict: bool,
 }
 
@@ -48,16 +47,13 @@ pub struct Filters {
 pub struct Verifier<'a> {
     /// By id.
     pub tasks: HashMap<String, Task>,
-    /// Runs the programs.
     pub sandbox: &'a Sandbox,
 }
 
 /// Reads, checks and filters traces.
 #[derive(Default)]
 pub struct Curator<'a> {
-    /// How to read.
     pub reading: ReadOptions,
-    /// What to drop.
     pub filters: Filters,
     /// The student's. Without it, traces get no tokens.
     pub format: Option<&'a ChatFormat>,
@@ -70,7 +66,6 @@ pub struct Curator<'a> {
 /// A caller's own test of each trace.
 pub type Screen<'a> = &'a (dyn Fn(&Conversation) -> Result<(), Rejection> + Sync);
 
-/// A trace that was kept.
 pub struct Curated {
     /// The trace, cut if it had to be.
     pub conversation: Conversation,

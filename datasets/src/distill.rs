@@ -26,15 +26,13 @@ pub struct Distillation<'a> {
 
 /// Who attempts what, and how often.
 pub struct Attempts<'a> {
-    /// What is played.
     pub tasks: &'a [Task],
     /// The most attempts at a task.
     pub attempts: u64,
     /// A task is done once it has so many traces.
     pub traces_per_task: usize,
-    /// Seeds the episodes.
     pub seed: u64,
-    /// Tells the teacher and its budget from others. Their misses do not count against this one.
+    /// Identifies the teacher and its budget. Misses under another id do not count as attempts.
     pub player: String,
     /// What each line records, such as `teacher`.
     pub metadata: Map<String, Value>,
@@ -67,7 +65,6 @@ pub struct Yield {
 }
 
 impl<'a> Distillation<'a> {
-    /// Reads what the two files hold.
     pub fn open(
         plan: Attempts<'a>,
         harness: Harness,
@@ -125,8 +122,8 @@ impl<'a> Distillation<'a> {
         SeededPuzzle::new(&task.id, &task.puzzle, &[self.plan.seed, attempt])
     }
 
-    /// Plays the open episodes of that attempt. `report` gets each one, its failure if it is lost,
-    /// and the yield so far.
+    /// Plays the open episodes of that attempt. `report` gets each one, its error if it failed, and
+    /// the yield so far.
     pub fn play(
         &mut self,
         attempt: u64,

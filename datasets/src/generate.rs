@@ -11,9 +11,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::families::{Family, Rule, Sketch};
 
-/// The least that `max_side` may be.
 pub const MIN_INPUT_SIDE: usize = 2;
-/// The most that it may be, as some families double a side.
+/// Some families double a side.
 pub const MAX_INPUT_SIDE: usize = MAX_SIDE / 2;
 /// All puzzles are held in memory.
 pub const MOST_PUZZLES: usize = 1_000_000;

@@ -17,12 +17,10 @@ const MOST_INPUTS: usize = 10;
 /// A puzzle, or why there is none.
 pub type Drawn = Result<Task, Rejection>;
 
-/// A puzzle's source code.
 #[derive(Clone, Debug)]
 pub struct Program {
     /// It begins the ids of its puzzles.
     pub name: String,
-    /// Python.
     pub source: String,
 }
 

@@ -31,11 +31,8 @@ pub type Author<'a> = (&'a str, &'a (dyn Fn(u64) -> Box<dyn Agent + 'a> + Sync))
 
 /// Writes programs into a folder, and can be resumed.
 pub struct Synthesis<'a> {
-    /// Where the programmer works.
     pub environment: PuzzleRunner<'a>,
-    /// Proposes ideas.
     pub proposer: Author<'a>,
-    /// Implements them.
     pub programmer: Author<'a>,
     /// How many ideas are worked on at once.
     pub concurrency: usize,

@@ -1,17 +1,15 @@
 use std::io;
 use std::path::Path;
 
-/// A failure that the user can mend. The command prints its hint and exits with status 2.
+/// A failure that the user can fix. The command prints its hint and exits with status 2.
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct BadInput {
     /// The file, record or key, and what is wrong with it.
     pub message: String,
-    /// What to do about it.
     pub hint: String,
 }
 
-/// Makes a [`BadInput`] error.
 pub fn bad_input(message: impl Into<String>, hint: impl Into<String>) -> anyhow::Error {
     BadInput { message: message.into(), hint: hint.into() }.into()
 }

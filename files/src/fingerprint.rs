@@ -15,7 +15,6 @@ impl Fingerprint {
         fingerprint.hex()
     }
 
-    /// Appends one part.
     pub fn add(&mut self, part: impl AsRef<[u8]>) -> &mut Self {
         let part = part.as_ref();
         self.0.update((part.len() as u64).to_le_bytes());

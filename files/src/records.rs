@@ -18,7 +18,6 @@ use crate::text::{MAX_RECORD_BYTES, decode};
 /// Where a record stands: shown as `file:line`, or as `file:row` for Parquet.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Place {
-    /// The file.
     pub path: Arc<Path>,
     /// The line on which the record starts, or its row, from 1.
     pub line: u64,
@@ -32,7 +31,6 @@ impl fmt::Display for Place {
 
 /// One record of a file, not yet parsed.
 pub struct Record {
-    /// Where it stands.
     pub place: Place,
     bytes: Bytes,
 }
@@ -54,7 +52,6 @@ impl Record {
         serde_json::from_slice(self.bytes.as_ref().map_err(String::clone)?).map_err(invalid_json)
     }
 
-    /// The size of its text in bytes.
     pub fn size(&self) -> usize {
         self.bytes.as_ref().map_or(0, Vec::len)
     }

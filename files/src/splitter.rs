@@ -54,7 +54,7 @@ pub(crate) struct Splitter {
 }
 
 impl Splitter {
-    /// `named_as_lines` settles the one doubtful case: a first line that starts a list.
+    /// `named_as_lines` settles the one ambiguous case: a first line that starts a list.
     pub(crate) fn new(mut text: Text, named_as_lines: bool) -> io::Result<Self> {
         // One read may give as little as three bytes.
         let mut start = Vec::new();
@@ -119,7 +119,7 @@ impl Splitter {
         Ok(false)
     }
 
-    /// Moves one buffer's worth of the current record into `bytes`. True once it has ended.
+    /// Moves one buffer's worth of the current record into `bytes`. True once the record has ended.
     fn read_on(&mut self, nesting: &mut Nesting, bytes: &mut Vec<u8>) -> io::Result<bool> {
         let buffer = self.text.fill_buf()?;
         let end = if self.layout == Layout::Lines {

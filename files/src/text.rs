@@ -54,7 +54,7 @@ pub fn starts_with_text(path: &Path, test: impl FnOnce(&str) -> bool) -> bool {
             .is_ok_and(|_| test(&String::from_utf8_lossy(&start)))
 }
 
-/// Spells out the characters that would steer a terminal, so that foreign text stays text.
+/// Escapes a terminal's control characters.
 pub fn printable(text: &str) -> Cow<'_, str> {
     let steers = |c: char| {
         let reorders = matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');

@@ -52,7 +52,6 @@ impl Write for AtomicFile {
     }
 }
 
-/// Writes a whole file atomically.
 pub fn write_file(path: &Path, bytes: impl AsRef<[u8]>) -> Result<()> {
     let mut file = AtomicFile::create(path)?;
     file.write_all(bytes.as_ref()).with_context(|| format!("cannot write {}", path.display()))?;
@@ -70,7 +69,7 @@ pub fn write_folder(path: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Resu
     let draft = drafts(0o777).tempdir_in(folder).map_err(|error| unwritable(path, &error))?;
     fill(draft.path())?;
     let replace = || -> io::Result<()> {
-        // A folder cannot be renamed over another, so the old one steps aside first.
+        // A folder cannot be renamed over another, so the old one is renamed first.
         let old = drafts(0o777).tempdir_in(folder)?;
         if path.exists() {
             fs::rename(path, old.path())?;
@@ -104,7 +103,6 @@ impl JsonLog {
         Ok(Self { file, path: path.to_owned() })
     }
 
-    /// Adds a line.
     pub fn append(&mut self, value: &impl Serialize) -> Result<()> {
         let line = serde_json::to_string(value)? + "\n";
         let written = self.file.write_all(line.as_bytes());

@@ -26,7 +26,6 @@ pub struct DistillPilot {
     pub usage: Usage,
     /// At the config's prices.
     pub cost: f64,
-    /// All tasks.
     pub tasks: usize,
     /// The traces that one attempt at each would give.
     pub projected_traces: f64,

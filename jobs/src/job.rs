@@ -32,12 +32,10 @@ impl Job {
         self
     }
 
-    /// Works for rank 0, whatever its job is, until that ends.
     pub fn follow(&self, collective: &dyn Collective) -> Result<()> {
         self.0.workers().follow(collective)
     }
 
-    /// Reads all that the config names, and trains and writes nothing.
     pub fn plan(&self) -> Result<Plan> {
         self.0.plan()
     }
@@ -80,8 +78,6 @@ impl Job {
         rl::pilot(&RlSetup::new(&self.0)?, take)
     }
 
-    /// Starts the config's servers on this machine, hands `take` their URLs once they answer,
-    /// and stops them on SIGINT or SIGTERM.
     pub fn serve(
         &self,
         host: &str,

@@ -13,7 +13,6 @@ use serde_json::json;
 
 /// A step that [`fine_tune`] has taken.
 #[non_exhaustive]
-#[expect(missing_docs, reason = "their names say it")]
 pub struct SftStep {
     pub step: u64,
     pub batch: Vec<Sample>,

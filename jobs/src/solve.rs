@@ -11,9 +11,7 @@ use arc_runfolder::{RunFolder, TEACHER};
 use arc_setup::{Puzzles, Teachers, Workers};
 use arc_traces::Message;
 
-/// What `solve` is asked for.
 pub struct Solving<'a> {
-    /// What is played.
     pub task: &'a Problem,
     /// The paths that hold its answers, which the sandbox must not see.
     pub hidden: Vec<PathBuf>,

@@ -27,7 +27,6 @@ pub struct Heads {
 /// The last tokens of a sequence.
 #[derive(Clone, Copy)]
 pub struct Queries<'a> {
-    /// How many.
     pub tokens: usize,
     /// The whole sequence, with these.
     pub memory: &'a Memory,

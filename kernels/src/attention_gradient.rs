@@ -28,13 +28,10 @@ pub struct Attended<'a> {
     pub log_sums: &'a [f32],
 }
 
-/// Room for the gradients, shaped as what they are of.
+/// Buffers for the gradients, shaped as the inputs.
 pub struct AttentionGradient<'a> {
-    /// Of the queries.
     pub queries: &'a mut [Bf16],
-    /// Of the keys.
     pub keys: &'a mut [Bf16],
-    /// Of the values.
     pub values: &'a mut [Bf16],
 }
 
@@ -133,7 +130,7 @@ impl Sequence<'_> {
         let upstream = tile.gather(&self.upstream[first_head * size..]);
         let (queries_across, upstream_across) =
             (transposed(&queries, size), transposed(&upstream, size));
-        // For each row: the keys that it sees, its log-sum, and its mean slope over the keys.
+        // For each row: how many keys it sees, its log-sum, and `sum(grad_out * out)`.
         let mut facts = vec![(0, 0.0, 0.0); rows];
         for (row, facts) in facts.iter_mut().enumerate().take(tile.rows()) {
             let (head, mut mean) = (first_head + tile.head(row), Lanes::all(0.0));

@@ -21,11 +21,9 @@ pub struct Fp32Kernels(());
 
 /// One token's heads that share keys, and all that they see, each `[count, size]`.
 pub struct Attending<'a> {
-    /// The heads.
     pub queries: &'a [f32],
     /// A row for each token, the present one too.
     pub keys: &'a [f32],
-    /// The same.
     pub values: &'a [f32],
     /// Gets a row for each head.
     pub out: &'a mut [f32],

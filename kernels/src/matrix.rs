@@ -82,7 +82,6 @@ impl Kernels {
 }
 
 impl Matrix {
-    /// The width of its result.
     pub fn outputs(&self) -> usize {
         self.outputs
     }

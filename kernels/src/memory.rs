@@ -50,7 +50,6 @@ impl Memory {
         }
     }
 
-    /// Keeps the first so many tokens.
     pub fn truncate(&mut self, tokens: usize) {
         self.tokens = self.tokens.min(tokens);
         self.blocks.truncate(self.tokens.div_ceil(BLOCK));

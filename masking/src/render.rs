@@ -45,7 +45,6 @@ impl ChatFormat {
         Ok(Self { vocabulary, stop_id })
     }
 
-    /// The token that ends a turn.
     pub fn stop_id(&self) -> u32 {
         self.stop_id
     }

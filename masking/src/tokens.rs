@@ -7,13 +7,10 @@ pub enum Role {
     Frame,
     /// The system prompt and the tool schemas.
     System,
-    /// The user's text.
     User,
-    /// A tool's result.
     ToolResult,
     /// The thinking block, with its tags.
     Thinking,
-    /// What the assistant says.
     Answer,
     /// A tool call, with its tags.
     ToolCall,
@@ -24,7 +21,6 @@ pub enum Role {
 }
 
 impl Role {
-    /// Its name in reports.
     pub fn name(self) -> &'static str {
         match self {
             Self::Frame => "frame",
@@ -58,12 +54,10 @@ impl Tokens {
         Self { roles: vec![Role::Sampled; ids.len()], ids }
     }
 
-    /// The ids.
     pub fn ids(&self) -> &[u32] {
         &self.ids
     }
 
-    /// The role of each id.
     pub fn roles(&self) -> &[Role] {
         &self.roles
     }
@@ -73,12 +67,10 @@ impl Tokens {
         self.roles.iter().map(|role| role.is_trained())
     }
 
-    /// The number of tokens.
     pub fn len(&self) -> usize {
         self.ids.len()
     }
 
-    /// Whether there are none.
     pub fn is_empty(&self) -> bool {
         self.ids.is_empty()
     }
@@ -91,13 +83,11 @@ impl Tokens {
         })
     }
 
-    /// Adds `more` at the end.
     pub fn append(&mut self, more: Tokens) {
         self.ids.extend(more.ids);
         self.roles.extend(more.roles);
     }
 
-    /// Keeps the first `len` tokens.
     pub fn truncate(&mut self, len: usize) {
         self.ids.truncate(len);
         self.roles.truncate(len);

@@ -60,7 +60,6 @@ impl Adapter {
         adapter
     }
 
-    /// Room for an adapter's values.
     pub fn zeros(config: &ModelConfig, runtime: Runtime, settings: LoraSettings) -> Self {
         let values = Tensor::zeros([settings.parameters(config)], (Kind::Float, runtime.device));
         Self { settings, config: config.clone(), runtime, values }
@@ -70,7 +69,6 @@ impl Adapter {
         f64::from(self.settings.alpha) / f64::from(self.settings.rank)
     }
 
-    /// The rank and scale.
     pub fn settings(&self) -> LoraSettings {
         self.settings
     }

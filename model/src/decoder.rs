@@ -65,12 +65,10 @@ impl Decoder {
         Ok(Self { config, runtime, embed_tokens, layers, norm, lm_head: Linear::Dense(lm_head) })
     }
 
-    /// The model's shape.
     pub fn config(&self) -> &ModelConfig {
         &self.config
     }
 
-    /// Where it computes.
     pub fn runtime(&self) -> Runtime {
         self.runtime
     }

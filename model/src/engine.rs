@@ -1,6 +1,6 @@
-//! The loop on the model's thread. Each step is one batch: the next token of every sequence that
-//! is writing, and a share of the context of those that are still reading. Requests join between
-//! steps, so one episode's tool call holds up no other.
+//! The continuous batching loop, on the model's thread. Each step is one batch: the next token of
+//! every sequence that is decoding, and a chunk of those in prefill. Requests join between steps,
+//! so one episode's tool call holds up no other.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::mpsc::{Receiver, Sender, TryRecvError};

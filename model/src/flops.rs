@@ -18,7 +18,6 @@ pub struct Flops {
 }
 
 impl Flops {
-    /// For that model with such an adapter, or with none.
     pub fn new(config: &ModelConfig, lora: Option<LoraSettings>) -> Self {
         let (layers, sizes) = (config.num_hidden_layers as f64, config.product_sizes());
         Self {

@@ -44,14 +44,11 @@ impl PassMemory {
 /// The bytes that a model needs on its device.
 #[derive(Clone, Copy)]
 pub struct Footprint<'a> {
-    /// The model.
     pub config: &'a ModelConfig,
-    /// Its number type and device.
     pub runtime: Runtime,
 }
 
 impl Footprint<'_> {
-    /// The frozen weights.
     pub fn weights(&self) -> u64 {
         let linear =
             self.config.num_hidden_layers * self.config.product_sizes().iter().sum::<i64>();
@@ -96,7 +93,7 @@ impl Footprint<'_> {
             let first =
                 |count: i64| count * sizes.input + (count - attention).max(0) * sizes.attention;
             kept += tokens * (first(layers) + (layers - products) * sizes.products);
-            // A CPU is its own host.
+            // On a CPU, offloading saves nothing.
             on_host += tokens * first(host) * i64::from(self.runtime.is_gpu());
             // If the last layer recomputes, it does so while all else is still kept. Two layers'
             // copies can be under way.
@@ -120,7 +117,6 @@ impl Footprint<'_> {
         }
     }
 
-    /// The sampler's cache of so many tokens.
     pub fn cache(&self, tokens: usize) -> u64 {
         (tokens * self.config.cached_per_token()) as u64 * self.number() as u64
     }

@@ -13,7 +13,7 @@ pub enum SavedTensors {
     InputOnHost,
 }
 
-/// How many layers do without something. They are always the first ones: the last layers go
+/// How many layers recompute or offload. They are always the first ones: the last layers go
 /// backward first, so their memory is free again by the time that recomputing needs room.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]

@@ -9,7 +9,6 @@ use crate::decoder::Decoder;
 
 /// One sequence, or what follows its prefix.
 pub struct Row<'a> {
-    /// Its tokens.
     pub ids: &'a [u32],
     /// The places in `ids` whose log-probabilities are wanted. The first token cannot be one.
     pub targets: Vec<usize>,

@@ -12,9 +12,7 @@ use crate::decoder::Decoder;
 use crate::runtime::Runtime;
 use crate::weights::{TensorFiles, save_tensors};
 
-/// The file in an adapter's folder that describes it.
 pub const ADAPTER_CONFIG: &str = "adapter_config.json";
-/// The file in an adapter's folder that holds its weights.
 pub const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
 
 /// Options of peft that change what the same matrices compute.

@@ -29,7 +29,7 @@ impl Footprint<'_> {
             let plans = (1..=layers).map(move |on_host| plan(layers, without_attention, on_host));
             plans.take_while(|plan| needs(*plan).on_host <= budget.host_bytes)
         };
-        // Copies hide behind computing, so offloading comes before recomputing attention.
+        // Copies overlap with computing, so offloading comes before recomputing attention.
         let cheapest_first = (0..=layers).map(|count| plan(count, 0, 0)).chain(offloaded(0)).chain(
             (1..=layers).map(|count| offloaded(count).last().unwrap_or(plan(layers, count, 0))),
         );

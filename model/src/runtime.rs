@@ -57,7 +57,6 @@ enum Implementation {
 }
 
 impl Runtime {
-    /// The first GPU if there is one, or the CPU.
     pub fn detect(precision: Precision) -> Self {
         Self::new(precision, tch::Cuda::is_available().then_some(0))
     }
@@ -111,32 +110,26 @@ impl Runtime {
         Self { memory_budget, ..self }
     }
 
-    /// That budget, if it has one.
     pub fn memory_budget(&self) -> Option<MemoryBudget> {
         self.memory_budget
     }
 
-    /// Its operations.
     pub fn ops(&self) -> &'static dyn Ops {
         self.ops
     }
 
-    /// Whether they are Triton kernels.
     pub fn uses_triton(&self) -> bool {
         self.implementation == Implementation::Triton
     }
 
-    /// Whether it computes on a GPU.
     pub fn is_gpu(&self) -> bool {
         self.device.is_cuda()
     }
 
-    /// The size of one number.
     pub fn bytes_per_number(&self) -> usize {
         self.kind.elt_size_in_bytes()
     }
 
-    /// The number type and device of its tensors.
     pub fn options(&self) -> (Kind, Device) {
         (self.kind, self.device)
     }

@@ -12,7 +12,6 @@ pub struct Sampling {
     pub max_tokens: usize,
     /// 0 takes the likeliest token.
     pub temperature: f64,
-    /// The token that ends a completion.
     pub stop_id: u32,
     /// Memory beside the cache. If that holds a copy of the weights, the adapter is added into one.
     pub spare_bytes: u64,
@@ -28,16 +27,13 @@ pub struct Request {
     pub slot: usize,
     /// With the context's length, this decides the random draws.
     pub seed: u64,
-    /// The context.
     pub ids: Vec<u32>,
     /// The completion ends after so many, if the stop token has not come.
     pub max_tokens: usize,
 }
 
-/// Sampled tokens.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Completion {
-    /// The request's.
     pub slot: usize,
     /// The ids. The stop token is the last, if it came.
     pub ids: Vec<u32>,

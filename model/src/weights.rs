@@ -39,7 +39,6 @@ struct Index {
 }
 
 impl TensorFiles {
-    /// Opens one file.
     pub fn open(path: &Path) -> Result<Self> {
         Ok(Self { origin: path.to_owned(), shards: vec![Shard::open(path)?] })
     }

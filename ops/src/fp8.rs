@@ -8,7 +8,6 @@ use tch::{Device, Kind, Tensor};
 
 const LARGEST: f64 = 448.0;
 
-/// A matrix in FP8.
 pub struct Fp8 {
     /// `[rows, columns]`
     pub(crate) values: Tensor,
@@ -20,7 +19,6 @@ impl Fp8 {
     /// A GPU's FP8 product takes sides that are multiples of this.
     pub const SIDE_STEP: i64 = 16;
 
-    /// Room for a matrix.
     pub fn empty([rows, columns]: [i64; 2], device: Device) -> Result<Self> {
         Ok(Self {
             values: Tensor::f_empty([rows, columns], (Kind::Float8e4m3fn, device))?,

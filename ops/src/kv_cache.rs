@@ -19,34 +19,27 @@ pub trait KvCache {
     fn attend(&mut self, layer: usize, queries: &Tensor, own: &KeysValues) -> Tensor;
 }
 
-/// The size of a cache.
 #[derive(Clone, Copy, Debug)]
 pub struct CacheShape {
-    /// The model's layers.
     pub layers: i64,
     /// `[H, G, D]`
     pub heads: [i64; 3],
-    /// The sequences that it holds.
     pub slots: usize,
     /// The length that each can reach.
     pub max_tokens: usize,
-    /// The number type and device.
     pub options: (Kind, Device),
 }
 
 /// Tokens that one step adds to a slot.
 #[derive(Clone, Copy, Debug)]
 pub struct Growth {
-    /// The slot.
     pub slot: usize,
     /// Its length so far.
     pub before: usize,
-    /// How many are added.
     pub tokens: usize,
 }
 
 impl Growth {
-    /// The positions of the new tokens.
     pub fn positions(&self) -> Range<usize> {
         self.before..self.before + self.tokens
     }

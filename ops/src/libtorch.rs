@@ -5,7 +5,6 @@ use std::ffi::{CStr, c_char};
 use tch::Tensor;
 use torch_sys::C_tensor;
 
-/// An operator's argument.
 #[derive(Clone, Copy)]
 pub(crate) enum Argument<'a> {
     None,

@@ -30,7 +30,6 @@ const LEVELS: [f32; 16] = [
     1.0,
 ];
 
-/// A matrix in NF4.
 pub struct Nf4 {
     pub(crate) columns: i64,
     /// `[blocks, 32]` bytes, the first weight of each pair in the high half.

@@ -11,7 +11,6 @@ use crate::libtorch::{Stream, call};
 /// size waste little, and are reused for samples of any length.
 const PIECE_BYTES: usize = 64 << 20;
 
-/// A tensor in the host's memory.
 pub struct HostTensor {
     pieces: Vec<Tensor>,
     shape: Vec<i64>,

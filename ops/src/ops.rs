@@ -44,7 +44,6 @@ pub trait Ops: Debug + Send + Sync + RefUnwindSafe {
     /// The gradient of `gate_up`, and the forward result again, so that it need not be kept.
     fn swiglu_backward(&self, gate_up: Tensor, grad_out: Tensor) -> (Tensor, Tensor);
 
-    /// Causal attention.
     fn attention(&self, sequences: Sequences) -> Attention;
 
     /// The gradients of the queries, and of the sequences' own keys and values. Those of the
@@ -93,16 +92,12 @@ pub trait PackedMatrix: Send {
     fn apply(&self, x: &Tensor) -> Tensor;
 }
 
-/// The parameters of an RMSNorm.
 #[derive(Clone, Copy)]
 pub struct Norm<'a> {
-    /// One for each column.
     pub weight: &'a Tensor,
-    /// Added to the mean square.
     pub eps: f64,
 }
 
-/// The options of [`Ops::logprobs`].
 #[derive(Clone, Copy, Default)]
 pub struct Softmax<'a> {
     /// Logits first become `cap * tanh(logit / cap)`.
@@ -118,9 +113,7 @@ pub struct Softmax<'a> {
 
 /// fp32 `[N]` each.
 pub struct Logprobs {
-    /// Of the targets.
     pub logprobs: Tensor,
-    /// If it was asked for.
     pub entropy: Option<Tensor>,
 }
 
@@ -135,7 +128,6 @@ pub struct AdamWStep {
     pub square_rate: f64,
     /// `1 - beta2^t`
     pub square_correction: f64,
-    /// Added to the denominator.
     pub eps: f64,
     /// `1 - learning_rate * weight_decay`
     pub decay: f64,

@@ -20,25 +20,20 @@ const EPS: f64 = 1e-2;
 /// What a model asks of its operations.
 #[derive(Clone, Copy, Debug)]
 pub struct Shapes {
-    /// The width of the residual stream.
     pub hidden: i64,
-    /// That of the MLP.
+    /// The MLP's intermediate size.
     pub inner: i64,
     /// `[H, G, D]`
     pub heads: [i64; 3],
     /// Whether queries and keys have a norm for each head.
     pub head_norms: bool,
-    /// The number of logits.
     pub vocabulary: i64,
-    /// Whether it has weights in NF4.
     pub nf4: bool,
-    /// Whether it has weights in FP8.
     pub fp8: bool,
-    /// The number type and device.
     pub options: (Kind, Device),
 }
 
-/// Methods of [`Ops`] that stand or fall together.
+/// Methods of [`Ops`] that are verified, and replaced, together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Operation {
     RmsNorm,

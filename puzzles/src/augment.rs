@@ -1,4 +1,4 @@
-//! The same task in other clothes.
+//! Augmented copies of a task: turned, mirrored, recoloured and reordered.
 
 use arc_files::Fingerprint;
 use rand::SeedableRng;
@@ -26,7 +26,6 @@ impl Augmentation {
         std::array::from_fn(|n| Self { mirrored: n >= 4, quarters: n % 4, colours })
     }
 
-    /// Applies it to a grid.
     pub fn grid(&self, grid: &Grid) -> Grid {
         let (mut height, mut width) = (grid.height(), grid.width());
         let (last_row, last_column) = (height - 1, width - 1);

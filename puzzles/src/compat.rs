@@ -5,7 +5,6 @@ use crate::catalog::Catalog;
 pub use crate::task::Problem as Challenge;
 
 impl Catalog {
-    /// Loads tasks that may come without answers.
     #[deprecated(note = "renamed to `problems`")]
     pub fn challenges(&self, source: &str) -> anyhow::Result<Vec<Challenge>> {
         self.problems(source)

@@ -1,7 +1,6 @@
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::Value;
 
-/// The most rows or columns that an ARC grid has.
 pub const MAX_SIDE: usize = 30;
 
 /// A rectangle of colours from 0 to 9, with sides from 1 to [`MAX_SIDE`].
@@ -60,12 +59,10 @@ impl Grid {
         Ok(Self { width, cells })
     }
 
-    /// The number of rows.
     pub fn height(&self) -> usize {
         self.cells.len() / self.width
     }
 
-    /// The number of columns.
     pub fn width(&self) -> usize {
         self.width
     }
@@ -75,7 +72,6 @@ impl Grid {
         self.cells[row * self.width..][..self.width][column]
     }
 
-    /// The rows, from the top.
     pub fn rows(&self) -> impl Iterator<Item = &[u8]> {
         self.cells.chunks(self.width)
     }
@@ -85,12 +81,10 @@ impl Grid {
         &self.cells
     }
 
-    /// Mirrored from left to right.
     pub fn flip_lr(&self) -> Self {
         Self::from_fn(self.height(), self.width, |r, c| self.at(r, self.width - 1 - c))
     }
 
-    /// Mirrored from top to bottom.
     pub fn flip_ud(&self) -> Self {
         Self::from_fn(self.height(), self.width, |r, c| self.at(self.height() - 1 - r, c))
     }

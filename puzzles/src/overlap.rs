@@ -26,21 +26,18 @@ pub struct TaskIndex {
 /// A task of the index that another one overlaps.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Overlap<'a> {
-    /// Its id.
     pub id: &'a str,
     /// How many different pairs the two share.
     pub shared_pairs: usize,
 }
 
 impl TaskIndex {
-    /// Indexes `tasks`.
     pub fn of<'a>(tasks: impl IntoIterator<Item = &'a Problem>) -> Self {
         let mut index = Self::default();
         tasks.into_iter().for_each(|task| index.add(task));
         index
     }
 
-    /// Adds one more.
     pub fn add(&mut self, task: &Problem) {
         for key in pair_keys(task).into_keys() {
             self.by_pair.entry(key).or_default().push(self.ids.len());

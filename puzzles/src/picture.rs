@@ -18,7 +18,6 @@ pub const PALETTE: [[u8; 3]; 10] = [
     [0x87, 0x0c, 0x25],
 ];
 
-/// What each is called.
 pub const COLOUR_NAMES: [&str; 10] =
     ["black", "blue", "red", "green", "yellow", "grey", "magenta", "orange", "azure", "maroon"];
 
@@ -27,7 +26,7 @@ const CELL: usize = 16;
 const LINE: u8 = 10;
 const PAPER: u8 = 11;
 
-/// Draws rows of grids, with a cell's width of paper around each.
+/// Draws rows of grids, with a margin of one cell around each.
 pub fn picture(rows: &[Vec<&Grid>]) -> Result<Vec<u8>> {
     let widest = rows.iter().flatten().map(|grid| grid.width()).max().unwrap_or(0);
     let tallest = |row: &Vec<&Grid>| row.iter().map(|grid| grid.height()).max().unwrap_or(0);

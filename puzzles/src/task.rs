@@ -11,30 +11,23 @@ use crate::grid::Grid;
 /// The version of the JSON Lines that [`write_tasks`] writes.
 pub(crate) const FORMAT_VERSION: u64 = 1;
 
-/// An input with its output.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Pair {
-    /// The grid before the rule is applied.
     pub input: Grid,
-    /// The grid after.
     pub output: Grid,
 }
 
 /// All that a solver may see. It has no id either, as an id can name the rule.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Puzzle {
-    /// The examples.
     pub train: Vec<Pair>,
-    /// The grids whose outputs are asked for.
     pub test_inputs: Vec<Grid>,
 }
 
-/// A puzzle with its id and its answers.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Task {
     /// Unique within a set of tasks.
     pub id: String,
-    /// The visible part.
     pub puzzle: Puzzle,
     /// The hidden output of each test input.
     pub answers: Vec<Grid>,
@@ -45,7 +38,6 @@ pub struct Task {
 pub struct Problem {
     /// Unique within a set of tasks.
     pub id: String,
-    /// The visible part.
     pub puzzle: Puzzle,
     /// The output of each test input, if they are known.
     pub answers: Option<Vec<Grid>>,

@@ -1,18 +1,17 @@
 use anyhow::Result;
 use tch::{Kind, Tensor};
 
-/// What joins the ranks. Messages may wait for days, and fail at once if the other rank has died.
-/// The bucket's operations may time out, so ranks enter them only after a message has told them to.
+/// The transport between ranks. Messages may wait for days, and fail at once if the other rank has
+/// died. The bucket's operations may time out, so ranks enter them only after a message has told
+/// them to.
 ///
 /// # Safety
 ///
 /// [`Collective::bucket`] must give memory on the model's device that lives as long as `self`, and
 /// that nothing else uses but [`Collective::reduce`] and [`Collective::broadcast`].
 pub unsafe trait Collective: Sync {
-    /// This process's number.
     fn rank(&self) -> usize;
 
-    /// How many processes there are.
     fn size(&self) -> usize;
 
     /// Returns once `rank` has taken the message. One thread at a time sends to each rank.

@@ -1,4 +1,4 @@
-//! What the leader and the other ranks say to each other.
+//! The commands that rank 0 sends to the other ranks, and their responses.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
@@ -92,7 +92,7 @@ impl Followers {
         Some(self.signal.load(Ordering::Relaxed)).filter(|signal| *signal != 0)
     }
 
-    /// Has them load their models while `load` does the leader's.
+    /// Loads the model on every follower while `load` runs on the leader.
     pub fn load<T>(&self, load: impl FnOnce() -> Result<T>) -> Result<T> {
         self.exchange(|| {
             self.send_to_all(&Command::Load)?;

@@ -73,7 +73,6 @@ impl Drop for StopServing<'_> {
 }
 
 impl Samplers<'_> {
-    /// As [`Sampler::submit`].
     pub fn submit(&self, request: Request, reply: Sender<Completion>) -> Result<()> {
         let (rank, slot) = (request.slot / self.slots_each, request.slot % self.slots_each);
         let mut waiting = self.waiting.lock();
@@ -86,7 +85,6 @@ impl Samplers<'_> {
         self.followers.send_to(rank, &Command::Complete(Request { slot, ..request }))
     }
 
-    /// As [`Sampler::close`].
     pub fn close(&self, slot: usize) {
         match slot / self.slots_each {
             0 => self.own.close(slot),

@@ -7,9 +7,9 @@ use crate::commands::{Command, Followers, Response};
 /// The leader's model together with those of the other ranks.
 #[derive(Clone, Copy)]
 pub struct WorkerGroup<'a> {
-    /// The leader's.
+    /// The leader's own passes.
     pub passes: Passes<'a>,
-    /// They must have loaded theirs.
+    /// They must have loaded their models.
     pub followers: &'a Followers,
 }
 

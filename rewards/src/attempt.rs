@@ -18,12 +18,10 @@ pub struct Attempt {
     pub train_fit: bool,
     /// The first reason why a test input got no grid.
     pub error: Option<String>,
-    /// Its grid for each test input.
     pub predictions: Vec<Option<Grid>>,
 }
 
 impl Attempt {
-    /// Runs the program in a model's answer.
     pub fn of_answer(sandbox: &Sandbox, answer: &str, puzzle: &Puzzle) -> Result<Self> {
         match extract_program(answer) {
             Some(program) => Self::of_program(sandbox, &program, puzzle),

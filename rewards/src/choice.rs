@@ -1,4 +1,4 @@
-//! Which grids are handed in. The answers have no part in this.
+//! Which grids are submitted. This never sees the answers.
 
 use std::cmp::Reverse;
 

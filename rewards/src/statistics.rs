@@ -8,11 +8,8 @@ const Z: f64 = 1.959_963_984_540_054;
 /// A mean, and the 95% interval of what other tasks of the same kind would give.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Estimate {
-    /// The mean.
     pub mean: f64,
-    /// The interval's lower end.
     pub low: f64,
-    /// Its upper end.
     pub high: f64,
 }
 

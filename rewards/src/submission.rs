@@ -27,12 +27,10 @@ pub struct Submission {
     pub flaws: Vec<String>,
 }
 
-/// A submission's official score.
 #[derive(Clone, Debug, Serialize)]
 pub struct Scored {
     /// The mean over all tasks, from 0 to 1.
     pub score: f64,
-    /// All tasks.
     pub tasks: usize,
     /// Those with every test output right.
     pub solved: usize,
@@ -97,7 +95,6 @@ impl Submission {
         write_file(path, serde_json::to_string(&tasks)? + "\n")
     }
 
-    /// Scores it on `tasks`.
     pub fn score(&self, tasks: &[Task]) -> Scored {
         let (mut scores, mut missing, mut miscounted) = (Vec::new(), Vec::new(), Vec::new());
         let mut unknown: BTreeMap<_, _> = self.guesses.iter().collect();

@@ -10,7 +10,7 @@ use anyhow::Result;
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 const NO_SIGNAL: usize = usize::MAX;
 
-/// A flag that clones share.
+/// Clones share the flag.
 #[derive(Clone, Debug, Default)]
 pub struct CancellationToken(Arc<AtomicUsize>);
 
@@ -33,7 +33,7 @@ impl CancellationToken {
         Arc::clone(&self.0)
     }
 
-    /// Cancels. An earlier cause is kept.
+    /// An earlier cause is kept.
     pub fn cancel(&self, signal: Option<usize>) {
         let cause = signal.unwrap_or(NO_SIGNAL);
         let _ = self.0.compare_exchange(0, cause, Ordering::Relaxed, Ordering::Relaxed);
@@ -44,12 +44,10 @@ impl CancellationToken {
         let _ = self.0.compare_exchange(NO_SIGNAL, 0, Ordering::Relaxed, Ordering::Relaxed);
     }
 
-    /// The signal that caused the cancellation, if one did.
     pub fn signal(&self) -> Option<usize> {
         self.check().err()?.signal
     }
 
-    /// Fails once cancelled.
     pub fn check(&self) -> Result<(), Cancelled> {
         match self.0.load(Ordering::Relaxed) {
             0 => Ok(()),

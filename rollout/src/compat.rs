@@ -1,5 +1,5 @@
 //! Items of earlier releases.
-#![expect(deprecated, missing_docs, reason = "each names its successor")]
+#![expect(deprecated, reason = "each names its successor")]
 
 use anyhow::Result;
 use arc_puzzles::Problem;

@@ -9,13 +9,12 @@ use serde_json::Value;
 
 use crate::trajectory::{Ending, Outcome};
 
-/// The other side of one episode. An `Err` is a failure of ours: the episode is played again, and
-/// never rewarded.
+/// The environment of one episode. An `Err` is an infrastructure failure: the episode is played
+/// again, and never rewarded.
 pub trait Env {
     /// The opening messages, the schemas of the tools, and metadata for the episode's record.
     fn reset(&mut self) -> Result<Conversation>;
 
-    /// Runs a tool.
     fn call(&mut self, call: &ToolCall) -> Result<ToolResult>;
 
     /// The user's reply to a turn without tool calls. `None` ends the episode.
@@ -69,11 +68,9 @@ pub trait EnvBuilder: Send + Sync {
     }
 }
 
-/// An episode to be played.
 #[derive(Clone, Copy)]
 #[non_exhaustive]
 pub struct EpisodeSpec<'a> {
-    /// Makes its environment.
     pub task: &'a dyn EnvBuilder,
     /// Decides what is sampled, and seeds the environment.
     pub seed: u64,

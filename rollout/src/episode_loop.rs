@@ -18,14 +18,12 @@ use crate::trajectory::{Ending, Trajectory};
 pub struct EpisodeLoop<'a> {
     /// The student's format, in which the budget is counted.
     pub format: &'a ChatFormat,
-    /// The size of an episode.
     pub budget: Budget,
     /// Checked between turns.
     pub cancellation: &'a CancellationToken,
 }
 
 impl<'a> EpisodeLoop<'a> {
-    /// Plays nothing yet.
     pub fn new(
         format: &'a ChatFormat,
         budget: Budget,

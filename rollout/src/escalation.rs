@@ -5,7 +5,6 @@ use crate::segment::Segment;
 
 /// One policy explores. If the budget has to demand the answer, another gives it.
 pub struct Escalation<'a> {
-    /// Plays until then.
     pub first: &'a dyn Policy,
     /// Sees all that the first has thought and found.
     pub second: &'a dyn Policy,

@@ -35,7 +35,6 @@ pub struct EpisodeStart<'a> {
     pub task_id: &'a str,
     /// [`crate::EnvBuilder::input`]
     pub input: &'a dyn Any,
-    /// Decides what is sampled.
     pub seed: u64,
     /// Its place among the episodes that are played together.
     pub index: usize,
@@ -47,7 +46,6 @@ pub trait Agent {
     fn reply(&mut self, segment: &Segment, max_tokens: usize) -> Result<Reply>;
 }
 
-/// One turn.
 #[derive(Clone, Debug)]
 pub enum Reply {
     /// In the student's vocabulary. If the stop token is not the last, the turn was cut off.
@@ -59,7 +57,6 @@ pub enum Reply {
     },
     /// As text. It is rendered, and so counted, in the student's tokens.
     Written {
-        /// What was said.
         turn: Turn,
         /// Whether the writer ran into its limit.
         was_cut: bool,

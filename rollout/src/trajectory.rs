@@ -6,7 +6,6 @@ use serde_json::{Map, Value, json};
 
 use crate::segment::Segment;
 
-/// Why an episode ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Ending {
@@ -39,13 +38,11 @@ pub struct Outcome {
     pub info: Map<String, Value>,
 }
 
-/// A finished episode.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Trajectory {
     /// At least one. No environment starts a second yet.
     pub segments: Vec<Segment>,
-    /// Why it ended.
     pub ending: Ending,
     /// Its reward, which spans all segments.
     pub outcome: Outcome,

@@ -16,9 +16,7 @@ pub struct TaskScore {
 pub struct Difference {
     /// The checkpoint that is subtracted.
     pub checkpoint: String,
-    /// In the official score.
     pub score: Estimate,
-    /// In pass@1.
     pub pass_at_1: Estimate,
     /// The tasks whose official score rose.
     pub gained: Vec<String>,

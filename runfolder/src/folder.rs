@@ -18,7 +18,6 @@ const WATCHING: &str = ".watching.lock";
 /// The folder of a config's run. It need not exist yet.
 #[derive(Clone, Copy)]
 pub struct RunFolder<'a> {
-    /// Where its notes and warnings go.
     pub progress: &'a Progress,
     pub(crate) config: &'a Config,
     pub(crate) model: &'a BaseModel,
@@ -40,17 +39,14 @@ pub fn latest_config() -> Result<PathBuf> {
 }
 
 impl<'a> RunFolder<'a> {
-    /// Touches no file.
     pub fn of(Setup { config, model, progress, plugins, .. }: &'a Setup) -> Self {
         Self { progress, config, model, plugins: *plugins }
     }
 
-    /// `run.dir`
     pub fn dir(&self) -> &'a Path {
         &self.config.run.dir
     }
 
-    /// `run.seed`
     pub fn seed(&self) -> u64 {
         self.config.run.seed
     }

@@ -24,7 +24,6 @@ struct ModelIdentity {
     name: String,
     revision: Option<String>,
     parameters: u64,
-    /// The fingerprint of its weights.
     weights: String,
 }
 

@@ -138,7 +138,6 @@ impl<'a> Stage<'a> {
         &mut self.state
     }
 
-    /// The folder to resume from.
     pub fn newest_checkpoint(&self) -> Option<PathBuf> {
         checkpoints(&self.folder).pop().map(|(_, folder)| folder)
     }

@@ -62,10 +62,10 @@ impl Parent {
             .stdin(theirs)
             .stdout(Stdio::null())
             .stderr(errors.try_clone()?)
-            // Ctrl-C is for the trainer. The parent follows it by seeing the socket close.
+            // Ctrl-C must not reach the parent. It exits when the socket closes.
             .process_group(0)
             .spawn();
-        // It holds their end of the socket, which would hide their death.
+        // It holds the child's end of the socket, which would keep that open after the child died.
         drop(command);
         let failed = |cause: &str| cannot_start(&interpreter.executable, cause);
         let mut child = spawned.map_err(|error| failed(&error.to_string()))?;
@@ -108,7 +108,7 @@ impl Parent {
         let sent = retry_on_intr(|| sendmsg(&socket, &message, &mut attached, SendFlags::NOSIGNAL));
         let reply = sent.map_err(anyhow::Error::from).and_then(|_| receive(socket));
         if reply.is_err() {
-            // A late reply would be taken for the next one.
+            // A late reply would be mistaken for the next one.
             let _ = shutdown(&socket, Shutdown::Both);
             let _ = child.kill().and_then(|()| child.wait());
         }

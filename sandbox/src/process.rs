@@ -89,7 +89,7 @@ impl Process {
             })?;
         let mut process =
             Self { parent, pid: Some(pid), pidfd, channel, output, scratch, scratch_bytes };
-        // The child speaks first, to say whether it could be confined.
+        // The child first reports whether it could be confined.
         for request in [String::new(), format!("{setup}\n")] {
             match process.exchange(request.as_bytes(), PATIENCE, &mut Excerpt::new(0))? {
                 Ok(Reply { error: None, .. }) => {}

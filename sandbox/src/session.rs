@@ -36,7 +36,6 @@ pub struct Sandbox {
 /// What a session holds before it runs anything, and again after a crash.
 #[derive(Clone, Debug, Serialize)]
 pub struct Start {
-    /// Global variables.
     pub variables: Map<String, Value>,
     /// Seeds `random` and `numpy.random`.
     pub seed: u64,

@@ -1,7 +1,7 @@
 use parking_lot::{Condvar, Mutex};
 
-/// Lets as many calls run as there are cores. The others wait with their clock stopped, so a
-/// busy machine does not turn a good program into a timeout.
+/// A semaphore that lets as many calls run as there are cores. Waiting does not count against the
+/// time limit, so a busy machine does not turn a good program into a timeout.
 pub(crate) struct Turns {
     free: Mutex<usize>,
     freed: Condvar,

@@ -26,12 +26,10 @@ pub(crate) struct CompletionRequest<'a> {
     pub(crate) seed: Option<u64>,
 }
 
-/// What a server sampled.
 #[derive(Clone, Debug)]
 pub struct Sampled {
     /// The stop token is the last, if it came.
     pub ids: Vec<u32>,
-    /// The log-probability of each.
     pub logprobs: Vec<f32>,
 }
 

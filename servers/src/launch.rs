@@ -21,15 +21,13 @@ use crate::settings::ServerSettings;
 const BETWEEN_LOOKS: Duration = Duration::from_millis(100);
 const STOPPING: Duration = Duration::from_secs(20);
 const MOST_RESTARTS: usize = 5;
-/// vLLM takes no other.
+/// The only values that vLLM accepts for `--max-lora-rank`.
 const VLLM_RANKS: [u32; 9] = [1, 8, 16, 32, 64, 128, 256, 320, 512];
 /// torchrun's, which would make a server take itself for one of its ranks.
 const RANK_VARIABLES: [&str; 7] =
     ["RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "GROUP_", "ROLE_", "TORCHELASTIC_"];
 
-/// What servers are to be started for.
 pub struct Launch<'a> {
-    /// The config's.
     pub settings: &'a ServerSettings,
     /// The base model's folder.
     pub model: &'a Path,
@@ -37,17 +35,13 @@ pub struct Launch<'a> {
     pub dtype: &'a str,
     /// Keys that replace those of the model's `config.json`.
     pub overrides: Option<Map<String, Value>>,
-    /// The adapter's rank.
     pub rank: u32,
-    /// The longest episode.
     pub max_tokens: usize,
     /// For each server, its `CUDA_VISIBLE_DEVICES`.
     pub gpus: Vec<String>,
-    /// The address to listen on.
     pub host: &'a str,
     /// The first server's port, which the others count up from. By default free ones.
     pub port: Option<u16>,
-    /// The folder for their logs.
     pub logs: &'a Path,
 }
 
@@ -70,7 +64,7 @@ impl Launch<'_> {
         let plans: Vec<_> = ports.iter().zip(&self.gpus).map(plan).collect();
         let death = Arc::new(OnceLock::new());
         let ((started, outcome), (stop, stopped), note) = (channel(), channel(), death.clone());
-        // The signal for a parent's death comes when the thread that forked ends.
+        // The parent-death signal fires when the forking thread ends, so that thread must stay.
         let keeper = std::thread::spawn(move || {
             match plans.into_iter().map(Process::start).collect() {
                 Ok(processes) => {
@@ -224,7 +218,7 @@ impl Process {
         Ok(())
     }
 
-    /// Its engine's processes are in its group.
+    /// Signals the process group, which holds the engine's workers too.
     fn signal(&self, signal: Signal) {
         if let Some(child) = &self.child {
             let _ = kill_process_group(Pid::from_child(child), signal);

@@ -1,8 +1,8 @@
 //! Models behind HTTP. vLLM and SGLang sample the student, token ids in and out, with each version
-//! of the adapter loaded under a name of its own. Teachers are spoken to in text, or in Harmony's
-//! ids.
+//! of the adapter loaded under a name of its own. Teachers get text, or Harmony's token ids.
 //!
-//! This crate starts, reaches and outlasts servers. It knows nothing of weights or training.
+//! This crate launches servers, and retries while they are down. It knows nothing of weights or
+//! training.
 
 mod api;
 mod http;

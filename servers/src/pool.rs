@@ -19,7 +19,6 @@ use crate::settings::ServerSettings;
 const TRIES: u32 = 3;
 const PAUSE: Duration = Duration::from_millis(500);
 
-/// The servers of a run.
 pub struct Pool<'a> {
     servers: Vec<Server>,
     settings: &'a ServerSettings,
@@ -44,7 +43,7 @@ pub struct Version<'a> {
 }
 
 impl<'a> Pool<'a> {
-    /// Contacts no one yet. `warn` hears of outages.
+    /// Makes no request yet. Outages are reported to `warn`.
     pub fn new(
         urls: &[String],
         settings: &'a ServerSettings,
@@ -131,7 +130,7 @@ impl<'a> Pool<'a> {
         Ok(())
     }
 
-    /// A place on the emptiest server that has one, and on one that is down only as a last resort.
+    /// A slot on the least loaded server. One that is down is the last resort.
     fn lease(&self) -> Lease<'_> {
         let has_room = |state: &State| state.episodes < self.settings.episodes_each;
         let mut states = self.states.lock();
@@ -157,7 +156,6 @@ fn is_outage(error: &anyhow::Error) -> bool {
 }
 
 impl Version<'_> {
-    /// The URL of each server.
     pub fn urls(&self) -> impl Iterator<Item = &str> {
         self.pool.servers.iter().map(|server| &server.client.url[..])
     }

@@ -17,10 +17,9 @@ const ASKING: Duration = Duration::from_secs(30);
 const LOADING: Duration = Duration::from_secs(600);
 const UNLOADING: Duration = Duration::from_secs(5);
 
-/// What a server lets on about its frozen model.
+/// What a server reports of its base model.
 #[derive(Clone, Debug)]
 pub struct Base {
-    /// The server.
     pub url: String,
     /// The longest sequence that it takes.
     pub max_tokens: Option<usize>,

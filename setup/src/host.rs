@@ -14,7 +14,6 @@ use arc_settings::Config;
 /// A model's files on this machine.
 #[derive(Clone, Debug)]
 pub struct ModelFolder {
-    /// The folder.
     pub path: PathBuf,
     /// Its commit on the hub, if it came from there.
     pub revision: Option<String>,
@@ -72,22 +71,17 @@ impl Default for Machine {
 
 /// What a job needs from the program that runs it.
 pub struct Host {
-    /// Finds tasks.
     pub catalog: Catalog,
     /// The sandbox's interpreter, unless the config names one.
     pub python: PathBuf,
-    /// Watches the job.
     pub progress: Progress,
     /// Finds the configured model, with its weights if the flag is set. A job asks for those only
     /// after it has checked its data, so that a mistake there costs no download.
     pub fetch: Fetch,
-    /// Where it computes.
     pub device: Device,
     /// The most memory that this process has had there.
     pub peak_memory: fn() -> Option<u64>,
-    /// The other ranks, which work as it tells them.
     pub followers: Followers,
-    /// What only Python can do.
     pub plugins: Plugins,
 }
 

@@ -21,16 +21,13 @@ const TEACHER_TOKENS_PER_SECOND: f64 = 50.0;
 /// So many traces, evenly spaced, stand for all.
 const TRACES_COUNTED: usize = 256;
 
-/// One stage's tasks.
 #[derive(Clone, Debug, Serialize)]
 pub struct TaskPlan {
     /// `distill`, `rl` or `eval`.
     pub stage: &'static str,
-    /// How many there are.
     pub tasks: usize,
     /// How many leave room for an answer.
     pub playable: usize,
-    /// The lengths of their prompts.
     pub prompt_tokens: Spread,
 }
 
@@ -48,11 +45,9 @@ pub struct TimePlan {
     pub stages: Vec<StageHours>,
 }
 
-/// One stage's time.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct StageHours {
-    /// Its name.
     pub stage: &'static str,
     /// `None` if it runs no model.
     pub hours: Option<f64>,

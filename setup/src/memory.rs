@@ -25,11 +25,9 @@ pub struct Peak {
     pub work: &'static str,
     /// The longest sequence.
     pub tokens: usize,
-    /// All of it.
     pub bytes: u64,
-    /// What that consists of.
     pub parts: BTreeMap<&'static str, u64>,
-    /// For training, what its layers do without.
+    /// For training, how many layers recompute or offload.
     pub layers: Option<MemoryPlan>,
     /// What a GPU offloads to the host's memory, beside `bytes`.
     pub host_bytes: u64,

@@ -12,7 +12,6 @@ use serde_json::{Map, Value, json};
 use crate::host::{Fetch, ModelFolder};
 
 /// The files of the frozen model. Its weights are fetched only when they are asked for.
-#[expect(missing_docs, reason = "their types say it")]
 pub struct BaseModel {
     pub settings: ModelSettings,
     pub folder: ModelFolder,

@@ -15,42 +15,33 @@ use arc_settings::TaskSource;
 /// What a config would do.
 #[derive(Clone, Debug, Serialize)]
 pub struct Plan {
-    /// The model's frozen parameters.
     pub parameters: u64,
     /// The number type and the device.
     pub runtime: String,
-    /// The size of the frozen weights.
     pub weights_bytes: u64,
-    /// The episode budget.
     pub episode_tokens: usize,
     /// How many episodes the built-in sampler plays at once.
     pub episodes_at_once: usize,
-    /// The size of its cache.
     pub cache_bytes: u64,
     /// The memory of one device.
     pub device_bytes: u64,
     /// The most that each kind of work will take of it.
     pub peaks: Vec<Peak>,
-    /// How long each stage may take.
     pub time: TimePlan,
-    /// The task lists.
     pub tasks: Vec<TaskPlan>,
     /// `None` while `distill` has still to write the traces.
     pub sft: Option<SftPlan>,
 }
 
-/// The SFT data.
 #[derive(Clone, Debug, Serialize)]
 pub struct SftPlan {
     /// The longest trace that is kept whole.
     pub max_tokens: usize,
     /// The share of all records that fit whole and end in an answer.
     pub fits_and_answers: f64,
-    /// Optimiser steps.
     pub steps: u64,
     /// The traces that are held out for validation.
     pub held_out: usize,
-    /// The traces.
     pub audit: Audit,
 }
 

@@ -12,7 +12,6 @@ use crate::progress::Progress;
 /// The config's environment of puzzles, before its sandbox is started.
 #[derive(Clone, Copy)]
 pub struct Puzzles<'a> {
-    /// The size of an episode.
     pub budget: Budget,
     pub(crate) config: &'a Config,
     pub(crate) python: &'a Path,
@@ -45,7 +44,6 @@ impl<'a> Puzzles<'a> {
         Sandbox::start(&sandbox.clone().or_python(self.python.to_owned()), &hidden)
     }
 
-    /// Plays puzzles in that sandbox.
     pub fn runner(&self, sandbox: &'a Sandbox) -> PuzzleRunner<'a> {
         let Self { config, budget, format, cancellation, .. } = *self;
         PuzzleRunner { harness: config.harness, budget, format, sandbox, halt: cancellation }

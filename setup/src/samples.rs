@@ -112,7 +112,6 @@ pub struct SftData {
     pub(crate) training: Vec<Sample>,
     /// Which of them each dataset has.
     pub(crate) shares: Vec<Share>,
-    /// Those that are held out.
     pub validation: Vec<Sample>,
     /// What became of each record.
     pub audit: Audit,
@@ -121,12 +120,10 @@ pub struct SftData {
 }
 
 impl SftData {
-    /// The samples in an epoch.
     pub fn epoch_length(&self) -> usize {
         self.shares.iter().map(|share| share.per_epoch).sum()
     }
 
-    /// The batch of each step.
     pub fn batches(&self, batch_size: usize, seed: u64) -> Batches<'_> {
         Batches::new(&self.training, &self.shares, batch_size, seed)
     }

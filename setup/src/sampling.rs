@@ -33,7 +33,6 @@ impl<'a> Workers<'a> {
         self.hardware.episodes_at_once().map(drop)
     }
 
-    /// Starts nothing yet.
     pub fn sampler(
         self,
         decoder: &'a Decoder,

@@ -10,7 +10,6 @@ use arc_settings::Config;
 
 use crate::workers::Workers;
 
-/// The config's sampling servers.
 pub struct Servers<'a> {
     workers: Workers<'a>,
     config: &'a Config,
@@ -19,7 +18,6 @@ pub struct Servers<'a> {
 }
 
 impl<'a> Servers<'a> {
-    /// Starts nothing yet.
     pub fn of(workers: Workers<'a>) -> Self {
         Self { workers, config: workers.hardware.config, launched: None }
     }

@@ -16,7 +16,6 @@ use crate::teachers::Teachers;
 use crate::workers::Workers;
 
 /// Owns what a config's jobs share, and lends each the parts that it uses.
-#[expect(missing_docs, reason = "their types say it")]
 pub struct Setup {
     pub config: Config,
     pub model: BaseModel,
@@ -68,7 +67,6 @@ impl Setup {
     }
 }
 
-#[expect(missing_docs, reason = "their types say it")]
 impl Setup {
     pub fn datasets(&self) -> Datasets<'_> {
         let Self { config, catalog, progress, model, .. } = self;

@@ -74,12 +74,10 @@ impl<'a> Teachers<'a> {
         Ok(TeacherClients { teachers: *self, teacher, escalation: second.transpose()? })
     }
 
-    /// `[teacher]` and `[escalation]`.
     pub fn settings(&self) -> (&'a TeacherSettings, Option<&'a TeacherSettings>) {
         (&self.config.teacher, self.config.escalation.as_ref())
     }
 
-    /// `[proposer]`
     pub fn proposer(&self) -> Option<&'a TeacherSettings> {
         self.config.proposer.as_ref()
     }

@@ -18,7 +18,6 @@ use crate::progress::Progress;
 
 /// The processes that hold the model, as one of them sees them.
 #[derive(Clone, Copy)]
-#[expect(missing_docs, reason = "their types say it")]
 pub struct Workers<'a> {
     pub model: &'a BaseModel,
     pub progress: &'a Progress,
@@ -64,7 +63,6 @@ impl<'a> Workers<'a> {
         Trainer::new(decoder, adapter, self.hardware.config.trainer, self.hardware.config.optimizer)
     }
 
-    /// The device and the number type.
     pub fn runtime(&self) -> Runtime {
         self.hardware.runtime()
     }

@@ -12,16 +12,11 @@ pub struct Conversation {
     pub metadata: Map<String, Value>,
 }
 
-/// One message.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Message {
-    /// Instructions.
     System(String),
-    /// What the user says.
     User(String),
-    /// What the model writes.
     Assistant(Turn),
-    /// What a tool answers.
     Tool(ToolResult),
 }
 
@@ -30,22 +25,17 @@ pub enum Message {
 pub struct Turn {
     /// Its thinking, without tags. Empty if there is none.
     pub reasoning: String,
-    /// What it says.
     pub content: String,
-    /// The tools that it calls.
     pub calls: Vec<ToolCall>,
 }
 
-/// A call of a tool.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ToolCall {
-    /// The tool.
     pub name: String,
     /// Its arguments, in the order in which they were written.
     pub arguments: Map<String, Value>,
 }
 
-/// The result of one call.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ToolResult {
     /// What the model is shown.
@@ -75,7 +65,6 @@ impl ToolCall {
 }
 
 impl Conversation {
-    /// The assistant's turns, in order.
     pub fn turns(&self) -> impl DoubleEndedIterator<Item = &Turn> {
         self.messages.iter().filter_map(|message| match message {
             Message::Assistant(turn) => Some(turn),

@@ -6,15 +6,12 @@ use arc_files::Place;
 /// A conversation, and what was noticed while reading it.
 #[derive(Clone, Debug)]
 pub struct Trace {
-    /// What was read.
     pub conversation: Conversation,
-    /// The format that it was in.
     pub format: Format,
     /// How often each thing happened.
     pub notes: BTreeMap<Note, usize>,
 }
 
-/// A format of messages.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Format {
     /// OpenAI's chat messages, which ours are too.
@@ -22,9 +19,7 @@ pub enum Format {
     OpenAiChat,
     /// Content as a list of `{"type", "value"}` blocks.
     TypedBlocks,
-    /// Items of OpenAI's Responses API.
     Responses,
-    /// Anthropic's content blocks.
     Anthropic,
     /// `{"from", "value"}` messages.
     ShareGpt,
@@ -35,7 +30,6 @@ pub enum Format {
 }
 
 impl Format {
-    /// Its name in reports.
     pub fn name(self) -> &'static str {
         match self {
             Self::OpenAiChat => "openai-chat",
@@ -49,7 +43,7 @@ impl Format {
     }
 }
 
-/// Something that was lost or mended in a conversation that was still read.
+/// Something that was lost or repaired in a conversation that was still read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Note {
     /// Thinking that the provider returned only encrypted.
@@ -67,7 +61,6 @@ pub enum Note {
 }
 
 impl Note {
-    /// Its name in reports.
     pub fn name(self) -> &'static str {
         match self {
             Self::EncryptedThinking => "encrypted thinking lost",
@@ -93,7 +86,7 @@ impl Rejection {
     /// The reason given for a record that is not what its format says it should be.
     pub const BROKEN: &str = "broken record";
 
-    /// Makes one. A long detail, which may quote the record, is cut.
+    /// A long detail, which may quote the record, is cut.
     pub fn new(reason: &'static str, detail: impl Into<String>) -> Self {
         let mut detail = detail.into();
         detail.truncate(detail.floor_char_boundary(200));
@@ -114,6 +107,5 @@ impl Rejection {
 pub struct Entry {
     /// Where its first record stands.
     pub place: Place,
-    /// What came of it.
     pub trace: Result<Trace, Rejection>,
 }

@@ -97,7 +97,6 @@ impl TraceWriter {
         }))
     }
 
-    /// Adds a conversation.
     pub fn write(&mut self, conversation: &Conversation) -> Result<()> {
         match &mut self.0 {
             Sink::Lines(file) => {
@@ -113,7 +112,6 @@ impl TraceWriter {
         Ok(())
     }
 
-    /// Puts the file in place.
     pub fn finish(self) -> Result<()> {
         match self.0 {
             Sink::Lines(file) => file.commit(),

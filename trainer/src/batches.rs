@@ -35,8 +35,8 @@ pub fn training_flops(samples: &[Sample], flops: Flops) -> f64 {
     runs(samples).iter().map(|run| run_cost(samples, run, &cost) as f64).sum()
 }
 
-/// Deals the samples' indices to `ranks` ranks, so that each has about as much arithmetic to do.
-/// Every rank with a part of a group computes its prompt, so a group stays whole where it can.
+/// Divides the samples' indices among `ranks` ranks, with about equal FLOPs. Every rank with a
+/// part of a group computes its prompt, so a group stays whole where it can.
 pub fn balance_by_flops(samples: &[Sample], ranks: usize, flops: Flops) -> Vec<Vec<usize>> {
     deal(samples, ranks, |earlier, tokens, targets| flops.training(earlier, tokens, targets))
 }

@@ -42,9 +42,7 @@ impl Default for Clipping {
 /// What RL minimises. Samples without a reinforcement are imitated, under the default.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Objective {
-    /// The policy term.
     pub loss: Loss,
-    /// Its bounds.
     pub clipping: Clipping,
     /// The weight of the KL term, for samples that have reference log-probabilities.
     pub kl: f64,

@@ -64,9 +64,7 @@ impl AddAssign for Totals {
 /// Runs samples through a model. It keeps nothing from one call to the next.
 #[derive(Clone, Copy)]
 pub struct Passes<'a> {
-    /// The frozen model.
     pub decoder: &'a Decoder,
-    /// How the samples are divided.
     pub settings: TrainerSettings,
 }
 

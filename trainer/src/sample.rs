@@ -1,10 +1,8 @@
 use arc_model::Row;
 use serde::{Deserialize, Serialize};
 
-/// One sequence to learn from.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Sample {
-    /// Its tokens.
     pub ids: Vec<u32>,
     /// Each token's weight in the loss. A token with weight 0 is only read.
     pub weights: Vec<f32>,
@@ -17,7 +15,6 @@ pub struct Sample {
 pub struct Reinforcement {
     /// How much better the episode was than the others of its group.
     pub advantage: f32,
-    /// What the sampler reported.
     pub sampler_logprobs: Vec<f32>,
     /// The trainer's own, before any update on this batch. `None` if this update is the first.
     pub old_logprobs: Option<Vec<f32>>,

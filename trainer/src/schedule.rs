@@ -22,9 +22,7 @@ pub struct Schedule {
     pub learning_rate: f64,
     /// The share of the steps over which it rises to the peak.
     pub warmup: f64,
-    /// How it falls afterwards.
     pub decay: Decay,
-    /// The length of the stage.
     pub steps: u64,
 }
 

@@ -22,7 +22,6 @@ const PIECE: i64 = 1 << 22;
 )]
 pub struct NotFinite;
 
-/// What one update did.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 pub struct Update {
     /// The loss per unit of weight, before the update.
@@ -60,7 +59,6 @@ impl Update {
     }
 }
 
-/// An adapter in training.
 pub struct Trainer<'a> {
     passes: Passes<'a>,
     adapter: Adapter,
@@ -81,7 +79,6 @@ impl<'a> Trainer<'a> {
         Self { passes, gradient: adapter.values().zeros_like(), adapter, optimizer }
     }
 
-    /// The adapter as it is now.
     pub fn adapter(&self) -> &Adapter {
         &self.adapter
     }

@@ -1,4 +1,4 @@
-//! An audit, for people.
+//! Prints an audit of traces.
 
 use std::collections::BTreeMap;
 

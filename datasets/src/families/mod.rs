@@ -12,7 +12,6 @@ use arc_puzzles::Grid;
 use self::rules::{above, beside, mirror_right, upscale};
 pub(crate) use self::sketch::Sketch;
 
-/// A kind of puzzle.
 #[derive(Clone, Copy, Debug)]
 pub struct Family {
     /// What `puzzles generate` calls it.
@@ -89,7 +88,6 @@ impl Family {
         scene("crop-self-tile", 3, 4, Sketch::patch, |g, _| rules::self_tile(&objects::crop(g)?)),
     ];
 
-    /// The family of that name.
     pub fn named(name: &str) -> Result<Self> {
         Self::ALL.iter().copied().find(|family| family.name == name).ok_or_else(|| {
             let hint = suggest(name, Self::ALL.iter().map(|family| family.name));

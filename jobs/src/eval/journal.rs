@@ -35,7 +35,6 @@ pub(super) struct Played {
     pub(super) effort: Effort,
 }
 
-/// What an episode took.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Effort {
     pub(super) tokens: usize,

@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use arc_runfolder::Difference;
 use serde::Serialize;
 
-/// How one checkpoint did.
 #[derive(Clone, Debug, Serialize)]
 pub struct Evaluation {
     /// Its name, as it was asked for.
@@ -25,13 +24,11 @@ pub struct Evaluation {
 pub struct SetScores {
     /// What the config calls it.
     pub label: String,
-    /// Identifies its tasks.
     pub fingerprint: String,
     /// The cap on tool calls that they were played under.
     pub max_calls: Option<usize>,
     /// How many of them overlap a task that the run trained on.
     pub trained_on: usize,
-    /// The scores.
     #[serde(flatten)]
     pub scores: Scores,
     /// From the checkpoint that was scored before.
@@ -45,31 +42,25 @@ pub struct SetScores {
 pub struct Scores {
     /// The official metric. A task without an attempt counts 0.
     pub score: Option<f64>,
-    /// Its 95% interval.
     pub score_interval: Option<[f64; 2]>,
     /// The mean reward of one episode.
     pub pass_at_1: Option<f64>,
-    /// Its 95% interval.
     pub pass_at_1_interval: Option<[f64; 2]>,
     /// For each power of two up to `eval.samples`, and for that number.
     pub pass_at_k: BTreeMap<usize, f64>,
-    /// All tasks.
     pub tasks: usize,
     /// Those that come without answers.
     pub without_answers: usize,
     /// Those whose every test output was matched by an official attempt.
     pub solved: usize,
-    /// All episodes that were played.
     pub episodes: usize,
     /// Their mean length, in the student's tokens.
     pub episode_tokens: f64,
-    /// Their mean number of tool calls.
     pub tool_calls: f64,
     /// Those whose answer the budget had to demand.
     pub forced: usize,
     /// Those whose program fits the training pairs and is still wrong.
     pub fits_but_wrong: usize,
-    /// Those that ran out of tokens.
     pub out_of_tokens: usize,
     /// Those that called a tool after `episode.max_calls`.
     pub out_of_calls: usize,

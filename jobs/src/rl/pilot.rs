@@ -14,17 +14,13 @@ use super::setup::RlSetup;
 /// What the first step of RL would find.
 #[derive(Clone, Debug, Serialize)]
 pub struct Pilot {
-    /// The episodes that were played.
     pub episodes: usize,
     /// Their mean reward.
     pub pass_rate: f64,
-    /// The groups that they formed.
     pub groups: usize,
     /// The share of those whose rewards differ.
     pub mixed_share: f64,
-    /// The time that playing took.
     pub sampling_seconds: f64,
-    /// The time that the update took.
     pub update_seconds: f64,
     /// All of `rl.steps` at this pace.
     pub projected_hours: f64,

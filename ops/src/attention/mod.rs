@@ -22,9 +22,7 @@ const SHORTEST_PADDED: i64 = 1024;
 
 /// Keys and values after the rotary embedding, or their gradients: `[K, G, D]` each.
 pub struct KeysValues {
-    /// The keys.
     pub keys: Tensor,
-    /// The values.
     pub values: Tensor,
 }
 
@@ -33,7 +31,6 @@ pub struct KeysValues {
 pub struct Sequences<'a> {
     /// `[T, H, D]`
     pub queries: &'a Tensor,
-    /// Of the same tokens.
     pub own: &'a KeysValues,
     /// They add up to `T`.
     pub lengths: &'a [i64],
@@ -55,7 +52,6 @@ pub enum AttentionBackend {
 }
 
 impl KeysValues {
-    /// Applies `f` to both.
     pub fn map(&self, f: impl Fn(&Tensor) -> Tensor) -> Self {
         Self { keys: f(&self.keys), values: f(&self.values) }
     }

@@ -18,13 +18,10 @@ use crate::trajectory::Ending;
 /// All that playing puzzles takes, but for a policy.
 #[derive(Clone, Copy)]
 pub struct PuzzleRunner<'a> {
-    /// The prompt and tools.
     pub harness: Harness,
-    /// The size of an episode.
     pub budget: Budget,
     /// The student's format, in which the budget is counted.
     pub format: &'a ChatFormat,
-    /// Runs the tool and the answer.
     pub sandbox: &'a Sandbox,
     /// Cancels episodes between turns.
     pub halt: &'a CancellationToken,

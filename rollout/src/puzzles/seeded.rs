@@ -7,7 +7,6 @@ use crate::env::episode_seed;
 pub struct SeededPuzzle<'a> {
     /// For the record. The model is not told it.
     pub task_id: &'a str,
-    /// What is played.
     pub puzzle: &'a Puzzle,
     /// Decides what is sampled, and seeds the sandbox.
     pub seed: u64,

@@ -10,7 +10,6 @@ use super::harness::{Answer, Harness, PythonTool};
 
 const SUBMIT: &str = "submit_grid";
 
-/// One episode's tools.
 pub(crate) struct Tools<'a> {
     harness: Harness,
     sandbox: &'a Sandbox,

@@ -1,4 +1,4 @@
-//! Every word that the harness says, from `prompts/`.
+//! The text of the harness's prompts and messages, from `prompts/`.
 
 use std::sync::LazyLock;
 

@@ -18,9 +18,7 @@ use self::logs::{Omissions, columns};
 use self::page::Page;
 use crate::layout::{STAGES, read_versioned};
 
-/// What `report` is asked for.
 pub struct Report<'a> {
-    /// The run folder.
     pub run: &'a Path,
     /// The most episodes in the page. Of more, it takes an even sample.
     pub max_episodes: usize,
@@ -28,12 +26,10 @@ pub struct Report<'a> {
     pub format: Option<ChatFormat>,
     /// Else finds that of the model which the run names. If it fails, the page shows no tokens.
     pub format_of: &'a dyn Fn(&str) -> Result<ChatFormat>,
-    /// Is warned of what is left out.
     pub progress: &'a Progress,
 }
 
 impl Report<'_> {
-    /// Writes the page to `out`.
     pub fn write(mut self, out: &Path) -> Result<()> {
         let manifest = self.run.join("manifest.json");
         let manifest: Value =

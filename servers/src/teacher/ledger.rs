@@ -14,12 +14,10 @@ use super::settings::TeacherSettings;
 
 const FORMAT_VERSION: u64 = 1;
 
-/// What a teacher has been asked for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Usage {
-    /// Replies.
     pub replies: u64,
-    /// Those whose broken header or arguments were mended.
+    /// Those whose broken header or arguments were repaired.
     pub mended: u64,
     /// Those that could not be read, and were asked for again.
     pub unreadable: u64,
@@ -48,7 +46,7 @@ impl AddAssign for Usage {
     }
 }
 
-/// The API's own account of a reply, as far as we need it again.
+/// A reply as the API returned it, as far as later requests need it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Native {
     /// A chat message, a list of Responses items, or Harmony text.

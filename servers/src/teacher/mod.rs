@@ -45,7 +45,7 @@ pub struct Teacher<'a> {
 }
 
 impl<'a> Teacher<'a> {
-    /// Contacts no one yet. Replies are stored in the file `ledger`, and those of episodes whose
+    /// Makes no request yet. Replies are stored in the file `ledger`, and those of episodes whose
     /// seeds are still open are used again.
     pub fn new(
         (section, settings): (&'a str, &'a TeacherSettings),
@@ -66,7 +66,7 @@ impl<'a> Teacher<'a> {
         })
     }
 
-    /// Takes part in one conversation, which `seed` tells from others with the same words.
+    /// The agent of one conversation. `seed` distinguishes it from others with the same messages.
     pub fn player(&self, seed: u64) -> Box<dyn Agent + '_> {
         Box::new(Dialogue { teacher: self, seed, natives: BTreeMap::new(), images: Vec::new() })
     }

@@ -39,7 +39,7 @@ impl Assembler {
         *self.notes.entry(note).or_default() += 1;
     }
 
-    /// Records a sign of a format. A more particular format wins over a more general one.
+    /// Records evidence of a format. A more specific format wins over a more general one.
     pub(super) fn saw(&mut self, format: Format) {
         self.format = self.format.max(format);
     }

@@ -28,7 +28,7 @@ pub(super) fn read_call_text(out: &mut Assembler, text: &str) -> Result<ToolCall
     // Some datasets were escaped twice, which left the two characters `\n` around the call.
     let call = parse(out, text.trim().trim_start_matches("\\n").trim_end_matches("\\n"));
     match call.and_then(|call| read_call(out, &call)) {
-        // The model wrote that, and asking again would spare it the result of its mistake.
+        // A live model is told of its malformed call, so it is kept, without arguments.
         Err(_) if out.is_live => {
             out.note(Note::MendedCall);
             Ok(ToolCall { name: "python".to_owned(), arguments: Map::new() })

@@ -8,7 +8,6 @@ use super::messages::read_message;
 use crate::conversation::{Message, Turn};
 use crate::trace::{Note, Rejection};
 
-/// What a model said.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ApiReply {
     /// A call whose arguments cannot be read has none.

@@ -7,7 +7,7 @@ use super::fields::text_field;
 use super::python_literal::{parse_leniently, unpacked};
 use crate::trace::Rejection;
 
-/// Keys that steer a provider's server and say nothing to the model.
+/// Keys that are options of a provider's server, and are not shown to the model.
 const FOR_THE_SERVER: [&str; 3] = ["type", "cache_control", "defer_loading"];
 
 pub(super) fn read_tools(tools: &Value) -> Result<Vec<Value>, Rejection> {

@@ -24,7 +24,7 @@ use crate::trace::{Entry, Rejection};
 const BATCH_BYTES: usize = 4 << 20;
 const BATCH_RECORDS: usize = 512;
 
-/// How to read records that leave room for doubt.
+/// How to read ambiguous records.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ReadOptions {
     /// The field that holds the messages, with dots for nested ones. Found by itself if not given.
@@ -42,7 +42,7 @@ pub fn read_traces(
 ) -> Result<()> {
     let files = paths.iter().map(|path| data_files(path, &["txt"])).collect::<Result<Vec<_>>>()?;
     let files = files.iter().flatten().map(|file| (file.as_path(), paths.contains(file)));
-    // The next batch is read while this one is taken, which fills the gaps in both.
+    // The next batch is read while this one is consumed.
     let (sender, batches) = sync_channel(0);
     std::thread::scope(|scope| {
         let send = move |mut entries: Vec<Entry>| {
