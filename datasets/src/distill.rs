@@ -109,12 +109,8 @@ impl<'a> Distillation<'a> {
             };
             !self.histories.get(&task.id).is_some_and(is_done)
         };
-        self.plan
-            .tasks
-            .iter()
-            .filter(is_open)
-            .map(|task| (task, self.game(task, attempt)))
-            .collect()
+        let open = self.plan.tasks.iter().filter(is_open);
+        open.map(|task| (task, self.game(task, attempt))).collect()
     }
 
     /// The episode that is that attempt at a task.

@@ -8,6 +8,7 @@ use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 
 use crate::families::{Family, Rule, Sketch};
 
@@ -19,7 +20,7 @@ pub const MOST_PUZZLES: usize = 1_000_000;
 
 /// Puzzles of the built-in families. Each depends only on the seed, the sizes, its family and
 /// its number.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, SmartDefault, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Generation {
     /// The families to take in turn. By default, all that `grades` and `max_side` allow.
@@ -27,17 +28,13 @@ pub struct Generation {
     /// Only families of these grades, from 1 to 3.
     pub grades: Vec<u8>,
     /// How many puzzles to make.
+    #[default = 100]
     pub count: usize,
     /// The longest side of an input.
+    #[default = 10]
     pub max_side: usize,
     /// Another seed gives other puzzles, with other ids.
     pub seed: u64,
-}
-
-impl Default for Generation {
-    fn default() -> Self {
-        Self { families: Vec::new(), grades: Vec::new(), count: 100, max_side: 10, seed: 0 }
-    }
 }
 
 impl Generation {

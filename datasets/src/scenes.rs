@@ -67,13 +67,9 @@ pub fn describe(seed: u64, number: usize, max_side: usize, format: GridFormat) -
     let turn =
         Turn { reasoning: reasoning.to_owned(), content: lines.join("\n"), calls: Vec::new() };
     let request = REQUEST.replace("{grid}", format.spell("grid", &grid).trim_end());
-    Conversation {
-        messages: vec![Message::User(request.trim_end().to_owned()), Message::Assistant(turn)],
-        tools: Vec::new(),
-        metadata: [("id".to_owned(), id.into()), ("teacher".to_owned(), "scene".into())]
-            .into_iter()
-            .collect(),
-    }
+    let messages = vec![Message::User(request.trim_end().to_owned()), Message::Assistant(turn)];
+    let metadata = [("id".to_owned(), id.into()), ("teacher".to_owned(), "scene".into())];
+    Conversation { messages, tools: Vec::new(), metadata: metadata.into_iter().collect() }
 }
 
 /// Objects that do not touch, not even at a corner, in reading order.
@@ -181,11 +177,7 @@ impl Object {
             1 => format!("{what} {first}"),
             _ => format!("{what}s {first} to {}", first + count - 1),
         };
-        format!(
-            "{} {shape}, in {} and {}",
-            colour_name(self.colour),
-            span("row", top, height),
-            span("column", left, width)
-        )
+        let (rows, columns) = (span("row", top, height), span("column", left, width));
+        format!("{} {shape}, in {rows} and {columns}", colour_name(self.colour))
     }
 }

@@ -110,11 +110,8 @@ impl Search<'_> {
 }
 
 fn give_up() -> Turn {
-    Turn {
-        reasoning: "No operation that I have tried fits.".to_owned(),
-        content: "I found no rule.".to_owned(),
-        calls: Vec::new(),
-    }
+    let reasoning = "No operation that I have tried fits.".to_owned();
+    Turn { reasoning, content: "I found no rule.".to_owned(), calls: Vec::new() }
 }
 
 fn run(reasoning: String, code: &str) -> Turn {

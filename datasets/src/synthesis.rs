@@ -84,41 +84,29 @@ impl Synthesis<'_> {
             }
         }
 
-        in_parallel(
-            open.len(),
-            self.concurrency,
-            |index| self.work_on(&open[index]),
-            |index, worked| {
-                let mut failure = None;
-                let verdict = match worked {
-                    Err(error) => {
-                        failure = Some(error);
-                        "lost to a failure".to_owned()
-                    }
-                    Ok((program, mut line)) => {
-                        let program = match program {
-                            Ok(program) => self.is_new(&program, &mut novelty)?.map(|()| program),
-                            rejected => rejected,
-                        };
-                        if let Ok(program) = &program {
-                            write_file(
-                                &folder.join(format!("{}.py", open[index])),
-                                &program.source,
-                            )?;
-                        }
-                        let verdict =
-                            program.as_ref().map_or_else(|rejection| rejection.reason, |_| "kept");
-                        (line["verdict"], line["detail"]) =
-                            (verdict.into(), program.err().map(|r| r.detail).into());
-                        log.append(&line)?;
-                        verdict.to_owned()
-                    }
-                };
-                *verdicts.entry(verdict).or_default() += 1;
-                report(&verdicts, failure);
-                Ok(())
-            },
-        )?;
+        let mut store = |name: &str, (program, mut line): (Result<Program, Rejection>, Value)| {
+            let program = match program {
+                Ok(program) => self.is_new(&program, &mut novelty)?.map(|()| program),
+                rejected => rejected,
+            };
+            if let Ok(program) = &program {
+                write_file(&folder.join(format!("{name}.py")), &program.source)?;
+            }
+            let verdict = program.as_ref().map_or_else(|rejection| rejection.reason, |_| "kept");
+            line["verdict"] = verdict.into();
+            line["detail"] = program.err().map(|rejection| rejection.detail).into();
+            log.append(&line).map(|()| verdict)
+        };
+        let work = |index: usize| self.work_on(&open[index]);
+        in_parallel(open.len(), self.concurrency, work, |index, worked| {
+            let (verdict, failure) = match worked {
+                Ok(worked) => (store(&open[index], worked)?, None),
+                Err(error) => ("lost to a failure", Some(error)),
+            };
+            *verdicts.entry(verdict.to_owned()).or_default() += 1;
+            report(&verdicts, failure);
+            Ok(())
+        })?;
         Ok(verdicts)
     }
 

@@ -108,15 +108,8 @@ impl Job {
     /// Plays one episode at `eval.temperature`. Only a teacher's paid replies are stored.
     pub fn solve_task(&self, solving: Solving, listener: Listener) -> Result<Trajectory> {
         let (setup, temperature) = (&self.0, self.0.config.eval.temperature);
-        solve(
-            solving,
-            temperature,
-            listener,
-            self.run(),
-            setup.workers(),
-            setup.teachers(),
-            setup.puzzles(),
-        )
+        let (workers, teachers, puzzles) = (setup.workers(), setup.teachers(), setup.puzzles());
+        solve(solving, temperature, listener, self.run(), workers, teachers, puzzles)
     }
 
     /// Writes `checkpoint`, by default the last stage's adapter, as `out`. That folder must be

@@ -15,11 +15,8 @@ pub(crate) fn synthesize(
     out: &Path,
 ) -> Result<Verdicts> {
     let text = concepts.map_or(Ok(CONCEPTS.to_owned()), read_text)?;
-    let concepts: Vec<&str> = text
-        .lines()
-        .map(str::trim)
-        .filter(|line| !line.is_empty() && !line.starts_with('#'))
-        .collect();
+    let is_concept = |line: &&str| !line.is_empty() && !line.starts_with('#');
+    let concepts: Vec<&str> = text.lines().map(str::trim).filter(is_concept).collect();
     if concepts.is_empty() {
         return Err(bad_input("the file of concepts has none", "write one on each line"));
     }

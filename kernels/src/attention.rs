@@ -8,6 +8,7 @@ use crate::cpu::{Bf16, Kernels};
 use crate::lanes::{Lanes, starts};
 use crate::memory::{BLOCK, Memory};
 use crate::product::{ROW_STEP, multiply};
+use crate::threads::each;
 
 const TILE_TOKENS: usize = 8;
 /// The keys whose scores are held at once.
@@ -106,12 +107,8 @@ impl Kernels {
         for &Queries { tokens, memory } in sequences {
             for start in (0..tokens).step_by(TILE_TOKENS) {
                 let count = TILE_TOKENS.min(tokens - start);
-                let tile = Tile {
-                    shape,
-                    group: 0,
-                    tokens: count,
-                    first: memory.tokens() - tokens + start,
-                };
+                let first = memory.tokens() - tokens + start;
+                let tile = Tile { shape, group: 0, tokens: count, first };
                 let (queries, out, log_sums);
                 (queries, rest.0) = rest.0.split_at(count * width);
                 (out, rest.1) = rest.1.split_at_mut(count * width);
@@ -119,15 +116,11 @@ impl Kernels {
                 pieces.push((tile, memory, queries, out, log_sums));
             }
         }
-        self.each(
-            pieces.into_iter(),
-            #[inline(always)]
-            |(tile, memory, queries, out, log_sums)| {
-                for group in 0..shape.groups {
-                    attend_tile(Tile { group, ..tile }, memory, queries, out, log_sums);
-                }
-            },
-        );
+        each!(self, pieces.into_iter(), |(tile, memory, queries, out, log_sums)| {
+            for group in 0..shape.groups {
+                attend_tile(Tile { group, ..tile }, memory, queries, out, log_sums);
+            }
+        });
     }
 }
 

@@ -7,7 +7,7 @@ use crate::cpu::{Bf16, Kernels};
 use crate::lanes::{LANES, Lanes, starts};
 use crate::memory::{BLOCK, Memory};
 use crate::product::{Paired, ROW_STEP, multiply};
-use crate::threads::thread_count;
+use crate::threads::{each, thread_count};
 
 const TILE_TOKENS: usize = 32;
 /// Each worker sums the keys' and values' gradients by itself, which takes memory.
@@ -73,51 +73,37 @@ impl Kernels {
         for (index, tile) in tiles.enumerate() {
             workers[index % count].0.push((index * TILE_TOKENS, tile));
         }
-        self.each(
-            workers.iter_mut(),
-            #[inline(always)]
-            |(tiles, sums)| {
-                for group in 0..groups {
-                    for (start, out) in tiles.iter_mut() {
-                        let tile = Tile {
-                            shape,
-                            group,
-                            tokens: out.len() / (heads * size),
-                            first: earlier + *start,
-                        };
-                        sequence.tile_gradient(tile, out, sums);
-                    }
+        each!(self, workers.iter_mut(), |(tiles, sums)| {
+            for group in 0..groups {
+                for (start, out) in tiles.iter_mut() {
+                    let tokens = out.len() / (heads * size);
+                    let tile = Tile { shape, group, tokens, first: earlier + *start };
+                    sequence.tile_gradient(tile, out, sums);
                 }
-            },
-        );
+            }
+        });
 
-        let blocks = gradient
-            .keys
-            .chunks_mut(BLOCK * groups * size)
-            .zip(gradient.values.chunks_mut(BLOCK * groups * size));
-        self.each(
-            blocks.enumerate(),
-            #[inline(always)]
-            |(block, (keys, values))| {
-                let mut rounded = vec![0; per_block];
-                for at in starts(per_block) {
-                    let mut sum = Lanes::all(0.0);
-                    for (_, sums) in &workers {
-                        sum = sum + Lanes::load(&sums[block * per_block + at..]);
-                    }
-                    sum.narrow(&mut rounded[at..]);
+        let width = BLOCK * groups * size;
+        let blocks = gradient.keys.chunks_mut(width).zip(gradient.values.chunks_mut(width));
+        each!(self, blocks.enumerate(), |(block, (keys, values))| {
+            let mut rounded = vec![0; per_block];
+            for at in starts(per_block) {
+                let mut sum = Lanes::all(0.0);
+                for (_, sums) in &workers {
+                    sum = sum + Lanes::load(&sums[block * per_block + at..]);
                 }
-                for (half, out) in [keys, values].into_iter().enumerate() {
-                    for (head, out) in out.chunks_mut(size).enumerate() {
-                        let column =
-                            &rounded[(head % groups * 2 + half) * size * BLOCK + head / groups..];
-                        out.iter_mut()
-                            .zip(column.iter().step_by(BLOCK))
-                            .for_each(|(out, number)| *out = *number);
-                    }
+                sum.narrow(&mut rounded[at..]);
+            }
+            for (half, out) in [keys, values].into_iter().enumerate() {
+                for (head, out) in out.chunks_mut(size).enumerate() {
+                    let column =
+                        &rounded[(head % groups * 2 + half) * size * BLOCK + head / groups..];
+                    out.iter_mut()
+                        .zip(column.iter().step_by(BLOCK))
+                        .for_each(|(out, number)| *out = *number);
                 }
-            },
-        );
+            }
+        });
     }
 }
 
@@ -153,18 +139,10 @@ impl Sequence<'_> {
             let (keys_across, _) = self.plain.block(block, tile.group);
             let (values_across, keys) = self.swapped.block(block, tile.group);
             for strip in (0..rows).step_by(ROW_STEP) {
-                multiply::<false>(
-                    ROW_STEP,
-                    (&mut scores, BLOCK),
-                    (&queries[strip * size..], size),
-                    keys_across,
-                );
-                multiply::<false>(
-                    ROW_STEP,
-                    (&mut grad_weights, BLOCK),
-                    (&upstream[strip * size..], size),
-                    values_across,
-                );
+                let [queries, upstream] =
+                    [(&queries[strip * size..], size), (&upstream[strip * size..], size)];
+                multiply::<false>(ROW_STEP, (&mut scores, BLOCK), queries, keys_across);
+                multiply::<false>(ROW_STEP, (&mut grad_weights, BLOCK), upstream, values_across);
                 for (pair, at) in (0..2 * BLOCK / LANES).map(|n| (n / 4 * 2, n % 4 * LANES)) {
                     let mut both = [(Lanes::all(0.0), Lanes::all(0.0)); 2];
                     for (row, (weight, grad_score)) in (pair..).zip(&mut both) {
@@ -186,18 +164,10 @@ impl Sequence<'_> {
             multiply::<true>(rows, (&mut grad_queries, size), (&grad_scores, BLOCK), keys);
             let (grad_keys, grad_values) =
                 sums[(block * groups + tile.group) * 2 * size * BLOCK..].split_at_mut(size * BLOCK);
-            multiply::<true>(
-                size,
-                (grad_keys, BLOCK),
-                (&queries_across, rows),
-                Paired { numbers: &paired_by_scores, width: BLOCK },
-            );
-            multiply::<true>(
-                size,
-                (grad_values, BLOCK),
-                (&upstream_across, rows),
-                Paired { numbers: &paired_weights, width: BLOCK },
-            );
+            let by_block = |numbers| Paired { numbers, width: BLOCK };
+            let (scores, weights) = (by_block(&paired_by_scores), by_block(&paired_weights));
+            multiply::<true>(size, (grad_keys, BLOCK), (&queries_across, rows), scores);
+            multiply::<true>(size, (grad_values, BLOCK), (&upstream_across, rows), weights);
         }
         for row in 0..tile.rows() {
             for at in starts(size) {

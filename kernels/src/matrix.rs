@@ -5,6 +5,7 @@ use crate::aligned::Aligned;
 use crate::cpu::{Bf16, Kernels, WIDTH_STEP};
 use crate::lanes::{Lanes, starts};
 use crate::product::{Paired, ROW_STEP, multiply, paired_place};
+use crate::threads::each;
 
 /// The outputs that are computed together.
 const PANEL: usize = 64;
@@ -48,9 +49,9 @@ impl Kernels {
         let mut padded = Aligned::zeros(rows * inputs);
         padded[..x.len()].copy_from_slice(x);
         let mut results = vec![0; rows * outputs.next_multiple_of(PANEL)];
-        self.each(
+        each!(
+            self,
             results.chunks_mut(rows * PANEL).zip(matrix.panels.chunks(inputs * PANEL)),
-            #[inline(always)]
             |(results, panel)| {
                 let mut sums = Aligned::zeros(ROWS_AT_ONCE.min(rows) * PANEL);
                 for (results, x) in results
@@ -71,7 +72,7 @@ impl Kernels {
                         Lanes::load(&sums[at..]).narrow(&mut results[at..]);
                     }
                 }
-            },
+            }
         );
         for (row, out) in out.chunks_mut(outputs).enumerate() {
             for (panel, out) in out.chunks_mut(PANEL).enumerate() {

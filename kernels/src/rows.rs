@@ -5,42 +5,35 @@ use std::f32::consts::LOG2_E;
 
 use crate::cpu::{Bf16, Kernels};
 use crate::lanes::{Lanes, starts};
+use crate::threads::each;
 
 /// About so many numbers are one piece of work.
 const PIECE: usize = 1 << 14;
 
-impl Kernels {
-    /// Gives `work` each row of `out` with its number.
-    #[inline(always)]
-    fn each_row(self, out: &mut [Bf16], width: usize, work: impl Fn(usize, &mut [Bf16]) + Sync) {
-        let rows = PIECE.div_ceil(width);
-        self.each(
-            out.chunks_mut(rows * width).enumerate(),
-            #[inline(always)]
-            |(piece, out)| {
-                for (row, out) in out.chunks_mut(width).enumerate() {
-                    work(piece * rows + row, out);
-                }
-            },
-        );
-    }
+/// Runs the block for each row of `out`, with its number.
+macro_rules! each_row {
+    ($kernels:expr, $all:expr, $width:expr, |$row:ident, $out:ident| $work:block) => {
+        let (width, rows) = ($width, PIECE.div_ceil($width));
+        each!($kernels, $all.chunks_mut(rows * width).enumerate(), |(piece, out)| {
+            for ($row, $out) in (piece * rows..).zip(out.chunks_mut(width)) {
+                $work
+            }
+        })
+    };
+}
 
+impl Kernels {
     /// RMS norm of rows as wide as `weight`.
     pub fn norm(self, x: &[Bf16], weight: &[Bf16], epsilon: f32, out: &mut [Bf16]) {
         let width = weight.len();
-        self.each_row(
-            out,
-            width,
-            #[inline(always)]
-            |row, out| {
-                let x = &x[row * width..][..width];
-                let shrink = Lanes::all(inverse_rms(x, epsilon));
-                for at in starts(width) {
-                    (Lanes::widen(&x[at..]) * shrink * Lanes::widen(&weight[at..]))
-                        .narrow(&mut out[at..]);
-                }
-            },
-        );
+        each_row!(self, out, width, |row, out| {
+            let x = &x[row * width..][..width];
+            let shrink = Lanes::all(inverse_rms(x, epsilon));
+            for at in starts(width) {
+                (Lanes::widen(&x[at..]) * shrink * Lanes::widen(&weight[at..]))
+                    .narrow(&mut out[at..]);
+            }
+        });
     }
 
     /// The gradient of `x` from that of [`Kernels::norm`]'s result.
@@ -53,41 +46,31 @@ impl Kernels {
         out: &mut [Bf16],
     ) {
         let width = weight.len();
-        self.each_row(
-            out,
-            width,
-            #[inline(always)]
-            |row, out| {
-                let (x, upstream) = (&x[row * width..][..width], &upstream[row * width..]);
-                let (shrink, mut along) = (inverse_rms(x, epsilon), Lanes::all(0.0));
-                for at in starts(width) {
-                    let slope = Lanes::widen(&upstream[at..]) * Lanes::widen(&weight[at..]);
-                    along = slope.mul_add(Lanes::widen(&x[at..]), along);
-                }
-                let pull = Lanes::all(-along.sum() * shrink * shrink / width as f32);
-                for at in starts(width) {
-                    let slope = Lanes::widen(&upstream[at..]) * Lanes::widen(&weight[at..]);
-                    (Lanes::widen(&x[at..]).mul_add(pull, slope) * Lanes::all(shrink))
-                        .narrow(&mut out[at..]);
-                }
-            },
-        );
+        each_row!(self, out, width, |row, out| {
+            let (x, upstream) = (&x[row * width..][..width], &upstream[row * width..]);
+            let (shrink, mut along) = (inverse_rms(x, epsilon), Lanes::all(0.0));
+            for at in starts(width) {
+                let slope = Lanes::widen(&upstream[at..]) * Lanes::widen(&weight[at..]);
+                along = slope.mul_add(Lanes::widen(&x[at..]), along);
+            }
+            let pull = Lanes::all(-along.sum() * shrink * shrink / width as f32);
+            for at in starts(width) {
+                let slope = Lanes::widen(&upstream[at..]) * Lanes::widen(&weight[at..]);
+                (Lanes::widen(&x[at..]).mul_add(pull, slope) * Lanes::all(shrink))
+                    .narrow(&mut out[at..]);
+            }
+        });
     }
 
     /// `silu(gate) * up`, from rows that hold `width` of the one and then of the other.
     pub fn gate(self, gate_up: &[Bf16], width: usize, out: &mut [Bf16]) {
-        self.each_row(
-            out,
-            width,
-            #[inline(always)]
-            |row, out| {
-                let (gate, up) = gate_up[2 * row * width..].split_at(width);
-                for at in starts(width) {
-                    let gate = Lanes::widen(&gate[at..]);
-                    (gate * sigmoid(gate) * Lanes::widen(&up[at..])).narrow(&mut out[at..]);
-                }
-            },
-        );
+        each_row!(self, out, width, |row, out| {
+            let (gate, up) = gate_up[2 * row * width..].split_at(width);
+            for at in starts(width) {
+                let gate = Lanes::widen(&gate[at..]);
+                (gate * sigmoid(gate) * Lanes::widen(&up[at..])).narrow(&mut out[at..]);
+            }
+        });
     }
 
     /// The gradient of `gate_up` from that of [`Kernels::gate`]'s result.
@@ -98,22 +81,17 @@ impl Kernels {
         upstream: &[Bf16],
         out: &mut [Bf16],
     ) {
-        self.each_row(
-            out,
-            2 * width,
-            #[inline(always)]
-            |row, out| {
-                let (gate, up) = gate_up[2 * row * width..].split_at(width);
-                for at in starts(width) {
-                    let (gate, upstream) =
-                        (Lanes::widen(&gate[at..]), Lanes::widen(&upstream[row * width + at..]));
-                    let (share, one) = (sigmoid(gate), Lanes::all(1.0));
-                    let slope = share * gate.mul_add(one - share, one);
-                    (upstream * Lanes::widen(&up[at..]) * slope).narrow(&mut out[at..]);
-                    (upstream * gate * share).narrow(&mut out[width + at..]);
-                }
-            },
-        );
+        each_row!(self, out, 2 * width, |row, out| {
+            let (gate, up) = gate_up[2 * row * width..].split_at(width);
+            for at in starts(width) {
+                let (gate, upstream) =
+                    (Lanes::widen(&gate[at..]), Lanes::widen(&upstream[row * width + at..]));
+                let (share, one) = (sigmoid(gate), Lanes::all(1.0));
+                let slope = share * gate.mul_add(one - share, one);
+                (upstream * Lanes::widen(&up[at..]) * slope).narrow(&mut out[at..]);
+                (upstream * gate * share).narrow(&mut out[width + at..]);
+            }
+        });
     }
 
     /// The rotary embedding of `[T, heads, size]`. `cos` and `signed_sin` are `[T, size]`.
@@ -125,47 +103,40 @@ impl Kernels {
         out: &mut [Bf16],
     ) {
         let (width, half) = (x.len() / cos.len() * size, size / 2);
-        self.each_row(
-            out,
-            width,
-            #[inline(always)]
-            |row, out| {
-                let (cos, signed_sin) = (&cos[row * size..], &signed_sin[row * size..]);
-                for (x, out) in x[row * width..].chunks(size).zip(out.chunks_mut(size)) {
-                    for at in starts(size) {
-                        let partner =
-                            Lanes::widen(&x[if at < half { at + half } else { at - half }..]);
-                        let turned = partner * Lanes::widen(&signed_sin[at..]);
-                        Lanes::widen(&x[at..])
-                            .mul_add(Lanes::widen(&cos[at..]), turned)
-                            .narrow(&mut out[at..]);
-                    }
+        each_row!(self, out, width, |row, out| {
+            let (cos, signed_sin) = (&cos[row * size..], &signed_sin[row * size..]);
+            for (x, out) in x[row * width..].chunks(size).zip(out.chunks_mut(size)) {
+                for at in starts(size) {
+                    let partner = Lanes::widen(&x[if at < half { at + half } else { at - half }..]);
+                    let turned = partner * Lanes::widen(&signed_sin[at..]);
+                    Lanes::widen(&x[at..])
+                        .mul_add(Lanes::widen(&cos[at..]), turned)
+                        .narrow(&mut out[at..]);
                 }
-            },
-        );
+            }
+        });
     }
 
     /// Sets each row's target's log-probability. Its logits become the gradient of that by them.
     pub fn score(self, logits: &mut [Bf16], targets: &[i64], logprobs: &mut [f32]) {
         let width = logits.len() / targets.len();
-        self.each(
-            logits.chunks_mut(width).zip(targets).zip(logprobs),
-            #[inline(always)]
-            |((logits, &target), logprob)| {
-                let (peak, total) = normaliser(logits, LOG2_E, &mut []);
-                let log_sum = peak + total.log2();
-                *logprob = wide(logits[target as usize]) - log_sum / LOG2_E;
-                for at in starts(width) {
-                    let share = Lanes::widen(&logits[at..])
-                        .mul_add(Lanes::all(LOG2_E), Lanes::all(-log_sum))
-                        .exp2();
-                    (Lanes::all(0.0) - share).narrow(&mut logits[at..]);
-                }
-                let mut rounded = [0; 16];
-                Lanes::all(-logprob.exp_m1()).narrow(&mut rounded);
-                logits[target as usize] = rounded[0];
-            },
-        );
+        each!(self, logits.chunks_mut(width).zip(targets).zip(logprobs), |(
+            (logits, &target),
+            logprob,
+        )| {
+            let (peak, total) = normaliser(logits, LOG2_E, &mut []);
+            let log_sum = peak + total.log2();
+            *logprob = wide(logits[target as usize]) - log_sum / LOG2_E;
+            for at in starts(width) {
+                let share = Lanes::widen(&logits[at..])
+                    .mul_add(Lanes::all(LOG2_E), Lanes::all(-log_sum))
+                    .exp2();
+                (Lanes::all(0.0) - share).narrow(&mut logits[at..]);
+            }
+            let mut rounded = [0; 16];
+            Lanes::all(-logprob.exp_m1()).narrow(&mut rounded);
+            logits[target as usize] = rounded[0];
+        });
     }
 
     /// For each row, the token at which the cumulative probability passes its `uniform` number,
@@ -173,20 +144,18 @@ impl Kernels {
     pub fn draw(self, logits: &[Bf16], temperature: f32, uniform: &[f32]) -> Vec<(u32, f32)> {
         let (width, scale) = (logits.len() / uniform.len(), LOG2_E / temperature);
         let mut drawn = vec![(0, 0.0); uniform.len()];
-        self.each(
-            logits.chunks(width).zip(uniform).zip(&mut drawn),
-            #[inline(always)]
-            |((logits, &uniform), drawn)| {
-                let mut stretches = vec![0.0; width.div_ceil(STRETCH)];
-                let (peak, total) = normaliser(logits, scale, &mut stretches);
-                let (stretch, left) = find(stretches.iter().copied(), uniform * total);
-                let exponent = |logit: &Bf16| wide(*logit) * scale - peak;
-                let within = logits[stretch * STRETCH..].iter().take(STRETCH);
-                let id =
-                    stretch * STRETCH + find(within.map(|logit| exponent(logit).exp2()), left).0;
-                *drawn = (id as u32, (exponent(&logits[id]) - total.log2()) / LOG2_E);
-            },
-        );
+        each!(self, logits.chunks(width).zip(uniform).zip(&mut drawn), |(
+            (logits, &uniform),
+            drawn,
+        )| {
+            let mut stretches = vec![0.0; width.div_ceil(STRETCH)];
+            let (peak, total) = normaliser(logits, scale, &mut stretches);
+            let (stretch, left) = find(stretches.iter().copied(), uniform * total);
+            let exponent = |logit: &Bf16| wide(*logit) * scale - peak;
+            let within = logits[stretch * STRETCH..].iter().take(STRETCH);
+            let id = stretch * STRETCH + find(within.map(|logit| exponent(logit).exp2()), left).0;
+            *drawn = (id as u32, (exponent(&logits[id]) - total.log2()) / LOG2_E);
+        });
         drawn
     }
 }

@@ -44,9 +44,19 @@ pub(crate) fn thread_count() -> usize {
     OPEN_MP.as_ref().map_or(1, |open_mp| unsafe { (open_mp.threads)() }.max(1) as usize)
 }
 
+/// [`Kernels::each`] with its closure inlined, which compiles that with the CPU's instructions.
+macro_rules! each {
+    ($kernels:expr, $pieces:expr, |$piece:pat_param| $work:block) => {
+        $kernels.each(
+            $pieces,
+            #[inline(always)]
+            |$piece| $work,
+        )
+    };
+}
+pub(crate) use each;
+
 impl Kernels {
-    /// Does `work` on each piece, in any order. Mark it `#[inline(always)]`, so that it is compiled
-    /// with the CPU's instructions.
     pub(crate) fn each<T>(self, pieces: impl Iterator<Item = T> + Send, work: impl Fn(T) + Sync) {
         // SAFETY: `self` is the proof that the CPU has the instructions.
         in_parallel(pieces, |piece| unsafe { with_instructions(&work, piece) });

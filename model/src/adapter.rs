@@ -2,6 +2,7 @@ use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 use tch::{Kind, Tensor};
 
 use crate::config::{ModelConfig, Projection};
@@ -10,19 +11,15 @@ use crate::low_rank::LowRank;
 use crate::runtime::Runtime;
 
 /// The `[lora]` section of a config.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, SmartDefault, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct LoraSettings {
     /// The rank of each update.
+    #[default = 32]
     pub rank: u32,
     /// Updates are scaled by `alpha / rank`.
+    #[default = 32]
     pub alpha: u32,
-}
-
-impl Default for LoraSettings {
-    fn default() -> Self {
-        Self { rank: 32, alpha: 32 }
-    }
 }
 
 impl LoraSettings {

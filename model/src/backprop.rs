@@ -140,12 +140,8 @@ impl<'a> Backprop<'a> {
     ) -> Tensor {
         let block = self.decoder.block(layer, &self.lora, &pack.angles);
         let sums = self.adapter.by_product(self.gradient, layer);
-        block.backward(
-            activations,
-            grad_out,
-            &sums,
-            &mut PackAttention { ops: block.ops, pack, role },
-        )
+        let mut attention = PackAttention { ops: block.ops, pack, role };
+        block.backward(activations, grad_out, &sums, &mut attention)
     }
 
     fn zeros(&self, pack: &Pack) -> Tensor {

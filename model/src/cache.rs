@@ -23,13 +23,8 @@ impl Cache {
     pub(crate) fn new(decoder: &Decoder, slots: usize, max_tokens: usize) -> Result<Self> {
         let (config, options) = (&decoder.config, decoder.runtime.options());
         let (layers, heads) = (config.num_hidden_layers, config.heads());
-        let kv_cache = decoder.runtime.ops().kv_cache(CacheShape {
-            layers,
-            heads,
-            slots,
-            max_tokens,
-            options,
-        })?;
+        let shape = CacheShape { layers, heads, slots, max_tokens, options };
+        let kv_cache = decoder.runtime.ops().kv_cache(shape)?;
         Ok(Self { kv_cache, held: vec![Vec::new(); slots] })
     }
 

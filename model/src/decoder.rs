@@ -88,13 +88,8 @@ impl Decoder {
         lora: &'a [Vec<LowRank>],
         angles: &'a Angles,
     ) -> Block<'a> {
-        Block {
-            ops: self.runtime.ops(),
-            config: &self.config,
-            layer: &self.layers[layer],
-            lora: lora.get(layer).map(Vec::as_slice),
-            angles,
-        }
+        let (ops, lora) = (self.runtime.ops(), lora.get(layer).map(Vec::as_slice));
+        Block { ops, config: &self.config, layer: &self.layers[layer], lora, angles }
     }
 
     pub(crate) fn final_norm(&self) -> Norm<'_> {

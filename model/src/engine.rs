@@ -99,11 +99,8 @@ impl<'a> Engine<'a> {
         }
         let spans = plan(&self.active, &mut self.cache);
         let (copy, lora) = self.prepared.get_or_insert_with(|| {
-            self.decoder.for_sampling(
-                self.adapter,
-                self.sampling.spare_bytes,
-                &self.active[&spans[0].slot].ids,
-            )
+            let probe = &self.active[&spans[0].slot].ids;
+            self.decoder.for_sampling(self.adapter, self.sampling.spare_bytes, probe)
         });
         let decoder = copy.as_ref().unwrap_or(self.decoder);
         let hidden = self.cache.extend(decoder, lora, &spans);

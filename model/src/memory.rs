@@ -67,12 +67,8 @@ impl Footprint<'_> {
 
     /// [`PassMemory::kept`] where every layer keeps `work.keep`, without the adapter's share.
     pub fn kept(&self, work: &Workload) -> u64 {
-        self.pass(
-            work,
-            LoraSettings { rank: 0, alpha: 0 },
-            [MemoryPlan::uniform(work.keep, self.config); 2],
-        )
-        .kept
+        let plans = [MemoryPlan::uniform(work.keep, self.config); 2];
+        self.pass(work, LoraSettings { rank: 0, alpha: 0 }, plans).kept
     }
 
     /// [`PassMemory::working`] where every layer keeps `work.keep`.
@@ -110,11 +106,8 @@ impl Footprint<'_> {
         }
         // The adapter in the model's number type, with zeros between the parts of a product.
         working += lora.parameters(self.config) * self.number() * 3 / 2;
-        PassMemory {
-            kept: (kept - on_host) as u64,
-            working: working as u64,
-            on_host: on_host as u64,
-        }
+        let [kept, working, on_host] = [kept - on_host, working, on_host].map(|bytes| bytes as u64);
+        PassMemory { kept, working, on_host }
     }
 
     pub fn cache(&self, tokens: usize) -> u64 {

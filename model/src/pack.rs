@@ -47,12 +47,9 @@ impl Decoder {
     pub fn context(&self, adapter: Option<&Adapter>, ids: &[u32]) -> Context {
         let mut shared = Vec::new();
         if !ids.is_empty() {
-            let _ = self.run(
-                adapter,
-                &Context::default(),
-                &[Row { ids, targets: Vec::new() }],
-                |own| shared.push(own.map(Tensor::contiguous)),
-            );
+            let (rows, context) = ([Row { ids, targets: Vec::new() }], Context::default());
+            let _ =
+                self.run(adapter, &context, &rows, |own| shared.push(own.map(Tensor::contiguous)));
         }
         Context { length: ids.len(), shared }
     }

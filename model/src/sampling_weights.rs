@@ -52,13 +52,11 @@ impl Decoder {
                     .map_or(matrix.shallow_clone(), |lora| lora[product].added_to(&matrix));
                 Linear::for_few_rows(ops, matrix)
             });
+            let norms = layer.head_norms.as_ref();
             Layer {
                 input_layernorm: layer.input_layernorm.shallow_clone(),
                 post_attention_layernorm: layer.post_attention_layernorm.shallow_clone(),
-                head_norms: layer
-                    .head_norms
-                    .as_ref()
-                    .map(|both| both.each_ref().map(|x| x.shallow_clone())),
+                head_norms: norms.map(|both| both.each_ref().map(|x| x.shallow_clone())),
                 linear: linear.collect(),
             }
         };

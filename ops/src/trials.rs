@@ -127,11 +127,8 @@ impl AttentionTrial {
         let (grad_queries, grad_own) =
             ops.attention_backward(sequences, &forward, grad_out, grad_prefix.as_mut());
         let rest = grad_prefix.into_iter().chain([grad_own]).flat_map(|x| [x.keys, x.values]);
-        [forward.output, grad_queries]
-            .into_iter()
-            .chain(rest)
-            .map(|x| x.to_kind(queries.kind()))
-            .collect()
+        let all = [forward.output, grad_queries].into_iter().chain(rest);
+        all.map(|x| x.to_kind(queries.kind())).collect()
     }
 }
 

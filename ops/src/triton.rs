@@ -157,16 +157,9 @@ fn scaled_mm(
     right_columns: &Tensor,
 ) -> Tensor {
     let [left, left_rows] = call!(c"arc_train::quantize_fp8", x, x_columns);
-    let (no_bias, no_scale, kind) = (Argument::None, Argument::None, Argument::KindOf(x));
-    let [out] = call!(
-        c"aten::_scaled_mm",
-        &left,
-        right,
-        &left_rows,
-        right_columns,
-        no_bias,
-        no_scale,
-        kind
-    );
+    // No bias, and no scale of the result.
+    let (none, kind) = (None::<&Tensor>, Argument::KindOf(x));
+    let [out] =
+        call!(c"aten::_scaled_mm", &left, right, &left_rows, right_columns, none, none, kind);
     out
 }

@@ -26,11 +26,8 @@ impl WorkerGroup<'_> {
             followers.exchange(|| {
                 followers.broadcast_adapter(Some(adapter))?;
                 let shares = self.shares(samples, Some(adapter));
-                let own = self.scatter(samples, &shares, |samples| Command::Accumulate {
-                    samples,
-                    objective,
-                    divisor,
-                })?;
+                let command = |samples| Command::Accumulate { samples, objective, divisor };
+                let own = self.scatter(samples, &shares, command)?;
                 let mut totals =
                     self.passes.accumulate(adapter, &own, &objective, divisor, gradient);
                 for rank in 1..followers.ranks() {

@@ -20,11 +20,8 @@ impl Estimate {
         let (count, mean) = (scores.len() as f64, mean(scores));
         let centre = (count * mean + Z * Z / 2.0) / (count + Z * Z);
         let reach = Z * (count * mean * (1.0 - mean) + Z * Z / 4.0).sqrt() / (count + Z * Z);
-        Self {
-            mean,
-            low: (centre - reach).clamp(0.0, mean),
-            high: (centre + reach).clamp(mean, 1.0),
-        }
+        let (low, high) = ((centre - reach).clamp(0.0, mean), (centre + reach).clamp(mean, 1.0));
+        Self { mean, low, high }
     }
 
     /// Of each task's difference between two scores, by Bonett and Price's interval: the normal
@@ -34,11 +31,8 @@ impl Estimate {
         let centre = mean(&padded);
         let squares: Vec<f64> = padded.iter().map(|value| (value - centre).powi(2)).collect();
         let reach = Z * (mean(&squares) / padded.len() as f64).sqrt();
-        Self {
-            mean: mean(differences),
-            low: (centre - reach).max(-1.0),
-            high: (centre + reach).min(1.0),
-        }
+        let (low, high) = ((centre - reach).max(-1.0), (centre + reach).min(1.0));
+        Self { mean: mean(differences), low, high }
     }
 }
 

@@ -80,10 +80,7 @@ impl std::fmt::Display for ModelIdentity {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let revision =
             self.revision.as_ref().map_or(String::new(), |commit| format!(" at {commit:.8}"));
-        write!(
-            f,
-            "{}{revision} ({} parameters, weights {})",
-            self.name, self.parameters, self.weights
-        )
+        let Self { name, parameters, weights, .. } = self;
+        write!(f, "{name}{revision} ({parameters} parameters, weights {weights})")
     }
 }

@@ -118,19 +118,8 @@ impl<'a> Stage<'a> {
         remove_drafts(&folder);
         let (saved, metrics) = (state.step, Metrics::of_stage(run, name, state.step)?);
         write_tasks(&folder.join(TRAINED_TASKS), tasks)?;
-        Ok(Self {
-            run,
-            workers,
-            name,
-            folder,
-            state,
-            saved,
-            inputs,
-            harness,
-            metrics,
-            pace: None,
-            _lock,
-        })
+        let pace = None;
+        Ok(Self { run, workers, name, folder, state, saved, inputs, harness, metrics, pace, _lock })
     }
 
     /// As of the last step. A checkpoint stores what it holds at the end of a step.

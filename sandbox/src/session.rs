@@ -98,18 +98,11 @@ impl Sandbox {
         interpreter: Interpreter,
         hidden: &[PathBuf],
     ) -> Result<Self> {
-        let sandbox = Self {
-            parent: Mutex::new(Arc::new(Parent::start(&interpreter, hidden, settings.isolation)?)),
-            seccomp: if settings.isolation == Isolation::None {
-                Vec::new()
-            } else {
-                syscalls::filter()?
-            },
-            settings,
-            interpreter,
-            hidden: hidden.to_vec(),
-            turns: Turns::new(),
-        };
+        let parent = Mutex::new(Arc::new(Parent::start(&interpreter, hidden, settings.isolation)?));
+        let is_confined = settings.isolation != Isolation::None;
+        let seccomp = if is_confined { syscalls::filter()? } else { Vec::new() };
+        let (hidden, turns) = (hidden.to_vec(), Turns::new());
+        let sandbox = Self { parent, seccomp, settings, interpreter, hidden, turns };
         sandbox.fork(&Start::default())?;
         Ok(sandbox)
     }

@@ -2,23 +2,29 @@ use std::path::PathBuf;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 
 /// The `[sandbox]` section of a config.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct SandboxSettings {
     /// What confines the code.
+    #[default(Isolation::Auto)]
     pub isolation: Isolation,
     /// The interpreter, which needs Python 3.11 and numpy. By default the one that runs arc-train.
     pub python: Option<PathBuf>,
     /// The longest that one call may run. As many calls run as there are cores, and the others
     /// wait with their clock stopped.
+    #[default = 10.0]
     pub timeout_seconds: f64,
     /// The address space of a session, the interpreter's own included.
+    #[default = 2048]
     pub memory_mb: u64,
     /// What a session may keep in its scratch folder.
+    #[default = 64]
     pub scratch_mb: u64,
     /// The most that one call may print. The middle of longer output is left out.
+    #[default = 4000]
     pub output_bytes: usize,
 }
 
@@ -35,19 +41,6 @@ pub enum Isolation {
     /// Nothing but the limits on time, memory and output. The code can read the answers.
     #[serde(alias = "off")]
     None,
-}
-
-impl Default for SandboxSettings {
-    fn default() -> Self {
-        Self {
-            isolation: Isolation::Auto,
-            python: None,
-            timeout_seconds: 10.0,
-            memory_mb: 2048,
-            scratch_mb: 64,
-            output_bytes: 4000,
-        }
-    }
 }
 
 impl SandboxSettings {

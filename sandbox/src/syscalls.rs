@@ -61,12 +61,8 @@ pub(crate) fn filter() -> Result<Vec<u64>> {
     rules.insert(SYS_prlimit64, vec![SeccompRule::new(vec![reads_limits])?]);
     // Before Linux 6.2, Landlock lets O_TRUNC empty a file that is opened only for reading.
     let flags = |mask: c_int, value: c_int| {
-        SeccompRule::new(vec![SeccompCondition::new(
-            2,
-            Dword,
-            MaskedEq(mask as u64),
-            value as u64,
-        )?])
+        let condition = SeccompCondition::new(2, Dword, MaskedEq(mask as u64), value as u64)?;
+        SeccompRule::new(vec![condition])
     };
     let opens = [flags(O_TRUNC, 0)?, flags(O_ACCMODE, O_WRONLY)?, flags(O_ACCMODE, O_RDWR)?];
     rules.insert(SYS_openat, opens.into());

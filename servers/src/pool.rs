@@ -56,15 +56,8 @@ impl<'a> Pool<'a> {
             .map(|url| Server::new(url, settings, cancellation))
             .collect::<Result<_>>()?;
         let states = Mutex::new(vec![State::default(); urls.len()]);
-        Ok(Self {
-            servers,
-            settings,
-            stop_id,
-            cancellation: cancellation.clone(),
-            warn,
-            states,
-            released: Condvar::new(),
-        })
+        let (cancellation, released) = (cancellation.clone(), Condvar::new());
+        Ok(Self { servers, settings, stop_id, cancellation, warn, states, released })
     }
 
     /// Waits for every server to answer. `is_coming` fails if waiting is of no use.
@@ -213,13 +206,8 @@ impl Version<'_> {
         let seed =
             Fingerprint::default().add(seed.to_le_bytes()).add(ids.len().to_le_bytes()).number();
         let seed = settings.seeds.then_some(seed);
-        servers[server].complete(&CompletionRequest {
-            adapter: &self.name,
-            ids,
-            max_tokens,
-            stop_id: *stop_id,
-            seed,
-        })
+        let (adapter, stop_id) = (&self.name, *stop_id);
+        servers[server].complete(&CompletionRequest { adapter, ids, max_tokens, stop_id, seed })
     }
 }
 

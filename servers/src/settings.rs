@@ -1,17 +1,20 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 
 use crate::api::ServerApi;
 
 /// The `[servers]` section of a config: what samples for RL in place of the built-in sampler.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ServerSettings {
     /// What kind they are.
+    #[default(ServerApi::None)]
     pub api: ServerApi,
     /// Servers that are running. Without any, `rl` starts its own.
     pub urls: Vec<String>,
     /// The environment variable that holds their key, if they ask for one.
+    #[default = "VLLM_API_KEY"]
     pub key_variable: String,
     /// Starts one. The model's folder and the flags follow it. By default `vllm serve`, or
     /// `sglang serve --model-path`.
@@ -19,16 +22,22 @@ pub struct ServerSettings {
     /// More flags for it.
     pub flags: Vec<String>,
     /// How many of `devices.servers` each one takes.
+    #[default = 1]
     pub gpus_each: usize,
     /// How many episodes each one plays at once.
+    #[default = 16]
     pub episodes_each: usize,
     /// How many steps sampling may run ahead of training. 0 is strictly on-policy.
+    #[default = 1]
     pub staleness: u64,
     /// Send a seed with each request. vLLM's CPU build fails on many.
+    #[default = true]
     pub seeds: bool,
     /// How long to wait for servers that are starting, or are all down.
+    #[default = 900.0]
     pub patience_seconds: f64,
     /// How long one turn may take.
+    #[default = 3600.0]
     pub timeout_seconds: f64,
     /// The ways in which their base may differ from the trainer's.
     pub allow_different: Vec<BaseDifference>,
@@ -42,23 +51,4 @@ pub enum BaseDifference {
     Quantization,
     /// One has its positions stretched.
     Yarn,
-}
-
-impl Default for ServerSettings {
-    fn default() -> Self {
-        Self {
-            api: ServerApi::None,
-            urls: Vec::new(),
-            key_variable: "VLLM_API_KEY".to_owned(),
-            command: Vec::new(),
-            flags: Vec::new(),
-            gpus_each: 1,
-            episodes_each: 16,
-            staleness: 1,
-            seeds: true,
-            patience_seconds: 900.0,
-            timeout_seconds: 3600.0,
-            allow_different: Vec::new(),
-        }
-    }
 }

@@ -8,6 +8,7 @@ use arc_servers::{ServerSettings, TeacherSettings};
 use arc_trainer::{OptimizerSettings, TrainerSettings};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 
 use crate::data::DataSource;
 use crate::stages::{DistillSettings, EvalSettings, RlSettings, SftSettings};
@@ -107,21 +108,17 @@ impl Config {
 }
 
 /// `[run]`
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct RunSettings {
     /// The run folder.
+    #[default = "runs/default"]
     pub dir: PathBuf,
     /// Seeds the adapter, the order of the data, and sampling.
     pub seed: u64,
     /// How many of a stage's newest checkpoints are kept.
+    #[default = 3]
     pub keep_checkpoints: usize,
-}
-
-impl Default for RunSettings {
-    fn default() -> Self {
-        Self { dir: "runs/default".into(), seed: 0, keep_checkpoints: 3 }
-    }
 }
 
 /// `[model]`
@@ -142,7 +139,7 @@ pub struct ModelSettings {
 }
 
 /// `[devices]`
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct DeviceSettings {
     /// The GPUs of `sft`, with a rank on each.
@@ -154,19 +151,13 @@ pub struct DeviceSettings {
     /// Those of `eval`.
     pub eval: Vec<usize>,
     /// The ranks on a machine without a GPU, where the lists do not apply.
+    #[default = 1]
     pub cpu_ranks: usize,
     /// The GiB that a rank plans to fill when it trains. By default 92% of what its GPU has free,
     /// or its share of half the machine's memory.
     pub memory_gb: Option<f64>,
     /// One device's peak, for the metric `mfu` and for `plan`'s hours. By default it is measured.
     pub peak_tflops: Option<f64>,
-}
-
-impl Default for DeviceSettings {
-    fn default() -> Self {
-        let [sft, rl, servers, eval] = Default::default();
-        Self { sft, rl, servers, eval, cpu_ranks: 1, memory_gb: None, peak_tflops: None }
-    }
 }
 
 /// `[episode]`
@@ -182,36 +173,27 @@ pub struct EpisodeSettings {
 }
 
 /// `[sampler]`
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct SamplerSettings {
     /// The size of its cache in GiB. Each episode takes room for `episode.max_tokens`. What is
     /// left may hold a copy of the weights with the adapter added in, which is quicker.
+    #[default = 8.0]
     pub memory_gb: f64,
     /// The most episodes at once, however many would fit.
+    #[default = 64]
     pub max_episodes: usize,
     /// Make its batches, and so its rounding, independent of how long tools take. That is slower.
     pub deterministic: bool,
 }
 
-impl Default for SamplerSettings {
-    fn default() -> Self {
-        Self { memory_gb: 8.0, max_episodes: 64, deterministic: false }
-    }
-}
-
 /// `[tracking]`
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct TrackingSettings {
     /// Write TensorBoard's event files into the run folder.
+    #[default = true]
     pub tensorboard: bool,
     /// Also log to this Weights & Biases project. It needs the `wandb` package.
     pub wandb_project: Option<String>,
-}
-
-impl Default for TrackingSettings {
-    fn default() -> Self {
-        Self { tensorboard: true, wandb_project: None }
-    }
 }

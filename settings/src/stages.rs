@@ -6,57 +6,56 @@ use arc_rewards::{Choice, Scaling};
 use arc_trainer::{Clipping, Decay, Loss, Schedule};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 
 use crate::data::DataSource;
 use crate::tasks::TaskSource;
 
 /// `[distill]`
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct DistillSettings {
     /// What the teacher plays. An entry is a name, a path, `{ source, label, ids }`, or
     /// `{ generate = { families, grades, count, max_side, seed } }`.
     #[schemars(with = "Vec<serde_json::Value>")]
+    #[default(vec!["arc-agi-2/training".into()])]
     pub tasks: Vec<TaskSource>,
     /// The file of traces. By default `traces.jsonl` in the run folder.
     pub out: Option<PathBuf>,
     /// The most attempts at a task.
+    #[default = 1]
     pub attempts: u64,
     /// A task is done once it has so many traces.
+    #[default = 1]
     pub traces_per_task: usize,
 }
 
-impl Default for DistillSettings {
-    fn default() -> Self {
-        Self {
-            tasks: vec!["arc-agi-2/training".into()],
-            out: None,
-            attempts: 1,
-            traces_per_task: 1,
-        }
-    }
-}
-
 /// `[sft]`
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct SftSettings {
     /// Files or folders of traces, in any known format, or `{ source, weight }`. By default `distill.out`.
     #[schemars(with = "Vec<serde_json::Value>")]
     pub data: Vec<DataSource>,
     /// Passes over the data.
+    #[default = 2.0]
     pub epochs: f64,
     /// Optimiser steps. If given, `epochs` is ignored.
     pub steps: Option<u64>,
     /// Samples in a step.
+    #[default = 16]
     pub batch_size: usize,
     /// The peak learning rate.
+    #[default = 1e-4]
     pub learning_rate: f64,
     /// The share of the steps over which it rises.
+    #[default = 0.05]
     pub warmup: f64,
     /// How it falls afterwards.
+    #[default(Decay::Cosine)]
     pub decay: Decay,
     /// Steps between checkpoints.
+    #[default = 100]
     pub checkpoint_every: u64,
     /// The share of the tasks whose traces are held out. Their loss is logged at each checkpoint.
     pub validation: f64,
@@ -76,29 +75,6 @@ pub struct SftSettings {
     pub rename_tools: BTreeMap<String, String>,
 }
 
-impl Default for SftSettings {
-    fn default() -> Self {
-        Self {
-            data: Vec::new(),
-            epochs: 2.0,
-            steps: None,
-            batch_size: 16,
-            learning_rate: 1e-4,
-            warmup: 0.05,
-            decay: Decay::Cosine,
-            checkpoint_every: 100,
-            validation: 0.0,
-            max_tokens: None,
-            too_long: TooLong::Drop,
-            dedupe: false,
-            max_per_task: None,
-            strict: false,
-            messages_field: None,
-            rename_tools: BTreeMap::new(),
-        }
-    }
-}
-
 impl SftSettings {
     /// The steps over an epoch of so many samples, and their learning rates.
     pub fn schedule(&self, samples: usize) -> Schedule {
@@ -110,33 +86,43 @@ impl SftSettings {
 }
 
 /// `[rl]`
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct RlSettings {
     /// What is played, with entries as in `distill.tasks`.
     #[schemars(with = "Vec<serde_json::Value>")]
+    #[default(vec!["arc-agi-2/training".into()])]
     pub tasks: Vec<TaskSource>,
     /// The adapter to continue: `sft`, `base` for a new one, or a folder.
+    #[default = "sft"]
     pub start_from: String,
     /// Rounds of sampling and training.
+    #[default = 500]
     pub steps: u64,
     /// Episodes of one task, whose rewards are compared.
+    #[default = 8]
     pub group_size: usize,
     /// Groups with unequal rewards that a step aims for.
+    #[default = 8]
     pub groups: usize,
     /// How often a step draws new tasks in place of groups with equal rewards.
+    #[default = 3]
     pub refills: usize,
     /// Optimiser updates that a step's groups are divided among.
+    #[default = 1]
     pub updates: usize,
     /// What advantages are divided by.
     pub scaling: Scaling,
     /// The peak learning rate.
+    #[default = 1e-5]
     pub learning_rate: f64,
     /// The share of the steps over which it rises.
     pub warmup: f64,
     /// How it falls afterwards.
+    #[default(Decay::None)]
     pub decay: Decay,
     /// Steps between checkpoints.
+    #[default = 10]
     pub checkpoint_every: u64,
     /// How advantages become a loss.
     pub loss: Loss,
@@ -145,14 +131,18 @@ pub struct RlSettings {
     /// The weight of a KL term that holds the policy near the adapter that it started from.
     pub kl: f64,
     /// What becomes of an episode that runs out of tokens or calls.
+    #[default(Unfinished::Fail)]
     pub unfinished: Unfinished,
     /// Draw more often the tasks whose groups have been mixed.
+    #[default = true]
     pub prefer_mixed: bool,
     /// Give each group a copy of its task that is turned, recoloured and reordered at random.
     pub augment: bool,
     /// Stop after so many steps in a row with nothing to reinforce.
+    #[default = 3]
     pub patience: u64,
     /// Stop if the sampler's and the trainer's log-probabilities differ by more, on average.
+    #[default = 0.3]
     pub max_sampler_gap: f64,
     /// A control: deal each group's rewards to its episodes at random. What still improves is
     /// not learnt from the reward.
@@ -162,20 +152,15 @@ pub struct RlSettings {
 }
 
 /// `[rl.shaping]`
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ShapingSettings {
     /// `file.py:name` or `module:name`. It takes an episode, and returns a number from 0 to 1.
     pub function: Option<String>,
     /// What 1 is worth, as a share of one right test output. It is below 1, so a wrong episode
     /// never outranks a right one.
+    #[default = 0.1]
     pub weight: f64,
-}
-
-impl Default for ShapingSettings {
-    fn default() -> Self {
-        Self { function: None, weight: 0.1 }
-    }
 }
 
 /// What RL does with an episode that ends without an answer. Its reward is 0 in either case.
@@ -196,45 +181,19 @@ impl RlSettings {
     }
 }
 
-impl Default for RlSettings {
-    fn default() -> Self {
-        Self {
-            tasks: vec!["arc-agi-2/training".into()],
-            start_from: "sft".to_owned(),
-            steps: 500,
-            group_size: 8,
-            groups: 8,
-            refills: 3,
-            updates: 1,
-            scaling: Scaling::None,
-            learning_rate: 1e-5,
-            warmup: 0.0,
-            decay: Decay::None,
-            checkpoint_every: 10,
-            loss: Loss::Grpo,
-            clip: Clipping::default(),
-            kl: 0.0,
-            unfinished: Unfinished::Fail,
-            prefer_mixed: true,
-            augment: false,
-            patience: 3,
-            max_sampler_gap: 0.3,
-            shuffle_rewards: false,
-            shaping: ShapingSettings::default(),
-        }
-    }
-}
-
 /// `[eval]`
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct EvalSettings {
     /// What is scored, with entries as in `distill.tasks`. Each also gets a score of its own.
     #[schemars(with = "Vec<serde_json::Value>")]
+    #[default(vec!["arc-agi-2/evaluation".into()])]
     pub tasks: Vec<TaskSource>,
     /// Episodes of each task.
+    #[default = 2]
     pub samples: usize,
     /// The sampling temperature, of `solve` too. 0 takes the likeliest token.
+    #[default = 0.6]
     pub temperature: f64,
     /// How the two attempts of the official score are taken from them.
     pub attempts: Choice,
@@ -243,6 +202,7 @@ pub struct EvalSettings {
     /// Also score each entry with each of these as `episode.max_calls`.
     pub call_caps: Vec<usize>,
     /// What the training stages do with tasks that overlap these.
+    #[default(Overlaps::Refuse)]
     pub overlaps: Overlaps,
 }
 
@@ -256,18 +216,4 @@ pub enum Overlaps {
     Exclude,
     /// They are trained on, with a warning.
     Allow,
-}
-
-impl Default for EvalSettings {
-    fn default() -> Self {
-        Self {
-            tasks: vec!["arc-agi-2/evaluation".into()],
-            samples: 2,
-            temperature: 0.6,
-            attempts: Choice::First,
-            augment: false,
-            call_caps: Vec::new(),
-            overlaps: Overlaps::Refuse,
-        }
-    }
 }

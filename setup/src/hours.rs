@@ -88,11 +88,8 @@ impl Hardware<'_> {
             configured.map_or(origin, |_| "as configured"),
             bandwidth / 1e9,
         );
-        let traces = samples
-            .iter()
-            .step_by(1 + samples.len() / TRACES_COUNTED)
-            .map(tokens_and_targets)
-            .collect();
+        let counted = samples.iter().step_by(1 + samples.len() / TRACES_COUNTED);
+        let traces = counted.map(tokens_and_targets).collect();
         let flops = Flops::new(self.shape, Some(self.config.lora));
         let estimator = Estimator { hardware: *self, flops, peak_flops, bandwidth, traces };
         let stages = vec![
@@ -188,17 +185,11 @@ impl Estimator<'_> {
         let (episodes, ranks) =
             (tasks.playable * config.eval.samples * copies, self.ranks(&config.devices.eval));
         let at_once = self.hardware.episodes_at_once().unwrap_or(1);
-        let seconds = self.sampling_seconds(
-            episode,
-            episodes as f64 / ranks as f64,
-            at_once,
-            config.eval.samples,
-        );
-        hours(
-            "eval",
-            seconds,
-            format!("one checkpoint, {episodes} episodes, {episode}, on {}", devices(ranks)),
-        )
+        let each = episodes as f64 / ranks as f64;
+        let seconds = self.sampling_seconds(episode, each, at_once, config.eval.samples);
+        let assumes =
+            format!("one checkpoint, {episodes} episodes, {episode}, on {}", devices(ranks));
+        hours("eval", seconds, assumes)
     }
 
     /// It writes as much as a trace does, or else half of what the budget leaves.

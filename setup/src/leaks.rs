@@ -32,13 +32,8 @@ impl<'a> TraceCheck<'a> {
     pub(crate) fn new(datasets: Datasets<'a>) -> Result<Self> {
         let evaluated = datasets.eval_tasks()?;
         let index = TaskIndex::of(&evaluated);
-        Ok(Self {
-            datasets,
-            evaluated,
-            index,
-            lists: Default::default(),
-            findings: Mutex::default(),
-        })
+        let (lists, findings) = Default::default();
+        Ok(Self { datasets, evaluated, index, lists, findings })
     }
 
     pub(crate) fn screen(&self, trace: &Conversation) -> Result<(), Rejection> {
@@ -74,11 +69,8 @@ impl<'a> TraceCheck<'a> {
             ));
         }
         let keeps_all = self.datasets.config.eval.overlaps == Overlaps::Allow;
-        Ok(found
-            .into_iter()
-            .filter(|(_, other)| keeps_all || other.is_none())
-            .map(|(task, _)| task)
-            .collect())
+        let kept = found.into_iter().filter(|(_, other)| keeps_all || other.is_none());
+        Ok(kept.map(|(task, _)| task).collect())
     }
 
     /// Ids such as `17` recur between files, so `distill.tasks` takes precedence.
@@ -88,12 +80,8 @@ impl<'a> TraceCheck<'a> {
         let look_in = |list: usize, sources: &[TaskSource]| {
             // A list that cannot be read is the concern of the stage that plays it.
             let load = || {
-                self.datasets
-                    .load_tasks(sources)
-                    .into_iter()
-                    .flatten()
-                    .map(|task| (task.id.clone(), task))
-                    .collect()
+                let tasks = self.datasets.load_tasks(sources).into_iter().flatten();
+                tasks.map(|task| (task.id.clone(), task)).collect()
             };
             self.lists[list].get_or_init(load).get(id).map(Problem::from)
         };

@@ -183,15 +183,8 @@ impl Hardware<'_> {
         let advice = (bytes(knobs) > self.device.memory_bytes)
             .then(|| self.advice(length_key, knobs, &bytes));
         let Needs { parts, layers, host_bytes } = needs(knobs);
-        Peak {
-            work,
-            tokens: knobs.max_tokens,
-            bytes: bytes(knobs),
-            parts,
-            layers,
-            host_bytes,
-            advice,
-        }
+        let (tokens, bytes) = (knobs.max_tokens, bytes(knobs));
+        Peak { work, tokens, bytes, parts, layers, host_bytes, advice }
     }
 
     /// The changes that make it fit, those that cost least first.

@@ -63,12 +63,8 @@ impl BaseModel {
             if name.ends_with(".safetensors") || name == "config.json" || name == "tokenizer.json" {
                 let file = fs::metadata(&path)
                     .with_context(|| format!("cannot read {}", path.display()))?;
-                stamps.push(format!(
-                    "{name} {} {} {}",
-                    file.len(),
-                    file.mtime(),
-                    file.mtime_nsec()
-                ));
+                let (size, seconds, nanoseconds) = (file.len(), file.mtime(), file.mtime_nsec());
+                stamps.push(format!("{name} {size} {seconds} {nanoseconds}"));
             }
         }
         stamps.sort();

@@ -1,19 +1,10 @@
 use std::sync::Arc;
 
-/// What a job tells whoever watches it.
+/// What a job tells whoever watches it. Work of `total` units begins, or resumes after `done`.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event {
-    /// Work of `total` units starts, or resumes after `done`.
-    Begin {
-        title: String,
-        done: u64,
-        total: u64,
-    },
-    /// The work has reached `done` units.
-    Advance {
-        done: u64,
-        status: String,
-    },
+    Begin { title: String, done: u64, total: u64 },
+    Advance { done: u64, status: String },
     End,
     Note(String),
     Warning(String),

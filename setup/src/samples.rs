@@ -7,6 +7,7 @@ use arc_datasets::{Audit, Complaints, Curated, Curator, Filters};
 use arc_files::{Fingerprint, Place, bad_input};
 use arc_masking::Tokens;
 use arc_puzzles::{Problem, original_id};
+use arc_settings::SftSettings;
 use arc_traces::{Conversation, Message, ReadOptions};
 use arc_trainer::Sample;
 use serde_json::{Value, json};
@@ -26,22 +27,12 @@ impl Datasets<'_> {
         }
         let check = TraceCheck::new(*self)?;
         let screen = |trace: &_| check.screen(trace);
-        let curator = Curator {
-            reading: ReadOptions {
-                messages_field: settings.messages_field.clone(),
-                rename_tools: settings.rename_tools.clone(),
-            },
-            filters: Filters {
-                max_tokens: settings.max_tokens.or(Some(self.budget.max_tokens)),
-                too_long: settings.too_long,
-                dedupe: settings.dedupe,
-                max_per_task: settings.max_per_task,
-                strict: settings.strict,
-            },
-            format: Some(self.format),
-            verifier: None,
-            screen: Some(&screen),
-        };
+        let SftSettings { too_long, dedupe, max_per_task, strict, .. } = *settings;
+        let max_tokens = settings.max_tokens.or(Some(self.budget.max_tokens));
+        let filters = Filters { max_tokens, too_long, dedupe, max_per_task, strict };
+        let SftSettings { messages_field, rename_tools, .. } = settings.clone();
+        let (reading, format) = (ReadOptions { messages_field, rename_tools }, Some(self.format));
+        let curator = Curator { reading, filters, format, verifier: None, screen: Some(&screen) };
         let warn = |text: String| self.progress.warn(text);
         let mut complaints = Complaints::default();
         let paths: Vec<_> = self.config.sft_data().into_iter().map(|data| data.source).collect();

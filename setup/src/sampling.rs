@@ -71,12 +71,12 @@ impl LocalSampler<'_> {
         take: Take,
     ) -> Result<()> {
         // Handing a freed slot to the next episode would depend on which one ends first.
-        let lockstep = self.workers.hardware.config.sampler.deterministic;
+        let workers = self.workers;
+        let lockstep = workers.hardware.config.sampler.deterministic;
         let wave_size = if lockstep { self.capacity()? } else { specs.len().max(1) };
         for (wave, specs) in specs.chunks(wave_size).enumerate() {
             let mut take = |index: usize, episode| take(wave * wave_size + index, episode);
-            let mut play =
-                |policy: &dyn Policy| self.workers.play(episodes, policy, specs, &mut take);
+            let mut play = |policy: &dyn Policy| workers.play(episodes, policy, specs, &mut take);
             self.serve(specs.len(), |policy| match escalation {
                 Some(teachers) => teachers.with_policy(Some(policy), play),
                 None => play(policy),

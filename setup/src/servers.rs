@@ -92,16 +92,13 @@ impl<'a> Servers<'a> {
 
     fn launch(&self, lora: LoraSettings, host: &str, port: Option<u16>) -> Result<Launched> {
         let (settings, logs) = (&self.config.servers, self.config.run.dir.join("servers"));
+        let (model, is_bf16) = (self.workers.model, self.workers.runtime().bytes_per_number() == 2);
         let launch = Launch {
             settings,
             gpus: self.server_gpus()?,
-            model: &self.workers.model.weights_folder()?.canonicalize()?,
-            dtype: if self.workers.runtime().bytes_per_number() == 2 {
-                "bfloat16"
-            } else {
-                "float32"
-            },
-            overrides: self.config.model.yarn.and(self.workers.model.shape.yarn_keys()),
+            model: &model.weights_folder()?.canonicalize()?,
+            dtype: if is_bf16 { "bfloat16" } else { "float32" },
+            overrides: self.config.model.yarn.and(model.shape.yarn_keys()),
             rank: lora.rank,
             max_tokens: self.workers.hardware.budget.max_tokens,
             host,
@@ -109,11 +106,8 @@ impl<'a> Servers<'a> {
             logs: &logs,
         };
         let launched = launch.start()?;
-        self.workers.progress.note(format!(
-            "starting {}; logs are in {}",
-            launched.urls.join(", "),
-            logs.display()
-        ));
+        let urls = launched.urls.join(", ");
+        self.workers.progress.note(format!("starting {urls}; logs are in {}", logs.display()));
         Ok(launched)
     }
 
@@ -159,13 +153,8 @@ impl<'a> Servers<'a> {
     /// Waits for the servers, and checks what they report of their models.
     pub fn connect(&self) -> Result<Pool<'_>> {
         let Workers { model, progress, cancellation, .. } = self.workers;
-        let pool = Pool::new(
-            self.urls(),
-            &self.config.servers,
-            model.format.stop_id(),
-            cancellation,
-            progress.warner(),
-        )?;
+        let (settings, stop_id) = (&self.config.servers, model.format.stop_id());
+        let pool = Pool::new(self.urls(), settings, stop_id, cancellation, progress.warner())?;
         progress.note(format!("waiting for {}", self.urls().join(", ")));
         let bases = pool.bases(|| self.launched.as_ref().map_or(Ok(()), Launched::check))?;
         bases.iter().try_for_each(|base| self.check(base))?;

@@ -65,24 +65,15 @@ impl Setup {
         let Self { ref config, budget, device, machine, .. } = *self;
         Hardware { config, shape: &self.model.shape, budget, device, machine }
     }
-}
 
-impl Setup {
     pub fn datasets(&self) -> Datasets<'_> {
         let Self { config, catalog, progress, model, .. } = self;
         Datasets { config, catalog, progress, format: &model.format, budget: self.budget }
     }
 
     pub fn puzzles(&self) -> Puzzles<'_> {
-        let Self { config, python, progress, model, cancellation, .. } = self;
-        Puzzles {
-            config,
-            python,
-            progress,
-            format: &model.format,
-            budget: self.budget,
-            cancellation,
-        }
+        let Self { ref config, ref python, ref progress, ref cancellation, budget, .. } = *self;
+        Puzzles { config, python, progress, format: &self.model.format, budget, cancellation }
     }
 
     pub fn teachers(&self) -> Teachers<'_> {

@@ -66,11 +66,8 @@ impl<'a> Teachers<'a> {
         let teacher = (teacher_plays && !searches)
             .then(|| self.client(("teacher", settings), folder, is_open));
         let teacher = teacher.transpose()?;
-        let second = self
-            .config
-            .escalation
-            .as_ref()
-            .map(|second| self.client(("escalation", second), folder, is_open));
+        let client = |settings| self.client(("escalation", settings), folder, is_open);
+        let second = self.config.escalation.as_ref().map(client);
         Ok(TeacherClients { teachers: *self, teacher, escalation: second.transpose()? })
     }
 

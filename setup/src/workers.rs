@@ -93,11 +93,8 @@ impl<'a> Workers<'a> {
     }
 
     fn load_own_decoder(&self) -> Result<Decoder> {
-        Decoder::load_as(
-            &self.model.weights_folder()?,
-            self.model.shape.clone(),
-            self.start_runtime()?,
-        )
+        let folder = self.model.weights_folder()?;
+        Decoder::load_as(&folder, self.model.shape.clone(), self.start_runtime()?)
     }
 
     /// Loads the kernels, tries them on the device, and sets the memory that training may fill.

@@ -2,6 +2,7 @@
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 use tch::{Kind, Tensor};
 
 use crate::sample::Sample;
@@ -21,7 +22,7 @@ pub enum Loss {
 }
 
 /// The bounds of the objective: the `[rl.clip]` section of a config.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Clipping {
     /// How far below 1 the ratio's bound lies. By default 0.2 for GRPO, 1 for CISPO and 0.0003
@@ -30,13 +31,8 @@ pub struct Clipping {
     /// How far above 1. By default 0.28, 4 and 0.0004.
     pub high: Option<f64>,
     /// The cap on the weight that corrects for the sampler's rounding and staleness.
+    #[default = 2.0]
     pub sampler_weight: f64,
-}
-
-impl Default for Clipping {
-    fn default() -> Self {
-        Self { low: None, high: None, sampler_weight: 2.0 }
-    }
 }
 
 /// What RL minimises. Samples without a reinforcement are imitated, under the default.

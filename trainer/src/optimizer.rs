@@ -7,28 +7,27 @@ use arc_model::{TensorFiles, save_tensors};
 use arc_ops::{AdamWStep, Ops};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 use tch::Tensor;
 
 /// The `[optimizer]` section of a config, which SFT and RL share.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct OptimizerSettings {
     /// The decay of the gradient's running mean.
+    #[default = 0.9]
     pub beta1: f64,
     /// The decay of its running mean square.
+    #[default = 0.999]
     pub beta2: f64,
     /// Added to the denominator.
+    #[default = 1e-8]
     pub epsilon: f64,
     /// Decoupled weight decay.
     pub weight_decay: f64,
     /// A longer gradient is scaled down to this norm.
+    #[default = 1.0]
     pub max_grad_norm: f64,
-}
-
-impl Default for OptimizerSettings {
-    fn default() -> Self {
-        Self { beta1: 0.9, beta2: 0.999, epsilon: 1e-8, weight_decay: 0.0, max_grad_norm: 1.0 }
-    }
 }
 
 pub(crate) struct AdamW {

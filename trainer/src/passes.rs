@@ -6,6 +6,7 @@ use anyhow::Result;
 use arc_model::{Adapter, Backprop, Decoder, Footprint, Row, SavedTensors, Workload};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 use tch::{Kind, Tensor};
 
 use crate::batches::divide;
@@ -13,23 +14,19 @@ use crate::loss::{Objective, Sums};
 use crate::sample::Sample;
 
 /// The `[trainer]` section of a config. It trades memory for speed, and changes no gradient.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, SmartDefault, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct TrainerSettings {
     /// Samples are packed into passes of up to this many tokens. A longer one goes alone.
+    #[default = 8192]
     pub micro_batch_tokens: usize,
     /// Gradient checkpointing: keep only each layer's input, and run the layer again in the
     /// backward pass. By default, as many activations are kept as fit.
+    #[default = true]
     pub recompute: bool,
     /// Keep only those inputs, and in the host's memory. By default, what does not fit a GPU goes
     /// there.
     pub offload: bool,
-}
-
-impl Default for TrainerSettings {
-    fn default() -> Self {
-        Self { micro_batch_tokens: 8192, recompute: true, offload: false }
-    }
 }
 
 impl TrainerSettings {

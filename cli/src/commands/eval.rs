@@ -125,13 +125,8 @@ fn figures(scores: &Scores, most: Option<usize>) -> Vec<String> {
         known(scores.pass_at_1.map(percent)),
     ];
     cells.extend(most.map(|k| known(scores.pass_at_k.get(&k).copied().map(percent))));
-    cells.extend(
-        [
-            scores.fits_but_wrong,
-            scores.out_of_tokens + scores.out_of_calls + scores.prompt_too_long,
-        ]
-        .map(|n| n.to_string()),
-    );
+    let unfinished = scores.out_of_tokens + scores.out_of_calls + scores.prompt_too_long;
+    cells.extend([scores.fits_but_wrong, unfinished].map(|n| n.to_string()));
     cells.extend([format!("{:.0}", scores.episode_tokens), format!("{:.1}", scores.tool_calls)]);
     cells
 }

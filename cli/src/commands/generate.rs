@@ -60,11 +60,8 @@ impl Generate {
     fn run_programs(&self, folder: &Path) -> Result<Vec<Task>> {
         let programs = Program::read_all(folder)?;
         if self.count < programs.len() {
-            terminal::warn(&format!(
-                "--count reaches only {} of the {} programs",
-                self.count,
-                programs.len()
-            ));
+            let (count, all) = (self.count, programs.len());
+            terminal::warn(&format!("--count reaches only {count} of the {all} programs"));
         }
         let sandbox = host::sandbox(self.config.load()?.as_ref(), &[])?;
         let program = |draw: usize| &programs[draw % programs.len()];

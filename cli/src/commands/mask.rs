@@ -62,10 +62,9 @@ fn draw(format: &ChatFormat, tokens: &Tokens, number: usize, place: &Place) -> S
     let (bold, trained) =
         (Style::new().bold(), tokens.trained().filter(|trained| *trained).count());
     let place = place.to_string();
+    let (place, length) = (printable(&place), tokens.len());
     let mut text = format!(
-        "{bold}sample {number}{bold:#} ({}): {} tokens, {trained} trained (+)\n",
-        printable(&place),
-        tokens.len()
+        "{bold}sample {number}{bold:#} ({place}): {length} tokens, {trained} trained (+)\n"
     );
     for (role, span) in tokens.spans() {
         let (style, mark) = (style_of(role), if role.is_trained() { '+' } else { ' ' });

@@ -43,14 +43,10 @@ impl Reading {
     pub(super) fn curator<'a>(&self) -> Curator<'a> {
         let Self { max_tokens, dedupe, max_per_task, strict, .. } = *self;
         let too_long = if self.too_long == "cut" { TooLong::Cut } else { TooLong::Drop };
-        Curator {
-            reading: ReadOptions {
-                messages_field: self.messages_field.clone(),
-                rename_tools: self.rename_tool.iter().cloned().collect(),
-            },
-            filters: Filters { max_tokens, too_long, dedupe, max_per_task, strict },
-            ..Curator::default()
-        }
+        let rename_tools = self.rename_tool.iter().cloned().collect();
+        let reading = ReadOptions { messages_field: self.messages_field.clone(), rename_tools };
+        let filters = Filters { max_tokens, too_long, dedupe, max_per_task, strict };
+        Curator { reading, filters, ..Curator::default() }
     }
 
     /// Hands on the traces that are kept, and reports the others.

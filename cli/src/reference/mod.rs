@@ -5,7 +5,6 @@ mod keys;
 use std::fmt::Write;
 
 use anyhow::Result;
-use arc_settings::LIKE_TEACHER;
 use clap::Command;
 
 use self::keys::{Key, Section, sections};

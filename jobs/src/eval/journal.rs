@@ -51,11 +51,8 @@ impl Played {
             tool_calls: messages.map(|message| length(&message["tool_calls"])).sum(),
             was_forced: line["forced"] == true,
         };
-        Ok(Self {
-            ending: Ending::deserialize(&line["ending"])?,
-            attempt: Attempt::deserialize(&line["attempt"])?,
-            effort,
-        })
+        let ending = Ending::deserialize(&line["ending"])?;
+        Ok(Self { ending, attempt: Attempt::deserialize(&line["attempt"])?, effort })
     }
 }
 

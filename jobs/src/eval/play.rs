@@ -137,12 +137,8 @@ fn missing<'a>(
     for set in sets {
         for (task, key) in set.tasks.iter().zip(&set.keys).filter(|(_, key)| seen.insert(*key)) {
             for sample in (0..samples).filter(|&sample| journal.get(key, sample).is_none()) {
-                by_cap.entry(set.max_calls).or_default().push(Entry {
-                    set: &set.label,
-                    task,
-                    key,
-                    sample,
-                });
+                let entry = Entry { set: &set.label, task, key, sample };
+                by_cap.entry(set.max_calls).or_default().push(entry);
             }
         }
     }

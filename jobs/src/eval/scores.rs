@@ -53,20 +53,15 @@ impl TaskResults {
         previous: Option<&Self>,
     ) -> Evaluation {
         let versus = |places: &[usize]| self.minus(places, previous?, places);
+        let is_trained = |task: &&Problem| !trained_on.overlaps(task).is_empty();
         let of_set = |(place, set): (usize, &Set)| SetScores {
             label: set.label.clone(),
             fingerprint: fingerprint(&set.tasks),
             max_calls: set.max_calls,
-            trained_on: set
-                .tasks
-                .iter()
-                .filter(|task| !trained_on.overlaps(task).is_empty())
-                .count(),
+            trained_on: set.tasks.iter().filter(is_trained).count(),
             scores: Scores::of(&self.results(&[place])),
             versus: versus(&[place]),
-            versus_originals: set
-                .copy_of
-                .and_then(|originals| self.minus(&[place], self, &[originals])),
+            versus_originals: set.copy_of.and_then(|of| self.minus(&[place], self, &[of])),
         };
         let originals: Vec<usize> =
             (0..sets.len()).filter(|&place| sets[place].copy_of.is_none()).collect();
@@ -117,19 +112,16 @@ impl TaskResult {
         let reported = (1..=samples.len()).filter(|k| k.is_power_of_two() || *k == samples.len());
         let is_wrong =
             |attempt: &Attempt| answers.is_some_and(|answers| attempt.reward(answers) < 1.0);
+        let pass_at_k = reported.filter_map(|k| Some((k, pass_at(k, answers?, &predictions)?)));
+        let fitting = attempts.iter().filter(|attempt| attempt.train_fit);
         Self {
             id: task.id.clone(),
             score: answers.map(|answers| task_score(answers, &[&guesses[0], &guesses[1]])),
             guesses,
-            pass_at_k: reported
-                .filter_map(|k| Some((k, pass_at(k, answers?, &predictions)?)))
-                .collect(),
+            pass_at_k: pass_at_k.collect(),
             endings: samples.iter().flatten().map(|played| played.ending).collect(),
             efforts: samples.iter().flatten().map(|played| played.effort).collect(),
-            fits_but_wrong: attempts
-                .iter()
-                .filter(|attempt| attempt.train_fit && is_wrong(attempt))
-                .count(),
+            fits_but_wrong: fitting.filter(|attempt| is_wrong(attempt)).count(),
             failed: samples.len() - attempts.len(),
         }
     }
@@ -155,10 +147,7 @@ impl Scores {
             score_interval: score.map(|estimate| [estimate.low, estimate.high]),
             pass_at_1: pass_at_1.map(|estimate| estimate.mean),
             pass_at_1_interval: pass_at_1.map(|estimate| [estimate.low, estimate.high]),
-            pass_at_k: passes
-                .iter()
-                .map(|(k, shares)| (*k, Estimate::of_scores(shares).mean))
-                .collect(),
+            pass_at_k: passes.iter().map(|(k, all)| (*k, Estimate::of_scores(all).mean)).collect(),
             tasks: results.len(),
             without_answers: results.len() - official.len(),
             solved: official.iter().filter(|score| **score == 1.0).count(),

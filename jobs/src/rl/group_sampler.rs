@@ -18,7 +18,7 @@ pub(super) struct GroupSampler<'a> {
     pub(super) shaper: Option<&'a Shaper>,
 }
 
-impl GroupSampler<'_> {
+impl<'a> GroupSampler<'a> {
     /// Has `play` play groups until enough are mixed, or the refills are used up.
     pub(super) fn sample(
         &self,
@@ -27,11 +27,8 @@ impl GroupSampler<'_> {
         play: impl Fn(&[EpisodeSpec], Take) -> Result<()>,
     ) -> Result<Groups> {
         let Self { settings, tasks, seed, .. } = *self;
-        let order = curriculum.order(
-            tasks.iter().map(|task| task.id()),
-            settings.prefer_mixed,
-            [seed, step],
-        );
+        let ids = tasks.iter().map(|task| task.id());
+        let order = curriculum.order(ids, settings.prefer_mixed, [seed, step]);
         let mut draws = (0..).zip(order.into_iter().map(|index| &*tasks[index]).cycle());
         let mut groups = Groups::default();
         for _ in 0..=settings.refills {
@@ -39,19 +36,12 @@ impl GroupSampler<'_> {
             if missing == 0 {
                 break;
             }
-            let drawn: Vec<_> = draws
-                .by_ref()
-                .take(missing)
-                .map(|(draw, task)| {
-                    let group_seed = episode_seed(task.id(), &[seed, step, draw]);
-                    (
-                        draw,
-                        group_seed,
-                        task,
-                        settings.augment.then(|| task.augmented(group_seed)).flatten(),
-                    )
-                })
-                .collect();
+            let augment = |(draw, task): (u64, &'a dyn EnvBuilder)| {
+                let group_seed = episode_seed(task.id(), &[seed, step, draw]);
+                let augmented = settings.augment.then(|| task.augmented(group_seed)).flatten();
+                (draw, group_seed, task, augmented)
+            };
+            let drawn: Vec<_> = draws.by_ref().take(missing).map(augment).collect();
             let mut specs = Vec::new();
             for (draw, _, task, augmented) in &drawn {
                 let spec = |i| {
@@ -68,11 +58,8 @@ impl GroupSampler<'_> {
             groups.failed += episodes.iter().filter(|episode| episode.is_none()).count();
             for (index, group) in episodes.chunks_mut(settings.group_size).enumerate() {
                 let played = group.iter_mut().filter_map(Option::take);
-                groups.all.push(self.reward(
-                    specs[index * settings.group_size].task,
-                    played,
-                    drawn[index].1,
-                )?);
+                let (task, seed) = (specs[index * settings.group_size].task, drawn[index].1);
+                groups.all.push(self.reward(task, played, seed)?);
             }
         }
         Ok(groups)
@@ -84,12 +71,8 @@ impl GroupSampler<'_> {
         played: impl Iterator<Item = Trajectory>,
         seed: u64,
     ) -> Result<Group> {
-        let mut group = Group {
-            task_id: task.id().to_owned(),
-            task: task.to_json(),
-            seed,
-            episodes: Vec::new(),
-        };
+        let task_id = task.id().to_owned();
+        let mut group = Group { task_id, task: task.to_json(), seed, episodes: Vec::new() };
         for episode in played {
             let reward = episode.outcome.reward.context("an episode of RL has no reward")?;
             let value =

@@ -54,11 +54,8 @@ impl GroupSampler<'_> {
                 tokens += sampled.logprobs.len();
                 for (sum, adapter) in sums.iter_mut().zip([Some(adapter), None]) {
                     let ours = workers.logprobs(adapter, &[to_sample(&whole)])?.concat();
-                    *sum += ours
-                        .iter()
-                        .zip(&sampled.logprobs)
-                        .map(|(a, b)| f64::from(a - b).abs())
-                        .sum::<f64>();
+                    let gaps = ours.iter().zip(&sampled.logprobs).map(|(a, b)| (a - b).abs());
+                    *sum += gaps.map(f64::from).sum::<f64>();
                 }
                 let [from_adapter, from_base] = sums.map(|sum| sum / tokens as f64);
                 let fault = if from_adapter > NEGLIGIBLE && from_base < from_adapter / 2.0 {

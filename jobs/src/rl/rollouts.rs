@@ -83,15 +83,12 @@ impl<'env> Rollouts<'_, 'env> {
                 sampling.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
             return Ok((groups, step - since));
         }
-        let (local, episodes) = (
-            self.workers.sampler(self.decoder, Some(trainer.adapter()), 1.0),
-            self.sampler.episodes,
-        );
-        Ok((
-            self.sampler
-                .sample(step, curriculum, |specs, take| local.play(episodes, specs, None, take))?,
-            0,
-        ))
+        let Self { sampler, workers, decoder, .. } = *self;
+        let local = workers.sampler(decoder, Some(trainer.adapter()), 1.0);
+        let groups = sampler.sample(step, curriculum, |specs, take| {
+            local.play(sampler.episodes, specs, None, take)
+        })?;
+        Ok((groups, 0))
     }
 
     /// Has the servers sample with the trainer's adapter, from `step` as far ahead as they may.

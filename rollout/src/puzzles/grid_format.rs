@@ -41,11 +41,8 @@ impl GridFormat {
             Self::Coordinates => {
                 let mut places: [Vec<String>; 10] = Default::default();
                 for (at, &colour) in grid.cells().iter().enumerate() {
-                    places[usize::from(colour)].push(format!(
-                        "({},{})",
-                        at / grid.width(),
-                        at % grid.width()
-                    ));
+                    let (row, column) = (at / grid.width(), at % grid.width());
+                    places[usize::from(colour)].push(format!("({row},{column})"));
                 }
                 let commonest =
                     (0..10).min_by_key(|&colour| Reverse(places[colour].len())).unwrap_or(0);

@@ -35,11 +35,8 @@ impl<'a> PuzzleRunner<'a> {
 
     /// A puzzle under this harness.
     pub fn task(&self, problem: impl Into<Problem>) -> Box<dyn EnvBuilder + 'a> {
-        Box::new(PuzzleTask {
-            problem: problem.into(),
-            harness: self.harness,
-            sandbox: self.sandbox,
-        })
+        let Self { harness, sandbox, .. } = *self;
+        Box::new(PuzzleTask { problem: problem.into(), harness, sandbox })
     }
 
     /// Plays a request that is no puzzle, with the Python tool and nothing else.

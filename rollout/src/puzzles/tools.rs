@@ -21,13 +21,8 @@ pub(crate) struct Tools<'a> {
 
 impl<'a> Tools<'a> {
     pub(crate) fn new(harness: Harness, sandbox: &'a Sandbox, start: Start, tests: usize) -> Self {
-        Self {
-            harness,
-            sandbox,
-            session: sandbox.session(start.clone()),
-            start,
-            grids: vec![None; tests],
-        }
+        let session = sandbox.session(start.clone());
+        Self { harness, sandbox, session, start, grids: vec![None; tests] }
     }
 
     pub(crate) fn is_submission(&self, call: &ToolCall) -> bool {
@@ -54,11 +49,8 @@ impl<'a> Tools<'a> {
                 let variables = [("query".to_owned(), json!(text("query").unwrap_or_default()))];
                 let start =
                     Start { variables: variables.into_iter().collect(), ..Start::default() };
-                describe(
-                    self.sandbox
-                        .session(start)
-                        .run("import arc_utils; print(arc_utils.lookup_util(query))")?,
-                )
+                let code = "import arc_utils; print(arc_utils.lookup_util(query))";
+                describe(self.sandbox.session(start).run(code)?)
             }
             ("think", ..) if self.harness.think => said("Noted.".to_owned()),
             _ if self.is_submission(call) => match submit(call, &mut self.grids) {

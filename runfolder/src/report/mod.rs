@@ -57,14 +57,8 @@ impl Report<'_> {
             None
         });
         let mut page = Page::begin(out)?;
-        let index = episodes::pack(
-            self.run,
-            &sources,
-            self.max_episodes,
-            format.as_ref(),
-            &mut page,
-            &mut omissions,
-        )?;
+        let (most, format) = (self.max_episodes, format.as_ref());
+        let index = episodes::pack(self.run, &sources, most, format, &mut page, &mut omissions)?;
         let notes = omissions.into_notes();
         notes.iter().for_each(|note| self.progress.warn(note));
         let folder = self.run.canonicalize().unwrap_or_default();

@@ -34,11 +34,8 @@ pub fn render(conversation: &Conversation, effort: &str, builtin_python: bool) -
     let mut out = Ids::default();
 
     let mut system = format!("{IDENTITY}\n\nReasoning: {effort}\n\n");
-    system.extend(
-        builtin
-            .iter()
-            .map(|tool| format!("# Tools\n\n## python\n\n{}\n\n", text(&tool["description"]))),
-    );
+    let descriptions = builtin.iter().map(|tool| text(&tool["description"]));
+    system.extend(descriptions.map(|text| format!("# Tools\n\n## python\n\n{text}\n\n")));
     system.extend([CHANNELS, if functions.is_empty() { "" } else { FUNCTIONS_CHANNEL }]);
     out.header("system", None).body(&system, END);
 
@@ -152,12 +149,8 @@ fn declaration(function: &Value) -> String {
             format!(" // default: {}", value.as_str().map_or(value.to_string(), Into::into))
         });
         let mark = if is_required { "" } else { "?" };
-        format!(
-            "{}{key}{mark}: {},{}\n",
-            comment(property),
-            type_of(property),
-            default.unwrap_or_default()
-        )
+        let (comment, kind) = (comment(property), type_of(property));
+        format!("{comment}{key}{mark}: {kind},{}\n", default.unwrap_or_default())
     };
     let fields: String = properties.iter().map(field).collect();
     format!("{}type {name} = (_: {{\n{fields}}}) => any;\n\n", comment(function))

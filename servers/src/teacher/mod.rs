@@ -56,14 +56,8 @@ impl<'a> Teacher<'a> {
     ) -> Result<Self> {
         let client = Client::new(&settings.url, &settings.key_variable, cancellation)?;
         let ledger = Mutex::new(Ledger::open(ledger, &settings.model, is_open)?);
-        Ok(Self {
-            settings,
-            section,
-            client,
-            ledger,
-            quiet_until: Mutex::new(Instant::now()),
-            warn,
-        })
+        let quiet_until = Mutex::new(Instant::now());
+        Ok(Self { settings, section, client, ledger, quiet_until, warn })
     }
 
     /// The agent of one conversation. `seed` distinguishes it from others with the same messages.
@@ -139,11 +133,8 @@ impl<'a> Teacher<'a> {
                 Ok(read) => return Ok((read.turn, native, usage)),
                 Err(_) if native.was_cut => return Ok((Turn::default(), native, usage)),
                 Err(rejection) if unreadable == MOST_UNREADABLE => {
-                    return Err(anyhow!(
-                        "{} sends replies that cannot be read: {}",
-                        self.client.url,
-                        rejection.detail
-                    ));
+                    let (url, detail) = (&self.client.url, rejection.detail);
+                    return Err(anyhow!("{url} sends replies that cannot be read: {detail}"));
                 }
                 Err(_) => {}
             }
@@ -164,11 +155,8 @@ impl<'a> Teacher<'a> {
                 ))
                 .into());
             }
-            let answer = self.client.call(
-                path,
-                Some(body),
-                Duration::from_secs_f64(settings.timeout_seconds),
-            );
+            let timeout = Duration::from_secs_f64(settings.timeout_seconds);
+            let answer = self.client.call(path, Some(body), timeout);
             let error = match answer
                 .and_then(|answer| Ok((settings.reply_in(&answer)?, usage_of(body, &answer))))
             {
@@ -243,12 +231,8 @@ impl Policy for Teacher<'_> {
     fn start<'a>(&'a self, episode: EpisodeStart<'a>) -> Result<Box<dyn Agent + 'a>> {
         let puzzle = episode.input.downcast_ref().filter(|_| self.settings.images);
         let images = puzzle.map_or(Ok(Vec::new()), pictures)?;
-        Ok(Box::new(Dialogue {
-            teacher: self,
-            seed: episode.seed,
-            natives: BTreeMap::new(),
-            images,
-        }))
+        let (seed, natives) = (episode.seed, BTreeMap::new());
+        Ok(Box::new(Dialogue { teacher: self, seed, natives, images }))
     }
 }
 

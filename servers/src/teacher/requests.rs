@@ -218,9 +218,6 @@ fn turn_items(turn: &Turn, native: Option<&Value>, place: usize) -> Vec<Value> {
 }
 
 fn call_id(given: &Value, place: usize, index: usize) -> Value {
-    given
-        .as_str()
-        .filter(|id| !id.is_empty())
-        .map_or(format!("call_{place}_{index}"), Into::into)
-        .into()
+    let given = given.as_str().filter(|id| !id.is_empty());
+    given.map_or(format!("call_{place}_{index}"), Into::into).into()
 }

@@ -1,20 +1,26 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 
 /// A model behind an API: the `[teacher]` section of a config, and those shaped like it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct TeacherSettings {
     /// What kind it is. The default contacts no one.
+    #[default(TeacherApi::Search)]
     pub api: TeacherApi,
     /// Its server, up to and including `/v1`.
+    #[default = "http://localhost:8000/v1"]
     pub url: String,
     /// Its name there.
+    #[default = "openai/gpt-oss-120b"]
     pub model: String,
     /// The environment variable that holds the key, if the server asks for one. The key reaches no
     /// file or log.
+    #[default = "OPENAI_API_KEY"]
     pub key_variable: String,
     /// How many episodes it plays at once.
+    #[default = 16]
     pub concurrency: usize,
     /// By default the server's own, but 1 for Harmony.
     pub temperature: Option<f64>,
@@ -22,8 +28,10 @@ pub struct TeacherSettings {
     pub reasoning_effort: Option<String>,
     /// Chat Completions: the fields in which it gets its earlier reasoning back. Leave one out
     /// for a server that refuses it.
+    #[default(vec!["reasoning".to_owned(), "reasoning_content".to_owned()])]
     pub reasoning_fields: Vec<String>,
     /// Harmony: offer `python` as the built-in tool that takes plain code, and not as a function.
+    #[default = true]
     pub builtin_python: bool,
     /// Also show it each pair and test input as a picture. The student never sees them.
     pub images: bool,
@@ -31,10 +39,13 @@ pub struct TeacherSettings {
     #[schemars(with = "serde_json::Map<String, serde_json::Value>")]
     pub extra: toml::Table,
     /// Check first whether it interleaves thinking and tool calls.
+    #[default = true]
     pub probe: bool,
     /// How long one turn may take.
+    #[default = 1800.0]
     pub timeout_seconds: f64,
     /// How often a request is repeated after a failure that may pass.
+    #[default = 8]
     pub retries: u32,
     /// The price of a million tokens that it reads.
     pub input_price: f64,
@@ -58,29 +69,4 @@ pub enum TeacherApi {
     Responses,
     /// Completions of GPT-OSS, whose format we render ourselves.
     Harmony,
-}
-
-impl Default for TeacherSettings {
-    fn default() -> Self {
-        Self {
-            api: TeacherApi::Search,
-            url: "http://localhost:8000/v1".to_owned(),
-            model: "openai/gpt-oss-120b".to_owned(),
-            key_variable: "OPENAI_API_KEY".to_owned(),
-            concurrency: 16,
-            temperature: None,
-            reasoning_effort: None,
-            reasoning_fields: vec!["reasoning".to_owned(), "reasoning_content".to_owned()],
-            builtin_python: true,
-            images: false,
-            extra: toml::Table::new(),
-            probe: true,
-            timeout_seconds: 1800.0,
-            retries: 8,
-            input_price: 0.0,
-            output_price: 0.0,
-            max_cost: None,
-            max_total_tokens: None,
-        }
-    }
 }
