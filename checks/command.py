@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from workloads import COMMAND, arguments
+from workloads import COMMAND
 
 Settings = dict[str, Any]
 TASK = {"train": [{"input": [[1, 2]], "output": [[2, 1]]}], "test": [{"input": [[3, 4]]}]}
@@ -28,6 +28,7 @@ class Runs:
     on_cpu: bool = False
     # By `time.monotonic`.
     deadline: float | None = None
+    config: Path | None = None
 
     def __or__(self, settings: Settings) -> "Runs":
         return replace(self, settings=self.settings | settings)
@@ -41,7 +42,10 @@ class Runs:
 
     def arguments(self, folder: Path) -> list[str]:
         own = {"run.dir": folder / "run", "eval.tasks": folder / "task.json"}
-        return arguments(folder / "run.toml", own | self.settings)
+        pairs = (own | self.settings).items()
+        return [str(self.config or folder / "run.toml")] + [
+            f"--set={key}={json.dumps(value, default=str)}" for key, value in pairs
+        ]
 
     def run(self, command: str, folder: Path | None = None) -> Path:
         """Returns the run folder."""

@@ -12,8 +12,8 @@ import torch
 import transformers
 from command import CheckError, Runs
 from gpu_parity import check_parity
-from gpu_report import Report
 from gpu_speed import check_speed
+from report import Report
 from workloads import description_of, write_description, write_random_model
 
 # Qwen3-14B's heads, five to a group.
@@ -56,13 +56,14 @@ def main() -> int:
         def with_model(name: str, sizes: dict[str, int]) -> Runs:
             write_random_model(description, folder / name, **(TINY if is_dry else sizes))
             deadline = minutes and started + 60 * minutes
-            return Runs(folder, {"model.name": folder / name}, is_dry, deadline)
+            runs = Runs(folder, {"model.name": folder / name}, is_dry, deadline)
+            if not is_dry and "GPU" not in runs.plan()["runtime"]:
+                raise CheckError("torch sees a GPU, but arc-train runs on the CPU")
+            return runs
 
         if options.only != "speed":
             with report.step("parity"):
                 runs = with_model("small", SMALL)
-                if not is_dry and "GPU" not in runs.plan()["runtime"]:
-                    raise CheckError("torch sees a GPU, but arc-train runs on the CPU")
                 # On a GPU the prompt, and the rest of one trace, are long enough for cuDNN.
                 lengths = [101, 110, 131] if is_dry else [1701, 1810, 2331]
                 check_parity(report, runs, lengths, 1 if is_dry else 4)

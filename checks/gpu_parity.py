@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 from command import Runs, Settings
-from gpu_report import Report
 from gradients import Gradient, errors, first_step, next_gradient, peft_gradient, peft_model
+from report import Report
 from transformers import AutoModelForCausalLM
 from workloads import write_traces
 
@@ -82,6 +82,7 @@ def check_parity(report: Report, runs: Runs, lengths: list[int], workers: int) -
         ("bf16, shared prompt", shared, BF16, ROUNDED),
         ("plain in bf16", shared, BF16 | PLAIN, ROUNDED),
         ("recomputed in bf16", shared, BF16 | {"trainer.recompute": True}, ROUNDED),
+        ("all kept in bf16", shared, BF16 | {"trainer.recompute": False}, ROUNDED),
         ("bf16 without room for activations", shared, BF16 | {"devices.memory_gb": 0.001}, ROUNDED),
         ("NF4 in bf16", nf4, BF16, ROUNDED),
     ]

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 import gpu_peer
 import torch
 from command import Runs
-from gpu_report import Report
+from report import Report
 from workloads import GIB, metrics, write_traces
 
 # Tokens a second, by the length that the samples are just under.
@@ -23,14 +23,11 @@ def check_memory(
     """Trains, and returns the metrics. The peak must be near the plan, and fit such a card."""
     peak = runs.plan()["peaks"][0]
     steps = metrics(runs.run("sft"), "sft")
-    # torch counts its own allocations, and not CUDA's context.
-    measured = steps[-1]["peak_memory_bytes"] + (0 if runs.on_cpu else peak["parts"]["process"])
-    error = peak["bytes"] / measured - 1
-    text = f"planned {peak['bytes'] / GIB:.2f} GiB, measured {measured / GIB:.2f} ({error:+.0%})"
-    if runs.on_cpu:
-        report.say("measured", f"memory, {what}", text)  # a tiny model's is all the process's own
-    else:
-        report.judge(f"memory, {what}", abs(error) <= 0.15 and measured < card_gib * GIB, text)
+    if runs.on_cpu:  # a tiny model's memory is all the process's own
+        report.say("measured", f"memory, {what}", f"{steps[-1]['peak_memory_bytes'] / GIB:.2f} GiB")
+    else:  # torch counts its own allocations, and not CUDA's context
+        measured = steps[-1]["peak_memory_bytes"] + peak["parts"]["process"]
+        report.memory(what, peak["bytes"], measured, card_gib)
     return steps
 
 

@@ -3,7 +3,6 @@
 import json
 import random
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 from typing import Any
@@ -111,38 +110,5 @@ def write_traces(path: Path, lengths: list[int], share_prompt: bool = False) -> 
     return path
 
 
-def arguments(config: Path, settings: dict[str, Any]) -> list[str]:
-    pairs = [f"{key}={json.dumps(value, default=str)}" for key, value in settings.items()]
-    return [str(config), *(part for pair in pairs for part in ("--set", pair))]
-
-
-def predicted_peak(config: list[str]) -> int:
-    """What `plan` says of `sft`."""
-    done = subprocess.run([*COMMAND, "plan", *config, "--json"], stdout=subprocess.PIPE, check=True)
-    peaks = json.loads(done.stdout)["peaks"]
-    return int(next(peak["bytes"] for peak in peaks if peak["work"] == "sft"))
-
-
-def peak_of(command: list[str]) -> int:
-    """Runs a command, and returns the most resident memory that it had."""
-    # A child's count starts at its parent's, so a small process stands between.
-    between = (
-        "import os, sys; _, status, used = os.wait4(os.spawnv(1, sys.argv[1], sys.argv[1:]), 0)"
-    )
-    between += "; print(used.ru_maxrss); sys.exit(status != 0)"
-    run = subprocess.run(
-        [sys.executable, "-c", between, *command], stdout=subprocess.PIPE, check=True
-    )
-    return int(run.stdout.split()[-1]) * 1024
-
-
 def metrics(run: Path, stage: str) -> list[dict[str, Any]]:
     return [json.loads(line) for line in (run / stage / "metrics.jsonl").read_text().splitlines()]
-
-
-def compare(what: str, predicted: int, measured: int) -> bool:
-    """Prints both, and says whether they are within 15%."""
-    error = predicted / measured - 1
-    sizes = f"planned {predicted / GIB:.2f} GiB, measured {measured / GIB:.2f} GiB"
-    print(f"{what}: {sizes} ({error:+.0%})", flush=True)
-    return abs(error) <= 0.15

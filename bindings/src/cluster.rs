@@ -17,7 +17,6 @@ use crate::process_group::ProcessGroup;
 #[error("the ranks ended with status {0}")]
 pub struct Reported(pub i32);
 
-/// A command that can use several ranks.
 #[derive(Clone, Copy)]
 pub enum Work {
     Sft,

@@ -7,10 +7,10 @@ use serde_json::{Value, json};
 
 pub fn masked(tokens: &Tokens) -> Value {
     let trained: Vec<u8> = tokens.trained().map(u8::from).collect();
-    let spans: Vec<_> = tokens
+    let spans = tokens
         .spans()
-        .map(|(role, span)| json!({"role": role.name(), "start": span.start, "end": span.end}))
-        .collect();
+        .map(|(role, at)| json!({"role": role.name(), "start": at.start, "end": at.end}));
+    let spans: Vec<_> = spans.collect();
     json!({"input_ids": tokens.ids(), "trained": trained, "spans": spans})
 }
 

@@ -22,7 +22,6 @@ pub struct Audit {
     /// What was lost or repaired in those.
     pub notes: BTreeMap<&'static str, usize>,
     pub cut: usize,
-    /// The same as an earlier one.
     pub duplicates: usize,
     /// Whose last turn is an answer.
     pub answered: usize,
@@ -30,11 +29,9 @@ pub struct Audit {
     pub recovered: usize,
     pub turns: usize,
     pub turns_with_thinking: usize,
-    /// The targets of the loss.
     pub trained_tokens: usize,
     /// Lengths up to the last trained token, before the length filter.
     pub tokens: Spread,
-    /// Calls in a trace.
     pub tool_calls: Spread,
     /// After a first turn with thinking: all later turns, and those with thinking.
     #[serde(skip)]
@@ -44,7 +41,6 @@ pub struct Audit {
     harnesses: BTreeMap<String, usize>,
 }
 
-/// A distribution of whole numbers.
 #[derive(Clone, Debug, Default)]
 pub struct Spread(BTreeMap<usize, usize>);
 
@@ -72,7 +68,6 @@ impl Serialize for Spread {
 }
 
 impl Audit {
-    /// All records, kept or not.
     pub fn records(&self) -> usize {
         self.kept + self.dropped.values().sum::<usize>()
     }
@@ -83,7 +78,6 @@ impl Audit {
         commonest.and_then(|(text, _)| text.parse().ok()).unwrap_or_default()
     }
 
-    /// Fails if nothing was kept.
     pub fn require_some(&self) -> Result<()> {
         if self.kept > 0 {
             return Ok(());

@@ -34,7 +34,6 @@ pub enum TooLong {
 pub struct Filters {
     /// The longest trace, up to its last trained token. It needs a chat format to count in.
     pub max_tokens: Option<usize>,
-    /// What becomes of a longer one.
     pub too_long: TooLong,
     /// Keep only the first of traces with the same messages and tools.
     pub dedupe: bool,
@@ -43,14 +42,12 @@ pub struct Filters {
     pub strict: bool,
 }
 
-/// Grades each trace's final program again.
 pub struct Verifier<'a> {
     /// By id.
     pub tasks: HashMap<String, Task>,
     pub sandbox: &'a Sandbox,
 }
 
-/// Reads, checks and filters traces.
 #[derive(Default)]
 pub struct Curator<'a> {
     pub reading: ReadOptions,
@@ -194,10 +191,8 @@ impl Verifier<'_> {
         };
         if attempt.reward(&task.answers) < 1.0 {
             let last_line = attempt.error.as_deref().and_then(|error| error.lines().last());
-            return Ok(Err(Rejection::new(
-                "not solved",
-                last_line.unwrap_or("its grids are wrong"),
-            )));
+            let detail = last_line.unwrap_or("its grids are wrong");
+            return Ok(Err(Rejection::new("not solved", detail)));
         }
         conversation.metadata.insert("reward".to_owned(), 1.0.into());
         Ok(Ok(()))

@@ -24,10 +24,8 @@ pub struct Distillation<'a> {
     failed: usize,
 }
 
-/// Who attempts what, and how often.
 pub struct Attempts<'a> {
     pub tasks: &'a [Task],
-    /// The most attempts at a task.
     pub attempts: u64,
     /// A task is done once it has so many traces.
     pub traces_per_task: usize,
@@ -47,7 +45,6 @@ struct History {
     attempts: HashMap<u64, Option<Ending>>,
 }
 
-/// What has become of the tasks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Yield {
     /// The traces of these tasks, earlier ones too.
@@ -56,7 +53,6 @@ pub struct Yield {
     pub solved: usize,
     /// The attempts that have been made, earlier ones too.
     pub episodes: usize,
-    /// Those that answered wrongly.
     pub wrong: usize,
     /// Those that did not fit the episode's budget.
     pub unfinished: usize,
@@ -195,7 +191,6 @@ impl<'a> Distillation<'a> {
 }
 
 impl Yield {
-    /// The episodes that the grader confirmed.
     pub fn confirmed(&self) -> usize {
         self.episodes - self.wrong - self.unfinished
     }

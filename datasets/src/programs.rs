@@ -40,10 +40,8 @@ impl Program {
             Err(_) => vec![path.to_owned()],
         };
         if files.is_empty() {
-            return Err(bad_input(
-                format!("{} has no .py file", path.display()),
-                "docs/puzzles.md shows one",
-            ));
+            let message = format!("{} has no .py file", path.display());
+            return Err(bad_input(message, "docs/puzzles.md shows one"));
         }
         files.sort();
         let read = |file: &std::path::PathBuf| {
@@ -148,10 +146,8 @@ fn inputs(session: &mut Session) -> Result<[Vec<Grid>; 2], Fault> {
         let Some(grids) =
             value.as_array().filter(|grids| (least..=MOST_INPUTS).contains(&grids.len()))
         else {
-            return reject(
-                "invalid",
-                format!("{call} must give a list of {least} to {MOST_INPUTS} grids"),
-            );
+            let detail = format!("{call} must give a list of {least} to {MOST_INPUTS} grids");
+            return reject("invalid", detail);
         };
         let grids: Result<Vec<Grid>, String> = grids.iter().map(Grid::from_json).collect();
         grids.or_else(|cause| reject("invalid", format!("{call}: {cause}")))

@@ -10,7 +10,6 @@ use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 const REQUEST: &str = include_str!("../prompts/describe.md");
-/// The least that `max_side` may be.
 pub const MIN_SCENE_SIDE: usize = 6;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -116,10 +115,8 @@ impl Object {
             Shape::Solid => (height.div_ceil(2), width.div_ceil(2)),
             _ => (height, width),
         };
-        let (top, left) = (
-            top + random.random_range(0..=rows - height),
-            left + random.random_range(0..=columns - width),
-        );
+        let top = top + random.random_range(0..=rows - height);
+        let left = left + random.random_range(0..=columns - width);
         Self { shape, colour, top, left, height, width }
     }
 

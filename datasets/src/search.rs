@@ -29,7 +29,6 @@ const FITS: &str = "It fits.";
 pub struct SearchTeacher;
 
 impl SearchTeacher {
-    /// The `teacher` of its traces.
     pub const NAME: &str = "search";
 }
 

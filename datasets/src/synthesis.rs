@@ -34,7 +34,6 @@ pub struct Synthesis<'a> {
     pub environment: PuzzleRunner<'a>,
     pub proposer: Author<'a>,
     pub programmer: Author<'a>,
-    /// How many ideas are worked on at once.
     pub concurrency: usize,
     /// At least one.
     pub concepts: &'a [&'a str],
@@ -69,12 +68,10 @@ impl Synthesis<'_> {
                 fields.ok_or_else(|| bad_input(format!("{}: no verdict", record.place), hint))?;
             judged.insert(name.to_owned(), verdict.to_owned());
         }
-        open.retain(|name| {
-            judged
-                .get(name)
-                .inspect(|verdict| *verdicts.entry((*verdict).clone()).or_default() += 1)
-                .is_none()
-        });
+        for verdict in open.iter().filter_map(|name| judged.get(name)) {
+            *verdicts.entry(verdict.clone()).or_default() += 1;
+        }
+        open.retain(|name| !judged.contains_key(name));
         for (name, _) in judged.iter().filter(|(_, verdict)| *verdict == "kept") {
             // The user may have thrown it away.
             for program in
@@ -130,10 +127,8 @@ impl Synthesis<'_> {
             "programmer": self.programmer.0,
         });
         if idea.is_empty() {
-            return Ok((
-                Err(Rejection::new("no idea", "the proposer said nothing, or too much")),
-                line,
-            ));
+            let rejection = Rejection::new("no idea", "the proposer said nothing, or too much");
+            return Ok((Err(rejection), line));
         }
 
         let request = IMPLEMENT.trim_end().replace("{idea}", &idea);

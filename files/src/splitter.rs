@@ -35,11 +35,9 @@ impl Nesting {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Layout {
-    /// A record a line.
     Lines,
     /// Records that span lines, one after another.
     Values,
-    /// The elements of a list.
     List,
 }
 

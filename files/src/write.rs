@@ -58,7 +58,6 @@ pub fn write_file(path: &Path, bytes: impl AsRef<[u8]>) -> Result<()> {
     file.commit()
 }
 
-/// Writes indented JSON atomically.
 pub fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
     write_file(path, serde_json::to_string_pretty(value)? + "\n")
 }

@@ -29,7 +29,6 @@ pub struct DistillPilot {
     pub tasks: usize,
     /// The traces that one attempt at each would give.
     pub projected_traces: f64,
-    /// What that would cost.
     pub projected_cost: f64,
     /// What `distill.attempts` at each would cost, if all were needed.
     pub projected_most_cost: f64,

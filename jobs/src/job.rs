@@ -17,7 +17,6 @@ use crate::sft::sft;
 use crate::solve::{Listener, Solving, solve};
 use crate::synthesize::synthesize;
 
-/// All that can be done with a config.
 pub struct Job(Setup);
 
 impl Job {

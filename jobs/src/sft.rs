@@ -11,7 +11,6 @@ use arc_setup::{SftData, Workers};
 use arc_trainer::{Objective, Sample, Schedule, Trainer, Update};
 use serde_json::json;
 
-/// A step that [`fine_tune`] has taken.
 #[non_exhaustive]
 pub struct SftStep {
     pub step: u64,
@@ -32,10 +31,8 @@ pub fn fine_tune(
         let started = Instant::now();
         let update = workers.measure(trainer, &batch, Objective::default())?;
         trainer.apply(&update, schedule.at(step));
-        on_step(
-            trainer,
-            SftStep { step, batch, update, seconds: started.elapsed().as_secs_f64() },
-        )?;
+        let seconds = started.elapsed().as_secs_f64();
+        on_step(trainer, SftStep { step, batch, update, seconds })?;
     }
     Ok(())
 }

@@ -19,7 +19,6 @@ pub struct Solving<'a> {
     pub checkpoint: Option<&'a str>,
 }
 
-/// The next piece of an episode.
 pub enum Happening<'a> {
     /// More of the model's turn.
     Writes(&'a str),

@@ -14,7 +14,6 @@ const TILE_TOKENS: usize = 8;
 /// The keys whose scores are held at once.
 const SPAN: usize = 4 * BLOCK;
 
-/// The shape of attention.
 #[derive(Clone, Copy, Debug)]
 pub struct Heads {
     /// Query heads, `H`.

@@ -62,7 +62,6 @@ impl Fp32Kernels {
         }
     }
 
-    /// Attention for heads of that size.
     pub fn attend<'a>(self, size: usize, all: impl Iterator<Item = Attending<'a>> + Send) {
         // SAFETY: as above.
         in_parallel(all, |one| unsafe { attend(size, one) });

@@ -13,7 +13,6 @@ const PANEL: usize = 64;
 const DEPTH: usize = 192;
 const ROWS_AT_ONCE: usize = 64;
 
-/// A linear layer's weights.
 pub struct Matrix {
     inputs: usize,
     outputs: usize,

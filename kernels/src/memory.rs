@@ -4,7 +4,6 @@ use crate::aligned::Aligned;
 use crate::cpu::{Bf16, WIDTH_STEP};
 use crate::product::{Paired, paired_place};
 
-/// The tokens of a block.
 pub(crate) const BLOCK: usize = 64;
 
 /// One sequence's keys and values in one layer, laid out for the products that read them.

@@ -13,7 +13,6 @@ pub(crate) struct Paired<'a> {
     pub(crate) width: usize,
 }
 
-/// Where a number of a [`Paired`] matrix lies.
 #[inline(always)]
 pub(crate) fn paired_place(row: usize, column: usize, width: usize) -> usize {
     (row / 2 * width + column) * 2 + row % 2

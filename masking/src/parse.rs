@@ -7,7 +7,6 @@ use crate::vocabulary::Vocabulary;
 
 const TAGS: [&str; 4] = ["<think>", "</think>", "<tool_call>", "</tool_call>"];
 
-/// A sampled turn, read.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Parsed {
     /// The turn. A call that cannot be read stays in its content as text.

@@ -24,7 +24,6 @@ const CALL_SHAPE: &str = "\n{\"name\": <function-name>, \"arguments\": <args-jso
 /// This format as a Jinja template, for transformers and the inference servers.
 pub const CHAT_TEMPLATE: &str = include_str!("../chat_template.jinja");
 
-/// Qwen3's chat format over one model's tokenizer.
 pub struct ChatFormat {
     vocabulary: Vocabulary,
     stop_id: u32,
@@ -37,8 +36,9 @@ impl ChatFormat {
         let vocabulary = Vocabulary::load(&path)?;
         let (Some(_), Some(stop_id)) = (vocabulary.control(IM_START), vocabulary.control(IM_END))
         else {
+            let message = format!("{} has no {IM_START} and {IM_END} tokens", path.display());
             return Err(bad_input(
-                format!("{} has no {IM_START} and {IM_END} tokens", path.display()),
+                message,
                 "use a ChatML model, such as Qwen3 or SmolLM2-Instruct",
             ));
         };
@@ -92,12 +92,9 @@ impl ChatFormat {
                 text.text("\n", Role::ToolCall);
             }
             let (name, arguments) = (python_json(&call.name), python_json(&call.arguments));
-            text.tag("<tool_call>", Role::ToolCall)
-                .text(
-                    &format!("\n{{\"name\": {name}, \"arguments\": {arguments}}}\n"),
-                    Role::ToolCall,
-                )
-                .tag("</tool_call>", Role::ToolCall);
+            let body = format!("\n{{\"name\": {name}, \"arguments\": {arguments}}}\n");
+            text.tag("<tool_call>", Role::ToolCall).text(&body, Role::ToolCall);
+            text.tag("</tool_call>", Role::ToolCall);
         }
         text.tag(IM_END, Role::Stop).finish()
     }

@@ -41,7 +41,6 @@ impl Role {
     }
 }
 
-/// Token ids with a role each.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Tokens {
     ids: Vec<u32>,
@@ -49,7 +48,6 @@ pub struct Tokens {
 }
 
 impl Tokens {
-    /// Ids as a sampler drew them.
     pub fn sampled(ids: Vec<u32>) -> Self {
         Self { roles: vec![Role::Sampled; ids.len()], ids }
     }

@@ -113,11 +113,8 @@ impl Adapter {
             LowRank { down, up, parts, scale }
         };
         let layer = |layer| {
-            self.by_product(&self.values, layer)
-                .into_iter()
-                .zip(self.config.projections())
-                .map(arrange)
-                .collect()
+            let products = self.by_product(&self.values, layer).into_iter();
+            products.zip(self.config.projections()).map(arrange).collect()
         };
         (0..self.config.num_hidden_layers as usize).map(layer).collect()
     }

@@ -38,7 +38,6 @@ struct Shared {
     gradient: KeysValues,
 }
 
-/// One layer's attention over a pack.
 struct PackAttention<'a> {
     ops: &'a dyn Ops,
     pack: &'a Pack,

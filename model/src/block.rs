@@ -40,7 +40,6 @@ pub(crate) struct Hidden {
     branch: Option<Tensor>,
 }
 
-/// What a block's backward pass starts from.
 pub(crate) struct Activations {
     pub(crate) input: Tensor,
     /// Without it, attention is recomputed.
@@ -63,7 +62,6 @@ struct Product {
     low: Option<Tensor>,
 }
 
-/// Attention over the block's tokens, and its gradient.
 pub(crate) trait Attend {
     fn forward(&mut self, queries: &Tensor, own: &KeysValues) -> Attention;
 
@@ -180,10 +178,8 @@ impl Block<'_> {
             attend.forward(&queries, &own)
         });
         let (middle, normed) = self.middle(input, &attention.output);
-        (
-            attention,
-            Products { qkv, middle, gate_up: self.product(GATE_UP, &normed), down_low: None },
-        )
+        let gate_up = self.product(GATE_UP, &normed);
+        (attention, Products { qkv, middle, gate_up, down_low: None })
     }
 
     /// The states between attention and the MLP, and their norm.

@@ -13,7 +13,6 @@ pub(crate) struct Cache {
     held: Vec<Vec<u32>>,
 }
 
-/// Tokens to add to a slot.
 pub(crate) struct Span<'a> {
     pub(crate) slot: usize,
     pub(crate) ids: &'a [u32],

@@ -53,10 +53,9 @@ impl ModelConfig {
     pub fn load(folder: &Path) -> Result<Self> {
         let path = folder.join("config.json");
         Self::from_json(read_json(&path)?).map_err(|cause| {
-            bad_input(
-                format!("{}: {cause}", path.display()),
-                "arc-train runs dense, unquantised Qwen3 and Llama models, such as Qwen/Qwen3-14B",
-            )
+            let hint =
+                "arc-train runs dense, unquantised Qwen3 and Llama models, such as Qwen/Qwen3-14B";
+            bad_input(format!("{}: {cause}", path.display()), hint)
         })
     }
 
@@ -141,7 +140,6 @@ impl ModelConfig {
         self.vocab_size as usize
     }
 
-    /// The number of frozen parameters.
     pub fn parameters(&self) -> u64 {
         let head_norms = if self.has_head_norms() { 2 * self.head_dim } else { 0 };
         let layer = self.product_sizes().iter().sum::<i64>() + 2 * self.hidden_size;

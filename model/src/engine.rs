@@ -138,7 +138,6 @@ impl<'a> Engine<'a> {
     }
 }
 
-/// Chooses the tokens of the next step.
 fn plan<'a>(active: &'a BTreeMap<usize, Sequence>, cache: &mut Cache) -> Vec<Span<'a>> {
     let mut spans = Vec::new();
     let mut reading: Vec<&[u32]> = Vec::new();

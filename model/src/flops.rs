@@ -4,7 +4,6 @@ use crate::adapter::LoraSettings;
 use crate::config::ModelConfig;
 use crate::memory_plan::MemoryPlan;
 
-/// Floating-point operations of a model's passes.
 #[derive(Clone, Copy, Debug)]
 pub struct Flops {
     layers: f64,

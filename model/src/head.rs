@@ -55,12 +55,11 @@ impl Decoder {
         let (ops, rows) =
             (self.runtime.ops(), self.runtime.logit_rows_at_once(self.config.vocab_size));
         let softmax = Softmax { gradient, ..Softmax::default() };
-        normed.split(rows, 0).into_iter().zip(targets.split(rows, 0)).map(
-            move |(normed, targets)| {
-                let mut logits = self.lm_head.forward(ops, &normed, None);
-                (ops.logprobs(&mut logits, &targets, softmax).logprobs, logits)
-            },
-        )
+        let chunks = normed.split(rows, 0).into_iter().zip(targets.split(rows, 0));
+        chunks.map(move |(normed, targets)| {
+            let mut logits = self.lm_head.forward(ops, &normed, None);
+            (ops.logprobs(&mut logits, &targets, softmax).logprobs, logits)
+        })
     }
 
     /// A token for each row, and its log-probability. The uniform numbers come from Rust, so each
@@ -73,10 +72,8 @@ impl Decoder {
     ) -> Result<Vec<(u32, f32)>> {
         let ops = self.runtime.ops();
         let drawn = ops.sample(&self.lm_head.forward(ops, normed, None), temperature, uniform);
-        ensure!(
-            drawn.iter().all(|(_, logprob)| !logprob.is_nan()),
-            "the model's output is not a number"
-        );
+        let has_nan = drawn.iter().any(|(_, logprob)| logprob.is_nan());
+        ensure!(!has_nan, "the model's output is not a number");
         Ok(drawn)
     }
 }

@@ -73,7 +73,6 @@ impl Linear {
         }
     }
 
-    /// The gradient of the input.
     pub(crate) fn backward(&self, ops: &dyn Ops, grad_out: &Tensor, update: Update) -> Tensor {
         if let Self::Fp8(matrix) = self {
             return plus(ops.fp8_linear_backward(grad_out, matrix), update);

@@ -13,11 +13,9 @@ use crate::sampling::CONTEXT_PER_STEP;
 pub struct Workload {
     /// Its tokens, without a shared prefix.
     pub tokens: usize,
-    /// Those of them that are targets.
     pub targets: usize,
     /// The tokens of its longest sequence, with the prefix.
     pub longest: usize,
-    /// The tokens of a shared prefix.
     pub prefix: usize,
     /// What its forward pass keeps, unless the runtime has a memory budget.
     pub keep: SavedTensors,

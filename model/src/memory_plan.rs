@@ -44,7 +44,6 @@ impl MemoryBudget {
 }
 
 impl MemoryPlan {
-    /// Every layer alike.
     pub fn uniform(keep: SavedTensors, config: &ModelConfig) -> Self {
         let all_if = |applies: bool| if applies { config.num_hidden_layers as usize } else { 0 };
         let recomputed = all_if(keep != SavedTensors::Activations);

@@ -68,7 +68,6 @@ impl Adapter {
 }
 
 impl LoraSettings {
-    /// Those of the adapter in `folder`.
     pub fn of_adapter(folder: &Path) -> Result<Self> {
         let config: Value = read_json(&folder.join(ADAPTER_CONFIG))?;
         let is_off = |value: &Value| value.is_null() || *value == false || *value == json!({});

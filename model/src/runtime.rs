@@ -91,7 +91,6 @@ impl Runtime {
         Self { implementation, ops, ..self }
     }
 
-    /// The same with libtorch's operators alone.
     pub fn without_kernels(self) -> Self {
         self.with_kernels(KernelChoice::Plain)
     }
@@ -134,7 +133,6 @@ impl Runtime {
         (self.kind, self.device)
     }
 
-    /// Numbers as an index tensor on the device.
     pub(crate) fn indices<N: TryInto<i64>>(&self, numbers: impl IntoIterator<Item = N>) -> Tensor {
         let numbers: Vec<i64> = numbers.into_iter().map(|n| n.try_into().unwrap_or(-1)).collect();
         Tensor::from_slice(&numbers).to(self.device)

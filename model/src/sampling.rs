@@ -20,7 +20,6 @@ pub struct Sampling {
     pub lockstep: bool,
 }
 
-/// A context to continue.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Request {
     /// Keeps the context's keys and values for its next request. It takes one request at a time.

@@ -51,10 +51,8 @@ impl TensorFiles {
         }
         if !index.exists() {
             let message = format!("{} has no weights", folder.display());
-            return Err(bad_input(
-                message,
-                "it needs model.safetensors, or shards and their index",
-            ));
+            let hint = "it needs model.safetensors, or shards and their index";
+            return Err(bad_input(message, hint));
         }
         let names: BTreeSet<String> =
             read_json::<Index>(&index)?.weight_map.into_values().collect();

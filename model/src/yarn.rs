@@ -38,8 +38,6 @@ pub(crate) fn stored_yarn(json: &Value) -> Result<Option<Yarn>, String> {
     }
     let factor = rope["factor"].as_f64().filter(|factor| (1.0..=1024.0).contains(factor));
     let original = rope["original_max_position_embeddings"].as_u64();
-    Ok(Some(Yarn {
-        factor: factor.ok_or("its YaRN has no usable `factor`")?,
-        original_positions: original.and_then(|positions| positions.try_into().ok()),
-    }))
+    let factor = factor.ok_or("its YaRN has no usable `factor`")?;
+    Ok(Some(Yarn { factor, original_positions: original.and_then(|n| n.try_into().ok()) }))
 }

@@ -33,7 +33,6 @@ impl Fp8 {
         self.scales.narrow(0, first, count).copy_(&rounded.scales);
     }
 
-    /// The numbers that it stands for, in fp32.
     pub fn expand(&self) -> Tensor {
         self.values.to_kind(Kind::Float).g_mul_(&self.scales)
     }

@@ -25,7 +25,6 @@ pub struct CacheShape {
     /// `[H, G, D]`
     pub heads: [i64; 3],
     pub slots: usize,
-    /// The length that each can reach.
     pub max_tokens: usize,
     pub options: (Kind, Device),
 }

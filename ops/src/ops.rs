@@ -63,7 +63,6 @@ pub trait Ops: Debug + Send + Sync + RefUnwindSafe {
     /// `x @ matrix.T`, added to `onto` if that is given.
     fn linear(&self, x: &Tensor, matrix: &Tensor, onto: Option<Tensor>) -> Tensor;
 
-    /// The matrix in the model's number type.
     fn expand_nf4(&self, matrix: &Nf4) -> Tensor;
 
     /// `x @ matrix.T`, with each row of `x` rounded to FP8.
@@ -82,11 +81,9 @@ pub trait Ops: Debug + Send + Sync + RefUnwindSafe {
     /// A copy of a matrix that is quicker to apply to a few rows, if there is such a layout.
     fn pack_matrix(&self, matrix: &Tensor) -> Option<Box<dyn PackedMatrix>>;
 
-    /// An empty cache for the sampler.
     fn kv_cache(&self, shape: CacheShape) -> Result<Box<dyn KvCache>>;
 }
 
-/// The result of [`Ops::pack_matrix`].
 pub trait PackedMatrix: Send {
     /// `x @ matrix.T`
     fn apply(&self, x: &Tensor) -> Tensor;
@@ -102,7 +99,6 @@ pub struct Norm<'a> {
 pub struct Softmax<'a> {
     /// Logits first become `cap * tanh(logit / cap)`.
     pub soft_cap: Option<f64>,
-    /// Also find each row's entropy.
     pub entropy: bool,
     /// Overwrite the logits with the gradient of the log-probabilities.
     pub gradient: bool,

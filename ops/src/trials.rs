@@ -17,7 +17,6 @@ use crate::ops::{AdamWStep, Norm, Ops, Softmax};
 const TOKENS: i64 = 19;
 const EPS: f64 = 1e-2;
 
-/// What a model asks of its operations.
 #[derive(Clone, Copy, Debug)]
 pub struct Shapes {
     pub hidden: i64,

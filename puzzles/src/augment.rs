@@ -60,7 +60,6 @@ impl Augmentation {
 pub struct Variation {
     /// The colours from this one up are permuted. Many tasks take 0 as their background.
     pub first_recoloured: usize,
-    /// Whether the training pairs are shuffled.
     pub reorder: bool,
 }
 

@@ -89,7 +89,6 @@ impl Grid {
         Self::from_fn(self.height(), self.width, |r, c| self.at(self.height() - 1 - r, c))
     }
 
-    /// Mirrored in the main diagonal.
     pub fn transpose(&self) -> Self {
         Self::from_fn(self.width, self.height(), |r, c| self.at(c, r))
     }

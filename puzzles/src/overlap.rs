@@ -27,7 +27,6 @@ pub struct TaskIndex {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Overlap<'a> {
     pub id: &'a str,
-    /// How many different pairs the two share.
     pub shared_pairs: usize,
 }
 

@@ -4,7 +4,6 @@ use anyhow::Result;
 
 use crate::grid::Grid;
 
-/// The red, green and blue of each colour.
 pub const PALETTE: [[u8; 3]; 10] = [
     [0x00, 0x00, 0x00],
     [0x00, 0x74, 0xd9],

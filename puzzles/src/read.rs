@@ -119,10 +119,8 @@ fn parse_task(
 ) -> Result<(Puzzle, Option<Vec<Grid>>), String> {
     let (train, test) = (pairs(task, "train")?, pairs(task, "test")?);
     let train = grids(&train, "train", "input")?.into_iter().zip(grids(&train, "train", "output")?);
-    let puzzle = Puzzle {
-        train: train.map(|(input, output)| Pair { input, output }).collect(),
-        test_inputs: grids(&test, "test", "input")?,
-    };
+    let train = train.map(|(input, output)| Pair { input, output }).collect();
+    let puzzle = Puzzle { train, test_inputs: grids(&test, "test", "input")? };
     let answers = match solutions {
         Some(solutions) => Some(solution_grids(solutions, test.len())?),
         None if test.iter().all(|pair| pair["output"].is_null()) => None,

@@ -7,7 +7,6 @@ use crate::commands::{Command, Followers, Response};
 /// The leader's model together with those of the other ranks.
 #[derive(Clone, Copy)]
 pub struct WorkerGroup<'a> {
-    /// The leader's own passes.
     pub passes: Passes<'a>,
     /// They must have loaded their models.
     pub followers: &'a Followers,
@@ -43,7 +42,6 @@ impl WorkerGroup<'_> {
         })
     }
 
-    /// The log-probabilities of each sample's targets.
     pub fn logprobs(&self, adapter: Option<&Adapter>, samples: &[Sample]) -> Result<Vec<Vec<f32>>> {
         let followers = self.followers;
         followers.exchange(|| {

@@ -11,7 +11,6 @@ use crate::score::task_score;
 
 const NO_PROGRAM: &str = "no code block defines `transform`";
 
-/// What a program made of a puzzle.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Attempt {
     /// Whether it reproduces every training output.

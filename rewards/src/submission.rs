@@ -34,7 +34,6 @@ pub struct Scored {
     pub tasks: usize,
     /// Those with every test output right.
     pub solved: usize,
-    /// The score's 95% interval.
     pub score_interval: [f64; 2],
     /// The tasks that the submission lacks. They count 0.
     pub missing: Vec<String>,
@@ -68,10 +67,8 @@ impl Submission {
                 let flaw = |cause| {
                     submission.flaws.push(format!("task {id}, test {input}, {key}: {cause}"));
                 };
-                entry
-                    .get(key)
-                    .filter(|grid| !grid.is_null())
-                    .and_then(|g| Grid::from_json(g).map_err(flaw).ok())
+                let given = entry.get(key).filter(|grid| !grid.is_null());
+                given.and_then(|grid| Grid::from_json(grid).map_err(flaw).ok())
             };
             let guesses =
                 KEYS.map(|key| entries.iter().enumerate().map(|entry| grid(key, entry)).collect());

@@ -18,7 +18,6 @@ pub struct CancellationToken(Arc<AtomicUsize>);
 #[derive(Debug, thiserror::Error)]
 #[error("interrupted")]
 pub struct Cancelled {
-    /// The signal that caused it, if one did.
     pub signal: Option<usize>,
 }
 

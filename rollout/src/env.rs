@@ -77,7 +77,6 @@ pub struct EpisodeSpec<'a> {
 }
 
 impl<'a> EpisodeSpec<'a> {
-    /// With the seed of [`episode_seed`].
     pub fn new(task: &'a dyn EnvBuilder, numbers: &[u64]) -> Self {
         Self { task, seed: episode_seed(task.id(), numbers) }
     }

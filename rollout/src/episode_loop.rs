@@ -32,7 +32,6 @@ impl<'a> EpisodeLoop<'a> {
         Self { format, budget, cancellation }
     }
 
-    /// Plays the episodes [`in_parallel`].
     pub fn play_all(
         &self,
         policy: &dyn Policy,
@@ -90,10 +89,8 @@ impl<'a> EpisodeLoop<'a> {
                 let Some(reply) = env.reply(&turn.content)? else { return Ok(Ending::Answered) };
                 replies.push(Message::User(reply));
             }
-            let are_free: Vec<bool> = calls
-                .iter()
-                .map(|call| call.as_ref().is_ok_and(|call| env.is_submission(call)))
-                .collect();
+            let is_free = |call: &Result<_, _>| call.as_ref().is_ok_and(|c| env.is_submission(c));
+            let are_free: Vec<bool> = calls.iter().map(is_free).collect();
             if segment.is_forced && (calls.is_empty() || are_free.contains(&false)) {
                 return Ok(limit(calls_left));
             }
@@ -123,10 +120,7 @@ impl<'a> EpisodeLoop<'a> {
         let room = self.budget.max_tokens - segment.tokens.len();
         let (tokens, parsed) = match agent.reply(segment, room)? {
             Reply::Sampled { ids, logprobs } => {
-                ensure!(
-                    ids.len() == logprobs.len(),
-                    "the sampler gave no log-probability for an id"
-                );
+                ensure!(ids.len() == logprobs.len(), "an id of the sampler has no log-probability");
                 ensure!(ids.len() <= room, "the sampler gave more tokens than it was asked for");
                 segment.sampler_logprobs.extend(logprobs);
                 let parsed = self.format.parse(&ids);

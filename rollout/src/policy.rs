@@ -9,7 +9,6 @@ use crate::segment::Segment;
 /// Something that writes turns: a model being sampled, or a teacher. Implement
 /// [`Policy::concurrency`] and [`Policy::start`].
 pub trait Policy: Sync {
-    /// How many episodes it can play at once.
     fn concurrency(&self) -> usize;
 
     /// Starts an episode. The default serves policies that were written for `begin`.
@@ -19,7 +18,6 @@ pub trait Policy: Sync {
         self.begin(&SeededPuzzle { task_id: episode.task_id, puzzle, seed: episode.seed })
     }
 
-    /// Starts an episode of a puzzle.
     #[deprecated(note = "use `start`, which serves any environment")]
     fn begin<'a>(&'a self, episode: &SeededPuzzle<'a>) -> Result<Box<dyn Agent + 'a>> {
         let SeededPuzzle { task_id, puzzle, seed } = *episode;
@@ -52,13 +50,8 @@ pub enum Reply {
     Sampled {
         /// Kept exactly as they are.
         ids: Vec<u32>,
-        /// The sampler's log-probability of each.
         logprobs: Vec<f32>,
     },
     /// As text. It is rendered, and so counted, in the student's tokens.
-    Written {
-        turn: Turn,
-        /// Whether the writer ran into its limit.
-        was_cut: bool,
-    },
+    Written { turn: Turn, was_cut: bool },
 }

@@ -20,13 +20,11 @@ pub enum Ending {
 }
 
 impl Ending {
-    /// Whether the budget ended it before an answer.
     pub fn is_unfinished(self) -> bool {
         self != Self::Answered
     }
 }
 
-/// What an environment makes of a finished episode.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Outcome {

@@ -45,7 +45,6 @@ impl RunFolder<'_> {
         Ok(if names.is_empty() { existing.map(Into::into).collect() } else { names.into() })
     }
 
-    /// The last stage that has an adapter.
     pub fn last_stage(&self) -> Option<&'static str> {
         STAGES.into_iter().rfind(|stage| self.find_adapter(stage).is_ok())
     }
@@ -86,9 +85,8 @@ impl RunFolder<'_> {
         folder: &Path,
     ) -> Result<()> {
         adapter.save(folder, &self.model.name())?;
-        write_json(
-            &folder.join(ADAPTER_RECORD),
-            &json!({"format_version": FORMAT_VERSION, "harness": harness, "base": self.model.variation()}),
-        )
+        let base = self.model.variation();
+        let record = json!({"format_version": FORMAT_VERSION, "harness": harness, "base": base});
+        write_json(&folder.join(ADAPTER_RECORD), &record)
     }
 }

@@ -11,7 +11,6 @@ pub struct TaskScore {
     pub pass_at_1: Option<f64>,
 }
 
-/// A difference that is paired by task.
 #[derive(Clone, Debug, Serialize)]
 pub struct Difference {
     /// The checkpoint that is subtracted.

@@ -30,10 +30,8 @@ pub struct Lock(#[expect(dead_code, reason = "held, not read")] File);
 /// The resolved config of the run that was last trained from this working directory.
 pub fn latest_config() -> Result<PathBuf> {
     let folder = read_text(Path::new(LATEST)).map_err(|_| {
-        bad_input(
-            "no run has been trained from this directory",
-            "name a config, or run `sft` first",
-        )
+        let hint = "name a config, or run `sft` first";
+        bad_input("no run has been trained from this directory", hint)
     })?;
     Ok(Path::new(folder.trim_end_matches('\n')).join("config.toml"))
 }
@@ -53,7 +51,6 @@ impl<'a> RunFolder<'a> {
 }
 
 impl RunFolder<'_> {
-    /// Takes the run folder's lock for `doing` something.
     pub fn lock(&self, doing: &str) -> Result<Lock> {
         let folder = self.dir();
         self.try_lock(folder, doing)?.ok_or_else(|| {
@@ -142,10 +139,8 @@ impl RunFolder<'_> {
         let mut index = TaskIndex::default();
         for path in stages.iter().map(|stage| self.dir().join(stage).join(TRAINED_TASKS)) {
             if path.metadata().is_ok_and(|file| file.len() > 0) {
-                Catalog::default()
-                    .problems(&path.to_string_lossy())?
-                    .iter()
-                    .for_each(|task| index.add(task));
+                let tasks = Catalog::default().problems(&path.to_string_lossy())?;
+                tasks.iter().for_each(|task| index.add(task));
             }
         }
         Ok(index)

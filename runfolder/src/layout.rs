@@ -21,7 +21,6 @@ pub(crate) const TRAINED_TASKS: &str = "tasks.jsonl";
 /// The training stages, in their order.
 pub(crate) const STAGES: [&str; 2] = ["sft", "rl"];
 
-/// What users call a stage's checkpoint.
 pub(crate) fn name_of(stage: &str, step: u64) -> String {
     format!("{stage}/step-{step:06}")
 }

@@ -8,7 +8,6 @@ use serde_json::{Map, Value};
 use crate::folder::RunFolder;
 use crate::tensorboard::{EventFile, Scalar};
 
-/// A training stage's line for each step.
 pub(crate) struct Metrics<'a> {
     stage: &'static str,
     log: JsonLog,

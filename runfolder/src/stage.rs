@@ -106,10 +106,8 @@ impl<'a> Stage<'a> {
                 let (folder, now) = (folder.display(), inputs.get(key).unwrap_or(&Value::Null));
                 let message =
                     format!("cannot resume {folder}: its {key} has changed from {then} to {now}");
-                return Err(bad_input(
-                    message,
-                    format!("undo that, change `run.dir`, or delete {folder}"),
-                ));
+                let hint = format!("undo that, change `run.dir`, or delete {folder}");
+                return Err(bad_input(message, hint));
             }
             state = stored.position;
             run.progress.note(format!("{name}: resuming after step {}", state.step));
@@ -227,10 +225,8 @@ impl<'a> Stage<'a> {
         write_folder(&path, |folder| {
             self.run.save_adapter(trainer.adapter(), &self.harness, &folder.join("adapter"))?;
             trainer.save_optimizer(folder)?;
-            write_json(
-                &folder.join("state.json"),
-                &State { format_version: FORMAT_VERSION, position, inputs },
-            )
+            let state = State { format_version: FORMAT_VERSION, position, inputs };
+            write_json(&folder.join("state.json"), &state)
         })?;
         self.saved = self.state.step;
         self.publish(trainer)

@@ -21,7 +21,6 @@ const MODULES: [(&str, &str); 9] = [
     module!("arc_utils", "__init__"),
 ];
 
-/// The sources by their modules' names.
 pub(crate) fn as_json() -> String {
     let sources = MODULES.map(|(name, source)| (name.to_owned(), source.into()));
     Value::from(Map::from_iter(sources)).to_string()

@@ -49,7 +49,6 @@ impl Default for Start {
     }
 }
 
-/// What came of running code.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Outcome {
     /// What it printed, on either stream, within the limit.

@@ -43,10 +43,8 @@ impl Client {
         key_variable: &str,
         cancellation: &CancellationToken,
     ) -> Result<Self> {
-        let uri = url
-            .parse::<Uri>()
-            .ok()
-            .filter(|uri| matches!(uri.scheme_str(), Some("http" | "https")));
+        let is_http = |uri: &Uri| matches!(uri.scheme_str(), Some("http" | "https"));
+        let uri = url.parse::<Uri>().ok().filter(is_http);
         let Some(authority) = uri.as_ref().and_then(Uri::authority) else {
             return Err(bad_input(format!("`{url}` is not a URL"), "write it as http://host:port"));
         };

@@ -29,7 +29,6 @@ const RANK_VARIABLES: [&str; 7] =
 
 pub struct Launch<'a> {
     pub settings: &'a ServerSettings,
-    /// The base model's folder.
     pub model: &'a Path,
     /// `bfloat16` or `float32`.
     pub dtype: &'a str,
@@ -47,7 +46,6 @@ pub struct Launch<'a> {
 
 /// Servers that run until this is dropped, or the process ends in any way.
 pub struct Launched {
-    /// Where they will answer.
     pub urls: Vec<String>,
     death: Arc<OnceLock<String>>,
     keeper: Option<(Sender<()>, JoinHandle<()>)>,
@@ -83,10 +81,8 @@ impl Launch<'_> {
         let bind = |index: usize| {
             let port = self.port.map_or(0, |first| first.saturating_add(index as u16));
             TcpListener::bind((self.host, port)).map_err(|error| {
-                bad_input(
-                    format!("cannot listen on {}:{port}: {error}", self.host),
-                    "choose another",
-                )
+                let message = format!("cannot listen on {}:{port}: {error}", self.host);
+                bad_input(message, "choose another")
             })
         };
         let held: Vec<TcpListener> = (0..self.gpus.len()).map(bind).collect::<Result<_>>()?;

@@ -51,10 +51,8 @@ impl<'a> Pool<'a> {
         cancellation: &CancellationToken,
         warn: &'a (dyn Fn(String) + Sync),
     ) -> Result<Self> {
-        let servers = urls
-            .iter()
-            .map(|url| Server::new(url, settings, cancellation))
-            .collect::<Result<_>>()?;
+        let servers = urls.iter().map(|url| Server::new(url, settings, cancellation));
+        let servers = servers.collect::<Result<_>>()?;
         let states = Mutex::new(vec![State::default(); urls.len()]);
         let (cancellation, released) = (cancellation.clone(), Condvar::new());
         Ok(Self { servers, settings, stop_id, cancellation, warn, states, released })

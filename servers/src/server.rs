@@ -21,7 +21,6 @@ const UNLOADING: Duration = Duration::from_secs(5);
 #[derive(Clone, Debug)]
 pub struct Base {
     pub url: String,
-    /// The longest sequence that it takes.
     pub max_tokens: Option<usize>,
     /// Its quantisation, if its settings, its model's config or its model's name show one.
     pub quantization: Option<String>,
@@ -98,9 +97,7 @@ impl Server {
 
     fn models(&self) -> Result<Vec<Value>> {
         let answer = self.client.call("/v1/models", None, ASKING)?;
-        answer["data"]
-            .as_array()
-            .cloned()
-            .with_context(|| format!("{} lists no models", self.client.url))
+        let models = answer["data"].as_array().cloned();
+        models.with_context(|| format!("{} lists no models", self.client.url))
     }
 }

@@ -74,10 +74,8 @@ fn check_keys(
                     "`{above}{key}` cannot be set: RL samples at temperature 1 from the whole \
                      distribution, as any other would bias its gradient"
                 );
-                return Err((
-                    cause,
-                    "leave it out; `eval.temperature` is for evaluation".to_owned(),
-                ));
+                let hint = "leave it out; `eval.temperature` is for evaluation";
+                return Err((cause, hint.to_owned()));
             }
             (None, _) => {
                 let sections = all.as_object().into_iter().flatten();
@@ -97,10 +95,8 @@ fn check_keys(
 /// Applies one `key=value`, and returns the key.
 fn apply<'a>(table: &mut Table, setting: &'a str, shape: &Shape) -> Result<&'a str> {
     let Some((key, text)) = setting.split_once('=') else {
-        return Err(bad_input(
-            format!("--set {setting} has no value"),
-            "write --set section.key=value",
-        ));
+        let message = format!("--set {setting} has no value");
+        return Err(bad_input(message, "write --set section.key=value"));
     };
     let key = key.trim();
     let value = read_value(text.trim(), key.split('.').fold(shape, |shape, part| &shape[part]));

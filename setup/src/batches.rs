@@ -12,7 +12,6 @@ pub(crate) struct Share {
     pub(crate) per_epoch: usize,
 }
 
-/// SFT's batches, by step.
 pub struct Batches<'a> {
     samples: &'a [Sample],
     order: Shuffle<'a>,
@@ -29,7 +28,6 @@ impl<'a> Batches<'a> {
         self.places(step).map(|place| self.samples[self.order.at(place)].clone()).collect()
     }
 
-    /// The epochs that are done after `step`.
     pub fn epochs_after(&self, step: u64) -> f64 {
         self.places(step).end as f64 / self.order.epoch_length() as f64
     }

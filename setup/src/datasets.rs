@@ -12,7 +12,6 @@ use rayon::prelude::*;
 
 use crate::progress::Progress;
 
-/// Loads a config's tasks and traces.
 #[derive(Clone, Copy)]
 pub struct Datasets<'a> {
     pub(crate) config: &'a Config,
@@ -103,7 +102,6 @@ impl Datasets<'_> {
         Ok(())
     }
 
-    /// The length of each puzzle's prompt.
     pub(crate) fn prompt_lengths(&self, puzzles: Vec<&Puzzle>) -> Result<Vec<usize>> {
         let length = |puzzle| Ok(self.config.harness.opening(puzzle, self.format)?.tokens.len());
         puzzles.into_par_iter().map(length).collect()

@@ -95,7 +95,6 @@ impl Throughput {
         (samples.iter().map(|sample| sample.ids.len()).sum(), training_flops(samples, self.flops))
     }
 
-    /// `tokens_per_second` and `mfu`.
     pub fn figures(&self, work: &[(usize, f64)], seconds: f64) -> Value {
         let (tokens, flops) = work.iter().fold((0, 0.0), |sum, one| (sum.0 + one.0, sum.1 + one.1));
         let seconds = seconds.max(1e-9);

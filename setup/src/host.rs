@@ -11,7 +11,6 @@ use serde_json::{Map, Value};
 use crate::progress::Progress;
 use arc_settings::Config;
 
-/// A model's files on this machine.
 #[derive(Clone, Debug)]
 pub struct ModelFolder {
     pub path: PathBuf,
@@ -41,7 +40,6 @@ impl Device {
     }
 }
 
-/// What the host program knows of the machine.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Machine {
@@ -94,8 +92,6 @@ pub type Tracker = Box<dyn FnMut(&str, u64, &Map<String, Value>) -> Result<()>>;
 /// The user's own code and services. Each is started only if the config asks for it.
 #[derive(Clone, Copy)]
 pub struct Plugins {
-    /// Loads the function that `rl.shaping.function` names.
     pub shaper: fn(&str) -> Result<Shaper>,
-    /// Starts a stage's log in Weights & Biases.
     pub wandb: fn(&Config, &str) -> Result<Tracker>,
 }

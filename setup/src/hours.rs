@@ -31,7 +31,6 @@ pub struct TaskPlan {
     pub prompt_tokens: Spread,
 }
 
-/// The time that a config's stages may take.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct TimePlan {
@@ -51,7 +50,6 @@ pub struct StageHours {
     pub stage: &'static str,
     /// `None` if it runs no model.
     pub hours: Option<f64>,
-    /// What that rests on.
     pub assumes: String,
 }
 
@@ -154,10 +152,8 @@ impl Estimator<'_> {
         let has_servers = servers.api != ServerApi::None;
         let (samplers, at_once) = if has_servers {
             let launched = self.ranks(&config.devices.servers) / servers.gpus_each;
-            (
-                if servers.urls.is_empty() { launched.max(1) } else { servers.urls.len() },
-                servers.episodes_each,
-            )
+            let count = if servers.urls.is_empty() { launched.max(1) } else { servers.urls.len() };
+            (count, servers.episodes_each)
         } else {
             (ranks, self.hardware.episodes_at_once().unwrap_or(1))
         };

@@ -45,10 +45,8 @@ impl<'a> TraceCheck<'a> {
         match found {
             None => *unchecked += 1,
             Some((_, Some(other))) if self.datasets.config.eval.overlaps == Overlaps::Exclude => {
-                return Err(Rejection::new(
-                    "evaluation task",
-                    format!("its task overlaps {other}"),
-                ));
+                let detail = format!("its task overlaps {other}");
+                return Err(Rejection::new("evaluation task", detail));
             }
             Some(_) => {}
         }

@@ -53,7 +53,6 @@ struct Batch {
     buffers: u64,
 }
 
-/// What some work takes under certain settings.
 struct Needs {
     parts: BTreeMap<&'static str, u64>,
     layers: Option<MemoryPlan>,
@@ -205,10 +204,8 @@ impl Hardware<'_> {
                     let tokens = lower(|knobs| &mut knobs.episodes, 1) * knobs.max_tokens;
                     let cache =
                         Footprint { config: self.shape, runtime: self.runtime() }.cache(tokens);
-                    format!(
-                        "sampler.memory_gb = {}",
-                        (cache.div_ceil(MIB) as f64 / 10.24).ceil() / 100.0
-                    )
+                    let gib = (cache.div_ceil(MIB) as f64 / 10.24).ceil() / 100.0;
+                    format!("sampler.memory_gb = {gib}")
                 }
                 1 => format!(
                     "trainer.micro_batch_tokens = {}",

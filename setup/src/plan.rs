@@ -12,7 +12,6 @@ use crate::samples::SftData;
 use crate::setup::Setup;
 use arc_settings::TaskSource;
 
-/// What a config would do.
 #[derive(Clone, Debug, Serialize)]
 pub struct Plan {
     pub parameters: u64,
@@ -40,7 +39,6 @@ pub struct SftPlan {
     /// The share of all records that fit whole and end in an answer.
     pub fits_and_answers: f64,
     pub steps: u64,
-    /// The traces that are held out for validation.
     pub held_out: usize,
     pub audit: Audit,
 }

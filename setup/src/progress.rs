@@ -10,7 +10,6 @@ pub enum Event {
     Warning(String),
 }
 
-/// Where a job's events go.
 pub struct Progress {
     watcher: Arc<dyn Fn(Event) + Send + Sync>,
     warner: Box<dyn Fn(String) + Sync>,

@@ -67,10 +67,8 @@ impl Datasets<'_> {
             samples.iter().map(|(_, split_key, _)| *split_key).collect();
         let held_out = (self.config.sft.validation * split_keys.len() as f64).ceil() as usize;
         let Some(&first_trained) = split_keys.iter().nth(held_out) else {
-            let message = format!(
-                "`sft.validation` leaves none of the {} tasks to train on",
-                split_keys.len()
-            );
+            let tasks = split_keys.len();
+            let message = format!("`sft.validation` leaves none of the {tasks} tasks to train on");
             return Err(bad_input(message, "lower it"));
         };
         let (validation, training): (Vec<_>, Vec<_>) =
@@ -98,13 +96,11 @@ impl Datasets<'_> {
     }
 }
 
-/// The traces of `sft.data` as samples.
 pub struct SftData {
     pub(crate) training: Vec<Sample>,
     /// Which of them each dataset has.
     pub(crate) shares: Vec<Share>,
     pub validation: Vec<Sample>,
-    /// What became of each record.
     pub audit: Audit,
     /// The traces' tasks, as far as they are known.
     pub tasks: Vec<Problem>,
@@ -123,16 +119,13 @@ impl SftData {
     pub fn inputs(&self) -> Value {
         let bytes = |sample: &Sample| -> Vec<u8> {
             let tokens = sample.ids.iter().zip(&sample.weights);
-            tokens
-                .flat_map(|(id, weight)| [id.to_le_bytes(), weight.to_le_bytes()])
-                .flatten()
-                .collect()
+            let pairs = tokens.flat_map(|(id, weight)| [id.to_le_bytes(), weight.to_le_bytes()]);
+            pairs.flatten().collect()
         };
         let per_epoch: Vec<_> = self.shares.iter().map(|share| share.per_epoch).collect();
         json!({"data": Fingerprint::of(self.training.iter().map(bytes)), "samples per epoch": per_epoch})
     }
 
-    /// What was kept and dropped, in one line.
     pub fn summary(&self) -> String {
         let audit = &self.audit;
         let mut report = format!("{} traces, {} trained tokens", audit.kept, audit.trained_tokens);

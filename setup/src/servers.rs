@@ -36,10 +36,8 @@ impl<'a> Servers<'a> {
         take: impl FnOnce(&[String]) -> Result<()>,
     ) -> Result<()> {
         if self.config.servers.api == ServerApi::None {
-            return Err(bad_input(
-                "the config has no servers",
-                r#"set `servers.api` to "vllm" or "sglang""#,
-            ));
+            let hint = r#"set `servers.api` to "vllm" or "sglang""#;
+            return Err(bad_input("the config has no servers", hint));
         }
         self.workers.catch_signals()?;
         self.launched = Some(self.launch(self.config.lora, host, Some(port))?);
@@ -80,10 +78,8 @@ impl<'a> Servers<'a> {
             taken.filter(|_| settings.urls.is_empty() && self.workers.hardware.device.gpus > 0)
         {
             let message = format!("GPU {gpu} is both the trainer's and in `devices.servers`");
-            return Err(bad_input(
-                message,
-                "give `devices.rl` and `devices.servers` different GPUs",
-            ));
+            let hint = "give `devices.rl` and `devices.servers` different GPUs";
+            return Err(bad_input(message, hint));
         }
         let launched = settings.urls.is_empty().then(|| self.launch(lora, "127.0.0.1", None));
         self.launched = launched.transpose()?;
@@ -128,10 +124,8 @@ impl<'a> Servers<'a> {
         let visible: Vec<&str> =
             visible.split(',').map(str::trim).filter(|name| !name.is_empty()).collect();
         let name = |gpu: &usize| visible.get(*gpu).map_or(gpu.to_string(), ToString::to_string);
-        Ok(gpus
-            .chunks(each)
-            .map(|own| own.iter().map(name).collect::<Vec<_>>().join(","))
-            .collect())
+        let lists = gpus.chunks(each).map(|own| own.iter().map(name).collect::<Vec<_>>());
+        Ok(lists.map(|names| names.join(",")).collect())
     }
 
     fn tolerate(&self, difference: BaseDifference, finding: &str) -> Result<()> {
@@ -140,10 +134,8 @@ impl<'a> Servers<'a> {
             return Ok(());
         }
         let name = serde_json::to_string(&difference)?;
-        Err(bad_input(
-            finding,
-            format!("make them the same, or add {name} to `servers.allow_different`"),
-        ))
+        let hint = format!("make them the same, or add {name} to `servers.allow_different`");
+        Err(bad_input(finding, hint))
     }
 
     fn urls(&self) -> &[String] {
@@ -164,10 +156,8 @@ impl<'a> Servers<'a> {
     fn check(&self, Base { url, max_tokens, quantization }: &Base) -> Result<()> {
         let Workers { model, hardware, .. } = self.workers;
         if let Some(method) = quantization {
-            self.tolerate(
-                BaseDifference::Quantization,
-                &format!("{url} has a base that is quantised by {method}"),
-            )?;
+            let finding = format!("{url} has a base that is quantised by {method}");
+            self.tolerate(BaseDifference::Quantization, &finding)?;
         }
         let Some(max_tokens) = *max_tokens else { return Ok(()) };
         // A server does not say how it scales positions, but it takes more only if it does.
@@ -184,10 +174,9 @@ impl<'a> Servers<'a> {
             self.tolerate(BaseDifference::Yarn, &finding)?;
         }
         if max_tokens < hardware.budget.max_tokens {
-            let message = format!(
-                "{url} takes {max_tokens} tokens, and an episode may have {}",
-                hardware.budget.max_tokens
-            );
+            let most = hardware.budget.max_tokens;
+            let message =
+                format!("{url} takes {max_tokens} tokens, and an episode may have {most}");
             return Err(bad_input(message, "start it with more, or lower `episode.max_tokens`"));
         }
         Ok(())

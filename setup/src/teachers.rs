@@ -20,7 +20,6 @@ pub struct Teachers<'a> {
     pub(crate) cancellation: &'a CancellationToken,
 }
 
-/// The clients that one job's episodes use.
 pub struct TeacherClients<'a> {
     teachers: Teachers<'a>,
     /// `None` for the search, or where a student plays.
@@ -146,7 +145,6 @@ impl TeacherClients<'_> {
         (usage, cost)
     }
 
-    /// Says what has been paid for so far.
     pub fn report(&self) {
         self.models()
             .for_each(|(model, settings)| self.teachers.progress.note(usage_note(model, settings)));
@@ -164,10 +162,8 @@ impl TeacherClients<'_> {
 
     fn models(&self) -> impl Iterator<Item = (&Teacher<'_>, &TeacherSettings)> {
         let config = self.teachers.config;
-        self.teacher
-            .iter()
-            .zip([&config.teacher])
-            .chain(self.escalation.iter().zip(&config.escalation))
+        let escalation = self.escalation.iter().zip(&config.escalation);
+        self.teacher.iter().zip([&config.teacher]).chain(escalation)
     }
 }
 

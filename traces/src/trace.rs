@@ -8,7 +8,6 @@ use arc_files::Place;
 pub struct Trace {
     pub conversation: Conversation,
     pub format: Format,
-    /// How often each thing happened.
     pub notes: BTreeMap<Note, usize>,
 }
 
@@ -46,7 +45,6 @@ impl Format {
 /// Something that was lost or repaired in a conversation that was still read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Note {
-    /// Thinking that the provider returned only encrypted.
     EncryptedThinking,
     /// A part of a tool's result that the provider returned only encrypted.
     EncryptedResult,
@@ -54,7 +52,6 @@ pub enum Note {
     StrayThinkTag,
     /// A call that was not valid JSON of the usual shape.
     MendedCall,
-    /// A result that no call asked for.
     ResultWithoutCall,
     /// An earlier API call of the same conversation.
     JoinedCall,

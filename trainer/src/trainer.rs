@@ -168,10 +168,8 @@ impl<'a> Trainer<'a> {
             let targets = sample.targets().count();
             let optional = rl.old_logprobs.iter().chain(&rl.reference_logprobs);
             let mut lists = optional.chain([&rl.sampler_logprobs]);
-            ensure!(
-                lists.all(|list| list.len() == targets),
-                "each target needs one log-probability"
-            );
+            let is_complete = lists.all(|list| list.len() == targets);
+            ensure!(is_complete, "each target needs one log-probability");
         }
         Ok(())
     }

@@ -29,21 +29,18 @@ impl Distill {
         if self.json {
             return terminal::print_json(&pilot);
         }
-        let DistillPilot { found, usage, cost, tasks, projected_traces, projected_cost, .. } =
-            &pilot;
-        let confirmed = found.confirmed();
+        let DistillPilot { found, usage, cost, tasks, projected_traces: traces, .. } = &pilot;
+        let (once, most) = (pilot.projected_cost, pilot.projected_most_cost);
         terminal::print(&facts(&[
-            ("confirmed", share(confirmed, found.episodes)),
+            ("confirmed", share(found.confirmed(), found.episodes)),
             ("unfinished", share(found.unfinished, found.episodes)),
             ("tokens", format!("{} read, {} written", usage.input_tokens, usage.output_tokens)),
             ("cost", format!("{cost:.2}")),
             (
                 "one attempt each",
-                format!(
-                    "{projected_traces:.0} traces from {tasks} tasks, costing {projected_cost:.2}"
-                ),
+                format!("{traces:.0} traces from {tasks} tasks, costing {once:.2}"),
             ),
-            ("all attempts", format!("at most about {:.2}", pilot.projected_most_cost)),
+            ("all attempts", format!("at most about {most:.2}")),
         ]))
     }
 }

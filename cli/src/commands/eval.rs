@@ -95,10 +95,8 @@ fn draw(results: &[Evaluation]) -> String {
             for (other, change) in
                 others.chain(versus_originals.iter().map(|change| ("originals", change)))
             {
-                changes.push(
-                    [vec![label.clone(), format!("{checkpoint} - {other}")], points(change)]
-                        .concat(),
-                );
+                let names = vec![label.clone(), format!("{checkpoint} - {other}")];
+                changes.push([names, points(change)].concat());
             }
         }
     }

@@ -85,10 +85,8 @@ impl Generate {
         let counts: Vec<String> =
             counts.iter().map(|(reason, n)| format!("{n} {reason}")).collect();
         if tasks.is_empty() {
-            return Err(bad_input(
-                format!("no puzzle is left: {}", counts.join(", ")),
-                "mend the programs",
-            ));
+            let message = format!("no puzzle is left: {}", counts.join(", "));
+            return Err(bad_input(message, "mend the programs"));
         }
         if !counts.is_empty() {
             terminal::note(&format!("rejected: {}", counts.join(", ")));

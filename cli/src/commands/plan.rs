@@ -9,6 +9,8 @@ use super::options::NamedConfig;
 use crate::table::{facts, share, spread};
 use crate::{progress, terminal};
 
+const GIB: f64 = (1 << 30) as f64;
+
 #[derive(Args)]
 pub(super) struct Plan {
     #[command(flatten)]
@@ -53,11 +55,8 @@ impl Plan {
         lines.push(("peak memory", format!("of {} on each device", gib(plan.device_bytes))));
         let works: Vec<String> = plan.peaks.iter().map(|peak| format!("  {}", peak.work)).collect();
         for (work, peak) in works.iter().zip(&plan.peaks) {
-            let parts = peak
-                .parts
-                .iter()
-                .map(|(part, bytes)| format!("{part} {:.1}", *bytes as f64 / f64::from(1 << 30)));
-            let parts = parts.collect::<Vec<_>>().join(", ");
+            let part = |(name, bytes): (_, &u64)| format!("{name} {:.1}", *bytes as f64 / GIB);
+            let parts = peak.parts.iter().map(part).collect::<Vec<_>>().join(", ");
             lines.push((work, format!("{} at {} tokens ({parts})", gib(peak.bytes), peak.tokens)));
             lines.extend(recomputing(peak).map(|text| ("", text)));
         }
@@ -69,24 +68,20 @@ impl Plan {
             lines.extend(lengths.map(|lengths| ("  prompt tokens", lengths)));
         }
         let Some(sft) = &plan.sft else {
-            lines.push((
-                "sft",
-                "no traces yet: run `arc-train distill`, or set `sft.data`".to_owned(),
-            ));
+            let advice = "no traces yet: run `arc-train distill`, or set `sft.data`";
+            lines.push(("sft", advice.to_owned()));
             return terminal::print(&facts(&lines));
         };
         let usable = share(sft.audit.answered, sft.audit.records());
         lines.push(("sft", format!("{} steps", sft.steps)));
-        lines.push((
-            "  traces",
-            format!("{usable} fit in {} tokens and end in an answer", sft.max_tokens),
-        ));
+        let traces = format!("{usable} fit in {} tokens and end in an answer", sft.max_tokens);
+        lines.push(("  traces", traces));
         terminal::print(&format!("{}\n{}", facts(&lines), facts(&audit::describe(&sft.audit))))
     }
 }
 
 fn gib(bytes: u64) -> String {
-    format!("{:.2} GiB", bytes as f64 / f64::from(1 << 30))
+    format!("{:.2} GiB", bytes as f64 / GIB)
 }
 
 fn recomputing(peak: &Peak) -> Option<String> {

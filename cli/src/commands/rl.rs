@@ -30,14 +30,12 @@ impl Rl {
         if self.json {
             return terminal::print_json(pilot);
         }
-        let Pilot { episodes, groups, sampling_seconds, update_seconds, .. } = pilot;
+        let Pilot { episodes, groups, sampling_seconds: sample, update_seconds: update, .. } =
+            pilot;
         terminal::print(&facts(&[
             ("pass rate", format!("{} over {episodes} episodes", percent(pilot.pass_rate))),
             ("mixed groups", format!("{} of {groups}", percent(pilot.mixed_share))),
-            (
-                "a step",
-                format!("{sampling_seconds:.1} s to sample, {update_seconds:.1} s to update"),
-            ),
+            ("a step", format!("{sample:.1} s to sample, {update:.1} s to update")),
             ("all steps", format!("{:.1} hours", pilot.projected_hours)),
         ]))
     }

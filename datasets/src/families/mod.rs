@@ -14,7 +14,6 @@ pub(crate) use self::sketch::Sketch;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Family {
-    /// What `puzzles generate` calls it.
     pub name: &'static str,
     /// 1 is one operation on the whole grid, and 2 one that depends on what the grid holds.
     /// 3 compares or moves objects, or takes two steps.

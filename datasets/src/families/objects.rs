@@ -83,9 +83,7 @@ pub(super) fn settle(g: &Grid) -> Grid {
         let Some(cells) = all.iter_mut().find(can_fall) else { return now };
         let rest = paint(&now, cells, 0);
         cells.iter_mut().for_each(|cell| cell.0 += 1);
-        now = repaint(
-            g,
-            |r, c| if cells.contains(&(r, c)) { now.at(r - 1, c) } else { rest.at(r, c) },
-        );
+        let lowered = |r, c| if cells.contains(&(r, c)) { now.at(r - 1, c) } else { rest.at(r, c) };
+        now = repaint(g, lowered);
     }
 }

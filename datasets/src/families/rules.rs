@@ -13,7 +13,6 @@ pub(super) fn neighbours(g: &Grid, (r, c): Cell, corners: bool) -> impl Iterator
     )
 }
 
-/// A grid of the same size.
 pub(super) fn repaint(g: &Grid, colour: impl FnMut(usize, usize) -> u8) -> Grid {
     Grid::from_fn(g.height(), g.width(), colour)
 }

@@ -62,7 +62,6 @@ impl Sketch {
         })
     }
 
-    /// One small pattern, somewhere.
     pub(super) fn patch(mut self) -> Grid {
         let size = (self.between(2..=3), self.between(2..=4));
         let (pattern, (top, left)) = (self.noise(size, 0.75, 2), self.corner(size));

@@ -16,7 +16,6 @@ use super::report::Evaluation;
 use super::scores::TaskResults;
 use super::sets::{Set, eval_sets};
 
-/// What lasts from one checkpoint to the next.
 pub(crate) struct Evaluator<'a> {
     pub(super) run: RunFolder<'a>,
     settings: &'a EvalSettings,
@@ -118,10 +117,10 @@ impl<'a> Evaluator<'a> {
         for (task, result) in originals.flat_map(|(set, results)| set.tasks.iter().zip(results)) {
             let first = submission.guesses.entry(task.id.clone()).or_insert(result.guesses.clone());
             if *first != result.guesses {
-                self.run.progress.warn(format!(
-                    "two tasks are called {}; the submission has the first",
-                    task.id
-                ));
+                let id = &task.id;
+                self.run
+                    .progress
+                    .warn(format!("two tasks are called {id}; the submission has the first"));
             }
         }
         submission.write(&folder.join("submission.json"))

@@ -19,7 +19,6 @@ pub(super) struct Journal {
     log: JsonLog,
 }
 
-/// Which episode a line is.
 pub(super) struct Entry<'a> {
     pub(super) set: &'a str,
     pub(super) task: &'a Problem,
@@ -27,7 +26,6 @@ pub(super) struct Entry<'a> {
     pub(super) sample: usize,
 }
 
-/// What scoring needs of an episode.
 #[derive(Clone)]
 pub(super) struct Played {
     pub(super) ending: Ending,

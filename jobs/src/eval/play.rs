@@ -70,10 +70,8 @@ impl<'a> EvalSampler<'a> {
         self.start(name != TEACHER)?;
         let runner = puzzles.runner(self.sandbox.as_ref().expect("it has been started"));
         let decoder = self.decoder.as_ref().filter(|_| name != TEACHER);
-        let loaded = adapter
-            .zip(decoder)
-            .map(|(folder, decoder)| run.load_adapter(folder, decoder))
-            .transpose()?;
+        let load = |(folder, decoder)| run.load_adapter(folder, decoder);
+        let loaded = adapter.zip(decoder).map(load).transpose()?;
         let student =
             decoder.map(|decoder| workers.sampler(decoder, loaded.as_ref(), settings.temperature));
         let is_same = self.fingerprint(name, adapter)? == journal.policy;
@@ -89,14 +87,12 @@ impl<'a> EvalSampler<'a> {
         let played = by_cap.iter().try_for_each(|(&max_calls, entries)| {
             let mut episodes = runner.episodes();
             episodes.budget.max_calls = max_calls;
-            let tasks: Vec<_> = entries
-                .iter()
-                .map(|entry| (runner.task(entry.task.clone()), entry.sample as u64))
-                .collect();
-            let specs: Vec<_> = tasks
-                .iter()
-                .map(|(task, sample)| EpisodeSpec::new(&**task, &[run.seed(), *sample]))
-                .collect();
+            let tasks: Vec<_> =
+                entries.iter().map(|entry| runner.task(entry.task.clone())).collect();
+            let mut specs = Vec::new();
+            for (task, entry) in tasks.iter().zip(entries.iter()) {
+                specs.push(EpisodeSpec::new(&**task, &[run.seed(), entry.sample as u64]));
+            }
             let progress = run.progress;
             let mut take = |index: usize, episode: Option<Trajectory>| {
                 done += 1;

@@ -22,7 +22,6 @@ pub struct Evaluation {
 /// The scores on one entry of `eval.tasks`, or on its augmented copies.
 #[derive(Clone, Debug, Serialize)]
 pub struct SetScores {
-    /// What the config calls it.
     pub label: String,
     pub fingerprint: String,
     /// The cap on tool calls that they were played under.
@@ -49,7 +48,6 @@ pub struct Scores {
     /// For each power of two up to `eval.samples`, and for that number.
     pub pass_at_k: BTreeMap<usize, f64>,
     pub tasks: usize,
-    /// Those that come without answers.
     pub without_answers: usize,
     /// Those whose every test output was matched by an official attempt.
     pub solved: usize,

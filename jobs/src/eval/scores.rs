@@ -74,12 +74,9 @@ impl TaskResults {
         }
     }
 
-    /// The scores of each task of a set.
     pub(super) fn by_task(&self, set: usize) -> Value {
-        self.sets[set]
-            .iter()
-            .map(|result| (result.id.clone(), json!(result.task_score())))
-            .collect()
+        let results = self.sets[set].iter();
+        results.map(|result| (result.id.clone(), json!(result.task_score()))).collect()
     }
 
     /// Its sets at `places`, minus those of `before` at `theirs`.

@@ -11,7 +11,6 @@ use super::early_stop::EarlyStop;
 use super::metrics::GroupMetrics;
 use super::setup::RlSetup;
 
-/// What the first step of RL would find.
 #[derive(Clone, Debug, Serialize)]
 pub struct Pilot {
     pub episodes: usize,

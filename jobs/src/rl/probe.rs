@@ -40,11 +40,8 @@ impl GroupSampler<'_> {
                 let Some(sampled) = version.probe(server, prompt.ids(), room, seed)? else {
                     continue 'servers;
                 };
-                if sampled
-                    .ids
-                    .iter()
-                    .any(|&id| id as usize >= workers.passes.decoder.config().vocabulary())
-                {
+                let vocabulary = workers.passes.decoder.config().vocabulary();
+                if sampled.ids.iter().any(|&id| id as usize >= vocabulary) {
                     bail!(
                         "{url} samples tokens that the model does not have\nhint: check its model"
                     );

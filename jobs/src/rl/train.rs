@@ -56,10 +56,8 @@ fn train(
 
         curriculum.learn(&groups);
         curriculum.store(stage.state())?;
-        stage.end_step(
-            trainer,
-            (metrics.summary(), vec![json!(update), json!(metrics), timing, speed]),
-        )?;
+        let figures = vec![json!(update), json!(metrics), timing, speed];
+        stage.end_step(trainer, (metrics.summary(), figures))?;
         rollouts.publish(step + 1, trainer, &curriculum)?;
     }
     ensure!(trainer.updates() > 0, early_stop.reason());

@@ -38,7 +38,6 @@ pub struct Sequences<'a> {
     pub prefix: Option<&'a KeysValues>,
 }
 
-/// Which of libtorch's operators attend.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum AttentionBackend {

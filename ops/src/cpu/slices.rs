@@ -31,7 +31,6 @@ pub(super) fn filled(shape: &[i64], fill: impl FnOnce(&mut [Bf16])) -> Tensor {
     tensor
 }
 
-/// [`numbers`], of a tensor in fp32.
 pub(super) fn floats(tensor: &Tensor) -> &[f32] {
     assert!(
         tensor.is_contiguous() && (tensor.kind(), tensor.device()) == (Kind::Float, Device::Cpu)
@@ -40,7 +39,6 @@ pub(super) fn floats(tensor: &Tensor) -> &[f32] {
     unsafe { std::slice::from_raw_parts(tensor.data_ptr().cast(), tensor.numel()) }
 }
 
-/// [`filled`], in fp32.
 pub(super) fn filled_with_floats(shape: &[i64], fill: impl FnOnce(&mut [f32])) -> Tensor {
     let tensor = Tensor::empty(shape, (Kind::Float, Device::Cpu));
     // SAFETY: that many numbers lie there, and nothing else has the tensor yet.

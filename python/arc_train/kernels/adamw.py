@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from arc_train.kernels.launch import TILE, Pointer, Scalar, operator
+from .launch import TILE, Pointer, Scalar, operator
 
 
 @triton.jit

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from arc_train.kernels.launch import TILE, Pointer, Scalar, load_fp32, operator, program_rows
+from .launch import TILE, Pointer, Scalar, load_fp32, operator, program_rows
 
 
 @triton.jit(do_not_specialize=["blocks"])

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from arc_train.kernels.launch import Pointer, Scalar, load_fp32, operator, program_rows, tiling
+from .launch import Pointer, Scalar, load_fp32, operator, program_rows, tiling
 
 
 @triton.jit(do_not_specialize=["tokens"])

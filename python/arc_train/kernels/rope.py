@@ -8,15 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from arc_train.kernels.launch import (
-    Pointer,
-    Scalar,
-    Tile,
-    load_fp32,
-    operator,
-    program_rows,
-    tiling,
-)
+from .launch import Pointer, Scalar, Tile, load_fp32, operator, program_rows, tiling
 
 
 @triton.jit

@@ -27,7 +27,6 @@ struct PuzzleEnv<'a> {
     tools: Tools<'a>,
 }
 
-/// What the answer of a puzzle's episode gave.
 pub fn attempt_of(episode: &Trajectory) -> Result<Attempt> {
     Ok(Attempt::deserialize(episode.outcome.info.get("attempt").unwrap_or(&Value::Null))?)
 }

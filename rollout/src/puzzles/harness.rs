@@ -155,10 +155,8 @@ impl Harness {
         };
         let answer = self.answer.name();
         if self.prompt == Prompt::Brief {
-            return join(
-                &[(true, part(&format!("brief {answer}"))), (self.legend, &legend), (true, grids)],
-                "\n",
-            );
+            let brief = part(&format!("brief {answer}"));
+            return join(&[(true, brief), (self.legend, &legend), (true, grids)], "\n");
         }
         let task = part("task").replace("{goal}", part(&format!("goal of {answer}")));
         let spelling =

@@ -33,7 +33,6 @@ impl<'a> PuzzleRunner<'a> {
         EpisodeLoop::new(self.format, self.budget, self.halt)
     }
 
-    /// A puzzle under this harness.
     pub fn task(&self, problem: impl Into<Problem>) -> Box<dyn EnvBuilder + 'a> {
         let Self { harness, sandbox, .. } = *self;
         Box::new(PuzzleTask { problem: problem.into(), harness, sandbox })

@@ -13,7 +13,6 @@ pub struct SeededPuzzle<'a> {
 }
 
 impl<'a> SeededPuzzle<'a> {
-    /// With the seed of [`episode_seed`].
     pub fn new(task_id: &'a str, puzzle: &'a Puzzle, numbers: &[u64]) -> Self {
         Self { task_id, puzzle, seed: episode_seed(task_id, numbers) }
     }

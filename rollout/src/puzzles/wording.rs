@@ -11,7 +11,6 @@ static TOOLS: LazyLock<Value> = LazyLock::new(|| {
     serde_json::from_str(include_str!("../../prompts/tools.json")).expect("the schemas are JSON")
 });
 
-/// The text under that heading.
 pub(crate) fn part(name: &str) -> &'static str {
     let text =
         PARTS.split("## ").find_map(|section| section.strip_prefix(name)?.strip_prefix('\n'));

@@ -7,7 +7,6 @@ use anyhow::Result;
 use arc_files::{Record, read_records};
 use serde_json::{Map, Value, json};
 
-/// What the page lacks, and says so.
 #[derive(Default)]
 pub(super) struct Omissions {
     pub(super) notes: Vec<String>,

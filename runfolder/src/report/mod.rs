@@ -22,7 +22,6 @@ pub struct Report<'a> {
     pub run: &'a Path,
     /// The most episodes in the page. Of more, it takes an even sample.
     pub max_episodes: usize,
-    /// Decodes the tokens.
     pub format: Option<ChatFormat>,
     /// Else finds that of the model which the run names. If it fails, the page shows no tokens.
     pub format_of: &'a dyn Fn(&str) -> Result<ChatFormat>,

@@ -35,10 +35,8 @@ impl Reader<'_> {
         }
         let tokens = self.tokens(&line);
         let spans = tokens.as_ref().zip(self.format);
-        episode.insert(
-            "spans".into(),
-            spans.and_then(|(tokens, format)| spell(tokens, format)).into(),
-        );
+        let spans = spans.and_then(|(tokens, format)| spell(tokens, format));
+        episode.insert("spans".into(), spans.into());
         let calls = messages.iter().filter_map(|message| message["tool_calls"].as_array());
         let row = json!({
             "task": task,

@@ -80,10 +80,8 @@ pub fn render(conversation: &Conversation, effort: &str, builtin_python: bool) -
                         let code = call.arguments.get("code").map_or("", text);
                         out.header("assistant to=python", Some("analysis code")).body(code, CALL);
                     } else {
-                        out.header(
-                            &format!("assistant to=functions.{}", call.name),
-                            Some("commentary "),
-                        );
+                        let recipient = format!("assistant to=functions.{}", call.name);
+                        out.header(&recipient, Some("commentary "));
                         out.control(CONSTRAIN)
                             .text("json")
                             .body(&python_json(&call.arguments), CALL);

@@ -23,7 +23,6 @@ pub struct Usage {
     pub unreadable: u64,
     /// The tokens that it read, in its own vocabulary.
     pub input_tokens: u64,
-    /// Those that it wrote.
     pub output_tokens: u64,
 }
 
@@ -58,7 +57,6 @@ pub(super) struct Native {
 struct Line {
     format_version: u64,
     model: String,
-    /// The seed of the episode.
     episode: u64,
     /// The fingerprint of that and of what was sent.
     request: String,

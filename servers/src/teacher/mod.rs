@@ -70,7 +70,6 @@ impl<'a> Teacher<'a> {
         self.ledger.lock().total
     }
 
-    /// What the episode with that seed has taken.
     pub fn usage_of(&self, seed: u64) -> Usage {
         self.ledger.lock().of_episode(seed)
     }
@@ -168,10 +167,8 @@ impl<'a> Teacher<'a> {
             let mut pause = FIRST_PAUSE.saturating_mul(1 << failures.min(16)).min(LONGEST_PAUSE);
             match error.downcast_ref() {
                 Some(Failure::Refused { status: 401..=403, .. }) => {
-                    return fatal(format!(
-                        "put a key with credit in the variable {}",
-                        settings.key_variable
-                    ));
+                    let variable = &settings.key_variable;
+                    return fatal(format!("put a key with credit in the variable {variable}"));
                 }
                 Some(Failure::Refused { status: 300..=399 | 404 | 405, .. }) => {
                     return fatal(format!(

@@ -131,10 +131,8 @@ fn messages(history: History, reasoning_fields: &[String]) -> Vec<Value> {
     let write = |(place, message): (usize, &Message)| match message {
         Message::System(text) => json!({"role": "system", "content": text}),
         Message::User(text) if place == 0 && !history.images.is_empty() => {
-            let images = history
-                .images
-                .iter()
-                .map(|url| json!({"type": "image_url", "image_url": {"url": url}}));
+            let image = |url| json!({"type": "image_url", "image_url": {"url": url}});
+            let images = history.images.iter().map(image);
             let parts = [json!({"type": "text", "text": text})].into_iter().chain(images);
             json!({"role": "user", "content": Value::from_iter(parts)})
         }

@@ -44,7 +44,6 @@ impl Assembler {
         self.format = self.format.max(format);
     }
 
-    /// Adds a system or user message.
     pub(super) fn push(&mut self, message: Message) -> Result<(), Rejection> {
         self.close_turn()?;
         self.messages.push(message);

@@ -5,7 +5,6 @@ pub(super) fn field<'a>(object: &'a Value, keys: &[&str]) -> Option<&'a Value> {
     keys.iter().find_map(|key| object.get(key).filter(|value| !value.is_null()))
 }
 
-/// The first of `keys` that holds text.
 pub(super) fn text_field<'a>(object: &'a Value, keys: &[&str]) -> Option<&'a str> {
     keys.iter().find_map(|key| object.get(key)?.as_str())
 }

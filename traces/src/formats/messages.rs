@@ -37,10 +37,8 @@ pub(super) fn read_message(out: &mut Assembler, message: &Value) -> Result<(), R
             let id = text_field(message, &["tool_call_id", "call_id"]);
             let address = Address { id, name: text_field(message, &["name"]) };
             if !add_tagged_results(out, &text) {
-                out.result(
-                    address,
-                    ToolResult { content: text, is_error: message["is_error"] == true },
-                );
+                let is_error = message["is_error"] == true;
+                out.result(address, ToolResult { content: text, is_error });
             }
             Ok(())
         }
@@ -90,10 +88,8 @@ fn read_user(out: &mut Assembler, content: &Value) -> Result<(), Rejection> {
 fn add_tagged_results(out: &mut Assembler, text: &str) -> bool {
     let results = split_results(text).filter(|_| out.format >= Format::ShareGpt);
     for content in results.iter().flatten() {
-        out.result(
-            Address::default(),
-            ToolResult { content: (*content).to_owned(), is_error: false },
-        );
+        let result = ToolResult { content: (*content).to_owned(), is_error: false };
+        out.result(Address::default(), result);
     }
     results.is_some()
 }

@@ -207,10 +207,8 @@ fn is_list_of_messages(value: &Value) -> bool {
 
 fn lists_of_messages(record: &Value) -> Vec<&str> {
     let fields = record.as_object().into_iter().flatten();
-    fields
-        .filter(|(_, value)| is_list_of_messages(&unpacked(value)))
-        .map(|(key, _)| &key[..])
-        .collect()
+    let lists = fields.filter(|(_, value)| is_list_of_messages(&unpacked(value)));
+    lists.map(|(key, _)| &key[..]).collect()
 }
 
 fn metadata(record: &Value, is_ours: bool, exchange: &[&Value]) -> Map<String, Value> {

@@ -34,11 +34,8 @@ impl Chains {
         is_call: bool,
         out: &mut Vec<Entry>,
     ) {
-        if self
-            .open
-            .first_key_value()
-            .is_some_and(|(_, open)| open.entry.place.path != entry.place.path)
-        {
+        let oldest = self.open.values().next();
+        if oldest.is_some_and(|open| open.entry.place.path != entry.place.path) {
             self.flush(out);
         }
         let (Ok(trace), true) = (&mut entry.trace, is_call) else { return out.push(entry) };

@@ -7,7 +7,6 @@ use serde_json::{Map, Value};
 use crate::formats::{Shape, shape_of};
 use crate::trace::Rejection;
 
-/// All that is needed to read one conversation.
 pub(super) struct Whole {
     pub(super) place: Place,
     pub(super) size: usize,

@@ -1,10 +1,12 @@
-"""The lines that scripts/gpu-check prints. A check that fails does not stop the others."""
+"""The lines that a check prints. One that fails does not stop the others."""
 
 import contextlib
+import math
 from collections import Counter
 from collections.abc import Iterator
 
 from command import CheckError
+from workloads import GIB
 
 
 class Report:
@@ -20,6 +22,11 @@ class Report:
 
     def bound(self, what: str, error: float, bound: float) -> None:
         self.judge(what, error < bound, f"{error:.1e} (allowed {bound:.0e})")
+
+    def memory(self, what: str, planned: int, measured: float, most_gib: float = math.inf) -> None:
+        error = planned / measured - 1
+        text = f"planned {planned / GIB:.2f} GiB, measured {measured / GIB:.2f} ({error:+.0%})"
+        self.judge(f"memory, {what}", abs(error) <= 0.15 and measured < most_gib * GIB, text)
 
     @contextlib.contextmanager
     def step(self, what: str) -> Iterator[None]:
