@@ -52,11 +52,8 @@ class Bench:
 
     @contextlib.contextmanager
     def start(self, name: str) -> Iterator[Side]:
-        env = (
-            os.environ
-            | {"TRL_EXPERIMENTAL_SILENCE": "1"}
-            | (KEEP_MEMORY if "keeping" in name else {})
-        )
+        env = os.environ | {"TRL_EXPERIMENTAL_SILENCE": "1"}
+        env |= KEEP_MEMORY if "keeping" in name else {}
         if name == "vLLM":
             env = FOR_VLLM | {key: value for key, value in env.items() if key != "LD_LIBRARY_PATH"}
         log, pipe = self.folder / f"{name}.log", subprocess.PIPE
@@ -101,10 +98,8 @@ class Bench:
         if name == "sft":
             return self.sft(ours, peer)
         if name == "step":
-            parts = [
-                self.measure(part, [ours, peer], repeats=1)
-                for part in ("sampling", "tools", "step_update")
-            ]
+            names = ("sampling", "tools", "step_update")
+            parts = [self.measure(part, [ours, peer], repeats=1) for part in names]
             own, theirs = map(math.fsum, zip(*parts, strict=True))
             say(f"step: {own:.3g} seconds against {theirs:.3g}")
             return theirs / own

@@ -23,9 +23,8 @@ def prepare(folder: Path) -> str:
     base = snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"])
     torch.manual_seed(0)
     frozen = AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16)
-    model: Any = get_peft_model(
-        frozen, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
-    )
+    lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
+    model: Any = get_peft_model(frozen, lora)
     for name, weight in model.named_parameters():
         if "lora_B" in name:
             weight.data.normal_(std=0.01)
@@ -66,32 +65,22 @@ def describe(traces: list[Work]) -> dict[str, Work]:
     def update(prompt: int, mask: list[int]) -> Work:
         def episode(number: int) -> Work:
             own = ids[10_000 + 3000 * number :][: len(mask)]
-            advantage = 0.75 if number < 2 else -0.25
-            return {
-                "ids": ids[:prompt] + own,
-                "trained": [0] * prompt + mask,
-                "advantage": advantage,
-            }
+            tokens = {"ids": ids[:prompt] + own, "trained": [0] * prompt + mask}
+            return tokens | {"advantage": 0.75 if number < 2 else -0.25}
 
         return training("update", [[episode(number) for number in range(8)]])
 
     def rollout(groups: int) -> Work:
         prompts = [ids[5000 * (number // 8) :][:512] for number in range(8 * groups)]
-        return {
-            "kind": "rollout",
-            "prompts": prompts,
-            "turns": 4,
-            "sampled": 48,
-            "result": ids[:32],
-        }
+        sizes: Work = {"turns": 4, "sampled": 48}
+        return sizes | {"kind": "rollout", "prompts": prompts, "result": ids[:32]}
 
     lengths = [(300, 2000), (725, 1575)]
+    longest = {"ids": ids[:8192], "trained": trained[:8192]}
     return {
         "warm_up": training("sft", [[nearest(300)]]),
         "sft": training("sft", [[nearest(length) for length in step] for step in lengths]),
-        "sft_memory": training(
-            "sft", [[{"ids": ids[:8192], "trained": trained[:8192]}]], recompute=True
-        ),
+        "sft_memory": training("sft", [[longest]], recompute=True),
         "update": update(1500, [1] * 200),
         "update_long": update(1500, [1] * 2000),
         "rollout": rollout(4),

@@ -24,6 +24,7 @@ SHAPE |= {"num_attention_heads": 5, "num_key_value_heads": 1, "vocab_size": 2374
 RANK = 4
 PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "_scaled_mm"}
 ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
+ATTENTION_COUNTS = ("attention forward", "attention backward")
 # The lengths of a step's samples, whether they share their prompt, and further settings.
 CASES: dict[str, tuple[list[int], bool, Settings]] = {
     "one sample": ([1024], False, {}),
@@ -56,7 +57,7 @@ class Count(TorchDispatchMode):
             queries, keys = (x.shape[2] for x in args[is_backward : is_backward + 2])
             is_causal = args[-1] is True
             pairs = queries * (queries + 1) // 2 if is_causal else queries * keys
-            self.totals["attention backward" if is_backward else "attention forward"] += pairs
+            self.totals[ATTENTION_COUNTS[is_backward]] += pairs
         return func(*args, **(kwargs or {}))
 
 
@@ -114,9 +115,7 @@ def main() -> int:
             runs = Runs(folder, common | settings | {"sft.data": traces, "sft.batch_size": 8})
             counted, (matmul, pairs) = count_step(runs), least(runs.samples(), is_shared)
             ratios = {"matmul": counted["matmul"] / matmul}
-            ratios |= {
-                key: counted[key] / pairs for key in ("attention forward", "attention backward")
-            }
+            ratios |= {key: counted[key] / pairs for key in ATTENTION_COUNTS}
             launches = round(counted["launches"] / SHAPE["num_hidden_layers"])
             rounded = {key: round(ratio, 3) for key, ratio in ratios.items()}
             print(json.dumps({"case": name, **rounded, "launches a layer": launches}), flush=True)

@@ -78,13 +78,9 @@ def main(peer: str, folder: str, rank: str, samples_file: str, out: str) -> None
     )
     data = Dataset.from_dict({"input_ids": ids, "labels": labels})
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    SFTTrainer(
-        model=model,
-        args=config,
-        train_dataset=data,
-        processing_class=tokenizer,
-        callbacks=[Clock()],
-    ).train()
+    trainer = SFTTrainer(model=model, args=config, train_dataset=data, processing_class=tokenizer)
+    trainer.add_callback(Clock())
+    trainer.train()
     steps = [
         {"tokens": len(row), "tokens_per_second": len(row) / (end - start)}
         for row, start, end in zip(ids, times[::2], times[1::2], strict=True)

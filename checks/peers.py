@@ -76,17 +76,10 @@ def sft(work: Work, folder: str) -> Work:
     ]
     data = Dataset.from_dict({"input_ids": [trace["ids"] for trace in traces], "labels": labels})
     own: Work = {"max_length": None, "train_sampling_strategy": "sequential"}
-    config = SFTConfig(
-        **settings(work, folder), **own, dataset_kwargs={"skip_prepare_dataset": True}
-    )
-    return train(
-        SFTTrainer(
-            load(),
-            config,
-            train_dataset=data,
-            processing_class=AutoTokenizer.from_pretrained(MODEL),
-        )
-    )
+    own["dataset_kwargs"] = {"skip_prepare_dataset": True}
+    config = SFTConfig(**settings(work, folder), **own)
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    return train(SFTTrainer(load(), config, train_dataset=data, processing_class=tokenizer))
 
 
 def update(work: Work, folder: str) -> Work:

@@ -10,9 +10,10 @@ use parking_lot::Mutex;
 use crate::cpu::Kernels;
 
 type Body = extern "C" fn(*mut c_void);
+type Parallel = unsafe extern "C" fn(Body, *mut c_void, c_uint, c_uint);
 
 struct OpenMp {
-    parallel: unsafe extern "C" fn(Body, *mut c_void, c_uint, c_uint),
+    parallel: Parallel,
     threads: unsafe extern "C" fn() -> c_int,
 }
 
@@ -30,10 +31,7 @@ static OPEN_MP: LazyLock<Option<OpenMp>> = LazyLock::new(|| {
         let functions = [find(c"GOMP_parallel")?, find(c"omp_get_max_threads")?];
         let (parallel, threads) = (functions[0], functions[1]);
         Some(OpenMp {
-            parallel: std::mem::transmute::<
-                *mut c_void,
-                unsafe extern "C" fn(Body, *mut c_void, c_uint, c_uint),
-            >(parallel),
+            parallel: std::mem::transmute::<*mut c_void, Parallel>(parallel),
             threads: std::mem::transmute::<*mut c_void, unsafe extern "C" fn() -> c_int>(threads),
         })
     }

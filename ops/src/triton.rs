@@ -116,20 +116,11 @@ impl Ops for Triton {
     }
 
     fn adamw(&self, values: &Tensor, gradient: &Tensor, means: [&Tensor; 2], step: AdamWStep) {
-        let [] = call!(
-            c"arc_train::adamw",
-            values,
-            gradient,
-            means[0],
-            means[1],
-            step.clip,
-            step.mean_rate,
-            step.square_rate,
-            step.square_correction,
-            step.eps,
-            step.decay,
-            step.step_size,
-        );
+        let AdamWStep { clip, eps, decay, step_size, .. } = step;
+        let [] = call! {
+            c"arc_train::adamw", values, gradient, means[0], means[1],
+            clip, step.mean_rate, step.square_rate, step.square_correction, eps, decay, step_size
+        };
     }
 
     fn sample(&self, logits: &Tensor, temperature: f64, uniform: &[f32]) -> Vec<(u32, f32)> {

@@ -79,12 +79,8 @@ fn draw(results: &[Evaluation]) -> String {
     let most = most.filter(|k| *k > 2);
     let title = most.map(|k| format!("pass@{k}"));
     let mut header = vec!["tasks", "checkpoint", "solved", "score", "95% interval", "pass@1"];
-    header.extend(title.as_deref().into_iter().chain([
-        "fit but wrong",
-        "unfinished",
-        "tokens",
-        "calls",
-    ]));
+    header.extend(title.as_deref());
+    header.extend(["fit but wrong", "unfinished", "tokens", "calls"]);
 
     let (mut rows, mut changes) = (Vec::new(), Vec::new());
     for place in 0..first.sets.len() {
@@ -103,14 +99,8 @@ fn draw(results: &[Evaluation]) -> String {
     if changes.is_empty() {
         return table(&header, 2, &rows);
     }
-    let of_changes = [
-        "tasks",
-        "paired difference",
-        "score (95% interval)",
-        "pass@1 (95% interval)",
-        "gained",
-        "lost",
-    ];
+    let (score, pass_at_1) = ("score (95% interval)", "pass@1 (95% interval)");
+    let of_changes = ["tasks", "paired difference", score, pass_at_1, "gained", "lost"];
     format!("{}\n{}", table(&header, 2, &rows), table(&of_changes, 2, &changes))
 }
 

@@ -45,17 +45,9 @@ pub(super) fn with_rollouts<T>(
     let result = std::thread::scope(|scope| {
         let _cancel = CancelOnDrop(workers.cancellation);
         let (pool, newest, ahead) = (pool.as_ref().zip(servers.staleness()), None, VecDeque::new());
-        work(&mut Rollouts {
-            sampler,
-            workers,
-            decoder,
-            pool,
-            serving,
-            scope,
-            last_step,
-            newest,
-            ahead,
-        })
+        let mut rollouts =
+            Rollouts { sampler, workers, decoder, pool, serving, scope, last_step, newest, ahead };
+        work(&mut rollouts)
     });
     workers.cancellation.reset();
     result

@@ -1,10 +1,16 @@
 //! The loss of one sample's targets, summed. The trainer divides by the whole step's divisor.
 
+mod cispo;
+mod grpo;
+mod gspo;
+mod ratios;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use smart_default::SmartDefault;
 use tch::{Kind, Tensor};
 
+pub use self::ratios::Clipping;
+use self::ratios::Ratios;
 use crate::sample::Sample;
 
 /// How an advantage becomes a loss. The ratio is of the present probability to that before the
@@ -19,20 +25,6 @@ pub enum Loss {
     Cispo,
     /// GRPO with one ratio for an episode, the geometric mean of its tokens'. Episodes weigh alike.
     Gspo,
-}
-
-/// The bounds of the objective: the `[rl.clip]` section of a config.
-#[derive(Clone, Copy, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct Clipping {
-    /// How far below 1 the ratio's bound lies. By default 0.2 for GRPO, 1 for CISPO and 0.0003
-    /// for GSPO.
-    pub low: Option<f64>,
-    /// How far above 1. By default 0.28, 4 and 0.0004.
-    pub high: Option<f64>,
-    /// The cap on the weight that corrects for the sampler's rounding and staleness.
-    #[default = 2.0]
-    pub sampler_weight: f64,
 }
 
 /// What RL minimises. Samples without a reinforcement are imitated, under the default.
@@ -79,19 +71,15 @@ impl Objective {
         let gap = &old_logprobs - tensor(&rl.sampler_logprobs);
         let correction = gap.exp().clamp_max(self.clipping.sampler_weight);
         let log_ratio = logprobs - old_logprobs;
-        let ratio = match self.loss {
-            Loss::Gspo => log_ratio.dot(&weights).exp().expand_as(logprobs),
-            Loss::Grpo | Loss::Cispo => log_ratio.exp(),
+        let (advantage, clipping) = (rl.advantage, self.clipping);
+        let ratios =
+            Ratios { logprobs, log_ratio: &log_ratio, weights: &weights, advantage, clipping };
+        let (gain, is_clipped) = match self.loss {
+            Loss::Grpo => grpo::gain(ratios),
+            Loss::Cispo => cispo::gain(ratios),
+            Loss::Gspo => gspo::gain(ratios),
         };
-        let (low, high) = self.bounds();
-        let bounded = match self.loss {
-            Loss::Cispo => ratio.detach().clamp(low, high),
-            // min(ratio * A, clip(ratio) * A): only one bound can act, and A's sign says which.
-            _ if rl.advantage > 0.0 => ratio.clamp_max(high),
-            _ => ratio.clamp_min(low),
-        };
-        let clipped = bounded.ne_tensor(&ratio).sum(Kind::Float);
-        let gain = if self.loss == Loss::Cispo { bounded * logprobs } else { bounded };
+        let clipped = is_clipped.sum(Kind::Float);
         let mut losses = gain * correction * -f64::from(rl.advantage);
         let mut kl = zero();
         if let Some(reference) = &rl.reference_logprobs {
@@ -102,14 +90,5 @@ impl Objective {
             losses += estimate * self.kl;
         }
         Sums { loss: losses.dot(&weights), sampler_gap: gap.abs().sum(Kind::Float), clipped, kl }
-    }
-
-    fn bounds(&self) -> (f64, f64) {
-        let (low, high) = match self.loss {
-            Loss::Grpo => (0.2, 0.28),
-            Loss::Cispo => (1.0, 4.0),
-            Loss::Gspo => (3e-4, 4e-4),
-        };
-        (1.0 - self.clipping.low.unwrap_or(low), 1.0 + self.clipping.high.unwrap_or(high))
     }
 }
