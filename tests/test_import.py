@@ -75,6 +75,11 @@ def test_a_file_as_people_save_it_gives_the_clean_result(arc, clean, name):
     assert imported(arc, name)[0] == clean
 
 
+def test_utf_16_without_a_byte_order_mark_is_refused_and_not_guessed(arc):
+    (arc.folder / "in.jsonl").write_bytes(CLEAN.encode("utf-16-le"))
+    assert "in.jsonl:1" in arc.refusal("traces", "import", "in.jsonl", "--out=out.jsonl")
+
+
 @pytest.mark.parametrize("column", [list, json.dumps])
 def test_parquet_from_pyarrow_with_nested_or_text_columns(arc, clean, column):
     table = pa.table({"messages": [column(record["messages"]) for record in RECORDS]})

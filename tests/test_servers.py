@@ -132,6 +132,8 @@ def test_errors_cut_replies_aborts_and_a_dead_server_cost_no_episode(after_sft, 
             if fault == 7:
                 raise CutConnectionError
             status, answer = super().route(path, body)
+            if fault == 9:
+                answer["choices"][0]["logprobs"]["token_logprobs"][0] = float("nan")
             if fault == 11:
                 answer["choices"][0].update(
                     finish_reason="abort", token_ids=[1], logprobs={"token_logprobs": [-1]}

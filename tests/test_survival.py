@@ -53,6 +53,14 @@ def test_sft_ends_with_the_weights_of_an_unbroken_run(arc, tiny):
     assert_survives(arc, command, "sft", blows, 15, 0.05)
 
 
+def test_nan_in_a_checkpoint_is_damage_and_is_not_read_as_null(arc, tiny):
+    set_up(arc.folder, tiny)
+    arc("sft", "run.toml", "--set=sft.steps=1")
+    state = arc.folder / "run/sft/checkpoints/step-000001/state.json"
+    state.write_text(json.dumps(json.loads(state.read_text()) | {"curriculum": float("nan")}))
+    assert "state.json" in arc.refusal("sft", "run.toml", "--set=sft.steps=2")
+
+
 def test_deterministic_rl_ends_with_the_weights_of_an_unbroken_run(after_sft):
     # In bf16, what else is in a batch shows in the rounding.
     command = ["rl", *options(model={"dtype": "bf16"}, rl={"learning_rate": 1e-4, "refills": 1})]
