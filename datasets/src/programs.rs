@@ -32,11 +32,7 @@ impl Program {
             name.ends_with(".py") && !name.starts_with(['.', '_'])
         };
         let mut files = match fs::read_dir(path) {
-            Ok(entries) => entries
-                .flatten()
-                .map(|entry| entry.path())
-                .filter(|path| is_program(path))
-                .collect(),
+            Ok(entries) => entries.flatten().map(|e| e.path()).filter(|p| is_program(p)).collect(),
             Err(_) => vec![path.to_owned()],
         };
         if files.is_empty() {

@@ -130,9 +130,8 @@ impl<'a> Distiller<'a> {
         let Budget { max_tokens, answer_tokens, max_calls } = self.puzzles.budget;
         let (harness, limits) =
             (self.puzzles.settings().0.record(), (max_tokens, answer_tokens, max_calls));
-        let player = Fingerprint::of([
-            json!([self.teachers.behaviours(), harness, limits, seed]).to_string()
-        ]);
+        let player = json!([self.teachers.behaviours(), harness, limits, seed]);
+        let player = Fingerprint::of([player.to_string()]);
         let entry = |key: &str, value: Value| (key.to_owned(), value);
         let name = if self.is_search() { SearchTeacher::NAME } else { &teacher.model };
         let metadata = Map::from_iter([entry("teacher", name.into())]);

@@ -21,9 +21,8 @@ pub(crate) fn export(
     merge: bool,
 ) -> Result<()> {
     let name = checkpoint.or(run.last_stage()).unwrap_or("sft");
-    let adapter = run
-        .find_adapter(name)?
-        .ok_or_else(|| bad_input("`base` has no adapter to export", "name sft or rl"))?;
+    let missing = || bad_input("`base` has no adapter to export", "name sft or rl");
+    let adapter = run.find_adapter(name)?.ok_or_else(missing)?;
     check_replaceable(out)?;
     run.check_model_of(Some(&adapter))?;
     let (base, settings) = (model.weights_folder()?, &model.settings);
@@ -37,10 +36,8 @@ pub(crate) fn export(
             Adapter::read(&adapter, &model.shape, runtime)?.save(folder, &model.name())?;
         }
         write_tokenizer(&base, folder)?;
-        let names = fs::read_dir(folder)?
-            .flatten()
-            .map(|entry| entry.file_name().to_string_lossy().into_owned());
-        record["exported"] = names.collect();
+        let names = fs::read_dir(folder)?.flatten().map(|entry| entry.file_name());
+        record["exported"] = names.map(|name| name.to_string_lossy().into_owned()).collect();
         record["format_version"] = FORMAT_VERSION.into();
         write_json(&folder.join(ADAPTER_RECORD), &record)
     })?;

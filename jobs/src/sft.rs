@@ -61,9 +61,8 @@ pub(crate) fn sft(
     let mut order = data.batches(*batch_size, seed);
     let batches = steps.map(|step| (step, order.at(step)));
     let result = fine_tune(group, &mut trainer, schedule, batches, |trainer, done| {
-        let SftStep {
-            step, update: Update { loss, grad_norm, trained_tokens, .. }, seconds, ..
-        } = done;
+        let SftStep { step, seconds, .. } = done;
+        let Update { loss, grad_norm, trained_tokens, .. } = done.update;
         let (work, epoch) =
             (throughput.work(&done.batch), data.batches(*batch_size, seed).epochs_after(step));
         let mut figures = vec![

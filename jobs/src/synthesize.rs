@@ -20,19 +20,17 @@ pub(crate) fn synthesize(
     if concepts.is_empty() {
         return Err(bad_input("the file of concepts has none", "write one on each line"));
     }
-    let busy = || {
-        bad_input(format!("another process is synthesising in {}", out.display()), "wait for it")
-    };
+    let busy = format!("another process is synthesising in {}", out.display());
     let ((teacher, _), own) = (teachers.settings(), teachers.proposer());
     let client = |section| teachers.client(section, out, &|_| true);
     let programmer = client(("teacher", teacher))?;
-    let _lock = run.try_lock(out, "synthesising")?.ok_or_else(busy)?;
+    let _lock = run.try_lock(out, "synthesising")?.ok_or_else(|| bad_input(busy, "wait for it"))?;
     let second = own.map(|own| client(("proposer", own))).transpose()?;
-    let (proposer, settings) = second.as_ref().zip(own).unwrap_or((&programmer, teacher));
+    let proposer = second.as_ref().unwrap_or(&programmer);
     let sandbox = puzzles.start_sandbox(&[])?;
     let synthesis = Synthesis {
         environment: puzzles.runner(&sandbox),
-        proposer: (&settings.model, &|seed| proposer.player(seed)),
+        proposer: (&proposer.settings.model, &|seed| proposer.player(seed)),
         programmer: (&teacher.model, &|seed| programmer.player(seed)),
         concurrency: teacher.concurrency,
         concepts: &concepts,
@@ -49,8 +47,8 @@ pub(crate) fn synthesize(
             .advance(verdicts.values().sum::<usize>() as u64, format!("{} kept", kept(verdicts)));
     });
     run.progress.end();
-    run.progress.note(usage_note(&programmer, teacher));
-    second.iter().for_each(|proposer| run.progress.note(usage_note(proposer, settings)));
+    run.progress.note(usage_note(&programmer));
+    second.iter().for_each(|proposer| run.progress.note(usage_note(proposer)));
     let verdicts = verdicts?;
     let counts: Vec<String> =
         verdicts.iter().map(|(verdict, count)| format!("{count} {verdict}")).collect();

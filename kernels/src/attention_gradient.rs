@@ -55,10 +55,8 @@ impl Kernels {
     ) {
         let Heads { heads, groups, size } = shape;
         let [mut plain, mut swapped] = [(); 2].map(|()| Memory::new(groups, size));
-        let layouts = [
-            (&mut plain, attended.keys, attended.values),
-            (&mut swapped, attended.values, attended.keys),
-        ];
+        let Attended { keys, values, .. } = attended;
+        let layouts = [(&mut plain, keys, values), (&mut swapped, values, keys)];
         self.each(layouts.into_iter(), |(memory, first, second)| memory.extend(first, second));
         let (keys, earlier) = (plain.tokens(), plain.tokens() - attended.log_sums.len() / heads);
         let sequence = Sequence { attended, upstream, plain, swapped, earlier };
@@ -129,11 +127,9 @@ impl Sequence<'_> {
 
         let (scale, shrink) =
             (Lanes::all(tile.shape.scale()), Lanes::all((size as f32).sqrt().recip()));
-        let (mut scores, mut grad_weights) =
-            (Aligned::zeros(ROW_STEP * BLOCK), Aligned::zeros(ROW_STEP * BLOCK));
+        let [mut scores, mut grad_weights] = [ROW_STEP * BLOCK; 2].map(Aligned::zeros);
         let mut grad_scores = Aligned::zeros(rows * BLOCK);
-        let (mut paired_weights, mut paired_by_scores) =
-            (Aligned::zeros(rows * BLOCK), Aligned::zeros(rows * BLOCK));
+        let [mut paired_weights, mut paired_scores] = [rows * BLOCK; 2].map(Aligned::zeros);
         let mut grad_queries = Aligned::zeros(rows * size);
         for block in 0..(tile.first + tile.tokens).div_ceil(BLOCK) {
             let (keys_across, _) = self.plain.block(block, tile.group);
@@ -158,14 +154,14 @@ impl Sequence<'_> {
                     }
                     let place = (strip + pair) * BLOCK + 2 * at;
                     both[0].0.narrow_in_pairs(both[1].0, &mut paired_weights[place..]);
-                    both[0].1.narrow_in_pairs(both[1].1, &mut paired_by_scores[place..]);
+                    both[0].1.narrow_in_pairs(both[1].1, &mut paired_scores[place..]);
                 }
             }
             multiply::<true>(rows, (&mut grad_queries, size), (&grad_scores, BLOCK), keys);
             let (grad_keys, grad_values) =
                 sums[(block * groups + tile.group) * 2 * size * BLOCK..].split_at_mut(size * BLOCK);
             let by_block = |numbers| Paired { numbers, width: BLOCK };
-            let (scores, weights) = (by_block(&paired_by_scores), by_block(&paired_weights));
+            let (scores, weights) = (by_block(&paired_scores), by_block(&paired_weights));
             multiply::<true>(size, (grad_keys, BLOCK), (&queries_across, rows), scores);
             multiply::<true>(size, (grad_values, BLOCK), (&upstream_across, rows), weights);
         }
@@ -182,9 +178,8 @@ fn transposed(matrix: &[Bf16], columns: usize) -> Vec<Bf16> {
     let rows = matrix.len() / columns;
     let mut across = vec![0; matrix.len()];
     for (column, line) in across.chunks_exact_mut(rows).enumerate() {
-        line.iter_mut()
-            .zip(matrix[column..].iter().step_by(columns))
-            .for_each(|(to, from)| *to = *from);
+        let numbers = matrix[column..].iter().step_by(columns);
+        line.iter_mut().zip(numbers).for_each(|(to, from)| *to = *from);
     }
     across
 }

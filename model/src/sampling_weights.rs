@@ -47,10 +47,8 @@ impl Decoder {
         let layer = |(index, layer): (usize, &Layer)| {
             let linear = layer.linear.iter().enumerate().map(|(product, linear)| {
                 let matrix = linear.matrix(ops);
-                let matrix = lora
-                    .get(index)
-                    .map_or(matrix.shallow_clone(), |lora| lora[product].added_to(&matrix));
-                Linear::for_few_rows(ops, matrix)
+                let merged = lora.get(index).map(|lora| lora[product].added_to(&matrix));
+                Linear::for_few_rows(ops, merged.unwrap_or(matrix))
             });
             let norms = layer.head_norms.as_ref();
             Layer {

@@ -100,9 +100,8 @@ impl<'a> Stage<'a> {
         let mut state = TrainerState::default();
         if let Some((_, newest)) = checkpoints(&folder).pop() {
             let stored: State = read_versioned(&newest.join("state.json"))?;
-            if let Some((key, then)) =
-                stored.inputs.iter().find(|(k, then)| inputs.get(*k) != Some(then))
-            {
+            let changed = stored.inputs.iter().find(|(key, then)| inputs.get(*key) != Some(then));
+            if let Some((key, then)) = changed {
                 let (folder, now) = (folder.display(), inputs.get(key).unwrap_or(&Value::Null));
                 let message =
                     format!("cannot resume {folder}: its {key} has changed from {then} to {now}");

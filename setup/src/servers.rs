@@ -49,40 +49,29 @@ impl<'a> Servers<'a> {
 
     /// Refuses, before anything is loaded, a way of sampling for RL that cannot work.
     pub fn check_sampling(&self) -> Result<()> {
-        match (self.config.servers.api, self.config.model.quantization) {
-            (ServerApi::None, _) => self.workers.check_sampler(),
-            (_, Quantization::None) => Ok(()),
-            (_, Quantization::Nf4) => self.tolerate(
-                BaseDifference::Quantization,
-                "the trainer's base is in NF4, and the servers' is not",
-            ),
-            (_, Quantization::Fp8) => self.tolerate(
-                BaseDifference::Quantization,
-                "the trainer's base is in FP8, and the servers' is not rounded in the same way",
-            ),
-        }
+        let finding = match (self.config.servers.api, self.config.model.quantization) {
+            (ServerApi::None, _) => return self.workers.check_sampler(),
+            (_, Quantization::None) => return Ok(()),
+            (_, Quantization::Nf4) => "NF4, and the servers' is not",
+            (_, Quantization::Fp8) => "FP8, and the servers' is not rounded in the same way",
+        };
+        self.tolerate(BaseDifference::Quantization, &format!("the trainer's base is in {finding}"))
     }
 
     /// Launches them if that is ours to do. They start while the trainer loads its model.
     pub fn start(&mut self, lora: LoraSettings) -> Result<()> {
-        let settings = &self.config.servers;
-        if settings.api == ServerApi::None {
+        let Config { servers, devices, .. } = self.config;
+        if servers.api == ServerApi::None || !servers.urls.is_empty() {
             return Ok(());
         }
-        let taken =
-            self.config.devices.servers.iter().find(|gpu| match &self.config.devices.rl[..] {
-                [] => **gpu == 0,
-                trainers => trainers.contains(gpu),
-            });
-        if let Some(gpu) =
-            taken.filter(|_| settings.urls.is_empty() && self.workers.hardware.device.gpus > 0)
-        {
+        let trainers = if devices.rl.is_empty() { &[0][..] } else { &devices.rl };
+        let taken = devices.servers.iter().find(|gpu| trainers.contains(gpu));
+        if let Some(gpu) = taken.filter(|_| self.workers.hardware.device.gpus > 0) {
             let message = format!("GPU {gpu} is both the trainer's and in `devices.servers`");
             let hint = "give `devices.rl` and `devices.servers` different GPUs";
             return Err(bad_input(message, hint));
         }
-        let launched = settings.urls.is_empty().then(|| self.launch(lora, "127.0.0.1", None));
-        self.launched = launched.transpose()?;
+        self.launched = Some(self.launch(lora, "127.0.0.1", None)?);
         Ok(())
     }
 
@@ -164,17 +153,16 @@ impl<'a> Servers<'a> {
         let unscaled = ModelConfig::load(&model.folder.path)?.positions();
         let (is_scaled, should_be) = (max_tokens > unscaled, model.shape.positions() > unscaled);
         if self.launched.is_none() && is_scaled != should_be {
-            let which = if is_scaled {
-                "has YaRN and the trainer has not"
-            } else {
-                "seems to lack the trainer's YaRN"
+            let which = match is_scaled {
+                true => "has YaRN and the trainer has not",
+                false => "seems to lack the trainer's YaRN",
             };
             let finding =
                 format!("{url} {which}: it takes {max_tokens} tokens, and the model {unscaled}");
             self.tolerate(BaseDifference::Yarn, &finding)?;
         }
-        if max_tokens < hardware.budget.max_tokens {
-            let most = hardware.budget.max_tokens;
+        let most = hardware.budget.max_tokens;
+        if max_tokens < most {
             let message =
                 format!("{url} takes {max_tokens} tokens, and an episode may have {most}");
             return Err(bad_input(message, "start it with more, or lower `episode.max_tokens`"));

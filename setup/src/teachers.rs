@@ -62,11 +62,10 @@ impl<'a> Teachers<'a> {
         if searches && settings.url != TeacherSettings::default().url {
             self.progress.warn("`teacher.url` is not used, as `teacher.api` is \"search\"");
         }
-        let teacher = (teacher_plays && !searches)
-            .then(|| self.client(("teacher", settings), folder, is_open));
-        let teacher = teacher.transpose()?;
-        let client = |settings| self.client(("escalation", settings), folder, is_open);
-        let second = self.config.escalation.as_ref().map(client);
+        let client = |section| self.client(section, folder, is_open);
+        let teacher =
+            (teacher_plays && !searches).then(|| client(("teacher", settings))).transpose()?;
+        let second = self.config.escalation.as_ref().map(|second| client(("escalation", second)));
         Ok(TeacherClients { teachers: *self, teacher, escalation: second.transpose()? })
     }
 
@@ -85,18 +84,9 @@ impl<'a> Teachers<'a> {
 }
 
 /// What decides a model's replies. Where it runs, how fast and at what price do not.
-fn behaviour(settings: &TeacherSettings) -> Value {
-    let TeacherSettings {
-        api,
-        model,
-        temperature,
-        reasoning_effort,
-        builtin_python,
-        images,
-        extra,
-        ..
-    } = settings;
-    json!([api, model, temperature, reasoning_effort, builtin_python, images, extra])
+fn behaviour(of: &TeacherSettings) -> Value {
+    let TeacherSettings { api, model, temperature, images, extra, .. } = of;
+    json!([api, model, temperature, of.reasoning_effort, of.builtin_python, images, extra])
 }
 
 impl TeacherClients<'_> {
@@ -137,43 +127,40 @@ impl TeacherClients<'_> {
     /// The tokens and the cost of all models, as `of` counts each.
     pub fn bill(&self, of: impl Fn(&Teacher) -> Usage) -> (Usage, f64) {
         let (mut usage, mut cost) = (Usage::default(), 0.0);
-        for (model, settings) in self.models() {
+        for model in self.models() {
             let own = of(model);
-            cost += own.cost(settings);
+            cost += own.cost(model.settings);
             usage += own;
         }
         (usage, cost)
     }
 
     pub fn report(&self) {
-        self.models()
-            .for_each(|(model, settings)| self.teachers.progress.note(usage_note(model, settings)));
+        self.models().for_each(|model| self.teachers.progress.note(usage_note(model)));
     }
 
     /// Frees the stored replies of an episode that is done.
     pub fn forget(&self, seed: u64) {
-        self.models().for_each(|(model, _)| model.forget(seed));
+        self.models().for_each(|model| model.forget(seed));
     }
 
     /// The key of a budget that has been reached.
     pub fn spent(&self) -> Option<String> {
-        self.models().find_map(|(model, _)| model.spent())
+        self.models().find_map(|model| model.spent())
     }
 
-    fn models(&self) -> impl Iterator<Item = (&Teacher<'_>, &TeacherSettings)> {
-        let config = self.teachers.config;
-        let escalation = self.escalation.iter().zip(&config.escalation);
-        self.teacher.iter().zip([&config.teacher]).chain(escalation)
+    fn models(&self) -> impl Iterator<Item = &Teacher<'_>> {
+        self.teacher.iter().chain(&self.escalation)
     }
 }
 
 /// A model's tokens and cost so far, in one line.
-pub fn usage_note(model: &Teacher, settings: &TeacherSettings) -> String {
+pub fn usage_note(model: &Teacher) -> String {
     let usage @ Usage { replies, mended, unreadable, input_tokens, output_tokens } = model.usage();
     format!(
         "{} so far: {replies} replies ({mended} mended, {unreadable} unreadable), {input_tokens} \
          tokens read and {output_tokens} written, costing {:.2}",
-        settings.model,
-        usage.cost(settings)
+        model.settings.model,
+        usage.cost(model.settings)
     )
 }

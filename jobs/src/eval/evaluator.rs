@@ -117,10 +117,8 @@ impl<'a> Evaluator<'a> {
         for (task, result) in originals.flat_map(|(set, results)| set.tasks.iter().zip(results)) {
             let first = submission.guesses.entry(task.id.clone()).or_insert(result.guesses.clone());
             if *first != result.guesses {
-                let id = &task.id;
-                self.run
-                    .progress
-                    .warn(format!("two tasks are called {id}; the submission has the first"));
+                let (id, progress) = (&task.id, self.run.progress);
+                progress.warn(format!("two tasks are called {id}; the submission has the first"));
             }
         }
         submission.write(&folder.join("submission.json"))

@@ -47,9 +47,8 @@ impl<'a> EvalSampler<'a> {
         let (version, budget) = (env!("CARGO_PKG_VERSION"), self.puzzles.budget);
         let (limits, seed) = ([budget.max_tokens, budget.answer_tokens], self.run.seed());
         let settings = json!([version, model, escalation, harness.record(), limits, sandbox, seed]);
-        let files = adapter
-            .iter()
-            .flat_map(|folder| [ADAPTER_CONFIG, ADAPTER_WEIGHTS].map(|name| folder.join(name)));
+        let names = [ADAPTER_CONFIG, ADAPTER_WEIGHTS];
+        let files = adapter.iter().flat_map(|folder| names.map(|name| folder.join(name)));
         // Loading the adapter says what is wrong with a file that cannot be read.
         let contents = files.map(|file| fs::read(file).unwrap_or_default());
         Ok(Fingerprint::of(contents.chain([settings.to_string().into_bytes()])))
@@ -89,10 +88,9 @@ impl<'a> EvalSampler<'a> {
             episodes.budget.max_calls = max_calls;
             let tasks: Vec<_> =
                 entries.iter().map(|entry| runner.task(entry.task.clone())).collect();
-            let mut specs = Vec::new();
-            for (task, entry) in tasks.iter().zip(entries.iter()) {
-                specs.push(EpisodeSpec::new(&**task, &[run.seed(), entry.sample as u64]));
-            }
+            let spec =
+                |i: usize| EpisodeSpec::new(&*tasks[i], &[run.seed(), entries[i].sample as u64]);
+            let specs: Vec<_> = (0..tasks.len()).map(spec).collect();
             let progress = run.progress;
             let mut take = |index: usize, episode: Option<Trajectory>| {
                 done += 1;

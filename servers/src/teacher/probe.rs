@@ -7,7 +7,7 @@ use anyhow::Result;
 use arc_rollout::{Cancelled, FatalError, Harness};
 use arc_traces::{Conversation, Message, ToolCall, ToolResult, Turn};
 
-use super::Teacher;
+use super::client::Teacher;
 use super::requests::History;
 
 const REQUEST: &str = include_str!("../../prompts/probe.md");

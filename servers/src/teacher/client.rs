@@ -1,0 +1,244 @@
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow};
+use arc_files::Fingerprint;
+use arc_puzzles::{Puzzle, picture};
+use arc_rollout::{Agent, CancellationToken, EpisodeStart, FatalError, Policy, Reply, Segment};
+use arc_traces::{Turn, read_api_reply};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use parking_lot::Mutex;
+use serde_json::Value;
+
+use super::ledger::{Ledger, Native, Usage};
+use super::requests::{History, usage_of};
+use super::settings::TeacherSettings;
+use crate::http::{Client, Failure};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+/// A reply that cannot be read is paid for, so it is not asked for as often as others.
+const MOST_UNREADABLE: u32 = 3;
+
+/// One model at one endpoint.
+pub struct Teacher<'a> {
+    pub settings: &'a TeacherSettings,
+    /// The section of the config that holds them.
+    section: &'a str,
+    client: Client,
+    ledger: Mutex<Ledger>,
+    /// `Retry-After` holds for all episodes, and not only for the one that was told.
+    quiet_until: Mutex<Instant>,
+    warn: &'a (dyn Fn(String) + Sync),
+}
+
+impl<'a> Teacher<'a> {
+    /// Makes no request yet. Replies are stored in the file `ledger`, and those of episodes whose
+    /// seeds are still open are used again.
+    pub fn new(
+        (section, settings): (&'a str, &'a TeacherSettings),
+        ledger: &Path,
+        is_open: &dyn Fn(u64) -> bool,
+        cancellation: &CancellationToken,
+        warn: &'a (dyn Fn(String) + Sync),
+    ) -> Result<Self> {
+        let client = Client::new(&settings.url, &settings.key_variable, cancellation)?;
+        let ledger = Mutex::new(Ledger::open(ledger, &settings.model, is_open)?);
+        let quiet_until = Mutex::new(Instant::now());
+        Ok(Self { settings, section, client, ledger, quiet_until, warn })
+    }
+
+    /// The agent of one conversation. `seed` distinguishes it from others with the same messages.
+    pub fn player(&self, seed: u64) -> Box<dyn Agent + '_> {
+        Box::new(Dialogue { teacher: self, seed, natives: BTreeMap::new(), images: Vec::new() })
+    }
+
+    /// All that the ledger holds for this model, from earlier runs too.
+    pub fn usage(&self) -> Usage {
+        self.ledger.lock().total
+    }
+
+    pub fn usage_of(&self, seed: u64) -> Usage {
+        self.ledger.lock().of_episode(seed)
+    }
+
+    /// Frees the replies of an episode whose result has been stored.
+    pub fn forget(&self, seed: u64) {
+        self.ledger.lock().forget(seed);
+    }
+
+    /// The key of the config whose budget has been reached, if one has.
+    pub fn spent(&self) -> Option<String> {
+        let (usage, TeacherSettings { max_cost, max_total_tokens, .. }) =
+            (self.usage(), self.settings);
+        let tokens = usage.input_tokens.saturating_add(usage.output_tokens);
+        let by_cost =
+            max_cost.filter(|most| usage.cost(self.settings) >= *most).and(Some("max_cost"));
+        let by_tokens =
+            max_total_tokens.filter(|most| tokens >= *most).and(Some("max_total_tokens"));
+        by_cost.or(by_tokens).map(|key| format!("{}.{key}", self.section))
+    }
+
+    /// The next turn, from the ledger if it is there. Without an episode, nothing is kept.
+    pub(super) fn turn(
+        &self,
+        history: History,
+        room: usize,
+        episode: Option<u64>,
+    ) -> Result<(Turn, Native, Usage)> {
+        // Its vocabulary may need more tokens for a text than the student's.
+        let (path, body) = self.settings.request(history, Some(room + room / 4));
+        let request = Fingerprint::of([path, &body.to_string()]);
+        let known = episode.and_then(|episode| self.ledger.lock().find(episode, &request));
+        let known = known.map(|native| (read_api_reply(&native.reply), native));
+        if let Some((Ok(read), native)) = known {
+            return Ok((read.turn, native, Usage::default()));
+        }
+        let mut unreadable = 0;
+        loop {
+            let mut answer = self.persist(path, &body);
+            if answer.as_ref().is_err_and(is_overflow) {
+                answer = self.persist(path, &self.settings.request(history, None).1);
+            }
+            let (native, mut usage) = match answer {
+                Err(error) if is_overflow(&error) => {
+                    let native = Native { reply: Value::Null, was_cut: true };
+                    return Ok((Turn::default(), native, Usage::default()));
+                }
+                answer => answer?,
+            };
+            let read = read_api_reply(&native.reply);
+            usage.mended = u64::from(read.as_ref().is_ok_and(|read| read.was_mended));
+            usage.unreadable = u64::from(read.is_err() && !native.was_cut);
+            let kept = (read.is_ok() && episode.is_some()).then(|| native.clone());
+            self.ledger.lock().add(episode.unwrap_or(0), &request, usage, kept)?;
+            unreadable += 1;
+            match read {
+                Ok(read) => return Ok((read.turn, native, usage)),
+                Err(_) if native.was_cut => return Ok((Turn::default(), native, usage)),
+                Err(rejection) if unreadable == MOST_UNREADABLE => {
+                    let (url, detail) = (&self.client.url, rejection.detail);
+                    return Err(anyhow!("{url} sends replies that cannot be read: {detail}"));
+                }
+                Err(_) => {}
+            }
+        }
+    }
+
+    /// Sends a request until it is answered, with pauses that double.
+    fn persist(&self, path: &str, body: &Value) -> Result<(Native, Usage)> {
+        let (settings, section, cancellation) =
+            (self.settings, self.section, &self.client.cancellation);
+        let mut failures = 0;
+        loop {
+            let quiet_until = *self.quiet_until.lock();
+            cancellation.sleep(quiet_until.saturating_duration_since(Instant::now()))?;
+            if let Some(key) = self.spent() {
+                let message =
+                    format!("`{key}` is spent\nhint: raise it, and run the command again");
+                return Err(FatalError(message).into());
+            }
+            let timeout = Duration::from_secs_f64(settings.timeout_seconds);
+            let answer = self.client.call(path, Some(body), timeout);
+            let read = |answer| Ok((settings.reply_in(&answer)?, usage_of(body, &answer)));
+            let error = match answer.and_then(read) {
+                Ok(reply) => return Ok(reply),
+                Err(error) => error,
+            };
+            cancellation.check()?;
+            let fatal = |hint: String| Err(FatalError(format!("{error}\nhint: {hint}")).into());
+            let mut pause = FIRST_PAUSE.saturating_mul(1 << failures.min(16)).min(LONGEST_PAUSE);
+            match error.downcast_ref() {
+                Some(Failure::Refused { status: 401..=403, .. }) => {
+                    let variable = &settings.key_variable;
+                    return fatal(format!("put a key with credit in the variable {variable}"));
+                }
+                Some(Failure::Refused { status: 300..=399 | 404 | 405, .. }) => {
+                    return fatal(format!(
+                        "check `{section}.url`, which mostly ends in /v1, `api` and `model`"
+                    ));
+                }
+                Some(&Failure::Refused {
+                    status: 408 | 409 | 429 | 500.., retry_after, ..
+                }) => {
+                    if let Some(wait) = retry_after {
+                        let mut quiet_until = self.quiet_until.lock();
+                        *quiet_until = (*quiet_until).max(Instant::now() + wait);
+                        pause = Duration::ZERO;
+                    }
+                }
+                Some(Failure::Refused { .. }) => return Err(error),
+                Some(Failure::Unreachable { .. })
+                    if failures == settings.retries && self.is_gone() =>
+                {
+                    return fatal(format!(
+                        "start the server at `{section}.url`, and run the command again"
+                    ));
+                }
+                _ => {}
+            }
+            if failures == settings.retries {
+                return Err(error);
+            }
+            if failures == 0 {
+                (self.warn)(format!("{error}; trying again"));
+            }
+            failures += 1;
+            cancellation.sleep(pause)?;
+        }
+    }
+
+    /// Tells a server that is down from a request that hangs.
+    fn is_gone(&self) -> bool {
+        let answer = self.client.call("/models", None, Duration::from_secs(20));
+        answer.is_err_and(|error| matches!(error.downcast_ref(), Some(Failure::Unreachable { .. })))
+    }
+}
+
+/// Whether the request, with the tokens that it asks for, is more than the model's context.
+fn is_overflow(error: &anyhow::Error) -> bool {
+    let signs = ["context length", "context size", "context window", "max_model_len", "too large"];
+    matches!(error.downcast_ref(), Some(Failure::Refused { status: 400, message, .. })
+        if signs.iter().any(|sign| message.contains(sign)))
+}
+
+impl Policy for Teacher<'_> {
+    fn concurrency(&self) -> usize {
+        self.settings.concurrency
+    }
+
+    fn start<'a>(&'a self, episode: EpisodeStart<'a>) -> Result<Box<dyn Agent + 'a>> {
+        let puzzle = episode.input.downcast_ref().filter(|_| self.settings.images);
+        let images = puzzle.map_or(Ok(Vec::new()), pictures)?;
+        let (seed, natives) = (episode.seed, BTreeMap::new());
+        Ok(Box::new(Dialogue { teacher: self, seed, natives, images }))
+    }
+}
+
+/// One for each training pair, with the input on the left, and one for each test input.
+fn pictures(puzzle: &Puzzle) -> Result<Vec<String>> {
+    let pairs = puzzle.train.iter().map(|pair| vec![&pair.input, &pair.output]);
+    let url =
+        |row| Ok(format!("data:image/png;base64,{}", BASE64_STANDARD.encode(picture(&[row])?)));
+    pairs.chain(puzzle.test_inputs.iter().map(|input| vec![input])).map(url).collect()
+}
+
+struct Dialogue<'a> {
+    teacher: &'a Teacher<'a>,
+    seed: u64,
+    natives: BTreeMap<usize, Value>,
+    images: Vec<String>,
+}
+
+impl Agent for Dialogue<'_> {
+    fn reply(&mut self, segment: &Segment, max_tokens: usize) -> Result<Reply> {
+        let conversation = &segment.conversation;
+        let history = History { conversation, natives: &self.natives, images: &self.images };
+        let (turn, Native { reply, was_cut }, _) =
+            self.teacher.turn(history, max_tokens, Some(self.seed))?;
+        self.natives.insert(conversation.messages.len(), reply);
+        Ok(Reply::Written { turn, was_cut })
+    }
+}
