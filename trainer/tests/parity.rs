@@ -164,7 +164,11 @@ fn every_gradient_matrix_equals_pefts_however_the_batch_is_divided() {
 fn no_memory_budget_changes_a_bit_of_the_gradient() {
     for precision in [Precision::Fp32, Precision::Bf16] {
         let (mut gradients, mut plans) = (Vec::new(), BTreeSet::new());
-        for bytes in (0..24).map(|step| step * 300_000).chain([1 << 40]) {
+        // How much it takes to keep everything depends on the CPU's kernels.
+        for bytes in (0..100).map(|step| step * 300_000) {
+            if plans.contains(&(0, 0)) {
+                break;
+            }
             let bytes = bytes * Runtime::new(precision, None).bytes_per_number() as u64 / 2;
             let budget = MemoryBudget::new(bytes, 0);
             let runtime = Runtime::new(precision, None).with_memory_budget(Some(budget));
