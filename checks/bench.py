@@ -108,8 +108,10 @@ class Bench:
                 fresh = [stack.enter_context(self.start(each)) for each in ("arc-train", "peer")]
                 own, theirs = self.measure(name, fresh, "GiB", repeats=1)
                 return theirs / own
-            sides = [ours, peer]
-            if name == "rollout" and "vLLM" in self.commands:
+            # `generate` has no batch for episodes of unequal lengths, and vLLM is the one to beat.
+            with_vllm = name.startswith("rollout") and "vLLM" in self.commands
+            sides = [ours] if with_vllm else [ours, peer]
+            if with_vllm:
                 sides.append(stack.enter_context(self.start("vLLM")))
                 sides[-1](self.work["sampling"] | {"turns": 1})
             own, *others = self.measure(name, sides)
@@ -135,18 +137,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"[default: {' '.join(ROWS)}]")
     parser.add_argument("--repeats", type=int, default=3, help="runs of each side [default: 3]")
-    parser.add_argument("--vllm", metavar="PYTHON", help="an interpreter that has vLLM for a CPU")
+    parser.add_argument("--vllm", metavar="PYTHON", help="has vLLM for a CPU; adds rollout_uneven")
     parser.add_argument("--json", action="store_true", help='print {"name": ratio}')
     options = parser.parse_args()
-    if options.repeats < 1 or not set(options.rows) <= set(ROWS):
-        parser.error(f"run each at least once, and choose from {', '.join(ROWS)}")
+    rows = [*ROWS, "rollout_uneven"] if options.vllm else ROWS
+    if options.repeats < 1 or not set(options.rows) <= set(rows):
+        parser.error(f"run each at least once, and choose from {', '.join(rows)}")
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(Path(folder), options.repeats, options.vllm)
         with bench.start("arc-train") as ours, bench.start("peer") as peer:
             check_same("warm_up", ours(bench.work["warm_up"]), peer(bench.work["warm_up"]))
-            ratios = {name: bench.row(name, ours, peer) for name in options.rows or ROWS}
-    table = "\n".join(f"{name:12}{ratio:7.2f}" for name, ratio in ratios.items())
+            ratios = {name: bench.row(name, ours, peer) for name in options.rows or rows}
+    table = "\n".join(f"{name:16}{ratio:7.2f}" for name, ratio in ratios.items())
     print(json.dumps(ratios) if options.json else table)
 
 

@@ -70,11 +70,20 @@ def describe(traces: list[Work]) -> dict[str, Work]:
 
         return training("update", [[episode(number) for number in range(8)]])
 
-    def rollout(groups: int) -> Work:
-        prompts = [ids[5000 * (number // 8) :][:512] for number in range(8 * groups)]
-        sizes: Work = {"turns": 4, "sampled": 48}
-        return sizes | {"kind": "rollout", "prompts": prompts, "result": ids[:32]}
+    def rollout(groups: list[tuple[int, int]], sampled: list[int]) -> Work:
+        """For groups of a size and a prompt length each. `sampled` is dealt out to the episodes."""
+        starts = enumerate(groups)
+        prompts = [ids[5000 * n :][:length] for n, (size, length) in starts for _ in range(size)]
+        each = [sampled[episode % len(sampled)] for episode in range(len(prompts))]
+        return {
+            "kind": "rollout",
+            "prompts": prompts,
+            "turns": 4,
+            "sampled": each,
+            "result": ids[:32],
+        }
 
+    uneven = [(13, 700), (8, 150), (5, 1100), (3, 420), (2, 60), (1, 900)]
     lengths = [(300, 2000), (725, 1575)]
     longest = {"ids": ids[:8192], "trained": trained[:8192]}
     return {
@@ -83,9 +92,10 @@ def describe(traces: list[Work]) -> dict[str, Work]:
         "sft_memory": training("sft", [[longest]], recompute=True),
         "update": update(1500, [1] * 200),
         "update_long": update(1500, [1] * 2000),
-        "rollout": rollout(4),
+        "rollout": rollout([(8, 512)] * 4, [48]),
+        "rollout_uneven": rollout(uneven, [8, 20, 33, 48, 131]),
         "sandbox": {"kind": "sandbox", "sessions": 3, "cells": CELLS},
-        "sampling": rollout(1),
+        "sampling": rollout([(8, 512)], [48]),
         "tools": {"kind": "sandbox", "sessions": 8, "cells": CELLS},
         "step_update": update(512, (([1] * 48 + [0] * 32) * 4)[:-32]),
     }

@@ -5,6 +5,7 @@ import os
 import subprocess
 import tempfile
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ Settings = dict[str, Any]
 TASK = {"train": [{"input": [[1, 2]], "output": [[2, 1]]}], "test": [{"input": [[3, 4]]}]}
 # The command goes on after these warnings, but not on the path that a check is about.
 FALLBACKS = ["replaced by its plain twin", "cannot load the Triton", "attention is not used"]
+FALLBACKS += ["without CUDA graphs", "memory is short"]
 
 
 class CheckError(Exception):
@@ -47,10 +49,10 @@ class Runs:
             f"--set={key}={json.dumps(value, default=str)}" for key, value in pairs
         ]
 
-    def run(self, command: str, folder: Path | None = None) -> Path:
+    def run(self, command: str, folder: Path | None = None, arguments: Iterable[str] = ()) -> Path:
         """Returns the run folder."""
         folder = folder or self.new_folder()
-        self.output([*COMMAND, command, *self.arguments(folder)])
+        self.output([*COMMAND, command, *self.arguments(folder), *arguments])
         return folder / "run"
 
     def plan(self) -> dict[str, Any]:

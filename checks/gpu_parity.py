@@ -1,6 +1,5 @@
 """Every path of the trainer and the sampler on a small model, against peft and transformers."""
 
-import json
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,7 +8,7 @@ import torch
 from command import Runs, Settings
 from gradients import Gradient, errors, first_step, next_gradient, peft_gradient, peft_model
 from report import Report
-from transformers import AutoModelForCausalLM
+from sampling import crowded, logprob_error, results
 from workloads import write_traces
 
 FP32 = {"model.dtype": "fp32", "model.kernels": "triton"}
@@ -43,17 +42,19 @@ def gradient_error(start: Start, settings: Settings) -> float:
     return errors(next_gradient(start.runs | settings, start.run), start.expected)[0]
 
 
-def greedy_regret(runs: Runs) -> float:
-    """How far a token that the sampler chose lies below transformers' best, at most."""
-    budget = {"episode.max_tokens": 140, "episode.answer_tokens": 20, "harness.prompt": "brief"}
-    # No code runs, and the machine may have nothing to confine it with.
-    run = (runs | budget | {"eval.temperature": 0, "sandbox.isolation": "none"}).run("eval")
-    episode = json.loads((run / "eval/base/episodes.jsonl").read_text().split("\n")[0])
-    ids, (first, end) = torch.tensor(episode["input_ids"]), episode["trained_spans"][0]
-    model = AutoModelForCausalLM.from_pretrained(runs.settings["model.name"], dtype=torch.float32)
-    with torch.no_grad():
-        logits = model(ids[None]).logits[0, first - 1 : end - 1]
-    return float((logits.amax(1) - logits.gather(1, ids[first:end, None])[:, 0]).max())
+def check_sampler(
+    report: Report, name: str, start: Start, settings: Settings, bound: float
+) -> None:
+    """With an adapter, and with sharing, chunked prefill, eviction, drafts and graphs."""
+    adapter = start.run / "sft/adapter"
+    runs = crowded(start.runs | settings, 1 if start.runs.on_cpu else 14)
+    run = runs.run("eval", arguments=[f"--checkpoint={adapter}"])
+    episodes, stats = results(run)
+    error = logprob_error(start.runs.settings["model.name"], adapter, episodes)
+    report.bound(f"sampler in {name}", error, bound)
+    if settings["model.kernels"] == "triton" or not start.runs.on_cpu:
+        replayed = f"{stats['replayed_steps']} of {stats['steps']} steps replayed"
+        report.judge(f"graphs in {name}", stats["replayed_steps"] > 0, replayed)
 
 
 def has_fp8_product(device: str) -> bool:
@@ -105,6 +106,6 @@ def check_parity(report: Report, runs: Runs, lengths: list[int], workers: int) -
         for what, error, bound in pending:
             with report.step(what):
                 report.bound(what, error.result(), bound)
-    for name, settings, bound in [("fp32", FP32, 1e-3), ("bf16", BF16, 1e-1)]:
-        with report.step(what := f"greedy tokens in {name}"):
-            report.bound(what, greedy_regret(runs | settings), bound)
+    for name, settings, bound in [("fp32", FP32, EXACT), ("bf16", BF16, 1e-1)]:
+        with report.step(f"sampler in {name}"):
+            check_sampler(report, name, shared, settings, bound)

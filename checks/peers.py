@@ -120,7 +120,7 @@ def rollout(work: Work, _: str) -> Work:
     whole = {"do_sample": True, "top_k": 0, "top_p": 1.0, "temperature": 1.0, "eos_token_id": None}
     started = time.perf_counter()
     for _turn in range(work["turns"]):
-        lengths = {"attention_mask": torch.ones_like(ids), "max_new_tokens": work["sampled"]}
+        lengths = {"attention_mask": torch.ones_like(ids), "max_new_tokens": work["sampled"][0]}
         turn = model.generate(
             ids, past_key_values=cache, return_dict_in_generate=True, **lengths, **whole
         )

@@ -38,7 +38,8 @@ class SamplingServer(JsonServer):
         if path == "/unload_lora_adapter":
             self.models.pop(body["lora_name"], None)
             return 200, "Success"
-        model = self.models.get(body.get("model") or body["lora_path"])
+        name = body.get("model") or body.get("lora_path")
+        model = self.models.get(name) if name else AutoModelForCausalLM.from_pretrained(self.base)
         if model is None:
             return 404, {"error": {"message": "no such adapter"}}
         if path == "/generate":
@@ -57,12 +58,13 @@ class SamplingServer(JsonServer):
 
 @torch.inference_mode()
 def sample(model, new, settings, limit_key, seed_key):
-    random = torch.Generator().manual_seed(settings[seed_key])
+    random = torch.Generator().manual_seed(settings[seed_key] or 0)
     ids, logprobs, cache = [], [], None
     while len(ids) < settings[limit_key]:
         output = model(torch.tensor([new]), cache=cache)
         every, cache = output.logits[0, -1].log_softmax(-1), output.past_key_values
-        new = torch.multinomial(every.exp(), 1, generator=random).tolist()
+        drawn = torch.multinomial(every.exp(), 1, generator=random)
+        new = [int(drawn if settings["temperature"] else every.argmax())]
         ids += new
         logprobs.append(every[new[0]].item())
         if new[0] in settings["stop_token_ids"]:

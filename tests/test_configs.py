@@ -109,7 +109,8 @@ def test_plan_reports_the_share_that_fits_and_ends_in_an_answer(arc, config):
 
 
 def test_the_shipped_qwen_config_plans_without_weights(arc, qwen3):
-    (plan,) = arc.json("plan", ROOT / "configs/qwen14b.toml", "--set", f"model.name={qwen3}")
+    own = ["--set", f"model.name={qwen3}", "--set", "sampler.memory_gb=40"]
+    (plan,) = arc.json("plan", ROOT / "configs/qwen14b.toml", *own)
     assert round(plan["parameters"] / 1e9, 1) == 14.8
     assert [tasks["tasks"] for tasks in plan["tasks"]] == [1000, 1000, 120]
     # 40 layers of 8 heads with 128 numbers for keys and for values, in two bytes each.

@@ -22,11 +22,12 @@ def test_a_dry_run_takes_every_step():
     done = script("gpu-check", "--dry-run")
     assert done.returncode == 0, done.stdout + done.stderr
     verdicts = re.findall(r"(?m)^(ok|measured|NOT CHECKED): (\w+)", done.stdout)
-    assert verdicts.count(("ok", "gradients")) == 14 and verdicts.count(("ok", "greedy")) == 2
+    assert verdicts.count(("ok", "gradients")) == 14 and verdicts.count(("ok", "sampler")) == 2
+    assert verdicts.count(("ok", "graphs")) == 1 and verdicts.count(("measured", "decoding")) == 3
     assert verdicts.count(("measured", "memory")) == 4
     assert "FP8 against TRL" in done.stdout
     left_out = re.findall(r"(?m)^NOT CHECKED: (.*?):", done.stdout)
-    assert set(left_out) <= {"Unsloth", "TRL with Liger"}
+    assert set(left_out) <= {"Unsloth", "TRL with Liger", "vLLM"}
 
 
 def test_what_the_time_does_not_reach_fails():

@@ -36,6 +36,11 @@ def call_every_operator(tokens, has_fp8):
     for heads in empty(tokens, 56, 128).split([40, 8, 8], 1)[:2]:
         out = ops.rope(heads, empty(128), 1e-6, *angles)
         ops.rope_backward(heads, empty(128), 1e-6, *angles, out)
+    pages, table = empty(8, 4000 + tokens, 64, 128), empty(tokens, dtype=torch.int32)
+    queries, _, values = empty(tokens, 56, 128).split([40, 8, 8], 1)
+    ops.store_pages(pages, pages, out, values, table)
+    tiles = empty(tokens, 3 + 3 * 12, dtype=torch.int32)
+    ops.merge_parts(queries, *ops.attend_pages(queries, pages, pages, tiles, table, tokens), table)
     gate_up = empty(tokens, 2 * INNER)
     ops.swiglu_backward(gate_up, ops.swiglu(gate_up))
     logits, targets = empty(tokens, VOCABULARY), empty(tokens, dtype=torch.int64)

@@ -10,6 +10,7 @@ from conftest import options
 
 ROOT = Path(__file__).parents[1]
 GIB = 1 << 30
+ONE_CARD = "qwen14b-1gpu.toml"
 
 
 def peaks(arc, qwen3, config, card, *settings):
@@ -75,3 +76,13 @@ def test_the_hosts_memory_is_what_its_control_group_allows(tmp_path, listing, fi
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert host_memory(tmp_path) == 5000
+
+
+def test_one_card_holds_the_whole_recipe_and_64_episodes_of_4000_tokens(arc, qwen3):
+    assert all(peak["advice"] is None for peak in peaks(arc, qwen3, ONE_CARD, 79).values())
+    plan = ["plan", ROOT / "configs" / ONE_CARD, "--gpu=79", *options(model={"name": str(qwen3)})]
+    tokens, episodes = re.search(
+        r"for (\d+) tokens: .* or (\d+) of 4000", arc(*plan).stdout
+    ).groups()
+    # 160 KiB a token, in what the weights and the optimiser leave.
+    assert int(episodes) >= 64 and int(tokens) * 160 * 1024 < (0.92 * 79 - 27.5 - 2) * GIB

@@ -1,4 +1,4 @@
-"""RL through sampling servers, and through their faults. test_vllm.py has the real one."""
+"""RL and evaluation through sampling servers, and their faults. test_vllm.py has a real one."""
 
 import re
 import shutil
@@ -12,7 +12,7 @@ import pytest
 import sampling_server
 from conftest import options, wait_for
 from http_server import CutConnectionError
-from records import read_lines
+from records import flip_task, read_lines, write_lines
 from safetensors.torch import load_file, save_file
 from sampling_server import SamplingServer
 
@@ -199,3 +199,42 @@ def test_a_server_that_cannot_start_is_named_with_its_last_words(after_sft):
     assert (
         "a server has ended (exit status: 1): no GPU" in text and "its log is run/servers/" in text
     )
+
+
+def episodes_of(arc, checkpoint):
+    lines = read_lines(arc.folder / f"run/eval/{checkpoint}/episodes.jsonl")
+    return [line["input_ids"] for line in lines]
+
+
+@pytest.mark.parametrize("api", ["vllm", "sglang"])
+def test_eval_watch_and_solve_sample_through_servers_if_they_are_told_to(after_sft, tiny, api):
+    arc, greedy = after_sft, options(eval={"temperature": 0, "samples": 1})
+    arc("eval", "run.toml", *greedy)
+    expected = {name: sorted(episodes_of(arc, name)) for name in ("base", "sft")}
+    with SamplingServer(tiny) as server:
+        remote = options(servers={"api": api, "urls": server.url}, eval={"sampler": "servers"})
+        text = arc("eval", "run.toml", *greedy, *remote).stderr
+        assert "warning" not in text
+        assert "parameters" not in text and not server.models
+        assert {name: sorted(episodes_of(arc, name)[2:]) for name in expected} == expected
+
+        write_lines(arc.folder / "task.json", [flip_task(1, 2)])
+        truncated = {"temperature": 0.7, "top_k": 20, "top_p": 0.9, "min_p": 0.05}
+        remote += options(eval={"samples": 1, **truncated})
+        for command in (
+            ["solve", "task.json", "--config"],
+            ["eval", "--watch", "--stop-when-idle=1"],
+        ):
+            before = len(server.bodies("/completions") + server.bodies("/generate"))
+            arc(*command, "run.toml", *remote)
+            bodies = server.bodies("/completions") + server.bodies("/generate")
+            assert len(bodies) > before
+            assert bodies[-1].get("sampling_params", bodies[-1]).items() >= truncated.items()
+
+
+def test_eval_warns_of_a_server_with_another_model_or_without_the_adapter(after_sft, tiny):
+    with SamplingServer(tiny, card={"root": "other"}, ignores_adapters=True) as server:
+        remote = options(servers={"api": "vllm", "urls": server.url})
+        remote += options(eval={"sampler": "servers", "samples": 1})
+        text = after_sft("eval", "run.toml", "--checkpoint=sft", *remote).stderr
+    assert "serves `base`" in text and "exactly the base's log-probabilities" in text

@@ -110,6 +110,26 @@ def test_rl_starts_vllm_and_learns_through_a_restart_of_it(after_sft, tiny):
 
 
 @needs_vllm
+def test_eval_starts_vllm_and_its_greedy_episodes_are_the_built_in_samplers(trained, tmp_path):
+    arc = type(trained)(shutil.copytree(trained.folder, tmp_path / "copy"))
+    shutil.rmtree(arc.folder / "run/eval", ignore_errors=True)
+    greedy = [
+        "eval",
+        "run.toml",
+        "--checkpoint=rl",
+        *options(eval={"temperature": 0, "samples": 1}),
+    ]
+    arc(*greedy)
+    text = arc(*greedy, *SERVER, *options(eval={"sampler": "servers"})).stderr
+    assert all("tasks overlap" in line for line in text.splitlines() if "warning" in line)
+    lines = read_lines(arc.folder / "run/eval/rl/episodes.jsonl")
+    ours, theirs = (sorted(half, key=lambda e: e["input_ids"]) for half in (lines[:2], lines[2:]))
+    for own, other in zip(ours, theirs, strict=True):
+        assert own["input_ids"] == other["input_ids"] and len(own["trained_spans"]) == 2
+        assert own["sampler_logprobs"] == pytest.approx(other["sampler_logprobs"], abs=0.1)
+
+
+@needs_vllm
 def test_vllm_serves_a_merged_export_and_an_exported_adapter(after_sft):
     arc = after_sft
     with socket.create_server(("127.0.0.1", 0)) as free:

@@ -4,7 +4,7 @@ use anyhow::{Result, anyhow};
 use arc_files::bad_input;
 use arc_jobs::Job;
 use arc_ranks::{Collective, Followers};
-use arc_settings::Config;
+use arc_settings::{Config, Purpose};
 use arc_setup::Progress;
 use pyo3::prelude::*;
 use rustix::process::{Signal, set_parent_process_death_signal};
@@ -38,6 +38,11 @@ pub fn run(
     };
     let number = |name: &str| std::env::var(name).ok()?.parse::<usize>().ok();
     let place = number("LOCAL_RANK").zip(number("WORLD_SIZE"));
+    if matches!(work, Work::Eval) && config.samples_on_servers(Purpose::Eval) && place.is_none() {
+        // There is no such GPU, so this process takes none.
+        let device = host::device(usize::MAX)?;
+        return lead(&host::job_on(config, device, Followers::default(), progress)?);
+    }
     let local_rank = place.map_or(0, |(rank, _)| rank);
     let gpu = gpus.get(local_rank).copied().unwrap_or(local_rank);
     let device = host::device(gpu)?;

@@ -13,7 +13,7 @@ use arc_settings::Config;
 use arc_setup::{Device, Host, Machine, ModelFolder, Progress};
 use pyo3::prelude::*;
 
-use crate::plugins;
+use crate::{graphs, plugins};
 
 /// The job of a config, with this Python as its host.
 pub fn job_on(
@@ -41,6 +41,7 @@ fn machine() -> Machine {
         };
         Ok(Python::attach(load)?)
     };
+    machine.capture = Some(graphs::capture);
     machine
 }
 

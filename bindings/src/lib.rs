@@ -3,6 +3,7 @@
 
 pub mod api;
 pub mod cluster;
+mod graphs;
 pub mod host;
 mod plugins;
 mod process_group;

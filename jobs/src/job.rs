@@ -104,11 +104,10 @@ impl Job {
         Evaluator::new(&self.0)?.watch(first, self.0.config.rl.steps, patience, take)
     }
 
-    /// Plays one episode at `eval.temperature`. Only a teacher's paid replies are stored.
+    /// Plays one episode as `[eval]` says to sample. Only a teacher's paid replies are stored.
     pub fn solve_task(&self, solving: Solving, listener: Listener) -> Result<Trajectory> {
-        let (setup, temperature) = (&self.0, self.0.config.eval.temperature);
-        let (workers, teachers, puzzles) = (setup.workers(), setup.teachers(), setup.puzzles());
-        solve(solving, temperature, listener, self.run(), workers, teachers, puzzles)
+        let (workers, teachers, puzzles) = (self.0.workers(), self.0.teachers(), self.0.puzzles());
+        solve(solving, listener, self.run(), workers, teachers, puzzles)
     }
 
     /// Writes `checkpoint`, by default the last stage's adapter, as `out`. That folder must be

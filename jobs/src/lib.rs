@@ -9,6 +9,7 @@ mod job;
 mod rl;
 mod sft;
 mod solve;
+mod student;
 mod synthesize;
 
 pub use compat::*;

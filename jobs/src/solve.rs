@@ -3,13 +3,16 @@
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use arc_masking::{ChatFormat, Tokens};
 use arc_puzzles::Problem;
 use arc_rollout::{Agent, EpisodeSpec, EpisodeStart, Policy, Reply, Segment, Trajectory};
 use arc_runfolder::{RunFolder, TEACHER};
+use arc_settings::Purpose;
 use arc_setup::{Puzzles, Teachers, Workers};
 use arc_traces::Message;
+
+use crate::student::{publish, start_student};
 
 pub struct Solving<'a> {
     pub task: &'a Problem,
@@ -30,7 +33,6 @@ pub(crate) type Listener<'a> = &'a (dyn Fn(Happening) -> Result<()> + Sync);
 
 pub(crate) fn solve(
     Solving { task, hidden, checkpoint }: Solving,
-    temperature: f64,
     listener: Listener,
     run: RunFolder,
     workers: Workers,
@@ -44,21 +46,24 @@ pub(crate) fn solve(
     let runner = puzzles.runner(&sandbox);
     let (task, seed) = (runner.task(task.clone()), run.seed());
     let play = |policy: &dyn Policy| {
-        let (format, told, samples) = (runner.format, AtomicUsize::new(0), name != TEACHER);
+        let samples = name != TEACHER && !workers.config().samples_on_servers(Purpose::Eval);
+        let (format, told) = (runner.format, AtomicUsize::new(0));
         let streaming = Streaming { policy, format, listener, told, samples };
         let episode = runner.episodes().play(&streaming, EpisodeSpec::new(&*task, &[seed]), 0)?;
         streaming.catch_up(episode.last()).map(|()| episode)
     };
     if name == TEACHER {
+        workers.check_sampling(Purpose::TeacherEval)?;
         let clients = teachers.connect(true, &run.dir().join("solve"), &|_| true)?;
         let episode = clients.with_policy(None, play);
         clients.report();
         return episode;
     }
     run.check_model_of(adapter.as_deref())?;
-    let decoder = workers.load_decoder()?;
-    let adapter = adapter.map(|folder| run.load_adapter(&folder, &decoder)).transpose()?;
-    workers.sampler(&decoder, adapter.as_ref(), temperature).serve(1, play)
+    let (mut student, mut episode) = (start_student(workers, run, adapter.as_deref())?, None);
+    publish(&mut *student, run, adapter.as_deref())?;
+    student.serve(1, &mut |policy| play(policy).map(|played| episode = Some(played)))?;
+    episode.context("no episode was played")
 }
 
 /// A policy that streams what another one reads and writes.
@@ -68,7 +73,7 @@ struct Streaming<'a> {
     listener: Listener<'a>,
     /// How many messages have been dealt with.
     told: AtomicUsize,
-    /// A sampler keeps its cache, so it can be asked for one token at a time.
+    /// The built-in sampler keeps its cache, so it can be asked for one token at a time.
     samples: bool,
 }
 

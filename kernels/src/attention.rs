@@ -7,7 +7,7 @@ use crate::aligned::Aligned;
 use crate::cpu::{Bf16, Kernels};
 use crate::lanes::{Lanes, starts};
 use crate::memory::{BLOCK, Memory};
-use crate::product::{ROW_STEP, multiply};
+use crate::product::{Paired, ROW_STEP, multiply};
 use crate::threads::each;
 
 const TILE_TOKENS: usize = 8;
@@ -40,6 +40,21 @@ pub(crate) struct Tile {
     pub(crate) tokens: usize,
     /// The place of the first in its sequence.
     pub(crate) first: usize,
+}
+
+/// Attention of some rows over some of their keys, before it is normalised.
+pub(crate) struct Partial {
+    /// `[rows, D]`: the weighted sums of the values.
+    pub(crate) sums: Aligned<f32>,
+    /// For each row, the largest exponent of 2, and the sum of the weights under it.
+    pub(crate) state: Vec<(f32, f32)>,
+}
+
+impl Partial {
+    #[inline(always)]
+    pub(crate) fn new(rows: usize, size: usize) -> Self {
+        Self { sums: Aligned::zeros(rows * size), state: vec![(f32::MIN, 0.0); rows] }
+    }
 }
 
 impl Heads {
@@ -131,21 +146,39 @@ fn attend_tile(
     out: &mut [Bf16],
     log_sums: &mut [f32],
 ) {
-    let (rows, size, scale) = (tile.padded_rows(), tile.shape.size, tile.shape.scale());
-    let queries = tile.gather(queries);
-    let (mut scores, mut weights) = (Aligned::zeros(rows * SPAN), Aligned::zeros(rows * SPAN));
-    let mut sums = Aligned::zeros(rows * size);
-    // For each row, the largest exponent so far, and the sum of the weights under it.
-    let mut state = vec![(f32::MIN, 0.0_f32); rows];
-
-    for start in (0..tile.first + tile.tokens).step_by(SPAN) {
-        let blocks = (tile.first + tile.tokens - start).min(SPAN).div_ceil(BLOCK);
-        for block in 0..blocks {
-            let (keys, _) = memory.block(start / BLOCK + block, tile.group);
-            multiply::<false>(rows, (&mut scores[block * BLOCK..], SPAN), (&queries, size), keys);
+    let (size, blocks) = (tile.shape.size, (tile.first + tile.tokens).div_ceil(BLOCK));
+    let blocks: Vec<_> = (0..blocks).map(|block| memory.block(block, tile.group)).collect();
+    let sights: Vec<usize> = (0..tile.rows()).map(|row| tile.sight(row)).collect();
+    let Partial { sums, state } =
+        attend_blocks(tile.shape, &tile.gather(queries), &sights, &blocks);
+    for (row, &(peak, total)) in state.iter().enumerate().take(tile.rows()) {
+        let head = tile.head(row);
+        log_sums[head] = peak + total.log2();
+        for at in starts(size) {
+            (Lanes::load(&sums[row * size + at..]) / Lanes::all(total))
+                .narrow(&mut out[head * size + at..]);
         }
-        for (row, (peak, total)) in state.iter_mut().enumerate().take(tile.rows()) {
-            let seen = tile.sight(row).saturating_sub(start).min(SPAN);
+    }
+}
+
+/// Each row of `queries`, which are padded to [`ROW_STEP`], sees as many keys as its sight says.
+#[inline(always)]
+pub(crate) fn attend_blocks(
+    shape: Heads,
+    queries: &[Bf16],
+    sights: &[usize],
+    blocks: &[(Paired, Paired)],
+) -> Partial {
+    let (rows, size, scale) = (queries.len() / shape.size, shape.size, shape.scale());
+    let (mut scores, mut weights) = (Aligned::zeros(rows * SPAN), Aligned::zeros(rows * SPAN));
+    let Partial { mut sums, mut state } = Partial::new(rows, size);
+
+    for (start, blocks) in (0..).step_by(SPAN).zip(blocks.chunks(SPAN / BLOCK)) {
+        for (block, &(keys, _)) in blocks.iter().enumerate() {
+            multiply::<false>(rows, (&mut scores[block * BLOCK..], SPAN), (queries, size), keys);
+        }
+        for (row, ((peak, total), sight)) in state.iter_mut().zip(sights).enumerate() {
+            let seen = sight.saturating_sub(start).min(SPAN);
             let (scores, weights) = (&scores[row * SPAN..], &mut weights[row * SPAN..][..SPAN]);
             let mut largest = Lanes::all(f32::MIN);
             for at in starts(seen) {
@@ -153,7 +186,7 @@ fn attend_tile(
             }
             let new_peak = peak.max(largest.largest() * scale);
             let mut added = Lanes::all(0.0);
-            for at in starts(blocks * BLOCK) {
+            for at in starts(blocks.len() * BLOCK) {
                 let exponent =
                     Lanes::load(&scores[at..]).mul_add(Lanes::all(scale), Lanes::all(-new_peak));
                 let weight = exponent.exp2().first(seen.saturating_sub(at), 0.0);
@@ -169,17 +202,9 @@ fn attend_tile(
             }
             (*peak, *total) = (new_peak, *total + added.sum());
         }
-        for block in 0..blocks {
-            let (_, values) = memory.block(start / BLOCK + block, tile.group);
+        for (block, &(_, values)) in blocks.iter().enumerate() {
             multiply::<true>(rows, (&mut sums, size), (&weights[block * BLOCK..], SPAN), values);
         }
     }
-    for (row, &(peak, total)) in state.iter().enumerate().take(tile.rows()) {
-        let head = tile.head(row);
-        log_sums[head] = peak + total.log2();
-        for at in starts(size) {
-            (Lanes::load(&sums[row * size + at..]) / Lanes::all(total))
-                .narrow(&mut out[head * size + at..]);
-        }
-    }
+    Partial { sums, state }
 }

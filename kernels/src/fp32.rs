@@ -2,7 +2,9 @@
 //! for a few rows takes several times as long as reading them. These read them once, in place.
 
 use std::array::from_fn;
+use std::f32::consts::LOG2_E;
 
+use crate::attention::Partial;
 use crate::cpu::WIDTH_STEP;
 use crate::threads::in_parallel;
 
@@ -18,16 +20,6 @@ type Lanes = [f32; LANES];
 /// Proof that this CPU can run the fp32 kernels. Widths must be multiples of [`WIDTH_STEP`].
 #[derive(Clone, Copy, Debug)]
 pub struct Fp32Kernels(());
-
-/// One token's heads that share keys, and all that they see, each `[count, size]`.
-pub struct Attending<'a> {
-    pub queries: &'a [f32],
-    /// A row for each token, the present one too.
-    pub keys: &'a [f32],
-    pub values: &'a [f32],
-    /// Gets a row for each head.
-    pub out: &'a mut [f32],
-}
 
 impl Fp32Kernels {
     /// `None` on a CPU without the instructions.
@@ -62,29 +54,52 @@ impl Fp32Kernels {
         }
     }
 
-    pub fn attend<'a>(self, size: usize, all: impl Iterator<Item = Attending<'a>> + Send) {
-        // SAFETY: as above.
-        in_parallel(all, |one| unsafe { attend(size, one) });
+    /// Each row of `queries` sees as many keys as its sight says, of blocks of keys and values
+    /// that are `[count, size]` each.
+    pub(crate) fn attend_blocks<'a>(
+        self,
+        size: usize,
+        queries: &[f32],
+        sights: &[usize],
+        blocks: impl Iterator<Item = [&'a [f32]; 2]>,
+    ) -> Partial {
+        let (mut partial, mut start) = (Partial::new(sights.len(), size), 0);
+        for block in blocks {
+            let seen = sights.iter().map(|sight| sight.saturating_sub(start));
+            // SAFETY: as above.
+            unsafe { attend_block(size, queries, seen, block, &mut partial) };
+            start += block[0].len() / size;
+        }
+        partial
     }
 }
 
 #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,fma"))]
-unsafe fn attend(size: usize, Attending { queries, keys, values, out }: Attending) {
-    let (count, scale) = (keys.len() / size, (size as f32).sqrt().recip());
+unsafe fn attend_block(
+    size: usize,
+    queries: &[f32],
+    sights: impl Iterator<Item = usize>,
+    [keys, values]: [&[f32]; 2],
+    Partial { sums, state }: &mut Partial,
+) {
+    let (count, scale) = (keys.len() / size, LOG2_E / (size as f32).sqrt());
     let mut scores = vec![0.0; queries.len() / size * count];
     // SAFETY: it needs the instructions that this function has.
     unsafe { dots(queries, keys, size, &mut scores) };
-    for (scores, out) in scores.chunks_mut(count).zip(out.chunks_mut(size)) {
-        let highest = scores.iter().fold(f32::MIN, |a, &b| if b > a { b } else { a });
-        scores.iter_mut().for_each(|score| *score = ((*score - highest) * scale).exp());
-        let total: f32 = scores.iter().sum();
-        for (part, out) in out.as_chunks_mut::<WIDTH_STEP>().0.iter_mut().enumerate() {
-            let mut sums = [0.0; WIDTH_STEP];
+    let rows = scores.chunks_mut(count).zip(sights).zip(sums.chunks_mut(size).zip(state));
+    for ((scores, sight), (sums, (peak, total))) in rows {
+        let scores = &mut scores[..sight.min(count)];
+        let highest = scores.iter().fold(*peak, |a, &b| if b * scale > a { b * scale } else { a });
+        scores.iter_mut().for_each(|score| *score = (*score * scale - highest).exp2());
+        let fading = (*peak - highest).exp2();
+        (*peak, *total) = (highest, *total * fading + scores.iter().sum::<f32>());
+        for (part, out) in sums.as_chunks_mut::<WIDTH_STEP>().0.iter_mut().enumerate() {
+            let mut sums: [f32; WIDTH_STEP] = from_fn(|at| out[at] * fading);
             for (score, row) in scores.iter().zip(values.chunks_exact(size)) {
                 let row: &[f32; WIDTH_STEP] = &row.as_chunks().0[part];
                 sums = from_fn(|at| score.mul_add(row[at], sums[at]));
             }
-            *out = sums.map(|sum| sum / total);
+            *out = sums;
         }
     }
 }

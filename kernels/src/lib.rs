@@ -8,18 +8,22 @@
 mod aligned;
 mod attention;
 mod attention_gradient;
+mod compat;
 mod cpu;
 mod fp32;
 mod lanes;
 mod matrix;
 mod memory;
+mod paged;
 mod product;
 mod rows;
 mod threads;
 
 pub use attention::{Heads, Queries};
 pub use attention_gradient::{Attended, AttentionGradient};
+pub use compat::*;
 pub use cpu::{Bf16, Kernels, WIDTH_STEP};
-pub use fp32::{Attending, Fp32Kernels};
+pub use fp32::Fp32Kernels;
 pub use matrix::Matrix;
 pub use memory::Memory;
+pub use paged::{PAGE_TOKENS, PageTile, Pages};

@@ -43,6 +43,11 @@ impl Kernels {
     /// Sets `out`, `[T, outputs]`, to the layer's result for `x`, `[T, inputs]`. A row's result
     /// does not depend on the other rows.
     pub fn apply(self, matrix: &Matrix, x: &[Bf16], out: &mut [Bf16]) {
+        self.apply_onto(matrix, x, &[], out);
+    }
+
+    /// The same, plus `onto` unless that is empty. The sum is rounded once.
+    pub fn apply_onto(self, matrix: &Matrix, x: &[Bf16], onto: &[Bf16], out: &mut [Bf16]) {
         let &Matrix { inputs, outputs, .. } = matrix;
         let rows = (x.len() / inputs).next_multiple_of(ROW_STEP);
         let mut padded = Aligned::zeros(rows * inputs);
@@ -50,14 +55,20 @@ impl Kernels {
         let mut results = vec![0; rows * outputs.next_multiple_of(PANEL)];
         each!(
             self,
-            results.chunks_mut(rows * PANEL).zip(matrix.panels.chunks(inputs * PANEL)),
-            |(results, panel)| {
+            results.chunks_mut(rows * PANEL).zip(matrix.panels.chunks(inputs * PANEL)).enumerate(),
+            |(index, (results, panel))| {
+                let mut onto = onto.chunks(outputs).map(|row| &row[index * PANEL..]);
                 let mut sums = Aligned::zeros(ROWS_AT_ONCE.min(rows) * PANEL);
                 for (results, x) in results
                     .chunks_mut(ROWS_AT_ONCE * PANEL)
                     .zip(padded.chunks(ROWS_AT_ONCE * inputs))
                 {
                     sums.fill(0.0);
+                    for (sums, onto) in sums.chunks_mut(PANEL).zip(&mut onto) {
+                        for at in starts(PANEL.min(onto.len())) {
+                            Lanes::widen(&onto[at..]).store(&mut sums[at..]);
+                        }
+                    }
                     for (stretch, numbers) in panel.chunks(DEPTH * PANEL).enumerate() {
                         let x = (&x[stretch * DEPTH..], inputs);
                         multiply::<true>(

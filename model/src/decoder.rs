@@ -73,23 +73,55 @@ impl Decoder {
         self.runtime
     }
 
+    /// The same model, on the same tensors.
+    pub(crate) fn shallow_clone(&self) -> Self {
+        let layer = |layer: &Layer| Layer {
+            input_layernorm: layer.input_layernorm.shallow_clone(),
+            post_attention_layernorm: layer.post_attention_layernorm.shallow_clone(),
+            head_norms: layer
+                .head_norms
+                .as_ref()
+                .map(|both| both.each_ref().map(Tensor::shallow_clone)),
+            linear: layer.linear.iter().map(Linear::shallow_clone).collect(),
+        };
+        Self {
+            config: self.config.clone(),
+            runtime: self.runtime,
+            embed_tokens: self.embed_tokens.shallow_clone(),
+            layers: self.layers.iter().map(layer).collect(),
+            norm: self.norm.shallow_clone(),
+            lm_head: self.lm_head.shallow_clone(),
+        }
+    }
+
     pub(crate) fn embed(&self, ids: impl IntoIterator<Item = u32>) -> Hidden {
-        Hidden::new(self.embed_tokens.index_select(0, &self.runtime.indices(ids)))
+        Hidden::new(self.embeddings(ids))
+    }
+
+    pub(crate) fn embeddings(&self, ids: impl IntoIterator<Item = u32>) -> Tensor {
+        self.embed_tokens.index_select(0, &self.runtime.indices(ids))
     }
 
     pub(crate) fn angles(&self, positions: impl IntoIterator<Item = usize>) -> Angles {
-        rope::angles(&self.config, self.runtime, positions)
+        let [cos, sin] = rope::cos_and_sin(&self.config, self.runtime, positions);
+        Angles::new(cos, sin, self.runtime.kind)
     }
 
-    /// `lora` is an adapter's [`crate::Adapter::arranged`], or empty.
+    /// `lora` is an adapter's [`crate::Adapter::arranged`]. It, or a layer of it, may be empty.
     pub(crate) fn block<'a>(
         &'a self,
         layer: usize,
         lora: &'a [Vec<LowRank>],
         angles: &'a Angles,
     ) -> Block<'a> {
-        let (ops, lora) = (self.runtime.ops(), lora.get(layer).map(Vec::as_slice));
-        Block { ops, config: &self.config, layer: &self.layers[layer], lora, angles }
+        let lora = lora.get(layer).map(Vec::as_slice).filter(|updates| !updates.is_empty());
+        Block {
+            ops: self.runtime.ops(),
+            config: &self.config,
+            layer: &self.layers[layer],
+            lora,
+            angles,
+        }
     }
 
     pub(crate) fn final_norm(&self) -> Norm<'_> {

@@ -1,6 +1,5 @@
 //! The output layer, over chunks of positions. Logits never exist for a whole sequence.
 
-use anyhow::{Result, ensure};
 use arc_ops::Softmax;
 use tch::Tensor;
 
@@ -60,20 +59,5 @@ impl Decoder {
             let mut logits = self.lm_head.forward(ops, &normed, None);
             (ops.logprobs(&mut logits, &targets, softmax).logprobs, logits)
         })
-    }
-
-    /// A token for each row, and its log-probability. The uniform numbers come from Rust, so each
-    /// sequence has its own randomness.
-    pub(crate) fn draw(
-        &self,
-        normed: &Tensor,
-        temperature: f64,
-        uniform: &[f32],
-    ) -> Result<Vec<(u32, f32)>> {
-        let ops = self.runtime.ops();
-        let drawn = ops.sample(&self.lm_head.forward(ops, normed, None), temperature, uniform);
-        let has_nan = drawn.iter().any(|(_, logprob)| logprob.is_nan());
-        ensure!(!has_nan, "the model's output is not a number");
-        Ok(drawn)
     }
 }

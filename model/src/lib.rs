@@ -1,5 +1,5 @@
 //! The Qwen3 and Llama decoder on libtorch: LoRA, exact gradients a layer at a time, and a
-//! batched sampler.
+//! paged sampler.
 //!
 //! It deals in token ids and log-probabilities, and knows nothing of chat, ARC or losses. One
 //! thread owns a [`Decoder`]; other threads reach it through a [`Sampler`].
@@ -9,11 +9,9 @@
 mod adapter;
 mod backprop;
 mod block;
-mod cache;
 mod compat;
 mod config;
 mod decoder;
-mod engine;
 mod flops;
 mod head;
 mod linear;
@@ -27,13 +25,12 @@ mod planner;
 mod rope;
 mod runtime;
 mod sampler;
-mod sampling;
-mod sampling_weights;
 mod tape;
 mod weights;
 mod yarn;
 
 pub use adapter::{Adapter, LoraSettings};
+pub use arc_kernels::PAGE_TOKENS;
 pub use backprop::{Backprop, Prefix};
 pub use compat::*;
 pub use config::{ModelConfig, Quantization};
@@ -43,8 +40,9 @@ pub use memory::{Footprint, PassMemory, Workload};
 pub use memory_plan::{MemoryBudget, MemoryPlan, SavedTensors};
 pub use pack::{Context, Row};
 pub use peft::{ADAPTER_CONFIG, ADAPTER_WEIGHTS};
-pub use runtime::{KernelChoice, Precision, Runtime};
-pub use sampler::Sampler;
-pub use sampling::{Completion, Request, Sampling};
+pub use runtime::{Capture, KernelChoice, Precision, Replay, Runtime};
+pub use sampler::{
+    Completion, Engine, EngineSettings, EngineStats, Request, Sampler, Sampling, Truncation,
+};
 pub use weights::{TensorFiles, save_tensors};
 pub use yarn::Yarn;

@@ -59,6 +59,15 @@ impl Linear {
         Ok(linear)
     }
 
+    pub(crate) fn shallow_clone(&self) -> Self {
+        match self {
+            Self::Dense(matrix) => Self::Dense(matrix.shallow_clone()),
+            Self::Nf4(matrix) => Self::Nf4(matrix.shallow_clone()),
+            Self::Fp8(matrix) => Self::Fp8(matrix.shallow_clone()),
+            Self::Packed(_) => unreachable!("the sampler's copy is never trained or copied"),
+        }
+    }
+
     /// A matrix as the sampler's steps use it best.
     pub(crate) fn for_few_rows(ops: &dyn Ops, matrix: Tensor) -> Self {
         ops.pack_matrix(&matrix).map_or(Self::Dense(matrix), Self::Packed)
@@ -69,7 +78,7 @@ impl Linear {
         match self {
             Self::Dense(_) | Self::Nf4(_) => ops.linear(x, &self.matrix(ops), product(update)),
             Self::Fp8(matrix) => plus(ops.fp8_linear(x, matrix), update),
-            Self::Packed(matrix) => plus(matrix.apply(x), update),
+            Self::Packed(matrix) => matrix.apply(x, product(update)),
         }
     }
 

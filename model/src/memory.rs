@@ -6,7 +6,9 @@ use crate::adapter::LoraSettings;
 use crate::config::{ModelConfig, Quantization};
 use crate::memory_plan::{MemoryPlan, SavedTensors};
 use crate::runtime::Runtime;
-use crate::sampling::CONTEXT_PER_STEP;
+
+/// The most prompt tokens in a step of the sampler, so that a long prompt stalls no other episode.
+pub(crate) const PREFILL_TOKENS: usize = 512;
 
 /// The largest pass of a step.
 #[derive(Clone, Copy, Debug)]
@@ -116,15 +118,28 @@ impl Footprint<'_> {
     pub fn sampling(&self, slots: usize, max_tokens: usize, spare_bytes: u64) -> u64 {
         let config = self.config;
         let shared_heads = config.num_attention_heads / config.num_key_value_heads;
-        let per_token = 4 * config.intermediate_size + (shared_heads + 1) * max_tokens as i64;
-        let reading = CONTEXT_PER_STEP as i64 * per_token * self.number();
+        // Triton's attention holds fp32 parts of its result, and the plain one a mask and a
+        // gathered copy of one layer's keys and values.
+        let (attention, gathered) = match self.runtime.uses_triton() {
+            true => (8 * config.num_attention_heads * config.head_dim, 0),
+            false => {
+                let each = config.cached_per_token() as i64 / config.num_hidden_layers;
+                ((shared_heads + 1) * max_tokens as i64, each * max_tokens as i64)
+            }
+        };
+        // A GPU's graphs keep a second set of activations.
+        let sets = if self.runtime.is_gpu() { 2 } else { 1 };
+        let tokens = sets * (PREFILL_TOKENS + slots) as i64;
+        let layer =
+            (tokens * (4 * config.intermediate_size + attention) + gathered) * self.number();
         let copy = if self.has_room_for_copy(spare_bytes) { self.weights() } else { 0 };
-        (reading + slots as i64 * config.vocab_size * 20 + self.expanded()) as u64 + copy
+        (layer + slots as i64 * config.vocab_size * 20 + sets * self.expanded()) as u64 + copy
     }
 
-    /// Whether the sampler may make a copy of the weights.
-    pub(crate) fn has_room_for_copy(&self, spare_bytes: u64) -> bool {
-        self.config.quantization == Quantization::None && self.weights() <= spare_bytes
+    /// Whether the sampler may make a copy of the weights. On a GPU the cache is the better use.
+    pub fn has_room_for_copy(&self, spare_bytes: u64) -> bool {
+        let is_of_use = !self.runtime.is_gpu() && self.config.quantization == Quantization::None;
+        is_of_use && self.weights() <= spare_bytes
     }
 
     fn per_token(&self, lora: LoraSettings) -> PerToken {

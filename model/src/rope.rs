@@ -1,18 +1,17 @@
 use std::f64::consts::TAU;
 
-use arc_ops::Angles;
 use tch::{Kind, Tensor};
 
 use crate::config::ModelConfig;
 use crate::runtime::Runtime;
 use crate::yarn::{FAST_TURNS, SLOW_TURNS};
 
-/// The rotary embedding of a run of tokens. Angles are computed in fp32, as transformers does.
-pub(crate) fn angles(
+/// The rotary embedding of a run of tokens, `[T, D / 2]` each. It is fp32, as in transformers.
+pub(crate) fn cos_and_sin(
     config: &ModelConfig,
     runtime: Runtime,
     positions: impl IntoIterator<Item = usize>,
-) -> Angles {
+) -> [Tensor; 2] {
     let pairs = Tensor::arange(config.head_dim / 2, (Kind::Float, runtime.device));
     let exponents = &pairs * 2.0 / config.head_dim as f64;
     let mut frequencies = Tensor::pow_scalar(config.rope_theta, &exponents).reciprocal();
@@ -23,7 +22,7 @@ pub(crate) fn angles(
         magnitude += 0.1 * yarn.factor.ln();
     }
     let angles = runtime.indices(positions).to_kind(Kind::Float).unsqueeze(1) * frequencies;
-    Angles::new(angles.cos() * magnitude, angles.sin() * magnitude, runtime.kind)
+    [angles.cos() * magnitude, angles.sin() * magnitude]
 }
 
 /// How far each pair is slowed, from 0 to 1.

@@ -1,5 +1,6 @@
 use std::fmt;
 
+use anyhow::Result;
 use arc_kernels::Kernels;
 use arc_ops::{AttentionBackend, Cpu, Ops, Plain, Triton};
 use schemars::JsonSchema;
@@ -38,6 +39,12 @@ pub enum KernelChoice {
     Triton,
 }
 
+/// Captures the operators that the closure calls on this thread: on its GPU if the flag is set.
+pub type Capture = fn(bool, &mut dyn FnMut()) -> Result<Replay>;
+
+/// Runs the captured operators again, on the same buffers.
+pub type Replay = Box<dyn Fn() -> Result<()>>;
+
 /// Where, and in which number type, a model computes.
 #[derive(Clone, Copy, Debug)]
 pub struct Runtime {
@@ -47,6 +54,7 @@ pub struct Runtime {
     /// Leaked, so that a runtime stays `Copy`. It is a few bytes.
     ops: &'static dyn Ops,
     memory_budget: Option<MemoryBudget>,
+    capture: Option<Capture>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -76,7 +84,7 @@ impl Runtime {
         let implementation =
             if device.is_cuda() { Implementation::Plain } else { Implementation::Cpu };
         let ops = Box::leak(implementation.ops(kind, AttentionBackend::usual((kind, device))));
-        Self { device, kind, implementation, ops, memory_budget: None }
+        Self { device, kind, implementation, ops, memory_budget: None, capture: None }
     }
 
     /// The same with those kernels. If it then [`Runtime::uses_triton`], Python must load them
@@ -109,6 +117,15 @@ impl Runtime {
         Self { memory_budget, ..self }
     }
 
+    /// The same, where the sampler captures CUDA graphs with that function.
+    pub fn with_graphs(self, capture: Capture) -> Self {
+        Self { capture: Some(capture), ..self }
+    }
+
+    pub(crate) fn capture(&self) -> Option<Capture> {
+        self.capture
+    }
+
     pub fn memory_budget(&self) -> Option<MemoryBudget> {
         self.memory_budget
     }
@@ -135,7 +152,8 @@ impl Runtime {
 
     pub(crate) fn indices<N: TryInto<i64>>(&self, numbers: impl IntoIterator<Item = N>) -> Tensor {
         let numbers: Vec<i64> = numbers.into_iter().map(|n| n.try_into().unwrap_or(-1)).collect();
-        Tensor::from_slice(&numbers).to(self.device)
+        // A blocking copy would wait for all that the device has still to do.
+        Tensor::from_slice(&numbers).to_device_(self.device, Kind::Int64, true, false)
     }
 }
 

@@ -2,9 +2,7 @@
 //! instructions there are no kernels, and nothing to test.
 #![allow(clippy::unwrap_used)]
 
-use arc_kernels::{
-    Attended, Attending, AttentionGradient, Fp32Kernels, Heads, Kernels, Memory, Queries,
-};
+use arc_kernels::{Attended, AttentionGradient, Fp32Kernels, Heads, Kernels, Memory, Queries};
 use tch::{Device, Kind, Tensor};
 
 fn kernels() -> Option<Kernels> {
@@ -180,6 +178,7 @@ fn floats(tensor: &Tensor) -> Vec<f32> {
 }
 
 #[test]
+#[expect(deprecated, reason = "`attend` is the way to one block of any size")]
 fn fp32_products_and_attention_hold_for_sizes_that_fill_no_tile() {
     let Some(kernels) = Fp32Kernels::detect() else { return };
     for (rows, outputs) in [(1, 1), (2, 7), (3, 64), (5, 131), (50, 70)] {
@@ -192,7 +191,12 @@ fn fp32_products_and_attention_hold_for_sizes_that_fill_no_tile() {
 
         let expected = (scores / 96f64.sqrt()).softmax(-1, None).mm(&values);
         let ([queries, keys, values], mut out) = ([&x, &keys, &values].map(floats), floats(&x));
-        let one = Attending { queries: &queries, keys: &keys, values: &values, out: &mut out };
+        let one = arc_kernels::Attending {
+            queries: &queries,
+            keys: &keys,
+            values: &values,
+            out: &mut out,
+        };
         kernels.attend(96, std::iter::once(one));
         assert!(worst(&Tensor::from_slice(&out), &expected) < 1e-5);
     }

@@ -33,6 +33,10 @@ impl Fp8 {
         self.scales.narrow(0, first, count).copy_(&rounded.scales);
     }
 
+    pub fn shallow_clone(&self) -> Self {
+        Self { values: self.values.shallow_clone(), scales: self.scales.shallow_clone() }
+    }
+
     pub fn expand(&self) -> Tensor {
         self.values.to_kind(Kind::Float).g_mul_(&self.scales)
     }

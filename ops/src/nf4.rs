@@ -46,6 +46,12 @@ impl Nf4 {
     /// The weights that share a scale.
     pub const BLOCK: i64 = 64;
 
+    pub fn shallow_clone(&self) -> Self {
+        let [codes, scales, levels, pairs] =
+            [&self.codes, &self.scales, &self.levels, &self.pairs].map(Tensor::shallow_clone);
+        Self { columns: self.columns, codes, scales, levels, pairs }
+    }
+
     /// Room for a matrix whose size is a multiple of the block.
     pub fn empty([rows, columns]: [i64; 2], (kind, device): (Kind, Device)) -> Result<Self> {
         let blocks = rows * columns / BLOCK;

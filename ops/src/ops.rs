@@ -85,8 +85,8 @@ pub trait Ops: Debug + Send + Sync + RefUnwindSafe {
 }
 
 pub trait PackedMatrix: Send {
-    /// `x @ matrix.T`
-    fn apply(&self, x: &Tensor) -> Tensor;
+    /// As [`Ops::linear`].
+    fn apply(&self, x: &Tensor, onto: Option<Tensor>) -> Tensor;
 }
 
 #[derive(Clone, Copy)]

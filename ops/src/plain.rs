@@ -6,7 +6,7 @@ use tch::{Kind, Tensor};
 use crate::angles::Angles;
 use crate::attention::{Attention, AttentionBackend, KeysValues, Sequences};
 use crate::fp8::Fp8;
-use crate::kv_cache::{CacheShape, DenseCache, KvCache};
+use crate::kv_cache::{CacheShape, KvCache, PlainCache};
 use crate::nf4::Nf4;
 use crate::ops::{AdamWStep, Logprobs, Norm, Ops, PackedMatrix, Softmax};
 
@@ -176,7 +176,7 @@ impl Ops for Plain {
     }
 
     fn kv_cache(&self, shape: CacheShape) -> Result<Box<dyn KvCache>> {
-        Ok(Box::new(DenseCache::new(shape)?))
+        Ok(Box::new(PlainCache::new(shape)?))
     }
 }
 
@@ -188,8 +188,9 @@ fn rotate(x: &Tensor, cos: &Tensor, signed_sin: &Tensor) -> Tensor {
 fn invert_cdf(logprobs: &Tensor, uniform: &[f32]) -> Tensor {
     let cumulative = logprobs.exp().cumsum(-1, Kind::Float);
     let last = cumulative.size()[1] - 1;
-    let points = Tensor::from_slice(uniform).to(logprobs.device()).unsqueeze(1);
-    (points * cumulative.narrow(1, last, 1))
+    let points =
+        Tensor::from_slice(uniform).to_device_(logprobs.device(), Kind::Float, true, false);
+    (points.unsqueeze(1) * cumulative.narrow(1, last, 1))
         .searchsorted(&cumulative, false, true, "right", None::<Tensor>)
         .clamp_max(last)
 }

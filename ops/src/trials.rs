@@ -9,7 +9,7 @@ use tch::{Device, Kind, Tensor};
 use crate::angles::Angles;
 use crate::attention::{KeysValues, Sequences};
 use crate::fp8::Fp8;
-use crate::kv_cache::{CacheShape, Growth};
+use crate::kv_cache::{CacheShape, Span};
 use crate::nf4::Nf4;
 use crate::ops::{AdamWStep, Norm, Ops, Softmax};
 
@@ -71,7 +71,7 @@ impl fmt::Display for Operation {
             Self::Fp8 => "FP8 product",
             Self::AdamW => "AdamW",
             Self::Sample => "token sampling",
-            Self::KvCache => "KV cache",
+            Self::KvCache => "paged attention",
         })
     }
 }
@@ -218,12 +218,13 @@ impl<'a> Inputs<'a> {
 
     fn linear(&mut self, ops: &dyn Ops) -> Vec<Tensor> {
         let [x, matrix] = [TOKENS, 64].map(|rows| self.draw(&[rows, self.shapes.hidden]));
-        let packed = ops.pack_matrix(&matrix).map(|packed| packed.apply(&x));
-        let onto = self.draw(&[TOKENS, 64]) * 20.0;
-        vec![
-            packed.unwrap_or_else(|| ops.linear(&x, &matrix, None)),
-            ops.linear(&x, &matrix, Some(onto)),
-        ]
+        let (packed, onto) = (ops.pack_matrix(&matrix), self.draw(&[TOKENS, 64]) * 20.0);
+        let both_layouts = |onto: Option<&Tensor>| {
+            let packed = packed.as_ref().map(|packed| packed.apply(&x, onto.map(Tensor::copy)));
+            let dense = ops.linear(&x, &matrix, onto.map(Tensor::copy));
+            [packed.unwrap_or_else(|| dense.copy()), dense]
+        };
+        [None, Some(&onto)].into_iter().flat_map(both_layouts).collect()
     }
 
     fn nf4(&mut self, ops: &dyn Ops) -> Vec<Tensor> {
@@ -270,20 +271,26 @@ impl<'a> Inputs<'a> {
         vec![Tensor::from_slice(&ids) + 1.0, Tensor::from_slice(&logprobs)]
     }
 
-    /// A prompt, then a token in its slot and in one that shares its start.
+    /// A prompt, and then sequences that share one, two and none of its pages.
     fn kv_cache(&mut self, ops: &dyn Ops) -> Vec<Tensor> {
         let Shapes { heads, options, .. } = *self.shapes;
-        let shape = CacheShape { layers: 1, heads, slots: 2, max_tokens: 72, options };
+        let shape = CacheShape { layers: 1, heads, pages: 7, options };
         let mut cache = ops.kv_cache(shape).expect("it is small");
-        let growth = |slot, before, tokens| Growth { slot, before, tokens };
-        let steps = [vec![growth(0, 0, 70)], vec![growth(0, 70, 1), growth(1, 66, 1)]];
-        let step = |growths: Vec<Growth>| {
-            let (queries, own) = self.projected(growths.iter().map(|g| g.tokens as i64).sum());
-            cache.begin_step(&growths);
+        let span = |pages: &[u32], before, tokens| Span { pages: pages.to_vec(), before, tokens };
+        let prefill = vec![span(&[4, 0, 2], 0, 130)];
+        let decode = vec![
+            span(&[4, 0, 2], 130, 1),
+            span(&[3], 0, 2),
+            span(&[4, 1, 6], 126, 3),
+            span(&[4, 0, 5], 128, 1),
+        ];
+        let step = |spans: Vec<Span>| {
+            let (queries, own) = self.projected(spans.iter().map(|span| span.tokens as i64).sum());
+            cache.begin_step(&spans);
             let attended = cache.attend(0, &queries.contiguous(), &own);
-            cache.share(1, 0, 0, 66);
+            cache.copy_page(0, 1);
             attended
         };
-        steps.map(step).into()
+        [prefill, decode].map(step).into()
     }
 }

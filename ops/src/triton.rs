@@ -6,14 +6,14 @@ use tch::Tensor;
 use crate::angles::Angles;
 use crate::attention::{Attention, KeysValues, Sequences};
 use crate::fp8::Fp8;
-use crate::kv_cache::{CacheShape, KvCache};
+use crate::kv_cache::{CacheShape, KvCache, TritonCache};
 use crate::libtorch::{Argument, call};
 use crate::nf4::Nf4;
 use crate::ops::{AdamWStep, Logprobs, Norm, Ops, PackedMatrix, Softmax};
 use crate::plain::Plain;
 
-/// [`Ops`] from Triton kernels, which Python must have loaded. Products, attention and sampling are
-/// libtorch's.
+/// [`Ops`] from Triton kernels, which Python must have loaded. Products, sampling and the attention
+/// of training are libtorch's.
 #[derive(Clone, Copy, Debug)]
 pub struct Triton(pub Plain);
 
@@ -132,7 +132,7 @@ impl Ops for Triton {
     }
 
     fn kv_cache(&self, shape: CacheShape) -> Result<Box<dyn KvCache>> {
-        self.0.kv_cache(shape)
+        Ok(Box::new(TritonCache::new(shape)?))
     }
 }
 

@@ -52,13 +52,16 @@ pub fn fastest_attention(shapes: &Shapes, warn: &dyn Fn(String)) -> AttentionBac
 
 fn compare(operation: Operation, fused: &dyn Ops, shapes: &Shapes) -> Result<(), String> {
     let expected = operation.run(&TWIN, shapes);
-    let excess = |(ours, expected): (&Tensor, &Tensor)| {
-        let tolerance =
-            if expected.kind() == Kind::Float { FP32_TOLERANCE } else { BF16_TOLERANCE };
-        Some(worst_row_error(ours, expected)).filter(|error| error.is_nan() || *error > tolerance)
-    };
-    let error = failure_of(|| operation.run(fused, shapes).iter().zip(&expected).find_map(excess))?;
-    error.map_or(Ok(()), |error| Err(format!("differs from the twin by {error:.1e}")))
+    let all_agree =
+        || operation.run(fused, shapes).iter().zip(&expected).try_for_each(|(a, b)| agrees(a, b));
+    failure_of(all_agree)?.map_err(|error| format!("differs from the twin by {error:.1e}"))
+}
+
+/// Fails with the relative error of the worst row, if that is more than rounding explains.
+pub fn agrees(ours: &Tensor, expected: &Tensor) -> Result<(), f64> {
+    let tolerance = if expected.kind() == Kind::Float { FP32_TOLERANCE } else { BF16_TOLERANCE };
+    let error = worst_row_error(ours, expected);
+    if error <= tolerance { Ok(()) } else { Err(error) }
 }
 
 /// A short row is measured against the mean row too, so that its rounding does not count for more.
@@ -72,7 +75,7 @@ fn worst_row_error(ours: &Tensor, expected: &Tensor) -> f64 {
 }
 
 /// Runs `work`, and turns a panic, which is how libtorch's failures arrive, into its first line.
-pub(crate) fn failure_of<T>(work: impl FnOnce() -> T) -> Result<T, String> {
+pub fn failure_of<T>(work: impl FnOnce() -> T) -> Result<T, String> {
     static SWAPPING_HOOKS: Mutex<()> = Mutex::new(());
     let _turn = SWAPPING_HOOKS.lock();
     let (usual, thread) = (Arc::new(panic::take_hook()), std::thread::current().id());

@@ -45,8 +45,16 @@ fn sound_operations_pass_at_the_widths_of_qwen3_14b_and_at_odd_ones() {
 #[test]
 fn each_operation_that_fails_is_named_and_its_twin_runs() {
     let (ops, warnings) = tried(Triton(PLAIN), &shapes(Kind::Float, [64, 96], [4, 2, 16]));
-    let names =
-        ["RMSNorm", "rotary embedding", "SwiGLU", "log-softmax", "AdamW", "NF4 expansion", "FP8"];
+    let names = [
+        "RMSNorm",
+        "rotary embedding",
+        "SwiGLU",
+        "log-softmax",
+        "AdamW",
+        "paged attention",
+        "NF4 expansion",
+        "FP8",
+    ];
     assert_eq!(warnings.len(), names.len());
     for (warning, name) in warnings.iter().zip(names) {
         assert!(warning.starts_with(&format!("the fused {name}")), "{warning}");
@@ -68,4 +76,19 @@ fn a_tensor_of_several_pieces_comes_back_from_the_host_as_it_was() {
     let back = offloader.to_device(&on_host);
     offloader.wait();
     assert!(back.equal(&numbers.view([3, -1])));
+}
+
+#[test]
+fn a_packed_product_does_not_round_a_small_addend_away() {
+    let Some(cpu) = Cpu::detect(Kind::BFloat16, PLAIN) else { return };
+    let wave = |count: i64| Tensor::arange(count, (Kind::Float, Device::Cpu)).square().sin();
+    let [x, matrix] =
+        [200, 96].map(|rows| wave(rows * 64).view([rows, 64]).to_kind(Kind::BFloat16));
+    let packed = cpu.pack_matrix(&matrix).unwrap();
+    // Most results are above 1, where this is at most an eighth of the last bit.
+    let small = Tensor::full([200, 96], 1.0 / 1024.0, (Kind::BFloat16, Device::Cpu));
+    let [with, without] =
+        [Some(small), None].map(|onto| packed.apply(&x, onto).to_kind(Kind::Float));
+    let gained = (with - without).mean(None).double_value(&[]) * 1024.0;
+    assert!((0.85..1.15).contains(&gained), "{gained}");
 }

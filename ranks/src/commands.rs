@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use anyhow::{Result, anyhow, bail};
-use arc_model::{Adapter, Completion, LoraSettings, Request, Sampling};
+use arc_model::{Adapter, Completion, EngineSettings, LoraSettings, Request};
 use arc_trainer::{Objective, Sample, Totals};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
@@ -27,8 +27,14 @@ pub(crate) enum Command {
     Reduce,
     /// Respond with `Logprobs`.
     Score(Vec<Sample>),
-    /// Take the next two commands until `StopServing`, and then respond with `Ready`.
-    Serve(Sampling),
+    /// Make the sampler that the next three commands are for.
+    StartEngine(EngineSettings),
+    /// Give it the adapter of the last `SetAdapter`.
+    Publish,
+    Sleep,
+    /// With so many slots, take the next two commands until `StopServing`, and then respond
+    /// with `Served`.
+    Serve(usize),
     /// Respond with `Completed` once the turn is sampled.
     Complete(Request),
     Close(usize),
@@ -42,6 +48,8 @@ pub(crate) enum Response {
     Totals(Totals),
     Logprobs(Vec<Vec<f32>>),
     Completed(Completion),
+    /// With the sampler's warnings.
+    Served(Vec<String>),
 }
 
 /// A response, and the signal that its rank has had, or 0.

@@ -1,13 +1,16 @@
 //! The main loop of every rank but rank 0.
 
+use std::cell::RefCell;
 use std::sync::mpsc::channel;
 
 use anyhow::{Context, Result, bail};
-use arc_model::{Adapter, Decoder, Sampler};
+use arc_model::{Adapter, Decoder, Engine, Sampler};
 use arc_trainer::{Passes, TrainerSettings};
 
 use crate::collective::Collective;
 use crate::commands::{Command, Response, Tagged};
+
+const NO_ENGINE: &str = "the leader has started no sampler";
 
 /// Carries out the leader's commands until it ends. `load` is called if the leader needs a model.
 /// `signal` is the signal that this process has had, or 0: the leader is told, and decides.
@@ -23,7 +26,9 @@ pub fn follow(
     respond(Response::Ready)?;
 
     let passes = Passes { decoder: &decoder, settings };
-    let (mut adapter, mut gradient) = (None, None);
+    let warnings = RefCell::new(Vec::new());
+    let warn = |warning| warnings.borrow_mut().push(warning);
+    let (mut adapter, mut gradient, mut engine) = (None, None, None);
     loop {
         match collective.receive_from(0)? {
             Command::SetAdapter(lora) => {
@@ -42,11 +47,12 @@ pub fn follow(
             Command::Score(samples) => {
                 respond(Response::Logprobs(passes.logprobs(adapter.as_ref(), &samples)?))?;
             }
-            Command::Serve(sampling) => {
-                serve(collective, &respond, |work| {
-                    decoder.serve(adapter.as_ref(), sampling, work)
-                })?;
-                respond(Response::Ready)?;
+            Command::StartEngine(settings) => engine = Some(Engine::new(&decoder, settings, &warn)),
+            Command::Publish => engine.as_mut().context(NO_ENGINE)?.publish(adapter.as_ref()),
+            Command::Sleep => engine.as_mut().context(NO_ENGINE)?.sleep(),
+            Command::Serve(slots) => {
+                serve(collective, &respond, engine.as_mut().context(NO_ENGINE)?, slots)?;
+                respond(Response::Served(warnings.take()))?;
             }
             Command::Shutdown => return Ok(()),
             _ => bail!("the leader gave a command out of turn"),
@@ -54,19 +60,18 @@ pub fn follow(
     }
 }
 
-type Work<'a> = Box<dyn FnOnce(&Sampler) -> Result<()> + Send + 'a>;
-
 /// One thread passes requests on, and another sends completions as they come.
 fn serve(
     collective: &dyn Collective,
     respond: &(impl Fn(Response) -> Result<()> + Sync),
-    with_sampler: impl FnOnce(Work) -> Result<()>,
+    engine: &mut Engine,
+    slots: usize,
 ) -> Result<()> {
     let (reply, completions) = channel();
     std::thread::scope(|scope| {
         let responder =
             scope.spawn(|| completions.into_iter().map(Response::Completed).try_for_each(respond));
-        with_sampler(Box::new(move |sampler| {
+        engine.serve(slots, move |sampler: &Sampler| {
             loop {
                 match collective.receive_from(0)? {
                     Command::Complete(request) => sampler.submit(request, reply.clone())?,
@@ -74,7 +79,7 @@ fn serve(
                     _ => return Ok(()),
                 }
             }
-        }))?;
+        })?;
         responder.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })
 }

@@ -16,5 +16,5 @@ pub use collective::Collective;
 pub use commands::Followers;
 pub use compat::*;
 pub use follow::follow;
-pub use samplers::Samplers;
+pub use samplers::{EngineGroup, Samplers};
 pub use worker_group::WorkerGroup;

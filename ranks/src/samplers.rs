@@ -4,12 +4,13 @@
 use std::collections::HashMap;
 use std::sync::mpsc::Sender;
 
-use anyhow::{Context, Result};
-use arc_model::{Adapter, Completion, Request, Sampler, Sampling};
+use anyhow::{Context, Result, bail};
+use arc_model::{
+    Adapter, Completion, Decoder, Engine, EngineSettings, EngineStats, Request, Sampler,
+};
 use parking_lot::Mutex;
 
 use crate::commands::{Command, Followers, Response};
-use crate::worker_group::WorkerGroup;
 
 /// Who waits for each slot of each rank. `None` once any rank is lost.
 type Waiting = Option<HashMap<(usize, usize), Sender<Completion>>>;
@@ -22,44 +23,86 @@ pub struct Samplers<'a> {
     waiting: Mutex<Waiting>,
 }
 
-impl WorkerGroup<'_> {
-    /// As [`arc_model::Decoder::serve`], with the slots of `sampling` divided among the ranks.
+/// An [`Engine`] on each rank.
+pub struct EngineGroup<'a> {
+    own: Engine<'a>,
+    followers: &'a Followers,
+    warn: &'a dyn Fn(String),
+}
+
+impl<'a> EngineGroup<'a> {
+    /// Each rank gets these settings. The followers must have loaded their models.
+    pub fn new(
+        decoder: &Decoder,
+        followers: &'a Followers,
+        settings: EngineSettings,
+        warn: &'a dyn Fn(String),
+    ) -> Result<Self> {
+        followers.exchange(|| followers.send_to_all(&Command::StartEngine(settings)))?;
+        Ok(Self { own: Engine::new(decoder, settings, warn), followers, warn })
+    }
+
+    /// Of all ranks together.
+    pub fn slots(&self) -> usize {
+        self.own.settings().slots * self.followers.ranks()
+    }
+
+    /// Those of rank 0.
+    pub fn stats(&self) -> EngineStats {
+        self.own.stats()
+    }
+
+    pub fn publish(&mut self, adapter: Option<&Adapter>) -> Result<()> {
+        self.followers.exchange(|| {
+            self.followers.broadcast_adapter(adapter)?;
+            self.followers.send_to_all(&Command::Publish)
+        })?;
+        self.own.publish(adapter);
+        Ok(())
+    }
+
+    pub fn sleep(&mut self) -> Result<()> {
+        self.own.sleep();
+        self.followers.exchange(|| self.followers.send_to_all(&Command::Sleep))
+    }
+
+    /// As [`Engine::serve`], with the slots divided among the ranks.
     pub fn serve<T: Send>(
-        &self,
-        adapter: Option<&Adapter>,
-        sampling: Sampling,
+        &mut self,
+        slots: usize,
         work: impl FnOnce(&Samplers) -> Result<T> + Send,
     ) -> Result<T> {
-        let followers = self.followers;
-        let slots_each = sampling.slots.div_ceil(followers.ranks());
-        let of_rank = |rank: usize| Sampling {
-            slots: sampling.slots.saturating_sub(rank * slots_each).min(slots_each),
-            ..sampling
-        };
+        let (followers, slots_each) = (self.followers, slots.div_ceil(self.followers.ranks()));
+        let of_rank = |rank: usize| slots.saturating_sub(rank * slots_each).min(slots_each);
         let serving: Vec<usize> =
-            (1..followers.ranks()).filter(|&rank| of_rank(rank).slots > 0).collect();
+            (1..followers.ranks()).filter(|&rank| of_rank(rank) > 0).collect();
+        let mut warnings = Vec::new();
         // The outer result is the exchange's, and the inner one the work's.
-        followers.exchange(|| {
-            followers.broadcast_adapter(adapter)?;
+        let result = followers.exchange(|| {
             serving
                 .iter()
                 .try_for_each(|&rank| followers.send_to(rank, &Command::Serve(of_rank(rank))))?;
-            self.passes.decoder.serve(adapter, of_rank(0), |own| {
+            self.own.serve(of_rank(0), |own| {
                 let waiting = Mutex::new(Some(HashMap::new()));
                 let samplers = &Samplers { own, followers, slots_each, waiting };
                 std::thread::scope(|scope| {
-                    let listen = |&rank: &usize| scope.spawn(move || samplers.listen(rank));
+                    let listen = |&rank: &usize| (rank, scope.spawn(move || samplers.listen(rank)));
                     let listeners: Vec<_> = serving.iter().map(listen).collect();
                     let rest = StopServing(followers, &serving);
                     let result = work(samplers);
                     drop(rest);
-                    for listener in listeners {
-                        listener.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+                    for (rank, listener) in listeners {
+                        let theirs = listener
+                            .join()
+                            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+                        warnings.extend(theirs.iter().map(|text| format!("rank {rank}: {text}")));
                     }
                     Ok(result)
                 })
             })
-        })?
+        });
+        warnings.into_iter().for_each(self.warn);
+        result?
     }
 }
 
@@ -92,11 +135,16 @@ impl Samplers<'_> {
         }
     }
 
-    fn listen(&self, rank: usize) -> Result<()> {
+    /// Returns the rank's warnings once it has stopped serving.
+    fn listen(&self, rank: usize) -> Result<Vec<String>> {
         loop {
             let report =
                 self.followers.receive_from(rank).inspect_err(|_| *self.waiting.lock() = None)?;
-            let Response::Completed(completion) = report else { return Ok(()) };
+            let completion = match report {
+                Response::Completed(completion) => completion,
+                Response::Served(warnings) => return Ok(warnings),
+                _ => bail!("rank {rank} answered out of turn"),
+            };
             let reply =
                 self.waiting.lock().as_mut().and_then(|all| all.remove(&(rank, completion.slot)));
             if let Some(reply) = reply {

@@ -4,6 +4,7 @@ use anyhow::{Context, Result, ensure};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use smart_default::SmartDefault;
 
 /// A kind of sampling server.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -17,9 +18,23 @@ pub enum ServerApi {
     Sglang,
 }
 
-/// A context to continue at temperature 1, from the whole distribution.
+/// How a server draws tokens. By default at temperature 1 from the whole distribution.
+#[derive(Clone, Copy, Debug, SmartDefault)]
+#[non_exhaustive]
+pub struct SamplingParams {
+    #[default = 1.0]
+    pub temperature: f64,
+    /// 0 keeps all tokens.
+    pub top_k: usize,
+    #[default = 1.0]
+    pub top_p: f64,
+    pub min_p: f64,
+}
+
 pub(crate) struct CompletionRequest<'a> {
-    pub(crate) adapter: &'a str,
+    /// `None` for the base.
+    pub(crate) adapter: Option<&'a str>,
+    pub(crate) params: SamplingParams,
     pub(crate) ids: &'a [u32],
     pub(crate) max_tokens: usize,
     pub(crate) stop_id: u32,
@@ -37,10 +52,11 @@ impl ServerApi {
     /// The path and body of a request. Every setting is sent, as a server would take the missing
     /// ones from the model's generation config, and its log-probabilities would not show that.
     pub(crate) fn request(self, request: &CompletionRequest) -> (&'static str, Value) {
+        let SamplingParams { temperature, top_k, top_p, min_p } = request.params;
         let mut settings = json!({
-            "temperature": 1.0,
-            "top_p": 1.0,
-            "min_p": 0.0,
+            "temperature": temperature,
+            "top_p": top_p,
+            "min_p": min_p,
             "repetition_penalty": 1.0,
             "frequency_penalty": 0.0,
             "presence_penalty": 0.0,
@@ -49,7 +65,7 @@ impl ServerApi {
         // Both take a signed number.
         let seed = request.seed.map(|seed| seed >> 1);
         if self == Self::Sglang {
-            settings["top_k"] = (-1).into();
+            settings["top_k"] = if top_k == 0 { json!(-1) } else { json!(top_k) };
             settings["max_new_tokens"] = request.max_tokens.into();
             settings["sampling_seed"] = seed.into();
             let body = json!({
@@ -61,10 +77,11 @@ impl ServerApi {
             return ("/generate", body);
         }
         let own = json!({
+            // Without a name, vLLM takes its base.
             "model": request.adapter,
             "prompt": request.ids,
             "max_tokens": request.max_tokens,
-            "top_k": 0,
+            "top_k": top_k,
             "seed": seed,
             // Only our stop token ends a turn. In SGLang this would turn that off too.
             "ignore_eos": true,

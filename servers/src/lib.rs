@@ -12,7 +12,7 @@ mod server;
 mod settings;
 mod teacher;
 
-pub use api::{Sampled, ServerApi};
+pub use api::{Sampled, SamplingParams, ServerApi};
 pub use launch::{Launch, Launched};
 pub use pool::{Pool, Version};
 pub use server::Base;

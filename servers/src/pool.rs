@@ -2,6 +2,7 @@
 //! only if that one is down.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
@@ -10,7 +11,7 @@ use arc_rollout::{Agent, CancellationToken, EpisodeStart, FatalError, Policy, Re
 use parking_lot::{Condvar, Mutex};
 use tempfile::TempDir;
 
-use crate::api::{CompletionRequest, Sampled};
+use crate::api::{CompletionRequest, Sampled, SamplingParams};
 use crate::http::Failure;
 use crate::server::{Base, Server};
 use crate::settings::ServerSettings;
@@ -19,14 +20,17 @@ use crate::settings::ServerSettings;
 const TRIES: u32 = 3;
 const PAUSE: Duration = Duration::from_millis(500);
 
+/// A clone is a handle to the same servers.
+#[derive(Clone)]
 pub struct Pool<'a> {
-    servers: Vec<Server>,
+    servers: Arc<[Server]>,
     settings: &'a ServerSettings,
     stop_id: u32,
+    params: SamplingParams,
     cancellation: CancellationToken,
     warn: &'a (dyn Fn(String) + Sync),
-    states: Mutex<Vec<State>>,
-    released: Condvar,
+    states: Arc<Mutex<Vec<State>>>,
+    released: Arc<Condvar>,
 }
 
 #[derive(Clone, Default)]
@@ -37,9 +41,9 @@ struct State {
 
 /// One state of the adapter, as a policy. Dropping it takes it off the servers and the disk.
 pub struct Version<'a> {
-    pool: &'a Pool<'a>,
-    name: String,
-    folder: TempDir,
+    pool: Pool<'a>,
+    /// Its name and folder, or `None` for the base.
+    adapter: Option<(String, TempDir)>,
 }
 
 impl<'a> Pool<'a> {
@@ -53,9 +57,26 @@ impl<'a> Pool<'a> {
     ) -> Result<Self> {
         let servers = urls.iter().map(|url| Server::new(url, settings, cancellation));
         let servers = servers.collect::<Result<_>>()?;
-        let states = Mutex::new(vec![State::default(); urls.len()]);
-        let (cancellation, released) = (cancellation.clone(), Condvar::new());
-        Ok(Self { servers, settings, stop_id, cancellation, warn, states, released })
+        let states = Arc::new(Mutex::new(vec![State::default(); urls.len()]));
+        let (cancellation, (params, released)) = (cancellation.clone(), Default::default());
+        Ok(Self { servers, settings, stop_id, params, cancellation, warn, states, released })
+    }
+
+    pub fn with_params(self, params: SamplingParams) -> Self {
+        Self { params, ..self }
+    }
+
+    /// For each server, its URL, and the name and the folder that it gives its base.
+    pub fn model_names(&self) -> Result<Vec<(&str, [String; 2])>> {
+        self.servers
+            .iter()
+            .map(|server| Ok((&server.client.url[..], server.model_names()?)))
+            .collect()
+    }
+
+    /// The servers' base, without an adapter.
+    pub fn base(&self) -> Version<'a> {
+        Version { pool: self.clone(), adapter: None }
     }
 
     /// Waits for every server to answer. `is_coming` fails if waiting is of no use.
@@ -80,7 +101,7 @@ impl<'a> Pool<'a> {
     /// Has `save` write an adapter into a new folder in `parent`, and loads it on each server that
     /// is up. The others get it when they are back.
     pub fn publish(
-        &'a self,
+        &self,
         parent: &Path,
         step: u64,
         save: impl FnOnce(&Path) -> Result<()>,
@@ -92,7 +113,7 @@ impl<'a> Pool<'a> {
         let folder = naming.prefix(&prefix).rand_bytes(16).tempdir_in(parent.canonicalize()?)?;
         save(folder.path())?;
         let name = folder.path().file_name().unwrap_or_default().to_string_lossy().into_owned();
-        let version = Version { pool: self, name, folder };
+        let version = Version { pool: self.clone(), adapter: Some((name, folder)) };
         for server in 0..self.servers.len() {
             version.load_on(server)?;
         }
@@ -170,9 +191,31 @@ impl Version<'_> {
         Ok(None)
     }
 
+    /// The servers whose greedy log-probabilities after `ids` are exactly those of their base.
+    pub fn same_as_base(&self, ids: &[u32]) -> Vec<&str> {
+        let params = SamplingParams { temperature: 0.0, ..SamplingParams::default() };
+        let (name, stop_id) = (self.adapter.as_ref().map(|(name, _)| &name[..]), self.pool.stop_id);
+        let is_same = |server: &&Server| {
+            let request = |adapter| CompletionRequest {
+                adapter,
+                params,
+                ids,
+                max_tokens: 8,
+                stop_id,
+                seed: None,
+            };
+            let [own, base] = [name, None].map(|adapter| server.complete(&request(adapter)).ok());
+            own.zip(base).is_some_and(|(own, base)| own.logprobs == base.logprobs)
+        };
+        self.pool.servers.iter().filter(is_same).map(|server| &server.client.url[..]).collect()
+    }
+
     /// Whether the server is up, and so has the adapter now.
     fn load_on(&self, server: usize) -> Result<bool> {
-        let load = || self.pool.servers[server].ensure_loaded(&self.name, self.folder.path());
+        let load = || match &self.adapter {
+            Some((name, folder)) => self.pool.servers[server].ensure_loaded(name, folder.path()),
+            None => self.pool.servers[server].model_names().map(drop),
+        };
         // A server whose engine has just died may answer once more, with an error.
         let loaded = load().or_else(|error| match is_outage(&error) {
             true => Err(error),
@@ -199,19 +242,28 @@ impl Version<'_> {
         max_tokens: usize,
         seed: u64,
     ) -> Result<Sampled> {
-        let Pool { servers, settings, stop_id, .. } = self.pool;
+        let Pool { ref servers, settings, stop_id, params, .. } = self.pool;
         // Each turn has a seed of its own, or all would begin with the same draws.
         let seed =
             Fingerprint::default().add(seed.to_le_bytes()).add(ids.len().to_le_bytes()).number();
         let seed = settings.seeds.then_some(seed);
-        let (adapter, stop_id) = (&self.name, *stop_id);
-        servers[server].complete(&CompletionRequest { adapter, ids, max_tokens, stop_id, seed })
+        let adapter = self.adapter.as_ref().map(|(name, _)| &name[..]);
+        servers[server].complete(&CompletionRequest {
+            adapter,
+            params,
+            ids,
+            max_tokens,
+            stop_id,
+            seed,
+        })
     }
 }
 
 impl Drop for Version<'_> {
     fn drop(&mut self) {
-        self.pool.servers.iter().for_each(|server| server.unload(&self.name));
+        if let Some((name, _)) = &self.adapter {
+            self.pool.servers.iter().for_each(|server| server.unload(name));
+        }
     }
 }
 
@@ -245,7 +297,7 @@ struct Remote<'a> {
 
 impl Agent for Remote<'_> {
     fn reply(&mut self, segment: &Segment, max_tokens: usize) -> Result<Reply> {
-        let (version, pool) = (self.version, self.version.pool);
+        let (version, pool) = (self.version, &self.version.pool);
         let mut failures = 0;
         loop {
             let server = self.lease.get_or_insert_with(|| pool.lease()).server;

@@ -50,8 +50,7 @@ impl Server {
     }
 
     pub(crate) fn base(&self) -> Result<Base> {
-        let models = self.models()?;
-        let base = models.iter().find(|model| model["parent"].is_null()).unwrap_or(&Value::Null);
+        let base = self.base_card()?;
         let root = base["root"].as_str().unwrap_or_default();
         let settings = match self.api {
             ServerApi::Sglang => self.client.call("/server_info", None, ASKING).unwrap_or_default(),
@@ -70,6 +69,12 @@ impl Server {
             max_tokens: base["max_model_len"].as_u64().map(|tokens| tokens as usize),
             quantization: signs.into_iter().flatten().next().map(Into::into),
         })
+    }
+
+    /// The name and the folder that it gives its base.
+    pub(crate) fn model_names(&self) -> Result<[String; 2]> {
+        let base = self.base_card()?;
+        Ok(["id", "root"].map(|key| base[key].as_str().unwrap_or_default().to_owned()))
     }
 
     /// Loads the adapter in `folder`, unless the server has one of that name.
@@ -93,6 +98,10 @@ impl Server {
         let (path, body) = self.api.request(request);
         let answer = self.client.call(path, Some(&body), self.timeout)?;
         self.api.read(&answer).with_context(|| self.client.url.clone())
+    }
+
+    fn base_card(&self) -> Result<Value> {
+        Ok(self.models()?.into_iter().find(|model| model["parent"].is_null()).unwrap_or_default())
     }
 
     fn models(&self) -> Result<Vec<Value>> {

@@ -4,14 +4,15 @@ use smart_default::SmartDefault;
 
 use crate::api::ServerApi;
 
-/// The `[servers]` section of a config: what samples for RL in place of the built-in sampler.
+/// The `[servers]` section of a config: what samples for RL in place of the built-in sampler,
+/// and for evaluation if `eval.sampler` says so.
 #[derive(Clone, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ServerSettings {
     /// What kind they are.
     #[default(ServerApi::None)]
     pub api: ServerApi,
-    /// Servers that are running. Without any, `rl` starts its own.
+    /// Servers that are running. Without any, a command starts its own.
     pub urls: Vec<String>,
     /// The environment variable that holds their key, if they ask for one.
     #[default = "VLLM_API_KEY"]

@@ -62,7 +62,7 @@ pub struct Config {
     pub left_to_plan: LeftToPlan,
 }
 
-/// The keys of `[trainer]` that the memory plan decides. By default it decides neither.
+/// The keys that the memory plan decides. By default it decides none.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct LeftToPlan {
@@ -70,13 +70,19 @@ pub struct LeftToPlan {
     pub recompute: bool,
     /// `trainer.offload`
     pub offload: bool,
+    /// `sampler.memory_gb`, on a GPU.
+    pub cache: bool,
 }
 
 impl LeftToPlan {
     /// Those that a config file does not give.
     pub fn of_file(file: &toml::Table) -> Self {
-        let lacks = |key: &str| file.get("trainer").and_then(|trainer| trainer.get(key)).is_none();
-        Self { recompute: lacks("recompute"), offload: lacks("offload") }
+        let lacks = |section, key| file.get(section).and_then(|keys| keys.get(key)).is_none();
+        Self {
+            recompute: lacks("trainer", "recompute"),
+            offload: lacks("trainer", "offload"),
+            cache: lacks("sampler", "memory_gb"),
+        }
     }
 }
 
@@ -84,10 +90,14 @@ impl Config {
     /// The file that gives this config.
     pub fn to_file(&self) -> Result<toml::Table> {
         let mut file = toml::Table::try_from(self).context("cannot write the config as TOML")?;
-        let LeftToPlan { recompute, offload } = self.left_to_plan;
-        if let Some(trainer) = file["trainer"].as_table_mut() {
-            trainer
-                .retain(|key, _| !(key == "recompute" && recompute || key == "offload" && offload));
+        let LeftToPlan { recompute, offload, cache } = self.left_to_plan;
+        let keys = [
+            ("trainer", "recompute", recompute),
+            ("trainer", "offload", offload),
+            ("sampler", "memory_gb", cache),
+        ];
+        for (section, key, _) in keys.into_iter().filter(|(.., is_left)| *is_left) {
+            file[section].as_table_mut().and_then(|keys| keys.remove(key));
         }
         Ok(file)
     }
@@ -176,15 +186,21 @@ pub struct EpisodeSettings {
 #[derive(Clone, Copy, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct SamplerSettings {
-    /// The size of its cache in GiB. Each episode takes room for `episode.max_tokens`. What is
-    /// left may hold a copy of the weights with the adapter added in, which is quicker.
+    /// The most GiB for its KV cache, which must hold one whole episode. By default what a GPU has
+    /// free, or 8 on a CPU, where up to half may go to a copy of the weights.
     #[default = 8.0]
     pub memory_gb: f64,
-    /// The most episodes at once, however many would fit.
+    /// The most episodes at once on a rank. If they outgrow the cache, the youngest wait.
     #[default = 64]
     pub max_episodes: usize,
     /// Make its batches, and so its rounding, independent of how long tools take. That is slower.
     pub deterministic: bool,
+    /// The most tokens to draft from an episode's own context, and verify in one step. 0 turns
+    /// that off. By default 8 on a CPU, and 0 on a GPU.
+    pub draft_tokens: Option<usize>,
+    /// Replay decoding steps as CUDA graphs. They need the Triton kernels.
+    #[default = true]
+    pub graphs: bool,
 }
 
 /// `[tracking]`

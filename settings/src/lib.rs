@@ -3,6 +3,7 @@
 
 mod config;
 mod data;
+mod ignored;
 mod load;
 mod stages;
 mod tasks;
@@ -10,6 +11,7 @@ mod validate;
 
 pub use config::*;
 pub use data::DataSource;
+pub use ignored::Purpose;
 pub use load::{LIKE_TEACHER, load};
 pub use stages::*;
 pub use tasks::TaskSource;

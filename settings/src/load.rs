@@ -74,7 +74,7 @@ fn check_keys(
                     "`{above}{key}` cannot be set: RL samples at temperature 1 from the whole \
                      distribution, as any other would bias its gradient"
                 );
-                let hint = "leave it out; `eval.temperature` is for evaluation";
+                let hint = "leave it out; `eval.temperature`, `top_p`, `top_k` and `min_p` are for evaluation";
                 return Err((cause, hint.to_owned()));
             }
             (None, _) => {

@@ -2,6 +2,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use arc_datasets::TooLong;
+use arc_model::Truncation;
 use arc_rewards::{Choice, Scaling};
 use arc_trainer::{Clipping, Decay, Loss, Schedule};
 use schemars::JsonSchema;
@@ -195,6 +196,15 @@ pub struct EvalSettings {
     /// The sampling temperature, of `solve` too. 0 takes the likeliest token.
     #[default = 0.6]
     pub temperature: f64,
+    /// Draw only among the likeliest so many tokens. 0 keeps all.
+    pub top_k: usize,
+    /// Of those, keep the likeliest that have this much probability together.
+    #[default = 1.0]
+    pub top_p: f64,
+    /// Of those, keep the ones with at least this share of the likeliest one's probability.
+    pub min_p: f64,
+    /// What samples for `eval` and `solve`.
+    pub sampler: SamplerChoice,
     /// How the two attempts of the official score are taken from them.
     pub attempts: Choice,
     /// Also score a turned and recoloured copy of each task.
@@ -204,6 +214,27 @@ pub struct EvalSettings {
     /// What the training stages do with tasks that overlap these.
     #[default(Overlaps::Refuse)]
     pub overlaps: Overlaps,
+}
+
+impl EvalSettings {
+    pub fn truncation(&self) -> Truncation {
+        let mut truncation = Truncation::default();
+        (truncation.top_k, truncation.top_p, truncation.min_p) =
+            (self.top_k, self.top_p, self.min_p);
+        truncation
+    }
+}
+
+/// What samples the student's turns.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum SamplerChoice {
+    /// The built-in sampler, on `devices.eval`.
+    #[default]
+    Builtin,
+    /// Those of `[servers]`. The command then loads no weights.
+    Servers,
 }
 
 /// What becomes of training tasks that overlap the evaluation tasks.

@@ -8,6 +8,7 @@ use arc_rollout::{Answer, Budget, PythonTool};
 use arc_servers::{ServerApi, TeacherApi, TeacherSettings};
 
 use crate::config::Config;
+use crate::stages::SamplerChoice;
 
 const DEFAULT_EPISODE_TOKENS: usize = 32_768;
 
@@ -86,7 +87,7 @@ impl Config {
     }
 
     /// Whether each applies, what it is, and a hint.
-    fn conflicts(&self) -> [(bool, &'static str, &'static str); 8] {
+    fn conflicts(&self) -> [(bool, &'static str, &'static str); 9] {
         let Self { devices, harness, sampler, servers, trainer, .. } = self;
         let any_teacher =
             |is: fn(&TeacherSettings) -> bool| self.teachers().any(|(_, each)| is(each));
@@ -102,6 +103,11 @@ impl Config {
                 !has_servers && !servers.urls.is_empty(),
                 "`servers.urls` is given without `servers.api`",
                 r#"set it to "vllm" or "sglang""#,
+            ),
+            (
+                !has_servers && self.eval.sampler == SamplerChoice::Servers,
+                "`eval.sampler` is \"servers\", and the config has none",
+                r#"set `servers.api` to "vllm" or "sglang""#,
             ),
             (
                 has_servers && sampler.deterministic,
@@ -166,6 +172,7 @@ impl Config {
             ("sandbox.output_bytes", sandbox.output_bytes as f64, 16.0..=1e6),
             ("sampler.memory_gb", sampler.memory_gb, 0.001..=1e4),
             ("sampler.max_episodes", sampler.max_episodes as f64, 1.0..=4096.0),
+            ("sampler.draft_tokens", given(sampler.draft_tokens), 0.0..=8.0),
             ("trainer.micro_batch_tokens", trainer.micro_batch_tokens as f64, COUNT),
             ("optimizer.beta1", optimizer.beta1, BETA),
             ("optimizer.beta2", optimizer.beta2, BETA),
@@ -202,6 +209,9 @@ impl Config {
             ("rl.clip.sampler_weight", rl.clip.sampler_weight, 1.0..=1e6),
             ("eval.samples", eval.samples as f64, 1.0..=4096.0),
             ("eval.temperature", eval.temperature, 0.0..=10.0),
+            ("eval.top_k", eval.top_k as f64, 0.0..=1e9),
+            ("eval.top_p", eval.top_p, 1e-6..=1.0),
+            ("eval.min_p", eval.min_p, RATE),
         ]
     }
 }

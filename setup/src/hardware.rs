@@ -1,8 +1,6 @@
 //! The memory that a rank may fill, and its peak speed.
 
-use anyhow::Result;
-use arc_files::bad_input;
-use arc_model::{Flops, Footprint, ModelConfig, Runtime};
+use arc_model::{Flops, ModelConfig, Runtime};
 use arc_rollout::Budget;
 use arc_settings::Config;
 use arc_trainer::{Sample, training_flops};
@@ -61,27 +59,6 @@ impl Hardware<'_> {
     pub(crate) fn peak_flops(&self) -> f64 {
         let configured = self.config.devices.peak_tflops.map(|tflops| tflops * 1e12);
         configured.unwrap_or_else(|| arc_ops::measure_flops(self.runtime().options()))
-    }
-
-    /// How many episodes one rank's sampler has room for.
-    pub(crate) fn episodes_at_once(&self) -> Result<usize> {
-        let bytes_per_token = self.shape.cached_per_token() * self.runtime().bytes_per_number();
-        let each_gb = (bytes_per_token * self.budget.max_tokens) as f64 / f64::from(1 << 30);
-        let fitting = (self.config.sampler.memory_gb / each_gb) as usize;
-        if fitting == 0 {
-            let message = format!(
-                "one episode's cache takes {each_gb:.3} GiB, more than `sampler.memory_gb`"
-            );
-            return Err(bad_input(message, "raise it, or lower `episode.max_tokens`"));
-        }
-        Ok(fitting.min(self.config.sampler.max_episodes))
-    }
-
-    /// What a cache of that size leaves of `sampler.memory_gb`.
-    pub(crate) fn spare_bytes(&self, slots: usize, max_tokens: usize) -> u64 {
-        let cache =
-            Footprint { config: self.shape, runtime: self.runtime() }.cache(slots * max_tokens);
-        ((self.config.sampler.memory_gb * f64::from(1 << 30)) as u64).saturating_sub(cache)
     }
 
     pub(crate) fn sft_max_tokens(&self) -> usize {

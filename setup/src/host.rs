@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use arc_files::bad_input;
+use arc_model::Capture;
 use arc_puzzles::Catalog;
 use arc_ranks::Followers;
 use serde_json::{Map, Value};
@@ -51,6 +52,8 @@ pub struct Machine {
     pub free_gpu_bytes: fn() -> Option<u64>,
     /// Registers the Triton kernels, for Triton's interpreter if the flag is set.
     pub load_triton: fn(bool) -> Result<()>,
+    /// Captures CUDA graphs, once the Triton kernels are registered.
+    pub capture: Option<Capture>,
     /// The device is not there, so nothing can be measured on it.
     pub is_imagined: bool,
 }
@@ -62,6 +65,7 @@ impl Default for Machine {
             ranks: 1,
             free_gpu_bytes: || None,
             load_triton: |_| anyhow::bail!("this program has no Python"),
+            capture: None,
             is_imagined: false,
         }
     }

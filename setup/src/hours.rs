@@ -155,7 +155,10 @@ impl Estimator<'_> {
             let count = if servers.urls.is_empty() { launched.max(1) } else { servers.urls.len() };
             (count, servers.episodes_each)
         } else {
-            (ranks, self.hardware.episodes_at_once().unwrap_or(1))
+            (
+                ranks,
+                self.hardware.episodes_at_once(episode.prompt / rl.group_size + episode.sampled),
+            )
         };
         let at_once = at_once.min((rl.groups * rl.group_size).div_ceil(samplers));
         let sampling =
@@ -180,7 +183,8 @@ impl Estimator<'_> {
         let copies = (1 + usize::from(config.eval.augment)) * (1 + config.eval.call_caps.len());
         let (episodes, ranks) =
             (tasks.playable * config.eval.samples * copies, self.ranks(&config.devices.eval));
-        let at_once = self.hardware.episodes_at_once().unwrap_or(1);
+        let at_once =
+            self.hardware.episodes_at_once(episode.prompt / config.eval.samples + episode.sampled);
         let each = episodes as f64 / ranks as f64;
         let seconds = self.sampling_seconds(episode, each, at_once, config.eval.samples);
         let assumes =

@@ -3,20 +3,24 @@
 //! folder's files, or of Python.
 
 mod batches;
+mod built_in;
 mod datasets;
 mod hardware;
 mod host;
 mod hours;
+mod inference;
 mod leaks;
 mod memory;
 mod model;
 mod plan;
+mod playing;
 mod progress;
 mod puzzles;
+mod remote;
 mod samples;
-mod sampling;
 mod servers;
 mod setup;
+mod student;
 mod teachers;
 mod workers;
 
@@ -25,14 +29,16 @@ pub use datasets::Datasets;
 pub use hardware::Throughput;
 pub use host::{Device, Host, Machine, ModelFolder, Plugins, Shaper, Tracker};
 pub use hours::{StageHours, TaskPlan, TimePlan};
+pub use inference::{Inference, Work};
 pub use memory::Peak;
 pub use model::BaseModel;
 pub use plan::{Plan, SftPlan};
+pub use playing::Take;
 pub use progress::{Event, Progress};
 pub use puzzles::Puzzles;
 pub use samples::{SftData, to_sample};
-pub use sampling::{LocalSampler, Take};
 pub use servers::Servers;
 pub use setup::Setup;
+pub use student::Starting;
 pub use teachers::{TeacherClients, Teachers, usage_note};
 pub use workers::Workers;

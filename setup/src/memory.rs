@@ -2,7 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use arc_model::{Footprint, MemoryBudget, MemoryPlan, Quantization, Runtime, Workload};
+use anyhow::Result;
+use arc_files::bad_input;
+use arc_model::{
+    Footprint, MemoryBudget, MemoryPlan, PAGE_TOKENS, Quantization, Runtime, Workload,
+};
 use arc_servers::ServerApi;
 use arc_trainer::{Sample, TrainerSettings};
 use serde::Serialize;
@@ -42,7 +46,16 @@ struct Knobs {
     left_to_plan: LeftToPlan,
     quantization: Quantization,
     max_tokens: usize,
-    episodes: usize,
+    /// `sampler.memory_gb`, or 0 for what a GPU has free.
+    sampler_bytes: usize,
+}
+
+/// How the built-in sampler of one rank divides its memory.
+#[derive(Clone, Copy)]
+pub(crate) struct SamplerMemory {
+    pub(crate) cache_tokens: usize,
+    /// Of the weights.
+    pub(crate) has_copy: bool,
 }
 
 /// A step's samples, as the tokens and targets of each, longest first.
@@ -95,7 +108,10 @@ impl Hardware<'_> {
             left_to_plan: self.config.left_to_plan,
             quantization: self.config.model.quantization,
             max_tokens: self.budget.max_tokens,
-            episodes: self.episodes_at_once().unwrap_or(1),
+            sampler_bytes: match self.config.left_to_plan.cache && self.device.gpu.is_some() {
+                true => 0,
+                false => (self.config.sampler.memory_gb * f64::from(1 << 30)) as usize,
+            },
         }
     }
 
@@ -152,16 +168,56 @@ impl Hardware<'_> {
         Needs { parts, layers: Some(plan), host_bytes: pass.on_host }
     }
 
+    /// Refuses a `sampler.memory_gb` that holds no episode.
+    pub(crate) fn sampler_memory(&self, free_gpu_bytes: Option<u64>) -> Result<SamplerMemory> {
+        let knobs = self.knobs();
+        let episode =
+            Footprint { config: self.shape, runtime: self.runtime() }.cache(knobs.max_tokens);
+        if (1..episode).contains(&(knobs.sampler_bytes as u64)) {
+            let gib = episode as f64 / f64::from(1 << 30);
+            let message =
+                format!("one episode's cache takes {gib:.3} GiB, more than `sampler.memory_gb`");
+            return Err(bad_input(message, "raise it, or lower `episode.max_tokens`"));
+        }
+        Ok(self.divide_for_sampling(knobs, free_gpu_bytes).0)
+    }
+
+    /// How many episodes of that length one rank's sampler holds at once.
+    pub(crate) fn episodes_at_once(&self, tokens: usize) -> usize {
+        let cache_tokens = self.divide_for_sampling(self.knobs(), None).0.cache_tokens;
+        (cache_tokens / tokens.max(1).next_multiple_of(PAGE_TOKENS))
+            .clamp(1, self.config.sampler.max_episodes)
+    }
+
     fn sampling(&self, knobs: Knobs) -> Needs {
+        Needs { parts: self.divide_for_sampling(knobs, None).1, layers: None, host_bytes: 0 }
+    }
+
+    fn divide_for_sampling(
+        &self,
+        knobs: Knobs,
+        free_gpu_bytes: Option<u64>,
+    ) -> (SamplerMemory, BTreeMap<&'static str, u64>) {
         let config = &self.shape.clone().varied(knobs.quantization, None);
-        let size = Footprint { config, runtime: self.runtime() };
+        let (size, slots) =
+            (Footprint { config, runtime: self.runtime() }, self.config.sampler.max_episodes);
         // RL's optimiser stays on the device while the built-in sampler plays.
-        let buffers = if self.config.servers.api == ServerApi::None { 5 } else { 2 };
-        let spare = self.spare_bytes(self.episodes_at_once().unwrap_or(1), self.budget.max_tokens);
-        let mut parts = self.fixed_parts(size, buffers);
-        parts.insert("cache", size.cache(knobs.episodes * knobs.max_tokens));
-        parts.insert("working", size.sampling(knobs.episodes, knobs.max_tokens, spare));
-        Needs { parts, layers: None, host_bytes: 0 }
+        let buffers =
+            if self.config.servers.api == ServerApi::None { self.rl_buffers() + 1 } else { 2 };
+        let (mut parts, episode) =
+            (self.fixed_parts(size, buffers), knobs.max_tokens.next_multiple_of(PAGE_TOKENS));
+        let taken = parts.values().sum::<u64>() + size.sampling(slots, knobs.max_tokens, 0);
+        let bytes = match knobs.sampler_bytes as u64 {
+            0 => self.usable_bytes(free_gpu_bytes).saturating_sub(taken),
+            given => given,
+        };
+        let for_copy = (bytes / 2).min(bytes.saturating_sub(size.cache(episode)));
+        let has_copy = size.has_room_for_copy(for_copy);
+        let pages = (bytes - u64::from(has_copy) * size.weights()) / size.cache(PAGE_TOKENS);
+        let cache_tokens = (pages as usize * PAGE_TOKENS).clamp(episode, slots * episode);
+        parts.insert("cache", size.cache(cache_tokens));
+        parts.insert("working", size.sampling(slots, knobs.max_tokens, for_copy));
+        (SamplerMemory { cache_tokens, has_copy }, parts)
     }
 
     /// What does not depend on the work, with so many fp32 buffers of the adapter's size.
@@ -201,10 +257,12 @@ impl Hardware<'_> {
             };
             let setting = match change {
                 0 => {
-                    let tokens = lower(|knobs| &mut knobs.episodes, 1) * knobs.max_tokens;
-                    let cache =
-                        Footprint { config: self.shape, runtime: self.runtime() }.cache(tokens);
-                    let gib = (cache.div_ceil(MIB) as f64 / 10.24).ceil() / 100.0;
+                    let size = Footprint { config: self.shape, runtime: self.runtime() };
+                    let bytes = lower(
+                        |knobs| &mut knobs.sampler_bytes,
+                        size.cache(knobs.max_tokens) as usize,
+                    );
+                    let gib = (bytes.div_ceil(MIB as usize) as f64 / 10.24).ceil() / 100.0;
                     format!("sampler.memory_gb = {gib}")
                 }
                 1 => format!(

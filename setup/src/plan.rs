@@ -19,9 +19,12 @@ pub struct Plan {
     pub runtime: String,
     pub weights_bytes: u64,
     pub episode_tokens: usize,
-    /// How many episodes the built-in sampler plays at once.
+    /// How many episodes of that length the built-in sampler's cache holds at once.
     pub episodes_at_once: usize,
     pub cache_bytes: u64,
+    pub cache_tokens: usize,
+    /// How many it plays at once while they are short enough.
+    pub max_episodes: usize,
     /// The memory of one device.
     pub device_bytes: u64,
     /// The most that each kind of work will take of it.
@@ -59,14 +62,16 @@ impl Setup {
         let tasks: Vec<TaskPlan> = tasks.into_iter().collect::<Result<_>>()?;
         let data = (!awaits_distill).then(|| self.datasets().sft_data()).transpose()?;
         let footprint = Footprint { config: hardware.shape, runtime: hardware.runtime() };
-        let episodes_at_once = hardware.episodes_at_once()?;
+        let cache_tokens = hardware.sampler_memory(None)?.cache_tokens;
         Ok(Plan {
             parameters: hardware.shape.parameters(),
             runtime: hardware.runtime().to_string(),
             weights_bytes: footprint.weights(),
             episode_tokens: self.budget.max_tokens,
-            episodes_at_once,
-            cache_bytes: footprint.cache(episodes_at_once * self.budget.max_tokens),
+            episodes_at_once: hardware.episodes_at_once(self.budget.max_tokens),
+            cache_bytes: footprint.cache(cache_tokens),
+            cache_tokens,
+            max_episodes: config.sampler.max_episodes,
             device_bytes: self.device.memory_bytes,
             peaks: hardware.peaks(data.as_ref().map(|data| &data.training[..])),
             time: hardware.plan_time(&tasks, data.as_ref().map_or(&[], |data| &data.training)),

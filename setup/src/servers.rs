@@ -4,14 +4,14 @@ use std::time::Duration;
 
 use anyhow::Result;
 use arc_files::bad_input;
-use arc_model::{LoraSettings, ModelConfig, Quantization};
+use arc_model::{LoraSettings, ModelConfig, Precision, Quantization};
 use arc_servers::{Base, BaseDifference, Launch, Launched, Pool, ServerApi};
-use arc_settings::Config;
+use arc_settings::{Config, Purpose};
 
 use crate::workers::Workers;
 
 pub struct Servers<'a> {
-    workers: Workers<'a>,
+    pub(crate) workers: Workers<'a>,
     config: &'a Config,
     /// `None` if the config names servers that are running, or has none.
     launched: Option<Launched>,
@@ -47,26 +47,26 @@ impl<'a> Servers<'a> {
         Ok(())
     }
 
-    /// Refuses, before anything is loaded, a way of sampling for RL that cannot work.
-    pub fn check_sampling(&self) -> Result<()> {
-        let finding = match (self.config.servers.api, self.config.model.quantization) {
-            (ServerApi::None, _) => return self.workers.check_sampler(),
-            (_, Quantization::None) => return Ok(()),
-            (_, Quantization::Nf4) => "NF4, and the servers' is not",
-            (_, Quantization::Fp8) => "FP8, and the servers' is not rounded in the same way",
+    pub(crate) fn check_quantization(&self) -> Result<()> {
+        let finding = match self.config.model.quantization {
+            Quantization::None => return Ok(()),
+            Quantization::Nf4 => "NF4, and the servers' is not",
+            Quantization::Fp8 => "FP8, and the servers' is not rounded in the same way",
         };
         self.tolerate(BaseDifference::Quantization, &format!("the trainer's base is in {finding}"))
     }
 
     /// Launches them if that is ours to do. They start while the trainer loads its model.
-    pub fn start(&mut self, lora: LoraSettings) -> Result<()> {
+    pub(crate) fn start(&mut self, purpose: Purpose, lora: LoraSettings) -> Result<()> {
         let Config { servers, devices, .. } = self.config;
-        if servers.api == ServerApi::None || !servers.urls.is_empty() {
+        if !servers.urls.is_empty() {
             return Ok(());
         }
         let trainers = if devices.rl.is_empty() { &[0][..] } else { &devices.rl };
         let taken = devices.servers.iter().find(|gpu| trainers.contains(gpu));
-        if let Some(gpu) = taken.filter(|_| self.workers.hardware.device.gpus > 0) {
+        if let Some(gpu) =
+            taken.filter(|_| purpose == Purpose::Rl && self.workers.hardware.device.gpus > 0)
+        {
             let message = format!("GPU {gpu} is both the trainer's and in `devices.servers`");
             let hint = "give `devices.rl` and `devices.servers` different GPUs";
             return Err(bad_input(message, hint));
@@ -77,7 +77,12 @@ impl<'a> Servers<'a> {
 
     fn launch(&self, lora: LoraSettings, host: &str, port: Option<u16>) -> Result<Launched> {
         let (settings, logs) = (&self.config.servers, self.config.run.dir.join("servers"));
-        let (model, is_bf16) = (self.workers.model, self.workers.runtime().bytes_per_number() == 2);
+        // This process may be on the CPU while the servers have GPUs.
+        let is_bf16 = match self.workers.hardware.device.gpus {
+            0 => self.workers.runtime().bytes_per_number() == 2,
+            _ => self.config.model.dtype != Precision::Fp32,
+        };
+        let model = self.workers.model;
         let launch = Launch {
             settings,
             gpus: self.server_gpus()?,
@@ -132,7 +137,7 @@ impl<'a> Servers<'a> {
     }
 
     /// Waits for the servers, and checks what they report of their models.
-    pub fn connect(&self) -> Result<Pool<'_>> {
+    pub(crate) fn connect(&self) -> Result<Pool<'a>> {
         let Workers { model, progress, cancellation, .. } = self.workers;
         let (settings, stop_id) = (&self.config.servers, model.format.stop_id());
         let pool = Pool::new(self.urls(), settings, stop_id, cancellation, progress.warner())?;

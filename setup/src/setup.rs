@@ -1,4 +1,5 @@
 use std::path::PathBuf;
+use std::sync::OnceLock;
 
 use anyhow::Result;
 use arc_puzzles::Catalog;
@@ -29,6 +30,7 @@ pub struct Setup {
     followers: Followers,
     cancellation: CancellationToken,
     python: PathBuf,
+    free_at_start: OnceLock<Option<u64>>,
 }
 
 impl Setup {
@@ -39,7 +41,7 @@ impl Setup {
         config.validate()?;
         let model = BaseModel::open(config.model.clone(), fetch)?;
         let budget = config.budget(model.shape.positions())?;
-        let (machine, cancellation) = Default::default();
+        let (machine, cancellation, free_at_start) = Default::default();
         Ok(Self {
             config,
             model,
@@ -53,6 +55,7 @@ impl Setup {
             followers,
             cancellation,
             python,
+            free_at_start,
         })
     }
 
@@ -82,8 +85,8 @@ impl Setup {
     }
 
     pub fn workers(&self) -> Workers<'_> {
-        let Self { model, followers, progress, cancellation, .. } = self;
+        let Self { model, followers, progress, cancellation, free_at_start, .. } = self;
         let (hardware, peak_memory) = (self.hardware(), self.peak_memory);
-        Workers { hardware, model, followers, progress, cancellation, peak_memory }
+        Workers { hardware, model, followers, progress, cancellation, peak_memory, free_at_start }
     }
 }

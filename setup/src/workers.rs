@@ -1,13 +1,14 @@
 //! The ranks of a job: loading the model on each, and stopping them on a signal.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::Result;
 use arc_files::bad_input;
 use arc_model::{Adapter, Decoder, Flops, KernelChoice, LoraSettings, Runtime};
 use arc_ranks::{Collective, Followers, WorkerGroup};
 use arc_rollout::CancellationToken;
+use arc_settings::Config;
 use arc_trainer::{Passes, Trainer};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::flag;
@@ -25,6 +26,7 @@ pub struct Workers<'a> {
     pub peak_memory: fn() -> Option<u64>,
     pub(crate) hardware: Hardware<'a>,
     pub(crate) followers: &'a Followers,
+    pub(crate) free_at_start: &'a OnceLock<Option<u64>>,
 }
 
 impl<'a> Workers<'a> {
@@ -63,6 +65,10 @@ impl<'a> Workers<'a> {
         Trainer::new(decoder, adapter, self.hardware.config.trainer, self.hardware.config.optimizer)
     }
 
+    pub fn config(&self) -> &'a Config {
+        self.hardware.config
+    }
+
     pub fn runtime(&self) -> Runtime {
         self.hardware.runtime()
     }
@@ -92,6 +98,11 @@ impl<'a> Workers<'a> {
         }
     }
 
+    /// What other programs had left of the GPU when the model was loaded.
+    pub(crate) fn free_gpu_bytes(&self) -> Option<u64> {
+        *self.free_at_start.get_or_init(self.hardware.machine.free_gpu_bytes)
+    }
+
     fn load_own_decoder(&self) -> Result<Decoder> {
         let folder = self.model.weights_folder()?;
         Decoder::load_as(&folder, self.model.shape.clone(), self.start_runtime()?)
@@ -100,7 +111,7 @@ impl<'a> Workers<'a> {
     /// Loads the kernels, tries them on the device, and sets the memory that training may fill.
     fn start_runtime(&self) -> Result<Runtime> {
         let hardware = self.hardware;
-        let (mut runtime, free_bytes) = (self.runtime(), (hardware.machine.free_gpu_bytes)());
+        let (mut runtime, free_bytes) = (self.runtime(), self.free_gpu_bytes());
         if runtime.uses_triton()
             && let Err(cause) = (hardware.machine.load_triton)(!runtime.is_gpu())
         {
@@ -110,6 +121,9 @@ impl<'a> Workers<'a> {
             }
             self.progress.warn(format!("{message}; libtorch's plain operators are slower"));
             runtime = runtime.without_kernels();
+        }
+        if let Some(capture) = hardware.machine.capture {
+            runtime = runtime.with_graphs(capture);
         }
         let runtime = runtime.verified(hardware.shape, self.progress.warner());
         Ok(runtime.with_memory_budget(hardware.memory_budget(runtime, free_bytes)))

@@ -7,7 +7,7 @@ use std::sync::mpsc::channel;
 use std::time::Instant;
 
 use anyhow::{Result, anyhow};
-use arc_model::{Adapter, Decoder, Precision, Request, Runtime, Sampler, Sampling};
+use arc_model::{Adapter, Decoder, Engine, EngineSettings, Precision, Request, Runtime, Sampler};
 use arc_sandbox::{Sandbox, SandboxSettings, Start};
 use arc_trainer::{Objective, OptimizerSettings, Reinforcement, Sample, Trainer, TrainerSettings};
 use serde::Deserialize;
@@ -31,7 +31,8 @@ struct Trace {
 struct Rollout {
     prompts: Vec<Vec<u32>>,
     turns: usize,
-    sampled: usize,
+    /// The length of each episode's turns.
+    sampled: Vec<usize>,
     result: Vec<u32>,
 }
 
@@ -81,31 +82,33 @@ fn train(decoder: &Decoder, adapter: Adapter, work: Training) -> Result<Value> {
 }
 
 fn roll_out(decoder: &Decoder, adapter: &Adapter, work: &Rollout) -> Result<Value> {
-    let max_tokens = work.prompts[0].len() + work.turns * (work.sampled + work.result.len());
     let slots = work.prompts.len();
-    let sampling = Sampling {
-        slots,
-        max_tokens,
-        temperature: 1.0,
-        stop_id: u32::MAX,
-        spare_bytes: 1 << 30,
-        lockstep: false,
-    };
+    let mut settings = EngineSettings::new(slots, 2048, u32::MAX);
+    // Without drafts: a model that writes at random repeats itself as no trained one does.
+    settings.copy_weights = true;
+    let mut engine = Engine::new(decoder, settings, &drop);
+    engine.publish(Some(adapter));
     let episode = |sampler: &Sampler, slot: usize| -> Result<usize> {
         let (mut ids, mut sampled) = (work.prompts[slot].clone(), 0);
         for _ in 0..work.turns {
             let (reply, replied) = channel();
             sampler.submit(
-                Request { slot, seed: slot as u64, ids: ids.clone(), max_tokens: work.sampled },
+                Request {
+                    slot,
+                    seed: slot as u64,
+                    ids: ids.clone(),
+                    max_tokens: work.sampled[slot],
+                },
                 reply,
             )?;
             let turn = replied.recv()?.ids;
             sampled += turn.len();
             ids.extend(turn.iter().chain(&work.result));
         }
+        sampler.close(slot);
         Ok(sampled)
     };
-    let sampled: usize = decoder.serve(Some(adapter), sampling, |sampler| {
+    let sampled: usize = engine.serve(slots, |sampler| {
         std::thread::scope(|scope| {
             let threads: Vec<_> =
                 (0..slots).map(|slot| scope.spawn(move || episode(sampler, slot))).collect();

@@ -6,8 +6,9 @@ use clap::Args;
 
 use crate::{reference, terminal};
 
-const PRESETS: [(&str, &str); 4] = [
+const PRESETS: [(&str, &str); 5] = [
     ("qwen14b", include_str!("../../../configs/qwen14b.toml")),
+    ("qwen14b-1gpu", include_str!("../../../configs/qwen14b-1gpu.toml")),
     ("qwen14b-24gb", include_str!("../../../configs/qwen14b-24gb.toml")),
     ("smollm2-cpu", include_str!("../../../configs/smollm2-cpu.toml")),
     ("smollm2-rl", include_str!("../../../configs/smollm2-rl.toml")),

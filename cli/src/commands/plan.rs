@@ -1,5 +1,6 @@
 use anyhow::Result;
 use arc_bindings::host;
+use arc_model::PAGE_TOKENS;
 use arc_ranks::Followers;
 use arc_setup::{Device, Machine, Peak, TimePlan};
 use clap::Args;
@@ -45,12 +46,12 @@ impl Plan {
             return terminal::print_json(&plan);
         }
         let millions = plan.parameters as f64 / 1e6;
-        let (episodes, cache) = (plan.episodes_at_once, gib(plan.cache_bytes));
         let mut lines = vec![
             ("model", format!("{millions:.0}M parameters, {}", plan.runtime)),
             ("weights", gib(plan.weights_bytes)),
             ("episode budget", format!("{} tokens", plan.episode_tokens)),
-            ("sampler", format!("{episodes} episodes at once, in a cache of {cache}")),
+            ("sampler", format!("up to {} episodes at once", plan.max_episodes)),
+            ("  KV cache", cache(&plan)),
         ];
         lines.push(("peak memory", format!("of {} on each device", gib(plan.device_bytes))));
         let works: Vec<String> = plan.peaks.iter().map(|peak| format!("  {}", peak.work)).collect();
@@ -82,6 +83,19 @@ impl Plan {
 
 fn gib(bytes: u64) -> String {
     format!("{:.2} GiB", bytes as f64 / GIB)
+}
+
+fn cache(plan: &arc_setup::Plan) -> String {
+    /// A common length of ARC episodes.
+    const USUAL: usize = 4000;
+    let (size, tokens, whole) = (gib(plan.cache_bytes), plan.cache_tokens, plan.episodes_at_once);
+    let text = format!("{size} for {tokens} tokens: {whole} whole episodes");
+    match plan.episode_tokens > USUAL {
+        true => {
+            format!("{text}, or {} of {USUAL} tokens", tokens / USUAL.next_multiple_of(PAGE_TOKENS))
+        }
+        false => text,
+    }
 }
 
 fn recomputing(peak: &Peak) -> Option<String> {

@@ -84,6 +84,7 @@ impl Journal {
     ) -> Result<()> {
         let mut line = episode.to_record();
         line["task"] = task.to_json();
+        line["sampler_logprobs"] = episode.last().sampler_logprobs.clone().into();
         line["set"] = set.into();
         line["puzzle"] = key.into();
         line["sample"] = sample.into();

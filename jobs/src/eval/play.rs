@@ -5,17 +5,18 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use arc_files::Fingerprint;
-use arc_model::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, Decoder};
+use arc_files::{Fingerprint, write_json};
+use arc_model::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, Truncation};
 use arc_rollout::{EpisodeSpec, Trajectory};
 use arc_runfolder::{RunFolder, TEACHER};
 use arc_sandbox::Sandbox;
-use arc_settings::EvalSettings;
-use arc_setup::{Puzzles, Setup, Teachers, Workers};
-use serde_json::json;
+use arc_settings::{EvalSettings, Purpose, SamplerChoice};
+use arc_setup::{Inference, Puzzles, Setup, Teachers, Workers};
+use serde_json::{Value, json};
 
 use super::journal::{Entry, Journal};
 use super::sets::Set;
+use crate::student::{publish, start_student};
 
 pub(super) struct EvalSampler<'a> {
     pub(super) workers: Workers<'a>,
@@ -25,25 +26,21 @@ pub(super) struct EvalSampler<'a> {
     puzzles: Puzzles<'a>,
     /// These two are started for the first episode that needs them.
     sandbox: Option<Sandbox>,
-    decoder: Option<Decoder>,
+    student: Option<Box<dyn Inference<'a> + 'a>>,
 }
 
 impl<'a> EvalSampler<'a> {
     pub(super) fn new(setup: &'a Setup) -> Self {
         let (workers, teachers, puzzles) = (setup.workers(), setup.teachers(), setup.puzzles());
         let (settings, run) = (&setup.config.eval, RunFolder::of(setup));
-        Self { workers, settings, run, teachers, puzzles, sandbox: None, decoder: None }
+        Self { workers, settings, run, teachers, puzzles, sandbox: None, student: None }
     }
 
     /// Of all that decides an episode, but for its task, its cap and its number.
     pub(super) fn fingerprint(&self, name: &str, adapter: Option<&Path>) -> Result<String> {
         let ([teacher, escalation], (harness, sandbox)) =
             (self.teachers.behaviours(), self.puzzles.settings());
-        let (base, bytes) = (self.workers.model, || self.workers.runtime().bytes_per_number());
-        let model = match name {
-            TEACHER => teacher,
-            _ => json!([base.stamp()?, base.variation(), bytes(), self.settings.temperature]),
-        };
+        let model = if name == TEACHER { teacher } else { self.student_facts()? };
         let (version, budget) = (env!("CARGO_PKG_VERSION"), self.puzzles.budget);
         let (limits, seed) = ([budget.max_tokens, budget.answer_tokens], self.run.seed());
         let settings = json!([version, model, escalation, harness.record(), limits, sandbox, seed]);
@@ -66,18 +63,25 @@ impl<'a> EvalSampler<'a> {
         if by_cap.is_empty() {
             return Ok(());
         }
-        self.start(name != TEACHER)?;
-        let runner = puzzles.runner(self.sandbox.as_ref().expect("it has been started"));
-        let decoder = self.decoder.as_ref().filter(|_| name != TEACHER);
-        let load = |(folder, decoder)| run.load_adapter(folder, decoder);
-        let loaded = adapter.zip(decoder).map(load).transpose()?;
-        let student =
-            decoder.map(|decoder| workers.sampler(decoder, loaded.as_ref(), settings.temperature));
+        if self.sandbox.is_none() {
+            self.sandbox = Some(puzzles.start_sandbox(&[])?);
+        }
+        if name == TEACHER {
+            workers.check_sampling(Purpose::TeacherEval)?;
+        } else {
+            let student = match &mut self.student {
+                Some(student) => student,
+                none => none.insert(start_student(workers, run, adapter)?),
+            };
+            publish(&mut **student, run, adapter)?;
+        }
         let is_same = self.fingerprint(name, adapter)? == journal.policy;
         ensure!(is_same, "{name} changed while it was being read\nhint: run the command again");
         let clients = self.teachers.connect(name == TEACHER, &run.results_of(name), &|_| true)?;
         clients.probe()?;
 
+        let runner = puzzles.runner(self.sandbox.as_ref().expect("it has been started"));
+        let mut student = self.student.as_mut().filter(|_| name != TEACHER);
         let mut done = total - by_cap.values().map(Vec::len).sum::<usize>() as u64;
         if done > 0 {
             run.progress.note(format!("eval {name}: resuming after {done} episodes"));
@@ -97,8 +101,13 @@ impl<'a> EvalSampler<'a> {
                 progress.advance(done, String::new());
                 episode.map_or(Ok(()), |episode| journal.add(&entries[index], &episode))
             };
-            match student {
-                Some(student) => student.play(episodes, &specs, Some(&clients), &mut take),
+            match &mut student {
+                Some(student) => workers.play_student(
+                    episodes,
+                    (&mut ***student, Some(&clients)),
+                    &specs,
+                    &mut take,
+                ),
                 None => clients.with_policy(None, |teacher| {
                     workers.play(episodes, teacher, &specs, &mut take)
                 }),
@@ -106,18 +115,24 @@ impl<'a> EvalSampler<'a> {
         });
         run.progress.end();
         clients.report();
-        played
+        played?;
+        let stats = student.and_then(|student| student.stats());
+        stats.map_or(Ok(()), |stats| write_json(&run.results_of(name).join("sampler.json"), &stats))
     }
 
-    fn start(&mut self, needs_model: bool) -> Result<()> {
-        if self.sandbox.is_none() {
-            self.sandbox = Some(self.puzzles.start_sandbox(&[])?);
+    /// A setting that has its default adds nothing, so that stored results still count.
+    fn student_facts(&self) -> Result<Value> {
+        let (base, settings) = (self.workers.model, self.settings);
+        let sampler = match settings.sampler {
+            SamplerChoice::Builtin => json!(self.workers.runtime().bytes_per_number()),
+            other => json!([other, self.workers.config().servers.api, base.settings.dtype]),
+        };
+        let mut facts =
+            vec![json!(base.stamp()?), base.variation(), sampler, json!(settings.temperature)];
+        if settings.truncation() != Truncation::default() && settings.temperature > 0.0 {
+            facts.push(json!(settings.truncation()));
         }
-        if self.decoder.is_none() && needs_model {
-            self.workers.check_sampler()?;
-            self.decoder = Some(self.workers.load_decoder()?);
-        }
-        Ok(())
+        Ok(facts.into())
     }
 }
 

@@ -24,7 +24,7 @@ impl<'a> GroupSampler<'a> {
         &self,
         step: u64,
         curriculum: &Curriculum,
-        play: impl Fn(&[EpisodeSpec], Take) -> Result<()>,
+        mut play: impl FnMut(&[EpisodeSpec], Take) -> Result<()>,
     ) -> Result<Groups> {
         let Self { settings, tasks, seed, .. } = *self;
         let ids = tasks.iter().map(|task| task.id());

@@ -8,8 +8,8 @@ use arc_files::Fingerprint;
 use arc_model::{ADAPTER_WEIGHTS, Adapter, Decoder, LoraSettings};
 use arc_puzzles::{Task, fingerprint};
 use arc_runfolder::{RunFolder, Stage, resume_trainer};
-use arc_settings::RlSettings;
-use arc_setup::{Puzzles, Servers, Setup, Shaper, Workers};
+use arc_settings::{Purpose, RlSettings};
+use arc_setup::{Puzzles, Setup, Shaper, Workers};
 use arc_trainer::Trainer;
 use serde_json::json;
 
@@ -33,7 +33,7 @@ impl<'a> RlSetup<'a> {
     /// Checks all that needs no weights.
     pub(crate) fn new(setup: &'a Setup) -> Result<Self> {
         let (settings, workers, run) = (&setup.config.rl, setup.workers(), RunFolder::of(setup));
-        Servers::of(workers).check_sampling()?;
+        workers.check_sampling(Purpose::Rl)?;
         let start_from = run.find_adapter(&settings.start_from)?;
         let (tasks, shaper) = (setup.datasets().rl_tasks()?, setup.shaper()?);
         let (puzzles, lora) = (setup.puzzles(), setup.config.lora);
@@ -62,9 +62,8 @@ impl<'a> RlSetup<'a> {
     ) -> Result<T> {
         let Self { settings, workers, run, .. } = *self;
         let sandbox = self.puzzles.start_sandbox(&[])?;
-        let mut servers = Servers::of(workers);
-        servers
-            .start(self.start_from.as_deref().map_or(Ok(self.lora), LoraSettings::of_adapter)?)?;
+        let lora = self.start_from.as_deref().map_or(Ok(self.lora), LoraSettings::of_adapter)?;
+        let starting = workers.start_inference(Purpose::Rl, lora)?;
         let decoder = workers.load_decoder()?;
         let first = || self.first_adapter(&decoder);
         let mut trainer = resume_trainer(workers, &decoder, checkpoint, first)?;
@@ -75,8 +74,8 @@ impl<'a> RlSetup<'a> {
         let tasks: Vec<_> = self.tasks.iter().map(|task| runner.task(task)).collect();
         let (episodes, seed, shaper) = (runner.episodes(), run.seed(), self.shaper.as_ref());
         let sampler = GroupSampler { settings, episodes, tasks: &tasks, seed, shaper };
-        let serving = run.dir().join("rl/serving");
-        with_rollouts(sampler, (workers, &decoder), (&servers, &serving), last_step, |rollouts| {
+        let mut inference = starting.finish(Some(&decoder), run.dir().join("rl/serving"))?;
+        with_rollouts(sampler, (workers, &decoder), &mut *inference, last_step, |rollouts| {
             work(&mut trainer, &learner, rollouts)
         })
     }

@@ -43,6 +43,6 @@ pub(crate) fn joined<const N: usize>(
 
 /// `[queries, keys]`: minus infinity where a key comes after its query, and zero elsewhere. The
 /// queries are the last of the keys.
-pub(crate) fn future_mask(queries: i64, keys: i64, options: (Kind, Device)) -> Tensor {
+pub(super) fn future_mask(queries: i64, keys: i64, options: (Kind, Device)) -> Tensor {
     Tensor::full([queries, keys], f64::NEG_INFINITY, options).triu(keys - queries + 1)
 }

@@ -14,7 +14,7 @@ use tch::{Device, Kind, Tensor};
 
 pub use self::call::Attention;
 use self::call::Call;
-pub(crate) use self::call::{by_sequence, future_mask, joined};
+pub(crate) use self::call::{by_sequence, joined};
 use self::fused::Operator;
 
 /// cuDNN builds a plan for each new length. Below this, flash attention serves instead.

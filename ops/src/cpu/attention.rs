@@ -65,7 +65,7 @@ pub(super) fn backward(
     (grad_queries, KeysValues { keys, values })
 }
 
-pub(super) fn heads_of(queries: &Tensor, keys: &Tensor) -> Heads {
+fn heads_of(queries: &Tensor, keys: &Tensor) -> Heads {
     let [heads, groups, size] =
         [queries.size()[1], keys.size()[1], keys.size()[2]].map(|n| n as usize);
     Heads { heads, groups, size }

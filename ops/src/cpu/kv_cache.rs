@@ -1,104 +1,88 @@
-//! The sampler's cache under the CPU kernels.
+//! The paged cache under the CPU kernels.
 
 use anyhow::Result;
-use arc_kernels::{Attending, Fp32Kernels, Kernels, Memory, Queries};
+use arc_kernels::{Fp32Kernels, Heads, Kernels, PageTile, Pages};
 use tch::Tensor;
 
-use super::attention::heads_of;
 use super::slices::{filled, filled_with_floats, floats, numbers};
 use crate::attention::KeysValues;
-use crate::kv_cache::{CacheShape, DenseCache, Growth, KvCache};
+use crate::kv_cache::{CacheShape, KvCache, PlainCache, Span, TileLimits, placed, slots, tiles};
 
-/// For bf16. It grows as it is used, and slots share what they have in common.
-pub(super) struct BlockCache {
+/// A few cores need no run of pages to be split.
+const LIMITS: TileLimits = TileLimits { tokens: 16, wanted: 1 };
+/// In fp32, libtorch attends a span of this many tokens faster than the kernels do.
+const LONG_SPAN: usize = 16;
+
+pub(super) struct Bf16Cache {
     kernels: Kernels,
-    /// By layer and slot.
-    layers: Vec<Vec<Memory>>,
-    growths: Vec<Growth>,
+    layers: Vec<Pages>,
+    slots: Vec<usize>,
+    tiles: Vec<PageTile>,
 }
 
-/// The dense cache, whose single tokens the fp32 kernels attend.
-pub(super) struct Fp32Cache(Fp32Kernels, DenseCache);
+pub(super) struct Fp32Cache {
+    kernels: Fp32Kernels,
+    plain: PlainCache,
+    tiles: Vec<PageTile>,
+}
 
-impl BlockCache {
+impl Bf16Cache {
     pub(super) fn new(kernels: Kernels, shape: CacheShape) -> Self {
-        let empty = Memory::new(shape.heads[1] as usize, shape.heads[2] as usize);
-        let layers = vec![vec![empty; shape.slots]; shape.layers as usize];
-        Self { kernels, layers, growths: Vec::new() }
+        let layers = (0..shape.layers).map(|_| Pages::new(heads_of(shape))).collect();
+        Self { kernels, layers, slots: Vec::new(), tiles: Vec::new() }
     }
 }
 
-impl KvCache for BlockCache {
-    fn share(&mut self, slot: usize, _: usize, source: usize, _: usize) {
-        self.layers.iter_mut().for_each(|slots| slots[slot] = slots[source].clone());
+impl KvCache for Bf16Cache {
+    fn copy_page(&mut self, from: u32, to: u32) {
+        self.layers.iter_mut().for_each(|pages| pages.copy(from as usize, to as usize));
     }
 
-    fn begin_step(&mut self, growths: &[Growth]) {
-        growths.clone_into(&mut self.growths);
+    fn begin_step(&mut self, spans: &[Span]) -> bool {
+        (self.slots, self.tiles) = (slots(spans).collect(), tiles(placed(spans), LIMITS));
+        false
     }
 
     fn attend(&mut self, layer: usize, queries: &Tensor, own: &KeysValues) -> Tensor {
-        let (shape, slots) = (heads_of(queries, &own.keys), &mut self.layers[layer]);
-        let (own, mut start) = (own.map(Tensor::contiguous), 0);
-        let (keys, values) = (numbers(&own.keys), numbers(&own.values));
-        for &Growth { slot, before, tokens } in &self.growths {
-            let new = start..start + tokens * shape.groups * shape.size;
-            start = new.end;
-            slots[slot].truncate(before);
-            slots[slot].extend(&keys[new.clone()], &values[new]);
-        }
-        let each =
-            self.growths.iter().map(|g| Queries { tokens: g.tokens, memory: &slots[g.slot] });
-        let (each, mut log_sums) =
-            (each.collect::<Vec<_>>(), vec![0.0; queries.numel() / shape.size]);
+        let (pages, own) = (&mut self.layers[layer], own.map(Tensor::contiguous));
+        pages.store(&self.slots, numbers(&own.keys), numbers(&own.values));
         filled(&queries.size(), |out| {
-            self.kernels.attend(shape, &each, numbers(queries), out, &mut log_sums);
+            self.kernels.attend_pages(pages, &self.tiles, numbers(&queries.contiguous()), out);
         })
     }
 }
 
 impl Fp32Cache {
     pub(super) fn new(kernels: Fp32Kernels, shape: CacheShape) -> Result<Self> {
-        Ok(Self(kernels, DenseCache::new(shape)?))
+        Ok(Self { kernels, plain: PlainCache::new(shape)?, tiles: Vec::new() })
     }
 }
 
 impl KvCache for Fp32Cache {
-    fn share(&mut self, slot: usize, own: usize, source: usize, length: usize) {
-        self.1.share(slot, own, source, length);
+    fn copy_page(&mut self, from: u32, to: u32) {
+        self.plain.copy_page(from, to);
     }
 
-    fn begin_step(&mut self, growths: &[Growth]) {
-        self.1.begin_step(growths);
+    fn begin_step(&mut self, spans: &[Span]) -> bool {
+        self.plain.plan(spans, LONG_SPAN);
+        self.tiles = tiles(placed(spans).filter(|(_, span)| span.tokens < LONG_SPAN), LIMITS);
+        false
     }
 
     fn attend(&mut self, layer: usize, queries: &Tensor, own: &KeysValues) -> Tensor {
-        self.1.attend_with(layer, queries, own, |batch, queries, cache| {
-            match batch.growths[0].tokens {
-                1 => attend_single_tokens(self.0, &batch.growths, &queries.contiguous(), cache),
-                _ => batch.attend(queries, cache),
-            }
-        })
+        self.plain.store(layer, own);
+        let (shape, cache) =
+            (heads_of(self.plain.tensors.shape), &self.plain.tensors.layers[layer]);
+        let (cache, queries) = ([floats(&cache.keys), floats(&cache.values)], queries.contiguous());
+        let mut out = filled_with_floats(&queries.size(), |out| {
+            self.kernels.attend_pages(shape, cache, &self.tiles, floats(&queries), out);
+        });
+        self.plain.attend_into(layer, &queries, &mut out);
+        out
     }
 }
 
-fn attend_single_tokens(
-    kernels: Fp32Kernels,
-    growths: &[Growth],
-    queries: &Tensor,
-    cache: &KeysValues,
-) -> Tensor {
-    let [groups, room, size] = [1, 2, 3].map(|axis| cache.keys.size()[axis] as usize);
-    let (keys, values) = (floats(&cache.keys), floats(&cache.values));
-    let per_group = queries.numel() / (growths.len() * groups);
-    filled_with_floats(&queries.size(), |out| {
-        let heads = floats(queries).chunks(per_group).zip(out.chunks_mut(per_group));
-        let all = heads.enumerate().map(|(at, (queries, out))| {
-            let growth = growths[at / groups];
-            let start = (growth.slot * groups + at % groups) * room * size;
-            let seen = start..start + growth.positions().end * size;
-            Attending { queries, keys: &keys[seen.clone()], values: &values[seen], out }
-        });
-        kernels.attend(size, all);
-    })
+fn heads_of(shape: CacheShape) -> Heads {
+    let [heads, groups, size] = shape.heads.map(|count| count as usize);
+    Heads { heads, groups, size }
 }

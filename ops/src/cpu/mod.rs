@@ -8,7 +8,7 @@ use anyhow::Result;
 use arc_kernels::{Fp32Kernels, Kernels, Matrix, WIDTH_STEP};
 use tch::{Kind, Tensor};
 
-use self::kv_cache::{BlockCache, Fp32Cache};
+use self::kv_cache::{Bf16Cache, Fp32Cache};
 use self::slices::{filled, filled_with_floats, floats, numbers, numbers_mut};
 use crate::angles::Angles;
 use crate::attention::{Attention, KeysValues, Sequences};
@@ -33,7 +33,7 @@ impl Cpu {
     /// `None` if this CPU has no kernels for that number type.
     pub fn detect(kind: Kind, plain: Plain) -> Option<Self> {
         let bf16 = Kernels::detect().filter(|_| kind == Kind::BFloat16);
-        let fp32 = Fp32Kernels::detect().filter(|own| kind == Kind::Float && !own.is_outdone());
+        let fp32 = Fp32Kernels::detect().filter(|_| kind == Kind::Float);
         (bf16.is_some() || fp32.is_some()).then_some(Self { plain, bf16, fp32 })
     }
 
@@ -163,7 +163,8 @@ impl Ops for Cpu {
 
     fn linear(&self, x: &Tensor, matrix: &Tensor, onto: Option<Tensor>) -> Tensor {
         let (rows, inputs) = (x.size()[0], width(x));
-        let Some(kernels) = self.fp32(inputs).filter(|_| (1..=FEW_ROWS).contains(&rows)) else {
+        let is_quicker = |own: &Fp32Kernels| !own.is_outdone() && (1..=FEW_ROWS).contains(&rows);
+        let Some(kernels) = self.fp32(inputs).filter(is_quicker) else {
             return self.plain.linear(x, matrix, onto);
         };
         let mut product = filled_with_floats(&[rows, matrix.size()[0]], |out| {
@@ -205,7 +206,7 @@ impl Ops for Cpu {
 
     fn kv_cache(&self, shape: CacheShape) -> Result<Box<dyn KvCache>> {
         match (self.bf16(shape.heads[2]), self.fp32(shape.heads[2])) {
-            (Some(kernels), _) => Ok(Box::new(BlockCache::new(kernels, shape))),
+            (Some(kernels), _) => Ok(Box::new(Bf16Cache::new(kernels, shape))),
             (_, Some(kernels)) => Ok(Box::new(Fp32Cache::new(kernels, shape)?)),
             _ => self.plain.kv_cache(shape),
         }
@@ -215,10 +216,10 @@ impl Ops for Cpu {
 struct Packed(Kernels, Matrix);
 
 impl PackedMatrix for Packed {
-    fn apply(&self, x: &Tensor) -> Tensor {
+    fn apply(&self, x: &Tensor, onto: Option<Tensor>) -> Tensor {
         let Self(kernels, matrix) = self;
         filled(&[x.size()[0], matrix.outputs() as i64], |out| {
-            kernels.apply(matrix, numbers(x), out);
+            kernels.apply_onto(matrix, numbers(x), onto.as_ref().map_or(&[], numbers), out);
         })
     }
 }

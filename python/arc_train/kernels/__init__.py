@@ -7,7 +7,7 @@ never are, so a model compiles each kernel once. Offsets that grow with the toke
 import importlib
 import os
 
-_MODULES = ["adamw", "fp8", "logprobs", "nf4", "norm", "rope", "swiglu"]
+_MODULES = ["adamw", "fp8", "logprobs", "nf4", "norm", "paged_attention", "rope", "swiglu"]
 
 
 def load(interpret: bool) -> None:

@@ -1,0 +1,34 @@
+//! A checkpoint as the student of `eval` and `solve`.
+
+use std::path::Path;
+
+use anyhow::Result;
+use arc_model::LoraSettings;
+use arc_runfolder::RunFolder;
+use arc_settings::Purpose;
+use arc_setup::{Inference, Workers};
+
+/// `first` is the adapter that will be published first.
+pub(crate) fn start_student<'a>(
+    workers: Workers<'a>,
+    run: RunFolder,
+    first: Option<&Path>,
+) -> Result<Box<dyn Inference<'a> + 'a>> {
+    workers.check_sampling(Purpose::Eval)?;
+    let (usual, first) = (workers.config().lora, first.map(LoraSettings::of_adapter).transpose()?);
+    let largest = first.filter(|lora| lora.rank > usual.rank).unwrap_or(usual);
+    workers
+        .start_inference(Purpose::Eval, largest)?
+        .finish(None, run.dir().join("servers/adapters"))
+}
+
+/// Has it sample with the adapter in that folder, or with the base.
+pub(crate) fn publish(
+    student: &mut dyn Inference,
+    run: RunFolder,
+    folder: Option<&Path>,
+) -> Result<()> {
+    let read = |folder| run.adapter_record(folder).and_then(|_| student.read_adapter(folder));
+    let adapter = folder.map(read).transpose()?;
+    student.publish(0, adapter.as_ref())
+}

@@ -1,0 +1,75 @@
+use serde::{Deserialize, Serialize};
+
+use super::truncation::Truncation;
+use crate::decoder::Decoder;
+use crate::memory::Footprint;
+
+/// How an [`crate::Engine`] samples.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct EngineSettings {
+    /// The most sequences at once.
+    pub slots: usize,
+    /// The length that a sequence can reach.
+    pub max_tokens: usize,
+    /// The KV cache's capacity. It holds at least one sequence of `max_tokens`.
+    pub cache_tokens: usize,
+    /// 0 takes the likeliest token.
+    pub temperature: f64,
+    pub truncation: Truncation,
+    pub stop_id: u32,
+    /// Sample from a copy of the weights, laid out for few rows and with the adapter merged in.
+    pub copy_weights: bool,
+    /// The most tokens to draft from a sequence's context in one step.
+    pub draft_tokens: usize,
+    /// Replay small steps as CUDA graphs, where the runtime can.
+    pub graphs: bool,
+    /// As [`Sampling::lockstep`].
+    pub lockstep: bool,
+}
+
+impl EngineSettings {
+    /// Temperature 1 and the whole distribution, with room for every slot's longest sequence.
+    pub fn new(slots: usize, max_tokens: usize, stop_id: u32) -> Self {
+        Self {
+            slots,
+            max_tokens,
+            cache_tokens: usize::MAX,
+            temperature: 1.0,
+            truncation: Truncation::default(),
+            stop_id,
+            copy_weights: false,
+            draft_tokens: 0,
+            graphs: true,
+            lockstep: false,
+        }
+    }
+}
+
+/// How [`crate::Decoder::serve`] samples.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Sampling {
+    /// How many sequences the cache has room for.
+    pub slots: usize,
+    /// The length that a sequence can reach.
+    pub max_tokens: usize,
+    /// 0 takes the likeliest token.
+    pub temperature: f64,
+    pub stop_id: u32,
+    /// Memory beside the cache. On a CPU it may hold a copy of the weights with the adapter in it.
+    pub spare_bytes: u64,
+    /// Compute only while every slot has a request or has been closed. Rounding depends on what
+    /// is in a batch, and this keeps that from depending on time.
+    pub lockstep: bool,
+}
+
+impl Sampling {
+    /// The settings that sample from that model in the same way.
+    pub fn for_engine(self, decoder: &Decoder) -> EngineSettings {
+        let Self { slots, max_tokens, temperature, stop_id, spare_bytes, lockstep } = self;
+        let size = Footprint { config: &decoder.config, runtime: decoder.runtime };
+        let (copy_weights, usual) =
+            (size.has_room_for_copy(spare_bytes), EngineSettings::new(slots, max_tokens, stop_id));
+        EngineSettings { temperature, copy_weights, lockstep, ..usual }
+    }
+}

@@ -1,0 +1,25 @@
+use serde::Serialize;
+
+/// What an engine has done since its adapter was published.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct EngineStats {
+    pub steps: usize,
+    /// The steps that a CUDA graph replayed.
+    pub replayed_steps: usize,
+    pub sampled_tokens: usize,
+    /// The tokens of prompts and tool results that were computed, and not found in the cache.
+    pub prefilled_tokens: usize,
+    /// The tokens that unfinished episodes lost from a full cache.
+    pub evicted_tokens: usize,
+    pub drafted_tokens: usize,
+    /// The drafted tokens that were then sampled.
+    pub accepted_tokens: usize,
+    /// The most sequences in one step.
+    pub peak_episodes: usize,
+    /// The most of the cache that was in use, in whole pages.
+    pub peak_cache_tokens: usize,
+    /// The tokens sampled in steps without any prefill, and the time of those steps.
+    pub decode_tokens: usize,
+    pub decode_seconds: f64,
+}

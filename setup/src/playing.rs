@@ -1,0 +1,50 @@
+//! Plays a job's episodes, and reports those that fail.
+
+use anyhow::Result;
+use arc_rollout::{EpisodeLoop, EpisodeSpec, Policy, Trajectory};
+
+use crate::inference::Inference;
+use crate::teachers::TeacherClients;
+use crate::workers::Workers;
+
+/// Gets each episode with its index, or `None` if it failed through a fault of ours.
+pub type Take<'a> = &'a mut (dyn FnMut(usize, Option<Trajectory>) -> Result<()> + Send);
+
+impl Workers<'_> {
+    pub fn play(
+        &self,
+        episodes: EpisodeLoop,
+        policy: &dyn Policy,
+        specs: &[EpisodeSpec],
+        take: Take,
+    ) -> Result<()> {
+        episodes.play_all(policy, specs, |index, episode| {
+            if let Err(error) = &episode {
+                let id = specs[index].task.id();
+                self.progress.warn(format!("an episode of {id} is left out: {error:#}"));
+            }
+            self.forward_signals();
+            take(index, episode.ok())
+        })
+    }
+
+    /// The same with the student. `escalation` gives the answers that the budget has to demand.
+    pub fn play_student(
+        &self,
+        episodes: EpisodeLoop,
+        (student, escalation): (&mut dyn Inference, Option<&TeacherClients>),
+        specs: &[EpisodeSpec],
+        take: Take,
+    ) -> Result<()> {
+        let wave_size = student.wave();
+        for (wave, specs) in specs.chunks(wave_size).enumerate() {
+            let mut take = |index: usize, episode| take(wave * wave_size + index, episode);
+            let mut play = |policy: &dyn Policy| self.play(episodes, policy, specs, &mut take);
+            student.serve(specs.len(), &mut |policy| match escalation {
+                Some(teachers) => teachers.with_policy(Some(policy), &mut play),
+                None => play(policy),
+            })?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,93 @@
+//! vLLM or SGLang, as [`Inference`].
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use arc_model::{Adapter, Precision, Runtime};
+use arc_servers::{Pool, SamplingParams, Version};
+use arc_settings::{EvalSettings, Purpose};
+
+use crate::inference::{Inference, Work};
+use crate::servers::Servers;
+use crate::workers::Workers;
+
+pub(crate) struct Remote<'a> {
+    workers: Workers<'a>,
+    pool: Pool<'a>,
+    /// Where adapters are written for the servers.
+    folder: PathBuf,
+    /// RL holds the servers to its trainer. Evaluation has no model, so its checks are here.
+    purpose: Purpose,
+    published: Option<Arc<Version<'a>>>,
+    /// Stops those that it launched, after `published` has been unloaded.
+    _servers: Servers<'a>,
+}
+
+impl<'a> Remote<'a> {
+    /// Waits for the servers.
+    pub(crate) fn new(servers: Servers<'a>, folder: PathBuf, purpose: Purpose) -> Result<Self> {
+        let (workers, mut params) = (servers.workers, SamplingParams::default());
+        let pool = servers.connect()?;
+        if purpose == Purpose::Eval {
+            let EvalSettings { temperature, top_k, top_p, min_p, .. } =
+                workers.hardware.config.eval;
+            (params.temperature, params.top_k, params.top_p, params.min_p) =
+                (temperature, top_k, top_p, min_p);
+            warn_of_other_models(workers, &pool)?;
+        }
+        let pool = pool.with_params(params);
+        Ok(Self { workers, pool, folder, purpose, published: None, _servers: servers })
+    }
+}
+
+fn warn_of_other_models(Workers { model, progress, .. }: Workers, pool: &Pool) -> Result<()> {
+    let (name, folder) = (&model.settings.name, model.folder.path.canonicalize()?);
+    let is_ours = |theirs: &String| {
+        theirs == name || Path::new(theirs).canonicalize().is_ok_and(|theirs| theirs == folder)
+    };
+    for (url, names) in pool.model_names()? {
+        if !names.iter().any(is_ours) {
+            progress.warn(format!(
+                "{url} serves `{}`, whose scores will be stored as `{name}`'s",
+                names[0]
+            ));
+        }
+    }
+    Ok(())
+}
+
+impl<'a> Inference<'a> for Remote<'a> {
+    fn read_adapter(&self, folder: &Path) -> Result<Adapter> {
+        Adapter::read(folder, &self.workers.model.shape, Runtime::new(Precision::Fp32, None))
+    }
+
+    fn publish(&mut self, version: u64, adapter: Option<&Adapter>) -> Result<()> {
+        self.published = None;
+        let Some(adapter) = adapter else {
+            self.published = Some(Arc::new(self.pool.base()));
+            return Ok(());
+        };
+        let base = self.workers.model.name();
+        let version =
+            self.pool.publish(&self.folder, version, |folder| adapter.save(folder, &base))?;
+        if self.purpose == Purpose::Eval {
+            for url in version.same_as_base(&Vec::from_iter(1..=16)) {
+                self.workers.progress.warn(format!(
+                    "{url} gives exactly the base's log-probabilities with the adapter: it ignores \
+                     the adapter, or that changes nothing"
+                ));
+            }
+        }
+        self.published = Some(Arc::new(version));
+        Ok(())
+    }
+
+    fn serve(&mut self, _: usize, work: Work) -> Result<()> {
+        work(self.published.as_deref().context("nothing has been published to the servers")?)
+    }
+
+    fn in_background(&self) -> Option<Arc<Version<'a>>> {
+        self.published.clone()
+    }
+}

@@ -1,0 +1,137 @@
+"""The built-in sampler through the command: its Triton kernels, its graphs and its truncation."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+from command import Runs
+from conftest import options
+from gradients import first_step
+from sampling import BARE, crowded, logprob_error, reference_logits, results
+from workloads import write_description, write_random_model, write_traces
+
+# With tied embeddings a random model repeats itself, so drafts are accepted.
+ODD = {"hidden_size": 48, "intermediate_size": 80, "vocab_size": 288, "num_hidden_layers": 2}
+ODD |= {"num_attention_heads": 12, "num_key_value_heads": 4, "head_dim": 24}
+ODD |= {"tie_word_embeddings": True}
+
+
+def runs_of(folder, sizes):
+    write_random_model(write_description(folder / "description"), folder / "model", **sizes)
+    return Runs(folder, {"model.name": folder / "model", "model.dtype": "fp32"})
+
+
+@pytest.fixture(scope="module")
+def odd(tmp_path_factory):
+    return runs_of(tmp_path_factory.mktemp("odd"), ODD)
+
+
+@pytest.mark.parametrize("kernels", ["plain", "triton"])
+def test_logprobs_are_pefts_in_a_full_cache_with_drafts_and_a_change_of_adapter(tmp_path, kernels):
+    # Triton's interpreter takes a minute for each layer. The tests of graphs have two.
+    one_layer = {
+        "num_hidden_layers": 1,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "head_dim": 96,
+    }
+    odd = runs_of(tmp_path, ODD | (one_layer if kernels == "triton" else {}))
+    traces = write_traces(odd.scratch / "traces.jsonl", [103])
+    run, model = first_step(odd | {"sft.data": traces}), odd.settings["model.name"]
+    (crowded(odd) | {"model.kernels": kernels}).run("eval", run.parent)
+    adapters = {"base": None, "sft": run / "sft/adapter"}
+    for name, other in [("base", "sft"), ("sft", "base")]:
+        episodes, stats = results(run, name)
+        error = logprob_error(model, adapters[name], episodes)
+        print(f"the sampler differs by {error:.1e} after {stats}")
+        assert error < 1e-4 and logprob_error(model, adapters[other], episodes) > 1e-3
+        assert stats["evicted_tokens"] > 0 and stats["accepted_tokens"] > 0
+        assert 512 < stats["prefilled_tokens"] - stats["evicted_tokens"] < 2 * 512
+        assert (stats["replayed_steps"] > 0) == (kernels == "triton")
+
+
+FAULTS = {
+    # As a graph does that has missed a kernel's launch.
+    "a replay differs from the eager step": """
+sound = graphs._Recording.replay
+def replay(self):
+    self.calls = [each for each in self.calls if "merge_parts" not in str(each[0].func)]
+    sound(self)
+graphs._Recording.replay = replay
+""",
+    "their capture fails: RuntimeError: not now": """
+def refuse(*_): raise RuntimeError("not now")
+graphs.capture = refuse
+""",
+    "their capture fails: RuntimeError: no such operator": """
+def refuse(*_, **__): raise RuntimeError("no such operator")
+graphs._Recording.__torch_dispatch__ = refuse
+""",
+}
+
+
+@pytest.mark.parametrize("finding", FAULTS)
+def test_a_graph_that_fails_or_differs_is_named_and_the_episode_is_still_right(odd, finding):
+    runs = odd | BARE | {"model.kernels": "triton", "eval.samples": 1, "eval.temperature": 1}
+    runs |= {"episode.max_tokens": 102, "episode.answer_tokens": 4}
+    program = f"from arc_train import graphs, launcher\n{FAULTS[finding]}\nexit(launcher.main())"
+    folder = runs.new_folder()
+    line = [sys.executable, "-c", program, "eval", *runs.arguments(folder)]
+    done = subprocess.run(line, capture_output=True, text=True)
+    assert done.returncode == 0 and "panicked" not in done.stderr, done.stderr
+    (warning,) = [each for each in done.stderr.splitlines() if "without CUDA graphs" in each]
+    episodes, stats = results(folder / "run")
+    assert finding in warning and stats["replayed_steps"] == 0
+    assert logprob_error(odd.settings["model.name"], None, episodes) < 1e-4
+
+
+@pytest.mark.parametrize(
+    "truncation",
+    [{"top_k": 7}, {"top_p": 0.6}, {"min_p": 0.3}, {"top_k": 40, "top_p": 0.8, "min_p": 0.1}],
+)
+def test_truncation_leaves_the_distribution_that_transformers_does(odd, truncation):
+    runs = odd | BARE | {f"eval.{key}": value for key, value in truncation.items()}
+    runs |= {"episode.max_tokens": 130, "episode.answer_tokens": 20, "eval.temperature": 0.2}
+    episodes, _ = results((runs | {"eval.samples": 8}).run("eval"))
+    episode = max(episodes, key=lambda each: len(each["input_ids"]))
+    ids, logits = reference_logits(odd.settings["model.name"], None, episode)
+    warpers = {"top_k": transformers.TopKLogitsWarper, "top_p": transformers.TopPLogitsWarper}
+    warpers["min_p"] = transformers.MinPLogitsWarper
+    whole = kept = logits / 0.2
+    for key, value in truncation.items():
+        kept = warpers[key](value)(None, kept)
+
+    def agreeing(logits):
+        expected = logits.log_softmax(1).gather(1, ids[:, None])[:, 0]
+        return ((torch.tensor(episode["sampler_logprobs"]) - expected).abs() < 1e-4).sum()
+
+    # Rounding may put a token at the very edge on its other side.
+    assert agreeing(kept) >= len(ids) - 1 > 20 and agreeing(whole) == 0
+
+
+def test_other_truncation_is_another_evaluation(after_sft):
+    def episodes_after(**settings):
+        after_sft("eval", "--checkpoint=sft", *options(eval={"samples": 1, **settings}))
+        return len((after_sft.folder / "run/eval/sft/episodes.jsonl").read_text().splitlines())
+
+    assert [episodes_after(), episodes_after(top_p=0.9), episodes_after(top_p=1)] == [2, 4, 4]
+
+
+def test_settings_that_a_command_would_ignore_are_named(after_sft):
+    def warnings(*command, **sections):
+        few = options(eval={"samples": 1}, rl={"steps": 1, "groups": 1})
+        text = after_sft(*command, "run.toml", *few, *options(**sections)).stderr
+        return [line for line in text.splitlines() if "ignoring" in line]
+
+    assert warnings("eval") == warnings("rl") == []
+    (unused,) = warnings(
+        "eval", eval={"samples": 2}, servers={"api": "vllm", "urls": "http://127.0.0.1:1"}
+    )
+    assert "`servers.urls`" in unused and "`eval.sampler`" in unused
+    (unused,) = warnings("eval", eval={"temperature": 0, "top_k": 5, "min_p": 0.1})
+    assert "`eval.top_k`, `eval.min_p`: `eval.temperature` is 0" in unused
+    (unused,) = warnings("rl", servers={"staleness": 2})
+    assert "`servers.staleness`" in unused
+    assert "has none" in after_sft.refusal("eval", "run.toml", "--set=eval.sampler=servers")
