@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 Episode = dict[str, Any]
 # No code runs, and the machine may have nothing to confine it with.
-BARE: Settings = {"harness.prompt": "brief", "sandbox.isolation": "none"}
+BARE: Settings = {"harness.prompt": "brief", "sandbox.isolation": "none", "eval.logprobs": True}
 
 
 def write_tasks(path: Path, examples: list[list[list[int]]], tests: list[Any]) -> Path:

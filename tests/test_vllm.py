@@ -117,7 +117,7 @@ def test_eval_starts_vllm_and_its_greedy_episodes_are_the_built_in_samplers(trai
         "eval",
         "run.toml",
         "--checkpoint=rl",
-        *options(eval={"temperature": 0, "samples": 1}),
+        *options(eval={"temperature": 0, "samples": 1, "logprobs": True}),
     ]
     arc(*greedy)
     text = arc(*greedy, *SERVER, *options(eval={"sampler": "servers"})).stderr

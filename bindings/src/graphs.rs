@@ -9,8 +9,10 @@ pub(crate) fn capture(on_gpu: bool, work: &mut dyn FnMut()) -> Result<Replay> {
         let context = py.import("arc_train.graphs")?.call_method1("capture", (on_gpu,))?;
         let replay = context.call_method0("__enter__")?;
         work();
-        context.call_method1("__exit__", (py.None(), py.None(), py.None()))?;
-        PyResult::Ok(replay.unbind())
+        // An operator that fails in Python leaves its exception set, which would fail the next call.
+        let failure = PyErr::take(py);
+        let ended = context.call_method1("__exit__", (py.None(), py.None(), py.None()));
+        failure.map_or(ended, Err).map(|_| replay.unbind())
     })?;
     let replay = Released(Some(replay));
     Ok(Box::new(move || replay.call()))

@@ -205,7 +205,9 @@ pub struct EvalSettings {
     pub min_p: f64,
     /// What samples for `eval` and `solve`.
     pub sampler: SamplerChoice,
-    /// How the two attempts of the official score are taken from them.
+    /// Store the sampled tokens' log-probabilities with each episode that is played.
+    pub logprobs: bool,
+    /// How the two attempts of the official score are taken from a task's episodes.
     pub attempts: Choice,
     /// Also score a turned and recoloured copy of each task.
     pub augment: bool,

@@ -81,10 +81,13 @@ impl Journal {
         &mut self,
         &Entry { set, task, key, sample }: &Entry,
         episode: &Trajectory,
+        with_logprobs: bool,
     ) -> Result<()> {
         let mut line = episode.to_record();
         line["task"] = task.to_json();
-        line["sampler_logprobs"] = episode.last().sampler_logprobs.clone().into();
+        if with_logprobs {
+            line["sampler_logprobs"] = episode.last().sampler_logprobs.clone().into();
+        }
         line["set"] = set.into();
         line["puzzle"] = key.into();
         line["sample"] = sample.into();

@@ -99,7 +99,9 @@ impl<'a> EvalSampler<'a> {
             let mut take = |index: usize, episode: Option<Trajectory>| {
                 done += 1;
                 progress.advance(done, String::new());
-                episode.map_or(Ok(()), |episode| journal.add(&entries[index], &episode))
+                episode.map_or(Ok(()), |episode| {
+                    journal.add(&entries[index], &episode, settings.logprobs)
+                })
             };
             match &mut student {
                 Some(student) => workers.play_student(

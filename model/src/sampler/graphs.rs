@@ -52,8 +52,8 @@ impl Graphs {
             let replay = (self.capture)(eager.device().is_cuda(), &mut || {
                 captured = failure_of(|| output.copy_(&forward(&inputs)));
             });
-            captured.map_err(|fault| anyhow!("their capture {fault}"))?;
             let replay = replay.map_err(|cause| anyhow!("their capture fails: {cause}"))?;
+            captured.map_err(|fault| anyhow!("their capture {fault}"))?;
             self.graphs.insert(tokens, Graph { replay, inputs, output, is_verified: false });
             return Ok((eager, false));
         };
