@@ -103,8 +103,8 @@ def write_traces(path: Path, lengths: list[int], share_prompt: bool = False) -> 
     with path.open("w") as file:
         for length in lengths:
             prompt = shared if share_prompt else text(length * 2 // 3 - 30)
-            thinking = text(length - len(prompt) - 30)
-            answer = {"role": "assistant", "reasoning_content": thinking, "content": ""}
+            thinking = text(length - len(prompt) - 31)
+            answer = {"role": "assistant", "reasoning_content": thinking, "content": "0"}
             messages = [{"role": "user", "content": prompt}, answer]
             print(json.dumps({"messages": messages}), file=file)
     return path

@@ -46,9 +46,10 @@ fi
 
 # The ranks get the 900 seconds of the signal above to finish their step and save.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=900
+# SLURM_KILL_BAD_EXIT is --kill-on-bad-exit: without it, a frozen node would hold the others.
 # Each task puts its own number in, which is why the command is in single quotes.
 # shellcheck disable=SC2016
-srun --nodes="$trainers" --nodelist="$(IFS=,; echo "${nodes[*]:0:trainers}")" \
+SLURM_KILL_BAD_EXIT=1 srun --nodes="$trainers" --nodelist="$(IFS=,; echo "${nodes[*]:0:trainers}")" \
     bash -c 'exec "$0" --node-rank="$SLURM_PROCID" "$@"' "$bin/torchrun" \
     --nnodes="$trainers" --nproc-per-node="$gpus" \
     --master-addr="${nodes[0]}" --master-port="${MASTER_PORT:-29500}" \

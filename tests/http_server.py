@@ -14,7 +14,12 @@ class JsonServer:
     """Subclasses define `answer(path, body)`: a status and a value, and perhaps headers."""
 
     def __init__(self, port=0):
-        self.requests, self.keys, self.port = [], set(), port
+        self.requests, self.bearers, self.port = [], [], port
+        self.logging = threading.Lock()
+
+    @property
+    def keys(self):
+        return set(self.bearers)
 
     def __enter__(self):
         server = self
@@ -23,8 +28,9 @@ class JsonServer:
             def do_GET(self):
                 length = int(self.headers.get("content-length", 0))
                 body = json.loads(self.rfile.read(length)) if length else None
-                server.requests.append((self.path, body))
-                server.keys.add(self.headers.get("authorization"))
+                with server.logging:
+                    server.requests.append((self.path, body))
+                    server.bearers.append(self.headers.get("authorization"))
                 try:
                     status, value, *headers = server.answer(self.path, body)
                     data = (value if isinstance(value, str) else json.dumps(value)).encode()

@@ -74,7 +74,14 @@ def sample(model, new, settings, limit_key, seed_key):
 
 if __name__ == "__main__":
     loads = os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING")
+    env = {
+        name: os.environ.get(name)
+        for name in ("PATH", "PYTORCH_ALLOC_CONF", "SGLANG_ADMIN_API_KEY")
+    }
     with Path("starts.jsonl").open("a") as log:
-        print(json.dumps({"pid": os.getpid(), "flags": sys.argv[2:], "loads": loads}), file=log)
+        print(
+            json.dumps({"pid": os.getpid(), "flags": sys.argv[2:], "loads": loads, "env": env}),
+            file=log,
+        )
     with SamplingServer(sys.argv[1], int(sys.argv[sys.argv.index("--port") + 1])):
         threading.Event().wait()

@@ -2,8 +2,9 @@
 
 import json
 
+from conftest import options
 from http_server import JsonServer
-from records import FLIP, KEEP
+from records import FLIP, KEEP, flip_task, read_lines, write_lines
 
 HARMONY_CALL = 200_012
 USAGE = {"prompt_tokens": 1000, "completion_tokens": 100}
@@ -93,3 +94,27 @@ class ScriptedTeacher(JsonServer):
         text = f"<|channel|>analysis<|message|>{thought}<|end|><|start|>assistant{last}"
         usage = {**USAGE, "prompt_tokens": len(body["prompt"])}
         return {"choices": [{"text": text, "finish_reason": "stop"}], "usage": usage}
+
+
+CONFIG = """
+run.dir = "run"
+model.name = "{model}"
+distill.tasks = "tasks.jsonl"
+teacher = {{ api = "chat", model = "scripted", probe = false, input_price = 2, output_price = 10 }}
+eval = {{ tasks = "tasks.jsonl", overlaps = "allow", samples = 1 }}
+"""
+
+
+def set_up(folder, model):
+    """Six tasks, of which the scripted teacher solves five."""
+    (folder / "run.toml").write_text(CONFIG.format(model=model))
+    tasks = [{"id": f"t{a}", **flip_task(a, 8)} for a in (1, 2, 3, 4, 5, 9)]
+    write_lines(folder / "tasks.jsonl", tasks)
+
+
+def command(server, name="distill", **settings):
+    return [name, "run.toml", *options(teacher={"url": f"{server.url}/v1", **settings})]
+
+
+def traces(arc):
+    return read_lines(arc.folder / "run/traces.jsonl")

@@ -138,10 +138,11 @@ def test_two_watchers_score_each_checkpoint_of_a_live_run_once(arc, tiny):
 
 def test_watching_ends_after_the_last_step_of_rl(run):
     results = run.json("eval", "--watch", "--set", "eval.samples=1")
-    assert [result["checkpoint"] for result in results] == [
-        *("sft/step-000100", "sft/step-000150"),
-        *("rl/step-000006", "rl/step-000007", "rl/step-000008"),
-    ]
+    # The best one is kept too, wherever it is.
+    of_rl = [f"rl/{path.name}" for path in sorted(run.folder.glob("run/rl/checkpoints/*"))]
+    assert of_rl[-3:] == ["rl/step-000006", "rl/step-000007", "rl/step-000008"]
+    names = [result["checkpoint"] for result in results]
+    assert names == ["sft/step-000100", "sft/step-000150", *of_rl]
 
 
 def test_score_averages_within_a_task_and_counts_a_missing_one_as_zero(arc):

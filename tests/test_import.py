@@ -159,7 +159,9 @@ def test_the_audit_counts_what_the_traces_hold(arc):
     retry = [assistant("", "T", [call("1/0")]), tool("ZeroDivisionError: division by zero")]
     retry += [assistant("", "", [call("1"), call("2")]), tool("1"), tool("2"), assistant("A", "T")]
     sealed = {"role": "assistant", "content": [{"type": "redacted_thinking", "data": "x"}, "A"]}
-    records = [trace(user("Q"), *retry), trace(user("Q"), sealed), trace(user("Q"), *retry[:2])]
+    records = [
+        trace(user("Q"), *each, tools=[{"name": "python"}]) for each in (retry, [sealed], retry[:2])
+    ]
     audit = audit_of(arc, [*records, trace(user("Q"))])
     assert (audit["kept"], audit["dropped"]) == (3, {"no assistant turn": 1})
     assert (audit["turns"], audit["turns_with_thinking"]) == (5, 3)
@@ -172,7 +174,9 @@ def test_warnings_come_only_with_their_cause(arc):
     def warnings(later_thinking, first_result):
         steps = [assistant("", "T", [call("a")]), tool(first_result)]
         steps += [assistant("", later_thinking, [call("b")]), tool("ok")]
-        record = trace(user("Q"), *steps, assistant("A", later_thinking))
+        record = trace(
+            user("Q"), *steps, assistant("A", later_thinking), tools=[{"name": "python"}]
+        )
         return audit_of(arc, [record] * 12)["warnings"]
 
     assert warnings("T", "NameError: a") == []

@@ -11,6 +11,7 @@ import pytest
 from coin_flip import flat, set_up
 from conftest import COMMAND, options, wait_for
 from records import assistant, read_lines, trace, user, write_lines
+from safetensors.torch import load_file, save_file
 
 TWO = options(devices={"cpu_ranks": 2})
 ENDLESS = options(sft={"steps": 10**6, "checkpoint_every": 10**6})
@@ -40,7 +41,7 @@ def ranks_of(process):
 def uneven(arc, tiny):
     """The shortest turn and long ones. Each epoch ends with a step that idles a rank."""
     set_up(arc.folder, tiny)
-    answers = ["", "7" * 99, "12" * 20, "3" * 5]
+    answers = ["0", "7" * 99, "12" * 20, "3" * 5]
     write_lines(
         arc.folder / "traces.jsonl", [trace(user(f"Q{len(a)}"), assistant(a, "T")) for a in answers]
     )
@@ -108,3 +109,55 @@ def test_a_mistake_that_only_the_leader_sees_is_reported_once(arc, tiny):
     set_up(arc.folder, tiny)
     text = arc.refusal("sft", "run.toml", *TWO, *options(sft={"data": "gone.jsonl"}))
     assert text.count("error: ") == 1 and "gone.jsonl" in text
+
+
+def test_a_frozen_rank_is_named_and_the_job_saves_and_ends(arc, tiny):
+    set_up(arc.folder, tiny)
+    with arc.background(
+        "sft", "run.toml", *ENDLESS, *TWO, "--set=devices.patience_seconds=10"
+    ) as job:
+        wait_for(lambda: arc.steps("sft") >= 3, job)
+        leader, follower = ranks_of(job)
+        follower.suspend()
+        wait_for(lambda: not leader.is_running())
+        # torchrun would wait half a minute before it does the same.
+        follower.kill()
+        text = job.communicate()[1]
+    assert job.returncode == 1 and "rank 1 has been silent for 10 seconds" in text, text
+    assert f"step {arc.steps('sft')} is saved" in text and "Traceback" not in text
+
+
+def by_hand(arc, arguments, folders):
+    """Starts the first of two ranks, or both, as a launcher would. Returns what each says."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    env = os.environ | env | {"GLOO_SOCKET_IFNAME": "lo", "WORLD_SIZE": "2", "LOCAL_RANK": "0"}
+    ranks = [
+        subprocess.Popen(
+            [COMMAND, *arguments],
+            cwd=arc.folder / folder,
+            env=env | {"RANK": str(rank)},
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for rank, folder in enumerate(folders)
+    ]
+    texts = [rank.communicate()[1] for rank in ranks]
+    assert [rank.returncode for rank in ranks] == [1] * len(ranks), texts
+    return texts
+
+
+def test_joining_ends_if_a_rank_never_comes(arc, tiny):
+    set_up(arc.folder, tiny)
+    (text,) = by_hand(arc, ["sft", "run.toml", "--set=devices.patience_seconds=2"], ["."])
+    assert "not all have come within 10 seconds" in text
+
+
+def test_a_followers_failed_sampler_ends_the_job_with_its_cause(arc, tiny):
+    for folder in ("leader", "follower"):
+        shutil.copytree(tiny, arc.folder / folder / "model")
+        set_up(arc.folder / folder, "model")
+    path = arc.folder / "follower/model/model.safetensors"
+    save_file({name: tensor * float("nan") for name, tensor in load_file(path).items()}, path)
+    text, _ = by_hand(arc, ["eval", "run.toml", "--set=eval.samples=2"], ["leader", "follower"])
+    assert "rank 1 failed: the model's output is not a number" in text

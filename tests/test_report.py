@@ -1,7 +1,10 @@
 """The report, in a real browser."""
 
+import base64
+import gzip
 import json
 import os
+import re
 import shutil
 
 import pytest
@@ -9,6 +12,7 @@ from conftest import wait_for
 from records import assistant, read_lines, task, tool, trace, user, write_lines
 from selenium import webdriver
 from selenium.webdriver.common.by import By
+from selenium.webdriver.common.keys import Keys
 from selenium.webdriver.support.ui import Select, WebDriverWait
 from tokenizers import Tokenizer
 
@@ -98,7 +102,7 @@ def test_each_curve_has_a_point_for_each_step_and_ends_at_the_last_value(page, r
         "Share of peak FLOPs in updates": last["mfu"],
     }.items():
         shown, step = readouts.pop(title).split(" at ")
-        assert (float(shown), step) == (pytest.approx(value, rel=0.05), "8")
+        assert (float(shown), step) == (value, "8")
     assert not readouts
     assert len(page.wait("#sft polyline").get_attribute("points").split()) == 150
 
@@ -128,7 +132,9 @@ def test_filters_find_episodes_with_their_wrong_cells_and_trained_tokens(page, r
     assert page.choose(source="eval base") == 0 and not page.all("#episode *")
     assert page.choose(source="rl", outcome="wrong") == len(wrong)
 
-    place = next(at for at, each in enumerate(wrong) if each["attempt"]["error"] is None)
+    place = next(
+        at for at, each in enumerate(wrong) if each["trained"] and not each["attempt"]["error"]
+    )
     page.all("#list tr")[place].click()
     page.wait("#episode .part")
     # [a, b, 0] was kept, where the answer is [0, b, a].
@@ -195,3 +201,70 @@ def test_of_12000_episodes_10000_are_taken_evenly_and_only_a_page_is_drawn(page,
     assert 75 <= page.choose() <= 92
     page.wait("#later").click()
     assert page.wait("#episode h3").text == f"{page.texts('#list button')[0]} rl step 120"
+
+
+def test_the_tokens_shown_as_trained_are_those_that_each_step_trained(page, run):
+    packs = dict(re.findall(r'id="([\w-]+)">([^<]*)</script', (run / "report.html").read_text()))
+    packs = {
+        name: json.loads(gzip.decompress(base64.b64decode(text))) for name, text in packs.items()
+    }
+    shown = dict.fromkeys([None, *range(1, 9)], 0)
+    for row in packs["run"]["episodes"]:
+        spans = packs[f"pack-{row['pack']}"][row["place"]]["spans"]
+        shown[row["step"]] += sum(span["tokens"] for span in spans if span["trained"])
+    metrics = read_lines(run / "rl/metrics.jsonl")
+    assert shown == {None: 0} | {line["step"]: line["trained_tokens"] for line in metrics}
+    page.open(run / "report.html")
+    page.choose(source="eval sft")
+    page.wait("#episode .part")
+    assert not page.all("#episode .trained") and "not trained" in page.wait("#episode mark").text
+
+
+def test_the_address_holds_the_filters_the_episode_and_the_view(page, run):
+    def seen():
+        page.wait("#episode h3")
+        current = [row.get_attribute("aria-current") for row in page.all("#list tr")].index("true")
+        return page.wait("#count").text, current, len(page.all("#tokens"))
+
+    page.open(run / "report.html")
+    page.choose(source="rl", outcome="right")
+    page.wait("#later").click()
+    page.all("#list tr")[3].click()
+    turns = seen()
+    page.show_tokens()
+    tokens = seen()
+    page.driver.refresh()
+    assert seen() == tokens == (turns[0], 3, 1) and turns[0].startswith("26")
+    page.driver.back()
+    page.wait("#episode .part")
+    assert seen() == turns
+
+
+def test_any_steps_exact_value_can_be_read_by_keyboard(page, run):
+    page.open(run / "report.html")
+    page.wait("#sft svg").send_keys(Keys.HOME, Keys.RIGHT)
+    shown, step = page.wait("#sft b + span").text.split(" at ")
+    assert (float(shown), step) == (read_lines(run / "sft/metrics.jsonl")[1]["loss"], "2")
+
+
+def test_on_a_phone_an_episode_comes_into_view_and_a_search_ignores_case(page, arc, run):
+    (arc.folder / "run/rl/episodes").mkdir(parents=True)
+    garbled = [user("Q"), assistant("<tool_call>{"), tool("Error") | {"is_error": True}]
+    episodes = [
+        rl_episodes(run)[0] | {"task_id": f"ed98d7{n:02}", "messages": garbled} for n in range(25)
+    ]
+    write_lines(arc.folder / "run/rl/episodes/step-000001.jsonl", episodes)
+    arc("report", "run")
+    page.driver.set_window_size(400, 500)
+    try:
+        page.open(arc.folder / "run/report.html")
+        page.all("#list button")[1].click()
+        top = "return document.querySelector('#episode h3')?.getBoundingClientRect().top ?? -1"
+        wait_for(lambda: "ed98d701" in page.wait("#episode h3").text)
+        assert (
+            0 <= page.driver.execute_script(top) < page.driver.execute_script("return innerHeight")
+        )
+        page.wait("[name=task]").send_keys(" ED98 D707 ")
+        assert page.choose() == 1 and page.texts("#list td")[-1] == "1"
+    finally:
+        page.driver.set_window_size(1400, 1000)

@@ -238,3 +238,46 @@ def test_eval_warns_of_a_server_with_another_model_or_without_the_adapter(after_
         remote += options(eval={"sampler": "servers", "samples": 1})
         text = after_sft("eval", "run.toml", "--checkpoint=sft", *remote).stderr
     assert "serves `base`" in text and "exactly the base's log-probabilities" in text
+
+
+def test_sglangs_adapter_calls_carry_its_admin_key(after_sft, tiny):
+    with SamplingServer(tiny) as server:
+        keys = {"VLLM_API_KEY": "user", "SGLANG_ADMIN_API_KEY": "admin"}
+        after_sft(*command(server, api="sglang"), "--set=rl.steps=1", env=keys)
+    by_path = {path: key for (path, _), key in zip(server.requests, server.bearers, strict=True)}
+    assert by_path["/load_lora_adapter"] == by_path["/unload_lora_adapter"] == "Bearer admin"
+    assert by_path["/generate"] == "Bearer user"
+
+
+def test_a_server_starts_with_its_own_programs_on_the_path_and_without_our_allocator(after_sft):
+    own = command(api="sglang", command=[sys.executable, sampling_server.__file__])
+    env = {"PATH": "/usr/bin:/bin", "PYTORCH_ALLOC_CONF": "expandable_segments:True"}
+    after_sft(*own, "--set=rl.steps=1", env=env)
+    given = read_lines(after_sft.folder / "starts.jsonl")[0]["env"]
+    assert given["PATH"].startswith(f"{Path(sys.executable).parent}:")
+    assert given["PYTORCH_ALLOC_CONF"] is None and len(given["SGLANG_ADMIN_API_KEY"]) == 32
+
+
+def test_a_server_that_gets_the_adapter_late_is_probed_before_the_update(after_sft, tiny):
+    class Late(SamplingServer):
+        def route(self, path, body):
+            if path == "/load_lora_adapter" and len(self.bodies(path)) == 1:
+                raise CutConnectionError
+            return super().route(path, body)
+
+    with Late(tiny, ignores_adapters=True) as late:
+        text = after_sft(*command(late, staleness=0), status=1).stderr
+    assert "accepted the adapter but samples from the base" in text and metrics(after_sft) == []
+
+
+def test_plan_names_what_rl_would_find_only_at_its_start(after_sft):
+    plan = ["plan", "run.toml", *options(servers={"api": "vllm", "command": sys.executable})]
+    for change, cause in [
+        ({"servers": {"command": "no-such-program"}}, "`no-such-program` is not installed"),
+        ({"rl": {"start_from": "gone"}}, "`rl.start_from`: gone holds no adapter"),
+        ({"devices": {"rl": [0, 1], "servers": [1, 2]}}, "GPU 1 is both"),
+    ]:
+        assert cause in after_sft.refusal(*plan, *options(**change))
+    # An episode's cache is 2 layers x 2 x 32 x 4 bytes x 4,096 tokens: 2 MiB, in 90% of a GiB.
+    crowded = options(servers={"episodes_each": 500}, episode={"max_tokens": 4096})
+    assert "has room for 460 whole episodes" in after_sft(*plan, *crowded, "--gpu=1").stderr

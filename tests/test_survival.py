@@ -27,6 +27,7 @@ def assert_survives(arc, command, stage, blows, steps_between, seconds):
     folder = arc.folder / "run" / stage
     arc(*command)
     unbroken, metrics = weights(folder), figures(folder)
+    kept = sorted(folder.glob("checkpoints/*"))
     shutil.rmtree(folder)
     moments = random.Random(0)
     for count, blow in enumerate(blows, 1):
@@ -43,7 +44,7 @@ def assert_survives(arc, command, stage, blows, steps_between, seconds):
     arc(*command)
     assert torch.equal(weights(folder), unbroken) and figures(folder) == metrics
     assert not list(folder.rglob(".draft-*"))
-    assert len(list(folder.glob("checkpoints/*"))) == 3
+    assert sorted(folder.glob("checkpoints/*")) == kept
 
 
 def test_sft_ends_with_the_weights_of_an_unbroken_run(arc, tiny):

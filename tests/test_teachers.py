@@ -11,35 +11,17 @@ import pytest
 from conftest import options, wait_for
 from http_server import CutConnectionError
 from PIL import Image
-from records import FLIP, flip_task, read_lines, write_lines
-from scripted_teacher import ScriptedTeacher
+from records import FLIP, read_lines, write_lines
+from scripted_teacher import ScriptedTeacher, command, set_up, traces
 
-CONFIG = """
-run.dir = "run"
-model.name = "{model}"
-distill.tasks = "tasks.jsonl"
-teacher = {{ api = "chat", model = "scripted", probe = false, input_price = 2, output_price = 10 }}
-eval = {{ tasks = "tasks.jsonl", overlaps = "allow", samples = 1 }}
-"""
 # Three replies, each of 1,000 tokens read and 100 written.
 EPISODE_COST = 3 * (1000 * 2 + 100 * 10) / 1e6
 
 
 @pytest.fixture
 def arc(arc, tiny):
-    """Six tasks, of which the scripted teacher solves five."""
-    (arc.folder / "run.toml").write_text(CONFIG.format(model=tiny))
-    tasks = [{"id": f"t{a}", **flip_task(a, 8)} for a in (1, 2, 3, 4, 5, 9)]
-    write_lines(arc.folder / "tasks.jsonl", tasks)
+    set_up(arc.folder, tiny)
     return arc
-
-
-def command(server, name="distill", **settings):
-    return [name, "run.toml", *options(teacher={"url": f"{server.url}/v1", **settings})]
-
-
-def traces(arc):
-    return read_lines(arc.folder / "run/traces.jsonl")
 
 
 def assert_all_solved_once(arc):

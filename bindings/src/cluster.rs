@@ -55,6 +55,7 @@ pub fn run(
     }
 
     let ranks = if device.gpus > 0 { gpus.len() } else { config.devices.cpu_ranks };
+    let patience = config.devices.patience_seconds;
     let job = |followers| host::job_on(config, device, followers, progress);
     let Some((_, world_size)) = place else {
         // A mistake that this finds is reported once, and not by every rank.
@@ -63,7 +64,7 @@ pub fn run(
     };
     // torchrun gives each rank a session of its own, so killing it would leave them running.
     set_parent_process_death_signal(Some(Signal::TERM))?;
-    match (world_size > 1).then(|| ProcessGroup::join(device.gpu)).transpose()? {
+    match (world_size > 1).then(|| ProcessGroup::join(device.gpu, patience)).transpose()? {
         Some(group) if group.rank() > 0 => job(Followers::default())?.follow(&group),
         group => {
             let followers = group.map(|group| Followers::new(Box::new(group))).unwrap_or_default();

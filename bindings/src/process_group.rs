@@ -2,7 +2,7 @@
 //! leads through Python, which releases the GIL while it waits.
 
 use anyhow::{Context, Result, anyhow};
-use arc_ranks::Collective;
+use arc_ranks::{Collective, RankFailure};
 use pyo3::call::PyCallArgs;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
@@ -16,10 +16,11 @@ pub(crate) struct ProcessGroup {
 
 impl ProcessGroup {
     /// Meets the other ranks that torchrun has started.
-    pub(crate) fn join(gpu: Option<usize>) -> Result<Self> {
+    pub(crate) fn join(gpu: Option<usize>, patience_seconds: f64) -> Result<Self> {
         let join = |py: Python| -> PyResult<Self> {
-            let group =
-                py.import("arc_train.process_group")?.call_method1("ProcessGroup", (gpu,))?;
+            let group = py
+                .import("arc_train.process_group")?
+                .call_method1("ProcessGroup", (gpu, patience_seconds))?;
             let (rank, size, bucket) = group.call_method0("describe")?.extract()?;
             Ok(Self { python: group.unbind(), rank, size, bucket })
         };
@@ -33,8 +34,11 @@ impl ProcessGroup {
         arguments: impl PyCallArgs<'py>,
     ) -> Result<Bound<'py, PyAny>> {
         self.python.bind(py).call_method1(method, arguments).map_err(|error| {
-            // Gloo puts its source file before the cause, and advice after it.
             let text = error.value(py).to_string();
+            if error.get_type(py).name().is_ok_and(|name| name == "RankError") {
+                return RankFailure(text).into();
+            }
+            // Gloo puts its source file before the cause, and advice after it.
             let cause = text.split_once("] ").map_or(&text[..], |(_, cause)| cause);
             anyhow!("{}", cause.split(". ").next().unwrap_or(cause).trim())
         })
@@ -72,6 +76,10 @@ unsafe impl Collective for ProcessGroup {
 
     fn broadcast(&self, count: usize) -> Result<()> {
         Python::attach(|py| self.call(py, "broadcast", (count,)).map(drop)).context(BROKEN)
+    }
+
+    fn report_failure(&self, cause: &str) {
+        let _ = Python::attach(|py| self.call(py, "report_failure", (cause,)).map(drop));
     }
 }
 

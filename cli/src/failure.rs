@@ -7,11 +7,14 @@ use std::sync::Once;
 use anyhow::Result;
 use arc_bindings::cluster::Reported;
 use arc_files::BadInput;
+use arc_model::OutOfMemory;
 use arc_rollout::Cancelled;
+use parking_lot::Mutex;
 
 use crate::terminal::{self, ReaderLeft};
 
-const OUT_OF_MEMORY: [&str; 3] = ["out of memory", "can't allocate memory", "not enough memory"];
+/// Held back, as the work may be tried again with less.
+static OUT_OF_MEMORY: Mutex<Option<OutOfMemory>> = Mutex::new(None);
 
 pub(crate) fn exit_status(command: impl FnOnce() -> Result<()>) -> i32 {
     panic::set_hook(Box::new(report_panic));
@@ -19,7 +22,10 @@ pub(crate) fn exit_status(command: impl FnOnce() -> Result<()>) -> i32 {
         Ok(Ok(())) => return 0,
         Ok(Err(error)) if error.is::<ReaderLeft>() => return 0,
         Ok(Err(error)) => error,
-        Err(_) => return 1,
+        Err(_) => match OUT_OF_MEMORY.lock().take() {
+            Some(cause) => cause.into(),
+            None => return 1,
+        },
     };
     if let Some(Reported(status)) = error.downcast_ref() {
         return *status;
@@ -44,14 +50,13 @@ pub(crate) fn exit_status(command: impl FnOnce() -> Result<()>) -> i32 {
 /// first one then fail too, and have nothing to add.
 fn report_panic(panic: &PanicHookInfo) {
     static FIRST: Once = Once::new();
+    if let Some(cause) = OutOfMemory::of_panic(panic.payload()) {
+        *OUT_OF_MEMORY.lock() = Some(cause);
+        return;
+    }
     FIRST.call_once(|| {
         let text = panic.payload_as_str().unwrap_or("unknown cause");
         let cause = text.split("Exception raised from").next().unwrap_or(text);
-        if OUT_OF_MEMORY.iter().any(|sign| cause.contains(sign)) {
-            let hint = "`arc-train plan` names the setting to change, and a lower `devices.memory_gb` \
-                keeps fewer activations; then run the command again";
-            return terminal::error(&format!("memory ran out: {cause}"), Some(hint));
-        }
         let place = panic.location().map_or(String::new(), |place| format!(" at {place}"));
         let hint = "this is a fault in arc-train; please report it with the command that you ran";
         terminal::error(&format!("internal error{place}: {cause}"), Some(hint));

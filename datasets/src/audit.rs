@@ -3,13 +3,15 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use arc_files::bad_input;
 use arc_masking::Tokens;
-use arc_rollout::Harness;
-use arc_traces::{Conversation, Message, Rejection, ToolResult, Trace};
+use arc_rollout::{Harness, Prompt};
+use arc_traces::{Conversation, Message, Rejection, ToolResult, Trace, UNREAD_FIELDS};
 use serde::Serialize;
 use serde_json::Value;
 
 /// With fewer traces than this, none recovering may be chance.
 const ENOUGH_TO_JUDGE: usize = 10;
+/// No more unread fields are named.
+const MOST_FIELDS: usize = 10;
 
 /// What a set of traces is like. Counts are of kept traces unless they say otherwise.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -39,6 +41,12 @@ pub struct Audit {
     /// By their JSON text; `null` for traces that record none.
     #[serde(skip)]
     harnesses: BTreeMap<String, usize>,
+    /// Those that call a tool, have no schemas, and record no harness that would explain it.
+    #[serde(skip)]
+    without_schemas: usize,
+    /// By name.
+    #[serde(skip)]
+    unread_fields: BTreeMap<String, usize>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -86,6 +94,8 @@ impl Audit {
             self.dropped.iter().map(|(why, n)| format!("{n} {why}")).collect();
         let hint = if self.dropped.contains_key("too long") {
             "raise the limit on tokens, or have long traces cut instead of dropped"
+        } else if self.dropped.contains_key("prompt for RL") {
+            "a prompt set for RL has no replies to imitate; give traces of a teacher"
         } else {
             "docs/traces.md lists the formats that can be read"
         };
@@ -111,6 +121,16 @@ impl Audit {
                 self.recovered, self.kept
             ));
         }
+        if self.without_schemas > 0 && harness.is_none_or(|harness| harness.prompt == Prompt::Full)
+        {
+            warnings.push(format!(
+                "{} traces call tools and have no schemas, so their prompts offer none; put them under `tools`",
+                self.without_schemas
+            ));
+        }
+        warnings.extend(self.unread_fields.iter().take(MOST_FIELDS).map(|(name, count)| {
+            format!("{count} traces have a field `{name}`, which is ignored: all their turns are trained alike")
+        }));
         let Some(harness) = harness else { return warnings };
         for (text, count) in &self.harnesses {
             let recorded: Value = text.parse().unwrap_or_default();
@@ -167,6 +187,13 @@ impl Audit {
                 (self.later_turns.0 + thinks.len() - 1, self.later_turns.1 + thinking - 1);
         }
         let harness = conversation.metadata.get("harness").unwrap_or(&Value::Null);
+        let calls = conversation.turns().any(|turn| !turn.calls.is_empty());
+        self.without_schemas +=
+            usize::from(calls && conversation.tools.is_empty() && harness.is_null());
+        let unread = conversation.metadata.get(UNREAD_FIELDS).and_then(Value::as_array);
+        for name in unread.into_iter().flatten().filter_map(Value::as_str) {
+            *self.unread_fields.entry(name.to_owned()).or_default() += 1;
+        }
         *self.harnesses.entry(harness.to_string()).or_default() += 1;
     }
 }

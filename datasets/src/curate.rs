@@ -2,7 +2,7 @@
 //! here, so they agree on every record.
 
 use std::collections::{HashMap, HashSet};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use arc_files::{Fingerprint, Place, bad_input};
@@ -11,12 +11,18 @@ use arc_puzzles::Task;
 use arc_rewards::Attempt;
 use arc_rollout::submitted;
 use arc_sandbox::Sandbox;
-use arc_traces::{Conversation, Entry, Message, ReadOptions, Rejection, read_traces, to_record};
+use arc_traces::{
+    Conversation, Entry, MAX_TEXT_BYTES, Message, ReadOptions, Rejection, python_json, read_traces,
+    to_record,
+};
 use rayon::prelude::*;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::audit::Audit;
+
+/// About what the chat format puts around a message.
+const MESSAGE_BYTES: usize = 32;
 
 /// What becomes of a trace that is longer than the limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -90,8 +96,10 @@ impl Curator<'_> {
         let (mut seen, mut per_task) = (HashSet::new(), HashMap::new());
         read_traces(paths, &self.reading, |entries| {
             entries.iter().flat_map(|entry| &entry.trace).for_each(|trace| audit.count_read(trace));
-            let examine =
-                |Entry { place, trace }| Ok((place, self.examine(trace.map(|t| t.conversation))?));
+            let examine = |Entry { place, trace }| {
+                let examined = self.examine(&place.path, trace.map(|trace| trace.conversation))?;
+                Ok((place, examined))
+            };
             for (place, examined) in
                 entries.into_par_iter().map(examine).collect::<Result<Vec<_>>>()?
             {
@@ -119,7 +127,7 @@ impl Curator<'_> {
         Ok(audit)
     }
 
-    fn examine(&self, read: Result<Conversation, Rejection>) -> Result<Examined> {
+    fn examine(&self, file: &Path, read: Result<Conversation, Rejection>) -> Result<Examined> {
         let rejected =
             |why, length| Ok(Examined { verdict: Err(why), length, was_cut: false, digest: 0 });
         let screen = |read| self.screen.map_or(Ok(()), |screen| screen(&read)).map(|()| read);
@@ -128,9 +136,16 @@ impl Curator<'_> {
             Err(rejection) => return rejected(rejection, None),
         };
         if let Some(verifier) = &self.verifier
-            && let Err(rejection) = verifier.verify(&mut conversation)?
+            && let Err(rejection) = verifier.verify(file, &mut conversation)?
         {
             return rejected(rejection, None);
+        }
+        let is_whole = self.format.is_none() || keep_within_bytes(&mut conversation);
+        if !is_whole
+            && (self.filters.too_long == TooLong::Drop || conversation.turns().next().is_none())
+        {
+            let detail = format!("more than {} MiB of text", MAX_TEXT_BYTES >> 20);
+            return rejected(Rejection::new("too long", detail), None);
         }
         let render =
             |conversation: &Conversation| self.format.map(|f| f.render(conversation)).transpose();
@@ -154,6 +169,7 @@ impl Curator<'_> {
         let mut digest = Fingerprint::default();
         let digest =
             digest.add(record["messages"].to_string()).add(record["tools"].to_string()).number();
+        let was_cut = was_cut || !is_whole;
         Ok(Examined { verdict: Ok(Curated { conversation, tokens }), length, was_cut, digest })
     }
 
@@ -175,8 +191,18 @@ impl Curator<'_> {
 }
 
 impl Verifier<'_> {
-    fn verify(&self, conversation: &mut Conversation) -> Result<Result<(), Rejection>> {
-        let id = conversation.task_id();
+    fn verify(
+        &self,
+        file: &Path,
+        conversation: &mut Conversation,
+    ) -> Result<Result<(), Rejection>> {
+        // Published runs have a task's id only in the name of a file or folder.
+        let mut names = file.ancestors().filter_map(|path| path.file_prefix()?.to_str());
+        let id = conversation.task_id().or_else(|| {
+            let id = names.find(|name| self.tasks.contains_key(*name))?;
+            conversation.metadata.insert("task_id".to_owned(), id.into());
+            Some(id.to_owned())
+        });
         let Some(task) = id.as_ref().and_then(|id| self.tasks.get(id)) else {
             let detail =
                 id.map_or("it has no `task_id`".to_owned(), |id| format!("no task is called {id}"));
@@ -197,6 +223,24 @@ impl Verifier<'_> {
         conversation.metadata.insert("reward".to_owned(), 1.0.into());
         Ok(Ok(()))
     }
+}
+
+/// Cuts it after the last turn within [`MAX_TEXT_BYTES`], if it has more. False in that case.
+fn keep_within_bytes(conversation: &mut Conversation) -> bool {
+    let (mut bytes, mut turns) = (python_json(&conversation.tools).len(), 0);
+    for message in &conversation.messages {
+        bytes += match message {
+            Message::System(text) | Message::User(text) => text.len(),
+            Message::Tool(result) => result.content.len(),
+            Message::Assistant(turn) => turn.bytes(),
+        } + MESSAGE_BYTES;
+        if bytes > MAX_TEXT_BYTES {
+            keep_turns(conversation, turns);
+            return false;
+        }
+        turns += usize::from(matches!(message, Message::Assistant(_)));
+    }
+    true
 }
 
 fn keep_turns(conversation: &mut Conversation, turns: usize) {

@@ -96,6 +96,11 @@ impl<'a> Distillation<'a> {
         Ok(Self { plan, traces: logs.0, misses: logs.1, histories, failed: 0 })
     }
 
+    /// What opening its files had to repair.
+    pub fn warnings(&self) -> Vec<String> {
+        [&self.traces, &self.misses].into_iter().filter_map(JsonLog::warning).collect()
+    }
+
     /// The episodes of that attempt which are still to be played, with their tasks.
     pub fn open_games(&self, attempt: u64) -> Vec<(&'a Task, SeededPuzzle<'a>)> {
         let is_open = |task: &&Task| {
@@ -130,7 +135,9 @@ impl<'a> Distillation<'a> {
         let numbers = [self.plan.seed, attempt];
         let episodes: Vec<_> =
             builders.iter().map(|task| EpisodeSpec::new(&**task, &numbers)).collect();
-        runner.episodes().play_all(teacher, &episodes, |index, episode| {
+        let mut episode_loop = runner.episodes();
+        episode_loop.has_succeeded = tally.episodes > 0;
+        episode_loop.play_all(teacher, &episodes, |index, episode| {
             let failure = match episode {
                 Ok(episode) => {
                     let ending = self.store(tasks[index], attempt, episode)?;

@@ -108,7 +108,7 @@ impl Novelty {
     /// The puzzle, or that it is a duplicate.
     pub fn admit(&mut self, task: Task) -> Drawn {
         let challenge = Problem::from(&task);
-        if let Some(other) = self.0.overlaps(&challenge).first() {
+        if let Some(other) = self.0.each_overlap(&challenge).next() {
             return Err(Rejection::new("duplicate", format!("it overlaps {}", other.id)));
         }
         self.0.add(&challenge);

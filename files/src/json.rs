@@ -10,15 +10,22 @@ use crate::text::read_text;
 
 /// How deep the lists and objects of one record may nest.
 pub const MAX_NESTING: usize = 100;
+/// How many numbers, texts, lists and objects one record may hold. Each takes about 100 bytes.
+pub const MAX_VALUES: usize = 4_000_000;
 
 /// Parses a user's JSON, and says why if it cannot. Python's `NaN` and `Infinity` are read as null.
 pub fn parse_json(bytes: &[u8]) -> Result<Value, String> {
     let mut nesting = Nesting::default();
-    let mut non_numbers = Vec::new();
+    let (mut non_numbers, mut values) = (Vec::new(), 0);
     for (at, &byte) in bytes.iter().enumerate() {
         nesting.feed(byte);
         if nesting.depth > MAX_NESTING {
             return Err(format!("nested more than {MAX_NESTING} levels deep"));
+        }
+        values +=
+            usize::from(matches!(byte, b',' | b'[' | b'{' | b'N' | b'I') && !nesting.in_string);
+        if values > MAX_VALUES {
+            return Err(format!("it holds more than {} million values", MAX_VALUES / 1_000_000));
         }
         if matches!(byte, b'N' | b'I') && !nesting.in_string {
             non_numbers.push(at);

@@ -3,20 +3,24 @@
 //! Every reader in the workspace opens files through this crate, so that encodings, compression
 //! and limits are dealt with once. It knows nothing of what the files mean.
 
+mod checksums;
 mod error;
 mod fingerprint;
 mod json;
+mod log;
 mod parquet_rows;
 mod records;
 mod splitter;
 mod text;
 mod write;
 
+pub use checksums::{sha256_of, verify_checksums, write_checksums};
 pub use error::{BadInput, bad_input, suggest};
 pub use fingerprint::Fingerprint;
-pub use json::{MAX_NESTING, parse_json, read_json};
+pub use json::{MAX_NESTING, MAX_VALUES, parse_json, read_json};
+pub use log::JsonLog;
 pub use records::{Place, Record, data_files, read_records};
 pub use text::{MAX_RECORD_BYTES, printable, read_text, starts_with_text};
 pub use write::{
-    AtomicFile, DRAFT_PREFIX, JsonLog, remove_folder, write_file, write_folder, write_json,
+    AtomicFile, DRAFT_PREFIX, copy_file, remove_folder, write_file, write_folder, write_json,
 };

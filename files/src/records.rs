@@ -1,4 +1,4 @@
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use serde_json::Value;
+use serde_json::value::RawValue;
 use walkdir::{DirEntry, WalkDir};
 
 use crate::error::{bad_input, unreadable};
@@ -50,6 +51,15 @@ impl Record {
     /// The same for a record that we wrote, in which `NaN` means damage.
     pub fn parse_strict(&self) -> Result<Value, String> {
         serde_json::from_slice(self.bytes.as_ref().map_err(String::clone)?).map_err(invalid_json)
+    }
+
+    /// An object's members as records of their own, so that a large one can be parsed in parts.
+    pub fn members(&self) -> Option<BTreeMap<String, Record>> {
+        let members: BTreeMap<String, &RawValue> =
+            serde_json::from_slice(self.bytes.as_ref().ok()?).ok()?;
+        let part =
+            |text: &RawValue| Self { place: self.place.clone(), bytes: Ok(text.get().into()) };
+        Some(members.into_iter().map(|(key, text)| (key, part(text))).collect())
     }
 
     pub fn size(&self) -> usize {
@@ -133,7 +143,11 @@ pub fn data_files(path: &Path, more_extensions: &[&str]) -> Result<Vec<PathBuf>>
                 (link, _) => link.to_owned(),
             },
         };
-        if !found.is_dir() && !is_hidden(&found) && has_extension(&found, &extensions) {
+        // Opening a pipe or a device could wait for ever.
+        if (found.is_file() || !found.exists())
+            && !is_hidden(&found)
+            && has_extension(&found, &extensions)
+        {
             files.push(found);
         }
     }

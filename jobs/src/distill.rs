@@ -8,7 +8,7 @@ use arc_datasets::{Attempts, Distillation, SearchTeacher, Yield};
 use arc_files::{Fingerprint, bad_input};
 use arc_puzzles::Task;
 use arc_rollout::{Budget, FatalError, episode_seed};
-use arc_runfolder::RunFolder;
+use arc_runfolder::{Lock, RunFolder};
 use arc_servers::{Teacher, TeacherApi, Usage};
 use arc_settings::DistillSettings;
 use arc_setup::{Puzzles, Setup, TeacherClients, Teachers};
@@ -94,9 +94,11 @@ impl<'a> Distiller<'a> {
     fn collect(&self, tasks: &[Task], attempts: u64) -> Result<(Yield, TeacherClients<'a>)> {
         let (progress, folder) = (self.run.progress, self.run.dir().join("distill"));
         let _lock = self.run.lock("distilling")?;
+        let _of_out = self.lock_out()?;
         let (plan, harness) = (self.plan(tasks, attempts), self.puzzles.settings().0);
         let mut distillation =
             Distillation::open(plan, harness, &self.out, &folder.join("misses.jsonl"))?;
+        distillation.warnings().into_iter().for_each(|text| progress.warn(text));
         let earlier = distillation.tally().traces;
         let open = (0..attempts).flat_map(|attempt| distillation.open_games(attempt));
         let open: HashSet<u64> = open.map(|(_, episode)| episode.seed).collect();
@@ -123,6 +125,16 @@ impl<'a> Distiller<'a> {
             tasks.len()
         ));
         Ok((tally, clients))
+    }
+
+    /// Another run may have the same file.
+    fn lock_out(&self) -> Result<Lock> {
+        let out = self.out.canonicalize().or_else(|_| std::path::absolute(&self.out))?;
+        let (folder, name) = (out.parent().unwrap_or(&out), out.file_name().unwrap_or_default());
+        self.run.try_lock(folder, &name.to_string_lossy())?.ok_or_else(|| {
+            let message = format!("another process is adding to {}", self.out.display());
+            bad_input(message, "wait for it, or change `distill.out`")
+        })
     }
 
     fn plan<'t>(&self, tasks: &'t [Task], attempts: u64) -> Attempts<'t> {

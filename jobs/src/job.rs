@@ -1,7 +1,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use arc_datasets::{Verdicts, Yield};
 use arc_ranks::Collective;
 use arc_rollout::Trajectory;
@@ -36,17 +36,22 @@ impl Job {
     }
 
     pub fn plan(&self) -> Result<Plan> {
+        let start = &self.0.config.rl.start_from;
+        // The run's own may be still to come.
+        if start != "sft" && !start.starts_with("sft/step-") {
+            self.run().find_adapter(start).context("`rl.start_from`")?;
+        }
         self.0.plan()
     }
 
     /// Collects the teacher's verified traces. Running it again makes only the missing attempts.
     pub fn distill(&self) -> Result<Yield> {
-        Distiller::new(&self.0)?.distill()
+        self.run().logged("distill", || Distiller::new(&self.0)?.distill())
     }
 
     /// Makes the first attempt at `count` random tasks. They count towards a later `distill`.
     pub fn distill_pilot(&self, count: usize) -> Result<DistillPilot> {
-        Distiller::new(&self.0)?.pilot(count)
+        self.run().logged("distill", || Distiller::new(&self.0)?.pilot(count))
     }
 
     /// Has models turn `count` ideas into puzzle programs in `out`. `concepts` is a file with one
@@ -63,12 +68,18 @@ impl Job {
     /// Trains, or resumes training, the run's SFT adapter.
     pub fn sft(&self) -> Result<()> {
         let Config { sft: settings, lora, .. } = &self.0.config;
-        sft(settings, *lora, self.0.datasets().sft_data()?, self.0.workers(), self.run())
+        let (workers, run) = (self.0.workers(), self.run());
+        run.logged("sft", || sft(settings, *lora, self.0.datasets().sft_data()?, workers, run))
     }
 
     /// Trains, or resumes training, the run's RL adapter.
     pub fn rl(&self) -> Result<()> {
-        rl::rl(&RlSetup::new(&self.0)?)
+        self.run().logged("rl", || rl::rl(&RlSetup::new(&self.0)?, None))
+    }
+
+    /// The same from that step's checkpoint. Later ones are set aside.
+    pub fn rl_from(&self, step: u64) -> Result<()> {
+        self.run().logged("rl", || rl::rl(&RlSetup::new(&self.0)?, Some(step)))
     }
 
     /// Hands `take` the figures of a first step of RL, and then fails if it had nothing to
@@ -90,7 +101,7 @@ impl Job {
     /// `teacher`, and hands on each result. No names stand for those of the first three that exist.
     pub fn eval(&self, names: &[String], take: impl FnMut(Evaluation) -> Result<()>) -> Result<()> {
         let names = self.run().checkpoints_named(names)?;
-        Evaluator::new(&self.0)?.evaluate_all(&names, take)
+        self.run().logged("eval", || Evaluator::new(&self.0)?.evaluate_all(&names, take))
     }
 
     /// Scores `first`, and then each checkpoint that no one has scored in this way. It returns
@@ -101,7 +112,9 @@ impl Job {
         patience: Option<Duration>,
         take: impl FnMut(Evaluation) -> Result<()>,
     ) -> Result<()> {
-        Evaluator::new(&self.0)?.watch(first, self.0.config.rl.steps, patience, take)
+        let last_step = self.0.config.rl.steps;
+        self.run()
+            .logged("eval", || Evaluator::new(&self.0)?.watch(first, last_step, patience, take))
     }
 
     /// Plays one episode as `[eval]` says to sample. Only a teacher's paid replies are stored.

@@ -5,7 +5,7 @@ use std::time::Instant;
 use anyhow::Result;
 use arc_model::{Adapter, LoraSettings};
 use arc_ranks::WorkerGroup;
-use arc_runfolder::{RunFolder, Stage, resume_trainer};
+use arc_runfolder::{RunFolder, Stage, StageSpec, resume_trainer};
 use arc_settings::SftSettings;
 use arc_setup::{SftData, Workers};
 use arc_trainer::{Objective, Sample, Schedule, Trainer, Update};
@@ -49,15 +49,17 @@ pub(crate) fn sft(
     let mut inputs = data.inputs();
     (inputs["seed"], inputs["batch_size"], inputs["lora"]) =
         (json!(seed), json!(batch_size), json!(lora));
-    let mut stage =
-        Stage::open(run, workers, "sft", (&inputs, data.audit.harness()), data.tasks.clone())?;
+    let (schedule, checkpoint_every) = (settings.schedule(data.epoch_length()), *checkpoint_every);
+    let harness = data.audit.harness();
+    let spec =
+        StageSpec { name: "sft", inputs, harness, schedule, checkpoint_every, resume_from: None };
+    let mut stage = Stage::open(run, workers, spec, data.tasks.clone())?;
     let decoder = workers.load_decoder()?;
-    let first = || Ok(Adapter::new(&decoder, lora, seed));
+    let first = || workers.check_can_stop(&decoder).map(|()| Adapter::new(&decoder, lora, seed));
     let mut trainer = resume_trainer(workers, &decoder, stage.newest_checkpoint(), first)?;
     let (group, throughput) = (workers.group(&decoder), workers.throughput(lora));
 
-    let schedule = settings.schedule(data.epoch_length());
-    let steps = stage.begin(&trainer, schedule, *checkpoint_every)?;
+    let steps = stage.begin(&trainer)?;
     let mut order = data.batches(*batch_size, seed);
     let batches = steps.map(|step| (step, order.at(step)));
     let result = fine_tune(group, &mut trainer, schedule, batches, |trainer, done| {

@@ -35,12 +35,12 @@ pub(crate) fn parse(vocabulary: &Vocabulary, ids: &[u32]) -> Parsed {
     let mut content = String::new();
     let mut attempts = Vec::new();
     while let Some((before, after)) = split_at(rest, "<tool_call>") {
-        content += spell(before).trim_end_matches('\n');
-        let block;
-        (block, rest) = split_at(after, "</tool_call>").unwrap_or((after, &[]));
+        let (start, block);
+        (start, (block, rest)) = (rest, split_at(after, "</tool_call>").unwrap_or((after, &[])));
         let attempt = ToolCall::from_json_text(&spell(block));
-        if attempt.is_err() {
-            content += &format!("\n<tool_call>{}</tool_call>", spell(block));
+        match attempt {
+            Ok(_) => content += spell(before).trim_end_matches('\n'),
+            Err(_) => content += &spell(&start[..start.len() - rest.len()]),
         }
         attempts.push(attempt);
     }

@@ -103,7 +103,16 @@ impl ModelConfig {
 
     /// The same model held in another way, or with other position scaling than its own.
     pub fn varied(self, quantization: Quantization, yarn: Option<Yarn>) -> Self {
+        // Qwen3's config adds room for a prompt to the 32,768 positions that it was trained for.
+        let is_padded = self.model_type == "qwen3" && self.max_position_embeddings == 40_960;
+        let trained = is_padded.then_some(32_768);
+        let yarn = yarn
+            .map(|yarn| Yarn { original_positions: yarn.original_positions.or(trained), ..yarn });
         Self { quantization, yarn: yarn.or(self.yarn), ..self }
+    }
+
+    pub fn yarn(&self) -> Option<Yarn> {
+        self.yarn
     }
 
     /// The most tokens that one sequence may have.

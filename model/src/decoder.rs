@@ -10,6 +10,7 @@ use crate::linear::Linear;
 use crate::low_rank::LowRank;
 use crate::rope;
 use crate::runtime::Runtime;
+use crate::tying::HEAD;
 use crate::weights::TensorFiles;
 
 /// A frozen Qwen3 or Llama model.
@@ -54,11 +55,11 @@ impl Decoder {
             })
         };
         let table = [config.vocab_size, config.hidden_size];
-        let embed_tokens = read("model.embed_tokens", &table)?;
-        let lm_head = if config.tie_word_embeddings {
+        let embed_tokens = read(files.embedding_name(&config), &table)?;
+        let lm_head = if files.is_tied(&config)? {
             embed_tokens.shallow_clone()
         } else {
-            read("lm_head", &table)?
+            read(HEAD, &table)?
         };
         let layers = (0..config.num_hidden_layers).map(layer).collect::<Result<_>>()?;
         let norm = read("model.norm", &[config.hidden_size])?;

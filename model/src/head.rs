@@ -1,7 +1,7 @@
 //! The output layer, over chunks of positions. Logits never exist for a whole sequence.
 
 use arc_ops::Softmax;
-use tch::Tensor;
+use tch::{Kind, Tensor};
 
 use crate::decoder::Decoder;
 use crate::runtime::Runtime;
@@ -21,6 +21,23 @@ impl Runtime {
 }
 
 impl Decoder {
+    /// How many other tokens have nearly the same row of the output layer. Tokens that pre-training
+    /// never saw do, and no adapter on the blocks can make the model tell them apart.
+    pub fn twins_of(&self, id: u32) -> usize {
+        /// Of the rows' mean length.
+        const NEAR: f64 = 0.02;
+        let head = self.lm_head.matrix(self.runtime.ops());
+        let own = head.get(id.into()).to_kind(Kind::Float);
+        let lengths = |from: &Tensor| {
+            let of = |rows: &Tensor| {
+                (rows.to_kind(Kind::Float) - from).square().sum_dim_intlist(1, false, None).sqrt()
+            };
+            Tensor::cat(&head.split(8 * TILE_ROWS, 0).iter().map(of).collect::<Vec<_>>(), 0)
+        };
+        let near = lengths(&own.zeros_like()).mean(None) * NEAR;
+        (lengths(&own).le_tensor(&near).sum(None).int64_value(&[]) as usize).saturating_sub(1)
+    }
+
     /// The log-probability of each of `targets`, from normed states `[N, hidden]`.
     pub(crate) fn target_logprobs(&self, normed: &Tensor, targets: &Tensor) -> Tensor {
         let chunks = self.chunks(normed, targets, false).map(|(logprobs, _)| logprobs);

@@ -26,11 +26,13 @@ mod rope;
 mod runtime;
 mod sampler;
 mod tape;
+mod tying;
 mod weights;
 mod yarn;
 
 pub use adapter::{Adapter, LoraSettings};
 pub use arc_kernels::PAGE_TOKENS;
+pub use arc_ops::{OutOfMemory, catch_failure};
 pub use backprop::{Backprop, Prefix};
 pub use compat::*;
 pub use config::{ModelConfig, Quantization};

@@ -61,6 +61,10 @@ impl ModelConfig {
         let mut config: Map<String, Value> = read_json(&base.join("config.json"))?;
         // transformers 4 reads the one, and 5 the other.
         config.extend(["torch_dtype", "dtype"].map(|key| (key.to_owned(), dtype.into())));
+        // The inference servers go by this key alone.
+        if self.tie_word_embeddings && !files.is_tied(self)? {
+            config.insert("tie_word_embeddings".to_owned(), false.into());
+        }
         config.extend(self.yarn_keys().into_iter().flatten());
         write_json(&out.join("config.json"), &config)
     }

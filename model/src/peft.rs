@@ -15,14 +15,26 @@ use crate::weights::{TensorFiles, save_tensors};
 pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 pub const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
 
-/// Options of peft that change what the same matrices compute.
-const VARIANTS: [&str; 6] = [
-    "use_dora",
-    "use_rslora",
-    "rank_pattern",
-    "alpha_pattern",
-    "layer_replication",
-    "alora_invocation_tokens",
+/// The keys of peft's config that do not change what a whole set of matrices computes. Any other
+/// must be off, so that a variant which peft adds later is refused too.
+const HARMLESS: [&str; 17] = [
+    "r",
+    "lora_alpha",
+    "lora_dropout",
+    "target_modules",
+    "exclude_modules",
+    "layers_to_transform",
+    "layers_pattern",
+    "base_model_name_or_path",
+    "revision",
+    "task_type",
+    "inference_mode",
+    "auto_mapping",
+    "peft_version",
+    "megatron_core",
+    "qalora_group_size",
+    "runtime_config",
+    "eva_config",
 ];
 
 impl Adapter {
@@ -70,9 +82,9 @@ impl Adapter {
 impl LoraSettings {
     pub fn of_adapter(folder: &Path) -> Result<Self> {
         let config: Value = read_json(&folder.join(ADAPTER_CONFIG))?;
-        let is_off = |value: &Value| value.is_null() || *value == false || *value == json!({});
-        if let Some(variant) = VARIANTS.into_iter().find(|key| !is_off(&config[key])) {
-            return Err(refusal(folder, &format!("sets `{variant}`")));
+        let mut settings = config.as_object().into_iter().flatten();
+        if let Some((key, value)) = settings.find(|(key, value)| !is_plain_lora(key, value)) {
+            return Err(refusal(folder, &format!("sets `{key}` to {:.60}", value.to_string())));
         }
         let whole = |key: &str| {
             let number =
@@ -82,6 +94,17 @@ impl LoraSettings {
         };
         Ok(Self { rank: whole("r")?, alpha: whole("lora_alpha")? })
     }
+}
+
+fn is_plain_lora(key: &str, value: &Value) -> bool {
+    let usual: &[Value] = match key {
+        "peft_type" => &[json!("LORA")],
+        "bias" => &[json!("none")],
+        // PiSSA, OLoRA, CorDA and LoftQ change the base, and their matrices need that base.
+        "init_lora_weights" => &[json!(true), json!("gaussian"), json!("orthogonal"), json!("eva")],
+        _ => &[json!({}), json!([])],
+    };
+    value.is_null() || *value == false || usual.contains(value) || HARMLESS.contains(&key)
 }
 
 fn refusal(folder: &Path, cause: &str) -> anyhow::Error {

@@ -110,6 +110,19 @@ impl TensorFiles {
         Ok(())
     }
 
+    /// Whether two tensors have the same bytes.
+    pub(crate) fn are_equal(&self, names: [String; 2]) -> Result<bool> {
+        let ((a, of_a), (b, of_b)) = (self.find(&names[0])?, self.find(&names[1])?);
+        let ((start_a, end_a), (start_b, end_b)) = (of_a.data_offsets, of_b.data_offsets);
+        let mut is_equal = end_a - start_a == end_b - start_b;
+        for at in (0..end_a - start_a).step_by(PIECE) {
+            let count = PIECE.min(end_a - start_a - at);
+            is_equal = is_equal
+                && self.bytes(a, start_a + at, count)? == self.bytes(b, start_b + at, count)?;
+        }
+        Ok(is_equal)
+    }
+
     fn find(&self, name: &str) -> Result<(&Shard, &TensorInfo)> {
         let found = self.shards.iter().find_map(|shard| Some((shard, shard.metadata.info(name)?)));
         found.ok_or_else(|| self.fault(name, "is missing"))

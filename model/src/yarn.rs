@@ -13,7 +13,8 @@ pub(crate) const SLOW_TURNS: f64 = 1.0;
 pub struct Yarn {
     /// How many times more positions there are.
     pub factor: f64,
-    /// The length that the model was trained for. By default its `max_position_embeddings`.
+    /// The length that the model was trained for. By default its `max_position_embeddings`, but
+    /// 32,768 for a Qwen3 that has 40,960 there.
     pub original_positions: Option<u32>,
 }
 

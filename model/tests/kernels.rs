@@ -1,17 +1,9 @@
-//! Our CPU kernels against libtorch in fp32, on the same bf16 inputs. On a CPU without the
-//! instructions there are no kernels, and nothing to test.
+//! Our CPU kernels against libtorch in fp32, on the same bf16 inputs. A test cannot skip itself,
+//! so each is ignored, and `scripts/test` asks for those that this CPU can run.
 #![allow(clippy::unwrap_used)]
 
 use arc_kernels::{Attended, AttentionGradient, Fp32Kernels, Heads, Kernels, Memory, Queries};
 use tch::{Device, Kind, Tensor};
-
-fn kernels() -> Option<Kernels> {
-    let kernels = Kernels::detect();
-    if kernels.is_none() {
-        eprintln!("skipped: this CPU has no bf16 instructions");
-    }
-    kernels
-}
 
 /// Numbers that bf16 holds exactly, and that depend on `salt` alone.
 fn random(shape: &[i64], spread: f64, salt: f64) -> Tensor {
@@ -53,8 +45,9 @@ fn gradients(output: &Tensor, upstream: &Tensor, inputs: &[&Tensor]) -> Vec<Tens
 }
 
 #[test]
+#[ignore = "needs AVX-512 with bf16"]
 fn attention_and_its_gradient_on_both_sides_of_every_tile_and_block() {
-    let Some(kernels) = kernels() else { return };
+    let kernels = Kernels::detect().unwrap();
     for (heads, groups, size, tokens, earlier) in [
         (9, 3, 64, 300, 0),
         (5, 1, 128, 33, 250),
@@ -125,8 +118,9 @@ fn attention_and_its_gradient_on_both_sides_of_every_tile_and_block() {
 }
 
 #[test]
+#[ignore = "needs AVX-512 with bf16"]
 fn norms_gates_and_products() {
-    let Some(kernels) = kernels() else { return };
+    let kernels = Kernels::detect().unwrap();
     let (x, weight, upstream) =
         (random(&[203, 448], 6.0, 0.1), random(&[448], 2.0, 0.2), random(&[203, 448], 1.0, 0.3));
     let mut out = vec![0; x.numel()];
@@ -151,8 +145,9 @@ fn norms_gates_and_products() {
 }
 
 #[test]
+#[ignore = "needs AVX-512 with bf16"]
 fn scores_and_draws_follow_the_softmax() {
-    let Some(kernels) = kernels() else { return };
+    let kernels = Kernels::detect().unwrap();
     let (logits, targets) = (random(&[4, 992], 12.0, 0.1), [0, 17, 500, 991]);
     let expected =
         logits.log_softmax(-1, None).gather(1, &Tensor::from_slice(&targets).unsqueeze(1), false);
@@ -180,7 +175,7 @@ fn floats(tensor: &Tensor) -> Vec<f32> {
 #[test]
 #[expect(deprecated, reason = "`attend` is the way to one block of any size")]
 fn fp32_products_and_attention_hold_for_sizes_that_fill_no_tile() {
-    let Some(kernels) = Fp32Kernels::detect() else { return };
+    let kernels = Fp32Kernels::detect().unwrap();
     for (rows, outputs) in [(1, 1), (2, 7), (3, 64), (5, 131), (50, 70)] {
         let [x, keys, values] = [(rows, 0.1), (outputs, 0.2), (outputs, 0.3)]
             .map(|(count, salt)| random(&[count, 96], 2.0, salt));

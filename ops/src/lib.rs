@@ -9,6 +9,7 @@
 mod angles;
 mod attention;
 mod cpu;
+mod failure;
 mod fallback;
 mod fp8;
 mod kv_cache;
@@ -25,6 +26,7 @@ mod verify;
 pub use angles::Angles;
 pub use attention::{Attention, AttentionBackend, KeysValues, Sequences};
 pub use cpu::Cpu;
+pub use failure::{OutOfMemory, catch_failure};
 pub use fp8::Fp8;
 pub use kv_cache::{CacheShape, KvCache, MOST_REPLAYED_TOKENS, Span};
 pub use nf4::Nf4;

@@ -1,9 +1,12 @@
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::Value;
 
+/// The longest side in ARC-AGI, which generated puzzles keep to.
 pub const MAX_SIDE: usize = 30;
+/// The longest side of any grid. Other datasets, such as 1D-ARC, go past ARC-AGI's.
+const SIDE_LIMIT: usize = 100;
 
-/// A rectangle of colours from 0 to 9, with sides from 1 to [`MAX_SIDE`].
+/// A rectangle of colours from 0 to 9, with sides from 1 to 100.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize)]
 #[serde(try_from = "Value")]
 pub struct Grid {
@@ -21,7 +24,7 @@ impl Grid {
         width: usize,
         mut colour: impl FnMut(usize, usize) -> u8,
     ) -> Self {
-        assert!((1..=MAX_SIDE).contains(&height) && (1..=MAX_SIDE).contains(&width));
+        assert!((1..=SIDE_LIMIT).contains(&height) && (1..=SIDE_LIMIT).contains(&width));
         let cells: Vec<u8> = (0..height * width).map(|i| colour(i / width, i % width)).collect();
         assert!(cells.iter().all(|&cell| cell <= 9));
         Self { width, cells }
@@ -41,9 +44,9 @@ impl Grid {
                 let found = row.len();
                 return Err(format!("ragged grid: row {r} has {found} cells, row 0 has {width}"));
             }
-            if rows.len().max(width) > MAX_SIDE {
+            if rows.len().max(width) > SIDE_LIMIT {
                 let height = rows.len();
-                return Err(format!("the grid is {height}x{width}; no side may pass {MAX_SIDE}"));
+                return Err(format!("the grid is {height}x{width}; no side may pass {SIDE_LIMIT}"));
             }
             for (c, cell) in row.iter().enumerate() {
                 let colour = cell.as_f64().filter(|n| n.fract() == 0.0 && (0.0..=9.0).contains(n));

@@ -4,6 +4,7 @@
 //! Each pair is reduced to a key that none of those changes. Two tasks overlap if the pairs that
 //! they share say too much for chance, or if one is the other as a whole, however small.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
@@ -47,19 +48,38 @@ impl TaskIndex {
 
     /// The tasks that `task` overlaps, in the order in which they were added.
     pub fn overlaps(&self, task: &Problem) -> Vec<Overlap<'_>> {
-        let mut shared: BTreeMap<usize, (usize, f64)> = BTreeMap::new();
-        for (key, bits) in pair_keys(task) {
-            for &other in self.by_pair.get(&key).into_iter().flatten() {
-                let (pairs, evidence) = shared.entry(other).or_default();
-                (*pairs, *evidence) = (*pairs + 1, *evidence + bits);
-            }
-        }
-        for &other in self.by_whole.get(&whole_key(&task.puzzle)).into_iter().flatten() {
-            shared.entry(other).or_default().1 = f64::INFINITY;
-        }
-        let sure = shared.into_iter().filter(|(_, (_, evidence))| *evidence >= ENOUGH);
-        sure.map(|(other, (shared_pairs, _))| Overlap { id: &self.ids[other], shared_pairs })
-            .collect()
+        self.each_overlap(task).collect()
+    }
+
+    /// The same one by one. The first few come at once, however many there are.
+    pub fn each_overlap<'a>(
+        &'a self,
+        task: &Problem,
+    ) -> impl Iterator<Item = Overlap<'a>> + use<'a> {
+        let holders = |(key, bits)| Some((&self.by_pair.get(&key)?[..], bits));
+        let mut pairs: Vec<(&[usize], f64)> =
+            pair_keys(task).into_iter().filter_map(holders).collect();
+        let twins = self.by_whole.get(&whole_key(&task.puzzle)).map_or(&[][..], Vec::as_slice);
+        // The commonest pairs, as long as they are too little evidence together, name no candidate.
+        pairs.sort_by_key(|(holders, _)| Reverse(holders.len()));
+        let mut evidence = 0.0;
+        let telling = pairs.iter().skip_while(|(_, bits)| {
+            evidence += bits;
+            evidence < ENOUGH
+        });
+        let mut lists: Vec<&[usize]> =
+            telling.map(|(holders, _)| *holders).chain([twins]).collect();
+        let candidates = std::iter::from_fn(move || {
+            let next = *lists.iter().filter_map(|list| list.first()).min()?;
+            lists.iter_mut().for_each(|list| *list = list.strip_prefix(&[next]).unwrap_or(list));
+            Some(next)
+        });
+        candidates.filter_map(move |other| {
+            let shared = pairs.iter().filter(|(holders, _)| holders.binary_search(&other).is_ok());
+            let is_sure = shared.clone().map(|(_, bits)| bits).sum::<f64>() >= ENOUGH
+                || twins.binary_search(&other).is_ok();
+            is_sure.then(|| Overlap { id: &self.ids[other], shared_pairs: shared.count() })
+        })
     }
 }
 

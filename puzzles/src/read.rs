@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use arc_files::{Place, bad_input, data_files, parse_json, read_json, read_records};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use crate::grid::Grid;
 use crate::task::{FORMAT_VERSION, Pair, Problem, Puzzle, Task};
@@ -66,11 +66,34 @@ fn read_file(path: &Path) -> Result<Vec<Entry>> {
     let name = name.strip_suffix(".gz").unwrap_or(&name);
     let stem = name.rsplit_once('.').map_or(name, |(stem, _)| stem);
     let mut records = read_records(path)?.enumerate().peekable();
-    let mut entries = Vec::new();
+    let (mut entries, mut pairs) = (Vec::new(), Vec::new());
     while let Some((index, record)) = records.next() {
         let place = &record.place;
-        let value =
-            record.parse().map_err(|cause| bad_input(format!("{place}: {cause}"), LAYOUT))?;
+        let refuse = |cause| bad_input(format!("{place}: {cause}"), LAYOUT);
+        let value = match record.parse() {
+            Ok(value) => value,
+            // Tasks by their ids may hold too many values to be parsed at once.
+            Err(cause) => {
+                let tasks = record.members().filter(|members| !members.contains_key("train"));
+                for (id, task) in tasks.ok_or_else(|| refuse(cause))? {
+                    let task = task.parse().map_err(refuse)?;
+                    entries.push(entry(id.clone(), &task, solutions.get(&id), place)?);
+                }
+                continue;
+            }
+        };
+        if entries.is_empty() && is_pair(&value) {
+            if records.peek().is_none() {
+                let task = json!({"train": std::mem::take(&mut pairs), "test": [value]});
+                entries.push(entry(stem.to_owned(), &task, None, place)?);
+            } else {
+                pairs.push(value);
+            }
+            continue;
+        }
+        if !pairs.is_empty() {
+            return Err(refuse("it follows a list of pairs, and is no pair".to_owned()));
+        }
         if let Some(tasks) = value.as_object().filter(|object| is_keyed_by_id(object)) {
             for (id, task) in tasks {
                 entries.push(entry(id.clone(), task, solutions.get(id), place)?);
@@ -86,6 +109,11 @@ fn read_file(path: &Path) -> Result<Vec<Entry>> {
         entries.push(entry(id, &value, None, place)?);
     }
     Ok(entries)
+}
+
+/// RE-ARC's file of a task is a list of these. The last is taken as the test.
+fn is_pair(record: &Value) -> bool {
+    record["train"].is_null() && record["input"].is_array() && record["output"].is_array()
 }
 
 fn is_keyed_by_id(object: &Map<String, Value>) -> bool {
@@ -117,7 +145,15 @@ fn parse_task(
     task: &Value,
     solutions: Option<&Value>,
 ) -> Result<(Puzzle, Option<Vec<Grid>>), String> {
-    let (train, test) = (pairs(task, "train")?, pairs(task, "test")?);
+    let train = pairs(task, "train")?;
+    // NeMo Gym has a row for each test input.
+    let test = match (&task["test"], &task["test_input"]) {
+        (Value::Null, input @ Value::Array(_)) => {
+            let output = ["expected_output", "test_output"].iter().find_map(|key| task.get(key));
+            vec![json!({"input": input, "output": output})]
+        }
+        _ => pairs(task, "test")?,
+    };
     let train = grids(&train, "train", "input")?.into_iter().zip(grids(&train, "train", "output")?);
     let train = train.map(|(input, output)| Pair { input, output }).collect();
     let puzzle = Puzzle { train, test_inputs: grids(&test, "test", "input")? };

@@ -63,7 +63,7 @@ fn a_task_as_people_save_it_is_the_clean_task() {
 
 #[test]
 fn a_bad_grid_is_refused_with_its_task_and_place() {
-    let wide = format!("[{:?}]", [0; 31]);
+    let wide = format!("[{:?}]", [0; 101]);
     for (grid, cause) in [
         ("[[3, 0], [1]]", "ragged grid: row 1 has 1 cells"),
         ("[[3, 10]]", "row 0, column 1 holds 10"),
@@ -71,7 +71,7 @@ fn a_bad_grid_is_refused_with_its_task_and_place() {
         ("[[1.5]]", "row 0, column 0 holds 1.5"),
         ("[[true]]", "row 0, column 0 holds true"),
         ("[[]]", "the grid is empty"),
-        (&wide, "the grid is 1x31"),
+        (&wide, "the grid is 1x101"),
     ] {
         let error = read("abc.json", TASK.replace("[[3, 0]]", grid)).unwrap_err().to_string();
         assert!(error.contains(&format!("task abc: test[0].input: {cause}")), "{error}");

@@ -12,6 +12,10 @@ from arc_train import packages
 
 
 def load_cpu() -> None:
+    # By default OpenMP's threads spin for milliseconds after each operator. Beside another busy
+    # process they then keep the core from the very thread that they wait for.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "2000")
     folder = packages.libtorch()
     if folder is None:
         raise ImportError("torch is not installed")

@@ -1,43 +1,108 @@
 """The ranks' connection, over torch.distributed. What they say to each other is decided in Rust."""
 
 import atexit
+import itertools
+import os
+import sys
+from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed.rendezvous import rendezvous
 
-# A rank waits for its next order while others sample or evaluate. A dead rank is noticed at once
-# all the same, as its connection closes.
-PATIENCE = timedelta(days=14)
+from arc_train.heartbeats import SECONDS_BETWEEN, Heartbeats, RankError, in_thread
+
+T = TypeVar("T")
+
+# A rank waits for its next command while others sample or evaluate, so Gloo must not time out.
+FOR_EVER = timedelta(days=14)
+# Ranks start at different times, so joining may take so many times the patience.
+JOINING = 5
 BUCKET = 1 << 23
 
 
 class ProcessGroup:
-    """Messages go over Gloo. Tensors go over NCCL between GPUs, and are never waited for long."""
+    """Messages go over Gloo. Tensors go over NCCL between GPUs, under NCCL's own timeout."""
 
-    def __init__(self, gpu: int | None) -> None:
-        dist.init_process_group("gloo", timeout=PATIENCE)
-        self.tensors: Any = dist.new_group(backend="gloo" if gpu is None else "nccl")
+    def __init__(self, gpu: int | None, patience_seconds: float) -> None:
+        intervals, seconds = itertools.count(1), JOINING * patience_seconds
+
+        def give_up_in_time() -> None:
+            if next(intervals) * SECONDS_BETWEEN > seconds:
+                atexit.register(abandon_threads)
+                raise RankError(
+                    f"not all have come within {seconds:g} seconds\n"
+                    "hint: check the other nodes' logs, or raise `devices.patience_seconds`"
+                )
+
+        def join() -> Heartbeats:
+            store, rank, size = next(rendezvous("env://", timeout=FOR_EVER))
+            heartbeats = Heartbeats(store, rank, size, patience_seconds)
+            dist.init_process_group("gloo", timeout=FOR_EVER)
+            return heartbeats
+
+        self.heartbeats = in_thread(join, give_up_in_time)
+        self.heartbeats.thread.start()
+        self.is_cut = False
+        self.tensors: Any = None if gpu is None else dist.new_group(backend="nccl")
         self.bucket = torch.empty(BUCKET, device="cpu" if gpu is None else f"cuda:{gpu}")
-        atexit.register(dist.destroy_process_group)
+        atexit.register(self.leave)
 
     def describe(self) -> tuple[int, int, tuple[int, int]]:
         return dist.get_rank(), dist.get_world_size(), (self.bucket.data_ptr(), BUCKET)
 
     def send(self, rank: int, message: bytes) -> None:
-        dist.send(torch.tensor([len(message)]), rank)
-        dist.send(torch.frombuffer(bytearray(message), dtype=torch.uint8), rank)
+        def both() -> None:
+            dist.send(torch.tensor([len(message)]), rank)
+            dist.send(torch.frombuffer(bytearray(message), dtype=torch.uint8), rank)
+
+        self.over_gloo(both)
 
     def receive(self, rank: int) -> bytes:
-        length = torch.tensor([0])
-        dist.recv(length, rank)
-        message = bytearray(int(length))
-        dist.recv(torch.frombuffer(message, dtype=torch.uint8), rank)
-        return bytes(message)
+        def both() -> bytes:
+            length = torch.tensor([0])
+            dist.recv(length, rank)
+            message = bytearray(int(length))
+            dist.recv(torch.frombuffer(message, dtype=torch.uint8), rank)
+            return bytes(message)
+
+        return self.over_gloo(both)
 
     def reduce(self, count: int) -> None:
-        dist.reduce(self.bucket[:count], 0, group=self.tensors)
+        self.on_bucket(lambda: dist.reduce(self.bucket[:count], 0, group=self.tensors))
 
     def broadcast(self, count: int) -> None:
-        dist.broadcast(self.bucket[:count], 0, group=self.tensors)
+        self.on_bucket(lambda: dist.broadcast(self.bucket[:count], 0, group=self.tensors))
+
+    def report_failure(self, cause: str) -> None:
+        if not self.is_cut:
+            self.heartbeats.report_failure(cause)
+
+    def on_bucket(self, operation: Callable[[], object]) -> None:
+        if self.tensors is None:
+            self.over_gloo(operation)
+        else:
+            # It must be queued on this thread's stream.
+            self.heartbeats.check()
+            operation()
+
+    def over_gloo(self, operation: Callable[[], T]) -> T:
+        try:
+            return self.heartbeats.wait_for(operation)
+        except RuntimeError:
+            self.is_cut = True
+            raise
+
+    def leave(self) -> None:
+        self.heartbeats.end()
+        if self.heartbeats.loss:
+            abandon_threads()
+        dist.destroy_process_group()
+
+
+def abandon_threads() -> None:
+    """Ends the process with a failure. A thread that waits inside Gloo would hold up its exit."""
+    sys.stdout.flush()
+    os._exit(1)

@@ -11,6 +11,7 @@ The parent never sees a puzzle or any code, so a child inherits nothing of other
 import ast
 import contextlib
 import ctypes
+import io
 import json
 import linecache
 import os
@@ -198,6 +199,7 @@ class Notebook:
             # Where `default_rng()` gets its seed when it is given none.
             vars(np.random.bit_generator)["randbits"] = random.Random(request["seed"]).getrandbits
             return {}
+        reopen_streams()
         try:
             with time_limit(request["seconds"]):
                 if "code" in request:
@@ -230,6 +232,16 @@ class Notebook:
         return plain(function(argument))
 
 
+def reopen_streams() -> None:
+    """An earlier cell may have closed one, which leaves its descriptor open."""
+    for fd, name in [(1, "stdout"), (2, "stderr")]:
+        with contextlib.suppress(Exception):
+            if getattr(sys, name) is None or getattr(sys, name).closed:
+                stream = io.FileIO(fd, "w", closefd=False)
+                text = io.TextIOWrapper(stream, "utf-8", "backslashreplace", write_through=True)
+                setattr(sys, name, text)
+
+
 def refuse_input(prompt: object = "") -> NoReturn:
     raise EOFError("there is no input to read")
 
@@ -255,17 +267,18 @@ def plain(value: object, depth: int = 0) -> object:
 
 @contextlib.contextmanager
 def time_limit(seconds: float) -> Iterator[None]:
-    """Interrupts Python code and keeps its variables. Rust ends a session that ignores this."""
+    """Interrupts Python code after so much CPU time, and keeps its variables. Rust ends a session
+    that ignores this, or sleeps."""
 
     def interrupt(*_: object) -> NoReturn:
         raise TimeLimit(f"the code ran for more than {seconds:g} seconds and was stopped")
 
-    signal.signal(signal.SIGALRM, interrupt)
-    signal.setitimer(signal.ITIMER_REAL, seconds)
+    signal.signal(signal.SIGPROF, interrupt)
+    signal.setitimer(signal.ITIMER_PROF, seconds)
     try:
         yield
     finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.setitimer(signal.ITIMER_PROF, 0)
 
 
 def describe(error: BaseException) -> str:

@@ -1,8 +1,13 @@
 use anyhow::Result;
 use tch::{Kind, Tensor};
 
-/// The transport between ranks. Messages may wait for days, and fail at once if the other rank has
-/// died. The bucket's operations may time out, so ranks enter them only after a message has told
+/// A transport's account of a rank that has fallen silent or has reported a failure.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct RankFailure(pub String);
+
+/// The transport between ranks. Messages may wait for days, and fail if the other rank has died or
+/// fallen silent. The bucket's operations may time out, so ranks enter them only after a message has told
 /// them to.
 ///
 /// # Safety
@@ -28,6 +33,10 @@ pub unsafe trait Collective: Sync {
 
     /// Copies the first `count` numbers of rank 0's bucket into those of the others.
     fn broadcast(&self, count: usize) -> Result<()>;
+
+    /// Makes whatever rank 0 waits for fail with this cause, and returns once that rank has ended.
+    /// A launcher gives the others little time to save after one rank has gone.
+    fn report_failure(&self, _cause: &str) {}
 }
 
 impl dyn Collective + '_ {

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::collective::Collective;
+use crate::collective::{Collective, RankFailure};
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Command {
@@ -57,15 +57,18 @@ pub(crate) type Tagged = (Response, usize);
 
 impl dyn Collective + '_ {
     pub(crate) fn send_to(&self, rank: usize, message: &impl Serialize) -> Result<()> {
-        self.send(rank, &postcard::to_stdvec(message)?).map_err(|cause| lost(rank, &cause))
+        self.send(rank, &postcard::to_stdvec(message)?).map_err(|cause| lost(rank, cause))
     }
 
     pub(crate) fn receive_from<T: DeserializeOwned>(&self, rank: usize) -> Result<T> {
-        Ok(postcard::from_bytes(&self.receive(rank).map_err(|cause| lost(rank, &cause))?)?)
+        Ok(postcard::from_bytes(&self.receive(rank).map_err(|cause| lost(rank, cause))?)?)
     }
 }
 
-fn lost(rank: usize, cause: &anyhow::Error) -> anyhow::Error {
+fn lost(rank: usize, cause: anyhow::Error) -> anyhow::Error {
+    if cause.is::<RankFailure>() {
+        return cause;
+    }
     anyhow!(
         "rank {rank} has died or cannot be reached: {cause}\nhint: its own log has the cause, \
          unless it was killed, as for want of memory; run the command again to resume"

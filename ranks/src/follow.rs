@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::sync::mpsc::channel;
 
 use anyhow::{Context, Result, bail};
-use arc_model::{Adapter, Decoder, Engine, Sampler};
+use arc_model::{Adapter, Decoder, Engine, Sampler, catch_failure};
 use arc_trainer::{Passes, TrainerSettings};
 
 use crate::collective::Collective;
@@ -15,6 +15,16 @@ const NO_ENGINE: &str = "the leader has started no sampler";
 /// Carries out the leader's commands until it ends. `load` is called if the leader needs a model.
 /// `signal` is the signal that this process has had, or 0: the leader is told, and decides.
 pub fn follow(
+    collective: &dyn Collective,
+    settings: TrainerSettings,
+    load: impl FnOnce() -> Result<Decoder>,
+    signal: impl Fn() -> usize + Sync,
+) -> Result<()> {
+    catch_failure(|| obey(collective, settings, load, signal))
+        .inspect_err(|error| collective.report_failure(&format!("{error:#}")))
+}
+
+fn obey(
     collective: &dyn Collective,
     settings: TrainerSettings,
     load: impl FnOnce() -> Result<Decoder>,
@@ -40,7 +50,7 @@ pub fn follow(
                 let adapter = adapter.as_ref().context("there is no adapter to train")?;
                 let gradient = gradient.insert(adapter.values().zeros_like());
                 respond(Response::Totals(
-                    passes.accumulate(adapter, &samples, &objective, divisor, gradient),
+                    passes.try_accumulate(adapter, &samples, &objective, divisor, gradient)?,
                 ))?;
             }
             Command::Reduce => collective.sum(&gradient.take().context("there is no gradient")?)?,
@@ -71,7 +81,7 @@ fn serve(
     std::thread::scope(|scope| {
         let responder =
             scope.spawn(|| completions.into_iter().map(Response::Completed).try_for_each(respond));
-        engine.serve(slots, move |sampler: &Sampler| {
+        let pass_on = move |sampler: &Sampler| {
             loop {
                 match collective.receive_from(0)? {
                     Command::Complete(request) => sampler.submit(request, reply.clone())?,
@@ -79,6 +89,9 @@ fn serve(
                     _ => return Ok(()),
                 }
             }
+        };
+        engine.serve_or_report(slots, pass_on, |error| {
+            collective.report_failure(&format!("{error:#}"));
         })?;
         responder.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })

@@ -12,7 +12,7 @@ mod follow;
 mod samplers;
 mod worker_group;
 
-pub use collective::Collective;
+pub use collective::{Collective, RankFailure};
 pub use commands::Followers;
 pub use compat::*;
 pub use follow::follow;

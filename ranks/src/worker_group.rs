@@ -28,7 +28,7 @@ impl WorkerGroup<'_> {
                 let command = |samples| Command::Accumulate { samples, objective, divisor };
                 let own = self.scatter(samples, &shares, command)?;
                 let mut totals =
-                    self.passes.accumulate(adapter, &own, &objective, divisor, gradient);
+                    self.passes.try_accumulate(adapter, &own, &objective, divisor, gradient)?;
                 for rank in 1..followers.ranks() {
                     let Response::Totals(theirs) = followers.receive_from(rank)? else {
                         bail!(OUT_OF_TURN)

@@ -1,11 +1,12 @@
 //! Kaggle's `submission.json`: `{ID: [{"attempt_1": GRID, "attempt_2": GRID}, ...]}`, with an
-//! entry in each list for each test input.
+//! entry in each list for each test input. ARC Prize's benchmark has a file `ID.json` for each list,
+//! and wraps each grid as `{"answer": GRID, "metadata": {"pair_index": ...}}`.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::Result;
-use arc_files::{bad_input, read_json, write_file};
+use arc_files::{bad_input, data_files, read_json, write_file};
 use arc_puzzles::{Grid, Task};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
@@ -44,9 +45,30 @@ pub struct Scored {
 }
 
 impl Submission {
-    /// Reads a file. A bad grid is a flaw; a file of another shape is an error.
+    /// Reads a file, or a folder with one for each task. A bad grid is a flaw; a file of another
+    /// shape is an error.
     pub fn read(path: &Path) -> Result<Self> {
-        Self::from_json(read_json(path)?, &path.display().to_string())
+        let mut all = Self::default();
+        // The benchmark writes its own scores beside the tasks' files.
+        let is_scores = |file: &Path| file != path && file.ends_with("results.json");
+        for file in data_files(path, &[])?.into_iter().filter(|file| !is_scores(file)) {
+            let tasks = match read_json(&file)? {
+                list @ Value::Array(_) => {
+                    json!({file.file_stem().unwrap_or_default().to_string_lossy(): list})
+                }
+                other => other,
+            };
+            let own = Self::from_json(tasks, &file.display().to_string())?;
+            all.flaws.extend(own.flaws);
+            for (id, guesses) in own.guesses {
+                if all.guesses.insert(id.clone(), guesses).is_some() {
+                    let message =
+                        format!("{}: task {id} stands in another file too", file.display());
+                    return Err(bad_input(message, "name the folder of one run"));
+                }
+            }
+        }
+        Ok(all)
     }
 
     /// The same, from what a file would hold. Errors call it `name`.
@@ -57,17 +79,20 @@ impl Submission {
         };
         let mut submission = Self::default();
         for (id, entries) in tasks {
-            let has_attempts = |entry: &Value| KEYS.iter().any(|key| entry.get(key).is_some());
+            let has_attempts =
+                |entry: &Value| entry.is_null() || KEYS.iter().any(|key| entry.get(key).is_some());
             let Some(entries) =
                 entries.as_array().filter(|entries| entries.iter().all(has_attempts))
             else {
                 return Err(refuse(&format!("task {id} has no list of attempts")));
             };
-            let mut grid = |key: &str, (input, entry): (usize, &Value)| {
+            let entries = by_test_input(entries);
+            let mut grid = |key: &str, (input, entry): (usize, &&Value)| {
                 let flaw = |cause| {
                     submission.flaws.push(format!("task {id}, test {input}, {key}: {cause}"));
                 };
-                let given = entry.get(key).filter(|grid| !grid.is_null());
+                let given = entry.get(key).map(|attempt| attempt.get("answer").unwrap_or(attempt));
+                let given = given.filter(|grid| !grid.is_null());
                 given.and_then(|grid| Grid::from_json(grid).map_err(flaw).ok())
             };
             let guesses =
@@ -119,4 +144,18 @@ impl Submission {
             miscounted,
         }
     }
+}
+
+/// The benchmark leaves out a test input without any attempt, and numbers the others.
+fn by_test_input(entries: &[Value]) -> Vec<&Value> {
+    /// Past this, a number is taken for a mistake.
+    const MOST: u64 = 1000;
+    let mut ordered = Vec::new();
+    for (place, entry) in entries.iter().enumerate() {
+        let number = KEYS.iter().find_map(|key| entry[key]["metadata"]["pair_index"].as_u64());
+        let place = number.filter(|number| *number < MOST).map_or(place, |number| number as usize);
+        ordered.resize(ordered.len().max(place + 1), &Value::Null);
+        ordered[place] = entry;
+    }
+    ordered
 }

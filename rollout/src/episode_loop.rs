@@ -7,7 +7,7 @@ use arc_traces::{Message, ToolResult};
 use crate::budget::Budget;
 use crate::cancellation::CancellationToken;
 use crate::env::{Env, EpisodeSpec};
-use crate::parallel::in_parallel;
+use crate::parallel::in_parallel_after;
 use crate::policy::{Agent, EpisodeStart, Policy, Reply};
 use crate::segment::Segment;
 use crate::trajectory::{Ending, Trajectory};
@@ -21,6 +21,8 @@ pub struct EpisodeLoop<'a> {
     pub budget: Budget,
     /// Checked between turns.
     pub cancellation: &'a CancellationToken,
+    /// Episodes of this job have been played before, so a small batch may fail whole.
+    pub has_succeeded: bool,
 }
 
 impl<'a> EpisodeLoop<'a> {
@@ -29,7 +31,7 @@ impl<'a> EpisodeLoop<'a> {
         budget: Budget,
         cancellation: &'a CancellationToken,
     ) -> Self {
-        Self { format, budget, cancellation }
+        Self { format, budget, cancellation, has_succeeded: false }
     }
 
     pub fn play_all(
@@ -39,7 +41,7 @@ impl<'a> EpisodeLoop<'a> {
         take: impl FnMut(usize, Result<Trajectory>) -> Result<()>,
     ) -> Result<()> {
         let play = |index| self.play(policy, episodes[index], index);
-        in_parallel(episodes.len(), policy.concurrency(), play, take)
+        in_parallel_after(self.has_succeeded, episodes.len(), policy.concurrency(), play, take)
     }
 
     /// Plays one, as the `index`th of its batch. An `Err` is a failure of ours, and is no reward.

@@ -18,8 +18,20 @@ pub fn in_parallel<T: Send>(
     count: usize,
     threads: usize,
     work: impl Fn(usize) -> Result<T> + Sync,
+    take: impl FnMut(usize, Result<T>) -> Result<()>,
+) -> Result<()> {
+    in_parallel_after(false, count, threads, work, take)
+}
+
+/// If work of this kind `has_succeeded` before, a few pieces that all fail do not end the job.
+pub(crate) fn in_parallel_after<T: Send>(
+    has_succeeded: bool,
+    count: usize,
+    threads: usize,
+    work: impl Fn(usize) -> Result<T> + Sync,
     mut take: impl FnMut(usize, Result<T>) -> Result<()>,
 ) -> Result<()> {
+    let most_failures = MOST_FAILURES_IN_A_ROW.min(if has_succeeded { usize::MAX } else { count });
     let next = AtomicUsize::new(0);
     let with_retries = |index| {
         let again =
@@ -47,7 +59,7 @@ pub fn in_parallel<T: Send>(
             match result {
                 Err(_) if fatal.is_some() => {}
                 Err(error) if is_final(&error) => fatal = Some(error),
-                Err(error) if failures == MOST_FAILURES_IN_A_ROW.min(count) => {
+                Err(error) if failures == most_failures => {
                     next.fetch_max(count, Ordering::Relaxed);
                     fatal = Some(error.context("episodes keep failing"));
                 }

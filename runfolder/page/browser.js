@@ -9,7 +9,11 @@ const OUTCOMES = {
 
 const origin = (row) => (row.step === null ? row.source : `${row.source} step ${row.step}`);
 
-// The list holds one page of rows, and an episode is unpacked when it is opened.
+const nameOf = (row) => `${origin(row)}:${row.line}`;
+const plain = (text) => text.replace(/\s/g, "").toLowerCase();
+
+// The list holds one page of rows, and an episode is unpacked when it is opened. The address holds
+// the filters, the episode and the view.
 class Browser {
   constructor(index) {
     this.index = index;
@@ -18,41 +22,68 @@ class Browser {
       this.fields.source.append(html("option", { value: source }, source));
     }
     for (const field of this.fields) {
-      field.addEventListener(field.tagName === "SELECT" ? "change" : "input", () => this.filter());
+      field.addEventListener(field.tagName === "SELECT" ? "change" : "input", () => {
+        this.filter();
+        // Typing makes no entry in the history for each letter.
+        this.remember(field.type === "search" || field.type === "number");
+      });
     }
     byId("filters").addEventListener("submit", (event) => event.preventDefault());
-    byId("earlier").addEventListener("click", () => this.turnTo(this.first - PAGE_ROWS));
-    byId("later").addEventListener("click", () => this.turnTo(this.first + PAGE_ROWS));
-    this.filter();
+    for (const [id, move] of [["earlier", -PAGE_ROWS], ["later", PAGE_ROWS]]) {
+      byId(id).addEventListener("click", () => {
+        this.turnTo(this.found[this.first + move]);
+        this.remember();
+      });
+    }
+    addEventListener("popstate", () => this.restore());
+    this.restore();
+  }
+
+  remember(replaces = false) {
+    const state = new URLSearchParams([...new FormData(byId("filters"))].filter(([, value]) => value));
+    if (this.chosen) state.set("episode", nameOf(this.chosen));
+    if (this.prefersTokens) state.set("view", "tokens");
+    history[replaces ? "replaceState" : "pushState"](null, "", `#${state}`);
+  }
+
+  restore() {
+    const state = new URLSearchParams(location.hash.slice(1));
+    for (const field of this.fields) {
+      if (field.type === "checkbox") field.checked = state.has(field.name);
+      else field.value = state.get(field.name) ?? "";
+    }
+    this.prefersTokens = state.get("view") === "tokens";
+    this.filter((row) => nameOf(row) === state.get("episode"));
   }
 
   showTask(task, source) {
     byId("filters").reset();
     this.fields.task.value = task;
-    this.filter();
-    const own = this.found.findIndex((row) => row.source === source);
-    if (own >= 0) this.turnTo(own - (own % PAGE_ROWS), this.found[own]);
-    byId("episodes").scrollIntoView();
+    this.filter((row) => row.source === source);
+    this.remember();
   }
 
-  filter() {
-    const [source, outcome, task, step] = ["source", "outcome", "task", "step"].map((name) => this.fields[name].value);
-    const needsErrors = this.fields.errors.checked;
+  // Opens the first that `isWanted` and brings it into view, or else opens the first of all.
+  filter(isWanted = () => false) {
+    const [source, outcome, typed, step] = ["source", "outcome", "task", "step"].map((name) => this.fields[name].value);
+    const [task, needsErrors] = [plain(typed), this.fields.errors.checked];
     // A whole id finds its task alone, and not those whose ids go on.
-    const isWhole = this.index.some((row) => row.task === task);
+    const isWhole = this.index.some((row) => plain(row.task) === task);
     this.found = this.index.filter(
       (row) =>
         (!source || row.source === source) &&
         OUTCOMES[outcome](row) &&
-        (!task || (isWhole ? row.task === task : row.task.includes(task.trim()))) &&
+        (!task || (isWhole ? plain(row.task) === task : plain(row.task).includes(task))) &&
         (!step || row.step === Number(step)) &&
         (!needsErrors || row.errors > 0),
     );
-    this.turnTo(0);
+    const wanted = this.found.find(isWanted);
+    this.turnTo(wanted ?? this.found[0], Boolean(wanted));
   }
 
-  turnTo(first, chosen = this.found[first]) {
-    this.first = first;
+  turnTo(chosen, reveals = false) {
+    const place = Math.max(0, this.found.indexOf(chosen));
+    const first = (this.first = place - (place % PAGE_ROWS));
     const rows = this.found.slice(first, first + PAGE_ROWS);
     const [last, all] = [first + rows.length, this.found.length];
     byId("count").textContent = all > 0 ? `${first + 1}–${last} of ${all}` : "No episodes";
@@ -60,14 +91,18 @@ class Browser {
     byId("later").disabled = last >= all;
     this.lines = new Map(rows.map((row) => [row, this.line(row)]));
     byId("list").replaceChildren(...this.lines.values());
-    this.open(chosen);
+    this.open(chosen, reveals);
   }
 
   line(row) {
     const verdict = row.reward === 1 ? "good" : "bad";
+    const click = () => {
+      this.open(row, true);
+      this.remember();
+    };
     return html(
       "tr",
-      { click: () => this.open(row) },
+      { click },
       html("td", {}, html("button", { class: "link" }, row.task || "no id")),
       html("td", {}, origin(row)),
       numberCell(row.reward === null ? null : html("span", { class: verdict }, figure(row.reward))),
@@ -76,18 +111,26 @@ class Browser {
     );
   }
 
-  async open(row) {
+  async open(row, reveals) {
     this.chosen = row;
     this.lines.forEach((line, own) => (line.ariaCurrent = own === row ? "true" : null));
     byId("episode").replaceChildren();
     if (!row) return;
     const pack = await unpack(`pack-${row.pack}`);
     if (this.chosen !== row) return;
+    const draw = () =>
+      drawEpisode(row, pack[row.place], this.prefersTokens, (prefersTokens) => {
+        this.prefersTokens = prefersTokens;
+        draw();
+        this.remember();
+      });
     try {
-      drawEpisode(row, pack[row.place]);
+      draw();
     } catch (error) {
       byId("episode").replaceChildren(html("p", { class: "bad" }, `This episode's record is damaged: ${error.message}`));
     }
+    const { top } = byId("episode").getBoundingClientRect();
+    if (reveals && (top < 0 || top > innerHeight / 2)) byId("episode").scrollIntoView();
   }
 }
 

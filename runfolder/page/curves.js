@@ -33,7 +33,7 @@ function drawCurves(curves) {
         .map((value, at) => [columns.step?.[at], (value ?? NaN) / (divisor ? columns[divisor]?.[at] : 1)])
         .filter((point) => point.every(Number.isFinite));
       const isUnused = OPTIONAL.includes(key) && points.every(([, value]) => value === 0);
-      return points.length > 0 && !isUnused && chart(title, binned(points));
+      return points.length > 0 && !isUnused && chart(title, points);
     });
     const steps = html("span", { class: "faint" }, ` ${columns.step?.at(-1) ?? 0} steps`);
     byId("curves").append(html("h2", {}, stage.toUpperCase(), steps), html("div", { class: "charts", id: stage }, charts));
@@ -64,7 +64,8 @@ function ticks(low, high) {
   return Array.from({ length: last - first + 1 }, (_, at) => (first + at) * step);
 }
 
-function chart(title, bins) {
+function chart(title, points) {
+  const bins = binned(points);
   const { width, height, left, right, top, bottom } = PLOT;
   const [first, last] = [bins[0].first, bins.at(-1).step];
   const marks = ticks(Math.min(0, ...bins.map((bin) => bin.low)), Math.max(0, ...bins.map((bin) => bin.high)));
@@ -73,21 +74,30 @@ function chart(title, bins) {
   const y = (value) => bottom - ((bottom - top) * (value - low)) / (high - low);
   const line = (key) => bins.map((bin) => `${x(bin.step)},${y(bin[key])}`);
 
-  const [dot, readout] = [svg("circle", { r: 3 }), html("span")];
-  const point = (bin) => {
-    fill(dot, { cx: x(bin.step), cy: y(bin.mean) }, []);
-    const steps = bin.first === bin.step ? bin.step : `${bin.first}–${bin.step}`;
-    readout.textContent = `${figure(bin.mean)} at ${steps}`;
+  const [dot, readout] = [svg("circle", { r: 3 }), html("span", { "aria-live": "polite" })];
+  let chosen;
+  const choose = (place) => {
+    chosen = Math.max(0, Math.min(place, points.length - 1));
+    const [step, value] = points[chosen];
+    fill(dot, { cx: x(step), cy: y(value) }, []);
+    readout.textContent = `${value} at ${step}`;
   };
-  const pointermove = (event) => {
+  const point = (event) => {
     const box = event.currentTarget.getBoundingClientRect();
-    const distance = (bin) => Math.abs(x(bin.step) - ((event.clientX - box.left) * width) / box.width);
-    point(bins.reduce((best, bin) => (distance(bin) < distance(best) ? bin : best)));
+    const distance = (at) => Math.abs(x(points[at][0]) - ((event.clientX - box.left) * width) / box.width);
+    choose(points.reduce((best, _, at) => (distance(at) < distance(best) ? at : best), 0));
   };
-  point(bins.at(-1));
+  const keydown = (event) => {
+    const page = Math.ceil(points.length / 10);
+    const move = { ArrowLeft: -1, ArrowRight: 1, PageUp: -page, PageDown: page, Home: -Infinity, End: Infinity }[event.key];
+    if (!move) return;
+    event.preventDefault();
+    choose(chosen + move);
+  };
+  choose(Infinity);
   const plot = svg(
     "svg",
-    { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": title, pointermove, pointerleave: () => point(bins.at(-1)) },
+    { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": title, tabindex: 0, pointerdown: point, pointermove: point, keydown },
     marks.map((value) => [
       svg("line", { class: "rule", x1: left, x2: right, y1: y(value), y2: y(value) }),
       svg("text", { x: left - 5, y: y(value) + 3, "text-anchor": "end" }, figure(value)),

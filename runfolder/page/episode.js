@@ -29,31 +29,34 @@ function drawTask({ task, attempt }) {
   return html("div", { class: "grids" }, train, test);
 }
 
-function drawTurns(messages) {
+function drawTurns(messages, own) {
   const part = (name, text, kind = "") => text && html("div", { class: "part" }, html("span", {}, name), html("pre", { class: kind }, text));
   const call = ({ function: { name, arguments: text } }) => {
     const values = typeof text === "string" ? JSON.parse(text) : text;
     const isCode = typeof values.code === "string" && Object.keys(values).length === 1;
-    return part(name, isCode ? values.code : JSON.stringify(values), "trained");
+    return part(name, isCode ? values.code : JSON.stringify(values), own);
   };
   return messages.map(({ role, content, reasoning_content, tool_calls, is_error }, at) => {
     if (role === "tool") return part(is_error ? "error" : "result", content || " ", is_error ? "bad" : "");
     if (role === "assistant") {
-      return [part("thinking", reasoning_content, "trained"), part("says", content, "trained"), tool_calls?.map(call)];
+      return [part("thinking", reasoning_content, own), part("says", content, own), tool_calls?.map(call)];
     }
     return at === 0 ? html("details", {}, html("summary", { class: "faint" }, "The prompt"), part(role, content)) : part(role, content);
   });
 }
 
 function drawTokens(spans) {
-  const span = ({ trained, tokens, text }) => html(trained ? "mark" : "span", { class: trained ? "trained" : "", title: `${tokens} tokens` }, text);
+  const span = ({ trained, own, tokens, text }) =>
+    html(trained ? "mark" : "span", { class: trained ? "trained" : own ? "own" : "", title: `${tokens} tokens` }, text);
   return html("pre", { id: "tokens" }, spans.map(span));
 }
 
-let prefersTokens = false;
+const LEGENDS = { rl: "what the loss covered", sft: "what SFT would train" };
 
-function drawEpisode(row, episode) {
-  const { spans, advantage, shaping } = episode;
+// `choose` is told whether the reader wants the tokens.
+function drawEpisode(row, episode, prefersTokens, choose) {
+  const { spans, advantage, shaping, trained_by } = episode;
+  const own = trained_by ? "trained" : "own";
   const trained = spans?.reduce((sum, span) => sum + (span.trained ? span.tokens : 0), 0);
   const facts = [
     row.reward !== null && `reward ${figure(row.reward)}`,
@@ -65,21 +68,16 @@ function drawEpisode(row, episode) {
   ];
   const error = episode.attempt?.error ?? episode.error;
   const showsTokens = prefersTokens && Boolean(spans);
-  const choice = (name, isTokens) => {
-    const click = () => {
-      prefersTokens = isTokens;
-      drawEpisode(row, episode);
-    };
-    return html("button", { class: "link", "aria-pressed": showsTokens === isTokens, click }, name);
-  };
+  const choice = (name, isTokens) =>
+    html("button", { class: "link", "aria-pressed": showsTokens === isTokens, click: () => choose(isTokens) }, name);
   byId("episode").replaceChildren();
   fill(byId("episode"), {}, [
     html("h3", {}, row.task, html("span", { class: "faint" }, ` ${origin(row)}`)),
     html("div", { class: "faint", id: "facts" }, facts.filter(Boolean).join(" · ")),
     episode.task && drawTask(episode),
     error && html("pre", { class: "bad" }, error),
-    html("p", { class: "row" }, choice("Turns", false), spans && choice("Exact tokens", true), html("mark", { class: "trained" }, "what the loss covers")),
-    showsTokens ? drawTokens(spans) : drawTurns(episode.messages),
+    html("p", { class: "row" }, choice("Turns", false), spans && choice("Exact tokens", true), html("mark", { class: own }, LEGENDS[trained_by] ?? "what the model wrote; not trained")),
+    showsTokens ? drawTokens(spans) : drawTurns(episode.messages, own),
   ]);
 }
 

@@ -3,12 +3,15 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use arc_files::{bad_input, write_json};
+use arc_files::{bad_input, verify_checksums, write_checksums, write_json};
 use arc_model::{ADAPTER_CONFIG, Adapter, Decoder};
 use serde_json::{Map, Value, json};
 
 use crate::folder::RunFolder;
-use crate::layout::{ADAPTER_RECORD, FORMAT_VERSION, STAGES, TEACHER, is_name, read_versioned};
+use crate::layout::{
+    ADAPTER_RECORD, FORMAT_VERSION, STAGES, TEACHER, UNFINISHED, checkpoints, is_name, name_of,
+    read_versioned,
+};
 
 impl RunFolder<'_> {
     /// The adapter folder that a name or a path stands for. `base` has none.
@@ -45,6 +48,18 @@ impl RunFolder<'_> {
         Ok(if names.is_empty() { existing.map(Into::into).collect() } else { names.into() })
     }
 
+    /// Refuses the name of a stage that has steps left.
+    pub fn check_finished(&self, name: &str) -> Result<()> {
+        let folder = self.dir().join(name);
+        if !STAGES.contains(&name) || !folder.join(UNFINISHED).exists() {
+            return Ok(());
+        }
+        let newest = name_of(name, checkpoints(&folder).pop().map_or(0, |(step, _)| step));
+        let hint =
+            format!("run `arc-train {name}` to its end, or set `rl.start_from` to \"{newest}\"");
+        Err(bad_input(format!("{name} is unfinished"), hint))
+    }
+
     pub fn last_stage(&self) -> Option<&'static str> {
         STAGES.into_iter().rfind(|stage| self.find_adapter(stage).is_ok())
     }
@@ -55,8 +70,13 @@ impl RunFolder<'_> {
         Adapter::load(folder, decoder)
     }
 
-    /// How an adapter was made. Warns if that was under another harness or on another base.
+    /// How an adapter was made. Warns if that was under another harness or on another base, or if
+    /// it has changed since.
     pub fn adapter_record(&self, folder: &Path) -> Result<Value> {
+        if let Err(fault) = verify_checksums(folder) {
+            let remedy = "unless you edited it, run its stage's command again to restore it";
+            self.progress.warn(format!("{fault:#}; {remedy}"));
+        }
         let path = folder.join(ADAPTER_RECORD);
         let record: Map<String, Value> =
             if path.exists() { read_versioned(&path)? } else { Map::new() };
@@ -87,6 +107,7 @@ impl RunFolder<'_> {
         adapter.save(folder, &self.model.name())?;
         let base = self.model.variation();
         let record = json!({"format_version": FORMAT_VERSION, "harness": harness, "base": base});
-        write_json(&folder.join(ADAPTER_RECORD), &record)
+        write_json(&folder.join(ADAPTER_RECORD), &record)?;
+        write_checksums(folder)
     }
 }

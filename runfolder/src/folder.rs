@@ -3,12 +3,12 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
-use arc_files::{Fingerprint, bad_input, read_text};
+use arc_files::{bad_input, read_text};
 use arc_puzzles::{Catalog, TaskIndex};
 use arc_settings::Config;
 use arc_setup::{BaseModel, Plugins, Progress, Setup};
 
-use crate::layout::{RESULT, STAGES, TEACHER, TRAINED_TASKS, checkpoints, is_name, name_of};
+use crate::layout::{RESULT, STAGES, TRAINED_TASKS, checkpoints, is_name, name_of};
 
 /// Names the run that was last trained from this working directory.
 pub(crate) const LATEST: &str = "runs/.latest";
@@ -114,19 +114,6 @@ impl RunFolder<'_> {
             None if checkpoint == "base" => Some((STAGES[0], 0)),
             None => Some((checkpoint, checkpoints(&self.dir().join(checkpoint)).pop()?.0)),
         }
-    }
-
-    /// Where a checkpoint's results are. A path becomes its last part and a digest, as runs number
-    /// their checkpoints alike.
-    pub fn results_of(&self, checkpoint: &str) -> PathBuf {
-        let name = if checkpoint == TEACHER || is_name(checkpoint) {
-            checkpoint.replace('/', "-")
-        } else {
-            let last =
-                checkpoint.rsplit('/').find(|part| !matches!(*part, "" | "." | ".." | "adapter"));
-            format!("{}-{:.8}", last.unwrap_or("adapter"), Fingerprint::of([checkpoint]))
-        };
-        self.dir().join("eval").join(name)
     }
 
     /// What the run has trained on, up to the stage that `checkpoint` belongs to.

@@ -18,6 +18,8 @@ pub const RESULT: &str = "result.json";
 pub const TEACHER: &str = "teacher";
 /// In a stage's folder: the tasks that it trained on, as far as they are known.
 pub(crate) const TRAINED_TASKS: &str = "tasks.jsonl";
+/// In a stage's folder while it has steps left.
+pub(crate) const UNFINISHED: &str = "unfinished";
 /// The training stages, in their order.
 pub(crate) const STAGES: [&str; 2] = ["sft", "rl"];
 
@@ -35,11 +37,17 @@ pub(crate) fn is_name(checkpoint: &str) -> bool {
 
 /// The steps and folders of a stage's checkpoints, oldest first.
 pub(crate) fn checkpoints(stage: &Path) -> Vec<(u64, PathBuf)> {
-    let entries = fs::read_dir(stage.join("checkpoints")).into_iter().flatten().flatten();
-    let numbered = |entry: fs::DirEntry| {
-        Some((entry.file_name().to_str()?.strip_prefix("step-")?.parse().ok()?, entry.path()))
+    numbered(&stage.join("checkpoints"), "step-", "")
+}
+
+/// The entries whose names have a number between that start and end, in its order.
+pub(crate) fn numbered(folder: &Path, start: &str, end: &str) -> Vec<(u64, PathBuf)> {
+    let with_number = |entry: fs::DirEntry| {
+        let number = entry.file_name().to_str()?.strip_prefix(start)?.strip_suffix(end)?.parse();
+        Some((number.ok()?, entry.path()))
     };
-    let mut found: Vec<_> = entries.filter_map(numbered).collect();
+    let mut found: Vec<_> =
+        fs::read_dir(folder).into_iter().flatten().flatten().filter_map(with_number).collect();
     found.sort();
     found
 }

@@ -2,12 +2,17 @@
 //! evaluations, and the HTML report of it all. It knows nothing of how a step is computed.
 
 mod adapters;
+mod checkpoints;
+mod configs;
 mod difference;
 mod folder;
+mod inputs;
 mod layout;
+mod log;
 mod manifest;
 mod metrics;
 mod report;
+mod results;
 mod stage;
 mod tensorboard;
 
@@ -15,5 +20,5 @@ pub use difference::{Difference, TaskScore};
 pub use folder::{Lock, RunFolder, latest_config};
 pub use layout::{ADAPTER_RECORD, FORMAT_VERSION, RESULT, TEACHER, read_versioned};
 pub use metrics::Curves;
-pub use report::Report;
-pub use stage::{Stage, StepLog, TrainerState, resume_trainer};
+pub use report::{Report, calls_in};
+pub use stage::{Stage, StageSpec, StepLog, TrainerState, resume_trainer};

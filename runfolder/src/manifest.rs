@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::Result;
-use arc_files::{bad_input, write_file, write_json};
+use arc_files::{bad_input, write_json};
 use arc_model::TensorFiles;
 use serde::{Deserialize, Serialize};
 
-use crate::folder::{LATEST, RunFolder};
+use crate::folder::RunFolder;
 use crate::layout::{FORMAT_VERSION, STAGES, read_versioned};
 
 #[derive(Serialize, Deserialize)]
@@ -39,17 +39,12 @@ impl RunFolder<'_> {
         if is_own { self.check_model() } else { Ok(()) }
     }
 
-    /// Records that `stage` trains on data with this fingerprint, under this config.
+    /// Records that `stage` trains on data with this fingerprint.
     pub(crate) fn record_stage(&self, stage: &str, data: &str) -> Result<()> {
         let folder = self.dir();
         let mut manifest = self.manifest()?;
         manifest.data.insert(stage.to_owned(), data.to_owned());
-        write_json(&folder.join("manifest.json"), &manifest)?;
-        let config = self.config.to_file()?.to_string();
-        write_file(&folder.join("config.toml"), config)?;
-        // Only a convenience, and the working directory may be read-only.
-        let _ = write_file(Path::new(LATEST), format!("{}\n", folder.display()));
-        Ok(())
+        write_json(&folder.join("manifest.json"), &manifest)
     }
 
     fn manifest(&self) -> Result<Manifest> {

@@ -1,10 +1,11 @@
 //! Where a run's figures go: `metrics.jsonl`, which is the record, and the tools that draw curves.
 
 use anyhow::Result;
-use arc_files::{JsonLog, read_text, write_file};
+use arc_files::{JsonLog, read_records, write_file};
 use arc_setup::Tracker;
 use serde_json::{Map, Value};
 
+use crate::checkpoints::Rewards;
 use crate::folder::RunFolder;
 use crate::tensorboard::{EventFile, Scalar};
 
@@ -12,24 +13,37 @@ pub(crate) struct Metrics<'a> {
     stage: &'static str,
     log: JsonLog,
     curves: Curves<'a>,
+    pub(crate) rewards: Rewards,
+    /// The last step with any reward.
+    pub(crate) last_success: Option<u64>,
 }
 
 impl<'a> Metrics<'a> {
     /// The steps after `step` will be taken again, so their lines are removed.
     pub(crate) fn of_stage(run: RunFolder<'a>, stage: &'static str, step: u64) -> Result<Self> {
         let path = run.dir().join(stage).join("metrics.jsonl");
-        if path.exists() {
-            let step_of = |line: &str| line.parse::<Value>().ok()?["step"].as_u64();
-            let text = read_text(&path)?;
-            let kept = text.lines().filter(|line| step_of(line).is_some_and(|own| own <= step));
-            write_file(&path, kept.flat_map(|line| [line, "\n"]).collect::<String>())?;
+        JsonLog::open(&path)?.warning().into_iter().for_each(|text| run.progress.warn(text));
+        let is_kept = |line: &Value| line["step"].as_u64().is_some_and(|own| own <= step);
+        let kept: Vec<Value> =
+            read_records(&path)?.flat_map(|line| line.parse_strict()).filter(is_kept).collect();
+        write_file(&path, kept.iter().map(|line| format!("{line}\n")).collect::<String>())?;
+        let (log, curves) = (JsonLog::open(&path)?, Curves::open(run, stage, Some(step + 1))?);
+        let mut metrics = Self { stage, log, curves, rewards: Rewards::new(), last_success: None };
+        kept.iter().for_each(|line| metrics.note_reward(line));
+        Ok(metrics)
+    }
+
+    fn note_reward(&mut self, line: &Value) {
+        if let Some((step, reward)) = line["step"].as_u64().zip(line["reward"].as_f64()) {
+            let played_by = step.saturating_sub(1 + line["staleness"].as_u64().unwrap_or(0));
+            self.rewards.insert(played_by, reward);
+            self.last_success = (reward > 0.0).then_some(step).or(self.last_success);
         }
-        let curves = Curves::open(run, stage, Some(step + 1))?;
-        Ok(Self { stage, log: JsonLog::open(&path)?, curves })
     }
 
     pub(crate) fn record(&mut self, line: &Value) -> Result<()> {
         self.log.append(line)?;
+        self.note_reward(line);
         let mut figures = line.as_object().cloned().unwrap_or_default();
         let step = figures.shift_remove("step").and_then(|step| step.as_u64()).unwrap_or(0);
         self.curves.add(self.stage, step, &figures)

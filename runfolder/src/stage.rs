@@ -6,17 +6,19 @@ use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use anyhow::Result;
-use arc_files::{bad_input, remove_folder, write_folder, write_json};
+use anyhow::{Result, anyhow};
+use arc_files::{bad_input, write_file};
 use arc_model::{Adapter, Decoder};
 use arc_puzzles::{Problem, write_tasks};
 use arc_setup::Workers;
-use arc_trainer::{NotFinite, Schedule, Trainer};
+use arc_trainer::{LOSS_VERSION, NotFinite, Schedule, Trainer};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
+use crate::checkpoints::{Checkpoints, State};
 use crate::folder::{Lock, RunFolder};
-use crate::layout::{FORMAT_VERSION, TRAINED_TASKS, checkpoints, name_of, read_versioned};
+use crate::inputs;
+use crate::layout::{ADAPTER_RECORD, FORMAT_VERSION, TRAINED_TASKS, UNFINISHED, read_versioned};
 use crate::metrics::Metrics;
 
 /// How far a stage has come. With the seed, this decides all that it draws next, so there is no
@@ -33,25 +35,29 @@ pub struct TrainerState {
 /// A step's line for the progress bar, and objects whose keys together are its metrics.
 pub type StepLog = (String, Vec<Value>);
 
-#[derive(Serialize, Deserialize)]
-struct State {
-    format_version: u64,
-    position: TrainerState,
-    /// What must be the same for a resumed stage to be the same stage.
-    inputs: Map<String, Value>,
+pub struct StageSpec {
+    pub name: &'static str,
+    /// What must be the same for a resumed stage to be the same stage: an object with at least
+    /// `data`, a fingerprint.
+    pub inputs: Value,
+    /// What its adapters record.
+    pub harness: Value,
+    pub schedule: Schedule,
+    pub checkpoint_every: u64,
+    /// Go back to this step's checkpoint. By default it resumes from the newest that is whole.
+    pub resume_from: Option<u64>,
 }
 
 /// An open stage, which holds the run's lock.
 pub struct Stage<'a> {
     run: RunFolder<'a>,
     workers: Workers<'a>,
-    name: &'static str,
-    folder: PathBuf,
+    spec: StageSpec,
+    checkpoints: Checkpoints<'a>,
     state: TrainerState,
     /// The step of the newest checkpoint.
     saved: u64,
     inputs: Map<String, Value>,
-    harness: Value,
     metrics: Metrics<'a>,
     /// Set by [`Stage::begin`].
     pace: Option<Pace>,
@@ -60,12 +66,13 @@ pub struct Stage<'a> {
 
 #[derive(Clone, Copy)]
 struct Pace {
-    schedule: Schedule,
-    checkpoint_every: u64,
     first_step: u64,
     step_started: Instant,
     /// The trainer's count after the last step. While it has that, its adapter is that step's.
     updates: u64,
+    /// The same at the newest checkpoint.
+    saved_updates: u64,
+    has_retried: bool,
 }
 
 /// The trainer as `checkpoint` left it, or a new one for the adapter from `first`.
@@ -83,40 +90,44 @@ pub fn resume_trainer<'d>(
 }
 
 impl<'a> Stage<'a> {
-    /// Opens the stage at its newest checkpoint. `inputs` is an object with at least `data`, a
-    /// fingerprint. `harness` is what its adapters record, and `tasks` are what it trains on.
+    /// `tasks` are what it trains on.
     pub fn open(
         run: RunFolder<'a>,
         workers: Workers<'a>,
-        name: &'static str,
-        (inputs, harness): (&Value, Value),
+        spec: StageSpec,
         tasks: impl IntoIterator<Item = impl Into<Problem>>,
     ) -> Result<Self> {
         let _lock = run.lock("training")?;
         run.check_model()?;
-        let folder = run.dir().join(name);
-        let mut inputs = inputs.as_object().cloned().unwrap_or_default();
+        let (name, checkpoints) = (spec.name, Checkpoints { run, stage: spec.name });
+        let mut inputs = spec.inputs.as_object().cloned().unwrap_or_default();
         inputs.extend(run.model.facts()?);
+        inputs.insert("loss version".to_owned(), LOSS_VERSION.into());
         let mut state = TrainerState::default();
-        if let Some((_, newest)) = checkpoints(&folder).pop() {
-            let stored: State = read_versioned(&newest.join("state.json"))?;
-            let changed = stored.inputs.iter().find(|(key, then)| inputs.get(*key) != Some(then));
-            if let Some((key, then)) = changed {
-                let (folder, now) = (folder.display(), inputs.get(key).unwrap_or(&Value::Null));
-                let message =
-                    format!("cannot resume {folder}: its {key} has changed from {then} to {now}");
-                let hint = format!("undo that, change `run.dir`, or delete {folder}");
-                return Err(bad_input(message, hint));
-            }
+        if let Some(stored) = checkpoints.find(spec.resume_from)? {
+            check_resumable(checkpoints, &spec, &stored, &inputs)?;
             state = stored.position;
+            checkpoints.set_aside_after(state.step)?;
             run.progress.note(format!("{name}: resuming after step {}", state.step));
         }
+        let (folder, is_finished) = (checkpoints.folder(), state.step == spec.schedule.steps);
         run.record_stage(name, inputs["data"].as_str().unwrap_or_default())?;
+        run.record_config(name, state.step, is_finished)?;
         remove_drafts(&folder);
         let (saved, metrics) = (state.step, Metrics::of_stage(run, name, state.step)?);
         write_tasks(&folder.join(TRAINED_TASKS), tasks)?;
-        let pace = None;
-        Ok(Self { run, workers, name, folder, state, saved, inputs, harness, metrics, pace, _lock })
+        Ok(Self {
+            run,
+            workers,
+            spec,
+            checkpoints,
+            state,
+            saved,
+            inputs,
+            metrics,
+            pace: None,
+            _lock,
+        })
     }
 
     /// As of the last step. A checkpoint stores what it holds at the end of a step.
@@ -125,29 +136,31 @@ impl<'a> Stage<'a> {
     }
 
     pub fn newest_checkpoint(&self) -> Option<PathBuf> {
-        checkpoints(&self.folder).pop().map(|(_, folder)| folder)
+        (self.saved > 0).then(|| self.checkpoints.path(self.saved))
     }
 
     /// Returns the steps that are left. From now on a signal saves the steps so far.
-    pub fn begin(
-        &mut self,
-        trainer: &Trainer,
-        schedule: Schedule,
-        checkpoint_every: u64,
-    ) -> Result<RangeInclusive<u64>> {
+    pub fn begin(&mut self, trainer: &Trainer) -> Result<RangeInclusive<u64>> {
         self.workers.catch_signals()?;
-        self.run.progress.begin(self.name, self.state.step.min(schedule.steps), schedule.steps);
-        let (first_step, updates) = (self.state.step + 1, trainer.updates());
-        let step_started = Instant::now();
-        self.pace = Some(Pace { schedule, checkpoint_every, first_step, step_started, updates });
-        self.check_cancellation(schedule)?;
-        Ok(first_step..=schedule.steps)
+        let (first_step, last_step) = (self.state.step + 1, self.spec.schedule.steps);
+        self.run.progress.begin(self.spec.name, self.state.step, last_step);
+        let (step_started, updates) = (Instant::now(), trainer.updates());
+        self.pace = Some(Pace {
+            first_step,
+            step_started,
+            updates,
+            saved_updates: updates,
+            has_retried: false,
+        });
+        self.check_cancellation()?;
+        Ok(first_step..=last_step)
     }
 
     /// Records the next step, and saves a checkpoint if one is due. Fails once the job is cancelled.
     pub fn end_step(&mut self, trainer: &Trainer, (status, figures): StepLog) -> Result<()> {
         // It is put back only if all of this succeeds, so that a failed write is not tried again.
-        let pace @ Pace { schedule, .. } = self.pace.take().expect("the stage has begun");
+        let (mut pace, schedule) =
+            (self.pace.take().expect("the stage has begun"), self.spec.schedule);
         self.state.step += 1;
         let (step, seconds) = (self.state.step, pace.step_started.elapsed().as_secs_f64());
         let mut line =
@@ -164,15 +177,50 @@ impl<'a> Stage<'a> {
                 format!("a step takes {seconds:.1} s, so the rest may take {hours:.1} hours");
             self.run.progress.note(note);
         }
+        if trainer.retries() > 0 && !std::mem::replace(&mut pace.has_retried, true) {
+            self.run.progress.warn(format!(
+                "step {step} ran out of memory, and was taken again with less kept; a lower \
+                 `devices.memory_gb` or `trainer.micro_batch_tokens` saves that time"
+            ));
+        }
         // Only now is the newest checkpoint known to give a finite loss.
         if self.saved + 1 == step {
-            self.prune()?;
+            self.checkpoints.prune(&self.metrics.rewards)?;
         }
-        if step % pace.checkpoint_every == 0 || step == schedule.steps {
+        if step % self.spec.checkpoint_every == 0 || step == schedule.steps {
             self.checkpoint(trainer)?;
+            pace.saved_updates = trainer.updates();
         }
         self.pace = Some(Pace { step_started: Instant::now(), updates: trainer.updates(), ..pace });
-        self.check_cancellation(schedule)
+        self.check_cancellation()
+    }
+
+    /// The error for a stage whose episodes all fail, unless none ever succeeded. Its adapter
+    /// becomes that of the last healthy checkpoint.
+    pub fn collapse(&mut self, trainer: &Trainer) -> Option<anyhow::Error> {
+        let last_success = self.metrics.last_success.filter(|_| trainer.updates() > 0)?;
+        if self.pace.take().is_some_and(|pace| pace.saved_updates != trainer.updates()) {
+            self.rescue(trainer);
+        }
+        let (name, folder) = (self.spec.name, self.checkpoints.folder());
+        let way_back = match self.checkpoints.best_and_healthy(&self.metrics.rewards) {
+            Some([_, healthy]) => {
+                if let Err(error) = self.checkpoints.publish(healthy) {
+                    return Some(error);
+                }
+                format!(
+                    "{name}/adapter is now that of step {healthy}. Go back there with `arc-train {name} --resume-from {healthy}`"
+                )
+            }
+            None => format!(
+                "no checkpoint is known to be healthy. Delete {} and start again",
+                folder.display()
+            ),
+        };
+        Some(anyhow!(
+            "{name} collapsed after step {last_success}: no episode has succeeded since\nhint: \
+             {way_back}, with a lower `rl.learning_rate`. If the tasks are only hard, raise `rl.patience`"
+        ))
     }
 
     /// Ends the stage with the result of its loop. After a failure the steps so far are saved, if
@@ -187,17 +235,17 @@ impl<'a> Stage<'a> {
         }
         self.run.progress.end();
         // Again, as a crash may have followed the last checkpoint.
-        self.publish(trainer)?;
-        self.prune()?;
-        let adapter = self.folder.join("adapter");
+        self.publish()?;
+        self.checkpoints.prune(&self.metrics.rewards)?;
+        let adapter = self.checkpoints.folder().join("adapter");
         self.run.progress.note(format!("the adapter is in {}", adapter.display()));
         Ok(())
     }
 
     /// A stage that has no step left ends as usual.
-    fn check_cancellation(&self, schedule: Schedule) -> Result<()> {
+    fn check_cancellation(&self) -> Result<()> {
         self.workers.forward_signals();
-        if self.state.step < schedule.steps {
+        if self.state.step < self.spec.schedule.steps {
             self.workers.cancellation.check()?;
         }
         Ok(())
@@ -220,32 +268,54 @@ impl<'a> Stage<'a> {
         if position.step == self.saved || trainer.updates() == 0 {
             return Ok(());
         }
-        let path = self.folder.join(format!("checkpoints/step-{:06}", position.step));
-        write_folder(&path, |folder| {
-            self.run.save_adapter(trainer.adapter(), &self.harness, &folder.join("adapter"))?;
-            trainer.save_optimizer(folder)?;
-            let state = State { format_version: FORMAT_VERSION, position, inputs };
-            write_json(&folder.join("state.json"), &state)
-        })?;
+        let state = State { format_version: FORMAT_VERSION, position, inputs };
+        self.checkpoints.save(trainer, &self.spec.harness, &state)?;
         self.saved = self.state.step;
-        self.publish(trainer)
+        self.publish()
     }
 
-    fn prune(&self) -> Result<()> {
-        let kept = self.run.config.run.keep_checkpoints;
-        for (step, old) in checkpoints(&self.folder).iter().rev().skip(kept) {
-            if !self.run.awaits_a_watcher(&name_of(self.name, *step)) {
-                remove_folder(old)?;
-            }
+    /// Makes the newest checkpoint's adapter the stage's.
+    fn publish(&self) -> Result<()> {
+        let mark = self.checkpoints.folder().join(UNFINISHED);
+        if self.saved < self.spec.schedule.steps {
+            write_file(&mark, "")?;
+        }
+        self.checkpoints.publish(self.saved)?;
+        if self.saved == self.spec.schedule.steps && mark.exists() {
+            fs::remove_file(mark)?;
         }
         Ok(())
     }
+}
 
-    /// Makes the trainer's adapter the stage's last one.
-    fn publish(&self, trainer: &Trainer) -> Result<()> {
-        let save = |folder: &Path| self.run.save_adapter(trainer.adapter(), &self.harness, folder);
-        write_folder(&self.folder.join("adapter"), save)
+fn check_resumable(
+    checkpoints: Checkpoints,
+    StageSpec { name, schedule, .. }: &StageSpec,
+    stored: &State,
+    inputs: &Map<String, Value>,
+) -> Result<()> {
+    let (step, folder) = (stored.position.step, checkpoints.folder());
+    let mut change = inputs::change(&stored.inputs, inputs);
+    // SFT's harness is that of its traces, and so part of its data.
+    if *name == "rl" && change.is_none() {
+        let record: Value =
+            read_versioned(&checkpoints.path(step).join("adapter").join(ADAPTER_RECORD))?;
+        let difference = checkpoints.run.config.harness.difference(&record["harness"]);
+        change = difference.map(|difference| format!("its harness has changed: {difference}"));
     }
+    if let Some(change) = change {
+        let hint = format!("undo that, change `run.dir`, or delete {}", folder.display());
+        return Err(bad_input(format!("cannot resume {}: {change}", folder.display()), hint));
+    }
+    if schedule.steps < step {
+        let message =
+            format!("{name} has taken {step} steps, and the config asks for {}", schedule.steps);
+        return Err(bad_input(
+            message,
+            format!("set `{name}.steps` to {step} or more, or change `run.dir`"),
+        ));
+    }
+    Ok(())
 }
 
 /// A killed process leaves behind what it was writing or serving, and that can be large.

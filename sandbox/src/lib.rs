@@ -4,6 +4,7 @@
 //! This crate knows nothing of ARC, and nothing enters a session except through its methods.
 
 mod bubblewrap;
+mod clock;
 mod excerpt;
 mod filesystem;
 mod interpreter;

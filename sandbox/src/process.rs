@@ -8,7 +8,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{SendFlags, send};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
@@ -17,6 +17,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::bubblewrap;
+use crate::clock::Clock;
 use crate::excerpt::Excerpt;
 use crate::filesystem::is_over;
 use crate::parent::{PATIENCE, Parent};
@@ -25,6 +26,10 @@ use crate::settings::SandboxSettings;
 const MAX_REPLY_BYTES: usize = 1 << 20;
 /// How often a running call's scratch folder is measured.
 const TICK: Duration = Duration::from_millis(50);
+/// A call that has had no time to reach its limit within so many times that limit is given up.
+const SLOWEST: u32 = 50;
+/// A process's channel closes a moment before it is seen to have ended.
+const DYING: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -112,7 +117,7 @@ impl Process {
     ) -> Result<Result<Reply, Loss>> {
         // These fail only if it is dead, which the channel then shows.
         let _ = pidfd_send_signal(&self.pidfd, Signal::CONT);
-        let line = self.converse(request, Instant::now() + limit, printed)?;
+        let line = self.converse(request, limit, printed)?;
         let _ = pidfd_send_signal(&self.pidfd, Signal::STOP);
         self.read_output(printed);
         if self.has_written_too_much() {
@@ -127,15 +132,22 @@ impl Process {
         self.pid.take().map_or(Ok(0), |pid| self.parent.reap(pid))
     }
 
+    /// Whether it ends before [`Process::end`] kills it.
+    pub(crate) fn has_died(&self) -> bool {
+        let mut wait = [PollFd::new(&self.pidfd, PollFlags::IN)];
+        rustix::io::retry_on_intr(|| poll(&mut wait, Some(&DYING))) == Ok(1)
+    }
+
     fn converse(
         &mut self,
         mut unsent: &[u8],
-        deadline: Instant,
+        limit: Duration,
         printed: &mut Excerpt,
     ) -> Result<Result<Vec<u8>, Loss>> {
         let mut line = Vec::new();
         let mut output_is_open = true;
-        let mut next_measure = Instant::now() + TICK;
+        let (started, mut clock) = (Instant::now(), Clock::start(self.pid.unwrap_or(0)));
+        let mut next_measure = started + TICK;
         loop {
             if !unsent.is_empty() {
                 unsent = &unsent[send(&self.channel, unsent, SendFlags::NOSIGNAL).unwrap_or(0)..];
@@ -158,11 +170,14 @@ impl Process {
             if !read.is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
                 return Ok(Err(Loss::Ended));
             }
-            let now = Instant::now();
-            if now > deadline {
-                return Ok(Err(Loss::TimedOut));
-            }
-            if now > next_measure {
+            if Instant::now() > next_measure {
+                if clock.charged() > limit {
+                    return Ok(Err(Loss::TimedOut));
+                }
+                ensure!(
+                    started.elapsed() < SLOWEST * limit,
+                    "the machine is too busy to run the code"
+                );
                 if self.has_written_too_much() {
                     return Ok(Err(Loss::ScratchFull));
                 }

@@ -2,7 +2,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use arc_files::bad_input;
 use parking_lot::Mutex;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -19,6 +19,9 @@ use crate::{landlock_rules, syscalls};
 
 /// After the time limit, how long code gets to stop by itself and so keep its variables.
 const GRACE: Duration = Duration::from_secs(2);
+
+/// Confined code can send no signal, and no fault of its own raises these.
+const FROM_OUTSIDE: [i32; 3] = [libc::SIGKILL, libc::SIGTERM, libc::SIGHUP];
 
 const UNCONFINED: &str = "use Linux 5.13 or later with Landlock on, or bubblewrap with user \
     namespaces; only where the whole machine is disposable, set `sandbox.isolation = \"none\"`";
@@ -161,7 +164,16 @@ impl Session<'_> {
                     self.process = Some(process);
                     reply.error.map_or(Ok(reply.value), |e| Err(excerpt(&e, settings.output_bytes)))
                 }
-                Err(loss) => Err(account(&loss, process.end()?, settings)),
+                Err(loss) => {
+                    let (has_died, status) =
+                        (matches!(loss, Loss::Ended) && process.has_died(), process.end()?);
+                    ensure!(
+                        !has_died || !FROM_OUTSIDE.contains(&-status),
+                        "a session was ended from outside by signal {}, as for want of memory",
+                        -status
+                    );
+                    Err(account(&loss, status, settings))
+                }
             };
         Ok(Outcome { printed: printed.text(), result, variables_lost: self.process.is_none() })
     }

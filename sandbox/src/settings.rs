@@ -13,8 +13,7 @@ pub struct SandboxSettings {
     pub isolation: Isolation,
     /// The interpreter, which needs Python 3.11 and numpy. By default the one that runs arc-train.
     pub python: Option<PathBuf>,
-    /// The longest that one call may run. As many calls run as there are cores, and the others
-    /// wait with their clock stopped.
+    /// The longest that one call may compute or sleep. Waiting for a core does not count.
     #[default = 10.0]
     pub timeout_seconds: f64,
     /// The address space of a session, the interpreter's own included.

@@ -1,7 +1,7 @@
 use parking_lot::{Condvar, Mutex};
 
-/// A semaphore that lets as many calls run as there are cores. Waiting does not count against the
-/// time limit, so a busy machine does not turn a good program into a timeout.
+/// A semaphore that lets as many calls run as there are cores. More would finish no sooner, and
+/// would all hold their memory at once.
 pub(crate) struct Turns {
     free: Mutex<usize>,
     freed: Condvar,

@@ -12,7 +12,7 @@ use ureq::http::{Response, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body, Proxy};
 
-const MOST_BYTES: u64 = 256 << 20;
+pub(crate) const MOST_BYTES: u64 = 32 << 20;
 const CONNECTING: Duration = Duration::from_secs(20);
 /// Below the five seconds after which uvicorn closes an idle connection.
 const IDLE: Duration = Duration::from_secs(2);
@@ -25,6 +25,8 @@ pub(crate) enum Failure {
     Unreachable { url: String, cause: String },
     #[error("{url} answers {status}: {message}")]
     Refused { url: String, status: u16, message: String, retry_after: Option<Duration> },
+    #[error("{url} sends an answer of more than {} MiB", MOST_BYTES >> 20)]
+    TooLarge { url: String },
 }
 
 /// It has no `Debug`, as it holds the key.
@@ -77,6 +79,11 @@ impl Client {
         })
     }
 
+    /// The same server, with another key if one is given.
+    pub(crate) fn with_key(&self, key: Option<String>) -> Self {
+        Self { key: key.or(self.key.clone()), ..self.clone() }
+    }
+
     /// GETs `path`, or POSTs `body` to it. An answer that is not JSON comes back as a string.
     /// Fails with a [`Failure`], or because the job is halted.
     pub(crate) fn call(&self, path: &str, body: Option<&Value>, limit: Duration) -> Result<Value> {
@@ -97,6 +104,7 @@ impl Client {
         });
         let (bytes, response) = match answer {
             Ok(answer) => answer,
+            Err(ureq::Error::BodyExceedsLimit(_)) => return Err(Failure::TooLarge { url }),
             Err(error) => {
                 return Err(Failure::Unreachable { url, cause: self.hide_key(error.to_string()) });
             }

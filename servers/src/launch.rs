@@ -23,9 +23,6 @@ const STOPPING: Duration = Duration::from_secs(20);
 const MOST_RESTARTS: usize = 5;
 /// The only values that vLLM accepts for `--max-lora-rank`.
 const VLLM_RANKS: [u32; 9] = [1, 8, 16, 32, 64, 128, 256, 320, 512];
-/// torchrun's, which would make a server take itself for one of its ranks.
-const RANK_VARIABLES: [&str; 7] =
-    ["RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "GROUP_", "ROLE_", "TORCHELASTIC_"];
 
 pub struct Launch<'a> {
     pub settings: &'a ServerSettings,
@@ -57,9 +54,9 @@ impl Launch<'_> {
         std::fs::create_dir_all(self.logs)?;
         let ports = self.ports()?;
         let plan = |(&port, gpus): (&u16, &String)| {
-            (self.command(port, gpus), self.logs.join(format!("{}-{port}.log", self.host)))
+            Ok((self.command(port, gpus)?, self.logs.join(format!("{}-{port}.log", self.host))))
         };
-        let plans: Vec<_> = ports.iter().zip(&self.gpus).map(plan).collect();
+        let plans = ports.iter().zip(&self.gpus).map(plan).collect::<Result<Vec<_>>>()?;
         let death = Arc::new(OnceLock::new());
         let ((started, outcome), (stop, stopped), note) = (channel(), channel(), death.clone());
         // The parent-death signal fires when the forking thread ends, so that thread must stay.
@@ -89,16 +86,16 @@ impl Launch<'_> {
         held.iter().map(|listener| Ok(listener.local_addr()?.port())).collect()
     }
 
-    fn command(&self, port: u16, gpus: &str) -> Command {
+    fn command(&self, port: u16, gpus: &str) -> Result<Command> {
         let settings = self.settings;
         let (tokens, each) = (self.max_tokens, settings.gpus_each);
-        let (program, flags, overriding) = if settings.api == ServerApi::Sglang {
+        let (flags, overriding) = if settings.api == ServerApi::Sglang {
             let flags = format!(
                 "--context-length {tokens} --tp-size {each} --max-lora-rank {} \
                  --lora-target-modules q_proj k_proj v_proj o_proj gate_proj up_proj down_proj",
                 self.rank
             );
-            ("sglang serve --model-path", flags, "--json-model-override-args")
+            (flags, "--json-model-override-args")
         } else {
             let rank = VLLM_RANKS.into_iter().find(|rank| *rank >= self.rank).unwrap_or(self.rank);
             // The versions that are being played, and the next one.
@@ -107,12 +104,9 @@ impl Launch<'_> {
                 "--max-model-len {tokens} --tensor-parallel-size {each} --max-lora-rank {rank} \
                  --max-loras {adapters} --enable-prefix-caching"
             );
-            ("vllm serve", flags, "--hf-overrides")
+            (flags, "--hf-overrides")
         };
-        let mut words: Vec<&str> = settings.command.iter().map(String::as_str).collect();
-        if words.is_empty() {
-            words.extend(program.split(' '));
-        }
+        let words = settings.words();
         let mut command = Command::new(words[0]);
         command.args(&words[1..]).arg(self.model).args(flags.split(' '));
         command.args([
@@ -128,16 +122,12 @@ impl Launch<'_> {
             command.arg(overriding).arg(Value::from(keys.clone()).to_string());
         }
         command.args(&settings.flags);
-        for (name, _) in std::env::vars_os() {
-            if RANK_VARIABLES.iter().any(|start| name.to_string_lossy().starts_with(start)) {
-                command.env_remove(name);
-            }
-        }
+        settings.set_environment(&mut command)?;
         command.env("CUDA_VISIBLE_DEVICES", gpus).env("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "1");
         // SAFETY: the closure makes one system call, and touches no memory of the parent's.
         unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::TERM))?)) };
         command.stdin(Stdio::null()).process_group(0);
-        command
+        Ok(command)
     }
 }
 

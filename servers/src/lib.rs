@@ -5,6 +5,7 @@
 //! training.
 
 mod api;
+mod environment;
 mod http;
 mod launch;
 mod pool;

@@ -1,6 +1,7 @@
 //! Several servers as one policy. An episode stays on one, whose cache has its context, and moves
 //! only if that one is down.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -44,6 +45,8 @@ pub struct Version<'a> {
     pool: Pool<'a>,
     /// Its name and folder, or `None` for the base.
     adapter: Option<(String, TempDir)>,
+    /// The servers that have loaded it since [`Version::take_unprobed`].
+    unprobed: Mutex<BTreeSet<usize>>,
 }
 
 impl<'a> Pool<'a> {
@@ -76,7 +79,7 @@ impl<'a> Pool<'a> {
 
     /// The servers' base, without an adapter.
     pub fn base(&self) -> Version<'a> {
-        Version { pool: self.clone(), adapter: None }
+        Version { pool: self.clone(), adapter: None, unprobed: Mutex::default() }
     }
 
     /// Waits for every server to answer. `is_coming` fails if waiting is of no use.
@@ -113,10 +116,12 @@ impl<'a> Pool<'a> {
         let folder = naming.prefix(&prefix).rand_bytes(16).tempdir_in(parent.canonicalize()?)?;
         save(folder.path())?;
         let name = folder.path().file_name().unwrap_or_default().to_string_lossy().into_owned();
-        let version = Version { pool: self.clone(), adapter: Some((name, folder)) };
-        for server in 0..self.servers.len() {
-            version.load_on(server)?;
-        }
+        let version = Version {
+            pool: self.clone(),
+            adapter: Some((name, folder)),
+            unprobed: Mutex::default(),
+        };
+        at_once(0..self.servers.len(), |server| version.load_on(server))?;
         Ok(version)
     }
 
@@ -159,6 +164,22 @@ impl<'a> Pool<'a> {
     }
 }
 
+/// Does `work` for each server, on a thread each.
+fn at_once<T: Send>(
+    servers: impl IntoIterator<Item = usize>,
+    work: impl Fn(usize) -> Result<T> + Sync,
+) -> Result<Vec<T>> {
+    let work = &work;
+    std::thread::scope(|scope| {
+        let threads: Vec<_> =
+            servers.into_iter().map(|server| scope.spawn(move || work(server))).collect();
+        let join = |thread: std::thread::ScopedJoinHandle<_>| {
+            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        };
+        threads.into_iter().map(join).collect()
+    })
+}
+
 /// A proxy answers 502 to 504 for a server that is down, and a server 503 while it starts.
 fn is_outage(error: &anyhow::Error) -> bool {
     matches!(
@@ -170,6 +191,28 @@ fn is_outage(error: &anyhow::Error) -> bool {
 impl Version<'_> {
     pub fn urls(&self) -> impl Iterator<Item = &str> {
         self.pool.servers.iter().map(|server| &server.client.url[..])
+    }
+
+    /// Where its adapter lies, unless it is the base.
+    pub fn folder(&self) -> Option<&Path> {
+        self.adapter.as_ref().map(|(_, folder)| folder.path())
+    }
+
+    /// The servers that have loaded it since the last call: at first all that are up, and later
+    /// those that were down or have restarted.
+    pub fn take_unprobed(&self) -> Vec<usize> {
+        std::mem::take(&mut *self.unprobed.lock()).into_iter().collect()
+    }
+
+    /// [`Version::probe`] on those servers at once.
+    pub fn probe_all(
+        &self,
+        servers: &[usize],
+        ids: &[u32],
+        max_tokens: usize,
+        seed: u64,
+    ) -> Result<Vec<Option<Sampled>>> {
+        at_once(servers.iter().copied(), |server| self.probe(server, ids, max_tokens, seed))
     }
 
     /// One completion from the server at that place in [`Version::urls`]. `None` if it is down.
@@ -213,7 +256,11 @@ impl Version<'_> {
     /// Whether the server is up, and so has the adapter now.
     fn load_on(&self, server: usize) -> Result<bool> {
         let load = || match &self.adapter {
-            Some((name, folder)) => self.pool.servers[server].ensure_loaded(name, folder.path()),
+            Some((name, folder)) => {
+                let is_new = self.pool.servers[server].ensure_loaded(name, folder.path())?;
+                self.unprobed.lock().extend(is_new.then_some(server));
+                Ok(())
+            }
             None => self.pool.servers[server].model_names().map(drop),
         };
         // A server whose engine has just died may answer once more, with an error.
@@ -229,7 +276,7 @@ impl Version<'_> {
             Err(error) => {
                 self.pool.cancellation.check()?;
                 let hint = "it must see the run folder under the same path, and be started as \
-                    `arc-train serve` does it";
+                    `arc-train serve` does it; SGLang also needs SGLANG_ADMIN_API_KEY on both sides";
                 Err(FatalError(format!("cannot load the adapter: {error}\nhint: {hint}")).into())
             }
         }

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use crate::api::{CompletionRequest, Sampled, ServerApi};
+use crate::environment::admin_key;
 use crate::http::Client;
 use crate::settings::ServerSettings;
 
@@ -28,6 +29,8 @@ pub struct Base {
 
 pub(crate) struct Server {
     pub(crate) client: Client,
+    /// For loading and unloading adapters.
+    admin: Client,
     api: ServerApi,
     timeout: Duration,
     /// After a restart every episode finds its adapter missing, and one of them is to load it.
@@ -41,8 +44,10 @@ impl Server {
         cancellation: &CancellationToken,
     ) -> Result<Self> {
         let url = url.trim_end_matches('/').trim_end_matches("/v1");
+        let client = Client::new(url, &settings.key_variable, cancellation)?;
         Ok(Self {
-            client: Client::new(url, &settings.key_variable, cancellation)?,
+            admin: client.with_key(admin_key().filter(|_| settings.api == ServerApi::Sglang)),
+            client,
             api: settings.api,
             timeout: Duration::from_secs_f64(settings.timeout_seconds),
             loading: Mutex::default(),
@@ -77,21 +82,22 @@ impl Server {
         Ok(["id", "root"].map(|key| base[key].as_str().unwrap_or_default().to_owned()))
     }
 
-    /// Loads the adapter in `folder`, unless the server has one of that name.
-    pub(crate) fn ensure_loaded(&self, name: &str, folder: &Path) -> Result<()> {
+    /// Loads the adapter in `folder`, unless the server has one of that name. True if it had not.
+    pub(crate) fn ensure_loaded(&self, name: &str, folder: &Path) -> Result<bool> {
         let _turn = self.loading.lock();
-        if self.models()?.iter().all(|model| model["id"] != name) {
+        let is_missing = self.models()?.iter().all(|model| model["id"] != name);
+        if is_missing {
             let path = format!("{}/load_lora_adapter", self.api.adapter_prefix());
             let body = json!({"lora_name": name, "lora_path": folder.to_string_lossy()});
-            self.client.call(&path, Some(&body), LOADING)?;
+            self.admin.call(&path, Some(&body), LOADING)?;
         }
-        Ok(())
+        Ok(is_missing)
     }
 
     /// A server that misses this drops the adapter when it needs the room.
     pub(crate) fn unload(&self, name: &str) {
         let url = format!("{}{}/unload_lora_adapter", self.client.url, self.api.adapter_prefix());
-        let _ = self.client.exchange(url, Some(json!({"lora_name": name}).to_string()), UNLOADING);
+        let _ = self.admin.exchange(url, Some(json!({"lora_name": name}).to_string()), UNLOADING);
     }
 
     pub(crate) fn complete(&self, request: &CompletionRequest) -> Result<Sampled> {

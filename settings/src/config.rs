@@ -1,10 +1,11 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use arc_datasets::SearchTeacher;
 use arc_model::{KernelChoice, LoraSettings, Precision, Quantization, Yarn};
 use arc_rollout::Harness;
 use arc_sandbox::SandboxSettings;
-use arc_servers::{ServerSettings, TeacherSettings};
+use arc_servers::{ServerSettings, TeacherApi, TeacherSettings};
 use arc_trainer::{OptimizerSettings, TrainerSettings};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -107,6 +108,15 @@ impl Config {
         self.distill.out.clone().unwrap_or_else(|| self.run.dir.join("traces.jsonl"))
     }
 
+    /// The teacher's model, or `search`.
+    pub fn teacher_name(&self) -> &str {
+        if self.teacher.api == TeacherApi::Search {
+            SearchTeacher::NAME
+        } else {
+            &self.teacher.model
+        }
+    }
+
     /// What `sft` reads.
     pub fn sft_data(&self) -> Vec<DataSource> {
         if self.sft.data.is_empty() {
@@ -126,7 +136,8 @@ pub struct RunSettings {
     pub dir: PathBuf,
     /// Seeds the adapter, the order of the data, and sampling.
     pub seed: u64,
-    /// How many of a stage's newest checkpoints are kept.
+    /// How many of a stage's newest checkpoints are kept. RL also keeps its best one, and its last
+    /// healthy one.
     #[default = 3]
     pub keep_checkpoints: usize,
 }
@@ -168,6 +179,9 @@ pub struct DeviceSettings {
     pub memory_gb: Option<f64>,
     /// One device's peak, for the metric `mfu` and for `plan`'s hours. By default it is measured.
     pub peak_tflops: Option<f64>,
+    /// A rank whose heartbeat stops for this long ends the job. Joining may take five times as long.
+    #[default = 120.0]
+    pub patience_seconds: f64,
 }
 
 /// `[episode]`

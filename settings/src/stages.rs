@@ -66,6 +66,9 @@ pub struct SftSettings {
     pub too_long: TooLong,
     /// Drop traces that repeat an earlier one.
     pub dedupe: bool,
+    /// Also train on traces whose recorded `reward` is 0 or less, and on episodes of ours that were
+    /// not wholly right.
+    pub keep_failed: bool,
     /// The most traces of one task.
     pub max_per_task: Option<usize>,
     /// Stop at a broken record, where the default reports it and goes on.

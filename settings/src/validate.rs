@@ -156,6 +156,7 @@ impl Config {
             ("devices.cpu_ranks", devices.cpu_ranks as f64, 1.0..=256.0),
             ("devices.memory_gb", devices.memory_gb.unwrap_or(1.0), 0.001..=1e5),
             ("devices.peak_tflops", devices.peak_tflops.unwrap_or(1.0), 1e-6..=1e6),
+            ("devices.patience_seconds", devices.patience_seconds, 2.0..=1e6),
             ("servers.gpus_each", servers.gpus_each as f64, 1.0..=64.0),
             ("servers.episodes_each", servers.episodes_each as f64, 1.0..=4096.0),
             ("servers.staleness", servers.staleness as f64, 0.0..=16.0),

@@ -27,7 +27,7 @@ impl Datasets<'_> {
         let mut tasks = self.load_tasks(sources)?;
         let index = TaskIndex::of(&self.eval_tasks()?);
         let leak = |task: &Task| {
-            Some((task.id.clone(), index.overlaps(&task.into()).first()?.id.to_owned()))
+            Some((task.id.clone(), index.each_overlap(&task.into()).next()?.id.to_owned()))
         };
         let leaks: BTreeMap<String, String> = tasks.iter().filter_map(leak).collect();
         self.report_overlaps(&format!("tasks of `{key}`"), &leaks)?;

@@ -93,7 +93,7 @@ impl<'a> TraceCheck<'a> {
             }
         }
         let judged = candidates.into_iter().map(|task| {
-            let other = self.index.overlaps(&task).first().map(|overlap| overlap.id.to_owned());
+            let other = self.index.each_overlap(&task).next().map(|overlap| overlap.id.to_owned());
             (task, other)
         });
         judged.min_by_key(|(_, other)| other.is_none())

@@ -1,12 +1,13 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use arc_files::{Fingerprint, bad_input, read_text};
+use arc_files::{Fingerprint, bad_input, read_text, sha256_of};
 use arc_masking::ChatFormat;
 use arc_model::ModelConfig;
 use arc_settings::ModelSettings;
+use rayon::prelude::*;
 use serde_json::{Map, Value, json};
 
 use crate::host::{Fetch, ModelFolder};
@@ -49,7 +50,7 @@ impl BaseModel {
 
     /// How the config changes the model that it names.
     pub fn variation(&self) -> Value {
-        json!({"quantization": self.settings.quantization, "yarn": self.settings.yarn})
+        json!({"quantization": self.settings.quantization, "yarn": self.settings.yarn.and(self.shape.yarn())})
     }
 
     /// Changes when the model does: its commit on the hub, or the sizes and times of its files.
@@ -57,18 +58,29 @@ impl BaseModel {
         if let Some(revision) = &self.folder.revision {
             return Ok(revision.clone());
         }
-        let mut stamps = Vec::new();
-        for path in fs::read_dir(&self.folder.path)?.flatten().map(|entry| entry.path()) {
-            let name = path.file_name().unwrap_or_default().to_string_lossy();
-            if name.ends_with(".safetensors") || name == "config.json" || name == "tokenizer.json" {
-                let file = fs::metadata(&path)
-                    .with_context(|| format!("cannot read {}", path.display()))?;
-                let (size, seconds, nanoseconds) = (file.len(), file.mtime(), file.mtime_nsec());
-                stamps.push(format!("{name} {size} {seconds} {nanoseconds}"));
-            }
-        }
-        stamps.sort();
-        Ok(Fingerprint::of(stamps))
+        self.over_files(|path| {
+            let file =
+                fs::metadata(path).with_context(|| format!("cannot read {}", path.display()))?;
+            Ok(format!("{} {} {}", file.len(), file.mtime(), file.mtime_nsec()))
+        })
+    }
+
+    /// The same wherever its folder lies. It reads all the weights.
+    pub fn digest(&self) -> Result<String> {
+        self.over_files(sha256_of)
+    }
+
+    fn over_files(&self, describe: impl Fn(&Path) -> Result<String> + Sync) -> Result<String> {
+        let entries = fs::read_dir(&self.folder.path)?.collect::<Result<Vec<_>, _>>()?;
+        let line = |entry: &fs::DirEntry| {
+            let name = entry.file_name().to_string_lossy().into_owned();
+            let counts =
+                name.ends_with(".safetensors") || name == "config.json" || name == "tokenizer.json";
+            counts.then(|| Ok(format!("{name} {}", describe(&entry.path())?)))
+        };
+        let mut lines = entries.par_iter().filter_map(line).collect::<Result<Vec<_>>>()?;
+        lines.sort();
+        Ok(Fingerprint::of(lines))
     }
 
     /// What of the model, but for its weights, must stay the same while a stage is trained.

@@ -9,6 +9,7 @@ use serde::Serialize;
 use crate::hours::{TaskPlan, TimePlan};
 use crate::memory::Peak;
 use crate::samples::SftData;
+use crate::servers::Servers;
 use crate::setup::Setup;
 use arc_settings::TaskSource;
 
@@ -51,6 +52,7 @@ impl Setup {
     pub fn plan(&self) -> Result<Plan> {
         let (config, hardware) = (&self.config, self.hardware());
         self.shaper()?;
+        Servers::of(self.workers()).check_plan()?;
         let lists = [
             ("distill", &config.distill.tasks),
             ("rl", &config.rl.tasks),

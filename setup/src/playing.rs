@@ -31,13 +31,14 @@ impl Workers<'_> {
     /// The same with the student. `escalation` gives the answers that the budget has to demand.
     pub fn play_student(
         &self,
-        episodes: EpisodeLoop,
+        mut episodes: EpisodeLoop,
         (student, escalation): (&mut dyn Inference, Option<&TeacherClients>),
         specs: &[EpisodeSpec],
         take: Take,
     ) -> Result<()> {
         let wave_size = student.wave();
         for (wave, specs) in specs.chunks(wave_size).enumerate() {
+            episodes.has_succeeded |= wave > 0;
             let mut take = |index: usize, episode| take(wave * wave_size + index, episode);
             let mut play = |policy: &dyn Policy| self.play(episodes, policy, specs, &mut take);
             student.serve(specs.len(), &mut |policy| match escalation {

@@ -1,5 +1,7 @@
 use std::sync::Arc;
 
+use parking_lot::Mutex;
+
 /// What a job tells whoever watches it. Work of `total` units begins, or resumes after `done`.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event {
@@ -10,7 +12,10 @@ pub enum Event {
     Warning(String),
 }
 
+type Listener = Box<dyn FnMut(&Event) + Send>;
+
 pub struct Progress {
+    second: Arc<Mutex<Option<Listener>>>,
     watcher: Arc<dyn Fn(Event) + Send + Sync>,
     warner: Box<dyn Fn(String) + Sync>,
 }
@@ -18,9 +23,26 @@ pub struct Progress {
 impl Progress {
     /// Sends events to `watcher`, from any thread.
     pub fn new(watcher: impl Fn(Event) + Send + Sync + 'static) -> Self {
-        let watcher = Arc::new(watcher);
+        let second = Arc::new(Mutex::new(None::<Listener>));
+        let listener = Arc::clone(&second);
+        let watcher = Arc::new(move |event| {
+            listener.lock().iter_mut().for_each(|listen| listen(&event));
+            watcher(event);
+        });
         let same = Arc::clone(&watcher);
-        Self { watcher, warner: Box::new(move |text| same(Event::Warning(text))) }
+        Self { second, watcher, warner: Box::new(move |text| same(Event::Warning(text))) }
+    }
+
+    /// While `work` runs, `listener` gets the events too.
+    pub fn tee<T>(
+        &self,
+        listener: impl FnMut(&Event) + Send + 'static,
+        work: impl FnOnce() -> T,
+    ) -> T {
+        *self.second.lock() = Some(Box::new(listener));
+        let result = work();
+        *self.second.lock() = None;
+        result
     }
 
     /// [`Progress::warn`], for crates that know nothing of events.

@@ -7,8 +7,9 @@ use arc_datasets::{Audit, Complaints, Curated, Curator, Filters};
 use arc_files::{Fingerprint, Place, bad_input};
 use arc_masking::Tokens;
 use arc_puzzles::{Problem, original_id};
+use arc_rollout::Ending;
 use arc_settings::SftSettings;
-use arc_traces::{Conversation, Message, ReadOptions};
+use arc_traces::{Conversation, Message, ReadOptions, Rejection};
 use arc_trainer::Sample;
 use serde_json::{Value, json};
 
@@ -26,7 +27,7 @@ impl Datasets<'_> {
             return Err(bad_input(message, "run `arc-train distill` first, or set `sft.data`"));
         }
         let check = TraceCheck::new(*self)?;
-        let screen = |trace: &_| check.screen(trace);
+        let screen = |trace: &_| screen_outcome(trace, settings).and_then(|()| check.screen(trace));
         let SftSettings { too_long, dedupe, max_per_task, strict, .. } = *settings;
         let max_tokens = settings.max_tokens.or(Some(self.budget.max_tokens));
         let filters = Filters { max_tokens, too_long, dedupe, max_per_task, strict };
@@ -93,6 +94,18 @@ impl Datasets<'_> {
         let task =
             trace.task_id().map(|id| original_id(&id).to_owned()).or(prompt).unwrap_or_default();
         Fingerprint::default().add(self.config.run.seed.to_le_bytes()).add(task).number()
+    }
+}
+
+fn screen_outcome(trace: &Conversation, settings: &SftSettings) -> Result<(), Rejection> {
+    if trace.has_failed() && !settings.keep_failed {
+        let detail =
+            format!("its reward is {}; `sft.keep_failed` trains it", trace.metadata["reward"]);
+        return Err(Rejection::new("failed episode", detail));
+    }
+    match trace.metadata.get("ending").is_some_and(|ending| *ending == json!(Ending::OutOfTokens)) {
+        true => Err(Rejection::cut_off("the episode ran out of tokens")),
+        false => Ok(()),
     }
 }
 

@@ -4,11 +4,14 @@ use std::time::Duration;
 
 use anyhow::Result;
 use arc_files::bad_input;
-use arc_model::{LoraSettings, ModelConfig, Precision, Quantization};
+use arc_model::{Footprint, LoraSettings, ModelConfig, Precision, Quantization};
 use arc_servers::{Base, BaseDifference, Launch, Launched, Pool, ServerApi};
 use arc_settings::{Config, Purpose};
 
 use crate::workers::Workers;
+
+/// What vLLM takes of a GPU by default.
+const SERVER_SHARE: f64 = 0.9;
 
 pub struct Servers<'a> {
     pub(crate) workers: Workers<'a>,
@@ -58,20 +61,59 @@ impl<'a> Servers<'a> {
 
     /// Launches them if that is ours to do. They start while the trainer loads its model.
     pub(crate) fn start(&mut self, purpose: Purpose, lora: LoraSettings) -> Result<()> {
-        let Config { servers, devices, .. } = self.config;
-        if !servers.urls.is_empty() {
+        if !self.config.servers.urls.is_empty() {
             return Ok(());
         }
-        let trainers = if devices.rl.is_empty() { &[0][..] } else { &devices.rl };
-        let taken = devices.servers.iter().find(|gpu| trainers.contains(gpu));
-        if let Some(gpu) =
-            taken.filter(|_| purpose == Purpose::Rl && self.workers.hardware.device.gpus > 0)
-        {
-            let message = format!("GPU {gpu} is both the trainer's and in `devices.servers`");
-            let hint = "give `devices.rl` and `devices.servers` different GPUs";
-            return Err(bad_input(message, hint));
+        if purpose == Purpose::Rl && self.workers.hardware.device.gpus > 0 {
+            self.check_own_gpus()?;
         }
         self.launched = Some(self.launch(lora, "127.0.0.1", None)?);
+        Ok(())
+    }
+
+    fn check_own_gpus(&self) -> Result<()> {
+        let devices = &self.config.devices;
+        let trainers = if devices.rl.is_empty() { &[0][..] } else { &devices.rl };
+        let Some(gpu) = devices.servers.iter().find(|gpu| trainers.contains(gpu)) else {
+            return Ok(());
+        };
+        let message = format!("GPU {gpu} is both the trainer's and in `devices.servers`");
+        Err(bad_input(message, "give `devices.rl` and `devices.servers` different GPUs"))
+    }
+
+    /// What `rl` would find only when it starts them.
+    pub(crate) fn check_plan(&self) -> Result<()> {
+        let (Config { servers, devices, .. }, Workers { hardware, progress, .. }) =
+            (self.config, self.workers);
+        let busy = devices.sft.iter().chain(&devices.rl).chain(&devices.servers);
+        if let Some(gpu) = busy.into_iter().find(|gpu| devices.eval.contains(gpu)) {
+            progress.warn(format!("GPU {gpu} is in `devices.eval` and in another list, so `eval --watch` would share it"));
+        }
+        if servers.api == ServerApi::None || !servers.urls.is_empty() {
+            return Ok(());
+        }
+        self.check_own_gpus()?;
+        if servers.program().is_none() {
+            let message =
+                format!("the servers' program `{}` is not installed here", servers.words()[0]);
+            // A plan is often made on another machine than the run's.
+            if !servers.command.is_empty() && !hardware.machine.is_imagined {
+                return Err(bad_input(message, "correct `servers.command`"));
+            }
+            progress.warn(message);
+        }
+        let size = Footprint { config: hardware.shape, runtime: hardware.runtime() };
+        let memory =
+            SERVER_SHARE * (hardware.device.memory_bytes * servers.gpus_each as u64) as f64;
+        let fitting =
+            (memory as u64).saturating_sub(size.weights()) / size.cache(hardware.budget.max_tokens);
+        if hardware.device.gpus > 0 && fitting < servers.episodes_each as u64 {
+            progress.warn(format!(
+                "a server has room for {fitting} whole episodes, and `servers.episodes_each` is {}: long \
+                 ones would be dropped and computed again; lower it, or raise `servers.gpus_each`",
+                servers.episodes_each
+            ));
+        }
         Ok(())
     }
 

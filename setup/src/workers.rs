@@ -10,7 +10,7 @@ use arc_ranks::{Collective, Followers, WorkerGroup};
 use arc_rollout::CancellationToken;
 use arc_settings::Config;
 use arc_trainer::{Passes, Trainer};
-use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::flag;
 
 use crate::hardware::{Hardware, Throughput};
@@ -42,6 +42,22 @@ impl<'a> Workers<'a> {
         self.progress
             .note(format!("{name}: {millions:.0}M parameters, {}{others}", self.runtime()));
         self.followers.load(|| self.load_own_decoder())
+    }
+
+    /// Refuses a base whose stop token pre-training never saw, as those of Qwen3-Base.
+    pub fn check_can_stop(&self, decoder: &Decoder) -> Result<()> {
+        let twins = decoder.twins_of(self.model.format.stop_id());
+        if twins == 0 {
+            return Ok(());
+        }
+        let message = format!(
+            "{} cannot learn to end a turn: its output layer does not tell <|im_end|> from {twins} other tokens, and LoRA leaves that layer alone",
+            self.model.settings.name
+        );
+        Err(bad_input(
+            message,
+            "use the model's chat version, such as Qwen3-14B and not Qwen3-14B-Base",
+        ))
     }
 
     /// Works for rank 0, whatever its job is, until that ends.
@@ -79,13 +95,13 @@ impl<'a> Workers<'a> {
         Throughput { flops: Flops::new(&self.model.shape, Some(lora)), peak }
     }
 
-    /// From now on SIGINT and SIGTERM cancel the job, so that it can save, and do not kill it.
+    /// From now on SIGINT, SIGTERM and SIGHUP cancel the job, so that it can save, and do not kill it.
     pub fn catch_signals(&self) -> Result<()> {
         // A second Ctrl-C kills. A second SIGTERM does not, as Slurm and torchrun each send one.
         let was_interrupted = Arc::new(AtomicBool::new(false));
         flag::register_conditional_default(SIGINT, Arc::clone(&was_interrupted))?;
         flag::register(SIGINT, was_interrupted)?;
-        for signal in [SIGINT, SIGTERM] {
+        for signal in [SIGINT, SIGTERM].into_iter().chain((!is_under_nohup()).then_some(SIGHUP)) {
             flag::register_usize(signal, self.cancellation.cell(), signal as usize)?;
         }
         Ok(())
@@ -127,5 +143,14 @@ impl<'a> Workers<'a> {
         }
         let runtime = runtime.verified(hardware.shape, self.progress.warner());
         Ok(runtime.with_memory_budget(hardware.memory_budget(runtime, free_bytes)))
+    }
+}
+
+fn is_under_nohup() -> bool {
+    // SAFETY: zeros are a valid `sigaction`, and without a new action the call only fills it in.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(SIGHUP, std::ptr::null(), &raw mut action);
+        action.sa_sigaction == libc::SIG_IGN
     }
 }

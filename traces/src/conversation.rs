@@ -1,6 +1,12 @@
 use arc_files::parse_json;
 use serde_json::{Map, Value};
 
+use crate::python_json::python_json;
+
+/// The most text of one conversation that is tokenized: half a million tokens or more. A tokenizer
+/// takes about 200 bytes of memory for each.
+pub const MAX_TEXT_BYTES: usize = 2 << 20;
+
 /// A conversation in one normal form, whichever format it came from.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Conversation {
@@ -44,6 +50,15 @@ pub struct ToolResult {
     pub is_error: bool,
 }
 
+impl Turn {
+    /// The size of its text and calls.
+    pub fn bytes(&self) -> usize {
+        let calls =
+            self.calls.iter().map(|call| call.name.len() + python_json(&call.arguments).len());
+        self.reasoning.len() + self.content.len() + calls.sum::<usize>()
+    }
+}
+
 impl ToolResult {
     /// Tells the model why its call was not run.
     pub fn error(cause: &str) -> Self {
@@ -82,6 +97,14 @@ impl Conversation {
     pub fn is_answered(&self) -> bool {
         let last_call = self.turns().next_back().and_then(|turn| turn.calls.last());
         self.answer().is_some() || last_call.is_some_and(|call| call.name == "submit_grid")
+    }
+
+    /// Whether its metadata says that it failed: no reward, or for one of our episodes not all of it.
+    pub fn has_failed(&self) -> bool {
+        let reward = self.metadata.get("reward").and_then(Value::as_f64);
+        reward.is_some_and(|reward| {
+            reward <= 0.0 || (reward < 1.0 && self.metadata.contains_key("ending"))
+        })
     }
 
     /// The task that the conversation is about, if its metadata says.

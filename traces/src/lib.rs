@@ -10,8 +10,8 @@ mod reading;
 mod trace;
 mod write;
 
-pub use conversation::{Conversation, Message, ToolCall, ToolResult, Turn};
-pub use formats::{ApiReply, read_api_reply};
+pub use conversation::{Conversation, MAX_TEXT_BYTES, Message, ToolCall, ToolResult, Turn};
+pub use formats::{ApiReply, Finish, UNREAD_FIELDS, read_api_reply};
 pub use python_json::python_json;
 pub use reading::{ReadOptions, read_trace, read_traces};
 pub use trace::{Entry, Format, Note, Rejection, Trace};

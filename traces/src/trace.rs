@@ -94,6 +94,11 @@ impl Rejection {
         Self::new(Self::BROKEN, detail)
     }
 
+    /// For a turn that did not end by itself. Training it would teach stopping in mid-sentence.
+    pub fn cut_off(detail: impl Into<String>) -> Self {
+        Self::new("cut off", detail)
+    }
+
     pub(crate) fn unsupported(detail: impl Into<String>) -> Self {
         Self::new("unsupported content", detail)
     }

@@ -2,7 +2,8 @@
 #![allow(clippy::unwrap_used)]
 
 use arc_traces::{
-    Message, Note, ReadOptions, Rejection, ToolCall, ToolResult, Trace, Turn, read_traces,
+    Message, Note, ReadOptions, Rejection, ToolCall, ToolResult, Trace, Turn, read_api_reply,
+    read_traces,
 };
 use serde_json::{Value, json};
 
@@ -198,5 +199,34 @@ fn what_would_teach_the_wrong_thing_is_rejected_with_its_reason() {
     ];
     for (reason, record) in cases {
         assert_eq!(read(&[record]).remove(0).unwrap_err().reason, reason);
+    }
+}
+
+#[test]
+fn a_harmony_reply_ends_at_its_call_or_answer_however_its_markers_go_wrong() {
+    let thinks = "<|channel|>analysis<|message|>T1<|end|>";
+    let calls = "<|channel|>analysis to=python<|message|>6*7";
+    let invents = "<|start|>assistant<|channel|>final<|message|>42<|return|>";
+    let Message::Assistant(turn) = expected("Q").remove(1) else { unreachable!() };
+    for text in [
+        format!("{thinks}<|start|>assistant{calls}<|call|>commentary<|message|>42<|end|>{invents}"),
+        format!("{thinks}<|start|>assistant{calls}<|call|>{invents}"),
+        format!("{thinks}<|start|>assistant{calls}<|end|>{invents}"),
+        format!("{thinks}assistant{calls}"),
+        format!("{thinks}{calls}"),
+        format!("<|channel|>analysis<|message|>T1<|start|>assistant{calls}"),
+        format!("Sure, e.g.{thinks}<|start|>assistant{calls}"),
+        format!("<|channel|>analysis?\n<|message|>T1<|end|><|start|>assistant{calls}"),
+    ] {
+        assert_eq!(read_api_reply(&json!(text)).unwrap().turn, turn, "{text}");
+        if text.starts_with("<|") {
+            let unparsed = json!({"role": "assistant", "content": text});
+            assert_eq!(read_api_reply(&unparsed).unwrap().turn, turn, "{text}");
+        }
+    }
+    for text in
+        ["<|channel|>thoughts<|message|>T1", "T1", "<|channel|>final<|message|>A<|message|>B"]
+    {
+        assert!(read_api_reply(&json!(text)).is_err(), "{text}");
     }
 }

@@ -15,7 +15,7 @@ mod trainer;
 pub use batches::{balance_by_flops, training_flops};
 #[expect(deprecated, reason = "it is only exported")]
 pub use compat::balance;
-pub use loss::{Clipping, Loss, Objective};
+pub use loss::{Clipping, LOSS_VERSION, Loss, Objective};
 pub use optimizer::OptimizerSettings;
 pub use passes::{Passes, Totals, TrainerSettings};
 pub use sample::{Reinforcement, Sample};

@@ -67,6 +67,10 @@ impl AdamW {
         ops.adamw(values, gradient, [&self.mean, &self.mean_square], step);
     }
 
+    pub(crate) fn moments(&self) -> [&Tensor; 2] {
+        [&self.mean, &self.mean_square]
+    }
+
     pub(crate) fn save(&self, path: &Path) -> Result<()> {
         save_tensors(path, &self.state())
     }

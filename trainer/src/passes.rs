@@ -3,7 +3,10 @@
 use std::ops::AddAssign;
 
 use anyhow::Result;
-use arc_model::{Adapter, Backprop, Decoder, Footprint, Row, SavedTensors, Workload};
+use arc_model::{
+    Adapter, Backprop, Decoder, Footprint, MemoryPlan, OutOfMemory, Row, SavedTensors, Workload,
+    catch_failure,
+};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use smart_default::SmartDefault;
@@ -47,6 +50,8 @@ pub struct Totals {
     pub(crate) sampler_gap: f64,
     pub(crate) clipped: f64,
     pub(crate) kl: f64,
+    /// How many ranks ran out of memory at first.
+    pub(crate) retries: u64,
 }
 
 impl AddAssign for Totals {
@@ -55,6 +60,7 @@ impl AddAssign for Totals {
         self.sampler_gap += other.sampler_gap;
         self.clipped += other.clipped;
         self.kl += other.kl;
+        self.retries += other.retries;
     }
 }
 
@@ -75,11 +81,52 @@ impl Passes<'_> {
         divisor: f64,
         gradient: &Tensor,
     ) -> Totals {
+        self.run(adapter, samples, objective, divisor, gradient, false)
+    }
+
+    /// The same into a `gradient` of zeros, with libtorch's failures as errors. If memory runs
+    /// out, it is tried again with each sample alone and the least kept.
+    pub fn try_accumulate(
+        &self,
+        adapter: &Adapter,
+        samples: &[Sample],
+        objective: &Objective,
+        divisor: f64,
+        gradient: &Tensor,
+    ) -> Result<Totals> {
+        self.with_retry(|passes, is_retry| {
+            if is_retry {
+                let _ = gradient.shallow_clone().zero_();
+            }
+            Ok(passes.run(adapter, samples, objective, divisor, gradient, is_retry))
+        })
+    }
+
+    fn with_retry<T>(&self, work: impl Fn(&Self, bool) -> Result<T>) -> Result<T> {
+        let settings = TrainerSettings { micro_batch_tokens: 1, recompute: true, offload: true };
+        catch_failure(|| work(self, false)).or_else(|error| match error.is::<OutOfMemory>() {
+            true => catch_failure(|| work(&Self { settings, ..*self }, true)),
+            false => Err(error),
+        })
+    }
+
+    fn run(
+        &self,
+        adapter: &Adapter,
+        samples: &[Sample],
+        objective: &Objective,
+        divisor: f64,
+        gradient: &Tensor,
+        is_retry: bool,
+    ) -> Totals {
         let keep = self.settings.keep();
         let mut backprop = Backprop::new(self.decoder, adapter, gradient, keep);
         let footprint =
             Footprint { config: self.decoder.config(), runtime: self.decoder.runtime() };
-        let plan = |work: &Workload, prefix| footprint.plan(work, adapter.settings(), prefix);
+        let plan = |work: &Workload, prefix| match is_retry {
+            true => MemoryPlan::uniform(keep, footprint.config),
+            false => footprint.plan(work, adapter.settings(), prefix),
+        };
         let mut totals = Tensor::zeros([4], (Kind::Double, gradient.device()));
         for group in divide(samples, self.settings.micro_batch_tokens) {
             let start = group.prefix.len();
@@ -109,11 +156,15 @@ impl Passes<'_> {
             }
         }
         let [loss, sampler_gap, clipped, kl] = [0, 1, 2, 3].map(|i| totals.double_value(&[i]));
-        Totals { loss, sampler_gap, clipped, kl }
+        Totals { loss, sampler_gap, clipped, kl, retries: is_retry.into() }
     }
 
     /// The log-probabilities of each sample's targets.
     pub fn logprobs(&self, adapter: Option<&Adapter>, samples: &[Sample]) -> Result<Vec<Vec<f32>>> {
+        self.with_retry(|passes, _| passes.score(adapter, samples))
+    }
+
+    fn score(&self, adapter: Option<&Adapter>, samples: &[Sample]) -> Result<Vec<Vec<f32>>> {
         let mut all = vec![Vec::new(); samples.len()];
         for group in divide(samples, self.settings.micro_batch_tokens) {
             let context = self.decoder.context(adapter, group.prefix);

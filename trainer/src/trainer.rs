@@ -3,7 +3,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use arc_model::{Adapter, Decoder};
 use serde::Serialize;
-use tch::{Kind, Tensor};
+use tch::{Device, Kind, Tensor};
 
 use crate::loss::Objective;
 use crate::optimizer::{AdamW, OptimizerSettings};
@@ -64,6 +64,7 @@ pub struct Trainer<'a> {
     adapter: Adapter,
     optimizer: AdamW,
     gradient: Tensor,
+    retries: u64,
 }
 
 impl<'a> Trainer<'a> {
@@ -76,7 +77,7 @@ impl<'a> Trainer<'a> {
     ) -> Self {
         let optimizer = AdamW::new(optimizer, adapter.values());
         let passes = Passes { decoder, settings };
-        Self { passes, gradient: adapter.values().zeros_like(), adapter, optimizer }
+        Self { passes, gradient: adapter.values().zeros_like(), adapter, optimizer, retries: 0 }
     }
 
     pub fn adapter(&self) -> &Adapter {
@@ -86,6 +87,25 @@ impl<'a> Trainer<'a> {
     /// How many updates have changed the adapter, those before a resume included.
     pub fn updates(&self) -> u64 {
         self.optimizer.updates
+    }
+
+    /// How often a rank has run out of memory, and got through with less kept.
+    pub fn retries(&self) -> u64 {
+        self.retries
+    }
+
+    /// If `updates` fails, the adapter and the optimiser are put back as they were. Their copies
+    /// are held in the host's memory.
+    pub fn all_or_nothing<T>(&mut self, updates: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let [mean, mean_square] = self.optimizer.moments();
+        let mut tensors = [self.adapter.values(), mean, mean_square].map(Tensor::shallow_clone);
+        let copies =
+            tensors.each_ref().map(|own| own.to_device_(Device::Cpu, Kind::Float, false, true));
+        let count = self.optimizer.updates;
+        updates(self).inspect_err(|_| {
+            tensors.iter_mut().zip(&copies).for_each(|(own, copy)| own.copy_(copy));
+            self.optimizer.updates = count;
+        })
     }
 
     /// The gradient of the last update, before clipping.
@@ -102,7 +122,7 @@ impl<'a> Trainer<'a> {
     ) -> Result<Update> {
         let passes = self.passes;
         let update = self.measure(samples, objective, |adapter, divisor, gradient| {
-            Ok(passes.accumulate(adapter, samples, objective, divisor, gradient))
+            passes.try_accumulate(adapter, samples, objective, divisor, gradient)
         })?;
         self.apply(&update, rate);
         Ok(update)
@@ -125,6 +145,7 @@ impl<'a> Trainer<'a> {
         }
         let divisor = objective.divisor(samples);
         let totals = accumulate(&self.adapter, divisor, &self.gradient)?;
+        self.retries += totals.retries;
         // In fp32 a CPU's running sum over millions of squares drifts.
         let squares =
             self.gradient.split(PIECE, 0).into_iter().map(|x| x.square().sum(Kind::Double));

@@ -17,7 +17,7 @@ use arc_trainer::{
 use serde_json::Value;
 use tch::Tensor;
 
-const TOLERANCE: f64 = 1e-3;
+const TOLERANCE: f64 = 1e-4;
 
 struct Reference {
     folder: PathBuf,

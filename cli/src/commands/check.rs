@@ -10,6 +10,9 @@ use serde_json::json;
 use crate::table::{facts, share, table};
 use crate::terminal;
 
+/// For each task. Otherwise the list would grow with the square of the tasks that share a pair.
+const MOST_LISTED: usize = 10;
+
 #[derive(Args)]
 pub(super) struct Check {
     /// A name such as arc-agi-2/training, a folder or a file
@@ -37,7 +40,7 @@ impl Check {
         let mut index = TaskIndex::of(against.iter().flatten());
         let mut overlaps = Vec::new();
         for task in &tasks {
-            overlaps.extend(index.overlaps(task).into_iter().map(|overlap| Found {
+            overlaps.extend(index.each_overlap(task).take(MOST_LISTED).map(|overlap| Found {
                 id: &task.id,
                 other: overlap.id.to_owned(),
                 shared_pairs: overlap.shared_pairs,

@@ -17,12 +17,18 @@ pub(super) struct Rl {
     /// Print the pilot's figures as JSON
     #[arg(long, requires = "pilot")]
     json: bool,
+    /// Go back to this step's checkpoint, and set the later ones aside
+    #[arg(long, value_name = "STEP", conflicts_with = "pilot")]
+    resume_from: Option<u64>,
 }
 
 impl Rl {
     pub(super) fn run(&self) -> Result<()> {
-        let lead =
-            |job: &Job| if self.pilot { job.pilot(|pilot| self.show(pilot)) } else { job.rl() };
+        let lead = |job: &Job| match self.resume_from {
+            Some(step) => job.rl_from(step),
+            None if self.pilot => job.pilot(|pilot| self.show(pilot)),
+            None => job.rl(),
+        };
         on_ranks(self.config.load()?, Work::Rl, lead)
     }
 

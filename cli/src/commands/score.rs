@@ -12,7 +12,7 @@ use crate::terminal;
 
 #[derive(Args)]
 pub(super) struct Score {
-    /// Kaggle's submission.json
+    /// Kaggle's submission.json, or a folder with a file of attempts for each task
     submission: PathBuf,
     /// The tasks with their answers: a name such as arc-agi-2/evaluation, a folder or a file
     #[arg(long)]

@@ -3,9 +3,9 @@
 use std::path::Path;
 
 use anyhow::Result;
-use arc_files::{Fingerprint, JsonLog, bad_input, write_json};
+use arc_files::{Fingerprint, JsonLog, bad_input, read_text, write_json};
 use arc_rewards::Submission;
-use arc_runfolder::{Curves, RESULT, RunFolder, read_versioned};
+use arc_runfolder::{Curves, RESULT, RunFolder, TEACHER, read_versioned};
 use arc_settings::EvalSettings;
 use arc_setup::Setup;
 use serde_json::{Map, Value, json};
@@ -63,6 +63,7 @@ impl<'a> Evaluator<'a> {
         let Some(_lock) = run.try_lock(&folder, "evaluating")? else { return Ok(Outcome::Busy) };
         let mut journal =
             Journal::open(&folder, self.sampler.fingerprint(name, adapter.as_deref())?)?;
+        journal.warning().into_iter().for_each(|text| run.progress.warn(text));
         self.sampler.play_missing(name, adapter.as_deref(), &self.sets, &mut journal)?;
 
         let results = TaskResults::of(name, &self.sets, &journal, settings);
@@ -78,12 +79,19 @@ impl<'a> Evaluator<'a> {
         let (mut line, mut result) = (json!(evaluation), json!(evaluation));
         (result["player"], result["model"]) =
             (policy.into(), self.sampler.workers.model.name().into());
+        if name == TEACHER {
+            let teacher = json!(self.sampler.workers.config().teacher_name());
+            result["student"] = result["model"].take();
+            (line["model"], result["model"]) = (teacher.clone(), teacher);
+        }
         for place in 0..self.sets.len() {
             result["sets"][place]["task_scores"] = results.by_task(place);
         }
         self.previous = Some(results);
         let path = folder.join(RESULT);
-        if path.exists() && read_versioned::<Value>(&path)?["method"] == method {
+        // A damaged result is written again. One of a later release is refused.
+        let is_json = read_text(&path).is_ok_and(|text| text.parse::<Value>().is_ok());
+        if is_json && read_versioned::<Value>(&path)?["method"] == method {
             return Ok(Outcome::Known(evaluation));
         }
         (line["method"], result["method"]) = (method.clone(), method);

@@ -9,6 +9,7 @@ use arc_files::{JsonLog, bad_input, read_records};
 use arc_puzzles::Problem;
 use arc_rewards::Attempt;
 use arc_rollout::{Ending, Trajectory};
+use arc_runfolder::calls_in;
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -43,10 +44,9 @@ pub(super) struct Effort {
 impl Played {
     fn read(line: &Value) -> serde_json::Result<Self> {
         let length = |list: &Value| list.as_array().map_or(0, Vec::len);
-        let messages = line["messages"].as_array().into_iter().flatten();
         let effort = Effort {
             tokens: length(&line["input_ids"]),
-            tool_calls: messages.map(|message| length(&message["tool_calls"])).sum(),
+            tool_calls: calls_in(line),
             was_forced: line["forced"] == true,
         };
         let ending = Ending::deserialize(&line["ending"])?;
@@ -71,6 +71,10 @@ impl Journal {
             }
         }
         Ok(Self { policy, played, log })
+    }
+
+    pub(super) fn warning(&self) -> Option<String> {
+        self.log.warning()
     }
 
     pub(super) fn get(&self, key: &str, sample: usize) -> Option<&Played> {

@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use arc_files::{Fingerprint, write_json};
+use arc_files::{Fingerprint, bad_input, write_json};
 use arc_model::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, Truncation};
 use arc_rollout::{EpisodeSpec, Trajectory};
 use arc_runfolder::{RunFolder, TEACHER};
@@ -46,9 +46,13 @@ impl<'a> EvalSampler<'a> {
         let settings = json!([version, model, escalation, harness.record(), limits, sandbox, seed]);
         let names = [ADAPTER_CONFIG, ADAPTER_WEIGHTS];
         let files = adapter.iter().flat_map(|folder| names.map(|name| folder.join(name)));
-        // Loading the adapter says what is wrong with a file that cannot be read.
-        let contents = files.map(|file| fs::read(file).unwrap_or_default());
-        Ok(Fingerprint::of(contents.chain([settings.to_string().into_bytes()])))
+        let read = |file: PathBuf| {
+            let refuse =
+                |cause| bad_input(format!("cannot read {}: {cause}", file.display()), "restore it");
+            fs::read(&file).map_err(refuse)
+        };
+        let contents = files.map(read).collect::<Result<Vec<_>>>()?;
+        Ok(Fingerprint::of(contents.into_iter().chain([settings.to_string().into_bytes()])))
     }
 
     pub(super) fn play_missing(
@@ -83,13 +87,14 @@ impl<'a> EvalSampler<'a> {
         let runner = puzzles.runner(self.sandbox.as_ref().expect("it has been started"));
         let mut student = self.student.as_mut().filter(|_| name != TEACHER);
         let mut done = total - by_cap.values().map(Vec::len).sum::<usize>() as u64;
-        if done > 0 {
+        let is_resumed = done > 0;
+        if is_resumed {
             run.progress.note(format!("eval {name}: resuming after {done} episodes"));
         }
         run.progress.begin(format!("eval {name}"), done, total);
         let played = by_cap.iter().try_for_each(|(&max_calls, entries)| {
             let mut episodes = runner.episodes();
-            episodes.budget.max_calls = max_calls;
+            (episodes.budget.max_calls, episodes.has_succeeded) = (max_calls, is_resumed);
             let tasks: Vec<_> =
                 entries.iter().map(|entry| runner.task(entry.task.clone())).collect();
             let spec =
@@ -129,8 +134,12 @@ impl<'a> EvalSampler<'a> {
             SamplerChoice::Builtin => json!(self.workers.runtime().bytes_per_number()),
             other => json!([other, self.workers.config().servers.api, base.settings.dtype]),
         };
-        let mut facts =
-            vec![json!(base.stamp()?), base.variation(), sampler, json!(settings.temperature)];
+        let mut facts = vec![
+            json!(self.run.model_id()?),
+            base.variation(),
+            sampler,
+            json!(settings.temperature),
+        ];
         if settings.truncation() != Truncation::default() && settings.temperature > 0.0 {
             facts.push(json!(settings.truncation()));
         }

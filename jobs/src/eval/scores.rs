@@ -53,7 +53,7 @@ impl TaskResults {
         previous: Option<&Self>,
     ) -> Evaluation {
         let versus = |places: &[usize]| self.minus(places, previous?, places);
-        let is_trained = |task: &&Problem| !trained_on.overlaps(task).is_empty();
+        let is_trained = |task: &&Problem| trained_on.each_overlap(task).next().is_some();
         let of_set = |(place, set): (usize, &Set)| SetScores {
             label: set.label.clone(),
             fingerprint: fingerprint(&set.tasks),

@@ -90,6 +90,7 @@ impl Groups {
                 let mut record = record_of(&group.task, episode);
                 record["shaping"] = (*shaping).into();
                 record["advantage"] = (*advantage).into();
+                record["trained"] = (advantage.is_some() && group.is_mixed()).into();
                 record["group"] = index.into();
                 writeln!(file, "{record}")
                     .with_context(|| format!("cannot write {}", path.display()))?;

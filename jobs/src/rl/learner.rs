@@ -18,6 +18,19 @@ impl Learner<'_> {
     pub(super) fn update(
         &self,
         trainer: &mut Trainer,
+        batches: Vec<Vec<Sample>>,
+        rate: f64,
+    ) -> Result<Update> {
+        match batches.len() {
+            0 | 1 => self.in_turn(trainer, batches, rate),
+            // After a failure, the last whole step can then still be saved.
+            _ => trainer.all_or_nothing(|trainer| self.in_turn(trainer, batches, rate)),
+        }
+    }
+
+    fn in_turn(
+        &self,
+        trainer: &mut Trainer,
         mut batches: Vec<Vec<Sample>>,
         rate: f64,
     ) -> Result<Update> {

@@ -23,7 +23,7 @@ impl GroupSampler<'_> {
         &self,
         workers: WorkerGroup,
         adapter: &Adapter,
-        version: &Version,
+        (version, servers): (&Version, Vec<usize>),
         step: u64,
     ) -> Result<()> {
         let openings = self.tasks.iter().take(16).map(|task| task.build(0).reset());
@@ -33,11 +33,15 @@ impl GroupSampler<'_> {
         let prompt = prompts.into_iter().min_by_key(Tokens::len).expect("there is a task");
         let room = PROBE_TOKENS.min(self.episodes.budget.max_tokens - prompt.len());
 
-        'servers: for (server, url) in version.urls().enumerate() {
+        let urls: Vec<&str> = version.urls().collect();
+        let firsts = version.probe_all(&servers, prompt.ids(), room, step * MOST_PROBES + 1)?;
+        'servers: for (server, first) in servers.into_iter().zip(firsts) {
+            let (url, mut first) = (urls[server], Some(first));
             let (mut tokens, mut sums) = (0, [0.0; 2]);
             for probe in 1..=MOST_PROBES {
                 let seed = step * MOST_PROBES + probe;
-                let Some(sampled) = version.probe(server, prompt.ids(), room, seed)? else {
+                let again = || version.probe(server, prompt.ids(), room, seed);
+                let Some(sampled) = first.take().map_or_else(again, Ok)? else {
                     continue 'servers;
                 };
                 let vocabulary = workers.passes.decoder.config().vocabulary();

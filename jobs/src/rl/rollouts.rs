@@ -2,11 +2,13 @@
 //! Servers run ahead of it, by a bounded number of steps.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::thread::{Scope, ScopedJoinHandle};
 
 use anyhow::{Context, Result};
-use arc_model::Decoder;
+use arc_model::{Adapter, Decoder};
 use arc_rollout::CancellationToken;
+use arc_servers::Version;
 use arc_setup::{Inference, Servers, Workers};
 use arc_trainer::Trainer;
 
@@ -25,8 +27,15 @@ pub(super) struct Rollouts<'scope, 'env, 'job> {
     last_step: u64,
     /// The number of updates that the published adapter is the result of.
     published: Option<u64>,
-    /// The coming steps, each with the step at whose start its adapter was the present one.
-    ahead: VecDeque<(u64, ScopedJoinHandle<'scope, Result<Groups>>)>,
+    ahead: VecDeque<Ahead<'scope, 'job>>,
+}
+
+/// A coming step.
+struct Ahead<'scope, 'job> {
+    /// The step at whose start its adapter was the present one.
+    since: u64,
+    version: Arc<Version<'job>>,
+    sampling: ScopedJoinHandle<'scope, Result<Groups>>,
 }
 
 /// Runs `work`, which publishes and takes the steps in order, up to `last_step` at most.
@@ -75,9 +84,16 @@ impl Rollouts<'_, '_, '_> {
         trainer: &Trainer,
         curriculum: &Curriculum,
     ) -> Result<(Groups, u64)> {
-        if let Some((since, sampling)) = self.ahead.pop_front() {
+        if let Some(Ahead { since, version, sampling }) = self.ahead.pop_front() {
             let groups =
                 sampling.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+            // A server that got the adapter late has played without a probe.
+            let late = version.take_unprobed();
+            if let Some(folder) = version.folder().filter(|_| !late.is_empty()) {
+                let (adapter, workers) =
+                    (Adapter::load(folder, self.decoder)?, self.workers.group(self.decoder));
+                self.sampler.probe(workers, &adapter, (&version, late), step)?;
+            }
             return Ok((groups, step - since));
         }
         let Self { sampler, workers, ref mut inference, .. } = *self;
@@ -106,15 +122,16 @@ impl Rollouts<'_, '_, '_> {
             }
             let version = self.inference.in_background().context("nothing can sample ahead")?;
             if is_new {
-                sampler.probe(workers.group(self.decoder), trainer.adapter(), &version, step)?;
+                let servers = (&*version, version.take_unprobed());
+                sampler.probe(workers.group(self.decoder), trainer.adapter(), servers, step)?;
             }
-            let curriculum = curriculum.clone();
+            let (curriculum, policy) = (curriculum.clone(), Arc::clone(&version));
             let sampling = self.scope.spawn(move || {
                 sampler.sample(coming, &curriculum, |specs, take| {
-                    workers.play(sampler.episodes, &*version, specs, take)
+                    workers.play(sampler.episodes, &*policy, specs, take)
                 })
             });
-            self.ahead.push_back((step, sampling));
+            self.ahead.push_back(Ahead { since: step, version, sampling });
         }
         Ok(())
     }

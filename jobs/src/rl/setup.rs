@@ -3,11 +3,11 @@
 use std::fs;
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use arc_files::Fingerprint;
 use arc_model::{ADAPTER_WEIGHTS, Adapter, Decoder, LoraSettings};
 use arc_puzzles::{Task, fingerprint};
-use arc_runfolder::{RunFolder, Stage, resume_trainer};
+use arc_runfolder::{RunFolder, Stage, StageSpec, resume_trainer};
 use arc_settings::{Purpose, RlSettings};
 use arc_setup::{Puzzles, Setup, Shaper, Workers};
 use arc_trainer::Trainer;
@@ -40,17 +40,21 @@ impl<'a> RlSetup<'a> {
         Ok(Self { settings, workers, run, puzzles, tasks, shaper, start_from, lora })
     }
 
-    pub(super) fn open_stage(&self) -> Result<Stage<'a>> {
-        let weights =
-            self.start_from.iter().flat_map(|folder| fs::read(folder.join(ADAPTER_WEIGHTS)));
-        let (harness, _) = self.puzzles.settings();
+    pub(super) fn open_stage(&self, resume_from: Option<u64>) -> Result<Stage<'a>> {
+        let read = |folder: &PathBuf| {
+            let path = folder.join(ADAPTER_WEIGHTS);
+            fs::read(&path).with_context(|| format!("cannot read {}", path.display()))
+        };
         let inputs = json!({
             "data": fingerprint(&self.tasks),
             "seed": self.run.seed(),
-            "harness": harness,
-            "starting adapter": Fingerprint::of(weights),
+            "starting adapter": Fingerprint::of(self.start_from.as_ref().map(read).transpose()?),
         });
-        Stage::open(self.run, self.workers, "rl", (&inputs, harness.record()), &self.tasks)
+        let (harness, schedule) = (self.puzzles.settings().0.record(), self.settings.schedule());
+        let checkpoint_every = self.settings.checkpoint_every;
+        let spec =
+            StageSpec { name: "rl", inputs, harness, schedule, checkpoint_every, resume_from };
+        Stage::open(self.run, self.workers, spec, &self.tasks)
     }
 
     /// Starts the sandbox, the servers and the trainer, for `work` to take steps up to `last_step`.
@@ -61,6 +65,9 @@ impl<'a> RlSetup<'a> {
         work: impl FnOnce(&mut Trainer, &Learner, &mut Rollouts) -> Result<T>,
     ) -> Result<T> {
         let Self { settings, workers, run, .. } = *self;
+        if checkpoint.is_none() {
+            run.check_finished(&settings.start_from)?;
+        }
         let sandbox = self.puzzles.start_sandbox(&[])?;
         let lora = self.start_from.as_deref().map_or(Ok(self.lora), LoraSettings::of_adapter)?;
         let starting = workers.start_inference(Purpose::Rl, lora)?;
@@ -83,7 +90,10 @@ impl<'a> RlSetup<'a> {
     fn first_adapter(&self, decoder: &Decoder) -> Result<Adapter> {
         match &self.start_from {
             Some(folder) => self.run.load_adapter(folder, decoder),
-            None => Ok(Adapter::new(decoder, self.lora, self.run.seed())),
+            None => {
+                self.workers.check_can_stop(decoder)?;
+                Ok(Adapter::new(decoder, self.lora, self.run.seed()))
+            }
         }
     }
 }

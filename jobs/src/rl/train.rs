@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use arc_runfolder::Stage;
 use arc_trainer::Trainer;
 use serde_json::json;
@@ -14,8 +14,8 @@ use super::metrics::GroupMetrics;
 use super::rollouts::Rollouts;
 use super::setup::RlSetup;
 
-pub(crate) fn rl(setup: &RlSetup) -> Result<()> {
-    let mut stage = setup.open_stage()?;
+pub(crate) fn rl(setup: &RlSetup, resume_from: Option<u64>) -> Result<()> {
+    let mut stage = setup.open_stage(resume_from)?;
     setup.start(stage.newest_checkpoint(), setup.settings.steps, |trainer, learner, rollouts| {
         let result = train(setup, &mut stage, trainer, learner, rollouts);
         stage.finish(trainer, result)
@@ -32,7 +32,7 @@ fn train(
     let (schedule, throughput) =
         (settings.schedule(), workers.throughput(trainer.adapter().settings()));
     let (mut curriculum, mut early_stop) = (Curriculum::load(stage.state())?, EarlyStop::default());
-    let steps = stage.begin(trainer, schedule, settings.checkpoint_every)?;
+    let steps = stage.begin(trainer)?;
     rollouts.publish(*steps.start(), trainer, &curriculum)?;
     for step in steps {
         let started = Instant::now();
@@ -47,7 +47,9 @@ fn train(
             run.progress.note(format!("first step: {}", metrics.summary()));
         }
         early_stop.observe(&metrics, trainer.updates());
-        ensure!(early_stop.steps < settings.patience, early_stop.reason());
+        if early_stop.steps >= settings.patience {
+            return Err(stage.collapse(trainer).unwrap_or_else(|| anyhow!(early_stop.reason())));
+        }
 
         let (batches, started) = (groups.batches(settings.updates), Instant::now());
         let work: Vec<_> = batches.iter().map(|batch| throughput.work(batch)).collect();

@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use arc_kernels::PAGE_TOKENS;
+use arc_ops::catch_failure;
 
 use super::handle::{Completion, Message, Sampler};
 use super::runner::{Runner, draw};
@@ -83,13 +84,24 @@ impl<'a> Engine<'a> {
         slots: usize,
         work: impl FnOnce(&Sampler) -> Result<T> + Send,
     ) -> Result<T> {
+        self.serve_or_report(slots, work, |_| {})
+    }
+
+    /// The same for `work` that would not notice a failure of the sampler. `report` is told of one
+    /// before `work` is waited for.
+    pub fn serve_or_report<T: Send>(
+        &mut self,
+        slots: usize,
+        work: impl FnOnce(&Sampler) -> Result<T> + Send,
+        report: impl FnOnce(&anyhow::Error),
+    ) -> Result<T> {
         let (messages, received) = channel();
         let (slots, max_tokens) = (slots.min(self.settings.slots), self.settings.max_tokens);
         let sampler = Sampler { slots, max_tokens, messages };
         self.allocate()?;
         std::thread::scope(|scope| {
             let worker = scope.spawn(move || work(&sampler));
-            let served = self.run(slots, received);
+            let served = catch_failure(|| self.run(slots, received)).inspect_err(report);
             match (&served, &mut self.cache) {
                 (Ok(()), Some((scheduler, _))) => scheduler.close_all(),
                 _ => self.cache = None,

@@ -15,7 +15,12 @@ pub(super) fn results(run: &Path) -> Result<Vec<(PathBuf, Value)>> {
     let mut results = Vec::new();
     for folder in entries(&run.join("eval")) {
         if folder.join(RESULT).exists() {
-            let result = read_versioned(&folder.join(RESULT))?;
+            let mut result: Value = read_versioned(&folder.join(RESULT))?;
+            if let Some(teacher) =
+                result["model"].as_str().filter(|_| result["student"].is_string())
+            {
+                result["checkpoint"] = format!("teacher {teacher}").into();
+            }
             results.push((folder, result));
         } else if folder.join("episodes.jsonl").exists() {
             results.push((folder, Value::Null));

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::logs::{Omissions, entries, finished_lines};
 use super::page::{Packed, Page};
-use super::reader::Reader;
+use super::reader::{Reader, Usage};
 use crate::layout::TRAINED_TASKS;
 
 const PER_PACK: usize = 32;
@@ -25,13 +25,15 @@ pub(super) struct Source {
     files: Vec<(PathBuf, Option<u64>)>,
     /// Only its episodes count, if one is named.
     player: Option<String>,
+    usage: Usage,
 }
 
-pub(super) fn sources(run: &Path, results: &[(PathBuf, Value)]) -> Vec<Source> {
+pub(super) fn sources(run: &Path, results: &[(PathBuf, Value)], last_step: u64) -> Vec<Source> {
     let single = |name: &str, file: PathBuf, player: Option<&str>| Source {
         name: name.to_owned(),
         files: Vec::from_iter(file.exists().then_some((file, None))),
         player: player.map(str::to_owned),
+        usage: if name == "distill" { Usage::Sft } else { Usage::None },
     };
     let numbered = |path: PathBuf| {
         let name = path.file_name()?.to_str()?.strip_suffix(".jsonl")?;
@@ -39,7 +41,12 @@ pub(super) fn sources(run: &Path, results: &[(PathBuf, Value)]) -> Vec<Source> {
         Some((path, Some(step)))
     };
     let steps = entries(&run.join("rl/episodes")).into_iter().filter_map(numbered).collect();
-    let mut sources = vec![Source { name: "rl".to_owned(), files: steps, player: None }];
+    let mut sources = vec![Source {
+        name: "rl".to_owned(),
+        files: steps,
+        player: None,
+        usage: Usage::Rl { last_step },
+    }];
     for (folder, result) in results {
         let own = folder.file_name().unwrap_or_default().to_string_lossy();
         let name = format!("eval {}", result["checkpoint"].as_str().unwrap_or(&own));
@@ -140,7 +147,7 @@ impl Packer<'_, '_> {
         let pack = |records: &[(Record, Option<u64>)]| {
             let (mut rows, mut episodes, mut broken) = (Vec::new(), Vec::new(), Vec::new());
             for (record, step) in records {
-                match reader.read(record) {
+                match reader.read(record, source.usage, *step) {
                     Ok((mut row, episode)) => {
                         (row["source"], row["step"]) = (json!(source.name), json!(step));
                         rows.push(row);

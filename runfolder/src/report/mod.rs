@@ -16,6 +16,7 @@ use serde_json::{Map, Value, json};
 
 use self::logs::{Omissions, columns};
 use self::page::Page;
+pub use self::reader::calls_in;
 use crate::layout::{STAGES, read_versioned};
 
 pub struct Report<'a> {
@@ -35,7 +36,6 @@ impl Report<'_> {
             if manifest.exists() { read_versioned(&manifest)? } else { Value::Null };
         let results = comparison::results(self.run)?;
         let mut omissions = Omissions::default();
-        let sources = episodes::sources(self.run, &results);
         let mut curves = Map::new();
         for stage in STAGES {
             let path = self.run.join(stage).join("metrics.jsonl");
@@ -43,12 +43,17 @@ impl Report<'_> {
                 curves.insert(stage.to_owned(), columns(&path, &mut omissions)?);
             }
         }
+        let last_step =
+            curves.get("rl").and_then(|columns| columns["step"].as_array()?.last()?.as_u64());
+        let sources = episodes::sources(self.run, &results, last_step.unwrap_or(0));
         if curves.is_empty() && sources.is_empty() && results.is_empty() {
             let message = format!("{} holds no metrics and no episodes", self.run.display());
             return Err(bad_input(message, "name the folder that a config has as `run.dir`"));
         }
 
-        let evaluated = results.iter().find_map(|(_, result)| result["model"].as_str());
+        let evaluated = results
+            .iter()
+            .find_map(|(_, result)| result["student"].as_str().or(result["model"].as_str()));
         let model = manifest["model"]["name"].as_str().or(evaluated);
         let format = self.format.take().map(Ok).or_else(|| model.map(self.format_of));
         let format = format.transpose().unwrap_or_else(|error| {

@@ -15,6 +15,30 @@ use super::logs::object_in;
 /// What the page shows of a record, beside its tokens.
 const SHOWN: [&str; 6] = ["messages", "task", "attempt", "error", "advantage", "shaping"];
 
+/// What a source's episodes are for.
+#[derive(Clone, Copy)]
+pub(super) enum Usage {
+    /// Those of a later step have been played, and not trained.
+    Rl {
+        last_step: u64,
+    },
+    Sft,
+    None,
+}
+
+/// The calls of a stored episode. One that cannot be read shows only by its result, and the last
+/// turn's have no results.
+pub fn calls_in(episode: &Value) -> usize {
+    let messages = episode["messages"].as_array().map_or(&[][..], Vec::as_slice);
+    let unanswered =
+        messages.last().and_then(|last| last["tool_calls"].as_array()).map_or(0, Vec::len);
+    results_in(messages) + unanswered
+}
+
+fn results_in(messages: &[Value]) -> usize {
+    messages.iter().filter(|message| message["role"] == "tool").count()
+}
+
 pub(super) struct Reader<'a> {
     pub(super) format: Option<&'a ChatFormat>,
     pub(super) tasks: HashMap<String, Problem>,
@@ -22,7 +46,12 @@ pub(super) struct Reader<'a> {
 
 impl Reader<'_> {
     /// Its row of the index, and what the page shows of it.
-    pub(super) fn read(&self, record: &Record) -> Result<(Value, Map<String, Value>), String> {
+    pub(super) fn read(
+        &self,
+        record: &Record,
+        usage: Usage,
+        step: Option<u64>,
+    ) -> Result<(Value, Map<String, Value>), String> {
         let line = Value::from(object_in(record)?);
         let Some(messages) = line["messages"].as_array() else {
             return Err(format!("{}: it has no messages", record.place));
@@ -35,16 +64,28 @@ impl Reader<'_> {
         }
         let tokens = self.tokens(&line);
         let spans = tokens.as_ref().zip(self.format);
-        let spans = spans.and_then(|(tokens, format)| spell(tokens, format));
-        episode.insert("spans".into(), spans.into());
-        let calls = messages.iter().filter_map(|message| message["tool_calls"].as_array());
+        let (trained_by, calls) = match usage {
+            Usage::Rl { last_step } => {
+                // Format 1 does not say, but a skipped group's advantages are 0.
+                let has_advantage =
+                    line["advantage"].as_f64().is_some_and(|advantage| advantage != 0.0);
+                let is_trained =
+                    line["trained"].as_bool().unwrap_or(has_advantage) && step <= Some(last_step);
+                (is_trained.then_some("rl"), results_in(messages))
+            }
+            Usage::Sft => (Some("sft"), calls_in(&line)),
+            Usage::None => (None, calls_in(&line)),
+        };
+        let spans = spans.and_then(|(tokens, format)| spell(tokens, format, trained_by.is_some()));
+        episode.extend([("spans".into(), spans.into()), ("trained_by".into(), trained_by.into())]);
         let row = json!({
             "task": task,
             "reward": line["reward"].as_f64(),
             "ending": line["ending"].as_str().unwrap_or("answered"),
             "fits": line["attempt"]["train_fit"] == true,
             "tokens": tokens.map(|(ids, _)| ids.len()),
-            "calls": calls.map(Vec::len).sum::<usize>(),
+            "line": record.place.line,
+            "calls": calls,
             "errors": messages.iter().filter(|message| message["is_error"] == true).count(),
         });
         Ok((row, episode))
@@ -62,19 +103,20 @@ impl Reader<'_> {
     }
 }
 
-/// Token ids, and the stretches of them that are trained.
+/// Token ids, and the stretches of them that the model wrote.
 type Marked = (Vec<u32>, Vec<Range<usize>>);
 
-fn spell((ids, trained): &Marked, format: &ChatFormat) -> Option<Value> {
+fn spell((ids, trained): &Marked, format: &ChatFormat, is_trained: bool) -> Option<Value> {
     let (mut spans, mut end) = (Vec::new(), 0);
     for span in trained {
         spans.extend([(false, end..span.start), (true, span.clone())]);
         end = span.end;
     }
     spans.push((false, end..ids.len()));
-    let spelt = |(trained, span): (bool, Range<usize>)| {
+    let spelt = |(own, span): (bool, Range<usize>)| {
+        let trained = own && is_trained;
         Some(
-            json!({"trained": trained, "tokens": span.len(), "text": format.decode(ids.get(span)?)}),
+            json!({"trained": trained, "own": own, "tokens": span.len(), "text": format.decode(ids.get(span)?)}),
         )
     };
     spans.into_iter().filter(|(_, span)| !span.is_empty()).map(spelt).collect()

@@ -1,3 +1,5 @@
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use arc_sandbox::{Isolation, SandboxSettings, Session, Start};
 use serde_json::json;
 
@@ -136,5 +138,57 @@ fn a_dead_parent_is_an_error_of_ours_and_is_replaced() {
             session.run("import time; time.sleep(5)").unwrap_err().to_string().contains("has died")
         );
         assert_eq!(printed(&mut sandbox.session(Start::default()), "1 + 1"), "2");
+    }
+}
+
+fn pid_of(session: &mut Session) -> rustix::process::Pid {
+    let pid = printed(session, "import os; os.getpid()");
+    rustix::process::Pid::from_raw(pid.parse().unwrap()).unwrap()
+}
+
+#[test]
+fn time_spent_waiting_for_a_core_is_not_counted() {
+    use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
+
+    let sandbox = start(SandboxSettings { timeout_seconds: 0.5, ..SandboxSettings::default() });
+    let (mut session, mut core) = (sandbox.session(Start::default()), CpuSet::new());
+    core.set(sched_getcpu());
+    sched_setaffinity(Some(pid_of(&mut session)), &core).unwrap();
+    let is_done = AtomicBool::new(false);
+    let code =
+        "import time\nend = time.process_time() + 0.3\nwhile time.process_time() < end: pass";
+    let outcome = std::thread::scope(|scope| {
+        for _ in 0..10 {
+            scope.spawn(|| {
+                sched_setaffinity(None, &core).unwrap();
+                while !is_done.load(Ordering::Relaxed) {
+                    std::hint::spin_loop();
+                }
+            });
+        }
+        let outcome = session.run(code);
+        is_done.store(true, Ordering::Relaxed);
+        outcome
+    });
+    assert_eq!(outcome.unwrap().result, Ok(json!(null)));
+}
+
+#[test]
+fn a_session_that_is_killed_from_outside_is_an_error_of_ours() {
+    for sandbox in sandboxes() {
+        let mut session = sandbox.session(Start::default());
+        rustix::process::kill_process(pid_of(&mut session), rustix::process::Signal::KILL).unwrap();
+        assert!(session.run("1").unwrap_err().to_string().contains("ended from outside"));
+        let hung_up = session.run("import os, time; os.close(3); time.sleep(9)").unwrap();
+        assert!(hung_up.result.is_err() && hung_up.variables_lost);
+    }
+}
+
+#[test]
+fn closing_stdout_silences_only_that_cell() {
+    for sandbox in sandboxes() {
+        let mut session = sandbox.session(Start::default());
+        printed(&mut session, "import sys; sys.stdout.close(); sys.stderr.close()");
+        assert_eq!(printed(&mut session, "print('é', file=sys.stderr); 1"), "é\n1");
     }
 }

@@ -12,13 +12,16 @@ use base64::prelude::BASE64_STANDARD;
 use parking_lot::Mutex;
 use serde_json::Value;
 
+use super::dialect::{Dialect, Feature};
 use super::ledger::{Ledger, Native, Usage};
 use super::requests::{History, usage_of};
 use super::settings::TeacherSettings;
-use crate::http::{Client, Failure};
+use crate::http::{Client, Failure, MOST_BYTES};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+/// A longer wait that a server asks for is shown.
+const LONG_WAIT: Duration = Duration::from_secs(10);
 /// A reply that cannot be read is paid for, so it is not asked for as often as others.
 const MOST_UNREADABLE: u32 = 3;
 
@@ -28,6 +31,7 @@ pub struct Teacher<'a> {
     /// The section of the config that holds them.
     section: &'a str,
     client: Client,
+    dialect: Dialect,
     ledger: Mutex<Ledger>,
     /// `Retry-After` holds for all episodes, and not only for the one that was told.
     quiet_until: Mutex<Instant>,
@@ -45,9 +49,18 @@ impl<'a> Teacher<'a> {
         warn: &'a (dyn Fn(String) + Sync),
     ) -> Result<Self> {
         let client = Client::new(&settings.url, &settings.key_variable, cancellation)?;
-        let ledger = Mutex::new(Ledger::open(ledger, &settings.model, is_open)?);
-        let quiet_until = Mutex::new(Instant::now());
-        Ok(Self { settings, section, client, ledger, quiet_until, warn })
+        let ledger = Ledger::open(ledger, &settings.model, is_open)?;
+        ledger.log.warning().into_iter().for_each(warn);
+        let (ledger, quiet_until) = (Mutex::new(ledger), Mutex::new(Instant::now()));
+        Ok(Self {
+            settings,
+            section,
+            client,
+            dialect: Dialect::default(),
+            ledger,
+            quiet_until,
+            warn,
+        })
     }
 
     /// The agent of one conversation. `seed` distinguishes it from others with the same messages.
@@ -109,7 +122,14 @@ impl<'a> Teacher<'a> {
                 }
                 answer => answer?,
             };
-            let read = read_api_reply(&native.reply);
+            let (native, read) = match native {
+                Ok(native) => {
+                    (native.clone(), read_api_reply(&native.reply).map_err(|why| why.detail))
+                }
+                Err(fault) => {
+                    (Native { reply: Value::Null, was_cut: false }, Err(fault.to_string()))
+                }
+            };
             usage.mended = u64::from(read.as_ref().is_ok_and(|read| read.was_mended));
             usage.unreadable = u64::from(read.is_err() && !native.was_cut);
             let kept = (read.is_ok() && episode.is_some()).then(|| native.clone());
@@ -118,8 +138,8 @@ impl<'a> Teacher<'a> {
             match read {
                 Ok(read) => return Ok((read.turn, native, usage)),
                 Err(_) if native.was_cut => return Ok((Turn::default(), native, usage)),
-                Err(rejection) if unreadable == MOST_UNREADABLE => {
-                    let (url, detail) = (&self.client.url, rejection.detail);
+                Err(detail) if unreadable == MOST_UNREADABLE => {
+                    let url = &self.client.url;
                     return Err(anyhow!("{url} sends replies that cannot be read: {detail}"));
                 }
                 Err(_) => {}
@@ -127,8 +147,9 @@ impl<'a> Teacher<'a> {
         }
     }
 
-    /// Sends a request until it is answered, with pauses that double.
-    fn persist(&self, path: &str, body: &Value) -> Result<(Native, Usage)> {
+    /// Sends a request until it is answered, with pauses that double. An answer is paid for
+    /// whether or not it holds a reply.
+    fn persist(&self, path: &str, body: &Value) -> Result<(Result<Native>, Usage)> {
         let (settings, section, cancellation) =
             (self.settings, self.section, &self.client.cancellation);
         let mut failures = 0;
@@ -141,10 +162,18 @@ impl<'a> Teacher<'a> {
                 return Err(FatalError(message).into());
             }
             let timeout = Duration::from_secs_f64(settings.timeout_seconds);
-            let answer = self.client.call(path, Some(body), timeout);
-            let read = |answer| Ok((settings.reply_in(&answer)?, usage_of(body, &answer)));
-            let error = match answer.and_then(read) {
-                Ok(reply) => return Ok(reply),
+            let (body, features) = self.dialect.adapt(settings, body.clone());
+            let error = match self.client.call(path, Some(&body), timeout) {
+                // A proxy's way to fail.
+                Ok(answer) if !answer["error"].is_null() && answer["usage"].is_null() => {
+                    anyhow!("{} answers with an error", self.client.url)
+                }
+                Ok(answer) => return Ok((settings.reply_in(&answer), usage_of(&body, &answer))),
+                Err(error) if matches!(error.downcast_ref(), Some(Failure::TooLarge { .. })) => {
+                    let usage =
+                        Usage { output_tokens: MOST_BYTES / 3, ..usage_of(&body, &Value::Null) };
+                    return Ok((Ok(Native { reply: Value::Null, was_cut: true }), usage));
+                }
                 Err(error) => error,
             };
             cancellation.check()?;
@@ -165,9 +194,24 @@ impl<'a> Teacher<'a> {
                 }) => {
                     if let Some(wait) = retry_after {
                         let mut quiet_until = self.quiet_until.lock();
-                        *quiet_until = (*quiet_until).max(Instant::now() + wait);
+                        let until = Instant::now() + wait;
+                        if until > (*quiet_until).max(Instant::now()) + LONG_WAIT {
+                            (self.warn)(format!(
+                                "{error}; it asks us to wait {} seconds",
+                                wait.as_secs()
+                            ));
+                        }
+                        *quiet_until = (*quiet_until).max(until);
                         pause = Duration::ZERO;
                     }
+                }
+                Some(Failure::Refused { message, .. }) if !is_overflow(&error) => {
+                    match self.dialect.learn(&features, message) {
+                        None => return Err(error),
+                        Some(Feature::MaxTokens) => {}
+                        Some(_) => (self.warn)(format!("{error}; going on without that")),
+                    }
+                    continue;
                 }
                 Some(Failure::Refused { .. }) => return Err(error),
                 Some(Failure::Unreachable { .. })

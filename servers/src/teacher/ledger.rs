@@ -7,6 +7,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use arc_files::{JsonLog, bad_input, read_records};
+use arc_traces::MAX_TEXT_BYTES;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -53,6 +54,16 @@ pub(super) struct Native {
     pub(super) was_cut: bool,
 }
 
+impl Native {
+    /// A reply that is larger than any episode counts as cut off, and its text is not kept.
+    pub(super) fn within_limit(self) -> Self {
+        match self.reply.to_string().len() > MAX_TEXT_BYTES {
+            true => Self { reply: Value::Null, was_cut: true },
+            false => self,
+        }
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 struct Line {
     format_version: u64,
@@ -66,7 +77,7 @@ struct Line {
 }
 
 pub(super) struct Ledger {
-    log: JsonLog,
+    pub(super) log: JsonLog,
     model: String,
     /// By episode, and then by request. Finished episodes are forgotten.
     replies: HashMap<u64, HashMap<String, Native>>,
@@ -92,7 +103,8 @@ impl Ledger {
                 bad_input(format!("{}: {cause}", record.place), "remove that line")
             })?;
             if line.model == model {
-                let native = line.native.filter(|_| is_open(line.episode));
+                let native =
+                    line.native.filter(|_| is_open(line.episode)).map(Native::within_limit);
                 ledger.count(Line { native, ..line });
             }
         }

@@ -2,6 +2,7 @@
 //! tokens.
 
 mod client;
+mod dialect;
 pub mod harmony;
 mod ledger;
 mod probe;

@@ -3,8 +3,8 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use anyhow::{Context, Result};
-use arc_traces::{Conversation, Message, Turn, python_json};
+use anyhow::{Result, ensure};
+use arc_traces::{Conversation, Finish, Message, Turn, python_json};
 use serde_json::{Value, json};
 
 use super::harmony;
@@ -75,7 +75,7 @@ impl TeacherSettings {
             body["temperature"] = temperature.into();
         }
         for (key, value) in &self.extra {
-            body[key] = json!(value);
+            merge(&mut body[key], json!(value));
         }
         (path, body)
     }
@@ -100,10 +100,15 @@ impl TeacherSettings {
             }
         };
         let ending = ending.as_str().unwrap_or_default();
-        let has_failed =
-            reply.is_null() || ["abort", "error", "failed", "cancelled"].contains(&ending);
-        let native = Native { reply, was_cut: ["length", "incomplete"].contains(&ending) };
-        (!has_failed).then_some(native).context("its answer holds no finished reply")
+        ensure!(answer.is_object(), "its answer is not valid JSON");
+        ensure!(!reply.is_null(), "its answer holds no reply");
+        let ending = answer["incomplete_details"]["reason"].as_str().unwrap_or(ending);
+        let finish = Finish::of(ending);
+        ensure!(
+            matches!(finish, Finish::Stop | Finish::Length),
+            "its reply ends with `{ending:.60}`"
+        );
+        Ok(Native { reply, was_cut: finish == Finish::Length }.within_limit())
     }
 }
 
@@ -113,11 +118,20 @@ pub(super) fn usage_of(request: &Value, answer: &Value) -> Usage {
         let counted = keys.iter().find_map(|key| answer["usage"][key].as_u64());
         counted.unwrap_or_else(|| of.to_string().len() as u64 / 3)
     };
-    Usage {
-        replies: 1,
-        input_tokens: count(["prompt_tokens", "input_tokens"], request),
-        output_tokens: count(["completion_tokens", "output_tokens"], answer),
-        ..Usage::default()
+    let input_tokens = count(["prompt_tokens", "input_tokens"], request);
+    // Some count thinking only in the total.
+    let rest = answer["usage"]["total_tokens"].as_u64().unwrap_or(0).saturating_sub(input_tokens);
+    let output_tokens = count(["completion_tokens", "output_tokens"], answer).max(rest);
+    Usage { replies: 1, input_tokens, output_tokens, ..Usage::default() }
+}
+
+/// A table adds to the object that is there, and anything else replaces it.
+fn merge(own: &mut Value, extra: Value) {
+    match extra {
+        Value::Object(keys) if own.is_object() => {
+            keys.into_iter().for_each(|(key, value)| merge(&mut own[key], value));
+        }
+        other => *own = other,
     }
 }
 
@@ -202,7 +216,10 @@ fn turn_items(turn: &Turn, native: Option<&Value>, place: usize) -> Vec<Value> {
         items.push(json!({"type": "reasoning", "id": format!("rs_{place}"), "summary": [], "content": content}));
     }
     if !turn.content.is_empty() {
-        items.push(json!({"role": "assistant", "content": turn.content}));
+        let phase = given("message").pop().map(|mut message| message["phase"].take());
+        items.push(without_nulls(
+            json!({"role": "assistant", "content": turn.content, "phase": phase}),
+        ));
     }
     let calls = given("function_call");
     for (index, call) in turn.calls.iter().enumerate() {

@@ -35,7 +35,7 @@ pub struct TeacherSettings {
     pub builtin_python: bool,
     /// Also show it each pair and test input as a picture. The student never sees them.
     pub images: bool,
-    /// More fields for each request.
+    /// More fields for each request. A table adds to one that is there.
     #[schemars(with = "serde_json::Map<String, serde_json::Value>")]
     pub extra: toml::Table,
     /// Check first whether it interleaves thinking and tool calls.

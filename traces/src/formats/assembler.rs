@@ -1,11 +1,15 @@
 //! Builds the normal form from the pieces that the readers find, in their order.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::mem::take;
 
 use serde_json::{Map, Value};
 
+use super::marks::UNREAD_FIELDS;
 use crate::conversation::{Conversation, Message, ToolCall, ToolResult, Turn};
 use crate::trace::{Format, Note, Rejection, Trace};
+
+pub(super) const NO_TURN: &str = "no assistant turn";
 
 /// How a result names the call that it answers.
 #[derive(Clone, Copy, Default)]
@@ -24,6 +28,10 @@ pub(super) struct Assembler {
     /// A call whose arguments cannot be read gets none, so that its tool can tell the model.
     pub(super) is_live: bool,
     pub(super) notes: BTreeMap<Note, usize>,
+    /// As [`UNREAD_FIELDS`].
+    pub(super) unread: BTreeSet<String>,
+    /// The first sign that a turn did not end by itself.
+    cut: Option<String>,
     /// The results so far of the last turn's calls, and those that answer none of them.
     results: Vec<Option<ToolResult>>,
     unasked: Vec<ToolResult>,
@@ -37,6 +45,11 @@ pub(super) struct Assembler {
 impl Assembler {
     pub(super) fn note(&mut self, note: Note) {
         *self.notes.entry(note).or_default() += 1;
+    }
+
+    /// Reading goes on, as a log needs the whole of a call to find its conversation.
+    pub(super) fn cut_off(&mut self, sign: impl Into<Option<String>>) {
+        self.cut = self.cut.take().or(sign.into());
     }
 
     /// Records evidence of a format. A more specific format wins over a more general one.
@@ -103,16 +116,31 @@ impl Assembler {
         }
     }
 
-    pub(super) fn finish(mut self, metadata: Map<String, Value>) -> Result<Trace, Rejection> {
+    /// After a rejection, [`Assembler::messages`] still has what was read.
+    pub(super) fn finish(&mut self, mut metadata: Map<String, Value>) -> Result<Trace, Rejection> {
         self.close_turn()?;
-        let conversation = Conversation { messages: self.messages, tools: self.tools, metadata };
-        if conversation.turns().all(|turn| *turn == Turn::default()) {
-            return Err(Rejection::new("no assistant turn", "the assistant never says anything"));
+        let last = self.open_turn().filter(|turn| !turn.reasoning.is_empty());
+        if last.is_some_and(|turn| turn.content.is_empty() && turn.calls.is_empty())
+            && !self.verbatim
+        {
+            self.cut_off("it ends in thinking, with no answer or call".to_owned());
         }
-        if !matches!(conversation.messages[0], Message::System(_) | Message::User(_)) {
+        if let Some(sign) = self.cut.take() {
+            return Err(Rejection::cut_off(sign));
+        }
+        let speaks = |message: &Message| matches!(message, Message::Assistant(turn) if *turn != Turn::default());
+        if !self.messages.iter().any(speaks) {
+            return Err(Rejection::new(NO_TURN, "the assistant never says anything"));
+        }
+        if !matches!(self.messages[0], Message::System(_) | Message::User(_)) {
             return Err(Rejection::new("no prompt", "it starts without a system or user message"));
         }
-        Ok(Trace { conversation, format: self.format, notes: self.notes })
+        if !self.unread.is_empty() {
+            metadata.insert(UNREAD_FIELDS.to_owned(), take(&mut self.unread).into_iter().collect());
+        }
+        let (messages, tools) = (take(&mut self.messages), take(&mut self.tools));
+        let conversation = Conversation { messages, tools, metadata };
+        Ok(Trace { conversation, format: self.format, notes: take(&mut self.notes) })
     }
 
     fn turn(&mut self) -> Result<&mut Turn, Rejection> {

@@ -4,7 +4,9 @@ use serde_json::{Map, Value};
 
 use super::assembler::Assembler;
 use super::fields::{field, text_field};
-use super::python_literal::parse_leniently;
+use super::python_literal::{parse_leniently, unpacked};
+use super::tools::parameter_type;
+use super::xml_calls::{is_xml_call, read_xml_call};
 use crate::conversation::ToolCall;
 use crate::trace::{Note, Rejection};
 
@@ -17,8 +19,9 @@ pub(super) fn add_calls(out: &mut Assembler, calls: &Value) -> Result<(), Reject
 
 fn add_parsed(out: &mut Assembler, calls: &Value) -> Result<(), Rejection> {
     for call in calls.as_array().map_or(std::slice::from_ref(calls), Vec::as_slice) {
-        let read = read_call(out, call)?;
-        out.call(text_field(call, &["call_id", "id"]), read)?;
+        let call = unpacked(call);
+        let read = read_call(out, &call)?;
+        out.call(text_field(&call, &["call_id", "id"]), read)?;
     }
     Ok(())
 }
@@ -26,8 +29,13 @@ fn add_parsed(out: &mut Assembler, calls: &Value) -> Result<(), Rejection> {
 /// Reads the text between a pair of `<tool_call>` tags.
 pub(super) fn read_call_text(out: &mut Assembler, text: &str) -> Result<ToolCall, Rejection> {
     // Some datasets were escaped twice, which left the two characters `\n` around the call.
-    let call = parse(out, text.trim().trim_start_matches("\\n").trim_end_matches("\\n"));
-    match call.and_then(|call| read_call(out, &call)) {
+    let text = text.trim().trim_start_matches("\\n").trim_end_matches("\\n");
+    let call = match is_xml_call(text) {
+        true => read_xml_call(text, &out.tools)
+            .ok_or(Rejection::broken("a tool call's tags do not match")),
+        false => parse(out, text).and_then(|call| read_call(out, &call)),
+    };
+    match call {
         // A live model is told of its malformed call, so it is kept, without arguments.
         Err(_) if out.is_live => {
             out.note(Note::MendedCall);
@@ -61,9 +69,10 @@ pub(super) fn with_arguments(
     name: &str,
     given: &Value,
 ) -> Result<ToolCall, Rejection> {
+    let name = without_header(out, name);
     let arguments = match given {
         Value::Null => Map::new(),
-        Value::Object(arguments) => arguments.clone(),
+        Value::Object(arguments) => with_integers(out, name, arguments.clone()),
         Value::String(text) if text.trim().is_empty() => Map::new(),
         Value::String(text) => match parse(out, text) {
             Ok(Value::Object(arguments)) => arguments,
@@ -85,6 +94,43 @@ pub(super) fn with_arguments(
         _ => return Err(not_an_object(name)),
     };
     Ok(ToolCall { name: name.to_owned(), arguments })
+}
+
+/// Servers that parse Harmony leave the rest of its header on a tool's name, with or without the
+/// special tokens.
+fn without_header<'a>(out: &mut Assembler, given: &'a str) -> &'a str {
+    let is_known = |name: &&str| {
+        *name == "python" || out.tools.iter().any(|tool| tool["function"]["name"] == *name)
+    };
+    if out.verbatim || is_known(&given) {
+        return given;
+    }
+    let name = given.split("<|").next().filter(|name| !name.is_empty()).unwrap_or(given).trim();
+    let bare = name.trim_start_matches("to=").trim_start_matches("functions.");
+    let words = ["", "commentary", "analysis", "json", "code"];
+    let mut shorter = words.iter().filter_map(|word| Some(bare.strip_suffix(word)?.trim_end()));
+    let name = shorter.find(is_known).unwrap_or(name);
+    if name != given {
+        out.note(Note::MendedCall);
+    }
+    name
+}
+
+/// pandas turns the whole numbers of a column with gaps into floats.
+fn with_integers(
+    out: &Assembler,
+    tool: &str,
+    mut arguments: Map<String, Value>,
+) -> Map<String, Value> {
+    for (key, value) in arguments.iter_mut().filter(|(_, value)| value.is_f64()) {
+        let whole = value.as_f64().filter(|number| number.fract() == 0.0 && number.abs() < 1e15);
+        if let Some(number) = whole
+            && parameter_type(&out.tools, tool, key).is_some_and(|kind| kind == "integer")
+        {
+            *value = (number as i64).into();
+        }
+    }
+    arguments
 }
 
 fn not_an_object(name: &str) -> Rejection {

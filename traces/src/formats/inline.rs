@@ -2,6 +2,7 @@
 
 use super::assembler::Assembler;
 use super::calls::read_call_text;
+use super::xml_calls::is_xml_call;
 use crate::conversation::ToolCall;
 use crate::trace::{Format, Note, Rejection};
 
@@ -12,9 +13,14 @@ pub(super) fn split_thinking<'a>(
     text: &'a str,
     has_reasoning: bool,
 ) -> (&'a str, &'a str) {
-    for (open, close) in [("<think>", "</think>"), ("<thinking>", "</thinking>")] {
+    for (open, close) in
+        [("<think>", "</think>"), ("<thinking>", "</thinking>"), ("<thought>", "</thought>")]
+    {
         if let Some(rest) = text.trim_start().strip_prefix(open) {
-            let (thinking, rest) = rest.split_once(close).unwrap_or((rest, ""));
+            let (thinking, rest) = rest.split_once(close).unwrap_or_else(|| {
+                out.cut_off(format!("its {open} is never closed"));
+                (rest, "")
+            });
             return (thinking.trim_matches('\n'), rest.trim_start_matches('\n'));
         }
     }
@@ -50,14 +56,17 @@ pub(super) fn split_calls(
     let (mut content, mut calls, mut rest) = (String::new(), Vec::new(), text);
     while let Some((before, after)) = rest.split_once("<tool_call>") {
         let start = after.trim_start().trim_start_matches("\\n");
-        if !start.starts_with(['{', '[']) && !start.starts_with("<function") {
+        if !start.starts_with(['{', '[']) && !is_xml_call(start) {
             content.extend([before, "<tool_call>"]);
             rest = after;
             continue;
         }
-        let block;
-        (block, rest) = after.split_once("</tool_call>").unwrap_or((after, ""));
-        calls.push(read_call_text(out, block)?);
+        // A server that stops at the closing tag leaves it out.
+        let closed = after.split_once("</tool_call>");
+        let call = read_call_text(out, closed.map_or(after, |(block, _)| block));
+        let cut = |_| Rejection::cut_off("it ends inside a tool call");
+        calls.push(if closed.is_some() { call? } else { call.map_err(cut)? });
+        rest = closed.map_or("", |(_, rest)| rest);
         content += before.trim_end_matches('\n');
         out.saw(Format::Hermes);
     }

@@ -5,8 +5,10 @@ use serde_json::{Value, json};
 use super::assembler::{Address, Assembler};
 use super::blocks::{plain_text, reasoning_of};
 use super::calls::{add_calls, with_arguments};
+use super::endings::sign_of_cut;
 use super::fields::{field, text_field};
 use super::inline::without_think_tags;
+use super::marks::check_turn;
 use crate::conversation::ToolResult;
 use crate::trace::{Format, Rejection};
 
@@ -15,6 +17,10 @@ pub(super) fn read_item(out: &mut Assembler, item: &Value) -> Result<(), Rejecti
         return Err(Rejection::broken("a message has no role"));
     };
     out.saw(Format::Responses);
+    if matches!(kind, "reasoning" | "function_call" | "custom_tool_call") {
+        check_turn(out, item)?;
+        out.cut_off(sign_of_cut(item));
+    }
     let id = text_field(item, &["call_id"]);
     let result = |out: &mut Assembler, content: &Value| {
         let content = plain_text(out, content)?;

@@ -5,11 +5,15 @@ use serde_json::Value;
 use super::assembler::{Address, Assembler};
 use super::blocks::{Block, blocks, plain_text, reasoning_of};
 use super::calls::add_calls;
+use super::endings::sign_of_cut;
 use super::fields::{field, text_field};
+use super::harmony::{is_harmony, read_completion};
 use super::inline::{split_calls, split_results, split_thinking, without_think_tags};
 use super::items::read_item;
+use super::layouts::from_pair;
+use super::marks::{check_media, check_turn};
 use super::python_literal::unpacked;
-use super::tools::extract_from_prompt;
+use super::tools::{extract_from_prompt, find_tools};
 use crate::conversation::{Message, ToolResult};
 use crate::trace::{Format, Rejection};
 
@@ -17,16 +21,28 @@ pub(super) const ROLE_KEYS: [&str; 2] = ["role", "from"];
 const REASONING_KEYS: [&str; 3] = ["reasoning_content", "reasoning", "thinking"];
 
 pub(super) fn read_message(out: &mut Assembler, message: &Value) -> Result<(), Rejection> {
-    let Some(role) = text_field(message, &ROLE_KEYS) else { return read_item(out, message) };
+    let Some(role) = text_field(message, &ROLE_KEYS) else {
+        return match from_pair(message) {
+            Some(pair) => pair.iter().try_for_each(|message| read_message(out, message)),
+            None => read_item(out, message),
+        };
+    };
+    check_media(message)?;
     if message.get("role").is_none() {
         out.saw(Format::ShareGpt);
     }
     let content = field(message, &["content", "value", "refusal"]).unwrap_or(&Value::Null);
     match role.trim().to_lowercase().as_str() {
-        "system" | "developer" => read_system(out, content),
+        "system" | "developer" => {
+            if out.tools.is_empty() {
+                out.tools = find_tools(&[message])?;
+            }
+            read_system(out, content)
+        }
         "user" | "human" => read_user(out, content),
         "assistant" | "gpt" | "model" | "ai" | "bot" => read_assistant(out, message, content),
         "function_call" | "tool_call" => {
+            check_turn(out, message)?;
             let Some(text) = content.as_str() else { return add_calls(out, content) };
             let (thinking, calls) = split_thinking(out, text, true);
             out.reasoning(thinking)?;
@@ -95,10 +111,8 @@ fn add_tagged_results(out: &mut Assembler, text: &str) -> bool {
 }
 
 fn read_assistant(out: &mut Assembler, message: &Value, content: &Value) -> Result<(), Rejection> {
-    let is_off = |mark: &Value| *mark == false || mark.as_f64() == Some(0.0);
-    if field(message, &["weight", "loss_weight", "loss"]).is_some_and(is_off) {
-        return Err(Rejection::unsupported("a turn is marked as not to be trained, and all are"));
-    }
+    check_turn(out, message)?;
+    out.cut_off(sign_of_cut(message));
     let calls = field(message, &["tool_calls", "function_call"]).map(unpacked);
     let calls =
         calls.filter(|calls| calls.as_array().is_none_or(|c| !c.is_empty()) && **calls != "");
@@ -158,6 +172,10 @@ fn read_foreign_turn(
 fn read_text(out: &mut Assembler, text: &str, has_calls: bool) -> Result<(), Rejection> {
     if text.is_empty() {
         return Ok(());
+    }
+    // A server without a parser for it leaves GPT-OSS's markers in the content.
+    if is_harmony(text) && !has_calls {
+        return read_completion(out, text);
     }
     let has_reasoning = out.open_turn().is_some_and(|turn| !turn.reasoning.is_empty());
     let (thinking, rest) = split_thinking(out, text, has_reasoning);

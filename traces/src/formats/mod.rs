@@ -6,17 +6,23 @@
 mod assembler;
 mod blocks;
 mod calls;
+mod endings;
 mod fields;
 mod harmony;
 mod harmony_tools;
 mod inline;
 mod items;
+mod layouts;
+mod marks;
 mod messages;
 mod python_literal;
 mod record;
 mod reply;
 mod tools;
+mod xml_calls;
 
+pub use endings::Finish;
 pub(crate) use harmony::is_harmony;
-pub(crate) use record::{Shape, read_record, shape_of};
+pub use marks::UNREAD_FIELDS;
+pub(crate) use record::{Read, Shape, read_record, shape_of};
 pub use reply::{ApiReply, read_api_reply};

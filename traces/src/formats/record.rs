@@ -4,12 +4,15 @@ use std::borrow::Cow;
 
 use serde_json::{Map, Value};
 
-use super::assembler::Assembler;
+use super::assembler::{Assembler, NO_TURN};
+use super::endings::{sign_of_cut, sign_of_cut_response};
 use super::fields::{field, text_field};
 use super::harmony::{is_harmony, read_harmony};
+use super::layouts::{from_columns, target_key, without_padding};
+use super::marks::check_record;
 use super::messages::{ROLE_KEYS, read_message, read_system};
 use super::python_literal::{parse_leniently, unpacked};
-use super::tools::read_tools;
+use super::tools::find_tools;
 use crate::conversation::Message;
 use crate::trace::{Format, Rejection, Trace};
 use crate::write::FORMAT_VERSION;
@@ -17,6 +20,9 @@ use crate::write::FORMAT_VERSION;
 const MESSAGE_KEYS: [&str; 4] = ["messages", "conversations", "conversation", "input"];
 const REQUEST_KEYS: [&str; 3] = ["request", "responses_create_params", "request_body"];
 const RESPONSE_KEYS: [&str; 2] = ["response", "response_body"];
+/// Of a preference, the better reply is trained.
+const REPLY_KEYS: [&str; 3] = ["completion", "response", "chosen"];
+const NO_MESSAGES: &str = "it has no list of messages; name one with --messages-field";
 /// Loggers put what went over the wire under one of these.
 const ENVELOPE_KEYS: [&str; 3] = ["body", "data", "payload"];
 /// What is kept of a record that is not ours.
@@ -47,46 +53,76 @@ pub(crate) fn shape_of(record: &Value) -> Shape {
     }
 }
 
+/// What a record gives.
+pub(crate) struct Read {
+    pub(crate) trace: Result<Trace, Rejection>,
+    /// The messages before a rejection.
+    pub(crate) partial: Vec<Message>,
+}
+
 /// `messages_field` is a path of keys joined by dots.
-pub(crate) fn read_record(
+pub(crate) fn read_record(record: &Value, messages_field: Option<&str>) -> Read {
+    let mut out = Assembler::default();
+    let trace = assemble(&mut out, record, messages_field).map_err(|rejection| {
+        let has_no_reply = rejection.reason == NO_TURN || rejection.detail == NO_MESSAGES;
+        let Some(key) = target_key(record).filter(|_| has_no_reply) else { return rejection };
+        let detail = format!(
+            "it has `{key}` and no reply: this is a prompt set for RL, and SFT needs traces"
+        );
+        Rejection::new("prompt for RL", detail)
+    });
+    Read { trace, partial: out.messages }
+}
+
+fn assemble(
+    out: &mut Assembler,
     record: &Value,
     messages_field: Option<&str>,
 ) -> Result<Trace, Rejection> {
-    let mut out = Assembler::default();
-    if let Some(version) = record["format_version"].as_u64() {
-        if version > FORMAT_VERSION {
-            return Err(Rejection::broken(
-                "it was written by a newer arc-train; upgrade to read it",
-            ));
-        }
-        out.verbatim = true;
+    let version = record["format_version"].as_u64();
+    if version.is_some_and(|version| version > FORMAT_VERSION) {
+        return Err(Rejection::broken("it was written by a newer arc-train; upgrade to read it"));
     }
+    out.verbatim = version.is_some();
+    let record = &*if out.verbatim { Cow::Borrowed(record) } else { without_padding(record) };
     let (request, response) = (part(record, &REQUEST_KEYS), part(record, &RESPONSE_KEYS));
     if field(&request, &["previous_response_id"]).is_some() {
         return Err(Rejection::unsupported(
             "its history is on the server (`previous_response_id`)",
         ));
     }
-    if let Some(tools) = field(&request, &["tools", "functions"]).or(field(record, &["tools"])) {
-        out.tools = read_tools(tools)?;
+    out.tools = find_tools(&[&request, record, &response])?;
+    if !out.verbatim {
+        check_record(out, record)?;
+        out.cut_off(sign_of_cut(record));
     }
 
-    match &*find_messages(record, &request, messages_field)? {
+    let is_bare = messages_field.is_none() && field(&request, &MESSAGE_KEYS[..3]).is_none();
+    let columns = from_columns(record).filter(|_| is_bare && lists_of_messages(record).is_empty());
+    let has_reply = columns.is_some();
+    let found = columns
+        .map(Cow::Owned)
+        .map_or_else(|| find_messages(record, &request, messages_field), Ok)?;
+    match &*found {
         Value::String(text) if is_harmony(text) => {
             let completion = text_field(record, &["completion", "response"]).unwrap_or_default();
-            read_harmony(&mut out, &format!("{text}{completion}"))?;
+            read_harmony(out, &format!("{text}{completion}"))?;
         }
         found => {
-            if let Some(system) = field(&request, &["system", "instructions"]).filter(|s| **s != "")
+            let system = field(&request, &["system", "system_prompt", "instructions"]);
+            // Some datasets repeat their first message in such a column.
+            if let Some(system) =
+                system.filter(|text| **text != "" && **text != found[0]["content"])
             {
-                read_system(&mut out, system)?;
+                read_system(out, system)?;
             }
-            read_messages(&mut out, found)?;
+            read_messages(out, found)?;
         }
     }
-    read_reply(&mut out, record, &response)?;
-    let metadata = metadata(record, out.verbatim, &[&response, &request]);
-    out.finish(metadata)
+    if !has_reply {
+        read_reply(out, record, &response, &found)?;
+    }
+    out.finish(metadata(record, out.verbatim, &[&response, &request]))
 }
 
 fn read_messages(out: &mut Assembler, messages: &Value) -> Result<(), Rejection> {
@@ -97,27 +133,32 @@ fn read_messages(out: &mut Assembler, messages: &Value) -> Result<(), Rejection>
     }
 }
 
-/// Adds an API's response, or the completion of a prompt-and-completion dataset.
-fn read_reply(out: &mut Assembler, record: &Value, response: &Value) -> Result<(), Rejection> {
+/// Adds an API's response, or the completion of a dataset, unless that is what `messages` are.
+fn read_reply(
+    out: &mut Assembler,
+    record: &Value,
+    response: &Value,
+    messages: &Value,
+) -> Result<(), Rejection> {
     if let Some(replies) = replies(response) {
-        let stops = [
-            &response["choices"][0]["finish_reason"],
-            &response["stop_reason"],
-            &response["status"],
-        ];
-        if stops
-            .iter()
-            .any(|stop| matches!(stop.as_str(), Some("length" | "max_tokens" | "incomplete")))
-        {
-            return Err(Rejection::new("cut off", "the response ran into its token limit"));
-        }
+        out.cut_off(sign_of_cut_response(response));
         if response["output"].is_array() {
             out.saw(Format::Responses);
         }
-        return replies.iter().try_for_each(|reply| read_message(out, reply));
+        return replies.into_iter().try_for_each(|reply| read_message(out, reply));
     }
-    match field(record, &["completion", "response"]).map(unpacked).as_deref() {
-        Some(messages) if is_list_of_messages(messages) => read_messages(out, messages),
+    match field(record, &REPLY_KEYS).map(unpacked).as_deref().filter(|reply| *reply != messages) {
+        Some(reply) if is_list_of_messages(reply) => {
+            // A preference set may repeat its prompt at the start of each reply.
+            let (reply, prompt) =
+                (reply.as_array().map_or(&[][..], Vec::as_slice), messages.as_array());
+            let own = prompt.and_then(|prompt| reply.strip_prefix(&prompt[..])).unwrap_or(reply);
+            let repeats_text = *messages == reply[0]["content"] && reply[0]["role"] == "user";
+            own.iter()
+                .skip(usize::from(repeats_text))
+                .try_for_each(|each| read_message(out, &unpacked(each)))
+        }
+        Some(reply) if is_message(reply) => read_message(out, reply),
         Some(Value::String(text)) if out.format != Format::Harmony && out.open_turn().is_none() => {
             read_message(out, &serde_json::json!({"role": "assistant", "content": text}))
         }
@@ -139,15 +180,25 @@ fn part<'a>(record: &'a Value, keys: &[&str]) -> Cow<'a, Value> {
 }
 
 /// The new messages in a response of any of the three APIs.
-fn replies(response: &Value) -> Option<&[Value]> {
+fn replies(response: &Value) -> Option<Vec<&Value>> {
     if let Some(message) = response["choices"][0].get("message") {
-        Some(std::slice::from_ref(message))
-    } else if response["role"] == "assistant" && response.get("stop_reason").is_some() {
-        Some(std::slice::from_ref(response))
-    } else {
-        let is_item = |item: &Value| item["type"].is_string() || item["role"].is_string();
-        response["output"].as_array().map(Vec::as_slice).filter(|items| items.iter().all(is_item))
+        return Some(vec![message]);
     }
+    if response["role"] == "assistant" && response.get("stop_reason").is_some() {
+        return Some(vec![response]);
+    }
+    let mut items: Vec<&Value> = Vec::new();
+    for entry in response["output"].as_array()? {
+        match entry {
+            // NeMo Gym has a list for each step, which may repeat those before it.
+            Value::Array(step) => {
+                let repeats = step.iter().take(items.len()).eq(items.iter().copied());
+                items.extend(step.iter().skip(if repeats { items.len() } else { 0 }));
+            }
+            item => items.push(item),
+        }
+    }
+    items.iter().all(|item| item["type"].is_string() || item["role"].is_string()).then_some(items)
 }
 
 fn find_messages<'a>(
@@ -180,13 +231,14 @@ fn find_messages<'a>(
     let harmony =
         values.find(|value| value.as_str().is_some_and(|text| text.starts_with("<|start|>")));
     match (&lists[..], harmony.or(field(record, &["prompt"]))) {
-        ([] | ["completion"], Some(text)) => Ok(unpacked(text)),
-        ([key] | [key @ "prompt", "completion"] | ["completion", key @ "prompt"], _) => {
-            Ok(unpacked(&record[key]))
-        }
-        ([], None) => {
-            Err(Rejection::broken("it has no list of messages; name one with --messages-field"))
-        }
+        ([] | ["completion" | "chosen"], Some(text)) => Ok(unpacked(text)),
+        (
+            [key]
+            | [key @ "prompt", "completion" | "chosen"]
+            | ["completion" | "chosen", key @ "prompt"],
+            _,
+        ) => Ok(unpacked(&record[key])),
+        ([], None) => Err(Rejection::broken(NO_MESSAGES)),
         (keys, _) => {
             let keys = keys.join("`, `");
             Err(Rejection::broken(format!(
@@ -207,7 +259,9 @@ fn is_list_of_messages(value: &Value) -> bool {
 
 fn lists_of_messages(record: &Value) -> Vec<&str> {
     let fields = record.as_object().into_iter().flatten();
-    let lists = fields.filter(|(_, value)| is_list_of_messages(&unpacked(value)));
+    let lists = fields.filter(|(key, value)| {
+        !key.starts_with("rejected") && is_list_of_messages(&unpacked(value))
+    });
     lists.map(|(key, _)| &key[..]).collect()
 }
 

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::assembler::Assembler;
-use super::harmony::read_harmony;
+use super::harmony::read_completion;
 use super::messages::read_message;
 use crate::conversation::{Message, Turn};
 use crate::trace::{Note, Rejection};
@@ -21,11 +21,7 @@ pub fn read_api_reply(reply: &Value) -> Result<ApiReply, Rejection> {
     let mut out = Assembler::default();
     out.is_live = true;
     match reply {
-        // A server without a parser leaves plain text, whose header is as the prompt left it.
-        Value::String(text) if !text.contains("<|message|>") => {
-            return Err(Rejection::broken("it has no Harmony header"));
-        }
-        Value::String(text) => read_harmony(&mut out, &format!("assistant{text}"))?,
+        Value::String(text) => read_completion(&mut out, text)?,
         Value::Array(items) => items.iter().try_for_each(|item| read_message(&mut out, item))?,
         message => read_message(&mut out, message)?,
     }

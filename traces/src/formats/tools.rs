@@ -3,14 +3,41 @@
 
 use serde_json::{Map, Value, json};
 
-use super::fields::text_field;
+use super::fields::{field, text_field};
 use super::python_literal::{parse_leniently, unpacked};
 use crate::trace::Rejection;
 
 /// Keys that are options of a provider's server, and are not shown to the model.
 const FOR_THE_SERVER: [&str; 3] = ["type", "cache_control", "defer_loading"];
 
-pub(super) fn read_tools(tools: &Value) -> Result<Vec<Value>, Rejection> {
+const TOOL_KEYS: [&str; 6] =
+    ["tools", "functions", "tool_defs", "oai_tools", "available_tools", "tool_schemas"];
+/// Columns in which verifiers, verl and TRL keep a record's extras.
+const EXTRAS: [&str; 4] = ["info", "extra_info", "metadata", "chat_template_kwargs"];
+
+/// The first schemas that any of `holders` has, or has among its extras.
+pub(super) fn find_tools(holders: &[&Value]) -> Result<Vec<Value>, Rejection> {
+    for tools in
+        holders.iter().flat_map(|holder| TOOL_KEYS.map(|key| field(holder, &[key]))).flatten()
+    {
+        match read_tools(tools)? {
+            tools if tools.is_empty() => {}
+            tools => return Ok(tools),
+        }
+    }
+    // An extra of such a name may be anything, so one that holds no schemas is no fault.
+    let in_extra = |extra: &Value| read_tools(field(&unpacked(extra), &TOOL_KEYS)?).ok();
+    let mut extras = holders.iter().flat_map(|holder| EXTRAS.map(|key| &holder[key]));
+    Ok(extras.find_map(in_extra).unwrap_or_default())
+}
+
+/// The type that a tool's schema gives one of its parameters.
+pub(super) fn parameter_type<'a>(tools: &'a [Value], tool: &str, key: &str) -> Option<&'a Value> {
+    let tool = tools.iter().find(|schema| schema["function"]["name"] == tool)?;
+    tool["function"]["parameters"]["properties"][key].get("type")
+}
+
+fn read_tools(tools: &Value) -> Result<Vec<Value>, Rejection> {
     match &*unpacked(tools) {
         Value::Array(tools) => tools.iter().map(|tool| schema(&unpacked(tool))).collect(),
         tool @ Value::Object(_) => Ok(vec![schema(tool)?]),

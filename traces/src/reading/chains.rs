@@ -1,20 +1,37 @@
 //! In a log of API calls each request repeats the history, so one conversation stands there once
 //! per turn. This keeps only its last call, with the thinking that the client did not send back
 //! restored from the earlier responses. Conversations may be interleaved, as in a server's log.
+//!
+//! A conversation is kept whole or not at all. If a call fails and no other takes its place, the
+//! turns before it are dropped too.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use crate::conversation::{Conversation, Message};
-use crate::trace::{Entry, Note, Trace};
+use crate::conversation::Message;
+use crate::trace::{Entry, Note, Rejection, Trace};
 
 /// The conversations that can still be continued are the most recent ones within this size.
 const WINDOW_BYTES: usize = 32 << 20;
+
+/// What ties a record to the others of a log.
+pub(super) struct Link {
+    /// A hash of the history up to each turn, without what clients drop or trim when they resend it.
+    keys: Vec<u64>,
+    size: usize,
+    /// A request with its response.
+    is_call: bool,
+    ends_in_turn: bool,
+}
 
 struct Open {
     entry: Entry,
     size: usize,
     key: u64,
+    /// Why the call that went on from here is of no use.
+    failure: Option<Rejection>,
+    /// It is such a call, which its conversation reports.
+    is_reported: bool,
 }
 
 #[derive(Default)]
@@ -27,71 +44,106 @@ pub(super) struct Chains {
 }
 
 impl Chains {
-    pub(super) fn push(
-        &mut self,
-        mut entry: Entry,
-        size: usize,
-        is_call: bool,
-        out: &mut Vec<Entry>,
-    ) {
+    pub(super) fn push(&mut self, mut entry: Entry, link: Link, out: &mut Vec<Entry>) {
+        let Link { mut keys, size, is_call, ends_in_turn } = link;
         let oldest = self.open.values().next();
         if oldest.is_some_and(|open| open.entry.place.path != entry.place.path) {
             self.flush(out);
         }
-        let (Ok(trace), true) = (&mut entry.trace, is_call) else { return out.push(entry) };
-        let mut keys = keys_after_turns(&trace.conversation);
-        let key = keys.pop().unwrap_or_default();
-        if let Some(Entry { place, trace: Ok(earlier) }) =
-            keys.iter().rev().find_map(|&k| self.take(k))
-        {
-            inherit(trace, earlier);
-            entry.place = place;
+        if !is_call {
+            let unanswered = Rejection::cut_off("the log has no response to its last request");
+            let failure = entry.trace.as_ref().err().cloned().unwrap_or(unanswered);
+            return out.extend((ends_in_turn || !self.fail(&keys, failure)).then_some(entry));
         }
+        let own = keys.pop_if(|_| ends_in_turn);
+        let mut is_reported = false;
+        match &mut entry.trace {
+            Err(rejection) => {
+                // Reading may have stopped in the history, just after the turn that is open.
+                let history = [&keys[..], own.as_slice()].concat();
+                is_reported = self.fail(&history, rejection.clone());
+            }
+            Ok(trace) => {
+                if let Some(earlier) = keys.iter().rev().find_map(|&key| self.take(key)) {
+                    (entry.place, is_reported) = (earlier.entry.place, earlier.is_reported);
+                    match earlier.entry.trace {
+                        Ok(earlier) => inherit(trace, earlier),
+                        Err(rejection) => entry.trace = Err(rejection),
+                    }
+                }
+            }
+        }
+        let Some(key) = own else { return out.extend((!is_reported).then_some(entry)) };
         self.time += 1;
         self.bytes += size;
         self.by_key.entry(key).or_default().push_back(self.time);
-        self.open.insert(self.time, Open { entry, size, key });
+        self.open.insert(self.time, Open { entry, size, key, failure: None, is_reported });
         while self.bytes > WINDOW_BYTES {
-            out.extend(self.take_oldest());
+            self.release_oldest(out);
         }
     }
 
     pub(super) fn flush(&mut self, out: &mut Vec<Entry>) {
-        out.extend(std::iter::from_fn(|| self.take_oldest()));
+        while !self.open.is_empty() {
+            self.release_oldest(out);
+        }
     }
 
-    fn take_oldest(&mut self) -> Option<Entry> {
-        self.take(self.open.first_key_value()?.1.key)
+    /// Whether there is a good conversation that this history goes on from.
+    fn fail(&mut self, keys: &[u64], failure: Rejection) -> bool {
+        let times = keys.iter().rev().filter_map(|key| self.by_key.get(key)?.front());
+        let time = times.copied().find(|time| self.open[time].entry.trace.is_ok());
+        time.and_then(|time| self.open.get_mut(&time))
+            .map(|open| open.failure = Some(failure))
+            .is_some()
     }
 
-    fn take(&mut self, key: u64) -> Option<Entry> {
+    fn release_oldest(&mut self, out: &mut Vec<Entry>) {
+        let key = self.open.first_key_value().map(|(_, open)| open.key);
+        if let Some(Open { mut entry, failure, is_reported: false, .. }) =
+            key.and_then(|key| self.take(key))
+        {
+            entry.trace = failure.map_or(entry.trace, Err);
+            out.push(entry);
+        }
+    }
+
+    fn take(&mut self, key: u64) -> Option<Open> {
         let times = self.by_key.get_mut(&key)?;
         let open = self.open.remove(&times.pop_front()?)?;
         if times.is_empty() {
             self.by_key.remove(&key);
         }
         self.bytes -= open.size;
-        Some(open.entry)
+        Some(open)
     }
 }
 
-/// A hash of the history up to each turn, without what clients drop or trim when they resend it.
-fn keys_after_turns(conversation: &Conversation) -> Vec<u64> {
-    let mut hasher = DefaultHasher::new();
-    let mut keys = Vec::new();
-    for message in &conversation.messages {
-        std::mem::discriminant(message).hash(&mut hasher);
-        match message {
-            Message::System(text) | Message::User(text) => text.hash(&mut hasher),
-            Message::Tool(result) => result.content.hash(&mut hasher),
-            Message::Assistant(turn) => {
-                turn.content.trim().hash(&mut hasher);
-                turn.calls.iter().for_each(|call| (&call.name, &call.arguments).hash(&mut hasher));
-                keys.push(hasher.finish());
+impl Link {
+    pub(super) fn of(messages: &[Message], size: usize, is_call: bool) -> Self {
+        let mut hasher = DefaultHasher::new();
+        let mut keys = Vec::new();
+        for message in messages {
+            std::mem::discriminant(message).hash(&mut hasher);
+            match message {
+                Message::System(text) | Message::User(text) => text.hash(&mut hasher),
+                Message::Tool(result) => result.content.hash(&mut hasher),
+                Message::Assistant(turn) => {
+                    turn.content.trim().hash(&mut hasher);
+                    turn.calls
+                        .iter()
+                        .for_each(|call| (&call.name, &call.arguments).hash(&mut hasher));
+                    keys.push(hasher.finish());
+                }
             }
         }
+        Self {
+            keys,
+            size,
+            is_call,
+            ends_in_turn: matches!(messages.last(), Some(Message::Assistant(_))),
+        }
     }
-    keys
 }
 
 fn inherit(later: &mut Trace, earlier: Trace) {

@@ -14,10 +14,10 @@ use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use self::chains::Chains;
+use self::chains::{Chains, Link};
 use self::neighbours::{Neighbours, Whole};
 use crate::conversation::{Conversation, Message};
-use crate::formats::{Shape, is_harmony, read_record, shape_of};
+use crate::formats::{Read, Shape, is_harmony, read_record, shape_of};
 use crate::trace::{Entry, Rejection};
 
 /// A batch ends when it reaches either of these.
@@ -61,7 +61,7 @@ pub fn read_traces(
 
 /// Reads one record that holds a whole conversation, in any known format.
 pub fn read_trace(record: &Value) -> Result<Conversation, Rejection> {
-    read_record(record, None).map(|trace| trace.conversation)
+    read_record(record, None).trace.map(|trace| trace.conversation)
 }
 
 /// Small files share a batch, so that a folder of them uses all cores too.
@@ -119,15 +119,20 @@ impl Joiner<'_> {
 
         let read = |Whole { place, size, shape, value }: Whole| {
             let field = self.options.messages_field.as_deref();
-            let mut trace = value.and_then(|value| read_record(&value, field));
+            let Read { mut trace, partial } = match value {
+                Ok(value) => read_record(&value, field),
+                Err(rejection) => Read { trace: Err(rejection), partial: Vec::new() },
+            };
+            let messages = trace.as_ref().map_or(&partial, |trace| &trace.conversation.messages);
+            let link = Link::of(messages, size, shape == Shape::Exchange);
             if let Ok(trace) = &mut trace {
                 rename_tools(&mut trace.conversation, &self.options.rename_tools);
             }
-            (Entry { place, trace }, size, shape)
+            (Entry { place, trace }, link)
         };
         let mut entries = Vec::new();
-        for (entry, size, shape) in wholes.into_par_iter().map(read).collect::<Vec<_>>() {
-            self.chains.push(entry, size, shape == Shape::Exchange, &mut entries);
+        for (entry, link) in wholes.into_par_iter().map(read).collect::<Vec<_>>() {
+            self.chains.push(entry, link, &mut entries);
         }
         if is_last {
             self.chains.flush(&mut entries);

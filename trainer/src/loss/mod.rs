@@ -13,6 +13,10 @@ pub use self::ratios::Clipping;
 use self::ratios::Ratios;
 use crate::sample::Sample;
 
+/// Raised by a release that changes what a loss computes, so that no run goes on under another
+/// one unnoticed.
+pub const LOSS_VERSION: u64 = 1;
+
 /// How an advantage becomes a loss. The ratio is of the present probability to that before the
 /// step's first update.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -1,0 +1,66 @@
+//! Which settings made which steps: a stage's `configs/from-step-N.toml`, and the run's `config.toml`.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::Path;
+
+use anyhow::Result;
+use arc_files::{read_text, write_file};
+use toml::{Table, Value};
+
+use crate::folder::{LATEST, RunFolder};
+use crate::layout::numbered;
+
+/// Beside the stage's own section.
+const OF_RL: [&str; 3] = ["optimizer", "episode", "sandbox"];
+const OF_SFT: [&str; 1] = ["optimizer"];
+
+impl RunFolder<'_> {
+    /// Records that this config makes the steps after `step`, if any are left.
+    pub(crate) fn record_config(&self, stage: &str, step: u64, is_finished: bool) -> Result<()> {
+        let (folder, latest) =
+            (self.dir().join(stage).join("configs"), self.dir().join("config.toml"));
+        let mut earlier = numbered(&folder, "from-step-", ".toml");
+        while let Some((_, path)) = earlier.pop_if(|(first, _)| *first > step) {
+            fs::remove_file(path)?;
+        }
+        // Format 1 has only `config.toml`.
+        let last = earlier.last().map_or(&latest, |(_, path)| path);
+        let last: Option<Table> = read_text(last).ok().and_then(|text| text.parse().ok());
+        let (mut config, last) = (self.config.to_file()?, last.filter(|_| step > 0));
+        let sections = if stage == "rl" { &OF_RL[..] } else { &OF_SFT };
+        let sections = || sections.iter().copied().chain([stage]);
+        let changes =
+            last.iter().flat_map(|last| sections().flat_map(|name| changes(name, last, &config)));
+        let changes = changes.collect::<Vec<_>>().join(", ");
+        if !is_finished && (earlier.is_empty() || !changes.is_empty()) {
+            write_file(
+                &folder.join(format!("from-step-{:06}.toml", step + 1)),
+                config.to_string(),
+            )?;
+        }
+        if is_finished && !changes.is_empty() {
+            self.progress.warn(format!("{stage} has finished, so nothing is trained with {changes}; raise its steps, or change `run.dir`"));
+            config.extend(last.and_then(|mut last| Some((stage.to_owned(), last.remove(stage)?))));
+        } else if !changes.is_empty() {
+            self.progress.note(format!("{stage}: from step {} on, {changes}", step + 1));
+        }
+        write_file(&latest, config.to_string())?;
+        // Only a convenience, and the working directory may be read-only.
+        let _ = write_file(Path::new(LATEST), format!("{}\n", self.dir().display()));
+        Ok(())
+    }
+}
+
+fn changes(section: &str, before: &Table, after: &Table) -> Vec<String> {
+    let [before, after] = [before, after].map(|file| file.get(section).and_then(Value::as_table));
+    let keys: BTreeSet<&String> = before.into_iter().chain(after).flat_map(Table::keys).collect();
+    let change = |key: &String| {
+        let [then, now] = [before, after].map(|keys| keys?.get(key));
+        // A switch that a later release adds is off.
+        let is_new = then.is_none() && now == Some(&Value::Boolean(false));
+        let [was, is] = [then, now].map(|value| value.map_or("unset".to_owned(), Value::to_string));
+        (then != now && !is_new).then(|| format!("`{section}.{key}` = {is} (was {was})"))
+    };
+    keys.into_iter().filter_map(change).collect()
+}

@@ -1,0 +1,62 @@
+//! Where evaluations are stored, and by what they know their model.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use arc_files::{Fingerprint, JsonLog, Record, read_records};
+use serde_json::json;
+
+use crate::folder::RunFolder;
+use crate::layout::{TEACHER, is_name};
+
+impl RunFolder<'_> {
+    /// Where a checkpoint's results are. A path becomes its last part and a digest, as runs number
+    /// their checkpoints alike. So does the name of any teacher but the run's first.
+    pub fn results_of(&self, checkpoint: &str) -> PathBuf {
+        let (folder, teacher) = (self.dir().join("eval"), self.config.teacher_name());
+        let with_digest = |path: &str| {
+            let last = path.rsplit('/').find(|part| !matches!(*part, "" | "." | ".." | "adapter"));
+            format!("{}-{:.8}", last.unwrap_or("adapter"), Fingerprint::of([path]))
+        };
+        folder.join(match checkpoint {
+            TEACHER if teacher_in(&folder.join(TEACHER)).is_some_and(|first| first != teacher) => {
+                format!("{TEACHER}-{}", with_digest(teacher))
+            }
+            _ if checkpoint == TEACHER || is_name(checkpoint) => checkpoint.replace('/', "-"),
+            path => with_digest(path),
+        })
+    }
+
+    /// Changes with the model's content, and not with its place. It is the first stamp under which
+    /// the run met that content, so the weights are read only when their files are new.
+    pub fn model_id(&self) -> Result<String> {
+        let stamp = self.model.stamp()?;
+        if self.model.folder.revision.is_some() {
+            return Ok(stamp);
+        }
+        let path = self.dir().join("eval/models.jsonl");
+        let mut log = JsonLog::open(&path)?;
+        let mut known: Vec<_> = read_records(&path)?.flat_map(|line| line.parse_strict()).collect();
+        if !known.iter().any(|line| line["stamp"] == stamp) {
+            known.push(json!({"stamp": stamp, "digest": self.model.digest()?}));
+            log.append(&known.last())?;
+        }
+        let digest = known.iter().find(|line| line["stamp"] == stamp).map(|line| &line["digest"]);
+        let first = known.iter().find(|line| Some(&line["digest"]) == digest);
+        Ok(first.and_then(|line| line["stamp"].as_str()).unwrap_or(&stamp).to_owned())
+    }
+}
+
+/// The teacher that has played there. The search is the one that leaves no replies.
+fn teacher_in(folder: &Path) -> Option<String> {
+    let last_line = |name: &str| {
+        let keep_two = |(_, last), next| (last, Some(next));
+        let (before, last) = read_records(&folder.join(name)).ok()?.fold((None, None), keep_two);
+        // A crash may have torn the very last.
+        [last, before].into_iter().flatten().find_map(|line: Record| line.parse().ok())
+    };
+    match last_line("teacher-replies.jsonl") {
+        Some(reply) => reply["model"].as_str().map(str::to_owned),
+        None => last_line("episodes.jsonl").map(|_| "search".to_owned()),
+    }
+}

@@ -1,0 +1,76 @@
+//! The program and the environment of a server that we start.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::OnceLock;
+use std::{env, fs};
+
+use crate::api::ServerApi;
+use crate::settings::ServerSettings;
+
+/// torchrun's, which would make a server take itself for one of its ranks.
+const RANK_VARIABLES: [&str; 7] =
+    ["RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "GROUP_", "ROLE_", "TORCHELASTIC_"];
+const ADMIN_KEY_VARIABLE: &str = "SGLANG_ADMIN_API_KEY";
+
+/// For the servers that this process starts, where the user has set none.
+static OWN_ADMIN_KEY: OnceLock<String> = OnceLock::new();
+
+/// What SGLang wants for loading adapters.
+pub(crate) fn admin_key() -> Option<String> {
+    let given = env::var(ADMIN_KEY_VARIABLE).ok().map(|key| key.trim().to_owned());
+    given.filter(|key| !key.is_empty()).or(OWN_ADMIN_KEY.get().cloned())
+}
+
+impl ServerSettings {
+    /// The words that start a server, before the model's folder.
+    pub fn words(&self) -> Vec<&str> {
+        match (&self.command[..], self.api) {
+            ([], ServerApi::Sglang) => vec!["sglang", "serve", "--model-path"],
+            ([], _) => vec!["vllm", "serve"],
+            (words, _) => words.iter().map(String::as_str).collect(),
+        }
+    }
+
+    /// Where its program is, if it is installed.
+    pub fn program(&self) -> Option<PathBuf> {
+        let name = Path::new(self.words()[0]);
+        if name.components().count() > 1 {
+            return std::path::absolute(name).ok().filter(|path| path.is_file());
+        }
+        env::split_paths(&env::var_os("PATH")?)
+            .map(|folder| folder.join(name))
+            .find(|path| path.is_file())
+    }
+
+    pub(crate) fn set_environment(&self, command: &mut Command) -> anyhow::Result<()> {
+        for (name, value) in env::vars_os() {
+            let (text, value) = (name.to_string_lossy(), value.to_string_lossy());
+            // It suits the trainer, and breaks vLLM's all-reduce between GPUs.
+            let is_expandable =
+                text.ends_with("_ALLOC_CONF") && value.contains("expandable_segments:True");
+            if is_expandable || RANK_VARIABLES.iter().any(|start| text.starts_with(start)) {
+                command.env_remove(name);
+            }
+        }
+        // As if its virtual environment were active: vLLM runs ninja from there. An installer may
+        // have put only a link on the path.
+        let programs =
+            self.program().into_iter().flat_map(|path| [path.canonicalize().ok(), Some(path)]);
+        let own = programs.flatten().filter_map(|path| Some(path.parent()?.to_owned())).rev();
+        let usual = env::var_os("PATH").unwrap_or_default();
+        command.env("PATH", env::join_paths(own.chain(env::split_paths(&usual)))?);
+        if self.api == ServerApi::Sglang {
+            let mut random = [0; 16];
+            fs::File::open("/dev/urandom")?.read_exact(&mut random)?;
+            let own = || {
+                OWN_ADMIN_KEY
+                    .get_or_init(|| format!("{:032x}", u128::from_le_bytes(random)))
+                    .clone()
+            };
+            command.env(ADMIN_KEY_VARIABLE, admin_key().unwrap_or_else(own));
+        }
+        Ok(())
+    }
+}

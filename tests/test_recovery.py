@@ -1,0 +1,237 @@
+"""Runs whose files are damaged, that collapse, that run out of memory, or that are started anew."""
+
+import hashlib
+import json
+import os
+import resource
+import shutil
+import signal
+import tomllib
+
+import psutil
+import pytest
+import torch
+from coin_flip import set_up, weights
+from conftest import options, wait_for
+from records import assistant, read_lines, trace, user, write_lines
+from sampling_server import SamplingServer
+
+SHORT = ["sft", "run.toml", *options(sft={"steps": 6, "checkpoint_every": 2})]
+
+
+@pytest.fixture(scope="module")
+def short_run(module_arc, tiny):
+    set_up(module_arc.folder, tiny)
+    module_arc(*SHORT)
+    return module_arc.folder
+
+
+@pytest.fixture
+def stage(arc, short_run):
+    """The folder of six steps of SFT, in a copy of that run."""
+    shutil.copytree(short_run, arc.folder, dirs_exist_ok=True)
+    return arc.folder / "run/sft"
+
+
+def zero_blocks(path):
+    with path.open("r+b") as file:
+        file.seek(path.stat().st_size // 2)
+        file.write(bytes(16 << 10))
+
+
+def steps_in(stage):
+    return [int(path.name[5:]) for path in sorted(stage.glob("checkpoints/*"))]
+
+
+@pytest.mark.parametrize("damage", [zero_blocks, lambda path: os.truncate(path, 100), os.remove])
+@pytest.mark.parametrize("file", ["optimizer.safetensors", "adapter/adapter_model.safetensors"])
+def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(arc, stage, file, damage):
+    unbroken = weights(stage)
+    damage(stage / "checkpoints/step-000006" / file)
+    text = arc(*SHORT).stderr
+    assert "warning: a damaged checkpoint" in text and file in text and "after step 4" in text
+    assert torch.equal(weights(stage), unbroken) and steps_in(stage) == [2, 4, 6]
+    assert (stage / "set-aside/step-000006-1/state.json").exists()
+
+
+def test_checksums_are_sha256_and_a_changed_adapter_is_named_and_restored(arc, stage):
+    path, unbroken = stage / "adapter/adapter_model.safetensors", weights(stage)
+    sums = json.loads((stage / "adapter/checksums.json").read_text())
+    assert sums[path.name] == hashlib.sha256(path.read_bytes()).hexdigest()
+    zero_blocks(path)
+    assert "does not match its checksum" in arc("export", "run.toml", "--out=out").stderr
+    arc(*SHORT)
+    assert torch.equal(weights(stage), unbroken)
+
+
+def test_the_zeros_of_a_power_cut_are_set_aside(after_sft):
+    arc, command = after_sft, ["eval", "run.toml", "--checkpoint=sft", "--set=eval.samples=2"]
+    (unbroken,) = arc.json(*command)
+    journal = arc.folder / "run/eval/sft/episodes.jsonl"
+    first, second, *rest = journal.read_bytes().splitlines(keepends=True)
+    journal.write_bytes(bytes(len(first) - 9) + first[-9:] + second + rest[0][:50] + bytes(4096))
+    (arc.folder / "run/eval/sft/result.json").write_bytes(bytes(100))
+    done = arc(*command, "--json")
+    assert "torn lines (2) are set aside" in done.stderr and "after 1 episodes" in done.stderr
+    assert json.loads(done.stdout) == unbroken
+
+
+def test_the_record_says_which_settings_made_which_steps(arc, stage):
+    def rate(path):
+        return tomllib.loads(path.read_text())["sft"]["learning_rate"]
+
+    faster = options(sft={"learning_rate": 0.5})
+    assert "nothing is trained with `sft.learning_rate` = 0.5" in arc(*SHORT, *faster).stderr
+    assert rate(stage.parent / "config.toml") == 3e-3
+    assert "has taken 6 steps, and the config asks for 5" in arc.refusal(
+        *SHORT, "--set=sft.steps=5"
+    )
+    assert (
+        "from step 7 on, `sft.learning_rate` = 0.5"
+        in arc(*SHORT, *faster, "--set=sft.steps=7").stderr
+    )
+    rates = {path.stem: rate(path) for path in stage.glob("configs/*")}
+    assert rates == {"from-step-000001": 3e-3, "from-step-000007": 0.5}
+
+
+def test_a_stages_log_has_its_notes_and_its_error(arc, stage):
+    arc.refusal(*SHORT, "--set=sft.batch_size=1")
+    first, second = (stage.parent / "logs/sft.log").read_text().split("starts, as process")[1:]
+    assert "4 traces" in first and "GMT  done" in first
+    assert "GMT  error: cannot resume run/sft: its batch_size has changed from 4 to 1" in second
+
+
+def test_a_hangup_saves_and_rl_then_wants_the_unfinished_checkpoint_named(after_sft):
+    arc = after_sft
+    with arc.background(
+        "sft", "run.toml", *options(sft={"steps": 10**6, "learning_rate": 0})
+    ) as job:
+        wait_for(lambda: arc.steps("sft") > 151, job)
+        job.send_signal(signal.SIGHUP)
+        text = job.communicate()[1]
+    assert job.returncode == 128 + signal.SIGHUP and f"step {arc.steps('sft')} is saved" in text
+    name = f"sft/step-{arc.steps('sft'):06}"
+    assert f'"{name}"' in arc.refusal("rl", "run.toml")
+    arc("rl", "run.toml", *options(rl={"start_from": name, "steps": 1}))
+
+
+def test_after_a_collapse_the_healthy_checkpoint_is_kept_and_can_be_gone_back_to(after_sft):
+    arc, stage = after_sft, after_sft.folder / "run/rl"
+    rl = ["rl", "run.toml", *options(run={"keep_checkpoints": 1}, rl={"groups": 1, "refills": 3})]
+    arc(*rl, *options(rl={"steps": 1, "learning_rate": 1e-6}))
+    healthy = weights(stage)
+    for _ in range(2):
+        text = arc(*rl, *options(rl={"steps": 20, "learning_rate": 0.5}), status=1).stderr
+        assert "collapsed after step 2" in text and "`arc-train rl --resume-from 1`" in text
+        assert steps_in(stage)[0] == 1 and torch.equal(weights(stage), healthy)
+    arc(*rl, "--resume-from=1", *options(rl={"steps": 3, "learning_rate": 1e-6}))
+    assert [line["reward"] > 0 for line in read_lines(stage / "metrics.jsonl")] == [True] * 3
+    assert list(stage.glob("set-aside/*/metrics.jsonl"))
+
+
+def test_rl_does_not_resume_under_another_wording_and_does_with_a_new_key(arc, trained):
+    shutil.copytree(trained.folder, arc.folder, dirs_exist_ok=True)
+    checkpoint = arc.folder / "run/rl/checkpoints/step-000008"
+    for sums in checkpoint.rglob("checksums.json"):
+        sums.unlink()
+    # As an earlier release would have written it.
+    state = json.loads((checkpoint / "state.json").read_text())
+    state["inputs"]["harness"] = {"prompt": "brief"}
+    (checkpoint / "state.json").write_text(json.dumps(state))
+    assert "resuming after step 8" in arc("rl", "run.toml").stderr
+    record = json.loads((checkpoint / "adapter/arc_train.json").read_text())
+    record["harness"]["wording"] = "earlier"
+    (checkpoint / "adapter/arc_train.json").write_text(json.dumps(record))
+    assert "its harness has changed: wording" in arc.refusal("rl", "run.toml")
+
+
+def test_a_failure_in_a_steps_second_update_saves_the_step_before(after_sft, tiny):
+    arc, stage = after_sft, after_sft.folder / "run/rl"
+
+    class Drifting(SamplingServer):
+        """From the second step on, the episodes of a step's second group seem another model's."""
+
+        def route(self, path, body):
+            status, answer = super().route(path, body)
+            if path == "/completions" and arc.steps("rl") and body["prompt"][:60] == self.second:
+                logprobs = answer["choices"][0]["logprobs"]["token_logprobs"]
+                logprobs[:] = [logprob - 1 for logprob in logprobs]
+            return status, answer
+
+    with Drifting(tiny) as server:
+        server.second = None
+        rl = [
+            "rl",
+            "run.toml",
+            *options(servers={"api": "vllm", "urls": server.url, "staleness": 0}),
+        ]
+        rl += options(rl={"updates": 2, "steps": 2, "group_size": 12})
+        arc(*rl)
+        expected = weights(stage / "checkpoints/step-000001")
+        episodes = [e for e in read_lines(stage / "episodes/step-000002.jsonl") if e["trained"]]
+        first, second = episodes[0]["input_ids"][:60], episodes[-1]["input_ids"][:60]
+        shutil.rmtree(stage)
+        server.second = second
+        text = arc(*rl, "--set=rl.checkpoint_every=9", status=1).stderr
+    assert first != second and "step 1 is saved" in text
+    assert torch.equal(weights(stage), expected)
+
+
+def test_a_moved_run_and_model_keep_their_evaluations_and_other_weights_do_not(after_sft, tiny):
+    arc = after_sft
+
+    def episodes_with(model):
+        arc(
+            "eval",
+            "run.toml",
+            "--checkpoint=base",
+            *options(model={"name": model}, eval={"samples": 1}),
+        )
+        return len(read_lines(arc.folder / "run/eval/base/episodes.jsonl"))
+
+    moved = shutil.copytree(tiny, arc.folder / "moved", copy_function=shutil.copyfile)
+    assert [episodes_with(str(tiny)), episodes_with("moved")] == [2, 2]
+    zero_blocks(moved / "model.safetensors")
+    assert episodes_with("moved") == 4
+
+
+def limited(arc, traces):
+    """SFT in one pass, in a process that may grow by 400 MiB once it has read its data."""
+    write_lines(arc.folder / "traces.jsonl", traces)
+    os.mkfifo(gate := arc.folder / "gate.jsonl")
+    settings = options(
+        sft={"steps": 1, "batch_size": len(traces), "data": ["traces.jsonl", gate.name]}
+    )
+    settings += options(
+        trainer={"micro_batch_tokens": 10**6, "recompute": False}, episode={"max_tokens": 4096}
+    )
+    with arc.background("sft", "run.toml", *settings, "--set=devices.peak_tflops=1") as job:
+        with gate.open("w"):
+            process = psutil.Process(job.pid)
+            process.rlimit(resource.RLIMIT_DATA, (process.memory_info().data + (400 << 20),) * 2)
+        text = job.communicate()[1]
+    return job.returncode, text
+
+
+def test_a_pass_that_runs_out_of_memory_is_taken_again_with_less(arc, tiny):
+    set_up(arc.folder, tiny)
+    traces = [trace(user(f"{n} " + "7" * 900), assistant("A", "T")) for n in range(150)]
+    status, text = limited(arc, traces)
+    assert status == 0 and "step 1 ran out of memory" in text and "error" not in text, text
+    (retried,) = read_lines(arc.folder / "run/sft/metrics.jsonl")
+    shutil.rmtree(arc.folder / "run")
+    arc(
+        "sft",
+        "run.toml",
+        *options(sft={"steps": 1, "batch_size": 150}, episode={"max_tokens": 4096}),
+    )
+    (usual,) = read_lines(arc.folder / "run/sft/metrics.jsonl")
+    assert retried["grad_norm"] == pytest.approx(usual["grad_norm"], rel=1e-4)
+
+
+def test_a_terminated_import_leaves_no_draft(arc):
+    os.mkfifo(pipe := arc.folder / "in.jsonl")
+    with arc.background("traces", "import", pipe, "--out=out.jsonl") as job, pipe.open("w"):
+        job.terminate()
+        job.wait()
+    assert os.listdir(arc.folder) == ["in.jsonl"]
