@@ -173,6 +173,7 @@ fn floats(tensor: &Tensor) -> Vec<f32> {
 }
 
 #[test]
+#[ignore = "needs AVX2"]
 #[expect(deprecated, reason = "`attend` is the way to one block of any size")]
 fn fp32_products_and_attention_hold_for_sizes_that_fill_no_tile() {
     let kernels = Fp32Kernels::detect().unwrap();
