@@ -9,17 +9,21 @@ import transformers
 from command import Runs
 from conftest import options
 from gradients import first_step
+from safetensors.torch import load_file, save_file
 from sampling import BARE, crowded, logprob_error, reference_logits, results
 from workloads import write_description, write_random_model, write_traces
 
-# With tied embeddings a random model repeats itself, so drafts are accepted.
+pytestmark = pytest.mark.slow
 ODD = {"hidden_size": 48, "intermediate_size": 80, "vocab_size": 288, "num_hidden_layers": 2}
 ODD |= {"num_attention_heads": 12, "num_key_value_heads": 4, "head_dim": 24}
 ODD |= {"tie_word_embeddings": True}
 
 
-def runs_of(folder, sizes):
+def runs_of(folder, sizes, embedding_scale=1):
     write_random_model(write_description(folder / "description"), folder / "model", **sizes)
+    path = folder / "model/model-embed_tokens-weight.safetensors"
+    scaled = {name: weight * embedding_scale for name, weight in load_file(path).items()}
+    save_file(scaled, path, metadata={"format": "pt"})
     return Runs(folder, {"model.name": folder / "model", "model.dtype": "fp32"})
 
 
@@ -37,7 +41,9 @@ def test_logprobs_are_pefts_in_a_full_cache_with_drafts_and_a_change_of_adapter(
         "num_key_value_heads": 2,
         "head_dim": 96,
     }
-    odd = runs_of(tmp_path, ODD | (one_layer if kernels == "triton" else {}))
+    # A tied embedding that outweighs the layers makes each token its own likeliest successor. So
+    # the model repeats itself on any CPU, and drafts are accepted.
+    odd = runs_of(tmp_path, ODD | (one_layer if kernels == "triton" else {}), embedding_scale=4)
     traces = write_traces(odd.scratch / "traces.jsonl", [103])
     run, model = first_step(odd | {"sft.data": traces}), odd.settings["model.name"]
     (crowded(odd) | {"model.kernels": kernels}).run("eval", run.parent)
