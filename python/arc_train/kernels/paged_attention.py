@@ -17,23 +17,25 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import Pointer, Scalar, load_fp32, operator
+from .launch import Pointer, Scalar, load_fp32, operator, program_rows, tiling
 
 # `tl.dot` takes no side shorter than this.
 SHORTEST = 16
+# The numbers that one program merges. A decoding step has few, and should still fill the GPU.
+MERGED = 1024
 
 
-@triton.jit(do_not_specialize=["capacity"])
+@triton.jit(do_not_specialize=["tokens", "capacity"])
 def _store_pages(
     keys: Pointer, values: Pointer, new_keys: Pointer, new_values: Pointer, slots: Pointer,
-    capacity: Scalar,
+    tokens: Scalar, capacity: Scalar,
     KEY_STRIDE: tl.constexpr, VALUE_STRIDE: tl.constexpr, GROUPS: tl.constexpr, SIZE: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    token = tl.program_id(0).to(tl.int64)
-    group, column = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
-    mask, within = (group < GROUPS) & (column < SIZE), group * SIZE + column
-    to = (group.to(tl.int64) * capacity + tl.load(slots + token)) * SIZE + column
+    row, column = program_rows(ROWS), tl.arange(0, COLUMNS)[None, :]
+    token, group = row // GROUPS, row % GROUPS
+    mask, within = (token < tokens) & (column < SIZE), group * SIZE + column
+    to = (group * capacity + tl.load(slots + token, token < tokens, 0)) * SIZE + column
     tl.store(keys + to, tl.load(new_keys + token * KEY_STRIDE + within, mask), mask)
     tl.store(values + to, tl.load(new_values + token * VALUE_STRIDE + within, mask), mask)
 
@@ -81,26 +83,27 @@ def _attend_pages(
         tl.store(log_sums + part, peak + tl.log2(total), token >= 0)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens"])
 def _merge_parts(
-    sums: Pointer, log_sums: Pointer, first_parts: Pointer, out: Pointer,
+    sums: Pointer, log_sums: Pointer, first_parts: Pointer, out: Pointer, tokens: Scalar,
     HEADS: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    token = tl.program_id(0).to(tl.int64)
-    head = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.arange(0, COLUMNS)[None, :]
-    mask = (head < HEADS) & (column < SIZE)
-    first = tl.load(first_parts + token)
+    row, column = program_rows(ROWS), tl.arange(0, COLUMNS)[None, :]
+    token, head = row // HEADS, row % HEADS
+    first = tl.load(first_parts + token, token < tokens, 0)
+    count = tl.load(first_parts + token + 1, token < tokens, 0) - first
     peak, total = tl.full([ROWS, 1], -1e30, tl.float32), tl.zeros([ROWS, 1], tl.float32)
     weighted = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for index in range(tl.load(first_parts + token + 1) - first):
-        part = (first + index).to(tl.int64) * HEADS + head
-        log_sum = load_fp32(log_sums + part, head < HEADS)
+    for index in range(tl.max(count)):
+        part, is_part = (first + index).to(tl.int64) * HEADS + head, index < count
+        log_sum = tl.load(log_sums + part, is_part, float("-inf"))
         new_peak = tl.maximum(peak, log_sum)
         weight, fade = tl.exp2(log_sum - new_peak), tl.exp2(peak - new_peak)
-        weighted = weighted * fade + weight * load_fp32(sums + part * SIZE + column, mask)
+        own = load_fp32(sums + part * SIZE + column, is_part & (column < SIZE))
+        weighted = weighted * fade + weight * own
         peak, total = new_peak, total * fade + weight
-    tl.store(out + (token * HEADS + head) * SIZE + column, weighted / total, mask)
+    merged = weighted / tl.maximum(total, 1e-30)
+    tl.store(out + row * SIZE + column, merged, (token < tokens) & (column < SIZE))
 
 
 @operator("keys", "values")
@@ -111,10 +114,10 @@ def store_pages(
     groups, pages, page, size = keys.shape
     if not (new_keys[0].is_contiguous() and new_values[0].is_contiguous()):
         raise ValueError("the heads of a token must lie side by side")
-    _store_pages[(len(slots),)](
-        keys, values, new_keys, new_values, slots, pages * page,
-        new_keys.stride(0), new_values.stride(0), groups, size,
-        triton.next_power_of_2(groups), triton.next_power_of_2(size),
+    tile = tiling(size)
+    _store_pages[(triton.cdiv(len(slots) * groups, tile["ROWS"]),)](
+        keys, values, new_keys, new_values, slots, len(slots), pages * page,
+        new_keys.stride(0), new_values.stride(0), groups, size, **tile,
     )  # fmt: skip
 
 
@@ -141,8 +144,10 @@ def attend_pages(
 @operator()
 def merge_parts(queries: Tensor, sums: Tensor, log_sums: Tensor, first_parts: Tensor) -> Tensor:
     """The result of `attend_pages` for each token, in the shape and type of `queries`."""
-    (tokens, heads, size), out, rows = queries.shape, queries.new_empty(queries.shape), 8
-    _merge_parts[(tokens, triton.cdiv(heads, rows))](
-        sums, log_sums, first_parts, out, heads, size, rows, triton.next_power_of_2(size)
+    (tokens, heads, size), out = queries.shape, queries.new_empty(queries.shape)
+    columns = triton.next_power_of_2(size)
+    rows = max(1, MERGED // columns)
+    _merge_parts[(triton.cdiv(tokens * heads, rows),)](
+        sums, log_sums, first_parts, out, tokens, heads, size, rows, columns
     )
     return out
