@@ -70,12 +70,17 @@ fn read_file(path: &Path) -> Result<Vec<Entry>> {
     while let Some((index, record)) = records.next() {
         let place = &record.place;
         let refuse = |cause| bad_input(format!("{place}: {cause}"), LAYOUT);
+        let is_misplaced = || refuse("it follows a list of pairs, and is no pair".to_owned());
         let value = match record.parse() {
             Ok(value) => value,
             // Tasks by their ids may hold too many values to be parsed at once.
             Err(cause) => {
                 let tasks = record.members().filter(|members| !members.contains_key("train"));
-                for (id, task) in tasks.ok_or_else(|| refuse(cause))? {
+                let tasks = tasks.ok_or_else(|| refuse(cause))?;
+                if !pairs.is_empty() {
+                    return Err(is_misplaced());
+                }
+                for (id, task) in tasks {
                     let task = task.parse().map_err(refuse)?;
                     entries.push(entry(id.clone(), &task, solutions.get(&id), place)?);
                 }
@@ -92,7 +97,7 @@ fn read_file(path: &Path) -> Result<Vec<Entry>> {
             continue;
         }
         if !pairs.is_empty() {
-            return Err(refuse("it follows a list of pairs, and is no pair".to_owned()));
+            return Err(is_misplaced());
         }
         if let Some(tasks) = value.as_object().filter(|object| is_keyed_by_id(object)) {
             for (id, task) in tasks {

@@ -62,6 +62,20 @@ fn a_task_as_people_save_it_is_the_clean_task() {
 }
 
 #[test]
+fn pairs_are_not_lost_to_tasks_that_follow_them() {
+    let pair = r#"{"input": [[1]], "output": [[2]]}"#;
+    let task = TASK.replace('\n', "");
+    // With this, the three tasks together hold too many values to be parsed at once.
+    let padded = task.replacen('{', &format!(r#"{{"notes": {:?},"#, vec![0; 1_500_000]), 1);
+    for task in [task, padded] {
+        let tasks = format!(r#"{{"a": {task}, "b": {task}, "c": {task}}}"#);
+        assert_eq!(read("t.jsonl", &tasks).unwrap().len(), 3);
+        let error = read("t.jsonl", format!("{pair}\n{pair}\n{tasks}\n")).unwrap_err().to_string();
+        assert!(error.contains("t.jsonl:3: it follows a list of pairs"), "{error}");
+    }
+}
+
+#[test]
 fn a_bad_grid_is_refused_with_its_task_and_place() {
     let wide = format!("[{:?}]", [0; 101]);
     for (grid, cause) in [
