@@ -108,6 +108,11 @@ def test_responses_is_asked_for_a_summary_and_gets_its_phase_back_and_no_plain_r
     assert len(traces(arc)) == 1 and "going on without that" in text
 
 
+def test_an_error_that_a_proxy_sends_as_a_success_is_quoted(arc):
+    with ScriptedTeacher(fault=lambda *_: (200, {"error": {"message": "no credit"}})) as server:
+        assert "no credit" in arc(*command(server, retries=0), status=1).stderr
+
+
 def test_a_long_retry_after_is_shown(arc):
     with (
         ScriptedTeacher(fault=lambda *_: (429, "later", ("Retry-After", 3000))) as server,

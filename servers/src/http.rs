@@ -114,14 +114,18 @@ impl Client {
         if response.status().is_success() {
             return Ok(value);
         }
-        let places =
-            [&value["error"]["message"], &value["message"], &value["error_message"], &value];
-        let message =
-            places.into_iter().find_map(Value::as_str).map_or(value.to_string(), Into::into);
-        let message = self.hide_key(message).trim().chars().take(400).collect();
+        let message = self.error_in(&value);
         let retry_after = response.headers().get("retry-after").and_then(|wait| wait.to_str().ok());
         let retry_after = retry_after.and_then(read_wait);
         Err(Failure::Refused { url, status: response.status().as_u16(), message, retry_after })
+    }
+
+    /// What the body of a failure says, in short and without the key.
+    pub(crate) fn error_in(&self, body: &Value) -> String {
+        let places = [&body["error"]["message"], &body["message"], &body["error_message"], body];
+        let message =
+            places.into_iter().find_map(Value::as_str).map_or(body.to_string(), Into::into);
+        self.hide_key(message).trim().chars().take(400).collect()
     }
 
     fn send(

@@ -166,7 +166,11 @@ impl<'a> Teacher<'a> {
             let error = match self.client.call(path, Some(&body), timeout) {
                 // A proxy's way to fail.
                 Ok(answer) if !answer["error"].is_null() && answer["usage"].is_null() => {
-                    anyhow!("{} answers with an error", self.client.url)
+                    anyhow!(
+                        "{} answers with an error: {}",
+                        self.client.url,
+                        self.client.error_in(&answer)
+                    )
                 }
                 Ok(answer) => return Ok((settings.reply_in(&answer), usage_of(&body, &answer))),
                 Err(error) if matches!(error.downcast_ref(), Some(Failure::TooLarge { .. })) => {
