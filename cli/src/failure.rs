@@ -7,7 +7,7 @@ use std::sync::Once;
 use anyhow::Result;
 use arc_bindings::cluster::Reported;
 use arc_files::BadInput;
-use arc_model::OutOfMemory;
+use arc_model::{OutOfMemory, cause_of_panic};
 use arc_rollout::Cancelled;
 use parking_lot::Mutex;
 
@@ -55,8 +55,7 @@ fn report_panic(panic: &PanicHookInfo) {
         return;
     }
     FIRST.call_once(|| {
-        let text = panic.payload_as_str().unwrap_or("unknown cause");
-        let cause = text.split("Exception raised from").next().unwrap_or(text);
+        let cause = cause_of_panic(panic.payload());
         let place = panic.location().map_or(String::new(), |place| format!(" at {place}"));
         let hint = "this is a fault in arc-train; please report it with the command that you ran";
         terminal::error(&format!("internal error{place}: {cause}"), Some(hint));

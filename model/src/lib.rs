@@ -32,7 +32,7 @@ mod yarn;
 
 pub use adapter::{Adapter, LoraSettings};
 pub use arc_kernels::PAGE_TOKENS;
-pub use arc_ops::{OutOfMemory, catch_failure};
+pub use arc_ops::{OutOfMemory, catch_failure, cause_of_panic};
 pub use backprop::{Backprop, Prefix};
 pub use compat::*;
 pub use config::{ModelConfig, Quantization};

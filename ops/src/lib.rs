@@ -26,7 +26,7 @@ mod verify;
 pub use angles::Angles;
 pub use attention::{Attention, AttentionBackend, KeysValues, Sequences};
 pub use cpu::Cpu;
-pub use failure::{OutOfMemory, catch_failure};
+pub use failure::{OutOfMemory, catch_failure, cause_of_panic};
 pub use fp8::Fp8;
 pub use kv_cache::{CacheShape, KvCache, MOST_REPLAYED_TOKENS, Span};
 pub use nf4::Nf4;

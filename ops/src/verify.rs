@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use tch::{Kind, Tensor};
 
 use crate::attention::AttentionBackend;
+use crate::failure::cause_of_panic;
 use crate::fallback::{TWIN, WithFallbacks};
 use crate::ops::Ops;
 use crate::plain::Plain;
@@ -87,8 +88,5 @@ pub fn failure_of<T>(work: impl FnOnce() -> T) -> Result<T, String> {
     }));
     let result = panic::catch_unwind(AssertUnwindSafe(work));
     panic::set_hook(Box::new(move |panic| usual(panic)));
-    result.map_err(|payload| {
-        let text = payload.downcast_ref::<String>().map_or("unknown cause", String::as_str);
-        format!("fails: {:.300}", text.lines().next().unwrap_or_default())
-    })
+    result.map_err(|payload| format!("fails: {:.300}", cause_of_panic(&*payload)))
 }
