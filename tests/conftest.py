@@ -10,10 +10,16 @@ import time
 from pathlib import Path
 
 import coin_flip
+import psutil
 import pytest
 
 SHARED = Path(__file__).parents[2] / "shared" / "data"
 COMMAND = Path(sys.executable).with_name("arc-train")
+
+
+def pytest_collection_modifyitems(items):
+    """A long file that started last would keep one worker busy while the others idle."""
+    items.sort(key=lambda item: item.get_closest_marker("slow") is None)
 
 
 def options(**sections):
@@ -31,6 +37,11 @@ def wait_for(condition, process=None):
         assert time.monotonic() < deadline
         assert process is None or process.poll() is None or condition(), process.communicate()[1]
         time.sleep(0.005)
+
+
+def ranks_of(process):
+    family = psutil.Process(process.pid).children()
+    return sorted(family, key=lambda child: child.environ()["RANK"])
 
 
 class Command:

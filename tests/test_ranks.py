@@ -1,18 +1,21 @@
 """Several ranks under the real torchrun, over Gloo."""
 
+import contextlib
 import os
 import shutil
 import signal
 import socket
 import subprocess
+import time
 
 import psutil
 import pytest
 from coin_flip import flat, set_up
-from conftest import COMMAND, options, wait_for
+from conftest import COMMAND, options, ranks_of, wait_for
 from records import assistant, read_lines, trace, user, write_lines
 from safetensors.torch import load_file, save_file
 
+pytestmark = pytest.mark.slow
 TWO = options(devices={"cpu_ranks": 2})
 ENDLESS = options(sft={"steps": 10**6, "checkpoint_every": 10**6})
 
@@ -30,11 +33,6 @@ def result(arc, stage, step):
 def assert_same(one, other):
     assert (one[0] - other[0]).norm() < 1e-4 * one[0].norm()
     assert one[1] == pytest.approx(other[1], rel=1e-4, abs=1e-6)
-
-
-def ranks_of(process):
-    family = psutil.Process(process.pid).children()
-    return sorted(family, key=lambda child: child.environ()["RANK"])
 
 
 @pytest.fixture
@@ -103,6 +101,34 @@ def test_a_job_that_is_ended_says_why_saves_and_leaves_no_rank(arc, tiny, blow):
     # One process continues what two began.
     last = options(sft={"steps": arc.steps("sft") + 1})
     assert "resuming after step" in arc("sft", "run.toml", *last).stderr
+
+
+def slow_down(process, until):
+    """Gives it a thirtieth of a core, as if its model were large."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        while not until():
+            process.suspend()
+            time.sleep(0.3)
+            used = sum(process.cpu_times()[:2])
+            process.resume()
+            wait_for(lambda: until() or sum(process.cpu_times()[:2]) > used)  # noqa: B023
+
+
+def test_a_leader_does_not_spend_its_time_to_save_on_a_step_that_a_dead_rank_has_lost(arc, tiny):
+    set_up(arc.folder, tiny)
+    traces = [trace(user(f"{n} " + "7" * 200), assistant("A", "T")) for n in range(800)]
+    write_lines(arc.folder / "traces.jsonl", traces)
+    long_steps = options(sft={"batch_size": 800}, trainer={"micro_batch_tokens": 1})
+    with arc.background("sft", "run.toml", *ENDLESS, *TWO, *long_steps) as job:
+        wait_for(lambda: arc.steps("sft") >= 1, job)
+        leader, follower = ranks_of(job)
+        # By then the next step's samples have been dealt.
+        used = sum(follower.cpu_times()[:2])
+        wait_for(lambda: sum(follower.cpu_times()[:2]) > used + 0.2, job)
+        follower.kill()
+        slow_down(leader, until=(arc.folder / "run/sft/checkpoints").exists)
+        text = job.communicate()[1]
+    assert "rank 1 has died" in text and f"step {arc.steps('sft')} is saved" in text, text
 
 
 def test_a_mistake_that_only_the_leader_sees_is_reported_once(arc, tiny):

@@ -12,7 +12,12 @@ from records import read_lines
 
 SCRIPT = Path(__file__).parents[1] / "scripts/slurm.sbatch"
 SCONTROL = "#!/bin/sh\necho 127.0.0.1; echo 127.0.0.1\n"
-SRUN = '#!/bin/sh\n[ "$1" = --nodes=1 ] || exit 9\nshift 2\nSLURM_PROCID=0 exec "$@"\n'
+SRUN = """#!/bin/sh
+[ "$1" = --nodes=1 ] || exit 9
+shift 2
+echo "$(basename "$1") kills on a bad exit: ${SLURM_KILL_BAD_EXIT:-0}" >>srun.log
+SLURM_PROCID=0 exec "$@"
+"""
 
 
 def test_rl_trains_on_one_node_with_the_servers_of_another(after_sft):
@@ -28,4 +33,9 @@ def test_rl_trains_on_one_node_with_the_servers_of_another(after_sft):
     command = ["bash", SCRIPT, "rl", "run.toml", *options(servers=servers, rl={"steps": 1})]
     subprocess.run(command, cwd=folder, env=os.environ | env, check=True)
     assert read_lines(folder / "run/rl/metrics.jsonl")[0]["grad_norm"] > 0
+    # A failed trainer must end the others, and a failed node of servers must not.
+    assert sorted((folder / "srun.log").read_text().splitlines()) == [
+        "arc-train kills on a bad exit: 0",
+        "bash kills on a bad exit: 1",
+    ]
     assert not Path(f"/proc/{read_lines(folder / 'starts.jsonl')[0]['pid']}").exists()

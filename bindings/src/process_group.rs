@@ -1,6 +1,8 @@
 //! torch.distributed as the ranks' collective. Its C++ headers are not in the wheel, so the way
 //! leads through Python, which releases the GIL while it waits.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result, anyhow};
 use arc_ranks::{Collective, RankFailure};
 use pyo3::call::PyCallArgs;
@@ -80,6 +82,10 @@ unsafe impl Collective for ProcessGroup {
 
     fn report_failure(&self, cause: &str) {
         let _ = Python::attach(|py| self.call(py, "report_failure", (cause,)).map(drop));
+    }
+
+    fn check_heard_within(&self, time: Duration) -> Result<()> {
+        Python::attach(|py| self.call(py, "check_heard_within", (time.as_secs_f64(),)).map(drop))
     }
 }
 

@@ -7,6 +7,7 @@ others read the leader's.
 import contextlib
 import itertools
 import threading
+import time
 from collections.abc import Callable
 from typing import Protocol, TypeVar
 
@@ -53,6 +54,7 @@ class Heartbeats:
     def __init__(self, store: Store, rank: int, size: int, patience_seconds: float) -> None:
         self.store, self.key, self.patience_seconds = store, f"heartbeat/{rank}", patience_seconds
         self.heard = dict.fromkeys(range(1, size) if rank == 0 else [0], "")
+        self.heard_at = dict.fromkeys(self.heard, time.monotonic())
         # What this rank says in place of a number.
         self.news = ""
         # Set for good once another rank is given up.
@@ -68,7 +70,10 @@ class Heartbeats:
             for count in itertools.count(1):
                 self.store.set(self.key, self.news or str(count))
                 texts = (value.decode() for value in self.store.multi_get(keys))
-                self.heard = dict(zip(self.heard, texts, strict=True))
+                heard = dict(zip(self.heard, texts, strict=True))
+                changed = [rank for rank in heard if heard[rank] != self.heard[rank]]
+                self.heard_at |= dict.fromkeys(changed, time.monotonic())
+                self.heard = heard
                 if self.is_over.wait(SECONDS_BETWEEN):
                     self.store.set(self.key, ENDED)
                     break
@@ -103,6 +108,15 @@ class Heartbeats:
     def check(self) -> None:
         if self.loss:
             raise RankError(self.loss)
+
+    def check_heard_within(self, seconds: float) -> None:
+        for rank, then in self.heard_at.items():
+            if time.monotonic() - then > seconds:
+                self.loss = self.loss or (
+                    f"rank {rank} has died or cannot be reached\nhint: its own log has the cause, "
+                    "unless it was killed, as for want of memory; run the command again to resume"
+                )
+        self.check()
 
     def report_failure(self, cause: str) -> None:
         """Returns once the leader has ended."""

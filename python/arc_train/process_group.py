@@ -80,6 +80,9 @@ class ProcessGroup:
         if not self.is_cut:
             self.heartbeats.report_failure(cause)
 
+    def check_heard_within(self, seconds: float) -> None:
+        self.heartbeats.check_heard_within(seconds)
+
     def on_bucket(self, operation: Callable[[], object]) -> None:
         if self.tensors is None:
             self.over_gloo(operation)

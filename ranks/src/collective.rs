@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use anyhow::Result;
 use tch::{Kind, Tensor};
 
@@ -37,6 +39,11 @@ pub unsafe trait Collective: Sync {
     /// Makes whatever rank 0 waits for fail with this cause, and returns once that rank has ended.
     /// A launcher gives the others little time to save after one rank has gone.
     fn report_failure(&self, _cause: &str) {}
+
+    /// Fails at once if a rank has given no sign of life for so long.
+    fn check_heard_within(&self, _time: Duration) -> Result<()> {
+        Ok(())
+    }
 }
 
 impl dyn Collective + '_ {

@@ -1,6 +1,8 @@
 //! The commands that rank 0 sends to the other ranks, and their responses.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
 use arc_model::{Adapter, Completion, EngineSettings, LoraSettings, Request};
@@ -10,6 +12,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::collective::{Collective, RankFailure};
+
+const PATIENCE_AFTER_SIGTERM: Duration = Duration::from_secs(5);
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Command {
@@ -83,14 +87,15 @@ pub struct Followers {
     /// Set during an exchange. After a failure it stays set, as no one may be listening.
     is_busy: AtomicBool,
     signal: AtomicUsize,
+    sigterm: Arc<AtomicBool>,
 }
 
 impl Followers {
     /// For rank 0. The default has no followers.
     pub fn new(collective: Box<dyn Collective>) -> Self {
         let sending = (0..collective.size()).map(|_| Mutex::new(())).collect();
-        let (is_busy, signal) = Default::default();
-        Self { collective: Some(collective), sending, is_busy, signal }
+        let (is_busy, signal, sigterm) = Default::default();
+        Self { collective: Some(collective), sending, is_busy, signal, sigterm }
     }
 
     /// How many ranks there are, with the leader.
@@ -101,6 +106,19 @@ impl Followers {
     /// The signal that any of them has reported, if one has. Only the leader can act on it.
     pub fn signal(&self) -> Option<usize> {
         Some(self.signal.load(Ordering::Relaxed)).filter(|signal| *signal != 0)
+    }
+
+    /// For the leader's signal handler to set.
+    pub fn sigterm_flag(&self) -> Arc<AtomicBool> {
+        Arc::clone(&self.sigterm)
+    }
+
+    /// When a rank dies, torchrun and Slurm send the others SIGTERM, and kill them 30 seconds later.
+    /// An update that cannot be finished must not use up that time, which the leader needs to save.
+    pub(crate) fn check_after_sigterm(&self) -> Result<()> {
+        let collective = self.collective().filter(|_| self.sigterm.load(Ordering::Relaxed));
+        collective
+            .map_or(Ok(()), |collective| collective.check_heard_within(PATIENCE_AFTER_SIGTERM))
     }
 
     /// Loads the model on every follower while `load` runs on the leader.

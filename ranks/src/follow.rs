@@ -49,9 +49,14 @@ fn obey(
             Command::Accumulate { samples, objective, divisor } => {
                 let adapter = adapter.as_ref().context("there is no adapter to train")?;
                 let gradient = gradient.insert(adapter.values().zeros_like());
-                respond(Response::Totals(
-                    passes.try_accumulate(adapter, &samples, &objective, divisor, gradient)?,
-                ))?;
+                respond(Response::Totals(passes.try_accumulate(
+                    adapter,
+                    &samples,
+                    &objective,
+                    divisor,
+                    gradient,
+                    &|| Ok(()),
+                )?))?;
             }
             Command::Reduce => collective.sum(&gradient.take().context("there is no gradient")?)?,
             Command::Score(samples) => {

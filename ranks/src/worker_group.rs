@@ -27,8 +27,10 @@ impl WorkerGroup<'_> {
                 let shares = self.shares(samples, Some(adapter));
                 let command = |samples| Command::Accumulate { samples, objective, divisor };
                 let own = self.scatter(samples, &shares, command)?;
-                let mut totals =
-                    self.passes.try_accumulate(adapter, &own, &objective, divisor, gradient)?;
+                let check = &|| followers.check_after_sigterm();
+                let mut totals = self
+                    .passes
+                    .try_accumulate(adapter, &own, &objective, divisor, gradient, check)?;
                 for rank in 1..followers.ranks() {
                     let Response::Totals(theirs) = followers.receive_from(rank)? else {
                         bail!(OUT_OF_TURN)
@@ -48,7 +50,8 @@ impl WorkerGroup<'_> {
             followers.broadcast_adapter(adapter)?;
             let shares = self.shares(samples, adapter);
             let own = self.scatter(samples, &shares, Command::Score)?;
-            let mut lists = self.passes.logprobs(adapter, &own)?;
+            let mut lists =
+                self.passes.logprobs_with(adapter, &own, &|| followers.check_after_sigterm())?;
             for rank in 1..followers.ranks() {
                 let Response::Logprobs(theirs) = followers.receive_from(rank)? else {
                     bail!(OUT_OF_TURN)

@@ -101,6 +101,7 @@ impl<'a> Workers<'a> {
         let was_interrupted = Arc::new(AtomicBool::new(false));
         flag::register_conditional_default(SIGINT, Arc::clone(&was_interrupted))?;
         flag::register(SIGINT, was_interrupted)?;
+        flag::register(SIGTERM, self.followers.sigterm_flag())?;
         for signal in [SIGINT, SIGTERM].into_iter().chain((!is_under_nohup()).then_some(SIGHUP)) {
             flag::register_usize(signal, self.cancellation.cell(), signal as usize)?;
         }

@@ -17,7 +17,7 @@ pub use batches::{balance_by_flops, training_flops};
 pub use compat::balance;
 pub use loss::{Clipping, LOSS_VERSION, Loss, Objective};
 pub use optimizer::OptimizerSettings;
-pub use passes::{Passes, Totals, TrainerSettings};
+pub use passes::{BeforePass, Passes, Totals, TrainerSettings};
 pub use sample::{Reinforcement, Sample};
 pub use schedule::{Decay, Schedule};
 pub use trainer::{NotFinite, Trainer, Update};

@@ -64,6 +64,16 @@ impl AddAssign for Totals {
     }
 }
 
+/// Called before each pass. Its error ends the work.
+pub type BeforePass<'a> = &'a dyn Fn() -> Result<()>;
+
+#[derive(Clone, Copy)]
+struct Attempt<'a> {
+    /// Memory ran out in the attempt before.
+    is_retry: bool,
+    before_pass: BeforePass<'a>,
+}
+
 /// Runs samples through a model. It keeps nothing from one call to the next.
 #[derive(Clone, Copy)]
 pub struct Passes<'a> {
@@ -81,7 +91,8 @@ impl Passes<'_> {
         divisor: f64,
         gradient: &Tensor,
     ) -> Totals {
-        self.run(adapter, samples, objective, divisor, gradient, false)
+        let attempt = Attempt { is_retry: false, before_pass: &|| Ok(()) };
+        self.run(adapter, samples, objective, divisor, gradient, attempt).expect("nothing stops it")
     }
 
     /// The same into a `gradient` of zeros, with libtorch's failures as errors. If memory runs
@@ -93,12 +104,20 @@ impl Passes<'_> {
         objective: &Objective,
         divisor: f64,
         gradient: &Tensor,
+        before_pass: BeforePass,
     ) -> Result<Totals> {
         self.with_retry(|passes, is_retry| {
             if is_retry {
                 let _ = gradient.shallow_clone().zero_();
             }
-            Ok(passes.run(adapter, samples, objective, divisor, gradient, is_retry))
+            passes.run(
+                adapter,
+                samples,
+                objective,
+                divisor,
+                gradient,
+                Attempt { is_retry, before_pass },
+            )
         })
     }
 
@@ -117,8 +136,8 @@ impl Passes<'_> {
         objective: &Objective,
         divisor: f64,
         gradient: &Tensor,
-        is_retry: bool,
-    ) -> Totals {
+        Attempt { is_retry, before_pass }: Attempt,
+    ) -> Result<Totals> {
         let keep = self.settings.keep();
         let mut backprop = Backprop::new(self.decoder, adapter, gradient, keep);
         let footprint =
@@ -138,6 +157,7 @@ impl Passes<'_> {
             backprop.set_plan(prefix_plan);
             let mut prefix = (start > 0).then(|| backprop.prefix(group.prefix));
             for (pack, (rows, counts)) in group.packs.iter().zip(packs) {
+                before_pass()?;
                 backprop.set_plan(plan(&workload(&rows, start, keep), Some(prefix_plan)));
                 backprop.accumulate(&rows, prefix.as_mut(), |logprobs| {
                     let mut losses = Vec::new();
@@ -156,19 +176,34 @@ impl Passes<'_> {
             }
         }
         let [loss, sampler_gap, clipped, kl] = [0, 1, 2, 3].map(|i| totals.double_value(&[i]));
-        Totals { loss, sampler_gap, clipped, kl, retries: is_retry.into() }
+        Ok(Totals { loss, sampler_gap, clipped, kl, retries: is_retry.into() })
     }
 
     /// The log-probabilities of each sample's targets.
     pub fn logprobs(&self, adapter: Option<&Adapter>, samples: &[Sample]) -> Result<Vec<Vec<f32>>> {
-        self.with_retry(|passes, _| passes.score(adapter, samples))
+        self.logprobs_with(adapter, samples, &|| Ok(()))
     }
 
-    fn score(&self, adapter: Option<&Adapter>, samples: &[Sample]) -> Result<Vec<Vec<f32>>> {
+    pub fn logprobs_with(
+        &self,
+        adapter: Option<&Adapter>,
+        samples: &[Sample],
+        before_pass: BeforePass,
+    ) -> Result<Vec<Vec<f32>>> {
+        self.with_retry(|passes, _| passes.score(adapter, samples, before_pass))
+    }
+
+    fn score(
+        &self,
+        adapter: Option<&Adapter>,
+        samples: &[Sample],
+        before_pass: BeforePass,
+    ) -> Result<Vec<Vec<f32>>> {
         let mut all = vec![Vec::new(); samples.len()];
         for group in divide(samples, self.settings.micro_batch_tokens) {
             let context = self.decoder.context(adapter, group.prefix);
             for pack in &group.packs {
+                before_pass()?;
                 let (rows, counts) = rows(samples, pack, group.prefix.len());
                 let logprobs = self.decoder.logprobs_after(adapter, &context, &rows);
                 let mut logprobs = Vec::<f32>::try_from(logprobs)?.into_iter();

@@ -122,7 +122,7 @@ impl<'a> Trainer<'a> {
     ) -> Result<Update> {
         let passes = self.passes;
         let update = self.measure(samples, objective, |adapter, divisor, gradient| {
-            passes.try_accumulate(adapter, samples, objective, divisor, gradient)
+            passes.try_accumulate(adapter, samples, objective, divisor, gradient, &|| Ok(()))
         })?;
         self.apply(&update, rate);
         Ok(update)
