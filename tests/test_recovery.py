@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import resource
 import shutil
 import signal
@@ -12,7 +13,7 @@ import psutil
 import pytest
 import torch
 from coin_flip import set_up, weights
-from conftest import options, wait_for
+from conftest import options, ranks_of, wait_for
 from records import assistant, read_lines, trace, user, write_lines
 from sampling_server import SamplingServer
 
@@ -54,14 +55,27 @@ def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(arc, stage, file, 
     assert (stage / "set-aside/step-000006-1/state.json").exists()
 
 
-def test_checksums_are_sha256_and_a_changed_adapter_is_named_and_restored(arc, stage):
+def test_checksums_are_sha256_and_a_changed_adapter_is_refused_and_restored(arc, stage):
     path, unbroken = stage / "adapter/adapter_model.safetensors", weights(stage)
     sums = json.loads((stage / "adapter/checksums.json").read_text())
     assert sums[path.name] == hashlib.sha256(path.read_bytes()).hexdigest()
+    export = ["export", "run.toml", "--out=out"]
+    with (stage / "adapter/adapter_config.json").open("a") as config:
+        config.write("\n")
+    assert "adapter_config.json does not match its checksum" in arc(*export).stderr
     zero_blocks(path)
-    assert "does not match its checksum" in arc("export", "run.toml", "--out=out").stderr
+    for command in (export, ["rl", "run.toml"], ["eval", "run.toml", "--checkpoint=sft"]):
+        assert f"{path.name} does not match its checksum" in arc.refusal(*command)
     arc(*SHORT)
     assert torch.equal(weights(stage), unbroken)
+
+
+def test_an_adapter_that_cannot_be_read_has_no_fingerprint_of_nothing(arc, stage):
+    (stage / "adapter/checksums.json").unlink()
+    (stage / "adapter/adapter_model.safetensors").unlink()
+    for command in (["rl", "run.toml"], ["eval", "run.toml", "--checkpoint=sft"]):
+        assert "adapter_model.safetensors" in arc.refusal(*command)
+    assert not (stage.parent / "rl").exists() and not list(stage.parent.glob("eval/sft/*.jsonl"))
 
 
 def test_the_zeros_of_a_power_cut_are_set_aside(after_sft):
@@ -74,6 +88,15 @@ def test_the_zeros_of_a_power_cut_are_set_aside(after_sft):
     done = arc(*command, "--json")
     assert "torn lines (2) are set aside" in done.stderr and "after 1 episodes" in done.stderr
     assert json.loads(done.stdout) == unbroken
+
+
+def test_a_stored_episode_with_a_changed_digit_is_played_again(after_sft):
+    arc, command = after_sft, ["eval", "run.toml", "--checkpoint=sft", "--set=eval.samples=2"]
+    (unbroken,) = arc.json(*command)
+    journal = arc.folder / "run/eval/sft/episodes.jsonl"
+    journal.write_text(journal.read_text().replace('"input_ids":[', '"input_ids":[7,', 1))
+    done = arc(*command, "--json")
+    assert "torn lines (1) are set aside" in done.stderr and json.loads(done.stdout) == unbroken
 
 
 def test_the_record_says_which_settings_made_which_steps(arc, stage):
@@ -195,8 +218,8 @@ def test_a_moved_run_and_model_keep_their_evaluations_and_other_weights_do_not(a
     assert episodes_with("moved") == 4
 
 
-def limited(arc, traces):
-    """SFT in one pass, in a process that may grow by 400 MiB once it has read its data."""
+def limited(arc, traces, ranks):
+    """SFT in one pass for each rank. The last may grow by 400 MiB from when the data is read."""
     write_lines(arc.folder / "traces.jsonl", traces)
     os.mkfifo(gate := arc.folder / "gate.jsonl")
     settings = options(
@@ -205,18 +228,20 @@ def limited(arc, traces):
     settings += options(
         trainer={"micro_batch_tokens": 10**6, "recompute": False}, episode={"max_tokens": 4096}
     )
-    with arc.background("sft", "run.toml", *settings, "--set=devices.peak_tflops=1") as job:
+    settings += options(devices={"peak_tflops": 1, "cpu_ranks": ranks})
+    with arc.background("sft", "run.toml", *settings) as job:
         with gate.open("w"):
-            process = psutil.Process(job.pid)
+            process = ranks_of(job)[-1] if ranks > 1 else psutil.Process(job.pid)
             process.rlimit(resource.RLIMIT_DATA, (process.memory_info().data + (400 << 20),) * 2)
         text = job.communicate()[1]
     return job.returncode, text
 
 
-def test_a_pass_that_runs_out_of_memory_is_taken_again_with_less(arc, tiny):
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_pass_that_runs_out_of_memory_is_taken_again_with_less(arc, tiny, ranks):
     set_up(arc.folder, tiny)
     traces = [trace(user(f"{n} " + "7" * 900), assistant("A", "T")) for n in range(150)]
-    status, text = limited(arc, traces)
+    status, text = limited(arc, traces, ranks)
     assert status == 0 and "step 1 ran out of memory" in text and "error" not in text, text
     (retried,) = read_lines(arc.folder / "run/sft/metrics.jsonl")
     shutil.rmtree(arc.folder / "run")
@@ -227,6 +252,16 @@ def test_a_pass_that_runs_out_of_memory_is_taken_again_with_less(arc, tiny):
     )
     (usual,) = read_lines(arc.folder / "run/sft/metrics.jsonl")
     assert retried["grad_norm"] == pytest.approx(usual["grad_norm"], rel=1e-4)
+
+
+def test_openmps_threads_spin_only_briefly_unless_the_user_has_chosen(arc):
+    def spins(**env):
+        text = arc("--version", env={"OMP_DISPLAY_ENV": "verbose", **env}).stderr
+        return int(re.search(r"GOMP_SPINCOUNT = '(\d+)'", text)[1])
+
+    # libgomp's own default is 300,000, with which a busy neighbour makes a run ten times slower.
+    assert spins() <= 10_000
+    assert (spins(GOMP_SPINCOUNT="77777"), spins(OMP_WAIT_POLICY="passive")) == (77_777, 0)
 
 
 def test_a_terminated_import_leaves_no_draft(arc):

@@ -187,7 +187,7 @@ impl<'a> Distillation<'a> {
         if let Some(ending) = miss {
             (line["ending"], line["error"]) =
                 (serde_json::to_value(ending)?, attempt_of(&episode)?.error.into());
-            self.misses.append(&line)?;
+            self.misses.append_with_checksum(&line)?;
         } else {
             self.traces.append(&line)?;
             history.traces += 1;

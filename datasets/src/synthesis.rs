@@ -45,6 +45,11 @@ pub struct Synthesis<'a> {
 pub type Verdicts = BTreeMap<String, usize>;
 
 impl Synthesis<'_> {
+    /// Sets aside the verdicts that a crash tore, as `run` would, and says so if there were any.
+    pub fn repair(folder: &Path) -> Result<Option<String>> {
+        Ok(JsonLog::open(&folder.join(PROVENANCE))?.warning())
+    }
+
     /// Works on those of the first `count` ideas that `folder` has no verdict on.
     pub fn run(
         &self,

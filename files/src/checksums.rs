@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use sha2::{Digest, Sha256};
 
 use crate::write::write_json;
 
-const CHECKSUMS: &str = "checksums.json";
+pub const CHECKSUMS: &str = "checksums.json";
 
 /// In hexadecimal digits, as `sha256sum` prints it.
 pub fn sha256_of(path: &Path) -> Result<String> {
@@ -42,18 +42,17 @@ pub fn write_checksums(folder: &Path) -> Result<()> {
     write_json(&folder.join(CHECKSUMS), &sums)
 }
 
-/// Fails with the first file that is missing or has changed. A folder without checksums passes.
-pub fn verify_checksums(folder: &Path) -> Result<()> {
+/// The files that do not match their checksums, or cannot be read. A folder without checksums has
+/// none.
+pub fn changed_files(folder: &Path) -> Result<Vec<PathBuf>> {
     let path = folder.join(CHECKSUMS);
     if !path.exists() {
-        return Ok(());
+        return Ok(Vec::new());
     }
     let read = || anyhow::Ok(serde_json::from_slice(&fs::read(&path)?)?);
     let sums: BTreeMap<String, String> =
         read().with_context(|| format!("cannot read {}", path.display()))?;
-    for (name, sum) in sums {
-        let file = folder.join(name);
-        ensure!(sha256_of(&file)? == sum, "{} does not match its checksum", file.display());
-    }
-    Ok(())
+    let files = sums.into_iter().map(|(name, sum)| (folder.join(name), sum));
+    let changed = files.filter(|(file, sum)| sha256_of(file).ok().as_ref() != Some(sum));
+    Ok(changed.map(|(file, _)| file).collect())
 }

@@ -14,7 +14,7 @@ mod splitter;
 mod text;
 mod write;
 
-pub use checksums::{sha256_of, verify_checksums, write_checksums};
+pub use checksums::{CHECKSUMS, changed_files, sha256_of, write_checksums};
 pub use error::{BadInput, bad_input, suggest};
 pub use fingerprint::Fingerprint;
 pub use json::{MAX_NESTING, MAX_VALUES, parse_json, read_json};

@@ -6,7 +6,12 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 use serde::de::IgnoredAny;
 
+use crate::fingerprint::Fingerprint;
 use crate::write::{AtomicFile, folder_of, unwritable};
+
+/// What stands before the last member of a line that has a checksum.
+const CHECKSUM_KEY: &str = r#","line_checksum":""#;
+const CHECKSUM_DIGITS: usize = 16;
 
 /// A JSON Lines file that grows a whole line at a time.
 pub struct JsonLog {
@@ -16,8 +21,9 @@ pub struct JsonLog {
 }
 
 impl JsonLog {
-    /// Opens or makes the file. Lines that a crash tore are moved to a file beside it: an
-    /// unfinished last one, and any with the zeros that a power cut leaves for unwritten blocks.
+    /// Opens or makes the file. Torn lines are moved to a file beside it: an unfinished last one,
+    /// any with the zeros that a power cut leaves for unwritten blocks, and any that fails its
+    /// checksum.
     pub fn open(path: &Path) -> Result<Self> {
         folder_of(path)?;
         let open = || append_to(path).map_err(|error| unwritable(path, &error));
@@ -45,6 +51,16 @@ impl JsonLog {
 
     pub fn append(&mut self, value: &impl Serialize) -> Result<()> {
         self.write((serde_json::to_string(value)? + "\n").as_bytes())
+    }
+
+    /// Appends an object with one more member, `line_checksum`: the [`Fingerprint`] of the bytes
+    /// before it. This is for logs that users have no reason to edit.
+    pub fn append_with_checksum(&mut self, object: &impl Serialize) -> Result<()> {
+        let text = serde_json::to_string(object)?;
+        let members = text.strip_suffix('}').filter(|members| members.len() > 1);
+        let members = members.context("only an object with members can have a checksum")?;
+        let checksum = Fingerprint::of([members]);
+        self.write(format!("{members}{CHECKSUM_KEY}{checksum}\"}}\n").as_bytes())
     }
 
     fn write(&mut self, bytes: &[u8]) -> Result<()> {
@@ -88,5 +104,15 @@ fn lines(path: &Path) -> io::Result<impl Iterator<Item = io::Result<Vec<u8>>> + 
 
 fn is_torn(line: &[u8]) -> bool {
     let is_cut = || serde_json::from_slice::<IgnoredAny>(line).is_err_and(|error| error.is_eof());
-    line.contains(&0) || (!line.ends_with(b"\n") && is_cut())
+    line.contains(&0) || (!line.ends_with(b"\n") && is_cut()) || fails_checksum(line)
+}
+
+/// A line without one passes, as those of format version 1 do.
+fn fails_checksum(line: &[u8]) -> bool {
+    let parts = || {
+        let (rest, checksum) =
+            line.trim_ascii_end().strip_suffix(b"\"}")?.split_last_chunk::<CHECKSUM_DIGITS>()?;
+        Some((rest.strip_suffix(CHECKSUM_KEY.as_bytes())?, checksum))
+    };
+    parts().is_some_and(|(members, checksum)| Fingerprint::of([members]).as_bytes() != checksum)
 }

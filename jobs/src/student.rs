@@ -1,8 +1,10 @@
 //! A checkpoint as the student of `eval` and `solve`.
 
+use std::fs;
 use std::path::Path;
 
 use anyhow::Result;
+use arc_files::bad_input;
 use arc_model::LoraSettings;
 use arc_runfolder::RunFolder;
 use arc_settings::Purpose;
@@ -20,6 +22,14 @@ pub(crate) fn start_student<'a>(
     workers
         .start_inference(Purpose::Eval, largest)?
         .finish(None, run.dir().join("servers/adapters"))
+}
+
+/// The bytes of one of an adapter's files, for a fingerprint.
+pub(crate) fn read_adapter_file(folder: &Path, name: &str) -> Result<Vec<u8>> {
+    let path = folder.join(name);
+    fs::read(&path).map_err(|cause| {
+        bad_input(format!("cannot read {}: {cause}", path.display()), "restore it")
+    })
 }
 
 /// Has it sample with the adapter in that folder, or with the base.

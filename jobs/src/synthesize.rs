@@ -25,6 +25,7 @@ pub(crate) fn synthesize(
     let client = |section| teachers.client(section, out, &|_| true);
     let programmer = client(("teacher", teacher))?;
     let _lock = run.try_lock(out, "synthesising")?.ok_or_else(|| bad_input(busy, "wait for it"))?;
+    Synthesis::repair(out)?.into_iter().for_each(|text| run.progress.warn(text));
     let second = own.map(|own| client(("proposer", own))).transpose()?;
     let proposer = second.as_ref().unwrap_or(&programmer);
     let sandbox = puzzles.start_sandbox(&[])?;

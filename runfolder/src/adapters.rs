@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use arc_files::{bad_input, verify_checksums, write_checksums, write_json};
-use arc_model::{ADAPTER_CONFIG, Adapter, Decoder};
+use arc_files::{CHECKSUMS, bad_input, changed_files, write_checksums, write_json};
+use arc_model::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter, Decoder};
 use serde_json::{Map, Value, json};
 
 use crate::folder::RunFolder;
@@ -70,13 +70,9 @@ impl RunFolder<'_> {
         Adapter::load(folder, decoder)
     }
 
-    /// How an adapter was made. Warns if that was under another harness or on another base, or if
-    /// it has changed since.
+    /// How an adapter was made. Warns if that was under another harness or on another base.
     pub fn adapter_record(&self, folder: &Path) -> Result<Value> {
-        if let Err(fault) = verify_checksums(folder) {
-            let remedy = "unless you edited it, run its stage's command again to restore it";
-            self.progress.warn(format!("{fault:#}; {remedy}"));
-        }
+        self.check_unchanged(folder)?;
         let path = folder.join(ADAPTER_RECORD);
         let record: Map<String, Value> =
             if path.exists() { read_versioned(&path)? } else { Map::new() };
@@ -96,6 +92,22 @@ impl RunFolder<'_> {
             }
         }
         Ok(record)
+    }
+
+    /// Changed weights are refused. Another file gets a warning, as people edit peft's config.
+    fn check_unchanged(&self, folder: &Path) -> Result<()> {
+        let hint = format!(
+            "run its stage's command again to restore it, or delete {} if you changed it yourself",
+            folder.join(CHECKSUMS).display()
+        );
+        for file in changed_files(folder).map_err(|error| bad_input(format!("{error:#}"), &hint))? {
+            let message = format!("{} does not match its checksum", file.display());
+            if file.ends_with(ADAPTER_WEIGHTS) {
+                return Err(bad_input(message, hint));
+            }
+            self.progress.warn(format!("{message}; {hint}"));
+        }
+        Ok(())
     }
 
     pub(crate) fn save_adapter(

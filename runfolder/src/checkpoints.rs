@@ -4,10 +4,9 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use arc_files::{
-    bad_input, copy_file, read_text, remove_folder, verify_checksums, write_checksums,
-    write_folder, write_json,
+    bad_input, changed_files, copy_file, remove_folder, write_checksums, write_folder, write_json,
 };
 use arc_model::TensorFiles;
 use arc_trainer::Trainer;
@@ -15,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::folder::RunFolder;
-use crate::layout::{checkpoints, name_of, read_versioned};
+use crate::layout::{checkpoints, name_of, read_unless_damaged};
 use crate::stage::TrainerState;
 
 const STATE: &str = "state.json";
@@ -78,12 +77,8 @@ impl Checkpoints<'_> {
         }
         let mut faults = Vec::new();
         for (_, path) in all.iter().rev() {
-            let state = path.join(STATE);
-            // What a later release wrote is refused, and not taken for damage.
-            if read_text(&state).is_ok_and(|text| text.parse::<Value>().is_ok()) {
-                read_versioned::<Value>(&state)?;
-            }
-            match verify(path).and_then(|()| read_versioned(&state)) {
+            let state = read_unless_damaged(&path.join(STATE))?;
+            match verify(path).and(state) {
                 Ok(state) => {
                     for fault in faults {
                         self.run
@@ -149,8 +144,11 @@ impl Checkpoints<'_> {
 }
 
 fn verify(checkpoint: &Path) -> Result<()> {
-    verify_checksums(checkpoint)?;
-    verify_checksums(&checkpoint.join("adapter"))?;
+    for folder in [checkpoint, &checkpoint.join("adapter")] {
+        if let Some(file) = changed_files(folder)?.first() {
+            bail!("{} does not match its checksum", file.display());
+        }
+    }
     // Format 1 has no checksums, but a file that is cut short shows.
     let tensors = ["optimizer.safetensors", "adapter/adapter_model.safetensors"];
     tensors.iter().try_for_each(|name| TensorFiles::open(&checkpoint.join(name)).map(drop))

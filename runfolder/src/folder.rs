@@ -3,7 +3,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
-use arc_files::{bad_input, read_text};
+use arc_files::{JsonLog, bad_input, read_text};
 use arc_puzzles::{Catalog, TaskIndex};
 use arc_settings::Config;
 use arc_setup::{BaseModel, Plugins, Progress, Setup};
@@ -51,6 +51,13 @@ impl<'a> RunFolder<'a> {
 }
 
 impl RunFolder<'_> {
+    /// [`JsonLog::open`], with a warning of any torn lines.
+    pub fn open_log(&self, path: &Path) -> Result<JsonLog> {
+        let log = JsonLog::open(path)?;
+        log.warning().into_iter().for_each(|text| self.progress.warn(text));
+        Ok(log)
+    }
+
     pub fn lock(&self, doing: &str) -> Result<Lock> {
         let folder = self.dir();
         self.try_lock(folder, doing)?.ok_or_else(|| {

@@ -54,11 +54,18 @@ pub(crate) fn numbered(folder: &Path, start: &str, end: &str) -> Vec<(u64, PathB
 
 /// Reads one of the run folder's JSON files, unless a later release wrote it.
 pub fn read_versioned<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    read_unless_damaged(path)?
+}
+
+/// The same for a file that can be done without. The inner error is damage, or a missing file. The
+/// outer one is a later release, whose work must not be passed over or replaced.
+pub fn read_unless_damaged<T: DeserializeOwned>(path: &Path) -> Result<Result<T>> {
     let damaged = |error| bad_input(format!("{}: {error}", path.display()), "restore the file");
-    let stored: Value = read_text(path)?.parse().map_err(damaged)?;
-    if stored["format_version"].as_u64().is_some_and(|version| version > FORMAT_VERSION) {
+    let stored = read_text(path).and_then(|text| text.parse::<Value>().map_err(damaged));
+    let version = stored.as_ref().ok().and_then(|stored| stored["format_version"].as_u64());
+    if version.is_some_and(|version| version > FORMAT_VERSION) {
         let message = format!("{} was written by a newer arc-train", path.display());
         return Err(bad_input(message, "upgrade arc-train"));
     }
-    serde_json::from_value(stored).map_err(damaged)
+    Ok(stored.and_then(|stored| serde_json::from_value(stored).map_err(damaged)))
 }

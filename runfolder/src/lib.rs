@@ -18,7 +18,9 @@ mod tensorboard;
 
 pub use difference::{Difference, TaskScore};
 pub use folder::{Lock, RunFolder, latest_config};
-pub use layout::{ADAPTER_RECORD, FORMAT_VERSION, RESULT, TEACHER, read_versioned};
+pub use layout::{
+    ADAPTER_RECORD, FORMAT_VERSION, RESULT, TEACHER, read_unless_damaged, read_versioned,
+};
 pub use metrics::Curves;
 pub use report::{Report, calls_in};
 pub use stage::{Stage, StageSpec, StepLog, TrainerState, resume_trainer};

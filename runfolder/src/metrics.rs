@@ -22,7 +22,8 @@ impl<'a> Metrics<'a> {
     /// The steps after `step` will be taken again, so their lines are removed.
     pub(crate) fn of_stage(run: RunFolder<'a>, stage: &'static str, step: u64) -> Result<Self> {
         let path = run.dir().join(stage).join("metrics.jsonl");
-        JsonLog::open(&path)?.warning().into_iter().for_each(|text| run.progress.warn(text));
+        // The file is replaced below, so this handle serves only to set torn lines aside.
+        drop(run.open_log(&path)?);
         let is_kept = |line: &Value| line["step"].as_u64().is_some_and(|own| own <= step);
         let kept: Vec<Value> =
             read_records(&path)?.flat_map(|line| line.parse_strict()).filter(is_kept).collect();

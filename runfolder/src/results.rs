@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use arc_files::{Fingerprint, JsonLog, Record, read_records};
+use arc_files::{Fingerprint, Record, read_records};
 use serde_json::json;
 
 use crate::folder::RunFolder;
@@ -35,11 +35,11 @@ impl RunFolder<'_> {
             return Ok(stamp);
         }
         let path = self.dir().join("eval/models.jsonl");
-        let mut log = JsonLog::open(&path)?;
+        let mut log = self.open_log(&path)?;
         let mut known: Vec<_> = read_records(&path)?.flat_map(|line| line.parse_strict()).collect();
         if !known.iter().any(|line| line["stamp"] == stamp) {
             known.push(json!({"stamp": stamp, "digest": self.model.digest()?}));
-            log.append(&known.last())?;
+            log.append_with_checksum(&known.last())?;
         }
         let digest = known.iter().find(|line| line["stamp"] == stamp).map(|line| &line["digest"]);
         let first = known.iter().find(|line| Some(&line["digest"]) == digest);

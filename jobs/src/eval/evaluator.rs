@@ -3,9 +3,9 @@
 use std::path::Path;
 
 use anyhow::Result;
-use arc_files::{Fingerprint, JsonLog, bad_input, read_text, write_json};
+use arc_files::{Fingerprint, bad_input, write_json};
 use arc_rewards::Submission;
-use arc_runfolder::{Curves, RESULT, RunFolder, TEACHER, read_versioned};
+use arc_runfolder::{Curves, RESULT, RunFolder, TEACHER, read_unless_damaged};
 use arc_settings::EvalSettings;
 use arc_setup::Setup;
 use serde_json::{Map, Value, json};
@@ -62,8 +62,7 @@ impl<'a> Evaluator<'a> {
         run.check_model_of(adapter.as_deref())?;
         let Some(_lock) = run.try_lock(&folder, "evaluating")? else { return Ok(Outcome::Busy) };
         let mut journal =
-            Journal::open(&folder, self.sampler.fingerprint(name, adapter.as_deref())?)?;
-        journal.warning().into_iter().for_each(|text| run.progress.warn(text));
+            Journal::open(run, &folder, self.sampler.fingerprint(name, adapter.as_deref())?)?;
         self.sampler.play_missing(name, adapter.as_deref(), &self.sets, &mut journal)?;
 
         let results = TaskResults::of(name, &self.sets, &journal, settings);
@@ -89,13 +88,11 @@ impl<'a> Evaluator<'a> {
         }
         self.previous = Some(results);
         let path = folder.join(RESULT);
-        // A damaged result is written again. One of a later release is refused.
-        let is_json = read_text(&path).is_ok_and(|text| text.parse::<Value>().is_ok());
-        if is_json && read_versioned::<Value>(&path)?["method"] == method {
+        if read_unless_damaged::<Value>(&path)?.is_ok_and(|stored| stored["method"] == method) {
             return Ok(Outcome::Known(evaluation));
         }
         (line["method"], result["method"]) = (method.clone(), method);
-        JsonLog::open(&run.dir().join("eval/metrics.jsonl"))?.append(&line)?;
+        run.open_log(&run.dir().join("eval/metrics.jsonl"))?.append(&line)?;
         write_json(&path, &result)?;
         self.plot(&evaluation)?;
         Ok(Outcome::New(evaluation))

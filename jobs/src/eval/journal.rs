@@ -9,7 +9,7 @@ use arc_files::{JsonLog, bad_input, read_records};
 use arc_puzzles::Problem;
 use arc_rewards::Attempt;
 use arc_rollout::{Ending, Trajectory};
-use arc_runfolder::calls_in;
+use arc_runfolder::{RunFolder, calls_in};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -55,9 +55,9 @@ impl Played {
 }
 
 impl Journal {
-    pub(super) fn open(folder: &Path, policy: String) -> Result<Self> {
+    pub(super) fn open(run: RunFolder, folder: &Path, policy: String) -> Result<Self> {
         let path = folder.join("episodes.jsonl");
-        let log = JsonLog::open(&path)?;
+        let log = run.open_log(&path)?;
         let mut played = HashMap::new();
         for record in read_records(&path)? {
             let refuse =
@@ -71,10 +71,6 @@ impl Journal {
             }
         }
         Ok(Self { policy, played, log })
-    }
-
-    pub(super) fn warning(&self) -> Option<String> {
-        self.log.warning()
     }
 
     pub(super) fn get(&self, key: &str, sample: usize) -> Option<&Played> {
@@ -96,7 +92,7 @@ impl Journal {
         line["puzzle"] = key.into();
         line["sample"] = sample.into();
         line["player"] = self.policy.clone().into();
-        self.log.append(&line)?;
+        self.log.append_with_checksum(&line)?;
         self.played.insert((key.to_owned(), sample), Played::read(&line)?);
         Ok(())
     }

@@ -1,11 +1,10 @@
 //! Plays the episodes that a checkpoint's journal lacks. Every checkpoint gets the same seeds.
 
 use std::collections::{BTreeMap, HashSet};
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Result, ensure};
-use arc_files::{Fingerprint, bad_input, write_json};
+use arc_files::{Fingerprint, write_json};
 use arc_model::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, Truncation};
 use arc_rollout::{EpisodeSpec, Trajectory};
 use arc_runfolder::{RunFolder, TEACHER};
@@ -16,7 +15,7 @@ use serde_json::{Value, json};
 
 use super::journal::{Entry, Journal};
 use super::sets::Set;
-use crate::student::{publish, start_student};
+use crate::student::{publish, read_adapter_file, start_student};
 
 pub(super) struct EvalSampler<'a> {
     pub(super) workers: Workers<'a>,
@@ -45,13 +44,9 @@ impl<'a> EvalSampler<'a> {
         let (limits, seed) = ([budget.max_tokens, budget.answer_tokens], self.run.seed());
         let settings = json!([version, model, escalation, harness.record(), limits, sandbox, seed]);
         let names = [ADAPTER_CONFIG, ADAPTER_WEIGHTS];
-        let files = adapter.iter().flat_map(|folder| names.map(|name| folder.join(name)));
-        let read = |file: PathBuf| {
-            let refuse =
-                |cause| bad_input(format!("cannot read {}: {cause}", file.display()), "restore it");
-            fs::read(&file).map_err(refuse)
-        };
-        let contents = files.map(read).collect::<Result<Vec<_>>>()?;
+        let files =
+            adapter.iter().flat_map(|folder| names.map(|name| read_adapter_file(folder, name)));
+        let contents = files.collect::<Result<Vec<_>>>()?;
         Ok(Fingerprint::of(contents.into_iter().chain([settings.to_string().into_bytes()])))
     }
 

@@ -1,9 +1,8 @@
 //! What RL and its pilot check, load and start. Only this file of `rl` knows that tasks are puzzles.
 
-use std::fs;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use arc_files::Fingerprint;
 use arc_model::{ADAPTER_WEIGHTS, Adapter, Decoder, LoraSettings};
 use arc_puzzles::{Task, fingerprint};
@@ -16,6 +15,7 @@ use serde_json::json;
 use super::group_sampler::GroupSampler;
 use super::learner::Learner;
 use super::rollouts::{Rollouts, with_rollouts};
+use crate::student::read_adapter_file;
 
 pub(crate) struct RlSetup<'a> {
     pub(super) settings: &'a RlSettings,
@@ -41,10 +41,7 @@ impl<'a> RlSetup<'a> {
     }
 
     pub(super) fn open_stage(&self, resume_from: Option<u64>) -> Result<Stage<'a>> {
-        let read = |folder: &PathBuf| {
-            let path = folder.join(ADAPTER_WEIGHTS);
-            fs::read(&path).with_context(|| format!("cannot read {}", path.display()))
-        };
+        let read = |folder: &PathBuf| read_adapter_file(folder, ADAPTER_WEIGHTS);
         let inputs = json!({
             "data": fingerprint(&self.tasks),
             "seed": self.run.seed(),

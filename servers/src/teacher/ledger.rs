@@ -124,7 +124,7 @@ impl Ledger {
     ) -> Result<()> {
         let (model, request) = (self.model.clone(), request.to_owned());
         let line = Line { format_version: FORMAT_VERSION, model, episode, request, usage, native };
-        self.log.append(&line)?;
+        self.log.append_with_checksum(&line)?;
         self.count(line);
         Ok(())
     }
