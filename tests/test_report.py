@@ -11,6 +11,8 @@ import pytest
 from conftest import wait_for
 from records import assistant, read_lines, task, tool, trace, user, write_lines
 from selenium import webdriver
+from selenium.webdriver.common.actions.action_builder import ActionBuilder
+from selenium.webdriver.common.actions.pointer_input import PointerInput
 from selenium.webdriver.common.by import By
 from selenium.webdriver.common.keys import Keys
 from selenium.webdriver.support.ui import Select, WebDriverWait
@@ -245,6 +247,18 @@ def test_any_steps_exact_value_can_be_read_by_keyboard(page, run):
     page.wait("#sft svg").send_keys(Keys.HOME, Keys.RIGHT)
     shown, step = page.wait("#sft b + span").text.split(" at ")
     assert (float(shown), step) == (read_lines(run / "sft/metrics.jsonl")[1]["loss"], "2")
+
+
+def test_any_steps_exact_value_can_be_read_by_touch(page, run):
+    page.open(run / "report.html")
+    chart = page.wait("#sft svg")
+    page.driver.execute_script("arguments[0].scrollIntoView({block: 'center'})", chart)
+    finger = ActionBuilder(page.driver, mouse=PointerInput("touch", "finger"))
+    finger.pointer_action.move_to(chart).pointer_down().pointer_up()
+    finger.perform()
+    shown, step = page.wait("#sft b + span").text.split(" at ")
+    assert 40 < int(step) < 110
+    assert float(shown) == read_lines(run / "sft/metrics.jsonl")[int(step) - 1]["loss"]
 
 
 def test_on_a_phone_an_episode_comes_into_view_and_a_search_ignores_case(page, arc, run):

@@ -175,6 +175,28 @@ def test_vllm_serves_a_merged_export_and_an_exported_adapter(after_sft):
 
 
 @needs_vllm
+def test_vllms_key_does_not_guard_every_route_to_sampling_and_adapters(after_sft, monkeypatch):
+    """That is why docs/clusters.md asks for a private network."""
+    monkeypatch.setenv("VLLM_API_KEY", "secret")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with after_sft.background("serve", "run.toml", "--port", port, *SERVER) as job:
+        url, path = job.stdout.readline().strip(), str(after_sft.folder / "run/sft/adapter")
+        sample = {"prompt": [1, 2], "max_tokens": 1}
+        guarded = [
+            ask(f"{url}/v1/completions", sample),
+            ask(f"{url}/v1/load_lora_adapter", {"lora_name": "a", "lora_path": path}),
+        ]
+        others = [
+            ask(f"{url}/invocations", sample),
+            ask(f"{url}/adapters", {"name": "a", "src": path}),
+        ]
+        job.send_signal(signal.SIGTERM)
+        job.wait()
+    assert [status for status, _ in guarded + others] == [401, 401, 200, 200], others
+
+
+@needs_vllm
 def test_a_model_in_vllm_teaches_through_chat_and_through_responses(arc, tiny):
     """The teacher is the tiny model, once it has learnt the coin flip under the full prompt."""
     set_up(arc.folder, tiny)
