@@ -7,10 +7,12 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
+import pytest
 from coin_flip import SEED
 from records import read_lines
 from tiny_model import make
 
+pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[1]
 CONFIG = ROOT / "configs/smollm2-rl.toml"
 SETTINGS = ["model.name=model", "model.dtype=fp32"]

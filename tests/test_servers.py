@@ -16,6 +16,7 @@ from records import flip_task, read_lines, write_lines
 from safetensors.torch import load_file, save_file
 from sampling_server import SamplingServer
 
+pytestmark = pytest.mark.slow
 SMALL = options(rl={"steps": 3, "group_size": 4, "refills": 1})
 
 

@@ -13,6 +13,7 @@ from gradients import errors, first_step, next_gradient, peft_gradient, peft_mod
 from records import read_lines
 from workloads import write_description, write_random_model, write_traces
 
+pytestmark = pytest.mark.slow
 TRITON = options(model={"kernels": "triton"})
 # No width is a power of two. The MLP and the vocabulary each take several tiles.
 ODD = {"hidden_size": 48, "intermediate_size": 1072, "vocab_size": 9001, "num_hidden_layers": 2}
