@@ -16,11 +16,11 @@ RATE = 1e-4
 def prepare(folder: Path) -> str:
     """Writes an adapter of rank 16 that changes something, and its merger. Returns the base."""
     import torch
-    from huggingface_hub import snapshot_download
+    from arc_train.hub import download
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    base = snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"])
+    base = str(download(MODEL, weights=True))
     torch.manual_seed(0)
     frozen = AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16)
     lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")

@@ -51,9 +51,11 @@ def description_of(model: str) -> Path:
     """The folder with a model's config and tokenizer. No weights are downloaded."""
     if Path(model).is_dir():
         return Path(model)
-    from huggingface_hub import snapshot_download
+    from arc_train.hub import download
+    from huggingface_hub import hf_hub_download
 
-    return Path(snapshot_download(model, allow_patterns=["config.json", "tokenizer*.json"]))
+    hf_hub_download(model, "tokenizer_config.json")
+    return download(model, weights=False)
 
 
 def write_random_model(description: Path, out: Path, **changes: int) -> None:

@@ -1,20 +1,19 @@
 """Models from the Hugging Face hub, through its own client: its cache, tokens and mirrors apply."""
 
+import contextlib
+import json
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import errors
 from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 
-DESCRIPTION = ["config.json", "tokenizer.json"]
-# With what a server or an export needs beside them.
-WEIGHTS = [
-    "model*.safetensors",
-    "model.safetensors.index.json",
-    "generation_config.json",
-    "tokenizer_config.json",
-]
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+# What a server or an export needs beside the weights, if the model has them.
+OPTIONAL = ["generation_config.json", "tokenizer_config.json"]
+FILES_AT_ONCE = 8
 
 
 class HubError(Exception):
@@ -27,12 +26,33 @@ def download(name: str, weights: bool) -> Path:
         disable_progress_bars()
     else:
         enable_progress_bars()
-    patterns = DESCRIPTION + WEIGHTS if weights else DESCRIPTION
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+        return _fetch(name, weights)
     # The client lets the errors of its HTTP library through, and has changed that library before.
     except Exception as error:
         raise _explain(name, error) from error
+
+
+def _fetch(name: str, weights: bool) -> Path:
+    """File by file, as transformers does: not every mirror can list a commit's files."""
+    folder = Path(huggingface_hub.hf_hub_download(name, "config.json")).parent
+
+    def fetch(file: str) -> Path:
+        return Path(huggingface_hub.hf_hub_download(name, file, revision=folder.name))
+
+    fetch("tokenizer.json")
+    if not weights:
+        return folder
+    try:
+        files = set(json.loads(fetch(INDEX).read_bytes())["weight_map"].values())
+    except errors.EntryNotFoundError:
+        files = {WEIGHTS}
+    with ThreadPoolExecutor(FILES_AT_ONCE) as threads:
+        list(threads.map(fetch, files))
+    for file in OPTIONAL:
+        with contextlib.suppress(errors.EntryNotFoundError):
+            fetch(file)
+    return folder
 
 
 def _explain(name: str, error: Exception) -> HubError:

@@ -42,8 +42,8 @@ pub fn python(arguments: &[&str]) -> Value {
 pub fn smollm2() -> &'static Path {
     static FOLDER: OnceLock<PathBuf> = OnceLock::new();
     FOLDER.get_or_init(|| {
-        let code = "import json, huggingface_hub as hub; print(json.dumps(hub.snapshot_download(\
-            'HuggingFaceTB/SmolLM2-135M-Instruct', allow_patterns=['*.json', 'model.safetensors'])))";
+        let code = "import json; from arc_train.hub import download; \
+            print(json.dumps(str(download('HuggingFaceTB/SmolLM2-135M-Instruct', weights=True))))";
         python(&["-c", code]).as_str().expect("a path").into()
     })
 }
