@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -15,6 +16,12 @@ import pytest
 
 SHARED = Path(__file__).parents[2] / "shared" / "data"
 COMMAND = Path(sys.executable).with_name("arc-train")
+
+# Under `nohup` or `&` these are ignored, and commands that tests send them to would inherit that.
+# A handler is not inherited.
+for number in (signal.SIGHUP, signal.SIGINT):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 
 def pytest_collection_modifyitems(items):

@@ -78,6 +78,7 @@ def test_sampling_runs_ahead_by_no_more_than_the_staleness(after_sft, tiny):
 def test_a_server_that_samples_the_base_stops_the_run_even_for_a_faint_adapter(after_sft, tiny):
     path = after_sft.folder / "run/sft/adapter/adapter_model.safetensors"
     save_file({name: 0.03 * matrix for name, matrix in load_file(path).items()}, path)
+    path.with_name("checksums.json").unlink()
     with SamplingServer(tiny) as right, SamplingServer(tiny, ignores_adapters=True) as wrong:
         text = after_sft(*command(right, wrong), status=1).stderr
     assert f"{wrong.url} accepted the adapter but samples from the base" in text

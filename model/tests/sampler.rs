@@ -191,3 +191,32 @@ fn a_copy_with_the_adapter_in_it_samples_as_the_training_pass_does() {
         assert!(gap(Some(adapter)) < tolerance && gap(None) > 2.0 * tolerance);
     }
 }
+
+#[test]
+fn an_adapter_that_merging_would_round_away_still_reaches_the_samples() {
+    // Every weight becomes ±3/32, whose last bit in bf16 is 4.9e-4.
+    let (model, folder) = (QWEN3.join("model"), tempfile::tempdir().unwrap());
+    for entry in std::fs::read_dir(model).unwrap() {
+        let from = entry.unwrap().path();
+        let to = folder.path().join(from.file_name().unwrap());
+        std::fs::copy(&from, &to).unwrap();
+        if from.extension().is_some_and(|extension| extension == "safetensors") {
+            let mut tensors = tch::Tensor::read_safetensors(from).unwrap();
+            for (_, weight) in tensors.iter_mut().filter(|(name, _)| name.contains("_proj")) {
+                *weight = weight.ge(0).to_kind(weight.kind()) * (6.0 / 32.0) - 3.0 / 32.0;
+            }
+            tch::Tensor::write_safetensors(&tensors, to).unwrap();
+        }
+    }
+    let decoder = Decoder::load(folder.path(), Runtime::detect(Precision::Bf16)).unwrap();
+    let sampled = |value: f64| {
+        let adapter = Adapter::new(&decoder, LoraSettings { rank: 8, alpha: 8 }, 0);
+        let _ = adapter.values().shallow_clone().fill_(value);
+        let sampling = Sampling { spare_bytes: u64::MAX, ..SAMPLING };
+        let work = |sampler: &Sampler| Ok(complete(sampler, 0, &filler(40, 1), 20).logprobs);
+        decoder.serve(Some(&adapter), sampling, work).unwrap()
+    };
+    // The update is 8 x 0.004 x 0.004 = 1.3e-4 everywhere, which is less than half of that bit.
+    let (small, none) = (sampled(0.004), sampled(0.0));
+    assert!(max_difference(&small, &none) > 1e-3);
+}

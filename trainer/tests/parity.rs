@@ -355,11 +355,12 @@ fn fp8_follows_torchs_rounding() {
     let decoder = Decoder::load_as(folder, config, Runtime::detect(Precision::Fp32)).unwrap();
     let mut trainer = QWEN3.trainer(&decoder, TrainerSettings::default());
     let update = step(&mut trainer, &QWEN3.samples("sft"), 0.0);
+    // First, as it writes the gradient.
+    let gap = update.loss - VARIANTS["fp8"].as_f64().unwrap();
     let [rounded, exact] = ["fp8", "sft"].map(|name| {
         let theirs = QWEN3.flat(&format!("{name}_gradient.safetensors"), trainer.adapter());
         relative_error(trainer.gradient(), &theirs)
     });
-    let gap = update.loss - VARIANTS["fp8"].as_f64().unwrap();
     eprintln!(
         "fp8: the loss differs by {gap:.1e}, gradients by {rounded:.3}, from fp32 {exact:.3}"
     );
