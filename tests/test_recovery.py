@@ -145,9 +145,9 @@ def test_after_a_collapse_the_healthy_checkpoint_is_kept_and_can_be_gone_back_to
     healthy = weights(stage)
     for _ in range(2):
         text = arc(*rl, *options(rl={"steps": 20, "learning_rate": 0.5}), status=1).stderr
-        assert "collapsed after step 2" in text and "`arc-train rl --resume-from 1`" in text
+        assert "collapsed after step 2" in text and "`arc-train rl --from-step 1`" in text
         assert steps_in(stage)[0] == 1 and torch.equal(weights(stage), healthy)
-    arc(*rl, "--resume-from=1", *options(rl={"steps": 3, "learning_rate": 1e-6}))
+    arc(*rl, "--from-step=1", *options(rl={"steps": 3, "learning_rate": 1e-6}))
     assert [line["reward"] > 0 for line in read_lines(stage / "metrics.jsonl")] == [True] * 3
     assert list(stage.glob("set-aside/*/metrics.jsonl"))
 
@@ -254,7 +254,10 @@ def test_a_pass_that_runs_out_of_memory_is_taken_again_with_less(arc, tiny, rank
     assert retried["grad_norm"] == pytest.approx(usual["grad_norm"], rel=1e-4)
 
 
-def test_openmps_threads_spin_only_briefly_unless_the_user_has_chosen(arc):
+def test_openmps_threads_spin_only_briefly_unless_the_user_has_chosen(arc, monkeypatch):
+    # A test that used the Python API has set it in this process.
+    monkeypatch.delenv("GOMP_SPINCOUNT", raising=False)
+
     def spins(**env):
         text = arc("--version", env={"OMP_DISPLAY_ENV": "verbose", **env}).stderr
         return int(re.search(r"GOMP_SPINCOUNT = '(\d+)'", text)[1])

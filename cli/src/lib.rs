@@ -2,6 +2,7 @@
 //! the terminal shows. The work itself is done by the other crates.
 
 mod commands;
+mod events;
 mod failure;
 mod grids;
 mod progress;
@@ -21,7 +22,12 @@ use crate::commands::Arguments;
 fn main(py: Python<'_>, arguments: Vec<OsString>) -> i32 {
     // libtorch's backward pass must not find the GIL taken.
     py.detach(|| match Arguments::try_parse_from(arguments) {
-        Ok(arguments) => failure::exit_status(|| arguments.run()),
+        Ok(arguments) => failure::exit_status(|| {
+            if events::are_wanted() {
+                events::end_with_the_caller()?;
+            }
+            arguments.run()
+        }),
         Err(usage) => {
             let _ = usage.print();
             usage.exit_code()

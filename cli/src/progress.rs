@@ -1,6 +1,7 @@
 //! A job's progress: a bar on a terminal, and a line now and then in a log.
 
 use std::io::IsTerminal;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use arc_files::printable;
@@ -8,6 +9,7 @@ use arc_setup::{Event, Progress};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use parking_lot::Mutex;
 
+use crate::events::{self, ProgressSender};
 use crate::terminal;
 
 const BAR: &str = "{prefix:.bold} {bar:24.cyan/blue} {pos}/{len} {elapsed}, {eta} left  {wide_msg}";
@@ -16,15 +18,23 @@ const BETWEEN_LOG_LINES: Duration = Duration::from_secs(20);
 struct Display {
     bar: ProgressBar,
     last_line: Instant,
+    /// Takes the place of the bar for a Python caller.
+    sender: Option<ProgressSender>,
 }
 
-pub(crate) fn on_stderr() -> Progress {
-    let display = Mutex::new(Display { bar: ProgressBar::hidden(), last_line: Instant::now() });
+/// For a job whose run folder is `run`.
+pub(crate) fn on_stderr(run: &Path) -> Progress {
+    let sender = events::are_wanted().then(|| ProgressSender::new(run.to_owned()));
+    let display = Display { bar: ProgressBar::hidden(), last_line: Instant::now(), sender };
+    let display = Mutex::new(display);
     Progress::new(move |event| display.lock().show(event))
 }
 
 impl Display {
     fn show(&mut self, event: Event) {
+        if self.sender.as_mut().is_some_and(|sender| sender.send(&event)) {
+            return;
+        }
         match event {
             Event::Begin { title, done, total } => {
                 let style = ProgressStyle::with_template(BAR).expect("the template is valid");

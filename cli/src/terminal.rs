@@ -7,6 +7,9 @@ use anstyle::{AnsiColor, Style};
 use anyhow::{Context, Result};
 use arc_files::printable;
 use serde::Serialize;
+use serde_json::json;
+
+use crate::events;
 
 /// Whoever read stdout has stopped, as `head` does. That is no failure.
 #[derive(Debug, thiserror::Error)]
@@ -38,6 +41,10 @@ pub(crate) fn warn(text: &str) {
 }
 
 pub(crate) fn error(cause: &str, hint: Option<&str>) {
+    if events::are_wanted() {
+        let (cause, hint) = (printable(cause.trim_end()), hint.map(printable));
+        return events::send(&json!({"event": "error", "cause": cause, "hint": hint}));
+    }
     log("error: ", AnsiColor::Red.on_default().bold(), cause.trim_end());
     if let Some(hint) = hint {
         log("hint: ", AnsiColor::Cyan.on_default().bold(), hint);

@@ -8,9 +8,8 @@ from typing import Self, cast
 
 from arc_train import _native
 from arc_train.errors import BadInput
+from arc_train.plain import Path, to_json
 from arc_train.records import Grade, Grid, Masked, Outcome, Score, Task, Trace
-
-Path = str | os.PathLike[str]
 
 
 def load_tasks(source: Path) -> list[Task]:
@@ -31,12 +30,12 @@ def load_traces(*paths: Path) -> list[Trace]:
 
 def prompt(task: Task, /, **harness: str | bool) -> str:
     """The user's message that opens an episode. Keywords are the keys of `[harness]`."""
-    return _native.prompt(_to_json(task), _to_json(harness))
+    return _native.prompt(to_json(task), to_json(harness))
 
 
 def score(submission: Mapping[str, Sequence[Mapping[str, Grid]]], tasks: Iterable[Task]) -> Score:
     """The official score of `{id: [{"attempt_1": grid, "attempt_2": grid}, ...]}`."""
-    return cast(Score, json.loads(_native.score(_to_json(submission), [*map(_to_json, tasks)])))
+    return cast(Score, json.loads(_native.score(to_json(submission), [*map(to_json, tasks)])))
 
 
 class Masker:
@@ -49,7 +48,7 @@ class Masker:
 
     def mask(self, trace: Trace) -> Masked:
         """The ids of a trace in any known format, and which of them SFT trains."""
-        return cast(Masked, json.loads(self._masker.mask(_to_json(trace))))
+        return cast(Masked, json.loads(self._masker.mask(to_json(trace))))
 
 
 class Session:
@@ -82,29 +81,16 @@ class Sandbox:
 
     def __init__(self, *, hidden: Iterable[Path] = (), **settings: Path | float) -> None:
         paths = [hidden] if isinstance(hidden, str) else list(hidden)
-        self._sandbox = _native.Sandbox(_to_json(settings), paths)
+        self._sandbox = _native.Sandbox(to_json(settings), paths)
 
     def session(self, task: Task | None = None, *, seed: int = 0) -> Session:
         """An interpreter as the `python` tool has it: with the task's grids, and no answers."""
-        return Session(self._sandbox.session(None if task is None else _to_json(task), seed))
+        return Session(self._sandbox.session(None if task is None else to_json(task), seed))
 
     def grade(self, answer: str, task: Task) -> Grade:
         """The reward of a model's final turn, whose last code block defines `transform`."""
-        return cast(Grade, json.loads(self._sandbox.grade(answer, _to_json(task), False)))
+        return cast(Grade, json.loads(self._sandbox.grade(answer, to_json(task), False)))
 
     def grade_program(self, program: str, task: Task) -> Grade:
         """The reward of plain Python source."""
-        return cast(Grade, json.loads(self._sandbox.grade(program, _to_json(task), True)))
-
-
-def _to_json(value: object) -> str:
-    def plain(other: object) -> object:
-        if hasattr(other, "tolist"):
-            return other.tolist()
-        if isinstance(other, Mapping):
-            return dict(other)
-        if isinstance(other, os.PathLike):
-            return os.fspath(other)
-        raise BadInput(f"a {type(other).__name__} is no data", "pass plain lists and dicts")
-
-    return json.dumps(value, default=plain)
+        return cast(Grade, json.loads(self._sandbox.grade(program, to_json(task), True)))

@@ -60,3 +60,60 @@ class Score(TypedDict):
     """Tasks for which it has another number of entries than they have test inputs."""
     flaws: list[str]
     """Attempts that are no grids. They count as wrong."""
+
+
+Metrics = dict[str, float]
+"""A line of a stage's `metrics.jsonl`."""
+
+
+class Plan(TypedDict):
+    parameters: int
+    runtime: str
+    weights_bytes: int
+    episode_tokens: int
+    episodes_at_once: int
+    cache_bytes: int
+    cache_tokens: int
+    max_episodes: int
+    device_bytes: int
+    peaks: list[dict[str, Any]]
+    time: dict[str, Any]
+    tasks: list[dict[str, Any]]
+    sft: dict[str, Any] | None
+    """`None` while `distill` has still to write the traces."""
+
+
+class Yield(TypedDict):
+    traces: int
+    solved: int
+    episodes: int
+    wrong: int
+    unfinished: int
+    failed: int
+
+
+class Evaluation(TypedDict):
+    """Scores are `None` if no task has answers."""
+
+    checkpoint: str
+    score: float | None
+    score_interval: list[float] | None
+    pass_at_1: float | None
+    pass_at_1_interval: list[float] | None
+    pass_at_k: dict[str, float]
+    tasks: int
+    without_answers: int
+    solved: int
+    episodes: int
+    episode_tokens: float
+    tool_calls: float
+    forced: int
+    fits_but_wrong: int
+    out_of_tokens: int
+    out_of_calls: int
+    prompt_too_long: int
+    failed: int
+    versus: dict[str, Any] | None
+    """The paired difference from the checkpoint before it."""
+    sets: list[dict[str, Any]]
+    format_version: int

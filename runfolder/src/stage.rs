@@ -209,7 +209,7 @@ impl<'a> Stage<'a> {
                     return Some(error);
                 }
                 format!(
-                    "{name}/adapter is now that of step {healthy}. Go back there with `arc-train {name} --resume-from {healthy}`"
+                    "{name}/adapter is now that of step {healthy}. Go back there with `arc-train {name} --from-step {healthy}`"
                 )
             }
             None => format!(

@@ -21,16 +21,13 @@ mod report;
 mod rl;
 mod score;
 mod serve;
+mod sft;
 mod show;
 mod solve;
 mod synthesize;
 
 use anyhow::Result;
-use arc_bindings::cluster::Work;
-use arc_jobs::Job;
 use clap::{CommandFactory, Parser, Subcommand};
-
-use self::options::{NamedConfig, on_ranks};
 
 /// Teach open language models to solve ARC-AGI puzzles by thinking and running Python
 #[derive(Parser)]
@@ -49,7 +46,7 @@ enum Command {
     /// Check a config and its data, and report token lengths and memory; train nothing
     Plan(plan::Plan),
     /// Cold-start SFT on traces; run it again to resume
-    Sft(NamedConfig),
+    Sft(sft::Sft),
     /// Multi-turn GRPO from the run's SFT adapter; run it again to resume
     Rl(rl::Rl),
     /// Score checkpoints on the config's evaluation tasks
@@ -110,7 +107,7 @@ impl Arguments {
             Command::Reference(reference) => reference.run(Self::command()),
             Command::Distill(distill) => distill.run(),
             Command::Plan(plan) => plan.run(),
-            Command::Sft(config) => on_ranks(config.load()?, Work::Sft, Job::sft),
+            Command::Sft(sft) => sft.run(),
             Command::Rl(rl) => rl.run(),
             Command::Export(export) => export.run(),
             Command::Serve(serve) => serve.run(),

@@ -75,7 +75,8 @@ impl OptionalConfig {
 
 /// In this process alone, on the first GPU if there is one.
 pub(super) fn job(config: Config) -> Result<Job> {
-    host::job_on(config, host::device(0)?, Followers::default(), progress::on_stderr())
+    let progress = progress::on_stderr(&config.run.dir);
+    host::job_on(config, host::device(0)?, Followers::default(), progress)
 }
 
 pub(super) fn on_ranks(
@@ -83,7 +84,8 @@ pub(super) fn on_ranks(
     work: Work,
     lead: impl FnOnce(&Job) -> Result<()>,
 ) -> Result<()> {
-    cluster::run(config, work, progress::on_stderr(), lead)
+    let progress = progress::on_stderr(&config.run.dir);
+    cluster::run(config, work, progress, lead)
 }
 
 pub(super) fn within(least: usize, most: usize) -> RangedU64ValueParser<usize> {

@@ -30,7 +30,8 @@ impl Plan {
         let imagined =
             |gib| Ok(Device { gpus: 1, gpu: Some(0), memory_bytes: u64::from(gib) << 30 });
         let device = self.gpu.map_or_else(|| host::device(0), imagined)?;
-        let mut job = host::job_on(config, device, Followers::default(), progress::on_stderr())?;
+        let progress = progress::on_stderr(&config.run.dir);
+        let mut job = host::job_on(config, device, Followers::default(), progress)?;
         if self.gpu.is_some() {
             let mut machine = Machine::default();
             (machine.host_bytes, machine.is_imagined) = (u64::MAX, true);

@@ -29,7 +29,8 @@ impl Report {
         let out = self.out.clone().unwrap_or_else(|| self.run.join("report.html"));
         require_ending(&out, "html", "HTML")?;
         let format = self.model.as_deref().map(host::chat_format).transpose()?;
-        let (run, max_episodes, progress) = (&self.run, self.max_episodes, &progress::on_stderr());
+        let (run, max_episodes, progress) =
+            (&self.run, self.max_episodes, &progress::on_stderr(&self.run));
         Page { run, max_episodes, format, format_of: &host::chat_format, progress }.write(&out)?;
         terminal::note(&format!("the report is in {}", out.display()));
         Ok(())

@@ -1,9 +1,10 @@
 use anyhow::Result;
 use arc_bindings::cluster::Work;
-use arc_jobs::{Job, Pilot};
+use arc_jobs::Pilot;
 use clap::Args;
 
 use super::options::{AnyConfig, on_ranks};
+use super::sft::print_last_metrics;
 use crate::table::{facts, percent};
 use crate::terminal;
 
@@ -14,22 +15,25 @@ pub(super) struct Rl {
     /// Take one step and throw it away: report the pass rate, mixed groups and projected hours
     #[arg(long)]
     pilot: bool,
-    /// Print the pilot's figures as JSON
-    #[arg(long, requires = "pilot")]
+    /// Print the last step's metrics, or the pilot's figures, as JSON
+    #[arg(long)]
     json: bool,
     /// Go back to this step's checkpoint, and set the later ones aside
     #[arg(long, value_name = "STEP", conflicts_with = "pilot")]
-    resume_from: Option<u64>,
+    from_step: Option<u64>,
 }
 
 impl Rl {
     pub(super) fn run(&self) -> Result<()> {
-        let lead = |job: &Job| match self.resume_from {
-            Some(step) => job.rl_from(step),
-            None if self.pilot => job.pilot(|pilot| self.show(pilot)),
-            None => job.rl(),
-        };
-        on_ranks(self.config.load()?, Work::Rl, lead)
+        let config = self.config.load()?;
+        let stage = config.run.dir.join("rl");
+        on_ranks(config, Work::Rl, |job| {
+            if self.pilot {
+                return job.pilot(|pilot| self.show(pilot));
+            }
+            self.from_step.map_or_else(|| job.rl(), |step| job.rl_from(step))?;
+            if self.json { print_last_metrics(&stage) } else { Ok(()) }
+        })
     }
 
     fn show(&self, pilot: &Pilot) -> Result<()> {

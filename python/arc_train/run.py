@@ -1,0 +1,91 @@
+"""Every stage of a run, from Python. Each method is the command of its name."""
+
+import json
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from typing import cast
+
+from arc_train.command import OnStep, run_command
+from arc_train.errors import BadInput
+from arc_train.plain import Path, to_json
+from arc_train.records import Evaluation, Metrics, Plan, Task, Trace, Yield
+
+
+class Run:
+    """A config's TOML file, and sections of keys that override its own: `rl={"steps": 3}`.
+
+    A stage resumes where it stopped. Ctrl-C, or an exception in `on_step`, stops it with its last
+    whole step saved, and is then raised.
+    """
+
+    def __init__(self, config: Path, /, **overrides: Mapping[str, object]) -> None:
+        self._config = os.fspath(config)
+        self._settings = [f"--set={each}" for each in _settings(json.loads(to_json(overrides)))]
+
+    def plan(self, *, gpu: int | None = None) -> Plan:
+        """Checks the config and its data, and trains nothing. `gpu` is a card's size in GiB."""
+        return cast(Plan, self._run("plan", "--json", *_flags(gpu=gpu))[0])
+
+    def distill(self) -> Yield:
+        return cast(Yield, self._run("distill", "--json")[0])
+
+    def sft(self, *, on_step: OnStep | None = None) -> Metrics:
+        """Returns the last step's metrics. `on_step` gets those of each step that is taken."""
+        return cast(Metrics, self._run("sft", "--json", on_step=on_step)[0])
+
+    def rl(self, *, on_step: OnStep | None = None, from_step: int | None = None) -> Metrics:
+        """As `sft`. `from_step` goes back to that checkpoint, and sets the later ones aside."""
+        flags = _flags(from_step=from_step)
+        return cast(Metrics, self._run("rl", "--json", *flags, on_step=on_step)[0])
+
+    def eval(self, *checkpoints: Path) -> list[Evaluation]:
+        """A result for each. Without any, those of `base`, `sft` and `rl` that exist."""
+        flags = [flag for each in checkpoints for flag in _flags(checkpoint=each)]
+        return cast(list[Evaluation], self._run("eval", "--json", *flags))
+
+    def export(self, out: Path, *, checkpoint: Path | None = None, merge: bool = False) -> None:
+        """Writes a PEFT adapter, or with `merge` a whole model. By default, the last stage's."""
+        self._run("export", *_flags(out=out, checkpoint=checkpoint), *["--merge"] * merge)
+
+    def solve(self, task: Task, *, checkpoint: Path | None = None) -> Trace:
+        """Plays one episode, with its tools. `attempt` has the program's `predictions`."""
+        with tempfile.NamedTemporaryFile("w", suffix=".json", prefix="task-") as file:
+            print(to_json(task), file=file, flush=True)
+            flags = _flags(config=self._config, checkpoint=checkpoint)
+            return cast(
+                Trace, run_command(["solve", "--json", *flags, *self._settings, file.name])[0]
+            )
+
+    def _run(self, *arguments: str, on_step: OnStep | None = None) -> list[object]:
+        return run_command([*arguments, *self._settings, "--", self._config], on_step)
+
+
+def _flags(**values: Path | int | None) -> list[str]:
+    given = {name.replace("_", "-"): value for name, value in values.items() if value is not None}
+    return [f"--{name}={value}" for name, value in given.items()]
+
+
+def _settings(table: dict[str, object], above: str = "") -> Iterator[str]:
+    """A `KEY=VALUE` for each leaf, so that the config's other keys in its section stay."""
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from _settings(value, f"{above}{key}.")
+        else:
+            yield f"{above}{key}={_toml(value, above + key)}"
+
+
+def _toml(value: object, key: str) -> str:
+    """JSON's spelling, but for what TOML spells otherwise."""
+    match value:
+        case None:
+            raise BadInput(f"`{key}` cannot be None", "leave it out, here and in the config")
+        case dict():
+            pairs = (f"{_toml(name, key)} = {_toml(each, key)}" for name, each in value.items())
+            return f"{{{', '.join(pairs)}}}"
+        case list():
+            return f"[{', '.join(_toml(each, key) for each in value)}]"
+        case float():
+            return repr(value)
+        case _:
+            return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
