@@ -8,7 +8,8 @@ import re
 import shutil
 
 import pytest
-from conftest import wait_for
+from conftest import options, wait_for
+from own_envs import RuledTeacher, in_turn
 from records import assistant, read_lines, task, tool, trace, user, write_lines
 from selenium import webdriver
 from selenium.webdriver.common.actions.action_builder import ActionBuilder
@@ -212,8 +213,8 @@ def test_the_tokens_shown_as_trained_are_those_that_each_step_trained(page, run)
     }
     shown = dict.fromkeys([None, *range(1, 9)], 0)
     for row in packs["run"]["episodes"]:
-        spans = packs[f"pack-{row['pack']}"][row["place"]]["spans"]
-        shown[row["step"]] += sum(span["tokens"] for span in spans if span["trained"])
+        (segment,) = packs[f"pack-{row['pack']}"][row["place"]]["segments"]
+        shown[row["step"]] += sum(span["tokens"] for span in segment["spans"] if span["trained"])
     metrics = read_lines(run / "rl/metrics.jsonl")
     assert shown == {None: 0} | {line["step"]: line["trained_tokens"] for line in metrics}
     page.open(run / "report.html")
@@ -282,3 +283,30 @@ def test_on_a_phone_an_episode_comes_into_view_and_a_search_ignores_case(page, a
         assert page.choose() == 1 and page.texts("#list td")[-1] == "1"
     finally:
         page.driver.set_window_size(1400, 1000)
+
+
+def test_rows_segments_and_named_rewards_are_shown(page, after_sft):
+    arc, code = after_sft, "def odd(completion_ids): return [sum(completion_ids[0]) % 2 * 7 - 2]"
+    (arc.folder / "mine.py").write_text(code)
+    write_lines(arc.folder / "rows.jsonl", [{"prompt": "Go.", "note": HOSTILE}])
+    own = {"env": {"kind": "python", "rewards": "mine.py:odd"}, "eval": {"tasks": "rows.jsonl"}}
+    own |= {"rl": {"tasks": "rows.jsonl", "steps": 1, "group_size": 16}}
+    arc("rl", "run.toml", *options(**own))
+    with RuledTeacher(in_turn(HOSTILE)) as teacher:
+        personas = options(
+            harness={"personas": ["analyst", "tester"]}, episode={"max_tokens": 2000}
+        )
+        personas += options(teacher={"api": "chat", "model": "ruled", "probe": False})
+        arc(*teacher.command("eval", *options(**own), *personas, "--set=eval.samples=1"))
+    arc("report", "run")
+    page.open(arc.folder / "run/report.html")
+    assert {"Pass rate", "reward/odd"} <= set(page.texts("#rl figcaption b"))
+    assert "Mean reward" in page.texts("#checkpoints th")
+    played = read_lines(arc.folder / "run/rl/episodes/step-000001.jsonl")
+    assert page.choose(source="rl", outcome="right") == sum(each["reward"] == 5 for each in played)
+    assert "odd 5" in page.wait("#facts").text and HOSTILE in page.texts(".fields pre")
+    assert page.choose(source="eval teacher ruled", outcome="") == 2
+    page.wait("#episode h4")
+    page.show_tokens()
+    assert page.texts("#tokens h4") == ["Segment 1 of 2", "Segment 2 of 2"]
+    assert "The analyst reports:" in page.texts("#tokens pre")[1]

@@ -56,7 +56,7 @@ def test_the_later_stages_return_what_the_commands_print(after_sft):
     plan, found = run.plan(gpu=80), Run("run.toml", **few, episode={"max_tokens": 2000}).distill()
     assert (plan["device_bytes"], found["solved"]) == (80 << 30, 2)
     for value, kind in [(results[0], "Evaluation"), (plan, "Plan"), (found, "Yield")]:
-        assert set(value) == set(getattr(arc_train, kind).__annotations__)
+        assert set(value) == set(getattr(arc_train, kind).__required_keys__)
 
     run.export("-merged", checkpoint="sft", merge=True)
     assert (arc.folder / "-merged/config.json").exists()
@@ -124,11 +124,7 @@ def test_an_exception_in_the_callback_stops_two_ranks_with_their_steps_saved(arc
 @pytest.mark.parametrize("blow", [signal.SIGINT, signal.SIGKILL])
 def test_ctrl_c_saves_and_so_does_the_callers_death(arc, blow):
     code = "import arc_train; arc_train.Run('run.toml', sft={'steps': 10**6}).sft()"
-    line = [
-        sys.executable,
-        "-c",
-        f"import signal; signal.signal(2, signal.default_int_handler); {code}",
-    ]
+    line = [sys.executable, "-c", code]
     with subprocess.Popen(line, stderr=subprocess.PIPE, text=True, process_group=0) as caller:
         wait_for(lambda: arc.steps("sft") >= 3, caller)
         (command,) = psutil.Process(caller.pid).children()

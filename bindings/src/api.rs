@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
+use arc_datasets::earlier_tokens;
 use arc_files::{BadInput, bad_input, parse_json};
 use arc_masking::{CHAT_TEMPLATE, ChatFormat};
 use arc_puzzles::{Problem, Task};
@@ -11,7 +12,9 @@ use arc_rewards::{Attempt, Submission, puzzle_variables};
 use arc_rollout::Harness;
 use arc_sandbox::Start;
 use arc_settings::Config;
-use arc_traces::{Entry, ReadOptions, Rejection, read_trace, read_traces, to_record};
+use arc_traces::{
+    EARLIER_SEGMENTS, Entry, ReadOptions, Rejection, read_trace, read_traces, to_record,
+};
 use parking_lot::Mutex;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
@@ -94,7 +97,12 @@ impl Masker {
                 read_trace(&parse(trace)?).map_err(|Rejection { reason, detail }| {
                     bad_input(format!("{reason}: {detail}"), "a trace holds a whole conversation")
                 })?;
-            Ok(reports::masked(&self.0.render(&conversation)?))
+            let mut masked = reports::masked(&self.0.render(&conversation)?);
+            let earlier = earlier_tokens(&conversation, &self.0)?;
+            if !earlier.is_empty() {
+                masked[EARLIER_SEGMENTS] = earlier.iter().map(reports::masked).collect();
+            }
+            Ok(masked)
         })
     }
 }

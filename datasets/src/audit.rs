@@ -1,9 +1,9 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
+use arc_envs::Preamble;
 use arc_files::bad_input;
-use arc_masking::Tokens;
-use arc_rollout::{Harness, Prompt};
+use arc_rollout::{Harness, harness_difference};
 use arc_traces::{Conversation, Message, Rejection, ToolResult, Trace, UNREAD_FIELDS};
 use serde::Serialize;
 use serde_json::Value;
@@ -12,6 +12,8 @@ use serde_json::Value;
 const ENOUGH_TO_JUDGE: usize = 10;
 /// No more unread fields are named.
 const MOST_FIELDS: usize = 10;
+/// An adapter records no more system prompts and sets of tools.
+const MOST_PREAMBLES: usize = 32;
 
 /// What a set of traces is like. Counts are of kept traces unless they say otherwise.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -41,6 +43,8 @@ pub struct Audit {
     /// By their JSON text; `null` for traces that record none.
     #[serde(skip)]
     harnesses: BTreeMap<String, usize>,
+    #[serde(skip)]
+    preambles: Vec<Preamble>,
     /// Those that call a tool, have no schemas, and record no harness that would explain it.
     #[serde(skip)]
     without_schemas: usize,
@@ -80,6 +84,11 @@ impl Audit {
         self.kept + self.dropped.values().sum::<usize>()
     }
 
+    /// The first few different ones that the traces have.
+    pub fn preambles(&self) -> &[Preamble] {
+        &self.preambles
+    }
+
     /// The harness that most of the traces record. Null if most record none.
     pub fn harness(&self) -> Value {
         let commonest = self.harnesses.iter().max_by_key(|(_, count)| **count);
@@ -106,6 +115,11 @@ impl Audit {
 
     /// What a user should know before training on these traces under `harness`.
     pub fn warnings(&self, harness: Option<&Harness>) -> Vec<String> {
+        self.warnings_under(harness.map(Harness::record).as_ref())
+    }
+
+    /// The same for the record of a config's harness.
+    pub fn warnings_under(&self, harness: Option<&Value>) -> Vec<String> {
         let mut warnings = Vec::new();
         let (later, thinking) = self.later_turns;
         if later > 1 && thinking * 10 < later {
@@ -121,7 +135,8 @@ impl Audit {
                 self.recovered, self.kept
             ));
         }
-        if self.without_schemas > 0 && harness.is_none_or(|harness| harness.prompt == Prompt::Full)
+        if self.without_schemas > 0
+            && harness.is_none_or(|harness| harness.get(0).unwrap_or(harness)["prompt"] == "full")
         {
             warnings.push(format!(
                 "{} traces call tools and have no schemas, so their prompts offer none; put them under `tools`",
@@ -134,7 +149,8 @@ impl Audit {
         let Some(harness) = harness else { return warnings };
         for (text, count) in &self.harnesses {
             let recorded: Value = text.parse().unwrap_or_default();
-            warnings.extend(harness.difference(&recorded).map(|difference| match recorded {
+            warnings
+                .extend(harness_difference(&recorded, harness).map(|difference| match recorded {
                 Value::Null => format!(
                     "{count} traces record no harness, so their prompt and tools may differ from \
                      the config's"
@@ -165,16 +181,20 @@ impl Audit {
     pub(crate) fn count_kept(
         &mut self,
         conversation: &Conversation,
-        tokens: &Tokens,
+        trained_tokens: usize,
         was_cut: bool,
         is_repeat: bool,
     ) {
+        let preamble = Preamble::of(conversation);
+        if self.preambles.len() < MOST_PREAMBLES && !self.preambles.contains(&preamble) {
+            self.preambles.push(preamble);
+        }
         self.kept += 1;
         self.cut += usize::from(was_cut);
         self.duplicates += usize::from(is_repeat);
         self.answered += usize::from(!was_cut && conversation.is_answered());
         self.recovered += usize::from(recovers(conversation));
-        self.trained_tokens += tokens.trained().filter(|trained| *trained).count();
+        self.trained_tokens += trained_tokens;
         self.tool_calls.add(conversation.turns().map(|turn| turn.calls.len()).sum());
 
         let thinks: Vec<bool> =

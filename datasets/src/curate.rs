@@ -4,7 +4,7 @@
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use arc_files::{Fingerprint, Place, bad_input};
 use arc_masking::{ChatFormat, Role, Tokens};
 use arc_puzzles::Task;
@@ -12,8 +12,8 @@ use arc_rewards::Attempt;
 use arc_rollout::submitted;
 use arc_sandbox::Sandbox;
 use arc_traces::{
-    Conversation, Entry, MAX_TEXT_BYTES, Message, ReadOptions, Rejection, python_json, read_traces,
-    to_record,
+    Conversation, EARLIER_SEGMENTS, Entry, MAX_TEXT_BYTES, Message, ReadOptions, Rejection,
+    python_json, read_traces, to_record,
 };
 use rayon::prelude::*;
 use schemars::JsonSchema;
@@ -82,6 +82,8 @@ struct Examined {
     /// In tokens, before any cut.
     length: Option<usize>,
     was_cut: bool,
+    /// In all its segments.
+    trained_tokens: usize,
     digest: u64,
 }
 
@@ -109,7 +111,12 @@ impl Curator<'_> {
                         return Err(Rejection::new("duplicate", "an earlier trace is the same"));
                     }
                     self.count_for_task(&kept.conversation, &mut per_task)?;
-                    audit.count_kept(&kept.conversation, &kept.tokens, examined.was_cut, is_repeat);
+                    audit.count_kept(
+                        &kept.conversation,
+                        examined.trained_tokens,
+                        examined.was_cut,
+                        is_repeat,
+                    );
                     Ok(kept)
                 });
                 audit.count_length(examined.length);
@@ -128,8 +135,9 @@ impl Curator<'_> {
     }
 
     fn examine(&self, file: &Path, read: Result<Conversation, Rejection>) -> Result<Examined> {
-        let rejected =
-            |why, length| Ok(Examined { verdict: Err(why), length, was_cut: false, digest: 0 });
+        let rejected = |why, length| {
+            Ok(Examined { verdict: Err(why), length, was_cut: false, trained_tokens: 0, digest: 0 })
+        };
         let screen = |read| self.screen.map_or(Ok(()), |screen| screen(&read)).map(|()| read);
         let mut conversation = match read.and_then(screen) {
             Ok(conversation) => conversation,
@@ -140,6 +148,10 @@ impl Curator<'_> {
         {
             return rejected(rejection, None);
         }
+        let earlier = match self.render_earlier(&conversation)? {
+            Ok(earlier) => earlier,
+            Err(rejection) => return rejected(rejection, None),
+        };
         let is_whole = self.format.is_none() || keep_within_bytes(&mut conversation);
         if !is_whole
             && (self.filters.too_long == TooLong::Drop || conversation.turns().next().is_none())
@@ -167,10 +179,38 @@ impl Curator<'_> {
         }
         let record = to_record(&conversation);
         let mut digest = Fingerprint::default();
-        let digest =
-            digest.add(record["messages"].to_string()).add(record["tools"].to_string()).number();
+        for key in ["messages", "tools", EARLIER_SEGMENTS] {
+            digest.add(record[key].to_string());
+        }
+        let trained = earlier.iter().chain([&tokens]).flat_map(Tokens::trained);
+        let (trained_tokens, digest) =
+            (trained.filter(|trained| *trained).count(), digest.number());
         let was_cut = was_cut || !is_whole;
-        Ok(Examined { verdict: Ok(Curated { conversation, tokens }), length, was_cut, digest })
+        Ok(Examined {
+            verdict: Ok(Curated { conversation, tokens }),
+            length,
+            was_cut,
+            trained_tokens,
+            digest,
+        })
+    }
+
+    /// A segment that another goes on from cannot be cut, so one that is too long loses the trace.
+    fn render_earlier(&self, trace: &Conversation) -> Result<Result<Vec<Tokens>, Rejection>> {
+        let (mut earlier, format) = match (trace.earlier_segments(), self.format) {
+            (Ok(earlier), Some(format)) => (earlier, format),
+            (read, _) => return Ok(read.map(|_| Vec::new())),
+        };
+        let too_long = || Ok(Err(Rejection::new("too long", "an earlier segment does not fit")));
+        if !earlier.iter_mut().all(keep_within_bytes) {
+            return too_long();
+        }
+        let all =
+            earlier.iter().map(|segment| format.render(segment)).collect::<Result<Vec<_>>>()?;
+        // The newline after the last turn is not part of a sample.
+        let fits =
+            |tokens: &Tokens| self.filters.max_tokens.is_none_or(|most| tokens.len() <= most + 1);
+        if all.iter().all(fits) { Ok(Ok(all)) } else { too_long() }
     }
 
     fn count_for_task(
@@ -209,7 +249,9 @@ impl Verifier<'_> {
             return Ok(Err(Rejection::new("unknown task", detail)));
         };
         let answer = conversation.answer().map_or("", |turn| &turn.content);
-        let attempt = match submitted(conversation, &task.puzzle) {
+        let earlier = conversation.earlier_segments().unwrap_or_default();
+        let whole = Conversation::joined(earlier.iter().chain([&*conversation]));
+        let attempt = match submitted(&whole, &task.puzzle) {
             predictions if predictions.iter().any(Option::is_some) => {
                 Attempt::of_grids(predictions)
             }
@@ -223,6 +265,12 @@ impl Verifier<'_> {
         conversation.metadata.insert("reward".to_owned(), 1.0.into());
         Ok(Ok(()))
     }
+}
+
+/// The segments before a trace's own, each of which is a sample too.
+pub fn earlier_tokens(trace: &Conversation, format: &ChatFormat) -> Result<Vec<Tokens>> {
+    let earlier = trace.earlier_segments().map_err(|rejection| anyhow!(rejection.detail))?;
+    earlier.iter().map(|segment| format.render(segment)).collect()
 }
 
 /// Cuts it after the last turn within [`MAX_TEXT_BYTES`], if it has more. False in that case.

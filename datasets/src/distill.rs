@@ -6,17 +6,17 @@ use std::path::Path;
 
 use anyhow::Result;
 use arc_files::{JsonLog, bad_input, read_records};
-use arc_puzzles::Task;
 use arc_rollout::{
-    Ending, EpisodeSpec, Harness, Policy, PuzzleRunner, SeededPuzzle, Trajectory, attempt_of,
+    Ending, EnvBuilder, EpisodeLoop, EpisodeSpec, Policy, Trajectory, episode_seed,
+    harness_difference,
 };
 use arc_traces::to_record;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 /// What is to be collected, and what has been.
-pub struct Distillation<'a> {
-    plan: Attempts<'a>,
+pub struct TraceCollector {
+    plan: Collection,
     traces: JsonLog,
     misses: JsonLog,
     /// By task id.
@@ -24,14 +24,18 @@ pub struct Distillation<'a> {
     failed: usize,
 }
 
-pub struct Attempts<'a> {
-    pub tasks: &'a [Task],
+#[derive(Default)]
+#[non_exhaustive]
+pub struct Collection {
+    pub task_ids: Vec<String>,
     pub attempts: u64,
     /// A task is done once it has so many traces.
     pub traces_per_task: usize,
     pub seed: u64,
     /// Identifies the teacher and its budget. Misses under another id do not count as attempts.
     pub player: String,
+    /// The record of the harness. Traces of another cannot be added to.
+    pub harness: Value,
     /// What each line records, such as `teacher`.
     pub metadata: Map<String, Value>,
     /// What the line of a forced answer records too.
@@ -60,13 +64,8 @@ pub struct Yield {
     pub failed: usize,
 }
 
-impl<'a> Distillation<'a> {
-    pub fn open(
-        plan: Attempts<'a>,
-        harness: Harness,
-        traces: &Path,
-        misses: &Path,
-    ) -> Result<Self> {
+impl TraceCollector {
+    pub fn open(plan: Collection, traces: &Path, misses: &Path) -> Result<Self> {
         let logs = (JsonLog::open(traces)?, JsonLog::open(misses)?);
         let mut histories: HashMap<String, History> = HashMap::new();
         for (path, are_traces) in [(traces, true), (misses, false)] {
@@ -82,7 +81,7 @@ impl<'a> Distillation<'a> {
                     return Err(refuse("`distill` did not write it".to_owned()));
                 };
                 if let Some(difference) =
-                    harness.difference(&line["harness"]).filter(|_| are_traces)
+                    harness_difference(&line["harness"], &plan.harness).filter(|_| are_traces)
                 {
                     return Err(refuse(format!("the harness differs: {difference}")));
                 }
@@ -101,46 +100,40 @@ impl<'a> Distillation<'a> {
         [&self.traces, &self.misses].into_iter().filter_map(JsonLog::warning).collect()
     }
 
-    /// The episodes of that attempt which are still to be played, with their tasks.
-    pub fn open_games(&self, attempt: u64) -> Vec<(&'a Task, SeededPuzzle<'a>)> {
-        let is_open = |task: &&Task| {
-            let is_done = |history: &History| {
-                history.traces >= self.plan.traces_per_task
-                    || history.attempts.contains_key(&attempt)
-            };
-            !self.histories.get(&task.id).is_some_and(is_done)
+    /// The places of the tasks that still lack that attempt.
+    pub fn open_tasks(&self, attempt: u64) -> Vec<usize> {
+        let is_done = |history: &History| {
+            history.traces >= self.plan.traces_per_task || history.attempts.contains_key(&attempt)
         };
-        let open = self.plan.tasks.iter().filter(is_open);
-        open.map(|task| (task, self.game(task, attempt))).collect()
+        let ids = &self.plan.task_ids;
+        (0..ids.len())
+            .filter(|&place| !self.histories.get(&ids[place]).is_some_and(is_done))
+            .collect()
     }
 
-    /// The episode that is that attempt at a task.
-    pub fn game(&self, task: &'a Task, attempt: u64) -> SeededPuzzle<'a> {
-        SeededPuzzle::new(&task.id, &task.puzzle, &[self.plan.seed, attempt])
+    /// That of the episode which is that attempt at the task in that place.
+    pub fn seed(&self, place: usize, attempt: u64) -> u64 {
+        episode_seed(&self.plan.task_ids[place], &[self.plan.seed, attempt])
     }
 
-    /// Plays the open episodes of that attempt. `report` gets each one, its error if it failed, and
-    /// the yield so far.
+    /// Plays the open episodes of that attempt. `tasks` are in the order of the plan's ids. `report`
+    /// gets each one's place and seed, its error if it failed, and the yield so far.
     pub fn play(
         &mut self,
         attempt: u64,
-        runner: PuzzleRunner,
+        (mut episode_loop, tasks): (EpisodeLoop, &[Box<dyn EnvBuilder + '_>]),
         teacher: &dyn Policy,
-        mut report: impl FnMut(&SeededPuzzle, Option<anyhow::Error>, Yield),
+        mut report: impl FnMut((usize, u64), Option<anyhow::Error>, Yield),
     ) -> Result<()> {
-        let (tasks, games): (Vec<&Task>, Vec<SeededPuzzle>) =
-            self.open_games(attempt).into_iter().unzip();
-        let mut tally = self.tally();
-        let builders: Vec<_> = tasks.iter().map(|task| runner.task(*task)).collect();
-        let numbers = [self.plan.seed, attempt];
+        let (places, numbers, mut tally) =
+            (self.open_tasks(attempt), [self.plan.seed, attempt], self.tally());
         let episodes: Vec<_> =
-            builders.iter().map(|task| EpisodeSpec::new(&**task, &numbers)).collect();
-        let mut episode_loop = runner.episodes();
+            places.iter().map(|&place| EpisodeSpec::new(&*tasks[place], &numbers)).collect();
         episode_loop.has_succeeded = tally.episodes > 0;
         episode_loop.play_all(teacher, &episodes, |index, episode| {
             let failure = match episode {
                 Ok(episode) => {
-                    let ending = self.store(tasks[index], attempt, episode)?;
+                    let ending = self.store(episodes[index].task.id(), attempt, episode)?;
                     tally.traces += usize::from(ending.is_none());
                     tally.count(ending);
                     None
@@ -150,7 +143,7 @@ impl<'a> Distillation<'a> {
                     Some(error)
                 }
             };
-            report(&games[index], failure, tally);
+            report((places[index], episodes[index].start.seed), failure, tally);
             Ok(())
         })
     }
@@ -158,7 +151,7 @@ impl<'a> Distillation<'a> {
     /// Over the plan's tasks and attempts.
     pub fn tally(&self) -> Yield {
         let mut tally = Yield { failed: self.failed, ..Yield::default() };
-        for history in self.plan.tasks.iter().filter_map(|task| self.histories.get(&task.id)) {
+        for history in self.plan.task_ids.iter().filter_map(|id| self.histories.get(id)) {
             tally.traces += history.traces;
             tally.solved += usize::from(history.traces > 0);
             let planned =
@@ -169,24 +162,33 @@ impl<'a> Distillation<'a> {
     }
 
     /// Returns how a miss ended.
-    fn store(&mut self, task: &Task, attempt: u64, episode: Trajectory) -> Result<Option<Ending>> {
+    fn store(
+        &mut self,
+        task_id: &str,
+        attempt: u64,
+        episode: Trajectory,
+    ) -> Result<Option<Ending>> {
         let reward = episode.outcome.reward.unwrap_or(0.0);
-        let mut conversation = episode.last().conversation.clone();
+        let mut conversation = episode.to_trace();
         let own = [
             ("reward", reward.into()),
             ("attempt_number", attempt.into()),
             ("player", self.plan.player.clone().into()),
         ];
         conversation.metadata.extend(own.map(|(key, value)| (key.to_owned(), value)));
+        conversation
+            .metadata
+            .extend(episode.outcome.passed.map(|passed| ("passed".to_owned(), passed.into())));
         conversation.metadata.extend(self.plan.metadata.clone());
         if episode.last().is_forced {
             conversation.metadata.extend(self.plan.if_forced.clone());
         }
-        let (mut line, miss) = (to_record(&conversation), (reward < 1.0).then_some(episode.ending));
-        let history = self.histories.entry(task.id.clone()).or_default();
+        let is_trace = episode.outcome.is_solved() && !episode.ending.is_unfinished();
+        let (mut line, miss) = (to_record(&conversation), (!is_trace).then_some(episode.ending));
+        let history = self.histories.entry(task_id.to_owned()).or_default();
         if let Some(ending) = miss {
-            (line["ending"], line["error"]) =
-                (serde_json::to_value(ending)?, attempt_of(&episode)?.error.into());
+            let error = episode.outcome.info.get("attempt").map(|attempt| attempt["error"].clone());
+            (line["ending"], line["error"]) = (serde_json::to_value(ending)?, error.into());
             self.misses.append_with_checksum(&line)?;
         } else {
             self.traces.append(&line)?;

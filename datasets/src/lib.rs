@@ -3,6 +3,7 @@
 
 mod audit;
 mod chains;
+mod compat;
 mod complaints;
 mod curate;
 mod distill;
@@ -15,9 +16,10 @@ mod search;
 mod synthesis;
 
 pub use audit::{Audit, Spread};
+pub use compat::*;
 pub use complaints::Complaints;
-pub use curate::{Curated, Curator, Filters, Screen, TooLong, Verifier};
-pub use distill::{Attempts, Distillation, Yield};
+pub use curate::{Curated, Curator, Filters, Screen, TooLong, Verifier, earlier_tokens};
+pub use distill::{Collection, TraceCollector, Yield};
 pub use families::Family;
 pub use generate::{Generation, MAX_INPUT_SIDE, MIN_INPUT_SIDE, MOST_PUZZLES};
 pub use programs::{Drawn, Novelty, Program};

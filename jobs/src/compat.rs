@@ -16,7 +16,14 @@ pub use {
 };
 
 use crate::job::Job;
-use crate::solve::{Listener, Solving};
+use crate::solve::Listener;
+
+#[deprecated(note = "use `Job::solve_task`")]
+pub struct Solving<'a> {
+    pub task: &'a arc_puzzles::Problem,
+    pub hidden: Vec<std::path::PathBuf>,
+    pub checkpoint: Option<&'a str>,
+}
 
 impl Job {
     #[deprecated(note = "use `solve_task`")]
@@ -25,6 +32,8 @@ impl Job {
         solving: Solving,
         listener: Listener,
     ) -> anyhow::Result<arc_rollout::Episode> {
-        self.solve_task(solving, listener)?.try_into()
+        let Solving { task, hidden, checkpoint } = solving;
+        let task = arc_envs::EnvTask::new(None, arc_envs::Content::Puzzle(task.clone()));
+        self.solve_task(&task, hidden, checkpoint, listener)?.try_into()
     }
 }

@@ -4,14 +4,14 @@ use std::collections::HashSet;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use arc_datasets::{Attempts, Distillation, SearchTeacher, Yield};
+use arc_datasets::{Collection, SearchTeacher, TraceCollector, Yield};
+use arc_envs::EnvTask;
 use arc_files::{Fingerprint, bad_input};
-use arc_puzzles::Task;
 use arc_rollout::{Budget, FatalError, episode_seed};
 use arc_runfolder::{Lock, RunFolder};
 use arc_servers::{Teacher, TeacherApi, Usage};
 use arc_settings::DistillSettings;
-use arc_setup::{Puzzles, Setup, TeacherClients, Teachers};
+use arc_setup::{Environments, Setup, TeacherClients, Teachers};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
@@ -37,11 +37,12 @@ pub struct DistillPilot {
 pub(crate) struct Distiller<'a> {
     settings: &'a DistillSettings,
     /// In an order that is random, so that any start of it is a fair sample, and that stays.
-    tasks: Vec<Task>,
+    tasks: Vec<EnvTask>,
     out: PathBuf,
     run: RunFolder<'a>,
     teachers: Teachers<'a>,
-    puzzles: Puzzles<'a>,
+    environments: Environments<'a>,
+    harness: Value,
 }
 
 impl<'a> Distiller<'a> {
@@ -52,9 +53,12 @@ impl<'a> Distiller<'a> {
             let message = "`distill.out` must end in .jsonl, as it grows line by line";
             return Err(bad_input(message, "`arc-train traces import` converts it afterwards"));
         }
-        let mut tasks = setup.datasets().training_tasks("distill.tasks", &settings.tasks)?;
-        tasks.sort_by_cached_key(|task| episode_seed(&task.id, &[run.seed()]));
-        Ok(Self { settings, tasks, out, run, teachers: setup.teachers(), puzzles: setup.puzzles() })
+        let listed = setup.datasets().training_tasks("distill")?;
+        let mut tasks: Vec<EnvTask> = listed.into_iter().map(|(_, task)| task).collect();
+        let environments = Environments::load(setup.puzzles(), &tasks)?;
+        tasks.sort_by_cached_key(|task| episode_seed(task.id(), &[run.seed()]));
+        let (teachers, harness) = (setup.teachers(), setup.config.harness_record());
+        Ok(Self { settings, tasks, out, run, teachers, environments, harness })
     }
 
     pub(crate) fn distill(&self) -> Result<Yield> {
@@ -75,7 +79,7 @@ impl<'a> Distiller<'a> {
         let (usage, cost) = clients.bill(|teacher: &Teacher| {
             let mut sum = Usage::default();
             for task in tasks {
-                sum += teacher.usage_of(episode_seed(&task.id, &[self.run.seed(), 0]));
+                sum += teacher.usage_of(episode_seed(task.id(), &[self.run.seed(), 0]));
             }
             sum
         });
@@ -91,21 +95,27 @@ impl<'a> Distiller<'a> {
         })
     }
 
-    fn collect(&self, tasks: &[Task], attempts: u64) -> Result<(Yield, TeacherClients<'a>)> {
+    fn collect(&self, tasks: &[EnvTask], attempts: u64) -> Result<(Yield, TeacherClients<'a>)> {
         let (progress, folder) = (self.run.progress, self.run.dir().join("distill"));
         let _lock = self.run.lock("distilling")?;
         let _of_out = self.lock_out()?;
-        let (plan, harness) = (self.plan(tasks, attempts), self.puzzles.settings().0);
-        let mut distillation =
-            Distillation::open(plan, harness, &self.out, &folder.join("misses.jsonl"))?;
+        let plan = self.collection(tasks, attempts);
+        let mut distillation = TraceCollector::open(plan, &self.out, &folder.join("misses.jsonl"))?;
         distillation.warnings().into_iter().for_each(|text| progress.warn(text));
         let earlier = distillation.tally().traces;
-        let open = (0..attempts).flat_map(|attempt| distillation.open_games(attempt));
-        let open: HashSet<u64> = open.map(|(_, episode)| episode.seed).collect();
+        let mut open = HashSet::new();
+        for attempt in 0..attempts {
+            open.extend(
+                distillation
+                    .open_tasks(attempt)
+                    .into_iter()
+                    .map(|place| distillation.seed(place, attempt)),
+            );
+        }
         let clients = self.teachers.connect(true, &folder, &|seed| open.contains(&seed))?;
         if !open.is_empty() {
             clients.probe()?;
-            let played = self.play(&mut distillation, &clients, attempts);
+            let played = self.play(&mut distillation, &clients, tasks, attempts);
             clients.report();
             match clients.spent() {
                 Some(key) if played.as_ref().is_err_and(|error| error.is::<FatalError>()) => {
@@ -137,43 +147,47 @@ impl<'a> Distiller<'a> {
         })
     }
 
-    fn plan<'t>(&self, tasks: &'t [Task], attempts: u64) -> Attempts<'t> {
+    fn collection(&self, tasks: &[EnvTask], attempts: u64) -> Collection {
         let ((teacher, escalation), seed) = (self.teachers.settings(), self.run.seed());
-        let Budget { max_tokens, answer_tokens, max_calls } = self.puzzles.budget;
-        let (harness, limits) =
-            (self.puzzles.settings().0.record(), (max_tokens, answer_tokens, max_calls));
-        let player = json!([self.teachers.behaviours(), harness, limits, seed]);
-        let player = Fingerprint::of([player.to_string()]);
+        let Budget { max_tokens, answer_tokens, max_calls } = self.environments.episodes().budget;
+        let limits = (max_tokens, answer_tokens, max_calls);
+        let player = [json!([self.teachers.behaviours(), self.harness, limits, seed])];
+        let mut plan = Collection::default();
+        plan.player =
+            Fingerprint::of(player.iter().chain(&self.environments.facts()).map(Value::to_string));
         let entry = |key: &str, value: Value| (key.to_owned(), value);
         let name = if self.is_search() { SearchTeacher::NAME } else { &teacher.model };
-        let metadata = Map::from_iter([entry("teacher", name.into())]);
+        plan.metadata = Map::from_iter([entry("teacher", name.into())]);
         let escalated = escalation.map(|second| entry("escalated_to", json!(second.model)));
-        let if_forced = escalated.into_iter().chain([entry("forced", true.into())]).collect();
-        let traces_per_task = self.settings.traces_per_task;
-        Attempts { tasks, attempts, traces_per_task, seed, player, metadata, if_forced }
+        plan.if_forced = escalated.into_iter().chain([entry("forced", true.into())]).collect();
+        plan.task_ids = tasks.iter().map(|task| task.id().clone()).collect();
+        (plan.attempts, plan.traces_per_task) = (attempts, self.settings.traces_per_task);
+        (plan.seed, plan.harness) = (seed, self.harness.clone());
+        plan
     }
 
     fn play(
         &self,
-        distillation: &mut Distillation,
+        distillation: &mut TraceCollector,
         clients: &TeacherClients,
+        tasks: &[EnvTask],
         attempts: u64,
     ) -> Result<()> {
-        let (sandbox, progress) = (self.puzzles.start_sandbox(&[])?, self.run.progress);
-        let runner = self.puzzles.runner(&sandbox);
+        let (builders, progress) = (self.environments.builders(tasks)?, self.run.progress);
+        let playing = (self.environments.episodes(), &builders[..]);
         for attempt in 0..attempts {
-            let (total, mut done) = (distillation.open_games(attempt).len() as u64, 0);
+            let (total, mut done) = (distillation.open_tasks(attempt).len() as u64, 0);
             if total == 0 {
                 continue;
             }
             progress.begin(format!("distill, attempt {}", attempt + 1), 0, total);
             clients.with_policy(None, |teacher| {
-                distillation.play(attempt, runner, teacher, |episode, failure, tally| {
+                distillation.play(attempt, playing, teacher, |(place, seed), failure, tally| {
                     if let Some(error) = failure {
-                        let id = episode.task_id;
+                        let id = tasks[place].id();
                         progress.warn(format!("an episode of {id} is left out: {error:#}"));
                     }
-                    clients.forget(episode.seed);
+                    clients.forget(seed);
                     done += 1;
                     progress.advance(done, format!("{} traces", tally.traces));
                 })

@@ -1,20 +1,21 @@
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use arc_datasets::{Verdicts, Yield};
+use arc_envs::EnvTask;
 use arc_ranks::Collective;
 use arc_rollout::Trajectory;
 use arc_runfolder::RunFolder;
 use arc_settings::Config;
-use arc_setup::{Host, Machine, Plan, Servers, Setup};
+use arc_setup::{Environments, Host, Machine, Plan, Servers, Setup};
 
 use crate::distill::{DistillPilot, Distiller};
 use crate::eval::{Evaluation, Evaluator};
 use crate::export::export;
 use crate::rl::{self, Pilot, RlSetup};
 use crate::sft::sft;
-use crate::solve::{Listener, Solving, solve};
+use crate::solve::{Listener, solve};
 use crate::synthesize::synthesize;
 
 pub struct Job(Setup);
@@ -104,6 +105,22 @@ impl Job {
         self.run().logged("eval", || Evaluator::new(&self.0)?.evaluate_all(&names, take))
     }
 
+    /// The same, after the stored evaluation in `other`, which each is then compared with. That is
+    /// another run's folder, or one of the folders in its `eval`.
+    pub fn eval_versus(
+        &self,
+        names: &[String],
+        other: &Path,
+        mut take: impl FnMut(Evaluation) -> Result<()>,
+    ) -> Result<()> {
+        let names = self.run().checkpoints_named(names)?;
+        self.run().logged("eval", || {
+            let mut evaluator = Evaluator::new(&self.0)?;
+            take(evaluator.compare_with(other)?)?;
+            evaluator.evaluate_all(&names, take)
+        })
+    }
+
     /// Scores `first`, and then each checkpoint that no one has scored in this way. It returns
     /// after RL's last step, or once nothing has come for `patience`.
     pub fn watch(
@@ -118,9 +135,25 @@ impl Job {
     }
 
     /// Plays one episode as `[eval]` says to sample. Only a teacher's paid replies are stored.
-    pub fn solve_task(&self, solving: Solving, listener: Listener) -> Result<Trajectory> {
-        let (workers, teachers, puzzles) = (self.0.workers(), self.0.teachers(), self.0.puzzles());
-        solve(solving, listener, self.run(), workers, teachers, puzzles)
+    /// `hidden` holds the task's answers. `checkpoint` is named as for `eval`, and is by default the
+    /// run's last stage that has an adapter.
+    pub fn solve_task(
+        &self,
+        task: &EnvTask,
+        hidden: Vec<PathBuf>,
+        checkpoint: Option<&str>,
+        listener: Listener,
+    ) -> Result<Trajectory> {
+        let mut environments = Environments::load(self.0.puzzles(), [task])?;
+        environments.hidden = hidden;
+        solve(
+            (task, checkpoint),
+            listener,
+            self.run(),
+            self.0.workers(),
+            self.0.teachers(),
+            &environments,
+        )
     }
 
     /// Writes `checkpoint`, by default the last stage's adapter, as `out`. That folder must be

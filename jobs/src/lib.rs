@@ -14,8 +14,8 @@ mod synthesize;
 
 pub use compat::*;
 pub use distill::DistillPilot;
-pub use eval::{Evaluation, Scores, SetScores};
+pub use eval::{EqualTokens, Evaluation, Scores, SetScores};
 pub use job::Job;
 pub use rl::Pilot;
 pub use sft::{SftStep, fine_tune};
-pub use solve::{Happening, Solving};
+pub use solve::Happening;

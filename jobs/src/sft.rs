@@ -5,7 +5,7 @@ use std::time::Instant;
 use anyhow::Result;
 use arc_model::{Adapter, LoraSettings};
 use arc_ranks::WorkerGroup;
-use arc_runfolder::{RunFolder, Stage, StageSpec, resume_trainer};
+use arc_runfolder::{RunFolder, Stage, StageSpec, Training, resume_trainer};
 use arc_settings::SftSettings;
 use arc_setup::{SftData, Workers};
 use arc_trainer::{Objective, Sample, Schedule, Trainer, Update};
@@ -50,10 +50,11 @@ pub(crate) fn sft(
     (inputs["seed"], inputs["batch_size"], inputs["lora"]) =
         (json!(seed), json!(batch_size), json!(lora));
     let (schedule, checkpoint_every) = (settings.schedule(data.epoch_length()), *checkpoint_every);
-    let harness = data.audit.harness();
+    let training =
+        Training { harness: data.audit.harness(), preambles: data.audit.preambles().into() };
     let spec =
-        StageSpec { name: "sft", inputs, harness, schedule, checkpoint_every, resume_from: None };
-    let mut stage = Stage::open(run, workers, spec, data.tasks.clone())?;
+        StageSpec { name: "sft", inputs, training, schedule, checkpoint_every, resume_from: None };
+    let mut stage = Stage::open(run, workers, spec, &data.tasks)?;
     let decoder = workers.load_decoder()?;
     let first = || workers.check_can_stop(&decoder).map(|()| Adapter::new(&decoder, lora, seed));
     let mut trainer = resume_trainer(workers, &decoder, stage.newest_checkpoint(), first)?;

@@ -1,26 +1,17 @@
 //! One episode, streamed as it happens.
 
-use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Context, Result};
+use arc_envs::EnvTask;
 use arc_masking::{ChatFormat, Tokens};
-use arc_puzzles::Problem;
 use arc_rollout::{Agent, EpisodeSpec, EpisodeStart, Policy, Reply, Segment, Trajectory};
 use arc_runfolder::{RunFolder, TEACHER};
 use arc_settings::Purpose;
-use arc_setup::{Puzzles, Teachers, Workers};
+use arc_setup::{Environments, Teachers, Workers};
 use arc_traces::Message;
 
 use crate::student::{publish, start_student};
-
-pub struct Solving<'a> {
-    pub task: &'a Problem,
-    /// The paths that hold its answers, which the sandbox must not see.
-    pub hidden: Vec<PathBuf>,
-    /// Who plays, named as for `eval`. By default the run's last stage that has an adapter.
-    pub checkpoint: Option<&'a str>,
-}
 
 pub enum Happening<'a> {
     /// More of the model's turn.
@@ -32,24 +23,23 @@ pub enum Happening<'a> {
 pub(crate) type Listener<'a> = &'a (dyn Fn(Happening) -> Result<()> + Sync);
 
 pub(crate) fn solve(
-    Solving { task, hidden, checkpoint }: Solving,
+    (task, checkpoint): (&EnvTask, Option<&str>),
     listener: Listener,
     run: RunFolder,
     workers: Workers,
     teachers: Teachers,
-    puzzles: Puzzles,
+    environments: &Environments,
 ) -> Result<Trajectory> {
     let name = checkpoint.or_else(|| run.last_stage()).unwrap_or("base");
     let adapter = run.adapter_of(name)?;
-    run.progress.note(format!("{name} plays {}", task.id));
-    let sandbox = puzzles.start_sandbox(&hidden)?;
-    let runner = puzzles.runner(&sandbox);
-    let (task, seed) = (runner.task(task.clone()), run.seed());
+    run.progress.note(format!("{name} plays {}", task.id()));
+    adapter.iter().try_for_each(|folder| run.check_preambles(folder, environments.preambles()))?;
+    let (tasks, episodes) = (environments.builders([task])?, environments.episodes());
     let play = |policy: &dyn Policy| {
         let samples = name != TEACHER && !workers.config().samples_on_servers(Purpose::Eval);
-        let (format, told) = (runner.format, AtomicUsize::new(0));
+        let (format, told) = (episodes.format, AtomicUsize::new(0));
         let streaming = Streaming { policy, format, listener, told, samples };
-        let episode = runner.episodes().play(&streaming, EpisodeSpec::new(&*task, &[seed]), 0)?;
+        let episode = episodes.play(&streaming, EpisodeSpec::new(&*tasks[0], &[run.seed()]), 0)?;
         streaming.catch_up(episode.last()).map(|()| episode)
     };
     if name == TEACHER {
@@ -131,5 +121,10 @@ impl Agent for StreamingAgent<'_> {
         }
         streaming.tell(&ids[told..])?;
         Ok(Reply::Sampled { ids, logprobs })
+    }
+
+    fn next_segment(&mut self) {
+        self.streaming.told.store(0, Ordering::Relaxed);
+        self.agent.next_segment();
     }
 }

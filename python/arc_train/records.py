@@ -30,6 +30,8 @@ class Masked(TypedDict):
     trained: list[int]
     """1 for each token that is a target of the loss, and else 0. It is not shifted."""
     spans: list[Span]
+    earlier_segments: NotRequired[list["Masked"]]
+    """Of a trace with several contexts. Each is a sample of its own."""
 
 
 class Outcome(TypedDict):
@@ -101,6 +103,8 @@ class Evaluation(TypedDict):
     pass_at_1: float | None
     pass_at_1_interval: list[float] | None
     pass_at_k: dict[str, float]
+    reward: NotRequired[dict[str, float]]
+    """Its `mean`, `low` and `high`, where rewards have a scale of their own."""
     tasks: int
     without_answers: int
     solved: int

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pathlib
 import tempfile
 from collections.abc import Iterator, Mapping
 from typing import cast
@@ -9,7 +10,7 @@ from typing import cast
 from arc_train.command import OnStep, run_command
 from arc_train.errors import BadInput
 from arc_train.plain import Path, to_json
-from arc_train.records import Evaluation, Metrics, Plan, Task, Trace, Yield
+from arc_train.records import Evaluation, Metrics, Plan, Trace, Yield
 
 
 class Run:
@@ -39,22 +40,27 @@ class Run:
         flags = _flags(from_step=from_step)
         return cast(Metrics, self._run("rl", "--json", *flags, on_step=on_step)[0])
 
-    def eval(self, *checkpoints: Path) -> list[Evaluation]:
-        """A result for each. Without any, those of `base`, `sft` and `rl` that exist."""
+    def eval(self, *checkpoints: Path, versus: Path | None = None) -> list[Evaluation]:
+        """A result for each. Without any, those of `base`, `sft` and `rl` that exist. `versus` is
+        another run's folder, whose stored result comes first."""
         flags = [flag for each in checkpoints for flag in _flags(checkpoint=each)]
+        flags += _flags(versus=versus)
         return cast(list[Evaluation], self._run("eval", "--json", *flags))
 
     def export(self, out: Path, *, checkpoint: Path | None = None, merge: bool = False) -> None:
         """Writes a PEFT adapter, or with `merge` a whole model. By default, the last stage's."""
         self._run("export", *_flags(out=out, checkpoint=checkpoint), *["--merge"] * merge)
 
-    def solve(self, task: Task, *, checkpoint: Path | None = None) -> Trace:
-        """Plays one episode, with its tools. `attempt` has the program's `predictions`."""
-        with tempfile.NamedTemporaryFile("w", suffix=".json", prefix="task-") as file:
-            print(to_json(task), file=file, flush=True)
-            flags = _flags(config=self._config, checkpoint=checkpoint)
+    def solve(
+        self, task: Mapping[str, object], *, checkpoint: Path | None = None, env: str | None = None
+    ) -> Trace:
+        """Plays one episode of a puzzle or a row, with its tools. `env` is one of `[envs]`."""
+        with tempfile.TemporaryDirectory() as folder:
+            # A task without an id is named after its file, and its name seeds the episode.
+            (path := pathlib.Path(folder, "task.json")).write_text(to_json(task))
+            flags = _flags(config=self._config, checkpoint=checkpoint, env=env)
             return cast(
-                Trace, run_command(["solve", "--json", *flags, *self._settings, file.name])[0]
+                Trace, run_command(["solve", "--json", *flags, *self._settings, str(path)])[0]
             )
 
     def _run(self, *arguments: str, on_step: OnStep | None = None) -> list[object]:

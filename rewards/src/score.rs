@@ -17,15 +17,25 @@ pub fn task_score(answers: &[Grid], attempts: &[&[Option<Grid>]]) -> f64 {
 /// The share of a task's test outputs that some one of `k` attempts gets, as expected over all ways
 /// to draw `k` of those given, which makes it unbiased. `None` if there are fewer than `k`.
 pub fn pass_at(k: usize, answers: &[Grid], attempts: &[&[Option<Grid>]]) -> Option<f64> {
-    let count = attempts.len();
-    let chance = |(i, answer): (usize, &Grid)| {
-        let is_wrong =
-            |attempt: &&&[Option<Grid>]| attempt.get(i).and_then(Option::as_ref) != Some(answer);
-        let wrong = attempts.iter().filter(is_wrong).count();
-        let miss = |drawn| wrong.saturating_sub(drawn) as f64 / (count - drawn) as f64;
+    pass_at_of_counts(k, attempts.len(), &right_counts(answers, attempts))
+}
+
+/// For each test output, how many of the attempts get it.
+pub fn right_counts(answers: &[Grid], attempts: &[&[Option<Grid>]]) -> Vec<usize> {
+    let count = |(i, answer): (usize, &Grid)| {
+        let grids = attempts.iter().filter_map(|attempt| attempt.get(i)?.as_ref());
+        grids.filter(|grid| *grid == answer).count()
+    };
+    answers.iter().enumerate().map(count).collect()
+}
+
+/// [`pass_at`] from how many of `count` attempts get each part of a task right.
+pub fn pass_at_of_counts(k: usize, count: usize, right: &[usize]) -> Option<f64> {
+    let chance = |right: &usize| {
+        let miss = |drawn| (count - right).saturating_sub(drawn) as f64 / (count - drawn) as f64;
         1.0 - (0..k).map(miss).product::<f64>()
     };
-    (k <= count).then(|| answers.iter().enumerate().map(chance).sum::<f64>() / answers.len() as f64)
+    (k <= count).then(|| right.iter().map(chance).sum::<f64>() / right.len() as f64)
 }
 
 #[cfg(test)]

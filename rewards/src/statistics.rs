@@ -24,6 +24,14 @@ impl Estimate {
         Self { mean, low, high }
     }
 
+    /// Of values on any scale, by the normal interval. Fewer than two have none.
+    pub fn of_values(values: &[f64]) -> Self {
+        let (count, mean) = (values.len() as f64, mean(values));
+        let squares: f64 = values.iter().map(|value| (value - mean).powi(2)).sum();
+        let reach = if count > 1.0 { Z * (squares / (count - 1.0) / count).sqrt() } else { 0.0 };
+        Self { mean, low: mean - reach, high: mean + reach }
+    }
+
     /// Of each task's difference between two scores, by Bonett and Price's interval: the normal
     /// one after adding a task that was gained and one that was lost.
     pub fn of_differences(differences: &[f64]) -> Self {

@@ -7,7 +7,7 @@ use arc_rewards::Attempt;
 use arc_traces::Conversation;
 use serde_json::{Value, json};
 
-use crate::env::EpisodeSpec;
+use crate::env::{EnvStart, EpisodeSpec};
 use crate::parallel::in_parallel;
 use crate::policy::Policy;
 use crate::puzzles::attempt_of;
@@ -66,7 +66,8 @@ impl Environment<'_> {
     pub fn play(&self, policy: &dyn Policy, game: &Game) -> Result<Episode> {
         let (id, puzzle) = (game.task_id.to_owned(), game.puzzle.clone());
         let task = &*self.task(Problem { id, puzzle, answers: None });
-        self.episodes().play(policy, EpisodeSpec { task, seed: game.seed }, 0)?.try_into()
+        let start = EnvStart { seed: game.seed, ..EnvStart::default() };
+        self.episodes().play(policy, EpisodeSpec { task, start }, 0)?.try_into()
     }
 
     pub fn play_all(

@@ -1,4 +1,4 @@
-//! What a kind of task implements to be played and trained on. It knows no tokens or weights.
+//! What a kind of task implements to be played and trained on. It knows no weights.
 
 use std::any::Any;
 
@@ -7,7 +7,9 @@ use arc_files::Fingerprint;
 use arc_traces::{Conversation, ToolCall, ToolResult};
 use serde_json::Value;
 
+use crate::segment::Segment;
 use crate::trajectory::{Ending, Outcome};
+use crate::wording::wording;
 
 /// The environment of one episode. An `Err` is an infrastructure failure: the episode is played
 /// again, and never rewarded.
@@ -34,11 +36,11 @@ pub trait Env {
 
     /// Asks for the answer, as the episode is about to end in that way.
     fn last_turn(&self, _limit: Ending) -> String {
-        "Your budget is nearly spent: give your final answer now.".to_owned()
+        wording("last turn").to_owned()
     }
 
-    /// The reward, from the conversation of the last segment.
-    fn finish(self: Box<Self>, conversation: &Conversation, ending: Ending) -> Result<Outcome>;
+    /// The reward. There is at least one segment.
+    fn finish(self: Box<Self>, segments: &[Segment], ending: Ending) -> Result<Outcome>;
 }
 
 /// One task of a dataset, which makes an [`Env`] for each of its episodes.
@@ -46,8 +48,7 @@ pub trait EnvBuilder: Send + Sync {
     /// Unique within the dataset.
     fn id(&self) -> &str;
 
-    /// `seed` decides all that is random in the environment.
-    fn build(&self, seed: u64) -> Box<dyn Env + '_>;
+    fn build(&self, start: EnvStart) -> Box<dyn Env + '_>;
 
     /// What is stored of the task beside its episodes.
     fn to_json(&self) -> Value;
@@ -68,17 +69,32 @@ pub trait EnvBuilder: Send + Sync {
     }
 }
 
+/// What an environment is told of its episode.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct EnvStart {
+    /// The episode's own. It also decides what is sampled.
+    pub seed: u64,
+    /// For what must be the same in episodes whose rewards are compared, such as a random start.
+    pub group_seed: u64,
+    /// The steps of RL before this episode's. 0 in other stages.
+    pub step: u64,
+}
+
 #[derive(Clone, Copy)]
 #[non_exhaustive]
 pub struct EpisodeSpec<'a> {
     pub task: &'a dyn EnvBuilder,
-    /// Decides what is sampled, and seeds the environment.
-    pub seed: u64,
+    pub start: EnvStart,
 }
 
 impl<'a> EpisodeSpec<'a> {
+    /// The episodes of a group differ in the last of `numbers`.
     pub fn new(task: &'a dyn EnvBuilder, numbers: &[u64]) -> Self {
-        Self { task, seed: episode_seed(task.id(), numbers) }
+        let of_group = &numbers[..numbers.len().saturating_sub(1)];
+        let [seed, group_seed] =
+            [numbers, of_group].map(|numbers| episode_seed(task.id(), numbers));
+        Self { task, start: EnvStart { seed, group_seed, step: 0 } }
     }
 }
 

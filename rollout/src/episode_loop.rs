@@ -6,11 +6,13 @@ use arc_traces::{Message, ToolResult};
 
 use crate::budget::Budget;
 use crate::cancellation::CancellationToken;
-use crate::env::{Env, EpisodeSpec};
+use crate::contexts::{Contexts, Limits, Segmenting};
+use crate::env::{Env, EnvStart, EpisodeSpec};
 use crate::parallel::in_parallel_after;
 use crate::policy::{Agent, EpisodeStart, Policy, Reply};
 use crate::segment::Segment;
 use crate::trajectory::{Ending, Trajectory};
+use crate::wording::wording;
 
 /// Plays episodes of any [`Env`].
 #[derive(Clone, Copy)]
@@ -19,10 +21,21 @@ pub struct EpisodeLoop<'a> {
     /// The student's format, in which the budget is counted.
     pub format: &'a ChatFormat,
     pub budget: Budget,
+    pub segmenting: Segmenting<'a>,
+    /// The most episodes that the environments can hold at once.
+    pub concurrency: usize,
     /// Checked between turns.
     pub cancellation: &'a CancellationToken,
     /// Episodes of this job have been played before, so a small batch may fail whole.
     pub has_succeeded: bool,
+}
+
+/// Why a segment ends.
+enum Stop {
+    Episode(Ending),
+    Summary(String),
+    /// A persona's report to the next.
+    Report(String),
 }
 
 impl<'a> EpisodeLoop<'a> {
@@ -31,7 +44,8 @@ impl<'a> EpisodeLoop<'a> {
         budget: Budget,
         cancellation: &'a CancellationToken,
     ) -> Self {
-        Self { format, budget, cancellation, has_succeeded: false }
+        let (segmenting, concurrency) = (Segmenting::default(), usize::MAX);
+        Self { format, budget, segmenting, concurrency, cancellation, has_succeeded: false }
     }
 
     pub fn play_all(
@@ -41,7 +55,8 @@ impl<'a> EpisodeLoop<'a> {
         take: impl FnMut(usize, Result<Trajectory>) -> Result<()>,
     ) -> Result<()> {
         let play = |index| self.play(policy, episodes[index], index);
-        in_parallel_after(self.has_succeeded, episodes.len(), policy.concurrency(), play, take)
+        let threads = policy.concurrency().min(self.concurrency);
+        in_parallel_after(self.has_succeeded, episodes.len(), threads, play, take)
     }
 
     /// Plays one, as the `index`th of its batch. An `Err` is a failure of ours, and is no reward.
@@ -51,9 +66,9 @@ impl<'a> EpisodeLoop<'a> {
         episode: EpisodeSpec,
         index: usize,
     ) -> Result<Trajectory> {
-        let EpisodeSpec { task, seed } = episode;
+        let EpisodeSpec { task, start: EnvStart { seed, .. } } = episode;
         let start = EpisodeStart { task_id: task.id(), input: task.input(), seed, index };
-        self.run(policy.start(start)?, task.build(seed))
+        self.run(policy.start(start)?, task.build(episode.start))
     }
 
     /// The agent is dropped before the reward is computed, which frees its place in the sampler.
@@ -62,64 +77,124 @@ impl<'a> EpisodeLoop<'a> {
         agent: Box<dyn Agent + '_>,
         mut env: Box<dyn Env + '_>,
     ) -> Result<Trajectory> {
-        let mut segment = Segment::open(env.reset()?, self.format)?;
-        let ending = self.converse(agent, &mut *env, &mut segment)?;
-        let outcome = env.finish(&segment.conversation, ending)?;
-        Ok(Trajectory { segments: vec![segment], ending, outcome })
+        let (segments, ending) = self.play_segments(agent, &mut *env)?;
+        let outcome = env.finish(&segments, ending)?;
+        Ok(Trajectory { segments, ending, outcome })
+    }
+
+    fn play_segments(
+        &self,
+        mut agent: Box<dyn Agent + '_>,
+        env: &mut dyn Env,
+    ) -> Result<(Vec<Segment>, Ending)> {
+        let prompt = Segment::open(env.reset()?, self.format)?;
+        let mut contexts = Contexts::new(prompt, self.budget, self.segmenting);
+        let (mut segments, mut calls_left) =
+            (Vec::new(), self.budget.max_calls.unwrap_or(usize::MAX));
+        loop {
+            let (mut segment, limits) = contexts.open(self.format)?;
+            match limits.budget.admits(segment.tokens.len()) {
+                false if segments.is_empty() => return Ok((vec![segment], Ending::PromptTooLong)),
+                false => return Ok((segments, Ending::OutOfTokens)),
+                true => {}
+            }
+            let stop = self.converse(&mut *agent, env, &mut segment, limits, &mut calls_left)?;
+            let tokens = segment.tokens.len();
+            segments.push(segment);
+            match stop {
+                Stop::Episode(ending) => return Ok((segments, ending)),
+                Stop::Summary(text) => contexts.summarise(tokens, &text),
+                Stop::Report(text) => contexts.hand_over(tokens, &text),
+            }
+            agent.next_segment();
+        }
     }
 
     fn converse(
         &self,
-        mut agent: Box<dyn Agent + '_>,
+        agent: &mut dyn Agent,
         env: &mut dyn Env,
         segment: &mut Segment,
-    ) -> Result<Ending> {
-        if !self.budget.admits(segment.tokens.len()) {
-            return Ok(Ending::PromptTooLong);
-        }
-        let mut calls_left = self.budget.max_calls.unwrap_or(usize::MAX);
+        Limits { budget, may_summarise, gives_answer }: Limits,
+        calls_left: &mut usize,
+    ) -> Result<Stop> {
         let limit =
             |calls_left| if calls_left == 0 { Ending::OutOfCalls } else { Ending::OutOfTokens };
         loop {
-            self.cancellation.check()?;
-            let Some(Parsed { turn, attempts: calls }) = self.take_turn(&mut *agent, segment)?
+            let Some(Parsed { turn, attempts: calls }) = self.take_turn(agent, segment, budget)?
             else {
-                return Ok(Ending::OutOfTokens);
+                return Ok(Stop::Episode(Ending::OutOfTokens));
             };
             let mut replies = Vec::new();
             if calls.is_empty() {
-                let Some(reply) = env.reply(&turn.content)? else { return Ok(Ending::Answered) };
+                if !gives_answer {
+                    return Ok(Stop::Report(turn.content));
+                }
+                let Some(reply) = env.reply(&turn.content)? else {
+                    return Ok(Stop::Episode(Ending::Answered));
+                };
                 replies.push(Message::User(reply));
             }
             let is_free = |call: &Result<_, _>| call.as_ref().is_ok_and(|c| env.is_submission(c));
             let are_free: Vec<bool> = calls.iter().map(is_free).collect();
             if segment.is_forced && (calls.is_empty() || are_free.contains(&false)) {
-                return Ok(limit(calls_left));
+                return Ok(Stop::Episode(limit(*calls_left)));
             }
             // A reply of the user counts as a call.
-            calls_left -= replies.len();
+            *calls_left = calls_left.saturating_sub(replies.len());
             for (call, is_free) in calls.iter().zip(are_free) {
                 replies.push(Message::Tool(match call {
-                    _ if calls_left == 0 && !is_free => ToolResult::error("no calls are left"),
+                    _ if *calls_left == 0 && !is_free => ToolResult::error("no calls are left"),
                     Err(cause) => ToolResult::error(&format!("the call cannot be read: {cause}")),
                     Ok(call) => env.call(call)?,
                 }));
-                calls_left = calls_left.saturating_sub(usize::from(!is_free));
+                *calls_left = calls_left.saturating_sub(usize::from(!is_free));
             }
             if env.is_done() {
-                return Ok(Ending::Answered);
+                return Ok(Stop::Episode(Ending::Answered));
             }
-            let demand = env.last_turn(limit(calls_left));
-            if !self.budget.append(self.format, segment, &replies, &demand, calls_left == 0)? {
-                return Ok(Ending::OutOfTokens);
+            let summarises = may_summarise && *calls_left > 0;
+            let demand = match (summarises, gives_answer) {
+                (true, _) => wording("summarise").to_owned(),
+                (false, false) => wording("hand over now").to_owned(),
+                (false, true) => env.last_turn(limit(*calls_left)),
+            };
+            if !budget.append(self.format, segment, &replies, &demand, *calls_left == 0)? {
+                return Ok(Stop::Episode(Ending::OutOfTokens));
+            }
+            if summarises && std::mem::take(&mut segment.is_forced) {
+                return self.take_summary(agent, segment, budget);
             }
         }
     }
 
+    /// A turn that is no summary ends the episode, as one that does not give a demanded answer does.
+    fn take_summary(
+        &self,
+        agent: &mut dyn Agent,
+        segment: &mut Segment,
+        budget: Budget,
+    ) -> Result<Stop> {
+        Ok(match self.take_turn(agent, segment, budget)? {
+            Some(Parsed { turn, attempts })
+                if attempts.is_empty() && !turn.content.trim().is_empty() =>
+            {
+                Stop::Summary(turn.content)
+            }
+            _ => Stop::Episode(Ending::OutOfTokens),
+        })
+    }
+
     /// Adds the agent's turn, and returns it unless it was cut off. Sampled ids are decoded for
     /// the tools, and that text is never encoded again.
-    fn take_turn(&self, agent: &mut dyn Agent, segment: &mut Segment) -> Result<Option<Parsed>> {
-        let room = self.budget.max_tokens - segment.tokens.len();
+    fn take_turn(
+        &self,
+        agent: &mut dyn Agent,
+        segment: &mut Segment,
+        budget: Budget,
+    ) -> Result<Option<Parsed>> {
+        self.cancellation.check()?;
+        let room = budget.max_tokens - segment.tokens.len();
         let (tokens, parsed) = match agent.reply(segment, room)? {
             Reply::Sampled { ids, logprobs } => {
                 ensure!(ids.len() == logprobs.len(), "an id of the sampler has no log-probability");

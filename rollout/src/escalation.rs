@@ -26,4 +26,8 @@ impl Agent for Relay<'_> {
     fn reply(&mut self, segment: &Segment, max_tokens: usize) -> Result<Reply> {
         self.0[usize::from(segment.is_forced)].reply(segment, max_tokens)
     }
+
+    fn next_segment(&mut self) {
+        self.0.iter_mut().for_each(|agent| agent.next_segment());
+    }
 }

@@ -42,6 +42,10 @@ pub struct EpisodeStart<'a> {
 pub trait Agent {
     /// The next turn, in at most `max_tokens` tokens. An `Err` is a failure of ours.
     fn reply(&mut self, segment: &Segment, max_tokens: usize) -> Result<Reply>;
+
+    /// The next call of [`Agent::reply`] has a new context. A sampler takes a new seed here, as
+    /// draws that a context depends on must not be used again in it.
+    fn next_segment(&mut self) {}
 }
 
 #[derive(Clone, Debug)]

@@ -1,7 +1,7 @@
 use anyhow::Result;
 use arc_masking::{ChatFormat, Tokens};
-use arc_traces::{Conversation, Message};
-use serde_json::Value;
+use arc_traces::{Conversation, Message, to_record};
+use serde_json::{Value, json};
 
 /// One context of an episode, as text and as the student's tokens. Both only grow at their end.
 #[derive(Clone, Debug, Default)]
@@ -27,5 +27,19 @@ impl Segment {
     pub fn open(conversation: Conversation, format: &ChatFormat) -> Result<Self> {
         let tokens = format.prompt(&conversation.messages, &conversation.tools)?;
         Ok(Self { conversation, tokens, ..Self::default() })
+    }
+
+    /// The ids from the first that the model wrote.
+    pub fn completion_ids(&self) -> &[u32] {
+        &self.tokens.ids()[self.tokens.trained().take_while(|trained| !trained).count()..]
+    }
+
+    /// In our trace format, with the exact tokens beside the messages.
+    pub(crate) fn to_record(&self) -> Value {
+        let trained = self.tokens.spans().filter(|(role, _)| role.is_trained());
+        let mut record = to_record(&self.conversation);
+        record["input_ids"] = json!(self.tokens.ids());
+        record["trained_spans"] = trained.map(|(_, span)| json!([span.start, span.end])).collect();
+        record
     }
 }

@@ -1,6 +1,6 @@
 use std::collections::BTreeMap;
 
-use arc_traces::to_record;
+use arc_traces::{Conversation, EARLIER_SEGMENTS};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
@@ -28,18 +28,26 @@ impl Ending {
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Outcome {
-    /// From 0 to 1. `None` if the task's answers are withheld.
+    /// `None` if the task's answers are withheld, or nothing was played.
     pub reward: Option<f64>,
+    /// Whether the task is solved, where the reward has a scale of its own. Else 1 means solved.
+    pub passed: Option<bool>,
     /// Named parts of the reward, if it has several. RL logs the mean of each.
     pub reward_parts: BTreeMap<String, f64>,
     /// Further keys of the episode's record.
     pub info: Map<String, Value>,
 }
 
+impl Outcome {
+    pub fn is_solved(&self) -> bool {
+        self.passed.unwrap_or(self.reward >= Some(1.0))
+    }
+}
+
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Trajectory {
-    /// At least one. No environment starts a second yet.
+    /// At least one.
     pub segments: Vec<Segment>,
     pub ending: Ending,
     /// Its reward, which spans all segments.
@@ -52,20 +60,32 @@ impl Trajectory {
         self.segments.last().expect("an episode has a segment")
     }
 
+    /// As a trace: the last segment, which holds the earlier ones.
+    pub fn to_trace(&self) -> Conversation {
+        let mut all: Vec<_> = self.segments.iter().map(|each| each.conversation.clone()).collect();
+        let mut last = all.pop().unwrap_or_default();
+        last.set_earlier_segments(&all);
+        last
+    }
+
     /// A line in our trace format, with the outcome and the exact tokens beside the messages.
     pub fn to_record(&self) -> Value {
-        let Segment { conversation, tokens, is_forced, .. } = self.last();
-        let trained = tokens.spans().filter(|(role, _)| role.is_trained());
-        let mut record = to_record(conversation);
+        let mut record = self.last().to_record();
         record["ending"] = json!(self.ending);
-        record["forced"] = json!(is_forced);
+        record["forced"] = json!(self.last().is_forced);
         record["reward"] = json!(self.outcome.reward);
+        if let Some(passed) = self.outcome.passed {
+            record["passed"] = passed.into();
+        }
         for (name, part) in &self.outcome.reward_parts {
             record["reward_parts"][name] = json!(part);
         }
         self.outcome.info.iter().for_each(|(key, value)| record[key] = value.clone());
-        record["input_ids"] = json!(tokens.ids());
-        record["trained_spans"] = trained.map(|(_, span)| json!([span.start, span.end])).collect();
+        if let [earlier @ .., _] = &self.segments[..]
+            && !earlier.is_empty()
+        {
+            record[EARLIER_SEGMENTS] = earlier.iter().map(Segment::to_record).collect();
+        }
         record
     }
 }

@@ -1,8 +1,8 @@
 const PAGE_ROWS = 25;
 const OUTCOMES = {
   "": () => true,
-  right: (row) => row.reward === 1,
-  wrong: (row) => row.reward !== null && row.reward < 1,
+  right: (row) => row.passed,
+  wrong: (row) => row.passed === false,
   overfit: (row) => row.fits && OUTCOMES.wrong(row),
   unfinished: (row) => row.ending !== "answered",
 };
@@ -95,7 +95,7 @@ class Browser {
   }
 
   line(row) {
-    const verdict = row.reward === 1 ? "good" : "bad";
+    const verdict = row.passed ? "good" : "bad";
     const click = () => {
       this.open(row, true);
       this.remember();

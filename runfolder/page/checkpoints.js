@@ -5,7 +5,7 @@ function drawCheckpoints(sets, showTask) {
   if (sets.length > 0) byId("checkpoints").append(html("h2", {}, "Checkpoints"));
   const titles = ["Checkpoint", "pass@1, with its 95% interval", "Official score", "Change in pass@1 from the row above", "Gained", "Lost"];
   for (const { label, rows } of sets) {
-    const head = html("thead", {}, html("tr", {}, titles.map((title) => html("th", {}, title))));
+    const head = html("thead", {}, html("tr", {}, [...titles, ...(rows.some((row) => row.reward) ? ["Mean reward"] : [])].map((title) => html("th", {}, title))));
     const body = html("tbody", {}, rows.map((row) => checkpointRow(row, showTask)));
     const leaks = Math.max(...rows.map((row) => row.trained_on));
     const title = html(
@@ -37,6 +37,7 @@ function checkpointRow(row, showTask) {
     html("td", { class: verdict }, change && `${points(change.mean)} (${points(change.low)} to ${points(change.high)})`),
     html("td", {}, tasks(row.versus?.gained)),
     html("td", {}, tasks(row.versus?.lost)),
+    row.reward && html("td", {}, `${figure(row.reward.mean)} (${figure(row.reward.low)} to ${figure(row.reward.high)})`),
   );
 }
 

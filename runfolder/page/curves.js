@@ -10,6 +10,7 @@ const CHARTS = {
   ],
   rl: [
     ["Reward", "reward"],
+    ["Pass rate", "pass_rate"],
     ["Shaping", "shaping"],
     ["Groups with signal", "mixed_groups", "groups"],
     ["Loss", "loss"],
@@ -28,7 +29,9 @@ const MOST_POINTS = 200;
 
 function drawCurves(curves) {
   for (const [stage, columns] of Object.entries(curves)) {
-    const charts = CHARTS[stage].map(([title, key, divisor]) => {
+    // Each reward function, each environment, and whatever the functions logged.
+    const named = Object.keys(columns).filter((key) => key.includes("/"));
+    const charts = [...CHARTS[stage], ...named.map((key) => [key, key])].map(([title, key, divisor]) => {
       const points = (columns[key] ?? [])
         .map((value, at) => [columns.step?.[at], (value ?? NaN) / (divisor ? columns[divisor]?.[at] : 1)])
         .filter((point) => point.every(Number.isFinite));

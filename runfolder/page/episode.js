@@ -29,8 +29,14 @@ function drawTask({ task, attempt }) {
   return html("div", { class: "grids" }, train, test);
 }
 
+const part = (name, text, kind = "") => text && html("div", { class: "part" }, html("span", {}, name), html("pre", { class: kind }, text));
+
+function drawFields(title, fields) {
+  const field = ([name, value]) => part(name, typeof value === "string" ? value : JSON.stringify(value));
+  return html("details", { class: "fields" }, html("summary", { class: "faint" }, title), Object.entries(fields).map(field));
+}
+
 function drawTurns(messages, own) {
-  const part = (name, text, kind = "") => text && html("div", { class: "part" }, html("span", {}, name), html("pre", { class: kind }, text));
   const call = ({ function: { name, arguments: text } }) => {
     const values = typeof text === "string" ? JSON.parse(text) : text;
     const isCode = typeof values.code === "string" && Object.keys(values).length === 1;
@@ -48,18 +54,21 @@ function drawTurns(messages, own) {
 function drawTokens(spans) {
   const span = ({ trained, own, tokens, text }) =>
     html(trained ? "mark" : "span", { class: trained ? "trained" : own ? "own" : "", title: `${tokens} tokens` }, text);
-  return html("pre", { id: "tokens" }, spans.map(span));
+  return html("pre", {}, spans.map(span));
 }
 
 const LEGENDS = { rl: "what the loss covered", sft: "what SFT would train" };
 
 // `choose` is told whether the reader wants the tokens.
 function drawEpisode(row, episode, prefersTokens, choose) {
-  const { spans, advantage, shaping, trained_by } = episode;
+  const { segments, advantage, shaping, trained_by } = episode;
+  const spans = segments.every((segment) => segment.spans) ? segments.flatMap((segment) => segment.spans) : null;
   const own = trained_by ? "trained" : "own";
   const trained = spans?.reduce((sum, span) => sum + (span.trained ? span.tokens : 0), 0);
   const facts = [
     row.reward !== null && `reward ${figure(row.reward)}`,
+    ...Object.entries(episode.reward_parts ?? {}).map(([name, value]) => `${name} ${figure(value)}`),
+    episode.env && `in ${episode.env}`,
     shaping && `shaping ${figure(shaping)}`,
     advantage === null ? "left out of the loss" : advantage !== undefined && `advantage ${figure(advantage)}`,
     row.ending.replaceAll("_", " "),
@@ -70,14 +79,20 @@ function drawEpisode(row, episode, prefersTokens, choose) {
   const showsTokens = prefersTokens && Boolean(spans);
   const choice = (name, isTokens) =>
     html("button", { class: "link", "aria-pressed": showsTokens === isTokens, click: () => choose(isTokens) }, name);
+  const drawSegment = (segment, at) => [
+    segments.length > 1 && html("h4", {}, `Segment ${at + 1} of ${segments.length}`),
+    showsTokens ? drawTokens(segment.spans) : drawTurns(segment.messages, own),
+  ];
   byId("episode").replaceChildren();
   fill(byId("episode"), {}, [
     html("h3", {}, row.task, html("span", { class: "faint" }, ` ${origin(row)}`)),
     html("div", { class: "faint", id: "facts" }, facts.filter(Boolean).join(" · ")),
     episode.task && drawTask(episode),
+    episode.row && drawFields("The row", episode.row),
+    episode.logged && drawFields("What the reward functions logged", episode.logged),
     error && html("pre", { class: "bad" }, error),
     html("p", { class: "row" }, choice("Turns", false), spans && choice("Exact tokens", true), html("mark", { class: own }, LEGENDS[trained_by] ?? "what the model wrote; not trained")),
-    showsTokens ? drawTokens(spans) : drawTurns(episode.messages, own),
+    html("div", { id: showsTokens ? "tokens" : "turns" }, segments.map(drawSegment)),
   ]);
 }
 

@@ -3,8 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use arc_envs::Preamble;
 use arc_files::{CHECKSUMS, bad_input, changed_files, write_checksums, write_json};
 use arc_model::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter, Decoder};
+use arc_rollout::harness_difference;
+use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use crate::folder::RunFolder;
@@ -12,6 +15,20 @@ use crate::layout::{
     ADAPTER_RECORD, FORMAT_VERSION, STAGES, TEACHER, UNFINISHED, checkpoints, is_name, name_of,
     read_versioned,
 };
+
+/// What an adapter records of the episodes or traces that it was trained on.
+pub struct Training {
+    pub harness: Value,
+    pub preambles: Vec<Preamble>,
+}
+
+/// An adapter of format 1, or of another trainer, records none.
+pub(crate) fn preamble_differences(adapter: &Path, present: &[Preamble]) -> Result<Vec<String>> {
+    let path = adapter.join(ADAPTER_RECORD);
+    let record: Value = if path.exists() { read_versioned(&path)? } else { Value::Null };
+    let trained = Vec::<Preamble>::deserialize(&record["preambles"]).unwrap_or_default();
+    Ok(present.iter().filter_map(|preamble| preamble.difference(&trained)).collect())
+}
 
 impl RunFolder<'_> {
     /// The adapter folder that a name or a path stands for. `base` has none.
@@ -79,7 +96,7 @@ impl RunFolder<'_> {
         let record = Value::from(record);
         let recorded = Some(&record["harness"]).filter(|harness| !harness.is_null());
         if let Some(difference) =
-            recorded.and_then(|harness| self.config.harness.difference(harness))
+            recorded.and_then(|harness| harness_difference(harness, &self.config.harness_record()))
         {
             let folder = folder.display();
             self.progress.warn(format!("{folder} was trained under another harness: {difference}"));
@@ -92,6 +109,17 @@ impl RunFolder<'_> {
             }
         }
         Ok(record)
+    }
+
+    /// Warns if an adapter was trained with another system prompt or other tools than these.
+    pub fn check_preambles(&self, folder: &Path, present: &[Preamble]) -> Result<()> {
+        for difference in preamble_differences(folder, present)? {
+            self.progress.warn(format!(
+                "{} was trained with another prompt: {difference}",
+                folder.display()
+            ));
+        }
+        Ok(())
     }
 
     /// Changed weights are refused. Another file gets a warning, as people edit peft's config.
@@ -113,12 +141,12 @@ impl RunFolder<'_> {
     pub(crate) fn save_adapter(
         &self,
         adapter: &Adapter,
-        harness: &Value,
+        Training { harness, preambles }: &Training,
         folder: &Path,
     ) -> Result<()> {
         adapter.save(folder, &self.model.name())?;
         let base = self.model.variation();
-        let record = json!({"format_version": FORMAT_VERSION, "harness": harness, "base": base});
+        let record = json!({"format_version": FORMAT_VERSION, "harness": harness, "preambles": preambles, "base": base});
         write_json(&folder.join(ADAPTER_RECORD), &record)?;
         write_checksums(folder)
     }

@@ -13,6 +13,7 @@ use arc_trainer::Trainer;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use crate::adapters::Training;
 use crate::folder::RunFolder;
 use crate::layout::{checkpoints, name_of, read_unless_damaged};
 use crate::stage::TrainerState;
@@ -41,9 +42,9 @@ impl Checkpoints<'_> {
         self.folder().join(format!("checkpoints/step-{step:06}"))
     }
 
-    pub(crate) fn save(&self, trainer: &Trainer, harness: &Value, state: &State) -> Result<()> {
+    pub(crate) fn save(&self, trainer: &Trainer, training: &Training, state: &State) -> Result<()> {
         write_folder(&self.path(state.position.step), |folder| {
-            self.run.save_adapter(trainer.adapter(), harness, &folder.join("adapter"))?;
+            self.run.save_adapter(trainer.adapter(), training, &folder.join("adapter"))?;
             trainer.save_optimizer(folder)?;
             write_json(&folder.join(STATE), state)?;
             write_checksums(folder)
@@ -114,13 +115,15 @@ impl Checkpoints<'_> {
         Ok(())
     }
 
-    /// The one with the highest reward, and the last with at least half of that.
+    /// The one with the highest reward, and the last that is at least halfway up to that from 0, or
+    /// from the lowest reward if that is negative.
     pub(crate) fn best_and_healthy(&self, rewards: &Rewards) -> Option<[u64; 2]> {
         let all = checkpoints(&self.folder());
         let rated = || all.iter().filter_map(|(step, _)| Some((*step, *rewards.get(step)?)));
+        let floor = rewards.values().copied().fold(0.0, f64::min);
         let (best, most) =
-            rated().max_by(|a, b| a.1.total_cmp(&b.1)).filter(|(_, most)| *most > 0.0)?;
-        Some([best, rated().rfind(|(_, reward)| *reward >= most / 2.0)?.0])
+            rated().max_by(|a, b| a.1.total_cmp(&b.1)).filter(|(_, most)| *most > floor)?;
+        Some([best, rated().rfind(|(_, reward)| *reward >= floor.midpoint(most))?.0])
     }
 
     pub(crate) fn prune(&self, rewards: &Rewards) -> Result<()> {

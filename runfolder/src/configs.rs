@@ -12,7 +12,7 @@ use crate::folder::{LATEST, RunFolder};
 use crate::layout::numbered;
 
 /// Beside the stage's own section.
-const OF_RL: [&str; 3] = ["optimizer", "episode", "sandbox"];
+const OF_RL: [&str; 5] = ["optimizer", "episode", "sandbox", "env", "envs"];
 const OF_SFT: [&str; 1] = ["optimizer"];
 
 impl RunFolder<'_> {
@@ -54,6 +54,8 @@ impl RunFolder<'_> {
 
 fn changes(section: &str, before: &Table, after: &Table) -> Vec<String> {
     let [before, after] = [before, after].map(|file| file.get(section).and_then(Value::as_table));
+    // A section that a later release adds has not changed.
+    let after = after.filter(|_| before.is_some());
     let keys: BTreeSet<&String> = before.into_iter().chain(after).flat_map(Table::keys).collect();
     let change = |key: &String| {
         let [then, now] = [before, after].map(|keys| keys?.get(key));

@@ -9,6 +9,9 @@ pub struct TaskScore {
     pub score: Option<f64>,
     /// `None` too if no episode was played.
     pub pass_at_1: Option<f64>,
+    /// The mean, where rewards have a scale of their own.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reward: Option<f64>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -17,6 +20,9 @@ pub struct Difference {
     pub checkpoint: String,
     pub score: Estimate,
     pub pass_at_1: Estimate,
+    /// Where rewards have a scale of their own.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reward: Option<Estimate>,
     /// The tasks whose official score rose.
     pub gained: Vec<String>,
     /// Those where it fell.
@@ -37,10 +43,12 @@ impl Difference {
             let moved = changes(|task| task.score).filter(|(_, change)| change * sign > 0.0);
             moved.map(|(id, _)| id.to_owned()).collect()
         };
+        let rewards: Vec<f64> = changes(|task| task.reward).map(|(_, by)| by).collect();
         changes(|task| task.score).next().map(|_| Self {
             checkpoint: checkpoint.to_owned(),
             score: estimate(|task| task.score),
             pass_at_1: estimate(|task| task.pass_at_1),
+            reward: (!rewards.is_empty()).then(|| Estimate::of_values(&rewards)),
             gained: ids(1.0),
             lost: ids(-1.0),
         })

@@ -1,14 +1,18 @@
+use std::collections::HashSet;
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
+use arc_envs::{Content, EnvTask};
 use arc_files::{JsonLog, bad_input, read_text};
 use arc_puzzles::{Catalog, TaskIndex};
 use arc_settings::Config;
 use arc_setup::{BaseModel, Plugins, Progress, Setup};
 
-use crate::layout::{RESULT, STAGES, TRAINED_TASKS, checkpoints, is_name, name_of};
+use crate::layout::{
+    RESULT, STAGES, TRAINED_ROWS, TRAINED_TASKS, checkpoints, is_name, name_of, read_versioned,
+};
 
 /// Names the run that was last trained from this working directory.
 pub(crate) const LATEST: &str = "runs/.latest";
@@ -124,19 +128,38 @@ impl RunFolder<'_> {
     }
 
     /// What the run has trained on, up to the stage that `checkpoint` belongs to.
-    pub fn trained_on(&self, checkpoint: &str) -> Result<TaskIndex> {
+    pub fn trained_on(&self, checkpoint: &str) -> Result<TrainedOn> {
         let stages = match checkpoint.split('/').next() {
             Some("base" | "teacher") => &[],
             Some("sft") => &STAGES[..1],
             _ => &STAGES[..],
         };
-        let mut index = TaskIndex::default();
-        for path in stages.iter().map(|stage| self.dir().join(stage).join(TRAINED_TASKS)) {
-            if path.metadata().is_ok_and(|file| file.len() > 0) {
-                let tasks = Catalog::default().problems(&path.to_string_lossy())?;
-                tasks.iter().for_each(|task| index.add(task));
+        let mut trained = TrainedOn::default();
+        for stage in stages.iter().map(|stage| self.dir().join(stage)) {
+            let (puzzles, rows) = (stage.join(TRAINED_TASKS), stage.join(TRAINED_ROWS));
+            if puzzles.metadata().is_ok_and(|file| file.len() > 0) {
+                let tasks = Catalog::default().problems(&puzzles.to_string_lossy())?;
+                tasks.iter().for_each(|task| trained.puzzles.add(task));
+            }
+            if rows.exists() {
+                trained.row_keys.extend(read_versioned::<Vec<String>>(&rows)?);
             }
         }
-        Ok(index)
+        Ok(trained)
+    }
+}
+
+#[derive(Default)]
+pub struct TrainedOn {
+    puzzles: TaskIndex,
+    row_keys: HashSet<String>,
+}
+
+impl TrainedOn {
+    pub fn overlaps(&self, task: &EnvTask) -> bool {
+        match &task.content {
+            Content::Puzzle(puzzle) => self.puzzles.each_overlap(puzzle).next().is_some(),
+            Content::Row(row) => self.row_keys.contains(&row.key()),
+        }
     }
 }

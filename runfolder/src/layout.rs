@@ -16,8 +16,10 @@ pub const ADAPTER_RECORD: &str = "arc_train.json";
 pub const RESULT: &str = "result.json";
 /// Stands for the config's teacher where a checkpoint is named.
 pub const TEACHER: &str = "teacher";
-/// In a stage's folder: the tasks that it trained on, as far as they are known.
+/// In a stage's folder: the puzzles that it trained on, as far as they are known.
 pub(crate) const TRAINED_TASKS: &str = "tasks.jsonl";
+/// Beside them: the keys of the rows that it trained on.
+pub(crate) const TRAINED_ROWS: &str = "rows.json";
 /// In a stage's folder while it has steps left.
 pub(crate) const UNFINISHED: &str = "unfinished";
 /// The training stages, in their order.

@@ -16,11 +16,12 @@ mod results;
 mod stage;
 mod tensorboard;
 
+pub use adapters::Training;
 pub use difference::{Difference, TaskScore};
-pub use folder::{Lock, RunFolder, latest_config};
+pub use folder::{Lock, RunFolder, TrainedOn, latest_config};
 pub use layout::{
     ADAPTER_RECORD, FORMAT_VERSION, RESULT, TEACHER, read_unless_damaged, read_versioned,
 };
 pub use metrics::Curves;
-pub use report::{Report, calls_in};
+pub use report::{Report, calls_in, segments_in};
 pub use stage::{Stage, StageSpec, StepLog, TrainerState, resume_trainer};

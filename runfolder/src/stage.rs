@@ -7,18 +7,22 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Result, anyhow};
-use arc_files::{bad_input, write_file};
+use arc_files::{bad_input, write_file, write_json};
 use arc_model::{Adapter, Decoder};
-use arc_puzzles::{Problem, write_tasks};
-use arc_setup::Workers;
+use arc_puzzles::write_tasks;
+use arc_rollout::harness_difference;
+use arc_setup::{TrainedTasks, Workers};
 use arc_trainer::{LOSS_VERSION, NotFinite, Schedule, Trainer};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
+use crate::adapters::{Training, preamble_differences};
 use crate::checkpoints::{Checkpoints, State};
 use crate::folder::{Lock, RunFolder};
 use crate::inputs;
-use crate::layout::{ADAPTER_RECORD, FORMAT_VERSION, TRAINED_TASKS, UNFINISHED, read_versioned};
+use crate::layout::{
+    ADAPTER_RECORD, FORMAT_VERSION, TRAINED_ROWS, TRAINED_TASKS, UNFINISHED, read_versioned,
+};
 use crate::metrics::Metrics;
 
 /// How far a stage has come. With the seed, this decides all that it draws next, so there is no
@@ -40,8 +44,7 @@ pub struct StageSpec {
     /// What must be the same for a resumed stage to be the same stage: an object with at least
     /// `data`, a fingerprint.
     pub inputs: Value,
-    /// What its adapters record.
-    pub harness: Value,
+    pub training: Training,
     pub schedule: Schedule,
     pub checkpoint_every: u64,
     /// Go back to this step's checkpoint. By default it resumes from the newest that is whole.
@@ -90,12 +93,11 @@ pub fn resume_trainer<'d>(
 }
 
 impl<'a> Stage<'a> {
-    /// `tasks` are what it trains on.
     pub fn open(
         run: RunFolder<'a>,
         workers: Workers<'a>,
         spec: StageSpec,
-        tasks: impl IntoIterator<Item = impl Into<Problem>>,
+        tasks: &TrainedTasks,
     ) -> Result<Self> {
         let _lock = run.lock("training")?;
         run.check_model()?;
@@ -115,7 +117,10 @@ impl<'a> Stage<'a> {
         run.record_config(name, state.step, is_finished)?;
         remove_drafts(&folder);
         let (saved, metrics) = (state.step, Metrics::of_stage(run, name, state.step)?);
-        write_tasks(&folder.join(TRAINED_TASKS), tasks)?;
+        write_tasks(&folder.join(TRAINED_TASKS), &tasks.puzzles)?;
+        if !tasks.row_keys.is_empty() {
+            write_json(&folder.join(TRAINED_ROWS), &tasks.row_keys)?;
+        }
         Ok(Self {
             run,
             workers,
@@ -269,7 +274,7 @@ impl<'a> Stage<'a> {
             return Ok(());
         }
         let state = State { format_version: FORMAT_VERSION, position, inputs };
-        self.checkpoints.save(trainer, &self.spec.harness, &state)?;
+        self.checkpoints.save(trainer, &self.spec.training, &state)?;
         self.saved = self.state.step;
         self.publish()
     }
@@ -290,7 +295,7 @@ impl<'a> Stage<'a> {
 
 fn check_resumable(
     checkpoints: Checkpoints,
-    StageSpec { name, schedule, .. }: &StageSpec,
+    StageSpec { name, schedule, training, .. }: &StageSpec,
     stored: &State,
     inputs: &Map<String, Value>,
 ) -> Result<()> {
@@ -298,9 +303,10 @@ fn check_resumable(
     let mut change = inputs::change(&stored.inputs, inputs);
     // SFT's harness is that of its traces, and so part of its data.
     if *name == "rl" && change.is_none() {
-        let record: Value =
-            read_versioned(&checkpoints.path(step).join("adapter").join(ADAPTER_RECORD))?;
-        let difference = checkpoints.run.config.harness.difference(&record["harness"]);
+        let adapter = checkpoints.path(step).join("adapter");
+        let record: Value = read_versioned(&adapter.join(ADAPTER_RECORD))?;
+        let of_preambles = preamble_differences(&adapter, &training.preambles)?.pop();
+        let difference = harness_difference(&record["harness"], &training.harness).or(of_preambles);
         change = difference.map(|difference| format!("its harness has changed: {difference}"));
     }
     if let Some(change) = change {

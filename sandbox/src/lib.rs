@@ -7,6 +7,7 @@ mod bubblewrap;
 mod clock;
 mod excerpt;
 mod filesystem;
+mod fork_server;
 mod interpreter;
 mod landlock_rules;
 mod library;
@@ -18,5 +19,6 @@ mod syscalls;
 mod turns;
 
 pub use excerpt::excerpt;
+pub use fork_server::ForkServer;
 pub use session::{Outcome, Sandbox, Session, Start};
 pub use settings::{Isolation, SandboxSettings};

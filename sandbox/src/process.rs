@@ -20,7 +20,8 @@ use crate::bubblewrap;
 use crate::clock::Clock;
 use crate::excerpt::Excerpt;
 use crate::filesystem::is_over;
-use crate::parent::{PATIENCE, Parent};
+use crate::fork_server::PATIENCE;
+use crate::parent::Parent;
 use crate::settings::SandboxSettings;
 
 const MAX_REPLY_BYTES: usize = 1 << 20;
@@ -85,12 +86,12 @@ impl Process {
         });
         let mut fds = vec![their_channel.as_fd(), their_output.as_fd()];
         fds.extend(ruleset.as_ref().map(AsFd::as_fd));
-        let pid = parent.fork(&request, &fds)?;
+        let pid = parent.server.fork(&request, &fds)?;
         drop((their_channel, their_output));
         let pidfd = Pid::from_raw(pid).ok_or(rustix::io::Errno::SRCH);
         let pidfd =
             pidfd.and_then(|pid| pidfd_open(pid, PidfdFlags::empty())).inspect_err(|_| {
-                let _ = parent.reap(pid);
+                let _ = parent.server.reap(pid);
             })?;
         let mut process =
             Self { parent, pid: Some(pid), pidfd, channel, output, scratch, scratch_bytes };
@@ -129,7 +130,7 @@ impl Process {
     /// Ends the process. Fails if the parent is dead, since its death and not the code was then
     /// what ended this one.
     pub(crate) fn end(&mut self) -> Result<i32> {
-        self.pid.take().map_or(Ok(0), |pid| self.parent.reap(pid))
+        self.pid.take().map_or(Ok(0), |pid| self.parent.server.reap(pid))
     }
 
     /// Whether it ends before [`Process::end`] kills it.

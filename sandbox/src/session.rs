@@ -121,7 +121,7 @@ impl Sandbox {
 
     fn fork(&self, start: &Start) -> Result<Process> {
         let mut parent = self.parent.lock();
-        if !parent.is_alive() {
+        if !parent.server.is_alive() {
             *parent = Arc::new(Parent::start(&self.interpreter, &self.hidden, self.isolation())?);
         }
         let living = Arc::clone(&parent);

@@ -8,7 +8,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use arc_files::Fingerprint;
-use arc_rollout::{Agent, CancellationToken, EpisodeStart, FatalError, Policy, Reply, Segment};
+use arc_rollout::{
+    Agent, CancellationToken, EpisodeStart, FatalError, Policy, Reply, Segment, episode_seed,
+};
 use parking_lot::{Condvar, Mutex};
 use tempfile::TempDir;
 
@@ -367,5 +369,9 @@ impl Agent for Remote<'_> {
                 return Err(error);
             }
         }
+    }
+
+    fn next_segment(&mut self) {
+        self.seed = episode_seed("segment", &[self.seed]);
     }
 }

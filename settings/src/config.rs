@@ -1,7 +1,9 @@
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use arc_datasets::SearchTeacher;
+use arc_envs::{CustomHarness, EnvKind, EnvSettings};
 use arc_model::{KernelChoice, LoraSettings, Precision, Quantization, Yarn};
 use arc_rollout::Harness;
 use arc_sandbox::SandboxSettings;
@@ -24,8 +26,17 @@ pub struct Config {
     pub model: ModelSettings,
     /// The adapter, on every linear layer of the blocks.
     pub lora: LoraSettings,
-    /// How a puzzle is put to a model, in `distill`, `rl` and `eval` alike.
+    /// What tasks are played in, and how they are rewarded.
+    pub env: EnvSettings,
+    /// Further environments as `[envs.NAME]`, with the keys of `[env]`. An entry of a list of tasks
+    /// chooses one with `env = "NAME"`, and `puzzles` is always there.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub envs: BTreeMap<String, EnvSettings>,
+    /// How a task is put to a model, in `distill`, `rl`, `eval` and `solve` alike.
     pub harness: Harness,
+    /// No section: the other keys of `[harness]`. [`Harness`] is `Copy`, and so holds no text.
+    #[serde(skip)]
+    pub custom_harness: CustomHarness,
     /// The budget that `distill`, `rl` and `eval` share, in the student's tokens.
     pub episode: EpisodeSettings,
     /// What confines and limits a model's code.
@@ -99,6 +110,14 @@ impl Config {
         ];
         for (section, key, _) in keys.into_iter().filter(|(.., is_left)| *is_left) {
             file[section].as_table_mut().and_then(|keys| keys.remove(key));
+        }
+        let has_rows =
+            self.envs.values().chain([&self.env]).any(|env| env.kind != EnvKind::Puzzles);
+        if let Some(harness) = file["harness"].as_table_mut() {
+            harness.extend(toml::Table::try_from(&self.custom_harness)?);
+            if has_rows && !self.custom_harness.names_python {
+                harness.remove("python");
+            }
         }
         Ok(file)
     }
@@ -188,9 +207,12 @@ pub struct DeviceSettings {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct EpisodeSettings {
-    /// The whole episode. By default the model's positions, up to 32,768.
+    /// The whole episode. By default the model's positions, up to 32,768, or four times
+    /// `context_tokens`.
     pub max_tokens: Option<usize>,
-    /// What is kept free for the answer. By default an eighth of `max_tokens`.
+    /// The longest context. When it is full the model writes a summary, and goes on from that.
+    pub context_tokens: Option<usize>,
+    /// What is kept free for the answer or a summary. By default an eighth of a context.
     pub answer_tokens: Option<usize>,
     /// The tool calls after which the answer is asked for. By default there is no limit.
     pub max_calls: Option<usize>,

@@ -3,6 +3,7 @@
 
 mod config;
 mod data;
+mod envs;
 mod ignored;
 mod load;
 mod stages;
@@ -11,6 +12,7 @@ mod validate;
 
 pub use config::*;
 pub use data::DataSource;
+pub use envs::PUZZLES;
 pub use ignored::Purpose;
 pub use load::{LIKE_TEACHER, load};
 pub use stages::*;

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
+use arc_envs::CustomHarness;
 use arc_files::{bad_input, read_text, suggest};
 use serde_json::Value as Shape;
 use toml::{Table, Value};
@@ -22,6 +23,11 @@ pub fn load(path: &Path, settings: &[String]) -> Result<Config> {
     for section in LIKE_TEACHER {
         shape[section] = shape["teacher"].clone();
     }
+    let custom_keys = serde_json::to_value(CustomHarness::default())?;
+    for (key, default) in custom_keys.as_object().into_iter().flatten() {
+        shape["harness"][key] = default.clone();
+    }
+    shape["envs"] = serde_json::json!({});
     let mut table = parse(path)?;
     check_keys(&table, &shape, "", &shape)
         .map_err(|(cause, hint)| bad_input(format!("{}: {cause}", path.display()), hint))?;
@@ -31,14 +37,28 @@ pub fn load(path: &Path, settings: &[String]) -> Result<Config> {
         check_keys(&table, &shape, "", &shape)
             .map_err(|(cause, hint)| bad_input(format!("--set: {cause}"), hint))?;
     }
+    for name in table.get("envs").and_then(Value::as_table).into_iter().flat_map(Table::keys) {
+        shape["envs"][name] = shape["env"].clone();
+    }
     wrap_lone_values(&mut table, &shape);
     let left_to_plan = LeftToPlan::of_file(&table);
-    let config: Config = serde_path_to_error::deserialize(table).map_err(|error| {
-        let (key, cause) = (error.path().to_string(), error.inner().message());
+    let harness = table.get_mut("harness").and_then(Value::as_table_mut);
+    let names_python = harness.as_ref().is_some_and(|keys| keys.contains_key("python"));
+    let mut custom = harness.as_deref().cloned().unwrap_or_default();
+    custom.retain(|key, _| custom_keys.get(key).is_some());
+    harness.into_iter().for_each(|keys| keys.retain(|key, _| !custom.contains_key(key)));
+
+    let refuse = |above: &str, error: serde_path_to_error::Error<toml::de::Error>| {
+        let (key, cause) = (format!("{above}{}", error.path()), error.inner().message());
         let was_set = set.iter().any(|set| key.starts_with(set));
         let origin = if was_set { "--set".to_owned() } else { path.display().to_string() };
         bad_input(format!("{origin}: `{key}`: {cause}"), SEE_KEYS)
-    })?;
+    };
+    let mut config: Config =
+        serde_path_to_error::deserialize(table).map_err(|error| refuse("", error))?;
+    config.custom_harness =
+        serde_path_to_error::deserialize(custom).map_err(|error| refuse("harness.", error))?;
+    config.custom_harness.names_python = names_python;
     config.validate()?;
     Ok(Config { left_to_plan, ..config })
 }
@@ -135,7 +155,9 @@ fn read_value(text: &str, shape: &Shape) -> Value {
 fn wrap_lone_values(table: &mut Table, shape: &Shape) {
     for (key, value) in table.iter_mut() {
         match value {
-            Value::String(_) | Value::Integer(_) | Value::Table(_) if shape[key].is_array() => {
+            Value::String(_) | Value::Integer(_) | Value::Float(_) | Value::Table(_)
+                if shape[key].is_array() =>
+            {
                 *value = vec![value.clone()].into();
             }
             Value::Table(inner) => wrap_lone_values(inner, &shape[key]),

@@ -16,7 +16,7 @@ use crate::tasks::TaskSource;
 #[derive(Clone, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct DistillSettings {
-    /// What the teacher plays. An entry is a name, a path, `{ source, label, ids }`, or
+    /// What the teacher plays. An entry is a name, a path, `{ source, label, ids, env }`, or
     /// `{ generate = { families, grades, count, max_side, seed } }`.
     #[schemars(with = "Vec<serde_json::Value>")]
     #[default(vec!["arc-agi-2/training".into()])]
@@ -93,7 +93,8 @@ impl SftSettings {
 #[derive(Clone, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct RlSettings {
-    /// What is played, with entries as in `distill.tasks`.
+    /// What is played, with entries as in `distill.tasks`. If any has a `weight`, groups are drawn
+    /// from the entries in those proportions, and else from all tasks alike.
     #[schemars(with = "Vec<serde_json::Value>")]
     #[default(vec!["arc-agi-2/training".into()])]
     pub tasks: Vec<TaskSource>,
@@ -151,7 +152,7 @@ pub struct RlSettings {
     /// A control: deal each group's rewards to its episodes at random. What still improves is
     /// not learnt from the reward.
     pub shuffle_rewards: bool,
-    /// A reward of your own, which is added to the exact match.
+    /// A small reward of your own that never outranks the exact match. `env.rewards` has no such cap.
     pub shaping: ShapingSettings,
 }
 
@@ -167,7 +168,7 @@ pub struct ShapingSettings {
     pub weight: f64,
 }
 
-/// What RL does with an episode that ends without an answer. Its reward is 0 in either case.
+/// What RL does with an episode that ends without an answer. A puzzle's exact match is then 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Unfinished {

@@ -1,7 +1,9 @@
 use std::collections::HashSet;
+use std::path::Path;
 
 use anyhow::Result;
 use arc_datasets::Generation;
+use arc_envs::{Row, read_rows};
 use arc_files::bad_input;
 use arc_puzzles::{Catalog, Problem, Task};
 use serde::{Deserialize, Serialize};
@@ -20,11 +22,23 @@ pub struct TaskSource {
     pub label: Option<String>,
     /// Only these tasks.
     pub ids: Option<Vec<String>>,
+    /// The environment that they are played in. By default `[env]`.
+    pub env: Option<String>,
+    /// In `rl.tasks`: if any entry has one, groups are drawn from the entries in these proportions,
+    /// whatever their sizes. An entry without one then has 1.
+    pub weight: Option<f64>,
 }
 
 impl From<&str> for TaskSource {
     fn from(source: &str) -> Self {
-        Self { source: source.to_owned(), generate: None, label: None, ids: None }
+        Self {
+            source: source.to_owned(),
+            generate: None,
+            label: None,
+            ids: None,
+            env: None,
+            weight: None,
+        }
     }
 }
 
@@ -39,16 +53,18 @@ impl TryFrom<toml::Value> for TaskSource {
             generate: Option<Generation>,
             label: Option<String>,
             ids: Option<Vec<String>>,
+            env: Option<String>,
+            weight: Option<f64>,
         }
         if let Some(source) = value.as_str() {
             return Ok(source.into());
         }
-        let Table { source, generate, label, ids } =
+        let Table { source, generate, label, ids, env, weight } =
             Table::deserialize(value).map_err(|e| e.message().to_owned())?;
         if source.is_some() == generate.is_some() {
             return Err("a table of tasks has either `source` or `generate`".to_owned());
         }
-        Ok(Self { source: source.unwrap_or_default(), generate, label, ids })
+        Ok(Self { source: source.unwrap_or_default(), generate, label, ids, env, weight })
     }
 }
 
@@ -74,6 +90,19 @@ impl TaskSource {
             return Ok(self.load(catalog)?.iter().map(Into::into).collect());
         }
         self.pick(catalog.problems(&self.source)?, |task| &task.id)
+    }
+
+    /// Its tasks, if its environment takes rows.
+    pub fn rows(&self) -> Result<Vec<Row>> {
+        let path = Path::new(&self.source);
+        if !path.exists() && self.source.to_lowercase().starts_with("arc-agi") {
+            let message = format!("`{}` has puzzles, and its environment takes rows", self.source);
+            return Err(bad_input(
+                message,
+                r#"write the entry as { source = "...", env = "puzzles" }"#,
+            ));
+        }
+        self.pick(read_rows(path)?, |row| &row.id)
     }
 
     fn pick<T>(&self, mut tasks: Vec<T>, id_of: fn(&T) -> &String) -> Result<Vec<T>> {

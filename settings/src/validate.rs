@@ -3,9 +3,11 @@
 use std::ops::RangeInclusive;
 
 use anyhow::{Context, Result};
+use arc_envs::EnvConfig;
 use arc_files::bad_input;
 use arc_rollout::{Answer, Budget, PythonTool};
 use arc_servers::{ServerApi, TeacherApi, TeacherSettings};
+use arc_trainer::Loss;
 
 use crate::config::Config;
 use crate::stages::SamplerChoice;
@@ -38,6 +40,7 @@ impl Config {
                 return Err(bad_input(message, "name some tasks, or leave the key out"));
             }
         }
+        self.check_envs()?;
         let conflict = self.conflicts().into_iter().find(|(applies, ..)| *applies);
         conflict.map_or(Ok(()), |(_, message, hint)| Err(bad_input(message, hint)))
     }
@@ -46,7 +49,11 @@ impl Config {
     pub fn check_numbers(&self) -> Result<()> {
         let own =
             self.numbers().into_iter().map(|(key, value, range)| (key.to_owned(), value, range));
-        for (key, value, range) in own.chain(self.teachers().flat_map(teacher_numbers)) {
+        let of_envs = self.all_envs().iter().flat_map(env_numbers).collect::<Vec<_>>();
+        let weights = self.rl.tasks.iter().filter_map(|source| source.weight);
+        let weights = weights.map(|weight| ("rl.tasks.weight".to_owned(), weight, 1e-9..=1e9));
+        let others = self.teachers().flat_map(teacher_numbers).chain(of_envs).chain(weights);
+        for (key, value, range) in own.chain(others) {
             if !range.contains(&value) {
                 let hint = format!("choose a value from {} to {}", range.start(), range.end());
                 return Err(bad_input(format!("`{key}` cannot be {value}"), hint));
@@ -55,24 +62,25 @@ impl Config {
         Ok(())
     }
 
-    /// The size of an episode, for a model of so many positions.
+    /// The size of one context of an episode, for a model of so many positions.
     pub fn budget(&self, positions: usize) -> Result<Budget> {
-        let limits = [
-            ("episode.max_tokens", self.episode.max_tokens),
-            ("sft.max_tokens", self.sft.max_tokens),
-        ];
+        let context @ (context_key, context_tokens) = match self.episode.context_tokens {
+            None => ("episode.max_tokens", self.episode.max_tokens),
+            given => ("episode.context_tokens", given),
+        };
+        let limits = [context, ("sft.max_tokens", self.sft.max_tokens)];
         if let Some((key, _)) =
             limits.iter().find(|(_, limit)| limit.is_some_and(|n| n > positions))
         {
             let message = format!("`{key}` is more than the model's {positions} positions");
             return Err(bad_input(message, "lower it, or stretch them with `model.yarn`"));
         }
-        let max_tokens = self.episode.max_tokens.unwrap_or(positions.min(DEFAULT_EPISODE_TOKENS));
+        let max_tokens = context_tokens.unwrap_or(positions.min(DEFAULT_EPISODE_TOKENS));
         let answer_tokens = self.episode.answer_tokens.unwrap_or(max_tokens.div_ceil(8));
         if answer_tokens >= max_tokens {
             let message =
                 format!("`episode.answer_tokens` leaves nothing of the episode's {max_tokens}");
-            return Err(bad_input(message, "lower it, or raise `episode.max_tokens`"));
+            return Err(bad_input(message, format!("lower it, or raise `{context_key}`")));
         }
         Ok(Budget { max_tokens, answer_tokens, max_calls: self.episode.max_calls })
     }
@@ -87,8 +95,8 @@ impl Config {
     }
 
     /// Whether each applies, what it is, and a hint.
-    fn conflicts(&self) -> [(bool, &'static str, &'static str); 9] {
-        let Self { devices, harness, sampler, servers, trainer, .. } = self;
+    fn conflicts(&self) -> [(bool, &'static str, &'static str); 11] {
+        let Self { devices, episode, harness, rl, sampler, servers, trainer, .. } = self;
         let any_teacher =
             |is: fn(&TeacherSettings) -> bool| self.teachers().any(|(_, each)| is(each));
         let has_servers = servers.api != ServerApi::None;
@@ -130,6 +138,19 @@ impl Config {
                 "leave out one of them",
             ),
             (
+                episode
+                    .max_tokens
+                    .zip(episode.context_tokens)
+                    .is_some_and(|(whole, one)| whole <= one),
+                "`episode.max_tokens` is no more than `episode.context_tokens`, so nothing would be summarised",
+                "raise it, as it bounds all of an episode's contexts together",
+            ),
+            (
+                rl.loss == Loss::Gspo && rl.updates > 1 && self.has_segments(),
+                "GSPO takes one update a step on episodes with summaries or personas",
+                "set `rl.updates` to 1, or choose another `rl.loss`",
+            ),
+            (
                 any_teacher(|teacher| teacher.images && teacher.api == TeacherApi::Harmony),
                 "Harmony has no `images`",
                 "leave the key out",
@@ -166,6 +187,7 @@ impl Config {
             ("lora.rank", lora.rank.into(), 1.0..=4096.0),
             ("lora.alpha", lora.alpha.into(), 1.0..=4096.0),
             ("episode.max_tokens", given(episode.max_tokens), COUNT),
+            ("episode.context_tokens", given(episode.context_tokens), COUNT),
             ("episode.answer_tokens", given(episode.answer_tokens), COUNT),
             ("sandbox.timeout_seconds", sandbox.timeout_seconds, 0.01..=86_400.0),
             ("sandbox.memory_mb", sandbox.memory_mb as f64, 256.0..=1e7),
@@ -215,6 +237,20 @@ impl Config {
             ("eval.min_p", eval.min_p, RATE),
         ]
     }
+}
+
+fn env_numbers(env: &EnvConfig) -> Vec<(String, f64, RangeInclusive<f64>)> {
+    let (settings, any) = (&env.settings, -1e9..=1e9);
+    let weights =
+        settings.reward_weights.iter().map(|weight| ("reward_weights", *weight, any.clone()));
+    let numbers = [
+        ("own_reward_weight", settings.own_reward_weight, any.clone()),
+        ("pass_reward", settings.pass_reward, any.clone()),
+        ("timeout_seconds", settings.timeout_seconds, 0.01..=1e6),
+        ("concurrency", settings.concurrency.unwrap_or(1) as f64, 1.0..=4096.0),
+    ];
+    let named = |(key, value, range)| (format!("{}.{key}", env.section()), value, range);
+    weights.chain(numbers).map(named).collect()
 }
 
 fn teacher_numbers(

@@ -7,7 +7,9 @@ use std::sync::mpsc::channel;
 use anyhow::{Context, Result};
 use arc_model::{Adapter, Decoder, EngineSettings, EngineStats, Request};
 use arc_ranks::{EngineGroup, Samplers};
-use arc_rollout::{Agent, CancellationToken, EpisodeStart, FatalError, Policy, Reply, Segment};
+use arc_rollout::{
+    Agent, CancellationToken, EpisodeStart, FatalError, Policy, Reply, Segment, episode_seed,
+};
 use arc_settings::{Config, Purpose};
 use parking_lot::Mutex;
 
@@ -129,6 +131,10 @@ impl Agent for Sampled<'_> {
         let completion =
             completion.ok_or_else(|| FatalError("the sampler has stopped".to_owned()))?;
         Ok(Reply::Sampled { ids: completion.ids, logprobs: completion.logprobs })
+    }
+
+    fn next_segment(&mut self) {
+        self.seed = episode_seed("segment", &[self.seed]);
     }
 }
 

@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, HashMap};
 
 use anyhow::Result;
+use arc_envs::{Content, EnvTask, RowIndex};
 use arc_files::bad_input;
 use arc_masking::ChatFormat;
-use arc_puzzles::{Catalog, Problem, Puzzle, Task, TaskIndex};
+use arc_puzzles::{Catalog, Problem, TaskIndex};
 use arc_rollout::Budget;
 use arc_settings::{Config, Overlaps, TaskSource};
-use rayon::prelude::*;
 
 use crate::progress::Progress;
 
@@ -21,58 +21,65 @@ pub struct Datasets<'a> {
     pub(crate) budget: Budget,
 }
 
-impl Datasets<'_> {
-    /// The tasks of the list at `key`, with those that overlap `eval.tasks` dealt with.
-    pub fn training_tasks(&self, key: &str, sources: &[TaskSource]) -> Result<Vec<Task>> {
-        let mut tasks = self.load_tasks(sources)?;
-        let index = TaskIndex::of(&self.eval_tasks()?);
-        let leak = |task: &Task| {
-            Some((task.id.clone(), index.each_overlap(&task.into()).next()?.id.to_owned()))
-        };
-        let leaks: BTreeMap<String, String> = tasks.iter().filter_map(leak).collect();
-        self.report_overlaps(&format!("tasks of `{key}`"), &leaks)?;
+/// A task of a list, after the place of its entry there.
+pub type Listed = (usize, EnvTask);
+
+impl<'a> Datasets<'a> {
+    /// The entries of a stage that is about to play them.
+    pub fn sources(&self, stage: &str) -> Result<&'a [TaskSource]> {
+        let hint = "name JSON Lines or Parquet there, with a row for each task";
+        let sources = Some(self.config.tasks_of(stage)).filter(|sources| !sources.is_empty());
+        sources.ok_or_else(|| bad_input(format!("`{stage}.tasks` is missing"), hint))
+    }
+
+    /// The tasks of `distill` or `rl`, with those that overlap `eval.tasks` dealt with.
+    pub fn training_tasks(&self, stage: &str) -> Result<Vec<Listed>> {
+        let (mut tasks, evaluated) = (self.load_tasks(self.sources(stage)?)?, self.eval_tasks()?);
+        let own = || tasks.iter().map(|(_, task)| task);
+        let puzzles = puzzle_index(&evaluated);
+        let mut leaks: BTreeMap<String, String> = BTreeMap::new();
+        for task in own().filter_map(EnvTask::puzzle) {
+            leaks.extend(
+                puzzles
+                    .each_overlap(task)
+                    .next()
+                    .map(|other| (task.id.clone(), other.id.to_owned())),
+            );
+        }
+        let (rows, own_rows) = (self.row_index(&evaluated)?, self.row_index(own())?);
+        leaks.extend(rows.overlaps(&own_rows).map(|(id, other)| (id.clone(), other.clone())));
+        self.report_overlaps(&format!("tasks of `{stage}.tasks`"), &leaks)?;
         if self.config.eval.overlaps == Overlaps::Exclude {
-            tasks.retain(|task| !leaks.contains_key(&task.id));
+            tasks.retain(|(_, task)| !leaks.contains_key(task.id()));
         }
         if tasks.is_empty() {
-            let message = format!("every task of `{key}` overlaps `eval.tasks`");
+            let message = format!("every task of `{stage}.tasks` overlaps `eval.tasks`");
             return Err(bad_input(message, "train and evaluate on different tasks"));
         }
         Ok(tasks)
     }
 
-    /// Those of `rl.tasks` whose prompts leave room for an answer, sorted by id.
-    pub fn rl_tasks(&self) -> Result<Vec<Task>> {
-        let all = self.training_tasks("rl.tasks", &self.config.rl.tasks)?;
-        let (count, lengths) =
-            (all.len(), self.prompt_lengths(all.iter().map(|task| &task.puzzle).collect())?);
-        let playable =
-            all.into_iter().zip(lengths).filter(|(_, length)| self.budget.admits(*length));
-        let mut tasks: Vec<Task> = playable.map(|(task, _)| task).collect();
-        if tasks.is_empty() {
-            let message =
-                format!("none of the {count} tasks has a prompt that leaves room for an answer");
-            return Err(bad_input(message, "raise `episode.max_tokens`"));
-        }
-        if tasks.len() < count {
-            let skipped = count - tasks.len();
-            self.progress.warn(format!(
-                "{skipped} of {count} tasks are skipped: their prompts are too long"
-            ));
-        }
-        // As the fingerprint ignores the order of the tasks, so must the draws.
-        tasks.sort_by(|a, b| a.id.cmp(&b.id));
-        Ok(tasks)
+    /// The tasks of one entry. Its puzzles may come without answers.
+    pub fn tasks(&self, source: &TaskSource) -> Result<Vec<EnvTask>> {
+        self.read(source, || source.problems(self.catalog))
     }
 
-    /// The tasks of one entry, with or without answers.
-    pub fn problems(&self, source: &TaskSource) -> Result<Vec<Problem>> {
-        source.problems(self.catalog)
-    }
-
-    pub(crate) fn eval_tasks(&self) -> Result<Vec<Problem>> {
-        let sets = self.config.eval.tasks.iter().map(|source| self.problems(source));
+    pub(crate) fn eval_tasks(&self) -> Result<Vec<EnvTask>> {
+        let sets = self.config.tasks_of("eval").iter().map(|source| self.tasks(source));
         Ok(sets.collect::<Result<Vec<_>>>()?.concat())
+    }
+
+    pub(crate) fn row_index<'t>(
+        &self,
+        tasks: impl IntoIterator<Item = &'t EnvTask>,
+    ) -> Result<RowIndex> {
+        let (mut index, envs) = (RowIndex::default(), self.config.all_envs());
+        for task in tasks {
+            if let Some((row, env)) = task.row().zip(envs.iter().find(|env| env.name == task.env)) {
+                index.add(row, env)?;
+            }
+        }
+        Ok(index)
     }
 
     /// `leaks` gives an evaluation task for each training task that overlaps one.
@@ -102,28 +109,24 @@ impl Datasets<'_> {
         Ok(())
     }
 
-    pub(crate) fn prompt_lengths(&self, puzzles: Vec<&Puzzle>) -> Result<Vec<usize>> {
-        let length = |puzzle| Ok(self.config.harness.opening(puzzle, self.format)?.tokens.len());
-        puzzles.into_par_iter().map(length).collect()
-    }
-
     /// The tasks of several sources as one set. A task that two of them hold counts once.
-    pub(crate) fn load_tasks(&self, sources: &[TaskSource]) -> Result<Vec<Task>> {
-        let mut tasks: Vec<Task> = Vec::new();
-        let mut places = HashMap::new();
-        for source in sources {
+    pub(crate) fn load_tasks(&self, sources: &[TaskSource]) -> Result<Vec<Listed>> {
+        let mut tasks: Vec<Listed> = Vec::new();
+        let mut places: HashMap<String, usize> = HashMap::new();
+        for (entry, source) in sources.iter().enumerate() {
             let mut repeats = 0;
-            for mut task in source.load(self.catalog)? {
-                if let Some(&place) = places.get(&task.id) {
-                    if tasks[place] == task {
-                        repeats += 1;
-                        continue;
-                    }
-                    // ARC-AGI-2 has edited versions of ARC-AGI-1's tasks under the same ids.
-                    task.id = format!("{}:{}", source.label(), task.id);
+            let answered = || Ok(source.load(self.catalog)?.iter().map(Into::into).collect());
+            for mut task in self.read(source, answered)? {
+                if places.get(task.id()).is_some_and(|&place| tasks[place].1 == task) {
+                    repeats += 1;
+                    continue;
                 }
-                places.insert(task.id.clone(), tasks.len());
-                tasks.push(task);
+                // ARC-AGI-2 has edited versions of ARC-AGI-1's tasks under the same ids.
+                while places.contains_key(task.id()) {
+                    task.rename(format!("{}:{}", source.label(), task.id()));
+                }
+                places.insert(task.id().clone(), tasks.len());
+                tasks.push((entry, task));
             }
             if repeats > 0 {
                 self.progress
@@ -132,4 +135,23 @@ impl Datasets<'_> {
         }
         Ok(tasks)
     }
+
+    fn read(
+        &self,
+        source: &TaskSource,
+        puzzles: impl FnOnce() -> Result<Vec<Problem>>,
+    ) -> Result<Vec<EnvTask>> {
+        let contents: Vec<Content> =
+            match self.config.env_named(source.env.as_deref())?.has_puzzles() {
+                true => puzzles()?.into_iter().map(Content::Puzzle).collect(),
+                false => source.rows()?.into_iter().map(Content::Row).collect(),
+            };
+        Ok(contents.into_iter().map(|content| EnvTask::new(source.env.clone(), content)).collect())
+    }
+}
+
+pub(crate) fn puzzle_index(tasks: &[EnvTask]) -> TaskIndex {
+    let mut index = TaskIndex::default();
+    tasks.iter().filter_map(EnvTask::puzzle).for_each(|task| index.add(task));
+    index
 }

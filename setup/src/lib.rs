@@ -5,6 +5,7 @@
 mod batches;
 mod built_in;
 mod datasets;
+mod environments;
 mod hardware;
 mod host;
 mod hours;
@@ -25,11 +26,13 @@ mod teachers;
 mod workers;
 
 pub use batches::Batches;
-pub use datasets::Datasets;
+pub use datasets::{Datasets, Listed};
+pub use environments::Environments;
 pub use hardware::Throughput;
 pub use host::{Device, Host, Machine, ModelFolder, Plugins, Shaper, Tracker};
 pub use hours::{StageHours, TaskPlan, TimePlan};
 pub use inference::{Inference, Work};
+pub use leaks::TrainedTasks;
 pub use memory::Peak;
 pub use model::BaseModel;
 pub use plan::{Plan, SftPlan};

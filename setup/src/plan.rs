@@ -2,16 +2,16 @@
 
 use anyhow::Result;
 use arc_datasets::{Audit, Spread};
+use arc_envs::EnvTask;
 use arc_model::Footprint;
-use arc_puzzles::Problem;
 use serde::Serialize;
 
+use crate::environments::Environments;
 use crate::hours::{TaskPlan, TimePlan};
 use crate::memory::Peak;
 use crate::samples::SftData;
 use crate::servers::Servers;
 use crate::setup::Setup;
-use arc_settings::TaskSource;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Plan {
@@ -19,6 +19,7 @@ pub struct Plan {
     /// The number type and the device.
     pub runtime: String,
     pub weights_bytes: u64,
+    /// The longest context.
     pub episode_tokens: usize,
     /// How many episodes of that length the built-in sampler's cache holds at once.
     pub episodes_at_once: usize,
@@ -53,12 +54,7 @@ impl Setup {
         let (config, hardware) = (&self.config, self.hardware());
         self.shaper()?;
         Servers::of(self.workers()).check_plan()?;
-        let lists = [
-            ("distill", &config.distill.tasks),
-            ("rl", &config.rl.tasks),
-            ("eval", &config.eval.tasks),
-        ];
-        let tasks = lists.map(|(stage, sources)| self.plan_tasks(stage, sources));
+        let tasks = ["distill", "rl", "eval"].map(|stage| self.plan_tasks(stage));
         let awaits_distill =
             config.sft_data() == [config.distill_out().into()] && !config.distill_out().exists();
         let tasks: Vec<TaskPlan> = tasks.into_iter().collect::<Result<_>>()?;
@@ -82,19 +78,18 @@ impl Setup {
         })
     }
 
-    fn plan_tasks(&self, stage: &'static str, sources: &[TaskSource]) -> Result<TaskPlan> {
+    fn plan_tasks(&self, stage: &'static str) -> Result<TaskPlan> {
         let datasets = self.datasets();
-        let tasks: Vec<Problem> = match stage {
+        let tasks: Vec<EnvTask> = match stage {
+            _ if self.config.tasks_of(stage).is_empty() => Vec::new(),
             "eval" => datasets.eval_tasks()?,
-            _ => datasets
-                .training_tasks(&format!("{stage}.tasks"), sources)?
-                .iter()
-                .map(Into::into)
-                .collect(),
+            _ => datasets.training_tasks(stage)?.into_iter().map(|(_, task)| task).collect(),
         };
         let mut plan =
             TaskPlan { stage, tasks: tasks.len(), playable: 0, prompt_tokens: Spread::default() };
-        for length in datasets.prompt_lengths(tasks.iter().map(|task| &task.puzzle).collect())? {
+        for length in
+            Environments::load(self.puzzles(), &tasks)?.prompt_lengths(tasks.iter().collect())?
+        {
             plan.playable += usize::from(self.budget.admits(length));
             plan.prompt_tokens.add(length);
         }

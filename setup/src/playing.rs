@@ -36,7 +36,11 @@ impl Workers<'_> {
         specs: &[EpisodeSpec],
         take: Take,
     ) -> Result<()> {
-        let wave_size = student.wave();
+        // A wave goes in lockstep, so all its episodes must be able to play at once.
+        let wave_size = match student.wave() {
+            usize::MAX => usize::MAX,
+            size => size.min(episodes.concurrency),
+        };
         for (wave, specs) in specs.chunks(wave_size).enumerate() {
             episodes.has_succeeded |= wave > 0;
             let mut take = |index: usize, episode| take(wave * wave_size + index, episode);

@@ -1,6 +1,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use arc_envs::EnvConfig;
 use arc_masking::ChatFormat;
 use arc_puzzles::Catalog;
 use arc_rollout::{Budget, CancellationToken, Harness, PuzzleRunner};
@@ -26,15 +27,15 @@ impl<'a> Puzzles<'a> {
         (self.config.harness, &self.config.sandbox)
     }
 
-    /// The run folder and all the config's data are hidden from it, and `also` is.
+    /// The run folder and all the config's data and code are hidden from it, and `also` is.
     pub fn start_sandbox(&self, also: &[PathBuf]) -> Result<Sandbox> {
-        let Config { run, distill, rl, eval, sandbox, .. } = self.config;
-        let sources = distill.tasks.iter().chain(&rl.tasks).chain(&eval.tasks);
-        let stored = sources.filter(|entry| entry.generate.is_none());
+        let Config { run, sandbox, .. } = self.config;
+        let stored = self.config.task_sources().filter(|entry| entry.generate.is_none());
         let mut hidden: Vec<PathBuf> =
             stored.flat_map(|entry| Catalog::paths(&entry.source)).collect();
         hidden.extend_from_slice(also);
         hidden.extend(self.config.sft_data().into_iter().map(|data| data.source));
+        hidden.extend(self.config.all_envs().iter().flat_map(EnvConfig::code_files));
         hidden.push(run.dir.clone());
         if sandbox.isolation == Isolation::None {
             self.progress.warn(

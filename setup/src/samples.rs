@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use arc_datasets::{Audit, Complaints, Curated, Curator, Filters};
+use arc_datasets::{Audit, Complaints, Curated, Curator, Filters, earlier_tokens};
 use arc_files::{Fingerprint, Place, bad_input};
 use arc_masking::Tokens;
-use arc_puzzles::{Problem, original_id};
+use arc_puzzles::original_id;
 use arc_rollout::Ending;
 use arc_settings::SftSettings;
 use arc_traces::{Conversation, Message, ReadOptions, Rejection};
@@ -15,12 +15,15 @@ use serde_json::{Value, json};
 
 use crate::batches::{Batches, Share};
 use crate::datasets::Datasets;
-use crate::leaks::TraceCheck;
+use crate::leaks::{TraceCheck, TrainedTasks};
 
 impl Datasets<'_> {
     /// Reads `sft.data`, reports what is not used, and hands on what is. Returns the audit, and
     /// the traces' tasks as far as they are known.
-    fn curate(&self, mut keep: impl FnMut(&Place, Curated)) -> Result<(Audit, Vec<Problem>)> {
+    fn curate(
+        &self,
+        mut keep: impl FnMut(&Place, Curated) -> Result<()>,
+    ) -> Result<(Audit, TrainedTasks)> {
         let settings = &self.config.sft;
         if settings.data.is_empty() && !self.config.distill_out().exists() {
             let message = format!("there are no traces at {}", self.config.distill_out().display());
@@ -39,12 +42,12 @@ impl Datasets<'_> {
         let paths: Vec<_> = self.config.sft_data().into_iter().map(|data| data.source).collect();
         let audit = curator.run(&paths, |place, verdict| {
             match verdict {
-                Ok(kept) => keep(place, kept),
+                Ok(kept) => keep(place, kept)?,
                 Err(rejection) => complaints.about(place, &rejection).into_iter().for_each(warn),
             }
             Ok(())
         })?;
-        audit.warnings(Some(&self.config.harness)).into_iter().for_each(warn);
+        audit.warnings_under(Some(&self.config.harness_record())).into_iter().for_each(warn);
         Ok((audit, check.finish()?))
     }
 
@@ -58,7 +61,17 @@ impl Datasets<'_> {
             let source = holders
                 .max_by_key(|(_, data)| data.source.as_os_str().len())
                 .map_or(0, |(at, _)| at);
-            samples.push((source, self.split_key(&kept.conversation), to_sample(&kept.tokens)));
+            let (earlier, split_key) = (
+                earlier_tokens(&kept.conversation, self.format)?,
+                self.split_key(&kept.conversation),
+            );
+            samples.extend(
+                earlier
+                    .iter()
+                    .chain([&kept.tokens])
+                    .map(|tokens| (source, split_key, to_sample(tokens))),
+            );
+            Ok(())
         })?;
         audit.require_some()?;
         // `distill` writes traces as they finish, and that order must not change the training.
@@ -115,8 +128,7 @@ pub struct SftData {
     pub(crate) shares: Vec<Share>,
     pub validation: Vec<Sample>,
     pub audit: Audit,
-    /// The traces' tasks, as far as they are known.
-    pub tasks: Vec<Problem>,
+    pub tasks: TrainedTasks,
 }
 
 impl SftData {

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use arc_datasets::SearchTeacher;
+use arc_envs::EnvConfig;
 use arc_files::bad_input;
 use arc_rollout::{Answer, CancellationToken, Escalation, Policy, PythonTool};
 use arc_servers::{Teacher, TeacherApi, TeacherSettings, Usage};
@@ -58,6 +59,14 @@ impl<'a> Teachers<'a> {
             let message =
                 "the search teacher needs the stateful `python` tool, and answers with a program";
             return Err(bad_input(message, "leave out `harness.python` and `harness.answer`"));
+        }
+        let envs = self.config.all_envs();
+        if searches
+            && (!envs.iter().any(EnvConfig::has_puzzles)
+                || !self.config.custom_harness.personas.is_empty())
+        {
+            let message = "the search teacher solves only puzzles, and plays no personas";
+            return Err(bad_input(message, "name a model under `[teacher]`"));
         }
         if searches && settings.url != TeacherSettings::default().url {
             self.progress.warn("`teacher.url` is not used, as `teacher.api` is \"search\"");

@@ -93,18 +93,25 @@ impl Conversation {
         last.filter(|turn| turn.calls.is_empty() && !turn.content.trim().is_empty())
     }
 
-    /// Whether it ends with an answer, in words or by `submit_grid`.
+    /// Whether it ends with an answer, in words or by `submit_grid`, or is known to have passed.
     pub fn is_answered(&self) -> bool {
         let last_call = self.turns().next_back().and_then(|turn| turn.calls.last());
-        self.answer().is_some() || last_call.is_some_and(|call| call.name == "submit_grid")
+        self.answer().is_some()
+            || self.passed() == Some(true)
+            || last_call.is_some_and(|call| call.name == "submit_grid")
     }
 
     /// Whether its metadata says that it failed: no reward, or for one of our episodes not all of it.
     pub fn has_failed(&self) -> bool {
         let reward = self.metadata.get("reward").and_then(Value::as_f64);
-        reward.is_some_and(|reward| {
-            reward <= 0.0 || (reward < 1.0 && self.metadata.contains_key("ending"))
-        })
+        let is_low =
+            |reward| reward <= 0.0 || (reward < 1.0 && self.metadata.contains_key("ending"));
+        self.passed().map_or(reward.is_some_and(is_low), |passed| !passed)
+    }
+
+    /// An environment whose rewards have a scale of their own records this.
+    fn passed(&self) -> Option<bool> {
+        self.metadata.get("passed")?.as_bool()
     }
 
     /// The task that the conversation is about, if its metadata says.

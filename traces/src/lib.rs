@@ -7,6 +7,7 @@ mod conversation;
 mod formats;
 mod python_json;
 mod reading;
+mod segments;
 mod trace;
 mod write;
 
@@ -14,5 +15,6 @@ pub use conversation::{Conversation, MAX_TEXT_BYTES, Message, ToolCall, ToolResu
 pub use formats::{ApiReply, Finish, UNREAD_FIELDS, read_api_reply};
 pub use python_json::python_json;
 pub use reading::{ReadOptions, read_trace, read_traces};
+pub use segments::EARLIER_SEGMENTS;
 pub use trace::{Entry, Format, Note, Rejection, Trace};
 pub use write::{TraceWriter, to_record};

@@ -1,8 +1,9 @@
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
 use arc_bindings::cluster::Work;
-use arc_jobs::{Evaluation, Job, Scores, SetScores};
+use arc_jobs::{EqualTokens, Evaluation, Job, Scores, SetScores};
 use arc_rewards::Estimate;
 use arc_runfolder::Difference;
 use clap::Args;
@@ -19,6 +20,10 @@ pub(super) struct Eval {
     /// [default: those of base, sft and rl that exist]
     #[arg(long, value_name = "NAME")]
     checkpoint: Vec<String>,
+    /// Compare each with another run's stored evaluation on the same tasks, as of another model: that
+    /// run's folder, or a folder in its eval/
+    #[arg(long, value_name = "DIR", conflicts_with = "watch")]
+    versus: Option<PathBuf>,
     /// Score each checkpoint of a live run once, until RL's last
     #[arg(long)]
     watch: bool,
@@ -52,7 +57,10 @@ impl Eval {
             let patience = self.stop_when_idle.map(|seconds| Duration::from_secs(seconds.into()));
             return job.watch(&self.checkpoint, patience, take);
         }
-        job.eval(&self.checkpoint, take)?;
+        match &self.versus {
+            Some(other) => job.eval_versus(&self.checkpoint, other, take)?,
+            None => job.eval(&self.checkpoint, take)?,
+        }
         if self.json { Ok(()) } else { terminal::print(&draw(&results)) }
     }
 }
@@ -80,32 +88,48 @@ fn draw(results: &[Evaluation]) -> String {
     let title = most.map(|k| format!("pass@{k}"));
     let mut header = vec!["tasks", "checkpoint", "solved", "score", "95% interval", "pass@1"];
     header.extend(title.as_deref());
+    let has_rewards = results.iter().any(|result| result.scores.reward.is_some());
+    header.extend(has_rewards.then_some("reward"));
     header.extend(["fit but wrong", "unfinished", "tokens", "calls"]);
 
-    let (mut rows, mut changes) = (Vec::new(), Vec::new());
+    let (mut rows, mut changes, mut matched) = (Vec::new(), Vec::new(), Vec::new());
     for place in 0..first.sets.len() {
         for Evaluation { checkpoint, sets, .. } in results {
-            let SetScores { label, scores, versus, versus_originals, .. } = &sets[place];
-            rows.push([vec![label.clone(), checkpoint.clone()], figures(scores, most)].concat());
-            let others = versus.iter().map(|change| (&change.checkpoint[..], change));
-            for (other, change) in
-                others.chain(versus_originals.iter().map(|change| ("originals", change)))
-            {
-                let names = vec![label.clone(), format!("{checkpoint} - {other}")];
-                changes.push([names, points(change)].concat());
+            let SetScores { label, scores, versus, versus_originals, at_equal_tokens, .. } =
+                &sets[place];
+            rows.push(
+                [vec![label.clone(), checkpoint.clone()], figures(scores, most, has_rewards)]
+                    .concat(),
+            );
+            let names = |other: &str| {
+                let other = if other == checkpoint { "originals" } else { other };
+                vec![label.clone(), format!("{checkpoint} - {other}")]
+            };
+            for change in versus.iter().chain(versus_originals) {
+                changes.push([names(&change.checkpoint), points(change, has_rewards)].concat());
             }
+            matched.extend(
+                at_equal_tokens
+                    .iter()
+                    .map(|change| [names(&change.checkpoint), at_equal_cost(change)].concat()),
+            );
         }
     }
-    if changes.is_empty() {
-        return table(&header, 2, &rows);
-    }
-    let (score, pass_at_1) = ("score (95% interval)", "pass@1 (95% interval)");
-    let of_changes = ["tasks", "paired difference", score, pass_at_1, "gained", "lost"];
-    format!("{}\n{}", table(&header, 2, &rows), table(&of_changes, 2, &changes))
+    let mut of_changes =
+        vec!["tasks", "paired difference", "score (95% interval)", "pass@1 (95% interval)"];
+    of_changes.extend(has_rewards.then_some("reward (95% interval)"));
+    of_changes.extend(["gained", "lost"]);
+    let of_matched =
+        vec!["tasks", "at equal tokens", "k", "tokens written", "pass@k (95% interval)"];
+    let tables = [(header, rows), (of_changes, changes), (of_matched, matched)];
+    let drawn = tables
+        .iter()
+        .filter(|(_, rows)| !rows.is_empty())
+        .map(|(header, rows)| table(header, 2, rows));
+    drawn.collect::<Vec<_>>().join("\n")
 }
 
-fn figures(scores: &Scores, most: Option<usize>) -> Vec<String> {
-    let known = |text: Option<String>| text.unwrap_or("-".to_owned());
+fn figures(scores: &Scores, most: Option<usize>, has_rewards: bool) -> Vec<String> {
     let mut cells = vec![
         format!("{}/{}", scores.solved, scores.tasks - scores.without_answers),
         known(scores.score.map(percent)),
@@ -113,17 +137,36 @@ fn figures(scores: &Scores, most: Option<usize>) -> Vec<String> {
         known(scores.pass_at_1.map(percent)),
     ];
     cells.extend(most.map(|k| known(scores.pass_at_k.get(&k).copied().map(percent))));
+    cells.extend(
+        has_rewards.then(|| known(scores.reward.map(|reward| format!("{:.3}", reward.mean)))),
+    );
     let unfinished = scores.out_of_tokens + scores.out_of_calls + scores.prompt_too_long;
     cells.extend([scores.fits_but_wrong, unfinished].map(|n| n.to_string()));
     cells.extend([format!("{:.0}", scores.episode_tokens), format!("{:.1}", scores.tool_calls)]);
     cells
 }
 
-fn points(change: &Difference) -> Vec<String> {
-    let spell = |Estimate { mean, low, high }| {
-        let [mean, low, high] = [mean, low, high].map(|share| 100.0 * share);
-        format!("{mean:+.1} ({low:+.1} to {high:+.1})")
-    };
-    let (gained, lost) = (change.gained.len(), change.lost.len());
-    vec![spell(change.score), spell(change.pass_at_1), gained.to_string(), lost.to_string()]
+fn points(change: &Difference, has_rewards: bool) -> Vec<String> {
+    let mut cells = vec![in_points(change.score), in_points(change.pass_at_1)];
+    let reward = |Estimate { mean, low, high }| format!("{mean:+.3} ({low:+.3} to {high:+.3})");
+    cells.extend(has_rewards.then(|| known(change.reward.map(reward))));
+    cells.extend([&change.gained, &change.lost].map(|ids| ids.len().to_string()));
+    cells
+}
+
+fn at_equal_cost(EqualTokens { k, tokens, pass_at_k, .. }: &EqualTokens) -> Vec<String> {
+    vec![
+        format!("{} : {}", k[0], k[1]),
+        format!("{:.0} : {:.0}", tokens[0], tokens[1]),
+        in_points(*pass_at_k),
+    ]
+}
+
+fn in_points(Estimate { mean, low, high }: Estimate) -> String {
+    let [mean, low, high] = [mean, low, high].map(|share| 100.0 * share);
+    format!("{mean:+.1} ({low:+.1} to {high:+.1})")
+}
+
+fn known(text: Option<String>) -> String {
+    text.unwrap_or("-".to_owned())
 }

@@ -57,7 +57,7 @@ impl Import {
         audit.require_some()?;
         writer.finish()?;
 
-        let warnings = audit.warnings(config.as_ref().map(|config| &config.harness));
+        let warnings = audit.warnings_under(config.as_ref().map(Config::harness_record).as_ref());
         warnings.iter().for_each(|text| terminal::warn(text));
         if self.json {
             let mut report = json!(audit);

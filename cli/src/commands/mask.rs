@@ -4,6 +4,7 @@ use std::fmt::Write;
 use anstyle::{AnsiColor, Style};
 use anyhow::Result;
 use arc_bindings::{host, reports};
+use arc_datasets::earlier_tokens;
 use arc_files::{Place, printable};
 use arc_masking::{ChatFormat, Role, Tokens};
 use clap::Args;
@@ -35,15 +36,19 @@ impl Mask {
         curator.format = Some(&format);
         let (mut number, mut totals) = (0, BTreeMap::new());
         let audit = self.reading.run(&curator, |place, kept| {
-            for (role, span) in kept.tokens.spans() {
-                *totals.entry(role).or_insert(0) += span.len();
+            for tokens in earlier_tokens(&kept.conversation, &format)?.iter().chain([&kept.tokens])
+            {
+                for (role, span) in tokens.spans() {
+                    *totals.entry(role).or_insert(0) += span.len();
+                }
+                number += 1;
+                match self.limit {
+                    Some(limit) if number > limit => {}
+                    _ if self.json => terminal::print_json(&reports::masked(tokens))?,
+                    _ => terminal::print(&draw(&format, tokens, number, place))?,
+                }
             }
-            number += 1;
-            match self.limit {
-                Some(limit) if number > limit => Ok(()),
-                _ if self.json => terminal::print_json(&reports::masked(&kept.tokens)),
-                _ => terminal::print(&draw(&format, &kept.tokens, number, place)),
-            }
+            Ok(())
         })?;
         audit.require_some()?;
         audit.warnings(None).iter().for_each(|text| terminal::warn(text));

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use arc_bindings::host;
+use arc_envs::{Row, read_rows};
 use arc_files::bad_input;
 use arc_puzzles::Problem;
 use clap::Args;
@@ -38,5 +39,9 @@ impl OneTask {
     pub(super) fn load(&self) -> Result<Problem> {
         let tasks = host::catalog()?.problems(&self.source)?;
         pick(tasks, |task| &task.id, &self.source, self.id.as_deref())
+    }
+
+    pub(super) fn load_row(&self) -> Result<Row> {
+        pick(read_rows(self.source.as_ref())?, |row| &row.id, &self.source, self.id.as_deref())
     }
 }

@@ -63,7 +63,7 @@ impl Plan {
             lines.extend(recomputing(peak).map(|text| ("", text)));
         }
         lines.extend(times(&plan.time));
-        for tasks in &plan.tasks {
+        for tasks in plan.tasks.iter().filter(|tasks| tasks.tasks > 0) {
             let (playable, lengths) =
                 (share(tasks.playable, tasks.tasks), spread(&tasks.prompt_tokens));
             lines.push((tasks.stage, format!("{playable} tasks leave room for an answer")));

@@ -3,9 +3,10 @@ use std::path::PathBuf;
 
 use anstyle::{AnsiColor, Style};
 use anyhow::Result;
+use arc_envs::{Content, EnvTask};
 use arc_files::printable;
-use arc_jobs::{Happening, Solving};
-use arc_puzzles::{Catalog, Problem};
+use arc_jobs::Happening;
+use arc_puzzles::Catalog;
 use arc_rollout::{Trajectory, attempt_of};
 use arc_traces::Message;
 use clap::Args;
@@ -26,6 +27,9 @@ pub(super) struct Solve {
     /// [default: the last of base, sft and rl that exists]
     #[arg(long, value_name = "NAME")]
     checkpoint: Option<String>,
+    /// Play it in this one of the config's `[envs]`, or in `puzzles` [default: `[env]`]
+    #[arg(long, value_name = "NAME")]
+    env: Option<String>,
     /// The run's TOML file [default: that of the run last trained from this directory]
     #[arg(long)]
     config: Option<PathBuf>,
@@ -38,15 +42,18 @@ pub(super) struct Solve {
 
 impl Solve {
     pub(super) fn run(self) -> Result<()> {
-        let task = self.task.load()?;
-        let job = job(AnyConfig { config: self.config, settings: self.settings }.load()?)?;
+        let config = AnyConfig { config: self.config, settings: self.settings }.load()?;
+        let content = match config.env_named(self.env.as_deref())?.has_puzzles() {
+            true => Content::Puzzle(self.task.load()?),
+            false => Content::Row(self.task.load_row()?),
+        };
+        let (task, job) = (EnvTask::new(self.env, content), job(config)?);
         let (hidden, checkpoint) = (Catalog::paths(&self.task.source), self.checkpoint.as_deref());
         let margin = Mutex::new(Margin::default());
-        let episode =
-            job.solve_task(Solving { task: &task, hidden, checkpoint }, &|happening| {
-                let text = margin.lock().draw(happening);
-                if self.json { Ok(()) } else { terminal::print(&text) }
-            })?;
+        let episode = job.solve_task(&task, hidden, checkpoint, &|happening| {
+            let text = margin.lock().draw(happening);
+            if self.json { Ok(()) } else { terminal::print(&text) }
+        })?;
         if self.json {
             return terminal::print_json(&episode.to_record());
         }
@@ -88,13 +95,24 @@ impl Margin {
     }
 }
 
-fn outcome(task: &Problem, episode: &Trajectory) -> Result<String> {
-    let (attempt, mut text) = (attempt_of(episode)?, String::new());
-    for (i, prediction) in attempt.predictions.iter().enumerate() {
-        let predicted = prediction.iter().map(|grid| (format!("prediction {i}"), grid));
-        let answer = task.answers.iter().map(|answers| (format!("answer {i}"), &answers[i]));
-        text += &side_by_side(&predicted.chain(answer).collect::<Vec<_>>());
+fn outcome(task: &EnvTask, episode: &Trajectory) -> Result<String> {
+    let (outcome, mut text) = (&episode.outcome, String::new());
+    let tokens: usize = episode.segments.iter().map(|segment| segment.tokens.len()).sum();
+    let mut lines = vec![("tokens", tokens.to_string())];
+    if let Some(task) = task.puzzle() {
+        let attempt = attempt_of(episode)?;
+        for (i, prediction) in attempt.predictions.iter().enumerate() {
+            let predicted = prediction.iter().map(|grid| (format!("prediction {i}"), grid));
+            let answer = task.answers.iter().map(|answers| (format!("answer {i}"), &answers[i]));
+            text += &side_by_side(&predicted.chain(answer).collect::<Vec<_>>());
+        }
+        lines.extend(verdict(&attempt, outcome.reward));
+    } else {
+        lines.push((
+            "reward",
+            outcome.reward.map_or("none".to_owned(), |reward| reward.to_string()),
+        ));
     }
-    let tokens = ("tokens", episode.last().tokens.len().to_string());
-    Ok(text + &facts(&[vec![tokens], verdict(&attempt, episode.outcome.reward)].concat()))
+    lines.extend(outcome.reward_parts.iter().map(|(name, part)| ("", format!("{name}: {part}"))));
+    Ok(text + &facts(&lines))
 }

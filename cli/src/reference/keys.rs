@@ -1,6 +1,7 @@
 //! The keys of a config, from the schema of its types.
 
 use anyhow::{Context, Result};
+use arc_envs::CustomHarness;
 use arc_settings::{Config, LIKE_TEACHER, LeftToPlan};
 use schemars::generate::SchemaSettings;
 use serde_json::Value;
@@ -22,7 +23,12 @@ pub(super) struct Key {
 
 pub(super) fn sections() -> Result<Vec<Section>> {
     let settings = SchemaSettings::default().with(|settings| settings.inline_subschemas = true);
-    let schema = settings.into_generator().into_root_schema_for::<Config>().to_value();
+    let mut generator = settings.into_generator();
+    let mut schema = generator.root_schema_for::<Config>().to_value();
+    let custom = generator.root_schema_for::<CustomHarness>().to_value();
+    for (key, own) in custom["properties"].as_object().into_iter().flatten() {
+        schema["properties"]["harness"]["properties"][key] = own.clone();
+    }
     let empty =
         Config { left_to_plan: LeftToPlan::of_file(&toml::Table::new()), ..Config::default() };
     let (defaults, mut sections) = (empty.to_file()?, Vec::new());

@@ -5,12 +5,13 @@ use std::path::Path;
 use anyhow::Result;
 use arc_files::{Fingerprint, bad_input, write_json};
 use arc_rewards::Submission;
-use arc_runfolder::{Curves, RESULT, RunFolder, TEACHER, read_unless_damaged};
+use arc_runfolder::{Curves, RESULT, RunFolder, TEACHER, TrainedOn, read_unless_damaged};
 use arc_settings::EvalSettings;
 use arc_setup::Setup;
 use serde_json::{Map, Value, json};
 
 use super::journal::Journal;
+use super::other_run::read_other_run;
 use super::play::EvalSampler;
 use super::report::Evaluation;
 use super::scores::TaskResults;
@@ -22,6 +23,8 @@ pub(crate) struct Evaluator<'a> {
     sets: Vec<Set>,
     sampler: EvalSampler<'a>,
     previous: Option<TaskResults>,
+    /// If there is one, each checkpoint is compared with it, and not with the previous.
+    other_run: Option<TaskResults>,
     /// Started for the first result that has a place on a curve.
     curves: Option<Curves<'a>>,
 }
@@ -36,11 +39,17 @@ pub(super) enum Outcome {
 
 impl<'a> Evaluator<'a> {
     pub(crate) fn new(setup: &'a Setup) -> Result<Self> {
-        let (run, settings, sampler) =
-            (RunFolder::of(setup), &setup.config.eval, EvalSampler::new(setup));
-        let sets =
-            eval_sets(settings, setup.datasets(), setup.puzzles().budget.max_calls, run.seed())?;
-        Ok(Self { run, settings, sets, sampler, previous: None, curves: None })
+        let (run, settings) = (RunFolder::of(setup), &setup.config.eval);
+        let sets = eval_sets(&setup.config, setup.datasets())?;
+        let sampler = EvalSampler::new(setup, &sets)?;
+        Ok(Self { run, settings, sets, sampler, previous: None, other_run: None, curves: None })
+    }
+
+    /// Scores another run's stored episodes on these sets. Later results are compared with that.
+    pub(crate) fn compare_with(&mut self, other: &Path) -> Result<Evaluation> {
+        let (name, episodes) = read_other_run(other, &self.sets, self.settings.samples, self.run)?;
+        let results = TaskResults::of(&name, &self.sets, &episodes, self.settings);
+        Ok(self.other_run.insert(results).summarise(&self.sets, &TrainedOn::default(), None))
     }
 
     pub(crate) fn evaluate_all(
@@ -65,9 +74,14 @@ impl<'a> Evaluator<'a> {
             Journal::open(run, &folder, self.sampler.fingerprint(name, adapter.as_deref())?)?;
         self.sampler.play_missing(name, adapter.as_deref(), &self.sets, &mut journal)?;
 
-        let results = TaskResults::of(name, &self.sets, &journal, settings);
-        let evaluation =
-            results.summarise(&self.sets, &run.trained_on(name)?, self.previous.as_ref());
+        let results = TaskResults::of(name, &self.sets, &journal.episodes, settings);
+        let before = self.other_run.as_ref().or(self.previous.as_ref());
+        let mut evaluation = results.summarise(&self.sets, &run.trained_on(name)?, before);
+        for (place, set) in evaluation.sets.iter_mut().enumerate() {
+            let at_equal_tokens =
+                || results.at_equal_tokens(place, self.other_run.as_ref()?, place);
+            set.at_equal_tokens = set.at_equal_tokens.take().or_else(at_equal_tokens);
+        }
         self.write_submission(&results, &folder)?;
 
         let sets: Vec<_> =
@@ -78,6 +92,7 @@ impl<'a> Evaluator<'a> {
         let (mut line, mut result) = (json!(evaluation), json!(evaluation));
         (result["player"], result["model"]) =
             (policy.into(), self.sampler.workers.model.name().into());
+        result["seed"] = run.seed().into();
         if name == TEACHER {
             let teacher = json!(self.sampler.workers.config().teacher_name());
             result["student"] = result["model"].take();
@@ -111,6 +126,8 @@ impl<'a> Evaluator<'a> {
         for (prefix, scores) in [(String::new(), &evaluation.scores)].into_iter().chain(sets) {
             figures.insert(format!("{prefix}score"), scores.score.into());
             figures.insert(format!("{prefix}pass_at_1"), scores.pass_at_1.into());
+            figures
+                .insert(format!("{prefix}reward"), scores.reward.map(|reward| reward.mean).into());
         }
         curves.add(&format!("eval-{stage}"), step, &figures)
     }
@@ -120,11 +137,15 @@ impl<'a> Evaluator<'a> {
         let originals =
             self.sets.iter().zip(&results.sets).filter(|(set, _)| set.copy_of.is_none());
         for (task, result) in originals.flat_map(|(set, results)| set.tasks.iter().zip(results)) {
+            let Some(task) = task.puzzle() else { continue };
             let first = submission.guesses.entry(task.id.clone()).or_insert(result.guesses.clone());
             if *first != result.guesses {
                 let (id, progress) = (&task.id, self.run.progress);
                 progress.warn(format!("two tasks are called {id}; the submission has the first"));
             }
+        }
+        if submission.guesses.is_empty() {
+            return Ok(());
         }
         submission.write(&folder.join("submission.json"))
     }

@@ -5,24 +5,29 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use anyhow::Result;
+use arc_envs::EnvTask;
 use arc_files::{JsonLog, bad_input, read_records};
-use arc_puzzles::Problem;
 use arc_rewards::Attempt;
 use arc_rollout::{Ending, Trajectory};
-use arc_runfolder::{RunFolder, calls_in};
+use arc_runfolder::{RunFolder, calls_in, segments_in};
 use serde::Deserialize;
 use serde_json::Value;
+
+const FILE: &str = "episodes.jsonl";
 
 pub(super) struct Journal {
     /// The fingerprint of the model and settings whose episodes count.
     pub(super) policy: String,
-    played: HashMap<(String, usize), Played>,
+    pub(super) episodes: Episodes,
     log: JsonLog,
 }
 
+/// Those of one policy, by their task's key and their number.
+pub(super) struct Episodes(HashMap<(String, usize), Played>);
+
 pub(super) struct Entry<'a> {
     pub(super) set: &'a str,
-    pub(super) task: &'a Problem,
+    pub(super) task: &'a EnvTask,
     pub(super) key: &'a str,
     pub(super) sample: usize,
 }
@@ -30,13 +35,19 @@ pub(super) struct Entry<'a> {
 #[derive(Clone)]
 pub(super) struct Played {
     pub(super) ending: Ending,
-    pub(super) attempt: Attempt,
+    /// Of a puzzle.
+    pub(super) attempt: Option<Attempt>,
+    /// These two, where rewards have a scale of their own.
+    pub(super) reward: Option<f64>,
+    pub(super) has_passed: bool,
     pub(super) effort: Effort,
 }
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Effort {
     pub(super) tokens: usize,
+    /// Those of them that the model wrote.
+    pub(super) written_tokens: usize,
     pub(super) tool_calls: usize,
     pub(super) was_forced: bool,
 }
@@ -44,22 +55,30 @@ pub(super) struct Effort {
 impl Played {
     fn read(line: &Value) -> serde_json::Result<Self> {
         let length = |list: &Value| list.as_array().map_or(0, Vec::len);
+        let spans =
+            segments_in(line).map(|each| Vec::<[usize; 2]>::deserialize(&each["trained_spans"]));
         let effort = Effort {
-            tokens: length(&line["input_ids"]),
+            tokens: segments_in(line).map(|each| length(&each["input_ids"])).sum(),
+            written_tokens: spans
+                .flatten()
+                .flatten()
+                .map(|[start, end]| end.saturating_sub(start))
+                .sum(),
             tool_calls: calls_in(line),
             was_forced: line["forced"] == true,
         };
         let ending = Ending::deserialize(&line["ending"])?;
-        Ok(Self { ending, attempt: Attempt::deserialize(&line["attempt"])?, effort })
+        let (passed, attempt) = (line["passed"].as_bool(), Option::deserialize(&line["attempt"])?);
+        let reward = passed.and(line["reward"].as_f64());
+        Ok(Self { ending, attempt, reward, has_passed: passed == Some(true), effort })
     }
 }
 
-impl Journal {
-    pub(super) fn open(run: RunFolder, folder: &Path, policy: String) -> Result<Self> {
-        let path = folder.join("episodes.jsonl");
-        let log = run.open_log(&path)?;
+impl Episodes {
+    /// From a checkpoint's folder of results, which it does not change.
+    pub(super) fn read(folder: &Path, policy: &str) -> Result<Self> {
         let mut played = HashMap::new();
-        for record in read_records(&path)? {
+        for record in read_records(&folder.join(FILE))? {
             let refuse =
                 |cause: String| bad_input(format!("{}: {cause}", record.place), "remove that line");
             let line = record.parse_strict().map_err(refuse)?;
@@ -70,11 +89,18 @@ impl Journal {
                 played.extend([entry.map_err(|error| refuse(error.to_string()))?]);
             }
         }
-        Ok(Self { policy, played, log })
+        Ok(Self(played))
     }
 
     pub(super) fn get(&self, key: &str, sample: usize) -> Option<&Played> {
-        self.played.get(&(key.to_owned(), sample))
+        self.0.get(&(key.to_owned(), sample))
+    }
+}
+
+impl Journal {
+    pub(super) fn open(run: RunFolder, folder: &Path, policy: String) -> Result<Self> {
+        let log = run.open_log(&folder.join(FILE))?;
+        Ok(Self { episodes: Episodes::read(folder, &policy)?, policy, log })
     }
 
     pub(super) fn add(
@@ -86,14 +112,15 @@ impl Journal {
         let mut line = episode.to_record();
         line["task"] = task.to_json();
         if with_logprobs {
-            line["sampler_logprobs"] = episode.last().sampler_logprobs.clone().into();
+            let all = episode.segments.iter().flat_map(|segment| &segment.sampler_logprobs);
+            line["sampler_logprobs"] = all.copied().collect();
         }
         line["set"] = set.into();
         line["puzzle"] = key.into();
         line["sample"] = sample.into();
         line["player"] = self.policy.clone().into();
         self.log.append_with_checksum(&line)?;
-        self.played.insert((key.to_owned(), sample), Played::read(&line)?);
+        self.episodes.0.insert((key.to_owned(), sample), Played::read(&line)?);
         Ok(())
     }
 }

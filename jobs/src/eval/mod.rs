@@ -1,12 +1,14 @@
-//! Scores checkpoints by the official metric. Every episode is kept, and none is played twice.
+//! Scores checkpoints by the official metric, pass@k and reward. Every episode is kept, and none is played twice.
 
 mod evaluator;
 mod journal;
+mod other_run;
 mod play;
 mod report;
 mod scores;
 mod sets;
+mod task_result;
 mod watch;
 
 pub(crate) use self::evaluator::Evaluator;
-pub use self::report::{Evaluation, Scores, SetScores};
+pub use self::report::{EqualTokens, Evaluation, Scores, SetScores};

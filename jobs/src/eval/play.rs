@@ -8,13 +8,12 @@ use arc_files::{Fingerprint, write_json};
 use arc_model::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, Truncation};
 use arc_rollout::{EpisodeSpec, Trajectory};
 use arc_runfolder::{RunFolder, TEACHER};
-use arc_sandbox::Sandbox;
 use arc_settings::{EvalSettings, Purpose, SamplerChoice};
-use arc_setup::{Inference, Puzzles, Setup, Teachers, Workers};
+use arc_setup::{Environments, Inference, Puzzles, Setup, Teachers, Workers};
 use serde_json::{Value, json};
 
 use super::journal::{Entry, Journal};
-use super::sets::Set;
+use super::sets::{Rules, Set};
 use crate::student::{publish, read_adapter_file, start_student};
 
 pub(super) struct EvalSampler<'a> {
@@ -23,16 +22,17 @@ pub(super) struct EvalSampler<'a> {
     run: RunFolder<'a>,
     teachers: Teachers<'a>,
     puzzles: Puzzles<'a>,
-    /// These two are started for the first episode that needs them.
-    sandbox: Option<Sandbox>,
+    environments: Environments<'a>,
+    /// Started for the first episode that needs it.
     student: Option<Box<dyn Inference<'a> + 'a>>,
 }
 
 impl<'a> EvalSampler<'a> {
-    pub(super) fn new(setup: &'a Setup) -> Self {
+    pub(super) fn new(setup: &'a Setup, sets: &[Set]) -> Result<Self> {
         let (workers, teachers, puzzles) = (setup.workers(), setup.teachers(), setup.puzzles());
         let (settings, run) = (&setup.config.eval, RunFolder::of(setup));
-        Self { workers, settings, run, teachers, puzzles, sandbox: None, student: None }
+        let environments = Environments::load(puzzles, sets.iter().flat_map(|set| &set.tasks))?;
+        Ok(Self { workers, settings, run, teachers, puzzles, environments, student: None })
     }
 
     /// Of all that decides an episode, but for its task, its cap and its number.
@@ -47,7 +47,10 @@ impl<'a> EvalSampler<'a> {
         let files =
             adapter.iter().flat_map(|folder| names.map(|name| read_adapter_file(folder, name)));
         let contents = files.collect::<Result<Vec<_>>>()?;
-        Ok(Fingerprint::of(contents.into_iter().chain([settings.to_string().into_bytes()])))
+        let facts = [settings].into_iter().chain(self.environments.facts());
+        Ok(Fingerprint::of(
+            contents.into_iter().chain(facts.map(|each| each.to_string().into_bytes())),
+        ))
     }
 
     pub(super) fn play_missing(
@@ -57,14 +60,18 @@ impl<'a> EvalSampler<'a> {
         sets: &[Set],
         journal: &mut Journal,
     ) -> Result<()> {
-        let Self { workers, settings, run, puzzles, .. } = *self;
-        let (by_cap, total) = missing(sets, settings.samples, journal);
-        if by_cap.is_empty() {
+        let Self { workers, settings, run, ref environments, .. } = *self;
+        let (by_rules, total) = missing(sets, settings.samples, journal);
+        if by_rules.is_empty() {
             return Ok(());
         }
-        if self.sandbox.is_none() {
-            self.sandbox = Some(puzzles.start_sandbox(&[])?);
-        }
+        let builders = by_rules
+            .values()
+            .map(|entries| environments.builders(entries.iter().map(|entry| entry.task)));
+        let builders = builders.collect::<Result<Vec<_>>>()?;
+        adapter
+            .iter()
+            .try_for_each(|folder| run.check_preambles(folder, environments.preambles()))?;
         if name == TEACHER {
             workers.check_sampling(Purpose::TeacherEval)?;
         } else {
@@ -79,19 +86,19 @@ impl<'a> EvalSampler<'a> {
         let clients = self.teachers.connect(name == TEACHER, &run.results_of(name), &|_| true)?;
         clients.probe()?;
 
-        let runner = puzzles.runner(self.sandbox.as_ref().expect("it has been started"));
         let mut student = self.student.as_mut().filter(|_| name != TEACHER);
-        let mut done = total - by_cap.values().map(Vec::len).sum::<usize>() as u64;
+        let mut done = total - by_rules.values().map(Vec::len).sum::<usize>() as u64;
         let is_resumed = done > 0;
         if is_resumed {
             run.progress.note(format!("eval {name}: resuming after {done} episodes"));
         }
         run.progress.begin(format!("eval {name}"), done, total);
-        let played = by_cap.iter().try_for_each(|(&max_calls, entries)| {
-            let mut episodes = runner.episodes();
-            (episodes.budget.max_calls, episodes.has_succeeded) = (max_calls, is_resumed);
-            let tasks: Vec<_> =
-                entries.iter().map(|entry| runner.task(entry.task.clone())).collect();
+        let played = by_rules.iter().zip(&builders).try_for_each(|((rules, entries), tasks)| {
+            let mut episodes = environments.episodes();
+            (episodes.budget.max_calls, episodes.has_succeeded) = (rules.max_calls, is_resumed);
+            if rules.is_single_pass {
+                episodes.segmenting.personas = &[];
+            }
             let spec =
                 |i: usize| EpisodeSpec::new(&*tasks[i], &[run.seed(), entries[i].sample as u64]);
             let specs: Vec<_> = (0..tasks.len()).map(spec).collect();
@@ -142,20 +149,21 @@ impl<'a> EvalSampler<'a> {
     }
 }
 
-/// The episodes to play by their cap on tool calls, and the number of all episodes.
+/// The episodes to play by their rules, and the number of all episodes.
 fn missing<'a>(
     sets: &'a [Set],
     samples: usize,
     journal: &Journal,
-) -> (BTreeMap<Option<usize>, Vec<Entry<'a>>>, u64) {
-    let (mut by_cap, mut seen) = (BTreeMap::<_, Vec<_>>::new(), HashSet::new());
+) -> (BTreeMap<Rules, Vec<Entry<'a>>>, u64) {
+    let (mut by_rules, mut seen) = (BTreeMap::<_, Vec<_>>::new(), HashSet::new());
     for set in sets {
         for (task, key) in set.tasks.iter().zip(&set.keys).filter(|(_, key)| seen.insert(*key)) {
-            for sample in (0..samples).filter(|&sample| journal.get(key, sample).is_none()) {
+            for sample in (0..samples).filter(|&sample| journal.episodes.get(key, sample).is_none())
+            {
                 let entry = Entry { set: &set.label, task, key, sample };
-                by_cap.entry(set.max_calls).or_default().push(entry);
+                by_rules.entry(set.rules).or_default().push(entry);
             }
         }
     }
-    (by_cap, (seen.len() * samples) as u64)
+    (by_rules, (seen.len() * samples) as u64)
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use arc_rewards::Estimate;
 use arc_runfolder::Difference;
 use serde::Serialize;
 
@@ -34,19 +35,40 @@ pub struct SetScores {
     pub versus: Option<Difference>,
     /// Of copies: from the same checkpoint on the originals.
     pub versus_originals: Option<Difference>,
+    /// Of a single pass: from the personas. Otherwise from the other run, if there is one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub at_equal_tokens: Option<EqualTokens>,
+}
+
+/// A paired difference in pass@k, where whichever writes less gets as many episodes as come nearest
+/// to the other's tokens in one. The pairs hold this set's figure, and then the other's.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct EqualTokens {
+    /// Whose pass@k is subtracted.
+    pub checkpoint: String,
+    /// At most `eval.samples`.
+    pub k: [usize; 2],
+    /// What so many episodes write, on average.
+    pub tokens: [f64; 2],
+    pub pass_at_k: Estimate,
 }
 
 /// Means over the tasks that have answers (`None` if there are none), and counts of episodes.
 #[derive(Clone, Debug, Serialize)]
 pub struct Scores {
-    /// The official metric. A task without an attempt counts 0.
+    /// The official metric. A task without an attempt counts 0. A row counts if one of its first two
+    /// episodes passes.
     pub score: Option<f64>,
     pub score_interval: Option<[f64; 2]>,
-    /// The mean reward of one episode.
+    /// The share that one episode gets right.
     pub pass_at_1: Option<f64>,
     pub pass_at_1_interval: Option<[f64; 2]>,
     /// For each power of two up to `eval.samples`, and for that number.
     pub pass_at_k: BTreeMap<usize, f64>,
+    /// The mean, where rewards have a scale of their own.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reward: Option<Estimate>,
     pub tasks: usize,
     pub without_answers: usize,
     /// Those whose every test output was matched by an official attempt.

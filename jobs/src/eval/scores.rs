@@ -2,16 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use arc_puzzles::{Problem, TaskIndex, fingerprint};
-use arc_rewards::{Attempt, Choice, Estimate, Guesses, pass_at, task_score};
+use arc_envs::{EnvTask, fingerprint};
+use arc_rewards::Estimate;
 use arc_rollout::Ending;
-use arc_runfolder::{Difference, FORMAT_VERSION, TaskScore};
+use arc_runfolder::{Difference, FORMAT_VERSION, TrainedOn};
 use arc_settings::EvalSettings;
 use serde_json::{Value, json};
 
-use super::journal::{Effort, Journal, Played};
-use super::report::{Evaluation, Scores, SetScores};
+use super::journal::{Effort, Episodes};
+use super::report::{EqualTokens, Evaluation, Scores, SetScores};
 use super::sets::Set;
+use super::task_result::TaskResult;
 
 /// How a checkpoint did on each task of each set.
 pub(super) struct TaskResults {
@@ -19,27 +20,16 @@ pub(super) struct TaskResults {
     pub(super) sets: Vec<Vec<TaskResult>>,
 }
 
-pub(super) struct TaskResult {
-    id: String,
-    pub(super) guesses: Guesses,
-    score: Option<f64>,
-    pass_at_k: BTreeMap<usize, f64>,
-    endings: Vec<Ending>,
-    efforts: Vec<Effort>,
-    fits_but_wrong: usize,
-    failed: usize,
-}
-
 impl TaskResults {
     pub(super) fn of(
         checkpoint: &str,
         sets: &[Set],
-        journal: &Journal,
+        episodes: &Episodes,
         settings: &EvalSettings,
     ) -> Self {
-        let result = |(task, key): (&Problem, &String)| {
+        let result = |(task, key): (&EnvTask, &String)| {
             let played: Vec<_> =
-                (0..settings.samples).map(|sample| journal.get(key, sample)).collect();
+                (0..settings.samples).map(|sample| episodes.get(key, sample)).collect();
             TaskResult::of(task, &played, settings.attempts)
         };
         let sets = sets.iter().map(|set| set.tasks.iter().zip(&set.keys).map(result).collect());
@@ -49,19 +39,22 @@ impl TaskResults {
     pub(super) fn summarise(
         &self,
         sets: &[Set],
-        trained_on: &TaskIndex,
+        trained_on: &TrainedOn,
         previous: Option<&Self>,
     ) -> Evaluation {
         let versus = |places: &[usize]| self.minus(places, previous?, places);
-        let is_trained = |task: &&Problem| trained_on.each_overlap(task).next().is_some();
         let of_set = |(place, set): (usize, &Set)| SetScores {
             label: set.label.clone(),
             fingerprint: fingerprint(&set.tasks),
-            max_calls: set.max_calls,
-            trained_on: set.tasks.iter().filter(is_trained).count(),
+            max_calls: set.rules.max_calls,
+            trained_on: set.tasks.iter().filter(|task| trained_on.overlaps(task)).count(),
             scores: Scores::of(&self.results(&[place])),
             versus: versus(&[place]),
             versus_originals: set.copy_of.and_then(|of| self.minus(&[place], self, &[of])),
+            at_equal_tokens: set
+                .copy_of
+                .filter(|_| set.rules.is_single_pass)
+                .and_then(|of| self.at_equal_tokens(place, self, of)),
         };
         let originals: Vec<usize> =
             (0..sets.len()).filter(|&place| sets[place].copy_of.is_none()).collect();
@@ -79,6 +72,35 @@ impl TaskResults {
         results.map(|result| (result.id.clone(), json!(result.task_score()))).collect()
     }
 
+    /// Its set at `place`, minus that of `other` at `theirs`.
+    pub(super) fn at_equal_tokens(
+        &self,
+        place: usize,
+        other: &Self,
+        theirs: usize,
+    ) -> Option<EqualTokens> {
+        let sides = [&self.sets[place], &other.sets[theirs]];
+        let tokens = sides.map(|results| {
+            let efforts = || results.iter().flat_map(|result| &result.efforts);
+            efforts().map(|effort| effort.written_tokens).sum::<usize>() as f64
+                / efforts().count().max(1) as f64
+        });
+        let k = [0, 1].map(|side| {
+            let most = sides[side].iter().map(|result| result.efforts.len()).max().unwrap_or(0);
+            ((tokens[1 - side] / tokens[side]).round() as usize).min(most).max(1)
+        });
+        let pairs = sides[0].iter().zip(sides[1]);
+        let changes: Vec<f64> = pairs
+            .filter_map(|(own, other)| Some(own.pass_at(k[0])? - other.pass_at(k[1])?))
+            .collect();
+        (!changes.is_empty()).then(|| EqualTokens {
+            checkpoint: other.checkpoint.clone(),
+            k,
+            tokens: [0, 1].map(|side| tokens[side] * k[side] as f64),
+            pass_at_k: Estimate::of_differences(&changes),
+        })
+    }
+
     /// Its sets at `places`, minus those of `before` at `theirs`.
     fn minus(&self, places: &[usize], before: &Self, theirs: &[usize]) -> Option<Difference> {
         let pairs = self.results(places).into_iter().zip(before.results(theirs));
@@ -92,45 +114,14 @@ impl TaskResults {
     }
 }
 
-impl TaskResult {
-    fn task_score(&self) -> TaskScore {
-        let mut scores = TaskScore::default();
-        (scores.score, scores.pass_at_1) = (self.score, self.pass_at_k.get(&1).copied());
-        scores
-    }
-
-    /// `samples` has `None` for an episode that we failed to play.
-    fn of(task: &Problem, samples: &[Option<&Played>], choice: Choice) -> Self {
-        let attempts: Vec<&Attempt> =
-            samples.iter().flatten().map(|played| &played.attempt).collect();
-        let guesses = choice.choose(&attempts, task.puzzle.test_inputs.len());
-        let predictions: Vec<_> = attempts.iter().map(|attempt| &attempt.predictions[..]).collect();
-        let answers = task.answers.as_deref();
-        let reported = (1..=samples.len()).filter(|k| k.is_power_of_two() || *k == samples.len());
-        let is_wrong =
-            |attempt: &Attempt| answers.is_some_and(|answers| attempt.reward(answers) < 1.0);
-        let pass_at_k = reported.filter_map(|k| Some((k, pass_at(k, answers?, &predictions)?)));
-        let fitting = attempts.iter().filter(|attempt| attempt.train_fit);
-        Self {
-            id: task.id.clone(),
-            score: answers.map(|answers| task_score(answers, &[&guesses[0], &guesses[1]])),
-            guesses,
-            pass_at_k: pass_at_k.collect(),
-            endings: samples.iter().flatten().map(|played| played.ending).collect(),
-            efforts: samples.iter().flatten().map(|played| played.effort).collect(),
-            fits_but_wrong: fitting.filter(|attempt| is_wrong(attempt)).count(),
-            failed: samples.len() - attempts.len(),
-        }
-    }
-}
-
 impl Scores {
     fn of(results: &[&TaskResult]) -> Self {
         let official: Vec<f64> = results.iter().filter_map(|result| result.score).collect();
         let mut passes: BTreeMap<usize, Vec<f64>> = BTreeMap::new();
-        for (k, share) in results.iter().flat_map(|result| &result.pass_at_k) {
-            passes.entry(*k).or_default().push(*share);
+        for (k, share) in results.iter().flat_map(|result| result.reported_passes()) {
+            passes.entry(k).or_default().push(share);
         }
+        let rewards: Vec<f64> = results.iter().filter_map(|result| result.reward).collect();
         let score = (!official.is_empty()).then(|| Estimate::of_scores(&official));
         let pass_at_1 = passes.get(&1).map(|shares| Estimate::of_scores(shares));
         let endings = || results.iter().flat_map(|result| &result.endings);
@@ -145,6 +136,7 @@ impl Scores {
             pass_at_1: pass_at_1.map(|estimate| estimate.mean),
             pass_at_1_interval: pass_at_1.map(|estimate| [estimate.low, estimate.high]),
             pass_at_k: passes.iter().map(|(k, all)| (*k, Estimate::of_scores(all).mean)).collect(),
+            reward: (!rewards.is_empty()).then(|| Estimate::of_values(&rewards)),
             tasks: results.len(),
             without_answers: results.len() - official.len(),
             solved: official.iter().filter(|score| **score == 1.0).count(),
@@ -163,30 +155,36 @@ impl Scores {
 
 #[cfg(test)]
 mod tests {
+    use arc_envs::{Content, EnvTask};
     use arc_puzzles::{Grid, Problem, Puzzle};
     use arc_rewards::{Attempt, Choice};
     use arc_rollout::Ending;
 
-    use super::{Played, Scores, TaskResult};
+    use super::{Scores, TaskResult};
+    use crate::eval::journal::Played;
 
     #[test]
     fn a_task_that_we_failed_to_play_counts_0_officially_and_is_left_out_of_pass_at_k() {
         let cell = |colour| Grid::from_fn(1, 1, |_, _| colour);
         let puzzle = Puzzle { train: Vec::new(), test_inputs: vec![cell(0); 2] };
         let task = Problem { id: "t".into(), puzzle, answers: Some(vec![cell(1), cell(2)]) };
+        let played = |ending, attempt| Played {
+            ending,
+            attempt: Some(attempt),
+            reward: None,
+            has_passed: false,
+            effort: Default::default(),
+        };
         let half_right = |a, b| {
             let attempt = Attempt {
                 train_fit: true,
                 error: None,
                 predictions: vec![Some(cell(a)), Some(cell(b))],
             };
-            Some(Played { ending: Ending::Answered, attempt, effort: Default::default() })
+            Some(played(Ending::Answered, attempt))
         };
-        let cut = Played {
-            ending: Ending::OutOfTokens,
-            attempt: Attempt::without_program(&task.puzzle, "cut"),
-            effort: Default::default(),
-        };
+        let cut = played(Ending::OutOfTokens, Attempt::without_program(&task.puzzle, "cut"));
+        let task = EnvTask::new(None, Content::Puzzle(task));
         let samples = [
             [half_right(1, 0), half_right(0, 2)],
             [Some(cut), None],

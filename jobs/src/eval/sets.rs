@@ -1,10 +1,11 @@
 //! What is evaluated: the entries of `eval.tasks`, their augmented copies, and the same tasks
-//! under other caps on tool calls.
+//! under other caps on tool calls or without personas.
 
 use anyhow::Result;
+use arc_envs::{Content, EnvTask, fingerprint};
 use arc_files::Fingerprint;
-use arc_puzzles::{Augmentation, Problem, fingerprint};
-use arc_settings::EvalSettings;
+use arc_puzzles::{Augmentation, Problem};
+use arc_settings::Config;
 use arc_setup::Datasets;
 use rand::seq::SliceRandom;
 use rand::{RngExt, SeedableRng};
@@ -12,47 +13,56 @@ use rand_chacha::ChaCha8Rng;
 
 pub(super) struct Set {
     pub(super) label: String,
-    pub(super) tasks: Vec<Problem>,
+    pub(super) tasks: Vec<EnvTask>,
     /// Identifies each task as the model meets it, so episodes still count once answers are added.
     pub(super) keys: Vec<String>,
-    /// The place of the set whose tasks these are, augmented or under another cap.
+    /// The place of the set whose tasks these are, augmented or under other rules.
     pub(super) copy_of: Option<usize>,
+    pub(super) rules: Rules,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Rules {
     pub(super) max_calls: Option<usize>,
+    /// Without the harness's personas.
+    pub(super) is_single_pass: bool,
 }
 
 impl Set {
-    fn new(
-        label: String,
-        tasks: Vec<Problem>,
-        copy_of: Option<usize>,
-        max_calls: Option<usize>,
-    ) -> Self {
-        let key = |task: &Problem| {
-            let cap = max_calls.map_or(String::new(), |calls| format!("/{calls}"));
-            fingerprint([Problem { answers: None, ..task.clone() }]) + &cap
+    fn new(label: String, tasks: Vec<EnvTask>, copy_of: Option<usize>, rules: Rules) -> Self {
+        let key = |task: &EnvTask| {
+            let mut shown = task.clone();
+            if let Content::Puzzle(puzzle) = &mut shown.content {
+                puzzle.answers = None;
+            }
+            let cap = rules.max_calls.map_or(String::new(), |calls| format!("/{calls}"));
+            fingerprint([&shown]) + &cap + if rules.is_single_pass { "/single" } else { "" }
         };
-        Self { label, keys: tasks.iter().map(key).collect(), tasks, copy_of, max_calls }
+        Self { label, keys: tasks.iter().map(key).collect(), tasks, copy_of, rules }
     }
 }
 
-pub(super) fn eval_sets(
-    settings: &EvalSettings,
-    datasets: Datasets,
-    max_calls: Option<usize>,
-    seed: u64,
-) -> Result<Vec<Set>> {
-    let mut sets = Vec::new();
-    for source in &settings.tasks {
-        let (label, tasks, originals) =
-            (source.label(), datasets.problems(source)?, Some(sets.len()));
-        sets.push(Set::new(label.to_owned(), tasks.clone(), None, max_calls));
-        if settings.augment {
-            let copies = tasks.iter().map(|task| augment(task, seed)).collect();
-            sets.push(Set::new(format!("{label} (augmented)"), copies, originals, max_calls));
+pub(super) fn eval_sets(config: &Config, datasets: Datasets) -> Result<Vec<Set>> {
+    let (mut sets, usual) =
+        (Vec::new(), Rules { max_calls: config.episode.max_calls, is_single_pass: false });
+    for source in datasets.sources("eval")? {
+        let (label, tasks, originals) = (source.label(), datasets.tasks(source)?, Some(sets.len()));
+        sets.push(Set::new(label.to_owned(), tasks.clone(), None, usual));
+        let mut add = |what: &str, tasks, rules| {
+            sets.push(Set::new(format!("{label} ({what})"), tasks, originals, rules));
+        };
+        let augmented = |task: &EnvTask| {
+            let copy = augment(task.puzzle().filter(|_| config.eval.augment)?, config.run.seed);
+            Some(EnvTask::new(task.env.clone(), Content::Puzzle(copy)))
+        };
+        if let Some(copies) = tasks.iter().map(augmented).collect() {
+            add("augmented", copies, usual);
         }
-        for &cap in &settings.call_caps {
-            let label = format!("{label} (cap {cap})");
-            sets.push(Set::new(label, tasks.clone(), originals, Some(cap)));
+        for &cap in &config.eval.call_caps {
+            add(&format!("cap {cap}"), tasks.clone(), Rules { max_calls: Some(cap), ..usual });
+        }
+        if !config.custom_harness.personas.is_empty() {
+            add("single pass", tasks, Rules { is_single_pass: true, ..usual });
         }
     }
     Ok(sets)

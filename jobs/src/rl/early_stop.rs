@@ -11,12 +11,13 @@ pub(super) struct EarlyStop {
 
 impl EarlyStop {
     pub(super) fn observe(&mut self, played: &GroupMetrics, updates: u64) {
-        if played.mixed_groups > 0 || (played.reward > 0.0 && updates > 0) {
+        let has_successes = played.reward > 0.0 || played.pass_rate > Some(0.0);
+        if played.mixed_groups > 0 || (has_successes && updates > 0) {
             *self = Self::default();
         } else {
             self.steps += 1;
             self.episodes += played.episodes;
-            self.has_successes |= played.reward > 0.0;
+            self.has_successes |= has_successes;
         }
     }
 

@@ -1,19 +1,23 @@
 //! Which episodes a step plays, whoever samples them, and their rewards.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use arc_files::bad_input;
+use arc_masking::Tokens;
 use arc_rollout::{EnvBuilder, EpisodeLoop, EpisodeSpec, Trajectory, episode_seed};
 use arc_settings::{RlSettings, Unfinished};
 use arc_setup::{Shaper, Take};
 
 use super::curriculum::Curriculum;
 use super::groups::{Group, Groups, Rewarded, record_of};
+use super::mixture::Mixture;
 
 #[derive(Clone, Copy)]
 pub(super) struct GroupSampler<'a> {
     pub(super) settings: &'a RlSettings,
     pub(super) episodes: EpisodeLoop<'a>,
     pub(super) tasks: &'a [Box<dyn EnvBuilder + 'a>],
+    pub(super) mixture: Option<&'a Mixture>,
+    pub(super) probe_prompt: &'a Tokens,
     pub(super) seed: u64,
     pub(super) shaper: Option<&'a Shaper>,
 }
@@ -28,7 +32,10 @@ impl<'a> GroupSampler<'a> {
     ) -> Result<Groups> {
         let Self { settings, tasks, seed, .. } = *self;
         let ids = tasks.iter().map(|task| task.id());
-        let order = curriculum.order(ids, settings.prefer_mixed, [seed, step]);
+        let mut order = curriculum.order(ids, settings.prefer_mixed, [seed, step]);
+        if let Some(mixture) = self.mixture {
+            order = mixture.draw(&order, settings.groups * (settings.refills + 1), [seed, step]);
+        }
         let mut draws = (0..).zip(order.into_iter().map(|index| &*tasks[index]).cycle());
         let mut groups = Groups::default();
         for _ in 0..=settings.refills {
@@ -45,13 +52,19 @@ impl<'a> GroupSampler<'a> {
             let mut specs = Vec::new();
             for (draw, _, task, augmented) in &drawn {
                 let spec = |i| {
-                    EpisodeSpec::new(augmented.as_deref().unwrap_or(*task), &[seed, step, *draw, i])
+                    let mut spec = EpisodeSpec::new(
+                        augmented.as_deref().unwrap_or(*task),
+                        &[seed, step, *draw, i],
+                    );
+                    spec.start.step = step - 1;
+                    spec
                 };
                 specs.extend((0..settings.group_size as u64).map(spec));
             }
             let mut episodes = vec![None; specs.len()];
             play(&specs, &mut |index, episode| {
-                episodes[index] = episode;
+                // There is none if what `reset` added to the prompt left no room to play.
+                episodes[index] = episode.filter(|episode| episode.outcome.reward.is_some());
                 Ok(())
             })?;
             // An episode that we failed to play has no reward, and takes no part in its group.
@@ -74,7 +87,7 @@ impl<'a> GroupSampler<'a> {
         let task_id = task.id().to_owned();
         let mut group = Group { task_id, task: task.to_json(), seed, episodes: Vec::new() };
         for episode in played {
-            let reward = episode.outcome.reward.context("an episode of RL has no reward")?;
+            let reward = episode.outcome.reward.unwrap_or_default();
             let value =
                 self.shaper.map_or(Ok(0.0), |shaper| shaper(&record_of(&group.task, &episode)))?;
             if !(0.0..=1.0).contains(&value) {

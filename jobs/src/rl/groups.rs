@@ -70,15 +70,24 @@ impl Groups {
         }
     }
 
-    /// A sample for each segment of the mixed groups. A group stays within one batch.
-    pub(super) fn batches(&self, most: usize) -> Vec<Vec<Sample>> {
+    /// A sample for each segment of the mixed groups. A group stays within one batch. If
+    /// `episodes_weigh_alike`, the weights of each one's tokens add up to 1.
+    pub(super) fn batches(&self, most: usize, episodes_weigh_alike: bool) -> Vec<Vec<Sample>> {
         let mut batches = vec![Vec::new(); most.min(self.mixed().count())];
         for (index, group) in self.mixed().enumerate() {
+            let mut samples = Vec::new();
             for Rewarded { episode, advantage, .. } in &group.episodes {
                 let Some(advantage) = *advantage else { continue };
-                batches[index % most]
-                    .extend(episode.segments.iter().map(|each| sample(each, advantage)));
+                let targets: usize =
+                    episode.segments.iter().map(|each| each.sampler_logprobs.len()).sum();
+                let weight = if episodes_weigh_alike { 1.0 / targets as f32 } else { 1.0 };
+                samples.extend(
+                    episode.segments.iter().map(|each| sample(each, advantage, weight)).enumerate(),
+                );
             }
+            // Only neighbours share a prompt, and only first segments have the same one.
+            samples.sort_by_key(|(segment, _)| *segment);
+            batches[index % most].extend(samples.into_iter().map(|(_, sample)| sample));
         }
         batches
     }
@@ -106,12 +115,14 @@ pub(super) fn record_of(task: &Value, episode: &Trajectory) -> Value {
     record
 }
 
-fn sample(segment: &Segment, advantage: f64) -> Sample {
+fn sample(segment: &Segment, advantage: f64, weight: f32) -> Sample {
     let reinforcement = Some(Reinforcement {
         advantage: advantage as f32,
         sampler_logprobs: segment.sampler_logprobs.clone(),
         old_logprobs: None,
         reference_logprobs: None,
     });
-    Sample { reinforcement, ..to_sample(&segment.tokens) }
+    let mut sample = Sample { reinforcement, ..to_sample(&segment.tokens) };
+    sample.weights.iter_mut().for_each(|own| *own *= weight);
+    sample
 }

@@ -4,16 +4,30 @@ use anyhow::{Result, ensure};
 use arc_model::Adapter;
 use arc_ranks::WorkerGroup;
 use arc_settings::RlSettings;
-use arc_trainer::{Objective, Reinforcement, Sample, Trainer, Update};
+use arc_trainer::{Loss, Objective, Reinforcement, Sample, Trainer, Update};
+
+use super::groups::Groups;
 
 pub(super) struct Learner<'a> {
     pub(super) workers: WorkerGroup<'a>,
     pub(super) settings: &'a RlSettings,
     /// The adapter that RL started from, if a KL term needs it.
     pub(super) reference: Option<Adapter>,
+    /// An episode can be several samples.
+    pub(super) has_segments: bool,
 }
 
 impl Learner<'_> {
+    pub(super) fn batches(&self, groups: &Groups) -> Vec<Vec<Sample>> {
+        groups.batches(self.settings.updates, self.has_gspo_across_segments())
+    }
+
+    /// GSPO's mean is over an episode, and the trainer's over a sample. In a step's only update every
+    /// ratio is 1, and GSPO is then exactly GRPO with each episode's weights adding up to 1.
+    fn has_gspo_across_segments(&self) -> bool {
+        self.has_segments && self.settings.loss == Loss::Gspo
+    }
+
     /// One update for each batch. Returns their figures, averaged by trained tokens.
     pub(super) fn update(
         &self,
@@ -35,6 +49,7 @@ impl Learner<'_> {
         rate: f64,
     ) -> Result<Update> {
         let RlSettings { loss, clip, kl, max_sampler_gap, .. } = *self.settings;
+        let loss = if self.has_gspo_across_segments() { Loss::Grpo } else { loss };
         // The ratio is to the policy before the step. For the first batch, that is the present one.
         for batch in batches.iter_mut().skip(1) {
             self.score(trainer.adapter(), batch, |rl| &mut rl.old_logprobs)?;

@@ -1,8 +1,9 @@
 use std::collections::BTreeMap;
 
-use arc_rollout::Ending;
+use arc_rollout::{Ending, Trajectory};
 use arc_traces::Message;
 use serde::Serialize;
+use serde_json::Value;
 
 use super::groups::{Groups, Rewarded};
 
@@ -10,6 +11,9 @@ use super::groups::{Groups, Rewarded};
 #[derive(Serialize)]
 pub(super) struct GroupMetrics {
     pub(super) reward: f64,
+    /// The share that was solved, where rewards have a scale of their own.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) pass_rate: Option<f64>,
     shaping: f64,
     pub(super) groups: usize,
     pub(super) mixed_groups: usize,
@@ -23,9 +27,9 @@ pub(super) struct GroupMetrics {
     tool_errors: f64,
     out_of_tokens: f64,
     out_of_calls: f64,
-    /// The mean of each named part, as `reward/NAME`.
+    /// `reward/FUNCTION`, `env/NAME` and `logged/NAME`, each over the episodes that have it.
     #[serde(flatten)]
-    reward_parts: BTreeMap<String, f64>,
+    named: BTreeMap<String, f64>,
 }
 
 impl GroupMetrics {
@@ -43,12 +47,12 @@ impl GroupMetrics {
         };
         let ended = |how| mean(all.iter().filter(|each| each.episode.ending == how).count() as f64);
         let logprobs = || segments().flat_map(|each| &each.sampler_logprobs);
-        let (sampled_tokens, mut reward_parts) = (logprobs().count(), BTreeMap::new());
-        for (name, part) in all.iter().flat_map(|each| &each.episode.outcome.reward_parts) {
-            *reward_parts.entry(format!("reward/{name}")).or_default() += mean(*part);
-        }
+        let sampled_tokens = logprobs().count();
         Self {
             reward: mean(all.iter().map(|each| each.reward).sum()),
+            pass_rate: all.iter().any(|each| each.episode.outcome.passed.is_some()).then(|| {
+                mean(all.iter().filter(|each| each.episode.outcome.is_solved()).count() as f64)
+            }),
             shaping: mean(all.iter().map(|each| each.shaping).sum()),
             groups: groups.all.len(),
             mixed_groups: groups.mixed().count(),
@@ -61,12 +65,33 @@ impl GroupMetrics {
             tool_errors: mean(results().filter(|result| result.is_error).count() as f64),
             out_of_tokens: ended(Ending::OutOfTokens),
             out_of_calls: ended(Ending::OutOfCalls),
-            reward_parts,
+            named: named_means(&all),
         }
     }
 
     pub(super) fn summary(&self) -> String {
         let Self { reward, mixed_groups, groups, .. } = self;
-        format!("pass rate {reward:.2}, {mixed_groups} of {groups} groups mixed")
+        let reward = match self.pass_rate {
+            Some(share) => format!("reward {reward:.2}, pass rate {share:.2}"),
+            None => format!("pass rate {reward:.2}"),
+        };
+        format!("{reward}, {mixed_groups} of {groups} groups mixed")
     }
+}
+
+fn named_means(episodes: &[&Rewarded]) -> BTreeMap<String, f64> {
+    let mut values: BTreeMap<String, Vec<f64>> = BTreeMap::new();
+    let mut add = |key: String, value: f64| values.entry(key).or_default().push(value);
+    for Rewarded { episode: Trajectory { outcome, .. }, reward, .. } in episodes {
+        outcome.reward_parts.iter().for_each(|(name, part)| add(format!("reward/{name}"), *part));
+        if let Some(name) = outcome.info.get("env").and_then(Value::as_str) {
+            add(format!("env/{name}"), *reward);
+        }
+        for (name, value) in
+            outcome.info.get("logged").and_then(Value::as_object).into_iter().flatten()
+        {
+            value.as_f64().into_iter().for_each(|value| add(format!("logged/{name}"), value));
+        }
+    }
+    values.into_iter().map(|(key, all)| (key, all.iter().sum::<f64>() / all.len() as f64)).collect()
 }

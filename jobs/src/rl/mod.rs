@@ -6,6 +6,7 @@ mod group_sampler;
 mod groups;
 mod learner;
 mod metrics;
+mod mixture;
 mod pilot;
 mod probe;
 mod rollouts;

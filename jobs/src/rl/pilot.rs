@@ -14,7 +14,7 @@ use super::setup::RlSetup;
 #[derive(Clone, Debug, Serialize)]
 pub struct Pilot {
     pub episodes: usize,
-    /// Their mean reward.
+    /// The share that was solved.
     pub pass_rate: f64,
     pub groups: usize,
     /// The share of those whose rewards differ.
@@ -36,7 +36,7 @@ pub(crate) fn pilot(setup: &RlSetup, take: impl FnOnce(&Pilot) -> Result<()>) ->
             let (mut groups, _) = rollouts.take(1, trainer, &curriculum)?;
             let (sampling_seconds, started) = (started.elapsed().as_secs_f64(), Instant::now());
             groups.compute_advantages(settings);
-            learner.update(trainer, groups.batches(settings.updates), 0.0)?;
+            learner.update(trainer, learner.batches(&groups), 0.0)?;
             Ok((GroupMetrics::of(&groups), sampling_seconds, started.elapsed().as_secs_f64()))
         })?;
     let step_seconds = match Servers::of(workers).staleness() {
@@ -45,7 +45,7 @@ pub(crate) fn pilot(setup: &RlSetup, take: impl FnOnce(&Pilot) -> Result<()>) ->
     };
     take(&Pilot {
         episodes: played.episodes,
-        pass_rate: played.reward,
+        pass_rate: played.pass_rate.unwrap_or(played.reward),
         groups: played.groups,
         mixed_share: played.mixed_groups as f64 / played.groups as f64,
         sampling_seconds,

@@ -6,7 +6,6 @@ use anyhow::{Result, bail};
 use arc_masking::Tokens;
 use arc_model::Adapter;
 use arc_ranks::WorkerGroup;
-use arc_rollout::Segment;
 use arc_servers::Version;
 use arc_setup::to_sample;
 
@@ -26,11 +25,7 @@ impl GroupSampler<'_> {
         (version, servers): (&Version, Vec<usize>),
         step: u64,
     ) -> Result<()> {
-        let openings = self.tasks.iter().take(16).map(|task| task.build(0).reset());
-        let prompts =
-            openings.map(|opening| Ok(Segment::open(opening?, self.episodes.format)?.tokens));
-        let prompts = prompts.collect::<Result<Vec<_>>>()?;
-        let prompt = prompts.into_iter().min_by_key(Tokens::len).expect("there is a task");
+        let prompt = self.probe_prompt;
         let room = PROBE_TOKENS.min(self.episodes.budget.max_tokens - prompt.len());
 
         let urls: Vec<&str> = version.urls().collect();

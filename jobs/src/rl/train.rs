@@ -51,7 +51,7 @@ fn train(
             return Err(stage.collapse(trainer).unwrap_or_else(|| anyhow!(early_stop.reason())));
         }
 
-        let (batches, started) = (groups.batches(settings.updates), Instant::now());
+        let (batches, started) = (learner.batches(&groups), Instant::now());
         let work: Vec<_> = batches.iter().map(|batch| throughput.work(batch)).collect();
         let update = learner.update(trainer, batches, schedule.at(step))?;
         let speed = throughput.figures(&work, started.elapsed().as_secs_f64());

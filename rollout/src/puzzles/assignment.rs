@@ -7,6 +7,7 @@ use super::harness::{Answer, Harness};
 use super::tools::Tools;
 use super::wording::{last_turn, rejected};
 use crate::env::Env;
+use crate::segment::Segment;
 use crate::trajectory::{Ending, Outcome};
 
 /// Says what is wrong with a final answer, if it is not to be accepted.
@@ -36,7 +37,7 @@ impl Env for Assignment<'_> {
         last_turn(Answer::Program.name(), limit)
     }
 
-    fn finish(self: Box<Self>, _: &Conversation, _: Ending) -> Result<Outcome> {
+    fn finish(self: Box<Self>, _: &[Segment], _: Ending) -> Result<Outcome> {
         Ok(Outcome::default())
     }
 }

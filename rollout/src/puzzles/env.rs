@@ -13,7 +13,8 @@ use serde_json::{Value, json};
 use super::harness::{Answer, Harness};
 use super::tools::{Tools, submitted};
 use super::wording::{last_turn, rejected};
-use crate::env::{Env, EnvBuilder};
+use crate::env::{Env, EnvBuilder, EnvStart};
+use crate::segment::Segment;
 use crate::trajectory::{Ending, Outcome, Trajectory};
 
 pub(super) struct PuzzleTask<'a> {
@@ -36,7 +37,7 @@ impl EnvBuilder for PuzzleTask<'_> {
         &self.problem.id
     }
 
-    fn build(&self, seed: u64) -> Box<dyn Env + '_> {
+    fn build(&self, EnvStart { seed, .. }: EnvStart) -> Box<dyn Env + '_> {
         let puzzle = &self.problem.puzzle;
         let start = Start { variables: puzzle_variables(puzzle), seed, ..Start::default() };
         let tools = Tools::new(self.harness, self.sandbox, start, self.answers());
@@ -94,10 +95,11 @@ impl Env for PuzzleEnv<'_> {
         last_turn(self.task.harness.answer.name(), limit)
     }
 
-    fn finish(self: Box<Self>, conversation: &Conversation, ending: Ending) -> Result<Outcome> {
+    fn finish(self: Box<Self>, segments: &[Segment], ending: Ending) -> Result<Outcome> {
         let PuzzleTask { problem: Problem { puzzle, answers, .. }, harness, sandbox } = self.task;
         // The tool's interpreter ends before that of the answer starts.
         drop(self);
+        let conversation = &Conversation::joined(segments.iter().map(|each| &each.conversation));
         let attempt = match (ending, harness.answer, conversation.turns().next_back()) {
             (Ending::Answered, Answer::Grid, _) => {
                 Attempt::of_grids(submitted(conversation, puzzle))

@@ -1,7 +1,10 @@
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 use arc_files::Fingerprint;
 use arc_masking::ChatFormat;
 use arc_puzzles::{COLOUR_NAMES, Puzzle};
+use arc_sandbox::excerpt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -84,6 +87,11 @@ impl Harness {
 
     /// The user's message that puts the puzzle.
     pub fn request(&self, puzzle: &Puzzle) -> String {
+        self.prompt_with(&self.grids(puzzle))
+    }
+
+    /// The part of that which spells the grids.
+    pub fn grids(&self, puzzle: &Puzzle) -> String {
         let mut grids = String::new();
         for (i, pair) in puzzle.train.iter().enumerate() {
             grids += &self.grid_format.spell(&format!("train{i}_inp"), &pair.input);
@@ -92,7 +100,7 @@ impl Harness {
         for (i, input) in puzzle.test_inputs.iter().enumerate() {
             grids += &self.grid_format.spell(&format!("test{i}_inp"), input);
         }
-        self.prompt_with(grids.trim_end())
+        grids.trim_end().to_owned()
     }
 
     /// What traces and adapters record. Options that are off are left out, so a new option
@@ -115,18 +123,7 @@ impl Harness {
 
     /// How a recorded harness differs from this one, if it does.
     pub fn difference(&self, recorded: &Value) -> Option<String> {
-        let (own, options) = (self.record(), json!(Self::default()));
-        let names = options.as_object().into_iter().flatten().map(|(key, _)| &key[..]);
-        let differs = |key: &&str| recorded[key] != own[key];
-        let mut keys: Vec<&str> = names.chain(["tools"]).filter(differs).collect();
-        if keys.is_empty() {
-            keys.extend(Some("wording").filter(differs));
-        }
-        let value = |of: &Value, key: &str| of.get(key).unwrap_or(&options[key]).to_string();
-        let each = keys.iter().map(|key| {
-            format!("{key} is {} there and {} here", value(recorded, key), value(&own, key))
-        });
-        (!keys.is_empty()).then(|| each.collect::<Vec<_>>().join("; "))
+        harness_difference(recorded, &self.record())
     }
 
     /// The schemas of the tools that work.
@@ -171,4 +168,37 @@ impl Harness {
             [task, join(&spelling, " "), grids.to_owned(), join(&tools, " "), join(&ending, " ")];
         join(&paragraphs.each_ref().map(|text| (true, &text[..])), "\n\n")
     }
+}
+
+/// How one record of a harness differs from another, if it does. A run with several environments
+/// has a list, and each recorded entry must then be among `own`.
+pub fn harness_difference(recorded: &Value, own: &Value) -> Option<String> {
+    let list = |value| Value::as_array(value).map_or(std::slice::from_ref(value), Vec::as_slice);
+    let owns = list(own);
+    list(recorded).iter().find_map(|recorded| {
+        let counterpart =
+            owns.iter().find(|own| own["name"] == recorded["name"]).or(owns.first())?;
+        let is_missing = owns.iter().all(|own| difference(recorded, own).is_some());
+        difference(recorded, counterpart).filter(|_| is_missing)
+    })
+}
+
+fn difference(recorded: &Value, own: &Value) -> Option<String> {
+    let options = json!(Harness::default());
+    let named = [&options, own, recorded].into_iter().filter_map(Value::as_object).flatten();
+    let mut seen = BTreeSet::from(["wording", "name"]);
+    let differs = |key: &&str| recorded[key] != own[key];
+    let mut keys: Vec<&str> =
+        named.map(|(key, _)| &key[..]).filter(|key| seen.insert(key)).filter(differs).collect();
+    if keys.is_empty() {
+        keys.extend(Some("wording").filter(differs));
+    }
+    let value = |of: &Value, key: &str| match of.get(key).or(options.get(key)) {
+        Some(value) => excerpt(&value.to_string(), 160).replace('\n', " "),
+        None => "unset".to_owned(),
+    };
+    let each = keys
+        .iter()
+        .map(|key| format!("{key} is {} there and {} here", value(recorded, key), value(own, key)));
+    (!keys.is_empty()).then(|| each.collect::<Vec<_>>().join("; "))
 }

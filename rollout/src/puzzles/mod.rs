@@ -12,7 +12,7 @@ mod wording;
 pub use assignment::Review;
 pub use env::attempt_of;
 pub use grid_format::GridFormat;
-pub use harness::{Answer, Harness, Prompt, PythonTool};
+pub use harness::{Answer, Harness, Prompt, PythonTool, harness_difference};
 pub use runner::PuzzleRunner;
 pub use seeded::SeededPuzzle;
 pub use tools::submitted;

@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 use serde_json::{Value, json};
 
 use crate::trajectory::Ending;
+use crate::wording::section;
 
 const PARTS: &str = include_str!("../../prompts/parts.md");
 static TOOLS: LazyLock<Value> = LazyLock::new(|| {
@@ -12,9 +13,7 @@ static TOOLS: LazyLock<Value> = LazyLock::new(|| {
 });
 
 pub(crate) fn part(name: &str) -> &'static str {
-    let text =
-        PARTS.split("## ").find_map(|section| section.strip_prefix(name)?.strip_prefix('\n'));
-    text.expect("parts.md has every heading that the code names").trim_end()
+    section(PARTS, name)
 }
 
 pub(crate) fn schema(name: &str) -> Value {

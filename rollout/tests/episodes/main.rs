@@ -4,6 +4,7 @@
 mod compat;
 mod options;
 mod own_env;
+mod segments;
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{LazyLock, OnceLock};

@@ -1,6 +1,6 @@
 //! An environment without grids or a sandbox, in one file: add two numbers with a calculator.
 
-use arc_rollout::{Env, EnvBuilder, Outcome};
+use arc_rollout::{Env, EnvBuilder, EnvStart, Outcome};
 use arc_traces::{Conversation, ToolResult};
 use serde_json::{Value, json};
 
@@ -14,7 +14,7 @@ impl EnvBuilder for Sum {
         "sum"
     }
 
-    fn build(&self, _seed: u64) -> Box<dyn Env + '_> {
+    fn build(&self, _: EnvStart) -> Box<dyn Env + '_> {
         Box::new(*self)
     }
 
@@ -39,8 +39,8 @@ impl Env for Sum {
         Ok(text.parse::<u64>().is_err().then(|| "Only the number, please.".to_owned()))
     }
 
-    fn finish(self: Box<Self>, conversation: &Conversation, _: Ending) -> Result<Outcome> {
-        let answer = conversation.answer().and_then(|turn| turn.content.parse().ok());
+    fn finish(self: Box<Self>, segments: &[Segment], _: Ending) -> Result<Outcome> {
+        let answer = segments[0].conversation.answer().and_then(|turn| turn.content.parse().ok());
         let mut outcome = Outcome::default();
         outcome.reward = Some(f64::from(answer == Some(self.0 + self.1)));
         Ok(outcome)

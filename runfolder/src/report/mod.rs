@@ -16,7 +16,7 @@ use serde_json::{Map, Value, json};
 
 use self::logs::{Omissions, columns};
 use self::page::Page;
-pub use self::reader::calls_in;
+pub use self::reader::{calls_in, segments_in};
 use crate::layout::{STAGES, read_versioned};
 
 pub struct Report<'a> {

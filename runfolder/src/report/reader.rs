@@ -3,17 +3,19 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
+use arc_envs::ROW_KEY;
 use arc_files::Record;
 use arc_masking::ChatFormat;
 use arc_puzzles::Problem;
-use arc_traces::read_trace;
+use arc_traces::{EARLIER_SEGMENTS, read_trace};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::logs::object_in;
 
-/// What the page shows of a record, beside its tokens.
-const SHOWN: [&str; 6] = ["messages", "task", "attempt", "error", "advantage", "shaping"];
+/// What the page shows of a record, beside its segments.
+const SHOWN: [&str; 7] =
+    ["attempt", "error", "advantage", "shaping", "env", "reward_parts", "logged"];
 
 /// What a source's episodes are for.
 #[derive(Clone, Copy)]
@@ -26,17 +28,24 @@ pub(super) enum Usage {
     None,
 }
 
+/// The records of a stored episode's segments, in order. It is itself the last.
+pub fn segments_in(episode: &Value) -> impl Iterator<Item = &Value> {
+    episode[EARLIER_SEGMENTS].as_array().into_iter().flatten().chain([episode])
+}
+
 /// The calls of a stored episode. One that cannot be read shows only by its result, and the last
 /// turn's have no results.
 pub fn calls_in(episode: &Value) -> usize {
-    let messages = episode["messages"].as_array().map_or(&[][..], Vec::as_slice);
-    let unanswered =
-        messages.last().and_then(|last| last["tool_calls"].as_array()).map_or(0, Vec::len);
-    results_in(messages) + unanswered
+    let last = messages_in(episode).last();
+    results_in(episode) + last.and_then(|last| last["tool_calls"].as_array()).map_or(0, Vec::len)
 }
 
-fn results_in(messages: &[Value]) -> usize {
-    messages.iter().filter(|message| message["role"] == "tool").count()
+fn results_in(episode: &Value) -> usize {
+    messages_in(episode).filter(|message| message["role"] == "tool").count()
+}
+
+fn messages_in(episode: &Value) -> impl Iterator<Item = &Value> {
+    segments_in(episode).filter_map(|segment| segment["messages"].as_array()).flatten()
 }
 
 pub(super) struct Reader<'a> {
@@ -53,17 +62,18 @@ impl Reader<'_> {
         step: Option<u64>,
     ) -> Result<(Value, Map<String, Value>), String> {
         let line = Value::from(object_in(record)?);
-        let Some(messages) = line["messages"].as_array() else {
+        if !segments_in(&line).all(|segment| segment["messages"].is_array()) {
             return Err(format!("{}: it has no messages", record.place));
-        };
+        }
         let shown = SHOWN.iter().filter_map(|key| Some((key.to_string(), line.get(key)?.clone())));
         let mut episode: Map<String, Value> = shown.collect();
         let task = line["task_id"].as_str().unwrap_or_default();
-        if let Some(stored) = self.tasks.get(task) {
-            episode.entry("task").or_insert_with(|| stored.to_json());
+        if line[ROW_KEY].is_string() {
+            episode.insert("row".into(), line["task"].clone());
+        } else {
+            let stored = || self.tasks.get(task).map(Problem::to_json);
+            episode.insert("task".into(), line.get("task").cloned().or_else(stored).into());
         }
-        let tokens = self.tokens(&line);
-        let spans = tokens.as_ref().zip(self.format);
         let (trained_by, calls) = match usage {
             Usage::Rl { last_step } => {
                 // Format 1 does not say, but a skipped group's advantages are 0.
@@ -71,22 +81,33 @@ impl Reader<'_> {
                     line["advantage"].as_f64().is_some_and(|advantage| advantage != 0.0);
                 let is_trained =
                     line["trained"].as_bool().unwrap_or(has_advantage) && step <= Some(last_step);
-                (is_trained.then_some("rl"), results_in(messages))
+                (is_trained.then_some("rl"), results_in(&line))
             }
             Usage::Sft => (Some("sft"), calls_in(&line)),
             Usage::None => (None, calls_in(&line)),
         };
-        let spans = spans.and_then(|(tokens, format)| spell(tokens, format, trained_by.is_some()));
-        episode.extend([("spans".into(), spans.into()), ("trained_by".into(), trained_by.into())]);
+        let tokens: Vec<_> = segments_in(&line).map(|segment| self.tokens(segment)).collect();
+        let segments = segments_in(&line).zip(&tokens).map(|(segment, tokens)| {
+            let spans = tokens.as_ref().zip(self.format);
+            let spans =
+                spans.and_then(|(tokens, format)| spell(tokens, format, trained_by.is_some()));
+            json!({"messages": segment["messages"], "spans": spans})
+        });
+        episode.extend([
+            ("segments".into(), segments.collect()),
+            ("trained_by".into(), trained_by.into()),
+        ]);
+        let reward = line["reward"].as_f64();
         let row = json!({
             "task": task,
-            "reward": line["reward"].as_f64(),
+            "reward": reward,
+            "passed": line["passed"].as_bool().or(reward.map(|reward| reward == 1.0)),
             "ending": line["ending"].as_str().unwrap_or("answered"),
             "fits": line["attempt"]["train_fit"] == true,
-            "tokens": tokens.map(|(ids, _)| ids.len()),
+            "tokens": tokens.iter().map(|each| Some(each.as_ref()?.0.len())).sum::<Option<usize>>(),
             "line": record.place.line,
             "calls": calls,
-            "errors": messages.iter().filter(|message| message["is_error"] == true).count(),
+            "errors": messages_in(&line).filter(|message| message["is_error"] == true).count(),
         });
         Ok((row, episode))
     }

@@ -289,4 +289,8 @@ impl Agent for Dialogue<'_> {
         self.natives.insert(conversation.messages.len(), reply);
         Ok(Reply::Written { turn, was_cut })
     }
+
+    fn next_segment(&mut self) {
+        self.natives.clear();
+    }
 }

@@ -142,6 +142,12 @@ impl Joiner<'_> {
 }
 
 fn rename_tools(conversation: &mut Conversation, names: &BTreeMap<String, String>) {
+    if !names.is_empty()
+        && let Ok(mut earlier) = conversation.earlier_segments()
+    {
+        earlier.iter_mut().for_each(|segment| rename_tools(segment, names));
+        conversation.set_earlier_segments(&earlier);
+    }
     for tool in &mut conversation.tools {
         if let Some(name) = tool["function"]["name"].as_str().and_then(|name| names.get(name)) {
             tool["function"]["name"] = name.as_str().into();

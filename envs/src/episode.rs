@@ -1,0 +1,199 @@
+//! One episode with a user's prompt, tools and rewards, around a puzzle's own `Env` or a row.
+
+use std::any::Any;
+
+use anyhow::{Context, Result};
+use arc_puzzles::Puzzle;
+use arc_rollout::{
+    Ending, Env, EnvBuilder, EnvStart, Outcome, PythonSession, PythonTool, Segment, tool_name,
+    unknown_tool,
+};
+use arc_sandbox::{Sandbox, Start, excerpt};
+use arc_traces::{Conversation, Message, ToolCall, ToolResult};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::config::EnvConfig;
+use crate::leaks::ROW_KEY;
+use crate::rows::Row;
+use crate::scoring::{Scores, reward_request};
+use crate::task::Input;
+use crate::workers::{Lease, WorkerPool};
+
+/// More than any context holds. The middle of a longer text is left out before it is tokenized.
+const MOST_TEXT_BYTES: usize = 1 << 20;
+
+pub(crate) struct CustomTask<'a> {
+    pub(crate) config: &'a EnvConfig,
+    pub(crate) workers: Option<&'a WorkerPool>,
+    pub(crate) tools: &'a [Value],
+    pub(crate) base: Base<'a>,
+}
+
+pub(crate) enum Base<'a> {
+    Puzzle(Box<dyn EnvBuilder + 'a>),
+    Row(&'a Row, Option<&'a Sandbox>),
+}
+
+struct CustomEnv<'a> {
+    task: &'a CustomTask<'a>,
+    start: EnvStart,
+    /// It has the built-in tools, and a puzzle's reward.
+    base: Box<dyn Env + 'a>,
+    worker: Option<Lease<'a>>,
+    is_done: bool,
+}
+
+/// The `python` tool, if a row has it. Its interpreter gets none of the row's fields.
+struct RowBase<'a>(Option<PythonSession<'a>>);
+
+#[derive(Deserialize)]
+struct Said {
+    text: String,
+    #[serde(default)]
+    is_error: bool,
+    #[serde(default)]
+    is_done: bool,
+}
+
+impl EnvBuilder for CustomTask<'_> {
+    fn id(&self) -> &str {
+        match &self.base {
+            Base::Puzzle(puzzle) => puzzle.id(),
+            Base::Row(row, _) => &row.id,
+        }
+    }
+
+    fn build(&self, start: EnvStart) -> Box<dyn Env + '_> {
+        let base = match &self.base {
+            Base::Puzzle(puzzle) => puzzle.build(start),
+            Base::Row(_, sandbox) => {
+                let is_stateful = self.config.harness.python == PythonTool::Stateful;
+                let empty = Start { seed: start.seed, ..Start::default() };
+                Box::new(RowBase(
+                    sandbox.map(|sandbox| PythonSession::new(sandbox, empty, is_stateful)),
+                ))
+            }
+        };
+        Box::new(CustomEnv { task: self, start, base, worker: None, is_done: false })
+    }
+
+    fn to_json(&self) -> Value {
+        match &self.base {
+            Base::Puzzle(puzzle) => puzzle.to_json(),
+            Base::Row(row, _) => row.fields.clone().into(),
+        }
+    }
+
+    fn input(&self) -> &dyn Any {
+        if let Base::Puzzle(puzzle) = &self.base { puzzle.input() } else { &() }
+    }
+
+    fn augmented(&self, seed: u64) -> Option<Box<dyn EnvBuilder + '_>> {
+        let Base::Puzzle(puzzle) = &self.base else { return None };
+        Some(Box::new(CustomTask { base: Base::Puzzle(puzzle.augmented(seed)?), ..*self }))
+    }
+
+    fn answers(&self) -> usize {
+        if let Base::Puzzle(puzzle) = &self.base { puzzle.answers() } else { 1 }
+    }
+}
+
+impl Env for CustomEnv<'_> {
+    fn reset(&mut self) -> Result<Conversation> {
+        let CustomTask { config, workers, tools, base } = self.task;
+        let mut opening =
+            Conversation { tools: config.announced(tools), ..Conversation::default() };
+        let mut note = |key: &str, value: Value| opening.metadata.insert(key.to_owned(), value);
+        note("task_id", self.task.id().into());
+        note("harness", config.record());
+        let (input, for_tools) = match base {
+            Base::Puzzle(builder) => {
+                let puzzle: &Puzzle = builder.input().downcast_ref().context("it is no puzzle")?;
+                let test: Vec<_> =
+                    puzzle.test_inputs.iter().map(|input| json!({"input": input})).collect();
+                (Input::Puzzle(puzzle), json!({"train": puzzle.train, "test": test}))
+            }
+            Base::Row(row, _) => {
+                note(ROW_KEY, row.key().into());
+                (Input::Row(row), Value::Null)
+            }
+        };
+        opening.messages = config.messages(input)?;
+        if let Some(workers) = workers {
+            let (row, seed) = (self.task.to_json(), self.start.group_seed);
+            let request = json!({"do": "reset", "row": row, "puzzle": for_tools, "seed": seed});
+            let Said { text, .. } =
+                self.worker.insert(workers.lease()?).ask("`reset`", &request)?;
+            if let Some(Message::User(prompt)) = opening.messages.last_mut() {
+                *prompt += &excerpt(&text, MOST_TEXT_BYTES);
+            }
+        }
+        Ok(opening)
+    }
+
+    fn call(&mut self, call: &ToolCall) -> Result<ToolResult> {
+        let CustomTask { config, tools, .. } = self.task;
+        let Some(place) = tools.iter().position(|tool| tool_name(tool) == call.name) else {
+            return Ok(unknown_tool(&call.name, tools));
+        };
+        let Some(worker) = self.worker.as_mut().filter(|_| place >= config.harness.tools().len())
+        else {
+            return self.base.call(call);
+        };
+        if self.is_done {
+            return Ok(ToolResult::error("the episode is over"));
+        }
+        let request = json!({"do": "call", "name": call.name, "arguments": call.arguments});
+        let Said { text, is_error, is_done } = worker.ask(&format!("`{}`", call.name), &request)?;
+        self.is_done = is_done;
+        Ok(ToolResult { content: excerpt(&text, MOST_TEXT_BYTES), is_error })
+    }
+
+    fn reply(&mut self, text: &str) -> Result<Option<String>> {
+        self.base.reply(text)
+    }
+
+    fn is_submission(&self, call: &ToolCall) -> bool {
+        self.base.is_submission(call)
+    }
+
+    fn is_done(&self) -> bool {
+        self.is_done || self.base.is_done()
+    }
+
+    fn last_turn(&self, limit: Ending) -> String {
+        self.base.last_turn(limit)
+    }
+
+    fn finish(self: Box<Self>, segments: &[Segment], ending: Ending) -> Result<Outcome> {
+        let Self { task: CustomTask { config, .. }, start, base, worker, .. } = *self;
+        let mut outcome = base.finish(segments, ending)?;
+        outcome.info.extend(config.name.iter().map(|name| ("env".to_owned(), name.clone().into())));
+        let has_no_answers = config.has_puzzles() && outcome.reward.is_none();
+        if has_no_answers || ending == Ending::PromptTooLong {
+            outcome.passed = (!config.has_puzzles()).then_some(false);
+            return Ok(outcome);
+        }
+        let mut scores = Scores::default();
+        if let Some(mut worker) = worker {
+            scores = worker.ask("the reward", &reward_request(segments, &outcome, start.step))?;
+            worker.release();
+        }
+        if config.has_own_scale() { scores.add_to(outcome, config) } else { Ok(outcome) }
+    }
+}
+
+impl Env for RowBase<'_> {
+    fn reset(&mut self) -> Result<Conversation> {
+        Ok(Conversation::default())
+    }
+
+    fn call(&mut self, call: &ToolCall) -> Result<ToolResult> {
+        self.0.as_mut().context("the `python` tool needs a sandbox")?.call(call)
+    }
+
+    fn finish(self: Box<Self>, _: &[Segment], _: Ending) -> Result<Outcome> {
+        Ok(Outcome::default())
+    }
+}

@@ -1,0 +1,78 @@
+//! Finds evaluation rows among training rows and traces.
+//!
+//! Two rows overlap if all their fields but the ids are equal, or if their prompts are, up to case
+//! and spacing. With a class or a server the task may lie in other fields, so there a prompt that
+//! different rows of one set share says nothing.
+
+use std::collections::HashMap;
+
+use anyhow::Result;
+use arc_traces::{Conversation, Message};
+
+use crate::config::EnvConfig;
+use crate::rows::Row;
+use crate::task::Input;
+
+/// In the metadata of a row's episodes: its [`Row::key`].
+pub const ROW_KEY: &str = "row_key";
+
+#[derive(Default)]
+pub struct RowIndex {
+    /// Each row's id, key and prompts.
+    rows: Vec<(String, String, Vec<String>)>,
+    /// Places in `rows`.
+    by_key: HashMap<String, usize>,
+    /// `None` for a prompt that says nothing.
+    by_prompt: HashMap<String, Option<usize>>,
+}
+
+impl RowIndex {
+    pub fn add(&mut self, row: &Row, env: &EnvConfig) -> Result<()> {
+        let (place, key) = (self.rows.len(), row.key());
+        let prompts =
+            [&env.messages(Input::Row(row))?, &row.prompt].map(|messages| request_in(messages));
+        let prompts: Vec<String> = prompts.into_iter().flatten().collect();
+        for prompt in &prompts {
+            let first = self.by_prompt.entry(prompt.clone()).or_insert(Some(place));
+            first.take_if(|first| env.has_state() && *first != place && self.rows[*first].1 != key);
+        }
+        self.by_key.entry(key.clone()).or_insert(place);
+        self.rows.push((row.id.clone(), key, prompts));
+        Ok(())
+    }
+
+    /// The id of each row of `training` that overlaps one of these, with that one's.
+    pub fn overlaps<'a>(
+        &'a self,
+        training: &'a Self,
+    ) -> impl Iterator<Item = (&'a String, &'a String)> {
+        training.rows.iter().filter_map(|(id, key, prompts)| {
+            let mut telling = prompts.iter().filter(|prompt| training.by_prompt[*prompt].is_some());
+            let by_prompt = || telling.find_map(|prompt| *self.by_prompt.get(prompt)?);
+            Some((id, &self.rows[self.by_key.get(key).copied().or_else(by_prompt)?].0))
+        })
+    }
+
+    /// The id of the row that a trace is about, by the key that `distill` recorded, or else by its
+    /// prompt.
+    pub fn row_of(&self, trace: &Conversation) -> Option<&String> {
+        let place = match trace.metadata.get(ROW_KEY).and_then(|key| key.as_str()) {
+            Some(key) => self.by_key.get(key).copied(),
+            None => *self.by_prompt.get(&request_in(trace.prompt_and_completion().0)?)?,
+        };
+        Some(&self.rows[place?].0)
+    }
+
+    /// Whether there are rows, and each can be known by its prompt.
+    pub fn knows_all_prompts(&self) -> bool {
+        let is_known =
+            |prompts: &Vec<String>| prompts.iter().any(|prompt| self.by_prompt[prompt].is_some());
+        !self.rows.is_empty() && self.rows.iter().all(|(.., prompts)| is_known(prompts))
+    }
+}
+
+fn request_in(messages: &[Message]) -> Option<String> {
+    let Some(Message::User(text)) = messages.last() else { return None };
+    let words: Vec<&str> = text.split_whitespace().collect();
+    (!words.is_empty()).then(|| words.join(" ").to_lowercase())
+}

@@ -1,0 +1,24 @@
+//! Users' own prompts, tools, environments and rewards, as an `Env` for the episode loop.
+//!
+//! A task is a puzzle or a row of any dataset. Users' code runs in worker processes, whose Python
+//! side is `arc_train.envs`. This crate knows nothing of weights, training or run folders.
+
+mod config;
+mod episode;
+mod leaks;
+mod loaded;
+mod preamble;
+mod rows;
+mod scoring;
+mod settings;
+mod task;
+mod template;
+mod workers;
+
+pub use config::EnvConfig;
+pub use leaks::{ROW_KEY, RowIndex};
+pub use loaded::LoadedEnv;
+pub use preamble::Preamble;
+pub use rows::{Row, read_rows};
+pub use settings::{CustomHarness, EnvKind, EnvSettings};
+pub use task::{Content, EnvTask, fingerprint};

@@ -1,0 +1,102 @@
+//! The tasks of any dataset: objects whose fields only the user's code understands, but for `prompt`.
+
+use std::collections::{BTreeSet, HashMap};
+use std::path::Path;
+
+use anyhow::Result;
+use arc_files::{Fingerprint, bad_input, data_files, read_records};
+use arc_traces::Message;
+use serde_json::{Map, Value};
+
+const ID_KEYS: [&str; 2] = ["id", "task_id"];
+const MOST_COLUMNS: usize = 1000;
+const HINT: &str =
+    "a row is an object, whose optional `prompt` is text or a list of `{role, content}`";
+
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Row {
+    /// Its `id` or `task_id`, or else its source's name and its number there.
+    pub id: String,
+    pub fields: Map<String, Value>,
+    /// Its `prompt`.
+    pub(crate) prompt: Vec<Message>,
+}
+
+impl Row {
+    /// `fallback_id` serves if it has none.
+    pub fn new(fallback_id: String, record: Value) -> Result<Self, String> {
+        let Value::Object(fields) = record else { return Err("the row is no object".to_owned()) };
+        let id = ID_KEYS.iter().find_map(|key| match fields.get(*key)? {
+            Value::String(id) => Some(id.clone()),
+            Value::Number(id) => Some(id.to_string()),
+            _ => None,
+        });
+        let prompt = match fields.get("prompt").unwrap_or(&Value::Null) {
+            Value::Null => Vec::new(),
+            Value::String(text) => vec![Message::User(text.clone())],
+            Value::Array(messages) => messages.iter().map(message).collect::<Result<_, _>>()?,
+            _ => return Err("its `prompt` is neither text nor a list".to_owned()),
+        };
+        Ok(Self { id: id.unwrap_or(fallback_id), fields, prompt })
+    }
+
+    /// The same for rows that differ only in their ids, their nulls and the order of their keys.
+    pub fn key(&self) -> String {
+        let mut content = self.fields.clone();
+        content.retain(|key, value| !value.is_null() && !ID_KEYS.contains(&&key[..]));
+        let mut content = Value::from(content);
+        content.sort_all_objects();
+        Fingerprint::of([content.to_string()])
+    }
+}
+
+fn message(message: &Value) -> Result<Message, String> {
+    let text = match &message["content"] {
+        Value::Array(blocks) => blocks.iter().map(|block| block["text"].as_str()).collect(),
+        content => content.as_str().map(str::to_owned),
+    };
+    let text = text.ok_or("a message of its `prompt` has a `content` that is not text")?;
+    match message["role"].as_str() {
+        Some("system" | "developer") => Ok(Message::System(text)),
+        Some("user") => Ok(Message::User(text)),
+        _ => Err(format!(
+            "its `prompt` has the role {}, and may have only system and user",
+            message["role"]
+        )),
+    }
+}
+
+/// The rows of a file, or of all files below a folder. Each gets every field that any has, with
+/// null where it has none, as Parquet and the `datasets` library would give it.
+pub fn read_rows(source: &Path) -> Result<Vec<Row>> {
+    let name = source.file_prefix().unwrap_or_default().to_string_lossy();
+    let (mut rows, mut places, mut columns) = (Vec::new(), HashMap::new(), BTreeSet::new());
+    for file in data_files(source, &[])? {
+        for record in read_records(&file)? {
+            let row =
+                record.parse().and_then(|row| Row::new(format!("{name}-{}", rows.len() + 1), row));
+            let row = row.map_err(|cause| bad_input(format!("{}: {cause}", record.place), HINT))?;
+            if let Some(first) = places.insert(row.id.clone(), record.place.clone()) {
+                let message =
+                    format!("row {} stands twice, at {first} and at {}", row.id, record.place);
+                return Err(bad_input(message, "remove one, or give it another id"));
+            }
+            columns.extend(row.fields.keys().cloned());
+            rows.push(row);
+        }
+    }
+    if rows.is_empty() {
+        return Err(bad_input(format!("{} holds no rows", source.display()), HINT));
+    }
+    if columns.len() > MOST_COLUMNS {
+        let message = format!("{} has more than {MOST_COLUMNS} different fields", source.display());
+        return Err(bad_input(message, "put the fields that vary from row to row into an object"));
+    }
+    for row in &mut rows {
+        for column in &columns {
+            row.fields.entry(column).or_insert(Value::Null);
+        }
+    }
+    Ok(rows)
+}

@@ -1,0 +1,121 @@
+use arc_rollout::Persona;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
+
+/// The `[env]` section of a config, or one of `[envs]`.
+#[derive(Clone, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct EnvSettings {
+    /// What the tasks are.
+    pub kind: EnvKind,
+    /// For `python`: `file.py:Name` or `module:Name`, in the shape of TRL's `environment_factory`.
+    pub class: Option<String>,
+    /// For `openenv`: the server, such as `http://localhost:8000`.
+    pub url: Option<String>,
+    /// Functions with the signature of TRL's `reward_funcs`, each named as `class` is.
+    pub rewards: Vec<String>,
+    /// One for each of those. By default all are 1.
+    pub reward_weights: Vec<f64>,
+    /// The weight of the environment's own reward: `get_reward`, a server's, or a puzzle's exact
+    /// match. With 0, `rewards` take its place.
+    #[default = 1.0]
+    pub own_reward_weight: f64,
+    /// A row is solved from this reward on. That decides pass@k, and what `distill` keeps.
+    #[default = 1.0]
+    pub pass_reward: f64,
+    /// In place of `harness.system`, for this environment.
+    pub system: Option<String>,
+    /// In place of `harness.template`.
+    pub template: Option<String>,
+    /// The longest that one call of your code may take. Its episode is then a failure, and no reward.
+    #[default = 60.0]
+    pub timeout_seconds: f64,
+    /// The most episodes at once, each of which has a process. By default as many as are sampled.
+    pub concurrency: Option<usize>,
+}
+
+/// A kind of environment.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum EnvKind {
+    /// ARC's.
+    #[default]
+    Puzzles,
+    /// Rows of JSON Lines or Parquet, with `class`, `rewards` or both.
+    Python,
+    /// Such rows, played on the OpenEnv server at `url`.
+    OpenEnv,
+}
+
+/// The keys of `[harness]` that hold a user's own text and code.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct CustomHarness {
+    /// A system prompt.
+    pub system: Option<String>,
+    /// The user's message, in which `{{prompt}}` is the usual one, `{{grids}}` a puzzle's grids, and
+    /// `{{NAME}}` a row's field.
+    pub template: Option<String>,
+    /// Typed Python functions with docstrings, as `file.py:name` or `module:name`.
+    pub tools: Vec<String>,
+    /// Parts that the model plays in turn: `analyst`, `validator`, `implementer`, `tester`, or
+    /// `{ name, prompt }`.
+    #[schemars(with = "Vec<serde_json::Value>")]
+    pub personas: Vec<Persona>,
+    /// `harness.python` is given. Only then do rows get that tool.
+    #[serde(skip)]
+    pub names_python: bool,
+}
+
+impl EnvSettings {
+    /// What is wrong with its keys taken together, and a hint. `section` is its name in the config.
+    pub fn conflict(&self, section: &str) -> Option<(String, &'static str)> {
+        let Self { kind, class, url, rewards, reward_weights, own_reward_weight, .. } = self;
+        let has_own_reward =
+            *own_reward_weight != 0.0 && (*kind != EnvKind::Python || class.is_some());
+        let rules = [
+            (
+                class.is_some() && *kind != EnvKind::Python,
+                "class",
+                "needs another `kind`",
+                r#"set `kind` to "python""#,
+            ),
+            (
+                url.is_some() && *kind != EnvKind::OpenEnv,
+                "url",
+                "needs another `kind`",
+                r#"set `kind` to "openenv""#,
+            ),
+            (
+                url.is_none() && *kind == EnvKind::OpenEnv,
+                "url",
+                "is missing",
+                "give the server's address",
+            ),
+            (
+                !has_own_reward && rewards.is_empty(),
+                "rewards",
+                "is empty, and nothing else gives a reward",
+                "name a function there, or a `class` with `get_reward`",
+            ),
+            (
+                ![0, rewards.len()].contains(&reward_weights.len()),
+                "reward_weights",
+                "is not as long as `rewards`",
+                "give a weight for each function",
+            ),
+            (
+                self.pass_reward != 1.0 && *kind == EnvKind::Puzzles,
+                "pass_reward",
+                "is for rows",
+                "leave it out: a puzzle is solved by an exact match",
+            ),
+        ];
+        let (_, key, fault, hint) = rules.into_iter().find(|(applies, ..)| *applies)?;
+        Some((format!("`{section}.{key}` {fault}"), hint))
+    }
+}

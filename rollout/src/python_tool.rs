@@ -1,0 +1,72 @@
+//! The `python` tool, which any environment may offer.
+
+use anyhow::Result;
+use arc_sandbox::{Outcome, Sandbox, Session, Start, excerpt};
+use arc_traces::{ToolCall, ToolResult};
+use serde_json::Value;
+
+pub struct PythonSession<'a> {
+    sandbox: &'a Sandbox,
+    start: Start,
+    /// `None` if each call has a fresh interpreter.
+    session: Option<Session<'a>>,
+}
+
+impl<'a> PythonSession<'a> {
+    pub fn new(sandbox: &'a Sandbox, start: Start, is_stateful: bool) -> Self {
+        Self { sandbox, session: is_stateful.then(|| sandbox.session(start.clone())), start }
+    }
+
+    pub fn call(&mut self, call: &ToolCall) -> Result<ToolResult> {
+        let Some(code) = call.arguments.get("code").and_then(Value::as_str) else {
+            return Ok(ToolResult::error("`python` needs the argument `code`, a string"));
+        };
+        let Some(session) = &mut self.session else {
+            return Ok(describe(self.sandbox.session(self.start.clone()).run(code)?, None));
+        };
+        let lost = match self.start.variables.is_empty() {
+            true => "Your variables were lost.",
+            false => "Your variables were lost. Those of the puzzle are there again.",
+        };
+        Ok(describe(session.run(code)?, Some(lost)))
+    }
+}
+
+/// The result of calling a tool that is not among those of these schemas.
+pub fn unknown_tool(name: &str, schemas: &[Value]) -> ToolResult {
+    let others =
+        match schemas.iter().map(|tool| format!("`{}`", tool_name(tool))).collect::<Vec<_>>() {
+            names if names.is_empty() => "nor any other".to_owned(),
+            names => format!("only {}", names.join(" and ")),
+        };
+    ToolResult::error(&format!("there is no tool `{}`, {others}", excerpt(name, 80)))
+}
+
+pub fn tool_name(schema: &Value) -> &str {
+    schema["function"]["name"].as_str().unwrap_or_default()
+}
+
+/// `lost` is what to say if the interpreter was lost.
+pub(crate) fn describe(outcome: Outcome, lost: Option<&str>) -> ToolResult {
+    let parts = [
+        Some(outcome.printed.trim_end()).filter(|printed| !printed.is_empty()),
+        outcome.result.as_ref().err().map(String::as_str),
+        lost.filter(|_| outcome.variables_lost),
+    ];
+    let content = parts.into_iter().flatten().collect::<Vec<_>>().join("\n");
+    let content =
+        if content.is_empty() { "(no output)".to_owned() } else { without_addresses(&content) };
+    ToolResult { content, is_error: outcome.result.is_err() }
+}
+
+/// `<map object at 0x7f3a…>` becomes `<map object>`. Addresses differ from run to run.
+fn without_addresses(mut text: &str) -> String {
+    let mut kept = String::new();
+    while let Some((before, after)) = text.split_once(" at 0x") {
+        let rest = after.trim_start_matches(|c: char| c.is_ascii_hexdigit());
+        let is_address = after.len() - rest.len() >= 8;
+        kept.extend([before, if is_address { "" } else { " at 0x" }]);
+        text = if is_address { rest } else { after };
+    }
+    kept + text
+}

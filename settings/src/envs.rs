@@ -1,0 +1,116 @@
+//! The environments of a config, and which of them each entry of a list of tasks is played in.
+
+use anyhow::Result;
+use arc_envs::{EnvConfig, EnvKind, EnvSettings};
+use arc_files::{bad_input, suggest};
+use arc_rollout::{Harness, Segmenting};
+use serde_json::Value;
+
+use crate::config::Config;
+use crate::tasks::TaskSource;
+
+/// Plain puzzles have this name, unless `[envs]` gives it to another environment.
+pub const PUZZLES: &str = "puzzles";
+/// How many contexts an episode has by default, if they are summarised.
+const CONTEXTS: usize = 4;
+
+impl Config {
+    /// `None` is `[env]`.
+    pub fn env_named(&self, name: Option<&str>) -> Result<EnvConfig> {
+        let settings = match name.map(|name| (name, self.envs.get(name))) {
+            None => self.env.clone(),
+            Some((_, Some(settings))) => settings.clone(),
+            Some((PUZZLES, None)) => EnvSettings::default(),
+            Some((name, None)) => {
+                let hint = suggest(name, self.envs.keys().map(String::as_str).chain([PUZZLES]));
+                return Err(bad_input(format!("there is no `[envs.{name}]`"), hint));
+            }
+        };
+        Ok(EnvConfig::new(name, settings, self.harness, &self.custom_harness))
+    }
+
+    /// `[env]`, and all that are defined or named beside it.
+    pub fn all_envs(&self) -> Vec<EnvConfig> {
+        let mut names: Vec<_> = self.task_sources().map(|source| source.env.as_deref()).collect();
+        names.extend(self.envs.keys().map(|name| Some(&name[..])).chain([None]));
+        names.sort_unstable();
+        names.dedup();
+        names.into_iter().flat_map(|name| self.env_named(name)).collect()
+    }
+
+    /// What adapters record: that of the one environment, or a list.
+    pub fn harness_record(&self) -> Value {
+        let mut records: Vec<Value> = self.all_envs().iter().map(EnvConfig::record).collect();
+        if records.len() == 1 { records.remove(0) } else { records.into() }
+    }
+
+    pub fn segmenting(&self) -> Segmenting<'_> {
+        let whole = |context| self.episode.max_tokens.unwrap_or(CONTEXTS * context);
+        let mut segmenting = Segmenting::default();
+        segmenting.episode_tokens = self.episode.context_tokens.map(whole);
+        segmenting.personas = &self.custom_harness.personas;
+        segmenting
+    }
+
+    /// Whether an episode can have more than one.
+    pub fn has_segments(&self) -> bool {
+        self.episode.context_tokens.is_some() || self.custom_harness.personas.len() > 1
+    }
+
+    /// The `tasks` of `distill`, `rl` or `eval`. The defaults are puzzles, so with another kind of
+    /// `[env]` a list that is left out is empty.
+    pub fn tasks_of(&self, stage: &str) -> &[TaskSource] {
+        let own = self.list(stage);
+        if self.env.kind != EnvKind::Puzzles && own == Self::default().list(stage) {
+            &[]
+        } else {
+            own
+        }
+    }
+
+    /// The entries of all three lists.
+    pub fn task_sources(&self) -> impl Iterator<Item = &TaskSource> {
+        self.distill.tasks.iter().chain(&self.rl.tasks).chain(&self.eval.tasks)
+    }
+
+    pub(crate) fn check_envs(&self) -> Result<()> {
+        for source in self.task_sources() {
+            if !self.env_named(source.env.as_deref())?.has_puzzles() && source.generate.is_some() {
+                let hint = format!("add `env = \"{PUZZLES}\"` to that entry");
+                return Err(bad_input(
+                    "`generate` makes puzzles, and its environment takes rows",
+                    hint,
+                ));
+            }
+        }
+        if self.distill.tasks.iter().chain(&self.eval.tasks).any(|source| source.weight.is_some()) {
+            let hint = "leave it out: `distill` and `eval` play every task";
+            return Err(bad_input("only entries of `rl.tasks` have a `weight`", hint));
+        }
+        let all = self.all_envs();
+        if let Some((message, hint)) =
+            all.iter().find_map(|env| env.settings.conflict(&env.section()))
+        {
+            return Err(bad_input(message, hint));
+        }
+        let Harness { prompt, python, .. } = self.harness;
+        if self.harness != (Harness { prompt, python, ..Harness::default() })
+            && !all.iter().any(EnvConfig::has_puzzles)
+        {
+            let message = "`[harness]` has an option of puzzles, and no environment has puzzles";
+            return Err(bad_input(
+                message,
+                "rows use only `prompt`, `python`, `system`, `template`, `tools` and `personas`",
+            ));
+        }
+        Ok(())
+    }
+
+    fn list(&self, stage: &str) -> &[TaskSource] {
+        match stage {
+            "distill" => &self.distill.tasks,
+            "rl" => &self.rl.tasks,
+            _ => &self.eval.tasks,
+        }
+    }
+}
