@@ -1,0 +1,194 @@
+"""RL in environments that are not ARC: the examples, with a tiny model and a cold start."""
+
+import json
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from coin_flip import SEED
+from own_envs import calling, fitted_model
+from records import assistant, read_lines, tool, trace, user, write_lines
+
+pytestmark = pytest.mark.slow
+EXAMPLES = Path(__file__).parents[1] / "examples"
+DOORS = runpy.run_path(EXAMPLES / "doors.py")
+CONFIG = """
+run = {{ dir = "cold", seed = {seed} }}
+model = {{ name = "model", dtype = "fp32" }}
+lora.rank = 16
+episode = {{ max_tokens = 200, answer_tokens = 20, max_calls = 3 }}
+optimizer.beta1 = 0.5
+sft = {{ data = "traces.jsonl", steps = 250, batch_size = 8, learning_rate = 4e-3 }}
+eval = {{ samples = 1, temperature = 1.0, tasks = {{ generate = {{ count = 1 }} }} }}
+[rl]
+start_from = "cold/sft/adapter"
+steps = 30
+groups = 4
+refills = 0
+patience = 30
+learning_rate = 3e-4
+checkpoint_every = 30
+"""
+
+
+def cold_start(arc, tiny, traces):
+    write_lines(arc.folder / "traces.jsonl", traces)
+    fitted_model(arc.folder / "model", tiny, traces[:30])
+    (arc.folder / "run.toml").write_text(CONFIG.format(seed=SEED))
+    arc("sft", "run.toml")
+
+
+def example(arc, name, out, **edits):
+    """The figure that it prints last."""
+    config = (arc.folder / "run.toml").read_text()
+    (arc.folder / f"{out}.toml").write_text(
+        config.replace("steps = 30", edits.get("rl", "steps = 30"))
+    )
+    line = [sys.executable, EXAMPLES / f"{name}.py", f"{out}.toml", f"--out={out}"]
+    assert len(line[1].read_text().splitlines()) < 60
+    return float(subprocess.check_output(line, cwd=arc.folder, text=True).split()[-1])
+
+
+@pytest.fixture(scope="module")
+def doors(module_arc, tiny):
+    """A model that listens one time in four and then opens the right door, and else guesses."""
+    from transformers.utils import get_json_schema
+
+    env, traces = DOORS["Doors"](), []
+    tools = [get_json_schema(method) for method in (env.listen, env.open)]
+    for n in range(600):
+        door = DOORS["DOORS"][n // 4 % 3]
+        heard = [assistant(calls=[calling("listen")]), tool(f"It ticks behind the {door} door.")]
+        opened = [
+            assistant(calls=[calling("open", door=door)]),
+            tool("It is open."),
+            assistant("Done."),
+        ]
+        prompt = user(f"Find the clock in room {100 + n // 12 * 11}.")
+        traces.append(trace(prompt, *heard * (n % 4 == 0), *opened, tools=tools))
+    cold_start(module_arc, tiny, traces)
+    return module_arc
+
+
+def test_rl_raises_the_held_out_reward_of_a_game_and_shuffled_rewards_do_not(doors):
+    after = example(doors, "doors", "real")
+    control = example(doors, "doors", "control", rl="steps = 30\nshuffle_rewards = true")
+    (start,) = doors.json("eval", "real/config.toml", "--checkpoint=cold/sft/adapter")
+    before = start["reward"]["mean"]
+    print(f"held-out reward {before:.3f}, after RL {after:.3f}, control {control:.3f}")
+    assert after > before + 0.3 and control < before + 0.2
+    assert start["tasks"] == 300 and start["sets"][0]["trained_on"] == 0
+    assert "another prompt" not in (doors.folder / "real/logs/rl.log").read_text()
+
+
+def test_the_same_class_trains_in_trl_on_the_same_tokens(doors, monkeypatch):
+    monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
+    import torch
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+    from trl import GRPOConfig, GRPOTrainer
+    from trl.chat_template_utils import qwen3_chat_template
+
+    from datasets import Dataset
+
+    rows = [{"prompt": [user(f"Find the clock in room {n}.")], "prize": "left"} for n in (1, 2)]
+    write_lines(doors.folder / "both.jsonl", rows)
+    settings = ["run.dir=both", "env.kind=python", f"env.class={EXAMPLES}/doors.py:Doors"]
+    settings += [
+        "rl.tasks=both.jsonl",
+        "rl.steps=1",
+        "rl.groups=8",
+        "eval.tasks=both.jsonl",
+        "eval.overlaps=allow",
+    ]
+    (ours,) = doors.json("rl", "run.toml", *(f"--set={each}" for each in settings))
+    assert ours["grad_norm"] > 0 and 0 < ours["reward/Doors"] < 1
+
+    base = AutoModelForCausalLM.from_pretrained(doors.folder / "model", dtype=torch.float32)
+    model = PeftModel.from_pretrained(base, doors.folder / "cold/sft/adapter", is_trainable=True)
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_file=str(doors.folder / "model/tokenizer.json"),
+        eos_token="<|im_end|>",
+        pad_token="<|im_end|>",
+        chat_template=qwen3_chat_template,
+    )
+    sampled = set()
+
+    def note(completion_ids, **_):
+        sampled.update(map(tuple, completion_ids))
+        return [None] * len(completion_ids)
+
+    arguments = GRPOConfig(
+        str(doors.folder / "trl"),
+        max_steps=1,
+        per_device_train_batch_size=32,
+        num_generations=16,
+        max_completion_length=80,
+        learning_rate=1e-3,
+        logging_steps=1,
+        use_cpu=True,
+        bf16=False,
+        save_strategy="no",
+        report_to=[],
+        seed=SEED,
+    )
+    trainer = GRPOTrainer(
+        model,
+        [note],
+        arguments,
+        Dataset.from_list(rows),
+        processing_class=tokenizer,
+        environment_factory=DOORS["Doors"],
+    )
+    before = [each.clone() for each in model.parameters() if each.requires_grad]
+    trainer.train()
+    theirs = trainer.state.log_history[0]
+    assert theirs["grad_norm"] > 0 and 0 < theirs["rewards/Doors/mean"] < 1
+    assert not torch.equal(
+        before[0], next(each for each in model.parameters() if each.requires_grad)
+    )
+
+    played = read_lines(doors.folder / "both/rl/episodes/step-000001.jsonl")
+    first, start = played[0], played[0]["trained_spans"][0][0]
+    prompt = tokenizer.apply_chat_template(
+        first["messages"][:1], trainer.tools, add_generation_prompt=True
+    )
+    assert first["input_ids"][:start] == prompt["input_ids"]
+    # Both have played whole episodes, with their tools' results, token for token alike.
+    solved = [each for each in played if each["reward"] == 1]
+    assert sampled & {tuple(each["input_ids"][each["trained_spans"][0][0] :]) for each in solved}
+
+
+def test_maths_is_played_with_the_python_tool(arc, tiny):
+    """A tiny model cannot copy a number, so it always computes the first held-out answer."""
+    tools = json.loads((EXAMPLES.parent / "rollout/prompts/tools.json").read_text())
+    answer = pow(7, 900, 1009)
+    steps = [assistant(calls=[calling("python", code="pow(7, 900, 1009)")]), tool(str(answer))]
+    ends = [assistant(rf"\boxed{{{answer}}}"), assistant(rf"So 7 and 900 give \boxed{{{answer}}}.")]
+    prompt = r"What is 7 to the power of {}, modulo 1009? Put the result in \boxed{{}}."
+    schemas = [{"type": "function", "function": tools["python"]}]
+    cold_start(
+        arc,
+        tiny,
+        [
+            trace(user(prompt.format(n)), *steps, end, tools=schemas)
+            for n in range(100, 900, 7)
+            for end in ends
+        ],
+    )
+    example(arc, "maths", "maths", rl="steps = 2")
+    played = read_lines(arc.folder / "maths/eval/rl/episodes.jsonl")
+    usual = [
+        each
+        for each in played
+        if each["messages"][-1]["content"] in (end["content"] for end in ends)
+    ]
+    assert len(usual) > 25 and any(each["messages"][2]["content"] == str(answer) for each in usual)
+    for episode in usual:
+        length = len(episode["input_ids"]) - episode["trained_spans"][0][0]
+        assert episode["reward"] == pytest.approx(
+            (episode["task"]["answer"] == answer) - length / 1e4
+        )
+    assert read_lines(arc.folder / "maths/rl/metrics.jsonl")[1]["reward/brief"] < 0
