@@ -12,11 +12,12 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import bench_calls
 import bench_work
 from bench_work import Work
 
 HERE = Path(__file__).resolve().parent
-ROWS = ["sft", "sft_memory", "update", "update_long", "rollout", "sandbox", "step"]
+ROWS = ["sft", "sft_memory", "update", "update_long", "rollout", "sandbox", "step", "tool_calls"]
 # What arc-train sets for itself: glibc then keeps freed memory for the next tensor.
 KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
 FOR_VLLM = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
@@ -97,6 +98,8 @@ class Bench:
     def row(self, name: str, ours: Side, peer: Side) -> float:
         if name == "sft":
             return self.sft(ours, peer)
+        if name == "tool_calls":
+            return bench_calls.measure(ours, self.repeats)
         if name == "step":
             names = ("sampling", "tools", "step_update")
             parts = [self.measure(part, [ours, peer], repeats=1) for part in names]

@@ -1,6 +1,8 @@
 //! Our side of `scripts/bench`. It takes a piece of work as a line of JSON, does it with the same
 //! calls as the jobs, and answers with a line. No product code depends on it.
 
+mod tool_calls;
+
 use std::io::Write;
 use std::path::PathBuf;
 use std::sync::mpsc::channel;
@@ -48,6 +50,7 @@ fn main() -> Result<()> {
         let mut answer = match work["kind"].as_str() {
             Some("sft" | "update") => train(&decoder, adapter, Training::deserialize(&work)?)?,
             Some("rollout") => roll_out(&decoder, &adapter, &Rollout::deserialize(&work)?)?,
+            Some("tool_calls") => tool_calls::play(&model, Deserialize::deserialize(&work)?)?,
             _ => run_cells(&sandbox, &work)?,
         };
         answer["seconds"] = started.elapsed().as_secs_f64().into();
