@@ -3,6 +3,7 @@
 import json
 import signal
 
+import arc_train
 import psutil
 import pyarrow
 import pyarrow.parquet
@@ -63,7 +64,8 @@ def test_a_class_is_played_distilled_scored_and_solved(arc, tiny, word):
     )
     refusal = {"error": "unsupported operand type(s) for +=: 'int' and 'str'"}
     assert results(kept) == ["2", str(refusal), "5"]
-    assert [each["function"]["name"] for each in kept["tools"]] == ["add"]
+    (offered,), (stored,) = teacher.requests[0][1]["tools"], kept["tools"]
+    assert offered["function"] | {"return": {"type": "string"}} == stored["function"]
     assert (result["pass_at_1"], result["reward"]["mean"]) == pytest.approx((1 / 3, -1 / 3))
     assert "Counter: 3" in shown and "noise" not in shown
     (plan,) = arc.json("plan", "run.toml")
@@ -71,6 +73,25 @@ def test_a_class_is_played_distilled_scored_and_solved(arc, tiny, word):
         "kept"
     ] == 1
     assert "`rl.tasks` is missing" in arc.refusal("rl", "run.toml", "--set=rl.start_from=base")
+
+
+def test_a_row_is_solved_from_python(arc, tiny, monkeypatch):
+    set_up(arc, tiny, CLASS, counter(), [])
+    monkeypatch.chdir(arc.folder)
+    with RuledTeacher(ADDS) as teacher:
+        run = arc_train.Run("run.toml", teacher={"url": f"{teacher.url}/v1"})
+        episode = run.solve({"target": 5}, checkpoint="teacher")
+    assert (episode["messages"][0], episode["reward"]) == (user(" Reach 5."), 3)
+
+
+def test_an_episode_whose_reset_leaves_no_room_is_left_out_with_a_warning(arc, tiny):
+    code = counter().replace("Reach {target}.", "{'1' * 900 * (target == 6)}")
+    set_up(arc, tiny, CLASS, code, ROWS)
+    rl = {"tasks": "rows.jsonl", "start_from": "base", "steps": 1, "groups": 3, "refills": 0}
+    small = options(rl=rl, episode={"max_tokens": 60}, harness={"prompt": "brief"})
+    assert "an episode of r6 is left out" in arc("rl", "run.toml", *small, status=1).stderr
+    (line,) = read_lines(arc.folder / "run/rl/metrics.jsonl")
+    assert (line["episodes"], line["failed_episodes"], line["reward"]) == (16, 8, -2)
 
 
 def test_reward_functions_get_what_trl_gives_them_and_are_weighed(arc, tiny):
@@ -312,6 +333,10 @@ def test_a_harness_and_a_reward_of_ones_own_hold_for_puzzles_in_every_stage(arc,
         (result,) = arc.json(*teacher.command("eval", *own))
         (solved,) = arc.json(*teacher.command("solve", "rows.jsonl", *own))
     assert (result["score"], result["reward"]["mean"]) == (1, 31)
+    with RuledTeacher(in_turn(FLIP)) as seeing:
+        arc(*seeing.command("solve", "rows.jsonl", *own, "--set=teacher.images=true"))
+    shown = seeing.requests[0][1]["messages"][1]["content"]
+    assert [part["type"] for part in shown] == ["text", "image_url", "image_url"]
     assert "harness" not in arc("sft", "run.toml", *own, "--set=sft.steps=1").stderr
     rl = options(rl={"tasks": "rows.jsonl", "steps": 1, "groups": 1, "group_size": 2, "refills": 0})
     rl += options(episode={"max_tokens": 1400, "answer_tokens": 8})

@@ -180,7 +180,10 @@ impl Estimator<'_> {
 
     fn eval(&self, tasks: &TaskPlan) -> StageHours {
         let (config, episode) = (self.hardware.config, self.episode(tasks));
-        let copies = (1 + usize::from(config.eval.augment)) * (1 + config.eval.call_caps.len());
+        let copies = 1
+            + usize::from(config.eval.augment)
+            + config.eval.call_caps.len()
+            + usize::from(!config.custom_harness.personas.is_empty());
         let (episodes, ranks) =
             (tasks.playable * config.eval.samples * copies, self.ranks(&config.devices.eval));
         let at_once =

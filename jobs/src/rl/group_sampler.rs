@@ -5,7 +5,7 @@ use arc_files::bad_input;
 use arc_masking::Tokens;
 use arc_rollout::{EnvBuilder, EpisodeLoop, EpisodeSpec, Trajectory, episode_seed};
 use arc_settings::{RlSettings, Unfinished};
-use arc_setup::{Shaper, Take};
+use arc_setup::{Progress, Shaper, Take};
 
 use super::curriculum::Curriculum;
 use super::groups::{Group, Groups, Rewarded, record_of};
@@ -18,6 +18,7 @@ pub(super) struct GroupSampler<'a> {
     pub(super) tasks: &'a [Box<dyn EnvBuilder + 'a>],
     pub(super) mixture: Option<&'a Mixture>,
     pub(super) probe_prompt: &'a Tokens,
+    pub(super) progress: &'a Progress,
     pub(super) seed: u64,
     pub(super) shaper: Option<&'a Shaper>,
 }
@@ -63,8 +64,11 @@ impl<'a> GroupSampler<'a> {
             }
             let mut episodes = vec![None; specs.len()];
             play(&specs, &mut |index, episode| {
-                // There is none if what `reset` added to the prompt left no room to play.
-                episodes[index] = episode.filter(|episode| episode.outcome.reward.is_some());
+                episodes[index] = episode;
+                if episodes[index].take_if(|episode| episode.outcome.reward.is_none()).is_some() {
+                    let id = specs[index].task.id();
+                    self.progress.warn(format!("an episode of {id} is left out: with what `reset` adds, its prompt leaves no room for an answer"));
+                }
                 Ok(())
             })?;
             // An episode that we failed to play has no reward, and takes no part in its group.

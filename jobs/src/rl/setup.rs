@@ -99,6 +99,7 @@ impl<'a> RlSetup<'a> {
             episodes: self.environments.episodes(),
             tasks: &tasks,
             mixture: self.mixture.as_ref(),
+            progress: run.progress,
             seed: run.seed(),
             shaper: self.shaper.as_ref(),
             probe_prompt: prompts

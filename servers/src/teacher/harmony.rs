@@ -131,7 +131,7 @@ fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }
 
-/// A function as TypeScript. This covers flat parameters, which is all that our tools have.
+/// A function as TypeScript. An object or a union is declared as `any`.
 fn declaration(function: &Value) -> String {
     let comment = |of: &Value| {
         text(&of["description"]).lines().map(|line| format!("// {line}\n")).collect::<String>()

@@ -18,8 +18,25 @@ pub(super) struct History<'a> {
     /// By their places among the messages, the turns that it wrote. Their ids, signatures and
     /// encrypted reasoning go back as they came.
     pub(super) natives: &'a BTreeMap<usize, Value>,
-    /// Data URLs that go with the first message.
+    /// Data URLs that go with the user's first message.
     pub(super) images: &'a [String],
+}
+
+impl History<'_> {
+    fn has_images_at(&self, place: usize) -> bool {
+        let is_user = |message: &Message| matches!(message, Message::User(_));
+        !self.images.is_empty()
+            && self.conversation.messages.iter().position(is_user) == Some(place)
+    }
+
+    /// Without the `return` that transformers' schemas have, which no API knows.
+    fn tools(&self) -> Vec<Value> {
+        let mut tools = self.conversation.tools.clone();
+        for function in tools.iter_mut().filter_map(|tool| tool["function"].as_object_mut()) {
+            function.shift_remove("return");
+        }
+        tools
+    }
 }
 
 impl TeacherSettings {
@@ -29,7 +46,7 @@ impl TeacherSettings {
         history: History,
         max_tokens: Option<usize>,
     ) -> (&'static str, Value) {
-        let (tools, effort) = (&history.conversation.tools, &self.reasoning_effort);
+        let (tools, effort) = (&history.tools(), &self.reasoning_effort);
         let (path, mut body) = match self.api {
             TeacherApi::Harmony => {
                 let effort = effort.as_deref().unwrap_or("medium");
@@ -144,7 +161,7 @@ fn messages(history: History, reasoning_fields: &[String]) -> Vec<Value> {
     let mut unanswered = VecDeque::new();
     let write = |(place, message): (usize, &Message)| match message {
         Message::System(text) => json!({"role": "system", "content": text}),
-        Message::User(text) if place == 0 && !history.images.is_empty() => {
+        Message::User(text) if history.has_images_at(place) => {
             let image = |url| json!({"type": "image_url", "image_url": {"url": url}});
             let images = history.images.iter().map(image);
             let parts = [json!({"type": "text", "text": text})].into_iter().chain(images);
@@ -185,7 +202,7 @@ fn items(history: History) -> Vec<Value> {
         match message {
             Message::System(text) => items.push(json!({"role": "system", "content": text})),
             Message::User(text) => {
-                let images = history.images.iter().filter(|_| place == 0);
+                let images = history.images.iter().filter(|_| history.has_images_at(place));
                 let images = images
                     .map(|url| json!({"type": "input_image", "image_url": url, "detail": "auto"}));
                 let parts = [json!({"type": "input_text", "text": text})].into_iter().chain(images);
