@@ -310,3 +310,13 @@ def test_rows_segments_and_named_rewards_are_shown(page, after_sft):
     page.show_tokens()
     assert page.texts("#tokens h4") == ["Segment 1 of 2", "Segment 2 of 2"]
     assert "The analyst reports:" in page.texts("#tokens pre")[1]
+
+
+def test_a_call_that_could_not_be_read_counts_as_the_metric_counts_it(page, arc):
+    broken = [assistant("<tool_call>{"), tool("Error: it cannot be read") | {"is_error": True}]
+    (arc.folder / "run/rl/episodes").mkdir(parents=True)
+    episode = trace(user("Q"), *broken, *broken, assistant("A"), task_id="t", reward=0)
+    write_lines(arc.folder / "run/rl/episodes/step-000001.jsonl", [episode])
+    arc("report", "run")
+    page.open(arc.folder / "run/report.html")
+    assert page.texts("#list td")[-1] == "2"

@@ -263,13 +263,22 @@ def test_a_server_starts_with_its_own_programs_on_the_path_and_without_our_alloc
 def test_a_server_that_gets_the_adapter_late_is_probed_before_the_update(after_sft, tiny):
     class Late(SamplingServer):
         def route(self, path, body):
-            if path == "/load_lora_adapter" and len(self.bodies(path)) == 1:
+            # Until the other has had its probe, and its first episode.
+            if path == "/load_lora_adapter" and len(early.bodies("/completions")) < 2:
                 raise CutConnectionError
             return super().route(path, body)
 
-    with Late(tiny, ignores_adapters=True) as late:
-        text = after_sft(*command(late, staleness=0), status=1).stderr
-    assert "accepted the adapter but samples from the base" in text and metrics(after_sft) == []
+    class Early(SamplingServer):
+        def route(self, path, body):
+            # From then on it is down, so the late one has to play.
+            if len(self.bodies("/completions")) > 2:
+                raise CutConnectionError
+            return super().route(path, body)
+
+    with Early(tiny) as early, Late(tiny, ignores_adapters=True) as late:
+        text = after_sft(*command(early, late, staleness=0), status=1).stderr
+    assert f"{late.url} accepted the adapter but samples from the base" in text
+    assert metrics(after_sft) == []
 
 
 def test_plan_names_what_rl_would_find_only_at_its_start(after_sft):

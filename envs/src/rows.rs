@@ -57,7 +57,7 @@ fn message(message: &Value) -> Result<Message, String> {
         content => content.as_str().map(str::to_owned),
     };
     let text = text.ok_or("a message of its `prompt` has a `content` that is not text")?;
-    match message["role"].as_str() {
+    match message["role"].as_str().map(|role| role.trim().to_lowercase()).as_deref() {
         Some("system" | "developer") => Ok(Message::System(text)),
         Some("user") => Ok(Message::User(text)),
         _ => Err(format!(

@@ -48,7 +48,7 @@ pub struct TimePlan {
 #[non_exhaustive]
 pub struct StageHours {
     pub stage: &'static str,
-    /// `None` if it runs no model.
+    /// `None` if it runs no model, or has no tasks.
     pub hours: Option<f64>,
     pub assumes: String,
 }
@@ -90,12 +90,18 @@ impl Hardware<'_> {
         let traces = counted.map(tokens_and_targets).collect();
         let flops = Flops::new(self.shape, Some(self.config.lora));
         let estimator = Estimator { hardware: *self, flops, peak_flops, bandwidth, traces };
-        let stages = vec![
+        let mut stages = vec![
             estimator.distill(&tasks[0]),
             estimator.sft(&tasks[0], samples.len()),
             estimator.rl(&tasks[1]),
             estimator.eval(&tasks[2]),
         ];
+        let counts =
+            [tasks[0].tasks, tasks[0].tasks + samples.len(), tasks[1].tasks, tasks[2].tasks];
+        for (stage, _) in stages.iter_mut().zip(counts).filter(|(_, count)| *count == 0) {
+            (stage.hours, stage.assumes) =
+                (None, "the config gives it nothing to work on".to_owned());
+        }
         TimePlan { peak_flops, bandwidth, assumes, stages }
     }
 }

@@ -161,6 +161,14 @@ fn a_call_that_cannot_be_read_gets_an_error_and_the_episode_goes_on() {
 }
 
 #[test]
+fn a_call_that_is_cut_off_gets_no_closing_tag() {
+    let Some(runner) = runner(2000) else { return };
+    let whole = ids(&runner, "", "", &["1"]);
+    let content = runner.format.parse(&whole[..whole.len() - 5]).turn.content;
+    assert!(content.starts_with("<tool_call>") && !content.contains("</tool_call>"), "{content}");
+}
+
+#[test]
 fn a_long_result_gives_way_to_the_answer_and_asks_for_it() {
     let Some(runner) = runner(800) else { return };
     let flood = ids(&runner, "", "", &["print('7' * 3000)"]);
