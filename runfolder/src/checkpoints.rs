@@ -16,9 +16,19 @@ use serde_json::{Map, Value};
 use crate::adapters::Training;
 use crate::folder::RunFolder;
 use crate::layout::{checkpoints, name_of, read_unless_damaged};
-use crate::stage::TrainerState;
 
 const STATE: &str = "state.json";
+
+/// How far a stage has come. With the seed, this decides all that it draws next, so there is no
+/// other random state.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct TrainerState {
+    /// The last step that is done.
+    pub step: u64,
+    /// What RL knows of each task.
+    pub curriculum: Map<String, Value>,
+}
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct State {

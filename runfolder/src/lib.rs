@@ -17,6 +17,7 @@ mod stage;
 mod tensorboard;
 
 pub use adapters::Training;
+pub use checkpoints::TrainerState;
 pub use difference::{Difference, TaskScore};
 pub use folder::{Lock, RunFolder, TrainedOn, latest_config};
 pub use layout::{
@@ -24,4 +25,4 @@ pub use layout::{
 };
 pub use metrics::Curves;
 pub use report::{Report, calls_in, segments_in};
-pub use stage::{Stage, StageSpec, StepLog, TrainerState, resume_trainer};
+pub use stage::{Stage, StageSpec, StepLog, resume_trainer};

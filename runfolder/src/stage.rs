@@ -13,28 +13,16 @@ use arc_puzzles::write_tasks;
 use arc_rollout::harness_difference;
 use arc_setup::{TrainedTasks, Workers};
 use arc_trainer::{LOSS_VERSION, NotFinite, Schedule, Trainer};
-use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use crate::adapters::{Training, preamble_differences};
-use crate::checkpoints::{Checkpoints, State};
+use crate::checkpoints::{Checkpoints, State, TrainerState};
 use crate::folder::{Lock, RunFolder};
 use crate::inputs;
 use crate::layout::{
     ADAPTER_RECORD, FORMAT_VERSION, TRAINED_ROWS, TRAINED_TASKS, UNFINISHED, read_versioned,
 };
 use crate::metrics::Metrics;
-
-/// How far a stage has come. With the seed, this decides all that it draws next, so there is no
-/// other random state.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct TrainerState {
-    /// The last step that is done.
-    pub step: u64,
-    /// What RL knows of each task.
-    pub curriculum: Map<String, Value>,
-}
 
 /// A step's line for the progress bar, and objects whose keys together are its metrics.
 pub type StepLog = (String, Vec<Value>);

@@ -4,7 +4,7 @@ use anyhow::Result;
 use arc_kernels::PAGE_TOKENS;
 use tch::{Device, Tensor};
 
-use super::{CacheShape, KvCache, Span, placed, slots};
+use super::cache::{CacheShape, KvCache, Span, placed, slots};
 use crate::attention::KeysValues;
 
 /// Bounds the gathered copy, unless one sequence is longer.

@@ -3,7 +3,7 @@
 
 use arc_kernels::{PAGE_TOKENS, PageTile};
 
-use super::Span;
+use super::cache::Span;
 
 /// A run of pages is not split into pieces shorter than this.
 const FEWEST_PAGES: usize = 4;

@@ -5,9 +5,9 @@ use anyhow::Result;
 use arc_kernels::PageTile;
 use tch::{Kind, Tensor};
 
-use super::{
-    CacheShape, KvCache, MOST_REPLAYED_TOKENS, PageTensors, Span, TileLimits, placed, slots, tiles,
-};
+use super::cache::{CacheShape, KvCache, MOST_REPLAYED_TOKENS, Span, placed, slots};
+use super::plain::PageTensors;
+use super::tiles::{TileLimits, tiles};
 use crate::attention::KeysValues;
 use crate::libtorch::call;
 

@@ -5,10 +5,12 @@ use std::mem::take;
 
 use serde_json::{Map, Value};
 
-use super::marks::UNREAD_FIELDS;
 use crate::conversation::{Conversation, Message, ToolCall, ToolResult, Turn};
 use crate::trace::{Format, Note, Rejection, Trace};
 
+/// The key of a trace's metadata that names the fields which might have changed what is trained,
+/// and were not understood.
+pub const UNREAD_FIELDS: &str = "unread_fields";
 pub(super) const NO_TURN: &str = "no assistant turn";
 
 /// How a result names the call that it answers.

@@ -6,10 +6,6 @@ use super::assembler::Assembler;
 use super::fields::field;
 use crate::trace::Rejection;
 
-/// The key of a trace's metadata that names the fields which might have changed what is trained,
-/// and were not understood.
-pub const UNREAD_FIELDS: &str = "unread_fields";
-
 /// False or 0 under these means "do not train": OpenAI's, ms-swift's, slime's and axolotl's.
 const OF_TURNS: [&str; 9] = [
     "weight",

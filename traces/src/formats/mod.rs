@@ -21,8 +21,8 @@ mod reply;
 mod tools;
 mod xml_calls;
 
+pub use assembler::UNREAD_FIELDS;
 pub use endings::Finish;
 pub(crate) use harmony::is_harmony;
-pub use marks::UNREAD_FIELDS;
 pub(crate) use record::{Read, Shape, read_record, shape_of};
 pub use reply::{ApiReply, read_api_reply};
