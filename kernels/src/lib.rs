@@ -6,6 +6,8 @@
 //! This crate deals in slices, and knows nothing of tensors or models.
 
 mod aligned;
+#[cfg(target_arch = "x86_64")]
+mod amx;
 mod attention;
 mod attention_gradient;
 mod compat;

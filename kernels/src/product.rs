@@ -1,5 +1,7 @@
 //! The one matrix product that all kernels use: bf16 in, fp32 out.
 
+#[cfg(target_arch = "x86_64")]
+use crate::amx::{Amx, TILE_DEPTH};
 use crate::cpu::Bf16;
 use crate::lanes::{LANES, Lanes};
 
@@ -27,6 +29,13 @@ pub(crate) fn multiply<const ADD: bool>(
     (left, left_stride): (&[Bf16], usize),
     right: Paired,
 ) {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(amx) = Amx::detect()
+        && right.numbers.len().is_multiple_of(TILE_DEPTH * right.width)
+    {
+        let right = (right.numbers, right.width);
+        return amx.multiply::<ADD>(rows, (out, out_stride), (left, left_stride), right);
+    }
     for row in (0..rows).step_by(ROW_STEP) {
         let (left, mut column) = (&left[row * left_stride..], 0);
         while column < right.width {
