@@ -42,6 +42,15 @@ def test_a_file_of_attempts_for_each_task_is_scored(arc):
     assert [score("run", [0, 1]), score("run/t.json", [1, 0]), score("run", [1])] == [1, 1, 0.5]
 
 
+def test_a_submission_may_hold_more_values_than_one_record(arc):
+    write_lines(arc.folder / "tasks.jsonl", [{"id": "t", **TASK}])
+    large = {"attempt_1": [[0] * 30] * 30, "attempt_2": [[1] * 30] * 30}
+    submission = {str(n): [large] for n in range(2400)} | {"t": [{"attempt_1": PAIRS[2][1]}]}
+    write_lines(arc.folder / "submission.json", [submission])
+    (result,) = arc.json("score", "submission.json", "--tasks=tasks.jsonl")
+    assert (result["score"], len(result["unknown"])) == (1, 2400)
+
+
 def test_tasks_that_all_share_a_pair_list_ten_overlaps_each(arc):
     grid = [[(row * column + row) % 7 for column in range(8)] for row in range(8)]
     tasks = [{"id": str(n), **task([(grid, grid)], [([[n % 10]], [[1]])])} for n in range(2000)]

@@ -6,9 +6,10 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::Result;
-use arc_files::{bad_input, data_files, read_json, write_file};
+use arc_files::{bad_input, data_files, parse_json, read_text, write_file};
 use arc_puzzles::{Grid, Task};
 use serde::Serialize;
+use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
 
 use crate::choice::Guesses;
@@ -52,13 +53,7 @@ impl Submission {
         // The benchmark writes its own scores beside the tasks' files.
         let is_scores = |file: &Path| file != path && file.ends_with("results.json");
         for file in data_files(path, &[])?.into_iter().filter(|file| !is_scores(file)) {
-            let tasks = match read_json(&file)? {
-                list @ Value::Array(_) => {
-                    json!({file.file_stem().unwrap_or_default().to_string_lossy(): list})
-                }
-                other => other,
-            };
-            let own = Self::from_json(tasks, &file.display().to_string())?;
+            let own = Self::read_file(&file)?;
             all.flaws.extend(own.flaws);
             for (id, guesses) in own.guesses {
                 if all.guesses.insert(id.clone(), guesses).is_some() {
@@ -71,7 +66,33 @@ impl Submission {
         Ok(all)
     }
 
-    /// The same, from what a file would hold. Errors call it `name`.
+    /// A task at a time, as the limit on a value's size is one for a single record.
+    fn read_file(file: &Path) -> Result<Self> {
+        let (name, text) = (file.display().to_string(), read_text(file)?);
+        let parse = |text: &str| {
+            parse_json(text.as_bytes()).map_err(|cause| {
+                bad_input(format!("{name}: {cause}"), "mend the file, or fetch it again")
+            })
+        };
+        let Ok(tasks) = serde_json::from_str::<BTreeMap<String, &RawValue>>(&text) else {
+            return match parse(&text)? {
+                list @ Value::Array(_) => Self::from_json(
+                    json!({file.file_stem().unwrap_or_default().to_string_lossy(): list}),
+                    &name,
+                ),
+                other => Self::from_json(other, &name),
+            };
+        };
+        let mut all = Self::default();
+        for (id, entries) in tasks {
+            let own = Self::from_json(Map::from_iter([(id, parse(entries.get())?)]).into(), &name)?;
+            all.guesses.extend(own.guesses);
+            all.flaws.extend(own.flaws);
+        }
+        Ok(all)
+    }
+
+    /// From what a file would hold. Errors call it `name`.
     pub fn from_json(value: Value, name: &str) -> Result<Self> {
         let refuse = |cause: &str| bad_input(format!("{name}: {cause}"), LAYOUT);
         let Value::Object(tasks) = value else {
