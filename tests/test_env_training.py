@@ -24,12 +24,12 @@ sft = {{ data = "traces.jsonl", steps = 250, batch_size = 8, learning_rate = 4e-
 eval = {{ samples = 1, temperature = 1.0, tasks = {{ generate = {{ count = 1 }} }} }}
 [rl]
 start_from = "cold/sft/adapter"
-steps = 30
+steps = 80
 groups = 4
 refills = 0
-patience = 30
-learning_rate = 3e-4
-checkpoint_every = 30
+patience = 80
+learning_rate = 1.5e-4
+checkpoint_every = 80
 """
 
 
@@ -44,7 +44,7 @@ def example(arc, name, out, **edits):
     """The figure that it prints last."""
     config = (arc.folder / "run.toml").read_text()
     (arc.folder / f"{out}.toml").write_text(
-        config.replace("steps = 30", edits.get("rl", "steps = 30"))
+        config.replace("steps = 80", edits.get("rl", "steps = 80"))
     )
     line = [sys.executable, EXAMPLES / f"{name}.py", f"{out}.toml", f"--out={out}"]
     assert len(line[1].read_text().splitlines()) < 60
@@ -74,7 +74,7 @@ def doors(module_arc, tiny):
 
 def test_rl_raises_the_held_out_reward_of_a_game_and_shuffled_rewards_do_not(doors):
     after = example(doors, "doors", "real")
-    control = example(doors, "doors", "control", rl="steps = 30\nshuffle_rewards = true")
+    control = example(doors, "doors", "control", rl="steps = 80\nshuffle_rewards = true")
     (start,) = doors.json("eval", "real/config.toml", "--checkpoint=cold/sft/adapter")
     before = start["reward"]["mean"]
     print(f"held-out reward {before:.3f}, after RL {after:.3f}, control {control:.3f}")
