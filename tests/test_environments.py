@@ -89,7 +89,8 @@ def test_an_episode_whose_reset_leaves_no_room_is_left_out_with_a_warning(arc, t
     set_up(arc, tiny, CLASS, code, ROWS)
     rl = {"tasks": "rows.jsonl", "start_from": "base", "steps": 1, "groups": 3, "refills": 0}
     small = options(rl=rl, episode={"max_tokens": 60}, harness={"prompt": "brief"})
-    assert "an episode of r6 is left out" in arc("rl", "run.toml", *small, status=1).stderr
+    text = arc("rl", "run.toml", *small, "--set=rl.augment=true", status=1).stderr
+    assert "an episode of r6 is left out" in text and "ignoring `rl.augment`" in text
     (line,) = read_lines(arc.folder / "run/rl/metrics.jsonl")
     assert (line["episodes"], line["failed_episodes"], line["reward"]) == (16, 8, -2)
 

@@ -1,5 +1,6 @@
 //! The settings of sampling that a command would ignore.
 
+use arc_envs::EnvConfig;
 use arc_servers::ServerApi;
 use serde_json::Value;
 
@@ -18,6 +19,7 @@ pub enum Purpose {
 }
 
 const TRUNCATION: [&str; 3] = ["eval.top_k", "eval.top_p", "eval.min_p"];
+const ONLY_PUZZLES: &str = "that is for puzzles, and the tasks are rows";
 const LAUNCHING: [&str; 4] =
     ["servers.command", "servers.flags", "servers.gpus_each", "devices.servers"];
 
@@ -35,7 +37,14 @@ impl Config {
     pub fn ignored_settings(&self, purpose: Purpose) -> Vec<String> {
         let (is_eval, on_servers) = (purpose == Purpose::Eval, self.samples_on_servers(purpose));
         let has_urls = !self.servers.urls.is_empty();
-        let rules: [(bool, &[&str], &str); 7] = [
+        let has_only_rows = !self.all_envs().iter().any(EnvConfig::has_puzzles);
+        let rules: [(bool, &[&str], &str); 9] = [
+            (has_only_rows && purpose == Purpose::Rl, &["rl.augment"], ONLY_PUZZLES),
+            (
+                has_only_rows && purpose != Purpose::Rl,
+                &["eval.augment", "eval.attempts"],
+                ONLY_PUZZLES,
+            ),
             (
                 is_eval && !on_servers,
                 &["servers.urls"],
