@@ -207,9 +207,11 @@ impl Curator<'_> {
         }
         let all =
             earlier.iter().map(|segment| format.render(segment)).collect::<Result<Vec<_>>>()?;
-        // The newline after the last turn is not part of a sample.
-        let fits =
-            |tokens: &Tokens| self.filters.max_tokens.is_none_or(|most| tokens.len() <= most + 1);
+        // The newline that some formats put after the last turn is not part of a sample.
+        let fits = |tokens: &Tokens| {
+            let newline = usize::from(tokens.roles().last() != Some(&Role::Stop));
+            self.filters.max_tokens.is_none_or(|most| tokens.len() <= most + newline)
+        };
         if all.iter().all(fits) { Ok(Ok(all)) } else { too_long() }
     }
 

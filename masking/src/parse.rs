@@ -1,11 +1,9 @@
-//! Reads what a model sampled. Where the vocabulary has a token for a tag, only that token is
-//! the tag; its spelling in ordinary tokens is text.
+//! The steps of reading a sampled turn that families share. Where the vocabulary has a token for
+//! a tag, only that token is the tag; its spelling in ordinary tokens is text.
 
 use arc_traces::{ToolCall, Turn};
 
 use crate::vocabulary::Vocabulary;
-
-const TAGS: [&str; 4] = ["<think>", "</think>", "<tool_call>", "</tool_call>"];
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Parsed {
@@ -15,49 +13,51 @@ pub struct Parsed {
     pub attempts: Vec<Result<ToolCall, String>>,
 }
 
-enum Piece {
+pub(crate) type Attempt = Result<ToolCall, String>;
+
+/// The tags that open and close a block.
+pub(crate) type Block = [&'static str; 2];
+
+pub(crate) enum Piece {
     Tag(&'static str),
     Text(String),
 }
 
-pub(crate) fn parse(vocabulary: &Vocabulary, ids: &[u32]) -> Parsed {
-    let pieces = pieces(vocabulary, ids);
-    let opened = pieces.iter().position(|p| !matches!(p, Piece::Text(t) if t.trim().is_empty()));
-    let opened = opened.filter(|&at| matches!(pieces[at], Piece::Tag("<think>")));
-    let (thinking, mut rest) = match (opened, split_at(&pieces, "</think>")) {
-        (Some(at), Some((thinking, rest))) => (&thinking[at + 1..], rest),
-        (None, Some(split)) => split,
-        // Thinking that never closes is all thinking: a draft in it is no answer.
-        (Some(at), None) => (&pieces[at + 1..], &[][..]),
-        (None, None) => (&[][..], &pieces[..]),
-    };
-
-    let mut content = String::new();
-    let mut attempts = Vec::new();
-    while let Some((before, after)) = split_at(rest, "<tool_call>") {
-        let (start, block);
-        (start, (block, rest)) = (rest, split_at(after, "</tool_call>").unwrap_or((after, &[])));
-        let attempt = ToolCall::from_json_text(&spell(block));
-        match attempt {
-            Ok(_) => content += spell(before).trim_end_matches('\n'),
-            Err(_) => content += &spell(&start[..start.len() - rest.len()]),
-        }
-        attempts.push(attempt);
-    }
-    content += &spell(rest);
-
-    let turn = Turn {
-        reasoning: spell(thinking).trim_matches('\n').to_owned(),
-        content: content.trim_start_matches('\n').to_owned(),
-        calls: attempts.iter().flatten().cloned().collect(),
-    };
-    Parsed { turn, attempts }
+/// What tells that a turn starts with thinking.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum ThinkingStart {
+    OpeningTag,
+    /// Models that think at times leave out the opening tag.
+    EitherTag,
+    /// The prompt has opened the block.
+    Prefilled,
 }
 
-fn pieces(vocabulary: &Vocabulary, ids: &[u32]) -> Vec<Piece> {
-    let controls = TAGS.map(|tag| vocabulary.control(tag));
-    let tag_of = |id: u32| Some(TAGS[controls.iter().position(|&known| known == Some(id))?]);
-    let spelled: Vec<&str> = TAGS.into_iter().filter(|t| vocabulary.control(t).is_none()).collect();
+impl Parsed {
+    pub(crate) fn new(reasoning: &str, content: &str, attempts: Vec<Attempt>) -> Self {
+        let calls = attempts.iter().flatten().cloned().collect();
+        let turn = Turn { reasoning: reasoning.to_owned(), content: content.to_owned(), calls };
+        Self { turn, attempts }
+    }
+}
+
+impl Piece {
+    pub(crate) fn is(&self, tag: &str) -> bool {
+        matches!(self, Self::Tag(found) if *found == tag)
+    }
+
+    pub(crate) fn as_str(&self) -> &str {
+        match self {
+            Self::Tag(tag) => tag,
+            Self::Text(text) => text,
+        }
+    }
+}
+
+pub(crate) fn pieces(vocabulary: &Vocabulary, ids: &[u32], tags: &[&'static str]) -> Vec<Piece> {
+    let controls: Vec<_> = tags.iter().map(|tag| vocabulary.control(tag)).collect();
+    let tag_of = |id: u32| Some(tags[controls.iter().position(|&known| known == Some(id))?]);
+    let spelled: Vec<_> = tags.iter().filter(|tag| vocabulary.control(tag).is_none()).collect();
     let mut pieces = Vec::new();
     for run in ids.chunk_by(|&a, &b| tag_of(a).is_none() && tag_of(b).is_none()) {
         if let Some(tag) = tag_of(run[0]) {
@@ -77,15 +77,51 @@ fn pieces(vocabulary: &Vocabulary, ids: &[u32]) -> Vec<Piece> {
     pieces
 }
 
-fn split_at<'a>(pieces: &'a [Piece], tag: &str) -> Option<(&'a [Piece], &'a [Piece])> {
-    let at = pieces.iter().position(|piece| matches!(piece, Piece::Tag(found) if *found == tag))?;
+/// The thinking without its tags, and what follows it.
+pub(crate) fn split_thinking(
+    pieces: &[Piece],
+    [open, close]: Block,
+    start: ThinkingStart,
+) -> (String, &[Piece]) {
+    let first = pieces.iter().position(|piece| !piece.as_str().trim().is_empty());
+    let opened = first.filter(|&at| pieces[at].is(open));
+    let inside = &pieces[opened.map_or(0, |at| at + 1)..];
+    let is_open = opened.is_some() || start == ThinkingStart::Prefilled;
+    match split_at(inside, close) {
+        Some((thinking, rest)) if is_open || start == ThinkingStart::EitherTag => {
+            (spell(thinking), rest)
+        }
+        // Thinking that never closes is all thinking: a draft in it is no answer.
+        None if is_open => (spell(inside), &[]),
+        _ => (String::new(), pieces),
+    }
+}
+
+/// The content around the blocks that hold calls, and what `read` makes of each block.
+pub(crate) fn split_calls(
+    mut rest: &[Piece],
+    [open, close]: Block,
+    mut read: impl FnMut(&[Piece]) -> Attempt,
+) -> (String, Vec<Attempt>) {
+    let (mut content, mut attempts) = (String::new(), Vec::new());
+    while let Some((before, after)) = split_at(rest, open) {
+        let (start, block);
+        (start, (block, rest)) = (rest, split_at(after, close).unwrap_or((after, &[])));
+        let attempt = read(block);
+        match attempt {
+            Ok(_) => content += spell(before).trim_end_matches('\n'),
+            Err(_) => content += &spell(&start[..start.len() - rest.len()]),
+        }
+        attempts.push(attempt);
+    }
+    (content + &spell(rest), attempts)
+}
+
+pub(crate) fn split_at<'a>(pieces: &'a [Piece], tag: &str) -> Option<(&'a [Piece], &'a [Piece])> {
+    let at = pieces.iter().position(|piece| piece.is(tag))?;
     Some((&pieces[..at], &pieces[at + 1..]))
 }
 
-fn spell(pieces: &[Piece]) -> String {
-    let texts = pieces.iter().map(|piece| match piece {
-        Piece::Tag(tag) => *tag,
-        Piece::Text(text) => text.as_str(),
-    });
-    texts.collect()
+pub(crate) fn spell(pieces: &[Piece]) -> String {
+    pieces.iter().map(Piece::as_str).collect()
 }

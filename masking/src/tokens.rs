@@ -91,6 +91,12 @@ impl Tokens {
         self.roles.truncate(len);
     }
 
+    /// The ids of the turn that these end with. Empty if they end with context.
+    pub(crate) fn last_turn(&self) -> &[u32] {
+        let context = self.roles.iter().rposition(|role| !role.is_trained());
+        &self.ids[context.map_or(0, |at| at + 1)..]
+    }
+
     pub(crate) fn push(&mut self, id: u32, role: Role) {
         self.ids.push(id);
         self.roles.push(role);

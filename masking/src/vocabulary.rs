@@ -1,14 +1,11 @@
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
 use anyhow::{Result, anyhow};
 use arc_files::{bad_input, read_text};
-use tokenizers::{AddedVocabulary, Tokenizer};
+use tokenizers::{AddedVocabulary, Encoding, Tokenizer};
 
 use crate::tokens::{Role, Tokens};
-
-pub(crate) const IM_START: &str = "<|im_start|>";
-pub(crate) const IM_END: &str = "<|im_end|>";
 
 /// A tokenizer in which text can only ever become ordinary tokens.
 pub(crate) struct Vocabulary {
@@ -16,6 +13,7 @@ pub(crate) struct Vocabulary {
     plain: Tokenizer,
     added_ids: HashMap<String, u32>,
     added_texts: HashMap<u32, String>,
+    special_ids: HashSet<u32>,
 }
 
 impl Vocabulary {
@@ -26,13 +24,14 @@ impl Vocabulary {
         };
         let mut plain: Tokenizer = read_text(path)?.parse().map_err(invalid)?;
         let added = plain.get_added_tokens_decoder();
+        let special_ids = added.iter().filter(|(_, t)| t.special).map(|(id, _)| *id).collect();
         let added_texts: HashMap<u32, String> =
             added.into_iter().map(|(id, token)| (id, token.content)).collect();
         let added_ids = added_texts.iter().map(|(id, text)| (text.clone(), *id)).collect();
         // A tokenizer saved after training can carry that run's truncation and padding.
         plain.with_truncation(None).map_err(invalid)?.with_padding(None);
         plain.with_added_vocabulary(AddedVocabulary::new());
-        Ok(Self { plain, added_ids, added_texts })
+        Ok(Self { plain, added_ids, added_texts, special_ids })
     }
 
     /// The id of a marker or tag, if it is one token in this vocabulary.
@@ -55,6 +54,27 @@ impl Vocabulary {
             })
             .collect()
     }
+
+    /// Each id with the byte at which it starts.
+    fn encode(&self, text: &str) -> Result<Vec<(u32, usize)>> {
+        let encode = |text: &str| -> Result<Encoding> {
+            self.plain.encode(text, false).map_err(|error| anyhow!("cannot encode text: {error}"))
+        };
+        let (encoded, mut ids) = (encode(text)?, Vec::new());
+        for (&id, &(start, end)) in encoded.get_ids().iter().zip(encoded.get_offsets()) {
+            // A SentencePiece vocabulary such as Gemma's also has its control tokens among the
+            // ordinary ones, where merges may reach them. Single characters cannot.
+            match text.get(start..end) {
+                Some(tag) if self.special_ids.contains(&id) && self.control(tag) == Some(id) => {
+                    for character in tag.split_inclusive(|_| true) {
+                        ids.extend(encode(character)?.get_ids().iter().map(|&id| (id, start)));
+                    }
+                }
+                _ => ids.push((id, start)),
+            }
+        }
+        Ok(ids)
+    }
 }
 
 /// Builds tokens from text and tags. Each whole run of text between control tokens is encoded at
@@ -75,8 +95,13 @@ impl<'a> Builder<'a> {
         Self { vocabulary, pieces: Vec::new() }
     }
 
+    pub(crate) fn vocabulary(&self) -> &'a Vocabulary {
+        self.vocabulary
+    }
+
     pub(crate) fn text(&mut self, text: &str, role: Role) -> &mut Self {
         match self.pieces.last_mut() {
+            _ if text.is_empty() => {}
             Some(Piece::Run(run, ends)) => {
                 run.push_str(text);
                 ends.push((run.len(), role));
@@ -95,16 +120,22 @@ impl<'a> Builder<'a> {
         self
     }
 
+    /// A format's own wording, in which tags are control tokens. Content is never `'static`.
+    pub(crate) fn markup(&mut self, markup: &'static str, role: Role) -> &mut Self {
+        for part in markup.split_inclusive('>') {
+            let (text, tag) = part.split_at(part.rfind('<').unwrap_or(part.len()));
+            self.text(text, role).tag(tag, role);
+        }
+        self
+    }
+
     pub(crate) fn finish(&self) -> Result<Tokens> {
         let mut tokens = Tokens::default();
         for piece in &self.pieces {
             match piece {
                 Piece::Control(id, role) => tokens.push(*id, *role),
                 Piece::Run(text, ends) => {
-                    let encoded = self.vocabulary.plain.encode(text.as_str(), false);
-                    let encoded =
-                        encoded.map_err(|error| anyhow!("cannot encode text: {error}"))?;
-                    for (&id, &(start, _)) in encoded.get_ids().iter().zip(encoded.get_offsets()) {
+                    for (id, start) in self.vocabulary.encode(text)? {
                         let span = ends.partition_point(|&(end, _)| end <= start);
                         tokens.push(id, ends[span.min(ends.len() - 1)].1);
                     }

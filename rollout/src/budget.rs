@@ -34,7 +34,8 @@ impl Budget {
         is_due: bool,
     ) -> Result<bool> {
         let room = self.max_tokens - segment.tokens.len();
-        let (mut messages, mut tokens) = (replies.to_vec(), format.between_turns(replies)?);
+        let (mut messages, mut tokens) =
+            (replies.to_vec(), format.replies(&segment.tokens, replies)?);
         segment.is_forced |= is_due || tokens.len() + 2 * self.answer_tokens > room;
         if segment.is_forced {
             let mut bytes = texts(&mut messages).map(|text| text.len()).max().unwrap_or(0);
@@ -44,7 +45,7 @@ impl Budget {
                 if let Some(last) = texts(&mut messages).last() {
                     last.extend(["\n\n", demand]);
                 }
-                tokens = format.between_turns(&messages)?;
+                tokens = format.replies(&segment.tokens, &messages)?;
                 // Below this, the note of what was left out is longer than what it replaces.
                 if tokens.len() + self.answer_tokens <= room || bytes <= 24 {
                     break;

@@ -195,21 +195,24 @@ impl<'a> EpisodeLoop<'a> {
     ) -> Result<Option<Parsed>> {
         self.cancellation.check()?;
         let room = budget.max_tokens - segment.tokens.len();
-        let (tokens, parsed) = match agent.reply(segment, room)? {
+        let (tokens, parsed, is_whole) = match agent.reply(segment, room)? {
             Reply::Sampled { ids, logprobs } => {
                 ensure!(ids.len() == logprobs.len(), "an id of the sampler has no log-probability");
                 ensure!(ids.len() <= room, "the sampler gave more tokens than it was asked for");
                 segment.sampler_logprobs.extend(logprobs);
-                let parsed = self.format.parse(&ids);
-                (Tokens::sampled(ids), parsed)
+                let parsed = self.format.parse_next(&segment.conversation, &ids);
+                let is_whole = ids.last().is_some_and(|id| self.format.stop_ids().contains(id));
+                (Tokens::sampled(ids), parsed, is_whole)
             }
             Reply::Written { turn, was_cut } => {
-                let mut tokens = self.format.turn(&turn)?;
+                let mut tokens = self.format.next_turn(&segment.conversation, &turn)?;
+                // Its last token does not tell: in Harmony a stop token follows each of its calls.
+                let is_whole = !was_cut && tokens.len() <= room;
                 tokens.truncate(room.min(tokens.len() - usize::from(was_cut)));
-                (tokens, Parsed { attempts: turn.calls.iter().cloned().map(Ok).collect(), turn })
+                let attempts = turn.calls.iter().cloned().map(Ok).collect();
+                (tokens, Parsed { attempts, turn }, is_whole)
             }
         };
-        let is_whole = tokens.ids().last() == Some(&self.format.stop_id());
         segment.tokens.append(tokens);
         segment.conversation.messages.push(Message::Assistant(parsed.turn.clone()));
         Ok(is_whole.then_some(parsed))

@@ -50,7 +50,8 @@ pub trait Agent {
 
 #[derive(Clone, Debug)]
 pub enum Reply {
-    /// In the student's vocabulary. If the stop token is not the last, the turn was cut off.
+    /// In the student's vocabulary. If the last is none of the format's stop ids, the turn was
+    /// cut off.
     Sampled {
         /// Kept exactly as they are.
         ids: Vec<u32>,

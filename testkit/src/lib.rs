@@ -48,6 +48,13 @@ pub fn smollm2() -> &'static Path {
     })
 }
 
+/// Writes a small tokenizer with its official template for each chat family, into a folder of the
+/// family's name below `folder`. Returns the folder in which trl keeps all official templates.
+pub fn family_tokenizers(folder: &Path) -> PathBuf {
+    let printed = python(&["tests/family_tokenizers.py", &folder.to_string_lossy()]);
+    printed.as_str().expect("a path").into()
+}
+
 /// The folder in which arckit keeps the real datasets.
 pub fn arckit_data() -> PathBuf {
     let code = "import json, importlib.util as u; print(json.dumps(u.find_spec('arckit').origin))";
