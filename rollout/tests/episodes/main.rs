@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod compat;
+mod families;
 mod options;
 mod own_env;
 mod segments;

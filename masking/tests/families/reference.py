@@ -1,0 +1,30 @@
+"""Renders conversations with transformers. Reads a JSON list of cases, and prints their results."""
+
+import json
+import sys
+from datetime import datetime
+from functools import cache
+from pathlib import Path
+from unittest import mock
+
+from transformers import PreTrainedTokenizerFast
+
+load = cache(PreTrainedTokenizerFast.from_pretrained)
+
+
+def render(case):
+    tokenizer = load(case["folder"])
+    text = tokenizer.apply_chat_template(
+        case["messages"],
+        tools=case["tools"] or None,
+        chat_template=case["template"],
+        add_generation_prompt=case["prompts"],
+        tokenize=False,
+        enable_thinking=True,
+    )
+    return {"text": text, "ids": tokenizer.encode(text, add_special_tokens=False)}
+
+
+with mock.patch("transformers.utils.chat_template_utils.datetime") as clock:
+    clock.now.return_value = datetime(2031, 2, 3)
+    print(json.dumps([render(case) for case in json.loads(Path(sys.argv[1]).read_bytes())]))
