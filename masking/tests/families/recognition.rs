@@ -83,11 +83,18 @@ fn a_revision_that_differs_in_wording_or_thinking_is_warned_of() {
 
 #[test]
 fn a_template_of_another_family_is_refused() {
-    for name in
-        ["qwen3_coder", "lfm2_2_5", "olmo3_instruct", "phi4", "gemma3", "glm4moe", "mistral"]
-    {
+    for name in [
+        "qwen3_coder",
+        "nemotron_3_nano",
+        "lfm2_2_5",
+        "olmo3_instruct",
+        "phi4",
+        "gemma3",
+        "glm4moe",
+        "mistral",
+    ] {
         let message = refusal(open(Qwen3, &official(name), None));
-        assert!(message.contains("chat_template.jinja"), "{name}: {message}");
+        assert!(message.contains("chat_template.jinja is of no format"), "{name}: {message}");
     }
     let message = refusal(ChatFormat::open(folder_with(Llama3, None).path(), None));
     assert!(message.contains("has no chat template"), "{message}");
