@@ -143,8 +143,8 @@ def test_filters_find_episodes_with_their_wrong_cells_and_trained_tokens(page, r
     # [a, b, 0] was kept, where the answer is [0, b, a].
     crosses = [each.get_attribute("d") for each in page.all("[aria-label=prediction] .wrong")]
     assert [cross.split()[0] for cross in crosses] == ["M0.25", "M2.25"]
-    assert page.texts("#episode > .part > span") == ["thinking", "python", "result", "says"]
-    assert page.texts("#episode > .part > pre:not(.trained)") == ["42"]
+    assert page.texts("#turns > .part > span") == ["thinking", "python", "result", "says"]
+    assert page.texts("#turns > .part > pre:not(.trained)") == ["42"]
 
     page.show_tokens()
     ids, decode = wrong[place]["input_ids"], Tokenizer.from_file(f"{tiny}/tokenizer.json").decode
