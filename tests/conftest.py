@@ -58,16 +58,14 @@ class Command:
         self.folder = folder
 
     def __call__(self, *arguments, status=0, env=None):
-        done = subprocess.run(
-            [COMMAND, *map(str, arguments)],
-            cwd=self.folder,
-            env={**os.environ, **(env or {})},
-            capture_output=True,
-            text=True,
-        )
+        done = self.run([str(COMMAND), *map(str, arguments)], env or {})
         assert done.returncode == status, done.stderr
         assert "internal error" not in done.stderr
         return done
+
+    def run(self, line, env):
+        env = os.environ | env
+        return subprocess.run(line, cwd=self.folder, env=env, capture_output=True, text=True)
 
     @contextlib.contextmanager
     def background(self, *arguments):

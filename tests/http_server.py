@@ -27,7 +27,10 @@ class JsonServer:
         class Handler(BaseHTTPRequestHandler):
             def do_GET(self):
                 length = int(self.headers.get("content-length", 0))
-                body = json.loads(self.rfile.read(length)) if length else None
+                sent = self.rfile.read(length)
+                if "ndjson" in self.headers.get("content-type", ""):
+                    sent = b"[%s]" % b",".join(sent.splitlines())
+                body = json.loads(sent) if length else None
                 with server.logging:
                     server.requests.append((self.path, body))
                     server.bearers.append(self.headers.get("authorization"))

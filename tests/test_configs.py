@@ -8,6 +8,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from conftest import options
 from records import assistant, call, flip_task, tool, trace, user, write_lines
 
 ROOT = Path(__file__).parents[1]
@@ -80,10 +81,10 @@ def test_mistakes_on_the_command_line_are_named(arc, config):
     assert "run `arc-train sft` first" in arc.refusal("rl", config)
 
 
-def test_an_unsupported_architecture_is_named(arc, config, tiny):
+def test_an_architecture_that_the_native_back_end_lacks_is_named(arc, config, tiny):
     model = shutil.copytree(tiny, arc.folder / "model")
     (model / "config.json").write_text(json.dumps({"model_type": "gpt2"}))
-    refusal = arc.refusal("sft", config, "--set", "model.name=model")
+    refusal = arc.refusal("sft", config, *options(model={"name": "model", "backend": "native"}))
     assert "the architecture `gpt2` is not supported" in refusal
 
 

@@ -1,11 +1,16 @@
 """What `export` writes, as transformers and peft read it."""
 
+import base64
 import json
+import re
+import tomllib
 from functools import partial
 
 import pytest
 import torch
 from conftest import options
+from http_server import JsonServer
+from huggingface_hub import ModelCard
 from peft import AutoPeftModelForCausalLM, PeftModel
 from records import assistant, call, read_lines, tool, trace, user, write_lines
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -91,3 +96,60 @@ def test_an_export_replaces_only_an_export(after_sft):
     (arc.folder / "out/notes.txt").write_text("mine")
     for out in ("out", "run/sft/adapter", "run.toml"):
         assert "something other than an export" in arc.refusal("export", "run.toml", "--out", out)
+
+
+def test_the_model_card_has_the_recipe_and_the_scores_of_exactly_those_weights(after_sft):
+    arc = after_sft
+    arc("rl", *options(rl={"steps": 1}))
+    few = options(eval={"samples": 4})
+    results = arc.json("eval", "--checkpoint=base", "--checkpoint=rl", *few)
+
+    def card():
+        arc("export", "run.toml", "--out=out")
+        return ModelCard.load(arc.folder / "out/README.md")
+
+    first = card()
+    assert first.data.library_name == "peft"
+    rows = [line.split(" | ") for line in first.text.splitlines() if "tasks.jsonl` |" in line]
+    assert [row[1] for row in rows] == ["base", "this"]
+    expected = [each["pass_at_1"] for each in results]
+    assert [float(row[-1].split()[0]) for row in rows] == pytest.approx(expected, abs=6e-4)
+
+    arc("rl", *options(rl={"steps": 3, "learning_rate": 2e-4}))
+    text = card().text
+    assert "have not been evaluated" in text
+    parts = re.findall(r"`(\w+)`, steps (\d+) to (\d+):\n\n```toml\n(.*?)```", text, re.S)
+    found = [(s, int(a), int(b), tomllib.loads(t)[s]["learning_rate"]) for s, a, b, t in parts]
+    assert found == [("sft", 1, 150, 3e-3), ("rl", 1, 1, 5e-4), ("rl", 2, 3, 2e-4)]
+
+
+class Hub(JsonServer):
+    """Takes every file as a small one, inside the commit."""
+
+    def answer(self, path, body):
+        if path == "/api/repos/create":
+            is_allowed = body["organization"] == "me"
+            return (200, {"url": f"{self.url}/me/model"}) if is_allowed else (403, {"error": "no"})
+        if "/preupload/" in path:
+            usual = {"uploadMode": "regular", "shouldIgnore": False}
+            return 200, {"files": [usual | {"path": file["path"]} for file in body["files"]]}
+        if "/commit/" in path:
+            return 200, {"commitUrl": f"{self.url}/me/model/commit/{'a' * 40}", "commitOid": "a"}
+        return 200, [] if "/tree/" in path else {}
+
+
+def test_an_export_is_pushed_only_when_asked_and_as_a_private_model(after_sft):
+    export = ["export", "run.toml", "--out=out"]
+    with Hub() as hub:
+        env = {"HF_ENDPOINT": hub.url, "HF_TOKEN": "t", "HF_HUB_DISABLE_XET": "1"}
+        env |= {"HF_HOME": str(after_sft.folder / "hf"), "HF_HUB_DISABLE_TELEMETRY": "1"}
+        after_sft(*export, env=env)
+        assert hub.requests == []
+        assert after_sft(*export, "--push=me/model", env=env).stdout == f"{hub.url}/me/model\n"
+        refused = after_sft(*export, "--push=other/model", env=env, status=1).stderr
+    assert "cannot push to `other/model`" in refused and "the export is in out" in refused
+    created = hub.bodies("/repos/create")[0]
+    assert created.get("private") or created["visibility"] == "private"
+    files = [line["value"] for line in hub.bodies("/commit/main")[0] if line["key"] == "file"]
+    sent = {file["path"]: base64.b64decode(file["content"]) for file in files}
+    assert sent == {path.name: path.read_bytes() for path in (after_sft.folder / "out").iterdir()}

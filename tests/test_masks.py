@@ -4,6 +4,7 @@ import itertools
 import json
 import shutil
 
+import arc_train
 import pytest
 from records import assistant, call, tool, trace, user, write_lines
 
@@ -163,3 +164,16 @@ def test_the_display_names_roles_without_colour_and_disarms_escapes(arc, qwen3):
     assert ["trained", "tokens", "8"] in [line.split() for line in lines]
     coloured = arc(*arguments, env={"CLICOLOR_FORCE": "1", "NO_COLOR": ""}).stdout
     assert "\x1b[35m" in coloured and "\x1b[2J" not in coloured
+
+
+def test_a_chat_format_can_be_forced_and_is_then_warned_of(arc, qwen3, qwen3_tokenizer):
+    record = trace(user("Q"), assistant(calls=[call("6*7")]), tool("42"), assistant("A"))
+    command = ["mask", write_lines(arc.folder / "t.jsonl", [record]), "--model", qwen3]
+    done = arc(*command, "--chat-format=qwen3.5", "--json")
+    ids = json.loads(done.stdout)["input_ids"]
+    assert "<function=python>" in qwen3_tokenizer.decode(ids) and "warning: " in done.stderr
+    with pytest.warns(UserWarning, match="qwen3.5"):
+        assert arc_train.Masker(qwen3, "qwen3.5").mask(record)["input_ids"] == ids
+    assert "which llama3 needs" in arc.refusal(*command, "--chat-format=llama3")
+    with pytest.raises(arc_train.BadInput, match="harmony"):
+        arc_train.Masker(qwen3, "harmoni")

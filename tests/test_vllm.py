@@ -15,11 +15,15 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
+import any_model
 import psutil
 import pytest
+import tiny_models
+import torch
 from coin_flip import set_up
 from conftest import options, wait_for
 from http_server import JsonServer
+from peft import PeftModel
 from records import read_lines, write_lines
 
 RECORDING = Path(__file__).with_name("recordings") / "vllm.jsonl"
@@ -246,3 +250,22 @@ def test_a_model_in_vllm_teaches_through_chat_and_through_responses(arc, tiny):
                 assert result["content"] == "42"
         job.send_signal(signal.SIGTERM)
         job.wait()
+
+
+@needs_vllm
+@pytest.mark.parametrize("architecture", ["granite", "qwen3_5"])
+def test_vllm_serves_the_adapters_of_the_transformers_back_end(arc, architecture):
+    any_model.set_up(arc.folder, tiny_models.make(architecture, arc.folder / "model"))
+    flags = ["--enforce-eager", *["--language-model-only"] * (architecture == "qwen3_5")]
+    arc("sft", "run.toml", *options(sft={"steps": 10, "learning_rate": 3e-2}))
+    text = arc("rl", *SERVER, *any_model.SHORT, *options(servers={"flags": flags})).stderr
+    metrics = read_lines(arc.folder / "run/rl/metrics.jsonl")
+    print(text, *metrics, sep="\n")
+    assert "the back end is transformers" in text
+    assert all(line["grad_norm"] > 0 and line["sampler_gap"] < 0.1 for line in metrics)
+
+    # A server that ignored the adapter would be far off.
+    base, ids = tiny_models.load(arc.folder / "model"), torch.arange(40, 140)[None]
+    before = base(input_ids=ids).logits.log_softmax(-1)
+    after = PeftModel.from_pretrained(base, arc.folder / "run/sft/adapter")(input_ids=ids).logits
+    assert (after.softmax(-1) * (after.log_softmax(-1) - before).abs()).sum(-1).mean() > 0.5

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use arc_datasets::earlier_tokens;
 use arc_files::{BadInput, bad_input, parse_json};
-use arc_masking::{CHAT_TEMPLATE, ChatFormat};
+use arc_masking::{ChatFamily, ChatFormat};
 use arc_puzzles::{Problem, Task};
 use arc_rewards::{Attempt, Submission, puzzle_variables};
 use arc_rollout::Harness;
@@ -31,8 +31,7 @@ pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(score, module)?)?;
     module.add_class::<Masker>()?;
     module.add_class::<Sandbox>()?;
-    module.add_class::<Session>()?;
-    module.add("CHAT_TEMPLATE", CHAT_TEMPLATE)
+    module.add_class::<Session>()
 }
 
 #[pyfunction]
@@ -87,8 +86,21 @@ struct Masker(ChatFormat);
 #[pymethods]
 impl Masker {
     #[new]
-    fn new(py: Python, model: &str) -> PyResult<Self> {
-        in_rust(py, || host::chat_format(model).map(Self))
+    fn new(py: Python, model: &str, family: Option<&str>) -> PyResult<Self> {
+        in_rust(py, || {
+            let family = family.map(str::parse::<ChatFamily>).transpose();
+            let hint = "leave `chat_format` out, and the model's template decides";
+            let family = family.map_err(|error| bad_input(error.to_string(), hint))?;
+            host::chat_format_as(model, family).map(Self)
+        })
+    }
+
+    fn template(&self) -> &str {
+        self.0.template()
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        self.0.warnings().to_vec()
     }
 
     fn mask(&self, py: Python, trace: &str) -> PyResult<String> {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow};
 use arc_files::bad_input;
 use arc_jobs::Job;
-use arc_masking::ChatFormat;
+use arc_masking::{ChatFamily, ChatFormat};
 use arc_puzzles::Catalog;
 use arc_ranks::Followers;
 use arc_sandbox::Sandbox;
@@ -13,7 +13,7 @@ use arc_settings::Config;
 use arc_setup::{Device, Host, Machine, ModelFolder, Progress};
 use pyo3::prelude::*;
 
-use crate::{graphs, plugins};
+use crate::{backbone, graphs, plugins};
 
 /// The job of a config, with this Python as its host.
 pub fn job_on(
@@ -26,7 +26,7 @@ pub fn job_on(
     let fetch = Box::new(move |weights| model_folder(&name, weights));
     let (catalog, python, plugins) = (catalog()?, python()?, plugins::IN_PYTHON);
     let host = Host { catalog, python, progress, fetch, device, peak_memory, followers, plugins };
-    Ok(Job::new(config, host)?.on(machine()))
+    Job::with_machine(config, host, machine())
 }
 
 fn machine() -> Machine {
@@ -42,6 +42,7 @@ fn machine() -> Machine {
         Ok(Python::attach(load)?)
     };
     machine.capture = Some(graphs::capture);
+    machine.transformers = backbone::new;
     machine
 }
 
@@ -63,7 +64,12 @@ pub fn device(gpu: usize) -> Result<Device> {
 
 /// Of a hub id or a folder. No weights are downloaded.
 pub fn chat_format(model: &str) -> Result<ChatFormat> {
-    ChatFormat::load(&model_folder(model, false)?.path)
+    chat_format_as(model, None)
+}
+
+/// The same, in that family's format whatever the model's template says.
+pub fn chat_format_as(model: &str, family: Option<ChatFamily>) -> Result<ChatFormat> {
+    ChatFormat::open(&model_folder(model, false)?.path, family)
 }
 
 /// Knows the datasets that are installed with the Python package.
@@ -92,16 +98,23 @@ fn model_folder(name: &str, weights: bool) -> Result<ModelFolder> {
         let hint = "a model is a hub id, or the folder that holds config.json and tokenizer.json";
         return Err(bad_input(format!("the model {name} is not a folder"), hint));
     }
+    let path: PathBuf = on_hub(|hub| hub.call_method1("download", (name, weights))?.extract())?;
+    let revision = path.file_name().map(|commit| commit.to_string_lossy().into_owned());
+    Ok(ModelFolder { path, revision })
+}
+
+/// Uploads a folder as the hub's model of that name, and returns its URL.
+pub fn push(folder: &Path, name: &str, public: bool) -> Result<String> {
+    on_hub(|hub| hub.call_method1("upload", (folder, name, public))?.extract())
+}
+
+fn on_hub<T>(ask: impl FnOnce(&Bound<PyModule>) -> PyResult<T>) -> Result<T> {
     Python::attach(|py| {
         let hub = py.import("arc_train.hub")?;
-        let error = match hub.call_method1("download", (name, weights)) {
-            Ok(folder) => {
-                let path: PathBuf = folder.extract()?;
-                let revision = path.file_name().map(|commit| commit.to_string_lossy().into_owned());
-                return Ok(ModelFolder { path, revision });
-            }
+        let error = match ask(&hub) {
+            Ok(answer) => return Ok(answer),
             Err(error) if error.is_instance(py, &hub.getattr("HubError")?) => error,
-            Err(error) => return Err(error).context(format!("cannot download {name}")),
+            Err(error) => return Err(error).context("cannot use the model hub"),
         };
         let (cause, hint, is_bad_name): (String, String, bool) =
             error.value(py).getattr("args")?.extract()?;

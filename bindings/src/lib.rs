@@ -1,7 +1,9 @@
 //! All that crosses between Rust and Python: the Python API, and what jobs ask of Python (the model
-//! hub, torchrun, torch.distributed and users' functions). It knows no arguments or terminal.
+//! hub, torchrun, torch.distributed, transformers and users' functions).
+//! It knows no arguments or terminal.
 
 pub mod api;
+mod backbone;
 pub mod cluster;
 mod graphs;
 pub mod host;

@@ -42,7 +42,7 @@ fn wandb(config: &Config, stage: &str) -> Result<Tracker> {
 }
 
 /// Runs Python, whose `BadInput` becomes ours.
-fn python<T>(call: impl FnOnce(Python) -> PyResult<T>) -> Result<T> {
+pub(crate) fn python<T>(call: impl FnOnce(Python) -> PyResult<T>) -> Result<T> {
     Python::attach(|py| {
         call(py).or_else(|error| {
             let bad = py.import("arc_train.errors")?.getattr("BadInput")?;

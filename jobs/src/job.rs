@@ -6,7 +6,7 @@ use arc_datasets::{Verdicts, Yield};
 use arc_envs::EnvTask;
 use arc_ranks::Collective;
 use arc_rollout::Trajectory;
-use arc_runfolder::RunFolder;
+use arc_runfolder::{RunFolder, legacy_chat_format};
 use arc_settings::Config;
 use arc_setup::{Environments, Host, Machine, Plan, Servers, Setup};
 
@@ -23,10 +23,16 @@ pub struct Job(Setup);
 impl Job {
     /// Checks the config, and reads the model's config and tokenizer.
     pub fn new(config: Config, host: Host) -> Result<Self> {
-        Setup::new(config, host).map(Self)
+        Self::with_machine(config, host, Machine::default())
     }
 
-    /// The same job, with what the host knows of the machine.
+    /// The same, with what the host knows of the machine. The transformers back end needs that.
+    pub fn with_machine(config: Config, host: Host, machine: Machine) -> Result<Self> {
+        let format = legacy_chat_format(&config.run.dir);
+        Setup::new(config, host, machine, format).map(Self)
+    }
+
+    /// The same job on another machine.
     pub fn on(mut self, machine: Machine) -> Self {
         self.0.machine = machine;
         self

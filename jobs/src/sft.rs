@@ -55,7 +55,7 @@ pub(crate) fn sft(
     let spec =
         StageSpec { name: "sft", inputs, training, schedule, checkpoint_every, resume_from: None };
     let mut stage = Stage::open(run, workers, spec, &data.tasks)?;
-    let decoder = workers.load_decoder()?;
+    let decoder = workers.load_decoder(false)?;
     let first = || workers.check_can_stop(&decoder).map(|()| Adapter::new(&decoder, lora, seed));
     let mut trainer = resume_trainer(workers, &decoder, stage.newest_checkpoint(), first)?;
     let (group, throughput) = (workers.group(&decoder), workers.throughput(lora));

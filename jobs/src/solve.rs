@@ -76,8 +76,12 @@ impl Streaming<'_> {
     }
 
     fn tell(&self, ids: &[u32]) -> Result<()> {
-        let ids = ids.strip_suffix(&[self.format.stop_id()]).unwrap_or(ids);
+        let ids = &ids[..ids.len() - usize::from(self.has_ended(ids))];
         (self.listener)(Happening::Writes(&self.format.decode(ids)))
+    }
+
+    fn has_ended(&self, ids: &[u32]) -> bool {
+        ids.last().is_some_and(|id| self.format.stop_ids().contains(id))
     }
 }
 
@@ -102,7 +106,7 @@ impl Agent for StreamingAgent<'_> {
         streaming.catch_up(segment)?;
         let mut so_far = segment.clone();
         let (mut ids, mut logprobs, mut told) = (Vec::new(), Vec::new(), 0);
-        while ids.len() < max_tokens && ids.last() != Some(&format.stop_id()) {
+        while ids.len() < max_tokens && !streaming.has_ended(&ids) {
             match self.agent.reply(&so_far, if *samples { 1 } else { max_tokens })? {
                 Reply::Sampled { ids: more, logprobs: theirs } => {
                     ids.extend(&more);
@@ -110,7 +114,7 @@ impl Agent for StreamingAgent<'_> {
                     so_far.tokens.append(Tokens::sampled(more));
                 }
                 Reply::Written { turn, was_cut } => {
-                    streaming.tell(format.turn(&turn)?.ids())?;
+                    streaming.tell(format.next_turn(&segment.conversation, &turn)?.ids())?;
                     return Ok(Reply::Written { turn, was_cut });
                 }
             }

@@ -1,6 +1,8 @@
 use std::fmt;
+use std::str::FromStr;
 
 use schemars::JsonSchema;
+use serde::de::value::{Error, StrDeserializer};
 use serde::{Deserialize, Serialize};
 
 /// Models that share a chat format.
@@ -45,5 +47,13 @@ impl ChatFamily {
 impl fmt::Display for ChatFamily {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         self.serialize(formatter)
+    }
+}
+
+impl FromStr for ChatFamily {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self, Error> {
+        Self::deserialize(StrDeserializer::new(name))
     }
 }

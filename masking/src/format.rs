@@ -13,7 +13,6 @@ use serde_json::Value;
 use crate::families::{Qwen3, Syntax, TurnContext};
 use crate::family::ChatFamily;
 use crate::parse::Parsed;
-use crate::recognition::choose_format;
 use crate::tokens::Tokens;
 use crate::vocabulary::{Builder, Vocabulary};
 
@@ -26,12 +25,6 @@ pub struct ChatFormat {
 }
 
 impl ChatFormat {
-    /// The format of the model in `folder`, checked against its chat template. Without a `family`
-    /// the template decides, and one that we do not know is an error.
-    pub fn open(folder: &Path, family: Option<ChatFamily>) -> Result<Self> {
-        choose_format(folder, family)
-    }
-
     /// Qwen3's format with the folder's `tokenizer.json`, whatever its template says.
     pub fn load(folder: &Path) -> Result<Self> {
         let path = folder.join("tokenizer.json");

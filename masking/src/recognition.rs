@@ -19,7 +19,15 @@ use crate::vocabulary::Vocabulary;
 const QUESTION: &str = "Is the door locked?";
 const TOOL_DESCRIPTION: &str = "Looks at a thing.";
 
-pub(crate) fn choose_format(folder: &Path, forced: Option<ChatFamily>) -> Result<ChatFormat> {
+impl ChatFormat {
+    /// The format of the model in `folder`, checked against its chat template. Without a `family`
+    /// the template decides, and one that we do not know is an error or a warning.
+    pub fn open(folder: &Path, family: Option<ChatFamily>) -> Result<Self> {
+        choose_format(folder, family)
+    }
+}
+
+fn choose_format(folder: &Path, forced: Option<ChatFamily>) -> Result<ChatFormat> {
     let path = folder.join("tokenizer.json");
     let vocabulary = Arc::new(Vocabulary::load(&path)?);
     let template = ModelTemplate::read(folder)?;
@@ -36,7 +44,14 @@ pub(crate) fn choose_format(folder: &Path, forced: Option<ChatFamily>) -> Result
             });
         };
         let formats = ChatFamily::ALL.into_iter().flat_map(formats_of).flatten();
-        return recognise(&template, formats.collect());
+        // Format version 1 gave Qwen3's format to every model with these tokens, so none is refused.
+        return recognise(&template, formats.collect()).or_else(|error| {
+            let Ok(chatml) = ChatFormat::new(vocabulary, Box::new(Qwen3)) else {
+                return Err(error);
+            };
+            let warning = format!("{error}. As the model has ChatML's tokens, qwen3 is used");
+            Ok(chatml.with_warning(Some(warning)))
+        });
     };
     let mut formats = formats_of(family).map_err(|tag| {
         let message = format!("{} has no {tag} token, which {family} needs", path.display());

@@ -1,4 +1,5 @@
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::Result;
 use arc_files::{bad_input, read_json};
@@ -8,7 +9,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use tch::{Device, Kind};
 
-use crate::yarn::{Yarn, stored_yarn};
+use crate::positions::{Llama3Scaling, Yarn, stored_scaling};
+use crate::transformers::outline::Outline;
 
 /// The shape of a decoder, named as in transformers' `config.json`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -29,6 +31,17 @@ pub struct ModelConfig {
     pub(crate) yarn: Option<Yarn>,
     #[serde(skip_deserializing)]
     pub(crate) quantization: Quantization,
+    #[serde(skip_deserializing, skip_serializing_if = "Option::is_none")]
+    pub(crate) llama3_scaling: Option<Llama3Scaling>,
+    /// `lora.targets`, for an architecture that the native decoder has.
+    #[serde(skip)]
+    pub(crate) targets: Vec<String>,
+    /// Set for the transformers back end. It is not stored, so a run can change its back end.
+    #[serde(skip)]
+    pub(crate) outline: Option<Arc<Outline>>,
+    /// The ranks that share the weights, if several do.
+    #[serde(skip)]
+    pub(crate) shards: Option<usize>,
 }
 
 /// How the blocks' linear layers are held. The embedding and the output layer are never quantised.
@@ -49,23 +62,27 @@ pub enum Quantization {
 pub(crate) type Projection = (&'static str, i64);
 
 impl ModelConfig {
-    /// Reads `config.json` as transformers 4 or 5 writes it, and refuses what is not implemented.
+    /// Reads `config.json` as transformers 4 or 5 writes it, and refuses what the native back
+    /// end does not implement.
     pub fn load(folder: &Path) -> Result<Self> {
         let path = folder.join("config.json");
         Self::from_json(read_json(&path)?).map_err(|cause| {
-            let hint =
-                "arc-train runs dense, unquantised Qwen3 and Llama models, such as Qwen/Qwen3-14B";
+            let hint = "the native back end runs dense, unquantised Qwen3, Qwen2 and Llama models, \
+                such as Qwen/Qwen3-14B; for others, leave out `model.backend`";
             bad_input(format!("{}: {cause}", path.display()), hint)
         })
     }
 
+    /// Why the native back end cannot run the folder's model, if it cannot.
+    pub fn why_not_native(folder: &Path) -> Result<Option<String>> {
+        let json = read_json(&folder.join("config.json"))?;
+        let feature =
+            unsupported_feature(&json).map(|feature| format!("{feature} is not supported"));
+        Ok(feature.or_else(|| stored_scaling(&json).err()))
+    }
+
     fn from_json(mut json: Value) -> Result<Self, String> {
-        let is_qwen3 = match json["model_type"].as_str() {
-            Some("qwen3") => true,
-            Some("llama") => false,
-            Some(other) => return Err(format!("the architecture `{other}` is not supported")),
-            None => return Err("`model_type` is missing".to_owned()),
-        };
+        let is_qwen3 = json["model_type"].as_str().ok_or("`model_type` is missing")? == "qwen3";
         if let Some(feature) = unsupported_feature(&json) {
             return Err(format!("{feature} is not supported"));
         }
@@ -86,8 +103,9 @@ impl ModelConfig {
                 json[key] = default;
             }
         }
-        let yarn = stored_yarn(&json)?;
-        let config = Self { yarn, ..serde_json::from_value(json).map_err(|e| e.to_string())? };
+        let (yarn, llama3_scaling) = stored_scaling(&json)?;
+        let sizes = serde_json::from_value(json).map_err(|error| error.to_string())?;
+        let config = Self { yarn, llama3_scaling, ..sizes };
         if config.is_consistent() { Ok(config) } else { Err("its sizes are impossible".to_owned()) }
     }
 
@@ -150,16 +168,50 @@ impl ModelConfig {
     }
 
     pub fn parameters(&self) -> u64 {
+        if let Some(outline) = &self.outline {
+            return outline.parameters as u64;
+        }
+        let biases =
+            if self.has_qkv_bias() { self.product_sizes()[0] / self.hidden_size } else { 0 };
         let head_norms = if self.has_head_norms() { 2 * self.head_dim } else { 0 };
         let layer = self.product_sizes().iter().sum::<i64>() + 2 * self.hidden_size;
         let tables = if self.tie_word_embeddings { 1 } else { 2 };
         let outside = (tables * self.vocab_size + 1) * self.hidden_size;
-        (self.num_hidden_layers * (layer + head_norms) + outside) as u64
+        (self.num_hidden_layers * (layer + head_norms + biases) + outside) as u64
     }
 
     /// How many numbers the sampler's cache holds for one token.
     pub fn cached_per_token(&self) -> usize {
-        (self.num_hidden_layers * 2 * self.num_key_value_heads * self.head_dim) as usize
+        (self.attention_layers() * 2 * self.num_key_value_heads * self.head_dim).max(1) as usize
+    }
+
+    /// The others are recurrent.
+    pub(crate) fn attention_layers(&self) -> i64 {
+        self.outline.as_ref().map_or(self.num_hidden_layers, |outline| outline.attention_layers)
+    }
+
+    /// Whether the native back end runs it, and not transformers.
+    pub fn is_native(&self) -> bool {
+        self.outline.is_none()
+    }
+
+    /// Whether only transformers has the architecture.
+    pub fn is_foreign(&self) -> bool {
+        self.foreign_outline().is_some()
+    }
+
+    pub(crate) fn foreign_outline(&self) -> Option<&Outline> {
+        self.outline.as_deref().filter(|outline| outline.is_foreign)
+    }
+
+    /// The same model of the transformers back end, with its weights shared by so many ranks.
+    pub fn sharded(self, ranks: usize) -> Self {
+        Self { shards: Some(ranks).filter(|ranks| *ranks > 1 && !self.is_native()), ..self }
+    }
+
+    /// Whether `config.json` scales positions in a way that YaRN would replace.
+    pub fn has_other_scaling(&self) -> bool {
+        self.llama3_scaling.is_some()
     }
 
     /// `[H, G, D]`
@@ -168,10 +220,16 @@ impl ModelConfig {
     }
 
     pub(crate) fn shapes(&self, options: (Kind, Device)) -> Shapes {
+        // Under transformers, only the output layer and the optimiser use our operations.
+        let (inner, heads) = if self.is_native() {
+            (self.intermediate_size, self.heads())
+        } else {
+            (64, [2, 1, 64])
+        };
         Shapes {
             hidden: self.hidden_size,
-            inner: self.intermediate_size,
-            heads: self.heads(),
+            inner,
+            heads,
             head_norms: self.has_head_norms(),
             vocabulary: self.vocab_size,
             nf4: self.quantization == Quantization::Nf4,
@@ -183,6 +241,10 @@ impl ModelConfig {
     /// The weights of each of a block's products.
     pub(crate) fn product_sizes(&self) -> [i64; 4] {
         self.projections().map(|(inputs, parts)| inputs * parts.iter().map(|(_, n)| n).sum::<i64>())
+    }
+
+    pub(crate) fn has_qkv_bias(&self) -> bool {
+        self.model_type == "qwen2"
     }
 
     pub(crate) fn has_head_norms(&self) -> bool {
@@ -207,6 +269,10 @@ impl ModelConfig {
 }
 
 fn unsupported_feature(json: &Value) -> Option<String> {
+    let unknown = |name: &&str| !["qwen3", "qwen2", "llama"].contains(name);
+    if let Some(name) = json["model_type"].as_str().filter(unknown) {
+        return Some(format!("the architecture `{name}`"));
+    }
     let switches = ["attention_bias", "mlp_bias", "use_sliding_window", "rope_interleaved"];
     if let Some(key) = switches.into_iter().find(|key| json[key] == true) {
         return Some(format!("`{key}`"));

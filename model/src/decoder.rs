@@ -1,69 +1,37 @@
 use std::path::Path;
 
-use anyhow::Result;
-use arc_ops::{Angles, Norm};
+use anyhow::{Result, ensure};
+use arc_ops::{OutOfMemory, catch_failure};
 use tch::Tensor;
 
-use crate::block::{Block, Hidden, Layer};
+use crate::adapter::{Adapter, LoraSettings};
+use crate::backbone::{Backbone, Context, Row};
 use crate::config::ModelConfig;
-use crate::linear::Linear;
-use crate::low_rank::LowRank;
-use crate::rope;
+use crate::head::Head;
+use crate::native::layers::Native;
 use crate::runtime::Runtime;
-use crate::tying::HEAD;
 use crate::weights::TensorFiles;
 
-/// A frozen Qwen3 or Llama model.
+/// A frozen causal language model: the layers of either back end, under our output layer.
 pub struct Decoder {
     pub(crate) config: ModelConfig,
     pub(crate) runtime: Runtime,
-    pub(crate) embed_tokens: Tensor,
-    pub(crate) layers: Vec<Layer>,
-    pub(crate) norm: Tensor,
-    pub(crate) lm_head: Linear,
+    pub(crate) backbone: Box<dyn Backbone>,
+    pub(crate) head: Head,
 }
 
 impl Decoder {
-    /// Loads a model from a folder in transformers' layout.
+    /// Loads a model from a folder in transformers' layout, on the native back end.
     pub fn load(folder: &Path, runtime: Runtime) -> Result<Self> {
         Self::load_as(folder, ModelConfig::load(folder)?, runtime)
     }
 
     /// The same, for the folder's config after [`ModelConfig::varied`].
     pub fn load_as(folder: &Path, config: ModelConfig, runtime: Runtime) -> Result<Self> {
-        let files = TensorFiles::of_model(folder)?;
-        let read = |name: &str, shape: &[i64]| -> Result<Tensor> {
-            let mut tensor = Tensor::f_empty(shape, runtime.options())?;
-            files.read_into(&format!("{name}.weight"), &mut tensor)?;
-            Ok(tensor)
-        };
-        let layer = |index: i64| -> Result<Layer> {
-            let layer = format!("model.layers.{index}");
-            let norm = |name: &str| read(&format!("{layer}.{name}"), &[config.hidden_size]);
-            let head_norm = |name: &str| {
-                let read = || read(&format!("{layer}.self_attn.{name}"), &[config.head_dim]);
-                config.has_head_norms().then(read).transpose()
-            };
-            let linear = config.projections().map(|(inputs, parts)| {
-                Linear::load(&files, &layer, (inputs, &parts), config.quantization, runtime)
-            });
-            Ok(Layer {
-                input_layernorm: norm("input_layernorm")?,
-                post_attention_layernorm: norm("post_attention_layernorm")?,
-                head_norms: head_norm("q_norm")?.zip(head_norm("k_norm")?).map(Into::into),
-                linear: linear.into_iter().collect::<Result<_>>()?,
-            })
-        };
-        let table = [config.vocab_size, config.hidden_size];
-        let embed_tokens = read(files.embedding_name(&config), &table)?;
-        let lm_head = if files.is_tied(&config)? {
-            embed_tokens.shallow_clone()
-        } else {
-            read(HEAD, &table)?
-        };
-        let layers = (0..config.num_hidden_layers).map(layer).collect::<Result<_>>()?;
-        let norm = read("model.norm", &[config.hidden_size])?;
-        Ok(Self { config, runtime, embed_tokens, layers, norm, lm_head: Linear::Dense(lm_head) })
+        ensure!(config.is_native(), "this config is for the transformers back end");
+        let (layers, head) =
+            Native::load(&TensorFiles::of_model(folder)?, config.clone(), runtime)?;
+        Ok(Self { config, runtime, backbone: Box::new(layers), head })
     }
 
     pub fn config(&self) -> &ModelConfig {
@@ -74,63 +42,55 @@ impl Decoder {
         self.runtime
     }
 
-    /// The same model, on the same tensors.
-    pub(crate) fn shallow_clone(&self) -> Self {
-        let layer = |layer: &Layer| Layer {
-            input_layernorm: layer.input_layernorm.shallow_clone(),
-            post_attention_layernorm: layer.post_attention_layernorm.shallow_clone(),
-            head_norms: layer
-                .head_norms
-                .as_ref()
-                .map(|both| both.each_ref().map(Tensor::shallow_clone)),
-            linear: layer.linear.iter().map(Linear::shallow_clone).collect(),
-        };
-        Self {
-            config: self.config.clone(),
-            runtime: self.runtime,
-            embed_tokens: self.embed_tokens.shallow_clone(),
-            layers: self.layers.iter().map(layer).collect(),
-            norm: self.norm.shallow_clone(),
-            lm_head: self.lm_head.shallow_clone(),
+    /// The log-probabilities of the rows' targets, in order.
+    pub fn logprobs(&self, adapter: Option<&Adapter>, rows: &[Row]) -> Tensor {
+        self.logprobs_after(adapter, &Context::default(), rows)
+    }
+
+    /// Takes tokens that later rows will continue. The native back end runs them only once.
+    pub fn context(&self, adapter: Option<&Adapter>, ids: &[u32]) -> Context {
+        self.backbone.context(adapter, ids)
+    }
+
+    /// As [`Decoder::logprobs`], for rows that each continue `context`.
+    pub fn logprobs_after(
+        &self,
+        adapter: Option<&Adapter>,
+        context: &Context,
+        rows: &[Row],
+    ) -> Tensor {
+        let targets = self.target_ids(rows);
+        self.head.logprobs(&self.backbone.states(adapter, context, rows), &targets)
+    }
+
+    /// How many other tokens have nearly the same row of the output layer. Tokens that pre-training
+    /// never saw do, and no adapter on the blocks can make the model tell them apart.
+    pub fn twins_of(&self, id: u32) -> usize {
+        self.head.twins_of(id)
+    }
+
+    /// Runs a rank's passes, with failures as errors. Ranks that share the weights must all call
+    /// it. They then make equally many passes, and if one runs out of memory, all report that.
+    pub fn in_step<T>(&self, with_backward: bool, passes: impl FnOnce() -> Result<T>) -> Result<T> {
+        let result =
+            catch_failure(|| passes().inspect(|_| self.backbone.wait_for_others(with_backward)));
+        if result.as_ref().is_err_and(anyhow::Error::is::<OutOfMemory>) {
+            catch_failure(|| {
+                self.backbone.abandon_pass();
+                Ok(())
+            })?;
         }
+        result
     }
 
-    pub(crate) fn embed(&self, ids: impl IntoIterator<Item = u32>) -> Hidden {
-        Hidden::new(self.embeddings(ids))
+    pub(crate) fn target_ids(&self, rows: &[Row]) -> Tensor {
+        self.runtime.indices(rows.iter().flat_map(|row| row.targets.iter().map(|&at| row.ids[at])))
     }
+}
 
-    pub(crate) fn embeddings(&self, ids: impl IntoIterator<Item = u32>) -> Tensor {
-        self.embed_tokens.index_select(0, &self.runtime.indices(ids))
-    }
-
-    pub(crate) fn angles(&self, positions: impl IntoIterator<Item = usize>) -> Angles {
-        let [cos, sin] = rope::cos_and_sin(&self.config, self.runtime, positions);
-        Angles::new(cos, sin, self.runtime.kind)
-    }
-
-    /// `lora` is an adapter's [`crate::Adapter::arranged`]. It, or a layer of it, may be empty.
-    pub(crate) fn block<'a>(
-        &'a self,
-        layer: usize,
-        lora: &'a [Vec<LowRank>],
-        angles: &'a Angles,
-    ) -> Block<'a> {
-        let lora = lora.get(layer).map(Vec::as_slice).filter(|updates| !updates.is_empty());
-        Block {
-            ops: self.runtime.ops(),
-            config: &self.config,
-            layer: &self.layers[layer],
-            lora,
-            angles,
-        }
-    }
-
-    pub(crate) fn final_norm(&self) -> Norm<'_> {
-        Norm { weight: &self.norm, eps: self.config.rms_norm_eps }
-    }
-
-    /// The last layer's states at those places, and their final norm.
-    pub(crate) fn final_states(&self, hidden: Hidden, places: &Tensor) -> (Tensor, Tensor) {
-        hidden.select(places).normed(self.runtime.ops(), self.final_norm())
+impl Adapter {
+    /// An adapter that changes nothing yet, initialised as peft does it.
+    pub fn new(decoder: &Decoder, settings: LoraSettings, seed: u64) -> Self {
+        Self::initial(&decoder.config, decoder.runtime, settings, seed)
     }
 }

@@ -19,13 +19,19 @@ pub struct Flops {
 impl Flops {
     pub fn new(config: &ModelConfig, lora: Option<LoraSettings>) -> Self {
         let (layers, sizes) = (config.num_hidden_layers as f64, config.product_sizes());
+        // Under transformers, a checkpointed layer runs again as a whole.
+        let (frozen, last_products) = match &config.outline {
+            Some(outline) => (outline.active_parameters as f64, 0.0),
+            None => (layers * sizes.iter().sum::<i64>() as f64, layers * sizes[3] as f64),
+        };
+        let attended = config.attention_layers() * config.num_attention_heads * config.head_dim;
         Self {
             layers,
-            frozen: 2.0 * layers * sizes.iter().sum::<i64>() as f64,
-            last_products: 2.0 * layers * sizes[3] as f64,
+            frozen: 2.0 * frozen,
+            last_products: 2.0 * last_products,
             adapter: 2.0 * lora.map_or(0, |lora| lora.parameters(config)) as f64,
             head: 2.0 * (config.hidden_size * config.vocab_size) as f64,
-            pair: 4.0 * layers * (config.num_attention_heads * config.head_dim) as f64,
+            pair: 4.0 * attended as f64,
         }
     }
 

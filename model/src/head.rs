@@ -3,7 +3,7 @@
 use arc_ops::Softmax;
 use tch::{Kind, Tensor};
 
-use crate::decoder::Decoder;
+use crate::linear::Linear;
 use crate::runtime::Runtime;
 
 /// A GPU's products work in tiles of this many rows.
@@ -20,13 +20,48 @@ impl Runtime {
     }
 }
 
-impl Decoder {
-    /// How many other tokens have nearly the same row of the output layer. Tokens that pre-training
-    /// never saw do, and no adapter on the blocks can make the model tell them apart.
-    pub fn twins_of(&self, id: u32) -> usize {
+pub(crate) struct Head {
+    pub(crate) matrix: Linear,
+    pub(crate) bias: Option<Tensor>,
+    /// Logits become `cap * tanh(logit / cap)`.
+    pub(crate) soft_cap: Option<f64>,
+    vocabulary: i64,
+    pub(crate) runtime: Runtime,
+}
+
+impl Head {
+    /// From `[vocabulary, hidden]`.
+    pub(crate) fn new(matrix: Tensor, runtime: Runtime) -> Self {
+        let vocabulary = matrix.size()[0];
+        Self { matrix: Linear::Dense(matrix), bias: None, soft_cap: None, vocabulary, runtime }
+    }
+
+    pub(crate) fn shallow_clone(&self) -> Self {
+        let bias = self.bias.as_ref().map(Tensor::shallow_clone);
+        Self { matrix: self.matrix.shallow_clone(), bias, ..*self }
+    }
+
+    /// `[N, vocabulary]`, for a sampler's few rows.
+    pub(crate) fn logits(&self, normed: &Tensor) -> Tensor {
+        let logits = self.uncapped(normed);
+        match self.soft_cap {
+            Some(cap) => ((logits.to_kind(Kind::Float) / cap).tanh() * cap).to_kind(logits.kind()),
+            None => logits,
+        }
+    }
+
+    fn uncapped(&self, normed: &Tensor) -> Tensor {
+        let mut logits = self.matrix.forward(self.runtime.ops(), normed, None);
+        if let Some(bias) = &self.bias {
+            logits += bias;
+        }
+        logits
+    }
+
+    pub(crate) fn twins_of(&self, id: u32) -> usize {
         /// Of the rows' mean length.
         const NEAR: f64 = 0.02;
-        let head = self.lm_head.matrix(self.runtime.ops());
+        let head = self.matrix.matrix(self.runtime.ops());
         let own = head.get(id.into()).to_kind(Kind::Float);
         let lengths = |from: &Tensor| {
             let of = |rows: &Tensor| {
@@ -39,7 +74,7 @@ impl Decoder {
     }
 
     /// The log-probability of each of `targets`, from normed states `[N, hidden]`.
-    pub(crate) fn target_logprobs(&self, normed: &Tensor, targets: &Tensor) -> Tensor {
+    pub(crate) fn logprobs(&self, normed: &Tensor, targets: &Tensor) -> Tensor {
         let chunks = self.chunks(normed, targets, false).map(|(logprobs, _)| logprobs);
         Tensor::cat(&chunks.collect::<Vec<_>>(), 0)
     }
@@ -48,13 +83,13 @@ impl Decoder {
     ///
     /// A position's log-probability depends on no other row. So this one pass serves any loss
     /// over log-probabilities, even one that couples the tokens of a sequence.
-    pub(crate) fn target_logprobs_and_gradients(
+    pub(crate) fn logprobs_and_gradients(
         &self,
         normed: &Tensor,
         targets: &Tensor,
     ) -> (Tensor, Tensor) {
         let backward = |(logprobs, grad_logits): (Tensor, Tensor)| {
-            (logprobs, self.lm_head.backward(self.runtime.ops(), &grad_logits, None))
+            (logprobs, self.matrix.backward(self.runtime.ops(), &grad_logits, None))
         };
         let (logprobs, gradients): (Vec<_>, Vec<_>) =
             self.chunks(normed, targets, true).map(backward).unzip();
@@ -68,12 +103,11 @@ impl Decoder {
         targets: &Tensor,
         gradient: bool,
     ) -> impl Iterator<Item = (Tensor, Tensor)> {
-        let (ops, rows) =
-            (self.runtime.ops(), self.runtime.logit_rows_at_once(self.config.vocab_size));
-        let softmax = Softmax { gradient, ..Softmax::default() };
+        let (ops, rows) = (self.runtime.ops(), self.runtime.logit_rows_at_once(self.vocabulary));
+        let softmax = Softmax { gradient, soft_cap: self.soft_cap, ..Softmax::default() };
         let chunks = normed.split(rows, 0).into_iter().zip(targets.split(rows, 0));
         chunks.map(move |(normed, targets)| {
-            let mut logits = self.lm_head.forward(ops, &normed, None);
+            let mut logits = self.uncapped(&normed);
             (ops.logprobs(&mut logits, &targets, softmax).logprobs, logits)
         })
     }

@@ -1,5 +1,5 @@
-//! The Qwen3 and Llama decoder on libtorch: LoRA, exact gradients a layer at a time, and a
-//! paged sampler.
+//! A causal language model with LoRA, its exact gradients and a sampler. Its layers are either our
+//! own on libtorch, or those of transformers.
 //!
 //! It deals in token ids and log-probabilities, and knows nothing of chat, ARC or losses. One
 //! thread owns a [`Decoder`]; other threads reach it through a [`Sampler`].
@@ -7,44 +7,46 @@
 //! Shapes in comments: `T` tokens, `K` keys, `H` query heads, `G` key/value heads, `D` head size.
 
 mod adapter;
+mod backbone;
 mod backprop;
-mod block;
 mod compat;
 mod config;
 mod decoder;
 mod flops;
 mod head;
 mod linear;
-mod low_rank;
 mod memory;
 mod memory_plan;
 mod merge;
-mod pack;
+mod native;
 mod peft;
 mod planner;
-mod rope;
+mod positions;
 mod runtime;
 mod sampler;
-mod tape;
+mod targets;
+mod transformers;
 mod tying;
 mod weights;
-mod yarn;
 
 pub use adapter::{Adapter, LoraSettings};
 pub use arc_kernels::PAGE_TOKENS;
 pub use arc_ops::{OutOfMemory, catch_failure, cause_of_panic};
-pub use backprop::{Backprop, Prefix};
+pub use backbone::{Context, Prefix, Row};
+pub use backprop::Backprop;
 pub use compat::*;
 pub use config::{ModelConfig, Quantization};
 pub use decoder::Decoder;
 pub use flops::Flops;
 pub use memory::{Footprint, PassMemory, Workload};
 pub use memory_plan::{MemoryBudget, MemoryPlan, SavedTensors};
-pub use pack::{Context, Row};
 pub use peft::{ADAPTER_CONFIG, ADAPTER_WEIGHTS};
+pub use positions::Yarn;
 pub use runtime::{Capture, KernelChoice, Precision, Replay, Runtime};
 pub use sampler::{
     Completion, Engine, EngineSettings, EngineStats, Request, Sampler, Sampling, Truncation,
 };
+pub use targets::LoraTargets;
+pub use transformers::loading::Loaded;
+pub use transformers::python::{Answer, NewBackbone, PythonBackbone};
 pub use weights::{TensorFiles, save_tensors};
-pub use yarn::Yarn;

@@ -9,6 +9,8 @@ use crate::runtime::Runtime;
 
 /// The most prompt tokens in a step of the sampler, so that a long prompt stalls no other episode.
 pub(crate) const PREFILL_TOKENS: usize = 512;
+/// The same for the transformers back end, in all rows together.
+pub(crate) const BATCHED_PREFILL_TOKENS: usize = 2048;
 
 /// The largest pass of a step.
 #[derive(Clone, Copy, Debug)]
@@ -50,6 +52,14 @@ pub struct Footprint<'a> {
 
 impl Footprint<'_> {
     pub fn weights(&self) -> u64 {
+        if let Some(outline) = &self.config.outline {
+            let share = |ranks: usize| {
+                // Two blocks are gathered at once, each through a buffer of its size.
+                let shared = outline.parameters - outline.head_parameters;
+                outline.head_parameters + shared / ranks as i64 + 4 * outline.block_parameters
+            };
+            return (self.config.shards.map_or(outline.parameters, share) * self.number()) as u64;
+        }
         let linear =
             self.config.num_hidden_layers * self.config.product_sizes().iter().sum::<i64>();
         let held = match self.config.quantization {
@@ -117,6 +127,12 @@ impl Footprint<'_> {
     /// What comes on top of that in a step of the sampler.
     pub fn sampling(&self, slots: usize, max_tokens: usize, spare_bytes: u64) -> u64 {
         let config = self.config;
+        if let Some(outline) = &config.outline {
+            // A chunk of prefill, with its mask.
+            let each = outline.saved_per_token * self.number() + 4 * max_tokens as i64;
+            return (BATCHED_PREFILL_TOKENS as i64 * each + slots as i64 * config.vocab_size * 20)
+                as u64;
+        }
         let shared_heads = config.num_attention_heads / config.num_key_value_heads;
         // Triton's attention holds fp32 parts of its result, and the plain one a mask and a
         // gathered copy of one layer's keys and values.
@@ -139,11 +155,16 @@ impl Footprint<'_> {
     /// Whether the sampler may make a copy of the weights. On a GPU the cache is the better use.
     pub fn has_room_for_copy(&self, spare_bytes: u64) -> bool {
         let is_of_use = !self.runtime.is_gpu() && self.config.quantization == Quantization::None;
-        is_of_use && self.weights() <= spare_bytes
+        is_of_use && self.config.is_native() && self.weights() <= spare_bytes
     }
 
     fn per_token(&self, lora: LoraSettings) -> PerToken {
         let ModelConfig { hidden_size: hidden, intermediate_size: inner, .. } = *self.config;
+        if let Some(outline) = &self.config.outline {
+            let (input, products) =
+                (hidden * self.number(), outline.saved_per_token * self.number());
+            return PerToken { input, attention: 0, products, temporaries: products / 3 };
+        }
         let [heads, groups, size] = self.config.heads();
         let (queries, qkv) = (heads * size, (heads + 2 * groups) * size);
         let projections: usize =

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use arc_files::{read_json, write_json};
 use serde_json::{Map, Value, json};
 use tch::{Device, Kind, Tensor};
@@ -26,6 +26,7 @@ impl ModelConfig {
         precision: Precision,
         out: &Path,
     ) -> Result<()> {
+        ensure!(!self.is_foreign(), "only transformers can merge into this architecture");
         let exact = Runtime::new(Precision::Fp32, None);
         let (kind, dtype) = match precision {
             Precision::Fp32 => (Kind::Float, "float32"),
@@ -43,9 +44,10 @@ impl ModelConfig {
                         |half: &str| &low_rank[&format!("base_model.model.{name}.{half}.weight")];
                     let frozen =
                         Linear::load(&files, &layer, (inputs, &[part]), self.quantization, exact)?;
-                    let merged = frozen
-                        .matrix(exact.ops())
-                        .addmm(&(of("lora_B") * adapter.scale()), of("lora_A"));
+                    let mut merged = frozen.matrix(exact.ops());
+                    if self.is_target(part.0) {
+                        merged = merged.addmm(&(of("lora_B") * adapter.scale()), of("lora_A"));
+                    }
                     others.remove(&format!("{name}.weight"));
                     shards.add(format!("{name}.weight"), merged.to_kind(kind), out)?;
                 }

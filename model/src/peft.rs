@@ -17,12 +17,14 @@ pub const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
 
 /// The keys of peft's config that do not change what a whole set of matrices computes. Any other
 /// must be off, so that a variant which peft adds later is refused too.
-const HARMLESS: [&str; 17] = [
+const HARMLESS: [&str; 19] = [
     "r",
     "lora_alpha",
     "lora_dropout",
     "target_modules",
+    "target_parameters",
     "exclude_modules",
+    "fan_in_fan_out",
     "layers_to_transform",
     "layers_pattern",
     "base_model_name_or_path",
@@ -40,10 +42,7 @@ const HARMLESS: [&str; 17] = [
 impl Adapter {
     /// Writes the adapter into `folder`. `base` is the hub id or folder of its model.
     pub fn save(&self, folder: &Path, base: &str) -> Result<()> {
-        let projections = self.config.projections();
-        let names = projections.iter().flat_map(|(_, parts)| parts);
-        let targets: Vec<&str> = names.filter_map(|(name, _)| name.rsplit('.').next()).collect();
-        let config = json!({
+        let mut config = json!({
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
             "base_model_name_or_path": base,
@@ -51,13 +50,13 @@ impl Adapter {
             "lora_alpha": self.settings.alpha,
             "lora_dropout": 0.0,
             "bias": "none",
-            "target_modules": targets,
         });
+        self.config.peft_targets().into_iter().for_each(|(key, value)| config[key] = value);
         write_json(&folder.join(ADAPTER_CONFIG), &config)?;
         save_tensors(&folder.join(ADAPTER_WEIGHTS), &self.matrices(self.values()))
     }
 
-    /// Reads a plain LoRA adapter on all linear layers. Anything else is refused, since an
+    /// Reads a plain LoRA adapter on the model's target layers. Anything else is refused, since an
     /// adapter that is applied in part gives wrong scores in silence.
     pub fn load(folder: &Path, decoder: &Decoder) -> Result<Self> {
         Self::read(folder, &decoder.config, decoder.runtime)
@@ -69,8 +68,8 @@ impl Adapter {
         let files = TensorFiles::open(&folder.join(ADAPTER_WEIGHTS))?;
         let mut unused = files.shapes();
         for (name, mut matrix) in adapter.matrices(adapter.values()) {
+            unused.remove(&name).ok_or_else(|| refusal(folder, &format!("is missing {name}")))?;
             files.read_into(&name, &mut matrix)?;
-            unused.remove(&name);
         }
         match unused.keys().next() {
             Some(name) => Err(refusal(folder, &format!("has the extra tensor {name}"))),
@@ -109,5 +108,5 @@ fn is_plain_lora(key: &str, value: &Value) -> bool {
 
 fn refusal(folder: &Path, cause: &str) -> anyhow::Error {
     let message = format!("the adapter in {} {cause}", folder.display());
-    bad_input(message, "arc-train reads plain LoRA on every linear layer of the blocks")
+    bad_input(message, "arc-train reads plain LoRA on exactly the layers of `lora.targets`")
 }

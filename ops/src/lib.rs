@@ -14,6 +14,7 @@ mod fallback;
 mod fp8;
 mod kv_cache;
 mod libtorch;
+pub mod mailbox;
 mod nf4;
 mod offload;
 mod ops;

@@ -39,11 +39,14 @@ def score(submission: Mapping[str, Sequence[Mapping[str, Grid]]], tasks: Iterabl
 
 
 class Masker:
-    """The chat format of a hub id or a folder. Only the model's tokenizer is needed."""
+    """The chat format of a hub id or a folder. Only the model's tokenizer is needed.
+    `chat_format` is `model.chat_format`."""
 
-    def __init__(self, model: Path) -> None:
-        self._masker = _native.Masker(os.fspath(model))
-        self.chat_template: str = _native.CHAT_TEMPLATE
+    def __init__(self, model: Path, chat_format: str | None = None) -> None:
+        self._masker = _native.Masker(os.fspath(model), chat_format)
+        for warning in self._masker.warnings():
+            warnings.warn(warning, stacklevel=2)
+        self.chat_template: str = self._masker.template()
         """The same format as a Jinja template, for prompts that transformers renders."""
 
     def mask(self, trace: Trace) -> Masked:

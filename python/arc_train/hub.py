@@ -1,4 +1,4 @@
-"""Models from the Hugging Face hub, through its own client: its cache, tokens and mirrors apply."""
+"""Models from and to the Hugging Face hub. Its own client brings its cache, tokens and mirrors."""
 
 import contextlib
 import json
@@ -12,7 +12,10 @@ from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_ba
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 # What a server or an export needs beside the weights, if the model has them.
-OPTIONAL = ["generation_config.json", "tokenizer_config.json"]
+OPTIONAL = ["generation_config.json", "preprocessor_config.json", "processor_config.json"]
+OPTIONAL += ["video_preprocessor_config.json"]
+# Either may hold the chat template.
+TEMPLATES = ["tokenizer_config.json", "chat_template.jinja"]
 FILES_AT_ONCE = 8
 
 
@@ -40,7 +43,13 @@ def _fetch(name: str, weights: bool) -> Path:
     def fetch(file: str) -> Path:
         return Path(huggingface_hub.hf_hub_download(name, file, revision=folder.name))
 
+    def fetch_if_there(files: list[str]) -> None:
+        for file in files:
+            with contextlib.suppress(errors.EntryNotFoundError):
+                fetch(file)
+
     fetch("tokenizer.json")
+    fetch_if_there(TEMPLATES)
     if not weights:
         return folder
     try:
@@ -49,10 +58,25 @@ def _fetch(name: str, weights: bool) -> Path:
         files = {WEIGHTS}
     with ThreadPoolExecutor(FILES_AT_ONCE) as threads:
         list(threads.map(fetch, files))
-    for file in OPTIONAL:
-        with contextlib.suppress(errors.EntryNotFoundError):
-            fetch(file)
+    fetch_if_there(OPTIONAL)
     return folder
+
+
+def upload(folder: Path, name: str, public: bool) -> str:
+    """Returns the repository's URL. One that exists stays as public or private as it is."""
+    try:
+        url = huggingface_hub.create_repo(name, private=not public, exist_ok=True)
+        # An earlier export may have had other shards, or have been of the other kind.
+        stale = ["*.safetensors", INDEX, "adapter_config.json"]
+        huggingface_hub.upload_folder(
+            repo_id=url.repo_id, folder_path=folder, delete_patterns=stale
+        )
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        hint = f"check the name, and that HF_TOKEN may write; the export is in {folder}"
+        is_bad_name = isinstance(error, errors.HFValidationError)
+        raise HubError(f"cannot push to `{name}`: {reason}", hint, is_bad_name) from error
+    return str(url)
 
 
 def _explain(name: str, error: Exception) -> HubError:

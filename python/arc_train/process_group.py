@@ -22,6 +22,13 @@ FOR_EVER = timedelta(days=14)
 JOINING = 5
 BUCKET = 1 << 23
 
+_JOINED: list["ProcessGroup"] = []
+
+
+def joined() -> "ProcessGroup":
+    """The one that this process is a rank of."""
+    return _JOINED[0]
+
 
 class ProcessGroup:
     """Messages go over Gloo. Tensors go over NCCL between GPUs, under NCCL's own timeout."""
@@ -49,6 +56,7 @@ class ProcessGroup:
         self.tensors: Any = None if gpu is None else dist.new_group(backend="nccl")
         self.bucket = torch.empty(BUCKET, device="cpu" if gpu is None else f"cuda:{gpu}")
         atexit.register(self.leave)
+        _JOINED.append(self)
 
     def describe(self) -> tuple[int, int, tuple[int, int]]:
         return dist.get_rank(), dist.get_world_size(), (self.bucket.data_ptr(), BUCKET)
@@ -71,10 +79,16 @@ class ProcessGroup:
         return self.over_gloo(both)
 
     def reduce(self, count: int) -> None:
-        self.on_bucket(lambda: dist.reduce(self.bucket[:count], 0, group=self.tensors))
+        self.on_tensors(lambda: dist.reduce(self.bucket[:count], 0, group=self.tensors))
 
     def broadcast(self, count: int) -> None:
-        self.on_bucket(lambda: dist.broadcast(self.bucket[:count], 0, group=self.tensors))
+        self.on_tensors(lambda: dist.broadcast(self.bucket[:count], 0, group=self.tensors))
+
+    def highest(self, own: int) -> int:
+        """Of the numbers that all ranks give."""
+        number = torch.tensor([own])
+        self.over_gloo(lambda: dist.all_reduce(number, dist.ReduceOp.MAX))
+        return int(number)
 
     def report_failure(self, cause: str) -> None:
         if not self.is_cut:
@@ -83,7 +97,7 @@ class ProcessGroup:
     def check_heard_within(self, seconds: float) -> None:
         self.heartbeats.check_heard_within(seconds)
 
-    def on_bucket(self, operation: Callable[[], object]) -> None:
+    def on_tensors(self, operation: Callable[[], object]) -> None:
         if self.tensors is None:
             self.over_gloo(operation)
         else:

@@ -70,6 +70,9 @@ Metrics = dict[str, float]
 
 class Plan(TypedDict):
     parameters: int
+    backend: str
+    backend_reason: str
+    chat_format: str
     runtime: str
     weights_bytes: int
     episode_tokens: int

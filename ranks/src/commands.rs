@@ -17,8 +17,8 @@ const PATIENCE_AFTER_SIGTERM: Duration = Duration::from_secs(5);
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Command {
-    /// Load the model, and respond with `Ready`.
-    Load,
+    /// Load the model, or with the flag a shard of it, and respond with `Ready`.
+    Load(bool),
     /// Work with the base, or with an adapter whose values are broadcast next.
     SetAdapter(Option<LoraSettings>),
     /// Respond with `Totals`, and keep the gradient.
@@ -123,8 +123,13 @@ impl Followers {
 
     /// Loads the model on every follower while `load` runs on the leader.
     pub fn load<T>(&self, load: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.load_as(false, load)
+    }
+
+    /// The same, and tells them whether the ranks share the weights.
+    pub fn load_as<T>(&self, sharded: bool, load: impl FnOnce() -> Result<T>) -> Result<T> {
         self.exchange(|| {
-            self.send_to_all(&Command::Load)?;
+            self.send_to_all(&Command::Load(sharded))?;
             let loaded = load()?;
             (1..self.ranks()).try_for_each(|rank| self.receive_from(rank).map(drop))?;
             Ok(loaded)

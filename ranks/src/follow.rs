@@ -12,12 +12,13 @@ use crate::commands::{Command, Response, Tagged};
 
 const NO_ENGINE: &str = "the leader has started no sampler";
 
-/// Carries out the leader's commands until it ends. `load` is called if the leader needs a model.
-/// `signal` is the signal that this process has had, or 0: the leader is told, and decides.
-pub fn follow(
+/// Carries out the leader's commands until it ends. `load` is called if the leader needs a model,
+/// with whether the ranks share its weights. `signal` is the signal that this process has had, or
+/// 0: the leader is told, and decides.
+pub fn follow_leader(
     collective: &dyn Collective,
     settings: TrainerSettings,
-    load: impl FnOnce() -> Result<Decoder>,
+    load: impl FnOnce(bool) -> Result<Decoder>,
     signal: impl Fn() -> usize + Sync,
 ) -> Result<()> {
     catch_failure(|| obey(collective, settings, load, signal))
@@ -27,12 +28,12 @@ pub fn follow(
 fn obey(
     collective: &dyn Collective,
     settings: TrainerSettings,
-    load: impl FnOnce() -> Result<Decoder>,
+    load: impl FnOnce(bool) -> Result<Decoder>,
     signal: impl Fn() -> usize + Sync,
 ) -> Result<()> {
     let respond = |response: Response| collective.send_to(0, &(response, signal()) as &Tagged);
-    let Command::Load = collective.receive_from(0)? else { return Ok(()) };
-    let decoder = load()?;
+    let Command::Load(sharded) = collective.receive_from(0)? else { return Ok(()) };
+    let decoder = load(sharded)?;
     respond(Response::Ready)?;
 
     let passes = Passes { decoder: &decoder, settings };

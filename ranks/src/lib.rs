@@ -15,6 +15,6 @@ mod worker_group;
 pub use collective::{Collective, RankFailure};
 pub use commands::Followers;
 pub use compat::*;
-pub use follow::follow;
+pub use follow::follow_leader;
 pub use samplers::{EngineGroup, Samplers};
 pub use worker_group::WorkerGroup;

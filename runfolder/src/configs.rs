@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use arc_files::{read_text, write_file};
@@ -50,6 +50,16 @@ impl RunFolder<'_> {
         let _ = write_file(Path::new(LATEST), format!("{}\n", self.dir().display()));
         Ok(())
     }
+}
+
+/// The configs that made a stage's steps up to `last`, each with its first step.
+pub(crate) fn recorded(dir: &Path, stage: &str, last: u64) -> Vec<(u64, Table)> {
+    let mut files = numbered(&dir.join(stage).join("configs"), "from-step-", ".toml");
+    if files.is_empty() {
+        files.push((1, dir.join("config.toml")));
+    }
+    let read = |(first, path): (u64, PathBuf)| Some((first, read_text(&path).ok()?.parse().ok()?));
+    files.into_iter().filter(|(first, _)| *first <= last).filter_map(read).collect()
 }
 
 fn changes(section: &str, before: &Table, after: &Table) -> Vec<String> {

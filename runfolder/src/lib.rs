@@ -11,6 +11,7 @@ mod layout;
 mod log;
 mod manifest;
 mod metrics;
+mod model_card;
 mod report;
 mod results;
 mod stage;
@@ -23,6 +24,7 @@ pub use folder::{Lock, RunFolder, TrainedOn, latest_config};
 pub use layout::{
     ADAPTER_RECORD, FORMAT_VERSION, RESULT, TEACHER, read_unless_damaged, read_versioned,
 };
+pub use manifest::{legacy_chat_format, trained_chat_format};
 pub use metrics::Curves;
 pub use report::{Report, calls_in, segments_in};
 pub use stage::{Stage, StageSpec, StepLog, resume_trainer};

@@ -5,16 +5,22 @@ use std::path::Path;
 
 use anyhow::Result;
 use arc_files::{bad_input, write_json};
+use arc_masking::ChatFamily;
 use arc_model::TensorFiles;
 use serde::{Deserialize, Serialize};
 
 use crate::folder::RunFolder;
 use crate::layout::{FORMAT_VERSION, STAGES, read_versioned};
 
+const LEGACY_FORMAT: ChatFamily = ChatFamily::Qwen3;
+
 #[derive(Serialize, Deserialize)]
 struct Manifest {
     format_version: u64,
     model: ModelIdentity,
+    /// Missing in a run from before there were several.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    chat_format: Option<ChatFamily>,
     /// The fingerprint of each stage's data.
     data: BTreeMap<String, String>,
 }
@@ -25,6 +31,22 @@ struct ModelIdentity {
     revision: Option<String>,
     parameters: u64,
     weights: String,
+}
+
+/// A run that was trained before there were several chat formats keeps the one that it had.
+pub fn legacy_chat_format(dir: &Path) -> Option<ChatFamily> {
+    let manifest: Manifest = read_versioned(&dir.join("manifest.json")).ok()?;
+    (manifest.chat_format.is_none() && is_trained(dir)).then_some(LEGACY_FORMAT)
+}
+
+/// The chat format of the run in `dir`, once it has begun to train.
+pub fn trained_chat_format(dir: &Path) -> Option<ChatFamily> {
+    let manifest: Manifest = read_versioned(&dir.join("manifest.json")).ok()?;
+    Some(manifest.chat_format.unwrap_or(LEGACY_FORMAT))
+}
+
+fn is_trained(dir: &Path) -> bool {
+    STAGES.iter().any(|stage| dir.join(stage).join("checkpoints").exists())
 }
 
 impl RunFolder<'_> {
@@ -56,9 +78,9 @@ impl RunFolder<'_> {
         };
         let folder = self.dir();
         let path = folder.join("manifest.json");
-        let is_trained = STAGES.iter().any(|stage| folder.join(stage).join("checkpoints").exists());
-        if !path.exists() || !is_trained {
-            return Ok(Manifest { format_version: FORMAT_VERSION, model, data: BTreeMap::new() });
+        if !path.exists() || !is_trained(folder) {
+            let (chat_format, data) = (Some(self.model.format.family()), BTreeMap::new());
+            return Ok(Manifest { format_version: FORMAT_VERSION, model, chat_format, data });
         }
         let manifest: Manifest = read_versioned(&path)?;
         let stored = &manifest.model;
@@ -66,6 +88,13 @@ impl RunFolder<'_> {
         if stored.weights != model.weights {
             let message = format!("{} was trained on {stored}, not on {model}", folder.display());
             return Err(bad_input(message, "use that model, or change `run.dir`"));
+        }
+        let (was, is) = (manifest.chat_format.unwrap_or(LEGACY_FORMAT), self.model.format.family());
+        if was != is {
+            let message =
+                format!("{} was trained in the chat format {was}, not {is}", folder.display());
+            let hint = format!("set `model.chat_format` to \"{was}\", or change `run.dir`");
+            return Err(bad_input(message, hint));
         }
         Ok(manifest)
     }

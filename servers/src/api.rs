@@ -37,7 +37,7 @@ pub(crate) struct CompletionRequest<'a> {
     pub(crate) params: SamplingParams,
     pub(crate) ids: &'a [u32],
     pub(crate) max_tokens: usize,
-    pub(crate) stop_id: u32,
+    pub(crate) stop_ids: &'a [u32],
     pub(crate) seed: Option<u64>,
 }
 
@@ -60,7 +60,7 @@ impl ServerApi {
             "repetition_penalty": 1.0,
             "frequency_penalty": 0.0,
             "presence_penalty": 0.0,
-            "stop_token_ids": [request.stop_id],
+            "stop_token_ids": request.stop_ids,
         });
         // Both take a signed number.
         let seed = request.seed.map(|seed| seed >> 1);
@@ -83,7 +83,7 @@ impl ServerApi {
             "max_tokens": request.max_tokens,
             "top_k": top_k,
             "seed": seed,
-            // Only our stop token ends a turn. In SGLang this would turn that off too.
+            // Only our stop tokens end a turn. In SGLang this would turn those off too.
             "ignore_eos": true,
             "logprobs": 0,
             "return_token_ids": true,

@@ -28,7 +28,7 @@ const PAUSE: Duration = Duration::from_millis(500);
 pub struct Pool<'a> {
     servers: Arc<[Server]>,
     settings: &'a ServerSettings,
-    stop_id: u32,
+    stop_ids: Arc<[u32]>,
     params: SamplingParams,
     cancellation: CancellationToken,
     warn: &'a (dyn Fn(String) + Sync),
@@ -64,7 +64,13 @@ impl<'a> Pool<'a> {
         let servers = servers.collect::<Result<_>>()?;
         let states = Arc::new(Mutex::new(vec![State::default(); urls.len()]));
         let (cancellation, (params, released)) = (cancellation.clone(), Default::default());
-        Ok(Self { servers, settings, stop_id, params, cancellation, warn, states, released })
+        let stop_ids = Arc::from([stop_id]);
+        Ok(Self { servers, settings, stop_ids, params, cancellation, warn, states, released })
+    }
+
+    /// The same, where any of these ends a turn.
+    pub fn with_stop_ids(self, ids: &[u32]) -> Self {
+        Self { stop_ids: ids.into(), ..self }
     }
 
     pub fn with_params(self, params: SamplingParams) -> Self {
@@ -239,14 +245,15 @@ impl Version<'_> {
     /// The servers whose greedy log-probabilities after `ids` are exactly those of their base.
     pub fn same_as_base(&self, ids: &[u32]) -> Vec<&str> {
         let params = SamplingParams { temperature: 0.0, ..SamplingParams::default() };
-        let (name, stop_id) = (self.adapter.as_ref().map(|(name, _)| &name[..]), self.pool.stop_id);
+        let (name, stop_ids) =
+            (self.adapter.as_ref().map(|(name, _)| &name[..]), &self.pool.stop_ids);
         let is_same = |server: &&Server| {
             let request = |adapter| CompletionRequest {
                 adapter,
                 params,
                 ids,
                 max_tokens: 8,
-                stop_id,
+                stop_ids,
                 seed: None,
             };
             let [own, base] = [name, None].map(|adapter| server.complete(&request(adapter)).ok());
@@ -291,7 +298,7 @@ impl Version<'_> {
         max_tokens: usize,
         seed: u64,
     ) -> Result<Sampled> {
-        let Pool { ref servers, settings, stop_id, params, .. } = self.pool;
+        let Pool { ref servers, settings, ref stop_ids, params, .. } = self.pool;
         // Each turn has a seed of its own, or all would begin with the same draws.
         let seed =
             Fingerprint::default().add(seed.to_le_bytes()).add(ids.len().to_le_bytes()).number();
@@ -302,7 +309,7 @@ impl Version<'_> {
             params,
             ids,
             max_tokens,
-            stop_id,
+            stop_ids,
             seed,
         })
     }

@@ -88,7 +88,12 @@ impl Server {
         let is_missing = self.models()?.iter().all(|model| model["id"] != name);
         if is_missing {
             let path = format!("{}/load_lora_adapter", self.api.adapter_prefix());
-            let body = json!({"lora_name": name, "lora_path": folder.to_string_lossy()});
+            let mut body = json!({"lora_name": name, "lora_path": folder.to_string_lossy()});
+            let peft: Value = read_json(&folder.join("adapter_config.json")).unwrap_or_default();
+            // peft stacks the experts' matrices, and vLLM cannot tell that from the file.
+            if self.api == ServerApi::Vllm && peft["target_parameters"].is_array() {
+                body["is_3d_lora_weight"] = true.into();
+            }
             self.admin.call(&path, Some(&body), LOADING)?;
         }
         Ok(is_missing)

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use arc_datasets::SearchTeacher;
 use arc_envs::{CustomHarness, EnvKind, EnvSettings};
-use arc_model::{KernelChoice, LoraSettings, Precision, Quantization, Yarn};
+use arc_masking::ChatFamily;
+use arc_model::{KernelChoice, LoraSettings, LoraTargets, Precision, Quantization, Yarn};
 use arc_rollout::Harness;
 use arc_sandbox::SandboxSettings;
 use arc_servers::{ServerSettings, TeacherApi, TeacherSettings};
@@ -24,8 +25,11 @@ pub struct Config {
     pub run: RunSettings,
     /// The student.
     pub model: ModelSettings,
-    /// The adapter, on every linear layer of the blocks.
+    /// The adapter.
     pub lora: LoraSettings,
+    /// No section: the other key of `[lora]`.
+    #[serde(skip)]
+    pub lora_targets: LoraTargets,
     /// What tasks are played in, and how they are rewarded.
     pub env: EnvSettings,
     /// Further environments as `[envs.NAME]`, with the keys of `[env]`. An entry of a list of tasks
@@ -111,6 +115,9 @@ impl Config {
         for (section, key, _) in keys.into_iter().filter(|(.., is_left)| *is_left) {
             file[section].as_table_mut().and_then(|keys| keys.remove(key));
         }
+        if let Some(lora) = file["lora"].as_table_mut() {
+            lora.extend(toml::Table::try_from(&self.lora_targets)?);
+        }
         let has_rows =
             self.envs.values().chain([&self.env]).any(|env| env.kind != EnvKind::Puzzles);
         if let Some(harness) = file["harness"].as_table_mut() {
@@ -165,9 +172,16 @@ pub struct RunSettings {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ModelSettings {
-    /// A hub id or a folder: a dense Qwen3 or Llama model in safetensors, with ChatML tokens. It
-    /// is the one key that must be given.
+    /// A hub id or a folder: a causal language model in safetensors. It is the one key that must
+    /// be given.
     pub name: String,
+    /// What runs its layers.
+    pub backend: Backend,
+    /// How conversations are written for it. By default that follows from its chat template.
+    pub chat_format: Option<ChatFamily>,
+    /// Whether the ranks of the transformers back end share its weights, through FSDP2. By default
+    /// they do if training would not fit one device.
+    pub shard: Option<bool>,
     /// The number type of the frozen weights.
     pub dtype: Precision,
     /// How the blocks' linear layers are held.
@@ -176,6 +190,20 @@ pub struct ModelSettings {
     pub kernels: KernelChoice,
     /// Stretches the model's positions. It is off unless `factor` is given.
     pub yarn: Option<Yarn>,
+}
+
+/// `model.backend`
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Backend {
+    /// The native one where it can, and else transformers.
+    #[default]
+    Auto,
+    /// Our own decoder, for dense Qwen3, Qwen2 and Llama models. It is the quicker one.
+    Native,
+    /// Any causal language model of transformers, through peft.
+    Transformers,
 }
 
 /// `[devices]`

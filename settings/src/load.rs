@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 use arc_envs::CustomHarness;
 use arc_files::{bad_input, read_text, suggest};
+use arc_model::LoraTargets;
 use serde_json::Value as Shape;
 use toml::{Table, Value};
 
@@ -23,9 +24,15 @@ pub fn load(path: &Path, settings: &[String]) -> Result<Config> {
     for section in LIKE_TEACHER {
         shape[section] = shape["teacher"].clone();
     }
-    let custom_keys = serde_json::to_value(CustomHarness::default())?;
-    for (key, default) in custom_keys.as_object().into_iter().flatten() {
-        shape["harness"][key] = default.clone();
+    // The keys that have a struct of their own, beside that of their section.
+    let apart = [
+        ("harness", serde_json::to_value(CustomHarness::default())?),
+        ("lora", serde_json::to_value(LoraTargets::default())?),
+    ];
+    for (section, keys) in &apart {
+        for (key, default) in keys.as_object().into_iter().flatten() {
+            shape[section][key] = default.clone();
+        }
     }
     shape["envs"] = serde_json::json!({});
     let mut table = parse(path)?;
@@ -42,11 +49,8 @@ pub fn load(path: &Path, settings: &[String]) -> Result<Config> {
     }
     wrap_lone_values(&mut table, &shape);
     let left_to_plan = LeftToPlan::of_file(&table);
-    let harness = table.get_mut("harness").and_then(Value::as_table_mut);
-    let names_python = harness.as_ref().is_some_and(|keys| keys.contains_key("python"));
-    let mut custom = harness.as_deref().cloned().unwrap_or_default();
-    custom.retain(|key, _| custom_keys.get(key).is_some());
-    harness.into_iter().for_each(|keys| keys.retain(|key, _| !custom.contains_key(key)));
+    let names_python = table.get("harness").is_some_and(|keys| keys.get("python").is_some());
+    let [custom, targets] = apart.map(|(section, keys)| take_keys(&mut table, section, &keys));
 
     let refuse = |above: &str, error: serde_path_to_error::Error<toml::de::Error>| {
         let (key, cause) = (format!("{above}{}", error.path()), error.inner().message());
@@ -58,9 +62,19 @@ pub fn load(path: &Path, settings: &[String]) -> Result<Config> {
         serde_path_to_error::deserialize(table).map_err(|error| refuse("", error))?;
     config.custom_harness =
         serde_path_to_error::deserialize(custom).map_err(|error| refuse("harness.", error))?;
+    config.lora_targets =
+        serde_path_to_error::deserialize(targets).map_err(|error| refuse("lora.", error))?;
     config.custom_harness.names_python = names_python;
     config.validate()?;
     Ok(Config { left_to_plan, ..config })
+}
+
+fn take_keys(table: &mut Table, section: &str, keys: &Shape) -> Table {
+    let Some(section) = table.get_mut(section).and_then(Value::as_table_mut) else {
+        return Table::new();
+    };
+    let names = keys.as_object().into_iter().flatten();
+    names.filter_map(|(key, _)| section.remove_entry(key)).collect()
 }
 
 fn parse(path: &Path) -> Result<Table> {

@@ -9,7 +9,7 @@ use arc_rollout::{Answer, Budget, PythonTool};
 use arc_servers::{ServerApi, TeacherApi, TeacherSettings};
 use arc_trainer::Loss;
 
-use crate::config::Config;
+use crate::config::{Backend, Config};
 use crate::stages::SamplerChoice;
 
 const DEFAULT_EPISODE_TOKENS: usize = 32_768;
@@ -95,13 +95,18 @@ impl Config {
     }
 
     /// Whether each applies, what it is, and a hint.
-    fn conflicts(&self) -> [(bool, &'static str, &'static str); 11] {
+    fn conflicts(&self) -> [(bool, &'static str, &'static str); 12] {
         let Self { devices, episode, harness, rl, sampler, servers, trainer, .. } = self;
         let any_teacher =
             |is: fn(&TeacherSettings) -> bool| self.teachers().any(|(_, each)| is(each));
         let has_servers = servers.api != ServerApi::None;
         let repeats = |gpus: &&Vec<usize>| (1..gpus.len()).any(|at| gpus[..at].contains(&gpus[at]));
         [
+            (
+                self.model.shard == Some(true) && self.model.backend == Backend::Native,
+                "`model.shard` needs the transformers back end",
+                "leave out `model.backend`",
+            ),
             (
                 trainer.offload && !trainer.recompute,
                 "`trainer.offload` moves the inputs that `trainer.recompute` keeps",

@@ -35,7 +35,8 @@ impl<'a> BuiltIn<'a> {
             sampler.max_episodes,
             hardware.budget.max_tokens,
             model.format.stop_id(),
-        );
+        )
+        .with_stop_ids(model.format.stop_ids());
         (settings.cache_tokens, settings.copy_weights) = (memory.cache_tokens, memory.has_copy);
         (settings.graphs, settings.lockstep) = (sampler.graphs, sampler.deterministic);
         let usual = if decoder.runtime().is_gpu() { 0 } else { DRAFT_TOKENS_ON_CPU };

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use arc_files::bad_input;
-use arc_model::Capture;
+use arc_model::{Capture, NewBackbone};
 use arc_puzzles::Catalog;
 use arc_ranks::Followers;
 use serde_json::{Map, Value};
@@ -54,6 +54,8 @@ pub struct Machine {
     pub load_triton: fn(bool) -> Result<()>,
     /// Captures CUDA graphs, once the Triton kernels are registered.
     pub capture: Option<Capture>,
+    /// Starts the transformers back end.
+    pub transformers: NewBackbone,
     /// The device is not there, so nothing can be measured on it.
     pub is_imagined: bool,
 }
@@ -66,6 +68,7 @@ impl Default for Machine {
             free_gpu_bytes: || None,
             load_triton: |_| anyhow::bail!("this program has no Python"),
             capture: None,
+            transformers: || anyhow::bail!("this program has no Python to run transformers in"),
             is_imagined: false,
         }
     }

@@ -215,6 +215,9 @@ impl Estimator<'_> {
     /// For so many rows after one prefix, with what the memory plan recomputes.
     fn training_seconds(&self, prefix: usize, tokens: usize, targets: usize, rows: usize) -> f64 {
         let (hardware, flops) = (self.hardware, self.flops);
+        // Only the native back end computes a prefix once.
+        let (prefix, tokens) =
+            if hardware.shape.is_native() { (prefix, tokens) } else { (0, prefix + tokens) };
         let runtime =
             hardware.runtime().with_memory_budget(hardware.memory_budget(hardware.runtime(), None));
         let keep = hardware.config.trainer.keep();

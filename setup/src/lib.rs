@@ -2,6 +2,7 @@
 //! teachers. It also plans their memory and time. It knows nothing of a job's steps, of the run
 //! folder's files, or of Python.
 
+mod backend;
 mod batches;
 mod built_in;
 mod datasets;

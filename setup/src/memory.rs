@@ -5,14 +5,14 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use arc_files::bad_input;
 use arc_model::{
-    Footprint, MemoryBudget, MemoryPlan, PAGE_TOKENS, Quantization, Runtime, Workload,
+    Footprint, MemoryBudget, MemoryPlan, PAGE_TOKENS, Quantization, Runtime, SavedTensors, Workload,
 };
 use arc_servers::ServerApi;
 use arc_trainer::{Sample, TrainerSettings};
 use serde::Serialize;
 
 use crate::hardware::Hardware;
-use arc_settings::LeftToPlan;
+use arc_settings::{LeftToPlan, Purpose};
 
 const MIB: u64 = 1 << 20;
 /// Python, libtorch, the tokenizer and the tasks.
@@ -35,6 +35,8 @@ pub struct Peak {
     pub layers: Option<MemoryPlan>,
     /// What a GPU offloads to the host's memory, beside `bytes`.
     pub host_bytes: u64,
+    /// The ranks that share the weights. With 1, each holds them all.
+    pub shards: usize,
     /// What to change, if it does not fit.
     pub advice: Option<String>,
 }
@@ -115,6 +117,22 @@ impl Hardware<'_> {
         }
     }
 
+    /// How many of so many training ranks share the weights: all or one. By default they do if a
+    /// whole episode does not fit beside the weights, though every layer is checkpointed.
+    pub(crate) fn shards(&self, ranks: usize) -> usize {
+        let overflows = || {
+            let (tokens, keep) = (self.budget.max_tokens, SavedTensors::Input);
+            let work = Workload { tokens, targets: tokens, longest: tokens, prefix: 0, keep };
+            let size = Footprint { config: self.shape, runtime: self.runtime() };
+            let fixed: u64 = self.fixed_parts(size, self.rl_buffers()).values().sum();
+            fixed + size.kept(&work) + size.working(&work, self.config.lora)
+                > self.usable_bytes(None)
+        };
+        let is_sharded =
+            !self.shape.is_native() && self.config.model.shard.unwrap_or_else(overflows);
+        if is_sharded { ranks.max(1) } else { 1 }
+    }
+
     /// SFT's, and the reference of a KL term.
     fn rl_buffers(&self) -> u64 {
         SFT_BUFFERS + u64::from(self.config.rl.kl > 0.0)
@@ -132,17 +150,27 @@ impl Hardware<'_> {
         let sft = Batch { lengths, prefix: 0, buffers: SFT_BUFFERS };
         let sft_knobs = Knobs { max_tokens: sft.lengths[0].0, ..knobs };
 
-        let rl = |knobs: Knobs| {
+        let rl = |hardware: &Hardware, knobs: Knobs| {
             // A shared prompt costs more than other tokens. Few are longer than this.
-            let prefix = knobs.max_tokens / 4;
+            let prefix = if self.shape.is_native() { knobs.max_tokens / 4 } else { 0 };
             let lengths =
                 vec![(knobs.max_tokens - prefix, knobs.max_tokens - prefix); config.rl.group_size];
-            self.training(knobs, &Batch { lengths, prefix, buffers: self.rl_buffers() })
+            hardware.training(knobs, &Batch { lengths, prefix, buffers: self.rl_buffers() })
         };
+        let shards = |gpus: &[usize]| {
+            self.shards(if self.device.gpu.is_some() {
+                gpus.len()
+            } else {
+                config.devices.cpu_ranks
+            })
+        };
+        let has_servers = config.samples_on_servers(Purpose::Rl);
+        let rl_shards = if has_servers { shards(&config.devices.rl) } else { 1 };
+        let sft_shards = shards(&config.devices.sft);
         vec![
-            self.peak("sft", "sft.max_tokens", sft_knobs, &|knobs| self.training(knobs, &sft)),
-            self.peak("rl", "episode.max_tokens", knobs, &rl),
-            self.peak("sampling", "episode.max_tokens", knobs, &|knobs| self.sampling(knobs)),
+            self.peak("sft", sft_shards, sft_knobs, &|on, knobs| on.training(knobs, &sft)),
+            self.peak("rl", rl_shards, knobs, &rl),
+            self.peak("sampling", 1, knobs, &|on, knobs| on.sampling(knobs)),
         ]
     }
 
@@ -230,16 +258,19 @@ impl Hardware<'_> {
     fn peak(
         &self,
         work: &'static str,
-        length_key: &str,
+        shards: usize,
         knobs: Knobs,
-        needs: &dyn Fn(Knobs) -> Needs,
+        needs: &dyn Fn(&Hardware, Knobs) -> Needs,
     ) -> Peak {
+        let length_key = if work == "sft" { "sft.max_tokens" } else { "episode.max_tokens" };
+        let shape = &self.shape.clone().sharded(shards);
+        let needs = |knobs| needs(&Hardware { shape, ..*self }, knobs);
         let bytes = |knobs: Knobs| needs(knobs).parts.values().sum::<u64>();
         let advice = (bytes(knobs) > self.device.memory_bytes)
             .then(|| self.advice(length_key, knobs, &bytes));
         let Needs { parts, layers, host_bytes } = needs(knobs);
         let (tokens, bytes) = (knobs.max_tokens, bytes(knobs));
-        Peak { work, tokens, bytes, parts, layers, host_bytes, advice }
+        Peak { work, tokens, bytes, parts, layers, host_bytes, shards, advice }
     }
 
     /// The changes that make it fit, those that cost least first.
@@ -277,6 +308,7 @@ impl Hardware<'_> {
                     next.trainer.offload = true;
                     "trainer.offload = true".to_owned()
                 }
+                4 if !self.shape.is_native() => continue,
                 4 => {
                     next.quantization = Quantization::Nf4;
                     r#"model.quantization = "nf4""#.to_owned()
@@ -291,6 +323,8 @@ impl Hardware<'_> {
                 return format!("set {}", changes.join(" and "));
             }
         }
-        "choose a smaller model or a larger device".to_owned()
+        "choose a smaller model or a larger device, or for training set `model.shard` with more \
+         GPUs in `[devices]`"
+            .to_owned()
     }
 }

@@ -4,12 +4,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use arc_files::{Fingerprint, bad_input, read_text, sha256_of};
-use arc_masking::ChatFormat;
-use arc_model::ModelConfig;
-use arc_settings::ModelSettings;
+use arc_masking::{ChatFamily, ChatFormat};
+use arc_model::{ModelConfig, NewBackbone};
+use arc_settings::{Config, ModelSettings};
 use rayon::prelude::*;
 use serde_json::{Map, Value, json};
 
+use crate::backend;
 use crate::host::{Fetch, ModelFolder};
 
 /// The files of the frozen model. Its weights are fetched only when they are asked for.
@@ -18,21 +19,57 @@ pub struct BaseModel {
     pub folder: ModelFolder,
     pub shape: ModelConfig,
     pub format: ChatFormat,
+    /// Why it is on its back end.
+    pub backend_reason: String,
+    /// Without `model.yarn`.
+    pub(crate) own_positions: usize,
+    pub(crate) transformers: NewBackbone,
     fetch: Fetch,
 }
 
 impl BaseModel {
-    pub(crate) fn open(settings: ModelSettings, fetch: Fetch) -> Result<Self> {
-        let folder = fetch(false)?;
-        let shape = ModelConfig::load(&folder.path)?.varied(settings.quantization, settings.yarn);
-        let format = ChatFormat::load(&folder.path)?;
+    /// `usual` is the chat format unless the config names one. Without either, the template decides.
+    pub(crate) fn open(
+        config: &Config,
+        usual: Option<ChatFamily>,
+        fetch: Fetch,
+        transformers: NewBackbone,
+    ) -> Result<Self> {
+        let (settings, folder) = (config.model.clone(), fetch(false)?);
+        let (shape, backend_reason) = backend::choose(config, &folder.path, transformers)?;
+        let own_positions = shape.positions();
+        let shape = shape.varied(settings.quantization, settings.yarn);
+        let format = ChatFormat::open(&folder.path, settings.chat_format.or(usual))?;
         let (tokens, rows) = (format.vocabulary_size(), shape.vocabulary());
         if tokens > rows {
             let message =
                 format!("{}: {tokens} tokens, but {rows} embeddings", folder.path.display());
             return Err(bad_input(message, "use the tokenizer.json that belongs to the model"));
         }
-        Ok(Self { settings, folder, shape, format, fetch })
+        Ok(Self {
+            settings,
+            folder,
+            shape,
+            format,
+            backend_reason,
+            own_positions,
+            transformers,
+            fetch,
+        })
+    }
+
+    pub fn backend(&self) -> &'static str {
+        if self.shape.is_native() { "native" } else { "transformers" }
+    }
+
+    /// Writes its weights and `config.json` into `out`, with the adapter in that folder added.
+    pub fn merge(&self, adapter: &Path, out: &Path) -> Result<()> {
+        let (Self { shape, transformers, .. }, dtype) = (self, self.settings.dtype);
+        let base = self.weights_folder()?;
+        match shape.is_foreign() {
+            true => shape.merge_with_transformers((&base, adapter), dtype, out, *transformers),
+            false => shape.merge(&base, adapter, dtype, out),
+        }
     }
 
     /// Downloads the weights if they are not here yet.

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use arc_datasets::{Audit, Spread};
 use arc_envs::EnvTask;
+use arc_masking::ChatFamily;
 use arc_model::Footprint;
 use serde::Serialize;
 
@@ -16,6 +17,10 @@ use crate::setup::Setup;
 #[derive(Clone, Debug, Serialize)]
 pub struct Plan {
     pub parameters: u64,
+    /// `native` or `transformers`.
+    pub backend: &'static str,
+    pub backend_reason: String,
+    pub chat_format: ChatFamily,
     /// The number type and the device.
     pub runtime: String,
     pub weights_bytes: u64,
@@ -63,6 +68,9 @@ impl Setup {
         let cache_tokens = hardware.sampler_memory(None)?.cache_tokens;
         Ok(Plan {
             parameters: hardware.shape.parameters(),
+            backend: self.model.backend(),
+            backend_reason: self.model.backend_reason.clone(),
+            chat_format: self.model.format.family(),
             runtime: hardware.runtime().to_string(),
             weights_bytes: footprint.weights(),
             episode_tokens: self.budget.max_tokens,

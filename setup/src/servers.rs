@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use arc_files::bad_input;
-use arc_model::{Footprint, LoraSettings, ModelConfig, Precision, Quantization};
+use arc_model::{Footprint, LoraSettings, Precision, Quantization};
 use arc_servers::{Base, BaseDifference, Launch, Launched, Pool, ServerApi};
 use arc_settings::{Config, Purpose};
 
@@ -118,7 +118,10 @@ impl<'a> Servers<'a> {
     }
 
     fn launch(&self, lora: LoraSettings, host: &str, port: Option<u16>) -> Result<Launched> {
-        let (settings, logs) = (&self.config.servers, self.config.run.dir.join("servers"));
+        let (mut settings, logs) =
+            (self.config.servers.clone(), self.config.run.dir.join("servers"));
+        // The user's own flags come last, and so win.
+        settings.flags.splice(..0, self.flags_for_layers().iter().map(|&flag| flag.to_owned()));
         // This process may be on the CPU while the servers have GPUs.
         let is_bf16 = match self.workers.hardware.device.gpus {
             0 => self.workers.runtime().bytes_per_number() == 2,
@@ -126,7 +129,7 @@ impl<'a> Servers<'a> {
         };
         let model = self.workers.model;
         let launch = Launch {
-            settings,
+            settings: &settings,
             gpus: self.server_gpus()?,
             model: &model.weights_folder()?.canonicalize()?,
             dtype: if is_bf16 { "bfloat16" } else { "float32" },
@@ -141,6 +144,18 @@ impl<'a> Servers<'a> {
         let urls = launched.urls.join(", ");
         self.workers.progress.note(format!("starting {urls}; logs are in {}", logs.display()));
         Ok(launched)
+    }
+
+    /// What a server needs for an adapter on other layers than a Llama's.
+    fn flags_for_layers(&self) -> &'static [&'static str] {
+        let has_experts = self.config.lora_targets.targets.iter().any(|name| name == "experts");
+        match self.config.servers.api {
+            ServerApi::Sglang if self.workers.model.shape.is_foreign() => {
+                &["--lora-target-modules", "all"]
+            }
+            ServerApi::Vllm if has_experts => &["--enable-mixed-moe-lora-format"],
+            _ => &[],
+        }
     }
 
     /// Each server's `CUDA_VISIBLE_DEVICES`. A machine without GPUs gets one server.
@@ -183,6 +198,7 @@ impl<'a> Servers<'a> {
         let Workers { model, progress, cancellation, .. } = self.workers;
         let (settings, stop_id) = (&self.config.servers, model.format.stop_id());
         let pool = Pool::new(self.urls(), settings, stop_id, cancellation, progress.warner())?;
+        let pool = pool.with_stop_ids(model.format.stop_ids());
         progress.note(format!("waiting for {}", self.urls().join(", ")));
         let bases = pool.bases(|| self.launched.as_ref().map_or(Ok(()), Launched::check))?;
         bases.iter().try_for_each(|base| self.check(base))?;
@@ -197,7 +213,7 @@ impl<'a> Servers<'a> {
         }
         let Some(max_tokens) = *max_tokens else { return Ok(()) };
         // A server does not say how it scales positions, but it takes more only if it does.
-        let unscaled = ModelConfig::load(&model.folder.path)?.positions();
+        let unscaled = model.own_positions;
         let (is_scaled, should_be) = (max_tokens > unscaled, model.shape.positions() > unscaled);
         if self.launched.is_none() && is_scaled != should_be {
             let which = match is_scaled {

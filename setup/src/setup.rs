@@ -2,6 +2,7 @@ use std::path::PathBuf;
 use std::sync::OnceLock;
 
 use anyhow::Result;
+use arc_masking::ChatFamily;
 use arc_puzzles::Catalog;
 use arc_ranks::Followers;
 use arc_rollout::{Budget, CancellationToken};
@@ -34,14 +35,21 @@ pub struct Setup {
 }
 
 impl Setup {
-    /// Checks the config, and reads the model's config and tokenizer.
-    pub fn new(config: Config, host: Host) -> Result<Self> {
+    /// Checks the config, and reads the model's config and tokenizer. `format` is the chat format
+    /// that the run has had so far, if that need not be its template's.
+    pub fn new(
+        config: Config,
+        host: Host,
+        machine: Machine,
+        format: Option<ChatFamily>,
+    ) -> Result<Self> {
         let Host { catalog, python, progress, fetch, device, peak_memory, followers, plugins } =
             host;
         config.validate()?;
-        let model = BaseModel::open(config.model.clone(), fetch)?;
+        let model = BaseModel::open(&config, format, fetch, machine.transformers)?;
+        model.format.warnings().iter().cloned().for_each(progress.warner());
         let budget = config.budget(model.shape.positions())?;
-        let (machine, cancellation, free_at_start) = Default::default();
+        let (cancellation, free_at_start) = Default::default();
         Ok(Self {
             config,
             model,

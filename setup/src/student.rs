@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use arc_files::bad_input;
 use arc_model::{Decoder, LoraSettings};
 use arc_settings::Purpose;
 
@@ -27,6 +28,10 @@ impl<'a> Workers<'a> {
         match purpose {
             Purpose::TeacherEval => Ok(()),
             _ if config.samples_on_servers(purpose) => Servers::of(*self).check_quantization(),
+            Purpose::Rl if config.model.shard == Some(true) => Err(bad_input(
+                "the built-in sampler needs the whole model on each rank, and `model.shard` is set",
+                "set `servers.api`, or leave out `model.shard`",
+            )),
             _ => self.hardware.sampler_memory(None).map(drop),
         }
     }
@@ -52,7 +57,7 @@ impl<'a> Starting<'a> {
         Ok(match (servers, trainers) {
             (Some(servers), _) => Box::new(Remote::new(servers, folder, purpose)?),
             (None, Some(decoder)) => Box::new(BuiltIn::new(workers, decoder, purpose)?),
-            (None, None) => Box::new(BuiltIn::new(workers, &workers.load_decoder()?, purpose)?),
+            (None, None) => Box::new(BuiltIn::new(workers, &workers.load_decoder(true)?, purpose)?),
         })
     }
 }

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use anyhow::Result;
 use arc_files::bad_input;
-use arc_model::{Adapter, Decoder, Flops, KernelChoice, LoraSettings, Runtime};
+use arc_model::{Adapter, Decoder, Flops, KernelChoice, LoraSettings, ModelConfig, Runtime};
 use arc_ranks::{Collective, Followers, WorkerGroup};
 use arc_rollout::CancellationToken;
 use arc_settings::Config;
@@ -30,8 +30,8 @@ pub struct Workers<'a> {
 }
 
 impl<'a> Workers<'a> {
-    /// Loads the model on every rank.
-    pub fn load_decoder(&self) -> Result<Decoder> {
+    /// Loads the model on every rank. Unless it `also_samples`, they may share its weights.
+    pub fn load_decoder(&self, also_samples: bool) -> Result<Decoder> {
         self.model.weights_folder()?;
         let (name, millions) =
             (&self.model.settings.name, self.model.shape.parameters() as f64 / 1e6);
@@ -41,18 +41,24 @@ impl<'a> Workers<'a> {
         };
         self.progress
             .note(format!("{name}: {millions:.0}M parameters, {}{others}", self.runtime()));
-        self.followers.load(|| self.load_own_decoder())
+        let (backend, reason) = (self.model.backend(), &self.model.backend_reason);
+        self.progress.note(format!("the back end is {backend}, as {reason}"));
+        let ranks = self.followers.ranks();
+        let shards = if also_samples { 1 } else { self.hardware.shards(ranks) };
+        self.followers.load_as(shards > 1, || self.load_own_decoder(shards))
     }
 
     /// Refuses a base whose stop token pre-training never saw, as those of Qwen3-Base.
     pub fn check_can_stop(&self, decoder: &Decoder) -> Result<()> {
-        let twins = decoder.twins_of(self.model.format.stop_id());
+        let stop_id = self.model.format.stop_id();
+        let twins = decoder.twins_of(stop_id);
         if twins == 0 {
             return Ok(());
         }
         let message = format!(
-            "{} cannot learn to end a turn: its output layer does not tell <|im_end|> from {twins} other tokens, and LoRA leaves that layer alone",
-            self.model.settings.name
+            "{} cannot learn to end a turn: its output layer does not tell {} from {twins} other tokens, and LoRA leaves that layer alone",
+            self.model.settings.name,
+            self.model.format.decode(&[stop_id]),
         );
         Err(bad_input(
             message,
@@ -62,12 +68,12 @@ impl<'a> Workers<'a> {
 
     /// Works for rank 0, whatever its job is, until that ends.
     pub fn follow(&self, collective: &dyn Collective) -> Result<()> {
-        let load = || {
-            let decoder = self.load_own_decoder()?;
+        let load = |sharded| {
+            let decoder = self.load_own_decoder(if sharded { collective.size() } else { 1 })?;
             self.catch_signals().map(|()| decoder)
         };
         let signal = || self.cancellation.signal().unwrap_or(0);
-        arc_ranks::follow(collective, self.hardware.config.trainer, load, signal)
+        arc_ranks::follow_leader(collective, self.hardware.config.trainer, load, signal)
     }
 
     /// The result of [`Workers::load_decoder`], with those of the other ranks.
@@ -120,14 +126,27 @@ impl<'a> Workers<'a> {
         *self.free_at_start.get_or_init(self.hardware.machine.free_gpu_bytes)
     }
 
-    fn load_own_decoder(&self) -> Result<Decoder> {
-        let folder = self.model.weights_folder()?;
-        Decoder::load_as(&folder, self.model.shape.clone(), self.start_runtime()?)
+    fn load_own_decoder(&self, shards: usize) -> Result<Decoder> {
+        let (folder, shape) =
+            (self.model.weights_folder()?, self.model.shape.clone().sharded(shards));
+        let runtime = self.start_runtime(&shape)?;
+        if shape.is_native() {
+            return Decoder::load_as(&folder, shape, runtime);
+        }
+        let (decoder, loaded) =
+            Decoder::load_with_transformers(&folder, shape, runtime, self.model.transformers)?;
+        loaded.warnings.into_iter().for_each(self.progress.warner());
+        if shards > 1 {
+            let whole = self.model.shape.parameters() * runtime.bytes_per_number() as u64;
+            let share = 100.0 * loaded.held_bytes as f64 / whole as f64;
+            self.progress.note(format!("FSDP2: this rank holds {share:.0}% of the weights"));
+        }
+        Ok(decoder)
     }
 
     /// Loads the kernels, tries them on the device, and sets the memory that training may fill.
-    fn start_runtime(&self) -> Result<Runtime> {
-        let hardware = self.hardware;
+    fn start_runtime(&self, shape: &ModelConfig) -> Result<Runtime> {
+        let hardware = Hardware { shape, ..self.hardware };
         let (mut runtime, free_bytes) = (self.runtime(), self.free_gpu_bytes());
         if runtime.uses_triton()
             && let Err(cause) = (hardware.machine.load_triton)(!runtime.is_gpu())

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use arc_model::Flops;
+use arc_model::{Flops, ModelConfig};
 
 use crate::sample::Sample;
 
@@ -15,9 +15,37 @@ pub(crate) struct Group<'a> {
     pub(crate) packs: Vec<Vec<usize>>,
 }
 
-/// Neighbours with the same prompt, such as an RL group, share it. Samples that train no token
-/// are left out. A sample longer than `pack_tokens` gets a pack to itself.
-pub(crate) fn divide(samples: &[Sample], pack_tokens: usize) -> Vec<Group<'_>> {
+/// Samples that train no token are left out. One longer than `pack_tokens` gets a pack to itself.
+pub(crate) fn divide<'a>(
+    samples: &'a [Sample],
+    pack_tokens: usize,
+    model: &ModelConfig,
+) -> Vec<Group<'a>> {
+    if model.is_native() { packed(samples, pack_tokens) } else { padded(samples, pack_tokens) }
+}
+
+/// For rows that are padded to the longest of their pack. At most an eighth of a row is padding.
+fn padded(samples: &[Sample], pack_tokens: usize) -> Vec<Group<'_>> {
+    let lengths = samples.iter().map(|sample| sample.row(0).ids.len()).enumerate();
+    let mut lengths: Vec<_> = lengths.filter(|(_, length)| *length > 0).collect();
+    lengths.sort_by_key(|(_, length)| Reverse(*length));
+    let (mut packs, mut width) = (Vec::<Vec<usize>>::new(), 0);
+    for (index, length) in lengths {
+        match packs.last_mut() {
+            Some(pack) if (pack.len() + 1) * width <= pack_tokens && 8 * length >= 7 * width => {
+                pack.push(index);
+            }
+            _ => {
+                packs.push(vec![index]);
+                width = length;
+            }
+        }
+    }
+    vec![Group { prefix: &[], packs }]
+}
+
+/// For rows end to end. Neighbours with the same prompt, such as an RL group, share it.
+fn packed(samples: &[Sample], pack_tokens: usize) -> Vec<Group<'_>> {
     let runs = runs(samples).into_iter();
     let (shared, single): (Vec<_>, Vec<_>) = runs.partition(|(prefix, _)| !prefix.is_empty());
     let single = (&[][..], single.into_iter().flat_map(|(_, run)| run).collect());
@@ -110,4 +138,23 @@ fn pack(lengths: impl Iterator<Item = (usize, usize)>, limit: usize) -> Vec<Vec<
         }
     }
     packs.into_iter().map(|(_, pack)| pack).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn padded_packs_hold_similar_lengths_within_the_limit() {
+        let sample = |(length, weight)| Sample {
+            ids: vec![1; length],
+            weights: vec![weight; length],
+            reinforcement: None,
+        };
+        let lengths =
+            [(70, 1.0), (80, 1.0), (69, 1.0), (75, 0.0), (300, 1.0), (61, 1.0), (60, 1.0)];
+        let samples = lengths.map(sample);
+        assert_eq!(padded(&samples, 240)[0].packs, [&[4][..], &[1, 0], &[2, 5], &[6]]);
+        assert_eq!(padded(&samples, 159)[0].packs, [&[4][..], &[1], &[0, 2], &[5, 6]]);
+    }
 }

@@ -5,7 +5,6 @@ use std::ops::AddAssign;
 use anyhow::Result;
 use arc_model::{
     Adapter, Backprop, Decoder, Footprint, MemoryPlan, OutOfMemory, Row, SavedTensors, Workload,
-    catch_failure,
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -106,7 +105,7 @@ impl Passes<'_> {
         gradient: &Tensor,
         before_pass: BeforePass,
     ) -> Result<Totals> {
-        self.with_retry(|passes, is_retry| {
+        self.with_retry(true, |passes, is_retry| {
             if is_retry {
                 let _ = gradient.shallow_clone().zero_();
             }
@@ -121,10 +120,16 @@ impl Passes<'_> {
         })
     }
 
-    fn with_retry<T>(&self, work: impl Fn(&Self, bool) -> Result<T>) -> Result<T> {
+    fn with_retry<T>(
+        &self,
+        with_backward: bool,
+        work: impl Fn(&Self, bool) -> Result<T>,
+    ) -> Result<T> {
         let settings = TrainerSettings { micro_batch_tokens: 1, recompute: true, offload: true };
-        catch_failure(|| work(self, false)).or_else(|error| match error.is::<OutOfMemory>() {
-            true => catch_failure(|| work(&Self { settings, ..*self }, true)),
+        let attempt =
+            |passes, is_retry| self.decoder.in_step(with_backward, || work(&passes, is_retry));
+        attempt(*self, false).or_else(|error| match error.is::<OutOfMemory>() {
+            true => attempt(Self { settings, ..*self }, true),
             false => Err(error),
         })
     }
@@ -147,7 +152,7 @@ impl Passes<'_> {
             false => footprint.plan(work, adapter.settings(), prefix),
         };
         let mut totals = Tensor::zeros([4], (Kind::Double, gradient.device()));
-        for group in divide(samples, self.settings.micro_batch_tokens) {
+        for group in divide(samples, self.settings.micro_batch_tokens, self.decoder.config()) {
             let start = group.prefix.len();
             let packs: Vec<_> = group.packs.iter().map(|pack| rows(samples, pack, start)).collect();
             // The prefix stays while every pack runs, so it must leave room for the largest.
@@ -190,7 +195,7 @@ impl Passes<'_> {
         samples: &[Sample],
         before_pass: BeforePass,
     ) -> Result<Vec<Vec<f32>>> {
-        self.with_retry(|passes, _| passes.score(adapter, samples, before_pass))
+        self.with_retry(false, |passes, _| passes.score(adapter, samples, before_pass))
     }
 
     fn score(
@@ -200,7 +205,7 @@ impl Passes<'_> {
         before_pass: BeforePass,
     ) -> Result<Vec<Vec<f32>>> {
         let mut all = vec![Vec::new(); samples.len()];
-        for group in divide(samples, self.settings.micro_batch_tokens) {
+        for group in divide(samples, self.settings.micro_batch_tokens, self.decoder.config()) {
             let context = self.decoder.context(adapter, group.prefix);
             for pack in &group.packs {
                 before_pass()?;

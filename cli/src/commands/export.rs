@@ -1,9 +1,11 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use arc_bindings::host;
 use clap::Args;
 
 use super::options::NamedConfig;
+use crate::terminal;
 
 #[derive(Args)]
 pub(super) struct Export {
@@ -18,10 +20,21 @@ pub(super) struct Export {
     /// sft, rl, a step such as rl/step-000010, or an adapter's folder [default: the last stage]
     #[arg(long, value_name = "NAME")]
     checkpoint: Option<String>,
+    /// Then upload the folder to the Hugging Face hub, as this model. A new one is private
+    #[arg(long, value_name = "OWNER/NAME")]
+    push: Option<String>,
+    /// Make a new model on the hub public
+    #[arg(long, requires = "push")]
+    public: bool,
 }
 
 impl Export {
     pub(super) fn run(&self) -> Result<()> {
-        self.config.job()?.export(self.checkpoint.as_deref(), &self.out, self.merge)
+        self.config.job()?.export(self.checkpoint.as_deref(), &self.out, self.merge)?;
+        let Some(name) = &self.push else { return Ok(()) };
+        terminal::print(&format!(
+            "{}\n",
+            arc_files::printable(&host::push(&self.out, name, self.public)?)
+        ))
     }
 }

@@ -42,7 +42,9 @@ impl Import {
         self.refuse_overwriting_input()?;
         let config = self.config.load()?;
         let model = self.model.as_ref().or(config.as_ref().map(|config| &config.model.name));
-        let format = model.map(|model| host::chat_format(model)).transpose()?;
+        let own = config.as_ref().filter(|_| self.model.is_none());
+        let family = own.and_then(|config| config.model.chat_format);
+        let format = model.map(|model| self.reading.format(model, family)).transpose()?;
         let sandbox =
             (!self.tasks.is_empty()).then(|| self.start_sandbox(config.as_ref())).transpose()?;
         let mut curator = self.reading.curator();

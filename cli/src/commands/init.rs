@@ -6,10 +6,11 @@ use clap::Args;
 
 use crate::{reference, terminal};
 
-const PRESETS: [(&str, &str); 5] = [
+const PRESETS: [(&str, &str); 6] = [
     ("qwen14b", include_str!("../../../configs/qwen14b.toml")),
     ("qwen14b-1gpu", include_str!("../../../configs/qwen14b-1gpu.toml")),
     ("qwen14b-24gb", include_str!("../../../configs/qwen14b-24gb.toml")),
+    ("qwen27b", include_str!("../../../configs/qwen27b.toml")),
     ("smollm2-cpu", include_str!("../../../configs/smollm2-cpu.toml")),
     ("smollm2-rl", include_str!("../../../configs/smollm2-rl.toml")),
 ];

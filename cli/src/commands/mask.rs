@@ -3,7 +3,7 @@ use std::fmt::Write;
 
 use anstyle::{AnsiColor, Style};
 use anyhow::Result;
-use arc_bindings::{host, reports};
+use arc_bindings::reports;
 use arc_datasets::earlier_tokens;
 use arc_files::{Place, printable};
 use arc_masking::{ChatFormat, Role, Tokens};
@@ -31,7 +31,7 @@ pub(super) struct Mask {
 
 impl Mask {
     pub(super) fn run(&self) -> Result<()> {
-        let format = host::chat_format(&self.model)?;
+        let format = self.reading.format(&self.model, None)?;
         let mut curator = self.reading.curator();
         curator.format = Some(&format);
         let (mut number, mut totals) = (0, BTreeMap::new());

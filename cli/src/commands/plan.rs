@@ -49,6 +49,8 @@ impl Plan {
         let millions = plan.parameters as f64 / 1e6;
         let mut lines = vec![
             ("model", format!("{millions:.0}M parameters, {}", plan.runtime)),
+            ("  back end", format!("{}, as {}", plan.backend, plan.backend_reason)),
+            ("  chat format", plan.chat_format.to_string()),
             ("weights", gib(plan.weights_bytes)),
             ("episode budget", format!("{} tokens", plan.episode_tokens)),
             ("sampler", format!("up to {} episodes at once", plan.max_episodes)),
@@ -60,6 +62,8 @@ impl Plan {
             let part = |(name, bytes): (_, &u64)| format!("{name} {:.1}", *bytes as f64 / GIB);
             let parts = peak.parts.iter().map(part).collect::<Vec<_>>().join(", ");
             lines.push((work, format!("{} at {} tokens ({parts})", gib(peak.bytes), peak.tokens)));
+            let sharded = format!("FSDP2 shards the weights over {} ranks", peak.shards);
+            lines.extend((peak.shards > 1).then_some(("", sharded)));
             lines.extend(recomputing(peak).map(|text| ("", text)));
         }
         lines.extend(times(&plan.time));

@@ -3,8 +3,10 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use arc_bindings::host;
 use arc_datasets::{Audit, Complaints, Curated, Curator, Filters, TooLong};
 use arc_files::Place;
+use arc_masking::{ChatFamily, ChatFormat};
 use arc_traces::ReadOptions;
 use clap::Args;
 use clap::builder::RangedU64ValueParser;
@@ -22,6 +24,9 @@ pub(super) struct Reading {
     /// Give a teacher's tool another name, as in --rename-tool run_code=python (repeatable)
     #[arg(long, value_name = "OLD=NEW", value_parser = renaming)]
     rename_tool: Vec<(String, String)>,
+    /// The model's chat format, as `model.chat_format` [default: chosen from its template]
+    #[arg(long, value_name = "NAME")]
+    chat_format: Option<ChatFamily>,
     /// The longest trace, in the model's tokens
     #[arg(long, value_name = "N", value_parser = positive())]
     max_tokens: Option<usize>,
@@ -40,6 +45,13 @@ pub(super) struct Reading {
 }
 
 impl Reading {
+    /// `configured` is the config's family, which the option overrides.
+    pub(super) fn format(&self, model: &str, configured: Option<ChatFamily>) -> Result<ChatFormat> {
+        let format = host::chat_format_as(model, self.chat_format.or(configured))?;
+        format.warnings().iter().for_each(|text| terminal::warn(text));
+        Ok(format)
+    }
+
     pub(super) fn curator<'a>(&self) -> Curator<'a> {
         let Self { max_tokens, dedupe, max_per_task, strict, .. } = *self;
         let too_long = if self.too_long == "cut" { TooLong::Cut } else { TooLong::Drop };

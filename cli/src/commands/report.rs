@@ -2,7 +2,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use arc_bindings::host;
-use arc_runfolder::Report as Page;
+use arc_runfolder::{Report as Page, trained_chat_format};
 use clap::Args;
 
 use super::options::require_ending;
@@ -28,10 +28,11 @@ impl Report {
     pub(super) fn run(&self) -> Result<()> {
         let out = self.out.clone().unwrap_or_else(|| self.run.join("report.html"));
         require_ending(&out, "html", "HTML")?;
-        let format = self.model.as_deref().map(host::chat_format).transpose()?;
+        let format_of = &|model: &str| host::chat_format_as(model, trained_chat_format(&self.run));
+        let format = self.model.as_deref().map(format_of).transpose()?;
         let (run, max_episodes, progress) =
             (&self.run, self.max_episodes, &progress::on_stderr(&self.run));
-        Page { run, max_episodes, format, format_of: &host::chat_format, progress }.write(&out)?;
+        Page { run, max_episodes, format, format_of, progress }.write(&out)?;
         terminal::note(&format!("the report is in {}", out.display()));
         Ok(())
     }

@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result};
 use arc_envs::CustomHarness;
+use arc_model::LoraTargets;
 use arc_settings::{Config, LIKE_TEACHER, LeftToPlan};
 use schemars::generate::SchemaSettings;
 use serde_json::Value;
@@ -25,9 +26,14 @@ pub(super) fn sections() -> Result<Vec<Section>> {
     let settings = SchemaSettings::default().with(|settings| settings.inline_subschemas = true);
     let mut generator = settings.into_generator();
     let mut schema = generator.root_schema_for::<Config>().to_value();
-    let custom = generator.root_schema_for::<CustomHarness>().to_value();
-    for (key, own) in custom["properties"].as_object().into_iter().flatten() {
-        schema["properties"]["harness"]["properties"][key] = own.clone();
+    let apart = [
+        ("harness", generator.root_schema_for::<CustomHarness>().to_value()),
+        ("lora", generator.root_schema_for::<LoraTargets>().to_value()),
+    ];
+    for (section, keys) in apart {
+        for (key, own) in keys["properties"].as_object().into_iter().flatten() {
+            schema["properties"][section]["properties"][key] = own.clone();
+        }
     }
     let empty =
         Config { left_to_plan: LeftToPlan::of_file(&toml::Table::new()), ..Config::default() };
@@ -54,7 +60,8 @@ fn add(
         }
         let choice =
             |choice: &Value| Ok(format!("`{}`: {}", choice["const"], about(choice, &path)?));
-        let choices = own["oneOf"].as_array().or(own["items"]["oneOf"].as_array());
+        let choices = [own, &own["items"], &own["anyOf"][0]].map(|it| it["oneOf"].as_array());
+        let choices = choices.into_iter().flatten().next();
         let choices = choices.into_iter().flatten().map(choice).collect::<Result<_>>()?;
         let default = default.filter(|value| value.as_str() != Some("")).map(as_written);
         keys.push(Key { name: name.clone(), default, about: about(own, &path)?, choices });

@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use anyhow::Result;
-use arc_files::{Fingerprint, bad_input, write_json};
+use arc_files::{Fingerprint, bad_input, sha256_of, write_json};
+use arc_model::ADAPTER_WEIGHTS;
 use arc_rewards::Submission;
 use arc_runfolder::{Curves, RESULT, RunFolder, TEACHER, TrainedOn, read_unless_damaged};
 use arc_settings::EvalSettings;
@@ -93,6 +94,8 @@ impl<'a> Evaluator<'a> {
         (result["player"], result["model"]) =
             (policy.into(), self.sampler.workers.model.name().into());
         result["seed"] = run.seed().into();
+        let weights = adapter.map(|folder| sha256_of(&folder.join(ADAPTER_WEIGHTS)));
+        result["adapter_sha256"] = weights.transpose()?.into();
         if name == TEACHER {
             let teacher = json!(self.sampler.workers.config().teacher_name());
             result["student"] = result["model"].take();

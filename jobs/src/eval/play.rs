@@ -5,6 +5,7 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use arc_files::{Fingerprint, write_json};
+use arc_masking::ChatFamily;
 use arc_model::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, Truncation};
 use arc_rollout::{EpisodeSpec, Trajectory};
 use arc_runfolder::{RunFolder, TEACHER};
@@ -144,6 +145,9 @@ impl<'a> EvalSampler<'a> {
         ];
         if settings.truncation() != Truncation::default() && settings.temperature > 0.0 {
             facts.push(json!(settings.truncation()));
+        }
+        if base.format.family() != ChatFamily::Qwen3 {
+            facts.push(json!(base.format.family()));
         }
         Ok(facts.into())
     }

@@ -83,7 +83,7 @@ impl<'a> RlSetup<'a> {
         let tasks = self.environments.builders(&self.tasks)?;
         let lora = self.start_from.as_deref().map_or(Ok(self.lora), LoraSettings::of_adapter)?;
         let starting = workers.start_inference(Purpose::Rl, lora)?;
-        let decoder = workers.load_decoder()?;
+        let decoder = workers.load_decoder(!workers.config().samples_on_servers(Purpose::Rl))?;
         let first = || self.first_adapter(&decoder);
         let mut trainer = resume_trainer(workers, &decoder, checkpoint, first)?;
         let reference = (settings.kl > 0.0).then(first).transpose()?;

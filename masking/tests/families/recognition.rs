@@ -82,7 +82,7 @@ fn a_revision_that_differs_in_wording_or_thinking_is_warned_of() {
 }
 
 #[test]
-fn a_template_of_another_family_is_refused() {
+fn a_template_of_another_family_is_refused_or_with_chatmls_tokens_warned_of() {
     for name in [
         "qwen3_coder",
         "nemotron_3_nano",
@@ -93,8 +93,11 @@ fn a_template_of_another_family_is_refused() {
         "glm4moe",
         "mistral",
     ] {
-        let message = refusal(open(Qwen3, &official(name), None));
+        let message = refusal(open(Llama3, &official(name), None));
         assert!(message.contains("chat_template.jinja is of no format"), "{name}: {message}");
+        let chatml = open(Qwen3, &official(name), None).unwrap();
+        assert_eq!(chatml.family(), Qwen3);
+        assert!(chatml.warnings()[0].contains("is of no format"), "{name}");
     }
     let message = refusal(ChatFormat::open(folder_with(Llama3, None).path(), None));
     assert!(message.contains("has no chat template"), "{message}");
@@ -104,7 +107,7 @@ fn a_template_of_another_family_is_refused() {
 fn a_template_that_cannot_be_run_is_refused_unless_the_family_is_given() {
     let endless = "{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}";
     for template in ["{% if", "{{ raise_exception('No.') }}", endless] {
-        assert!(refusal(open(Qwen3, template, None)).contains("cannot be run"));
+        assert!(refusal(open(Llama3, template, None)).contains("cannot be run"));
         assert!(
             open(Qwen3, template, Some(Qwen3)).unwrap().warnings()[0].contains("cannot be run")
         );

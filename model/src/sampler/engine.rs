@@ -3,36 +3,34 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::mpsc::{Receiver, TryRecvError, channel};
-use std::time::Instant;
 
-use anyhow::{Context, Result};
-use arc_kernels::PAGE_TOKENS;
+use anyhow::Result;
 use arc_ops::catch_failure;
 
+use super::generator::{EngineState, Generator};
 use super::handle::{Completion, Message, Sampler};
-use super::runner::{Runner, draw};
-use super::scheduler::{Limits, Scheduler};
 use super::settings::{EngineSettings, Sampling};
 use super::stats::EngineStats;
-use super::weights::Weights;
 use crate::adapter::Adapter;
 use crate::decoder::Decoder;
-use crate::memory::PREFILL_TOKENS;
-
-/// Up to about this many tokens, a step's time is that of reading the weights, and drafts are free.
-const DRAFTED_BATCH_ON_GPU: usize = 128;
-const DRAFTED_BATCH_ON_CPU: usize = 16;
+use crate::memory::Footprint;
 
 /// A sampler that lasts a job. Its cache serves each [`Engine::serve`] until the adapter changes.
 pub struct Engine<'a> {
     /// It shares its tensors with the trainer's.
-    base: Decoder,
-    settings: EngineSettings,
-    warn: &'a dyn Fn(String),
-    published: Option<Weights>,
-    /// Allocated when it is first needed.
-    cache: Option<(Scheduler, Runner)>,
-    stats: EngineStats,
+    generator: Box<dyn Generator>,
+    state: EngineState<'a>,
+}
+
+impl Sampling {
+    /// The settings that sample from that model in the same way.
+    pub fn for_engine(self, decoder: &Decoder) -> EngineSettings {
+        let Self { slots, max_tokens, temperature, stop_id, spare_bytes, lockstep } = self;
+        let size = Footprint { config: &decoder.config, runtime: decoder.runtime };
+        let (copy_weights, usual) =
+            (size.has_room_for_copy(spare_bytes), EngineSettings::new(slots, max_tokens, stop_id));
+        EngineSettings { temperature, copy_weights, lockstep, ..usual }
+    }
 }
 
 impl Decoder {
@@ -52,29 +50,27 @@ impl Decoder {
 impl<'a> Engine<'a> {
     /// It allocates nothing yet. `warn` is told of each fallback.
     pub fn new(decoder: &Decoder, settings: EngineSettings, warn: &'a dyn Fn(String)) -> Self {
-        let (base, stats) = (decoder.shallow_clone(), EngineStats::default());
-        Self { base, settings, warn, published: None, cache: None, stats }
+        let state = EngineState { settings, stats: EngineStats::default(), warn };
+        Self { generator: decoder.backbone.generator(&decoder.head), state }
     }
 
     pub fn settings(&self) -> EngineSettings {
-        self.settings
+        self.state.settings
     }
 
     pub fn stats(&self) -> EngineStats {
-        self.stats
+        self.state.stats
     }
 
     /// Samples from now on with the adapter as it is now, or with the base. No page is kept.
     pub fn publish(&mut self, adapter: Option<&Adapter>) {
-        self.clear_cache();
-        drop(self.published.take());
-        self.published = Some(Weights::new(&self.base, adapter, self.settings.copy_weights));
-        self.stats = EngineStats::default();
+        self.generator.publish(adapter, &self.state);
+        self.state.stats = EngineStats::default();
     }
 
     /// Gives back all its memory, for training to use, until the next [`Engine::publish`].
     pub fn sleep(&mut self) {
-        (self.cache, self.published) = (None, None);
+        self.generator.sleep();
     }
 
     /// Runs `work` on another thread with so many slots, and samples for it on this one until it
@@ -96,16 +92,14 @@ impl<'a> Engine<'a> {
         report: impl FnOnce(&anyhow::Error),
     ) -> Result<T> {
         let (messages, received) = channel();
-        let (slots, max_tokens) = (slots.min(self.settings.slots), self.settings.max_tokens);
+        let (slots, max_tokens) =
+            (slots.min(self.state.settings.slots), self.state.settings.max_tokens);
         let sampler = Sampler { slots, max_tokens, messages };
-        self.allocate()?;
+        catch_failure(|| self.generator.start(&mut self.state))?;
         std::thread::scope(|scope| {
             let worker = scope.spawn(move || work(&sampler));
             let served = catch_failure(|| self.run(slots, received)).inspect_err(report);
-            match (&served, &mut self.cache) {
-                (Ok(()), Some((scheduler, _))) => scheduler.close_all(),
-                _ => self.cache = None,
-            }
+            self.generator.stop(served.is_err());
             let result = worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
             served.and(result)
         })
@@ -119,8 +113,8 @@ impl<'a> Engine<'a> {
         // The open slots that have no request.
         let mut silent: BTreeSet<usize> = (0..slots).collect();
         loop {
-            let is_idle = arrived.is_empty() && self.scheduler()?.is_idle();
-            let message = match is_idle || (self.settings.lockstep && !silent.is_empty()) {
+            let is_idle = arrived.is_empty() && self.generator.is_idle();
+            let message = match is_idle || (self.state.settings.lockstep && !silent.is_empty()) {
                 true => messages.recv().map_err(TryRecvError::from),
                 false => messages.try_recv(),
             };
@@ -133,10 +127,10 @@ impl<'a> Engine<'a> {
                 Err(TryRecvError::Empty) => {
                     for message in std::mem::take(&mut arrived).into_values().flatten() {
                         match message {
-                            Message::Close(slot) => self.scheduler()?.close(slot),
+                            Message::Close(slot) => self.generator.close(slot),
                             Message::Request(request, reply) => {
                                 replies.insert(request.slot, reply);
-                                self.scheduler()?.submit(request);
+                                self.generator.submit(request);
                             }
                         }
                     }
@@ -150,78 +144,9 @@ impl<'a> Engine<'a> {
     }
 
     fn step(&mut self) -> Result<Vec<Completion>> {
-        let Self { published: Some(weights), cache: Some((scheduler, runner)), stats, .. } = self
-        else {
-            anyhow::bail!("no adapter has been published to the sampler");
-        };
-        if scheduler.is_idle() {
+        if self.generator.is_idle() {
             return Ok(Vec::new());
         }
-        let (started, before) = (Instant::now(), stats.sampled_tokens);
-        let step = scheduler.schedule(stats);
-        let normed = match runner.forward(weights, &step, stats) {
-            Ok(normed) => normed,
-            Err(fault) => {
-                (self.warn)(format!("the sampler goes on without CUDA graphs, as {fault}"));
-                self.settings.graphs = false;
-                self.clear_cache();
-                return Ok(Vec::new());
-            }
-        };
-        let drawn = draw(&weights.decoder, &normed, &step.uniform, &self.settings)?;
-        let completions = scheduler.complete(&step, &drawn, stats);
-        stats.steps += 1;
-        if !step.has_prefill {
-            stats.decode_tokens += stats.sampled_tokens - before;
-            stats.decode_seconds += started.elapsed().as_secs_f64();
-        }
-        Ok(completions)
-    }
-
-    fn scheduler(&mut self) -> Result<&mut Scheduler> {
-        Ok(&mut self.cache.as_mut().context("the sampler has no cache")?.0)
-    }
-
-    fn clear_cache(&mut self) {
-        if let Some((scheduler, runner)) = &mut self.cache {
-            scheduler.clear_cache();
-            runner.reset_graphs(self.base.runtime.capture().filter(|_| self.settings.graphs));
-        }
-    }
-
-    /// If the device has less free than was planned, the cache is made smaller.
-    fn allocate(&mut self) -> Result<()> {
-        let EngineSettings { slots, max_tokens, draft_tokens, stop_id, .. } = self.settings;
-        let fewest = max_tokens.div_ceil(PAGE_TOKENS);
-        let planned = (self.settings.cache_tokens / PAGE_TOKENS).min(slots * fewest).max(fewest);
-        let drafted_batch =
-            if self.base.runtime.is_gpu() { DRAFTED_BATCH_ON_GPU } else { DRAFTED_BATCH_ON_CPU };
-        let (page_tokens, prefill_tokens, mut pages) = (PAGE_TOKENS, PREFILL_TOKENS, planned);
-        while self.cache.is_none() {
-            let limits = Limits {
-                slots,
-                pages,
-                page_tokens,
-                prefill_tokens,
-                draft_tokens,
-                drafted_batch,
-                stop_id,
-            };
-            match Runner::new(&self.base, pages) {
-                Ok(runner) => self.cache = Some((Scheduler::new(limits), runner)),
-                Err(_) if pages > fewest => pages = (pages * 3 / 4).max(fewest),
-                Err(error) => return Err(error.context("cannot allocate the sampler's cache")),
-            }
-            self.clear_cache();
-        }
-        if pages < planned {
-            self.settings.cache_tokens = pages * PAGE_TOKENS;
-            let tokens = [pages, planned].map(|pages| pages * PAGE_TOKENS);
-            (self.warn)(format!(
-                "memory is short: the KV cache has {} tokens, not {}",
-                tokens[0], tokens[1]
-            ));
-        }
-        Ok(())
+        self.generator.step(&mut self.state)
     }
 }

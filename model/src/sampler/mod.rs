@@ -1,11 +1,15 @@
 //! The built-in sampler. An [`Engine`] on the model's thread serves the threads that play episodes.
 //!
-//! `scheduler` decides each step's tokens and knows no tensor, and `runner` computes them.
+//! Each back end brings a generator: `paged` or `batched`. In the first, `scheduler` decides each step's
+//! tokens and knows no tensor, and `runner` computes them.
 
+pub(crate) mod batched;
 mod drafts;
 mod engine;
+pub(crate) mod generator;
 mod graphs;
 mod handle;
+pub(crate) mod paged;
 mod pages;
 mod runner;
 mod scheduler;

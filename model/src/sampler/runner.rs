@@ -1,6 +1,6 @@
 //! Computes the scheduler's steps. The host waits for the device once in each, for the drawn tokens.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use arc_kernels::PAGE_TOKENS;
 use arc_ops::{Angles, CacheShape, KvCache, MOST_REPLAYED_TOKENS, Span};
 use tch::Tensor;
@@ -8,12 +8,11 @@ use tch::Tensor;
 use super::graphs::{Graphs, Inputs, padded};
 use super::pages::PADDING_PAGE;
 use super::scheduler::Step;
-use super::settings::EngineSettings;
 use super::stats::EngineStats;
 use super::weights::Weights;
-use crate::block::Hidden;
-use crate::decoder::Decoder;
-use crate::rope;
+use crate::native::block::Hidden;
+use crate::native::layers::Native;
+use crate::native::rope;
 use crate::runtime::Capture;
 
 pub(super) struct Runner {
@@ -24,7 +23,7 @@ pub(super) struct Runner {
 
 impl Runner {
     /// With so many pages for the scheduler.
-    pub(super) fn new(decoder: &Decoder, pages: usize) -> Result<Self> {
+    pub(super) fn new(decoder: &Native, pages: usize) -> Result<Self> {
         let (config, runtime) = (&decoder.config, decoder.runtime);
         let (layers, heads) = (config.num_hidden_layers, config.heads());
         let shape = CacheShape { layers, heads, pages: pages + 1, options: runtime.options() };
@@ -79,34 +78,10 @@ impl Runner {
 }
 
 fn layers(weights: &Weights, cache: &mut dyn KvCache, [embedded, cos, sin]: &Inputs) -> Hidden {
-    let Weights { decoder, lora } = weights;
+    let Weights { decoder, lora, .. } = weights;
     let angles = Angles::new(cos.shallow_clone(), sin.shallow_clone(), decoder.runtime.kind);
     (0..decoder.layers.len()).fold(Hidden::new(embedded.shallow_clone()), |hidden, layer| {
         let attend = |queries: &Tensor, own| cache.attend(layer, queries, &own);
         decoder.block(layer, lora, &angles).infer(hidden, attend)
     })
-}
-
-/// A token for each row, and its log-probability. The uniform numbers come from Rust, so each
-/// sequence has its own randomness.
-pub(super) fn draw(
-    decoder: &Decoder,
-    normed: &Tensor,
-    uniform: &[f32],
-    &EngineSettings { temperature, truncation, .. }: &EngineSettings,
-) -> Result<Vec<(u32, f32)>> {
-    if uniform.is_empty() {
-        return Ok(Vec::new());
-    }
-    let ops = decoder.runtime.ops();
-    let mut logits = decoder.lm_head.forward(ops, normed, None);
-    if temperature > 0.0 {
-        truncation.apply(&mut logits, temperature);
-    }
-    let drawn = ops.sample(&logits, temperature, uniform);
-    ensure!(
-        drawn.iter().all(|(_, logprob)| !logprob.is_nan()),
-        "the model's output is not a number"
-    );
-    Ok(drawn)
 }

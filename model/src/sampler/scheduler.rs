@@ -7,10 +7,9 @@
 use std::collections::HashSet;
 
 use arc_ops::Span;
-use rand::{RngExt, SeedableRng};
-use rand_chacha::ChaCha8Rng;
 
 use super::drafts::NgramIndex;
+use super::generator::Turn;
 use super::handle::{Completion, Request};
 use super::pages::{PagePool, PageTable, common_prefix};
 use super::stats::EngineStats;
@@ -27,7 +26,7 @@ pub(super) struct Limits {
     pub(super) draft_tokens: usize,
     /// Drafts fill a step up to this many tokens.
     pub(super) drafted_batch: usize,
-    pub(super) stop_id: u32,
+    pub(super) stop_ids: [u32; 4],
 }
 
 pub(super) struct Scheduler {
@@ -51,14 +50,6 @@ pub(super) struct Episode {
     ngrams: NgramIndex,
 }
 
-struct Turn {
-    context_tokens: usize,
-    max_tokens: usize,
-    /// Word `n` of this stream draws token `n`, whichever step that is in.
-    random: ChaCha8Rng,
-    logprobs: Vec<f32>,
-}
-
 /// One forward pass.
 #[derive(Default)]
 pub(super) struct Step {
@@ -80,7 +71,8 @@ impl Scheduler {
         Self { limits, pool: PagePool::new(limits.pages, limits.page_tokens), episodes, started: 0 }
     }
 
-    pub(super) fn submit(&mut self, Request { slot, seed, ids, max_tokens }: Request) {
+    pub(super) fn submit(&mut self, request: Request) {
+        let (turn, Request { slot, ids, .. }) = (Turn::new(&request), request);
         let episode = &mut self.episodes[slot];
         let common = common_prefix(&episode.ids, &ids);
         if !episode.is_open || common < episode.ids.len() {
@@ -89,10 +81,7 @@ impl Scheduler {
         }
         // The last token is always run, as its output gives the first draw.
         self.pool.truncate(&mut episode.table, common.min(ids.len() - 1));
-        let mut random = ChaCha8Rng::seed_from_u64(seed);
-        random.set_stream(ids.len() as u64);
-        episode.turn =
-            Some(Turn { context_tokens: ids.len(), max_tokens, random, logprobs: Vec::new() });
+        episode.turn = Some(turn);
         (episode.ids, episode.is_open) = (ids, true);
     }
 
@@ -159,18 +148,17 @@ impl Scheduler {
             let own;
             (own, drawn) = drawn.split_at(1 + draft.len());
             // A draw counts only if the drafts before it are what was drawn in their places.
-            let is_right =
-                |(draft, (id, _)): &(&u32, &(u32, f32))| *draft == id && *id != self.limits.stop_id;
+            let is_right = |(draft, (id, _)): &(&u32, &(u32, f32))| {
+                *draft == id && !self.limits.stop_ids.contains(id)
+            };
             let accepted = draft.iter().zip(own).take_while(is_right).count();
             ids.extend(own[..=accepted].iter().map(|(id, _)| id));
             turn.logprobs.extend(own[..=accepted].iter().map(|(_, logprob)| logprob));
             self.pool.commit(table, &ids[..ids.len() - 1]);
             stats.accepted_tokens += accepted;
             stats.sampled_tokens += accepted + 1;
-            if turn.logprobs.len() == turn.max_tokens || ids.last() == Some(&self.limits.stop_id) {
-                let (ids, logprobs) =
-                    (ids[turn.context_tokens..].to_vec(), std::mem::take(&mut turn.logprobs));
-                completions.push(Completion { slot: *slot, ids, logprobs });
+            if let Some(completion) = turn.end(*slot, ids, &self.limits.stop_ids) {
+                completions.push(completion);
                 self.pool.truncate(table, usize::MAX);
                 self.episodes[*slot].turn = None;
             }
@@ -272,8 +260,7 @@ impl Scheduler {
         step.ids.extend(ids[table.tokens..end].iter().chain(&draft));
         if end == ids.len() {
             step.rows.extend(step.ids.len() - draft.len() - 1..step.ids.len());
-            turn.random.set_word_pos(turn.logprobs.len() as u128);
-            step.uniform.extend((0..=draft.len()).map(|_| turn.random.random::<f32>()));
+            step.uniform.extend(turn.uniform().take(1 + draft.len()));
         }
         let (before, end) = (table.tokens, end + draft.len());
         let pages = table.pages[..end.div_ceil(self.limits.page_tokens)].to_vec();

@@ -143,7 +143,7 @@ fn under_any_load_no_page_is_leaked_or_misused_and_no_episode_starves() {
             prefill_tokens: random.random_range(1..30),
             draft_tokens: random.random_range(0..5),
             drafted_batch: random.random_range(0..20),
-            stop_id: STOP,
+            stop_ids: [STOP; 4],
         });
         let prompts: Vec<Vec<u32>> =
             (0..3).map(|_| (0..40).map(|_| random.random_range(0..2)).collect()).collect();
@@ -192,7 +192,7 @@ fn a_group_computes_and_holds_its_prompt_once() {
         prefill_tokens: 16,
         draft_tokens: 0,
         drafted_batch: 0,
-        stop_id: STOP,
+        stop_ids: [STOP; 4],
     });
     for slot in 0..8 {
         simulation.contexts[slot] = (0..45).map(|at| at * at % 7 % 2).collect();

@@ -1,8 +1,6 @@
 use serde::{Deserialize, Serialize};
 
 use super::truncation::Truncation;
-use crate::decoder::Decoder;
-use crate::memory::Footprint;
 
 /// How an [`crate::Engine`] samples.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -17,7 +15,8 @@ pub struct EngineSettings {
     /// 0 takes the likeliest token.
     pub temperature: f64,
     pub truncation: Truncation,
-    pub stop_id: u32,
+    /// Each ends a turn. Fewer are repeated to fill it.
+    pub(super) stop_ids: [u32; 4],
     /// Sample from a copy of the weights, laid out for few rows and with the adapter merged in.
     pub copy_weights: bool,
     /// The most tokens to draft from a sequence's context in one step.
@@ -37,12 +36,18 @@ impl EngineSettings {
             cache_tokens: usize::MAX,
             temperature: 1.0,
             truncation: Truncation::default(),
-            stop_id,
+            stop_ids: [stop_id; 4],
             copy_weights: false,
             draft_tokens: 0,
             graphs: true,
             lockstep: false,
         }
+    }
+
+    /// The same, where any of up to four tokens ends a turn.
+    pub fn with_stop_ids(self, ids: &[u32]) -> Self {
+        assert!((1..=4).contains(&ids.len()), "a turn has one to four stop tokens");
+        Self { stop_ids: std::array::from_fn(|index| ids[index % ids.len()]), ..self }
     }
 }
 
@@ -61,15 +66,4 @@ pub struct Sampling {
     /// Compute only while every slot has a request or has been closed. Rounding depends on what
     /// is in a batch, and this keeps that from depending on time.
     pub lockstep: bool,
-}
-
-impl Sampling {
-    /// The settings that sample from that model in the same way.
-    pub fn for_engine(self, decoder: &Decoder) -> EngineSettings {
-        let Self { slots, max_tokens, temperature, stop_id, spare_bytes, lockstep } = self;
-        let size = Footprint { config: &decoder.config, runtime: decoder.runtime };
-        let (copy_weights, usual) =
-            (size.has_room_for_copy(spare_bytes), EngineSettings::new(slots, max_tokens, stop_id));
-        EngineSettings { temperature, copy_weights, lockstep, ..usual }
-    }
 }

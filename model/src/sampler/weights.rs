@@ -4,9 +4,10 @@
 use tch::{Kind, Tensor};
 
 use crate::adapter::Adapter;
-use crate::decoder::Decoder;
+use crate::head::Head;
 use crate::linear::Linear;
-use crate::low_rank::LowRank;
+use crate::native::layers::Native;
+use crate::native::low_rank::LowRank;
 
 /// The share of an update that merging must keep. Rounding to bf16 loses what is below half a
 /// weight's last bit, and a young adapter is all below that.
@@ -15,17 +16,19 @@ const LEAST_KEPT: f64 = 0.98;
 const ROW_STEP: i64 = 16;
 
 pub(super) struct Weights {
-    pub(super) decoder: Decoder,
+    pub(super) decoder: Native,
+    pub(super) head: Head,
     /// By layer, and empty for one that is merged.
     pub(super) lora: Vec<Vec<LowRank>>,
 }
 
 impl Weights {
-    pub(super) fn new(base: &Decoder, adapter: Option<&Adapter>, copy: bool) -> Self {
+    pub(super) fn new(base: &Native, head: &Head, adapter: Option<&Adapter>, copy: bool) -> Self {
         let (mut decoder, ops) = (base.shallow_clone(), base.runtime.ops());
-        let mut lora = adapter.map(Adapter::arranged).unwrap_or_default();
+        let mut head = head.shallow_clone();
+        let mut lora = adapter.map(LowRank::of).unwrap_or_default();
         if !copy {
-            return Self { decoder, lora };
+            return Self { decoder, head, lora };
         }
         for (index, layer) in decoder.layers.iter_mut().enumerate() {
             let mut matrices: Vec<Tensor> =
@@ -40,8 +43,8 @@ impl Weights {
             layer.linear =
                 matrices.into_iter().map(|matrix| Linear::for_few_rows(ops, matrix)).collect();
         }
-        decoder.lm_head = Linear::for_few_rows(ops, decoder.lm_head.matrix(ops));
-        Self { decoder, lora }
+        head.matrix = Linear::for_few_rows(ops, head.matrix.matrix(ops));
+        Self { decoder, head, lora }
     }
 }
 
@@ -68,7 +71,7 @@ mod tests {
             let matrix = (steps(64 * 500).view([64, 500]) + 1.0).to_kind(kind);
             let down = (steps(500).view([1, 500]) * size).to_kind(kind);
             let up = Tensor::ones([64, 1], (kind, Device::Cpu));
-            survives(&LowRank { down, up, parts: vec![64], scale: 1.0 }, &matrix)
+            survives(&LowRank { down, up, outputs: vec![64], ranks: vec![1], scale: 1.0 }, &matrix)
         };
         assert!(is_merged(8.0 / 128.0, Kind::BFloat16) && is_merged(0.0, Kind::BFloat16));
         assert!(!is_merged(0.6 / 128.0, Kind::BFloat16) && is_merged(0.6 / 128.0, Kind::Float));

@@ -3,7 +3,7 @@
 use arc_ops::{Attention, HostTensor, Offloader};
 use tch::Tensor;
 
-use crate::block::Activations;
+use super::block::Activations;
 use crate::memory_plan::MemoryPlan;
 
 pub(crate) struct Tape {

@@ -3,8 +3,8 @@ use std::f64::consts::TAU;
 use tch::{Kind, Tensor};
 
 use crate::config::ModelConfig;
+use crate::positions::{FAST_TURNS, SLOW_TURNS};
 use crate::runtime::Runtime;
-use crate::yarn::{FAST_TURNS, SLOW_TURNS};
 
 /// The rotary embedding of a run of tokens, `[T, D / 2]` each. It is fp32, as in transformers.
 pub(crate) fn cos_and_sin(
@@ -20,6 +20,12 @@ pub(crate) fn cos_and_sin(
         let (slowed, share) = (&frequencies / yarn.factor, yarn_share(config, &pairs));
         frequencies = frequencies.lerp_tensor(&slowed, &share);
         magnitude += 0.1 * yarn.factor.ln();
+    }
+    if let Some(scaling) = config.llama3_scaling {
+        let turns = &frequencies * (scaling.original_max_position_embeddings / TAU);
+        let (low, high) = (scaling.low_freq_factor, scaling.high_freq_factor);
+        let kept = ((turns - low) / (high - low)).clamp(0.0, 1.0);
+        frequencies = (&frequencies / scaling.factor).lerp_tensor(&frequencies, &kept);
     }
     let angles = runtime.indices(positions).to_kind(Kind::Float).unsqueeze(1) * frequencies;
     [angles.cos() * magnitude, angles.sin() * magnitude]

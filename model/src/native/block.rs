@@ -5,9 +5,9 @@
 use arc_ops::{Angles, Attention, KeysValues, Norm, Ops};
 use tch::Tensor;
 
+use super::low_rank::LowRank;
 use crate::config::ModelConfig;
 use crate::linear::Linear;
-use crate::low_rank::LowRank;
 
 /// The places of a block's products in [`crate::ModelConfig::projections`].
 const QKV: usize = 0;
@@ -20,6 +20,8 @@ pub(crate) struct Layer {
     pub(crate) post_attention_layernorm: Tensor,
     /// Qwen3's `q_norm` and `k_norm`.
     pub(crate) head_norms: Option<[Tensor; 2]>,
+    /// Qwen2's, stacked.
+    pub(crate) qkv_bias: Option<Tensor>,
     /// Stacked as [`ModelConfig::projections`] groups them.
     pub(crate) linear: Vec<Linear>,
 }
@@ -215,7 +217,11 @@ impl Block<'_> {
     fn product(&self, product: usize, x: &Tensor) -> Product {
         let low = self.lora.map(|lora| lora[product].project(x));
         let up = self.lora.map(|lora| lora[product].up.tr());
-        let out = self.layer.linear[product].forward(self.ops, x, low.as_ref().zip(up.as_ref()));
+        let mut out =
+            self.layer.linear[product].forward(self.ops, x, low.as_ref().zip(up.as_ref()));
+        if let Some(bias) = self.layer.qkv_bias.as_ref().filter(|_| product == QKV) {
+            out += bias;
+        }
         Product { out, low }
     }
 
