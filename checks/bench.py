@@ -18,6 +18,7 @@ from bench_work import Work
 
 HERE = Path(__file__).resolve().parent
 ROWS = ["sft", "sft_memory", "update", "update_long", "rollout", "sandbox", "step", "tool_calls"]
+ROWS += ["sft_transformers"]
 # What arc-train sets for itself: glibc then keeps freed memory for the next tensor.
 KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
 FOR_VLLM = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
@@ -36,7 +37,7 @@ class Side:
         if not line:
             sys.exit(f"error: {self.name} failed:\n{self.log.read_text()[-3000:]}")
         status = Path(f"/proc/{self.process.pid}/status").read_text()
-        return {**json.loads(line), "GiB": int(status.split("VmHWM:")[1].split()[0]) / 2**20}
+        return {"GiB": int(status.split("VmHWM:")[1].split()[0]) / 2**20, **json.loads(line)}
 
 
 class Bench:
@@ -48,6 +49,7 @@ class Bench:
         peers = [sys.executable, str(HERE / "peers.py"), *model]
         self.commands = {"arc-train": [str(HERE.parent / "target/release/arc-bench"), *model]}
         self.commands |= {"peer": peers, "peer, keeping memory": peers}
+        self.commands["transformers"] = [sys.executable, str(HERE / "bench_backend.py"), *model]
         if vllm:
             self.commands["vLLM"] = [vllm, str(HERE / "peer_vllm.py"), str(folder / "merged")]
 
@@ -95,9 +97,32 @@ class Bench:
         say(f"sft: {share}, {peak['flops'] / 1e9:.0f} GFLOP/s on {peak['threads']} threads")
         return theirs / own
 
+    def backend(self, name: str) -> float:
+        """Each run is a new process, with a new adapter. Returns the worst of the four ratios."""
+
+        def once(side: str, work: Work) -> Work:
+            with self.start(side) as fresh:
+                return fresh(work)
+
+        ratios: list[float] = []
+        for recompute in (False, True):
+            work = self.work[name] | {"recompute": recompute, "is_new": True}
+            runs = [(once("transformers", work), once("peer", work)) for _ in range(self.repeats)]
+            for ours, theirs in runs:
+                if not math.isclose(ours["first_loss"], theirs["steps"][0]["loss"], rel_tol=0.02):
+                    sys.exit(f"error: {name}: our loss differs: {ours}, and the peer {theirs}")
+            for unit in ("seconds", "GiB"):
+                own, peer = ([run[side][unit] for run in runs] for side in (0, 1))
+                ratios.append(statistics.median(peer) / statistics.median(own))
+                figures = " against ".join(", ".join(f"{x:.3g}" for x in it) for it in (own, peer))
+                say(f"{name}: recompute={recompute}: {figures} {unit}, ratio {ratios[-1]:.2f}")
+        return min(ratios)
+
     def row(self, name: str, ours: Side, peer: Side) -> float:
         if name == "sft":
             return self.sft(ours, peer)
+        if name == "sft_transformers":
+            return self.backend(name)
         if name == "tool_calls":
             return bench_calls.measure(ours, self.repeats)
         if name == "step":
@@ -152,7 +177,7 @@ def main() -> None:
         with bench.start("arc-train") as ours, bench.start("peer") as peer:
             check_same("warm_up", ours(bench.work["warm_up"]), peer(bench.work["warm_up"]))
             ratios = {name: bench.row(name, ours, peer) for name in options.rows or rows}
-    table = "\n".join(f"{name:16}{ratio:7.2f}" for name, ratio in ratios.items())
+    table = "\n".join(f"{name:18}{ratio:7.2f}" for name, ratio in ratios.items())
     print(json.dumps(ratios) if options.json else table)
 
 

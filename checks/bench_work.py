@@ -49,7 +49,11 @@ def tool_traces(folder: Path, base: str) -> list[Work]:
     ]
     lines = map(json.loads, done[-1].stdout.splitlines())
     # The last token is a newline that nothing is trained on.
-    traces = [{"ids": line["input_ids"][:-1], "trained": line["trained"][:-1]} for line in lines]
+    records = (folder / "runs/default/traces.jsonl").read_text().splitlines()
+    traces = [
+        {"ids": line["input_ids"][:-1], "trained": line["trained"][:-1], "record": record}
+        for line, record in zip(lines, records, strict=True)
+    ]
     return sorted(traces, key=lambda trace: trace["ids"])
 
 
@@ -89,6 +93,7 @@ def describe(traces: list[Work]) -> dict[str, Work]:
     return {
         "warm_up": training("sft", [[nearest(300)]]),
         "sft": training("sft", [[nearest(length) for length in step] for step in lengths]),
+        "sft_transformers": training("sft", [[nearest(n) for step in lengths for n in step]] * 2),
         "sft_memory": training("sft", [[longest]], recompute=True),
         "update": update(1500, [1] * 200),
         "update_long": update(1500, [1] * 2000),

@@ -79,7 +79,11 @@ def sft(work: Work, folder: str) -> Work:
     own["dataset_kwargs"] = {"skip_prepare_dataset": True}
     config = SFTConfig(**settings(work, folder), **own)
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    return train(SFTTrainer(load(), config, train_dataset=data, processing_class=tokenizer))
+    model = load()
+    for name, weight in model.named_parameters():
+        if work.get("is_new") and "lora_B" in name:
+            weight.data.zero_()
+    return train(SFTTrainer(model, config, train_dataset=data, processing_class=tokenizer))
 
 
 def update(work: Work, folder: str) -> Work:
