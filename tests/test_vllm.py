@@ -255,7 +255,10 @@ def test_a_model_in_vllm_teaches_through_chat_and_through_responses(arc, tiny):
 @needs_vllm
 @pytest.mark.parametrize("architecture", ["granite", "qwen3_5"])
 def test_vllm_serves_the_adapters_of_the_transformers_back_end(arc, architecture):
-    any_model.set_up(arc.folder, tiny_models.make(architecture, arc.folder / "model"))
+    # vLLM's CPU kernel for recurrent layers refuses small heads.
+    heads = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    sizes = heads if architecture == "qwen3_5" else {}
+    any_model.set_up(arc.folder, tiny_models.make(architecture, arc.folder / "model", **sizes))
     flags = ["--enforce-eager", *["--language-model-only"] * (architecture == "qwen3_5")]
     arc("sft", "run.toml", *options(sft={"steps": 10, "learning_rate": 3e-2}))
     text = arc("rl", *SERVER, *any_model.SHORT, *options(servers={"flags": flags})).stderr

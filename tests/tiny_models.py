@@ -81,10 +81,10 @@ def load(folder):
     return auto_class(config).from_pretrained(folder, dtype=torch.float32)
 
 
-def make(architecture, folder):
+def make(architecture, folder, **sizes):
     family, own, vision = ARCHITECTURES[architecture]
     assert write_tokenizer(family, folder) <= 640
-    settings = SIZES | {"vocab_size": 640, "pad_token_id": None} | own
+    settings = SIZES | {"vocab_size": 640, "pad_token_id": None} | own | sizes
     if vision:
         settings = {"text_config": settings | {"pad_token_id": 0}, "vision_config": vision}
     config = transformers.AutoConfig.for_model(architecture, **settings)
