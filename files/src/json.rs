@@ -62,7 +62,9 @@ fn with_nulls(text: &str, starts: &[usize]) -> String {
 /// Reads a user's file that holds one JSON value, as [`parse_json`] does.
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     parse_json(read_text(path)?.as_bytes())
-        .and_then(|value| serde_json::from_value(value).map_err(|error| error.to_string()))
+        .and_then(|value| {
+            serde_path_to_error::deserialize(value).map_err(|error| error.to_string())
+        })
         .map_err(|cause| {
             bad_input(format!("{}: {cause}", path.display()), "mend the file, or fetch it again")
         })

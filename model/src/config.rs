@@ -104,7 +104,7 @@ impl ModelConfig {
             }
         }
         let (yarn, llama3_scaling) = stored_scaling(&json)?;
-        let sizes = serde_json::from_value(json).map_err(|error| error.to_string())?;
+        let sizes = serde_path_to_error::deserialize(json).map_err(|error| error.to_string())?;
         let config = Self { yarn, llama3_scaling, ..sizes };
         if config.is_consistent() { Ok(config) } else { Err("its sizes are impossible".to_owned()) }
     }

@@ -35,6 +35,7 @@ fn what_is_not_implemented_or_does_not_fit_is_refused_by_name() {
         ("rope_scaling", json!({"type": "yarn", "factor": 2, "mscale": 1}), "YaRN with `mscale`"),
         ("quantization_config", json!({"bits": 4}), "a quantised checkpoint"),
         ("num_key_value_heads", json!(0), "its sizes are impossible"),
+        ("vocab_size", json!(49152.5), "config.json: vocab_size: "),
         (
             "intermediate_size",
             json!(100),
