@@ -51,9 +51,8 @@ def example(arc, name, out, **edits):
     return float(subprocess.check_output(line, cwd=arc.folder, text=True).split()[-1])
 
 
-@pytest.fixture(scope="module")
-def doors(module_arc, tiny):
-    """A model that listens one time in four and then opens the right door, and else guesses."""
+def door_traces():
+    """They listen one time in four and then open the right door, and else guess."""
     from transformers.utils import get_json_schema
 
     env, traces = DOORS["Doors"](), []
@@ -68,7 +67,12 @@ def doors(module_arc, tiny):
         ]
         prompt = user(f"Find the clock in room {100 + n // 12 * 11}.")
         traces.append(trace(prompt, *heard * (n % 4 == 0), *opened, tools=tools))
-    cold_start(module_arc, tiny, traces)
+    return traces
+
+
+@pytest.fixture(scope="module")
+def doors(module_arc, tiny):
+    cold_start(module_arc, tiny, door_traces())
     return module_arc
 
 

@@ -320,3 +320,57 @@ def test_a_call_that_could_not_be_read_counts_as_the_metric_counts_it(page, arc)
     arc("report", "run")
     page.open(arc.folder / "run/report.html")
     assert page.texts("#list td")[-1] == "2"
+
+
+def test_every_metric_has_a_chart_or_is_named_as_always_zero_and_the_time_adds_up(page, run):
+    page.open(run / "report.html")
+    lines = read_lines(run / "rl/metrics.jsonl")
+    zeros = {key for key in lines[0] if all(line.get(key, 0) == 0 for line in lines)}
+    named = set(page.wait("#rl-zeros").text.removeprefix("Always 0: ").split(", "))
+    assert "tool_errors/timeout" in named and zeros - {"tool_errors"} <= named <= zeros
+    # Two charts are quotients, and `step` is the axis.
+    assert len(page.all("[id^=rl] figure")) + len(named) == len(lines[0]) + 2 - 1
+    seconds = sum(line["update_seconds"] for line in lines)
+    share = round(100 * seconds / sum(line["seconds"] for line in lines))
+    assert page.texts("#time span")[1].endswith(f" s ({share}%)")
+    assert 90 <= sum(int(each.split("(")[1][:-2]) for each in page.texts("#time span")) <= 102
+
+
+def test_a_groups_best_and_worst_episode_stand_side_by_side(page, run):
+    page.open(run / "report.html")
+    group = [each for each in read_lines(run / "rl/episodes/step-000001.jsonl") if each["trained"]]
+    page.driver.get(
+        f"{(run / 'report.html').as_uri()}#episode=rl+step+1:{8 * group[0]['group'] + 1}"
+    )
+    page.wait("#compare").click()
+    page.wait("#extremes article")
+    best, worst = page.all("#extremes article")
+    assert best.text.startswith("Best reward 1") and worst.text.startswith("Worst reward 0")
+    assert "r[::-1]" in best.text and best.rect["y"] == worst.rect["y"]
+
+
+def test_runs_are_overlaid_with_the_settings_that_differ_and_what_went_wrong(page, run, module_arc):
+    other = run.parent / "second/run"
+    shutil.copytree(run, other)
+    config = (other / "config.toml").read_text().replace("rank = 16", "rank = 8")
+    (other / "config.toml").write_text(config.replace("localhost", "user:secret@localhost"))
+    first = read_lines(run / "rl/metrics.jsonl")[0]
+    broken = {"reward": 0.125, "tool_errors/malformed": 1}
+    lines = [first | {"step": n, "reward": 0.75} | (broken if n > 9 else {}) for n in range(1, 15)]
+    write_lines(other / "rl/metrics.jsonl", lines)
+    collapse = {"after_step": 9, "evidence": HOSTILE, "back_to": 4}
+    write_lines(other / "rl/collapses.jsonl", [collapse])
+    module_arc("report", "run", "second/run", "--out=both.html")
+    page.open(run.parent / "both.html")
+
+    assert page.texts("#runs th") == ["", f"{run.parent.name}/run", "second/run"]
+    assert page.texts("#runs tbody tr:first-child td") == ["lora.rank", "16", "8"]
+    assert page.texts("#runs td:first-child")[1:] == ["pass@1 on tasks.jsonl"]
+    curves = page.all("#rl figure:first-child polyline")
+    assert [len(curve.get_attribute("points").split()) for curve in curves] == [8, 14]
+    assert len({curve.value_of_css_property("stroke") for curve in curves}) == 2
+    found = [each for each in page.texts("#findings li") if each.startswith("second/run: ")]
+    assert f"Collapsed after step 9: {HOSTILE}. It went back to step 4" in found[0]
+    assert "A falling reward since step 10: `reward` went from 0.750 to 0.125" in found[1]
+    assert "More malformed calls since step 10" in found[2] and "To try: lower" in found[2]
+    assert "holds no metrics" in module_arc.refusal("report", "run", "missing")

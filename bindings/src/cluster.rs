@@ -1,6 +1,10 @@
 //! Decides what this process is: the only one, the one that starts torchrun, or one of its ranks.
 
-use anyhow::{Result, anyhow};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result, anyhow};
 use arc_files::bad_input;
 use arc_jobs::Job;
 use arc_ranks::{Collective, Followers};
@@ -80,5 +84,19 @@ fn launch(ranks: usize) -> Result<()> {
     match Python::attach(run).map_err(|error: PyErr| anyhow!("cannot start torchrun: {error}"))? {
         0 => Ok(()),
         status => Err(Reported(status).into()),
+    }
+}
+
+/// Runs another of our commands to its end. It gets SIGTERM if this process dies.
+pub fn run_command(arguments: &[&str]) -> Result<()> {
+    let python = |py: Python| py.import("sys")?.getattr("executable")?.extract::<PathBuf>();
+    let mut command = Command::new(Python::attach(python)?);
+    command.args(["-P", "-m", "arc_train"]).args(arguments);
+    // SAFETY: it makes one system call, and allocates nothing.
+    unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::TERM))?)) };
+    let status = command.status().context("cannot start arc-train")?;
+    match status.code().or(status.signal().map(|signal| 128 + signal)) {
+        Some(0) => Ok(()),
+        status => Err(Reported(status.unwrap_or(1)).into()),
     }
 }

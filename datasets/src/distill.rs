@@ -116,8 +116,28 @@ impl TraceCollector {
         episode_seed(&self.plan.task_ids[place], &[self.plan.seed, attempt])
     }
 
-    /// Plays the open episodes of that attempt. `tasks` are in the order of the plan's ids. `report`
-    /// gets each one's place and seed, its error if it failed, and the yield so far.
+    /// Those that are missing of that attempt. `tasks` are in the order of the plan's ids.
+    pub fn open_episodes<'t>(
+        &self,
+        attempt: u64,
+        tasks: &'t [Box<dyn EnvBuilder + '_>],
+    ) -> Vec<EpisodeSpec<'t>> {
+        let spec = |place: usize| EpisodeSpec::new(&*tasks[place], &[self.plan.seed, attempt]);
+        self.open_tasks(attempt).into_iter().map(spec).collect()
+    }
+
+    /// Takes one of them, or `None` if it failed through a fault of ours. True if it is a trace.
+    pub fn add(
+        &mut self,
+        task_id: &str,
+        attempt: u64,
+        episode: Option<Trajectory>,
+    ) -> Result<bool> {
+        self.failed += usize::from(episode.is_none());
+        episode.map_or(Ok(false), |episode| Ok(self.store(task_id, attempt, episode)?.is_none()))
+    }
+
+    /// Plays them. `report` gets each one's place and seed, its error if it failed, and the yield so far.
     pub fn play(
         &mut self,
         attempt: u64,
@@ -125,10 +145,8 @@ impl TraceCollector {
         teacher: &dyn Policy,
         mut report: impl FnMut((usize, u64), Option<anyhow::Error>, Yield),
     ) -> Result<()> {
-        let (places, numbers, mut tally) =
-            (self.open_tasks(attempt), [self.plan.seed, attempt], self.tally());
-        let episodes: Vec<_> =
-            places.iter().map(|&place| EpisodeSpec::new(&*tasks[place], &numbers)).collect();
+        let (places, episodes, mut tally) =
+            (self.open_tasks(attempt), self.open_episodes(attempt, tasks), self.tally());
         episode_loop.has_succeeded = tally.episodes > 0;
         episode_loop.play_all(teacher, &episodes, |index, episode| {
             let failure = match episode {

@@ -1,4 +1,4 @@
-//! Has the teacher play the training tasks, and keeps the episodes that the grader confirms.
+//! Has the teacher, or the student itself, play the training tasks, and keeps the episodes that the grader confirms.
 
 use std::collections::HashSet;
 use std::path::PathBuf;
@@ -7,13 +7,16 @@ use anyhow::{Result, ensure};
 use arc_datasets::{Collection, SearchTeacher, TraceCollector, Yield};
 use arc_envs::EnvTask;
 use arc_files::{Fingerprint, bad_input};
+use arc_model::ADAPTER_WEIGHTS;
 use arc_rollout::{Budget, FatalError, episode_seed};
 use arc_runfolder::{Lock, RunFolder};
 use arc_servers::{Teacher, TeacherApi, Usage};
 use arc_settings::DistillSettings;
-use arc_setup::{Environments, Setup, TeacherClients, Teachers};
+use arc_setup::{Environments, Setup, TeacherClients, Teachers, Workers};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
+
+use crate::student::{publish, read_adapter_file, start_student};
 
 /// What one attempt at some of the tasks gave, and what that suggests for all.
 #[derive(Clone, Debug, Serialize)]
@@ -95,13 +98,66 @@ impl<'a> Distiller<'a> {
         })
     }
 
+    /// With a checkpoint as the teacher.
+    pub(crate) fn distill_with(&self, name: &str, workers: Workers) -> Result<Yield> {
+        let (Self { settings, run, environments, .. }, config) = (self, workers.config());
+        let adapter = run.find_adapter(name)?;
+        run.check_model_of(adapter.as_deref())?;
+        adapter
+            .iter()
+            .try_for_each(|folder| run.check_preambles(folder, environments.preambles()))?;
+        if config.eval.temperature == 0.0 && settings.attempts > 1 {
+            run.progress
+                .warn("`eval.temperature` is 0, so each attempt at a task repeats the first");
+        }
+        let weights = adapter.iter().map(|folder| read_adapter_file(folder, ADAPTER_WEIGHTS));
+        let weights = Fingerprint::of(weights.collect::<Result<Vec<_>>>()?);
+        let player = json!([weights, config.eval.temperature, config.eval.truncation()]);
+        let mut plan = self.collection(&self.tasks, settings.attempts, &player);
+        plan.metadata["teacher"] = format!("{} with {name}", workers.model.name()).into();
+        plan.if_forced.shift_remove("escalated_to");
+        let (mut collector, _locks) = self.open(plan)?;
+        let (earlier, tasks) = (collector.tally().traces, environments.builders(&self.tasks)?);
+        let (mut student, mut traces) = (None, earlier);
+        for attempt in 0..settings.attempts {
+            let (specs, mut done) = (collector.open_episodes(attempt, &tasks), 0);
+            if specs.is_empty() {
+                continue;
+            }
+            let student = match &mut student {
+                Some(student) => student,
+                none => none.insert(start_student(workers, *run, adapter.as_deref())?),
+            };
+            publish(&mut **student, *run, adapter.as_deref())?;
+            let progress = run.progress;
+            progress.begin(format!("distill, attempt {}", attempt + 1), 0, specs.len() as u64);
+            let take = &mut |index: usize, episode| {
+                traces += usize::from(collector.add(specs[index].task.id(), attempt, episode)?);
+                done += 1;
+                progress.advance(done, format!("{traces} traces"));
+                Ok(())
+            };
+            workers.play_student(environments.episodes(), (&mut **student, None), &specs, take)?;
+            progress.end();
+        }
+        let tally = self.report(&collector, earlier, "", self.tasks.len());
+        let hint = "raise `distill.attempts`, or use easier tasks; its episodes are in the run's distill/misses.jsonl";
+        ensure!(tally.traces > 0, "{name} solved no task\nhint: {hint}");
+        Ok(tally)
+    }
+
+    fn open(&self, plan: Collection) -> Result<(TraceCollector, [Lock; 2])> {
+        let locks = [self.run.lock("distilling")?, self.lock_out()?];
+        let misses = self.run.dir().join("distill/misses.jsonl");
+        let collector = TraceCollector::open(plan, &self.out, &misses)?;
+        collector.warnings().into_iter().for_each(|text| self.run.progress.warn(text));
+        Ok((collector, locks))
+    }
+
     fn collect(&self, tasks: &[EnvTask], attempts: u64) -> Result<(Yield, TeacherClients<'a>)> {
         let (progress, folder) = (self.run.progress, self.run.dir().join("distill"));
-        let _lock = self.run.lock("distilling")?;
-        let _of_out = self.lock_out()?;
-        let plan = self.collection(tasks, attempts);
-        let mut distillation = TraceCollector::open(plan, &self.out, &folder.join("misses.jsonl"))?;
-        distillation.warnings().into_iter().for_each(|text| progress.warn(text));
+        let plan = self.collection(tasks, attempts, &json!(self.teachers.behaviours()));
+        let (mut distillation, _locks) = self.open(plan)?;
         let earlier = distillation.tally().traces;
         let mut open = HashSet::new();
         for attempt in 0..attempts {
@@ -125,16 +181,25 @@ impl<'a> Distiller<'a> {
             }
         }
 
-        let tally @ Yield { traces, solved, wrong, unfinished, failed, .. } = distillation.tally();
         let maker = if self.is_search() { " search-made" } else { "" };
-        progress.note(format!(
-            "{}: {} new{maker} traces and {earlier} earlier ones, for {solved} of {} tasks; {wrong} \
-             episodes wrong, {unfinished} unfinished, {failed} lost to failures",
+        Ok((self.report(&distillation, earlier, maker, tasks.len()), clients))
+    }
+
+    fn report(
+        &self,
+        collector: &TraceCollector,
+        earlier: usize,
+        maker: &str,
+        tasks: usize,
+    ) -> Yield {
+        let tally @ Yield { traces, solved, wrong, unfinished, failed, .. } = collector.tally();
+        self.run.progress.note(format!(
+            "{}: {} new{maker} traces and {earlier} earlier ones, for {solved} of {tasks} tasks; \
+             {wrong} episodes wrong, {unfinished} unfinished, {failed} lost to failures",
             self.out.display(),
             traces - earlier,
-            tasks.len()
         ));
-        Ok((tally, clients))
+        tally
     }
 
     /// Another run may have the same file.
@@ -147,11 +212,11 @@ impl<'a> Distiller<'a> {
         })
     }
 
-    fn collection(&self, tasks: &[EnvTask], attempts: u64) -> Collection {
+    fn collection(&self, tasks: &[EnvTask], attempts: u64, behaviour: &Value) -> Collection {
         let ((teacher, escalation), seed) = (self.teachers.settings(), self.run.seed());
         let Budget { max_tokens, answer_tokens, max_calls } = self.environments.episodes().budget;
         let limits = (max_tokens, answer_tokens, max_calls);
-        let player = [json!([self.teachers.behaviours(), self.harness, limits, seed])];
+        let player = [json!([behaviour, self.harness, limits, seed])];
         let mut plan = Collection::default();
         plan.player =
             Fingerprint::of(player.iter().chain(&self.environments.facts()).map(Value::to_string));

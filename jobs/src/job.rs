@@ -6,13 +6,15 @@ use arc_datasets::{Verdicts, Yield};
 use arc_envs::EnvTask;
 use arc_ranks::Collective;
 use arc_rollout::Trajectory;
-use arc_runfolder::{RunFolder, legacy_chat_format};
+use arc_runfolder::{RunFolder, TEACHER, legacy_chat_format};
 use arc_settings::Config;
 use arc_setup::{Environments, Host, Machine, Plan, Servers, Setup};
 
 use crate::distill::{DistillPilot, Distiller};
 use crate::eval::{Evaluation, Evaluator};
 use crate::export::export;
+use crate::first_adapter::FirstAdapter;
+use crate::iterate::{Round, rounds};
 use crate::rl::{self, Pilot, RlSetup};
 use crate::sft::sft;
 use crate::solve::{Listener, solve};
@@ -48,12 +50,28 @@ impl Job {
         if start != "sft" && !start.starts_with("sft/step-") {
             self.run().find_adapter(start).context("`rl.start_from`")?;
         }
+        self.run().find_adapter(&self.0.config.sft.start_from).context("`sft.start_from`")?;
         self.0.plan()
     }
 
     /// Collects the teacher's verified traces. Running it again makes only the missing attempts.
     pub fn distill(&self) -> Result<Yield> {
         self.run().logged("distill", || Distiller::new(&self.0)?.distill())
+    }
+
+    /// The same with a checkpoint as its own teacher. It is named, and samples, as for `eval`.
+    pub fn distill_with(&self, checkpoint: &str) -> Result<Yield> {
+        let name = self.run().resolve(checkpoint)?;
+        if name == TEACHER {
+            return self.distill();
+        }
+        self.run()
+            .logged("distill", || Distiller::new(&self.0)?.distill_with(&name, self.0.workers()))
+    }
+
+    /// The runs of expert iteration, in order.
+    pub fn rounds(&self) -> Result<Vec<Round>> {
+        rounds(&self.0.config, self.run())
     }
 
     /// Makes the first attempt at `count` random tasks. They count towards a later `distill`.
@@ -74,9 +92,11 @@ impl Job {
 
     /// Trains, or resumes training, the run's SFT adapter.
     pub fn sft(&self) -> Result<()> {
-        let Config { sft: settings, lora, .. } = &self.0.config;
-        let (workers, run) = (self.0.workers(), self.run());
-        run.logged("sft", || sft(settings, *lora, self.0.datasets().sft_data()?, workers, run))
+        let (settings, workers, run) = (&self.0.config.sft, self.0.workers(), self.run());
+        run.logged("sft", || {
+            let start = FirstAdapter::find(&settings.start_from, workers, run)?;
+            sft(settings, &start, self.0.datasets().sft_data()?, workers, run)
+        })
     }
 
     /// Trains, or resumes training, the run's RL adapter.
@@ -84,7 +104,7 @@ impl Job {
         self.run().logged("rl", || rl::rl(&RlSetup::new(&self.0)?, None))
     }
 
-    /// The same from that step's checkpoint. Later ones are set aside.
+    /// The same from that step's checkpoint. Later ones are set aside. 0 is the start.
     pub fn rl_from(&self, step: u64) -> Result<()> {
         self.run().logged("rl", || rl::rl(&RlSetup::new(&self.0)?, Some(step)))
     }
@@ -104,7 +124,7 @@ impl Job {
         Servers::of(self.0.workers()).serve(host, port, take)
     }
 
-    /// Scores `base`, `sft`, `rl`, checkpoints such as `rl/step-000010`, adapter folders or
+    /// Scores `base`, `sft`, `rl`, `best`, checkpoints such as `rl/step-000010`, adapter folders or
     /// `teacher`, and hands on each result. No names stand for those of the first three that exist.
     pub fn eval(&self, names: &[String], take: impl FnMut(Evaluation) -> Result<()>) -> Result<()> {
         let names = self.run().checkpoints_named(names)?;
@@ -136,6 +156,8 @@ impl Job {
         take: impl FnMut(Evaluation) -> Result<()>,
     ) -> Result<()> {
         let last_step = self.0.config.rl.steps;
+        let first =
+            &first.iter().map(|name| self.run().resolve(name)).collect::<Result<Vec<_>>>()?;
         self.run()
             .logged("eval", || Evaluator::new(&self.0)?.watch(first, last_step, patience, take))
     }
@@ -165,7 +187,8 @@ impl Job {
     /// Writes `checkpoint`, by default the last stage's adapter, as `out`. That folder must be
     /// missing, empty, or an earlier export.
     pub fn export(&self, checkpoint: Option<&str>, out: &Path, merge: bool) -> Result<()> {
-        export(self.run(), &self.0.model, checkpoint, out, merge)
+        let checkpoint = checkpoint.map(|name| self.run().resolve(name)).transpose()?;
+        export(self.run(), &self.0.model, checkpoint.as_deref(), out, merge)
     }
 
     fn run(&self) -> RunFolder<'_> {

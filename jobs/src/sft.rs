@@ -3,13 +3,14 @@
 use std::time::Instant;
 
 use anyhow::Result;
-use arc_model::{Adapter, LoraSettings};
 use arc_ranks::WorkerGroup;
 use arc_runfolder::{RunFolder, Stage, StageSpec, Training, resume_trainer};
 use arc_settings::SftSettings;
 use arc_setup::{SftData, Workers};
 use arc_trainer::{Objective, Sample, Schedule, Trainer, Update};
 use serde_json::json;
+
+use crate::first_adapter::FirstAdapter;
 
 #[non_exhaustive]
 pub struct SftStep {
@@ -39,14 +40,15 @@ pub fn fine_tune(
 
 pub(crate) fn sft(
     settings: &SftSettings,
-    lora: LoraSettings,
+    start: &FirstAdapter,
     data: SftData,
     workers: Workers,
     run: RunFolder,
 ) -> Result<()> {
     let (seed, SftSettings { batch_size, checkpoint_every, .. }) = (run.seed(), settings);
     run.progress.note(data.summary());
-    let mut inputs = data.inputs();
+    let (mut inputs, lora) = (data.inputs(), start.lora);
+    inputs["starting adapter"] = start.fingerprint()?.into();
     (inputs["seed"], inputs["batch_size"], inputs["lora"]) =
         (json!(seed), json!(batch_size), json!(lora));
     let (schedule, checkpoint_every) = (settings.schedule(data.epoch_length()), *checkpoint_every);
@@ -56,7 +58,7 @@ pub(crate) fn sft(
         StageSpec { name: "sft", inputs, training, schedule, checkpoint_every, resume_from: None };
     let mut stage = Stage::open(run, workers, spec, &data.tasks)?;
     let decoder = workers.load_decoder(false)?;
-    let first = || workers.check_can_stop(&decoder).map(|()| Adapter::new(&decoder, lora, seed));
+    let first = || start.load(&decoder);
     let mut trainer = resume_trainer(workers, &decoder, stage.newest_checkpoint(), first)?;
     let (group, throughput) = (workers.group(&decoder), workers.throughput(lora));
 

@@ -139,6 +139,45 @@ impl Kernels {
         });
     }
 
+    /// Sets each row's target's log-probability and its entropy. Its logits become the gradient of
+    /// their sum under its two `weights`.
+    pub fn score_with_entropy(
+        self,
+        logits: &mut [Bf16],
+        targets: &[i64],
+        weights: &[f32],
+        scores: &mut [f32],
+    ) {
+        let width = logits.len() / targets.len();
+        let numbers = weights.chunks(2).zip(scores.chunks_mut(2));
+        each!(self, logits.chunks_mut(width).zip(targets).zip(numbers), |(
+            (logits, &target),
+            (weights, scores),
+        )| {
+            let (peak, total) = normaliser(logits, LOG2_E, &mut []);
+            let (scale, shift) = (Lanes::all(LOG2_E), Lanes::all(-peak - total.log2()));
+            let mut sum = Lanes::all(0.0);
+            for at in starts(width) {
+                let bits = Lanes::widen(&logits[at..]).mul_add(scale, shift);
+                sum = bits.exp2().mul_add(bits, sum);
+            }
+            let logprob = wide(logits[target as usize]) - (peak + total.log2()) / LOG2_E;
+            let entropy = -sum.sum() / LOG2_E;
+            scores.copy_from_slice(&[logprob, entropy]);
+            // The entropy's gradient is -p (log p + entropy).
+            let slope = Lanes::all(-weights[1] / LOG2_E);
+            let offset = Lanes::all(-weights[0] - weights[1] * entropy);
+            for at in starts(width) {
+                let bits = Lanes::widen(&logits[at..]).mul_add(scale, shift);
+                (bits.exp2() * bits.mul_add(slope, offset)).narrow(&mut logits[at..]);
+            }
+            let of_entropy = weights[1] * logprob.exp() * (logprob + entropy);
+            let mut rounded = [0; 16];
+            Lanes::all(-weights[0] * logprob.exp_m1() - of_entropy).narrow(&mut rounded);
+            logits[target as usize] = rounded[0];
+        });
+    }
+
     /// For each row, the token at which the cumulative probability passes its `uniform` number,
     /// and that token's log-probability.
     pub fn draw(self, logits: &[Bf16], temperature: f32, uniform: &[f32]) -> Vec<(u32, f32)> {

@@ -1,11 +1,23 @@
 //! From a loss over log-probabilities to the gradient of an adapter, on either back end.
 
+use arc_ops::Softmax;
 use tch::{Tensor, with_grad};
 
 use crate::adapter::Adapter;
 use crate::backbone::{Prefix, Row, Trained, Training};
 use crate::decoder::Decoder;
+use crate::head::Scored;
 use crate::memory_plan::{MemoryPlan, SavedTensors};
+
+/// What a loss does with the entropy of the whole distribution at each target.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum EntropyUse {
+    None,
+    Measured,
+    /// The loss depends on it. The logits are then computed twice.
+    Trained,
+}
 
 /// Adds gradients of an adapter to a flat fp32 buffer.
 pub struct Backprop<'a> {
@@ -45,15 +57,33 @@ impl<'a> Backprop<'a> {
         prefix: Option<&mut Prefix>,
         loss: impl FnOnce(&Tensor) -> Tensor,
     ) {
+        self.accumulate_with(rows, prefix, EntropyUse::None, |logprobs, _| loss(logprobs));
+    }
+
+    /// The same, where `loss` also gets the entropy at each target, if that is asked for.
+    pub fn accumulate_with(
+        &self,
+        rows: &[Row],
+        prefix: Option<&mut Prefix>,
+        entropy: EntropyUse,
+        loss: impl FnOnce(&Tensor, Option<&Tensor>) -> Tensor,
+    ) {
         // Before the layers are queued, as a copy to a GPU waits for them.
-        let targets = self.decoder.target_ids(rows);
+        let (targets, head) = (self.decoder.target_ids(rows), &self.decoder.head);
         let through_head = |states: &Tensor| {
-            let (logprobs, mut grad) = self.decoder.head.logprobs_and_gradients(states, &targets);
-            let logprobs = [logprobs.set_requires_grad(true)];
-            let grad_logprobs =
-                Tensor::run_backward(&[with_grad(|| loss(&logprobs[0]))], &logprobs, false, false);
-            grad *= grad_logprobs[0].unsqueeze(1);
-            grad
+            let (gradient, entropy) = (entropy != EntropyUse::Trained, entropy != EntropyUse::None);
+            let Scored { logprobs, entropies, gradients } =
+                head.score(states, &targets, Softmax { entropy, gradient, ..Softmax::default() });
+            let trained = [&logprobs].into_iter().chain(entropies.iter().filter(|_| !gradient));
+            let trained: Vec<_> = trained.map(|each| each.set_requires_grad(true)).collect();
+            let total = with_grad(|| loss(&logprobs, entropies.as_ref()));
+            let weights = Tensor::stack(&Tensor::run_backward(&[total], &trained, false, false), 1);
+            if let Some(mut grad) = gradients {
+                grad *= weights;
+                return grad;
+            }
+            let softmax = Softmax { gradient: true, weights: Some(&weights), ..Softmax::default() };
+            head.score(states, &targets, softmax).gradients.expect("they were asked for")
         };
         self.passes().accumulate(rows, prefix, self.plan, Box::new(through_head));
     }

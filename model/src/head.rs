@@ -75,40 +75,34 @@ impl Head {
 
     /// The log-probability of each of `targets`, from normed states `[N, hidden]`.
     pub(crate) fn logprobs(&self, normed: &Tensor, targets: &Tensor) -> Tensor {
-        let chunks = self.chunks(normed, targets, false).map(|(logprobs, _)| logprobs);
-        Tensor::cat(&chunks.collect::<Vec<_>>(), 0)
+        self.score(normed, targets, Softmax::default()).logprobs
     }
 
-    /// The same, and the gradient of each by its own row of `normed`: `[N, hidden]`.
-    ///
-    /// A position's log-probability depends on no other row. So this one pass serves any loss
-    /// over log-probabilities, even one that couples the tokens of a sequence.
-    pub(crate) fn logprobs_and_gradients(
-        &self,
-        normed: &Tensor,
-        targets: &Tensor,
-    ) -> (Tensor, Tensor) {
-        let backward = |(logprobs, grad_logits): (Tensor, Tensor)| {
-            (logprobs, self.matrix.backward(self.runtime.ops(), &grad_logits, None))
-        };
-        let (logprobs, gradients): (Vec<_>, Vec<_>) =
-            self.chunks(normed, targets, true).map(backward).unzip();
-        (Tensor::cat(&logprobs, 0), Tensor::cat(&gradients, 0))
-    }
-
-    /// Each chunk's log-probabilities and, with `gradient`, their gradients by the logits.
-    fn chunks(
-        &self,
-        normed: &Tensor,
-        targets: &Tensor,
-        gradient: bool,
-    ) -> impl Iterator<Item = (Tensor, Tensor)> {
+    /// The same, with what else `softmax` asks for.
+    pub(crate) fn score(&self, normed: &Tensor, targets: &Tensor, softmax: Softmax) -> Scored {
         let (ops, rows) = (self.runtime.ops(), self.runtime.logit_rows_at_once(self.vocabulary));
-        let softmax = Softmax { gradient, soft_cap: self.soft_cap, ..Softmax::default() };
+        let all_weights = softmax.weights.map(|weights| weights.split(rows, 0));
+        let (mut logprobs, mut entropies, mut gradients) = (Vec::new(), Vec::new(), Vec::new());
         let chunks = normed.split(rows, 0).into_iter().zip(targets.split(rows, 0));
-        chunks.map(move |(normed, targets)| {
+        for (chunk, (normed, targets)) in chunks.enumerate() {
+            let (weights, soft_cap) = (all_weights.as_ref().map(|all| &all[chunk]), self.soft_cap);
             let mut logits = self.uncapped(&normed);
-            (ops.logprobs(&mut logits, &targets, softmax).logprobs, logits)
-        })
+            let found =
+                ops.logprobs(&mut logits, &targets, Softmax { soft_cap, weights, ..softmax });
+            logprobs.push(found.logprobs);
+            entropies.extend(found.entropy);
+            gradients.extend(softmax.gradient.then(|| self.matrix.backward(ops, &logits, None)));
+        }
+        let joined = |parts: Vec<Tensor>| (!parts.is_empty()).then(|| Tensor::cat(&parts, 0));
+        let logprobs = Tensor::cat(&logprobs, 0);
+        Scored { logprobs, entropies: joined(entropies), gradients: joined(gradients) }
     }
+}
+
+pub(crate) struct Scored {
+    pub(crate) logprobs: Tensor,
+    pub(crate) entropies: Option<Tensor>,
+    /// `[N, hidden]`: that of each position by its own state. As it depends on no other, one pass
+    /// serves any loss over log-probabilities, even one that couples the tokens of a sequence.
+    pub(crate) gradients: Option<Tensor>,
 }

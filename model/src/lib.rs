@@ -33,7 +33,7 @@ pub use adapter::{Adapter, LoraSettings};
 pub use arc_kernels::PAGE_TOKENS;
 pub use arc_ops::{OutOfMemory, catch_failure, cause_of_panic};
 pub use backbone::{Context, Prefix, Row};
-pub use backprop::Backprop;
+pub use backprop::{Backprop, EntropyUse};
 pub use compat::*;
 pub use config::{ModelConfig, Quantization};
 pub use decoder::Decoder;

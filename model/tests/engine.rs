@@ -163,3 +163,25 @@ fn the_cache_lasts_until_the_next_adapter_and_a_sleep_changes_no_bit() {
     engine.publish(None);
     assert_eq!(play(&mut engine, &prompts, &[5]), first);
 }
+
+#[test]
+fn a_turn_that_outlives_the_serving_comes_back_with_its_ids_so_far() {
+    let decoder = tiny(Runtime::detect(Precision::Fp32));
+    let mut engine = Engine::new(&decoder, settings(2, 200), &drop);
+    engine.publish(None);
+    let whole = play(&mut engine, &[filler(20, 0)], &[50]).remove(0);
+    // In lockstep, the engine stops when the short turn has ended and its slot is silent.
+    let (reply, replied) = channel();
+    let work = move |sampler: &Sampler| {
+        let request =
+            |slot, max_tokens| Request { slot, seed: 0, ids: filler(20, slot), max_tokens };
+        let (short, done) = channel();
+        sampler.submit(request(0, 50), reply)?;
+        sampler.submit(request(1, 7), short)?;
+        Ok(done.recv()?)
+    };
+    engine.serve(2, work).unwrap();
+    let part = replied.recv().unwrap();
+    assert_eq!(part.ids, whole.ids[20..27]);
+    assert!(max_difference(&part.logprobs, &whole.logprobs[..7]) < 1e-4);
+}

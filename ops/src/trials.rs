@@ -206,14 +206,16 @@ impl<'a> Inputs<'a> {
         let last = self.shapes.vocabulary - 1;
         let targets = Tensor::from_slice(&[0, last / 2, last]).to(logits.device());
         let training = Softmax { gradient: true, ..Softmax::default() };
-        let all =
-            Softmax { soft_cap: Some(30.0), entropy: true, weights: Some(&weights), ..training };
+        let rl = Softmax { entropy: true, ..training };
+        let weighted = Softmax { weights: Some(&weights), ..rl };
+        let all = [Softmax::default(), training, rl, weighted];
         let results = |softmax: Softmax| {
             let mut logits = logits.copy();
             let found = ops.logprobs(&mut logits, &targets, softmax);
             [Some(found.logprobs), found.entropy, softmax.gradient.then_some(logits)]
         };
-        [Softmax::default(), training, all].into_iter().flat_map(results).flatten().collect()
+        let capped = Softmax { soft_cap: Some(30.0), ..weighted };
+        all.into_iter().chain([capped]).flat_map(results).flatten().collect()
     }
 
     fn linear(&mut self, ops: &dyn Ops) -> Vec<Tensor> {

@@ -28,8 +28,9 @@ class Run:
         """Checks the config and its data, and trains nothing. `gpu` is a card's size in GiB."""
         return cast(Plan, self._run("plan", "--json", *_flags(gpu=gpu))[0])
 
-    def distill(self) -> Yield:
-        return cast(Yield, self._run("distill", "--json")[0])
+    def distill(self, *, checkpoint: Path | None = None) -> Yield:
+        """With `checkpoint`, that is its own teacher."""
+        return cast(Yield, self._run("distill", "--json", *_flags(checkpoint=checkpoint))[0])
 
     def sft(self, *, on_step: OnStep | None = None) -> Metrics:
         """Returns the last step's metrics. `on_step` gets those of each step that is taken."""
@@ -39,6 +40,10 @@ class Run:
         """As `sft`. `from_step` goes back to that checkpoint, and sets the later ones aside."""
         flags = _flags(from_step=from_step)
         return cast(Metrics, self._run("rl", "--json", *flags, on_step=on_step)[0])
+
+    def iterate(self) -> None:
+        """Expert iteration, with a run of its own for each round."""
+        self._run("iterate")
 
     def eval(self, *checkpoints: Path, versus: Path | None = None) -> list[Evaluation]:
         """A result for each. Without any, those of `base`, `sft` and `rl` that exist. `versus` is

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
 use arc_model::{Adapter, Completion, EngineSettings, LoraSettings, Request};
-use arc_trainer::{Objective, Sample, Totals};
+use arc_trainer::{Measured, Sample, StepLoss};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -21,11 +21,10 @@ pub(crate) enum Command {
     Load(bool),
     /// Work with the base, or with an adapter whose values are broadcast next.
     SetAdapter(Option<LoraSettings>),
-    /// Respond with `Totals`, and keep the gradient.
+    /// Respond with `Measured`, and keep the gradient.
     Accumulate {
         samples: Vec<Sample>,
-        objective: Objective,
-        divisor: f64,
+        loss: StepLoss,
     },
     /// Take part in the reduction of the gradients.
     Reduce,
@@ -49,7 +48,7 @@ pub(crate) enum Command {
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Response {
     Ready,
-    Totals(Totals),
+    Measured(Measured),
     Logprobs(Vec<Vec<f32>>),
     Completed(Completion),
     /// With the sampler's warnings.

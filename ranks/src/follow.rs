@@ -47,17 +47,11 @@ fn obey(
                     lora.map(|lora| Adapter::zeros(decoder.config(), decoder.runtime(), lora));
                 adapter.iter().try_for_each(|adapter| collective.share(adapter.values()))?;
             }
-            Command::Accumulate { samples, objective, divisor } => {
+            Command::Accumulate { samples, loss } => {
                 let adapter = adapter.as_ref().context("there is no adapter to train")?;
                 let gradient = gradient.insert(adapter.values().zeros_like());
-                respond(Response::Totals(passes.try_accumulate(
-                    adapter,
-                    &samples,
-                    &objective,
-                    divisor,
-                    gradient,
-                    &|| Ok(()),
-                )?))?;
+                let measured = passes.measure(adapter, &samples, &loss, gradient, &|| Ok(()))?;
+                respond(Response::Measured(measured))?;
             }
             Command::Reduce => collective.sum(&gradient.take().context("there is no gradient")?)?,
             Command::Score(samples) => {

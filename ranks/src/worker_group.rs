@@ -1,6 +1,8 @@
 use anyhow::{Result, bail};
 use arc_model::{Adapter, Flops};
-use arc_trainer::{Objective, Passes, Sample, Trainer, Update, balance_by_flops};
+use arc_trainer::{
+    LossConfig, Objective, Passes, Sample, TargetScores, Trainer, Update, balance_by_flops,
+};
 
 use crate::commands::{Command, Followers, Response};
 
@@ -20,28 +22,39 @@ impl WorkerGroup<'_> {
         samples: &[Sample],
         objective: Objective,
     ) -> Result<Update> {
-        let followers = self.followers;
-        trainer.measure(samples, &objective, |adapter, divisor, gradient| {
+        Ok(self.measure_with(trainer, samples, objective.into())?.0)
+    }
+
+    /// The same with any loss, and with the scores of each sample's targets.
+    pub fn measure_with(
+        &self,
+        trainer: &mut Trainer,
+        samples: &[Sample],
+        config: LossConfig,
+    ) -> Result<(Update, Vec<TargetScores>)> {
+        let (followers, loss, mut scores) = (self.followers, config.over(samples), Vec::new());
+        let update = trainer.measure(samples, &config.objective, |adapter, _, gradient| {
             followers.exchange(|| {
                 followers.broadcast_adapter(Some(adapter))?;
                 let shares = self.shares(samples, Some(adapter));
-                let command = |samples| Command::Accumulate { samples, objective, divisor };
-                let own = self.scatter(samples, &shares, command)?;
+                let own = self
+                    .scatter(samples, &shares, |samples| Command::Accumulate { samples, loss })?;
                 let check = &|| followers.check_after_sigterm();
-                let mut totals = self
-                    .passes
-                    .try_accumulate(adapter, &own, &objective, divisor, gradient, check)?;
+                let mut all = self.passes.measure(adapter, &own, &loss, gradient, check)?;
                 for rank in 1..followers.ranks() {
-                    let Response::Totals(theirs) = followers.receive_from(rank)? else {
+                    let Response::Measured(theirs) = followers.receive_from(rank)? else {
                         bail!(OUT_OF_TURN)
                     };
-                    totals += theirs;
+                    all.totals += theirs.totals;
+                    all.targets.extend(theirs.targets);
                 }
                 followers.send_to_all(&Command::Reduce)?;
                 followers.collective().map_or(Ok(()), |collective| collective.sum(gradient))?;
-                Ok(totals)
+                scores = gather(&shares, all.targets, samples.len());
+                Ok(all.totals)
             })
-        })
+        })?;
+        Ok((update, scores))
     }
 
     pub fn logprobs(&self, adapter: Option<&Adapter>, samples: &[Sample]) -> Result<Vec<Vec<f32>>> {
@@ -58,11 +71,7 @@ impl WorkerGroup<'_> {
                 };
                 lists.extend(theirs);
             }
-            let mut all = vec![Vec::new(); samples.len()];
-            for (index, list) in shares.concat().into_iter().zip(lists) {
-                all[index] = list;
-            }
-            Ok(all)
+            Ok(gather(&shares, lists, samples.len()))
         })
     }
 
@@ -83,6 +92,15 @@ impl WorkerGroup<'_> {
             .try_for_each(|rank| self.followers.send_to(rank, &command(share(rank))))?;
         Ok(share(0))
     }
+}
+
+/// From the ranks' results, one after another, to those of `count` samples in their own order.
+fn gather<T: Clone + Default>(shares: &[Vec<usize>], results: Vec<T>, count: usize) -> Vec<T> {
+    let mut all = vec![T::default(); count];
+    for (index, result) in shares.concat().into_iter().zip(results) {
+        all[index] = result;
+    }
+    all
 }
 
 const OUT_OF_TURN: &str = "a rank answered out of turn; do all run the same version?";

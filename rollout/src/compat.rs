@@ -56,8 +56,8 @@ impl Episode {
     pub fn to_record(&self, reward: Option<f64>) -> Value {
         let info = [("attempt".to_owned(), json!(self.attempt))].into_iter().collect();
         let outcome = Outcome { reward, info, ..Outcome::default() };
-        Trajectory { segments: vec![self.transcript.clone()], ending: self.ending, outcome }
-            .to_record()
+        let (segments, versions) = (vec![self.transcript.clone()], Default::default());
+        Trajectory { segments, ending: self.ending, outcome, versions }.to_record()
     }
 }
 

@@ -11,6 +11,7 @@ use crate::env::{Env, EnvStart, EpisodeSpec};
 use crate::parallel::in_parallel_after;
 use crate::policy::{Agent, EpisodeStart, Policy, Reply};
 use crate::segment::Segment;
+use crate::tool_errors::{NO_CALLS_LEFT, UNREADABLE_CALL};
 use crate::trajectory::{Ending, Trajectory};
 use crate::wording::wording;
 
@@ -74,17 +75,19 @@ impl<'a> EpisodeLoop<'a> {
     /// The agent is dropped before the reward is computed, which frees its place in the sampler.
     pub(crate) fn run(
         &self,
-        agent: Box<dyn Agent + '_>,
+        mut agent: Box<dyn Agent + '_>,
         mut env: Box<dyn Env + '_>,
     ) -> Result<Trajectory> {
-        let (segments, ending) = self.play_segments(agent, &mut *env)?;
+        let (segments, ending) = self.play_segments(&mut *agent, &mut *env)?;
+        let versions = agent.versions();
+        drop(agent);
         let outcome = env.finish(&segments, ending)?;
-        Ok(Trajectory { segments, ending, outcome })
+        Ok(Trajectory { segments, ending, outcome, versions })
     }
 
     fn play_segments(
         &self,
-        mut agent: Box<dyn Agent + '_>,
+        agent: &mut dyn Agent,
         env: &mut dyn Env,
     ) -> Result<(Vec<Segment>, Ending)> {
         let prompt = Segment::open(env.reset()?, self.format)?;
@@ -98,7 +101,7 @@ impl<'a> EpisodeLoop<'a> {
                 false => return Ok((segments, Ending::OutOfTokens)),
                 true => {}
             }
-            let stop = self.converse(&mut *agent, env, &mut segment, limits, &mut calls_left)?;
+            let stop = self.converse(agent, env, &mut segment, limits, &mut calls_left)?;
             let tokens = segment.tokens.len();
             segments.push(segment);
             match stop {
@@ -144,8 +147,8 @@ impl<'a> EpisodeLoop<'a> {
             *calls_left = calls_left.saturating_sub(replies.len());
             for (call, is_free) in calls.iter().zip(are_free) {
                 replies.push(Message::Tool(match call {
-                    _ if *calls_left == 0 && !is_free => ToolResult::error("no calls are left"),
-                    Err(cause) => ToolResult::error(&format!("the call cannot be read: {cause}")),
+                    _ if *calls_left == 0 && !is_free => ToolResult::error(NO_CALLS_LEFT),
+                    Err(cause) => ToolResult::error(&format!("{UNREADABLE_CALL}: {cause}")),
                     Ok(call) => env.call(call)?,
                 }));
                 *calls_left = calls_left.saturating_sub(usize::from(!is_free));

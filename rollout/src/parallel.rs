@@ -31,12 +31,10 @@ pub(crate) fn in_parallel_after<T: Send>(
     work: impl Fn(usize) -> Result<T> + Sync,
     mut take: impl FnMut(usize, Result<T>) -> Result<()>,
 ) -> Result<()> {
-    let most_failures = MOST_FAILURES_IN_A_ROW.min(if has_succeeded { usize::MAX } else { count });
+    let mut failures = FailureStreak::new(if has_succeeded { usize::MAX } else { count });
     let next = AtomicUsize::new(0);
-    let with_retries = |index| {
-        let again =
-            |result: Result<T>| result.or_else(|e| if is_final(&e) { Err(e) } else { work(index) });
-        let result = (1..TRIES).fold(work(index), |result, _| again(result));
+    let attempt = |index| {
+        let result = with_retries(|| work(index));
         if result.as_ref().is_err_and(is_final) {
             next.fetch_max(count, Ordering::Relaxed);
         }
@@ -45,29 +43,56 @@ pub(crate) fn in_parallel_after<T: Send>(
     std::thread::scope(|scope| {
         let (finished, results) = channel();
         for _ in 0..threads.min(count) {
-            let (finished, next, with_retries) = (finished.clone(), &next, &with_retries);
+            let (finished, next, attempt) = (finished.clone(), &next, &attempt);
             scope.spawn(move || {
                 let indices = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
                 let mut indices = indices.take_while(|index| *index < count);
-                indices.all(|index| finished.send((index, with_retries(index))).is_ok())
+                indices.all(|index| finished.send((index, attempt(index))).is_ok())
             });
         }
         drop(finished);
-        let (mut failures, mut fatal) = (0, None);
+        let mut fatal = None;
         for (index, result) in results {
-            failures = if result.is_ok() { 0 } else { failures + 1 };
-            match result {
-                Err(_) if fatal.is_some() => {}
-                Err(error) if is_final(&error) => fatal = Some(error),
-                Err(error) if failures == most_failures => {
+            match failures.check(result) {
+                Ok(Err(_)) | Err(_) if fatal.is_some() => {}
+                Ok(result) => take(index, result)?,
+                Err(error) => {
                     next.fetch_max(count, Ordering::Relaxed);
-                    fatal = Some(error.context("episodes keep failing"));
+                    fatal = Some(error);
                 }
-                result => take(index, result)?,
             }
         }
         fatal.map_or(Ok(()), Err)
     })
+}
+
+/// Does `work` again after a failure, unless that is one that ends the job.
+pub fn with_retries<T>(work: impl Fn() -> Result<T>) -> Result<T> {
+    (1..TRIES)
+        .fold(work(), |result, _| result.or_else(|e| if is_final(&e) { Err(e) } else { work() }))
+}
+
+/// Tells a failure that costs one episode from one that ends the job.
+pub struct FailureStreak {
+    length: usize,
+    most: usize,
+}
+
+impl FailureStreak {
+    /// For work that comes in batches of `count`. A batch that fails whole ends the job.
+    pub fn new(count: usize) -> Self {
+        Self { length: 0, most: MOST_FAILURES_IN_A_ROW.min(count) }
+    }
+
+    /// The outer error ends the job.
+    pub fn check<T>(&mut self, result: Result<T>) -> Result<Result<T>> {
+        self.length = if result.is_ok() { 0 } else { self.length + 1 };
+        match result {
+            Err(error) if is_final(&error) => Err(error),
+            Err(error) if self.length >= self.most => Err(error.context("episodes keep failing")),
+            result => Ok(result),
+        }
+    }
 }
 
 fn is_final(error: &anyhow::Error) -> bool {

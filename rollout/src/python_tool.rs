@@ -5,6 +5,8 @@ use arc_sandbox::{Outcome, Sandbox, Session, Start, excerpt};
 use arc_traces::{ToolCall, ToolResult};
 use serde_json::Value;
 
+use crate::tool_errors::{NO_CODE, UNKNOWN_TOOL};
+
 pub struct PythonSession<'a> {
     sandbox: &'a Sandbox,
     start: Start,
@@ -19,7 +21,7 @@ impl<'a> PythonSession<'a> {
 
     pub fn call(&mut self, call: &ToolCall) -> Result<ToolResult> {
         let Some(code) = call.arguments.get("code").and_then(Value::as_str) else {
-            return Ok(ToolResult::error("`python` needs the argument `code`, a string"));
+            return Ok(ToolResult::error(NO_CODE));
         };
         let Some(session) = &mut self.session else {
             return Ok(describe(self.sandbox.session(self.start.clone()).run(code)?, None));
@@ -39,7 +41,7 @@ pub fn unknown_tool(name: &str, schemas: &[Value]) -> ToolResult {
             names if names.is_empty() => "nor any other".to_owned(),
             names => format!("only {}", names.join(" and ")),
         };
-    ToolResult::error(&format!("there is no tool `{}`, {others}", excerpt(name, 80)))
+    ToolResult::error(&format!("{UNKNOWN_TOOL} `{}`, {others}", excerpt(name, 80)))
 }
 
 pub fn tool_name(schema: &Value) -> &str {

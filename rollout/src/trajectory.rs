@@ -4,6 +4,7 @@ use arc_traces::{Conversation, EARLIER_SEGMENTS};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
+use crate::policy::Versions;
 use crate::segment::Segment;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -52,6 +53,7 @@ pub struct Trajectory {
     pub ending: Ending,
     /// Its reward, which spans all segments.
     pub outcome: Outcome,
+    pub versions: Versions,
 }
 
 impl Trajectory {

@@ -111,19 +111,35 @@ class Browser {
     );
   }
 
+  // What shows the best and the worst episode of its group, if they differ.
+  comparison(row) {
+    const isPeer = (other) => other.group === row.group && origin(other) === origin(row) && other.advantage !== null;
+    const group = this.index.filter(isPeer).sort((a, b) => b.reward - a.reward || b.advantage - a.advantage);
+    if (row.group === null || !group.some((other) => other.advantage !== 0)) return false;
+    return async (event) => {
+      event.preventDefault();
+      const side = async ([title, own]) => drawExtreme(title, own, (await unpack(`pack-${own.pack}`))[own.place]);
+      const sides = await Promise.all([["Best", group[0]], ["Worst", group.at(-1)]].map(side));
+      if (this.chosen !== row) return;
+      byId("extremes").replaceChildren(...sides);
+      byId("extremes").scrollIntoView();
+    };
+  }
+
   async open(row, reveals) {
     this.chosen = row;
     this.lines.forEach((line, own) => (line.ariaCurrent = own === row ? "true" : null));
     byId("episode").replaceChildren();
+    byId("extremes").replaceChildren();
     if (!row) return;
     const pack = await unpack(`pack-${row.pack}`);
     if (this.chosen !== row) return;
-    const draw = () =>
-      drawEpisode(row, pack[row.place], this.prefersTokens, (prefersTokens) => {
-        this.prefersTokens = prefersTokens;
-        draw();
-        this.remember();
-      });
+    const choose = (prefersTokens) => {
+      this.prefersTokens = prefersTokens;
+      draw();
+      this.remember();
+    };
+    const draw = () => drawEpisode(row, pack[row.place], this.prefersTokens, choose, this.comparison(row));
     try {
       draw();
     } catch (error) {

@@ -1,5 +1,6 @@
 const percent = (share) => (100 * share).toFixed(1);
 const points = (share) => (share < 0 ? "" : "+") + percent(share);
+const estimate = (mean, interval) => (interval ? `${percent(mean)}% (${interval.map(percent).join(" to ")})` : "–");
 
 function drawCheckpoints(sets, showTask) {
   if (sets.length > 0) byId("checkpoints").append(html("h2", {}, "Checkpoints"));
@@ -20,7 +21,6 @@ function drawCheckpoints(sets, showTask) {
 }
 
 function checkpointRow(row, showTask) {
-  const estimate = (mean, interval) => (interval ? `${percent(mean)}% (${interval.map(percent).join(" to ")})` : "–");
   const tasks = (ids) => {
     if (!ids?.length) return ids ? 0 : "";
     const link = (id) => html("button", { class: "link", click: () => showTask(id, `eval ${row.checkpoint}`) }, id);

@@ -19,6 +19,8 @@ const svg = (tag, attributes = {}, ...children) =>
 
 const byId = (id) => document.getElementById(id);
 
+const colourOf = (place) => `colour-${place % 6}`;
+
 const numberCell = (value) => html("td", { class: "number" }, value ?? "–");
 
 function figure(value) {

@@ -59,8 +59,13 @@ function drawTokens(spans) {
 
 const LEGENDS = { rl: "what the loss covered", sft: "what SFT would train" };
 
-// `choose` is told whether the reader wants the tokens.
-function drawEpisode(row, episode, prefersTokens, choose) {
+function drawExtreme(title, row, { segments }) {
+  const facts = ` reward ${figure(row.reward)} · advantage ${figure(row.advantage)} · ${row.ending.replaceAll("_", " ")}`;
+  return html("article", {}, html("h3", {}, title, html("span", { class: "faint" }, facts)), segments.map(({ messages }) => drawTurns(messages, "own")));
+}
+
+// `choose` is told whether the reader wants the tokens. `compare` shows the group's extremes, if it has any.
+function drawEpisode(row, episode, prefersTokens, choose, compare) {
   const { segments, advantage, shaping, trained_by } = episode;
   const spans = segments.every((segment) => segment.spans) ? segments.flatMap((segment) => segment.spans) : null;
   const own = trained_by ? "trained" : "own";
@@ -92,6 +97,7 @@ function drawEpisode(row, episode, prefersTokens, choose) {
     episode.logged && drawFields("What the reward functions logged", episode.logged),
     error && html("pre", { class: "bad" }, error),
     html("p", { class: "row" }, choice("Turns", false), spans && choice("Exact tokens", true), html("mark", { class: own }, LEGENDS[trained_by] ?? "what the model wrote; not trained")),
+    compare && html("p", {}, html("a", { href: "#extremes", id: "compare", click: compare }, "Its group's best and worst, side by side")),
     html("div", { id: showsTokens ? "tokens" : "turns" }, segments.map(drawSegment)),
   ]);
 }

@@ -1,10 +1,13 @@
-const run = await unpack("run");
+const report = await unpack("run");
+const [run] = report.runs;
 document.title = `${run.name} · arc-train`;
 byId("name").textContent = run.name;
-byId("about").textContent = run.model ?? "";
-fill(byId("notes"), {}, run.notes.map((note) => html("li", {}, note)));
-const browser = new Browser(run.episodes);
-drawCurves(run.curves);
+byId("about").textContent = report.model ?? "";
+fill(byId("notes"), {}, report.notes.map((note) => html("li", {}, note)));
+const browser = new Browser(report.episodes);
+drawFindings(report.runs);
+drawRuns(report.runs, report.settings);
+drawCurves(report.runs);
 drawCheckpoints(run.sets, (task, source) => browser.showTask(task, source));
 // The address belongs to the episodes, so these links only scroll.
 for (const link of document.querySelectorAll("nav a")) {

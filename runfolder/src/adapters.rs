@@ -12,9 +12,11 @@ use serde_json::{Map, Value, json};
 
 use crate::folder::RunFolder;
 use crate::layout::{
-    ADAPTER_RECORD, FORMAT_VERSION, STAGES, TEACHER, UNFINISHED, checkpoints, is_name, name_of,
-    read_versioned,
+    ADAPTER_RECORD, BEST, FORMAT_VERSION, METRICS, STAGES, TEACHER, UNFINISHED, checkpoints,
+    is_name, name_of, read_versioned,
 };
+use crate::metrics::read_lines;
+use crate::ratings::Ratings;
 
 /// What an adapter records of the episodes or traces that it was trained on.
 pub struct Training {
@@ -31,18 +33,52 @@ pub(crate) fn preamble_differences(adapter: &Path, present: &[Preamble]) -> Resu
 }
 
 impl RunFolder<'_> {
+    /// The checkpoint that `best` stands for, unless a folder has that name. Other names stay.
+    pub fn resolve(&self, name: &str) -> Result<String> {
+        if name != BEST || Path::new(BEST).is_dir() {
+            return Ok(name.to_owned());
+        }
+        let (stage, mut ratings) = (self.dir().join("rl"), Ratings::default());
+        read_lines(&stage.join(METRICS))?.iter().for_each(|line| ratings.note(line));
+        let steps: Vec<u64> = checkpoints(&stage).into_iter().map(|(step, _)| step).collect();
+        let best = match ratings.best(&steps) {
+            Some(0) => self.config.rl.start_from.clone(),
+            Some(step) => name_of("rl", step),
+            None => {
+                let hint = "run `arc-train rl` with `rl.validation`, or name another checkpoint";
+                return Err(bad_input(
+                    "no checkpoint of rl has been rated, so none is `best`",
+                    hint,
+                ));
+            }
+        };
+        match ratings.best(&steps).and_then(|step| ratings.held_out.get(&step)) {
+            Some(reward) => {
+                self.progress
+                    .note(format!("best is {best}, with a held-out reward of {reward:.3}"));
+            }
+            None => self.progress.warn(format!(
+                "best is {best} by the reward of one training step, which depends on the tasks \
+                 that it drew; `rl.validation` holds some out"
+            )),
+        }
+        Ok(best)
+    }
+
     /// The adapter folder that a name or a path stands for. `base` has none.
     pub fn find_adapter(&self, name: &str) -> Result<Option<PathBuf>> {
+        let name = &self.resolve(name)?[..];
         let (folder, hint) = match name {
             "base" => return Ok(None),
             "sft" | "rl" => (self.dir().join(name), format!("run `arc-train {name}` first")),
             _ if is_name(name) => (
                 self.dir().join(name.replace('/', "/checkpoints/")),
-                "only the newest `run.keep_checkpoints` are kept".to_owned(),
+                "checkpoints are pruned, but for `run.keep_checkpoints` and `run.keep_every`"
+                    .to_owned(),
             ),
             path => (
                 path.into(),
-                "name base, sft, rl, or an adapter's or checkpoint's folder".to_owned(),
+                "name base, sft, rl, best, or an adapter's or checkpoint's folder".to_owned(),
             ),
         };
         let places = [folder.join("adapter"), folder.clone()];
@@ -59,10 +95,11 @@ impl RunFolder<'_> {
 
     /// `names` if they all exist. Without any, the base and each stage that has an adapter.
     pub fn checkpoints_named(&self, names: &[String]) -> Result<Vec<String>> {
+        let names = names.iter().map(|name| self.resolve(name)).collect::<Result<Vec<_>>>()?;
         names.iter().try_for_each(|name| self.adapter_of(name).map(drop))?;
         let existing =
             ["base", "sft", "rl"].into_iter().filter(|name| self.find_adapter(name).is_ok());
-        Ok(if names.is_empty() { existing.map(Into::into).collect() } else { names.into() })
+        Ok(if names.is_empty() { existing.map(Into::into).collect() } else { names })
     }
 
     /// Refuses the name of a stage that has steps left.

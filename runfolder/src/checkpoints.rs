@@ -1,14 +1,14 @@
 //! A stage's checkpoints: writing them, finding one that is whole, and choosing which to keep.
 
-use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use arc_files::{
     bad_input, changed_files, copy_file, remove_folder, write_checksums, write_folder, write_json,
 };
 use arc_model::TensorFiles;
+use arc_settings::RunSettings;
 use arc_trainer::Trainer;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -16,6 +16,7 @@ use serde_json::{Map, Value};
 use crate::adapters::Training;
 use crate::folder::RunFolder;
 use crate::layout::{checkpoints, name_of, read_unless_damaged};
+use crate::ratings::Ratings;
 
 const STATE: &str = "state.json";
 
@@ -28,6 +29,9 @@ pub struct TrainerState {
     pub step: u64,
     /// What RL knows of each task.
     pub curriculum: Map<String, Value>,
+    /// The state of RL's entropy floor, if it has one.
+    #[serde(default, skip_serializing_if = "Value::is_null")]
+    pub entropy_floor: Value,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -37,9 +41,6 @@ pub(crate) struct State {
     /// See [`crate::inputs`].
     pub(crate) inputs: Map<String, Value>,
 }
-
-/// The mean reward of the episodes that the adapter of each step has played.
-pub(crate) type Rewards = BTreeMap<u64, f64>;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Checkpoints<'a> {
@@ -71,8 +72,11 @@ impl Checkpoints<'_> {
         })
     }
 
-    /// The state of the newest that is whole, or of the one that is `named`.
+    /// The state of the newest that is whole, or of the one that is `named`. Step 0 has none.
     pub(crate) fn find(&self, named: Option<u64>) -> Result<Option<State>> {
+        if named == Some(0) {
+            return Ok(None);
+        }
         let mut all = checkpoints(&self.folder());
         if let Some(step) = named {
             let steps: Vec<String> = all.iter().map(|(step, _)| step.to_string()).collect();
@@ -106,45 +110,20 @@ impl Checkpoints<'_> {
         Err(bad_input(format!("no checkpoint is whole: {fault}"), hint))
     }
 
-    /// Moves those after `step` to `set-aside/`, each with the metrics as they were.
-    pub(crate) fn set_aside_after(&self, step: u64) -> Result<()> {
-        let (aside, metrics) =
-            (self.folder().join("set-aside"), self.folder().join("metrics.jsonl"));
-        for (later, path) in checkpoints(&self.folder()).into_iter().filter(|(own, _)| *own > step)
-        {
-            let names = (1..).map(|copy| aside.join(format!("step-{later:06}-{copy}")));
-            let place = names.into_iter().find(|name| !name.exists()).context("no name is free")?;
-            fs::create_dir_all(&aside)
-                .and_then(|()| fs::rename(&path, &place))
-                .with_context(|| format!("cannot move {}", path.display()))?;
-            if metrics.exists() {
-                copy_file(&metrics, &place.join("metrics.jsonl"))?;
-            }
-            self.run.progress.note(format!("step {later} is set aside in {}", place.display()));
-        }
-        Ok(())
+    pub(crate) fn steps(&self) -> Vec<u64> {
+        checkpoints(&self.folder()).into_iter().map(|(step, _)| step).collect()
     }
 
-    /// The one with the highest reward, and the last that is at least halfway up to that from 0, or
-    /// from the lowest reward if that is negative.
-    pub(crate) fn best_and_healthy(&self, rewards: &Rewards) -> Option<[u64; 2]> {
-        let all = checkpoints(&self.folder());
-        let rated = || all.iter().filter_map(|(step, _)| Some((*step, *rewards.get(step)?)));
-        let floor = rewards.values().copied().fold(0.0, f64::min);
-        let (best, most) =
-            rated().max_by(|a, b| a.1.total_cmp(&b.1)).filter(|(_, most)| *most > floor)?;
-        Some([best, rated().rfind(|(_, reward)| *reward >= floor.midpoint(most))?.0])
-    }
-
-    pub(crate) fn prune(&self, rewards: &Rewards) -> Result<()> {
-        let protected = self.best_and_healthy(rewards);
-        for (step, old) in
-            checkpoints(&self.folder()).iter().rev().skip(self.run.config.run.keep_checkpoints)
-        {
-            // Servers that sample ahead play a checkpoint some steps after it is written.
-            let is_unrated = rewards.last_key_value().is_some_and(|(last, _)| step > last);
-            let is_protected = is_unrated || protected.is_some_and(|steps| steps.contains(step));
-            if !is_protected && !self.run.awaits_a_watcher(&name_of(self.stage, *step)) {
+    pub(crate) fn prune(&self, ratings: &Ratings) -> Result<()> {
+        let (steps, RunSettings { keep_checkpoints, keep_every, .. }) =
+            (self.steps(), &self.run.config.run);
+        let best = ratings.best_and_healthy(&steps).into_iter().flatten();
+        let protected: Vec<u64> = best.chain(ratings.best_held_out(&steps)).collect();
+        for (step, old) in checkpoints(&self.folder()).iter().rev().skip(*keep_checkpoints) {
+            let is_kept = ratings.awaits(*step)
+                || protected.contains(step)
+                || keep_every.is_some_and(|every| step % every == 0);
+            if !is_kept && !self.run.awaits_a_watcher(&name_of(self.stage, *step)) {
                 remove_folder(old)?;
             }
         }

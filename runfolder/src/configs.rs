@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use arc_files::{read_text, write_file};
+use arc_settings::Config;
 use toml::{Table, Value};
 
 use crate::folder::{LATEST, RunFolder};
@@ -30,8 +31,11 @@ impl RunFolder<'_> {
         let (mut config, last) = (self.config.to_file()?, last.filter(|_| step > 0));
         let sections = if stage == "rl" { &OF_RL[..] } else { &OF_SFT };
         let sections = || sections.iter().copied().chain([stage]);
+        // A key that a later release adds changes nothing of a finished stage, while it has its default.
+        let unnamed = if is_finished { Config::default().to_file()? } else { Table::new() };
+        let of_section = |last, name| changes(name, [last, &config, &unnamed]);
         let changes =
-            last.iter().flat_map(|last| sections().flat_map(|name| changes(name, last, &config)));
+            last.iter().flat_map(|last| sections().flat_map(|name| of_section(last, name)));
         let changes = changes.collect::<Vec<_>>().join(", ");
         if !is_finished && (earlier.is_empty() || !changes.is_empty()) {
             write_file(
@@ -62,15 +66,16 @@ pub(crate) fn recorded(dir: &Path, stage: &str, last: u64) -> Vec<(u64, Table)> 
     files.into_iter().filter(|(first, _)| *first <= last).filter_map(read).collect()
 }
 
-fn changes(section: &str, before: &Table, after: &Table) -> Vec<String> {
-    let [before, after] = [before, after].map(|file| file.get(section).and_then(Value::as_table));
+/// From the first file to the second. A key that is new is not named if the third has its value.
+fn changes(section: &str, files: [&Table; 3]) -> Vec<String> {
+    let [before, after, unnamed] = files.map(|file| file.get(section).and_then(Value::as_table));
     // A section that a later release adds has not changed.
     let after = after.filter(|_| before.is_some());
     let keys: BTreeSet<&String> = before.into_iter().chain(after).flat_map(Table::keys).collect();
     let change = |key: &String| {
-        let [then, now] = [before, after].map(|keys| keys?.get(key));
+        let [then, now, usual] = [before, after, unnamed].map(|keys| keys?.get(key));
         // A switch that a later release adds is off.
-        let is_new = then.is_none() && now == Some(&Value::Boolean(false));
+        let is_new = then.is_none() && (now == usual || now == Some(&Value::Boolean(false)));
         let [was, is] = [then, now].map(|value| value.map_or("unset".to_owned(), Value::to_string));
         (then != now && !is_new).then(|| format!("`{section}.{key}` = {is} (was {was})"))
     };

@@ -16,6 +16,12 @@ pub const ADAPTER_RECORD: &str = "arc_train.json";
 pub const RESULT: &str = "result.json";
 /// Stands for the config's teacher where a checkpoint is named.
 pub const TEACHER: &str = "teacher";
+/// Stands for RL's best checkpoint.
+pub(crate) const BEST: &str = "best";
+/// In a stage's folder: a line for each step.
+pub(crate) const METRICS: &str = "metrics.jsonl";
+/// Beside it: a line for each collapse.
+pub(crate) const COLLAPSES: &str = "collapses.jsonl";
 /// In a stage's folder: the puzzles that it trained on, as far as they are known.
 pub(crate) const TRAINED_TASKS: &str = "tasks.jsonl";
 /// Beside them: the keys of the rows that it trained on.

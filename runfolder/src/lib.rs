@@ -3,7 +3,9 @@
 
 mod adapters;
 mod checkpoints;
+mod collapse;
 mod configs;
+mod diagnosis;
 mod difference;
 mod folder;
 mod inputs;
@@ -12,13 +14,17 @@ mod log;
 mod manifest;
 mod metrics;
 mod model_card;
+mod ratings;
 mod report;
 mod results;
+mod set_aside;
 mod stage;
 mod tensorboard;
+mod trend;
 
 pub use adapters::Training;
 pub use checkpoints::TrainerState;
+pub use collapse::Collapse;
 pub use difference::{Difference, TaskScore};
 pub use folder::{Lock, RunFolder, TrainedOn, latest_config};
 pub use layout::{

@@ -1,50 +1,57 @@
 //! Where a run's figures go: `metrics.jsonl`, which is the record, and the tools that draw curves.
 
+use std::path::Path;
+
 use anyhow::Result;
 use arc_files::{JsonLog, read_records, write_file};
 use arc_setup::Tracker;
 use serde_json::{Map, Value};
 
-use crate::checkpoints::Rewards;
+use crate::diagnosis::Diagnosis;
 use crate::folder::RunFolder;
+use crate::layout::METRICS;
+use crate::ratings::Ratings;
 use crate::tensorboard::{EventFile, Scalar};
 
 pub(crate) struct Metrics<'a> {
+    run: RunFolder<'a>,
     stage: &'static str,
     log: JsonLog,
     curves: Curves<'a>,
-    pub(crate) rewards: Rewards,
-    /// The last step with any reward.
-    pub(crate) last_success: Option<u64>,
+    pub(crate) ratings: Ratings,
+    pub(crate) diagnosis: Diagnosis,
+}
+
+/// The lines of a log that are whole. One that does not exist has none.
+pub(crate) fn read_lines(path: &Path) -> Result<Vec<Value>> {
+    let records = path.exists().then(|| read_records(path)).transpose()?;
+    Ok(records.into_iter().flatten().flat_map(|line| line.parse_strict()).collect())
 }
 
 impl<'a> Metrics<'a> {
     /// The steps after `step` will be taken again, so their lines are removed.
     pub(crate) fn of_stage(run: RunFolder<'a>, stage: &'static str, step: u64) -> Result<Self> {
-        let path = run.dir().join(stage).join("metrics.jsonl");
+        let path = run.dir().join(stage).join(METRICS);
         // The file is replaced below, so this handle serves only to set torn lines aside.
         drop(run.open_log(&path)?);
-        let is_kept = |line: &Value| line["step"].as_u64().is_some_and(|own| own <= step);
-        let kept: Vec<Value> =
-            read_records(&path)?.flat_map(|line| line.parse_strict()).filter(is_kept).collect();
+        let mut kept = read_lines(&path)?;
+        kept.retain(|line| line["step"].as_u64().is_some_and(|own| own <= step));
         write_file(&path, kept.iter().map(|line| format!("{line}\n")).collect::<String>())?;
         let (log, curves) = (JsonLog::open(&path)?, Curves::open(run, stage, Some(step + 1))?);
-        let mut metrics = Self { stage, log, curves, rewards: Rewards::new(), last_success: None };
-        kept.iter().for_each(|line| metrics.note_reward(line));
-        Ok(metrics)
-    }
-
-    fn note_reward(&mut self, line: &Value) {
-        if let Some((step, reward)) = line["step"].as_u64().zip(line["reward"].as_f64()) {
-            let played_by = step.saturating_sub(1 + line["staleness"].as_u64().unwrap_or(0));
-            self.rewards.insert(played_by, reward);
-            self.last_success = (reward > 0.0).then_some(step).or(self.last_success);
+        let (mut ratings, mut diagnosis) = (Ratings::default(), Diagnosis::default());
+        for line in &kept {
+            ratings.note(line);
+            diagnosis.observe(line);
         }
+        Ok(Self { run, stage, log, curves, ratings, diagnosis })
     }
 
     pub(crate) fn record(&mut self, line: &Value) -> Result<()> {
         self.log.append(line)?;
-        self.note_reward(line);
+        self.ratings.note(line);
+        for finding in self.diagnosis.observe(line) {
+            self.run.progress.warn(finding.to_string());
+        }
         let mut figures = line.as_object().cloned().unwrap_or_default();
         let step = figures.shift_remove("step").and_then(|step| step.as_u64()).unwrap_or(0);
         self.curves.add(self.stage, step, &figures)

@@ -6,8 +6,8 @@ use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use anyhow::{Result, anyhow};
-use arc_files::{bad_input, write_file, write_json};
+use anyhow::Result;
+use arc_files::{bad_input, remove_folder, write_file, write_json};
 use arc_model::{Adapter, Decoder};
 use arc_puzzles::write_tasks;
 use arc_rollout::harness_difference;
@@ -41,15 +41,15 @@ pub struct StageSpec {
 
 /// An open stage, which holds the run's lock.
 pub struct Stage<'a> {
-    run: RunFolder<'a>,
+    pub(crate) run: RunFolder<'a>,
     workers: Workers<'a>,
     spec: StageSpec,
-    checkpoints: Checkpoints<'a>,
+    pub(crate) checkpoints: Checkpoints<'a>,
     state: TrainerState,
     /// The step of the newest checkpoint.
     saved: u64,
     inputs: Map<String, Value>,
-    metrics: Metrics<'a>,
+    pub(crate) metrics: Metrics<'a>,
     /// Set by [`Stage::begin`].
     pace: Option<Pace>,
     _lock: Lock,
@@ -97,8 +97,11 @@ impl<'a> Stage<'a> {
         if let Some(stored) = checkpoints.find(spec.resume_from)? {
             check_resumable(checkpoints, &spec, &stored, &inputs)?;
             state = stored.position;
-            checkpoints.set_aside_after(state.step)?;
             run.progress.note(format!("{name}: resuming after step {}", state.step));
+        }
+        checkpoints.set_aside_after(state.step)?;
+        if spec.resume_from.is_some() {
+            checkpoints.set_aside_records_after(state.step)?;
         }
         let (folder, is_finished) = (checkpoints.folder(), state.step == spec.schedule.steps);
         run.record_stage(name, inputs["data"].as_str().unwrap_or_default())?;
@@ -109,18 +112,13 @@ impl<'a> Stage<'a> {
         if !tasks.row_keys.is_empty() {
             write_json(&folder.join(TRAINED_ROWS), &tasks.row_keys)?;
         }
-        Ok(Self {
-            run,
-            workers,
-            spec,
-            checkpoints,
-            state,
-            saved,
-            inputs,
-            metrics,
-            pace: None,
-            _lock,
-        })
+        let pace = None;
+        let stage =
+            Self { run, workers, spec, checkpoints, state, saved, inputs, metrics, pace, _lock };
+        if stage.spec.resume_from.is_some() {
+            stage.publish()?;
+        }
+        Ok(stage)
     }
 
     /// As of the last step. A checkpoint stores what it holds at the end of a step.
@@ -132,10 +130,14 @@ impl<'a> Stage<'a> {
         (self.saved > 0).then(|| self.checkpoints.path(self.saved))
     }
 
+    pub fn steps_left(&self) -> RangeInclusive<u64> {
+        self.state.step + 1..=self.spec.schedule.steps
+    }
+
     /// Returns the steps that are left. From now on a signal saves the steps so far.
     pub fn begin(&mut self, trainer: &Trainer) -> Result<RangeInclusive<u64>> {
         self.workers.catch_signals()?;
-        let (first_step, last_step) = (self.state.step + 1, self.spec.schedule.steps);
+        let (first_step, last_step) = self.steps_left().into_inner();
         self.run.progress.begin(self.spec.name, self.state.step, last_step);
         let (step_started, updates) = (Instant::now(), trainer.updates());
         self.pace = Some(Pace {
@@ -178,9 +180,9 @@ impl<'a> Stage<'a> {
         }
         // Only now is the newest checkpoint known to give a finite loss.
         if self.saved + 1 == step {
-            self.checkpoints.prune(&self.metrics.rewards)?;
+            self.checkpoints.prune(&self.metrics.ratings)?;
         }
-        if step % self.spec.checkpoint_every == 0 || step == schedule.steps {
+        if self.saves_after(step) {
             self.checkpoint(trainer)?;
             pace.saved_updates = trainer.updates();
         }
@@ -188,37 +190,41 @@ impl<'a> Stage<'a> {
         self.check_cancellation()
     }
 
-    /// The error for a stage whose episodes all fail, unless none ever succeeded. Its adapter
-    /// becomes that of the last healthy checkpoint.
-    pub fn collapse(&mut self, trainer: &Trainer) -> Option<anyhow::Error> {
-        let last_success = self.metrics.last_success.filter(|_| trainer.updates() > 0)?;
+    /// Whether a checkpoint is saved after that step.
+    pub fn saves_after(&self, step: u64) -> bool {
+        let intervals = [Some(self.spec.checkpoint_every), self.run.config.run.keep_every];
+        step == self.spec.schedule.steps
+            || intervals.iter().flatten().any(|every| step.is_multiple_of(*every))
+    }
+
+    /// Whether the present adapter is one that held-out tasks rate, and they have not.
+    pub fn lacks_validation(&self) -> bool {
+        let step = self.state.step;
+        self.saves_after(step) && !self.metrics.ratings.held_out.contains_key(&step)
+    }
+
+    /// Saves what has been learnt since the last checkpoint, and records no more steps.
+    pub(crate) fn halt(&mut self, trainer: &Trainer) {
+        self.run.progress.end();
         if self.pace.take().is_some_and(|pace| pace.saved_updates != trainer.updates()) {
             self.rescue(trainer);
         }
-        let (name, folder) = (self.spec.name, self.checkpoints.folder());
-        let way_back = match self.checkpoints.best_and_healthy(&self.metrics.rewards) {
-            Some([_, healthy]) => {
-                if let Err(error) = self.checkpoints.publish(healthy) {
-                    return Some(error);
-                }
-                format!(
-                    "{name}/adapter is now that of step {healthy}. Go back there with `arc-train {name} --from-step {healthy}`"
-                )
-            }
-            None => format!(
-                "no checkpoint is known to be healthy. Delete {} and start again",
-                folder.display()
-            ),
-        };
-        Some(anyhow!(
-            "{name} collapsed after step {last_success}: no episode has succeeded since\nhint: \
-             {way_back}, with a lower `rl.learning_rate`. If the tasks are only hard, raise `rl.patience`"
-        ))
+    }
+
+    /// To that step's checkpoint, or with 0 to the start.
+    pub(crate) fn go_back(&mut self, step: u64) -> Result<()> {
+        let stored = self.checkpoints.find(Some(step))?;
+        self.checkpoints.set_aside_after(step)?;
+        self.checkpoints.set_aside_records_after(step)?;
+        (self.state, self.saved) = (stored.map(|stored| stored.position).unwrap_or_default(), step);
+        self.run.record_config(self.spec.name, step, false)?;
+        self.metrics = Metrics::of_stage(self.run, self.spec.name, step)?;
+        self.publish()
     }
 
     /// Ends the stage with the result of its loop. After a failure the steps so far are saved, if
     /// the adapter is still theirs.
-    pub fn finish(mut self, trainer: &Trainer, result: Result<()>) -> Result<()> {
+    pub fn finish(&mut self, trainer: &Trainer, result: Result<()>) -> Result<()> {
         if let Err(error) = result {
             let is_intact = self.pace.is_some_and(|pace| pace.updates == trainer.updates());
             if is_intact && !error.is::<NotFinite>() {
@@ -229,7 +235,7 @@ impl<'a> Stage<'a> {
         self.run.progress.end();
         // Again, as a crash may have followed the last checkpoint.
         self.publish()?;
-        self.checkpoints.prune(&self.metrics.rewards)?;
+        self.checkpoints.prune(&self.metrics.ratings)?;
         let adapter = self.checkpoints.folder().join("adapter");
         self.run.progress.note(format!("the adapter is in {}", adapter.display()));
         Ok(())
@@ -269,7 +275,12 @@ impl<'a> Stage<'a> {
 
     /// Makes the newest checkpoint's adapter the stage's.
     fn publish(&self) -> Result<()> {
-        let mark = self.checkpoints.folder().join(UNFINISHED);
+        let [mark, adapter] =
+            [UNFINISHED, "adapter"].map(|name| self.checkpoints.folder().join(name));
+        if self.saved == 0 {
+            // It is a copy of a checkpoint's, which has been set aside.
+            return if adapter.exists() { remove_folder(&adapter) } else { Ok(()) };
+        }
         if self.saved < self.spec.schedule.steps {
             write_file(&mark, "")?;
         }

@@ -8,6 +8,7 @@ mod api;
 mod environment;
 mod http;
 mod launch;
+mod policies;
 mod pool;
 mod server;
 mod settings;
@@ -15,6 +16,7 @@ mod teacher;
 
 pub use api::{Sampled, SamplingParams, ServerApi};
 pub use launch::{Launch, Launched};
+pub use policies::Latest;
 pub use pool::{Pool, Version};
 pub use server::Base;
 pub use settings::{BaseDifference, ServerSettings};

@@ -8,9 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use arc_files::Fingerprint;
-use arc_rollout::{
-    Agent, CancellationToken, EpisodeStart, FatalError, Policy, Reply, Segment, episode_seed,
-};
+use arc_rollout::{CancellationToken, FatalError, episode_seed};
 use parking_lot::{Condvar, Mutex};
 use tempfile::TempDir;
 
@@ -44,7 +42,7 @@ struct State {
 
 /// One state of the adapter, as a policy. Dropping it takes it off the servers and the disk.
 pub struct Version<'a> {
-    pool: Pool<'a>,
+    pub(crate) pool: Pool<'a>,
     /// Its name and folder, or `None` for the base.
     adapter: Option<(String, TempDir)>,
     /// The servers that have loaded it since [`Version::take_unprobed`].
@@ -153,6 +151,14 @@ impl<'a> Pool<'a> {
             return Err(FatalError(format!("no server is up: {outage}\nhint: {hint}")).into());
         }
         Ok(())
+    }
+
+    pub(crate) fn concurrency(&self) -> usize {
+        self.servers.len() * self.settings.episodes_each
+    }
+
+    pub(crate) fn session(&self, seed: u64) -> Session<'_> {
+        Session { pool: self, lease: None, seed }
     }
 
     /// A slot on the least loaded server. One that is down is the last resort.
@@ -323,16 +329,6 @@ impl Drop for Version<'_> {
     }
 }
 
-impl Policy for Version<'_> {
-    fn concurrency(&self) -> usize {
-        self.pool.servers.len() * self.pool.settings.episodes_each
-    }
-
-    fn start<'a>(&'a self, episode: EpisodeStart<'a>) -> Result<Box<dyn Agent + 'a>> {
-        Ok(Box::new(Remote { version: self, lease: None, seed: episode.seed }))
-    }
-}
-
 struct Lease<'a> {
     pool: &'a Pool<'a>,
     server: usize,
@@ -345,24 +341,20 @@ impl Drop for Lease<'_> {
     }
 }
 
-struct Remote<'a> {
-    version: &'a Version<'a>,
+/// An episode's place on the servers.
+pub(crate) struct Session<'a> {
+    pool: &'a Pool<'a>,
     lease: Option<Lease<'a>>,
     seed: u64,
 }
 
-impl Agent for Remote<'_> {
-    fn reply(&mut self, segment: &Segment, max_tokens: usize) -> Result<Reply> {
-        let (version, pool) = (self.version, &self.version.pool);
-        let mut failures = 0;
+impl Session<'_> {
+    pub(crate) fn turn(&mut self, version: &Version, ids: &[u32], most: usize) -> Result<Sampled> {
+        let (pool, mut failures) = (self.pool, 0);
         loop {
             let server = self.lease.get_or_insert_with(|| pool.lease()).server;
-            let error = match version.complete(server, segment.tokens.ids(), max_tokens, self.seed)
-            {
-                Ok(Sampled { ids, logprobs }) => {
-                    pool.note(server, None)?;
-                    return Ok(Reply::Sampled { ids, logprobs });
-                }
+            let error = match version.complete(server, ids, most, self.seed) {
+                Ok(sampled) => return pool.note(server, None).map(|()| sampled),
                 Err(error) => error,
             };
             pool.cancellation.sleep(PAUSE)?;
@@ -378,7 +370,7 @@ impl Agent for Remote<'_> {
         }
     }
 
-    fn next_segment(&mut self) {
+    pub(crate) fn next_segment(&mut self) {
         self.seed = episode_seed("segment", &[self.seed]);
     }
 }

@@ -8,14 +8,14 @@ use arc_masking::ChatFamily;
 use arc_model::{KernelChoice, LoraSettings, LoraTargets, Precision, Quantization, Yarn};
 use arc_rollout::Harness;
 use arc_sandbox::SandboxSettings;
-use arc_servers::{ServerSettings, TeacherApi, TeacherSettings};
+use arc_servers::{ServerApi, ServerSettings, TeacherApi, TeacherSettings};
 use arc_trainer::{OptimizerSettings, TrainerSettings};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use smart_default::SmartDefault;
 
 use crate::data::DataSource;
-use crate::stages::{DistillSettings, EvalSettings, RlSettings, SftSettings};
+use crate::stages::{DistillSettings, EvalSettings, IterateSettings, RlSettings, SftSettings};
 
 /// A whole config. Each field is the section of its name.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -69,6 +69,8 @@ pub struct Config {
     pub sft: SftSettings,
     /// Reinforcement learning.
     pub rl: RlSettings,
+    /// Expert iteration: rounds of `distill` with the student, and `sft` on what it solves.
+    pub iterate: IterateSettings,
     /// Scoring checkpoints.
     pub eval: EvalSettings,
     /// Where metrics go, beside `metrics.jsonl`.
@@ -134,6 +136,14 @@ impl Config {
         self.distill.out.clone().unwrap_or_else(|| self.run.dir.join("traces.jsonl"))
     }
 
+    /// How many steps old RL's episodes may be, with whichever sampler it has.
+    pub fn staleness(&self) -> u64 {
+        match self.servers.api {
+            ServerApi::None => self.sampler.staleness,
+            _ => self.servers.staleness,
+        }
+    }
+
     /// The teacher's model, or `search`.
     pub fn teacher_name(&self) -> &str {
         if self.teacher.api == TeacherApi::Search {
@@ -166,6 +176,8 @@ pub struct RunSettings {
     /// healthy one.
     #[default = 3]
     pub keep_checkpoints: usize,
+    /// Also save a checkpoint at each multiple of this step, and never prune it.
+    pub keep_every: Option<u64>,
 }
 
 /// `[model]`
@@ -257,6 +269,9 @@ pub struct SamplerSettings {
     /// The most episodes at once on a rank. If they outgrow the cache, the youngest wait.
     #[default = 64]
     pub max_episodes: usize,
+    /// In RL, how many updates an episode may outlive. It waits during each, and goes on under the
+    /// new adapter. 0 is strictly on-policy, and a step then waits for its slowest episode.
+    pub staleness: u64,
     /// Make its batches, and so its rounding, independent of how long tools take. That is slower.
     pub deterministic: bool,
     /// The most tokens to draft from an episode's own context, and verify in one step. 0 turns

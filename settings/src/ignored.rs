@@ -38,7 +38,7 @@ impl Config {
         let (is_eval, on_servers) = (purpose == Purpose::Eval, self.samples_on_servers(purpose));
         let has_urls = !self.servers.urls.is_empty();
         let has_only_rows = !self.all_envs().iter().any(EnvConfig::has_puzzles);
-        let rules: [(bool, &[&str], &str); 9] = [
+        let rules: [(bool, &[&str], &str); 10] = [
             (has_only_rows && purpose == Purpose::Rl, &["rl.augment"], ONLY_PUZZLES),
             (
                 has_only_rows && purpose != Purpose::Rl,
@@ -66,7 +66,12 @@ impl Config {
             (
                 purpose == Purpose::Rl && !on_servers,
                 &["servers.", "devices.servers"],
-                r#"`servers.api` is "none""#,
+                r#"`servers.api` is "none", so `[sampler]` applies"#,
+            ),
+            (
+                purpose == Purpose::Rl && on_servers && !self.samples_on_servers(Purpose::Eval),
+                &["sampler.staleness"],
+                "`servers.staleness` applies",
             ),
         ];
         let changed = self.changed_keys();

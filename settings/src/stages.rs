@@ -38,6 +38,9 @@ pub struct SftSettings {
     /// Files or folders of traces, in any known format, or `{ source, weight }`. By default `distill.out`.
     #[schemars(with = "Vec<serde_json::Value>")]
     pub data: Vec<DataSource>,
+    /// The adapter to continue: `base` for a new one, or a checkpoint of another run.
+    #[default = "base"]
+    pub start_from: String,
     /// Passes over the data.
     #[default = 2.0]
     pub epochs: f64,
@@ -110,7 +113,7 @@ pub struct RlSettings {
     /// Groups with unequal rewards that a step aims for.
     #[default = 8]
     pub groups: usize,
-    /// How often a step draws new tasks in place of groups with equal rewards.
+    /// Groups with equal rewards are replaced, until a step has played `groups` so many times more.
     #[default = 3]
     pub refills: usize,
     /// Optimiser updates that a step's groups are divided among.
@@ -133,6 +136,10 @@ pub struct RlSettings {
     pub loss: Loss,
     /// The bounds of the loss's ratio.
     pub clip: Clipping,
+    /// What is left out of the loss for being too far from the sampler's policy.
+    pub mask: MaskSettings,
+    /// An entropy bonus that acts only while the entropy is below a target.
+    pub entropy: EntropySettings,
     /// The weight of a KL term that holds the policy near the adapter that it started from.
     pub kl: f64,
     /// What becomes of an episode that runs out of tokens or calls.
@@ -143,9 +150,18 @@ pub struct RlSettings {
     pub prefer_mixed: bool,
     /// Give each group a copy of its task that is turned, recoloured and reordered at random.
     pub augment: bool,
-    /// Stop after so many steps in a row with nothing to reinforce.
+    /// The share of the tasks that are held out. They are played at each checkpoint, and decide
+    /// which is `best`.
+    pub validation: f64,
+    /// Episodes of each held-out task.
+    #[default = 2]
+    pub validation_samples: usize,
+    /// Stop after so many steps in a row with nothing to reinforce, or with a collapsed reward.
     #[default = 3]
     pub patience: u64,
+    /// How often a run that collapses goes back to its best checkpoint and halves its learning
+    /// rate, before it stops.
+    pub rollbacks: usize,
     /// Stop if the sampler's and the trainer's log-probabilities differ by more, on average.
     #[default = 0.3]
     pub max_sampler_gap: f64,
@@ -154,6 +170,37 @@ pub struct RlSettings {
     pub shuffle_rewards: bool,
     /// A small reward of your own that never outranks the exact match. `env.rewards` has no such cap.
     pub shaping: ShapingSettings,
+}
+
+/// `[rl.mask]`
+#[derive(Clone, Copy, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct MaskSettings {
+    /// DPPO: a token whose probability has moved further than this from the sampler's, in the
+    /// direction of its advantage. 1 masks none.
+    #[default = 0.15]
+    pub token: f64,
+    /// An episode whose probability is more than this many times the sampler's, such as 3. It costs
+    /// a forward pass.
+    pub sequence: Option<f64>,
+}
+
+/// `[rl.entropy]`
+#[derive(Clone, Copy, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct EntropySettings {
+    /// The floor, in nats a token. Without it or `target_share`, there is no bonus.
+    pub target: Option<f64>,
+    /// The floor, as a share of the mean entropy of the first five updates.
+    pub target_share: Option<f64>,
+    /// What the bonus's coefficient gains after an update below the floor, and loses after any other.
+    #[default = 0.005]
+    pub coef_delta: f64,
+    /// The most that the coefficient can be.
+    #[default = 1.0]
+    pub coef_max: f64,
 }
 
 /// `[rl.shaping]`
@@ -184,6 +231,19 @@ impl RlSettings {
         let Self { learning_rate, warmup, decay, steps, .. } = *self;
         Schedule { learning_rate, warmup, decay, steps }
     }
+}
+
+/// `[iterate]`
+#[derive(Clone, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct IterateSettings {
+    /// Each is a run of its own, in `round-1` and so on within the run folder.
+    #[default = 3]
+    pub rounds: u64,
+    /// The first round's student: `sft`, `rl`, `best`, `base` or a folder.
+    #[default = "sft"]
+    pub start_from: String,
 }
 
 /// `[eval]`

@@ -95,7 +95,7 @@ impl Config {
     }
 
     /// Whether each applies, what it is, and a hint.
-    fn conflicts(&self) -> [(bool, &'static str, &'static str); 12] {
+    fn conflicts(&self) -> [(bool, &'static str, &'static str); 15] {
         let Self { devices, episode, harness, rl, sampler, servers, trainer, .. } = self;
         let any_teacher =
             |is: fn(&TeacherSettings) -> bool| self.teachers().any(|(_, each)| is(each));
@@ -126,6 +126,21 @@ impl Config {
                 has_servers && sampler.deterministic,
                 "`sampler.deterministic` cannot hold for servers",
                 r#"set `servers.api` to "none""#,
+            ),
+            (
+                sampler.staleness > 0 && sampler.deterministic,
+                "`sampler.deterministic` cannot hold while episodes outlive an update",
+                "set `sampler.staleness` to 0",
+            ),
+            (
+                rl.entropy.target.is_some() && rl.entropy.target_share.is_some(),
+                "`rl.entropy` has both `target` and `target_share`",
+                "leave out one of them",
+            ),
+            (
+                self.sft.start_from == "sft" || self.sft.start_from.starts_with("sft/step-"),
+                "`sft.start_from` names the stage itself",
+                "name the folder, as in \"runs/first/sft\", and give this run another `run.dir`",
             ),
             (
                 [&devices.sft, &devices.rl, &devices.servers, &devices.eval].iter().any(repeats),
@@ -177,6 +192,7 @@ impl Config {
         let given = |value: Option<usize>| value.unwrap_or(1) as f64;
         vec![
             ("run.keep_checkpoints", run.keep_checkpoints as f64, COUNT),
+            ("run.keep_every", run.keep_every.unwrap_or(1) as f64, COUNT),
             ("model.yarn.factor", model.yarn.map_or(1.0, |yarn| yarn.factor), 1.0..=1024.0),
             ("model.yarn.original_positions", original_positions.unwrap_or(1).into(), COUNT),
             ("devices.cpu_ranks", devices.cpu_ranks as f64, 1.0..=256.0),
@@ -200,6 +216,7 @@ impl Config {
             ("sandbox.output_bytes", sandbox.output_bytes as f64, 16.0..=1e6),
             ("sampler.memory_gb", sampler.memory_gb, 0.001..=1e4),
             ("sampler.max_episodes", sampler.max_episodes as f64, 1.0..=4096.0),
+            ("sampler.staleness", sampler.staleness as f64, 0.0..=16.0),
             ("sampler.draft_tokens", given(sampler.draft_tokens), 0.0..=8.0),
             ("trainer.micro_batch_tokens", trainer.micro_batch_tokens as f64, COUNT),
             ("optimizer.beta1", optimizer.beta1, BETA),
@@ -230,6 +247,16 @@ impl Config {
             ("rl.checkpoint_every", rl.checkpoint_every as f64, COUNT),
             ("rl.clip.low", rl.clip.low.unwrap_or(0.0), RATE),
             ("rl.clip.high", rl.clip.high.unwrap_or(0.0), 0.0..=1e6),
+            ("rl.mask.token", rl.mask.token, 1e-6..=1.0),
+            ("rl.mask.sequence", rl.mask.sequence.unwrap_or(3.0), 1.0..=1e30),
+            ("rl.entropy.target", rl.entropy.target.unwrap_or(0.0), 0.0..=20.0),
+            ("rl.entropy.target_share", rl.entropy.target_share.unwrap_or(0.0), 0.0..=100.0),
+            ("rl.entropy.coef_delta", rl.entropy.coef_delta, RATE),
+            ("rl.entropy.coef_max", rl.entropy.coef_max, 0.0..=100.0),
+            ("rl.validation", rl.validation, 0.0..=0.9),
+            ("rl.validation_samples", rl.validation_samples as f64, 1.0..=4096.0),
+            ("rl.rollbacks", rl.rollbacks as f64, 0.0..=100.0),
+            ("iterate.rounds", self.iterate.rounds as f64, 1.0..=1000.0),
             ("rl.kl", rl.kl, 0.0..=1e3),
             ("rl.shaping.weight", rl.shaping.weight, 0.0..=0.99),
             ("rl.patience", rl.patience as f64, COUNT),

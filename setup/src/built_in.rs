@@ -1,19 +1,16 @@
 //! The built-in samplers of all ranks, as [`Inference`].
 
-use std::collections::BTreeSet;
 use std::path::Path;
-use std::sync::mpsc::channel;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use arc_model::{Adapter, Decoder, EngineSettings, EngineStats, Request};
-use arc_ranks::{EngineGroup, Samplers};
-use arc_rollout::{
-    Agent, CancellationToken, EpisodeStart, FatalError, Policy, Reply, Segment, episode_seed,
-};
+use arc_model::{Adapter, Decoder, EngineSettings, EngineStats};
+use arc_ranks::EngineGroup;
+use arc_rollout::Policy;
 use arc_settings::{Config, Purpose};
-use parking_lot::Mutex;
 
-use crate::inference::{Inference, Work};
+use crate::inference::{Inference, Wait, Work};
+use crate::slots::Slots;
 use crate::workers::Workers;
 
 /// A GPU has none until a benchmark on one has shown their gain.
@@ -24,6 +21,8 @@ pub(crate) struct BuiltIn<'a> {
     engines: EngineGroup<'a>,
     lockstep: bool,
     has_warned: bool,
+    version: u64,
+    continuous: Option<Arc<Slots<'a>>>,
 }
 
 impl<'a> BuiltIn<'a> {
@@ -45,7 +44,21 @@ impl<'a> BuiltIn<'a> {
             (settings.temperature, settings.truncation) = (eval.temperature, eval.truncation());
         }
         let engines = EngineGroup::new(decoder, followers, settings, progress.warner())?;
-        Ok(Self { workers, engines, lockstep: settings.lockstep, has_warned: false })
+        let lockstep = settings.lockstep;
+        Ok(Self { workers, engines, lockstep, has_warned: false, version: 0, continuous: None })
+    }
+
+    fn slots(&self, episodes: usize) -> Slots<'a> {
+        let Workers { cancellation, model, .. } = self.workers;
+        let count = episodes.min(self.engines.slots());
+        Slots::new(count, self.lockstep, model.format.stop_ids(), cancellation)
+    }
+
+    fn serve_slots(&mut self, slots: &Slots, wait: Wait) -> Result<()> {
+        let version = self.version;
+        self.engines.serve(slots.concurrency(), |samplers| slots.relay(samplers, version, wait))?;
+        self.warn_of_evictions();
+        Ok(())
     }
 
     fn warn_of_evictions(&mut self) {
@@ -66,19 +79,24 @@ impl<'a> Inference<'a> for BuiltIn<'a> {
         Adapter::read(folder, &self.workers.model.shape, self.workers.runtime())
     }
 
-    fn publish(&mut self, _: u64, adapter: Option<&Adapter>) -> Result<()> {
+    fn publish(&mut self, version: u64, adapter: Option<&Adapter>) -> Result<()> {
+        self.version = version;
         self.engines.publish(adapter)
     }
 
     fn serve(&mut self, episodes: usize, work: Work) -> Result<()> {
-        let (slots, lockstep) = (episodes.min(self.engines.slots()), self.lockstep);
-        let cancellation = self.workers.cancellation;
-        self.engines.serve(slots, |samplers| {
-            let free = Mutex::new((0..slots).collect());
-            work(&Slots { samplers, cancellation, slots, free, lockstep })
-        })?;
-        self.warn_of_evictions();
-        Ok(())
+        let slots = self.slots(episodes);
+        self.serve_slots(&slots, &mut || work(&slots))
+    }
+
+    fn continuous(&mut self, episodes: usize) -> Arc<dyn Policy + Send + 'a> {
+        let slots = Arc::new(self.slots(episodes));
+        self.continuous.insert(slots).clone()
+    }
+
+    fn resume(&mut self, wait: Wait) -> Result<()> {
+        let slots = self.continuous.clone().context("there is no policy to resume")?;
+        self.serve_slots(&slots, wait)
     }
 
     /// Handing a freed slot to the next episode would depend on which one ends first.
@@ -92,56 +110,5 @@ impl<'a> Inference<'a> for BuiltIn<'a> {
 
     fn stats(&self) -> Option<EngineStats> {
         Some(self.engines.stats())
-    }
-}
-
-struct Slots<'a> {
-    samplers: &'a Samplers<'a>,
-    cancellation: &'a CancellationToken,
-    slots: usize,
-    free: Mutex<BTreeSet<usize>>,
-    /// Each episode has the slot of its index, and not the first free one.
-    lockstep: bool,
-}
-
-impl Policy for Slots<'_> {
-    fn concurrency(&self) -> usize {
-        self.slots
-    }
-
-    fn start<'a>(&'a self, episode: EpisodeStart<'a>) -> Result<Box<dyn Agent + 'a>> {
-        let slot = if self.lockstep { Some(episode.index) } else { self.free.lock().pop_first() };
-        let slot = slot.context("the sampler has no free slot")?;
-        Ok(Box::new(Sampled { policy: self, slot, seed: episode.seed }))
-    }
-}
-
-struct Sampled<'a> {
-    policy: &'a Slots<'a>,
-    slot: usize,
-    seed: u64,
-}
-
-impl Agent for Sampled<'_> {
-    fn reply(&mut self, segment: &Segment, max_tokens: usize) -> Result<Reply> {
-        let (ids, (reply, replied)) = (segment.tokens.ids().to_vec(), channel());
-        self.policy
-            .samplers
-            .submit(Request { slot: self.slot, seed: self.seed, ids, max_tokens }, reply)?;
-        let completion = self.policy.cancellation.receive(&replied)?;
-        let completion =
-            completion.ok_or_else(|| FatalError("the sampler has stopped".to_owned()))?;
-        Ok(Reply::Sampled { ids: completion.ids, logprobs: completion.logprobs })
-    }
-
-    fn next_segment(&mut self) {
-        self.seed = episode_seed("segment", &[self.seed]);
-    }
-}
-
-impl Drop for Sampled<'_> {
-    fn drop(&mut self) {
-        self.policy.samplers.close(self.slot);
-        self.policy.free.lock().insert(self.slot);
     }
 }

@@ -34,20 +34,8 @@ impl<'a> Datasets<'a> {
 
     /// The tasks of `distill` or `rl`, with those that overlap `eval.tasks` dealt with.
     pub fn training_tasks(&self, stage: &str) -> Result<Vec<Listed>> {
-        let (mut tasks, evaluated) = (self.load_tasks(self.sources(stage)?)?, self.eval_tasks()?);
-        let own = || tasks.iter().map(|(_, task)| task);
-        let puzzles = puzzle_index(&evaluated);
-        let mut leaks: BTreeMap<String, String> = BTreeMap::new();
-        for task in own().filter_map(EnvTask::puzzle) {
-            leaks.extend(
-                puzzles
-                    .each_overlap(task)
-                    .next()
-                    .map(|other| (task.id.clone(), other.id.to_owned())),
-            );
-        }
-        let (rows, own_rows) = (self.row_index(&evaluated)?, self.row_index(own())?);
-        leaks.extend(rows.overlaps(&own_rows).map(|(id, other)| (id.clone(), other.clone())));
+        let mut tasks = self.load_tasks(self.sources(stage)?)?;
+        let leaks = self.overlaps(&tasks, &self.eval_tasks()?)?;
         self.report_overlaps(&format!("tasks of `{stage}.tasks`"), &leaks)?;
         if self.config.eval.overlaps == Overlaps::Exclude {
             tasks.retain(|(_, task)| !leaks.contains_key(task.id()));
@@ -57,6 +45,23 @@ impl<'a> Datasets<'a> {
             return Err(bad_input(message, "train and evaluate on different tasks"));
         }
         Ok(tasks)
+    }
+
+    /// By id: each of `tasks` that overlaps one of `others`, with that one.
+    pub(crate) fn overlaps(
+        &self,
+        tasks: &[Listed],
+        others: &[EnvTask],
+    ) -> Result<BTreeMap<String, String>> {
+        let (own, puzzles) = (|| tasks.iter().map(|(_, task)| task), puzzle_index(others));
+        let first = |task: &Problem| {
+            Some((task.id.clone(), puzzles.each_overlap(task).next()?.id.to_owned()))
+        };
+        let mut found: BTreeMap<_, _> =
+            own().filter_map(EnvTask::puzzle).filter_map(first).collect();
+        let (rows, own_rows) = (self.row_index(others)?, self.row_index(own())?);
+        found.extend(rows.overlaps(&own_rows).map(|(id, other)| (id.clone(), other.clone())));
+        Ok(found)
     }
 
     /// The tasks of one entry. Its puzzles may come without answers.

@@ -10,6 +10,8 @@ use arc_servers::Version;
 
 pub type Work<'a> = &'a mut (dyn FnMut(&dyn Policy) -> Result<()> + Send);
 
+pub type Wait<'a> = &'a mut (dyn FnMut() -> Result<()> + Send);
+
 pub trait Inference<'a> {
     /// Reads an adapter into the memory that [`Inference::publish`] wants it in.
     fn read_adapter(&self, folder: &Path) -> Result<Adapter>;
@@ -19,6 +21,13 @@ pub trait Inference<'a> {
 
     /// Runs `work` with what has been published, as a policy for so many episodes.
     fn serve(&mut self, episodes: usize, work: Work) -> Result<()>;
+
+    /// A policy for so many episodes at once, which outlive an update and go on under the next
+    /// version. It replaces any earlier one.
+    fn continuous(&mut self, episodes: usize) -> Arc<dyn Policy + Send + 'a>;
+
+    /// Has that policy sample with what has been published, at least until `wait` returns.
+    fn resume(&mut self, wait: Wait) -> Result<()>;
 
     /// The most episodes that one call of [`Inference::serve`] may be for.
     fn wave(&self) -> usize {

@@ -19,16 +19,23 @@ impl Workers<'_> {
         take: Take,
     ) -> Result<()> {
         episodes.play_all(policy, specs, |index, episode| {
-            if let Err(error) = &episode {
-                let id = specs[index].task.id();
-                self.progress.warn(format!("an episode of {id} is left out: {error:#}"));
-            }
             self.forward_signals();
-            take(index, episode.ok())
+            take(index, self.report_failure(specs[index], episode))
         })
     }
 
-    /// The same with the student. `escalation` gives the answers that the budget has to demand.
+    /// Warns of an episode that failed through a fault of ours.
+    pub fn report_failure(
+        &self,
+        spec: EpisodeSpec,
+        played: Result<Trajectory>,
+    ) -> Option<Trajectory> {
+        let id = spec.task.id();
+        let warn = |error| self.progress.warn(format!("an episode of {id} is left out: {error:#}"));
+        played.map_err(warn).ok()
+    }
+
+    /// [`Workers::play`] with the student. `escalation` gives the answers that the budget has to demand.
     pub fn play_student(
         &self,
         mut episodes: EpisodeLoop,

@@ -5,12 +5,15 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use arc_model::{Adapter, Precision, Runtime};
-use arc_servers::{Pool, SamplingParams, Version};
+use arc_rollout::Policy;
+use arc_servers::{Latest, Pool, SamplingParams, Version};
 use arc_settings::{EvalSettings, Purpose};
 
-use crate::inference::{Inference, Work};
+use crate::inference::{Inference, Wait, Work};
 use crate::servers::Servers;
 use crate::workers::Workers;
+
+const UNPUBLISHED: &str = "nothing has been published to the servers";
 
 pub(crate) struct Remote<'a> {
     workers: Workers<'a>,
@@ -20,7 +23,9 @@ pub(crate) struct Remote<'a> {
     /// RL holds the servers to its trainer. Evaluation has no model, so its checks are here.
     purpose: Purpose,
     published: Option<Arc<Version<'a>>>,
-    /// Stops those that it launched, after `published` has been unloaded.
+    number: u64,
+    latest: Arc<Latest<'a>>,
+    /// Stops those that it launched, after the versions have been unloaded.
     _servers: Servers<'a>,
 }
 
@@ -37,7 +42,8 @@ impl<'a> Remote<'a> {
             warn_of_other_models(workers, &pool)?;
         }
         let pool = pool.with_params(params);
-        Ok(Self { workers, pool, folder, purpose, published: None, _servers: servers })
+        let (published, latest) = (None, Arc::new(Latest::new(pool.clone())));
+        Ok(Self { workers, pool, folder, purpose, published, number: 0, latest, _servers: servers })
     }
 }
 
@@ -63,7 +69,7 @@ impl<'a> Inference<'a> for Remote<'a> {
     }
 
     fn publish(&mut self, version: u64, adapter: Option<&Adapter>) -> Result<()> {
-        self.published = None;
+        (self.published, self.number) = (None, version);
         let Some(adapter) = adapter else {
             self.published = Some(Arc::new(self.pool.base()));
             return Ok(());
@@ -84,7 +90,16 @@ impl<'a> Inference<'a> for Remote<'a> {
     }
 
     fn serve(&mut self, _: usize, work: Work) -> Result<()> {
-        work(self.published.as_deref().context("nothing has been published to the servers")?)
+        work(self.published.as_deref().context(UNPUBLISHED)?)
+    }
+
+    fn continuous(&mut self, _: usize) -> Arc<dyn Policy + Send + 'a> {
+        self.latest.clone()
+    }
+
+    fn resume(&mut self, wait: Wait) -> Result<()> {
+        self.latest.set(self.number, self.published.clone().context(UNPUBLISHED)?);
+        wait()
     }
 
     fn in_background(&self) -> Option<Arc<Version<'a>>> {

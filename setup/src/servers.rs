@@ -25,11 +25,6 @@ impl<'a> Servers<'a> {
         Self { workers, config: workers.hardware.config, launched: None }
     }
 
-    /// By how many steps they may sample ahead of training. `None` without servers.
-    pub fn staleness(&self) -> Option<u64> {
-        (self.config.servers.api != ServerApi::None).then_some(self.config.servers.staleness)
-    }
-
     /// Starts the config's servers on this machine, hands `take` their URLs once they answer,
     /// and stops them on SIGINT or SIGTERM.
     pub fn serve(

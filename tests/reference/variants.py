@@ -7,18 +7,16 @@ FOLDER is what training.py wrote for its random Qwen3. It gets the gradients. Lo
 
 import json
 import sys
-from collections import defaultdict
 from pathlib import Path
-from types import SimpleNamespace
 
 import torch
-from accelerate import Accelerator
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from peft import PeftModel
 from safetensors.torch import save_file
-from training import sft_loss
+from training import logprobs, sft_loss
 from transformers import AutoModelForCausalLM
 from trl import GRPOTrainer
+from trl_stand_in import inputs_of, stand_in
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
 TOKENS = {"loss_type": "dapo", "importance_sampling_level": "token"}
@@ -30,10 +28,13 @@ LOSSES = {
     "gspo": {**EPISODES, "epsilon_low": 3e-4, "epsilon_high": 4e-4, "beta": 0},
     "gspo_kl": {**EPISODES, "epsilon_low": 3e-4, "epsilon_high": 0.01, "beta": 0.1},
 }
+BONUS = {"_entropy_bonus_enabled": True, "entropy_coef": 0.3}
+LOSSES |= {f"{name}_entropy": LOSSES[name] | BONUS for name in ("cispo", "gspo")}
+# A random model's probabilities are all small.
+MOST_MOVED = 1e-3
 
 
 def trl_loss(model, samples, options):
-    """`GRPOTrainer._compute_loss` itself, on a stand-in for the trainer around it."""
     longest = max(len(sample["ids"]) for sample in samples)
     ids, mask = (
         torch.tensor([s[key] + [0] * (longest - len(s[key])) for s in samples])
@@ -45,38 +46,25 @@ def trl_loss(model, samples, options):
         values = torch.tensor([value for sample in samples for value in sample[key]])
         return torch.zeros_like(mask).masked_scatter(mask > 0, values)
 
-    logprobs = model(ids).logits[:, :-1].log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0] * mask
+    every = model(ids).logits[:, :-1].log_softmax(-1)
+    chosen = every.gather(2, ids[:, 1:, None])[..., 0] * mask
+    entropies = torch.distributions.Categorical(logits=every).entropy()
+    advantages = torch.tensor([sample["advantage"] for sample in samples])
+    lists = map(spread, ["old_logprobs", "sampler_logprobs", "base_logprobs"])
+    trainer = stand_in(chosen, entropies, **options, model=model)
+    return GRPOTrainer._compute_loss(trainer, model, inputs_of(ids, mask, advantages, *lists))
 
-    class Trainer(SimpleNamespace):
-        def __getattr__(self, name):
-            return None  # every other option is off
 
-    trainer = Trainer(
-        **options,
-        model=model,
-        args=Trainer(use_bias_correction_kl=True, steps_per_generation=1),
-        accelerator=Accelerator(),
-        top_entropy_quantile=1.0,
-        current_gradient_accumulation_steps=1,
-        use_vllm=True,
-        vllm_importance_sampling_correction=True,
-        vllm_importance_sampling_mode="token_truncate",
-        vllm_importance_sampling_clip_max=2.0,
-        _metrics=defaultdict(lambda: defaultdict(list)),
-        _get_per_token_logps_and_entropies=lambda *_, **__: (logprobs, mask, None),
-    )
-    inputs = {
-        "prompt_ids": ids[:, :1],
-        "prompt_mask": torch.ones_like(mask[:, :1]),
-        "completion_ids": ids[:, 1:],
-        "completion_mask": mask,
-        "advantages": torch.tensor([sample["advantage"] for sample in samples]),
-        "old_per_token_logps": spread("old_logprobs"),
-        "sampling_per_token_logps": spread("sampler_logprobs"),
-        "ref_per_token_logps": spread("base_logprobs"),
-        "num_items_in_batch": mask.sum(),
-    }
-    return GRPOTrainer._compute_loss(trainer, model, inputs)
+def dppo_loss(model, samples):
+    """The binary total-variation mask on a truncated importance weight. TRL 1.20 has none."""
+    terms, masks = [], []
+    for sample in samples:
+        ours, theirs = logprobs(model, sample), torch.tensor(sample["sampler_logprobs"])
+        moved = ours.exp() - theirs.exp()
+        masks.append(moved > MOST_MOVED if sample["advantage"] > 0 else moved < -MOST_MOVED)
+        weight = (ours - theirs).exp().clamp(max=2.0).detach()
+        terms.append(-sample["advantage"] * weight * ~masks[-1] * (ours - ours.detach()).exp())
+    return torch.cat(terms).mean(), torch.cat(masks).sum().item()
 
 
 def in_fp8(x):
@@ -102,11 +90,14 @@ def load(folder, name):
 def main(folder):
     samples = json.loads((folder / "samples.json").read_text())
     losses = {}
-    for name in [*LOSSES, "nf4", "fp8", "yarn"]:
+    for name in [*LOSSES, "dppo", "nf4", "fp8", "yarn"]:
         model = load(folder, name)
-        loss = (
-            trl_loss(model, samples, LOSSES[name]) if name in LOSSES else sft_loss(model, samples)
-        )
+        if name == "dppo":
+            loss, losses["dppo_masked"] = dppo_loss(model, samples)
+        elif name in LOSSES:
+            loss = trl_loss(model, samples, LOSSES[name])
+        else:
+            loss = sft_loss(model, samples)
         loss.backward()
         losses[name] = loss.item()
         trained = [(n, p) for n, p in model.named_parameters() if p.requires_grad]

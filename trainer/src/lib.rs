@@ -15,9 +15,9 @@ mod trainer;
 pub use batches::{balance_by_flops, training_flops};
 #[expect(deprecated, reason = "it is only exported")]
 pub use compat::balance;
-pub use loss::{Clipping, LOSS_VERSION, Loss, Objective};
+pub use loss::{Clipping, LOSS_VERSION, Loss, LossConfig, Objective, StepLoss};
 pub use optimizer::OptimizerSettings;
-pub use passes::{BeforePass, Passes, Totals, TrainerSettings};
+pub use passes::{BeforePass, Measured, Passes, TargetScores, Totals, TrainerSettings};
 pub use sample::{Reinforcement, Sample};
 pub use schedule::{Decay, Schedule};
 pub use trainer::{NotFinite, Trainer, Update};

@@ -12,7 +12,7 @@ use smart_default::SmartDefault;
 use tch::{Kind, Tensor};
 
 use crate::batches::divide;
-use crate::loss::{Objective, Sums};
+use crate::loss::{Objective, StepLoss, Sums};
 use crate::sample::Sample;
 
 /// The `[trainer]` section of a config. It trades memory for speed, and changes no gradient.
@@ -63,6 +63,26 @@ impl AddAssign for Totals {
     }
 }
 
+/// What a training pass finds beside the gradient.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Measured {
+    pub totals: Totals,
+    /// For each sample.
+    pub targets: Vec<TargetScores>,
+}
+
+/// Of one sample, before the update. Only RL has them.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct TargetScores {
+    pub logprobs: Vec<f32>,
+    /// Summed over the targets.
+    pub entropy: f64,
+    /// How many the token mask left out.
+    pub masked: usize,
+}
+
 /// Called before each pass. Its error ends the work.
 pub type BeforePass<'a> = &'a dyn Fn() -> Result<()>;
 
@@ -91,7 +111,8 @@ impl Passes<'_> {
         gradient: &Tensor,
     ) -> Totals {
         let attempt = Attempt { is_retry: false, before_pass: &|| Ok(()) };
-        self.run(adapter, samples, objective, divisor, gradient, attempt).expect("nothing stops it")
+        let loss = objective.divided_by(divisor);
+        self.run(adapter, samples, &loss, gradient, attempt).expect("nothing stops it").totals
     }
 
     /// The same into a `gradient` of zeros, with libtorch's failures as errors. If memory runs
@@ -105,18 +126,24 @@ impl Passes<'_> {
         gradient: &Tensor,
         before_pass: BeforePass,
     ) -> Result<Totals> {
+        let loss = objective.divided_by(divisor);
+        Ok(self.measure(adapter, samples, &loss, gradient, before_pass)?.totals)
+    }
+
+    /// [`Passes::try_accumulate`] with any loss, and with the scores of RL's targets.
+    pub fn measure(
+        &self,
+        adapter: &Adapter,
+        samples: &[Sample],
+        loss: &StepLoss,
+        gradient: &Tensor,
+        before_pass: BeforePass,
+    ) -> Result<Measured> {
         self.with_retry(true, |passes, is_retry| {
             if is_retry {
                 let _ = gradient.shallow_clone().zero_();
             }
-            passes.run(
-                adapter,
-                samples,
-                objective,
-                divisor,
-                gradient,
-                Attempt { is_retry, before_pass },
-            )
+            passes.run(adapter, samples, loss, gradient, Attempt { is_retry, before_pass })
         })
     }
 
@@ -138,11 +165,10 @@ impl Passes<'_> {
         &self,
         adapter: &Adapter,
         samples: &[Sample],
-        objective: &Objective,
-        divisor: f64,
+        step_loss: &StepLoss,
         gradient: &Tensor,
         Attempt { is_retry, before_pass }: Attempt,
-    ) -> Result<Totals> {
+    ) -> Result<Measured> {
         let keep = self.settings.keep();
         let mut backprop = Backprop::new(self.decoder, adapter, gradient, keep);
         let footprint =
@@ -152,6 +178,7 @@ impl Passes<'_> {
             false => footprint.plan(work, adapter.settings(), prefix),
         };
         let mut totals = Tensor::zeros([4], (Kind::Double, gradient.device()));
+        let (entropy_use, mut scores) = (step_loss.entropy_use(samples), Vec::new());
         for group in divide(samples, self.settings.micro_batch_tokens, self.decoder.config()) {
             let start = group.prefix.len();
             let packs: Vec<_> = group.packs.iter().map(|pack| rows(samples, pack, start)).collect();
@@ -164,24 +191,42 @@ impl Passes<'_> {
             for (pack, (rows, counts)) in group.packs.iter().zip(packs) {
                 before_pass()?;
                 backprop.set_plan(plan(&workload(&rows, start, keep), Some(prefix_plan)));
-                backprop.accumulate(&rows, prefix.as_mut(), |logprobs| {
-                    let mut losses = Vec::new();
-                    for (&index, logprobs) in pack.iter().zip(logprobs.split_with_sizes(counts, 0))
-                    {
-                        let Sums { loss, sampler_gap, clipped, kl } =
-                            objective.sums(&samples[index], &logprobs);
-                        totals += Tensor::stack(&[loss.detach(), sampler_gap, clipped, kl], 0);
-                        losses.push(loss);
-                    }
-                    Tensor::stack(&losses, 0).sum(Kind::Float) / divisor
-                });
+                backprop.accumulate_with(
+                    &rows,
+                    prefix.as_mut(),
+                    entropy_use,
+                    |logprobs, entropies| {
+                        let entropies = entropies.map(|all| all.split_with_sizes(&counts, 0));
+                        let mut losses = Vec::new();
+                        for (at, logprobs) in
+                            logprobs.split_with_sizes(&counts, 0).iter().enumerate()
+                        {
+                            let (index, entropies) =
+                                (pack[at], entropies.as_ref().map(|all| &all[at]));
+                            let Sums { loss, sampler_gap, clipped, kl, masked } =
+                                step_loss.sums(&samples[index], logprobs, entropies);
+                            totals += Tensor::stack(&[loss.detach(), sampler_gap, clipped, kl], 0);
+                            losses.push(loss);
+                            let entropy = entropies.map(|all| all.detach().sum(Kind::Float));
+                            scores
+                                .extend(entropy.map(|sum| (index, logprobs.detach(), sum, masked)));
+                        }
+                        Tensor::stack(&losses, 0).sum(Kind::Float) / step_loss.divisor
+                    },
+                );
             }
             if let Some(prefix) = prefix {
                 backprop.finish(prefix);
             }
         }
         let [loss, sampler_gap, clipped, kl] = [0, 1, 2, 3].map(|i| totals.double_value(&[i]));
-        Ok(Totals { loss, sampler_gap, clipped, kl, retries: is_retry.into() })
+        let totals = Totals { loss, sampler_gap, clipped, kl, retries: is_retry.into() };
+        let mut targets = vec![TargetScores::default(); samples.len()];
+        for (index, logprobs, entropy, masked) in scores {
+            let (entropy, masked) = (entropy.double_value(&[]), masked.int64_value(&[]) as usize);
+            targets[index] = TargetScores { logprobs: logprobs.try_into()?, entropy, masked };
+        }
+        Ok(Measured { totals, targets })
     }
 
     /// The log-probabilities of each sample's targets.

@@ -11,8 +11,8 @@ use arc_model::{
 };
 use arc_testkit::{max_difference, python, smollm2, training_reference};
 use arc_trainer::{
-    Loss, Objective, OptimizerSettings, Passes, Reinforcement, Sample, Trainer, TrainerSettings,
-    Update,
+    Loss, LossConfig, Objective, OptimizerSettings, Passes, Reinforcement, Sample, Trainer,
+    TrainerSettings, Update,
 };
 use serde_json::Value;
 use tch::Tensor;
@@ -316,6 +316,54 @@ fn each_rl_loss_and_its_gradient_equal_trls() {
         objective.clipping.high = high;
         assert_agrees(name, &decoder, objective, &QWEN3.samples(name));
     }
+}
+
+/// Holds the loss and its gradient to those of `variants.py`. Returns how many tokens were masked.
+fn assert_config_agrees(name: &str, config: LossConfig, samples: &[Sample]) -> usize {
+    let decoder = QWEN3.decoder(Precision::Fp32);
+    let of_division = |micro_batch_tokens| {
+        let settings = TrainerSettings { micro_batch_tokens, ..Default::default() };
+        let (mut trainer, mut masked) = (QWEN3.trainer(&decoder, settings), 0);
+        let (passes, loss) = (Passes { decoder: &decoder, settings }, config.over(samples));
+        let update = trainer.measure(samples, &config.objective, |adapter, _, gradient| {
+            let measured = passes.measure(adapter, samples, &loss, gradient, &|| Ok(()))?;
+            masked = measured.targets.iter().map(|own| own.masked).sum();
+            Ok(measured.totals)
+        });
+        let worst = QWEN3.gradient_error(name, &trainer);
+        eprintln!("{name}: gradients differ by {worst:.1e}");
+        assert!((update.unwrap().loss - VARIANTS[name].as_f64().unwrap()).abs() < 1e-4);
+        assert!(worst < TOLERANCE);
+        masked
+    };
+    let [packed, alone] = [9999, 1].map(of_division);
+    assert_eq!(packed, alone);
+    packed
+}
+
+#[test]
+fn the_entropy_bonus_equals_trls_whether_tokens_or_episodes_weigh_alike() {
+    LazyLock::force(&VARIANTS);
+    for (name, loss, high) in
+        [("cispo_entropy", Loss::Cispo, Some(0.5)), ("gspo_entropy", Loss::Gspo, None)]
+    {
+        let mut config = LossConfig::from(Objective { loss, ..Objective::default() });
+        (config.objective.clipping.high, config.entropy_coef) = (high, 0.3);
+        assert_eq!(assert_config_agrees(name, config, &QWEN3.samples(name)), 0);
+    }
+}
+
+#[test]
+fn the_token_mask_equals_dppo_in_autograd() {
+    let expected = VARIANTS["dppo_masked"].as_u64().unwrap() as usize;
+    let (mut config, mut samples) = (LossConfig::default(), QWEN3.samples("dppo"));
+    samples
+        .iter_mut()
+        .flat_map(|sample| &mut sample.reinforcement)
+        .for_each(|rl| rl.old_logprobs = None);
+    config.token_mask = Some(1e-3);
+    assert_eq!(assert_config_agrees("dppo", config, &samples), expected);
+    assert!((10..QWEN3.all("logprobs").len() / 2).contains(&expected), "{expected}");
 }
 
 #[test]

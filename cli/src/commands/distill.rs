@@ -1,8 +1,9 @@
 use anyhow::Result;
+use arc_bindings::cluster::Work;
 use arc_jobs::DistillPilot;
 use clap::Args;
 
-use super::options::{NamedConfig, within};
+use super::options::{NamedConfig, on_ranks, within};
 use crate::table::{facts, share};
 use crate::terminal;
 
@@ -13,6 +14,9 @@ pub(super) struct Distill {
     /// Attempt only so many tasks, once, and report the yield and the projected cost
     #[arg(long, value_name = "TASKS", num_args = 0..=1, default_missing_value = "20", value_parser = within(1, 1 << 30))]
     pilot: Option<usize>,
+    /// Collect this checkpoint's own solutions: base, sft, rl, best or a folder. It samples as in eval
+    #[arg(long, conflicts_with = "pilot")]
+    checkpoint: Option<String>,
     /// Print the yield as JSON
     #[arg(long)]
     json: bool,
@@ -20,11 +24,12 @@ pub(super) struct Distill {
 
 impl Distill {
     pub(super) fn run(&self) -> Result<()> {
+        let show = |tally| if self.json { terminal::print_json(&tally) } else { Ok(()) };
+        if let Some(name) = &self.checkpoint {
+            return on_ranks(self.config.load()?, Work::Eval, |job| show(job.distill_with(name)?));
+        }
         let job = self.config.job()?;
-        let Some(count) = self.pilot else {
-            let tally = job.distill()?;
-            return if self.json { terminal::print_json(&tally) } else { Ok(()) };
-        };
+        let Some(count) = self.pilot else { return show(job.distill()?) };
         let pilot = job.distill_pilot(count)?;
         if self.json {
             return terminal::print_json(&pilot);

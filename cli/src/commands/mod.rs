@@ -11,6 +11,7 @@ mod generate;
 mod grade;
 mod import;
 mod init;
+mod iterate;
 mod manual;
 mod mask;
 mod one_task;
@@ -49,11 +50,13 @@ enum Command {
     Sft(sft::Sft),
     /// Multi-turn GRPO from the run's SFT adapter; run it again to resume
     Rl(rl::Rl),
+    /// Expert iteration: rounds of distill with the student, and sft; run it again to resume
+    Iterate(iterate::Iterate),
     /// Score checkpoints on the config's evaluation tasks
     Eval(eval::Eval),
     /// Play one episode of a task with any checkpoint, and show it as it is written
     Solve(solve::Solve),
-    /// Write a run's curves, scores and episodes into one HTML file
+    /// Write a run's curves, scores and episodes into one HTML file, or compare several runs
     Report(report::Report),
     /// Write a PEFT adapter or a merged model, with the tokenizer and the chat template
     Export(export::Export),
@@ -109,6 +112,7 @@ impl Arguments {
             Command::Plan(plan) => plan.run(),
             Command::Sft(sft) => sft.run(),
             Command::Rl(rl) => rl.run(),
+            Command::Iterate(iterate) => iterate.run(),
             Command::Export(export) => export.run(),
             Command::Serve(serve) => serve.run(),
             Command::Eval(eval) => eval.run(),

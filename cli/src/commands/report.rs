@@ -10,10 +10,10 @@ use crate::{progress, terminal};
 
 #[derive(Args)]
 pub(super) struct Report {
-    /// The run folder. The run may still be going
-    #[arg(value_name = "RUN_DIR")]
-    run: PathBuf,
-    /// The file to write [default: RUN_DIR/report.html]
+    /// The run folders, which may still be going. The episodes are those of the first
+    #[arg(value_name = "RUN_DIR", required = true)]
+    runs: Vec<PathBuf>,
+    /// The file to write [default: report.html in the first]
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
     /// The most episodes in the page. Of more, it takes an even sample
@@ -26,13 +26,13 @@ pub(super) struct Report {
 
 impl Report {
     pub(super) fn run(&self) -> Result<()> {
-        let out = self.out.clone().unwrap_or_else(|| self.run.join("report.html"));
+        let (run, others) = self.runs.split_first().expect("one is required");
+        let out = self.out.clone().unwrap_or_else(|| run.join("report.html"));
         require_ending(&out, "html", "HTML")?;
-        let format_of = &|model: &str| host::chat_format_as(model, trained_chat_format(&self.run));
+        let format_of = &|model: &str| host::chat_format_as(model, trained_chat_format(run));
         let format = self.model.as_deref().map(format_of).transpose()?;
-        let (run, max_episodes, progress) =
-            (&self.run, self.max_episodes, &progress::on_stderr(&self.run));
-        Page { run, max_episodes, format, format_of, progress }.write(&out)?;
+        let (max_episodes, progress) = (self.max_episodes, &progress::on_stderr(run));
+        Page { run, max_episodes, format, format_of, progress }.write_with(others, &out)?;
         terminal::note(&format!("the report is in {}", out.display()));
         Ok(())
     }

@@ -18,7 +18,7 @@ pub(super) struct Rl {
     /// Print the last step's metrics, or the pilot's figures, as JSON
     #[arg(long)]
     json: bool,
-    /// Go back to this step's checkpoint, and set the later ones aside
+    /// Go back to this step's checkpoint, or with 0 to the start, and set the later steps aside
     #[arg(long, value_name = "STEP", conflicts_with = "pilot")]
     from_step: Option<u64>,
 }

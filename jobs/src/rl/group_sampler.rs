@@ -1,21 +1,26 @@
-//! Which episodes a step plays, whoever samples them, and their rewards.
+//! Which episodes a group plays, whoever samples them, and their rewards.
 
 use anyhow::Result;
 use arc_files::bad_input;
 use arc_masking::Tokens;
 use arc_rollout::{EnvBuilder, EpisodeLoop, EpisodeSpec, Trajectory, episode_seed};
 use arc_settings::{RlSettings, Unfinished};
-use arc_setup::{Progress, Shaper, Take};
+use arc_setup::{Progress, Shaper};
 
 use super::curriculum::Curriculum;
-use super::groups::{Group, Groups, Rewarded, record_of};
+use super::group_queue::GroupId;
+use super::groups::{Group, Rewarded, record_of};
 use super::mixture::Mixture;
+
+/// In place of a step, in the ids and seeds of held-out groups. Every check has the same seeds.
+const HELD_OUT: u64 = 0;
 
 #[derive(Clone, Copy)]
 pub(super) struct GroupSampler<'a> {
     pub(super) settings: &'a RlSettings,
     pub(super) episodes: EpisodeLoop<'a>,
     pub(super) tasks: &'a [Box<dyn EnvBuilder + 'a>],
+    pub(super) held_out: &'a [Box<dyn EnvBuilder + 'a>],
     pub(super) mixture: Option<&'a Mixture>,
     pub(super) probe_prompt: &'a Tokens,
     pub(super) progress: &'a Progress,
@@ -23,86 +28,82 @@ pub(super) struct GroupSampler<'a> {
     pub(super) shaper: Option<&'a Shaper>,
 }
 
-impl<'a> GroupSampler<'a> {
-    /// Has `play` play groups until enough are mixed, or the refills are used up.
-    pub(super) fn sample(
-        &self,
-        step: u64,
-        curriculum: &Curriculum,
-        mut play: impl FnMut(&[EpisodeSpec], Take) -> Result<()>,
-    ) -> Result<Groups> {
-        let Self { settings, tasks, seed, .. } = *self;
-        let ids = tasks.iter().map(|task| task.id());
-        let mut order = curriculum.order(ids, settings.prefer_mixed, [seed, step]);
-        if let Some(mixture) = self.mixture {
-            order = mixture.draw(&order, settings.groups * (settings.refills + 1), [seed, step]);
-        }
-        let mut draws = (0..).zip(order.into_iter().map(|index| &*tasks[index]).cycle());
-        let mut groups = Groups::default();
-        for _ in 0..=settings.refills {
-            let missing = settings.groups - groups.mixed().count();
-            if missing == 0 {
-                break;
-            }
-            let augment = |(draw, task): (u64, &'a dyn EnvBuilder)| {
-                let group_seed = episode_seed(task.id(), &[seed, step, draw]);
-                let augmented = settings.augment.then(|| task.augmented(group_seed)).flatten();
-                (draw, group_seed, task, augmented)
-            };
-            let drawn: Vec<_> = draws.by_ref().take(missing).map(augment).collect();
-            let mut specs = Vec::new();
-            for (draw, _, task, augmented) in &drawn {
-                let spec = |i| {
-                    let mut spec = EpisodeSpec::new(
-                        augmented.as_deref().unwrap_or(*task),
-                        &[seed, step, *draw, i],
-                    );
-                    spec.start.step = step - 1;
-                    spec
-                };
-                specs.extend((0..settings.group_size as u64).map(spec));
-            }
-            let mut episodes = vec![None; specs.len()];
-            play(&specs, &mut |index, episode| {
-                episodes[index] = episode;
-                if episodes[index].take_if(|episode| episode.outcome.reward.is_none()).is_some() {
-                    let id = specs[index].task.id();
-                    self.progress.warn(format!("an episode of {id} is left out: with what `reset` adds, its prompt leaves no room for an answer"));
-                }
-                Ok(())
-            })?;
-            // An episode that we failed to play has no reward, and takes no part in its group.
-            groups.failed += episodes.iter().filter(|episode| episode.is_none()).count();
-            for (index, group) in episodes.chunks_mut(settings.group_size).enumerate() {
-                let played = group.iter_mut().filter_map(Option::take);
-                let (task, seed) = (specs[index * settings.group_size].task, drawn[index].1);
-                groups.all.push(self.reward(task, played, seed)?);
-            }
-        }
-        Ok(groups)
+/// A group that is to be played.
+pub(super) struct Draw<'a> {
+    pub(super) id: GroupId,
+    pub(super) size: usize,
+    task: &'a dyn EnvBuilder,
+    augmented: Option<Box<dyn EnvBuilder + 'a>>,
+    /// The run's.
+    seed: u64,
+}
+
+impl Draw<'_> {
+    pub(super) fn is_held_out(&self) -> bool {
+        self.id.0 == HELD_OUT
     }
 
-    fn reward(
+    pub(super) fn spec(&self, index: usize) -> EpisodeSpec<'_> {
+        let ((step, draw), task) = (self.id, self.augmented.as_deref().unwrap_or(self.task));
+        let mut spec = EpisodeSpec::new(task, &[self.seed, step, draw, index as u64]);
+        spec.start.step = step.saturating_sub(1);
+        spec
+    }
+}
+
+impl<'a> GroupSampler<'a> {
+    /// The tasks that a step draws in turn, if it draws at most `most`.
+    pub(super) fn order(&self, step: u64, curriculum: &Curriculum, most: usize) -> Vec<usize> {
+        let (ids, seed) = (self.tasks.iter().map(|task| task.id()), [self.seed, step]);
+        let order = curriculum.order(ids, self.settings.prefer_mixed, seed);
+        self.mixture.map(|mixture| mixture.draw(&order, most, seed)).unwrap_or(order)
+    }
+
+    pub(super) fn draw(&self, task: usize, id: GroupId) -> Draw<'a> {
+        let (task, seed) = (&*self.tasks[task], self.seed);
+        let group_seed = episode_seed(task.id(), &[seed, id.0, id.1]);
+        let augmented = self.settings.augment.then(|| task.augmented(group_seed)).flatten();
+        Draw { id, size: self.settings.group_size, task, augmented, seed }
+    }
+
+    pub(super) fn held_out_draws(&self) -> impl Iterator<Item = Draw<'a>> + use<'a> {
+        let (size, seed) = (self.settings.validation_samples, self.seed);
+        let tasks = (0..).zip(self.held_out.iter().map(Box::as_ref));
+        tasks.map(move |(number, task)| Draw {
+            id: (HELD_OUT, number),
+            size,
+            task,
+            augmented: None,
+            seed,
+        })
+    }
+
+    /// An episode that we failed to play has no reward, and takes no part in its group.
+    pub(super) fn reward(
         &self,
-        task: &dyn EnvBuilder,
-        played: impl Iterator<Item = Trajectory>,
-        seed: u64,
+        draw: &Draw,
+        played: impl Iterator<Item = Option<Trajectory>>,
     ) -> Result<Group> {
-        let task_id = task.id().to_owned();
-        let mut group = Group { task_id, task: task.to_json(), seed, episodes: Vec::new() };
-        for episode in played {
-            let reward = episode.outcome.reward.unwrap_or_default();
-            let value =
-                self.shaper.map_or(Ok(0.0), |shaper| shaper(&record_of(&group.task, &episode)))?;
+        let EpisodeSpec { task, start, .. } = draw.spec(0);
+        let (task_id, stored) = (task.id().to_owned(), task.to_json());
+        let mut episodes = Vec::new();
+        for episode in played.flatten() {
+            let Some(reward) = episode.outcome.reward else {
+                self.progress.warn(format!("an episode of {task_id} is left out: with what `reset` adds, its prompt leaves no room for an answer"));
+                continue;
+            };
+            let shaper = self.shaper.filter(|_| !draw.is_held_out());
+            let value = shaper.map_or(Ok(0.0), |shaper| shaper(&record_of(&stored, &episode)))?;
             if !(0.0..=1.0).contains(&value) {
-                let message = format!("`rl.shaping.function` returned {value} for {}", task.id());
+                let message = format!("`rl.shaping.function` returned {value} for {task_id}");
                 return Err(bad_input(message, "it must return a number from 0 to 1"));
             }
             let shaping = value * self.settings.shaping.weight / task.answers() as f64;
             let is_masked =
                 self.settings.unfinished == Unfinished::Mask && episode.ending.is_unfinished();
-            group.episodes.push(Rewarded { episode, reward, shaping, is_masked, advantage: None });
+            episodes.push(Rewarded { episode, reward, shaping, is_masked, advantage: None });
         }
-        Ok(group)
+        let (failed, seed, since) = (draw.size - episodes.len(), start.group_seed, draw.id.0);
+        Ok(Group { task_id, task: stored, seed, since, episodes, failed })
     }
 }

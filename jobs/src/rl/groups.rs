@@ -13,13 +13,10 @@ use arc_trainer::{Reinforcement, Sample};
 use rand::SeedableRng;
 use rand::seq::SliceRandom;
 use rand_chacha::ChaCha8Rng;
-use serde_json::Value;
+use serde_json::{Value, json};
 
-#[derive(Default)]
 pub(super) struct Groups {
     pub(super) all: Vec<Group>,
-    /// Episodes lost to a failure of ours.
-    pub(super) failed: usize,
 }
 
 pub(super) struct Group {
@@ -27,7 +24,19 @@ pub(super) struct Group {
     /// As it was played, which may be an augmented copy of the stored one.
     pub(super) task: Value,
     pub(super) seed: u64,
+    /// The step whose adapter it started with.
+    pub(super) since: u64,
     pub(super) episodes: Vec<Rewarded>,
+    /// Episodes lost to a failure of ours.
+    pub(super) failed: usize,
+}
+
+/// The samples of one update.
+#[derive(Clone, Default)]
+pub(super) struct Batch {
+    pub(super) samples: Vec<Sample>,
+    /// For each sample, the places of its group and its episode.
+    pub(super) episodes: Vec<(usize, usize)>,
 }
 
 pub(super) struct Rewarded {
@@ -72,22 +81,25 @@ impl Groups {
 
     /// A sample for each segment of the mixed groups. A group stays within one batch. If
     /// `episodes_weigh_alike`, the weights of each one's tokens add up to 1.
-    pub(super) fn batches(&self, most: usize, episodes_weigh_alike: bool) -> Vec<Vec<Sample>> {
-        let mut batches = vec![Vec::new(); most.min(self.mixed().count())];
+    pub(super) fn batches(&self, most: usize, episodes_weigh_alike: bool) -> Vec<Batch> {
+        let mut batches = vec![Batch::default(); most.min(self.mixed().count())];
         for (index, group) in self.mixed().enumerate() {
             let mut samples = Vec::new();
-            for Rewarded { episode, advantage, .. } in &group.episodes {
+            for (place, Rewarded { episode, advantage, .. }) in group.episodes.iter().enumerate() {
                 let Some(advantage) = *advantage else { continue };
                 let targets: usize =
                     episode.segments.iter().map(|each| each.sampler_logprobs.len()).sum();
                 let weight = if episodes_weigh_alike { 1.0 / targets as f32 } else { 1.0 };
-                samples.extend(
-                    episode.segments.iter().map(|each| sample(each, advantage, weight)).enumerate(),
-                );
+                let own = |each| (sample(each, advantage, weight), (index, place));
+                samples.extend(episode.segments.iter().map(own).enumerate());
             }
             // Only neighbours share a prompt, and only first segments have the same one.
             samples.sort_by_key(|(segment, _)| *segment);
-            batches[index % most].extend(samples.into_iter().map(|(_, sample)| sample));
+            let batch = &mut batches[index % most];
+            for (_, (sample, episode)) in samples {
+                batch.samples.push(sample);
+                batch.episodes.push(episode);
+            }
         }
         batches
     }
@@ -101,6 +113,7 @@ impl Groups {
                 record["advantage"] = (*advantage).into();
                 record["trained"] = (advantage.is_some() && group.is_mixed()).into();
                 record["group"] = index.into();
+                record["versions"] = json!(episode.versions);
                 writeln!(file, "{record}")
                     .with_context(|| format!("cannot write {}", path.display()))?;
             }

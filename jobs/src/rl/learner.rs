@@ -1,12 +1,16 @@
 //! From a step's samples to its updates.
 
+use std::collections::HashMap;
+
 use anyhow::{Result, ensure};
 use arc_model::Adapter;
 use arc_ranks::WorkerGroup;
 use arc_settings::RlSettings;
-use arc_trainer::{Loss, Objective, Reinforcement, Sample, Trainer, Update};
+use arc_trainer::{Loss, LossConfig, Objective, Reinforcement, Sample, Trainer};
 
-use super::groups::Groups;
+use super::entropy_floor::EntropyFloor;
+use super::groups::{Batch, Groups};
+use super::updates::Updates;
 
 pub(super) struct Learner<'a> {
     pub(super) workers: WorkerGroup<'a>,
@@ -18,7 +22,7 @@ pub(super) struct Learner<'a> {
 }
 
 impl Learner<'_> {
-    pub(super) fn batches(&self, groups: &Groups) -> Vec<Vec<Sample>> {
+    pub(super) fn batches(&self, groups: &Groups) -> Vec<Batch> {
         groups.batches(self.settings.updates, self.has_gspo_across_segments())
     }
 
@@ -28,51 +32,58 @@ impl Learner<'_> {
         self.has_segments && self.settings.loss == Loss::Gspo
     }
 
-    /// One update for each batch. Returns their figures, averaged by trained tokens.
+    /// One update for each batch.
     pub(super) fn update(
         &self,
         trainer: &mut Trainer,
-        batches: Vec<Vec<Sample>>,
+        batches: Vec<Batch>,
         rate: f64,
-    ) -> Result<Update> {
+        floor: &mut EntropyFloor,
+    ) -> Result<Updates> {
         match batches.len() {
-            0 | 1 => self.in_turn(trainer, batches, rate),
+            0 | 1 => self.in_turn(trainer, batches, rate, floor),
             // After a failure, the last whole step can then still be saved.
-            _ => trainer.all_or_nothing(|trainer| self.in_turn(trainer, batches, rate)),
+            _ => trainer.all_or_nothing(|trainer| self.in_turn(trainer, batches, rate, floor)),
         }
     }
 
     fn in_turn(
         &self,
         trainer: &mut Trainer,
-        mut batches: Vec<Vec<Sample>>,
+        mut batches: Vec<Batch>,
         rate: f64,
-    ) -> Result<Update> {
-        let RlSettings { loss, clip, kl, max_sampler_gap, .. } = *self.settings;
+        floor: &mut EntropyFloor,
+    ) -> Result<Updates> {
+        let RlSettings { loss, clip, kl, mask, entropy, max_sampler_gap, .. } = *self.settings;
         let loss = if self.has_gspo_across_segments() { Loss::Grpo } else { loss };
+        let mut config = LossConfig::from(Objective { loss, clipping: clip, kl });
+        config.token_mask = Some(mask.token);
         // The ratio is to the policy before the step. For the first batch, that is the present one.
-        for batch in batches.iter_mut().skip(1) {
-            self.score(trainer.adapter(), batch, |rl| &mut rl.old_logprobs)?;
+        for batch in batches.iter_mut().skip(usize::from(mask.sequence.is_none())) {
+            self.score(trainer.adapter(), &mut batch.samples, |rl| &mut rl.old_logprobs)?;
         }
-        let mut updates = Vec::new();
-        for batch in &mut batches {
+        let mut updates = Updates::default();
+        for mut batch in batches {
+            let masked = mask.sequence.map_or(0, |most| mask_episodes(&mut batch, most));
             if let Some(reference) = &self.reference {
-                self.score(reference, batch, |rl| &mut rl.reference_logprobs)?;
+                self.score(reference, &mut batch.samples, |rl| &mut rl.reference_logprobs)?;
             }
-            let update =
-                self.workers.measure(trainer, batch, Objective { loss, clipping: clip, kl })?;
+            config.entropy_coef = floor.coef();
+            let (update, scores) = self.workers.measure_with(trainer, &batch.samples, config)?;
             ensure!(
                 update.sampler_gap <= max_sampler_gap,
                 "the episodes do not come from the model that is trained: their log-probabilities \
                  differ from the trainer's by {:.2} a token, more than `rl.max_sampler_gap`\n\
-                 hint: check the servers' model; if it is right, lower `servers.staleness` or the \
+                 hint: check the servers' model; if it is right, lower the staleness or the \
                  learning rate",
                 update.sampler_gap
             );
             trainer.apply(&update, rate);
-            updates.push(update);
+            let sum: f64 = scores.iter().map(|own| own.entropy).sum();
+            floor.observe(sum / update.trained_tokens.max(1) as f64, &entropy);
+            updates.add(update, (batch, scores), masked, config.entropy_coef);
         }
-        Ok(Update::mean(&updates))
+        Ok(updates)
     }
 
     fn score(
@@ -87,4 +98,24 @@ impl Learner<'_> {
         }
         Ok(())
     }
+}
+
+/// Takes the advantage from each episode whose probability, over all its segments, is more than
+/// `most` times the sampler's. Its tokens stay in the loss's divisor. Returns how many there are.
+pub(super) fn mask_episodes(Batch { samples, episodes }: &mut Batch, most: f64) -> usize {
+    let mut log_weights = HashMap::<_, f64>::new();
+    for (rl, episode) in samples.iter().flat_map(|sample| &sample.reinforcement).zip(&*episodes) {
+        let pairs = rl.old_logprobs.iter().flatten().zip(&rl.sampler_logprobs);
+        *log_weights.entry(episode).or_default() +=
+            pairs.map(|(a, b)| f64::from(a - b)).sum::<f64>();
+    }
+    log_weights.retain(|_, sum| *sum > most.ln());
+    for (rl, episode) in
+        samples.iter_mut().flat_map(|sample| &mut sample.reinforcement).zip(&*episodes)
+    {
+        if log_weights.contains_key(episode) {
+            rl.advantage = 0.0;
+        }
+    }
+    log_weights.len()
 }

@@ -1,6 +1,6 @@
 use std::collections::BTreeMap;
 
-use arc_rollout::{Ending, Trajectory};
+use arc_rollout::{Ending, TOOL_ERROR_KINDS, Trajectory, tool_error_kind};
 use arc_traces::Message;
 use serde::Serialize;
 use serde_json::Value;
@@ -21,19 +21,23 @@ pub(super) struct GroupMetrics {
     failed_episodes: usize,
     episode_tokens: f64,
     sampled_tokens: usize,
+    turn_tokens: f64,
+    /// In steps: the age of the oldest group, and the mean age of the adapter that sampled a token.
+    staleness: u64,
+    mean_staleness: f64,
     /// The mean surprise of a sampled token, whose expectation is the policy's entropy.
     entropy: f64,
     tool_calls: f64,
     tool_errors: f64,
     out_of_tokens: f64,
     out_of_calls: f64,
-    /// `reward/FUNCTION`, `env/NAME` and `logged/NAME`, each over the episodes that have it.
+    /// `tool_errors/KIND`. And `reward/FUNCTION`, `env/NAME` and `logged/NAME`, each over the episodes that have it.
     #[serde(flatten)]
     named: BTreeMap<String, f64>,
 }
 
 impl GroupMetrics {
-    pub(super) fn of(groups: &Groups) -> Self {
+    pub(super) fn of(groups: &Groups, step: u64) -> Self {
         let all: Vec<&Rewarded> = groups.all.iter().flat_map(|group| &group.episodes).collect();
         let mean = |sum: f64| sum / all.len().max(1) as f64;
         let segments = || all.iter().flat_map(|each| &each.episode.segments);
@@ -48,6 +52,14 @@ impl GroupMetrics {
         let ended = |how| mean(all.iter().filter(|each| each.episode.ending == how).count() as f64);
         let logprobs = || segments().flat_map(|each| &each.sampler_logprobs);
         let sampled_tokens = logprobs().count();
+        let turns: usize = segments().map(|each| each.conversation.turns().count()).sum();
+        let runs = all.iter().flat_map(|each| each.episode.versions.runs());
+        let ages = runs.map(|(version, tokens)| (step - 1 - version) as f64 * *tokens as f64);
+        let mut named = named_means(&all);
+        for kind in TOOL_ERROR_KINDS {
+            let count = results().filter(|result| tool_error_kind(result) == Some(kind)).count();
+            named.insert(format!("tool_errors/{kind}"), mean(count as f64));
+        }
         Self {
             reward: mean(all.iter().map(|each| each.reward).sum()),
             pass_rate: all.iter().any(|each| each.episode.outcome.passed.is_some()).then(|| {
@@ -57,15 +69,18 @@ impl GroupMetrics {
             groups: groups.all.len(),
             mixed_groups: groups.mixed().count(),
             episodes: all.len(),
-            failed_episodes: groups.failed,
+            failed_episodes: groups.all.iter().map(|group| group.failed).sum(),
             episode_tokens: mean(segments().map(|each| each.tokens.len()).sum::<usize>() as f64),
             sampled_tokens,
+            turn_tokens: sampled_tokens as f64 / turns.max(1) as f64,
+            staleness: groups.all.iter().map(|group| step - group.since).max().unwrap_or(0),
+            mean_staleness: ages.sum::<f64>() / sampled_tokens.max(1) as f64,
             entropy: logprobs().map(|x| -f64::from(*x)).sum::<f64>() / sampled_tokens.max(1) as f64,
             tool_calls: mean(results().count() as f64),
             tool_errors: mean(results().filter(|result| result.is_error).count() as f64),
             out_of_tokens: ended(Ending::OutOfTokens),
             out_of_calls: ended(Ending::OutOfCalls),
-            named: named_means(&all),
+            named,
         }
     }
 

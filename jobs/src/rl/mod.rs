@@ -2,6 +2,9 @@
 
 mod curriculum;
 mod early_stop;
+mod entropy_floor;
+mod episode_pool;
+mod group_queue;
 mod group_sampler;
 mod groups;
 mod learner;
@@ -12,6 +15,9 @@ mod probe;
 mod rollouts;
 mod setup;
 mod train;
+#[cfg(test)]
+mod trl_tests;
+mod updates;
 
 pub use self::pilot::Pilot;
 pub(crate) use self::{pilot::pilot, setup::RlSetup, train::rl};

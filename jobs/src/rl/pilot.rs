@@ -1,13 +1,15 @@
 //! One step of RL that is thrown away, to see whether the rest is worth its time.
 
+use std::ops::ControlFlow;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use arc_setup::Servers;
+use arc_settings::Purpose;
 use serde::Serialize;
 
 use super::curriculum::Curriculum;
 use super::early_stop::EarlyStop;
+use super::entropy_floor::EntropyFloor;
 use super::metrics::GroupMetrics;
 use super::setup::RlSetup;
 
@@ -32,15 +34,17 @@ pub(crate) fn pilot(setup: &RlSetup, take: impl FnOnce(&Pilot) -> Result<()>) ->
     let (played, sampling_seconds, update_seconds) =
         setup.start(None, 1, |trainer, learner, rollouts| {
             let (started, curriculum) = (Instant::now(), Curriculum::default());
-            rollouts.publish(1, trainer, &curriculum)?;
-            let (mut groups, _) = rollouts.take(1, trainer, &curriculum)?;
+            let mut groups = rollouts.take(1, trainer, &curriculum)?;
             let (sampling_seconds, started) = (started.elapsed().as_secs_f64(), Instant::now());
             groups.compute_advantages(settings);
-            learner.update(trainer, learner.batches(&groups), 0.0)?;
-            Ok((GroupMetrics::of(&groups), sampling_seconds, started.elapsed().as_secs_f64()))
+            learner.update(trainer, learner.batches(&groups), 0.0, &mut EntropyFloor::default())?;
+            let update_seconds = started.elapsed().as_secs_f64();
+            Ok(ControlFlow::Break((GroupMetrics::of(&groups, 1), sampling_seconds, update_seconds)))
         })?;
-    let step_seconds = match Servers::of(workers).staleness() {
-        Some(1..) => sampling_seconds.max(update_seconds),
+    let step_seconds = match workers.config().staleness() {
+        1.. if workers.config().samples_on_servers(Purpose::Rl) => {
+            sampling_seconds.max(update_seconds)
+        }
         _ => sampling_seconds + update_seconds,
     };
     take(&Pilot {

@@ -1,44 +1,35 @@
-//! Who samples a step's episodes, and when. The built-in sampler takes turns with training.
-//! Servers run ahead of it, by a bounded number of steps.
+//! The trainer's side of sampling: it publishes the adapter, and waits for groups. Servers go on
+//! sampling during an update. The built-in sampler takes turns with it, and its episodes wait.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::thread::{Scope, ScopedJoinHandle};
 
-use anyhow::{Context, Result};
+use anyhow::{Result, ensure};
 use arc_model::{Adapter, Decoder};
-use arc_rollout::CancellationToken;
 use arc_servers::Version;
-use arc_setup::{Inference, Servers, Workers};
+use arc_setup::{Inference, Workers};
 use arc_trainer::Trainer;
 
 use super::curriculum::Curriculum;
+use super::episode_pool::{EpisodePool, State};
+use super::group_queue::Limits;
 use super::group_sampler::GroupSampler;
 use super::groups::Groups;
 
-pub(super) struct Rollouts<'scope, 'env, 'job> {
+pub(super) struct Rollouts<'r, 'env, 'job> {
     sampler: GroupSampler<'env>,
     workers: Workers<'env>,
-    decoder: &'env Decoder,
-    inference: &'env mut dyn Inference<'job>,
-    /// By how many steps sampling may be ahead, if it can run beside training.
-    staleness: Option<u64>,
-    scope: &'scope Scope<'scope, 'env>,
-    last_step: u64,
-    /// The number of updates that the published adapter is the result of.
+    decoder: &'r Decoder,
+    inference: &'r mut dyn Inference<'job>,
+    pool: &'r EpisodePool<'env>,
+    limits: Limits,
+    /// The number of steps that the published adapter has taken.
     published: Option<u64>,
-    ahead: VecDeque<Ahead<'scope, 'job>>,
+    /// Those on servers that unfinished groups may have used, oldest first.
+    versions: VecDeque<Arc<Version<'job>>>,
 }
 
-/// A coming step.
-struct Ahead<'scope, 'job> {
-    /// The step at whose start its adapter was the present one.
-    since: u64,
-    version: Arc<Version<'job>>,
-    sampling: ScopedJoinHandle<'scope, Result<Groups>>,
-}
-
-/// Runs `work`, which publishes and takes the steps in order, up to `last_step` at most.
+/// Runs `work`, which takes the steps in order, up to `last_step` at most.
 pub(super) fn with_rollouts<T>(
     sampler: GroupSampler,
     (workers, decoder): (Workers, &Decoder),
@@ -46,92 +37,140 @@ pub(super) fn with_rollouts<T>(
     last_step: u64,
     work: impl FnOnce(&mut Rollouts) -> Result<T>,
 ) -> Result<T> {
+    let (settings, staleness) = (sampler.settings, workers.config().staleness());
+    let played = settings.groups * (settings.refills + 1);
+    let limits = Limits { mixed: settings.groups, played, staleness, last_step };
+    let in_play = settings.groups * settings.group_size * (staleness as usize + 1);
+    let policy = inference.continuous(in_play.min(sampler.episodes.concurrency));
+    let threads = match workers.config().sampler.deterministic {
+        true => 0,
+        false => policy.concurrency().min(in_play).min(sampler.episodes.concurrency),
+    };
+    let pool = &EpisodePool::new(sampler, workers, limits);
     let result = std::thread::scope(|scope| {
-        let _cancel = CancelOnDrop(workers.cancellation);
-        let (staleness, published, ahead) =
-            (Servers::of(workers).staleness(), None, VecDeque::new());
-        let mut rollouts = Rollouts {
+        let _close = CloseOnDrop(pool, workers);
+        for _ in 0..threads {
+            scope.spawn(|| pool.work(&*policy));
+        }
+        let (published, versions) = Default::default();
+        work(&mut Rollouts {
             sampler,
             workers,
             decoder,
             inference,
-            staleness,
-            scope,
-            last_step,
+            pool,
+            limits,
             published,
-            ahead,
-        };
-        work(&mut rollouts)
+            versions,
+        })
     });
     workers.cancellation.reset();
     result
 }
 
 /// A failure must not wait for the episodes of steps that will never be taken.
-struct CancelOnDrop<'a>(&'a CancellationToken);
+struct CloseOnDrop<'r, 'env>(&'r EpisodePool<'env>, Workers<'env>);
 
-impl Drop for CancelOnDrop<'_> {
+impl Drop for CloseOnDrop<'_, '_> {
     fn drop(&mut self) {
-        self.0.cancel(None);
+        self.0.close(None);
+        self.1.cancellation.cancel(None);
     }
 }
 
 impl Rollouts<'_, '_, '_> {
-    /// The step's groups, and by how many steps the adapter that played them is out of date.
     pub(super) fn take(
         &mut self,
         step: u64,
         trainer: &Trainer,
         curriculum: &Curriculum,
-    ) -> Result<(Groups, u64)> {
-        if let Some(Ahead { since, version, sampling }) = self.ahead.pop_front() {
-            let groups =
-                sampling.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
-            // A server that got the adapter late has played without a probe.
+    ) -> Result<Groups> {
+        let Self { sampler, pool, limits: Limits { played, staleness, .. }, .. } = *self;
+        let order = sampler.order(step, curriculum, played * (staleness as usize + 1));
+        let all =
+            self.sample(step - 1, trainer, || pool.begin(step, order), |state| state.queue.take())?;
+        // A server that got an adapter late has played without a probe.
+        for version in &self.versions {
             let late = version.take_unprobed();
             if let Some(folder) = version.folder().filter(|_| !late.is_empty()) {
-                let (adapter, workers) =
-                    (Adapter::load(folder, self.decoder)?, self.workers.group(self.decoder));
-                self.sampler.probe(workers, &adapter, (&version, late), step)?;
+                let adapter = Adapter::load(folder, self.decoder)?;
+                sampler.probe(self.workers.group(self.decoder), &adapter, (version, late), step)?;
             }
-            return Ok((groups, step - since));
         }
-        let Self { sampler, workers, ref mut inference, .. } = *self;
-        inference.publish(step, Some(trainer.adapter()))?;
-        let groups = sampler.sample(step, curriculum, |specs, take| {
-            workers.play_student(sampler.episodes, (&mut **inference, None), specs, take)
-        })?;
-        inference.sleep()?;
-        Ok((groups, 0))
+        Ok(Groups { all })
     }
 
-    /// Has servers sample with the trainer's adapter, from `step` as far ahead as they may.
-    pub(super) fn publish(
-        &mut self,
-        step: u64,
-        trainer: &Trainer,
-        curriculum: &Curriculum,
-    ) -> Result<()> {
-        let Self { sampler, workers, staleness: Some(staleness), .. } = *self else {
-            return Ok(());
+    /// The mean reward on the held-out tasks, if there are any, after so many `steps`.
+    pub(super) fn validate(&mut self, steps: u64, trainer: &Trainer) -> Result<Option<f64>> {
+        let (pool, count) = (self.pool, self.sampler.held_out.len());
+        if count == 0 {
+            return Ok(None);
+        }
+        let draws = self.sampler.held_out_draws();
+        let is_whole = |state: &mut State| {
+            (state.held_out.len() == count).then(|| std::mem::take(&mut state.held_out))
         };
-        for coming in step + self.ahead.len() as u64..=self.last_step.min(step + staleness) {
-            let is_new = self.published.replace(trainer.updates()) != Some(trainer.updates());
-            if is_new {
-                self.inference.publish(step, Some(trainer.adapter()))?;
+        let groups = self.sample(steps, trainer, || pool.add(draws), is_whole)?;
+        let mut rewards: Vec<f64> =
+            groups.iter().flat_map(|group| &group.episodes).map(|each| each.reward).collect();
+        ensure!(!rewards.is_empty(), "no episode of the held-out tasks could be played");
+        // The order in which they finished must not change the sum.
+        rewards.sort_by(f64::total_cmp);
+        let mean = rewards.iter().sum::<f64>() / rewards.len() as f64;
+        self.workers.progress.note(format!("step {steps}: held-out reward {mean:.3}"));
+        Ok(Some(mean))
+    }
+
+    /// Samples with the trainer's adapter from `start` on, until `ready` gives something.
+    fn sample<T: Send>(
+        &mut self,
+        steps: u64,
+        trainer: &Trainer,
+        start: impl FnOnce() + Send,
+        mut ready: impl FnMut(&mut State) -> Option<T> + Send,
+    ) -> Result<T> {
+        self.publish(steps, trainer)?;
+        let (pool, mut start, mut result) = (self.pool, Some(start), None);
+        if self.workers.config().sampler.deterministic {
+            start.take().into_iter().for_each(|start| start());
+            self.play_in_waves()?;
+            result = Some(pool.wait(ready)?);
+        } else {
+            self.inference.resume(&mut || {
+                start.take().into_iter().for_each(|start| start());
+                pool.wait(&mut ready).map(|found| result = Some(found))
+            })?;
+        }
+        self.inference.sleep()?;
+        Ok(result.expect("the wait has succeeded"))
+    }
+
+    /// Which episodes are sampled together then depends on nothing's timing.
+    fn play_in_waves(&mut self) -> Result<()> {
+        let Self { sampler, workers, pool, ref mut inference, .. } = *self;
+        loop {
+            let jobs = pool.drain();
+            if jobs.is_empty() {
+                return Ok(());
             }
-            let version = self.inference.in_background().context("nothing can sample ahead")?;
-            if is_new {
-                let servers = (&*version, version.take_unprobed());
-                sampler.probe(workers.group(self.decoder), trainer.adapter(), servers, step)?;
-            }
-            let (curriculum, policy) = (curriculum.clone(), Arc::clone(&version));
-            let sampling = self.scope.spawn(move || {
-                sampler.sample(coming, &curriculum, |specs, take| {
-                    workers.play(sampler.episodes, &*policy, specs, take)
-                })
-            });
-            self.ahead.push_back(Ahead { since: step, version, sampling });
+            let specs: Vec<_> = jobs.iter().map(|(draw, index)| draw.spec(*index)).collect();
+            let take = &mut |index: usize, episode| pool.finish(&jobs[index], episode);
+            workers.play_student(sampler.episodes, (&mut **inference, None), &specs, take)?;
+        }
+    }
+
+    fn publish(&mut self, steps: u64, trainer: &Trainer) -> Result<()> {
+        // Servers keep an adapter. The built-in sampler gives it up when it sleeps.
+        if self.published.replace(steps) == Some(steps) && !self.versions.is_empty() {
+            return Ok(());
+        }
+        self.inference.publish(steps, Some(trainer.adapter()))?;
+        let Some(version) = self.inference.in_background() else { return Ok(()) };
+        let (workers, servers) = (self.workers.group(self.decoder), version.take_unprobed());
+        self.sampler.probe(workers, trainer.adapter(), (&version, servers), steps + 1)?;
+        self.versions.push_back(version);
+        if self.versions.len() as u64 > self.limits.staleness + 1 {
+            self.versions.pop_front();
         }
         Ok(())
     }

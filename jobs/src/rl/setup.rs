@@ -1,11 +1,10 @@
 //! What RL and its pilot check, load and start.
 
+use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use anyhow::Result;
 use arc_envs::{EnvTask, fingerprint};
-use arc_files::Fingerprint;
-use arc_model::{ADAPTER_WEIGHTS, Adapter, Decoder, LoraSettings};
 use arc_runfolder::{RunFolder, Stage, StageSpec, Training, resume_trainer};
 use arc_settings::{Purpose, RlSettings};
 use arc_setup::{Environments, Setup, Shaper, TrainedTasks, Workers};
@@ -16,10 +15,12 @@ use super::group_sampler::GroupSampler;
 use super::learner::Learner;
 use super::mixture::Mixture;
 use super::rollouts::{Rollouts, with_rollouts};
-use crate::student::read_adapter_file;
+use crate::first_adapter::FirstAdapter;
 
 /// Servers are probed with the shortest prompt of so many.
 const PROBE_CHOICES: usize = 16;
+
+pub(super) type Next<T> = ControlFlow<T, Option<PathBuf>>;
 
 pub(crate) struct RlSetup<'a> {
     pub(super) settings: &'a RlSettings,
@@ -27,11 +28,10 @@ pub(crate) struct RlSetup<'a> {
     pub(super) run: RunFolder<'a>,
     environments: Environments<'a>,
     tasks: Vec<EnvTask>,
+    held_out: Vec<EnvTask>,
     mixture: Option<Mixture>,
     shaper: Option<Shaper>,
-    /// The adapter that RL continues. Without one it starts a new one, with `lora`.
-    start_from: Option<PathBuf>,
-    lora: LoraSettings,
+    start: FirstAdapter<'a>,
 }
 
 impl<'a> RlSetup<'a> {
@@ -39,25 +39,23 @@ impl<'a> RlSetup<'a> {
     pub(crate) fn new(setup: &'a Setup) -> Result<Self> {
         let (settings, workers, run) = (&setup.config.rl, setup.workers(), RunFolder::of(setup));
         workers.check_sampling(Purpose::Rl)?;
-        let start_from = run.find_adapter(&settings.start_from)?;
+        let start = FirstAdapter::find(&settings.start_from, workers, run)?;
         let listed = setup.datasets().training_tasks("rl")?;
         let environments =
             Environments::load(setup.puzzles(), listed.iter().map(|(_, task)| task))?;
-        let (entries, tasks) = environments.playable(listed)?.into_iter().unzip();
+        let mut playable = environments.playable(listed)?;
+        let held_out = setup.datasets().hold_out(&mut playable)?;
+        let (entries, tasks) = playable.into_iter().unzip();
         let (mixture, shaper) = (Mixture::of(&settings.tasks, entries)?, setup.shaper()?);
-        start_from
-            .iter()
-            .try_for_each(|folder| run.check_preambles(folder, environments.preambles()))?;
-        let lora = setup.config.lora;
-        Ok(Self { settings, workers, run, environments, tasks, mixture, shaper, start_from, lora })
+        start.check_preambles(environments.preambles())?;
+        Ok(Self { settings, workers, run, environments, tasks, held_out, mixture, shaper, start })
     }
 
     pub(super) fn open_stage(&self, resume_from: Option<u64>) -> Result<Stage<'a>> {
-        let read = |folder: &PathBuf| read_adapter_file(folder, ADAPTER_WEIGHTS);
         let inputs = json!({
             "data": fingerprint(&self.tasks),
             "seed": self.run.seed(),
-            "starting adapter": Fingerprint::of(self.start_from.as_ref().map(read).transpose()?),
+            "starting adapter": self.start.fingerprint()?,
         });
         let (harness, preambles) =
             (self.workers.config().harness_record(), self.environments.preambles().into());
@@ -70,21 +68,22 @@ impl<'a> RlSetup<'a> {
     }
 
     /// Starts the sandbox, the servers and the trainer, for `work` to take steps up to `last_step`.
+    /// If it continues with a checkpoint, or with none, it is called again from there.
     pub(super) fn start<T>(
         &self,
         checkpoint: Option<PathBuf>,
         last_step: u64,
-        work: impl FnOnce(&mut Trainer, &Learner, &mut Rollouts) -> Result<T>,
+        mut work: impl FnMut(&mut Trainer, &Learner, &mut Rollouts) -> Result<Next<T>>,
     ) -> Result<T> {
         let Self { settings, workers, run, .. } = *self;
         if checkpoint.is_none() {
             run.check_finished(&settings.start_from)?;
         }
         let tasks = self.environments.builders(&self.tasks)?;
-        let lora = self.start_from.as_deref().map_or(Ok(self.lora), LoraSettings::of_adapter)?;
-        let starting = workers.start_inference(Purpose::Rl, lora)?;
+        let held_out = self.environments.builders(&self.held_out)?;
+        let starting = workers.start_inference(Purpose::Rl, self.start.lora)?;
         let decoder = workers.load_decoder(!workers.config().samples_on_servers(Purpose::Rl))?;
-        let first = || self.first_adapter(&decoder);
+        let first = || self.start.load(&decoder);
         let mut trainer = resume_trainer(workers, &decoder, checkpoint, first)?;
         let reference = (settings.kl > 0.0).then(first).transpose()?;
         let has_segments = workers.config().has_segments();
@@ -98,6 +97,7 @@ impl<'a> RlSetup<'a> {
             settings,
             episodes: self.environments.episodes(),
             tasks: &tasks,
+            held_out: &held_out,
             mixture: self.mixture.as_ref(),
             progress: run.progress,
             seed: run.seed(),
@@ -108,17 +108,13 @@ impl<'a> RlSetup<'a> {
                 .expect("there is a task"),
         };
         let mut inference = starting.finish(Some(&decoder), run.dir().join("rl/serving"))?;
-        with_rollouts(sampler, (workers, &decoder), &mut *inference, last_step, |rollouts| {
-            work(&mut trainer, &learner, rollouts)
-        })
-    }
-
-    fn first_adapter(&self, decoder: &Decoder) -> Result<Adapter> {
-        match &self.start_from {
-            Some(folder) => self.run.load_adapter(folder, decoder),
-            None => {
-                self.workers.check_can_stop(decoder)?;
-                Ok(Adapter::new(decoder, self.lora, self.run.seed()))
+        loop {
+            let work = |rollouts: &mut Rollouts| work(&mut trainer, &learner, rollouts);
+            match with_rollouts(sampler, (workers, &decoder), &mut *inference, last_step, work)? {
+                ControlFlow::Continue(from) => {
+                    trainer = resume_trainer(workers, &decoder, from, first)?;
+                }
+                ControlFlow::Break(result) => return Ok(result),
             }
         }
     }

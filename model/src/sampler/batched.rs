@@ -136,6 +136,11 @@ impl Generator for Batched {
         Ok(self.rows.iter_mut().zip(drawn).filter_map(extend).collect())
     }
 
+    fn interrupt(&mut self) -> Vec<Completion> {
+        let all = self.rows.iter_mut().chain(&mut self.waiting);
+        all.filter_map(|row| Some(row.turn.take()?.take(row.slot, &row.ids))).collect()
+    }
+
     fn stop(&mut self, _: bool) {
         self.rows.clear();
         self.waiting.clear();

@@ -123,8 +123,7 @@ impl<'a> Engine<'a> {
                     silent.remove(&message.slot());
                     arrived.entry(message.slot()).or_default().push(message);
                 }
-                Err(TryRecvError::Disconnected) => return Ok(()),
-                Err(TryRecvError::Empty) => {
+                Err(cause) => {
                     for message in std::mem::take(&mut arrived).into_values().flatten() {
                         match message {
                             Message::Close(slot) => self.generator.close(slot),
@@ -134,9 +133,15 @@ impl<'a> Engine<'a> {
                             }
                         }
                     }
-                    for completion in self.step()? {
+                    let is_over = cause == TryRecvError::Disconnected;
+                    for completion in
+                        if is_over { self.generator.interrupt() } else { self.step()? }
+                    {
                         silent.insert(completion.slot);
                         replies.remove(&completion.slot).map(|reply| reply.send(completion));
+                    }
+                    if is_over {
+                        return Ok(());
                     }
                 }
             }

@@ -38,6 +38,9 @@ pub(crate) trait Generator {
     /// Returns the turns that have ended. It must not be idle.
     fn step(&mut self, state: &mut EngineState) -> Result<Vec<Completion>>;
 
+    /// Ends the unfinished turns, and returns what each has so far.
+    fn interrupt(&mut self) -> Vec<Completion>;
+
     /// Drops the turns that are unfinished. After a failure, the cache cannot be trusted either.
     fn stop(&mut self, has_failed: bool);
 }
@@ -68,11 +71,12 @@ impl Turn {
     /// The completion, if the last of `ids` has ended it.
     pub(super) fn end(&mut self, slot: usize, ids: &[u32], stops: &[u32]) -> Option<Completion> {
         let has_stopped = ids.last().is_some_and(|id| stops.contains(id));
-        (has_stopped || self.logprobs.len() == self.max_tokens).then(|| Completion {
-            slot,
-            ids: ids[self.context_tokens..].to_vec(),
-            logprobs: std::mem::take(&mut self.logprobs),
-        })
+        (has_stopped || self.logprobs.len() == self.max_tokens).then(|| self.take(slot, ids))
+    }
+
+    pub(super) fn take(&mut self, slot: usize, ids: &[u32]) -> Completion {
+        let logprobs = std::mem::take(&mut self.logprobs);
+        Completion { slot, ids: ids[self.context_tokens..].to_vec(), logprobs }
     }
 }
 

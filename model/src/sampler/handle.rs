@@ -47,7 +47,8 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    /// Has the completion sent to `reply`, which is dropped instead if the sampler stops.
+    /// Has the completion sent to `reply`, which is dropped instead if the sampler fails. If the
+    /// serving ends first, the completion has the ids so far, which may be none.
     pub fn submit(&self, request: Request, reply: Sender<Completion>) -> Result<()> {
         let Request { slot, ids, max_tokens, .. } = &request;
         ensure!(!ids.is_empty() && *max_tokens > 0, "nothing to continue, or no room to");

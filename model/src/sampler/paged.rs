@@ -130,6 +130,10 @@ impl Generator for Paged {
         Ok(completions)
     }
 
+    fn interrupt(&mut self) -> Vec<Completion> {
+        self.scheduler().interrupt()
+    }
+
     fn stop(&mut self, has_failed: bool) {
         match has_failed {
             true => self.cache = None,

@@ -89,6 +89,12 @@ impl Scheduler {
         self.episodes[slot].is_open = false;
     }
 
+    /// Ends the unfinished turns, and returns what each has so far.
+    pub(super) fn interrupt(&mut self) -> Vec<Completion> {
+        let episodes = self.episodes.iter_mut().enumerate();
+        episodes.filter_map(|(slot, own)| Some(own.turn.take()?.take(slot, &own.ids))).collect()
+    }
+
     /// Closes every slot, and drops the turns that are unfinished.
     pub(super) fn close_all(&mut self) {
         self.episodes

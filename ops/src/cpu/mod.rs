@@ -150,15 +150,22 @@ impl Ops for Cpu {
     }
 
     fn logprobs(&self, logits: &mut Tensor, targets: &Tensor, softmax: Softmax) -> Logprobs {
-        let is_basic = softmax.soft_cap.is_none() && !softmax.entropy && softmax.weights.is_none();
-        let Some(kernels) = self.bf16(width(logits)).filter(|_| is_basic) else {
+        let Some(kernels) = self.bf16(width(logits)).filter(|_| softmax.soft_cap.is_none()) else {
             return self.plain.logprobs(logits, targets, softmax);
         };
         let targets = Vec::<i64>::try_from(targets).expect("they are a list of ids");
-        let logprobs = filled_with_floats(&[targets.len() as i64], |out| {
-            kernels.score(numbers_mut(logits), &targets, out);
+        let (rows, logits) = (targets.len() as i64, numbers_mut(logits));
+        if !softmax.entropy && softmax.weights.is_none() {
+            let logprobs = filled_with_floats(&[rows], |out| kernels.score(logits, &targets, out));
+            return Logprobs { logprobs, entropy: None };
+        }
+        let usual = || Tensor::from_slice(&[1.0_f32, 0.0]).repeat([rows]);
+        let weights = softmax.weights.map_or_else(usual, Tensor::contiguous);
+        let scores = filled_with_floats(&[rows, 2], |out| {
+            kernels.score_with_entropy(logits, &targets, floats(&weights), out);
         });
-        Logprobs { logprobs, entropy: None }
+        let column = |at| scores.select(1, at).contiguous();
+        Logprobs { logprobs: column(0), entropy: softmax.entropy.then(|| column(1)) }
     }
 
     fn linear(&self, x: &Tensor, matrix: &Tensor, onto: Option<Tensor>) -> Tensor {

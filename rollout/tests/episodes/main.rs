@@ -162,6 +162,25 @@ fn a_call_that_cannot_be_read_gets_an_error_and_the_episode_goes_on() {
 }
 
 #[test]
+fn each_error_of_a_tool_has_its_kind() {
+    let Some(mut runner) = runner(4000) else { return };
+    let settings = SandboxSettings { timeout_seconds: 0.5, ..SandboxSettings::default() };
+    let hasty = Sandbox::start(&settings, &[]).unwrap();
+    (runner.sandbox, runner.budget.max_calls) = (&hasty, Some(6));
+    let mut broken = ids(&runner, "", "", &["1"]);
+    broken.remove(broken.len() - 3);
+    let cells = ["while True: pass", "(", "import os; os._exit(3)", "1 / 0", "'SyntaxError'", "1"];
+    let turns = [broken, ids(&runner, "", "", &cells), ids(&runner, "", FLIP, &[])];
+    let episode = play(&runner, &turns);
+    let kinds = episode.last().conversation.messages.iter().filter_map(|message| match message {
+        Message::Tool(result) => Some(arc_rollout::tool_error_kind(result).unwrap_or("none")),
+        _ => None,
+    });
+    let expected = ["malformed", "timeout", "syntax", "crash", "exception", "none", "no_calls_left"];
+    assert_eq!(kinds.collect::<Vec<_>>(), expected);
+}
+
+#[test]
 fn a_call_that_is_cut_off_gets_no_closing_tag() {
     let Some(runner) = runner(2000) else { return };
     let whole = ids(&runner, "", "", &["1"]);

@@ -5,19 +5,21 @@ mod episodes;
 mod logs;
 mod page;
 mod reader;
+mod summary;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use arc_files::bad_input;
 use arc_masking::ChatFormat;
 use arc_setup::Progress;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
-use self::logs::{Omissions, columns};
+use self::logs::Omissions;
 use self::page::Page;
 pub use self::reader::{calls_in, segments_in};
-use crate::layout::{STAGES, read_versioned};
+use self::summary::{differing_settings, names, summary};
+use crate::layout::read_versioned;
 
 pub struct Report<'a> {
     pub run: &'a Path,
@@ -30,26 +32,33 @@ pub struct Report<'a> {
 }
 
 impl Report<'_> {
-    pub fn write(mut self, out: &Path) -> Result<()> {
+    pub fn write(self, out: &Path) -> Result<()> {
+        self.write_with(&[], out)
+    }
+
+    /// The same, with the curves and scores of other runs, and the settings in which they differ.
+    pub fn write_with(mut self, others: &[PathBuf], out: &Path) -> Result<()> {
         let manifest = self.run.join("manifest.json");
         let manifest: Value =
             if manifest.exists() { read_versioned(&manifest)? } else { Value::Null };
         let results = comparison::results(self.run)?;
         let mut omissions = Omissions::default();
-        let mut curves = Map::new();
-        for stage in STAGES {
-            let path = self.run.join(stage).join("metrics.jsonl");
-            if path.exists() {
-                curves.insert(stage.to_owned(), columns(&path, &mut omissions)?);
+        let runs: Vec<&Path> =
+            [self.run].into_iter().chain(others.iter().map(AsRef::as_ref)).collect();
+        let mut summaries = Vec::new();
+        for (run, name) in runs.iter().zip(names(&runs)) {
+            let mut summary = summary(run, &mut omissions)?;
+            let is_empty = summary["curves"] == json!({}) && summary["sets"] == json!([]);
+            if is_empty && episodes::sources(run, &comparison::results(run)?, 0).is_empty() {
+                let message = format!("{} holds no metrics and no episodes", run.display());
+                return Err(bad_input(message, "name the folder that a config has as `run.dir`"));
             }
+            summary["name"] = name.into();
+            summaries.push(summary);
         }
-        let last_step =
-            curves.get("rl").and_then(|columns| columns["step"].as_array()?.last()?.as_u64());
+        let steps = summaries[0]["curves"]["rl"]["step"].as_array();
+        let last_step = steps.and_then(|steps| steps.last()?.as_u64());
         let sources = episodes::sources(self.run, &results, last_step.unwrap_or(0));
-        if curves.is_empty() && sources.is_empty() && results.is_empty() {
-            let message = format!("{} holds no metrics and no episodes", self.run.display());
-            return Err(bad_input(message, "name the folder that a config has as `run.dir`"));
-        }
 
         let evaluated = results
             .iter()
@@ -65,13 +74,11 @@ impl Report<'_> {
         let index = episodes::pack(self.run, &sources, most, format, &mut page, &mut omissions)?;
         let notes = omissions.into_notes();
         notes.iter().for_each(|note| self.progress.warn(note));
-        let folder = self.run.canonicalize().unwrap_or_default();
         page.finish(&json!({
-            "name": folder.file_name().unwrap_or_default().to_string_lossy(),
             "model": model,
             "notes": notes,
-            "curves": curves,
-            "sets": comparison::by_set(&results),
+            "runs": summaries,
+            "settings": differing_settings(&runs),
             "episodes": index,
         }))
     }

@@ -17,7 +17,9 @@ const HTML: &str = include_str!("../../page/page.html");
 const STYLE: &str = include_str!("../../page/page.css");
 const SCRIPT: &str = concat!(
     include_str!("../../page/elements.js"),
+    include_str!("../../page/chart.js"),
     include_str!("../../page/curves.js"),
+    include_str!("../../page/runs.js"),
     include_str!("../../page/checkpoints.js"),
     include_str!("../../page/episode.js"),
     include_str!("../../page/browser.js"),

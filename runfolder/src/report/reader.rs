@@ -106,6 +106,8 @@ impl Reader<'_> {
             "fits": line["attempt"]["train_fit"] == true,
             "tokens": tokens.iter().map(|each| Some(each.as_ref()?.0.len())).sum::<Option<usize>>(),
             "line": record.place.line,
+            "group": line["group"].as_u64(),
+            "advantage": line["advantage"].as_f64(),
             "calls": calls,
             "errors": messages_in(&line).filter(|message| message["is_error"] == true).count(),
         });

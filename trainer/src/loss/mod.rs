@@ -5,6 +5,7 @@ mod grpo;
 mod gspo;
 mod ratios;
 
+use arc_model::EntropyUse;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tch::{Kind, Tensor};
@@ -40,6 +41,28 @@ pub struct Objective {
     pub kl: f64,
 }
 
+/// An [`Objective`], and what keeps a long run stable.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct LossConfig {
+    pub objective: Objective,
+    /// DPPO: a token gets no policy gradient once its probability is further than this from the
+    /// sampler's, in the direction of its advantage.
+    pub token_mask: Option<f64>,
+    /// So many times the targets' mean entropy is taken off the loss.
+    pub entropy_coef: f64,
+}
+
+/// The loss of one update. It is the same for any share of the samples, so that no division of
+/// them changes the gradient.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct StepLoss {
+    config: LossConfig,
+    pub(crate) divisor: f64,
+    /// Of each target's entropy, before the division.
+    entropy_weight: f64,
+}
+
 /// Sums over a sample's targets. They stay on the device until the step ends.
 pub(crate) struct Sums {
     pub(crate) loss: Tensor,
@@ -47,6 +70,23 @@ pub(crate) struct Sums {
     pub(crate) sampler_gap: Tensor,
     pub(crate) clipped: Tensor,
     pub(crate) kl: Tensor,
+    pub(crate) masked: Tensor,
+}
+
+impl From<Objective> for LossConfig {
+    fn from(objective: Objective) -> Self {
+        Self { objective, ..Self::default() }
+    }
+}
+
+impl LossConfig {
+    /// For an update on all of `samples`.
+    pub fn over(self, samples: &[Sample]) -> StepLoss {
+        let divisor = self.objective.divisor(samples);
+        let targets: usize = samples.iter().map(|sample| sample.targets().count()).sum();
+        let entropy_weight = self.entropy_coef * divisor / targets.max(1) as f64;
+        StepLoss { config: self, divisor, entropy_weight }
+    }
 }
 
 impl Objective {
@@ -59,40 +99,68 @@ impl Objective {
         }
     }
 
-    pub(crate) fn sums(&self, sample: &Sample, logprobs: &Tensor) -> Sums {
+    pub(crate) fn divided_by(self, divisor: f64) -> StepLoss {
+        StepLoss { config: self.into(), divisor, entropy_weight: 0.0 }
+    }
+}
+
+impl StepLoss {
+    pub(crate) fn entropy_use(&self, samples: &[Sample]) -> EntropyUse {
+        match samples.iter().any(|sample| sample.reinforcement.is_some()) {
+            false => EntropyUse::None,
+            true if self.entropy_weight == 0.0 => EntropyUse::Measured,
+            true => EntropyUse::Trained,
+        }
+    }
+
+    pub(crate) fn sums(
+        &self,
+        sample: &Sample,
+        logprobs: &Tensor,
+        entropies: Option<&Tensor>,
+    ) -> Sums {
+        let LossConfig {
+            objective: Objective { loss, clipping, kl: kl_weight }, token_mask, ..
+        } = self.config;
         let tensor = |values: &[f32]| Tensor::from_slice(values).to(logprobs.device());
         let zero = || Tensor::zeros([], (Kind::Float, logprobs.device()));
         let mut weights =
             tensor(&sample.targets().map(|at| sample.weights[at]).collect::<Vec<_>>());
-        if self.loss == Loss::Gspo {
+        if loss == Loss::Gspo {
             weights /= sample.weight();
         }
         let Some(rl) = &sample.reinforcement else {
             let loss = -logprobs.dot(&weights);
-            return Sums { loss, sampler_gap: zero(), clipped: zero(), kl: zero() };
+            return Sums { loss, sampler_gap: zero(), clipped: zero(), kl: zero(), masked: zero() };
         };
+        let (advantage, sampler_logprobs) = (rl.advantage, tensor(&rl.sampler_logprobs));
         let old_logprobs = rl.old_logprobs.as_deref().map_or_else(|| logprobs.detach(), tensor);
-        let gap = &old_logprobs - tensor(&rl.sampler_logprobs);
-        let correction = gap.exp().clamp_max(self.clipping.sampler_weight);
+        let gap = &old_logprobs - &sampler_logprobs;
+        let correction = gap.exp().clamp_max(clipping.sampler_weight);
         let log_ratio = logprobs - old_logprobs;
-        let (advantage, clipping) = (rl.advantage, self.clipping);
         let ratios =
             Ratios { logprobs, log_ratio: &log_ratio, weights: &weights, advantage, clipping };
-        let (gain, is_clipped) = match self.loss {
+        let (gain, is_clipped) = match loss {
             Loss::Grpo => grpo::gain(ratios),
             Loss::Cispo => cispo::gain(ratios),
             Loss::Gspo => gspo::gain(ratios),
         };
-        let clipped = is_clipped.sum(Kind::Float);
-        let mut losses = gain * correction * -f64::from(rl.advantage);
-        let mut kl = zero();
+        let mut losses = gain * correction * -f64::from(advantage);
+        let (mut kl, mut masked) = (zero(), zero());
+        if let Some(most) = token_mask.filter(|_| advantage != 0.0) {
+            let moved = logprobs.detach().exp() - sampler_logprobs.exp();
+            let is_masked = (moved * f64::from(advantage.signum())).gt(most);
+            (losses, masked) = (losses.masked_fill(&is_masked, 0.0), is_masked.sum(Kind::Float));
+        }
         if let Some(reference) = &rl.reference_logprobs {
             // An estimate that is never negative. The ratio makes its gradient unbiased too.
             let away = tensor(reference) - logprobs;
             let estimate = (away.expm1() - away) * log_ratio.exp();
             kl = estimate.detach().sum(Kind::Float);
-            losses += estimate * self.kl;
+            losses += estimate * kl_weight;
         }
-        Sums { loss: losses.dot(&weights), sampler_gap: gap.abs().sum(Kind::Float), clipped, kl }
+        let bonus = entropies.map_or_else(zero, |all| all.sum(Kind::Float) * self.entropy_weight);
+        let (sampler_gap, clipped) = (gap.abs().sum(Kind::Float), is_clipped.sum(Kind::Float));
+        Sums { loss: losses.dot(&weights) - bonus, sampler_gap, clipped, kl, masked }
     }
 }

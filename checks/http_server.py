@@ -1,9 +1,13 @@
-"""A JSON server on loopback whose answers a test decides."""
+"""A JSON server on loopback whose answers a test or a benchmark decides."""
 
 import contextlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any, Self
+
+# A request's JSON, or `None`.
+Body = Any
 
 
 class CutConnectionError(Exception):
@@ -11,21 +15,24 @@ class CutConnectionError(Exception):
 
 
 class JsonServer:
-    """Subclasses define `answer(path, body)`: a status and a value, and perhaps headers."""
+    def __init__(self, port: int = 0) -> None:
+        self.requests: list[tuple[str, Any]] = []
+        self.bearers: list[str | None] = []
+        self.port, self.logging = port, threading.Lock()
 
-    def __init__(self, port=0):
-        self.requests, self.bearers, self.port = [], [], port
-        self.logging = threading.Lock()
+    def answer(self, path: str, body: Body) -> tuple[Any, ...]:
+        """A status and a value, and perhaps headers."""
+        raise NotImplementedError
 
     @property
-    def keys(self):
+    def keys(self) -> set[str | None]:
         return set(self.bearers)
 
-    def __enter__(self):
+    def __enter__(self) -> Self:
         server = self
 
         class Handler(BaseHTTPRequestHandler):
-            def do_GET(self):
+            def do_GET(self) -> None:
                 length = int(self.headers.get("content-length", 0))
                 sent = self.rfile.read(length)
                 if "ndjson" in self.headers.get("content-type", ""):
@@ -47,10 +54,10 @@ class JsonServer:
                 with contextlib.suppress(ConnectionError):  # the client may have given up
                     self.wfile.write(data)
 
-            def do_POST(self):
+            def do_POST(self) -> None:
                 self.do_GET()
 
-            def log_message(self, *_):
+            def log_message(self, *_: object, **__: object) -> None:
                 pass
 
         ThreadingHTTPServer.request_queue_size = 128
@@ -60,9 +67,9 @@ class JsonServer:
         threading.Thread(target=self.http.serve_forever, args=[0.01], daemon=True).start()
         return self
 
-    def __exit__(self, *_):
+    def __exit__(self, *_: object) -> None:
         self.http.shutdown()
         self.http.server_close()
 
-    def bodies(self, path_end):
+    def bodies(self, path_end: str) -> list[Any]:
         return [body for path, body in self.requests if path.endswith(path_end)]

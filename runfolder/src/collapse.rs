@@ -1,0 +1,87 @@
+//! What a stage does once its reward has collapsed: it stops, or goes back with a lower rate.
+
+use std::ops::ControlFlow;
+
+use anyhow::{Result, anyhow};
+use arc_trainer::Trainer;
+use serde_json::{Value, json};
+
+use crate::layout::COLLAPSES;
+use crate::metrics::read_lines;
+use crate::stage::Stage;
+
+/// The error of a loop that has lost what it had learnt. Hand it to [`Stage::recover`].
+#[derive(Debug, thiserror::Error)]
+#[error("rl collapsed after step {after}: {evidence}")]
+pub struct Collapse {
+    after: u64,
+    evidence: String,
+}
+
+impl Stage<'_> {
+    /// For a stage whose episodes now all fail. `None` if none ever succeeded.
+    pub fn total_collapse(&self, trainer: &Trainer) -> Option<Collapse> {
+        let after = self.metrics.ratings.last_success.filter(|_| trainer.updates() > 0)?;
+        Some(Collapse { after, evidence: "no episode has succeeded since".to_owned() })
+    }
+
+    /// Fails if the steps so far have lost most of the reward.
+    pub fn check_collapse(&self) -> Result<(), Collapse> {
+        let found = self.metrics.diagnosis.collapse(self.run.config.rl.patience as usize);
+        found.map_or(Ok(()), |finding| {
+            Err(Collapse { after: finding.since.saturating_sub(1), evidence: finding.evidence })
+        })
+    }
+
+    /// What the schedule's rates are multiplied by: a half for each rollback from the configured rate.
+    pub fn rate_factor(&self) -> Result<f64> {
+        Ok(0.5_f64.powi(self.rollbacks()? as i32))
+    }
+
+    /// Continues if the stage has gone back to its best checkpoint, from which the trainer must then
+    /// be loaded. Else the stage's adapter becomes a healthy one, and this is the error to end with.
+    pub fn recover(
+        &mut self,
+        collapse: &Collapse,
+        trainer: &Trainer,
+    ) -> Result<ControlFlow<anyhow::Error>> {
+        self.halt(trainer);
+        let (steps, ratings, settings) =
+            (self.checkpoints.steps(), &self.metrics.ratings, &self.run.config.rl);
+        let back_to =
+            (self.rollbacks()? < settings.rollbacks).then(|| ratings.best(&steps).unwrap_or(0));
+        let line = json!({
+            "after_step": collapse.after,
+            "evidence": collapse.evidence,
+            "learning_rate": settings.learning_rate,
+            "back_to": back_to,
+        });
+        self.run.open_log(&self.checkpoints.folder().join(COLLAPSES))?.append(&line)?;
+        if let Some(step) = back_to {
+            let rate = settings.learning_rate * self.rate_factor()?;
+            self.run.progress.warn(format!(
+                "{collapse}; going back to step {step}, with a learning rate of {rate:e}"
+            ));
+            return self.go_back(step).map(ControlFlow::Continue);
+        }
+        let best = ratings.best_held_out(&steps).filter(|step| *step > 0);
+        let way_back = match best.or_else(|| Some(ratings.best_and_healthy(&steps)?[1])) {
+            Some(step) => {
+                self.checkpoints.publish(step)?;
+                format!("rl/adapter is now that of step {step}. Go back there with `arc-train rl --from-step {step}`")
+            }
+            None => "no checkpoint is known to be healthy. Start again with `arc-train rl --from-step 0`".to_owned(),
+        };
+        Ok(ControlFlow::Break(anyhow!(
+            "{collapse}\nhint: {way_back}, with a lower `rl.learning_rate`; `rl.rollbacks` does that \
+             by itself. If the tasks are only hard, raise `rl.patience`"
+        )))
+    }
+
+    fn rollbacks(&self) -> Result<usize> {
+        let rate = Some(self.run.config.rl.learning_rate);
+        let counts =
+            |line: &&Value| line["back_to"].is_u64() && line["learning_rate"].as_f64() == rate;
+        Ok(read_lines(&self.checkpoints.folder().join(COLLAPSES))?.iter().filter(counts).count())
+    }
+}

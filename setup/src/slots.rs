@@ -1,0 +1,137 @@
+//! The built-in sampler as a policy. Episodes send their requests to a queue, which is relayed to
+//! the engines while those serve. So an episode can wait out an update in the middle of a turn.
+
+use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::mpsc::{Receiver, Sender, channel};
+
+use anyhow::{Context, Result};
+use arc_model::{Completion, Request};
+use arc_ranks::Samplers;
+use arc_rollout::{
+    Agent, CancellationToken, EpisodeStart, FatalError, Policy, Reply, Segment, Versions,
+    episode_seed,
+};
+use parking_lot::Mutex;
+
+use crate::inference::Wait;
+
+pub(crate) struct Slots<'a> {
+    cancellation: &'a CancellationToken,
+    stop_ids: &'a [u32],
+    free: Mutex<BTreeSet<usize>>,
+    /// By slot: the version that its last request went to.
+    versions: Vec<AtomicU64>,
+    /// Each episode has the slot of its index, and not the first free one.
+    lockstep: bool,
+    sender: Sender<Message>,
+    receiver: Mutex<Receiver<Message>>,
+}
+
+enum Message {
+    Request(Request, Sender<Completion>),
+    Close(usize),
+    Pause,
+}
+
+impl<'a> Slots<'a> {
+    pub(crate) fn new(
+        count: usize,
+        lockstep: bool,
+        stop_ids: &'a [u32],
+        cancellation: &'a CancellationToken,
+    ) -> Self {
+        let (sender, receiver) = channel();
+        let (free, receiver) = (Mutex::new((0..count).collect()), Mutex::new(receiver));
+        let versions = (0..count).map(|_| AtomicU64::default()).collect();
+        Self { cancellation, stop_ids, free, versions, lockstep, sender, receiver }
+    }
+
+    /// Passes requests on until `wait` returns.
+    pub(crate) fn relay(&self, samplers: &Samplers, version: u64, wait: Wait) -> Result<()> {
+        let pass_on = || {
+            let mut first_failure = Ok(());
+            for message in self.receiver.lock().iter() {
+                match message {
+                    Message::Request(request, reply) => {
+                        self.versions[request.slot].store(version, Ordering::Release);
+                        first_failure = first_failure.and(samplers.submit(request, reply));
+                    }
+                    Message::Close(slot) => samplers.close(slot),
+                    Message::Pause => break,
+                }
+            }
+            first_failure
+        };
+        std::thread::scope(|scope| {
+            let (relay, pause) = (scope.spawn(pass_on), PauseOnDrop(&self.sender));
+            let waited = wait();
+            drop(pause);
+            relay.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).and(waited)
+        })
+    }
+}
+
+/// Ends the relay, also after a panic.
+struct PauseOnDrop<'a>(&'a Sender<Message>);
+
+impl Drop for PauseOnDrop<'_> {
+    fn drop(&mut self) {
+        let _ = self.0.send(Message::Pause);
+    }
+}
+
+impl Policy for Slots<'_> {
+    fn concurrency(&self) -> usize {
+        self.versions.len()
+    }
+
+    fn start<'a>(&'a self, episode: EpisodeStart<'a>) -> Result<Box<dyn Agent + 'a>> {
+        let slot = if self.lockstep { Some(episode.index) } else { self.free.lock().pop_first() };
+        let (slot, versions) = (slot.context("the sampler has no free slot")?, Versions::default());
+        Ok(Box::new(Sampled { slots: self, slot, seed: episode.seed, versions }))
+    }
+}
+
+struct Sampled<'a> {
+    slots: &'a Slots<'a>,
+    slot: usize,
+    seed: u64,
+    versions: Versions,
+}
+
+impl Agent for Sampled<'_> {
+    /// A turn that an update interrupts keeps its tokens, and is continued.
+    fn reply(&mut self, segment: &Segment, max_tokens: usize) -> Result<Reply> {
+        let Self { slots, slot, seed, .. } = *self;
+        let (mut ids, mut logprobs) = (Vec::new(), Vec::new());
+        loop {
+            let (context, (reply, replied)) = ([segment.tokens.ids(), &ids].concat(), channel());
+            let request = Request { slot, seed, ids: context, max_tokens: max_tokens - ids.len() };
+            let _ = slots.sender.send(Message::Request(request, reply));
+            let part = slots.cancellation.receive(&replied)?;
+            let part = part.ok_or_else(|| FatalError("the sampler has stopped".to_owned()))?;
+            self.versions.push(slots.versions[slot].load(Ordering::Acquire), part.ids.len());
+            ids.extend(part.ids);
+            logprobs.extend(part.logprobs);
+            if ids.len() == max_tokens || ids.last().is_some_and(|id| slots.stop_ids.contains(id)) {
+                return Ok(Reply::Sampled { ids, logprobs });
+            }
+        }
+    }
+
+    fn next_segment(&mut self) {
+        self.seed = episode_seed("segment", &[self.seed]);
+    }
+
+    fn versions(&self) -> Versions {
+        self.versions.clone()
+    }
+}
+
+impl Drop for Sampled<'_> {
+    fn drop(&mut self) {
+        let _ = self.slots.sender.send(Message::Close(self.slot));
+        self.slots.free.lock().insert(self.slot);
+    }
+}
