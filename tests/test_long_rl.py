@@ -184,7 +184,7 @@ def test_a_run_that_collapses_goes_back_with_half_the_rate_as_often_as_it_may(af
     arc(*rl(rl=settings | {"steps": 1, "learning_rate": 1e-6}))
     healthy, text = weights(stage), arc(*rl(rl=settings), status=1).stderr
     for rate in ("2.5e-1", "1.25e-1"):
-        assert f"going back to step 1, with a learning rate of {rate}" in text
+        assert f"going back to step 1\nrollbacks have lowered the learning rate to {rate}" in text
     assert [line["back_to"] for line in read_lines(stage / "collapses.jsonl")] == [1, 1, None]
     assert metrics(arc)[1]["learning_rate"] == 0.125 and torch.equal(weights(stage), healthy)
     assert len(list(stage.glob("set-aside/after-step-000001-*/episodes/step-000002.jsonl"))) == 2

@@ -5,13 +5,8 @@ use anyhow::{Context, Result};
 use arc_runfolder::RunFolder;
 use arc_settings::Config;
 
-#[non_exhaustive]
-pub struct Round {
-    /// Its `sft.start_from` is the student that plays.
-    pub config: Config,
-}
-
-pub(crate) fn rounds(config: &Config, run: RunFolder) -> Result<Vec<Round>> {
+/// The student that plays a round is its `sft.start_from`.
+pub(crate) fn rounds(config: &Config, run: RunFolder) -> Result<Vec<Config>> {
     let first = &config.iterate.start_from;
     let mut student = run.find_adapter(first).context("`iterate.start_from`")?;
     run.check_finished(first)?;
@@ -27,7 +22,7 @@ pub(crate) fn rounds(config: &Config, run: RunFolder) -> Result<Vec<Round>> {
         config.sft.data.clone_from(&data);
         let own = student.replace(config.run.dir.join("sft/adapter"));
         config.sft.start_from = own.map_or("base".to_owned(), |path| path.display().to_string());
-        Round { config }
+        config
     };
     Ok((1..=config.iterate.rounds).map(round).collect())
 }

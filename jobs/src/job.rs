@@ -14,7 +14,7 @@ use crate::distill::{DistillPilot, Distiller};
 use crate::eval::{Evaluation, Evaluator};
 use crate::export::export;
 use crate::first_adapter::FirstAdapter;
-use crate::iterate::{Round, rounds};
+use crate::iterate::rounds;
 use crate::rl::{self, Pilot, RlSetup};
 use crate::sft::sft;
 use crate::solve::{Listener, solve};
@@ -69,8 +69,9 @@ impl Job {
             .logged("distill", || Distiller::new(&self.0)?.distill_with(&name, self.0.workers()))
     }
 
-    /// The runs of expert iteration, in order.
-    pub fn rounds(&self) -> Result<Vec<Round>> {
+    /// The configs of the rounds of expert iteration. Each is for [`Job::distill_with`] its
+    /// `sft.start_from`, and then [`Job::sft`].
+    pub fn rounds(&self) -> Result<Vec<Config>> {
         rounds(&self.0.config, self.run())
     }
 

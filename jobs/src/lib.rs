@@ -17,7 +17,6 @@ mod synthesize;
 pub use compat::*;
 pub use distill::DistillPilot;
 pub use eval::{EqualTokens, Evaluation, Scores, SetScores};
-pub use iterate::Round;
 pub use job::Job;
 pub use rl::Pilot;
 pub use sft::{SftStep, fine_tune};

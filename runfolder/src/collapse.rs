@@ -3,7 +3,7 @@
 use std::ops::ControlFlow;
 
 use anyhow::{Result, anyhow};
-use arc_trainer::Trainer;
+use arc_trainer::{Schedule, Trainer};
 use serde_json::{Value, json};
 
 use crate::layout::COLLAPSES;
@@ -33,9 +33,15 @@ impl Stage<'_> {
         })
     }
 
-    /// What the schedule's rates are multiplied by: a half for each rollback from the configured rate.
-    pub fn rate_factor(&self) -> Result<f64> {
-        Ok(0.5_f64.powi(self.rollbacks()? as i32))
+    /// RL's, with its rate halved for each rollback from the configured one.
+    pub fn schedule(&self) -> Result<Schedule> {
+        let (mut schedule, rollbacks) = (self.run.config.rl.schedule(), self.rollbacks()?);
+        if rollbacks > 0 {
+            schedule.learning_rate *= 0.5_f64.powi(rollbacks as i32);
+            let rate = schedule.learning_rate;
+            self.run.progress.note(format!("rollbacks have lowered the learning rate to {rate:e}"));
+        }
+        Ok(schedule)
     }
 
     /// Continues if the stage has gone back to its best checkpoint, from which the trainer must then
@@ -56,12 +62,12 @@ impl Stage<'_> {
             "learning_rate": settings.learning_rate,
             "back_to": back_to,
         });
-        self.run.open_log(&self.checkpoints.folder().join(COLLAPSES))?.append(&line)?;
+        let path = self.checkpoints.folder().join(COLLAPSES);
+        if back_to.is_some() || read_lines(&path)?.last() != Some(&line) {
+            self.run.open_log(&path)?.append(&line)?;
+        }
         if let Some(step) = back_to {
-            let rate = settings.learning_rate * self.rate_factor()?;
-            self.run.progress.warn(format!(
-                "{collapse}; going back to step {step}, with a learning rate of {rate:e}"
-            ));
+            self.run.progress.warn(format!("{collapse}; going back to step {step}"));
             return self.go_back(step).map(ControlFlow::Continue);
         }
         let best = ratings.best_held_out(&steps).filter(|step| *step > 0);

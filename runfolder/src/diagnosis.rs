@@ -103,7 +103,7 @@ impl Diagnosis {
         add("solved", step, of("pass_rate").or(of("reward")));
         add("mixed", step, of("mixed_groups").zip(of("groups")).map(|(n, all)| n / all.max(1.0)));
 
-        let falls = [self.reward_fall(FALL, LASTING), self.held_out_fall(FALL)];
+        let falls = [self.reward_fall(FALL, LASTING), self.held_out_fall(FALL, 2)];
         let others = [self.entropy_fall(), self.few_mixed()];
         let rises = RISES.iter().map(|rise| self.rise(rise));
         let mut found: Vec<_> = falls.into_iter().chain(others).chain(rises).flatten().collect();
@@ -113,9 +113,10 @@ impl Diagnosis {
         found
     }
 
-    /// A loss of most of the reward: in training for `patience` steps, or in two held-out checks.
+    /// A loss of most of the reward: for `patience` steps, or for as many held-out checks.
     pub(crate) fn collapse(&self, patience: usize) -> Option<Finding> {
-        self.reward_fall(COLLAPSE, patience).or_else(|| self.held_out_fall(COLLAPSE))
+        self.reward_fall(COLLAPSE, patience)
+            .or_else(|| self.held_out_fall(COLLAPSE, patience.max(2)))
     }
 
     fn change(&self, key: &str, worse: Worse, lasting: usize) -> Option<Change> {
@@ -136,8 +137,8 @@ impl Diagnosis {
             .then(|| finding("a falling reward", "reward", &change, remedy))
     }
 
-    /// Checks are few, so the last two are compared with the mean of the best two in a row.
-    fn held_out_fall(&self, share: f64) -> Option<Finding> {
+    /// Checks are few, so each is compared with the mean of the best two in a row.
+    fn held_out_fall(&self, share: f64, lasting: usize) -> Option<Finding> {
         let checks = &self.series.get("validation_reward")?.0;
         let (earlier, [first, second]) = checks.split_last_chunk()?;
         let means = earlier.windows(2).map(|pair| pair[0].1.midpoint(pair[1].1));
@@ -148,7 +149,7 @@ impl Diagnosis {
         let lost: Vec<_> = checks.iter().rev().take_while(is_lost).collect();
         let change = Change { since: lost.last()?.0, before, now: first.1.midpoint(second.1) };
         let remedy = "go back to the best checkpoint with a lower `rl.learning_rate`, or add tasks";
-        (lost.len() >= 2)
+        (lost.len() >= lasting)
             .then(|| finding("a falling held-out reward", "validation_reward", &change, remedy))
     }
 

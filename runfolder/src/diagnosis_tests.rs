@@ -87,13 +87,16 @@ fn a_collapse_loses_two_thirds_of_the_reward_for_as_long_as_the_patience_and_nee
 }
 
 #[test]
-fn two_bad_checks_in_a_row_are_a_collapse_and_one_is_not() {
+fn three_bad_checks_in_a_row_are_a_collapse_and_two_are_not() {
     let with = |checks: &'static [f64]| {
         let alter = |step: u64, line: &mut Value| {
             line["validation_reward"] = json!(checks[step as usize - 1]);
         };
         run(0, checks.len() as u64, alter).1.collapse(3).map(|finding| finding.since)
     };
-    assert_eq!(with(&[0.5, 0.6, 0.1, 0.1]), Some(3));
-    assert_eq!([with(&[0.5, 0.6, 0.5, 0.1]), with(&[0.06, 0.04, 0.0, 0.0])], [None, None]);
+    assert_eq!(with(&[0.5, 0.6, 0.1, 0.1, 0.1]), Some(3));
+    assert_eq!(
+        [with(&[0.5, 0.6, 0.5, 0.1, 0.1]), with(&[0.06, 0.04, 0.0, 0.0, 0.0])],
+        [None, None]
+    );
 }

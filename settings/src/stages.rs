@@ -113,7 +113,7 @@ pub struct RlSettings {
     /// Groups with unequal rewards that a step aims for.
     #[default = 8]
     pub groups: usize,
-    /// Groups with equal rewards are replaced, until a step has played `groups` so many times more.
+    /// Groups with equal rewards are replaced, by up to so many times `groups` others in a step.
     #[default = 3]
     pub refills: usize,
     /// Optimiser updates that a step's groups are divided among.
@@ -124,7 +124,8 @@ pub struct RlSettings {
     /// The peak learning rate.
     #[default = 1e-5]
     pub learning_rate: f64,
-    /// The share of the steps over which it rises.
+    /// The share of the steps over which it rises. AdamW's first updates are its largest.
+    #[default = 0.02]
     pub warmup: f64,
     /// How it falls afterwards.
     #[default(Decay::None)]

@@ -149,8 +149,7 @@ impl Estimator<'_> {
     fn rl(&self, tasks: &TaskPlan) -> StageHours {
         let (config, episode) = (self.hardware.config, self.episode(tasks));
         let (rl, servers, ranks) = (&config.rl, &config.servers, self.ranks(&config.devices.rl));
-        // Each refill replaces the groups that are still missing.
-        let trained = rl.groups as f64 * (1.0 - (1.0 - MIXED).powi(rl.refills as i32 + 1));
+        let trained = rl.groups as f64 * (MIXED * (rl.refills + 1) as f64).min(1.0);
         let played = (trained / MIXED * rl.group_size as f64).round();
         let Episode { prompt, sampled } = episode;
         let update =

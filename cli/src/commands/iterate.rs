@@ -16,8 +16,8 @@ impl Iterate {
     /// Each stage is a process of its own, as each has its own ranks and devices.
     pub(super) fn run(&self) -> Result<()> {
         let rounds = self.config.job()?.rounds()?;
-        for (number, round) in (1..).zip(&rounds) {
-            let (config, path) = (&round.config, round.config.run.dir.join("round.toml"));
+        for (number, config) in (1..).zip(&rounds) {
+            let path = config.run.dir.join("round.toml");
             terminal::note(&format!("round {number} of {}", rounds.len()));
             write_file(&path, config.to_file()?.to_string())?;
             let student = format!("--checkpoint={}", config.sft.start_from);

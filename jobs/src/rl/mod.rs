@@ -4,6 +4,7 @@ mod curriculum;
 mod early_stop;
 mod entropy_floor;
 mod episode_pool;
+mod figures;
 mod group_queue;
 mod group_sampler;
 mod groups;

@@ -176,7 +176,8 @@ fn each_error_of_a_tool_has_its_kind() {
         Message::Tool(result) => Some(arc_rollout::tool_error_kind(result).unwrap_or("none")),
         _ => None,
     });
-    let expected = ["malformed", "timeout", "syntax", "crash", "exception", "none", "no_calls_left"];
+    let expected =
+        ["malformed", "timeout", "syntax", "crash", "exception", "none", "no_calls_left"];
     assert_eq!(kinds.collect::<Vec<_>>(), expected);
 }
 

@@ -159,6 +159,7 @@ impl StepLoss {
             kl = estimate.detach().sum(Kind::Float);
             losses += estimate * kl_weight;
         }
+        let entropies = entropies.filter(|_| self.entropy_weight != 0.0);
         let bonus = entropies.map_or_else(zero, |all| all.sum(Kind::Float) * self.entropy_weight);
         let (sampler_gap, clipped) = (gap.abs().sum(Kind::Float), is_clipped.sum(Kind::Float));
         Sums { loss: losses.dot(&weights) - bonus, sampler_gap, clipped, kl, masked }
