@@ -14,11 +14,15 @@ from transformers import AutoModelForCausalLM
 
 
 class SamplingServer(JsonServer):
+    # One for all servers. transformers patches its classes while it loads, and two loads at once
+    # can leave every later model of this process without tied weights.
+    lock = threading.Lock()
+
     def __init__(self, model, port=0, card=None, ignores_adapters=False):
         super().__init__(port)
         self.base, self.ignores_adapters = model, ignores_adapters
         self.card = {"id": "base", "root": str(model), "max_model_len": 4096, **(card or {})}
-        self.models, self.lock = {}, threading.Lock()
+        self.models = {}
 
     def answer(self, path, body):
         with self.lock:

@@ -227,3 +227,10 @@ def test_the_field_of_the_messages_can_be_named_and_a_tool_renamed(arc):
     turn = record["messages"][1]
     assert (turn["content"], turn["tool_calls"][0]["function"]["name"]) == ("good", "python")
     assert record["tools"][0]["function"]["name"] == "python"
+
+
+def test_a_program_that_is_rejected_and_repaired_counts_as_a_recovery(arc):
+    replies = ["Your program is not accepted: on train0_inp it gets 2 of 2 cells wrong", "Thanks."]
+    traces = [trace(user("Q"), assistant("A"), user(reply), assistant("B")) for reply in replies]
+    audit = audit_of(arc, traces)
+    assert (audit["answered"], audit["recovered"]) == (2, 1)

@@ -184,7 +184,7 @@ def test_a_run_that_collapses_goes_back_with_half_the_rate_as_often_as_it_may(af
     arc(*rl(rl=settings | {"steps": 1, "learning_rate": 1e-6}))
     healthy, text = weights(stage), arc(*rl(rl=settings), status=1).stderr
     for rate in ("2.5e-1", "1.25e-1"):
-        assert f"going back to step 1\nrollbacks have lowered the learning rate to {rate}" in text
+        assert f"rollbacks have lowered the learning rate to {rate}" in text
     assert [line["back_to"] for line in read_lines(stage / "collapses.jsonl")] == [1, 1, None]
     assert metrics(arc)[1]["learning_rate"] == 0.125 and torch.equal(weights(stage), healthy)
     assert len(list(stage.glob("set-aside/after-step-000001-*/episodes/step-000002.jsonl"))) == 2
@@ -217,3 +217,16 @@ def test_rounds_of_expert_iteration_train_on_the_students_own_solutions(after_sf
     other = ["sft", "run/round-2/round.toml", "--set=sft.start_from=run/sft"]
     assert "its starting adapter has changed" in arc.refusal(*other)
     assert "names the stage itself" in arc.refusal("sft", "run.toml", "--set=sft.start_from=sft")
+
+
+def test_a_checkpoint_from_after_a_collapse_began_is_not_gone_back_to(arc, trained):
+    shutil.copytree(trained.folder, arc.folder, dirs_exist_ok=True)
+    stage = arc.folder / "run/rl"
+    for path in sorted(stage.glob("checkpoints/*"))[:-1]:
+        shutil.rmtree(path)
+    # As if a reward of 10 had been lost at step 6. No step of this model can be above 1.
+    lines = [line | {"reward": 10 if line["step"] < 6 else 1} for line in metrics(arc)]
+    write_lines(stage / "metrics.jsonl", lines)
+    text = arc(*rl(rl={"steps": 12}), status=1).stderr
+    assert "collapsed after step 5: `reward` went from 10.000 to" in text
+    assert "`arc-train rl --from-step 0`" in text

@@ -3,6 +3,7 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use arc_envs::Preamble;
 use arc_files::bad_input;
+use arc_rollout::is_rejection;
 use arc_rollout::{Harness, harness_difference};
 use arc_traces::{Conversation, Message, Rejection, ToolResult, Trace, UNREAD_FIELDS};
 use serde::Serialize;
@@ -218,7 +219,7 @@ impl Audit {
     }
 }
 
-/// A failed attempt, then another call, and in the end an answer that is not known to be wrong.
+/// A failed attempt and another call, or a rejected program, and in the end an answer that is not known to be wrong.
 fn recovers(conversation: &Conversation) -> bool {
     let is_failure =
         |message: &Message| matches!(message, Message::Tool(result) if looks_failed(result));
@@ -226,7 +227,11 @@ fn recovers(conversation: &Conversation) -> bool {
         |message: &Message| matches!(message, Message::Assistant(turn) if !turn.calls.is_empty());
     let is_wrong = conversation.metadata.get("reward").and_then(Value::as_f64) == Some(0.0);
     let tries_again = conversation.messages.iter().skip_while(|m| !is_failure(m)).any(is_call);
-    tries_again && conversation.is_answered() && !is_wrong
+    let is_rejected =
+        |message: &Message| matches!(message, Message::User(text) if is_rejection(text));
+    (tries_again || conversation.messages.iter().any(is_rejected))
+        && conversation.is_answered()
+        && !is_wrong
 }
 
 /// A guess from the text: an exception, an error message, or a check that printed `False`.

@@ -63,6 +63,7 @@ function drawCurves(runs) {
       const drawn = charts(`${stage}-${name}`, listed, () => true);
       return drawn && [html("h3", {}, title), drawn];
     };
+    const folded = (drawn) => drawn && html("details", {}, html("summary", { class: "faint" }, "Other metrics"), drawn);
     const byKey = (wanted) => [...left].filter(wanted).sort().map((key) => [key, key]);
     const isError = (key) => key.startsWith("tool_errors/");
     // Each reward function, each environment, and whatever the functions logged.
@@ -74,7 +75,7 @@ function drawCurves(runs) {
       part("Trust region and entropy", "stability", STABILITY),
       part("Tool errors an episode, by kind", "errors", byKey(isError).map(([key]) => [key.split("/")[1], key])),
       stage === "rl" && drawTime(runs.filter((run) => run.curves.rl?.update_seconds)),
-      part("Other metrics", "other", byKey(() => true)),
+      folded(charts(`${stage}-other`, byKey(() => true), () => true)),
     ]);
     if (zeros.length > 0) byId("curves").append(html("p", { class: "faint", id: `${stage}-zeros` }, `Always 0: ${zeros.join(", ")}`));
   }

@@ -25,7 +25,7 @@ const numberCell = (value) => html("td", { class: "number" }, value ?? "–");
 
 function figure(value) {
   const isTiny = value !== 0 && Math.abs(value) < 1e-3;
-  if (isTiny) return value.toExponential(1);
+  if (isTiny || Math.abs(value) >= 1e6) return value.toExponential(1);
   return String(Math.abs(value) >= 1000 ? Math.round(value) : Number(value.toPrecision(3)));
 }
 

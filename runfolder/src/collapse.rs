@@ -52,8 +52,10 @@ impl Stage<'_> {
         trainer: &Trainer,
     ) -> Result<ControlFlow<anyhow::Error>> {
         self.halt(trainer);
-        let (steps, ratings, settings) =
+        let (mut steps, ratings, settings) =
             (self.checkpoints.steps(), &self.metrics.ratings, &self.run.config.rl);
+        // If few checkpoints are left, even the best of them may have collapsed.
+        steps.retain(|step| *step <= collapse.after);
         let back_to =
             (self.rollbacks()? < settings.rollbacks).then(|| ratings.best(&steps).unwrap_or(0));
         let line = json!({

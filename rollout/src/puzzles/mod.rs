@@ -16,3 +16,4 @@ pub use harness::{Answer, Harness, Prompt, PythonTool, harness_difference};
 pub use runner::PuzzleRunner;
 pub use seeded::SeededPuzzle;
 pub use tools::submitted;
+pub use wording::is_rejection;

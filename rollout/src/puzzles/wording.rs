@@ -24,6 +24,11 @@ pub(crate) fn rejected(fault: String) -> String {
     part("rejected").replace("{fault}", &fault)
 }
 
+/// Whether a user's message is that of `harness.check`, for a program that does not fit.
+pub fn is_rejection(text: &str) -> bool {
+    text.starts_with(&rejected(String::new()))
+}
+
 pub(crate) fn last_turn(answer: &str, limit: Ending) -> String {
     let what = if limit == Ending::OutOfCalls { "calls" } else { "tokens" };
     part(&format!("last turn for {answer}")).replace("{what}", what)

@@ -14,7 +14,7 @@ use crate::layout::{COLLAPSES, METRICS, STAGES};
 use crate::metrics::read_lines;
 
 /// The keys of a config that may hold a secret. A page may be passed on.
-const PRIVATE: [&str; 3] = ["url", "urls", "extra"];
+const PRIVATE: [&str; 5] = ["url", "urls", "extra", "command", "flags"];
 
 pub(super) fn summary(run: &Path, omissions: &mut Omissions) -> Result<Value> {
     let mut curves = Map::new();
