@@ -2,10 +2,10 @@ use std::any::Any;
 
 use anyhow::{Context, Result};
 use arc_traces::Turn;
-use serde::Serialize;
 
 use crate::puzzles::seeded::SeededPuzzle;
 use crate::segment::Segment;
+use crate::versions::Versions;
 
 /// Something that writes turns: a model being sampled, or a teacher. Implement
 /// [`Policy::concurrency`] and [`Policy::start`].
@@ -51,23 +51,6 @@ pub trait Agent {
     /// Which versions of the adapter have sampled its tokens, if that can change within an episode.
     fn versions(&self) -> Versions {
         Versions::default()
-    }
-}
-
-/// An episode's sampled tokens in order, as runs: an adapter's version, and how many it sampled.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
-pub struct Versions(Vec<(u64, usize)>);
-
-impl Versions {
-    pub fn push(&mut self, version: u64, tokens: usize) {
-        match self.0.last_mut() {
-            Some((last, count)) if *last == version => *count += tokens,
-            _ => self.0.extend((tokens > 0).then_some((version, tokens))),
-        }
-    }
-
-    pub fn runs(&self) -> &[(u64, usize)] {
-        &self.0
     }
 }
 

@@ -4,8 +4,8 @@ use arc_traces::{Conversation, EARLIER_SEGMENTS};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use crate::policy::Versions;
 use crate::segment::Segment;
+use crate::versions::Versions;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
