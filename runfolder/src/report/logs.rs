@@ -38,13 +38,17 @@ pub(super) fn object_in(record: &Record) -> Result<Map<String, Value>, String> {
     }
 }
 
+/// The objects of a log, if it exists.
+pub(super) fn objects(path: &Path, omissions: &mut Omissions) -> Result<Vec<Map<String, Value>>> {
+    let records = path.exists().then(|| finished_lines(path)).transpose()?.into_iter().flatten();
+    let read = |record| object_in(&record).map_err(|why| omissions.broken.push(why)).ok();
+    Ok(records.filter_map(read).collect())
+}
+
 /// A list for each key of the metrics, with null at the steps that lack it.
 pub(super) fn columns(path: &Path, omissions: &mut Omissions) -> Result<Value> {
     let (mut columns, mut steps) = (BTreeMap::<String, Vec<Value>>::new(), 0);
-    for record in finished_lines(path)? {
-        let Ok(line) = object_in(&record).map_err(|why| omissions.broken.push(why)) else {
-            continue;
-        };
+    for line in objects(path, omissions)? {
         for (key, value) in line.into_iter().filter(|(_, value)| value.is_number()) {
             let column = columns.entry(key).or_default();
             column.resize(steps, Value::Null);

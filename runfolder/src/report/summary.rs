@@ -8,7 +8,7 @@ use arc_files::read_text;
 use serde_json::{Map, Value, json};
 
 use super::comparison;
-use super::logs::{Omissions, columns};
+use super::logs::{Omissions, columns, objects};
 use crate::diagnosis::Diagnosis;
 use crate::layout::{COLLAPSES, METRICS, STAGES};
 use crate::metrics::read_lines;
@@ -29,7 +29,7 @@ pub(super) fn summary(run: &Path, omissions: &mut Omissions) -> Result<Value> {
     Ok(json!({
         "curves": curves,
         "findings": findings,
-        "collapses": read_lines(&run.join("rl").join(COLLAPSES))?,
+        "collapses": objects(&run.join("rl").join(COLLAPSES), omissions)?,
         "sets": comparison::by_set(&comparison::results(run)?),
     }))
 }
