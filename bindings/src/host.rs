@@ -84,7 +84,8 @@ pub fn sandbox(config: Option<&Config>, hidden: &[PathBuf]) -> Result<Sandbox> {
     Sandbox::start(&settings.or_python(python()?), hidden)
 }
 
-fn python() -> Result<PathBuf> {
+/// The interpreter that runs arc-train.
+pub fn python() -> Result<PathBuf> {
     Ok(Python::attach(|py| py.import("sys")?.getattr("executable")?.extract())?)
 }
 

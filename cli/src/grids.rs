@@ -1,6 +1,7 @@
 //! Grids in a terminal. A cell shows its digit on its colour, so nothing is lost without colours.
 
-use anstyle::{AnsiColor, RgbColor};
+use anstyle::{AnsiColor, RgbColor, Style};
+use arc_games::{Frame, SIDE};
 use arc_puzzles::{Grid, PALETTE};
 
 const CELL: usize = 2;
@@ -22,6 +23,20 @@ pub(crate) fn side_by_side(grids: &[(String, &Grid)]) -> String {
         }
     }
     lines.iter().flat_map(|line| [line.trim_end(), "\n"]).chain(["\n"]).collect()
+}
+
+/// A game's board, with two rows of pixels in a line. It does need colours.
+pub(crate) fn board(frame: &Frame) -> String {
+    let colour = |x, y| {
+        let [red, green, blue] = arc_games::PALETTE[usize::from(frame.at(x, y))];
+        RgbColor(red, green, blue)
+    };
+    let line = |y: usize| {
+        let styles = Vec::from_iter((0..SIDE).map(|x| colour(x, y).on(colour(x, y + 1))));
+        let run = |run: &[Style]| format!("{0}{1}{0:#}", run[0], "▀".repeat(run.len()));
+        styles.chunk_by(PartialEq::eq).map(run).collect::<String>() + "\n"
+    };
+    (0..SIDE).step_by(2).map(line).collect()
 }
 
 fn cell(colour: u8) -> String {

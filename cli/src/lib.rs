@@ -5,6 +5,7 @@ mod commands;
 mod events;
 mod failure;
 mod grids;
+mod margin;
 mod progress;
 mod reference;
 mod table;

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use arc_files::{JsonLog, bad_input, read_records};
+use arc_games::GAME_KEY;
 use arc_rollout::{
     Ending, EnvBuilder, EpisodeLoop, EpisodeSpec, Policy, Trajectory, episode_seed,
     harness_difference,
@@ -197,6 +198,8 @@ impl TraceCollector {
         conversation
             .metadata
             .extend(episode.outcome.passed.map(|passed| ("passed".to_owned(), passed.into())));
+        let game = episode.outcome.info.get(GAME_KEY).cloned();
+        conversation.metadata.extend(game.map(|game| (GAME_KEY.to_owned(), game)));
         conversation.metadata.extend(self.plan.metadata.clone());
         if episode.last().is_forced {
             conversation.metadata.extend(self.plan.if_forced.clone());

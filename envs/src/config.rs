@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use arc_files::{bad_input, suggest};
+use arc_games::{GameSettings, instructions, wording_digest};
 use arc_rollout::{Harness, Prompt, PythonTool, tool_name};
 use arc_traces::{Message, python_json};
 use serde_json::{Value, json};
@@ -17,6 +18,8 @@ pub struct EnvConfig {
     /// `None` for `[env]`.
     pub name: Option<String>,
     pub settings: EnvSettings,
+    /// Those of `[games]`.
+    pub games: GameSettings,
     /// For rows, it has only what they can use.
     pub(crate) harness: Harness,
     pub(crate) custom: CustomHarness,
@@ -34,14 +37,19 @@ impl EnvConfig {
         custom.template =
             settings.template.clone().or(custom.template).filter(|text| !text.is_empty());
         if settings.kind != EnvKind::Puzzles {
-            let python = if custom.names_python { harness.python } else { PythonTool::None };
+            let has_python = custom.names_python || settings.kind == EnvKind::Games;
+            let python = if has_python { harness.python } else { PythonTool::None };
             harness = Harness { prompt: harness.prompt, python, ..Harness::default() };
         }
-        Self { name: name.map(str::to_owned), settings, harness, custom }
+        Self { name: name.map(str::to_owned), settings, games: GameSettings::default(), harness, custom }
     }
 
     pub fn has_puzzles(&self) -> bool {
         self.settings.kind == EnvKind::Puzzles
+    }
+
+    pub fn has_games(&self) -> bool {
+        self.settings.kind == EnvKind::Games
     }
 
     pub fn needs_sandbox(&self) -> bool {
@@ -62,6 +70,9 @@ impl EnvConfig {
             let (tools, kind): (Vec<_>, _) =
                 (tools.iter().map(tool_name).collect(), self.settings.kind);
             record = json!({"kind": kind, "prompt": self.harness.prompt, "python": self.harness.python, "tools": tools});
+        }
+        if self.has_games() {
+            record["wording"] = wording_digest().into();
         }
         let CustomHarness { system, template, tools, personas, .. } = &self.custom;
         let attribute = |name: &String| name.rsplit(':').next().map(str::to_owned);
@@ -116,6 +127,9 @@ impl EnvConfig {
     pub(crate) fn messages(&self, input: Input) -> Result<Vec<Message>> {
         let mut messages = match input {
             Input::Puzzle(puzzle) => vec![Message::User(self.harness.request(puzzle))],
+            Input::Row(_) if self.has_games() => {
+                vec![Message::User(instructions(self.harness.prompt).to_owned())]
+            }
             Input::Row(row) => row.prompt.clone(),
         };
         let mut request = match messages.pop_if(|last| matches!(last, Message::User(_))) {

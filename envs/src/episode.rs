@@ -1,8 +1,10 @@
-//! One episode with a user's prompt, tools and rewards, around a puzzle's own `Env` or a row.
+//! One episode with a user's prompt, tools and rewards, around a row, or the `Env` of a puzzle
+//! or a game.
 
 use std::any::Any;
 
 use anyhow::{Context, Result};
+use arc_games::GameTask;
 use arc_puzzles::Puzzle;
 use arc_rollout::{
     Ending, Env, EnvBuilder, EnvStart, Outcome, PythonSession, PythonTool, Segment, tool_name,
@@ -32,13 +34,14 @@ pub(crate) struct CustomTask<'a> {
 
 pub(crate) enum Base<'a> {
     Puzzle(Box<dyn EnvBuilder + 'a>),
+    Game(&'a Row, GameTask<'a>),
     Row(&'a Row, Option<&'a Sandbox>),
 }
 
 struct CustomEnv<'a> {
     task: &'a CustomTask<'a>,
     start: EnvStart,
-    /// It has the built-in tools, and a puzzle's reward.
+    /// It has the built-in tools, and the reward of a puzzle or a game.
     base: Box<dyn Env + 'a>,
     worker: Option<Lease<'a>>,
     is_done: bool,
@@ -60,13 +63,14 @@ impl EnvBuilder for CustomTask<'_> {
     fn id(&self) -> &str {
         match &self.base {
             Base::Puzzle(puzzle) => puzzle.id(),
-            Base::Row(row, _) => &row.id,
+            Base::Game(row, _) | Base::Row(row, _) => &row.id,
         }
     }
 
     fn build(&self, start: EnvStart) -> Box<dyn Env + '_> {
         let base = match &self.base {
             Base::Puzzle(puzzle) => puzzle.build(start),
+            Base::Game(_, game) => game.build(start),
             Base::Row(_, sandbox) => {
                 let is_stateful = self.config.harness.python == PythonTool::Stateful;
                 let empty = Start { seed: start.seed, ..Start::default() };
@@ -81,12 +85,16 @@ impl EnvBuilder for CustomTask<'_> {
     fn to_json(&self) -> Value {
         match &self.base {
             Base::Puzzle(puzzle) => puzzle.to_json(),
-            Base::Row(row, _) => row.fields.clone().into(),
+            Base::Game(row, _) | Base::Row(row, _) => row.fields.clone().into(),
         }
     }
 
     fn input(&self) -> &dyn Any {
-        if let Base::Puzzle(puzzle) = &self.base { puzzle.input() } else { &() }
+        match &self.base {
+            Base::Puzzle(puzzle) => puzzle.input(),
+            Base::Game(_, game) => game.input(),
+            Base::Row(..) => &(),
+        }
     }
 
     fn augmented(&self, seed: u64) -> Option<Box<dyn EnvBuilder + '_>> {
@@ -114,12 +122,17 @@ impl Env for CustomEnv<'_> {
                     puzzle.test_inputs.iter().map(|input| json!({"input": input})).collect();
                 (Input::Puzzle(puzzle), json!({"train": puzzle.train, "test": test}))
             }
-            Base::Row(row, _) => {
+            Base::Game(row, _) | Base::Row(row, _) => {
                 note(ROW_KEY, row.key().into());
                 (Input::Row(row), Value::Null)
             }
         };
         opening.messages = config.messages(input)?;
+        if let (Base::Game(..), Some(Message::User(prompt))) = (base, opening.messages.last_mut())
+            && let Some(Message::User(board)) = self.base.reset()?.messages.last()
+        {
+            prompt.extend(["\n\n", board]);
+        }
         if let Some(workers) = workers {
             let (row, seed) = (self.task.to_json(), self.start.group_seed);
             let request = json!({"do": "reset", "row": row, "puzzle": for_tools, "seed": seed});
@@ -130,6 +143,10 @@ impl Env for CustomEnv<'_> {
             }
         }
         Ok(opening)
+    }
+
+    fn observation(&mut self) -> &dyn Any {
+        self.base.observation()
     }
 
     fn call(&mut self, call: &ToolCall) -> Result<ToolResult> {

@@ -2,7 +2,7 @@
 //!
 //! Two rows overlap if all their fields but the ids are equal, or if their prompts are, up to case
 //! and spacing. With a class or a server the task may lie in other fields, so there a prompt that
-//! different rows of one set share says nothing.
+//! different rows of one set share says nothing. All games have the same prompt.
 
 use std::collections::HashMap;
 
@@ -31,7 +31,7 @@ impl RowIndex {
         let (place, key) = (self.rows.len(), row.key());
         let prompts =
             [&env.messages(Input::Row(row))?, &row.prompt].map(|messages| request_in(messages));
-        let prompts: Vec<String> = prompts.into_iter().flatten().collect();
+        let prompts: Vec<String> = prompts.into_iter().flatten().filter(|_| !env.has_games()).collect();
         for prompt in &prompts {
             let first = self.by_prompt.entry(prompt.clone()).or_insert(Some(place));
             first.take_if(|first| env.has_state() && *first != place && self.rows[*first].1 != key);

@@ -1,17 +1,21 @@
 //! An environment whose code has been imported and checked.
 
 use std::collections::BTreeSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
 use arc_files::{BadInput, bad_input, suggest};
-use arc_rollout::{CancellationToken, EnvBuilder, PuzzleRunner, tool_name};
+use arc_games::{Engine, GameSettings, GameTask, Watcher};
+use arc_rollout::{CancellationToken, EnvBuilder, PuzzleRunner, PythonTool, tool_name};
+use arc_sandbox::Isolation;
 use arc_traces::Conversation;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::config::EnvConfig;
 use crate::episode::{Base, CustomTask};
+use crate::rows::Row;
 use crate::settings::EnvSettings;
 use crate::task::{Content, EnvTask};
 use crate::workers::WorkerPool;
@@ -25,6 +29,9 @@ pub struct LoadedEnv {
     code: Description,
     /// The schemas of the built-in tools, and then those of the user's.
     tools: Vec<Value>,
+    python: PathBuf,
+    /// Started for the first game.
+    engine: OnceLock<Engine>,
 }
 
 /// What a worker finds in the user's code.
@@ -47,7 +54,8 @@ impl LoadedEnv {
         let start = || WorkerPool::start(&config, python, cancellation);
         let workers = config.needs_workers().then(start).transpose()?;
         let code = workers.as_ref().map(describe).transpose()?.unwrap_or_default();
-        if !config.has_puzzles() && !code.has_reward && config.settings.rewards.is_empty() {
+        let has_own_reward = config.has_puzzles() || config.has_games() || code.has_reward;
+        if !has_own_reward && config.settings.rewards.is_empty() {
             let (class, section) =
                 (config.settings.class.as_deref().unwrap_or_default(), config.section());
             let hint = format!("add that method, or name functions in `{section}.rewards`");
@@ -58,7 +66,7 @@ impl LoadedEnv {
         if let Some(name) = tools.iter().map(tool_name).find(|name| !names.insert(*name)) {
             return Err(bad_input(format!("two tools are called `{name}`"), "rename one"));
         }
-        Ok(Self { config, workers, code, tools })
+        Ok(Self { config, workers, code, tools, python: python.to_owned(), engine: OnceLock::new() })
     }
 
     /// An episode's first messages, without what `reset` adds. Fails for a task that the code or
@@ -82,15 +90,22 @@ impl LoadedEnv {
         })
     }
 
-    /// `runner` is needed if [`EnvConfig::needs_sandbox`].
+    /// `runner` is needed if [`EnvConfig::needs_sandbox`]. `watcher` is shown a game's steps.
     pub fn builder<'a>(
         &'a self,
         task: &'a EnvTask,
         runner: Option<PuzzleRunner<'a>>,
+        watcher: Option<Watcher<'a>>,
     ) -> Result<Box<dyn EnvBuilder + 'a>> {
         let base = match &task.content {
             Content::Puzzle(problem) => {
                 Base::Puzzle(runner.context("a puzzle needs a sandbox")?.task(problem))
+            }
+            Content::Row(row @ Row { game: Some(spec), .. }) => {
+                let sandbox = runner.context("a game needs a sandbox")?.sandbox;
+                let (settings, engine) = (&self.config.games, self.engine(sandbox.isolation())?);
+                let is_stateful = self.config.harness.python == PythonTool::Stateful;
+                Base::Game(row, GameTask { spec, settings, engine, sandbox, is_stateful, watcher })
             }
             Content::Row(row) => Base::Row(row, runner.map(|runner| runner.sandbox)),
         };
@@ -107,8 +122,20 @@ impl LoadedEnv {
             &self.config.settings;
         let names: Vec<_> = rewards.iter().map(|name| name.rsplit(':').next()).collect();
         let scoring = json!([names, reward_weights, own_reward_weight, pass_reward]);
-        let facts = json!([self.config.record(), self.tools, self.code.digest, url, scoring]);
+        let mut facts = json!([self.config.record(), self.tools, self.code.digest, url, scoring]);
+        if self.config.has_games() {
+            let GameSettings { max_actions, reward, predictor, .. } = self.config.games;
+            facts = json!([facts, max_actions, reward, predictor]);
+        }
         (!self.config.is_plain()).then_some(facts)
+    }
+
+    fn engine(&self, isolation: Isolation) -> Result<&Engine> {
+        if let Some(engine) = self.engine.get() {
+            return Ok(engine);
+        }
+        let started = Engine::start(&self.config.games, isolation, &self.python)?;
+        Ok(self.engine.get_or_init(|| started))
     }
 }
 

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use arc_files::{Fingerprint, bad_input, data_files, read_records};
+use arc_games::GameSpec;
 use arc_traces::Message;
 use serde_json::{Map, Value};
 
@@ -21,6 +22,15 @@ pub struct Row {
     pub fields: Map<String, Value>,
     /// Its `prompt`.
     pub(crate) prompt: Vec<Message>,
+    /// The game that its fields describe, if it is one.
+    pub game: Option<GameSpec>,
+}
+
+impl From<GameSpec> for Row {
+    fn from(game: GameSpec) -> Self {
+        let fields = game.facts.as_object().cloned().unwrap_or_default();
+        Self { id: game.id.clone(), fields, prompt: Vec::new(), game: Some(game) }
+    }
 }
 
 impl Row {
@@ -38,7 +48,7 @@ impl Row {
             Value::Array(messages) => messages.iter().map(message).collect::<Result<_, _>>()?,
             _ => return Err("its `prompt` is neither text nor a list".to_owned()),
         };
-        Ok(Self { id: id.unwrap_or(fallback_id), fields, prompt })
+        Ok(Self { id: id.unwrap_or(fallback_id), fields, prompt, game: None })
     }
 
     /// The same for rows that differ only in their ids, their nulls and the order of their keys.

@@ -60,10 +60,15 @@ fn as_trl(messages: &[Message]) -> Value {
 }
 
 impl Scores {
-    /// `outcome` is that of the built-in environment, whose reward is a puzzle's exact match.
+    /// `outcome` is that of the built-in environment, whose reward is a puzzle's exact match or
+    /// a game's.
     pub(crate) fn add_to(self, mut outcome: Outcome, config: &EnvConfig) -> Result<Outcome> {
-        let (settings, exact) = (&config.settings, outcome.reward);
-        let own = exact.map(|reward| (EXACT_MATCH.to_owned(), Some(reward))).or(self.own);
+        let (settings, exact) = (&config.settings, outcome.reward.filter(|_| config.has_puzzles()));
+        let name = match (config.has_games(), config.games.reward) {
+            (false, _) => EXACT_MATCH,
+            (true, reward) => reward.name(),
+        };
+        let own = outcome.reward.map(|reward| (name.to_owned(), Some(reward))).or(self.own);
         let weights = settings.reward_weights.iter().copied().chain(std::iter::repeat(1.0));
         let own = own.into_iter().zip([settings.own_reward_weight]);
         let (mut total, mut is_scored) = (0.0, false);
@@ -74,7 +79,8 @@ impl Scores {
         }
         ensure!(is_scored, "every reward is None");
         ensure!(total.is_finite(), "the sum of the rewards is {total}");
-        outcome.passed = Some(exact.map_or(total >= settings.pass_reward, |share| share >= 1.0));
+        let passes = outcome.passed == Some(true) || total >= settings.pass_reward;
+        outcome.passed = Some(exact.map_or(passes, |share| share >= 1.0));
         outcome.reward = Some(total);
         if !self.logged.is_empty() {
             outcome.info.insert("logged".to_owned(), self.logged.into());

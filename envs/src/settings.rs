@@ -22,7 +22,8 @@ pub struct EnvSettings {
     /// match. With 0, `rewards` take its place.
     #[default = 1.0]
     pub own_reward_weight: f64,
-    /// A row is solved from this reward on. That decides pass@k, and what `distill` keeps.
+    /// A row is solved from this reward on. That decides pass@k, and what `distill` keeps. A game is
+    /// also solved when it is won.
     #[default = 1.0]
     pub pass_reward: f64,
     /// In place of `harness.system`, for this environment.
@@ -44,6 +45,8 @@ pub enum EnvKind {
     /// ARC's.
     #[default]
     Puzzles,
+    /// ARC-AGI-3's, and ours like them. `[games]` has their settings.
+    Games,
     /// Rows of JSON Lines or Parquet, with `class`, `rewards` or both.
     Python,
     /// Such rows, played on the OpenEnv server at `url`.

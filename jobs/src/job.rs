@@ -4,6 +4,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use arc_datasets::{Verdicts, Yield};
 use arc_envs::EnvTask;
+use arc_games::{GameResult, Watcher};
 use arc_ranks::Collective;
 use arc_rollout::Trajectory;
 use arc_runfolder::{RunFolder, TEACHER, legacy_chat_format};
@@ -11,7 +12,7 @@ use arc_settings::Config;
 use arc_setup::{Environments, Host, Machine, Plan, Servers, Setup};
 
 use crate::distill::{DistillPilot, Distiller};
-use crate::eval::{Evaluation, Evaluator};
+use crate::eval::{Evaluation, Evaluator, play_games};
 use crate::export::export;
 use crate::first_adapter::FirstAdapter;
 use crate::iterate::rounds;
@@ -163,6 +164,13 @@ impl Job {
             .logged("eval", || Evaluator::new(&self.0)?.watch(first, last_step, patience, take))
     }
 
+    /// Has a checkpoint, named as for `eval`, play each game of `eval.tasks` once. Running it again
+    /// plays only those that are missing.
+    pub fn play(&self, checkpoint: &str) -> Result<Vec<GameResult>> {
+        let name = self.run().resolve(checkpoint)?;
+        self.run().logged("play", || play_games(&self.0, &name))
+    }
+
     /// Plays one episode as `[eval]` says to sample. Only a teacher's paid replies are stored.
     /// `hidden` holds the task's answers. `checkpoint` is named as for `eval`, and is by default the
     /// run's last stage that has an adapter.
@@ -173,8 +181,19 @@ impl Job {
         checkpoint: Option<&str>,
         listener: Listener,
     ) -> Result<Trajectory> {
+        self.watch_task(task, hidden, checkpoint, (listener, None))
+    }
+
+    /// The same, with a watcher of a game's steps beside the listener.
+    pub fn watch_task(
+        &self,
+        task: &EnvTask,
+        hidden: Vec<PathBuf>,
+        checkpoint: Option<&str>,
+        (listener, watcher): (Listener, Option<Watcher>),
+    ) -> Result<Trajectory> {
         let mut environments = Environments::load(self.0.puzzles(), [task])?;
-        environments.hidden = hidden;
+        (environments.hidden, environments.watcher) = (hidden, watcher);
         solve(
             (task, checkpoint),
             listener,

@@ -1,5 +1,5 @@
-//! The loops that a config describes: `distill`, `sft`, `rl`, `eval`, `solve` and `export`. [`Job`]
-//! hands each the parts that it uses. This crate knows nothing of arguments, terminals or Python.
+//! The loops that a config describes: `distill`, `sft`, `rl`, `eval`, `play`, `solve` and `export`.
+//! [`Job`] hands each the parts that it uses. This crate knows nothing of arguments, terminals or Python.
 
 mod compat;
 mod distill;
@@ -8,6 +8,7 @@ mod export;
 mod first_adapter;
 mod iterate;
 mod job;
+mod play;
 mod rl;
 mod sft;
 mod solve;
@@ -18,6 +19,7 @@ pub use compat::*;
 pub use distill::DistillPilot;
 pub use eval::{EqualTokens, Evaluation, Scores, SetScores};
 pub use job::Job;
+pub use play::{Baseline, Scorecard};
 pub use rl::Pilot;
 pub use sft::{SftStep, fine_tune};
 pub use solve::Happening;

@@ -1,5 +1,6 @@
 //! One episode, streamed as it happens.
 
+use std::any::Any;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Context, Result};
@@ -101,6 +102,10 @@ struct StreamingAgent<'a> {
 }
 
 impl Agent for StreamingAgent<'_> {
+    fn observe(&mut self, observation: &dyn Any) {
+        self.agent.observe(observation);
+    }
+
     fn reply(&mut self, segment: &Segment, max_tokens: usize) -> Result<Reply> {
         let streaming @ Streaming { format, samples, .. } = self.streaming;
         streaming.catch_up(segment)?;

@@ -17,5 +17,5 @@ pub use catalog::Catalog;
 pub use compat::*;
 pub use grid::{Grid, MAX_SIDE};
 pub use overlap::{Overlap, TaskIndex};
-pub use picture::{COLOUR_NAMES, PALETTE, picture};
+pub use picture::{COLOUR_NAMES, PALETTE, indexed_png, picture};
 pub use task::{Pair, Problem, Puzzle, Task, fingerprint, write_tasks};

@@ -46,12 +46,17 @@ pub fn picture(rows: &[Vec<&Grid>]) -> Result<Vec<u8>> {
         }
         top += CELL * (tallest(row) + 1);
     }
-    let mut bytes = Vec::new();
+    indexed_png(&pixels, width, &[&PALETTE[..], &[[0x55; 3], [0xff; 3]]].concat())
+}
+
+/// `pixels` are places in the palette, row by row.
+pub fn indexed_png(pixels: &[u8], width: usize, palette: &[[u8; 3]]) -> Result<Vec<u8>> {
+    let (mut bytes, height) = (Vec::new(), pixels.len() / width);
     let mut encoder = png::Encoder::new(&mut bytes, width.try_into()?, height.try_into()?);
     encoder.set_color(png::ColorType::Indexed);
-    encoder.set_palette([&PALETTE[..], &[[0x55; 3], [0xff; 3]]].concat().concat());
+    encoder.set_palette(palette.concat());
     let mut writer = encoder.write_header()?;
-    writer.write_image_data(&pixels)?;
+    writer.write_image_data(pixels)?;
     writer.finish()?;
     Ok(bytes)
 }

@@ -168,21 +168,34 @@ def check(name: str, result: int) -> None:
 
 def serve_session() -> None:
     """Answers each line of JSON on the channel with one."""
-    notebook = Notebook()
     # Bound now, so that code which patches `json` by accident does not break its own session.
     decode, encode = json.JSONDecoder().decode, json.JSONEncoder(allow_nan=False).encode
     with open(CHANNEL_FD, "rb") as requests, open(CHANNEL_FD, "wb", closefd=False) as replies:
+
+        def exchange(message: dict[str, Any]) -> dict[str, Any]:
+            replies.write(encode(message).encode() + b"\n")
+            replies.flush()
+            return dict(decode(requests.readline().decode()))
+
+        def ask(question: object) -> dict[str, Any]:
+            # The time limit must not strike between a question and its answer.
+            try:
+                signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPROF])
+                return exchange({"ask": plain(question)})
+            finally:
+                signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
+
+        notebook = Notebook(ask)
         reply: dict[str, Any] = {}
         while True:
-            replies.write(encode(reply).encode() + b"\n")
-            replies.flush()
-            reply = notebook.answer(decode(requests.readline().decode()))
+            reply = notebook.answer(exchange(reply))
 
 
 class Notebook:
     """Variables that last from one cell to the next."""
 
-    def __init__(self) -> None:
+    def __init__(self, ask: Callable[[object], object]) -> None:
+        self.ask = ask
         # A real `__main__`, as dataclasses and pickle look their classes up there.
         self.previous_main = sys.modules["__main__"]
         self.module = sys.modules["__main__"] = types.ModuleType("__main__")
@@ -204,6 +217,10 @@ class Notebook:
             with time_limit(request["seconds"]):
                 if "code" in request:
                     self.run(request["code"])
+                    return {}
+                if "source" in request:
+                    self.module.__dict__["_ask"] = self.ask
+                    exec(compile(request["source"], "<harness>", "exec"), self.module.__dict__)
                     return {}
                 return {"value": self.call(request["function"], request["argument"])}
         except BaseException as error:

@@ -17,6 +17,12 @@ pub trait Env {
     /// The opening messages, the schemas of the tools, and metadata for the episode's record.
     fn reset(&mut self) -> Result<Conversation>;
 
+    /// Called before each turn. What it gives goes to [`crate::Agent::observe`], and must be
+    /// nothing that a model could not see.
+    fn observation(&mut self) -> &dyn Any {
+        &()
+    }
+
     fn call(&mut self, call: &ToolCall) -> Result<ToolResult>;
 
     /// The user's reply to a turn without tool calls. `None` ends the episode.

@@ -124,7 +124,7 @@ impl<'a> EpisodeLoop<'a> {
         let limit =
             |calls_left| if calls_left == 0 { Ending::OutOfCalls } else { Ending::OutOfTokens };
         loop {
-            let Some(Parsed { turn, attempts: calls }) = self.take_turn(agent, segment, budget)?
+            let Some(Parsed { turn, attempts: calls }) = self.take_turn(agent, env, segment, budget)?
             else {
                 return Ok(Stop::Episode(Ending::OutOfTokens));
             };
@@ -166,7 +166,7 @@ impl<'a> EpisodeLoop<'a> {
                 return Ok(Stop::Episode(Ending::OutOfTokens));
             }
             if summarises && std::mem::take(&mut segment.is_forced) {
-                return self.take_summary(agent, segment, budget);
+                return self.take_summary(agent, env, segment, budget);
             }
         }
     }
@@ -175,10 +175,11 @@ impl<'a> EpisodeLoop<'a> {
     fn take_summary(
         &self,
         agent: &mut dyn Agent,
+        env: &mut dyn Env,
         segment: &mut Segment,
         budget: Budget,
     ) -> Result<Stop> {
-        Ok(match self.take_turn(agent, segment, budget)? {
+        Ok(match self.take_turn(agent, env, segment, budget)? {
             Some(Parsed { turn, attempts })
                 if attempts.is_empty() && !turn.content.trim().is_empty() =>
             {
@@ -193,10 +194,12 @@ impl<'a> EpisodeLoop<'a> {
     fn take_turn(
         &self,
         agent: &mut dyn Agent,
+        env: &mut dyn Env,
         segment: &mut Segment,
         budget: Budget,
     ) -> Result<Option<Parsed>> {
         self.cancellation.check()?;
+        agent.observe(env.observation());
         let room = budget.max_tokens - segment.tokens.len();
         let (tokens, parsed, is_whole) = match agent.reply(segment, room)? {
             Reply::Sampled { ids, logprobs } => {

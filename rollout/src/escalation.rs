@@ -1,3 +1,5 @@
+use std::any::Any;
+
 use anyhow::Result;
 
 use crate::policy::{Agent, EpisodeStart, Policy, Reply};
@@ -23,6 +25,10 @@ impl Policy for Escalation<'_> {
 struct Relay<'a>([Box<dyn Agent + 'a>; 2]);
 
 impl Agent for Relay<'_> {
+    fn observe(&mut self, observation: &dyn Any) {
+        self.0.iter_mut().for_each(|agent| agent.observe(observation));
+    }
+
     fn reply(&mut self, segment: &Segment, max_tokens: usize) -> Result<Reply> {
         self.0[usize::from(segment.is_forced)].reply(segment, max_tokens)
     }

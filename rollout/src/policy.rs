@@ -41,6 +41,9 @@ pub struct EpisodeStart<'a> {
 
 /// A policy within one episode.
 pub trait Agent {
+    /// Gets [`crate::Env::observation`] before each turn, for an agent that needs more than text.
+    fn observe(&mut self, _observation: &dyn Any) {}
+
     /// The next turn, in at most `max_tokens` tokens. An `Err` is a failure of ours.
     fn reply(&mut self, segment: &Segment, max_tokens: usize) -> Result<Reply>;
 

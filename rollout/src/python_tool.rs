@@ -7,6 +7,9 @@ use serde_json::Value;
 
 use crate::tool_errors::{NO_CODE, UNKNOWN_TOOL};
 
+/// The result of a cell that printed nothing.
+pub const NO_OUTPUT: &str = "(no output)";
+
 pub struct PythonSession<'a> {
     sandbox: &'a Sandbox,
     start: Start,
@@ -20,18 +23,24 @@ impl<'a> PythonSession<'a> {
     }
 
     pub fn call(&mut self, call: &ToolCall) -> Result<ToolResult> {
-        let Some(code) = call.arguments.get("code").and_then(Value::as_str) else {
-            return Ok(ToolResult::error(NO_CODE));
+        let code = match code_of(call) {
+            Ok(code) => code,
+            Err(refusal) => return Ok(refusal),
         };
         let Some(session) = &mut self.session else {
-            return Ok(describe(self.sandbox.session(self.start.clone()).run(code)?, None));
+            return Ok(cell_result(self.sandbox.session(self.start.clone()).run(code)?, None));
         };
         let lost = match self.start.variables.is_empty() {
             true => "Your variables were lost.",
             false => "Your variables were lost. Those of the puzzle are there again.",
         };
-        Ok(describe(session.run(code)?, Some(lost)))
+        Ok(cell_result(session.run(code)?, Some(lost)))
     }
+}
+
+/// The code of a call of `python`, or the result of a call that has none.
+pub fn code_of(call: &ToolCall) -> Result<&str, ToolResult> {
+    call.arguments.get("code").and_then(Value::as_str).ok_or_else(|| ToolResult::error(NO_CODE))
 }
 
 /// The result of calling a tool that is not among those of these schemas.
@@ -48,8 +57,8 @@ pub fn tool_name(schema: &Value) -> &str {
     schema["function"]["name"].as_str().unwrap_or_default()
 }
 
-/// `lost` is what to say if the interpreter was lost.
-pub(crate) fn describe(outcome: Outcome, lost: Option<&str>) -> ToolResult {
+/// A cell's outcome as the tool's result. `lost` is what to say if the interpreter was lost.
+pub fn cell_result(outcome: Outcome, lost: Option<&str>) -> ToolResult {
     let parts = [
         Some(outcome.printed.trim_end()).filter(|printed| !printed.is_empty()),
         outcome.result.as_ref().err().map(String::as_str),
@@ -57,7 +66,7 @@ pub(crate) fn describe(outcome: Outcome, lost: Option<&str>) -> ToolResult {
     ];
     let content = parts.into_iter().flatten().collect::<Vec<_>>().join("\n");
     let content =
-        if content.is_empty() { "(no output)".to_owned() } else { without_addresses(&content) };
+        if content.is_empty() { NO_OUTPUT.to_owned() } else { without_addresses(&content) };
     ToolResult { content, is_error: outcome.result.is_err() }
 }
 

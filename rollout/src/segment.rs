@@ -1,7 +1,9 @@
 use anyhow::Result;
 use arc_masking::{ChatFormat, Tokens};
-use arc_traces::{Conversation, Message, to_record};
+use arc_traces::{Conversation, Message, ToolResult, to_record};
 use serde_json::{Value, json};
+
+use crate::wording::wording;
 
 /// One context of an episode, as text and as the student's tokens. Both only grow at their end.
 #[derive(Clone, Debug, Default)]
@@ -32,6 +34,13 @@ impl Segment {
     /// The ids from the first that the model wrote.
     pub fn completion_ids(&self) -> &[u32] {
         &self.tokens.ids()[self.tokens.trained().take_while(|trained| !trained).count()..]
+    }
+
+    /// Whether its last message demands a summary, for an agent that does not read.
+    pub fn wants_summary(&self) -> bool {
+        matches!(self.conversation.messages.last(),
+            Some(Message::User(text) | Message::Tool(ToolResult { content: text, .. }))
+                if text.ends_with(wording("summarise")))
     }
 
     /// In our trace format, with the exact tokens beside the messages.

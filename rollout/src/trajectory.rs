@@ -43,6 +43,18 @@ impl Outcome {
     pub fn is_solved(&self) -> bool {
         self.passed.unwrap_or(self.reward >= Some(1.0))
     }
+
+    /// Writes its keys into an episode's record, which is an object.
+    pub fn add_to(&self, record: &mut Value) {
+        record["reward"] = json!(self.reward);
+        if let Some(passed) = self.passed {
+            record["passed"] = passed.into();
+        }
+        for (name, part) in &self.reward_parts {
+            record["reward_parts"][name] = json!(part);
+        }
+        self.info.iter().for_each(|(key, value)| record[key] = value.clone());
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -75,14 +87,7 @@ impl Trajectory {
         let mut record = self.last().to_record();
         record["ending"] = json!(self.ending);
         record["forced"] = json!(self.last().is_forced);
-        record["reward"] = json!(self.outcome.reward);
-        if let Some(passed) = self.outcome.passed {
-            record["passed"] = passed.into();
-        }
-        for (name, part) in &self.outcome.reward_parts {
-            record["reward_parts"][name] = json!(part);
-        }
-        self.outcome.info.iter().for_each(|(key, value)| record[key] = value.clone());
+        self.outcome.add_to(&mut record);
         if let [earlier @ .., _] = &self.segments[..]
             && !earlier.is_empty()
         {

@@ -7,7 +7,7 @@ pub(crate) fn wording(name: &str) -> &'static str {
 }
 
 /// The text under a heading of a file in `prompts/`.
-pub(crate) fn section(file: &'static str, name: &str) -> &'static str {
+pub fn section(file: &'static str, name: &str) -> &'static str {
     let text = file.split("## ").find_map(|section| section.strip_prefix(name)?.strip_prefix('\n'));
     text.expect("the file has every heading that the code names").trim_end()
 }

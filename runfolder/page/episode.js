@@ -80,7 +80,7 @@ function drawEpisode(row, episode, prefersTokens, choose, compare) {
     row.fits && "fits the examples",
     spans && `${trained} of ${row.tokens} tokens are targets`,
   ];
-  const error = episode.attempt?.error ?? episode.error;
+  const error = episode.attempt?.error ?? episode.game?.error ?? episode.error;
   const showsTokens = prefersTokens && Boolean(spans);
   const choice = (name, isTokens) =>
     html("button", { class: "link", "aria-pressed": showsTokens === isTokens, click: () => choose(isTokens) }, name);
@@ -93,6 +93,7 @@ function drawEpisode(row, episode, prefersTokens, choose, compare) {
     html("h3", {}, row.task, html("span", { class: "faint" }, ` ${origin(row)}`)),
     html("div", { class: "faint", id: "facts" }, facts.filter(Boolean).join(" · ")),
     episode.task && drawTask(episode),
+    episode.game && drawReplay(episode.game, segments),
     episode.row && drawFields("The row", episode.row),
     episode.logged && drawFields("What the reward functions logged", episode.logged),
     error && html("pre", { class: "bad" }, error),

@@ -14,6 +14,8 @@ pub const FORMAT_VERSION: u64 = 1;
 pub const ADAPTER_RECORD: &str = "arc_train.json";
 /// In a checkpoint's folder of results.
 pub const RESULT: &str = "result.json";
+/// The folder with a folder for each player of `play`.
+pub const PLAY: &str = "play";
 /// Stands for the config's teacher where a checkpoint is named.
 pub const TEACHER: &str = "teacher";
 /// Stands for RL's best checkpoint.

@@ -28,7 +28,7 @@ pub use collapse::Collapse;
 pub use difference::{Difference, TaskScore};
 pub use folder::{Lock, RunFolder, TrainedOn, latest_config};
 pub use layout::{
-    ADAPTER_RECORD, FORMAT_VERSION, RESULT, TEACHER, read_unless_damaged, read_versioned,
+    ADAPTER_RECORD, FORMAT_VERSION, PLAY, RESULT, TEACHER, read_unless_damaged, read_versioned,
 };
 pub use manifest::{legacy_chat_format, trained_chat_format};
 pub use metrics::Curves;

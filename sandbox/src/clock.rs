@@ -21,6 +21,12 @@ impl Clock {
         Self { stat, cpu, looked: Instant::now(), charged: Duration::ZERO }
     }
 
+    /// The same without a last sleep, for a process that has just replied and now waits for us.
+    pub(crate) fn finish(mut self) -> Duration {
+        self.looked = Instant::now();
+        self.charged()
+    }
+
     /// It must be asked often.
     pub(crate) fn charged(&mut self) -> Duration {
         let (cpu, is_runnable) = read(&self.stat).unwrap_or((self.cpu, false));

@@ -5,6 +5,7 @@
 
 mod bubblewrap;
 mod clock;
+mod contents;
 mod excerpt;
 mod filesystem;
 mod fork_server;
@@ -18,6 +19,7 @@ mod settings;
 mod syscalls;
 mod turns;
 
+pub use contents::Contents;
 pub use excerpt::excerpt;
 pub use fork_server::ForkServer;
 pub use session::{Outcome, Sandbox, Session, Start};

@@ -21,7 +21,7 @@ const MODULES: [(&str, &str); 9] = [
     module!("arc_utils", "__init__"),
 ];
 
-pub(crate) fn as_json() -> String {
-    let sources = MODULES.map(|(name, source)| (name.to_owned(), source.into()));
+pub(crate) fn as_json(others: &[(&str, &str)]) -> String {
+    let sources = MODULES.iter().chain(others).map(|&(name, source)| (name.into(), source.into()));
     Value::from(Map::from_iter(sources)).to_string()
 }

@@ -1,12 +1,12 @@
 //! The warm parent: an interpreter that has imported numpy and forks sessions on request.
 
 use std::io::{Read, Seek};
-use std::path::PathBuf;
 use std::process::Stdio;
 
 use anyhow::Result;
 use tempfile::TempDir;
 
+use crate::contents::Contents;
 use crate::filesystem::View;
 use crate::fork_server::ForkServer;
 use crate::interpreter::{Interpreter, bare_command, cannot_start, last_line};
@@ -27,10 +27,14 @@ pub(crate) struct Parent {
 impl Parent {
     pub(crate) fn start(
         interpreter: &Interpreter,
-        hidden: &[PathBuf],
+        contents: &Contents,
         isolation: Isolation,
     ) -> Result<Self> {
-        let view = View::new(&interpreter.folders, hidden);
+        let mut hidden = contents.hidden.clone();
+        for package in &contents.hidden_packages {
+            hidden.extend(interpreter.folders.iter().map(|folder| folder.join(package)));
+        }
+        let view = View::new(&interpreter.folders, &hidden);
         let (mut command, scratch_root) = if isolation == Isolation::Bubblewrap {
             (bubblewrap::command(interpreter, &view)?, None)
         } else {
@@ -39,7 +43,7 @@ impl Parent {
         };
         let mut errors = tempfile::tempfile()?;
         command
-            .args(["-s", "-c", WORKER, &library::as_json()])
+            .args(["-s", "-c", WORKER, &library::as_json(&contents.modules)])
             .args(scratch_root.as_ref().map(TempDir::path))
             .stdout(Stdio::null())
             .stderr(errors.try_clone()?);

@@ -38,6 +38,8 @@ pub(crate) struct Reply {
     pub(crate) error: Option<String>,
     #[serde(default)]
     pub(crate) value: Value,
+    /// The code has not finished, and waits for our answer to this.
+    pub(crate) ask: Option<Value>,
 }
 
 /// Why a process gave no reply and cannot be used again.
@@ -48,6 +50,8 @@ pub(crate) enum Loss {
     ScratchFull,
     ReplyTooLarge,
     Garbled,
+    /// It asked what it may not.
+    Refused,
 }
 
 pub(crate) struct Process {
@@ -97,7 +101,7 @@ impl Process {
             Self { parent, pid: Some(pid), pidfd, channel, output, scratch, scratch_bytes };
         // The child first reports whether it could be confined.
         for request in [String::new(), format!("{setup}\n")] {
-            match process.exchange(request.as_bytes(), PATIENCE, &mut Excerpt::new(0))? {
+            match process.exchange(request.as_bytes(), &mut { PATIENCE }, &mut Excerpt::new(0))? {
                 Ok(Reply { error: None, .. }) => {}
                 Ok(Reply { error: Some(cause), .. }) => bail!("cannot confine a session: {cause}"),
                 Err(loss) => {
@@ -109,17 +113,19 @@ impl Process {
     }
 
     /// Sends a request and waits for the reply. Outside this call the process is stopped, so it
-    /// cannot go on working after it has replied.
+    /// cannot go on working after it has replied. What it is charged is taken from `left`.
     pub(crate) fn exchange(
         &mut self,
         request: &[u8],
-        limit: Duration,
+        left: &mut Duration,
         printed: &mut Excerpt,
     ) -> Result<Result<Reply, Loss>> {
+        let mut clock = Clock::start(self.pid.unwrap_or(0));
         // These fail only if it is dead, which the channel then shows.
         let _ = pidfd_send_signal(&self.pidfd, Signal::CONT);
-        let line = self.converse(request, limit, printed)?;
+        let line = self.converse(request, (*left, &mut clock), printed)?;
         let _ = pidfd_send_signal(&self.pidfd, Signal::STOP);
+        *left = left.saturating_sub(clock.finish());
         self.read_output(printed);
         if self.has_written_too_much() {
             return Ok(Err(Loss::ScratchFull));
@@ -142,12 +148,12 @@ impl Process {
     fn converse(
         &mut self,
         mut unsent: &[u8],
-        limit: Duration,
+        (limit, clock): (Duration, &mut Clock),
         printed: &mut Excerpt,
     ) -> Result<Result<Vec<u8>, Loss>> {
         let mut line = Vec::new();
         let mut output_is_open = true;
-        let (started, mut clock) = (Instant::now(), Clock::start(self.pid.unwrap_or(0)));
+        let started = Instant::now();
         let mut next_measure = started + TICK;
         loop {
             if !unsent.is_empty() {
@@ -176,7 +182,7 @@ impl Process {
                     return Ok(Err(Loss::TimedOut));
                 }
                 ensure!(
-                    started.elapsed() < SLOWEST * limit,
+                    started.elapsed() < SLOWEST * limit.max(Duration::from_secs(2)),
                     "the machine is too busy to run the code"
                 );
                 if self.has_written_too_much() {

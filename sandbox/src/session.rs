@@ -9,10 +9,11 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
+use crate::contents::Contents;
 use crate::excerpt::{Excerpt, excerpt};
 use crate::interpreter::Interpreter;
 use crate::parent::Parent;
-use crate::process::{Loss, Process};
+use crate::process::{Loss, Process, Reply};
 use crate::settings::{Isolation, SandboxSettings};
 use crate::turns::Turns;
 use crate::{landlock_rules, syscalls};
@@ -26,11 +27,13 @@ const FROM_OUTSIDE: [i32; 3] = [libc::SIGKILL, libc::SIGTERM, libc::SIGHUP];
 const UNCONFINED: &str = "use Linux 5.13 or later with Landlock on, or bubblewrap with user \
     namespaces; only where the whole machine is disposable, set `sandbox.isolation = \"none\"`";
 
+type Answer<'a> = &'a mut dyn FnMut(Value) -> Result<Option<Value>>;
+
 /// Opens sessions. One serves all the threads of a job.
 pub struct Sandbox {
     settings: SandboxSettings,
     interpreter: Interpreter,
-    hidden: Vec<PathBuf>,
+    contents: Contents,
     seccomp: Vec<u64>,
     parent: Mutex<Arc<Parent>>,
     turns: Turns,
@@ -68,6 +71,10 @@ impl Sandbox {
     /// Sessions read only the interpreter's and the system's libraries. `hidden` names paths that
     /// stay unreadable even if they lie among those.
     pub fn start(settings: &SandboxSettings, hidden: &[PathBuf]) -> Result<Self> {
+        Self::start_with(settings, Contents { hidden: hidden.to_vec(), ..Contents::default() })
+    }
+
+    pub fn start_with(settings: &SandboxSettings, contents: Contents) -> Result<Self> {
         // Each session holds three descriptors, and the usual soft limit is 1,024.
         let most = getrlimit(Resource::Nofile).maximum;
         let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
@@ -82,7 +89,7 @@ impl Sandbox {
             (named, _) => named,
         };
         let confined =
-            Self::confined(SandboxSettings { isolation, ..settings.clone() }, interpreter, hidden);
+            Self::confined(SandboxSettings { isolation, ..settings.clone() }, interpreter, contents);
         confined.map_err(|error| match (settings.isolation, isolation) {
             (Isolation::Auto, Isolation::Bubblewrap) => bad_input(
                 format!("this kernel has no Landlock, and bubblewrap fails: {error:#}"),
@@ -98,13 +105,12 @@ impl Sandbox {
     fn confined(
         settings: SandboxSettings,
         interpreter: Interpreter,
-        hidden: &[PathBuf],
+        contents: Contents,
     ) -> Result<Self> {
-        let parent = Mutex::new(Arc::new(Parent::start(&interpreter, hidden, settings.isolation)?));
+        let parent = Mutex::new(Arc::new(Parent::start(&interpreter, &contents, settings.isolation)?));
         let is_confined = settings.isolation != Isolation::None;
         let seccomp = if is_confined { syscalls::filter()? } else { Vec::new() };
-        let (hidden, turns) = (hidden.to_vec(), Turns::new());
-        let sandbox = Self { parent, seccomp, settings, interpreter, hidden, turns };
+        let sandbox = Self { parent, seccomp, settings, interpreter, contents, turns: Turns::new() };
         sandbox.fork(&Start::default())?;
         Ok(sandbox)
     }
@@ -122,7 +128,7 @@ impl Sandbox {
     fn fork(&self, start: &Start) -> Result<Process> {
         let mut parent = self.parent.lock();
         if !parent.server.is_alive() {
-            *parent = Arc::new(Parent::start(&self.interpreter, &self.hidden, self.isolation())?);
+            *parent = Arc::new(Parent::start(&self.interpreter, &self.contents, self.isolation())?);
         }
         let living = Arc::clone(&parent);
         drop(parent);
@@ -140,26 +146,47 @@ pub struct Session<'a> {
 impl Session<'_> {
     /// Runs a cell, and prints the value of its last expression as a notebook does.
     pub fn run(&mut self, code: &str) -> Result<Outcome> {
-        self.request(json!({"code": code}))
+        self.run_answering(code, &mut |_| Ok(None))
+    }
+
+    /// The same for code that calls `_ask`. `answer` gets each question, and its time is not
+    /// charged. It must bound their number: `None` ends the interpreter.
+    pub fn run_answering(&mut self, code: &str, answer: Answer) -> Result<Outcome> {
+        self.request(json!({"code": code}), answer)
+    }
+
+    /// Runs code of ours among the session's variables. It is in no traceback, and has the
+    /// function `_ask`, which takes and returns plain data.
+    pub fn load(&mut self, source: &str) -> Result<Outcome> {
+        self.request(json!({"source": source}), &mut |_| Ok(None))
     }
 
     /// Calls a function that a cell defined. Its result must be plain data or numpy arrays.
     pub fn call(&mut self, function: &str, argument: &impl Serialize) -> Result<Outcome> {
-        self.request(json!({"function": function, "argument": argument}))
+        self.request(json!({"function": function, "argument": argument}), &mut |_| Ok(None))
     }
 
-    fn request(&mut self, mut request: Value) -> Result<Outcome> {
+    fn request(&mut self, mut request: Value, answer: Answer) -> Result<Outcome> {
         let settings = &self.sandbox.settings;
         request["seconds"] = settings.timeout_seconds.into();
-        let limit = Duration::try_from_secs_f64(settings.timeout_seconds)? + GRACE;
+        let mut left = Duration::try_from_secs_f64(settings.timeout_seconds)? + GRACE;
         let _turn = self.sandbox.turns.wait();
         let mut process = match self.process.take() {
             Some(process) => process,
             None => self.sandbox.fork(&self.start)?,
         };
         let mut printed = Excerpt::new(settings.output_bytes);
-        let result =
-            match process.exchange(format!("{request}\n").as_bytes(), limit, &mut printed)? {
+        let reply = loop {
+            match process.exchange(format!("{request}\n").as_bytes(), &mut left, &mut printed)? {
+                Ok(Reply { ask: Some(_), .. }) if left.is_zero() => break Err(Loss::TimedOut),
+                Ok(Reply { ask: Some(question), .. }) => match answer(question)? {
+                    Some(answer) => request = answer,
+                    None => break Err(Loss::Refused),
+                },
+                reply => break reply,
+            }
+        };
+        let result = match reply {
                 Ok(reply) => {
                     self.process = Some(process);
                     reply.error.map_or(Ok(reply.value), |e| Err(excerpt(&e, settings.output_bytes)))
@@ -190,6 +217,7 @@ fn account(loss: &Loss, status: i32, settings: &SandboxSettings) -> String {
         Loss::ScratchFull => format!("The code wrote more than {scratch_mb} MB and was killed"),
         Loss::ReplyTooLarge => "The result is too large".to_owned(),
         Loss::Garbled => "The code broke the interpreter's connection".to_owned(),
+        Loss::Refused => "The code asked for what it may not, and was killed".to_owned(),
         Loss::Ended if status >= 0 => format!("The interpreter exited with status {status}"),
         Loss::Ended if status == -libc::SIGSEGV => {
             "The interpreter crashed with a segmentation fault".to_owned()

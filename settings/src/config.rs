@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use arc_datasets::SearchTeacher;
 use arc_envs::{CustomHarness, EnvKind, EnvSettings};
+use arc_games::GameSettings;
 use arc_masking::ChatFamily;
 use arc_model::{KernelChoice, LoraSettings, LoraTargets, Precision, Quantization, Yarn};
 use arc_rollout::Harness;
@@ -36,6 +37,8 @@ pub struct Config {
     /// chooses one with `env = "NAME"`, and `puzzles` is always there.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub envs: BTreeMap<String, EnvSettings>,
+    /// ARC-AGI-3, in `play` and in environments of the kind `games`.
+    pub games: GameSettings,
     /// How a task is put to a model, in `distill`, `rl`, `eval` and `solve` alike.
     pub harness: Harness,
     /// No section: the other keys of `[harness]`. [`Harness`] is `Copy`, and so holds no text.

@@ -3,7 +3,8 @@
 use anyhow::Result;
 use arc_envs::{EnvConfig, EnvKind, EnvSettings};
 use arc_files::{bad_input, suggest};
-use arc_rollout::{Harness, Segmenting};
+use arc_games::GameSpec;
+use arc_rollout::{Harness, PythonTool, Segmenting};
 use serde_json::Value;
 
 use crate::config::Config;
@@ -11,6 +12,8 @@ use crate::tasks::TaskSource;
 
 /// Plain puzzles have this name, unless `[envs]` gives it to another environment.
 pub const PUZZLES: &str = "puzzles";
+/// `play` adds an environment of this name to a config that has none for games.
+const GAMES: &str = "games";
 /// How many contexts an episode has by default, if they are summarised.
 const CONTEXTS: usize = 4;
 
@@ -26,7 +29,9 @@ impl Config {
                 return Err(bad_input(format!("there is no `[envs.{name}]`"), hint));
             }
         };
-        Ok(EnvConfig::new(name, settings, self.harness, &self.custom_harness))
+        let mut env = EnvConfig::new(name, settings, self.harness, &self.custom_harness);
+        env.games = self.games.clone();
+        Ok(env)
     }
 
     /// `[env]`, and all that are defined or named beside it.
@@ -68,6 +73,36 @@ impl Config {
         }
     }
 
+    /// The config of `play`: `eval.tasks` is the games in `folder`, or else its own entries of games.
+    pub fn with_games(mut self, folder: Option<&str>) -> Result<Self> {
+        let all = self.all_envs();
+        let mut names = all.iter().filter(|env| env.has_games()).map(|env| env.name.clone());
+        self.eval.tasks = match folder {
+            Some(folder) => {
+                let env = names.next().unwrap_or_else(|| {
+                    let mut settings = EnvSettings::default();
+                    settings.kind = EnvKind::Games;
+                    self.envs.insert(GAMES.to_owned(), settings);
+                    Some(GAMES.to_owned())
+                });
+                vec![TaskSource { env, ..folder.into() }]
+            }
+            None => {
+                let names: Vec<_> = names.collect();
+                self.tasks_of("eval").iter().filter(|each| names.contains(&each.env)).cloned().collect()
+            }
+        };
+        if self.eval.tasks.is_empty() {
+            return Err(bad_input("`eval.tasks` has no games", "name their folder with --games"));
+        }
+        self.validate().map(|()| self)
+    }
+
+    /// All of `eval.tasks`, whose entries must be games.
+    pub fn eval_games(&self) -> Result<Vec<GameSpec>> {
+        Ok(self.eval.tasks.iter().map(TaskSource::games).collect::<Result<Vec<_>>>()?.concat())
+    }
+
     /// The entries of all three lists.
     pub fn task_sources(&self) -> impl Iterator<Item = &TaskSource> {
         self.distill.tasks.iter().chain(&self.rl.tasks).chain(&self.eval.tasks)
@@ -75,7 +110,8 @@ impl Config {
 
     pub(crate) fn check_envs(&self) -> Result<()> {
         for source in self.task_sources() {
-            if !self.env_named(source.env.as_deref())?.has_puzzles() && source.generate.is_some() {
+            let env = self.env_named(source.env.as_deref())?;
+            if !env.has_puzzles() && !env.has_games() && source.generate.is_some() {
                 let hint = format!("add `env = \"{PUZZLES}\"` to that entry");
                 return Err(bad_input(
                     "`generate` makes puzzles, and its environment takes rows",
@@ -94,13 +130,17 @@ impl Config {
             return Err(bad_input(message, hint));
         }
         let Harness { prompt, python, .. } = self.harness;
+        if python == PythonTool::None && all.iter().any(EnvConfig::has_games) {
+            let message = "games are played from code, and `harness.python` is \"none\"";
+            return Err(bad_input(message, "leave that key out"));
+        }
         if self.harness != (Harness { prompt, python, ..Harness::default() })
             && !all.iter().any(EnvConfig::has_puzzles)
         {
             let message = "`[harness]` has an option of puzzles, and no environment has puzzles";
             return Err(bad_input(
                 message,
-                "rows use only `prompt`, `python`, `system`, `template`, `tools` and `personas`",
+                "rows and games use only `prompt`, `python`, `system`, `template`, `tools` and `personas`",
             ));
         }
         Ok(())

@@ -5,6 +5,7 @@ use anyhow::Result;
 use arc_datasets::Generation;
 use arc_envs::{Row, read_rows};
 use arc_files::bad_input;
+use arc_games::{GameSpec, find_games, generate_games};
 use arc_puzzles::{Catalog, Problem, Task};
 use serde::{Deserialize, Serialize};
 
@@ -16,7 +17,7 @@ pub struct TaskSource {
     /// A dataset's name or a path. Empty for generated tasks.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub source: String,
-    /// Puzzles of the built-in families, in place of a source.
+    /// Puzzles or games of the built-in families, in place of a source.
     pub generate: Option<Generation>,
     /// What reports call it. By default its source.
     pub label: Option<String>,
@@ -103,6 +104,17 @@ impl TaskSource {
             ));
         }
         self.pick(read_rows(path)?, |row| &row.id)
+    }
+
+    /// Its tasks, if its environment takes games.
+    pub fn games(&self) -> Result<Vec<GameSpec>> {
+        let games = match &self.generate {
+            Some(Generation { families, grades, count, max_side, seed }) => {
+                generate_games(families, grades, (*count, *max_side, *seed))?
+            }
+            None => find_games(self.source.as_ref())?,
+        };
+        self.pick(games, |game| &game.id)
     }
 
     fn pick<T>(&self, mut tasks: Vec<T>, id_of: fn(&T) -> &String) -> Result<Vec<T>> {

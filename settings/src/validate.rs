@@ -30,8 +30,13 @@ impl Config {
         let lists =
             [("distill", &self.distill.tasks), ("rl", &self.rl.tasks), ("eval", &self.eval.tasks)];
         for (section, sources) in lists {
-            for generation in sources.iter().flat_map(|source| &source.generate) {
-                generation.chosen().with_context(|| format!("`{section}.tasks`"))?;
+            for source in sources {
+                let Some(generation) = &source.generate else { continue };
+                let checked = match self.env_named(source.env.as_deref())?.has_games() {
+                    true => source.games().map(drop),
+                    false => generation.chosen().map(drop),
+                };
+                checked.with_context(|| format!("`{section}.tasks`"))?;
             }
             if sources.is_empty()
                 || sources.iter().any(|s| s.ids.as_ref().is_some_and(Vec::is_empty))
@@ -210,6 +215,8 @@ impl Config {
             ("episode.max_tokens", given(episode.max_tokens), COUNT),
             ("episode.context_tokens", given(episode.context_tokens), COUNT),
             ("episode.answer_tokens", given(episode.answer_tokens), COUNT),
+            ("games.max_actions", self.games.max_actions as f64, 1.0..=1e6),
+            ("games.timeout_seconds", self.games.timeout_seconds, 0.01..=86_400.0),
             ("sandbox.timeout_seconds", sandbox.timeout_seconds, 0.01..=86_400.0),
             ("sandbox.memory_mb", sandbox.memory_mb as f64, 256.0..=1e7),
             ("sandbox.scratch_mb", sandbox.scratch_mb as f64, 1.0..=1e7),

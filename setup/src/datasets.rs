@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use anyhow::Result;
-use arc_envs::{Content, EnvTask, RowIndex};
+use arc_envs::{Content, EnvKind, EnvTask, RowIndex};
 use arc_files::bad_input;
 use arc_masking::ChatFormat;
 use arc_puzzles::{Catalog, Problem, TaskIndex};
@@ -27,7 +27,10 @@ pub type Listed = (usize, EnvTask);
 impl<'a> Datasets<'a> {
     /// The entries of a stage that is about to play them.
     pub fn sources(&self, stage: &str) -> Result<&'a [TaskSource]> {
-        let hint = "name JSON Lines or Parquet there, with a row for each task";
+        let hint = match self.config.env.kind {
+            EnvKind::Games => "name a folder of games there, or add `generate = {}`",
+            _ => "name JSON Lines or Parquet there, with a row for each task",
+        };
         let sources = Some(self.config.tasks_of(stage)).filter(|sources| !sources.is_empty());
         sources.ok_or_else(|| bad_input(format!("`{stage}.tasks` is missing"), hint))
     }
@@ -146,11 +149,11 @@ impl<'a> Datasets<'a> {
         source: &TaskSource,
         puzzles: impl FnOnce() -> Result<Vec<Problem>>,
     ) -> Result<Vec<EnvTask>> {
-        let contents: Vec<Content> =
-            match self.config.env_named(source.env.as_deref())?.has_puzzles() {
-                true => puzzles()?.into_iter().map(Content::Puzzle).collect(),
-                false => source.rows()?.into_iter().map(Content::Row).collect(),
-            };
+        let contents: Vec<Content> = match self.config.env_named(source.env.as_deref())?.settings.kind {
+            EnvKind::Puzzles => puzzles()?.into_iter().map(Content::Puzzle).collect(),
+            EnvKind::Games => source.games()?.into_iter().map(|game| Content::Row(game.into())).collect(),
+            _ => source.rows()?.into_iter().map(Content::Row).collect(),
+        };
         Ok(contents.into_iter().map(|content| EnvTask::new(source.env.clone(), content)).collect())
     }
 }

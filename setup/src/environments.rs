@@ -6,6 +6,7 @@ use std::sync::OnceLock;
 use anyhow::{Context, Result};
 use arc_envs::{EnvTask, LoadedEnv, Preamble};
 use arc_files::bad_input;
+use arc_games::Watcher;
 use arc_masking::Tokens;
 use arc_rollout::{EnvBuilder, EpisodeLoop, Segment};
 use arc_sandbox::Sandbox;
@@ -24,6 +25,8 @@ pub struct Environments<'a> {
     sandbox: OnceLock<Sandbox>,
     /// What it must not see, beside the config's data.
     pub hidden: Vec<PathBuf>,
+    /// Is shown each step of a game.
+    pub watcher: Option<Watcher<'a>>,
 }
 
 impl<'a> Environments<'a> {
@@ -32,8 +35,8 @@ impl<'a> Environments<'a> {
         puzzles: Puzzles<'a>,
         tasks: impl IntoIterator<Item = &'t EnvTask>,
     ) -> Result<Self> {
-        let (loaded, preambles, sandbox, hidden) = Default::default();
-        let mut all = Self { puzzles, loaded, preambles, sandbox, hidden };
+        let (loaded, preambles, sandbox, hidden, watcher) = Default::default();
+        let mut all = Self { puzzles, loaded, preambles, sandbox, hidden, watcher };
         for task in tasks {
             if all.of(task).is_err() {
                 let config = puzzles.config.env_named(task.env.as_deref())?;
@@ -63,7 +66,7 @@ impl<'a> Environments<'a> {
         let builder = |task| {
             let env = self.of(task)?;
             let sandbox = env.config.needs_sandbox().then(|| self.sandbox()).transpose()?;
-            env.builder(task, sandbox.map(|sandbox| self.puzzles.runner(sandbox)))
+            env.builder(task, sandbox.map(|sandbox| self.puzzles.runner(sandbox)), self.watcher)
         };
         tasks.into_iter().map(builder).collect()
     }

@@ -5,7 +5,7 @@ use arc_envs::EnvConfig;
 use arc_masking::ChatFormat;
 use arc_puzzles::Catalog;
 use arc_rollout::{Budget, CancellationToken, Harness, PuzzleRunner};
-use arc_sandbox::{Isolation, Sandbox, SandboxSettings};
+use arc_sandbox::{Contents, Isolation, Sandbox, SandboxSettings};
 use arc_settings::Config;
 
 use crate::progress::Progress;
@@ -42,7 +42,13 @@ impl<'a> Puzzles<'a> {
                 "isolation is off: the model's code can do all that you can, and read the answers",
             );
         }
-        Sandbox::start(&sandbox.clone().or_python(self.python.to_owned()), &hidden)
+        let mut contents = Contents::default();
+        contents.hidden = hidden;
+        if self.config.all_envs().iter().any(EnvConfig::has_games) {
+            // It holds the rules of our own games.
+            contents.hidden_packages.push("arc_train");
+        }
+        Sandbox::start_with(&sandbox.clone().or_python(self.python.to_owned()), contents)
     }
 
     pub fn runner(&self, sandbox: &'a Sandbox) -> PuzzleRunner<'a> {

@@ -3,9 +3,8 @@
 use std::path::Path;
 
 use anyhow::Result;
-use arc_datasets::SearchTeacher;
-use arc_envs::EnvConfig;
 use arc_files::bad_input;
+use arc_players::BuiltInTeacher;
 use arc_rollout::{Answer, CancellationToken, Escalation, Policy, PythonTool};
 use arc_servers::{Teacher, TeacherApi, TeacherSettings, Usage};
 use arc_settings::Config;
@@ -62,10 +61,10 @@ impl<'a> Teachers<'a> {
         }
         let envs = self.config.all_envs();
         if searches
-            && (!envs.iter().any(EnvConfig::has_puzzles)
+            && (!envs.iter().any(|env| env.has_puzzles() || env.has_games())
                 || !self.config.custom_harness.personas.is_empty())
         {
-            let message = "the search teacher solves only puzzles, and plays no personas";
+            let message = "the search teacher solves only puzzles and games, and plays no personas";
             return Err(bad_input(message, "name a model under `[teacher]`"));
         }
         if searches && settings.url != TeacherSettings::default().url {
@@ -125,7 +124,7 @@ impl TeacherClients<'_> {
         work: impl FnOnce(&dyn Policy) -> T,
     ) -> T {
         let teacher =
-            self.teacher.as_ref().map_or(&SearchTeacher as &dyn Policy, |teacher| teacher);
+            self.teacher.as_ref().map_or(&BuiltInTeacher as &dyn Policy, |teacher| teacher);
         let first = student.unwrap_or(teacher);
         match &self.escalation {
             Some(second) => work(&Escalation { first, second }),

@@ -6,7 +6,8 @@ use clap::Args;
 
 use crate::{reference, terminal};
 
-const PRESETS: [(&str, &str); 6] = [
+const PRESETS: [(&str, &str); 7] = [
+    ("games-cpu", include_str!("../../../configs/games-cpu.toml")),
     ("qwen14b", include_str!("../../../configs/qwen14b.toml")),
     ("qwen14b-1gpu", include_str!("../../../configs/qwen14b-1gpu.toml")),
     ("qwen14b-24gb", include_str!("../../../configs/qwen14b-24gb.toml")),

@@ -17,6 +17,7 @@ mod mask;
 mod one_task;
 mod options;
 mod plan;
+mod play;
 mod reading;
 mod report;
 mod rl;
@@ -54,6 +55,8 @@ enum Command {
     Iterate(iterate::Iterate),
     /// Score checkpoints on the config's evaluation tasks
     Eval(eval::Eval),
+    /// Play ARC-AGI-3's games, and give the official score
+    Play(play::Play),
     /// Play one episode of a task with any checkpoint, and show it as it is written
     Solve(solve::Solve),
     /// Write a run's curves, scores and episodes into one HTML file, or compare several runs
@@ -116,6 +119,7 @@ impl Arguments {
             Command::Export(export) => export.run(),
             Command::Serve(serve) => serve.run(),
             Command::Eval(eval) => eval.run(),
+            Command::Play(play) => play.run(),
             Command::Solve(solve) => solve.run(),
             Command::Puzzles(Puzzles::Show(show)) => show.run(),
             Command::Report(report) => report.run(),

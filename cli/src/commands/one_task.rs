@@ -4,6 +4,7 @@ use anyhow::Result;
 use arc_bindings::host;
 use arc_envs::{Row, read_rows};
 use arc_files::bad_input;
+use arc_games::{GameSpec, find_games};
 use arc_puzzles::Problem;
 use clap::Args;
 
@@ -39,6 +40,10 @@ impl OneTask {
     pub(super) fn load(&self) -> Result<Problem> {
         let tasks = host::catalog()?.problems(&self.source)?;
         pick(tasks, |task| &task.id, &self.source, self.id.as_deref())
+    }
+
+    pub(super) fn load_game(&self) -> Result<GameSpec> {
+        pick(find_games(self.source.as_ref())?, |game| &game.id, &self.source, self.id.as_deref())
     }
 
     pub(super) fn load_row(&self) -> Result<Row> {

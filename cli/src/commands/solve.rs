@@ -1,14 +1,9 @@
-use std::fmt::Write;
 use std::path::PathBuf;
 
-use anstyle::{AnsiColor, Style};
 use anyhow::Result;
-use arc_envs::{Content, EnvTask};
-use arc_files::printable;
-use arc_jobs::Happening;
+use arc_envs::{Content, EnvKind, EnvTask};
 use arc_puzzles::Catalog;
 use arc_rollout::{Trajectory, attempt_of};
-use arc_traces::Message;
 use clap::Args;
 use parking_lot::Mutex;
 
@@ -16,6 +11,7 @@ use super::grade::verdict;
 use super::one_task::OneTask;
 use super::options::{AnyConfig, Settings, job};
 use crate::grids::side_by_side;
+use crate::margin::Margin;
 use crate::table::facts;
 use crate::terminal;
 
@@ -43,9 +39,10 @@ pub(super) struct Solve {
 impl Solve {
     pub(super) fn run(self) -> Result<()> {
         let config = AnyConfig { config: self.config, settings: self.settings }.load()?;
-        let content = match config.env_named(self.env.as_deref())?.has_puzzles() {
-            true => Content::Puzzle(self.task.load()?),
-            false => Content::Row(self.task.load_row()?),
+        let content = match config.env_named(self.env.as_deref())?.settings.kind {
+            EnvKind::Puzzles => Content::Puzzle(self.task.load()?),
+            EnvKind::Games => Content::Row(self.task.load_game()?.into()),
+            _ => Content::Row(self.task.load_row()?),
         };
         let (task, job) = (EnvTask::new(self.env, content), job(config)?);
         let (hidden, checkpoint) = (Catalog::paths(&self.task.source), self.checkpoint.as_deref());
@@ -58,40 +55,6 @@ impl Solve {
             return terminal::print_json(&episode.to_record());
         }
         terminal::print(&format!("\n\n{}", outcome(&task, &episode)?))
-    }
-}
-
-/// Starts every line with its speaker's name, so that no text can pass for another's.
-#[derive(Default)]
-struct Margin {
-    /// Who has begun the present line.
-    speaker: Option<&'static str>,
-}
-
-impl Margin {
-    fn draw(&mut self, happening: Happening) -> String {
-        let (speaker, style, text) = match happening {
-            Happening::Writes(text) => ("model", Style::new().bold(), text),
-            Happening::Reads(Message::Tool(result)) => {
-                ("tool", AnsiColor::Yellow.on_default(), &result.content[..])
-            }
-            Happening::Reads(Message::User(text) | Message::System(text)) => {
-                ("user", Style::new().dimmed(), &text[..])
-            }
-            Happening::Reads(Message::Assistant(_)) => return String::new(),
-        };
-        let mut drawn = String::new();
-        if self.speaker.take_if(|last| *last != speaker || speaker != "model").is_some() {
-            drawn.push('\n');
-        }
-        for line in printable(text).split_inclusive('\n') {
-            if self.speaker.replace(speaker).is_none() {
-                let _ = write!(drawn, "{speaker:>5} │ ");
-            }
-            let _ = write!(drawn, "{style}{line}{style:#}");
-            self.speaker.take_if(|_| line.ends_with('\n'));
-        }
-        drawn
     }
 }
 

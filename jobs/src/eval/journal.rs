@@ -2,11 +2,12 @@
 //! settings, or by an earlier adapter of the same name, stay in it and are passed over.
 
 use std::collections::HashMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use arc_envs::EnvTask;
 use arc_files::{JsonLog, bad_input, read_records};
+use arc_games::{GAME_KEY, GameResult};
 use arc_rewards::Attempt;
 use arc_rollout::{Ending, Trajectory};
 use arc_runfolder::{RunFolder, calls_in, segments_in};
@@ -19,6 +20,7 @@ pub(super) struct Journal {
     /// The fingerprint of the model and settings whose episodes count.
     pub(super) policy: String,
     pub(super) episodes: Episodes,
+    pub(super) folder: PathBuf,
     log: JsonLog,
 }
 
@@ -37,6 +39,7 @@ pub(super) struct Played {
     pub(super) ending: Ending,
     /// Of a puzzle.
     pub(super) attempt: Option<Attempt>,
+    pub(super) game: Option<GameResult>,
     /// These two, where rewards have a scale of their own.
     pub(super) reward: Option<f64>,
     pub(super) has_passed: bool,
@@ -70,7 +73,8 @@ impl Played {
         let ending = Ending::deserialize(&line["ending"])?;
         let (passed, attempt) = (line["passed"].as_bool(), Option::deserialize(&line["attempt"])?);
         let reward = passed.and(line["reward"].as_f64());
-        Ok(Self { ending, attempt, reward, has_passed: passed == Some(true), effort })
+        let game = Option::deserialize(&line[GAME_KEY])?;
+        Ok(Self { ending, attempt, game, reward, has_passed: passed == Some(true), effort })
     }
 }
 
@@ -100,7 +104,7 @@ impl Episodes {
 impl Journal {
     pub(super) fn open(run: RunFolder, folder: &Path, policy: String) -> Result<Self> {
         let log = run.open_log(&folder.join(FILE))?;
-        Ok(Self { episodes: Episodes::read(folder, &policy)?, policy, log })
+        Ok(Self { episodes: Episodes::read(folder, &policy)?, policy, folder: folder.to_owned(), log })
     }
 
     pub(super) fn add(

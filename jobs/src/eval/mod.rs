@@ -1,6 +1,7 @@
 //! Scores checkpoints by the official metric, pass@k and reward. Every episode is kept, and none is played twice.
 
 mod evaluator;
+mod games;
 mod journal;
 mod other_run;
 mod play;
@@ -11,4 +12,5 @@ mod task_result;
 mod watch;
 
 pub(crate) use self::evaluator::Evaluator;
+pub(crate) use self::games::play_games;
 pub use self::report::{EqualTokens, Evaluation, Scores, SetScores};

@@ -58,11 +58,11 @@ impl<'a> EvalSampler<'a> {
         &mut self,
         name: &str,
         adapter: Option<&Path>,
-        sets: &[Set],
+        (sets, samples): (&[Set], usize),
         journal: &mut Journal,
     ) -> Result<()> {
         let Self { workers, settings, run, ref environments, .. } = *self;
-        let (by_rules, total) = missing(sets, settings.samples, journal);
+        let (by_rules, total) = missing(sets, samples, journal);
         if by_rules.is_empty() {
             return Ok(());
         }
@@ -84,7 +84,7 @@ impl<'a> EvalSampler<'a> {
         }
         let is_same = self.fingerprint(name, adapter)? == journal.policy;
         ensure!(is_same, "{name} changed while it was being read\nhint: run the command again");
-        let clients = self.teachers.connect(name == TEACHER, &run.results_of(name), &|_| true)?;
+        let clients = self.teachers.connect(name == TEACHER, &journal.folder, &|_| true)?;
         clients.probe()?;
 
         let mut student = self.student.as_mut().filter(|_| name != TEACHER);
@@ -127,7 +127,7 @@ impl<'a> EvalSampler<'a> {
         clients.report();
         played?;
         let stats = student.and_then(|student| student.stats());
-        stats.map_or(Ok(()), |stats| write_json(&run.results_of(name).join("sampler.json"), &stats))
+        stats.map_or(Ok(()), |stats| write_json(&journal.folder.join("sampler.json"), &stats))
     }
 
     /// A setting that has its default adds nothing, so that stored results still count.

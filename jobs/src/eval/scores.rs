@@ -171,6 +171,7 @@ mod tests {
         let played = |ending, attempt| Played {
             ending,
             attempt: Some(attempt),
+            game: None,
             reward: None,
             has_passed: false,
             effort: Default::default(),

@@ -7,7 +7,7 @@ use arc_traces::{Conversation, ToolCall, ToolResult};
 use serde_json::{Value, json};
 
 use super::harness::{Answer, Harness, PythonTool};
-use crate::python_tool::{PythonSession, describe, unknown_tool};
+use crate::python_tool::{PythonSession, cell_result, unknown_tool};
 
 const SUBMIT: &str = "submit_grid";
 
@@ -43,7 +43,7 @@ impl<'a> Tools<'a> {
                 let start =
                     Start { variables: variables.into_iter().collect(), ..Start::default() };
                 let code = "import arc_utils; print(arc_utils.lookup_util(query))";
-                describe(self.sandbox.session(start).run(code)?, None)
+                cell_result(self.sandbox.session(start).run(code)?, None)
             }
             "think" if self.harness.think => said("Noted.".to_owned()),
             _ if self.is_submission(call) => match submit(call, &mut self.grids) {

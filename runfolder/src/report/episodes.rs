@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use arc_files::Record;
+use arc_files::{Record, read_json};
 use arc_masking::ChatFormat;
 use arc_puzzles::Catalog;
 use rayon::prelude::*;
@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::logs::{Omissions, entries, finished_lines};
 use super::page::{Packed, Page};
 use super::reader::{Reader, Usage};
-use crate::layout::TRAINED_TASKS;
+use crate::layout::{PLAY, RESULT, TRAINED_TASKS};
 
 const PER_PACK: usize = 32;
 /// A sample takes runs of neighbours, which are mostly a group or the episodes of one task.
@@ -50,6 +50,11 @@ pub(super) fn sources(run: &Path, results: &[(PathBuf, Value)], last_step: u64) 
     for (folder, result) in results {
         let own = folder.file_name().unwrap_or_default().to_string_lossy();
         let name = format!("eval {}", result["checkpoint"].as_str().unwrap_or(&own));
+        sources.push(single(&name, folder.join("episodes.jsonl"), result["player"].as_str()));
+    }
+    for folder in entries(&run.join(PLAY)) {
+        let name = format!("play {}", folder.file_name().unwrap_or_default().to_string_lossy());
+        let result: Value = read_json(&folder.join(RESULT)).unwrap_or_default();
         sources.push(single(&name, folder.join("episodes.jsonl"), result["player"].as_str()));
     }
     sources.push(single("distill", run.join("traces.jsonl"), None));

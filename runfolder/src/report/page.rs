@@ -22,6 +22,7 @@ const SCRIPT: &str = concat!(
     include_str!("../../page/runs.js"),
     include_str!("../../page/checkpoints.js"),
     include_str!("../../page/episode.js"),
+    include_str!("../../page/replay.js"),
     include_str!("../../page/browser.js"),
     include_str!("../../page/main.js"),
 );
@@ -69,5 +70,6 @@ impl<'a> Page<'a> {
 
 /// A browser takes the digest after it has turned all line ends into `\n`.
 fn script() -> String {
-    format!("const PALETTE = {};\n{}", json!(PALETTE), SCRIPT.replace('\r', ""))
+    let palettes = json!([PALETTE, arc_games::PALETTE]);
+    format!("const [PALETTE, GAME_PALETTE] = {palettes};\n{}", SCRIPT.replace('\r', ""))
 }

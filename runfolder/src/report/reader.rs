@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use arc_envs::ROW_KEY;
 use arc_files::Record;
+use arc_games::GAME_KEY;
 use arc_masking::ChatFormat;
 use arc_puzzles::Problem;
 use arc_traces::{EARLIER_SEGMENTS, read_trace};
@@ -14,8 +15,8 @@ use serde_json::{Map, Value, json};
 use super::logs::object_in;
 
 /// What the page shows of a record, beside its segments.
-const SHOWN: [&str; 7] =
-    ["attempt", "error", "advantage", "shaping", "env", "reward_parts", "logged"];
+const SHOWN: [&str; 8] =
+    ["attempt", "error", "advantage", "shaping", "env", "reward_parts", "logged", GAME_KEY];
 
 /// What a source's episodes are for.
 #[derive(Clone, Copy)]
@@ -68,7 +69,7 @@ impl Reader<'_> {
         let shown = SHOWN.iter().filter_map(|key| Some((key.to_string(), line.get(key)?.clone())));
         let mut episode: Map<String, Value> = shown.collect();
         let task = line["task_id"].as_str().unwrap_or_default();
-        if line[ROW_KEY].is_string() {
+        if line[ROW_KEY].is_string() || line[GAME_KEY].is_object() {
             episode.insert("row".into(), line["task"].clone());
         } else {
             let stored = || self.tasks.get(task).map(Problem::to_json);

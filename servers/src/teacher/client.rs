@@ -1,9 +1,11 @@
+use std::any::Any;
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use arc_files::Fingerprint;
+use arc_games::{Frame, Step};
 use arc_puzzles::{Puzzle, picture};
 use arc_rollout::{Agent, CancellationToken, EpisodeStart, FatalError, Policy, Reply, Segment};
 use arc_traces::{Turn, read_api_reply};
@@ -65,7 +67,7 @@ impl<'a> Teacher<'a> {
 
     /// The agent of one conversation. `seed` distinguishes it from others with the same messages.
     pub fn player(&self, seed: u64) -> Box<dyn Agent + '_> {
-        Box::new(Dialogue { teacher: self, seed, natives: BTreeMap::new(), images: Vec::new() })
+        Box::new(Dialogue { teacher: self, seed, natives: BTreeMap::new(), images: Vec::new(), board: None })
     }
 
     /// All that the ledger holds for this model, from earlier runs too.
@@ -261,16 +263,19 @@ impl Policy for Teacher<'_> {
         let puzzle = episode.input.downcast_ref().filter(|_| self.settings.images);
         let images = puzzle.map_or(Ok(Vec::new()), pictures)?;
         let (seed, natives) = (episode.seed, BTreeMap::new());
-        Ok(Box::new(Dialogue { teacher: self, seed, natives, images }))
+        Ok(Box::new(Dialogue { teacher: self, seed, natives, images, board: None }))
     }
 }
 
 /// One for each training pair, with the input on the left, and one for each test input.
 fn pictures(puzzle: &Puzzle) -> Result<Vec<String>> {
     let pairs = puzzle.train.iter().map(|pair| vec![&pair.input, &pair.output]);
-    let url =
-        |row| Ok(format!("data:image/png;base64,{}", BASE64_STANDARD.encode(picture(&[row])?)));
+    let url = |row| picture(&[row]).map(data_url);
     pairs.chain(puzzle.test_inputs.iter().map(|input| vec![input])).map(url).collect()
+}
+
+fn data_url(png: Vec<u8>) -> String {
+    format!("data:image/png;base64,{}", BASE64_STANDARD.encode(png))
 }
 
 struct Dialogue<'a> {
@@ -278,12 +283,22 @@ struct Dialogue<'a> {
     seed: u64,
     natives: BTreeMap<usize, Value>,
     images: Vec<String>,
+    board: Option<Frame>,
 }
 
 impl Agent for Dialogue<'_> {
+    fn observe(&mut self, observation: &dyn Any) {
+        let step = observation.downcast_ref::<Vec<Step>>().and_then(|steps| steps.last());
+        if let Some(step) = step.filter(|_| self.teacher.settings.images) {
+            self.board = Some(step.observation.frame.clone());
+        }
+    }
+
     fn reply(&mut self, segment: &Segment, max_tokens: usize) -> Result<Reply> {
         let conversation = &segment.conversation;
-        let history = History { conversation, natives: &self.natives, images: &self.images };
+        let board = self.board.as_ref().map(Frame::png).transpose()?.map(data_url);
+        let (natives, images, board) = (&self.natives, &self.images[..], board.as_deref());
+        let history = History { conversation, natives, images, board };
         let (turn, Native { reply, was_cut }, _) =
             self.teacher.turn(history, max_tokens, Some(self.seed))?;
         self.natives.insert(conversation.messages.len(), reply);

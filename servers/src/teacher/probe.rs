@@ -24,7 +24,7 @@ impl Teacher<'_> {
             (vec![Message::User(REQUEST.trim().to_owned())], Harness::default().tools());
         let mut conversation = Conversation { messages, tools, ..Conversation::default() };
         let request = |conversation: &Conversation, natives: &BTreeMap<_, _>, room| {
-            self.turn(History { conversation, natives, images: &[] }, room, None)
+            self.turn(History { conversation, natives, images: &[], board: None }, room, None)
         };
 
         let (mut first, native, _) = request(&conversation, &natives, ROOM)?;

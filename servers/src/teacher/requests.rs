@@ -20,6 +20,8 @@ pub(super) struct History<'a> {
     pub(super) natives: &'a BTreeMap<usize, Value>,
     /// Data URLs that go with the user's first message.
     pub(super) images: &'a [String],
+    /// That of a game's present board. It follows the last message, and earlier ones are not sent again.
+    pub(super) board: Option<&'a str>,
 }
 
 impl History<'_> {
@@ -27,6 +29,12 @@ impl History<'_> {
         let is_user = |message: &Message| matches!(message, Message::User(_));
         !self.images.is_empty()
             && self.conversation.messages.iter().position(is_user) == Some(place)
+    }
+
+    /// A user's message with the board, whose parts an API spells so.
+    fn board_message(&self, text_type: &str, image: fn(&str) -> Value) -> Option<Value> {
+        let text = json!({"type": text_type, "text": "The board now:"});
+        Some(json!({"role": "user", "content": [text, image(self.board?)]}))
     }
 
     /// Without the `return` that transformers' schemas have, which no API knows.
@@ -162,8 +170,7 @@ fn messages(history: History, reasoning_fields: &[String]) -> Vec<Value> {
     let write = |(place, message): (usize, &Message)| match message {
         Message::System(text) => json!({"role": "system", "content": text}),
         Message::User(text) if history.has_images_at(place) => {
-            let image = |url| json!({"type": "image_url", "image_url": {"url": url}});
-            let images = history.images.iter().map(image);
+            let images = history.images.iter().map(|url| chat_image(url));
             let parts = [json!({"type": "text", "text": text})].into_iter().chain(images);
             json!({"role": "user", "content": Value::from_iter(parts)})
         }
@@ -193,7 +200,16 @@ fn messages(history: History, reasoning_fields: &[String]) -> Vec<Value> {
             without_nulls(message)
         }
     };
-    history.conversation.messages.iter().enumerate().map(write).collect()
+    let written = history.conversation.messages.iter().enumerate().map(write);
+    written.chain(history.board_message("text", chat_image)).collect()
+}
+
+fn chat_image(url: &str) -> Value {
+    json!({"type": "image_url", "image_url": {"url": url}})
+}
+
+fn input_image(url: &str) -> Value {
+    json!({"type": "input_image", "image_url": url, "detail": "auto"})
 }
 
 fn items(history: History) -> Vec<Value> {
@@ -203,8 +219,7 @@ fn items(history: History) -> Vec<Value> {
             Message::System(text) => items.push(json!({"role": "system", "content": text})),
             Message::User(text) => {
                 let images = history.images.iter().filter(|_| history.has_images_at(place));
-                let images = images
-                    .map(|url| json!({"type": "input_image", "image_url": url, "detail": "auto"}));
+                let images = images.map(|url| input_image(url));
                 let parts = [json!({"type": "input_text", "text": text})].into_iter().chain(images);
                 items.push(json!({"role": "user", "content": Value::from_iter(parts)}));
             }
@@ -219,6 +234,7 @@ fn items(history: History) -> Vec<Value> {
             }
         }
     }
+    items.extend(history.board_message("input_text", input_image));
     items
 }
 

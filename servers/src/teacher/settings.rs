@@ -33,7 +33,8 @@ pub struct TeacherSettings {
     /// Harmony: offer `python` as the built-in tool that takes plain code, and not as a function.
     #[default = true]
     pub builtin_python: bool,
-    /// Also show it each pair and test input as a picture. The student never sees them.
+    /// Also show it each pair and test input as a picture, or a game's board at each turn. The
+    /// student never sees them.
     pub images: bool,
     /// More fields for each request. A table adds to one that is there.
     #[schemars(with = "serde_json::Map<String, serde_json::Value>")]
@@ -61,7 +62,7 @@ pub struct TeacherSettings {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum TeacherApi {
-    /// No model: the built-in search over grid operations.
+    /// No model: the built-in search over grid operations, and for games the explorer.
     Search,
     /// Chat Completions.
     Chat,

@@ -1,0 +1,40 @@
+//! `play` with a model: one episode of each game, kept apart from the run's evaluations.
+
+use anyhow::Result;
+use arc_files::{bad_input, write_json};
+use arc_games::GameResult;
+use arc_runfolder::{FORMAT_VERSION, PLAY, RESULT, RunFolder};
+use arc_setup::Setup;
+use serde_json::json;
+
+use super::journal::Journal;
+use super::play::EvalSampler;
+use super::sets::eval_sets;
+
+pub(crate) fn play_games(setup: &Setup, name: &str) -> Result<Vec<GameResult>> {
+    let (run, mut sets) = (RunFolder::of(setup), eval_sets(&setup.config, setup.datasets())?);
+    sets.retain(|set| set.copy_of.is_none());
+    let (adapter, of_eval) = (run.adapter_of(name)?, run.results_of(name));
+    run.check_model_of(adapter.as_deref())?;
+    let folder = run.dir().join(PLAY).join(of_eval.file_name().unwrap_or_default());
+    let Some(_lock) = run.try_lock(&folder, "playing")? else {
+        return Err(bad_input(format!("another process is playing with {name}"), "wait for it"));
+    };
+    let mut sampler = EvalSampler::new(setup, &sets)?;
+    let mut journal = Journal::open(run, &folder, sampler.fingerprint(name, adapter.as_deref())?)?;
+    let result = json!({"checkpoint": name, "player": journal.policy, "format_version": FORMAT_VERSION});
+    write_json(&folder.join(RESULT), &result)?;
+    sampler.play_missing(name, adapter.as_deref(), (&sets, 1), &mut journal)?;
+
+    let mut results = Vec::new();
+    for (task, key) in sets.iter().flat_map(|set| set.tasks.iter().zip(&set.keys)) {
+        let Some(spec) = task.row().and_then(|row| row.game.as_ref()) else { continue };
+        let played = journal.episodes.get(key, 0).and_then(|played| played.game.clone());
+        results.push(played.unwrap_or_else(|| {
+            let mut result = GameResult::unplayed(spec);
+            result.error = Some("its episode failed, as the warning above says".to_owned());
+            result
+        }));
+    }
+    Ok(results)
+}

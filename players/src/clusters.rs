@@ -1,0 +1,149 @@
+//! Solves a level of a click game in a model of its board, where clicks recolour whole clusters.
+//!
+//! Each cluster is clicked once, which shows what it toggles. Clicks then add up modulo the number
+//! of colours, so the set that gives any board is the solution of linear equations. The goal is not
+//! known: the solver tries a copy of any fixed pattern of the same layout, and each single colour.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+
+use arc_games::{Action, Frame, LETTERS, Object, PIXELS, SIDE, find_objects};
+
+use crate::modular::solve;
+use crate::player::Plan;
+
+const MOST_CLUSTERS: usize = 128;
+/// Pixels that may change apart from whole clusters, as those of a counter do.
+const NOISE: usize = 16;
+
+pub(crate) struct ClusterSolver {
+    clusters: Vec<Object>,
+    unprobed: Vec<usize>,
+    /// The cluster that was clicked last, and the frame before.
+    probe: Option<(usize, Frame)>,
+    /// The clusters that a click on each recolours, for those that do something.
+    effects: BTreeMap<usize, Vec<usize>>,
+    next_colour: BTreeMap<u8, u8>,
+    /// Those still to try, the next one last. `None` until the model is whole.
+    goals: Option<Vec<Goal>>,
+}
+
+struct Goal {
+    /// Of the clusters that can change, in order.
+    colours: Vec<u8>,
+    name: String,
+}
+
+impl ClusterSolver {
+    pub(crate) fn new(frame: &Frame) -> Self {
+        let mut clusters = find_objects(frame, |_| false);
+        clusters.retain(|each| each.pixels.len() <= PIXELS / 8 && each.pixels.len() > 1);
+        // Tiles come in numbers, and are larger than the details on them.
+        let size = |each: &Object| (each.width, each.height);
+        let area = |own: &Object| own.pixels.len() * clusters.iter().filter(|each| size(each) == size(own)).count();
+        let mut unprobed = Vec::from_iter(0..clusters.len());
+        unprobed.sort_by_cached_key(|&place| Reverse(area(&clusters[place])));
+        unprobed.truncate(MOST_CLUSTERS);
+        unprobed.reverse();
+        let (probe, effects, next_colour, goals) = Default::default();
+        Self { clusters, unprobed, probe, effects, next_colour, goals }
+    }
+
+    /// The last click has lost the level, and says nothing of the model.
+    pub(crate) fn lose(&mut self) {
+        self.probe = None;
+    }
+
+    /// `None` once the model has failed, or every goal has.
+    pub(crate) fn plan(&mut self, frame: &Frame) -> Option<Plan> {
+        if let Some((clicked, before)) = self.probe.take() {
+            self.learn(clicked, &before, frame)?;
+        }
+        if let Some(cluster) = self.unprobed.pop() {
+            return Some(self.click(cluster, frame, "See what this one toggles."));
+        }
+        let (&any, _) = self.effects.first_key_value()?;
+        let Some(cycle) = self.cycle() else {
+            let is_possible = self.next_colour.keys().len() <= 5 && self.goals.is_none();
+            let known = |&at: &usize| self.next_colour.contains_key(&self.colour(at, frame));
+            let newest = self.effects.iter().find(|(_, effect)| !effect.iter().all(known));
+            let cluster = newest.map_or(any, |(&cluster, _)| cluster);
+            return (is_possible && newest.is_some()).then(|| self.click(cluster, frame, "Find the next colour."));
+        };
+        let tiles = Vec::from_iter(BTreeSet::from_iter(self.effects.values().flatten().copied()));
+        let mut goals = self.goals.take().unwrap_or_else(|| self.guess_goals(&tiles, &cycle, frame));
+        let plan = std::iter::from_fn(|| goals.pop()).find_map(|goal| self.reach(&goal, &tiles, &cycle, frame));
+        self.goals = Some(goals);
+        plan
+    }
+
+    fn click(&mut self, cluster: usize, frame: &Frame, reason: &str) -> Plan {
+        self.probe = Some((cluster, frame.clone()));
+        Plan::new(vec![Action::click(self.clusters[cluster].centre())], reason)
+    }
+
+    fn colour(&self, cluster: usize, frame: &Frame) -> u8 {
+        frame.pixels()[self.clusters[cluster].pixels[0]]
+    }
+
+    /// `None` if the click did what the model cannot.
+    fn learn(&mut self, clicked: usize, before: &Frame, after: &Frame) -> Option<()> {
+        let (mut effect, mut explained) = (Vec::new(), 0);
+        for (place, cluster) in self.clusters.iter().enumerate() {
+            let (old, new) = (self.colour(place, before), self.colour(place, after));
+            if old != new && cluster.pixels.iter().all(|&at| after.pixels()[at] == new) {
+                (*self.next_colour.entry(old).or_insert(new) == new).then_some(())?;
+                explained += cluster.pixels.len();
+                effect.push(place);
+            }
+        }
+        let changed = before.pixels().iter().zip(after.pixels()).filter(|(a, b)| a != b).count();
+        let is_as_before = self.effects.get(&clicked).is_none_or(|earlier| *earlier == effect);
+        if !effect.is_empty() {
+            self.effects.insert(clicked, effect);
+        }
+        (changed <= explained + NOISE && is_as_before).then_some(())
+    }
+
+    /// The colours in the order that clicks give them, if all form one cycle of a prime length.
+    fn cycle(&self) -> Option<Vec<u8>> {
+        let (&first, length) = (self.next_colour.keys().next()?, self.next_colour.len());
+        let colours = std::iter::successors(Some(first), |colour| self.next_colour.get(colour).copied());
+        let mut cycle: Vec<u8> = colours.take(length + 1).collect();
+        (cycle.len() > length && cycle.pop() == Some(first) && [2, 3, 5].contains(&length)).then_some(cycle)
+    }
+
+    fn guess_goals(&self, tiles: &[usize], cycle: &[u8], frame: &Frame) -> Vec<Goal> {
+        let plain = |&colour: &u8| Goal {
+            colours: vec![colour; tiles.len()],
+            name: format!("Make them all {}.", LETTERS[usize::from(colour)]),
+        };
+        let mut goals: Vec<Goal> = cycle.iter().map(plain).collect();
+        goals.sort_by_cached_key(|goal| Reverse(self.reach(goal, tiles, cycle, frame).map(|plan| plan.actions.len())));
+        let fixed = (0..self.clusters.len()).filter(|place| !tiles.contains(place));
+        let fixed: BTreeMap<usize, u8> =
+            fixed.map(|place| (self.clusters[place].pixels[0], self.colour(place, frame))).collect();
+        let corners = Vec::from_iter(tiles.iter().map(|&tile| self.clusters[tile].pixels[0]));
+        for &first in fixed.keys() {
+            let twin = |corner: &usize| fixed.get(&(corner - corners[0] + first)).copied();
+            let colours = corners.iter().map(|at| twin(at).filter(|c| cycle.contains(c))).collect();
+            let name = format!("Copy the pattern at {},{}.", first % SIDE, first / SIDE);
+            goals.extend(Option::map(colours, |colours| Goal { colours, name }));
+        }
+        goals
+    }
+
+    /// `None` if it is the board already, or no clicks give it.
+    fn reach(&self, goal: &Goal, tiles: &[usize], cycle: &[u8], frame: &Frame) -> Option<Plan> {
+        let place = |colour: u8| cycle.iter().position(|each| *each == colour);
+        let lacks = |(&tile, &wanted): (&usize, &u8)| {
+            Some((place(wanted)? + cycle.len() - place(self.colour(tile, frame))?) % cycle.len())
+        };
+        let target: Vec<usize> = tiles.iter().zip(&goal.colours).map(lacks).collect::<Option<_>>()?;
+        let column = |effect: &Vec<usize>| tiles.iter().map(|tile| effect.contains(tile).into()).collect();
+        let counts = solve(&Vec::from_iter(self.effects.values().map(column)), &target, cycle.len())?;
+        let clicks = self.effects.keys().map(|&cluster| Action::click(self.clusters[cluster].centre()));
+        let actions: Vec<_> = clicks.zip(counts).flat_map(|(click, count)| vec![click; count]).collect();
+        (!actions.is_empty()).then(|| Plan::new(actions, &goal.name))
+    }
+}

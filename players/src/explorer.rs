@@ -1,0 +1,193 @@
+//! Explores a level as a graph of states. It goes to the untried action that promises most for the
+//! actions that it takes to get there.
+
+use std::collections::VecDeque;
+
+use arc_games::{Action, Frame, LETTERS, Observation, SIDE, State, Step, find_objects};
+use rand::SeedableRng;
+use rand_chacha::ChaCha8Rng;
+
+use crate::counters::Counters;
+use crate::graph::Graph;
+use crate::movement::{Movement, Shifts};
+use crate::player::{Plan, Player};
+use crate::predictor::{Input, Predictor};
+use crate::random::RandomPlayer;
+use crate::ranking::{Ranking, Target};
+
+/// A level that is lost after at least so many actions, and no sooner than most before it, has
+/// probably run out of actions. The last one is then not to blame.
+const SHORTEST_LIMIT: usize = 12;
+
+pub(crate) struct Explorer {
+    counters: Counters,
+    movement: Movement,
+    predictor: Option<Predictor>,
+    random: ChaCha8Rng,
+    fallback: RandomPlayer,
+    /// This level's steps.
+    history: Vec<Step>,
+    /// What earlier levels have shown.
+    inherited: Ranking,
+    map: Map,
+    /// The map was made with other counters or shifts than are known now.
+    is_outdated: bool,
+    /// The states that the plan passes, and the state and the choice that it ends with.
+    route: VecDeque<usize>,
+    goal: Option<(usize, usize)>,
+}
+
+/// All that follows from a level's history, once its counters and shifts are given.
+#[derive(Default)]
+struct Map {
+    graph: Graph,
+    ranking: Ranking,
+    shifts: Shifts,
+    here: usize,
+    /// The actions since the last reset, and the most that there have been before a loss.
+    age: usize,
+    longest_life: usize,
+    /// The length of the history when it was made.
+    made_at: usize,
+}
+
+impl Explorer {
+    pub(crate) fn new(seed: u64, has_predictor: bool) -> Self {
+        Self {
+            counters: Counters::new(),
+            movement: Movement::default(),
+            predictor: has_predictor.then(|| Predictor::new(seed)),
+            random: ChaCha8Rng::seed_from_u64(seed),
+            fallback: RandomPlayer::new(seed),
+            history: Vec::new(),
+            inherited: Ranking::default(),
+            map: Map::default(),
+            is_outdated: false,
+            route: VecDeque::new(),
+            goal: None,
+        }
+    }
+
+    /// The frame without its counters.
+    pub(crate) fn board(&self, frame: &Frame) -> Frame {
+        self.counters.hide(frame)
+    }
+
+    fn learn_rules(&mut self, before: &Frame, action: Action, after: &Frame) {
+        self.is_outdated |= self.counters.learn(before, action, after);
+        if !matches!(action, Action::Click { .. }) {
+            let [old, new] = [before, after].map(|each| find_objects(each, |at| self.counters.mask[at]));
+            self.movement.learn(&old, action, &new);
+            self.is_outdated |= self.movement.shifts() != self.map.shifts;
+        }
+    }
+
+    fn remake_map(&mut self) {
+        let (ranking, shifts) = (self.inherited.carried_over(), self.movement.shifts());
+        self.map = Map { ranking, shifts, made_at: self.history.len(), ..Map::default() };
+        for step in &self.history {
+            self.map.add(step, &self.counters, &mut self.random);
+        }
+        self.is_outdated = false;
+    }
+
+    fn choose(&mut self) -> Option<Plan> {
+        let Map { graph, ranking, here, .. } = &mut self.map;
+        let (routes, mut best, mut most) = (graph.routes(*here), None, 0.0);
+        for &(state, distance) in &routes.reached {
+            let cost = distance as f32 + crate::ranking::dist();
+            if let Some((choice, value)) = ranking.best(state, most * cost, self.predictor.as_ref()) {
+                (best, most) = (Some((state, choice)), value / cost);
+            }
+        }
+        let (state, place) = best?;
+        let (route, choice) = (routes.to(state), &ranking.states[state].choices[place]);
+        self.route = route.iter().skip(1).map(|(from, _)| *from).chain(route.first().and(Some(state))).collect();
+        self.goal = best;
+        let way = if route.is_empty() { "Try" } else { "Go back, and try" };
+        let aim = ranking.target(choice).map_or(String::new(), |(Target { colour, centre: at, .. }, _)| {
+            format!("Head for {} {},{}. ", LETTERS[usize::from(colour)], at % SIDE, at / SIDE)
+        });
+        let actions = route.iter().map(|(_, action)| *action).chain([choice.action]).collect();
+        Some(Plan::new(actions, format!("{aim}{way} {}.", choice.action)))
+    }
+}
+
+impl Map {
+    /// Returns an example for the predictor, if the action was untried.
+    fn add(&mut self, step: &Step, counters: &Counters, random: &mut ChaCha8Rng) -> Option<(Input, f32)> {
+        let (from, seen) = (self.here, &step.observation);
+        let action = step.action.filter(|action| *action != Action::Reset);
+        self.age = action.map_or(0, |_| self.age + 1);
+        if let Some(action) = action.filter(|_| seen.state == State::GameOver) {
+            let is_timeout = self.age >= SHORTEST_LIMIT.max(self.longest_life * 2 / 3);
+            self.longest_life = self.longest_life.max(self.age);
+            let mut choices = self.ranking.states[from].choices.iter_mut();
+            if let Some(choice) = choices.find(|choice| choice.action == action).filter(|_| is_timeout) {
+                choice.weight *= 0.3;
+                return None;
+            }
+            self.graph.connect(from, action, None);
+            return Some((self.ranking.learn(from, action, 0.0)?, 0.0));
+        }
+        let board = counters.hide(&seen.frame);
+        let (to, is_new) = self.graph.state(&board);
+        if is_new {
+            let all = Action::KEYS.into_iter().chain([Action::click(0)]);
+            let actions = Vec::from_iter(all.filter(|&action| seen.allows(action)));
+            let objects = find_objects(&board, |at| counters.mask[at]);
+            self.ranking.add((&board, &objects), &actions, &self.shifts, random);
+        }
+        self.here = to;
+        let Some(action) = action else {
+            self.graph.start = to;
+            return None;
+        };
+        self.graph.connect(from, action, Some(to));
+        let has_effect = f32::from(to != from);
+        let gain = if is_new { 1.0 } else { crate::ranking::old_gain() * has_effect };
+        Some((self.ranking.learn(from, action, gain)?, has_effect))
+    }
+}
+
+impl Player for Explorer {
+    fn observe(&mut self, step: &Step) -> bool {
+        let seen = &step.observation;
+        let before = self.history.last().map(|last| last.observation.clone());
+        let Some(before) = before.filter(|before| before.levels_completed == seen.levels_completed) else {
+            self.inherited = self.map.ranking.carried_over();
+            self.history = vec![Step { action: None, observation: seen.clone() }];
+            self.goal = None;
+            self.remake_map();
+            return false;
+        };
+        let is_alive = seen.state == State::NotFinished;
+        if let Some(action) = step.action.filter(|action| *action != Action::Reset && is_alive) {
+            self.learn_rules(&before.frame, action, &seen.frame);
+        }
+        self.history.push(step.clone());
+        let example = self.map.add(step, &self.counters, &mut self.random);
+        if let Some((predictor, (input, target))) = self.predictor.as_mut().zip(example) {
+            predictor.learn(input, target);
+        }
+        let Some(expected) = self.route.pop_front() else { return is_alive };
+        let is_on_route = is_alive && expected == self.map.here;
+        if let Some((state, choice)) = self.goal.take_if(|_| !is_on_route) {
+            self.map.ranking.states[state].choices[choice].weight *= 0.5;
+        }
+        is_on_route
+    }
+
+    fn plan(&mut self, seen: &Observation) -> Plan {
+        (self.route, self.goal) = Default::default();
+        if seen.state != State::NotFinished {
+            return Plan::new(vec![Action::Reset], "That lost the level.");
+        }
+        // Making it again takes as long as the history is, so that is done ever less often.
+        if self.is_outdated && self.history.len() > self.map.made_at + self.map.made_at / 8 {
+            self.remake_map();
+        }
+        let plan = self.choose().filter(|plan| seen.allows(plan.actions[0]));
+        plan.unwrap_or_else(|| self.fallback.plan(seen))
+    }
+}
