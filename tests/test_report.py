@@ -7,9 +7,10 @@ import os
 import re
 import shutil
 
+import own_games
 import pytest
 from conftest import options, wait_for
-from own_envs import RuledTeacher, in_turn
+from own_envs import RuledTeacher, calling, in_turn
 from records import assistant, read_lines, task, tool, trace, user, write_lines
 from selenium import webdriver
 from selenium.webdriver.common.actions.action_builder import ActionBuilder
@@ -374,3 +375,37 @@ def test_runs_are_overlaid_with_the_settings_that_differ_and_what_went_wrong(pag
     assert "A falling reward since step 10: `reward` went from 0.750 to 0.125" in found[1]
     assert "More malformed calls since step 10" in found[2] and "To try: lower" in found[2]
     assert "holds no metrics" in module_arc.refusal("report", "run", "missing")
+
+
+def test_a_game_is_replayed_frame_by_frame_beside_the_turn_that_acted(arc, tiny, page):
+    own_games.set_up(arc, tiny)
+    codes = ["act('right')", f"act('left'); act('down')  # {HOSTILE}"]
+    chat = options(teacher={"api": "chat", "model": "ruled", "probe": False})
+    with RuledTeacher(in_turn(*([calling("python", code=code)] for code in codes))) as teacher:
+        url = f"--set=teacher.url={teacher.url}/v1"
+        arc("play", "run.toml", "--player=teacher", "--max-actions=3", url, *chat)
+    arc("play", "run.toml")
+    arc("report", "run", "--out=report.html")
+    page.open(arc.folder / "report.html")
+
+    def shown():
+        read = "return [...arguments[0].getContext('2d').getImageData(0, 8, 64, 1).data]"
+        reds = page.driver.execute_script(read, page.wait("#replay canvas"))[::4]
+        return reds.index(30), page.wait("#replay figcaption").text, page.texts("#thinking pre")
+
+    assert page.choose(source="play teacher") == 1
+    WebDriverWait(page.driver, 60).until(lambda _: "in 3 actions" in "".join(page.texts("#replay")))
+    assert shown() == (0, "the start · level 1 of 3", [])
+    page.wait("[aria-label='Next action']").click()
+    assert shown() == (4, "action 1: right · level 1 of 3", codes[:1])
+    page.wait("#replay input").send_keys(Keys.END)
+    assert shown() == (0, "action 3: down · level 1 of 3 · lost", codes[1:])
+    page.wait("#replay input").send_keys(Keys.LEFT, Keys.LEFT)
+    assert shown()[0] == 4
+
+    assert page.choose(source="play explorer") == 1
+    WebDriverWait(page.driver, 60).until(
+        lambda _: "3 of 3 levels" in "".join(page.texts("#replay"))
+    )
+    page.wait("#replay button:nth-of-type(3)").click()
+    WebDriverWait(page.driver, 60).until(lambda _: shown()[1].endswith("won"))

@@ -41,6 +41,7 @@ impl<'a> Distillation<'a> {
         let plan = Collection {
             task_ids,
             attempts,
+            min_reward: None,
             traces_per_task,
             seed,
             player,

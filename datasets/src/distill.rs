@@ -32,6 +32,8 @@ pub struct Collection {
     pub attempts: u64,
     /// A task is done once it has so many traces.
     pub traces_per_task: usize,
+    /// Below this, even a solution is a miss.
+    pub min_reward: Option<f64>,
     pub seed: u64,
     /// Identifies the teacher and its budget. Misses under another id do not count as attempts.
     pub player: String,
@@ -204,7 +206,9 @@ impl TraceCollector {
         if episode.last().is_forced {
             conversation.metadata.extend(self.plan.if_forced.clone());
         }
-        let is_trace = episode.outcome.is_solved() && !episode.ending.is_unfinished();
+        let is_trace = episode.outcome.is_solved()
+            && !episode.ending.is_unfinished()
+            && self.plan.min_reward.is_none_or(|least| reward >= least);
         let (mut line, miss) = (to_record(&conversation), (!is_trace).then_some(episode.ending));
         let history = self.histories.entry(task_id.to_owned()).or_default();
         if let Some(ending) = miss {

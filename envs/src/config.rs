@@ -41,7 +41,13 @@ impl EnvConfig {
             let python = if has_python { harness.python } else { PythonTool::None };
             harness = Harness { prompt: harness.prompt, python, ..Harness::default() };
         }
-        Self { name: name.map(str::to_owned), settings, games: GameSettings::default(), harness, custom }
+        Self {
+            name: name.map(str::to_owned),
+            settings,
+            games: GameSettings::default(),
+            harness,
+            custom,
+        }
     }
 
     pub fn has_puzzles(&self) -> bool {

@@ -31,7 +31,8 @@ impl RowIndex {
         let (place, key) = (self.rows.len(), row.key());
         let prompts =
             [&env.messages(Input::Row(row))?, &row.prompt].map(|messages| request_in(messages));
-        let prompts: Vec<String> = prompts.into_iter().flatten().filter(|_| !env.has_games()).collect();
+        let prompts: Vec<String> =
+            prompts.into_iter().flatten().filter(|_| !env.has_games()).collect();
         for prompt in &prompts {
             let first = self.by_prompt.entry(prompt.clone()).or_insert(Some(place));
             first.take_if(|first| env.has_state() && *first != place && self.rows[*first].1 != key);

@@ -66,7 +66,14 @@ impl LoadedEnv {
         if let Some(name) = tools.iter().map(tool_name).find(|name| !names.insert(*name)) {
             return Err(bad_input(format!("two tools are called `{name}`"), "rename one"));
         }
-        Ok(Self { config, workers, code, tools, python: python.to_owned(), engine: OnceLock::new() })
+        Ok(Self {
+            config,
+            workers,
+            code,
+            tools,
+            python: python.to_owned(),
+            engine: OnceLock::new(),
+        })
     }
 
     /// An episode's first messages, without what `reset` adds. Fails for a task that the code or

@@ -110,7 +110,10 @@ pub fn generate_games(
     for (name, value, range) in limits {
         if !range.contains(&value) {
             let hint = format!("choose from {} to {}", range.start(), range.end());
-            return Err(bad_input(format!("generated games cannot have a {name} of {value}"), hint));
+            return Err(bad_input(
+                format!("generated games cannot have a {name} of {value}"),
+                hint,
+            ));
         }
     }
     let game = |number: usize| {

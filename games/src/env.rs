@@ -3,9 +3,7 @@
 use std::any::Any;
 
 use anyhow::{Context, Result};
-use arc_rollout::{
-    Ending, Env, EnvBuilder, EnvStart, NO_OUTPUT, Outcome, Segment, code_of,
-};
+use arc_rollout::{Ending, Env, EnvBuilder, EnvStart, NO_OUTPUT, Outcome, Segment, code_of};
 use arc_sandbox::Sandbox;
 use arc_traces::{Conversation, Message, ToolCall, ToolResult};
 use serde_json::{Value, json};
@@ -117,7 +115,10 @@ impl Env for GameEnv<'_> {
     }
 
     fn finish(self: Box<Self>, _: &[Segment], _: Ending) -> Result<Outcome> {
-        Ok(outcome_of(self.game.context("the game has not been started")?, self.task.settings.reward))
+        Ok(outcome_of(
+            self.game.context("the game has not been started")?,
+            self.task.settings.reward,
+        ))
     }
 }
 

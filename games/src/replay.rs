@@ -20,12 +20,14 @@ impl Replay {
     pub(crate) fn add(&mut self, action: Option<Action>, seen: &Observation, turn: usize) {
         let pixels = seen.frame.pixels();
         let before = self.last.replace(seen.frame.clone());
-        let has_changed = |at: &usize| before.as_ref().is_none_or(|old| old.pixels()[*at] != pixels[*at]);
+        let has_changed =
+            |at: &usize| before.as_ref().is_none_or(|old| old.pixels()[*at] != pixels[*at]);
         let changed: Vec<usize> = (0..PIXELS).filter(has_changed).collect();
         let run = |run: &[usize]| json!([run[0], hex(&pixels[run[0]..=run[run.len() - 1]])]);
         let runs: Value = changed.chunk_by(|a, b| b - a <= LONGEST_GAP + 1).map(run).collect();
         let action = action.map(|action| action.to_string());
-        let mut step = json!({"action": action, "levels_completed": seen.levels_completed, "pixels": runs});
+        let mut step =
+            json!({"action": action, "levels_completed": seen.levels_completed, "pixels": runs});
         if seen.state != State::NotFinished {
             step["state"] = json!(seen.state);
         }

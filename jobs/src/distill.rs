@@ -216,7 +216,8 @@ impl<'a> Distiller<'a> {
         let ((teacher, escalation), seed) = (self.teachers.settings(), self.run.seed());
         let Budget { max_tokens, answer_tokens, max_calls } = self.environments.episodes().budget;
         let limits = (max_tokens, answer_tokens, max_calls);
-        let player = [json!([behaviour, self.harness, limits, seed])];
+        let mut player = vec![json!([behaviour, self.harness, limits, seed])];
+        player.extend(self.settings.min_reward.map(Value::from));
         let mut plan = Collection::default();
         plan.player =
             Fingerprint::of(player.iter().chain(&self.environments.facts()).map(Value::to_string));
@@ -227,6 +228,7 @@ impl<'a> Distiller<'a> {
         plan.if_forced = escalated.into_iter().chain([entry("forced", true.into())]).collect();
         plan.task_ids = tasks.iter().map(|task| task.id().clone()).collect();
         (plan.attempts, plan.traces_per_task) = (attempts, self.settings.traces_per_task);
+        plan.min_reward = self.settings.min_reward;
         (plan.seed, plan.harness) = (seed, self.harness.clone());
         plan
     }

@@ -40,7 +40,9 @@ impl ClusterSolver {
         clusters.retain(|each| each.pixels.len() <= PIXELS / 8 && each.pixels.len() > 1);
         // Tiles come in numbers, and are larger than the details on them.
         let size = |each: &Object| (each.width, each.height);
-        let area = |own: &Object| own.pixels.len() * clusters.iter().filter(|each| size(each) == size(own)).count();
+        let area = |own: &Object| {
+            own.pixels.len() * clusters.iter().filter(|each| size(each) == size(own)).count()
+        };
         let mut unprobed = Vec::from_iter(0..clusters.len());
         unprobed.sort_by_cached_key(|&place| Reverse(area(&clusters[place])));
         unprobed.truncate(MOST_CLUSTERS);
@@ -68,11 +70,14 @@ impl ClusterSolver {
             let known = |&at: &usize| self.next_colour.contains_key(&self.colour(at, frame));
             let newest = self.effects.iter().find(|(_, effect)| !effect.iter().all(known));
             let cluster = newest.map_or(any, |(&cluster, _)| cluster);
-            return (is_possible && newest.is_some()).then(|| self.click(cluster, frame, "Find the next colour."));
+            return (is_possible && newest.is_some())
+                .then(|| self.click(cluster, frame, "Find the next colour."));
         };
         let tiles = Vec::from_iter(BTreeSet::from_iter(self.effects.values().flatten().copied()));
-        let mut goals = self.goals.take().unwrap_or_else(|| self.guess_goals(&tiles, &cycle, frame));
-        let plan = std::iter::from_fn(|| goals.pop()).find_map(|goal| self.reach(&goal, &tiles, &cycle, frame));
+        let mut goals =
+            self.goals.take().unwrap_or_else(|| self.guess_goals(&tiles, &cycle, frame));
+        let plan = std::iter::from_fn(|| goals.pop())
+            .find_map(|goal| self.reach(&goal, &tiles, &cycle, frame));
         self.goals = Some(goals);
         plan
     }
@@ -108,9 +113,11 @@ impl ClusterSolver {
     /// The colours in the order that clicks give them, if all form one cycle of a prime length.
     fn cycle(&self) -> Option<Vec<u8>> {
         let (&first, length) = (self.next_colour.keys().next()?, self.next_colour.len());
-        let colours = std::iter::successors(Some(first), |colour| self.next_colour.get(colour).copied());
+        let colours =
+            std::iter::successors(Some(first), |colour| self.next_colour.get(colour).copied());
         let mut cycle: Vec<u8> = colours.take(length + 1).collect();
-        (cycle.len() > length && cycle.pop() == Some(first) && [2, 3, 5].contains(&length)).then_some(cycle)
+        (cycle.len() > length && cycle.pop() == Some(first) && [2, 3, 5].contains(&length))
+            .then_some(cycle)
     }
 
     fn guess_goals(&self, tiles: &[usize], cycle: &[u8], frame: &Frame) -> Vec<Goal> {
@@ -119,10 +126,13 @@ impl ClusterSolver {
             name: format!("Make them all {}.", LETTERS[usize::from(colour)]),
         };
         let mut goals: Vec<Goal> = cycle.iter().map(plain).collect();
-        goals.sort_by_cached_key(|goal| Reverse(self.reach(goal, tiles, cycle, frame).map(|plan| plan.actions.len())));
+        goals.sort_by_cached_key(|goal| {
+            Reverse(self.reach(goal, tiles, cycle, frame).map(|plan| plan.actions.len()))
+        });
         let fixed = (0..self.clusters.len()).filter(|place| !tiles.contains(place));
-        let fixed: BTreeMap<usize, u8> =
-            fixed.map(|place| (self.clusters[place].pixels[0], self.colour(place, frame))).collect();
+        let fixed: BTreeMap<usize, u8> = fixed
+            .map(|place| (self.clusters[place].pixels[0], self.colour(place, frame)))
+            .collect();
         let corners = Vec::from_iter(tiles.iter().map(|&tile| self.clusters[tile].pixels[0]));
         for &first in fixed.keys() {
             let twin = |corner: &usize| fixed.get(&(corner - corners[0] + first)).copied();
@@ -139,11 +149,16 @@ impl ClusterSolver {
         let lacks = |(&tile, &wanted): (&usize, &u8)| {
             Some((place(wanted)? + cycle.len() - place(self.colour(tile, frame))?) % cycle.len())
         };
-        let target: Vec<usize> = tiles.iter().zip(&goal.colours).map(lacks).collect::<Option<_>>()?;
-        let column = |effect: &Vec<usize>| tiles.iter().map(|tile| effect.contains(tile).into()).collect();
-        let counts = solve(&Vec::from_iter(self.effects.values().map(column)), &target, cycle.len())?;
-        let clicks = self.effects.keys().map(|&cluster| Action::click(self.clusters[cluster].centre()));
-        let actions: Vec<_> = clicks.zip(counts).flat_map(|(click, count)| vec![click; count]).collect();
+        let target: Vec<usize> =
+            tiles.iter().zip(&goal.colours).map(lacks).collect::<Option<_>>()?;
+        let column =
+            |effect: &Vec<usize>| tiles.iter().map(|tile| effect.contains(tile).into()).collect();
+        let counts =
+            solve(&Vec::from_iter(self.effects.values().map(column)), &target, cycle.len())?;
+        let clicks =
+            self.effects.keys().map(|&cluster| Action::click(self.clusters[cluster].centre()));
+        let actions: Vec<_> =
+            clicks.zip(counts).flat_map(|(click, count)| vec![click; count]).collect();
         (!actions.is_empty()).then(|| Plan::new(actions, &goal.name))
     }
 }

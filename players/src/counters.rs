@@ -7,7 +7,9 @@ use std::collections::{BTreeSet, HashMap};
 
 use arc_games::{Action, Frame, Object, PIXELS, SIDE, regions};
 
-const LARGEST_TICK: usize = 4;
+/// Across a bar, and along it.
+const THICKEST_TICK: usize = 4;
+const LONGEST_TICK: usize = 12;
 /// Between the ticks of a dashed bar.
 const WIDEST_GAP: usize = 2;
 /// So near the edge two ticks make a bar. Further in, they could be a trail that is drawn.
@@ -59,14 +61,16 @@ impl Counters {
         let mut found = Vec::new();
         for ((from, to), pixels) in regions(change) {
             let Object { x, y, width, height, .. } = Object::new(to, pixels);
-            if width.max(height) > LARGEST_TICK {
-                continue;
-            }
             let rows = (y..y + height).map(|place| (Line { is_row: true, place }, x, width));
             let columns = (x..x + width).map(|place| (Line { is_row: false, place }, y, height));
             for (line, first, length) in rows.chain(columns) {
-                // A piece that moves along the line gives back the colour that it takes.
-                let is_undone = |along| (old[line.pixel(along)], new[line.pixel(along)]) == (to, from);
+                // A piece gives back the colour that it takes, in the same step or when it leaves.
+                self.chains.remove(&(line, to, from));
+                if length > LONGEST_TICK || width * height / length > THICKEST_TICK {
+                    continue;
+                }
+                let is_undone =
+                    |along| (old[line.pixel(along)], new[line.pixel(along)]) == (to, from);
                 if !(0..SIDE).any(is_undone) && self.tick((line, from, to), first, length, action) {
                     let is_bar = |at: &usize| line.is_near_edge() || [from, to].contains(&new[*at]);
                     let pixel = |along| line.pixel(along);
@@ -93,8 +97,10 @@ impl Counters {
         let last = first + length - 1;
         let follows = |end: usize, start: usize| (end + 1..=end + 1 + WIDEST_GAP).contains(&start);
         let earlier = self.chains.remove(&key);
-        let earlier = earlier.filter(|chain| follows(chain.last, first) || follows(last, chain.first));
-        let (ticks, mut actions) = earlier.map_or((1, BTreeSet::new()), |c| (c.ticks + 1, c.actions));
+        let earlier =
+            earlier.filter(|chain| follows(chain.last, first) || follows(last, chain.first));
+        let (ticks, mut actions) =
+            earlier.map_or((1, BTreeSet::new()), |c| (c.ticks + 1, c.actions));
         actions.insert(action);
         let is_bar = match key.0.is_near_edge() {
             true => ticks >= 2,
@@ -112,7 +118,8 @@ mod tests {
     use super::Counters;
 
     fn masked(frame_at: impl Fn(usize, usize) -> u8) -> Vec<usize> {
-        let (mut counters, frame) = (Counters::new(), |step| Frame::from_fn(|at| frame_at(step, at)));
+        let (mut counters, frame) =
+            (Counters::new(), |step| Frame::from_fn(|at| frame_at(step, at)));
         for step in 0..50 {
             counters.learn(&frame(step), Action::KEYS[step % 4], &frame(step + 1));
         }
@@ -130,5 +137,7 @@ mod tests {
         assert_eq!(masked(inner_bar), Vec::from_iter(64 * 30 + 5..64 * 30 + 60));
         assert_eq!(masked(|step, at| u8::from(at == 777 && step % 2 == 0)), [777]);
         assert_eq!(masked(|step, at| u8::from(at == step)), [0; 0]);
+        let zigzag = |step: usize, at| u8::from(at == step / 3 + [0, 64, 65][step % 3]);
+        assert_eq!(masked(zigzag), [0; 0]);
     }
 }

@@ -15,8 +15,7 @@ use crate::predictor::{Input, Predictor};
 use crate::random::RandomPlayer;
 use crate::ranking::{Ranking, Target};
 
-/// A level that is lost after at least so many actions, and no sooner than most before it, has
-/// probably run out of actions. The last one is then not to blame.
+/// A level that is lost sooner has not run out of actions.
 const SHORTEST_LIMIT: usize = 12;
 
 pub(crate) struct Explorer {
@@ -44,9 +43,11 @@ struct Map {
     ranking: Ranking,
     shifts: Shifts,
     here: usize,
-    /// The actions since the last reset, and the most that there have been before a loss.
+    /// The actions with an effect since the last reset, and the most that there have been.
     age: usize,
     longest_life: usize,
+    /// An action that was safe before has lost the level, so no route should be longer than that.
+    has_limit: bool,
     /// The length of the history when it was made.
     made_at: usize,
 }
@@ -76,7 +77,8 @@ impl Explorer {
     fn learn_rules(&mut self, before: &Frame, action: Action, after: &Frame) {
         self.is_outdated |= self.counters.learn(before, action, after);
         if !matches!(action, Action::Click { .. }) {
-            let [old, new] = [before, after].map(|each| find_objects(each, |at| self.counters.mask[at]));
+            let [old, new] =
+                [before, after].map(|each| find_objects(each, |at| self.counters.mask[at]));
             self.movement.learn(&old, action, &new);
             self.is_outdated |= self.movement.shifts() != self.map.shifts;
         }
@@ -91,23 +93,38 @@ impl Explorer {
         self.is_outdated = false;
     }
 
+    /// From here, or after a reset, whichever promises more.
     fn choose(&mut self) -> Option<Plan> {
-        let Map { graph, ranking, here, .. } = &mut self.map;
-        let (routes, mut best, mut most) = (graph.routes(*here), None, 0.0);
-        for &(state, distance) in &routes.reached {
-            let cost = distance as f32 + crate::ranking::dist();
-            if let Some((choice, value)) = ranking.best(state, most * cost, self.predictor.as_ref()) {
-                (best, most) = (Some((state, choice)), value / cost);
+        let Map { graph, ranking, here, age, longest_life, has_limit, .. } = &mut self.map;
+        let (mut best, mut most) = (None, 0.0);
+        let ways = [(graph.routes(*here), *age, 0), (graph.routes(graph.start), 0, 1)];
+        for (routes, age, resets) in &ways {
+            let is_in_time = |distance| !*has_limit || age + distance <= *longest_life;
+            for &(state, distance) in routes.reached.iter().take_while(|(_, d)| is_in_time(*d)) {
+                let cost = (resets + distance + 2) as f32;
+                if let Some((choice, value)) =
+                    ranking.best(state, most * cost, self.predictor.as_ref())
+                {
+                    (best, most) = (Some((routes, *resets, state, choice)), value / cost);
+                }
             }
         }
-        let (state, place) = best?;
-        let (route, choice) = (routes.to(state), &ranking.states[state].choices[place]);
-        self.route = route.iter().skip(1).map(|(from, _)| *from).chain(route.first().and(Some(state))).collect();
-        self.goal = best;
+        let (routes, resets, state, place) = best?;
+        let route = [vec![(*here, Action::Reset); resets], routes.to(state)].concat();
+        self.route = route.iter().map(|(from, _)| *from).chain([state]).skip(1).collect();
+        self.goal = Some((state, place));
+
+        let choice = &ranking.states[state].choices[place];
         let way = if route.is_empty() { "Try" } else { "Go back, and try" };
-        let aim = ranking.target(choice).map_or(String::new(), |(Target { colour, centre: at, .. }, _)| {
-            format!("Head for {} {},{}. ", LETTERS[usize::from(colour)], at % SIDE, at / SIDE)
-        });
+        let aim =
+            ranking.target(choice).map_or(String::new(), |(Target { colour, centre, .. }, _)| {
+                format!(
+                    "Head for {} {},{}. ",
+                    LETTERS[usize::from(colour)],
+                    centre % SIDE,
+                    centre / SIDE
+                )
+            });
         let actions = route.iter().map(|(_, action)| *action).chain([choice.action]).collect();
         Some(Plan::new(actions, format!("{aim}{way} {}.", choice.action)))
     }
@@ -115,20 +132,16 @@ impl Explorer {
 
 impl Map {
     /// Returns an example for the predictor, if the action was untried.
-    fn add(&mut self, step: &Step, counters: &Counters, random: &mut ChaCha8Rng) -> Option<(Input, f32)> {
+    fn add(
+        &mut self,
+        step: &Step,
+        counters: &Counters,
+        random: &mut ChaCha8Rng,
+    ) -> Option<(Input, f32)> {
         let (from, seen) = (self.here, &step.observation);
         let action = step.action.filter(|action| *action != Action::Reset);
-        self.age = action.map_or(0, |_| self.age + 1);
         if let Some(action) = action.filter(|_| seen.state == State::GameOver) {
-            let is_timeout = self.age >= SHORTEST_LIMIT.max(self.longest_life * 2 / 3);
-            self.longest_life = self.longest_life.max(self.age);
-            let mut choices = self.ranking.states[from].choices.iter_mut();
-            if let Some(choice) = choices.find(|choice| choice.action == action).filter(|_| is_timeout) {
-                choice.weight *= 0.3;
-                return None;
-            }
-            self.graph.connect(from, action, None);
-            return Some((self.ranking.learn(from, action, 0.0)?, 0.0));
+            return self.lose(action);
         }
         let board = counters.hide(&seen.frame);
         let (to, is_new) = self.graph.state(&board);
@@ -140,13 +153,30 @@ impl Map {
         }
         self.here = to;
         let Some(action) = action else {
-            self.graph.start = to;
+            (self.graph.start, self.age) = (to, 0);
             return None;
         };
-        self.graph.connect(from, action, Some(to));
+        self.graph.connect(from, action, to);
+        self.age += usize::from(to != from);
+        self.longest_life = self.longest_life.max(self.age);
         let has_effect = f32::from(to != from);
-        let gain = if is_new { 1.0 } else { crate::ranking::old_gain() * has_effect };
+        let gain = if is_new { 1.0 } else { has_effect / 2.0 };
         Some((self.ranking.learn(from, action, gain)?, has_effect))
+    }
+
+    /// Late in a life the level may just have run out of actions, so the last gets another try.
+    fn lose(&mut self, action: Action) -> Option<(Input, f32)> {
+        let mut choices = self.ranking.states[self.here].choices.iter_mut();
+        let choice = choices.find(|choice| choice.action == action)?;
+        if choice.is_tried {
+            self.has_limit |= self.age >= SHORTEST_LIMIT;
+            return None;
+        }
+        if self.age >= SHORTEST_LIMIT && !std::mem::replace(&mut choice.has_lost, true) {
+            choice.weight *= 0.3;
+            return None;
+        }
+        Some((self.ranking.learn(self.here, action, 0.0)?, 0.0))
     }
 }
 
@@ -154,7 +184,8 @@ impl Player for Explorer {
     fn observe(&mut self, step: &Step) -> bool {
         let seen = &step.observation;
         let before = self.history.last().map(|last| last.observation.clone());
-        let Some(before) = before.filter(|before| before.levels_completed == seen.levels_completed) else {
+        let Some(before) = before.filter(|before| before.levels_completed == seen.levels_completed)
+        else {
             self.inherited = self.map.ranking.carried_over();
             self.history = vec![Step { action: None, observation: seen.clone() }];
             self.goal = None;

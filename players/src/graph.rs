@@ -38,11 +38,12 @@ impl Graph {
         (id, id == count)
     }
 
-    /// `to` is `None` if the action lost the level.
-    pub(crate) fn connect(&mut self, from: usize, action: Action, to: Option<usize>) {
-        let (edges, to) = (&mut self.edges[from], to.unwrap_or(from));
+    pub(crate) fn connect(&mut self, from: usize, action: Action, to: usize) {
+        let edges = &mut self.edges[from];
         match edges.iter_mut().find(|edge| edge.action == action) {
-            Some(edge) if edge.to != to => (edge.to, edge.surprises) = (to, edge.surprises.saturating_add(1)),
+            Some(edge) if edge.to != to => {
+                (edge.to, edge.surprises) = (to, edge.surprises.saturating_add(1))
+            }
             None if to != from => edges.push(Edge { action, to, surprises: 0 }),
             _ => {}
         }
@@ -53,8 +54,7 @@ impl Graph {
         let mut done = 0;
         while let Some(&(state, distance)) = reached.get(done) {
             let known = self.edges[state].iter().filter(|edge| edge.surprises < MOST_SURPRISES);
-            let reset = (done == 0).then_some((Action::Reset, self.start));
-            for (action, to) in reset.into_iter().chain(known.map(|edge| (edge.action, edge.to))) {
+            for &Edge { action, to, .. } in known {
                 if to != from && arrivals[to].is_none() {
                     arrivals[to] = Some((state, action));
                     reached.push((to, distance + 1));

@@ -20,7 +20,9 @@ pub(crate) fn solve(columns: &[Vec<usize>], target: &[usize], prime: usize) -> O
         let pivot: Vec<usize> = rows[rank].iter().map(|value| value * inverse % prime).collect();
         for row in &mut rows {
             let factor = prime - row[unknown];
-            row.iter_mut().zip(&pivot).for_each(|(value, own)| *value = (*value + factor * own) % prime);
+            row.iter_mut()
+                .zip(&pivot)
+                .for_each(|(value, own)| *value = (*value + factor * own) % prime);
         }
         rows[rank] = pivot;
         pivots.push(unknown);
@@ -40,7 +42,9 @@ pub(crate) fn solve(columns: &[Vec<usize>], target: &[usize], prime: usize) -> O
         }
         counts
     };
-    (0..prime.pow(free.len() as u32)).map(solution).min_by_key(|counts| counts.iter().sum::<usize>())
+    (0..prime.pow(free.len() as u32))
+        .map(solution)
+        .min_by_key(|counts| counts.iter().sum::<usize>())
 }
 
 #[cfg(test)]

@@ -9,8 +9,12 @@ pub(crate) type Shift = (i32, i32);
 /// By an object's kind and a key.
 pub(crate) type Shifts = BTreeMap<(u64, Action), Shift>;
 
-const ARROWS: [(Action, Shift); 4] =
-    [(Action::Up, (0, -1)), (Action::Down, (0, 1)), (Action::Left, (-1, 0)), (Action::Right, (1, 0))];
+const ARROWS: [(Action, Shift); 4] = [
+    (Action::Up, (0, -1)),
+    (Action::Down, (0, 1)),
+    (Action::Left, (-1, 0)),
+    (Action::Right, (1, 0)),
+];
 
 #[derive(Default)]
 pub(crate) struct Movement(BTreeMap<u64, Evidence>);
@@ -29,7 +33,9 @@ impl Movement {
         if moved.is_empty() || ARROWS.iter().all(|(arrow, _)| *arrow != action) {
             return;
         }
-        for object in before.iter().filter(|own| moved.iter().all(|(from, _)| from.pixels != own.pixels)) {
+        for object in
+            before.iter().filter(|own| moved.iter().all(|(from, _)| from.pixels != own.pixels))
+        {
             self.0.entry(object.kind).and_modify(|evidence| evidence.stood += 1);
         }
         for (from, to) in moved {

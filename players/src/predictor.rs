@@ -101,7 +101,8 @@ impl Predictor {
         let head = &mut heads[input.action * HEAD..][..HEAD];
         for place in 0..MAP * MAP {
             let rows = input.rows(place);
-            for channel in (0..CHANNELS).filter(|channel| hidden[place * CHANNELS + channel] > 0.0) {
+            for channel in (0..CHANNELS).filter(|channel| hidden[place * CHANNELS + channel] > 0.0)
+            {
                 let change = step * head[place * CHANNELS + channel];
                 rows.iter().for_each(|row| filters[row + channel] += change);
             }

@@ -11,15 +11,18 @@ use rand_chacha::ChaCha8Rng;
 use crate::movement::Shifts;
 use crate::predictor::{Input, Predictor};
 
-pub(crate) fn knob(name: &str, default: f32) -> f32 {
-    std::env::var(name).ok().and_then(|v| v.parse().ok()).unwrap_or(default)
-}
-static K: std::sync::LazyLock<[f32; 10]> = std::sync::LazyLock::new(|| [knob("KNOWN",0.03),knob("PULL",4.0),knob("PAT",8.0),knob("OLD",0.5),knob("FRESH",2.0),knob("FLOOR",0.02),knob("WEAR",0.0),knob("DIST",2.0),knob("POW",1.0),knob("WON",4.0)]);
-
 /// A larger object may do different things at different places, so it is clicked on a lattice.
 const LARGEST_BUTTON: usize = PIXELS / 16;
 const LATTICE: usize = 8;
 const MOST_TARGETS: usize = 8;
+/// A feature with so many tries has about a third of its novelty left.
+const FAMILIAR: f32 = 8.0;
+/// What reaching a landmark adds to a value of 1.
+const PULL: f32 = 4.0;
+/// What is left of the value of a key that should lead to a known state.
+const KNOWN: f32 = 0.03;
+/// How much each try counts against a spot, so that one good button does not get every click.
+const WEAR: f32 = 0.3;
 /// Examples after which a prediction is made again.
 const STALE: usize = 8;
 
@@ -27,6 +30,7 @@ const STALE: usize = 8;
 pub(crate) struct Choice {
     pub(crate) action: Action,
     pub(crate) is_tried: bool,
+    pub(crate) has_lost: bool,
     /// What is known before it is tried, as a factor. It falls when a route to it fails.
     pub(crate) weight: f32,
     /// The nearest landmarks to where it takes the piece.
@@ -86,6 +90,13 @@ pub(crate) struct Ranking {
     bumps: [f32; 16],
     /// Every state, by the places of its small objects.
     layouts: HashSet<u64>,
+}
+
+impl Choice {
+    fn new(action: Action, weight: f32, spot: usize) -> Self {
+        let (is_tried, has_lost, targets, expected) = Default::default();
+        Self { action, is_tried, has_lost, weight, targets, spot, expected }
+    }
 }
 
 impl Rate {
@@ -164,7 +175,8 @@ impl Ranking {
     /// Takes what an action gained, from 0 to 1. Returns what the predictor would have been asked.
     pub(crate) fn learn(&mut self, state: usize, action: Action, gain: f32) -> Option<Input> {
         let State { choices, features } = &mut self.states[state];
-        let choice = choices.iter_mut().find(|choice| choice.action == action && !choice.is_tried)?;
+        let choice =
+            choices.iter_mut().find(|choice| choice.action == action && !choice.is_tried)?;
         choice.is_tried = true;
         for target in choice.targets.iter().filter(|target| target.distance < 1.0) {
             *self.visits.entry(target.centre).or_default() += 1.0;
@@ -187,20 +199,22 @@ impl Ranking {
     ) -> Option<(usize, f32)> {
         let State { choices, features } = &self.states[state];
         let fewest = features.iter().map(|&id| self.features.rows[id]).fold(f32::MAX, f32::min);
-        let novelty = (1.0 / (1.0 + fewest / K[2])).powf(K[8]);
+        let novelty = (1.0 + fewest / FAMILIAR).powf(-1.5);
         let mut best = None;
         for (place, choice) in choices.iter().enumerate().filter(|(_, choice)| !choice.is_tried) {
             let is_known = choice.expected.is_some_and(|layout| self.layouts.contains(&layout));
             let pull = self.target(choice).map_or(0.0, |(_, pull)| pull);
-            let most = novelty * choice.weight * (1.0 + K[1] * pull) * if is_known { K[0] } else { 1.0 };
+            let most =
+                novelty * choice.weight * (1.0 + PULL * pull) * if is_known { KNOWN } else { 1.0 };
             let floor = best.map_or(floor, |(_, value)| value);
             if most <= floor {
                 continue;
             }
             let spot = &mut self.spots.rows[choice.spot];
             let class = self.classes.rows[spot.class];
-            let prior = class.with_prior(predictor.map_or(0.5, |predictor| spot.predict(predictor)));
-            let value = most * spot.rate.with_prior(prior) / (1.0 + K[6] * spot.rate.tries).sqrt();
+            let prior =
+                class.with_prior(predictor.map_or(0.5, |predictor| spot.predict(predictor)));
+            let value = most * spot.rate.with_prior(prior) / (1.0 + WEAR * spot.rate.tries).sqrt();
             if value > floor {
                 best = Some((place, value));
             }
@@ -221,7 +235,8 @@ impl Ranking {
     fn add_clicks(&mut self, frame: &Frame, objects: &[Object], choices: &mut Vec<Choice>) {
         for object in objects {
             let is_large = object.pixels.len() > LARGEST_BUTTON;
-            let is_on_lattice = |at: &usize| [at % SIDE, at / SIDE].iter().all(|n| n % LATTICE == LATTICE / 2);
+            let is_on_lattice =
+                |at: &usize| [at % SIDE, at / SIDE].iter().all(|n| n % LATTICE == LATTICE / 2);
             let lattice = object.pixels.iter().copied().filter(|at| is_large && is_on_lattice(at));
             let mut places: Vec<usize> = lattice.collect();
             if places.is_empty() {
@@ -235,14 +250,20 @@ impl Ranking {
                 let input = || Input::new(frame, at, stride, action);
                 let spot = self.spot(hash((kind, at)), kind, input);
                 let weight = if is_large { 0.5 } else { 1.0 };
-                choices.push(Choice { action, is_tried: false, weight, targets: Vec::new(), spot, expected: None });
+                choices.push(Choice::new(action, weight, spot));
             }
         }
     }
 
-    fn key(&mut self, action: Action, (frame, objects): (&Frame, &[Object]), shifts: &Shifts) -> Choice {
+    fn key(
+        &mut self,
+        action: Action,
+        (frame, objects): (&Frame, &[Object]),
+        shifts: &Shifts,
+    ) -> Choice {
         let shift_by = |object: &Object, key| shifts.get(&(object.kind, key)).copied();
-        let is_piece = |object: &&Object| Action::KEYS.iter().any(|&key| shift_by(object, key).is_some());
+        let is_piece =
+            |object: &&Object| Action::KEYS.iter().any(|&key| shift_by(object, key).is_some());
         let pieces: Vec<&Object> = objects.iter().filter(is_piece).collect();
         let piece = pieces.iter().max_by_key(|piece| piece.pixels.len());
         let shift = piece.and_then(|piece| shift_by(piece, action));
@@ -259,14 +280,18 @@ impl Ranking {
             (Some(piece), None, Some(first)) => hash((action, colours_under(first, piece, (0, 0)))),
             _ => hash(action),
         };
-        let spot = self.spot(hash((action, place, class)), class, || Input::new(frame, centre, stride, action));
+        let spot = self.spot(hash((action, place, class)), class, || {
+            Input::new(frame, centre, stride, action)
+        });
         // An undo seldom leads anywhere new.
         let weight = if action == Action::Undo { 0.02 } else { 1.0 };
-        let mut choice = Choice { action, is_tried: false, weight, targets: Vec::new(), spot, expected: None };
+        let mut choice = Choice::new(action, weight, spot);
         if let Some((right, down)) = shift {
-            choice.expected = Some(layout(objects, |each| shift_by(each, action).unwrap_or((0, 0))));
+            choice.expected =
+                Some(layout(objects, |each| shift_by(each, action).unwrap_or((0, 0))));
             let (x, y) = ((centre % SIDE) as i32 + right, (centre / SIDE) as i32 + down);
-            let distance = |to: usize| x.abs_diff((to % SIDE) as i32) + y.abs_diff((to / SIDE) as i32);
+            let distance =
+                |to: usize| x.abs_diff((to % SIDE) as i32) + y.abs_diff((to / SIDE) as i32);
             let others = landmarks(objects).filter(|each| !is_piece(each));
             let target = |each: &Object| Target {
                 colour: each.colour,
@@ -285,19 +310,21 @@ impl Ranking {
 
     fn spot(&mut self, key: u64, class: u64, input: impl FnOnce() -> Input) -> usize {
         let class = self.classes.id(class, Rate::default);
-        self.spots.id(key, || Spot { rate: Rate::default(), class, input: input(), prediction: None })
+        self.spots.id(key, || Spot {
+            rate: Rate::default(),
+            class,
+            input: input(),
+            prediction: None,
+        })
     }
 }
-
-pub(crate) fn old_gain() -> f32 { K[3] }
-pub(crate) fn dist() -> f32 { K[7] }
 
 impl Spot {
     fn predict(&mut self, predictor: &Predictor) -> f32 {
         let now = predictor.examples();
         self.prediction.take_if(|(made, _)| now >= *made + STALE || now < 4 * STALE);
         // No prediction rules an action out.
-        self.prediction.get_or_insert_with(|| (now, predictor.predict(&self.input).max(K[5]))).1
+        self.prediction.get_or_insert_with(|| (now, predictor.predict(&self.input).max(0.02))).1
     }
 }
 

@@ -30,7 +30,8 @@ impl Router {
             return None;
         }
         let is_untried = |key: &Action| *key != Action::Undo && !self.tried_keys.contains(key);
-        if let Some(key) = Action::KEYS.into_iter().filter(is_untried).find(|&key| seen.allows(key)) {
+        if let Some(key) = Action::KEYS.into_iter().filter(is_untried).find(|&key| seen.allows(key))
+        {
             return Some(Plan::new(vec![key], "See whether the keys do anything."));
         }
         let solver = self.solver.get_or_insert_with(|| ClusterSolver::new(&seen.frame));

@@ -45,12 +45,14 @@ impl Agent for GameTeacher {
         let seen = self.last.as_ref().context("the game has shown nothing")?;
         let mut turn = Turn::default();
         if segment.is_forced || segment.wants_summary() {
-            turn.content = format!("{} of {} levels are complete.", seen.levels_completed, seen.levels);
+            turn.content =
+                format!("{} of {} levels are complete.", seen.levels_completed, seen.levels);
         } else {
             let Plan { actions, reason } = self.router.plan(seen);
             let code = Vec::from_iter(actions.iter().map(|action| action.code())).join("\n");
             let arguments = Map::from_iter([("code".to_owned(), code.into())]);
-            (turn.reasoning, turn.calls) = (reason, vec![ToolCall { name: "python".into(), arguments }]);
+            (turn.reasoning, turn.calls) =
+                (reason, vec![ToolCall { name: "python".into(), arguments }]);
         }
         Ok(Reply::Written { turn, was_cut: false })
     }

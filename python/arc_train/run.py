@@ -52,6 +52,17 @@ class Run:
         flags += _flags(versus=versus)
         return cast(list[Evaluation], self._run("eval", "--json", *flags))
 
+    def play(
+        self,
+        player: Path = "explorer",
+        *,
+        games: Path | None = None,
+        max_actions: int | None = None,
+    ) -> list[dict[str, object]]:
+        """ARC-AGI-3: a result for each game, and last the official score of all."""
+        flags = _flags(player=player, games=games, max_actions=max_actions)
+        return cast(list[dict[str, object]], self._run("play", "--json", *flags))
+
     def export(self, out: Path, *, checkpoint: Path | None = None, merge: bool = False) -> None:
         """Writes a PEFT adapter, or with `merge` a whole model. By default, the last stage's."""
         self._run("export", *_flags(out=out, checkpoint=checkpoint), *["--merge"] * merge)

@@ -124,7 +124,8 @@ impl<'a> EpisodeLoop<'a> {
         let limit =
             |calls_left| if calls_left == 0 { Ending::OutOfCalls } else { Ending::OutOfTokens };
         loop {
-            let Some(Parsed { turn, attempts: calls }) = self.take_turn(agent, env, segment, budget)?
+            let Some(Parsed { turn, attempts: calls }) =
+                self.take_turn(agent, env, segment, budget)?
             else {
                 return Ok(Stop::Episode(Ending::OutOfTokens));
             };

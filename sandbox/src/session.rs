@@ -88,8 +88,11 @@ impl Sandbox {
             }
             (named, _) => named,
         };
-        let confined =
-            Self::confined(SandboxSettings { isolation, ..settings.clone() }, interpreter, contents);
+        let confined = Self::confined(
+            SandboxSettings { isolation, ..settings.clone() },
+            interpreter,
+            contents,
+        );
         confined.map_err(|error| match (settings.isolation, isolation) {
             (Isolation::Auto, Isolation::Bubblewrap) => bad_input(
                 format!("this kernel has no Landlock, and bubblewrap fails: {error:#}"),
@@ -107,10 +110,12 @@ impl Sandbox {
         interpreter: Interpreter,
         contents: Contents,
     ) -> Result<Self> {
-        let parent = Mutex::new(Arc::new(Parent::start(&interpreter, &contents, settings.isolation)?));
+        let parent =
+            Mutex::new(Arc::new(Parent::start(&interpreter, &contents, settings.isolation)?));
         let is_confined = settings.isolation != Isolation::None;
         let seccomp = if is_confined { syscalls::filter()? } else { Vec::new() };
-        let sandbox = Self { parent, seccomp, settings, interpreter, contents, turns: Turns::new() };
+        let sandbox =
+            Self { parent, seccomp, settings, interpreter, contents, turns: Turns::new() };
         sandbox.fork(&Start::default())?;
         Ok(sandbox)
     }
@@ -187,21 +192,21 @@ impl Session<'_> {
             }
         };
         let result = match reply {
-                Ok(reply) => {
-                    self.process = Some(process);
-                    reply.error.map_or(Ok(reply.value), |e| Err(excerpt(&e, settings.output_bytes)))
-                }
-                Err(loss) => {
-                    let (has_died, status) =
-                        (matches!(loss, Loss::Ended) && process.has_died(), process.end()?);
-                    ensure!(
-                        !has_died || !FROM_OUTSIDE.contains(&-status),
-                        "a session was ended from outside by signal {}, as for want of memory",
-                        -status
-                    );
-                    Err(account(&loss, status, settings))
-                }
-            };
+            Ok(reply) => {
+                self.process = Some(process);
+                reply.error.map_or(Ok(reply.value), |e| Err(excerpt(&e, settings.output_bytes)))
+            }
+            Err(loss) => {
+                let (has_died, status) =
+                    (matches!(loss, Loss::Ended) && process.has_died(), process.end()?);
+                ensure!(
+                    !has_died || !FROM_OUTSIDE.contains(&-status),
+                    "a session was ended from outside by signal {}, as for want of memory",
+                    -status
+                );
+                Err(account(&loss, status, settings))
+            }
+        };
         Ok(Outcome { printed: printed.text(), result, variables_lost: self.process.is_none() })
     }
 }

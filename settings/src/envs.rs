@@ -89,7 +89,11 @@ impl Config {
             }
             None => {
                 let names: Vec<_> = names.collect();
-                self.tasks_of("eval").iter().filter(|each| names.contains(&each.env)).cloned().collect()
+                self.tasks_of("eval")
+                    .iter()
+                    .filter(|each| names.contains(&each.env))
+                    .cloned()
+                    .collect()
             }
         };
         if self.eval.tasks.is_empty() {

@@ -29,6 +29,8 @@ pub struct DistillSettings {
     /// A task is done once it has so many traces.
     #[default = 1]
     pub traces_per_task: usize,
+    /// An episode that solves its task with a lower reward is no trace, such as a slow win of a game.
+    pub min_reward: Option<f64>,
 }
 
 /// `[sft]`

@@ -215,6 +215,7 @@ impl Config {
             ("episode.max_tokens", given(episode.max_tokens), COUNT),
             ("episode.context_tokens", given(episode.context_tokens), COUNT),
             ("episode.answer_tokens", given(episode.answer_tokens), COUNT),
+            ("distill.min_reward", self.distill.min_reward.unwrap_or(0.0), -1e9..=1e9),
             ("games.max_actions", self.games.max_actions as f64, 1.0..=1e6),
             ("games.timeout_seconds", self.games.timeout_seconds, 0.01..=86_400.0),
             ("sandbox.timeout_seconds", sandbox.timeout_seconds, 0.01..=86_400.0),

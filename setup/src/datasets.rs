@@ -149,11 +149,14 @@ impl<'a> Datasets<'a> {
         source: &TaskSource,
         puzzles: impl FnOnce() -> Result<Vec<Problem>>,
     ) -> Result<Vec<EnvTask>> {
-        let contents: Vec<Content> = match self.config.env_named(source.env.as_deref())?.settings.kind {
-            EnvKind::Puzzles => puzzles()?.into_iter().map(Content::Puzzle).collect(),
-            EnvKind::Games => source.games()?.into_iter().map(|game| Content::Row(game.into())).collect(),
-            _ => source.rows()?.into_iter().map(Content::Row).collect(),
-        };
+        let contents: Vec<Content> =
+            match self.config.env_named(source.env.as_deref())?.settings.kind {
+                EnvKind::Puzzles => puzzles()?.into_iter().map(Content::Puzzle).collect(),
+                EnvKind::Games => {
+                    source.games()?.into_iter().map(|game| Content::Row(game.into())).collect()
+                }
+                _ => source.rows()?.into_iter().map(Content::Row).collect(),
+            };
         Ok(contents.into_iter().map(|content| EnvTask::new(source.env.clone(), content)).collect())
     }
 }

@@ -76,9 +76,15 @@ impl Play {
             return terminal::print_json(&all);
         }
         let row = |name: &str, completed: usize, levels: usize, actions: usize, score: f64| {
-            vec![name.to_owned(), format!("{completed}/{levels}"), actions.to_string(), percent(score)]
+            vec![
+                name.to_owned(),
+                format!("{completed}/{levels}"),
+                actions.to_string(),
+                percent(score),
+            ]
         };
-        let rows = results.iter().map(|r| row(&r.game, r.levels_completed, r.levels, r.actions, r.score));
+        let rows =
+            results.iter().map(|r| row(&r.game, r.levels_completed, r.levels, r.actions, r.score));
         let actions = results.iter().map(|result| result.actions).sum();
         let total = row("all", all.levels_completed, all.levels, actions, all.score);
         let rows = Vec::from_iter(rows.chain([total]));
@@ -99,7 +105,8 @@ fn watch_model(config: Config, checkpoint: &str) -> Result<Vec<GameResult>> {
     };
     for (env, game) in games {
         let task = EnvTask::new(env, Content::Row(game.into()));
-        let episode = job.watch_task(&task, Vec::new(), Some(checkpoint), (&listener, Some(&watcher)))?;
+        let episode =
+            job.watch_task(&task, Vec::new(), Some(checkpoint), (&listener, Some(&watcher)))?;
         terminal::print(margin.lock().close())?;
         results.push(serde_json::from_value(episode.outcome.info[GAME_KEY].clone())?);
     }
@@ -109,7 +116,8 @@ fn watch_model(config: Config, checkpoint: &str) -> Result<Vec<GameResult>> {
 /// Off a terminal there is only the caption. With `redraws`, a board takes the place of the last.
 fn show(step: &Step, so_far: &GameResult, redraws: bool) -> Result<()> {
     let GameResult { game, levels, levels_completed, actions, .. } = so_far;
-    let action = step.action.map_or("start".to_owned(), |action| format!("action {actions}: {action}"));
+    let action =
+        step.action.map_or("start".to_owned(), |action| format!("action {actions}: {action}"));
     let game = printable(game).replace('\n', " ");
     let caption = format!("{game:.24}, {levels_completed} of {levels} levels, {action}");
     if !std::io::stdout().is_terminal() {

@@ -73,7 +73,12 @@ impl<'a> Evaluator<'a> {
         let Some(_lock) = run.try_lock(&folder, "evaluating")? else { return Ok(Outcome::Busy) };
         let mut journal =
             Journal::open(run, &folder, self.sampler.fingerprint(name, adapter.as_deref())?)?;
-        self.sampler.play_missing(name, adapter.as_deref(), (&self.sets, settings.samples), &mut journal)?;
+        self.sampler.play_missing(
+            name,
+            adapter.as_deref(),
+            (&self.sets, settings.samples),
+            &mut journal,
+        )?;
 
         let results = TaskResults::of(name, &self.sets, &journal.episodes, settings);
         let before = self.other_run.as_ref().or(self.previous.as_ref());

@@ -22,7 +22,8 @@ pub(crate) fn play_games(setup: &Setup, name: &str) -> Result<Vec<GameResult>> {
     };
     let mut sampler = EvalSampler::new(setup, &sets)?;
     let mut journal = Journal::open(run, &folder, sampler.fingerprint(name, adapter.as_deref())?)?;
-    let result = json!({"checkpoint": name, "player": journal.policy, "format_version": FORMAT_VERSION});
+    let result =
+        json!({"checkpoint": name, "player": journal.policy, "format_version": FORMAT_VERSION});
     write_json(&folder.join(RESULT), &result)?;
     sampler.play_missing(name, adapter.as_deref(), (&sets, 1), &mut journal)?;
 

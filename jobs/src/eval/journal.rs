@@ -104,7 +104,12 @@ impl Episodes {
 impl Journal {
     pub(super) fn open(run: RunFolder, folder: &Path, policy: String) -> Result<Self> {
         let log = run.open_log(&folder.join(FILE))?;
-        Ok(Self { episodes: Episodes::read(folder, &policy)?, policy, folder: folder.to_owned(), log })
+        Ok(Self {
+            episodes: Episodes::read(folder, &policy)?,
+            policy,
+            folder: folder.to_owned(),
+            log,
+        })
     }
 
     pub(super) fn add(

@@ -110,7 +110,9 @@ class Sweep(Tiles):
     def __init__(self, random: Random, side: int, grade: int) -> None:
         super().__init__(random, side, grade)
         colours = [ORANGE] * (grade + 1) + [RED] * (2 * grade - 2)
-        self.start = tuple(random.sample(colours + [DARK] * (len(self.cells) - len(colours)), len(self.cells)))
+        self.start = tuple(
+            random.sample(colours + [DARK] * (len(self.cells) - len(colours)), len(self.cells))
+        )
 
     def click(self, state: Colours, tile: int) -> Colours | None:
         return None if state[tile] == RED else (*state[:tile], DARK, *state[tile + 1 :])

@@ -53,4 +53,4 @@ def load(request: dict[str, str]) -> ARCBaseGame:
 
 def spell(frame: object) -> str:
     """The engine lets a colour outside 0 to 15 through. It counts by its last four bits."""
-    return DIGITS[np.asarray(frame) & 15].tobytes().decode()
+    return str(DIGITS[np.asarray(frame) & 15].tobytes(), "ascii")

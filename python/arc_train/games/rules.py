@@ -15,7 +15,16 @@ State = TypeVar("State", bound=Hashable)
 
 UP, DOWN, LEFT, RIGHT, INTERACT, CLICK = range(1, 7)
 WHITE, DARK, BLACK, MAGENTA, RED, BLUE, SKY, YELLOW, ORANGE, GREEN = (
-    (0, 3, 5, 6, 8, 9, 10, 11, 12, 14)
+    0,
+    3,
+    5,
+    6,
+    8,
+    9,
+    10,
+    11,
+    12,
+    14,
 )
 # A level whose search passes this is drawn again, which bounds the time to start a game.
 MOST_STATES = 20_000

@@ -4,8 +4,24 @@ from random import Random
 from typing import ClassVar, NamedTuple
 
 from .rules import (
-    BLUE, DARK, DOWN, GREEN, INTERACT, LEFT, MAGENTA, ORANGE, RED, RIGHT, SKY, UP, WHITE, YELLOW,
-    Board, Cell, Move, Rules,
+    BLUE,
+    DARK,
+    DOWN,
+    GREEN,
+    INTERACT,
+    LEFT,
+    MAGENTA,
+    ORANGE,
+    RED,
+    RIGHT,
+    SKY,
+    UP,
+    WHITE,
+    YELLOW,
+    Board,
+    Cell,
+    Move,
+    Rules,
 )
 
 STEPS: dict[Move, Cell] = {UP: (-1, 0), DOWN: (1, 0), LEFT: (0, -1), RIGHT: (0, 1)}

@@ -67,7 +67,13 @@ impl<'a> Teacher<'a> {
 
     /// The agent of one conversation. `seed` distinguishes it from others with the same messages.
     pub fn player(&self, seed: u64) -> Box<dyn Agent + '_> {
-        Box::new(Dialogue { teacher: self, seed, natives: BTreeMap::new(), images: Vec::new(), board: None })
+        Box::new(Dialogue {
+            teacher: self,
+            seed,
+            natives: BTreeMap::new(),
+            images: Vec::new(),
+            board: None,
+        })
     }
 
     /// All that the ledger holds for this model, from earlier runs too.
