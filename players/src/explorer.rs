@@ -8,6 +8,7 @@ use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 
 use crate::counters::Counters;
+use crate::forecast::Forecasts;
 use crate::graph::Graph;
 use crate::movement::{Movement, Shifts};
 use crate::player::{Plan, Player};
@@ -41,6 +42,7 @@ pub(crate) struct Explorer {
 struct Map {
     graph: Graph,
     ranking: Ranking,
+    forecasts: Forecasts,
     shifts: Shifts,
     here: usize,
     /// The actions with an effect since the last reset, and the most that there have been.
@@ -150,6 +152,9 @@ impl Map {
             let actions = Vec::from_iter(all.filter(|&action| seen.allows(action)));
             let objects = find_objects(&board, |at| counters.mask[at]);
             self.ranking.add((&board, &objects), &actions, &self.shifts, random);
+            let choices = self.ranking.states[to].choices.iter().map(|choice| choice.action);
+            let arrival = action.map(|action| (from, action));
+            self.forecasts.add((board, objects), choices, arrival, &self.shifts);
         }
         self.here = to;
         let Some(action) = action else {
@@ -159,9 +164,28 @@ impl Map {
         self.graph.connect(from, action, to);
         self.age += usize::from(to != from);
         self.longest_life = self.longest_life.max(self.age);
+        self.ranking.check_forecast(from, action, to);
+        if to != from {
+            self.forecasts.learn(from, action, to);
+        }
         let has_effect = f32::from(to != from);
         let gain = if is_new { 1.0 } else { has_effect / 2.0 };
-        Some((self.ranking.learn(from, action, gain)?, has_effect))
+        let input = self.ranking.learn(from, action, gain);
+        self.take_forecasts();
+        Some((input?, has_effect))
+    }
+
+    fn take_forecasts(&mut self) {
+        for link in std::mem::take(&mut self.forecasts.links) {
+            let is_trusted = self.ranking.doubt(link.basis) < 0.3;
+            let choice = self.ranking.untried(link.from, link.action);
+            if let Some(choice) = choice.filter(|choice| choice.expected.is_none()) {
+                choice.expected = Some(link);
+                if is_trusted {
+                    self.graph.connect(link.from, link.action, link.to);
+                }
+            }
+        }
     }
 
     /// Late in a life the level may just have run out of actions, so the last gets another try.
@@ -176,6 +200,7 @@ impl Map {
             choice.weight *= 0.3;
             return None;
         }
+        self.graph.connect(self.here, action, self.here);
         Some((self.ranking.learn(self.here, action, 0.0)?, 0.0))
     }
 }

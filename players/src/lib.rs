@@ -6,6 +6,7 @@
 mod clusters;
 mod counters;
 mod explorer;
+mod forecast;
 mod graph;
 mod modular;
 mod movement;

@@ -9,7 +9,8 @@ pub(crate) type Shift = (i32, i32);
 /// By an object's kind and a key.
 pub(crate) type Shifts = BTreeMap<(u64, Action), Shift>;
 
-const ARROWS: [(Action, Shift); 4] = [
+/// Opposites are neighbours.
+pub(crate) const ARROWS: [(Action, Shift); 4] = [
     (Action::Up, (0, -1)),
     (Action::Down, (0, 1)),
     (Action::Left, (-1, 0)),

@@ -8,6 +8,7 @@ use arc_games::{Action, Frame, Object, PIXELS, SIDE, landmarks};
 use rand::RngExt;
 use rand_chacha::ChaCha8Rng;
 
+use crate::forecast::{Basis, Link};
 use crate::movement::Shifts;
 use crate::predictor::{Input, Predictor};
 
@@ -19,7 +20,7 @@ const MOST_TARGETS: usize = 8;
 const FAMILIAR: f32 = 8.0;
 /// What reaching a landmark adds to a value of 1.
 const PULL: f32 = 4.0;
-/// What is left of the value of a key that should lead to a known state.
+/// The least that is left of the value of an action that should lead to a known state.
 const KNOWN: f32 = 0.03;
 /// How much each try counts against a spot, so that one good button does not get every click.
 const WEAR: f32 = 0.3;
@@ -36,8 +37,8 @@ pub(crate) struct Choice {
     /// The nearest landmarks to where it takes the piece.
     targets: Vec<Target>,
     spot: usize,
-    /// Of the state that it should lead to, if the pieces move as they usually do.
-    expected: Option<u64>,
+    /// A known state that it should lead to.
+    pub(crate) expected: Option<Link>,
 }
 
 #[derive(Clone, Copy)]
@@ -83,13 +84,13 @@ pub(crate) struct Ranking {
     classes: Table<Rate>,
     /// How many actions have had an effect in states that have each.
     features: Table<f32>,
+    /// How often forecasts of each basis have been wrong.
+    errors: [Rate; 3],
     first_frame: Option<Frame>,
     at_start: Vec<u64>,
     /// How often the piece has got to each pixel's landmark, and failed to get onto each colour.
-    visits: HashMap<usize, f32>,
+    visits: Vec<f32>,
     bumps: [f32; 16],
-    /// Every state, by the places of its small objects.
-    layouts: HashSet<u64>,
 }
 
 impl Choice {
@@ -100,6 +101,10 @@ impl Choice {
 }
 
 impl Rate {
+    fn add(&mut self, gain: f32) {
+        (self.gain, self.tries) = (self.gain + gain, self.tries + 1.0);
+    }
+
     fn with_prior(self, prior: f32) -> f32 {
         (self.gain + prior) / (self.tries + 1.0)
     }
@@ -131,7 +136,7 @@ fn placed(object: &Object, (right, down): (i32, i32)) -> u64 {
 }
 
 impl Ranking {
-    /// For the next level, with half of the belief in what each class of action does.
+    /// For the next level, with what each class of action does, held as if from two tries.
     pub(crate) fn carried_over(&self) -> Self {
         let fade = |rate: &Rate| {
             let share = 2.0 / rate.tries.max(2.0);
@@ -153,12 +158,12 @@ impl Ranking {
         let present: Vec<u64> =
             objects.iter().flat_map(|each| [placed(each, (0, 0)), each.kind]).collect();
         if self.states.is_empty() {
+            self.visits = vec![0.0; PIXELS];
             (self.first_frame, self.at_start) = (Some(frame.clone()), present.clone());
         }
         let [now, then] = [&present, &self.at_start].map(HashSet::<_>::from_iter);
         let differences = now.symmetric_difference(&then).map(|key| **key).chain([0]);
         let features = differences.map(|key| self.features.id(key, || 0.0)).collect();
-        self.layouts.insert(layout(objects, |_| (0, 0)));
 
         let mut choices = Vec::new();
         for &action in actions {
@@ -179,13 +184,12 @@ impl Ranking {
             choices.iter_mut().find(|choice| choice.action == action && !choice.is_tried)?;
         choice.is_tried = true;
         for target in choice.targets.iter().filter(|target| target.distance < 1.0) {
-            *self.visits.entry(target.centre).or_default() += 1.0;
+            self.visits[target.centre] += 1.0;
             self.bumps[usize::from(target.colour)] += f32::from(gain == 0.0);
         }
         let spot = &mut self.spots.rows[choice.spot];
-        for rate in [&mut spot.rate, &mut self.classes.rows[spot.class]] {
-            (rate.gain, rate.tries) = (rate.gain + gain, rate.tries + 1.0);
-        }
+        spot.rate.add(gain);
+        self.classes.rows[spot.class].add(gain);
         features.iter().for_each(|&id| self.features.rows[id] += gain.max(0.1));
         Some(spot.input)
     }
@@ -200,12 +204,16 @@ impl Ranking {
         let State { choices, features } = &self.states[state];
         let fewest = features.iter().map(|&id| self.features.rows[id]).fold(f32::MAX, f32::min);
         let novelty = (1.0 + fewest / FAMILIAR).powf(-1.5);
+        if novelty * (1.0 + PULL) <= floor {
+            return None;
+        }
         let mut best = None;
         for (place, choice) in choices.iter().enumerate().filter(|(_, choice)| !choice.is_tried) {
-            let is_known = choice.expected.is_some_and(|layout| self.layouts.contains(&layout));
             let pull = self.target(choice).map_or(0.0, |(_, pull)| pull);
-            let most =
-                novelty * choice.weight * (1.0 + PULL * pull) * if is_known { KNOWN } else { 1.0 };
+            let most = novelty
+                * choice.weight
+                * (1.0 + PULL * pull)
+                * choice.expected.map_or(1.0, |link| self.doubt(link.basis));
             let floor = best.map_or(floor, |(_, value)| value);
             if most <= floor {
                 continue;
@@ -222,10 +230,27 @@ impl Ranking {
         best
     }
 
+    /// How likely a forecast is to be wrong.
+    pub(crate) fn doubt(&self, basis: Basis) -> f32 {
+        self.errors[basis as usize].with_prior(0.1).max(KNOWN)
+    }
+
+    /// Takes the state that an action led to, before [`Ranking::learn`].
+    pub(crate) fn check_forecast(&mut self, from: usize, action: Action, to: usize) {
+        if let Some(link) = self.untried(from, action).and_then(|choice| choice.expected) {
+            // One that does nothing was not worth a try either.
+            self.errors[link.basis as usize].add(f32::from(link.to != to && from != to));
+        }
+    }
+
+    pub(crate) fn untried(&mut self, state: usize, action: Action) -> Option<&mut Choice> {
+        self.states[state].choices.iter_mut().find(|each| each.action == action && !each.is_tried)
+    }
+
     /// The landmark that draws the piece most, and how much, from 0 to 1.
     pub(crate) fn target(&self, choice: &Choice) -> Option<(Target, f32)> {
         let pull = |target: &Target| {
-            let visits = self.visits.get(&target.centre).unwrap_or(&0.0);
+            let visits = self.visits[target.centre];
             let bumps = self.bumps[usize::from(target.colour)];
             (*target, 1.0 / ((1.0 + target.distance) * (1.0 + visits) * (1.0 + bumps).powi(2)))
         };
@@ -287,8 +312,6 @@ impl Ranking {
         let weight = if action == Action::Undo { 0.02 } else { 1.0 };
         let mut choice = Choice::new(action, weight, spot);
         if let Some((right, down)) = shift {
-            choice.expected =
-                Some(layout(objects, |each| shift_by(each, action).unwrap_or((0, 0))));
             let (x, y) = ((centre % SIDE) as i32 + right, (centre / SIDE) as i32 + down);
             let distance =
                 |to: usize| x.abs_diff((to % SIDE) as i32) + y.abs_diff((to / SIDE) as i32);
@@ -334,10 +357,4 @@ fn colours_under(frame: &Frame, piece: &Object, (right, down): (i32, i32)) -> u3
     let colour = |&at: &usize| Some(frame.at(moved(at % SIDE, right)?, moved(at / SIDE, down)?));
     let colours = piece.pixels.iter().map(|at| colour(at).unwrap_or(16));
     colours.filter(|colour| *colour != piece.colour).fold(0, |set, colour| set | 1 << colour)
-}
-
-/// Tells states apart by their small objects, each shifted so.
-fn layout(objects: &[Object], shift: impl Fn(&Object) -> (i32, i32)) -> u64 {
-    let small = objects.iter().filter(|each| each.pixels.len() <= LARGEST_BUTTON);
-    small.fold(0, |all, each| all.wrapping_add(placed(each, shift(each))))
 }
