@@ -2,13 +2,14 @@
 //!
 //! Each cluster is clicked once, which shows what it toggles. Clicks then add up modulo the number
 //! of colours, so the set that gives any board is the solution of linear equations. The goal is not
-//! known: the solver tries a copy of any fixed pattern of the same layout, and each single colour.
+//! known, and the solver tries its guesses in turn.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use arc_games::{Action, Frame, LETTERS, Object, PIXELS, SIDE, find_objects};
+use arc_games::{Action, Frame, Object, PIXELS, find_objects};
 
+use crate::goals::{Board, Goal};
 use crate::modular::solve;
 use crate::player::Plan;
 
@@ -26,12 +27,9 @@ pub(crate) struct ClusterSolver {
     next_colour: BTreeMap<u8, u8>,
     /// Those still to try, the next one last. `None` until the model is whole.
     goals: Option<Vec<Goal>>,
-}
-
-struct Goal {
-    /// Of the clusters that can change, in order.
-    colours: Vec<u8>,
-    name: String,
+    /// That of the last plan, unless it was its second try.
+    pursued: Option<Goal>,
+    is_retry: bool,
 }
 
 impl ClusterSolver {
@@ -47,13 +45,15 @@ impl ClusterSolver {
         unprobed.sort_by_cached_key(|&place| Reverse(area(&clusters[place])));
         unprobed.truncate(MOST_CLUSTERS);
         unprobed.reverse();
-        let (probe, effects, next_colour, goals) = Default::default();
-        Self { clusters, unprobed, probe, effects, next_colour, goals }
+        let (probe, effects, next_colour, goals, pursued) = Default::default();
+        Self { clusters, unprobed, probe, effects, next_colour, goals, pursued, is_retry: false }
     }
 
-    /// The last click has lost the level, and says nothing of the model.
+    /// The last click has lost the level, and says nothing of the model. Its goal gets another try,
+    /// as the level may have run out of actions.
     pub(crate) fn lose(&mut self) {
-        self.probe = None;
+        (self.probe, self.is_retry) = (None, self.pursued.is_some());
+        self.goals.iter_mut().for_each(|goals| goals.extend(self.pursued.take()));
     }
 
     /// `None` once the model has failed, or every goal has.
@@ -76,10 +76,16 @@ impl ClusterSolver {
         let tiles = Vec::from_iter(BTreeSet::from_iter(self.effects.values().flatten().copied()));
         let mut goals =
             self.goals.take().unwrap_or_else(|| self.guess_goals(&tiles, &cycle, frame));
-        let plan = std::iter::from_fn(|| goals.pop())
-            .find_map(|goal| self.reach(&goal, &tiles, &cycle, frame));
-        self.goals = Some(goals);
+        let with_plan = |goal| Some((self.reach(&goal, &tiles, &cycle, frame)?, goal));
+        let (plan, goal) = std::iter::from_fn(|| goals.pop()).find_map(with_plan).unzip();
+        (self.goals, self.pursued) =
+            (Some(goals), goal.filter(|_| !std::mem::take(&mut self.is_retry)));
         plan
+    }
+
+    /// Whether its clicks did what the model allows, whatever came of its goals.
+    pub(crate) fn has_model(&self) -> bool {
+        self.goals.is_some()
     }
 
     fn click(&mut self, cluster: usize, frame: &Frame, reason: &str) -> Plan {
@@ -120,27 +126,17 @@ impl ClusterSolver {
             .then_some(cycle)
     }
 
+    /// The likeliest last.
     fn guess_goals(&self, tiles: &[usize], cycle: &[u8], frame: &Frame) -> Vec<Goal> {
-        let plain = |&colour: &u8| Goal {
-            colours: vec![colour; tiles.len()],
-            name: format!("Make them all {}.", LETTERS[usize::from(colour)]),
-        };
-        let mut goals: Vec<Goal> = cycle.iter().map(plain).collect();
-        goals.sort_by_cached_key(|goal| {
-            Reverse(self.reach(goal, tiles, cycle, frame).map(|plan| plan.actions.len()))
-        });
-        let fixed = (0..self.clusters.len()).filter(|place| !tiles.contains(place));
-        let fixed: BTreeMap<usize, u8> = fixed
-            .map(|place| (self.clusters[place].pixels[0], self.colour(place, frame)))
-            .collect();
-        let corners = Vec::from_iter(tiles.iter().map(|&tile| self.clusters[tile].pixels[0]));
-        for &first in fixed.keys() {
-            let twin = |corner: &usize| fixed.get(&(corner - corners[0] + first)).copied();
-            let colours = corners.iter().map(|at| twin(at).filter(|c| cycle.contains(c))).collect();
-            let name = format!("Copy the pattern at {},{}.", first % SIDE, first / SIDE);
-            goals.extend(Option::map(colours, |colours| Goal { colours, name }));
-        }
-        goals
+        let fixed = self.clusters.iter().enumerate().filter(|(place, _)| !tiles.contains(place));
+        let fixed = fixed.map(|(_, cluster)| cluster).collect();
+        let board =
+            Board { tiles: tiles.iter().map(|&tile| &self.clusters[tile]).collect(), fixed, cycle };
+        let mut plain = board.plain();
+        let clicks =
+            |goal: &Goal| self.reach(goal, tiles, cycle, frame).map(|plan| plan.actions.len());
+        plain.sort_by_cached_key(|goal| Reverse(clicks(goal)));
+        [board.by_marks(), plain, board.copies()].concat()
     }
 
     /// `None` if it is the board already, or no clicks give it.

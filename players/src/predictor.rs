@@ -1,5 +1,5 @@
 //! A convolutional network that predicts, from the board around an action, whether the action will
-//! change anything. It has 3,200 weights and takes microseconds, which a call into libtorch would not.
+//! change anything. It has 2,800 weights and takes microseconds, which a call into libtorch would not.
 
 use arc_games::{Action, Frame, SIDE};
 use rand::{RngExt, SeedableRng};

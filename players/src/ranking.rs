@@ -23,7 +23,7 @@ const PULL: f32 = 4.0;
 /// The least that is left of the value of an action that should lead to a known state.
 const KNOWN: f32 = 0.03;
 /// How much each try counts against a spot, so that one good button does not get every click.
-const WEAR: f32 = 0.3;
+const WEAR: f32 = 0.1;
 /// Examples after which a prediction is made again.
 const STALE: usize = 8;
 

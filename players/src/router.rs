@@ -11,7 +11,7 @@ use crate::player::{Plan, Player};
 pub struct Router {
     explorer: Explorer,
     solver: Option<ClusterSolver>,
-    /// The solver has given a level up, and gets no other.
+    /// The solver has given this level up. It gets the next only if it had a model of this one.
     has_failed: bool,
     tried_keys: Vec<Action>,
     keys_work: bool,
@@ -52,7 +52,11 @@ impl Player for Router {
         if seen.state == State::GameOver {
             self.solver.iter_mut().for_each(ClusterSolver::lose);
         }
-        self.solver.take_if(|_| before.levels_completed != seen.levels_completed);
+        if let Some(solver) =
+            self.solver.take_if(|_| before.levels_completed != seen.levels_completed)
+        {
+            self.has_failed &= !solver.has_model();
+        }
         holds
     }
 
