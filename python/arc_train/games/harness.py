@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-
 
 def act(action: str | int, x: int | None = None, y: int | None = None) -> None:
     """Takes an action, and updates `frame`, `frames` and `status`."""
@@ -14,13 +12,10 @@ def act(action: str | int, x: int | None = None, y: int | None = None) -> None:
 
 
 def _show(seen: dict[str, Any]) -> None:
-    # The player's code shares these globals, and may have another use for `np`.
+    # The player's code shares these globals, and may have another use for any name in them.
     import numpy
 
     digits = numpy.frombuffer("".join(seen["frames"]).encode(), numpy.uint8).astype(int)
     frames = numpy.where(digits >= ord("a"), digits - ord("a") + 10, digits - ord("0"))
     frames = frames.reshape(-1, 64, 64)
     globals().update(frame=frames[-1], frames=frames, status=seen["status"])
-
-
-__all__ = ["act", "np"]
