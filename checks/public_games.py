@@ -1,6 +1,6 @@
-"""Plays ARC-AGI-3's public games with the explorer, with its predictor off, and at random. The first
-12 by name, on which the explorer was developed, are counted apart. It fails unless the explorer
-completes 30 levels, and `arc-agi` gives its actions the same frames and scores."""
+"""Plays ARC-AGI-3's public games with the explorer, with its predictor off, and at random. The
+first 12 by name, on which the explorer was developed, are counted apart. It fails unless the
+explorer completes 30 levels, and `arc-agi` gives its actions the same frames and scores."""
 
 import argparse
 import json

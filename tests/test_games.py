@@ -13,6 +13,8 @@ from own_games import ROOT, SECRET, add_game, generated, set_up
 from PIL import Image
 from records import read_lines
 
+# The tiny model has a token for each byte.
+LONG = ["--set=model.yarn.factor=2", "--set=episode.max_tokens=8000"]
 CHAT = options(teacher={"api": "chat", "model": "ruled", "probe": False})
 
 
@@ -40,12 +42,14 @@ def test_code_acts_sees_arrays_and_is_told_what_changed(arc, tiny):
         cell("act('reset')\nfor _ in range(99): act('RIGHT')"),
     ]
     with RuledTeacher(in_turn(*turns)) as teacher:
-        episode = played(arc, teacher, "--set=games.max_actions=50")
+        episode = played(arc, teacher, "--set=games.max_actions=50", *LONG)
 
     prompt, white = episode["messages"][0]["content"], "W" * 60
     assert "Level 1 of 3.\nActions: down, left, right, click, reset." in prompt
-    assert f"0-7 WWWW{white}\n8-11 BBBB{white}\n12-63 WWWW{white}\nObjects: B 2,10" in prompt
+    rows = [" ".join(row) for row in ["W" * 16] * 2 + ["B" + "W" * 15] + ["W" * 16] * 13]
+    assert "\n".join(["16x16 cells of 4 pixels, from 0,0:", *rows, "Objects: B 2,10"]) in prompt
     moved, lost, refused = results(episode)
+    assert f"0-7 WWWW{white}\n8-11 WWWWBBBB{white[4:]}\n12-62 WWWW{white}\n63 VWWW{white}" in moved
     assert moved.splitlines()[:3] == [
         "(2, 64, 64) [0, 0, 9, 9, 9, 9, 0] [Object(colours=[9], size=16, box=(8, 4, 12, 8)), "
         "Object(colours=[15], size=1, box=(63, 0, 64, 1))]",
@@ -100,7 +104,7 @@ def test_a_players_code_cannot_reach_the_game_or_act_uncounted(arc, tiny, isolat
     greedy = cell("for _ in range(50):\n  try: act('left')\n  except ValueError: pass")
     with RuledTeacher(in_turn(reading, illegal, forging, pestering, greedy)) as teacher:
         settings = options(games={"max_actions": 10}, sandbox={"isolation": isolation})
-        episode = played(arc, teacher, *settings)
+        episode = played(arc, teacher, *settings, "--set=harness.prompt=brief")
 
     read, refusals, forged, pestered = results(episode)
     assert read == "[] True\n[]\nFalse"

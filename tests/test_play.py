@@ -21,7 +21,7 @@ def play(arc, *arguments):
 @pytest.mark.parametrize("player", ["random", "explorer"])
 def test_the_score_and_the_frames_are_those_of_the_official_toolkit(arc, player):
     set_up(arc)
-    add_game(arc.folder, "slow", baseline_actions=[500, 1, 40])
+    add_game(arc.folder, "slow", baseline_actions=[500.0, "1", 40])
     add_game(arc.folder, "bare", baseline_actions=None)
     add_game(arc.folder, "last", version="old", date_downloaded="2026-01-01T00:00:00+00:00")
     newer = {"date_downloaded": "2026-02-01T00:00:00+00:00", "baseline_actions": [9, 90, 9]}

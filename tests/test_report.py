@@ -389,7 +389,9 @@ def test_a_game_is_replayed_frame_by_frame_beside_the_turn_that_acted(arc, tiny,
     page.open(arc.folder / "report.html")
 
     def shown():
-        read = "return [...arguments[0].getContext('2d').getImageData(0, 8, 64, 1).data]"
+        read = """const copy = new OffscreenCanvas(64, 64).getContext('2d');
+            copy.drawImage(arguments[0], 0, 0);
+            return [...copy.getImageData(0, 8, 64, 1).data]"""
         reds = page.driver.execute_script(read, page.wait("#replay canvas"))[::4]
         return reds.index(30), page.wait("#replay figcaption").text, page.texts("#thinking pre")
 

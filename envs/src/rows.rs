@@ -23,13 +23,13 @@ pub struct Row {
     /// Its `prompt`.
     pub(crate) prompt: Vec<Message>,
     /// The game that its fields describe, if it is one.
-    pub game: Option<GameSpec>,
+    pub game: Option<Box<GameSpec>>,
 }
 
 impl From<GameSpec> for Row {
     fn from(game: GameSpec) -> Self {
         let fields = game.facts.as_object().cloned().unwrap_or_default();
-        Self { id: game.id.clone(), fields, prompt: Vec::new(), game: Some(game) }
+        Self { id: game.id.clone(), fields, prompt: Vec::new(), game: Some(game.into()) }
     }
 }
 

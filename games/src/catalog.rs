@@ -33,8 +33,23 @@ pub struct GameSpec {
 struct Metadata {
     game_id: String,
     class_name: Option<String>,
-    baseline_actions: Option<Vec<usize>>,
+    baseline_actions: Option<Vec<Count>>,
     date_downloaded: Option<String>,
+}
+
+/// `arc-agi` also takes `32.0` and `"32"`.
+#[derive(Deserialize)]
+#[serde(try_from = "Value")]
+struct Count(usize);
+
+impl TryFrom<Value> for Count {
+    type Error = &'static str;
+
+    fn try_from(value: Value) -> Result<Self, Self::Error> {
+        let number = value.as_f64().or_else(|| value.as_str()?.trim().parse().ok());
+        let whole = number.filter(|number| *number >= 0.0 && number.fract() == 0.0);
+        whole.map(|number| Self(number as usize)).ok_or("it is no count of actions")
+    }
 }
 
 /// All below a folder, by their ids without the version. Of several versions the one that was
@@ -80,7 +95,8 @@ fn read_game(metadata: &Path, root: &Path) -> (Option<String>, GameSpec) {
         true => read_text(files.iter().find(|file| file.exists()).unwrap_or(&files[0])),
         false => Err(bad_input(format!("`{class}` cannot be the name of a class"), HINT)),
     };
-    let (digest, baseline) = (Fingerprint::of(&source), baseline_actions.unwrap_or_default());
+    let baseline = Vec::from_iter(baseline_actions.into_iter().flatten().map(|Count(count)| count));
+    let digest = Fingerprint::of(&source);
     let game = GameSpec {
         id: game_id.split('-').next().unwrap_or_default().to_owned(),
         facts: json!({"game": game_id, "source": digest, "baseline_actions": baseline}),

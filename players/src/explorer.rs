@@ -97,15 +97,8 @@ impl Explorer {
 
         let choice = &ranking.states[state].choices[place];
         let way = if route.is_empty() { "Try" } else { "Go back, and try" };
-        let aim =
-            ranking.target(choice).map_or(String::new(), |(Target { colour, centre, .. }, _)| {
-                format!(
-                    "Head for {} {},{}. ",
-                    LETTERS[usize::from(colour)],
-                    centre % SIDE,
-                    centre / SIDE
-                )
-            });
+        let target = ranking.target(choice).filter(|_| route.is_empty());
+        let aim = target.map_or(String::new(), |(target, _)| bearing(target));
         let actions = route.iter().map(|(_, action)| *action).chain([choice.action]).collect();
         Some(Plan::new(actions, format!("{aim}{way} {}.", choice.action)))
     }
@@ -152,4 +145,14 @@ impl Player for Explorer {
         let plan = self.choose().filter(|plan| seen.allows(plan.actions[0]));
         plan.unwrap_or_else(|| self.fallback.plan(seen))
     }
+}
+
+/// Where a target lies, worked out in words. A small student learns no direction from places alone.
+fn bearing(Target { colour, centre, piece, .. }: Target) -> String {
+    let axis = |name: &str, from: usize, to: usize, words: [&str; 3]| {
+        format!("{name} {from} to {to} is {}.", words[(to.cmp(&from) as isize + 1) as usize])
+    };
+    let x = axis("x", piece % SIDE, centre % SIDE, ["left", "level", "right"]);
+    let y = axis("y", piece / SIDE, centre / SIDE, ["up", "level", "down"]);
+    format!("Head for {}. {x} {y} ", LETTERS[usize::from(colour)])
 }

@@ -86,7 +86,7 @@ mod tests {
     fn twenty_tiles_with_two_kinds_of_mark_have_four_colourings() {
         // Rows of ten tiles, each with a dot below it. Every third dot is of another colour.
         let frame = Frame::from_fn(|at| match (at % 64, at / 64) {
-            (x @ ..60, 0..4 | 10..14) if x % 6 < 4 => 9,
+            (x @ ..60, 0..=3 | 10..=13) if x % 6 < 4 => 9,
             (x @ ..60, 5 | 15) if x % 6 == 1 => 2 + u8::from(x / 6 % 3 == 0),
             _ => 0,
         });

@@ -42,7 +42,7 @@ impl Graph {
         let edges = &mut self.edges[from];
         match edges.iter_mut().find(|edge| edge.action == action) {
             Some(edge) if edge.to != to => {
-                (edge.to, edge.surprises) = (to, edge.surprises.saturating_add(1))
+                (edge.to, edge.surprises) = (to, edge.surprises.saturating_add(1));
             }
             None if to != from => edges.push(Edge { action, to, surprises: 0 }),
             _ => {}

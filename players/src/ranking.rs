@@ -45,7 +45,9 @@ pub(crate) struct Choice {
 pub(crate) struct Target {
     pub(crate) colour: u8,
     pub(crate) centre: usize,
-    /// In moves of the piece.
+    /// The piece's centre before its move.
+    pub(crate) piece: usize,
+    /// After that move, in moves.
     distance: f32,
 }
 
@@ -319,6 +321,7 @@ impl Ranking {
             let target = |each: &Object| Target {
                 colour: each.colour,
                 centre: each.centre(),
+                piece: centre,
                 distance: distance(each.centre()) as f32 / stride as f32,
             };
             choice.targets = others.map(target).collect();

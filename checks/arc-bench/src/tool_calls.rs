@@ -66,7 +66,7 @@ pub(crate) fn play(model: &Path, ToolCalls { python, env, calls }: ToolCalls) ->
     let policy = Caller { turns: [ids(vec![call])?, ids(Vec::new())?], calls_left: calls };
 
     let budget = Budget { max_tokens: 1 << 30, answer_tokens: 1, max_calls: None };
-    let (builder, started) = (env.builder(&task, None)?, Instant::now());
+    let (builder, started) = (env.builder(&task, None, None)?, Instant::now());
     let episode = EpisodeLoop::new(&format, budget, &cancellation).play(
         &policy,
         EpisodeSpec::new(&*builder, &[]),

@@ -29,7 +29,7 @@ pub(crate) fn play_games(setup: &Setup, name: &str) -> Result<Vec<GameResult>> {
 
     let mut results = Vec::new();
     for (task, key) in sets.iter().flat_map(|set| set.tasks.iter().zip(&set.keys)) {
-        let Some(spec) = task.row().and_then(|row| row.game.as_ref()) else { continue };
+        let Some(spec) = task.row().and_then(|row| row.game.as_deref()) else { continue };
         let played = journal.episodes.get(key, 0).and_then(|played| played.game.clone());
         results.push(played.unwrap_or_else(|| {
             let mut result = GameResult::unplayed(spec);
