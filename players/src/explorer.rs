@@ -7,13 +7,14 @@ use arc_games::{Action, Frame, LETTERS, Observation, SIDE, State, Step, find_obj
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 
+use crate::candidates::Target;
 use crate::counters::Counters;
 use crate::map::Map;
 use crate::movement::Movement;
 use crate::player::{Plan, Player};
 use crate::predictor::Predictor;
 use crate::random::RandomPlayer;
-use crate::ranking::{Ranking, Target};
+use crate::ranking::Ranking;
 
 pub(crate) struct Explorer {
     counters: Counters,
@@ -120,7 +121,8 @@ impl Player for Explorer {
         if let Some(action) = step.action.filter(|action| *action != Action::Reset && is_alive) {
             self.learn_rules(&before.frame, action, &seen.frame);
         }
-        self.history.push(step.clone());
+        let observation = Observation { animation: Vec::new(), ..seen.clone() };
+        self.history.push(Step { action: step.action, observation });
         let example = self.map.add(step, &self.counters, &mut self.random);
         if let Some((predictor, (input, target))) = self.predictor.as_mut().zip(example) {
             predictor.learn(input, target);

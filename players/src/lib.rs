@@ -3,6 +3,7 @@
 //! A player sees what a model sees, and every action that it takes counts. Nothing here is
 //! particular to one game.
 
+mod candidates;
 mod clusters;
 mod counters;
 mod explorer;

@@ -2,20 +2,16 @@
 //! how little has been tried where the board looked like that.
 
 use std::collections::{HashMap, HashSet};
-use std::hash::{DefaultHasher, Hash, Hasher};
 
-use arc_games::{Action, Frame, Object, PIXELS, SIDE, landmarks};
+use arc_games::{Action, Frame, Object, PIXELS};
 use rand::RngExt;
 use rand_chacha::ChaCha8Rng;
 
+use crate::candidates::{Candidate, Scene, Target, placed};
 use crate::forecast::{Basis, Link};
 use crate::movement::Shifts;
 use crate::predictor::{Input, Predictor};
 
-/// A larger object may do different things at different places, so it is clicked on a lattice.
-const LARGEST_BUTTON: usize = PIXELS / 16;
-const LATTICE: usize = 8;
-const MOST_TARGETS: usize = 8;
 /// A feature with so many tries has about a third of its novelty left.
 const FAMILIAR: f32 = 8.0;
 /// What reaching a landmark adds to a value of 1.
@@ -34,35 +30,22 @@ pub(crate) struct Choice {
     pub(crate) has_lost: bool,
     /// What is known before it is tried, as a factor. It falls when a route to it fails.
     pub(crate) weight: f32,
-    /// The nearest landmarks to where it takes the piece.
     targets: Vec<Target>,
     spot: usize,
     /// A known state that it should lead to.
     pub(crate) expected: Option<Link>,
 }
 
-#[derive(Clone, Copy)]
-pub(crate) struct Target {
-    pub(crate) colour: u8,
-    pub(crate) centre: usize,
-    /// The piece's centre before its move.
-    pub(crate) piece: usize,
-    /// After that move, in moves.
-    distance: f32,
-}
-
-/// The same action at the same place, in any state: a click on an object there, or a key while the
-/// pieces that it moves are there.
+/// What is known of a [`Candidate::spot`].
 struct Spot {
     rate: Rate,
-    /// Of clicks on objects of the same kind, or of keys with the same colours ahead, anywhere.
     class: usize,
     input: Input,
     prediction: Option<(usize, f32)>,
 }
 
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Rate {
+struct Rate {
     gain: f32,
     tries: f32,
 }
@@ -95,13 +78,6 @@ pub(crate) struct Ranking {
     bumps: [f32; 16],
 }
 
-impl Choice {
-    fn new(action: Action, weight: f32, spot: usize) -> Self {
-        let (is_tried, has_lost, targets, expected) = Default::default();
-        Self { action, is_tried, has_lost, weight, targets, spot, expected }
-    }
-}
-
 impl Rate {
     fn add(&mut self, gain: f32) {
         (self.gain, self.tries) = (self.gain + gain, self.tries + 1.0);
@@ -127,16 +103,6 @@ impl<T> Table<T> {
     }
 }
 
-fn hash(value: impl Hash) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    value.hash(&mut hasher);
-    hasher.finish()
-}
-
-fn placed(object: &Object, (right, down): (i32, i32)) -> u64 {
-    hash((object.kind, object.x as i32 + right, object.y as i32 + down))
-}
-
 impl Ranking {
     /// For the next level, with what each class of action does, held as if from two tries.
     pub(crate) fn carried_over(&self) -> Self {
@@ -157,8 +123,7 @@ impl Ranking {
         shifts: &Shifts,
         random: &mut ChaCha8Rng,
     ) {
-        let present: Vec<u64> =
-            objects.iter().flat_map(|each| [placed(each, (0, 0)), each.kind]).collect();
+        let present: Vec<u64> = objects.iter().flat_map(|each| [placed(each), each.kind]).collect();
         if self.states.is_empty() {
             self.visits = vec![0.0; PIXELS];
             (self.first_frame, self.at_start) = (Some(frame.clone()), present.clone());
@@ -167,15 +132,9 @@ impl Ranking {
         let differences = now.symmetric_difference(&then).map(|key| **key).chain([0]);
         let features = differences.map(|key| self.features.id(key, || 0.0)).collect();
 
-        let mut choices = Vec::new();
-        for &action in actions {
-            match action {
-                Action::Click { .. } => self.add_clicks(frame, objects, &mut choices),
-                key => choices.push(self.key(key, (frame, objects), shifts)),
-            }
-        }
-        // Breaks ties.
-        choices.iter_mut().for_each(|choice| choice.weight *= random.random_range(0.98..1.0));
+        let first = self.first_frame.as_ref().unwrap_or(frame);
+        let candidates = Scene { frame, objects, shifts, first }.candidates(actions);
+        let choices = candidates.into_iter().map(|each| self.choice(each, random)).collect();
         self.states.push(State { choices, features });
     }
 
@@ -259,89 +218,13 @@ impl Ranking {
         choice.targets.iter().map(pull).max_by(|a, b| a.1.total_cmp(&b.1))
     }
 
-    fn add_clicks(&mut self, frame: &Frame, objects: &[Object], choices: &mut Vec<Choice>) {
-        for object in objects {
-            let is_large = object.pixels.len() > LARGEST_BUTTON;
-            let is_on_lattice =
-                |at: &usize| [at % SIDE, at / SIDE].iter().all(|n| n % LATTICE == LATTICE / 2);
-            let lattice = object.pixels.iter().copied().filter(|at| is_large && is_on_lattice(at));
-            let mut places: Vec<usize> = lattice.collect();
-            if places.is_empty() {
-                places.push(object.centre());
-            }
-            // A large object's shape changes with all that lies on it.
-            let kind = if is_large { object.colour.into() } else { object.kind };
-            let stride = (object.width.max(object.height) / 2).clamp(1, 4);
-            for at in places {
-                let action = Action::click(at);
-                let input = || Input::new(frame, at, stride, action);
-                let spot = self.spot(hash((kind, at)), kind, input);
-                let weight = if is_large { 0.5 } else { 1.0 };
-                choices.push(Choice::new(action, weight, spot));
-            }
-        }
-    }
-
-    fn key(
-        &mut self,
-        action: Action,
-        (frame, objects): (&Frame, &[Object]),
-        shifts: &Shifts,
-    ) -> Choice {
-        let shift_by = |object: &Object, key| shifts.get(&(object.kind, key)).copied();
-        let is_piece =
-            |object: &&Object| Action::KEYS.iter().any(|&key| shift_by(object, key).is_some());
-        let pieces: Vec<&Object> = objects.iter().filter(is_piece).collect();
-        let piece = pieces.iter().max_by_key(|piece| piece.pixels.len());
-        let shift = piece.and_then(|piece| shift_by(piece, action));
-        let places = Vec::from_iter(pieces.iter().map(|piece| placed(piece, (0, 0))));
-        let place = if pieces.is_empty() { hash(frame) } else { hash(places) };
-        let (centre, stride) = match (piece, shift) {
-            (Some(piece), Some((x, y))) => (piece.centre(), x.abs().max(y.abs()) as usize),
-            (Some(piece), None) => (piece.centre(), piece.width.max(piece.height)),
-            (None, _) => (PIXELS / 2 + SIDE / 2, SIDE / 8),
-        };
-        let class = match (piece, shift, &self.first_frame) {
-            (Some(piece), Some(shift), _) => hash(colours_under(frame, piece, shift)),
-            // What the piece hides now was to be seen at the start.
-            (Some(piece), None, Some(first)) => hash((action, colours_under(first, piece, (0, 0)))),
-            _ => hash(action),
-        };
-        let spot = self.spot(hash((action, place, class)), class, || {
-            Input::new(frame, centre, stride, action)
-        });
-        // An undo seldom leads anywhere new.
-        let weight = if action == Action::Undo { 0.02 } else { 1.0 };
-        let mut choice = Choice::new(action, weight, spot);
-        if let Some((right, down)) = shift {
-            let (x, y) = ((centre % SIDE) as i32 + right, (centre / SIDE) as i32 + down);
-            let distance =
-                |to: usize| x.abs_diff((to % SIDE) as i32) + y.abs_diff((to / SIDE) as i32);
-            let others = landmarks(objects).filter(|each| !is_piece(each));
-            let target = |each: &Object| Target {
-                colour: each.colour,
-                centre: each.centre(),
-                piece: centre,
-                distance: distance(each.centre()) as f32 / stride as f32,
-            };
-            choice.targets = others.map(target).collect();
-            choice.targets.sort_by(|a, b| a.distance.total_cmp(&b.distance));
-            choice.targets.truncate(MOST_TARGETS);
-            if !(0..SIDE as i32).contains(&x) || !(0..SIDE as i32).contains(&y) {
-                choice.weight *= 0.05;
-            }
-        }
-        choice
-    }
-
-    fn spot(&mut self, key: u64, class: u64, input: impl FnOnce() -> Input) -> usize {
-        let class = self.classes.id(class, Rate::default);
-        self.spots.id(key, || Spot {
-            rate: Rate::default(),
-            class,
-            input: input(),
-            prediction: None,
-        })
+    fn choice(&mut self, candidate: Candidate, random: &mut ChaCha8Rng) -> Choice {
+        let Candidate { action, weight, targets, spot, class, input } = candidate;
+        let (class, rate) = (self.classes.id(class, Rate::default), Rate::default());
+        let spot = self.spots.id(spot, || Spot { rate, class, input, prediction: None });
+        // Breaks ties.
+        let weight = weight * random.random_range(0.98..1.0);
+        Choice { action, is_tried: false, has_lost: false, weight, targets, spot, expected: None }
     }
 }
 
@@ -352,12 +235,4 @@ impl Spot {
         // No prediction rules an action out.
         self.prediction.get_or_insert_with(|| (now, predictor.predict(&self.input).max(0.02))).1
     }
-}
-
-/// Those that a piece would cover after a shift, with a bit for each.
-fn colours_under(frame: &Frame, piece: &Object, (right, down): (i32, i32)) -> u32 {
-    let moved = |at: usize, by: i32| at.checked_add_signed(by as isize).filter(|at| *at < SIDE);
-    let colour = |&at: &usize| Some(frame.at(moved(at % SIDE, right)?, moved(at / SIDE, down)?));
-    let colours = piece.pixels.iter().map(|at| colour(at).unwrap_or(16));
-    colours.filter(|colour| *colour != piece.colour).fold(0, |set, colour| set | 1 << colour)
 }
