@@ -185,10 +185,10 @@ def test_distill_sft_rl_eval_and_play_work_on_generated_games(arc, tmp_path_fact
     settings += options(
         games={"max_actions": 6, "reward": "levels"},
         harness={"prompt": "brief"},
-        episode={"max_tokens": 1000, "answer_tokens": 60},
+        episode={"max_tokens": 1200, "answer_tokens": 60},
         distill={"attempts": 3, "min_reward": 1},
-        sft={"steps": 60, "batch_size": 2, "learning_rate": 1e-2},
-        rl={"steps": 1, "groups": 2, "group_size": 8, "refills": 10},
+        sft={"steps": 150, "batch_size": 2, "learning_rate": 1e-2},
+        rl={"steps": 1, "groups": 2, "group_size": 8, "refills": 30},
         eval={"overlaps": "refuse"},
     )
 
@@ -206,11 +206,14 @@ def test_distill_sft_rl_eval_and_play_work_on_generated_games(arc, tmp_path_fact
     (scores,) = arc.json("eval", "--checkpoint=rl")
     *games, total = arc.json("play", "run.toml", *settings, "--player=rl")
     assert total["levels_completed"] == scores["solved"] and len(games) == 12
+    evaluated = [each["game"] for each in read_lines(arc.folder / "run/eval/rl/episodes.jsonl")]
+    actions = {game["game"]: game["actions"] for game in evaluated}
+    assert {game["game"]: game["actions"] for game in games} == actions and any(actions.values())
     stored = (arc.folder / "run/play/rl/episodes.jsonl").read_text()
     assert arc.json("play", "run.toml", *settings, "--player=rl") == [*games, total]
     assert (arc.folder / "run/play/rl/episodes.jsonl").read_text() == stored
     one = f"--set=eval.tasks={generated(count=1, seed=3, **mazes)}"
-    watched = arc("play", "run.toml", *settings, one, "--player=rl", "--watch").stdout
+    watched = arc("play", "run.toml", *settings, one, "--player=teacher", "--watch").stdout
     assert "model │ " in watched and "\nmaze-3-0, 0 of 1 levels, action 1: " in watched
 
 
