@@ -64,14 +64,12 @@ impl ClusterSolver {
         if let Some(cluster) = self.unprobed.pop() {
             return Some(self.click(cluster, frame, "See what this one toggles."));
         }
-        let (&any, _) = self.effects.first_key_value()?;
         let Some(cycle) = self.cycle() else {
             let is_possible = self.next_colour.keys().len() <= 5 && self.goals.is_none();
             let known = |&at: &usize| self.next_colour.contains_key(&self.colour(at, frame));
-            let newest = self.effects.iter().find(|(_, effect)| !effect.iter().all(known));
-            let cluster = newest.map_or(any, |(&cluster, _)| cluster);
-            return (is_possible && newest.is_some())
-                .then(|| self.click(cluster, frame, "Find the next colour."));
+            let (&cluster, _) =
+                self.effects.iter().find(|(_, effect)| !effect.iter().all(known))?;
+            return is_possible.then(|| self.click(cluster, frame, "Find the next colour."));
         };
         let tiles = Vec::from_iter(BTreeSet::from_iter(self.effects.values().flatten().copied()));
         let mut goals =
