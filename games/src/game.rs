@@ -142,15 +142,15 @@ impl<'a> Game<'a> {
 
     fn record(&mut self, step: Step) -> Result<()> {
         let (result, seen) = (&mut self.result, &step.observation);
-        let before = self.last.as_ref().map_or(0, |last| last.observation.levels_completed);
-        if seen.levels_completed != before {
+        let before = self.last.as_ref().map(|last| &last.observation);
+        if seen.levels_completed != before.map_or(0, |before| before.levels_completed) {
             let earlier: usize = result.level_actions.iter().sum();
             result.level_actions.push(result.actions - earlier);
             result.score = official_score(&result.level_actions, &result.baseline_actions);
         }
         result.levels_completed = seen.levels_completed.min(result.levels);
         result.won = seen.state == State::Win;
-        self.replay.add(step.action, seen, self.turn);
+        self.replay.add(before.map(|before| &before.frame), step.action, seen, self.turn);
         let step = self.last.insert(step);
         self.watcher.map_or(Ok(()), |watch| watch(step, result))
     }

@@ -12,16 +12,19 @@ const LONGEST_GAP: usize = 8;
 #[derive(Default)]
 pub(crate) struct Replay {
     pub(crate) steps: Vec<Value>,
-    last: Option<Frame>,
 }
 
 impl Replay {
-    /// The first has no action. `turn` counts the model's turns from 1.
-    pub(crate) fn add(&mut self, action: Option<Action>, seen: &Observation, turn: usize) {
+    /// The first has no action, and no frame `before`. `turn` counts the model's turns from 1.
+    pub(crate) fn add(
+        &mut self,
+        before: Option<&Frame>,
+        action: Option<Action>,
+        seen: &Observation,
+        turn: usize,
+    ) {
         let pixels = seen.frame.pixels();
-        let before = self.last.replace(seen.frame.clone());
-        let has_changed =
-            |at: &usize| before.as_ref().is_none_or(|old| old.pixels()[*at] != pixels[*at]);
+        let has_changed = |at: &usize| before.is_none_or(|old| old.pixels()[*at] != pixels[*at]);
         let changed: Vec<usize> = (0..PIXELS).filter(has_changed).collect();
         let run = |run: &[usize]| json!([run[0], hex(&pixels[run[0]..=run[run.len() - 1]])]);
         let runs: Value = changed.chunk_by(|a, b| b - a <= LONGEST_GAP + 1).map(run).collect();
