@@ -3,6 +3,7 @@
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::PathBuf;
 use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, anyhow};
 use arc_files::bad_input;
@@ -28,6 +29,18 @@ pub enum Work {
     Eval,
 }
 
+static HAS_LAUNCHED: AtomicBool = AtomicBool::new(false);
+
+/// Whether this process only waits for the ranks that it has started.
+pub fn has_launched() -> bool {
+    HAS_LAUNCHED.load(Ordering::Relaxed)
+}
+
+/// Whether torchrun started this process as another rank than the first.
+pub fn is_follower() -> bool {
+    std::env::var_os("LOCAL_RANK").is_some() && std::env::var("RANK").is_ok_and(|rank| rank != "0")
+}
+
 /// Runs `lead` once, in the leading process of as many as the config or torchrun says.
 pub fn run(
     config: Config,
@@ -35,6 +48,9 @@ pub fn run(
     progress: Progress,
     lead: impl FnOnce(&Job) -> Result<()>,
 ) -> Result<()> {
+    let has_servers = matches!(work, Work::Eval) && config.samples_on_servers(Purpose::Eval);
+    // Test-time training needs a trainer beside the servers, as RL does.
+    let work = if has_servers && config.trains_at_test_time() { Work::Rl } else { work };
     let (key, gpus) = match work {
         Work::Sft => ("devices.sft", config.devices.sft.clone()),
         Work::Rl => ("devices.rl", config.devices.rl.clone()),
@@ -42,7 +58,7 @@ pub fn run(
     };
     let number = |name: &str| std::env::var(name).ok()?.parse::<usize>().ok();
     let place = number("LOCAL_RANK").zip(number("WORLD_SIZE"));
-    if matches!(work, Work::Eval) && config.samples_on_servers(Purpose::Eval) && place.is_none() {
+    if matches!(work, Work::Eval) && has_servers && place.is_none() {
         // There is no such GPU, so this process takes none.
         let device = host::device(usize::MAX)?;
         return lead(&host::job_on(config, device, Followers::default(), progress)?);
@@ -79,6 +95,7 @@ pub fn run(
 
 /// Runs this command line under torchrun.
 fn launch(ranks: usize) -> Result<()> {
+    HAS_LAUNCHED.store(true, Ordering::Relaxed);
     let run =
         |py: Python| py.import("arc_train.cluster")?.call_method1("launch", (ranks,))?.extract();
     match Python::attach(run).map_err(|error: PyErr| anyhow!("cannot start torchrun: {error}"))? {

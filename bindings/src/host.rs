@@ -29,7 +29,7 @@ pub fn job_on(
     Job::with_machine(config, host, machine())
 }
 
-fn machine() -> Machine {
+pub(crate) fn machine() -> Machine {
     let mut machine = Machine::default();
     machine.host_bytes = memory("host_memory").unwrap_or(0);
     machine.ranks =
@@ -90,7 +90,7 @@ pub fn python() -> Result<PathBuf> {
 }
 
 /// A folder that exists wins over a hub id.
-fn model_folder(name: &str, weights: bool) -> Result<ModelFolder> {
+pub(crate) fn model_folder(name: &str, weights: bool) -> Result<ModelFolder> {
     let path = Path::new(name);
     if path.is_dir() {
         return Ok(ModelFolder { path: path.to_owned(), revision: None });
@@ -109,7 +109,7 @@ pub fn push(folder: &Path, name: &str, public: bool) -> Result<String> {
     on_hub(|hub| hub.call_method1("upload", (folder, name, public))?.extract())
 }
 
-fn on_hub<T>(ask: impl FnOnce(&Bound<PyModule>) -> PyResult<T>) -> Result<T> {
+pub(crate) fn on_hub<T>(ask: impl FnOnce(&Bound<PyModule>) -> PyResult<T>) -> Result<T> {
     Python::attach(|py| {
         let hub = py.import("arc_train.hub")?;
         let error = match ask(&hub) {

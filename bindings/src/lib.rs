@@ -5,6 +5,7 @@
 pub mod api;
 mod backbone;
 pub mod cluster;
+pub mod doctor;
 mod graphs;
 pub mod host;
 mod plugins;

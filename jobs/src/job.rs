@@ -19,6 +19,7 @@ use crate::iterate::rounds;
 use crate::rl::{self, Pilot, RlSetup};
 use crate::sft::sft;
 use crate::solve::{Listener, solve};
+use crate::submit::{Deadline, SubmissionFile, submit};
 use crate::synthesize::synthesize;
 
 pub struct Job(Setup);
@@ -169,6 +170,23 @@ impl Job {
     pub fn play(&self, checkpoint: &str) -> Result<Vec<GameResult>> {
         let name = self.run().resolve(checkpoint)?;
         self.run().logged("play", || play_games(&self.0, &name))
+    }
+
+    /// Solves the tasks of `file`, and keeps it up to date. `checkpoint` is as for [`Job::solve_task`].
+    /// The config must be [`Config::for_submit`]. Running it again goes on.
+    pub fn submit(
+        &self,
+        checkpoint: Option<&str>,
+        file: &SubmissionFile,
+        deadline: Deadline,
+    ) -> Result<()> {
+        let name = checkpoint.or_else(|| self.run().last_stage()).unwrap_or_else(|| {
+            let folder = self.run().dir().display();
+            self.0.progress.warn(format!("{folder} has no adapter, so the base model plays"));
+            "base"
+        });
+        let name = self.run().resolve(name)?;
+        self.run().logged("submit", || submit(&self.0, &name, file, deadline))
     }
 
     /// Plays one episode as `[eval]` says to sample. Only a teacher's paid replies are stored.

@@ -1,25 +1,32 @@
-//! The loops that a config describes: `distill`, `sft`, `rl`, `eval`, `play`, `solve` and `export`.
+//! The loops that a config describes: `distill`, `sft`, `rl`, `eval`, `play`, `solve`, `submit` and `export`.
 //! [`Job`] hands each the parts that it uses. This crate knows nothing of arguments, terminals or Python.
 
 mod compat;
 mod distill;
 mod eval;
+mod eval_sampler;
 mod export;
 mod first_adapter;
 mod iterate;
 mod job;
+mod journal;
 mod play;
 mod rl;
 mod sft;
 mod solve;
+mod strategy;
 mod student;
+mod submit;
 mod synthesize;
 
 pub use compat::*;
 pub use distill::DistillPilot;
-pub use eval::{EqualTokens, Evaluation, Scores, SetScores};
+pub use eval::{
+    EqualTokens, Evaluation, Scores, SetScores, Spending, StrategyDifference, StrategyScores,
+};
 pub use job::Job;
 pub use play::{Baseline, Scorecard};
 pub use rl::Pilot;
 pub use sft::{SftStep, fine_tune};
 pub use solve::Happening;
+pub use submit::{Deadline, SubmissionFile, Submitted};

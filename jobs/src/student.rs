@@ -1,14 +1,14 @@
-//! A checkpoint as the student of `eval` and `solve`.
+//! A checkpoint as the student of `eval`, `solve` and `submit`.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use arc_files::bad_input;
 use arc_model::LoraSettings;
 use arc_runfolder::RunFolder;
 use arc_settings::Purpose;
-use arc_setup::{Inference, Workers};
+use arc_setup::{Inference, Starting, Workers};
 
 /// `first` is the adapter that will be published first.
 pub(crate) fn start_student<'a>(
@@ -16,12 +16,21 @@ pub(crate) fn start_student<'a>(
     run: RunFolder,
     first: Option<&Path>,
 ) -> Result<Box<dyn Inference<'a> + 'a>> {
+    begin_student(workers, first)?.finish(None, serving_folder(run))
+}
+
+pub(crate) fn begin_student<'a>(
+    workers: Workers<'a>,
+    first: Option<&Path>,
+) -> Result<Starting<'a>> {
     workers.check_sampling(Purpose::Eval)?;
     let (usual, first) = (workers.config().lora, first.map(LoraSettings::of_adapter).transpose()?);
     let largest = first.filter(|lora| lora.rank > usual.rank).unwrap_or(usual);
-    workers
-        .start_inference(Purpose::Eval, largest)?
-        .finish(None, run.dir().join("servers/adapters"))
+    workers.start_inference(Purpose::Eval, largest)
+}
+
+pub(crate) fn serving_folder(run: RunFolder) -> PathBuf {
+    run.dir().join("servers/adapters")
 }
 
 /// The bytes of one of an adapter's files, for a fingerprint.

@@ -73,6 +73,16 @@ impl ModelConfig {
         })
     }
 
+    /// The target model's, for a check of the kernels without any files.
+    pub fn qwen3_14b() -> Self {
+        let sizes = json!({
+            "model_type": "qwen3", "vocab_size": 151_936, "max_position_embeddings": 40_960,
+            "hidden_size": 5120, "intermediate_size": 17_408, "num_hidden_layers": 40,
+            "num_attention_heads": 40, "num_key_value_heads": 8, "rope_theta": 1e6,
+        });
+        Self::from_json(sizes).expect("the sizes are consistent")
+    }
+
     /// Why the native back end cannot run the folder's model, if it cannot.
     pub fn why_not_native(folder: &Path) -> Result<Option<String>> {
         let json = read_json(&folder.join("config.json"))?;

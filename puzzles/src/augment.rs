@@ -44,6 +44,15 @@ impl Augmentation {
         })
     }
 
+    /// The one that undoes it.
+    pub fn inverse(&self) -> Self {
+        let mut colours = [0; 10];
+        (0..).zip(self.colours).for_each(|(old, new)| colours[usize::from(new)] = old);
+        // A mirror and any turn together are a reflection, which is its own inverse.
+        let quarters = if self.mirrored { self.quarters } else { 4 - self.quarters % 4 } % 4;
+        Self { mirrored: self.mirrored, quarters, colours }
+    }
+
     /// Applies it to every grid of a task. The id stays.
     pub fn task(&self, task: &Problem) -> Problem {
         let all = |grids: &Vec<Grid>| grids.iter().map(|grid| self.grid(grid)).collect();
@@ -72,16 +81,26 @@ impl Default for Variation {
 impl Variation {
     /// The copy of that number, which takes the symmetries in turn. Its id ends in `+number`.
     pub fn copy(&self, task: &Problem, number: usize, seed: u64) -> Problem {
-        let id = format!("{}+{number}", task.id);
-        let seed = Fingerprint::default().add(seed.to_le_bytes()).add(&id).number();
-        let mut random = ChaCha8Rng::seed_from_u64(seed);
-        let mut augmentation = Augmentation::symmetries()[number % 8];
-        augmentation.colours[self.first_recoloured..].shuffle(&mut random);
+        let (id, augmentation, mut random) = self.draw(&task.id, number, seed);
         let mut copy = augmentation.task(task);
         if self.reorder {
             copy.puzzle.train.shuffle(&mut random);
         }
         Problem { id, ..copy }
+    }
+
+    /// What [`Variation::copy`] does to the grids of the task with that id.
+    pub fn augmentation(&self, id: &str, number: usize, seed: u64) -> Augmentation {
+        self.draw(id, number, seed).1
+    }
+
+    fn draw(&self, id: &str, number: usize, seed: u64) -> (String, Augmentation, ChaCha8Rng) {
+        let id = format!("{id}+{number}");
+        let seed = Fingerprint::default().add(seed.to_le_bytes()).add(&id).number();
+        let mut random = ChaCha8Rng::seed_from_u64(seed);
+        let mut augmentation = Augmentation::symmetries()[number % 8];
+        augmentation.colours[self.first_recoloured..].shuffle(&mut random);
+        (id, augmentation, random)
     }
 }
 
@@ -95,7 +114,7 @@ pub fn original_id(id: &str) -> &str {
 
 #[cfg(test)]
 mod tests {
-    use super::{Augmentation, Grid};
+    use super::{Augmentation, Grid, Problem, Puzzle, Variation};
 
     #[test]
     fn a_symmetry_is_a_mirror_and_then_turns() {
@@ -103,6 +122,19 @@ mod tests {
         for symmetry in Augmentation::symmetries() {
             let start = if symmetry.mirrored { grid.flip_lr() } else { grid.clone() };
             assert_eq!(symmetry.grid(&grid), start.rotate(symmetry.quarters));
+        }
+    }
+
+    #[test]
+    fn every_copy_is_turned_back_by_the_inverse_of_its_augmentation() {
+        let grid = Grid::from_fn(2, 5, |r, c| (5 * r + c) as u8);
+        let puzzle = Puzzle { train: Vec::new(), test_inputs: vec![grid.clone()] };
+        let (task, variation) =
+            (Problem { id: "t".into(), puzzle, answers: None }, Variation::default());
+        for number in 0..24 {
+            let shown = &variation.copy(&task, number, 7).puzzle.test_inputs[0];
+            assert_ne!(*shown, grid);
+            assert_eq!(variation.augmentation("t", number, 7).inverse().grid(shown), grid);
         }
     }
 }

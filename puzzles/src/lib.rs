@@ -13,9 +13,10 @@ mod read;
 mod task;
 
 pub use augment::{Augmentation, Variation, original_id};
-pub use catalog::Catalog;
+pub use catalog::{Catalog, Challenges};
 pub use compat::*;
 pub use grid::{Grid, MAX_SIDE};
 pub use overlap::{Overlap, TaskIndex};
 pub use picture::{COLOUR_NAMES, PALETTE, indexed_png, picture};
+pub use read::Unreadable;
 pub use task::{Pair, Problem, Puzzle, Task, fingerprint, write_tasks};

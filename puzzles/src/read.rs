@@ -1,5 +1,5 @@
 //! Finds the tasks in a file. One bad task fails the whole read: a score over fewer tasks than
-//! the user believes would be wrong in silence.
+//! the user believes would be wrong in silence. Only a submission goes on without it.
 
 use std::path::{Path, PathBuf};
 
@@ -12,6 +12,23 @@ use crate::task::{FORMAT_VERSION, Pair, Problem, Puzzle, Task};
 
 const LAYOUT: &str =
     r#"a task is {"train": [{"input": GRID, "output": GRID}, ...], "test": [...]}"#;
+
+/// A task, or a part of a file, that is no puzzle.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Unreadable {
+    pub id: Option<String>,
+    /// As far as that can be told, and at least 1.
+    pub test_inputs: usize,
+    pub cause: String,
+}
+
+#[derive(Default)]
+pub(crate) struct Reader {
+    pub(crate) entries: Vec<Entry>,
+    /// If there is this list, bad tasks go into it, and no test output is read.
+    pub(crate) unreadable: Option<Vec<Unreadable>>,
+}
 
 /// A task as its file has it, which may be without answers.
 pub(crate) struct Entry {
@@ -43,77 +60,113 @@ impl Problem {
     }
 }
 
-/// Reads a file, or every data file below a folder.
-pub(crate) fn read_path(path: &Path) -> Result<Vec<Entry>> {
-    let files = data_files(path, &[])?;
-    let solutions: Vec<PathBuf> = files.iter().filter_map(|file| solutions_of(file)).collect();
-    let mut entries = Vec::new();
-    for file in files.iter().filter(|file| !solutions.contains(file)) {
-        entries.extend(read_file(file)?);
+impl Reader {
+    /// Reads a file, or every data file below a folder.
+    pub(crate) fn read_path(&mut self, path: &Path) -> Result<()> {
+        let files = data_files(path, &[])?;
+        let solutions: Vec<PathBuf> = files.iter().filter_map(|file| solutions_of(file)).collect();
+        let mut files = files.iter().filter(|file| !solutions.contains(file));
+        files.try_for_each(|file| self.read_file(file))?;
+        if !self.entries.is_empty() {
+            return Ok(());
+        }
+        let first = self.unreadable.iter().flatten().next().map(|task| task.cause.clone());
+        Err(bad_input(first.unwrap_or(format!("{} holds no tasks", path.display())), LAYOUT))
     }
-    if entries.is_empty() {
-        return Err(bad_input(format!("{} holds no tasks", path.display()), LAYOUT));
-    }
-    Ok(entries)
-}
 
-fn read_file(path: &Path) -> Result<Vec<Entry>> {
-    let solutions: Map<String, Value> = match solutions_of(path) {
-        Some(solutions) => read_json(&solutions)?,
-        None => Map::new(),
-    };
-    let name = path.file_name().unwrap_or_default().to_string_lossy();
-    let name = name.strip_suffix(".gz").unwrap_or(&name);
-    let stem = name.rsplit_once('.').map_or(name, |(stem, _)| stem);
-    let mut records = read_records(path)?.enumerate().peekable();
-    let (mut entries, mut pairs) = (Vec::new(), Vec::new());
-    while let Some((index, record)) = records.next() {
-        let place = &record.place;
-        let refuse = |cause| bad_input(format!("{place}: {cause}"), LAYOUT);
-        let is_misplaced = || refuse("it follows a list of pairs, and is no pair".to_owned());
-        let value = match record.parse() {
-            Ok(value) => value,
-            // Tasks by their ids may hold too many values to be parsed at once.
-            Err(cause) => {
-                let tasks = record.members().filter(|members| !members.contains_key("train"));
-                let tasks = tasks.ok_or_else(|| refuse(cause))?;
-                if !pairs.is_empty() {
-                    return Err(is_misplaced());
+    fn read_file(&mut self, path: &Path) -> Result<()> {
+        let solutions: Map<String, Value> = match (solutions_of(path), &self.unreadable) {
+            (Some(solutions), None) => read_json(&solutions)?,
+            _ => Map::new(),
+        };
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        let name = name.strip_suffix(".gz").unwrap_or(&name);
+        let stem = name.rsplit_once('.').map_or(name, |(stem, _)| stem);
+        let mut records = read_records(path)?.enumerate().peekable();
+        let (earlier, mut pairs) = (self.entries.len(), Vec::new());
+        while let Some((index, record)) = records.next() {
+            let (place, is_last) = (&record.place, records.peek().is_none());
+            let own_id = (index == 0 && is_last).then(|| stem.to_owned());
+            let is_misplaced = || {
+                bad_input(format!("{place}: it follows a list of pairs, and is no pair"), LAYOUT)
+            };
+            let value = match record.parse() {
+                Ok(value) => value,
+                // Tasks by their ids may hold too many values to be parsed at once.
+                Err(cause) => {
+                    match record.members().filter(|members| !members.contains_key("train")) {
+                        None => self.refuse(own_id, 1, format!("{place}: {cause}"))?,
+                        Some(_) if !pairs.is_empty() => return Err(is_misplaced()),
+                        Some(tasks) => {
+                            tasks.into_iter().try_for_each(|(id, task)| match task.parse() {
+                                Ok(task) => self.add(id.clone(), &task, solutions.get(&id), place),
+                                Err(cause) => self.refuse(Some(id), 1, format!("{place}: {cause}")),
+                            })?;
+                        }
+                    }
+                    continue;
                 }
-                for (id, task) in tasks {
-                    let task = task.parse().map_err(refuse)?;
-                    entries.push(entry(id.clone(), &task, solutions.get(&id), place)?);
+            };
+            if self.entries.len() == earlier && is_pair(&value) {
+                if is_last {
+                    let task = json!({"train": std::mem::take(&mut pairs), "test": [value]});
+                    self.add(stem.to_owned(), &task, None, place)?;
+                } else {
+                    pairs.push(value);
                 }
                 continue;
             }
-        };
-        if entries.is_empty() && is_pair(&value) {
-            if records.peek().is_none() {
-                let task = json!({"train": std::mem::take(&mut pairs), "test": [value]});
-                entries.push(entry(stem.to_owned(), &task, None, place)?);
-            } else {
-                pairs.push(value);
+            if !pairs.is_empty() {
+                return Err(is_misplaced());
             }
-            continue;
-        }
-        if !pairs.is_empty() {
-            return Err(is_misplaced());
-        }
-        if let Some(tasks) = value.as_object().filter(|object| is_keyed_by_id(object)) {
-            for (id, task) in tasks {
-                entries.push(entry(id.clone(), task, solutions.get(id), place)?);
+            if let Some(tasks) = value.as_object().filter(|object| is_keyed_by_id(object)) {
+                for (id, task) in tasks {
+                    self.add(id.clone(), task, solutions.get(id), place)?;
+                }
+                continue;
             }
-            continue;
+            let id = match ["id", "task_id"].into_iter().find_map(|key| value.get(key)) {
+                Some(Value::String(id)) => id.clone(),
+                Some(Value::Number(id)) => id.to_string(),
+                _ => own_id.unwrap_or_else(|| format!("{stem}-{index}")),
+            };
+            self.add(id, &value, None, place)?;
         }
-        let id = match ["id", "task_id"].into_iter().find_map(|key| value.get(key)) {
-            Some(Value::String(id)) => id.clone(),
-            Some(Value::Number(id)) => id.to_string(),
-            _ if index == 0 && records.peek().is_none() => stem.to_owned(),
-            _ => format!("{stem}-{index}"),
-        };
-        entries.push(entry(id, &value, None, place)?);
+        Ok(())
     }
-    Ok(entries)
+
+    pub(crate) fn add(
+        &mut self,
+        id: String,
+        task: &Value,
+        solutions: Option<&Value>,
+        place: &Place,
+    ) -> Result<()> {
+        if task["format_version"].as_u64().is_some_and(|version| version > FORMAT_VERSION) {
+            let message = format!("{place}: task {id} was written by a newer arc-train");
+            return Err(bad_input(message, "upgrade arc-train"));
+        }
+        let parsed = match self.unreadable {
+            None => parse_task(task, solutions),
+            Some(_) => parse_puzzle(task).map(|(puzzle, _)| (puzzle, None)),
+        };
+        match parsed {
+            Ok((puzzle, answers)) => {
+                self.entries.push(Entry { id, puzzle, answers, place: place.clone() });
+            }
+            Err(cause) => {
+                let cause = format!("{place}: task {id}: {cause}");
+                self.refuse(Some(id), pairs(task, "test").map_or(1, |test| test.len()), cause)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn refuse(&mut self, id: Option<String>, test_inputs: usize, cause: String) -> Result<()> {
+        let Some(list) = &mut self.unreadable else { return Err(bad_input(cause, LAYOUT)) };
+        list.push(Unreadable { id, test_inputs, cause });
+        Ok(())
+    }
 }
 
 /// RE-ARC's file of a task is a list of these. The last is taken as the test.
@@ -131,25 +184,21 @@ pub(crate) fn solutions_of(path: &Path) -> Option<PathBuf> {
     Some(path.with_file_name(format!("{before}solutions{after}"))).filter(|path| path.is_file())
 }
 
-pub(crate) fn entry(
-    id: String,
-    task: &Value,
-    solutions: Option<&Value>,
-    place: &Place,
-) -> Result<Entry> {
-    if task["format_version"].as_u64().is_some_and(|version| version > FORMAT_VERSION) {
-        let message = format!("{place}: task {id} was written by a newer arc-train");
-        return Err(bad_input(message, "upgrade arc-train"));
-    }
-    let (puzzle, answers) = parse_task(task, solutions)
-        .map_err(|cause| bad_input(format!("{place}: task {id}: {cause}"), LAYOUT))?;
-    Ok(Entry { id, puzzle, answers, place: place.clone() })
-}
-
 fn parse_task(
     task: &Value,
     solutions: Option<&Value>,
 ) -> Result<(Puzzle, Option<Vec<Grid>>), String> {
+    let (puzzle, test) = parse_puzzle(task)?;
+    let answers = match solutions {
+        Some(solutions) => Some(solution_grids(solutions, test.len())?),
+        None if test.iter().all(|pair| pair["output"].is_null()) => None,
+        None => Some(grids(&test, "test", "output")?),
+    };
+    Ok((puzzle, answers))
+}
+
+/// With its test pairs as they stand in the file.
+fn parse_puzzle(task: &Value) -> Result<(Puzzle, Vec<Value>), String> {
     let train = pairs(task, "train")?;
     // NeMo Gym has a row for each test input.
     let test = match (&task["test"], &task["test_input"]) {
@@ -161,13 +210,7 @@ fn parse_task(
     };
     let train = grids(&train, "train", "input")?.into_iter().zip(grids(&train, "train", "output")?);
     let train = train.map(|(input, output)| Pair { input, output }).collect();
-    let puzzle = Puzzle { train, test_inputs: grids(&test, "test", "input")? };
-    let answers = match solutions {
-        Some(solutions) => Some(solution_grids(solutions, test.len())?),
-        None if test.iter().all(|pair| pair["output"].is_null()) => None,
-        None => Some(grids(&test, "test", "output")?),
-    };
-    Ok((puzzle, answers))
+    Ok((Puzzle { train, test_inputs: grids(&test, "test", "input")? }, test))
 }
 
 fn pairs(task: &Value, split: &str) -> Result<Vec<Value>, String> {

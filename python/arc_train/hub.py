@@ -52,14 +52,29 @@ def _fetch(name: str, weights: bool) -> Path:
     fetch_if_there(TEMPLATES)
     if not weights:
         return folder
-    try:
-        files = set(json.loads(fetch(INDEX).read_bytes())["weight_map"].values())
-    except errors.EntryNotFoundError:
-        files = {WEIGHTS}
     with ThreadPoolExecutor(FILES_AT_ONCE) as threads:
-        list(threads.map(fetch, files))
+        list(threads.map(fetch, _weight_files(name, folder)))
     fetch_if_there(OPTIONAL)
     return folder
+
+
+def _weight_files(name: str, snapshot: Path) -> set[str]:
+    try:
+        index = huggingface_hub.hf_hub_download(name, INDEX, revision=snapshot.name)
+    except errors.EntryNotFoundError:
+        return {WEIGHTS}
+    return set(json.loads(Path(index).read_bytes())["weight_map"].values())
+
+
+def missing_bytes(name: str, snapshot: str | Path) -> int:
+    """The size of the weights that the snapshot lacks. Fails if the hub cannot give them."""
+    folder = Path(snapshot)
+    try:
+        missing = [file for file in _weight_files(name, folder) if not (folder / file).exists()]
+        urls = [huggingface_hub.hf_hub_url(name, file, revision=folder.name) for file in missing]
+        return sum(huggingface_hub.get_hf_file_metadata(url).size or 0 for url in urls)
+    except Exception as error:
+        raise _explain(name, error) from error
 
 
 def upload(folder: Path, name: str, public: bool) -> str:

@@ -97,6 +97,24 @@ class Yield(TypedDict):
     failed: int
 
 
+class Submitted(TypedDict):
+    """Counts of tasks, and then of episodes and tokens. They include earlier starts."""
+
+    tasks: int
+    answered: int
+    fitting: int
+    decided: int
+    tuned: int
+    prompt_too_long: int
+    unreadable: int
+    episodes: int
+    tokens: int
+    written_tokens: int
+    failed: int
+    finished: bool
+    """Whether more time would have changed nothing."""
+
+
 class Evaluation(TypedDict):
     """Scores are `None` if no task has answers."""
 

@@ -10,7 +10,7 @@ from typing import cast
 from arc_train.command import OnStep, run_command
 from arc_train.errors import BadInput
 from arc_train.plain import Path, to_json
-from arc_train.records import Evaluation, Metrics, Plan, Trace, Yield
+from arc_train.records import Evaluation, Metrics, Plan, Submitted, Trace, Yield
 
 
 class Run:
@@ -52,6 +52,13 @@ class Run:
         flags += _flags(versus=versus)
         return cast(list[Evaluation], self._run("eval", "--json", *flags))
 
+    def submit(
+        self, tasks: Path, out: Path, *, minutes: float, checkpoint: Path | None = None
+    ) -> Submitted:
+        """Writes a Kaggle submission within so many minutes. By default the last stage plays."""
+        flags = _flags(tasks=tasks, out=out, minutes=minutes, checkpoint=checkpoint)
+        return cast(Submitted, self._run("submit", "--json", *flags)[0])
+
     def play(
         self,
         player: Path = "explorer",
@@ -83,7 +90,7 @@ class Run:
         return run_command([*arguments, *self._settings, "--", self._config], on_step)
 
 
-def _flags(**values: Path | int | None) -> list[str]:
+def _flags(**values: Path | float | None) -> list[str]:
     given = {name.replace("_", "-"): value for name, value in values.items() if value is not None}
     return [f"--{name}={value}" for name, value in given.items()]
 

@@ -31,7 +31,9 @@ impl Choice {
             let grids = attempts.iter().map(|attempt| attempt.predictions.get(input)?.as_ref());
             match self {
                 Self::First => grids.collect(),
-                Self::Vote => by_votes(grids.zip(attempts.iter().map(|attempt| attempt.train_fit))),
+                Self::Vote => {
+                    tally(attempts, input).into_iter().map(|(grid, ..)| Some(grid)).collect()
+                }
             }
         };
         let rankings: Vec<_> = (0..inputs).map(ranked).collect();
@@ -41,23 +43,33 @@ impl Choice {
     }
 }
 
-fn by_votes<'a>(votes: impl Iterator<Item = (Option<&'a Grid>, bool)>) -> Vec<Option<&'a Grid>> {
-    let mut tally: Vec<(Option<&Grid>, usize, usize)> = Vec::new();
-    for (grid, fits) in votes.filter(|(grid, _)| grid.is_some()) {
+/// How many programs that fit the training pairs give the leading grid, at the test input where
+/// they are fewest.
+pub fn agreement(attempts: &[&Attempt], inputs: usize) -> usize {
+    let leading = |input| tally(attempts, input).first().map_or(0, |(_, fitting, _)| *fitting);
+    (0..inputs).map(leading).min().unwrap_or(0)
+}
+
+/// Each grid for that input, with the votes of fitting programs and of all. The best is first.
+fn tally<'a>(attempts: &[&'a Attempt], input: usize) -> Vec<(&'a Grid, usize, usize)> {
+    let mut tally: Vec<(&Grid, usize, usize)> = Vec::new();
+    for attempt in attempts {
+        let Some(Some(grid)) = attempt.predictions.get(input) else { continue };
+        let fits = usize::from(attempt.train_fit);
         match tally.iter_mut().find(|(known, ..)| *known == grid) {
-            Some((_, fitting, all)) => (*fitting, *all) = (*fitting + usize::from(fits), *all + 1),
-            None => tally.push((grid, usize::from(fits), 1)),
+            Some((_, fitting, all)) => (*fitting, *all) = (*fitting + fits, *all + 1),
+            None => tally.push((grid, fits, 1)),
         }
     }
     tally.sort_by_key(|&(_, fitting, all)| Reverse((fitting, all)));
-    tally.into_iter().map(|(grid, ..)| grid).collect()
+    tally
 }
 
 #[cfg(test)]
 mod tests {
     use arc_puzzles::Grid;
 
-    use super::{Attempt, Choice};
+    use super::{Attempt, Choice, agreement};
 
     /// Each vote is a colour, with 0 for no grid, and whether its program fits.
     fn chosen(choice: Choice, votes: &[(u8, bool)]) -> [u8; 2] {
@@ -79,5 +91,18 @@ mod tests {
         assert_eq!(chosen(Choice::Vote, &votes[..4]), [1, 0]);
         assert_eq!(chosen(Choice::Vote, &[(5, true), (4, true), (6, true)]), [5, 4]);
         assert_eq!(chosen(Choice::First, &votes), [0, 1]);
+    }
+
+    #[test]
+    fn agreement_needs_programs_that_fit_at_every_test_input() {
+        let attempt = |colours: [u8; 2], train_fit| {
+            let grid = |colour| (colour > 0).then(|| Grid::from_fn(1, 1, |_, _| colour));
+            Attempt { train_fit, error: None, predictions: colours.map(grid).into() }
+        };
+        let [a, b, c] = [[1, 2], [1, 3], [1, 0]].map(|colours| attempt(colours, true));
+        let unfit = attempt([1, 2], false);
+        assert_eq!(agreement(&[&a, &b, &c, &c, &unfit], 2), 1);
+        assert_eq!(agreement(&[&a, &b, &a], 2), 2);
+        assert_eq!(agreement(&[&c, &c, &unfit, &unfit], 2), 0);
     }
 }

@@ -15,7 +15,7 @@ mod submission;
 pub use advantage::{Scaling, advantages};
 pub use answer::extract_program;
 pub use attempt::{Attempt, misfit, puzzle_variables};
-pub use choice::{Choice, Guesses};
+pub use choice::{Choice, Guesses, agreement};
 pub use score::{ATTEMPTS, pass_at, pass_at_of_counts, right_counts, task_score};
 pub use statistics::Estimate;
 pub use submission::{Scored, Submission};

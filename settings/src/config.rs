@@ -9,7 +9,7 @@ use arc_masking::ChatFamily;
 use arc_model::{KernelChoice, LoraSettings, LoraTargets, Precision, Quantization, Yarn};
 use arc_rollout::Harness;
 use arc_sandbox::SandboxSettings;
-use arc_servers::{ServerApi, ServerSettings, TeacherApi, TeacherSettings};
+use arc_servers::{BaseDifference, ServerApi, ServerSettings, TeacherApi, TeacherSettings};
 use arc_trainer::{OptimizerSettings, TrainerSettings};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -17,6 +17,7 @@ use smart_default::SmartDefault;
 
 use crate::data::DataSource;
 use crate::stages::{DistillSettings, EvalSettings, IterateSettings, RlSettings, SftSettings};
+use crate::submit::{Strategy, SubmitSettings};
 
 /// A whole config. Each field is the section of its name.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -76,6 +77,8 @@ pub struct Config {
     pub iterate: IterateSettings,
     /// Scoring checkpoints.
     pub eval: EvalSettings,
+    /// Solving puzzles for a submission, and in `eval.strategies`. Episodes are sampled as `[eval]` says.
+    pub submit: SubmitSettings,
     /// Where metrics go, beside `metrics.jsonl`.
     pub tracking: TrackingSettings,
     /// No section: the keys of `trainer` that the config's file leaves out.
@@ -145,6 +148,17 @@ impl Config {
             ServerApi::None => self.sampler.staleness,
             _ => self.servers.staleness,
         }
+    }
+
+    /// The config of `submit`. Its one strategy is `submit.strategy`, and its servers may be quantised.
+    pub fn for_submit(mut self) -> Self {
+        self.eval.strategies = vec![self.submit.strategy];
+        self.servers.allow_different.push(BaseDifference::Quantization);
+        self
+    }
+
+    pub fn trains_at_test_time(&self) -> bool {
+        self.eval.strategies.contains(&Strategy::Ttt)
     }
 
     /// The teacher's model, or `search`.
@@ -231,7 +245,7 @@ pub struct DeviceSettings {
     pub rl: Vec<usize>,
     /// Those of the servers that `rl` or `serve` starts.
     pub servers: Vec<usize>,
-    /// Those of `eval`.
+    /// Those of `eval` and `submit`.
     pub eval: Vec<usize>,
     /// The ranks on a machine without a GPU, where the lists do not apply.
     #[default = 1]

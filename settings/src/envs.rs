@@ -102,6 +102,12 @@ impl Config {
         self.validate().map(|()| self)
     }
 
+    /// The name of the environment that `submit` plays in: the first that has puzzles.
+    pub fn puzzle_env(&self) -> Option<String> {
+        let own = self.all_envs().into_iter().find(EnvConfig::has_puzzles);
+        own.map_or(Some(PUZZLES.to_owned()), |env| env.name)
+    }
+
     /// All of `eval.tasks`, whose entries must be games.
     pub fn eval_games(&self) -> Result<Vec<GameSpec>> {
         Ok(self.eval.tasks.iter().map(TaskSource::games).collect::<Result<Vec<_>>>()?.concat())

@@ -42,7 +42,7 @@ impl Config {
             (has_only_rows && purpose == Purpose::Rl, &["rl.augment"], ONLY_PUZZLES),
             (
                 has_only_rows && purpose != Purpose::Rl,
-                &["eval.augment", "eval.attempts"],
+                &["eval.augment", "eval.attempts", "eval.strategies"],
                 ONLY_PUZZLES,
             ),
             (

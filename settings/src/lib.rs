@@ -7,6 +7,7 @@ mod envs;
 mod ignored;
 mod load;
 mod stages;
+mod submit;
 mod tasks;
 mod validate;
 
@@ -14,6 +15,7 @@ pub use config::*;
 pub use data::DataSource;
 pub use envs::PUZZLES;
 pub use ignored::Purpose;
-pub use load::{LIKE_TEACHER, load};
+pub use load::{LIKE_TEACHER, defaults_with, load};
 pub use stages::*;
+pub use submit::{Strategy, SubmitSettings, TttSettings};
 pub use tasks::TaskSource;

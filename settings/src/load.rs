@@ -19,6 +19,15 @@ const SAMPLING_KEYS: [&str; 5] = ["temperature", "top_p", "top_k", "min_p", "rep
 
 /// Reads a file, and applies each `key=value` of `settings`.
 pub fn load(path: &Path, settings: &[String]) -> Result<Config> {
+    resolve(parse(path)?, path, settings)
+}
+
+/// The same for a file that is empty.
+pub fn defaults_with(settings: &[String]) -> Result<Config> {
+    resolve(Table::new(), Path::new("the defaults"), settings)
+}
+
+fn resolve(mut table: Table, path: &Path, settings: &[String]) -> Result<Config> {
     // The defaults name every key, and show which of them hold text or a list.
     let mut shape = serde_json::to_value(Config::default())?;
     for section in LIKE_TEACHER {
@@ -35,7 +44,6 @@ pub fn load(path: &Path, settings: &[String]) -> Result<Config> {
         }
     }
     shape["envs"] = serde_json::json!({});
-    let mut table = parse(path)?;
     check_keys(&table, &shape, "", &shape)
         .map_err(|(cause, hint)| bad_input(format!("{}: {cause}", path.display()), hint))?;
     let mut set = Vec::new();

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use smart_default::SmartDefault;
 
 use crate::data::DataSource;
+use crate::submit::Strategy;
 use crate::tasks::TaskSource;
 
 /// `[distill]`
@@ -260,7 +261,7 @@ pub struct EvalSettings {
     /// Episodes of each task.
     #[default = 2]
     pub samples: usize,
-    /// The sampling temperature, of `solve` too. 0 takes the likeliest token.
+    /// The sampling temperature, of `solve` and `submit` too. 0 takes the likeliest token.
     #[default = 0.6]
     pub temperature: f64,
     /// Draw only among the likeliest so many tokens. 0 keeps all.
@@ -270,7 +271,7 @@ pub struct EvalSettings {
     pub top_p: f64,
     /// Of those, keep the ones with at least this share of the likeliest one's probability.
     pub min_p: f64,
-    /// What samples for `eval` and `solve`.
+    /// What samples for `eval`, `solve` and `submit`.
     pub sampler: SamplerChoice,
     /// Store the sampled tokens' log-probabilities with each episode that is played.
     pub logprobs: bool,
@@ -280,6 +281,9 @@ pub struct EvalSettings {
     pub augment: bool,
     /// Also score each entry with each of these as `episode.max_calls`.
     pub call_caps: Vec<usize>,
+    /// Also solve the puzzles with each of these, as `[submit]` says, and report its score against
+    /// the tokens that it spends.
+    pub strategies: Vec<Strategy>,
     /// What the training stages do with tasks that overlap these.
     #[default(Overlaps::Refuse)]
     pub overlaps: Overlaps,

@@ -192,7 +192,7 @@ impl Config {
         let Self {
             run, lora, episode, sandbox, sampler, trainer, optimizer, sft, rl, eval, ..
         } = self;
-        let Self { model, devices, servers, .. } = self;
+        let Self { model, devices, servers, submit, .. } = self;
         let original_positions = model.yarn.and_then(|yarn| yarn.original_positions);
         let given = |value: Option<usize>| value.unwrap_or(1) as f64;
         vec![
@@ -275,6 +275,14 @@ impl Config {
             ("eval.top_k", eval.top_k as f64, 0.0..=1e9),
             ("eval.top_p", eval.top_p, 1e-6..=1.0),
             ("eval.min_p", eval.min_p, RATE),
+            ("submit.agreement", submit.agreement as f64, 1.0..=4096.0),
+            ("submit.max_episodes", given(submit.max_episodes), 1.0..=4096.0),
+            ("submit.ttt.after", submit.ttt.after as f64, 0.0..=4096.0),
+            ("submit.ttt.steps", submit.ttt.steps as f64, 1.0..=1e4),
+            ("submit.ttt.groups", submit.ttt.groups as f64, 1.0..=4096.0),
+            ("submit.ttt.group_size", submit.ttt.group_size as f64, 2.0..=4096.0),
+            ("submit.ttt.learning_rate", submit.ttt.learning_rate.unwrap_or(0.0), RATE),
+            ("submit.ttt.episodes", submit.ttt.episodes as f64, 1.0..=4096.0),
         ]
     }
 }

@@ -19,6 +19,7 @@ const DRAFT_TOKENS_ON_CPU: usize = 8;
 pub(crate) struct BuiltIn<'a> {
     workers: Workers<'a>,
     engines: EngineGroup<'a>,
+    purpose: Purpose,
     lockstep: bool,
     has_warned: bool,
     version: u64,
@@ -45,7 +46,15 @@ impl<'a> BuiltIn<'a> {
         }
         let engines = EngineGroup::new(decoder, followers, settings, progress.warner())?;
         let lockstep = settings.lockstep;
-        Ok(Self { workers, engines, lockstep, has_warned: false, version: 0, continuous: None })
+        Ok(Self {
+            workers,
+            engines,
+            purpose,
+            lockstep,
+            has_warned: false,
+            version: 0,
+            continuous: None,
+        })
     }
 
     fn slots(&self, episodes: usize) -> Slots<'a> {
@@ -84,13 +93,21 @@ impl<'a> Inference<'a> for BuiltIn<'a> {
         self.engines.publish(adapter)
     }
 
+    fn sample_for(&mut self, purpose: Purpose, trainers: &Decoder) -> Result<()> {
+        self.sleep()?;
+        *self = Self { has_warned: self.has_warned, ..Self::new(self.workers, trainers, purpose)? };
+        Ok(())
+    }
+
     fn serve(&mut self, episodes: usize, work: Work) -> Result<()> {
         let slots = self.slots(episodes);
         self.serve_slots(&slots, &mut || work(&slots))
     }
 
     fn continuous(&mut self, episodes: usize) -> Arc<dyn Policy + Send + 'a> {
-        let slots = Arc::new(self.slots(episodes));
+        // RL's groups stay together, to share their prompts.
+        let ranks = if self.purpose == Purpose::Rl { 1 } else { self.workers.followers.ranks() };
+        let slots = Arc::new(self.slots(episodes).spread_over(ranks));
         self.continuous.insert(slots).clone()
     }
 

@@ -113,7 +113,7 @@ impl<'a> Environments<'a> {
         Ok(tasks)
     }
 
-    pub(crate) fn prompt_lengths(&self, tasks: Vec<&EnvTask>) -> Result<Vec<usize>> {
+    pub fn prompt_lengths(&self, tasks: Vec<&EnvTask>) -> Result<Vec<usize>> {
         tasks.into_par_iter().map(|task| Ok(self.prompt(task)?.len())).collect()
     }
 

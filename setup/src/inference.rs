@@ -4,9 +4,10 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
-use arc_model::{Adapter, EngineStats};
+use arc_model::{Adapter, Decoder, EngineStats};
 use arc_rollout::Policy;
 use arc_servers::Version;
+use arc_settings::Purpose;
 
 pub type Work<'a> = &'a mut (dyn FnMut(&dyn Policy) -> Result<()> + Send);
 
@@ -18,6 +19,9 @@ pub trait Inference<'a> {
 
     /// Samples from now on with the adapter as it is now, or with the base.
     fn publish(&mut self, version: u64, adapter: Option<&Adapter>) -> Result<()>;
+
+    /// From the next [`Inference::publish`] on, draws tokens as RL or as evaluation does.
+    fn sample_for(&mut self, purpose: Purpose, trainers: &Decoder) -> Result<()>;
 
     /// Runs `work` with what has been published, as a policy for so many episodes.
     fn serve(&mut self, episodes: usize, work: Work) -> Result<()>;

@@ -30,7 +30,10 @@ impl Workers<'_> {
         spec: EpisodeSpec,
         played: Result<Trajectory>,
     ) -> Option<Trajectory> {
-        let id = spec.task.id();
+        self.report_failure_of(spec.task.id(), played)
+    }
+
+    pub fn report_failure_of(&self, id: &str, played: Result<Trajectory>) -> Option<Trajectory> {
         let warn = |error| self.progress.warn(format!("an episode of {id} is left out: {error:#}"));
         played.map_err(warn).ok()
     }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use arc_model::{Adapter, Precision, Runtime};
+use arc_model::{Adapter, Decoder, Precision, Runtime};
 use arc_rollout::Policy;
 use arc_servers::{Latest, Pool, SamplingParams, Version};
 use arc_settings::{EvalSettings, Purpose};
@@ -32,19 +32,23 @@ pub(crate) struct Remote<'a> {
 impl<'a> Remote<'a> {
     /// Waits for the servers.
     pub(crate) fn new(servers: Servers<'a>, folder: PathBuf, purpose: Purpose) -> Result<Self> {
-        let (workers, mut params) = (servers.workers, SamplingParams::default());
-        let pool = servers.connect()?;
+        let workers = servers.workers;
+        let pool = servers.connect()?.with_params(params_for(purpose, &workers.config().eval));
         if purpose == Purpose::Eval {
-            let EvalSettings { temperature, top_k, top_p, min_p, .. } =
-                workers.hardware.config.eval;
-            (params.temperature, params.top_k, params.top_p, params.min_p) =
-                (temperature, top_k, top_p, min_p);
             warn_of_other_models(workers, &pool)?;
         }
-        let pool = pool.with_params(params);
         let (published, latest) = (None, Arc::new(Latest::new(pool.clone())));
         Ok(Self { workers, pool, folder, purpose, published, number: 0, latest, _servers: servers })
     }
+}
+
+fn params_for(purpose: Purpose, eval: &EvalSettings) -> SamplingParams {
+    let mut params = SamplingParams::default();
+    if purpose == Purpose::Eval {
+        (params.temperature, params.top_k, params.top_p, params.min_p) =
+            (eval.temperature, eval.top_k, eval.top_p, eval.min_p);
+    }
+    params
 }
 
 fn warn_of_other_models(Workers { model, progress, .. }: Workers, pool: &Pool) -> Result<()> {
@@ -86,6 +90,12 @@ impl<'a> Inference<'a> for Remote<'a> {
             }
         }
         self.published = Some(Arc::new(version));
+        Ok(())
+    }
+
+    fn sample_for(&mut self, purpose: Purpose, _: &Decoder) -> Result<()> {
+        self.pool = self.pool.clone().with_params(params_for(purpose, &self.workers.config().eval));
+        self.purpose = purpose;
         Ok(())
     }
 

@@ -16,13 +16,18 @@ const SERVER_SHARE: f64 = 0.9;
 pub struct Servers<'a> {
     pub(crate) workers: Workers<'a>,
     config: &'a Config,
+    purpose: Purpose,
     /// `None` if the config names servers that are running, or has none.
     launched: Option<Launched>,
 }
 
 impl<'a> Servers<'a> {
     pub fn of(workers: Workers<'a>) -> Self {
-        Self { workers, config: workers.hardware.config, launched: None }
+        Self::of_purpose(workers, Purpose::Rl)
+    }
+
+    pub(crate) fn of_purpose(workers: Workers<'a>, purpose: Purpose) -> Self {
+        Self { workers, config: workers.hardware.config, purpose, launched: None }
     }
 
     /// Starts the config's servers on this machine, hands `take` their URLs once they answer,
@@ -55,11 +60,12 @@ impl<'a> Servers<'a> {
     }
 
     /// Launches them if that is ours to do. They start while the trainer loads its model.
-    pub(crate) fn start(&mut self, purpose: Purpose, lora: LoraSettings) -> Result<()> {
+    pub(crate) fn start(&mut self, lora: LoraSettings) -> Result<()> {
         if !self.config.servers.urls.is_empty() {
             return Ok(());
         }
-        if purpose == Purpose::Rl && self.workers.hardware.device.gpus > 0 {
+        let trains = self.purpose == Purpose::Rl || self.config.trains_at_test_time();
+        if trains && self.workers.hardware.device.gpus > 0 {
             self.check_own_gpus()?;
         }
         self.launched = Some(self.launch(lora, "127.0.0.1", None)?);
@@ -176,7 +182,11 @@ impl<'a> Servers<'a> {
 
     fn tolerate(&self, difference: BaseDifference, finding: &str) -> Result<()> {
         if self.config.servers.allow_different.contains(&difference) {
-            self.workers.progress.warn(format!("{finding}, so episodes are a little off-policy"));
+            let effect = match self.purpose {
+                Purpose::Rl => "episodes are a little off-policy",
+                _ => "answers may differ from those of the model that was trained",
+            };
+            self.workers.progress.warn(format!("{finding}, so {effect}"));
             return Ok(());
         }
         let name = serde_json::to_string(&difference)?;

@@ -20,6 +20,8 @@ pub(crate) struct Slots<'a> {
     cancellation: &'a CancellationToken,
     stop_ids: &'a [u32],
     free: Mutex<BTreeSet<usize>>,
+    /// An episode takes a slot in the run of so many that has the most free ones.
+    run_length: usize,
     /// By slot: the version that its last request went to.
     versions: Vec<AtomicU64>,
     /// Each episode has the slot of its index, and not the first free one.
@@ -44,7 +46,22 @@ impl<'a> Slots<'a> {
         let (sender, receiver) = channel();
         let (free, receiver) = (Mutex::new((0..count).collect()), Mutex::new(receiver));
         let versions = (0..count).map(|_| AtomicU64::default()).collect();
-        Self { cancellation, stop_ids, free, versions, lockstep, sender, receiver }
+        let run_length = count.max(1);
+        Self { cancellation, stop_ids, free, run_length, versions, lockstep, sender, receiver }
+    }
+
+    /// The same, where few episodes do not all go to the first of so many ranks.
+    pub(crate) fn spread_over(self, ranks: usize) -> Self {
+        Self { run_length: self.run_length.div_ceil(ranks), ..self }
+    }
+
+    fn take_free(&self) -> Option<usize> {
+        let mut free = self.free.lock();
+        let runs = (0..self.versions.len()).step_by(self.run_length);
+        let emptiest =
+            runs.rev().max_by_key(|&start| free.range(start..start + self.run_length).count())?;
+        let slot = *free.range(emptiest..).next()?;
+        free.take(&slot)
     }
 
     /// Passes requests on until `wait` returns.
@@ -87,7 +104,7 @@ impl Policy for Slots<'_> {
     }
 
     fn start<'a>(&'a self, episode: EpisodeStart<'a>) -> Result<Box<dyn Agent + 'a>> {
-        let slot = if self.lockstep { Some(episode.index) } else { self.free.lock().pop_first() };
+        let slot = if self.lockstep { Some(episode.index) } else { self.take_free() };
         let (slot, versions) = (slot.context("the sampler has no free slot")?, Versions::default());
         Ok(Box::new(Sampled { slots: self, slot, seed: episode.seed, versions }))
     }
@@ -133,5 +150,21 @@ impl Drop for Sampled<'_> {
     fn drop(&mut self) {
         let _ = self.slots.sender.send(Message::Close(self.slot));
         self.slots.free.lock().insert(self.slot);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{CancellationToken, Slots};
+
+    #[test]
+    fn spread_slots_keep_the_ranks_equally_busy() {
+        let cancellation = CancellationToken::default();
+        let taken = |ranks| {
+            let slots = Slots::new(6, false, &[], &cancellation).spread_over(ranks);
+            Vec::from_iter(std::iter::from_fn(|| slots.take_free()))
+        };
+        assert_eq!(taken(1), [0, 1, 2, 3, 4, 5]);
+        assert_eq!(taken(3), [0, 2, 4, 1, 3, 5]);
     }
 }

@@ -27,7 +27,9 @@ impl<'a> Workers<'a> {
         config.ignored_settings(purpose).into_iter().for_each(self.progress.warner());
         match purpose {
             Purpose::TeacherEval => Ok(()),
-            _ if config.samples_on_servers(purpose) => Servers::of(*self).check_quantization(),
+            _ if config.samples_on_servers(purpose) => {
+                Servers::of_purpose(*self, purpose).check_quantization()
+            }
             Purpose::Rl if config.model.shard == Some(true) => Err(bad_input(
                 "the built-in sampler needs the whole model on each rank, and `model.shard` is set",
                 "set `servers.api`, or leave out `model.shard`",
@@ -38,9 +40,12 @@ impl<'a> Workers<'a> {
 
     /// `lora` is the largest adapter that will be published.
     pub fn start_inference(self, purpose: Purpose, lora: LoraSettings) -> Result<Starting<'a>> {
-        let mut servers =
-            self.hardware.config.samples_on_servers(purpose).then(|| Servers::of(self));
-        servers.iter_mut().try_for_each(|servers| servers.start(purpose, lora))?;
+        let mut servers = self
+            .hardware
+            .config
+            .samples_on_servers(purpose)
+            .then(|| Servers::of_purpose(self, purpose));
+        servers.iter_mut().try_for_each(|servers| servers.start(lora))?;
         Ok(Starting { workers: self, purpose, servers })
     }
 }

@@ -3,12 +3,13 @@ use std::time::Duration;
 
 use anyhow::Result;
 use arc_bindings::cluster::Work;
-use arc_jobs::{EqualTokens, Evaluation, Job, Scores, SetScores};
+use arc_jobs::{EqualTokens, Evaluation, Job, Scores, SetScores, StrategyScores};
 use arc_rewards::Estimate;
 use arc_runfolder::Difference;
+use arc_settings::Strategy;
 use clap::Args;
 
-use super::options::{AnyConfig, on_ranks};
+use super::options::{AnyConfig, on_ranks, strategies};
 use crate::table::{interval, percent, table};
 use crate::terminal;
 
@@ -16,7 +17,7 @@ use crate::terminal;
 pub(super) struct Eval {
     #[command(flatten)]
     config: AnyConfig,
-    /// base, sft, rl, a step such as rl/step-000010, an adapter's folder, or teacher (repeatable)
+    /// base, sft, rl, best, a step such as rl/step-000010, an adapter's folder, or teacher (repeatable)
     /// [default: those of base, sft and rl that exist]
     #[arg(long, value_name = "NAME")]
     checkpoint: Vec<String>,
@@ -24,6 +25,10 @@ pub(super) struct Eval {
     /// run's folder, or a folder in its eval/
     #[arg(long, value_name = "DIR", conflicts_with = "watch")]
     versus: Option<PathBuf>,
+    /// Also score this way of dividing episodes among puzzles, against the tokens that it spends
+    /// (repeatable) [default: eval.strategies]
+    #[arg(long, value_parser = strategies())]
+    strategy: Vec<Strategy>,
     /// Score each checkpoint of a live run once, until RL's last
     #[arg(long)]
     watch: bool,
@@ -37,7 +42,11 @@ pub(super) struct Eval {
 
 impl Eval {
     pub(super) fn run(&self) -> Result<()> {
-        on_ranks(self.config.load()?, Work::Eval, |job| self.evaluate(job))
+        let mut config = self.config.load()?;
+        if !self.strategy.is_empty() {
+            config.eval.strategies.clone_from(&self.strategy);
+        }
+        on_ranks(config, Work::Eval, |job| self.evaluate(job))
     }
 
     fn evaluate(&self, job: &Job) -> Result<()> {
@@ -66,11 +75,12 @@ impl Eval {
 }
 
 fn warn_of_doubts(result: &Evaluation) {
-    for SetScores { label, scores, trained_on, .. } in &result.sets {
+    for SetScores { label, scores, trained_on, strategies, .. } in &result.sets {
+        let failed = scores.failed + strategies.iter().map(|own| own.failed).sum::<usize>();
         for (count, what) in [
             (*trained_on, "tasks overlap tasks that this run trained on"),
             (scores.prompt_too_long, "episodes score 0, as their prompts leave no room to answer"),
-            (scores.failed, "episodes could not be played; run the command again"),
+            (failed, "episodes could not be played; run the command again"),
             (scores.without_answers, "tasks have no answers, and are only in submission.json"),
         ] {
             if count > 0 {
@@ -126,7 +136,60 @@ fn draw(results: &[Evaluation]) -> String {
         .iter()
         .filter(|(_, rows)| !rows.is_empty())
         .map(|(header, rows)| table(header, 2, rows));
-    drawn.collect::<Vec<_>>().join("\n")
+    drawn.chain(draw_strategies(results)).collect::<Vec<_>>().join("\n")
+}
+
+fn draw_strategies(results: &[Evaluation]) -> Vec<String> {
+    let (mut rows, mut changes) = (Vec::new(), Vec::new());
+    for Evaluation { checkpoint, sets, .. } in results {
+        for (set, own) in
+            sets.iter().flat_map(|set| set.strategies.iter().map(move |own| (set, own)))
+        {
+            let StrategyScores { strategy, curve, versus, .. } = own;
+            let names = |name: String| vec![set.label.clone(), checkpoint.clone(), name];
+            rows.extend(curve.iter().map(|at| {
+                let mut cells = names(strategy.name().to_owned());
+                cells.extend([
+                    at.max_episodes.to_string(),
+                    known(at.score.map(percent)),
+                    known(at.score_interval.map(interval)),
+                ]);
+                cells.extend(
+                    [at.decided, at.episodes, at.tokens, at.written_tokens].map(|n| n.to_string()),
+                );
+                cells
+            }));
+            changes.extend(versus.iter().map(|change| {
+                let mut cells = names(format!("{} - {}", strategy.name(), change.strategy.name()));
+                cells.extend([
+                    in_points(change.score),
+                    change.gained.to_string(),
+                    change.lost.to_string(),
+                ]);
+                cells
+            }));
+        }
+    }
+    let header = [
+        "tasks",
+        "checkpoint",
+        "strategy",
+        "at most",
+        "score",
+        "95% interval",
+        "decided",
+        "episodes",
+        "tokens",
+        "written",
+    ];
+    let of_changes =
+        ["tasks", "checkpoint", "paired difference", "score (95% interval)", "gained", "lost"];
+    let tables = [(&header[..], rows), (&of_changes[..], changes)];
+    tables
+        .iter()
+        .filter(|(_, rows)| !rows.is_empty())
+        .map(|(header, rows)| table(header, 3, rows))
+        .collect()
 }
 
 fn figures(scores: &Scores, most: Option<usize>, has_rewards: bool) -> Vec<String> {

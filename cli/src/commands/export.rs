@@ -17,7 +17,7 @@ pub(super) struct Export {
     /// Write a whole model, with the adapter added to its weights
     #[arg(long)]
     merge: bool,
-    /// sft, rl, a step such as rl/step-000010, or an adapter's folder [default: the last stage]
+    /// sft, rl, best, a step such as rl/step-000010, or an adapter's folder [default: the last stage]
     #[arg(long, value_name = "NAME")]
     checkpoint: Option<String>,
     /// Then upload the folder to the Hugging Face hub, as this model. A new one is private

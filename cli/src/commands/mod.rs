@@ -5,6 +5,7 @@ mod augment;
 mod check;
 mod describe;
 mod distill;
+mod doctor;
 mod eval;
 mod export;
 mod generate;
@@ -26,6 +27,7 @@ mod serve;
 mod sft;
 mod show;
 mod solve;
+mod submit;
 mod synthesize;
 
 use anyhow::Result;
@@ -43,6 +45,8 @@ pub(crate) struct Arguments {
 enum Command {
     /// Write a commented config to start from
     Init(init::Init),
+    /// Check the GPU, the hub, the kernels, the sandbox, the servers and the disk, and say how to mend each
+    Doctor(doctor::Doctor),
     /// Collect a teacher's traces that the grader confirms
     Distill(distill::Distill),
     /// Check a config and its data, and report token lengths and memory; train nothing
@@ -55,6 +59,8 @@ enum Command {
     Iterate(iterate::Iterate),
     /// Score checkpoints on the config's evaluation tasks
     Eval(eval::Eval),
+    /// Write a Kaggle submission by a deadline; run it again to resume
+    Submit(submit::Submit),
     /// Play ARC-AGI-3's games, and give the official score
     Play(play::Play),
     /// Play one episode of a task with any checkpoint, and show it as it is written
@@ -111,6 +117,7 @@ impl Arguments {
             Command::Init(init) => init.run(),
             Command::Completions(completions) => completions.run(Self::command()),
             Command::Reference(reference) => reference.run(Self::command()),
+            Command::Doctor(doctor) => doctor.run(),
             Command::Distill(distill) => distill.run(),
             Command::Plan(plan) => plan.run(),
             Command::Sft(sft) => sft.run(),
@@ -119,6 +126,7 @@ impl Arguments {
             Command::Export(export) => export.run(),
             Command::Serve(serve) => serve.run(),
             Command::Eval(eval) => eval.run(),
+            Command::Submit(submit) => submit.run(),
             Command::Play(play) => play.run(),
             Command::Solve(solve) => solve.run(),
             Command::Puzzles(Puzzles::Show(show)) => show.run(),

@@ -9,9 +9,9 @@ use arc_files::bad_input;
 use arc_jobs::Job;
 use arc_ranks::Followers;
 use arc_runfolder::latest_config;
-use arc_settings::Config;
+use arc_settings::{Config, Strategy};
 use clap::Args;
-use clap::builder::RangedU64ValueParser;
+use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 
 use crate::progress;
 
@@ -45,6 +45,16 @@ pub(super) struct Settings {
     /// Override a key of the config, as in --set sft.epochs=3 (repeatable)
     #[arg(long, value_name = "KEY=VALUE")]
     set: Vec<String>,
+}
+
+impl Settings {
+    /// Without a file, they override the defaults.
+    pub(super) fn load(&self, config: Option<&Path>) -> Result<Config> {
+        config.map_or_else(
+            || arc_settings::defaults_with(&self.set),
+            |path| arc_settings::load(path, &self.set),
+        )
+    }
 }
 
 impl NamedConfig {
@@ -90,6 +100,11 @@ pub(super) fn on_ranks(
 
 pub(super) fn within(least: usize, most: usize) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(least as u64..=most as u64)
+}
+
+pub(super) fn strategies() -> impl TypedValueParser<Value = Strategy> {
+    PossibleValuesParser::new(Strategy::ALL.map(Strategy::name))
+        .try_map(|name| serde_json::from_value::<Strategy>(name.into()))
 }
 
 pub(super) fn require_jsonl(out: &Path) -> Result<()> {

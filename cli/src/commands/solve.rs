@@ -19,7 +19,7 @@ use crate::terminal;
 pub(super) struct Solve {
     #[command(flatten)]
     task: OneTask,
-    /// base, sft, rl, a step such as rl/step-000010, an adapter's folder, or teacher
+    /// base, sft, rl, best, a step such as rl/step-000010, an adapter's folder, or teacher
     /// [default: the last of base, sft and rl that exists]
     #[arg(long, value_name = "NAME")]
     checkpoint: Option<String>,

@@ -11,17 +11,20 @@ use arc_settings::EvalSettings;
 use arc_setup::Setup;
 use serde_json::{Map, Value, json};
 
-use super::journal::Journal;
 use super::other_run::read_other_run;
-use super::play::EvalSampler;
 use super::report::Evaluation;
 use super::scores::TaskResults;
 use super::sets::{Set, eval_sets};
+use super::strategies::score_strategies;
+use crate::eval_sampler::EvalSampler;
+use crate::journal::Journal;
+use crate::strategy::{Plan, Records};
 
 pub(crate) struct Evaluator<'a> {
     pub(super) run: RunFolder<'a>,
     settings: &'a EvalSettings,
     sets: Vec<Set>,
+    plans: Vec<Plan>,
     sampler: EvalSampler<'a>,
     previous: Option<TaskResults>,
     /// If there is one, each checkpoint is compared with it, and not with the previous.
@@ -41,9 +44,20 @@ pub(super) enum Outcome {
 impl<'a> Evaluator<'a> {
     pub(crate) fn new(setup: &'a Setup) -> Result<Self> {
         let (run, settings) = (RunFolder::of(setup), &setup.config.eval);
+        let plans = settings.strategies.iter().map(|&own| Plan::for_eval(&setup.config, own));
+        let plans = plans.collect::<Result<_>>()?;
         let sets = eval_sets(&setup.config, setup.datasets())?;
-        let sampler = EvalSampler::new(setup, &sets)?;
-        Ok(Self { run, settings, sets, sampler, previous: None, other_run: None, curves: None })
+        let sampler = EvalSampler::new(setup, sets.iter().flat_map(|set| &set.tasks))?;
+        Ok(Self {
+            run,
+            settings,
+            sets,
+            plans,
+            sampler,
+            previous: None,
+            other_run: None,
+            curves: None,
+        })
     }
 
     /// Scores another run's stored episodes on these sets. Later results are compared with that.
@@ -89,12 +103,17 @@ impl<'a> Evaluator<'a> {
             set.at_equal_tokens = set.at_equal_tokens.take().or_else(at_equal_tokens);
         }
         self.write_submission(&results, &folder)?;
+        self.add_strategies(&mut evaluation, &journal)?;
 
         let sets: Vec<_> =
             evaluation.sets.iter().map(|set| (&set.fingerprint, set.max_calls)).collect();
         let (policy, failed) = (journal.policy, evaluation.scores.failed);
         let method = json!([policy, sets, settings.samples, settings.attempts, failed]);
-        let method = json!(Fingerprint::of([method.to_string()]));
+        let strategies =
+            evaluation.sets.iter().flat_map(|set| &set.strategies).map(|own| json!(own));
+        let method = json!(Fingerprint::of(
+            [method].into_iter().chain(strategies).map(|part| part.to_string())
+        ));
         let (mut line, mut result) = (json!(evaluation), json!(evaluation));
         (result["player"], result["model"]) =
             (policy.into(), self.sampler.workers.model.name().into());
@@ -119,6 +138,22 @@ impl<'a> Evaluator<'a> {
         write_json(&path, &result)?;
         self.plot(&evaluation)?;
         Ok(Outcome::New(evaluation))
+    }
+
+    /// Their episodes are kept apart from those of `journal`, which they use too.
+    fn add_strategies(&mut self, evaluation: &mut Evaluation, journal: &Journal) -> Result<()> {
+        if self.plans.is_empty() {
+            return Ok(());
+        }
+        let mut own =
+            Journal::open(self.run, &journal.folder.join("strategies"), journal.policy.clone())?;
+        own.episodes.extend(&journal.episodes);
+        let mut records = Records::open(self.run, self.sampler.workers.config(), own)?;
+        for (set, scores) in self.sets.iter().zip(&mut evaluation.sets) {
+            let player = (&mut self.sampler, &evaluation.checkpoint[..]);
+            scores.strategies = score_strategies(player, &self.plans, set, &mut records)?;
+        }
+        Ok(())
     }
 
     fn plot(&mut self, evaluation: &Evaluation) -> Result<()> {

@@ -7,9 +7,9 @@ use arc_runfolder::{FORMAT_VERSION, PLAY, RESULT, RunFolder};
 use arc_setup::Setup;
 use serde_json::json;
 
-use super::journal::Journal;
-use super::play::EvalSampler;
 use super::sets::eval_sets;
+use crate::eval_sampler::EvalSampler;
+use crate::journal::Journal;
 
 pub(crate) fn play_games(setup: &Setup, name: &str) -> Result<Vec<GameResult>> {
     let (run, mut sets) = (RunFolder::of(setup), eval_sets(&setup.config, setup.datasets())?);
@@ -20,7 +20,7 @@ pub(crate) fn play_games(setup: &Setup, name: &str) -> Result<Vec<GameResult>> {
     let Some(_lock) = run.try_lock(&folder, "playing")? else {
         return Err(bad_input(format!("another process is playing with {name}"), "wait for it"));
     };
-    let mut sampler = EvalSampler::new(setup, &sets)?;
+    let mut sampler = EvalSampler::new(setup, sets.iter().flat_map(|set| &set.tasks))?;
     let mut journal = Journal::open(run, &folder, sampler.fingerprint(name, adapter.as_deref())?)?;
     let result =
         json!({"checkpoint": name, "player": journal.policy, "format_version": FORMAT_VERSION});

@@ -2,15 +2,17 @@
 
 mod evaluator;
 mod games;
-mod journal;
 mod other_run;
 mod play;
 mod report;
 mod scores;
 mod sets;
+mod strategies;
 mod task_result;
 mod watch;
 
 pub(crate) use self::evaluator::Evaluator;
 pub(crate) use self::games::play_games;
-pub use self::report::{EqualTokens, Evaluation, Scores, SetScores};
+pub use self::report::{
+    EqualTokens, Evaluation, Scores, SetScores, Spending, StrategyDifference, StrategyScores,
+};

@@ -7,8 +7,8 @@ use arc_files::bad_input;
 use arc_runfolder::{RESULT, RunFolder, read_versioned};
 use serde_json::Value;
 
-use super::journal::Episodes;
 use super::sets::Set;
+use crate::journal::Episodes;
 
 /// Its name in tables, and its episodes. `path` is a folder of results, or a run folder, of which
 /// the last stage that has been evaluated is taken.

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use arc_rewards::Estimate;
 use arc_runfolder::Difference;
+use arc_settings::Strategy;
 use serde::Serialize;
 
 #[derive(Clone, Debug, Serialize)]
@@ -38,6 +39,54 @@ pub struct SetScores {
     /// Of a single pass: from the personas. Otherwise from the other run, if there is one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub at_equal_tokens: Option<EqualTokens>,
+    /// Those of `eval.strategies`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub strategies: Vec<StrategyScores>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct StrategyScores {
+    pub strategy: Strategy,
+    #[serde(flatten)]
+    pub total: Spending,
+    /// What it gives with at most 1, 2, 4 and so on episodes a task. The last is `total`.
+    pub curve: Vec<Spending>,
+    /// From the strategy before it.
+    pub versus: Option<StrategyDifference>,
+    /// Episodes lost to a failure of ours.
+    pub failed: usize,
+}
+
+/// A strategy's official score, and its cost over all tasks. That includes test-time training.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Spending {
+    pub max_episodes: usize,
+    pub score: Option<f64>,
+    pub score_interval: Option<[f64; 2]>,
+    pub solved: usize,
+    /// The tasks on which `submit.agreement` programs fit and agree.
+    pub decided: usize,
+    /// The tasks for which test-time training changed the adapter.
+    pub tuned: usize,
+    pub episodes: usize,
+    /// With prompts and tool results.
+    pub tokens: usize,
+    pub written_tokens: usize,
+    pub trained_tokens: usize,
+}
+
+/// Paired by task.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct StrategyDifference {
+    /// The one that is subtracted.
+    pub strategy: Strategy,
+    pub score: Estimate,
+    /// The tasks whose score rose, and those where it fell.
+    pub gained: usize,
+    pub lost: usize,
 }
 
 /// A paired difference in pass@k, where whichever writes less gets as many episodes as come nearest

@@ -9,10 +9,10 @@ use arc_runfolder::{Difference, FORMAT_VERSION, TrainedOn};
 use arc_settings::EvalSettings;
 use serde_json::{Value, json};
 
-use super::journal::{Effort, Episodes};
 use super::report::{EqualTokens, Evaluation, Scores, SetScores};
 use super::sets::Set;
 use super::task_result::TaskResult;
+use crate::journal::{Effort, Episodes};
 
 /// How a checkpoint did on each task of each set.
 pub(super) struct TaskResults {
@@ -55,6 +55,7 @@ impl TaskResults {
                 .copy_of
                 .filter(|_| set.rules.is_single_pass)
                 .and_then(|of| self.at_equal_tokens(place, self, of)),
+            strategies: Vec::new(),
         };
         let originals: Vec<usize> =
             (0..sets.len()).filter(|&place| sets[place].copy_of.is_none()).collect();
@@ -161,7 +162,7 @@ mod tests {
     use arc_rollout::Ending;
 
     use super::{Scores, TaskResult};
-    use crate::eval::journal::Played;
+    use crate::journal::Played;
 
     #[test]
     fn a_task_that_we_failed_to_play_counts_0_officially_and_is_left_out_of_pass_at_k() {

@@ -2,7 +2,7 @@
 //! under other caps on tool calls or without personas.
 
 use anyhow::Result;
-use arc_envs::{Content, EnvTask, fingerprint};
+use arc_envs::{Content, EnvTask};
 use arc_files::Fingerprint;
 use arc_puzzles::{Augmentation, Problem};
 use arc_settings::Config;
@@ -11,10 +11,11 @@ use rand::seq::SliceRandom;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
+use crate::journal::key_of;
+
 pub(super) struct Set {
     pub(super) label: String,
     pub(super) tasks: Vec<EnvTask>,
-    /// Identifies each task as the model meets it, so episodes still count once answers are added.
     pub(super) keys: Vec<String>,
     /// The place of the set whose tasks these are, augmented or under other rules.
     pub(super) copy_of: Option<usize>,
@@ -30,14 +31,8 @@ pub(super) struct Rules {
 
 impl Set {
     fn new(label: String, tasks: Vec<EnvTask>, copy_of: Option<usize>, rules: Rules) -> Self {
-        let key = |task: &EnvTask| {
-            let mut shown = task.clone();
-            if let Content::Puzzle(puzzle) = &mut shown.content {
-                puzzle.answers = None;
-            }
-            let cap = rules.max_calls.map_or(String::new(), |calls| format!("/{calls}"));
-            fingerprint([&shown]) + &cap + if rules.is_single_pass { "/single" } else { "" }
-        };
+        let pass = if rules.is_single_pass { "/single" } else { "" };
+        let key = |task| key_of(task, rules.max_calls) + pass;
         Self { label, keys: tasks.iter().map(key).collect(), tasks, copy_of, rules }
     }
 }

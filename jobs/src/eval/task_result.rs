@@ -8,7 +8,7 @@ use arc_rewards::{
 use arc_rollout::Ending;
 use arc_runfolder::TaskScore;
 
-use super::journal::{Effort, Played};
+use crate::journal::{Effort, Played};
 
 #[derive(Default)]
 pub(super) struct TaskResult {

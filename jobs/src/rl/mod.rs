@@ -15,10 +15,12 @@ mod pilot;
 mod probe;
 mod rollouts;
 mod setup;
+mod test_time;
 mod train;
 #[cfg(test)]
 mod trl_tests;
 mod updates;
 
 pub use self::pilot::Pilot;
+pub(crate) use self::test_time::{TestTimeTraining, Tuning, tuning_facts};
 pub(crate) use self::{pilot::pilot, setup::RlSetup, train::rl};

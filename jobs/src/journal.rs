@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use arc_envs::EnvTask;
+use arc_envs::{Content, EnvTask, fingerprint};
 use arc_files::{JsonLog, bad_input, read_records};
 use arc_games::{GAME_KEY, GameResult};
 use arc_rewards::Attempt;
@@ -16,43 +16,58 @@ use serde_json::Value;
 
 const FILE: &str = "episodes.jsonl";
 
-pub(super) struct Journal {
+pub(crate) struct Journal {
     /// The fingerprint of the model and settings whose episodes count.
-    pub(super) policy: String,
-    pub(super) episodes: Episodes,
-    pub(super) folder: PathBuf,
+    pub(crate) policy: String,
+    pub(crate) episodes: Episodes,
+    pub(crate) folder: PathBuf,
     log: JsonLog,
 }
 
 /// Those of one policy, by their task's key and their number.
-pub(super) struct Episodes(HashMap<(String, usize), Played>);
+pub(crate) struct Episodes(HashMap<(String, usize), Played>);
 
-pub(super) struct Entry<'a> {
-    pub(super) set: &'a str,
-    pub(super) task: &'a EnvTask,
-    pub(super) key: &'a str,
-    pub(super) sample: usize,
+pub(crate) struct Entry<'a> {
+    pub(crate) set: &'a str,
+    pub(crate) task: &'a EnvTask,
+    pub(crate) key: &'a str,
+    pub(crate) sample: usize,
 }
 
 #[derive(Clone)]
-pub(super) struct Played {
-    pub(super) ending: Ending,
+pub(crate) struct Played {
+    pub(crate) ending: Ending,
     /// Of a puzzle.
-    pub(super) attempt: Option<Attempt>,
-    pub(super) game: Option<GameResult>,
+    pub(crate) attempt: Option<Attempt>,
+    pub(crate) game: Option<GameResult>,
     /// These two, where rewards have a scale of their own.
-    pub(super) reward: Option<f64>,
-    pub(super) has_passed: bool,
-    pub(super) effort: Effort,
+    pub(crate) reward: Option<f64>,
+    pub(crate) has_passed: bool,
+    pub(crate) effort: Effort,
 }
 
 #[derive(Clone, Copy, Default)]
-pub(super) struct Effort {
-    pub(super) tokens: usize,
+pub(crate) struct Effort {
+    pub(crate) tokens: usize,
     /// Those of them that the model wrote.
-    pub(super) written_tokens: usize,
-    pub(super) tool_calls: usize,
-    pub(super) was_forced: bool,
+    pub(crate) written_tokens: usize,
+    pub(crate) tool_calls: usize,
+    pub(crate) was_forced: bool,
+}
+
+/// The task as the model meets it.
+pub(crate) fn without_answers(task: &EnvTask) -> EnvTask {
+    let mut shown = task.clone();
+    if let Content::Puzzle(puzzle) = &mut shown.content {
+        puzzle.answers = None;
+    }
+    shown
+}
+
+/// What a task's episodes are stored under. They still count once its answers are added.
+pub(crate) fn key_of(task: &EnvTask, max_calls: Option<usize>) -> String {
+    let cap = max_calls.map_or(String::new(), |calls| format!("/{calls}"));
+    fingerprint([&without_answers(task)]) + &cap
 }
 
 impl Played {
@@ -80,7 +95,7 @@ impl Played {
 
 impl Episodes {
     /// From a checkpoint's folder of results, which it does not change.
-    pub(super) fn read(folder: &Path, policy: &str) -> Result<Self> {
+    pub(crate) fn read(folder: &Path, policy: &str) -> Result<Self> {
         let mut played = HashMap::new();
         for record in read_records(&folder.join(FILE))? {
             let refuse =
@@ -96,13 +111,17 @@ impl Episodes {
         Ok(Self(played))
     }
 
-    pub(super) fn get(&self, key: &str, sample: usize) -> Option<&Played> {
+    pub(crate) fn get(&self, key: &str, sample: usize) -> Option<&Played> {
         self.0.get(&(key.to_owned(), sample))
+    }
+
+    pub(crate) fn extend(&mut self, others: &Self) {
+        self.0.extend(others.0.clone());
     }
 }
 
 impl Journal {
-    pub(super) fn open(run: RunFolder, folder: &Path, policy: String) -> Result<Self> {
+    pub(crate) fn open(run: RunFolder, folder: &Path, policy: String) -> Result<Self> {
         let log = run.open_log(&folder.join(FILE))?;
         Ok(Self {
             episodes: Episodes::read(folder, &policy)?,
@@ -112,7 +131,7 @@ impl Journal {
         })
     }
 
-    pub(super) fn add(
+    pub(crate) fn add(
         &mut self,
         &Entry { set, task, key, sample }: &Entry,
         episode: &Trajectory,

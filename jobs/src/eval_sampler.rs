@@ -1,0 +1,122 @@
+//! A checkpoint or the teacher, sampled as `[eval]` says. One model serves all checkpoints.
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use arc_envs::EnvTask;
+use arc_files::Fingerprint;
+use arc_masking::ChatFamily;
+use arc_model::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, Decoder, Truncation};
+use arc_runfolder::{RunFolder, TEACHER};
+use arc_settings::{EvalSettings, Purpose, SamplerChoice};
+use arc_setup::{Environments, Inference, Puzzles, Setup, TeacherClients, Teachers, Workers};
+use serde_json::{Value, json};
+
+use crate::student::{begin_student, publish, read_adapter_file, serving_folder};
+
+pub(crate) struct EvalSampler<'a> {
+    pub(crate) workers: Workers<'a>,
+    pub(crate) settings: &'a EvalSettings,
+    pub(crate) run: RunFolder<'a>,
+    teachers: Teachers<'a>,
+    pub(crate) puzzles: Puzzles<'a>,
+    pub(crate) environments: Environments<'a>,
+    /// Started for the first episode that needs it.
+    pub(crate) student: Option<Box<dyn Inference<'a> + 'a>>,
+    /// Loaded with it, for test-time training.
+    pub(crate) decoder: Option<Decoder>,
+}
+
+impl<'a> EvalSampler<'a> {
+    pub(crate) fn new<'t>(
+        setup: &'a Setup,
+        tasks: impl IntoIterator<Item = &'t EnvTask>,
+    ) -> Result<Self> {
+        let (workers, teachers, puzzles) = (setup.workers(), setup.teachers(), setup.puzzles());
+        let (settings, run) = (&setup.config.eval, RunFolder::of(setup));
+        let environments = Environments::load(puzzles, tasks)?;
+        Ok(Self {
+            workers,
+            settings,
+            run,
+            teachers,
+            puzzles,
+            environments,
+            student: None,
+            decoder: None,
+        })
+    }
+
+    /// Of all that decides an episode, but for its task, its cap and its number.
+    pub(crate) fn fingerprint(&self, name: &str, adapter: Option<&Path>) -> Result<String> {
+        let ([teacher, escalation], (harness, sandbox)) =
+            (self.teachers.behaviours(), self.puzzles.settings());
+        let model = if name == TEACHER { teacher } else { self.student_facts()? };
+        let (version, budget) = (env!("CARGO_PKG_VERSION"), self.puzzles.budget);
+        let (limits, seed) = ([budget.max_tokens, budget.answer_tokens], self.run.seed());
+        let settings = json!([version, model, escalation, harness.record(), limits, sandbox, seed]);
+        let names = [ADAPTER_CONFIG, ADAPTER_WEIGHTS];
+        let files =
+            adapter.iter().flat_map(|folder| names.map(|name| read_adapter_file(folder, name)));
+        let contents = files.collect::<Result<Vec<_>>>()?;
+        let facts = [settings].into_iter().chain(self.environments.facts());
+        Ok(Fingerprint::of(
+            contents.into_iter().chain(facts.map(|each| each.to_string().into_bytes())),
+        ))
+    }
+
+    /// Samples from now on with that checkpoint, which must still have the fingerprint `policy`.
+    /// A teacher's replies are kept in `folder`.
+    pub(crate) fn prepare(
+        &mut self,
+        name: &str,
+        adapter: Option<&Path>,
+        policy: &str,
+        folder: &Path,
+    ) -> Result<TeacherClients<'a>> {
+        let Self { workers, run, .. } = *self;
+        let preambles = self.environments.preambles();
+        adapter.iter().try_for_each(|folder| run.check_preambles(folder, preambles))?;
+        if name == TEACHER {
+            workers.check_sampling(Purpose::TeacherEval)?;
+        } else {
+            let student = self.student.take().map_or_else(|| self.start(adapter), Ok)?;
+            publish(&mut **self.student.insert(student), run, adapter)?;
+        }
+        let is_same = self.fingerprint(name, adapter)? == policy;
+        ensure!(is_same, "{name} changed while it was being read\nhint: run the command again");
+        let clients = self.teachers.connect(name == TEACHER, folder, &|_| true)?;
+        clients.probe().map(|()| clients)
+    }
+
+    fn start(&mut self, adapter: Option<&Path>) -> Result<Box<dyn Inference<'a> + 'a>> {
+        let (starting, config) = (begin_student(self.workers, adapter)?, self.workers.config());
+        if config.trains_at_test_time() {
+            self.decoder =
+                Some(self.workers.load_decoder(!config.samples_on_servers(Purpose::Eval))?);
+        }
+        starting.finish(self.decoder.as_ref(), serving_folder(self.run))
+    }
+
+    /// A setting that has its default adds nothing, so that stored results still count.
+    fn student_facts(&self) -> Result<Value> {
+        let (base, settings) = (self.workers.model, self.settings);
+        let sampler = match settings.sampler {
+            SamplerChoice::Builtin => json!(self.workers.runtime().bytes_per_number()),
+            other => json!([other, self.workers.config().servers.api, base.settings.dtype]),
+        };
+        let mut facts = vec![
+            json!(self.run.model_id()?),
+            base.variation(),
+            sampler,
+            json!(settings.temperature),
+        ];
+        if settings.truncation() != Truncation::default() && settings.temperature > 0.0 {
+            facts.push(json!(settings.truncation()));
+        }
+        if base.format.family() != ChatFamily::Qwen3 {
+            facts.push(json!(base.format.family()));
+        }
+        Ok(facts.into())
+    }
+}

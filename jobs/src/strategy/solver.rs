@@ -1,0 +1,155 @@
+//! A strategy from start to end: search, play, train on what stays undecided, and play on.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use arc_files::{Fingerprint, bad_input};
+use arc_model::catch_failure;
+use arc_rollout::FailureStreak;
+use arc_runfolder::TEACHER;
+use arc_settings::Purpose;
+use arc_setup::TeacherClients;
+use parking_lot::Mutex;
+
+use super::dispatch::Dispatcher;
+use super::plan::{Plan, View};
+use super::question::Question;
+use super::queue::{Listener, Queue};
+use super::records::Records;
+use super::search::search;
+use super::tally::Tally;
+use crate::eval_sampler::EvalSampler;
+use crate::first_adapter::FirstAdapter;
+use crate::rl::TestTimeTraining;
+
+struct Solver<'s, 'q, 'run, 'job> {
+    sampler: &'s mut EvalSampler<'job>,
+    checkpoint: &'s str,
+    questions: &'s [Question],
+    queue: &'s Mutex<Queue<'q, 'run>>,
+    /// The journal's.
+    policy: String,
+    folder: PathBuf,
+}
+
+/// Plays what `records` lack, and returns the votes on each question.
+pub(crate) fn solve(
+    (sampler, checkpoint): (&mut EvalSampler, &str),
+    plan: &Plan,
+    questions: &[Question],
+    records: &mut Records,
+    listener: Listener,
+) -> Result<Vec<Tally>> {
+    if checkpoint == TEACHER && plan.tuned.is_some() {
+        return Err(bad_input(
+            "the teacher cannot be trained",
+            "name a checkpoint, or another strategy",
+        ));
+    }
+    let (workers, puzzles, progress) = (sampler.workers, sampler.puzzles, sampler.run.progress);
+    let (policy, folder) = (records.journal.policy.clone(), records.journal.folder.clone());
+    let queue = Queue::new(plan, questions, records, listener, progress)?;
+    let hidden = &sampler.environments.hidden;
+    let sandbox =
+        (!queue.unsearched().is_empty()).then(|| puzzles.start_sandbox(hidden)).transpose()?;
+    progress.begin(
+        format!("{checkpoint}, {}", plan.strategy.name()),
+        queue.settled() as u64,
+        questions.len() as u64,
+    );
+
+    let queue = Mutex::new(queue);
+    let mut solver = Solver { sampler, checkpoint, questions, queue: &queue, policy, folder };
+    let search = || {
+        sandbox.iter().try_for_each(|own| search(puzzles.runner(own), workers, questions, &queue))
+    };
+    let solved = match plan.is_against_the_clock {
+        false => search().and_then(|()| solver.run()),
+        true => std::thread::scope(|scope| {
+            let searching = scope.spawn(|| catch_failure(search));
+            solver.run().and(searching.join().unwrap_or(Ok(())))
+        }),
+    };
+    progress.end();
+    solved.map(|()| queue.into_inner().tallies)
+}
+
+impl<'job> Solver<'_, '_, '_, 'job> {
+    fn run(&mut self) -> Result<()> {
+        self.play()?;
+        let mut open: Vec<usize> = (0..self.questions.len()).collect();
+        open.retain(|&task| self.queue.lock().needs_tuning(task));
+        open.sort_by_key(|&task| self.questions[task].prompt_tokens);
+        if open.is_empty() {
+            return Ok(());
+        }
+        let (clients, mut streak) = (self.prepare()?, FailureStreak::new(usize::MAX));
+        for task in open {
+            self.tune(task, &clients, &mut streak)?;
+        }
+        drop(clients);
+        self.play()
+    }
+
+    fn play(&mut self) -> Result<()> {
+        if self.queue.lock().peek(None).is_none() {
+            return Ok(());
+        }
+        let clients = self.prepare()?;
+        let played = self.dispatch(&clients, None);
+        clients.report();
+        played
+    }
+
+    /// Each task starts from the checkpoint's files, so it learns nothing from another.
+    fn tune(
+        &mut self,
+        task: usize,
+        clients: &TeacherClients<'job>,
+        streak: &mut FailureStreak,
+    ) -> Result<()> {
+        let (question, EvalSampler { workers, run, environments, student, decoder, .. }) =
+            (&self.questions[task], &mut *self.sampler);
+        let (student, decoder) =
+            student.as_deref_mut().zip(decoder.as_ref()).context("no model is loaded")?;
+        let adapter = FirstAdapter::find(self.checkpoint, *workers, *run)?.load(decoder)?;
+        let mut trainer = workers.trainer(decoder, adapter);
+        let folder = self.folder.join("ttt").join(Fingerprint::of([&question.key]));
+        let training =
+            TestTimeTraining { workers: *workers, environments, decoder, folder: &folder };
+
+        student.sample_for(Purpose::Rl, decoder)?;
+        let tuning = catch_failure(|| {
+            training.train(&question.shown(View::Original(0)), &mut trainer, student)
+        });
+        student.sample_for(Purpose::Eval, decoder)?;
+        let warn = |error| {
+            workers.progress.warn(format!("{} is not trained on: {error:#}", question.problem.id));
+        };
+        self.queue.lock().finish_tuning(task, streak.check(tuning)?.map_err(warn).ok())?;
+        if self.queue.lock().peek(Some(task)).is_none() {
+            return Ok(());
+        }
+        student.publish(0, Some(trainer.adapter()))?;
+        drop(trainer);
+        self.dispatch(clients, Some(task))
+    }
+
+    fn prepare(&mut self) -> Result<TeacherClients<'job>> {
+        // The sandbox starts here, so that its failure is reported before the model is loaded.
+        let first = self.questions.first().map(|question| question.shown(View::Original(0)));
+        self.sampler.environments.builders(&first)?;
+        let adapter = self.sampler.run.adapter_of(self.checkpoint)?;
+        self.sampler.prepare(self.checkpoint, adapter.as_deref(), &self.policy, &self.folder)
+    }
+
+    fn dispatch(&mut self, clients: &TeacherClients<'job>, tuned_on: Option<usize>) -> Result<()> {
+        let EvalSampler { workers, environments, student, .. } = &mut *self.sampler;
+        let dispatcher =
+            Dispatcher { queue: self.queue, workers: *workers, environments, clients, tuned_on };
+        match student.as_deref_mut().filter(|_| self.checkpoint != TEACHER) {
+            Some(student) => dispatcher.play(Some(student)),
+            None => dispatcher.play(None),
+        }
+    }
+}

@@ -1,0 +1,79 @@
+"""`doctor` finds each fault that is put in its way, and says how to mend it."""
+
+import json
+import sys
+
+import pytest
+from conftest import options
+from http_server import JsonServer
+
+
+@pytest.fixture
+def doctor(arc, tiny):
+    def examine(status=0, env=None, model=tiny, **sections):
+        settings = options(model={"name": str(model)}, **sections)
+        lines = arc("doctor", "--json", *settings, status=status, env=env).stdout.splitlines()
+        findings = {each["check"]: each for each in map(json.loads, lines)}
+        assert all((each["hint"] is None) == (each["status"] == "ok") for each in findings.values())
+        return findings
+
+    return examine
+
+
+def failures(findings):
+    return {name: each["detail"] for name, each in findings.items() if each["status"] == "failed"}
+
+
+def program(folder, name, script):
+    (path := folder / name).write_text(f"#!/bin/sh\n{script}\n")
+    path.chmod(0o755)
+    return str(path)
+
+
+def test_a_sound_machine_passes_and_nothing_is_left_behind(arc, doctor):
+    findings = doctor()
+    assert list(findings) == ["gpu", "hub", "kernels", "sandbox", "servers", "disk"]
+    assert all(findings[name]["status"] == "ok" for name in ("hub", "kernels", "sandbox"))
+    assert not list(arc.folder.iterdir())
+
+
+def test_every_fault_is_reported_in_one_go(arc, doctor):
+    program(arc.folder, "nvidia-smi", "echo 470.57")
+    broken = program(arc.folder, "vllm", "echo 'ImportError: libcudart.so.12' >&2; exit 1")
+    found = doctor(
+        status=1,
+        env={"PATH": str(arc.folder), "CUDA_VISIBLE_DEVICES": ""},
+        model="./nowhere",
+        sandbox={"python": "/nowhere/python"},
+        servers={"api": "vllm", "command": [broken, "serve"]},
+        run={"dir": "vllm/run"},
+    )
+    faults = failures(found)
+    assert set(faults) == {"gpu", "hub", "sandbox", "servers", "disk"}
+    assert "libcudart.so.12" in faults["servers"] and "/nowhere/python" in faults["sandbox"]
+    assert "Qwen3-14B's widths" in found["kernels"]["detail"]
+
+
+def test_servers_are_tried_by_their_command_or_their_urls(doctor):
+    class Serving(JsonServer):
+        def answer(self, *_):
+            return 200, {"data": [{"id": "base", "root": "base"}]}
+
+    assert not failures(doctor(servers={"api": "vllm", "command": [sys.executable, "-c", "1"]}))
+    missing = doctor(status=1, servers={"api": "vllm", "command": ["no-such-server"]})
+    assert "not installed" in failures(missing)["servers"]
+    with Serving() as server:
+        at_url = {"api": "vllm", "urls": [server.url]}
+        findings = doctor(servers=at_url, sandbox={"isolation": "none"})
+    assert findings["servers"]["status"] == "ok" and findings["sandbox"]["status"] == "warning"
+    assert server.url in failures(doctor(status=1, servers=at_url))["servers"]
+
+
+def test_the_hub_is_asked_for_the_weights_without_a_download(arc, doctor):
+    cache = {"HF_HUB_CACHE": str(arc.folder / "cache")}
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    # 134.5 million numbers of two bytes.
+    assert "can be downloaded (0.3 GiB)" in doctor(env=cache, model=name)["hub"]["detail"]
+    assert not list(arc.folder.glob("cache/**/*.safetensors"))
+    offline = doctor(status=1, env=cache | {"HF_HUB_OFFLINE": "1"}, model=name)
+    assert set(failures(offline)) == {"hub"}

@@ -1,0 +1,279 @@
+"""`submit` and `eval --strategy`: what is played, what is handed in, and what survives."""
+
+import itertools
+import json
+import os
+import re
+import shutil
+import threading
+
+import coin_flip
+import numpy as np
+import pytest
+from conftest import options, wait_for
+from records import KEEP, assistant, read_lines, task, trace, user, write_lines
+from sampling_server import SamplingServer
+from scripted_teacher import ScriptedTeacher
+
+pytestmark = pytest.mark.slow
+HALF_TURN = "```python\ndef transform(g): return [r[::-1] for r in g[::-1]]\n```"
+BLANK = [{"attempt_1": [[0, 0], [0, 0]], "attempt_2": [[0, 0], [0, 0]]}]
+CONFIG = """
+run.dir = "run"
+model.name = "{model}"
+harness.prompt = "brief"
+teacher = {{ api = "chat", model = "scripted", probe = false, concurrency = 1, url = "{url}/v1" }}
+eval = {{ tasks = "tasks.jsonl", samples = 4 }}
+submit = {{ search = false, max_episodes = 4 }}
+"""
+SUBMIT = ["submit", "run.toml", "--tasks=tasks.jsonl", "--minutes=20"]
+BY_TEACHER = [*SUBMIT, "--checkpoint=teacher"]
+
+
+class HalfTurner(ScriptedTeacher):
+    """Its rule holds in every augmented copy. It misses it where an example has five cells."""
+
+    def say(self, prompt, _):
+        return "", None, KEEP if re.search("1x5|5x1", prompt) else HALF_TURN
+
+
+def turned(name, example, *tests):
+    def pair(grid):
+        return grid, np.rot90(grid, 2).tolist()
+
+    return {"id": name, **task([pair(example)], map(pair, tests))}
+
+
+EASY = turned("easy", [[1, 2]], [[1, 2, 3], [4, 5, 6]], [[7, 8, 9]])
+HARD = turned("hard", [[1, 2, 3, 4, 5]], [[1, 2, 3], [4, 5, 6]])
+THIRD = turned("third", [[3, 4, 5]], [[6, 7], [8, 9], [1, 0]])
+
+
+@pytest.fixture
+def teacher(arc, tiny):
+    with HalfTurner() as server:
+        (arc.folder / "run.toml").write_text(CONFIG.format(model=tiny, url=server.url))
+        write_lines(arc.folder / "tasks.jsonl", [HARD, EASY, THIRD])
+        yield server
+
+
+def handed_in(arc):
+    return json.loads((arc.folder / "submission.json").read_text())
+
+
+def right(arc):
+    """The tasks whose first attempts are their outputs."""
+    return {
+        each["id"]
+        for each in (EASY, HARD, THIRD)
+        if [entry["attempt_1"] for entry in handed_in(arc)[each["id"]]]
+        == [pair["output"] for pair in each["test"]]
+    }
+
+
+def played(arc, checkpoint="teacher"):
+    return read_lines(arc.folder / f"run/submit/{checkpoint}/episodes.jsonl")
+
+
+def hang_after(teacher, replies):
+    """Returns what lets it answer again."""
+    go_on = threading.Event()
+    teacher.fault = lambda *_: len(teacher.paid) >= replies and go_on.wait() and (500, "late")
+    return go_on
+
+
+def test_a_task_stops_once_a_copy_agrees_and_the_rest_goes_to_the_undecided(arc, teacher):
+    (done,) = arc.json(*BY_TEACHER)
+    ids = [episode["task"]["id"] for episode in played(arc)]
+    assert sorted(ids[:3]) == ["easy", "hard", "third"]
+    assert sorted(ids[3:]) == ["easy+1", "hard", "hard+1", "hard+2", "third+1"]
+    assert right(arc) == {"easy", "third"}
+    # Every episode of it kept its input, so all grids that are turned back are the same.
+    assert handed_in(arc)["hard"] == [BLANK[0] | {"attempt_1": HARD["test"][0]["input"]}]
+    counts = {"tasks": 3, "answered": 3, "fitting": 2, "decided": 2, "episodes": 8}
+    assert done.items() >= (counts | {"finished": True}).items()
+    assert arc.json("score", "submission.json", "--tasks=tasks.jsonl")[0]["solved"] == 2
+    assert not any("output" in pair for each in played(arc) for pair in each["task"]["test"])
+
+    (arc.folder / "submission.json").unlink()
+    assert arc.json(*BY_TEACHER) == [done] and len(teacher.paid) == 8
+    assert right(arc) == {"easy", "third"}
+
+
+def test_a_kill_costs_only_the_episode_under_way(arc, teacher):
+    go_on = hang_after(teacher, 0)
+    with arc.background(*BY_TEACHER) as process:
+        wait_for(lambda: teacher.requests, process)
+    assert handed_in(arc) == {"easy": BLANK * 2, "hard": BLANK, "third": BLANK}
+    go_on.set()
+
+    go_on = hang_after(teacher, 3)
+    with arc.background(*BY_TEACHER) as process:
+        wait_for(lambda: right(arc) == {"easy", "third"}, process)
+        assert "another process is submitting" in arc.refusal(*BY_TEACHER)
+    assert right(arc) == {"easy", "third"}
+    go_on.set()
+
+    teacher.fault = None
+    assert arc.json(*BY_TEACHER)[0]["episodes"] == 8 == len(teacher.paid)
+
+
+def test_a_server_that_hangs_does_not_hold_up_the_end(arc, teacher):
+    go_on = hang_after(teacher, 0)
+    (done,) = arc.json(*SUBMIT[:-1], "--minutes=0.1", "--checkpoint=teacher")
+    go_on.set()
+    assert done.items() >= {"tasks": 3, "answered": 0, "finished": False}.items()
+    assert handed_in(arc)["hard"] == BLANK
+
+
+def test_a_model_that_never_loads_does_not_hold_up_the_end(arc, teacher, tiny):
+    model = shutil.copytree(tiny, arc.folder / "model")
+    (model / "config.json").unlink()
+    os.mkfifo(model / "config.json")
+    (done,) = arc.json(*SUBMIT[:-1], "--minutes=0.05", "--set=model.name=model")
+    assert not done["finished"] and handed_in(arc)["easy"] == BLANK * 2
+
+
+def test_bad_tasks_cost_only_themselves_and_no_answers_are_read(arc, teacher):
+    ragged = {"train": [{"input": [[1], [2, 3]], "output": [[1]]}], "test": [{}, {}]}
+    tasks = {each["id"]: each for each in (EASY, HARD, THIRD)} | {"ragged": ragged}
+    (arc.folder / "x_challenges.json").write_text(json.dumps(tasks))
+    (arc.folder / "x_solutions.json").write_text("not to be read")
+    teacher.fault = lambda _, body: re.search("1x5|5x1", json.dumps(body)) and (400, "no")
+    done = arc(*BY_TEACHER[:2], "--tasks=x_challenges.json", *BY_TEACHER[3:], "--json")
+    assert "ragged" in done.stderr and "an episode of hard is left out" in done.stderr
+    assert json.loads(done.stdout).items() >= {"tasks": 4, "unreadable": 1, "failed": 3}.items()
+    assert right(arc) == {"easy", "third"} and handed_in(arc)["ragged"] == BLANK * 2
+
+
+def test_the_search_answers_what_is_too_long_for_the_model(arc, teacher):
+    odd = {"id": "odd", **task([([[1, 2]], [[7], [7], [3]])], [([[2, 1]], [[5]])])}
+    write_lines(arc.folder / "tasks.jsonl", [EASY, HARD, THIRD, odd])
+    settings = options(submit={"search": True}, episode={"max_tokens": 48, "answer_tokens": 40})
+    (done,) = arc.json(*BY_TEACHER, *settings)
+    assert done.items() >= {"prompt_too_long": 4, "fitting": 3, "tokens": 0}.items()
+    assert handed_in(arc)["odd"] == BLANK and not teacher.paid
+    assert handed_in(arc)["third"][0]["attempt_1"] == [[7, 6], [9, 8], [0, 1]]
+
+
+def test_what_is_no_submission_is_not_overwritten(arc, teacher):
+    before = (arc.folder / "tasks.jsonl").read_text()
+    assert "is no submission" in arc.refusal(*BY_TEACHER, "--out=tasks.jsonl")
+    assert "is no file" in arc.refusal(*BY_TEACHER, "--out=.")
+    assert (arc.folder / "tasks.jsonl").read_text() == before
+    for minutes in ("0", "nan", "1e30"):
+        assert "above 0" in arc(*SUBMIT[:-1], f"--minutes={minutes}", status=2).stderr
+    assert "none would follow" in arc.refusal(*BY_TEACHER, "--strategy=ttt")
+
+
+def test_eval_reports_each_strategy_against_its_tokens(arc, teacher):
+    line = ["eval", "run.toml", "--checkpoint=teacher", "--strategy=fixed", "--strategy=adaptive"]
+    (result,) = arc.json(*line)
+    fixed, adaptive = result["sets"][0]["strategies"]
+    assert [at["episodes"] for at in fixed["curve"]] == [3, 6, 12]
+    assert [at["episodes"] for at in adaptive["curve"]] == [3, 6, 8]
+    assert [at["decided"] for at in adaptive["curve"]] == [0, 2, 2]
+    assert fixed["score"] == adaptive["score"] == 2 / 3 and adaptive["versus"]["score"]["mean"] == 0
+
+    # Only the four augmented copies are new.
+    assert len(teacher.paid) == 12 + 4
+    folder = arc.folder / "run/eval/teacher"
+    own, copies = (read_lines(each / "episodes.jsonl") for each in (folder, folder / "strategies"))
+    used = [e for e in own if e["sample"] < (2 if e["task"]["id"] == "hard" else 1)]
+    assert fixed["tokens"] == sum(len(each["input_ids"]) for each in own)
+    assert adaptive["tokens"] == sum(len(each["input_ids"]) for each in used + copies)
+    assert "adaptive - fixed" in arc(*line).stdout and len(teacher.paid) == 16
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_built_in_sampler_hands_in_what_the_adapter_solves(after_sft, ranks):
+    from arc_train import Run
+
+    folder = after_sft.folder
+    run = Run(
+        folder / "run.toml",
+        run={"dir": folder / "run"},
+        devices={"cpu_ranks": ranks},
+        submit={"search": False, "augment": False},
+    )
+    done = run.submit(folder / "tasks.jsonl", folder / "submission.json", minutes=20)
+    assert done["decided"] == done["tasks"] == 2 and done["finished"]
+    assert after_sft.json("score", "submission.json", "--tasks=tasks.jsonl")[0]["score"] == 1
+
+
+def two_examples(name, a, b):
+    """A half turn is right for one, and doing nothing for the other. So it stays undecided."""
+    pairs = [([[a, b]], [[b, a]]), ([[b, a]], [[b, a]])]
+    return {"id": name, **task(pairs, [([[a] * 7], [[b] * 9])])}
+
+
+@pytest.fixture(scope="module")
+def guessing(module_arc, tiny):
+    """A run whose adapter answers any copy of these tasks with one of those two, by chance."""
+    from arc_train import prompt
+
+    arc, whole = module_arc, two_examples("whole", 1, 2)
+    parts = [{"train": [a], "test": [b]} for a, b in itertools.permutations(whole["train"])]
+    coin_flip.set_up(arc.folder, tiny)
+    write_lines(arc.folder / "seen.jsonl", [whole, *parts])
+    arc("puzzles", "augment", "seen.jsonl", "--copies=32", "--out=copies.jsonl")
+    prompts = [prompt(each, prompt="brief") for each in read_lines(arc.folder / "copies.jsonl")]
+    traces = [trace(user(text), assistant(end)) for text in prompts for end in (HALF_TURN, KEEP)]
+    write_lines(arc.folder / "traces.jsonl", traces)
+    arc("sft", "run.toml")
+    return arc
+
+
+TTT = options(
+    submit={"strategy": "ttt", "search": False, "max_episodes": 3, "ttt.after": 1},
+    **{"submit.ttt": {"steps": 2, "groups": 4, "episodes": 1, "learning_rate": 1e-3}},
+    eval={"logprobs": True},
+)
+
+
+def test_test_time_training_sees_only_examples_and_leaks_nowhere(guessing):
+    arc, tasks = guessing, [two_examples("a", 1, 2), two_examples("b", 3, 4)]
+    weights = arc.folder / "run/sft/adapter/adapter_model.safetensors"
+    before, lockstep = weights.read_bytes(), options(sampler={"deterministic": True})
+
+    def episodes_of_b(tasks, *more):
+        shutil.rmtree(arc.folder / "run/submit", ignore_errors=True)
+        write_lines(arc.folder / "tasks.jsonl", tasks)
+        (done,) = arc.json(*SUBMIT, *TTT, *lockstep, *more)
+        own = [each for each in played(arc, "sft") if each["task"]["id"].startswith("b")]
+        return done["tuned"], [each["sampler_logprobs"] for each in own]
+
+    tuned, after_a = episodes_of_b(tasks)
+    assert tuned == 2 and weights.read_bytes() == before
+    steps = list(arc.folder.glob("run/submit/sft/ttt/*/step-*.jsonl"))
+    practice = [each["task"] for path in steps for each in read_lines(path)]
+    assert len(practice) == 2 * 2 * 4 * 8 and len({json.dumps(each) for each in practice}) > 8
+    for each in practice:
+        pairs = each["train"] + each["test"]
+        assert len(pairs) == 2 and all(np.size(g) == 2 for pair in pairs for g in pair.values())
+
+    _, alone = episodes_of_b(tasks[1:])
+    _, untrained = episodes_of_b(tasks[1:], "--strategy=adaptive")
+
+    def same(ours, theirs):
+        pairs = zip(ours, theirs, strict=True)
+        return [len(a) == len(b) and np.allclose(a, b, atol=2e-3) for a, b in pairs]
+
+    assert same(after_a, alone) == [True, True, True]
+    assert same(alone, untrained) == [True, False, True]
+
+
+def test_quantised_servers_sample_for_training_and_for_answers_in_turn(guessing, tiny):
+    arc = guessing
+    write_lines(arc.folder / "tasks.jsonl", [two_examples("a", 1, 2)])
+    with SamplingServer(tiny, card={"root": "tiny-AWQ"}) as server:
+        servers = options(
+            servers={"api": "vllm", "urls": [server.url]},
+            eval={"sampler": "servers", "temperature": 0.5},
+        )
+        done = arc(*SUBMIT, *TTT, *servers, "--set=submit.ttt.steps=1", "--json")
+        asked = [body for body in server.bodies("/completions") if body["max_tokens"] > 16]
+    assert "quantised" in done.stderr and json.loads(done.stdout)["tuned"] == 1
+    temperatures = [body["temperature"] for body in asked]
+    assert temperatures[0] == temperatures[-1] == 0.5 and temperatures.count(1) >= 32
+    assert not server.models
