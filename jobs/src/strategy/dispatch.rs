@@ -13,6 +13,9 @@ use parking_lot::Mutex;
 
 use super::queue::Queue;
 
+/// A CPU's sampler gains little from more, and then ends none of them before a short deadline.
+const EPISODES_A_CORE: usize = 8;
+
 pub(super) struct Dispatcher<'d, 'q, 'run, 'job> {
     pub(super) queue: &'d Mutex<Queue<'q, 'run>>,
     pub(super) workers: Workers<'job>,
@@ -20,6 +23,7 @@ pub(super) struct Dispatcher<'d, 'q, 'run, 'job> {
     pub(super) clients: &'d TeacherClients<'job>,
     /// The task that the published adapter was tuned on.
     pub(super) tuned_on: Option<usize>,
+    pub(super) is_against_the_clock: bool,
 }
 
 impl Dispatcher<'_, '_, '_, '_> {
@@ -30,10 +34,17 @@ impl Dispatcher<'_, '_, '_, '_> {
             None => clients.with_policy(None, |teacher| self.fill(teacher)),
             Some(student) if student.wave() < usize::MAX => self.in_waves(student),
             Some(student) => {
-                let policy = student.continuous(self.environments.episodes().concurrency);
+                let policy = student.continuous(self.slots());
                 student.resume(&mut || clients.with_policy(Some(&*policy), |both| self.fill(both)))
             }
         }
+    }
+
+    fn slots(&self) -> usize {
+        let is_slow = self.is_against_the_clock && !self.workers.runtime().is_gpu();
+        let cores = std::thread::available_parallelism().ok().filter(|_| is_slow);
+        let most = cores.map_or(usize::MAX, |cores| EPISODES_A_CORE * cores.get());
+        most.min(self.environments.episodes().concurrency)
     }
 
     fn fill(&self, policy: &dyn Policy) -> Result<()> {

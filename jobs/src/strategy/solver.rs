@@ -25,6 +25,7 @@ use crate::rl::TestTimeTraining;
 struct Solver<'s, 'q, 'run, 'job> {
     sampler: &'s mut EvalSampler<'job>,
     checkpoint: &'s str,
+    plan: &'s Plan,
     questions: &'s [Question],
     queue: &'s Mutex<Queue<'q, 'run>>,
     /// The journal's.
@@ -59,7 +60,7 @@ pub(crate) fn solve(
     );
 
     let queue = Mutex::new(queue);
-    let mut solver = Solver { sampler, checkpoint, questions, queue: &queue, policy, folder };
+    let mut solver = Solver { sampler, checkpoint, plan, questions, queue: &queue, policy, folder };
     let search = || {
         sandbox.iter().try_for_each(|own| search(puzzles.runner(own), workers, questions, &queue))
     };
@@ -145,8 +146,14 @@ impl<'job> Solver<'_, '_, '_, 'job> {
 
     fn dispatch(&mut self, clients: &TeacherClients<'job>, tuned_on: Option<usize>) -> Result<()> {
         let EvalSampler { workers, environments, student, .. } = &mut *self.sampler;
-        let dispatcher =
-            Dispatcher { queue: self.queue, workers: *workers, environments, clients, tuned_on };
+        let dispatcher = Dispatcher {
+            queue: self.queue,
+            workers: *workers,
+            environments,
+            clients,
+            tuned_on,
+            is_against_the_clock: self.plan.is_against_the_clock,
+        };
         match student.as_deref_mut().filter(|_| self.checkpoint != TEACHER) {
             Some(student) => dispatcher.play(Some(student)),
             None => dispatcher.play(None),
