@@ -99,6 +99,21 @@ def test_an_unreachable_hub_is_named(arc, config):
     assert "Traceback" not in text
 
 
+def test_a_cached_model_opens_without_waiting_for_an_unreachable_hub(arc, config, tiny):
+    repository, commit = arc.folder / "models--some--model", "a" * 40
+    shutil.copytree(tiny, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    write_lines(arc.folder / "one.jsonl", [trace(user("Q"), assistant("A"))])
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        endpoint = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        env = {"HF_ENDPOINT": endpoint, "HF_HUB_CACHE": str(arc.folder), "no_proxy": "127.0.0.1"}
+        settings = options(model={"name": "some/model"}, sft={"data": "one.jsonl"})
+        text = arc("sft", config, *settings, env=env).stderr
+    assert "Retrying" not in text
+
+
 def test_plan_reports_the_share_that_fits_and_ends_in_an_answer(arc, config):
     step = [assistant("", "T", [call("1")]), tool("1")]
     endings = [[assistant("A")], [assistant("A" * 900)], [], [assistant("B")]]

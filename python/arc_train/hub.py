@@ -40,13 +40,16 @@ def _fetch(name: str, weights: bool) -> Path:
     """File by file, as transformers does: not every mirror can list a commit's files."""
     folder = Path(huggingface_hub.hf_hub_download(name, "config.json")).parent
 
-    def fetch(file: str) -> Path:
-        return Path(huggingface_hub.hf_hub_download(name, file, revision=folder.name))
+    def fetch(file: str, offline: bool = False) -> None:
+        huggingface_hub.hf_hub_download(name, file, revision=folder.name, local_files_only=offline)
 
     def fetch_if_there(files: list[str]) -> None:
-        for file in files:
+        # Without a network, the client would try each of them for over 20 seconds.
+        missing = [file for file in files if not (folder / file).exists()]
+        offline = bool(missing) and not _answers(name)
+        for file in missing:
             with contextlib.suppress(errors.EntryNotFoundError):
-                fetch(file)
+                fetch(file, offline)
 
     fetch("tokenizer.json")
     fetch_if_there(TEMPLATES)
@@ -58,7 +61,17 @@ def _fetch(name: str, weights: bool) -> Path:
     return folder
 
 
+def _answers(name: str) -> bool:
+    try:
+        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(name, "config.json"))
+    except Exception as error:
+        return isinstance(error, errors.HfHubHTTPError)
+    return True
+
+
 def _weight_files(name: str, snapshot: Path) -> set[str]:
+    if (snapshot / WEIGHTS).exists():
+        return {WEIGHTS}
     try:
         index = huggingface_hub.hf_hub_download(name, INDEX, revision=snapshot.name)
     except errors.EntryNotFoundError:
