@@ -37,6 +37,12 @@ def test_a_sound_machine_passes_and_nothing_is_left_behind(arc, doctor):
     assert not list(arc.folder.iterdir())
 
 
+def test_it_needs_no_config(arc):
+    offline = {"HF_HUB_CACHE": str(arc.folder / "cache"), "HF_HUB_OFFLINE": "1"}
+    lines = arc("doctor", status=1, env=offline).stdout
+    assert "hub      failed   cannot download `Qwen/Qwen3-14B`" in lines and "sandbox  ok" in lines
+
+
 def test_every_fault_is_reported_in_one_go(arc, doctor):
     program(arc.folder, "nvidia-smi", "echo 470.57")
     broken = program(arc.folder, "vllm", "echo 'ImportError: libcudart.so.12' >&2; exit 1")

@@ -12,7 +12,7 @@ use crate::terminal;
 
 #[derive(Args)]
 pub(super) struct Doctor {
-    /// The TOML file of the run that is planned [default: every key at its default]
+    /// The TOML file of the run that is planned [default: what `init` writes]
     config: Option<PathBuf>,
     #[command(flatten)]
     settings: Settings,

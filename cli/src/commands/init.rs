@@ -4,6 +4,7 @@ use anyhow::Result;
 use arc_files::{bad_input, write_file};
 use clap::Args;
 
+use super::options::TARGET_MODEL;
 use crate::{reference, terminal};
 
 const PRESETS: [(&str, &str); 7] = [
@@ -22,7 +23,7 @@ pub(super) struct Init {
     #[arg(default_value = "arc-train.toml")]
     file: PathBuf,
     /// The student: a hub id or a folder
-    #[arg(long, default_value = "Qwen/Qwen3-14B")]
+    #[arg(long, default_value = TARGET_MODEL)]
     model: String,
     /// Write one of the shipped configs, in place of every key with its default
     #[arg(long, value_parser = PRESETS.map(|(name, _)| name), conflicts_with = "model")]

@@ -15,6 +15,8 @@ use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser
 
 use crate::progress;
 
+pub(super) const TARGET_MODEL: &str = "Qwen/Qwen3-14B";
+
 #[derive(Args)]
 pub(super) struct NamedConfig {
     /// The run's TOML file
@@ -48,10 +50,11 @@ pub(super) struct Settings {
 }
 
 impl Settings {
-    /// Without a file, they override the defaults.
+    /// Without a file, they override what `init` writes.
     pub(super) fn load(&self, config: Option<&Path>) -> Result<Config> {
+        let model = [format!("model.name={TARGET_MODEL}")];
         config.map_or_else(
-            || arc_settings::defaults_with(&self.set),
+            || arc_settings::defaults_with(&[&model[..], &self.set].concat()),
             |path| arc_settings::load(path, &self.set),
         )
     }
