@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,14 +28,18 @@ QWEN3_14B: dict[str, Any] = {
 }
 
 
-def write_description(out: Path) -> Path:
-    """Qwen3-14B's sizes without a download. The tokenizer has a token for each byte and tag."""
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+def write_description(out: Path, texts: Sequence[str] = ()) -> Path:
+    """Qwen3-14B's sizes without a download. The tokenizer has a token for each byte and tag,
+    and for each word of `texts`."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({letter: at for at, letter in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
+    if texts:
+        learner = trainers.BpeTrainer(initial_alphabet=alphabet, show_progress=False)
+        tokenizer.train_from_iterator(texts, learner)
     tokenizer.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
     tags = ["think", "tool_call", "tool_response"]
     tokenizer.add_tokens([f"<{slash}{tag}>" for tag in tags for slash in ("", "/")])
