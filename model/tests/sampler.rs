@@ -142,7 +142,7 @@ fn the_stop_token_ends_a_completion_and_is_its_last() {
 
 #[test]
 fn in_lockstep_the_bits_do_not_depend_on_when_requests_come() {
-    let decoder = Decoder::load(smollm2(), Runtime::detect(Precision::Bf16)).unwrap();
+    let decoder = Decoder::load(smollm2(), Runtime::detect(Precision::Auto)).unwrap();
     let run = |delays: [u64; 3]| {
         let work = |sampler: &Sampler| {
             let one = |seed: usize| {
@@ -164,13 +164,16 @@ fn in_lockstep_the_bits_do_not_depend_on_when_requests_come() {
 #[test]
 fn a_copy_with_the_adapter_in_it_samples_as_the_training_pass_does() {
     let qwen3 = load(&QWEN3.join("model"));
-    let smol = Decoder::load(smollm2(), Runtime::detect(Precision::Bf16)).unwrap();
+    // Emulated bf16 would take many minutes.
+    let runtime = Runtime::detect(Precision::Auto);
+    let smol = Decoder::load(smollm2(), runtime).unwrap();
+    let rounding = if runtime.bytes_per_number() == 2 { 0.08 } else { 1e-3 };
     let small = Adapter::load(&QWEN3.join("adapter"), &qwen3).unwrap();
     let large = Adapter::new(&smol, LoraSettings::default(), 0);
     let places = large.values().ones_like().cumsum(0, tch::Kind::Double);
     let _ = large.values().shallow_clone().g_add_(&(places.square().sin() * 0.1));
     for (decoder, adapter, longest, tolerance) in
-        [(&qwen3, &small, 600, 1e-4), (&smol, &large, 150, 0.08)]
+        [(&qwen3, &small, 600, 1e-4), (&smol, &large, 150, rounding)]
     {
         let sampling = Sampling { spare_bytes: u64::MAX, ..SAMPLING };
         let all = decoder.serve(Some(adapter), sampling, |s| play_together(s, longest)).unwrap();

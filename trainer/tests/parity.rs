@@ -479,6 +479,7 @@ fn a_sample_of_1_target_and_one_of_99_weigh_1_to_99_however_they_are_divided() {
 }
 
 #[test]
+#[ignore = "needs AVX-512 with bf16"]
 fn with_our_cpu_kernels_bf16_is_as_near_to_fp32_as_without_them() {
     let error = |runtime: Runtime, recompute| {
         let decoder = Decoder::load(Path::new(SMOLLM2.model()), runtime).unwrap();
