@@ -24,7 +24,7 @@ def write_small_student(traces: Path, out: Path) -> None:
     vocabulary = Tokenizer.from_file(str(out / "tokenizer.json")).get_vocab_size()
     torch.manual_seed(0)
     sizes = QWEN3_14B | SIZES | {"vocab_size": vocabulary, "initializer_range": 0.05}
-    model = Qwen3ForCausalLM(Qwen3Config(**sizes))
+    model = Qwen3ForCausalLM(Qwen3Config.from_dict(sizes))
     # The head is frozen, and a small one could never be sure of a token.
     model.lm_head.weight.data.normal_(std=0.3)
     model.save_pretrained(out)

@@ -11,6 +11,7 @@ import coin_flip
 import numpy as np
 import pytest
 from conftest import options, wait_for
+from http_server import CutConnectionError
 from records import KEEP, assistant, read_lines, task, trace, user, write_lines
 from sampling_server import SamplingServer
 from scripted_teacher import ScriptedTeacher
@@ -199,6 +200,35 @@ def test_the_built_in_sampler_hands_in_what_the_adapter_solves(after_sft, ranks)
     done = run.submit(folder / "tasks.jsonl", folder / "submission.json", minutes=20)
     assert done["decided"] == done["tasks"] == 2 and done["finished"]
     assert after_sft.json("score", "submission.json", "--tasks=tasks.jsonl")[0]["score"] == 1
+
+
+def test_a_server_that_stays_down_leaves_the_answers_so_far(after_sft, tiny):
+    arc = after_sft
+
+    class Dying(SamplingServer):
+        def answer(self, path, body):
+            if (arc.folder / "dead").exists():
+                raise CutConnectionError
+            return super().answer(path, body)
+
+    def score():
+        return arc.json("score", "submission.json", "--tasks=tasks.jsonl")[0]["score"]
+
+    with Dying(tiny) as server:
+        line = SUBMIT + options(
+            servers={"api": "vllm", "urls": [server.url], "patience_seconds": 1},
+            eval={"sampler": "servers"},
+            submit={"search": False, "augment": False, "agreement": 1000},
+        )
+        with arc.background(*line) as process:
+            wait_for(lambda: (arc.folder / "submission.json").exists() and score() == 1, process)
+            (arc.folder / "dead").touch()
+            assert server.url in process.communicate()[1] and process.returncode == 1
+        assert score() == 1
+        (arc.folder / "dead").unlink()
+        stored = len(played(arc, "sft"))
+        (done,) = arc.json(*line, "--set=submit.agreement=1")
+    assert done["episodes"] == stored and done["decided"] == 2
 
 
 def two_examples(name, a, b):
