@@ -55,19 +55,14 @@ pub(crate) struct Effort {
     pub(crate) was_forced: bool,
 }
 
-/// The task as the model meets it.
-pub(crate) fn without_answers(task: &EnvTask) -> EnvTask {
+/// What a task's episodes are stored under. They still count once its answers are added.
+pub(crate) fn key_of(task: &EnvTask, max_calls: Option<usize>) -> String {
     let mut shown = task.clone();
     if let Content::Puzzle(puzzle) = &mut shown.content {
         puzzle.answers = None;
     }
-    shown
-}
-
-/// What a task's episodes are stored under. They still count once its answers are added.
-pub(crate) fn key_of(task: &EnvTask, max_calls: Option<usize>) -> String {
     let cap = max_calls.map_or(String::new(), |calls| format!("/{calls}"));
-    fingerprint([&without_answers(task)]) + &cap
+    fingerprint([&shown]) + &cap
 }
 
 impl Played {

@@ -20,7 +20,7 @@ pub(super) fn score_strategies(
     for plan in plans.iter().filter(|_| !questions.is_empty()) {
         let tallies = solve((sampler, checkpoint), plan, &questions, records, &|_, _| Ok(()))?;
         let at = |most| spending(plan, &tallies, &task_scores(set, &tallies, most), most);
-        let caps = (1..=plan.most).filter(|most| most.is_power_of_two() || *most == plan.most);
+        let caps = (1..plan.most).filter(|most| most.is_power_of_two());
         let scores = task_scores(set, &tallies, plan.most);
         let versus = previous.filter(|_| !scores.is_empty()).map(|(other, theirs)| {
             let changes: Vec<f64> =
@@ -35,13 +35,9 @@ pub(super) fn score_strategies(
             }
         });
         let (strategy, failed) = (plan.strategy, tallies.iter().map(Tally::failed).sum());
-        all.push(StrategyScores {
-            strategy,
-            total: at(plan.most),
-            curve: caps.map(at).collect(),
-            versus,
-            failed,
-        });
+        let total = spending(plan, &tallies, &scores, plan.most);
+        let curve = caps.map(at).chain([total.clone()]).collect();
+        all.push(StrategyScores { strategy, total, curve, versus, failed });
         previous = Some((plan, scores));
     }
     Ok(all)

@@ -9,7 +9,6 @@ use arc_settings::{Config, Strategy};
 /// Enough that only the deadline ends a real submission.
 const MOST_IN_A_SUBMISSION: usize = 1024;
 
-#[derive(Clone)]
 pub(crate) struct Plan {
     pub(crate) strategy: Strategy,
     /// A task's episodes, unless it stops before.

@@ -194,8 +194,8 @@ impl<'a, 'run> Queue<'a, 'run> {
             self.records.episode(question, Player::Search).filter(|_| self.plan.searches);
         self.tallies[task].search =
             searched.and_then(|played| played.attempt.clone()).filter(|own| own.train_fit);
+        let is_in_order = !self.plan.is_against_the_clock;
         for number in 0..self.plan.most {
-            let is_in_order = !self.plan.is_against_the_clock;
             if is_in_order && self.needed(task).is_none() {
                 return;
             }
@@ -247,10 +247,9 @@ impl<'a, 'run> Queue<'a, 'run> {
         tuned.map_or(self.plan.most, |numbers| numbers.start)
     }
 
-    /// A training without an update leaves the checkpoint as it is.
     fn is_tuned(&self, task: usize, number: usize) -> bool {
         self.plan.tuned.as_ref().is_some_and(|numbers| numbers.contains(&number))
-            && self.tallies[task].tuning.as_ref().is_some_and(|tuning| tuning.updates > 0)
+            && self.tallies[task].is_tuned()
     }
 
     fn player(&self, task: usize, number: usize) -> Player {

@@ -34,6 +34,11 @@ impl Tally {
         self.played(most).map(|(_, effort)| *effort)
     }
 
+    /// A training without an update leaves the checkpoint as it is.
+    pub(crate) fn is_tuned(&self) -> bool {
+        self.tuning.as_ref().is_some_and(|tuning| tuning.updates > 0)
+    }
+
     pub(crate) fn failed(&self) -> usize {
         self.episodes.values().filter(|episode| episode.is_none()).count()
     }

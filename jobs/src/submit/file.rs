@@ -144,7 +144,7 @@ fn figures(plan: &Plan, tally: &Tally, [first, _]: &Guesses) -> Submitted {
         answered: first.iter().all(Option::is_some).into(),
         fitting: (agreement > 0).into(),
         decided: (agreement >= plan.agreement).into(),
-        tuned: tally.tuning.as_ref().is_some_and(|tuning| tuning.updates > 0).into(),
+        tuned: tally.is_tuned().into(),
         prompt_too_long: tally.is_too_long.into(),
         episodes: efforts().count(),
         tokens: efforts().map(|effort| effort.tokens).sum(),
