@@ -10,8 +10,8 @@ from http_server import JsonServer
 
 @pytest.fixture
 def doctor(arc, tiny):
-    def examine(status=0, env=None, model=tiny, **sections):
-        settings = options(model={"name": str(model)}, **sections)
+    def examine(status=0, env=None, model=tiny, model_settings=None, **sections):
+        settings = options(model={"name": str(model), **(model_settings or {})}, **sections)
         lines = arc("doctor", "--json", *settings, status=status, env=env).stdout.splitlines()
         findings = {each["check"]: each for each in map(json.loads, lines)}
         assert all((each["hint"] is None) == (each["status"] == "ok") for each in findings.values())
@@ -58,6 +58,11 @@ def test_every_fault_is_reported_in_one_go(arc, doctor):
     assert set(faults) == {"gpu", "hub", "sandbox", "servers", "disk"}
     assert "libcudart.so.12" in faults["servers"] and "/nowhere/python" in faults["sandbox"]
     assert "Qwen3-14B's widths" in found["kernels"]["detail"]
+
+
+def test_the_model_is_tried_in_the_chat_format_that_the_config_forces(doctor):
+    found = doctor(status=1, model_settings={"chat_format": "llama3"})
+    assert "which llama3 needs" in failures(found)["hub"]
 
 
 def test_servers_are_tried_by_their_command_or_their_urls(doctor):

@@ -197,7 +197,7 @@ def test_distill_sft_rl_eval_and_play_work_on_generated_games(arc, tmp_path_fact
     assert found["traces"] == len(traces) > 15 and all(each["game"]["won"] for each in traces)
     leak = f"--set=eval.tasks={generated(count=2, seed=1, **mazes)}"
     assert "overlap `eval.tasks`" in arc.refusal("sft", "run.toml", *settings, leak)
-    arc("sft", "run.toml", *settings)
+    assert "recover" not in arc("sft", "run.toml", *settings).stderr
     arc("rl")
     episodes = read_lines(arc.folder / "run/rl/episodes/step-000001.jsonl")
     assert all(each["reward"] == each["game"]["levels_completed"] for each in episodes)

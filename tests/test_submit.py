@@ -143,7 +143,8 @@ def test_bad_tasks_cost_only_themselves_and_no_answers_are_read(arc, teacher):
     teacher.fault = lambda _, body: re.search("1x5|5x1", json.dumps(body)) and (400, "no")
     done = arc(*BY_TEACHER[:2], "--tasks=x_challenges.json", *BY_TEACHER[3:], "--json")
     assert "ragged" in done.stderr and "an episode of hard is left out" in done.stderr
-    assert json.loads(done.stdout).items() >= {"tasks": 4, "unreadable": 1, "failed": 3}.items()
+    counts = {"tasks": 4, "unreadable": 1, "failed": 3, "finished": False}
+    assert json.loads(done.stdout).items() >= counts.items()
     assert right(arc) == {"easy", "third"} and handed_in(arc)["ragged"] == BLANK * 2
 
 

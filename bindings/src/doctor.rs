@@ -3,7 +3,8 @@
 use std::cell::RefCell;
 
 use anyhow::Result;
-use arc_files::{BadInput, bad_input};
+use arc_files::{bad_input, cause_and_hint};
+use arc_masking::ChatFormat;
 use arc_model::{ModelConfig, Runtime, catch_failure};
 use arc_rollout::CancellationToken;
 use arc_sandbox::{Isolation, Start};
@@ -43,7 +44,7 @@ pub fn examine(config: &Config, mut take: impl FnMut(Finding) -> Result<()>) -> 
         |check, run: &mut dyn FnMut() -> Result<Seen>| take(finding(check, catch_failure(run)));
     let (mut shape, mut missing_bytes) = (None, 0);
     check("gpu", &mut || gpu(config))?;
-    check("hub", &mut || hub(&config.model.name, &mut shape, &mut missing_bytes))?;
+    check("hub", &mut || hub(config, &mut shape, &mut missing_bytes))?;
     check("kernels", &mut || kernels(config, shape.take()))?;
     check("sandbox", &mut || sandbox(config))?;
     check("servers", &mut || servers(&config.servers))?;
@@ -51,24 +52,16 @@ pub fn examine(config: &Config, mut take: impl FnMut(Finding) -> Result<()>) -> 
 }
 
 fn finding(check: &'static str, seen: Result<Seen>) -> Finding {
-    let error = match seen {
-        Ok((detail, hint)) => {
-            let status = if hint.is_some() { Status::Warning } else { Status::Ok };
-            return Finding { check, status, detail, hint };
+    let (status, (detail, hint)) = match seen {
+        Ok(seen @ (_, None)) => (Status::Ok, seen),
+        Ok(seen) => (Status::Warning, seen),
+        Err(error) => {
+            let (cause, hint) = cause_and_hint(&error);
+            let last_resort = || "install arc-train again, in a new environment".to_owned();
+            (Status::Failed, (cause, Some(hint.unwrap_or_else(last_resort))))
         }
-        Err(error) => error,
     };
-    let text = format!("{error:#}");
-    let (detail, own) = text
-        .split_once("\nhint: ")
-        .unwrap_or((&text, "install arc-train again, in a new environment"));
-    let hint = error.downcast_ref::<BadInput>().map_or(own, |bad| &bad.hint);
-    Finding {
-        check,
-        status: Status::Failed,
-        detail: detail.to_owned(),
-        hint: Some(hint.to_owned()),
-    }
+    Finding { check, status, detail, hint }
 }
 
 fn gpu(config: &Config) -> Result<Seen> {
@@ -85,11 +78,12 @@ fn gpu(config: &Config) -> Result<Seen> {
     Ok(seen)
 }
 
-fn hub(name: &str, shape: &mut Option<ModelConfig>, missing_bytes: &mut u64) -> Result<Seen> {
+fn hub(config: &Config, shape: &mut Option<ModelConfig>, missing_bytes: &mut u64) -> Result<Seen> {
+    let name = &config.model.name;
     let folder = host::model_folder(name, false)?;
     *shape = ModelConfig::load(&folder.path).ok();
+    ChatFormat::open(&folder.path, config.model.chat_format)?;
     if folder.revision.is_none() {
-        host::chat_format(name)?;
         return Ok((format!("it is not needed, as {name} is a folder"), None));
     }
     *missing_bytes =

@@ -6,7 +6,7 @@ use std::sync::Once;
 
 use anyhow::Result;
 use arc_bindings::cluster::Reported;
-use arc_files::BadInput;
+use arc_files::{BadInput, cause_and_hint};
 use arc_model::{OutOfMemory, cause_of_panic};
 use arc_rollout::Cancelled;
 use parking_lot::Mutex;
@@ -34,16 +34,9 @@ pub(crate) fn exit_status(command: impl FnOnce() -> Result<()>) -> i32 {
         terminal::note("interrupted");
         return 128 + signal as i32;
     }
-    let text = format!("{error:#}");
-    if let Some(bad) = error.downcast_ref::<BadInput>() {
-        terminal::error(&text, Some(&bad.hint));
-        return 2;
-    }
-    match text.split_once("\nhint: ") {
-        Some((cause, hint)) => terminal::error(cause, Some(hint)),
-        None => terminal::error(&text, None),
-    }
-    1
+    let (cause, hint) = cause_and_hint(&error);
+    terminal::error(&cause, hint.as_deref());
+    if error.is::<BadInput>() { 2 } else { 1 }
 }
 
 /// tch panics when libtorch fails, as it does when memory runs out. Threads that waited for the

@@ -3,8 +3,8 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use arc_envs::Preamble;
 use arc_files::bad_input;
-use arc_rollout::is_rejection;
-use arc_rollout::{Harness, harness_difference};
+use arc_games::GAME_KEY;
+use arc_rollout::{Harness, harness_difference, is_rejection};
 use arc_traces::{Conversation, Message, Rejection, ToolResult, Trace, UNREAD_FIELDS};
 use serde::Serialize;
 use serde_json::Value;
@@ -41,6 +41,9 @@ pub struct Audit {
     /// After a first turn with thinking: all later turns, and those with thinking.
     #[serde(skip)]
     later_turns: (usize, usize),
+    /// Without games, where no call is an attempt: all traces, and those that recover.
+    #[serde(skip)]
+    recoveries: (usize, usize),
     /// By their JSON text; `null` for traces that record none.
     #[serde(skip)]
     harnesses: BTreeMap<String, usize>,
@@ -129,11 +132,11 @@ impl Audit {
                  have any. The teacher's endpoint probably was not given its earlier reasoning back"
             ));
         }
-        if self.kept >= ENOUGH_TO_JUDGE && self.recovered * 20 < self.kept {
+        let (attempts, recovered) = self.recoveries;
+        if attempts >= ENOUGH_TO_JUDGE && recovered * 20 < attempts {
             warnings.push(format!(
-                "only {} of {} traces recover from a failed attempt, so a student will hardly \
-                 learn to",
-                self.recovered, self.kept
+                "only {recovered} of {attempts} traces recover from a failed attempt, so a student \
+                 will hardly learn to"
             ));
         }
         if self.without_schemas > 0
@@ -194,7 +197,11 @@ impl Audit {
         self.cut += usize::from(was_cut);
         self.duplicates += usize::from(is_repeat);
         self.answered += usize::from(!was_cut && conversation.is_answered());
-        self.recovered += usize::from(recovers(conversation));
+        let recovered = usize::from(recovers(conversation));
+        self.recovered += recovered;
+        if !conversation.metadata.contains_key(GAME_KEY) {
+            self.recoveries = (self.recoveries.0 + 1, self.recoveries.1 + recovered);
+        }
         self.trained_tokens += trained_tokens;
         self.tool_calls.add(conversation.turns().map(|turn| turn.calls.len()).sum());
 

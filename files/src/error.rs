@@ -14,6 +14,16 @@ pub fn bad_input(message: impl Into<String>, hint: impl Into<String>) -> anyhow:
     BadInput { message: message.into(), hint: hint.into() }.into()
 }
 
+/// An error's text, and the hint of a [`BadInput`] or of a last line that starts with `hint: `.
+pub fn cause_and_hint(error: &anyhow::Error) -> (String, Option<String>) {
+    let text = format!("{error:#}");
+    match (error.downcast_ref::<BadInput>(), text.split_once("\nhint: ")) {
+        (Some(bad), _) => (text, Some(bad.hint.clone())),
+        (None, Some((cause, hint))) => (cause.to_owned(), Some(hint.to_owned())),
+        (None, None) => (text, None),
+    }
+}
+
 /// A hint for an unknown name: the nearest known one, or all of them when none is near.
 pub fn suggest<'a>(unknown: &str, known: impl IntoIterator<Item = &'a str>) -> String {
     let known: Vec<&str> = known.into_iter().collect();

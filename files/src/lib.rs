@@ -15,7 +15,7 @@ mod text;
 mod write;
 
 pub use checksums::{CHECKSUMS, changed_files, sha256_of, write_checksums};
-pub use error::{BadInput, bad_input, suggest};
+pub use error::{BadInput, bad_input, cause_and_hint, suggest};
 pub use fingerprint::Fingerprint;
 pub use json::{MAX_NESTING, MAX_VALUES, parse_json, read_json};
 pub use log::JsonLog;

@@ -29,7 +29,7 @@ pub use contexts::Segmenting;
 pub use env::{Env, EnvBuilder, EnvStart, EpisodeSpec, episode_seed};
 pub use episode_loop::EpisodeLoop;
 pub use escalation::Escalation;
-pub use parallel::{FailureStreak, in_parallel, with_retries};
+pub use parallel::{FailureStreak, in_parallel, is_final, with_retries};
 pub use persona::Persona;
 pub use policy::{Agent, EpisodeStart, Policy, Reply};
 pub use puzzles::*;

@@ -95,6 +95,7 @@ impl FailureStreak {
     }
 }
 
-fn is_final(error: &anyhow::Error) -> bool {
+/// Whether it ends the job at once, and not only one episode.
+pub fn is_final(error: &anyhow::Error) -> bool {
     error.is::<Cancelled>() || error.is::<FatalError>()
 }

@@ -3,10 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use arc_files::{Fingerprint, Record, read_records};
+use arc_files::{Fingerprint, Record, bad_input, read_records};
 use serde_json::json;
 
-use crate::folder::RunFolder;
+use crate::folder::{Lock, RunFolder};
 use crate::layout::{TEACHER, is_name};
 
 impl RunFolder<'_> {
@@ -25,6 +25,20 @@ impl RunFolder<'_> {
             _ if checkpoint == TEACHER || is_name(checkpoint) => checkpoint.replace('/', "-"),
             path => with_digest(path),
         })
+    }
+
+    /// Locks a checkpoint's folder under `kind`, which is named as that of its results.
+    pub fn lock_beside_results(
+        &self,
+        (kind, checkpoint): (&str, &str),
+        doing: &str,
+    ) -> Result<(PathBuf, Lock)> {
+        let results = self.results_of(checkpoint);
+        let folder = self.dir().join(kind).join(results.file_name().unwrap_or_default());
+        let busy =
+            || bad_input(format!("another process is {doing} with {checkpoint}"), "wait for it");
+        let lock = self.try_lock(&folder, doing)?.ok_or_else(busy)?;
+        Ok((folder, lock))
     }
 
     /// Changes with the model's content, and not with its place. It is the first stamp under which

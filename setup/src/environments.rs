@@ -59,6 +59,12 @@ impl<'a> Environments<'a> {
         episodes
     }
 
+    /// Starts the sandbox and the games' engine if these need them, so that a failure is reported
+    /// before a model is loaded.
+    pub fn start<'t>(&'t self, tasks: impl IntoIterator<Item = &'t EnvTask>) -> Result<()> {
+        self.builders(tasks).map(drop)
+    }
+
     pub fn builders<'t>(
         &'t self,
         tasks: impl IntoIterator<Item = &'t EnvTask>,

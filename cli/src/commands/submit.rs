@@ -115,7 +115,7 @@ fn draw(done: &Submitted) -> String {
     let end = if done.finished {
         "every task is settled"
     } else {
-        "the time is up; running it again goes on"
+        "with tasks open; running it again goes on"
     };
     lines.push(("ended", end.to_owned()));
     facts(&lines)

@@ -1,7 +1,7 @@
 //! `play` with a model: one episode of each game, kept apart from the run's evaluations.
 
 use anyhow::Result;
-use arc_files::{bad_input, write_json};
+use arc_files::write_json;
 use arc_games::GameResult;
 use arc_runfolder::{FORMAT_VERSION, PLAY, RESULT, RunFolder};
 use arc_setup::Setup;
@@ -14,12 +14,9 @@ use crate::journal::Journal;
 pub(crate) fn play_games(setup: &Setup, name: &str) -> Result<Vec<GameResult>> {
     let (run, mut sets) = (RunFolder::of(setup), eval_sets(&setup.config, setup.datasets())?);
     sets.retain(|set| set.copy_of.is_none());
-    let (adapter, of_eval) = (run.adapter_of(name)?, run.results_of(name));
+    let adapter = run.adapter_of(name)?;
     run.check_model_of(adapter.as_deref())?;
-    let folder = run.dir().join(PLAY).join(of_eval.file_name().unwrap_or_default());
-    let Some(_lock) = run.try_lock(&folder, "playing")? else {
-        return Err(bad_input(format!("another process is playing with {name}"), "wait for it"));
-    };
+    let (folder, _lock) = run.lock_beside_results((PLAY, name), "playing")?;
     let mut sampler = EvalSampler::new(setup, sets.iter().flat_map(|set| &set.tasks))?;
     let mut journal = Journal::open(run, &folder, sampler.fingerprint(name, adapter.as_deref())?)?;
     let result =

@@ -24,8 +24,7 @@ impl EvalSampler<'_> {
         if by_rules.is_empty() {
             return Ok(());
         }
-        // A sandbox that cannot start is reported before the model is loaded.
-        self.environments.builders(by_rules.values().flatten().map(|entry| entry.task))?;
+        self.environments.start(by_rules.values().flatten().map(|entry| entry.task))?;
         let clients = self.prepare(name, adapter, &journal.policy, &journal.folder)?;
         let Self { workers, settings, run, ref environments, .. } = *self;
         let builders = by_rules

@@ -6,7 +6,7 @@ use anyhow::{Error, Result};
 use arc_envs::EnvTask;
 use arc_model::catch_failure;
 use arc_rollout::{
-    CancellationToken, EpisodeSpec, FailureStreak, Policy, Trajectory, with_retries,
+    CancellationToken, EpisodeSpec, FailureStreak, Policy, Trajectory, is_final, with_retries,
 };
 use arc_setup::{Environments, Inference, TeacherClients, Workers};
 use parking_lot::Mutex;
@@ -79,8 +79,10 @@ impl Dispatcher<'_, '_, '_, '_> {
                 let checked = match played {
                     Err(_) if fatal.is_some() || queue.is_settled(ticket.task) => continue,
                     // One bad task does not make a streak.
-                    Err(_) if queue.tallies[ticket.task].failed() > 0 => {
-                        FailureStreak::new(usize::MAX).check(played)
+                    Err(ref error)
+                        if !is_final(error) && queue.tallies[ticket.task].failed() > 0 =>
+                    {
+                        Ok(played)
                     }
                     _ => streak.check(played),
                 };

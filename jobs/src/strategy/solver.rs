@@ -137,9 +137,8 @@ impl<'job> Solver<'_, '_, '_, 'job> {
     }
 
     fn prepare(&mut self) -> Result<TeacherClients<'job>> {
-        // The sandbox starts here, so that its failure is reported before the model is loaded.
         let first = self.questions.first().map(|question| question.shown(View::Original(0)));
-        self.sampler.environments.builders(&first)?;
+        self.sampler.environments.start(&first)?;
         let adapter = self.sampler.run.adapter_of(self.checkpoint)?;
         self.sampler.prepare(self.checkpoint, adapter.as_deref(), &self.policy, &self.folder)
     }

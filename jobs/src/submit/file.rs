@@ -22,7 +22,8 @@ pub struct SubmissionFile {
 struct State {
     submission: Submission,
     by_task: BTreeMap<String, Submitted>,
-    is_finished: bool,
+    /// The strategy has, before the deadline.
+    has_ended: bool,
     is_closed: bool,
 }
 
@@ -49,7 +50,7 @@ pub struct Submitted {
     pub written_tokens: usize,
     /// Episodes lost to a failure of ours.
     pub failed: usize,
-    /// Whether more time would have changed nothing.
+    /// Whether another start would have nothing to play.
     pub finished: bool,
 }
 
@@ -93,6 +94,7 @@ impl SubmissionFile {
             return None;
         }
         let sum = |of: fn(&Submitted) -> usize| state.by_task.values().map(of).sum();
+        let failed = sum(|task| task.failed);
         Some(Submitted {
             tasks: state.submission.guesses.len(),
             answered: sum(|task| task.answered),
@@ -104,8 +106,8 @@ impl SubmissionFile {
             episodes: sum(|task| task.episodes),
             tokens: sum(|task| task.tokens),
             written_tokens: sum(|task| task.written_tokens),
-            failed: sum(|task| task.failed),
-            finished: state.is_finished,
+            failed,
+            finished: state.has_ended && failed == 0,
         })
     }
 
@@ -115,7 +117,7 @@ impl SubmissionFile {
     }
 
     pub(super) fn finish(&self) {
-        self.state.lock().is_finished = true;
+        self.state.lock().has_ended = true;
     }
 
     pub(super) fn update(

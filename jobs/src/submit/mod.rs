@@ -7,7 +7,6 @@ use std::sync::mpsc::{RecvTimeoutError, channel};
 
 use anyhow::Result;
 use arc_envs::{Content, EnvTask};
-use arc_files::bad_input;
 use arc_puzzles::Problem;
 use arc_rollout::Cancelled;
 use arc_runfolder::RunFolder;
@@ -44,15 +43,9 @@ pub(crate) fn submit(
 
 fn answer(setup: &Setup, checkpoint: &str, file: &SubmissionFile) -> Result<()> {
     let (run, plan) = (RunFolder::of(setup), Plan::for_submit(&setup.config)?);
-    let (adapter, of_eval) = (run.adapter_of(checkpoint)?, run.results_of(checkpoint));
+    let adapter = run.adapter_of(checkpoint)?;
     run.check_model_of(adapter.as_deref())?;
-    let folder = run.dir().join("submit").join(of_eval.file_name().unwrap_or_default());
-    let Some(_lock) = run.try_lock(&folder, "submitting")? else {
-        return Err(bad_input(
-            format!("another process is submitting with {checkpoint}"),
-            "wait for it",
-        ));
-    };
+    let (folder, _lock) = run.lock_beside_results(("submit", checkpoint), "submitting")?;
     let env = setup.config.puzzle_env();
     let tasks = file.challenges().puzzles.iter().cloned().map(|(id, puzzle)| {
         EnvTask::new(env.clone(), Content::Puzzle(Problem { id, puzzle, answers: None }))
