@@ -34,10 +34,12 @@ CASES: dict[str, tuple[list[int], bool, Settings]] = {
 
 
 class Count(TorchDispatchMode):
-    """Sees the operators that Rust calls, and a Triton kernel as one of them."""
+    """Sees the operators that Rust calls, and a Triton kernel as one of them. It counts those
+    between the first two lines of `metrics`: one step, without loading, trials or saving."""
 
-    def __init__(self) -> None:
+    def __init__(self, metrics: Path) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self.metrics = metrics
         self.totals: Counter[str] = Counter()
 
     def __torch_dispatch__(
@@ -47,6 +49,8 @@ class Count(TorchDispatchMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, object] | None = None,
     ) -> object:
+        if not self.metrics.exists() or self.metrics.read_text().count("\n") != 1:
+            return func(*args, **(kwargs or {}))
         name = func.overloadpacket.__name__
         self.totals["launches"] += not (func.is_view or "empty" in name or name == "_unsafe_view")
         if name.removesuffix("_") in PRODUCTS:
@@ -62,16 +66,13 @@ class Count(TorchDispatchMode):
 
 
 def count_step(runs: Runs) -> Counter[str]:
-    """Loading and the trial at start-up cancel out between a run of one step and one of two."""
-    totals: list[Counter[str]] = []
-    for steps in (1, 2):
-        folder = runs.new_folder()
-        sys.argv = ["arc-train", "sft", *(runs | {"sft.steps": steps}).arguments(folder)]
-        with chdir(folder), Count() as count:
-            if launcher.main() != 0:
-                sys.exit(1)
-        totals.append(count.totals)
-    return totals[1] - totals[0]
+    folder = runs.new_folder()
+    sys.argv = ["arc-train", "sft", *(runs | {"sft.steps": 2}).arguments(folder)]
+    count = Count(folder / "run/sft/metrics.jsonl")
+    with chdir(folder), count:
+        if launcher.main() != 0:
+            sys.exit(1)
+    return count.totals
 
 
 def least(samples: list[dict[str, Any]], is_shared: bool) -> tuple[int, int]:
