@@ -13,7 +13,7 @@ import psutil
 import pytest
 import torch
 from coin_flip import set_up, weights
-from conftest import options, ranks_of, wait_for
+from conftest import Command, options, ranks_of, wait_for
 from records import assistant, read_lines, trace, user, write_lines
 from sampling_server import SamplingServer
 
@@ -237,21 +237,27 @@ def limited(arc, traces, ranks):
     return job.returncode, text
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_a_pass_that_runs_out_of_memory_is_taken_again_with_less(arc, tiny, ranks):
+LONG_TRACES = [trace(user(f"{n} " + "7" * 900), assistant("A", "T")) for n in range(150)]
+
+
+@pytest.fixture(scope="module")
+def usual_step(tmp_path_factory, tiny):
+    """On those traces, with all the memory that it wants."""
+    arc = Command(tmp_path_factory.mktemp("usual"))
     set_up(arc.folder, tiny)
-    traces = [trace(user(f"{n} " + "7" * 900), assistant("A", "T")) for n in range(150)]
-    status, text = limited(arc, traces, ranks)
+    write_lines(arc.folder / "traces.jsonl", LONG_TRACES)
+    settings = options(sft={"steps": 1, "batch_size": 150}, episode={"max_tokens": 4096})
+    arc("sft", "run.toml", *settings)
+    return read_lines(arc.folder / "run/sft/metrics.jsonl")[0]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_pass_that_runs_out_of_memory_is_taken_again_with_less(arc, tiny, usual_step, ranks):
+    set_up(arc.folder, tiny)
+    status, text = limited(arc, LONG_TRACES, ranks)
     assert status == 0 and "step 1 ran out of memory" in text and "error" not in text, text
     (retried,) = read_lines(arc.folder / "run/sft/metrics.jsonl")
-    shutil.rmtree(arc.folder / "run")
-    arc(
-        "sft",
-        "run.toml",
-        *options(sft={"steps": 1, "batch_size": 150}, episode={"max_tokens": 4096}),
-    )
-    (usual,) = read_lines(arc.folder / "run/sft/metrics.jsonl")
-    assert retried["grad_norm"] == pytest.approx(usual["grad_norm"], rel=1e-4)
+    assert retried["grad_norm"] == pytest.approx(usual_step["grad_norm"], rel=1e-4)
 
 
 def test_openmps_threads_spin_only_briefly_unless_the_user_has_chosen(arc, monkeypatch):

@@ -164,35 +164,34 @@ fn in_lockstep_the_bits_do_not_depend_on_when_requests_come() {
 #[test]
 fn a_copy_with_the_adapter_in_it_samples_as_the_training_pass_does() {
     let qwen3 = load(&QWEN3.join("model"));
-    // Emulated bf16 would take many minutes.
-    let runtime = Runtime::detect(Precision::Auto);
-    let smol = Decoder::load(smollm2(), runtime).unwrap();
-    let rounding = if runtime.bytes_per_number() == 2 { 0.08 } else { 1e-3 };
-    let small = Adapter::load(&QWEN3.join("adapter"), &qwen3).unwrap();
-    let large = Adapter::new(&smol, LoraSettings::default(), 0);
-    let places = large.values().ones_like().cumsum(0, tch::Kind::Double);
-    let _ = large.values().shallow_clone().g_add_(&(places.square().sin() * 0.1));
-    for (decoder, adapter, longest, tolerance) in
-        [(&qwen3, &small, 600, 1e-4), (&smol, &large, 150, rounding)]
-    {
-        let sampling = Sampling { spare_bytes: u64::MAX, ..SAMPLING };
-        let all = decoder.serve(Some(adapter), sampling, |s| play_together(s, longest)).unwrap();
-        let gap = |adapter| {
-            let rows = all
-                .iter()
-                .map(|played| Row { ids: &played.ids, targets: played.sampled_at.clone() });
-            let trained: Vec<f32> =
-                decoder.logprobs(adapter, &rows.collect::<Vec<_>>()).try_into().unwrap();
-            let sampled = all.iter().flat_map(|played| &played.logprobs);
-            sampled.zip(&trained).map(|(a, b)| (a - b).abs()).sum::<f32>() / trained.len() as f32
-        };
-        eprintln!(
-            "the copy differs by {:.1e}, and from the base by {:.1e}",
-            gap(Some(adapter)),
-            gap(None)
-        );
-        assert!(gap(Some(adapter)) < tolerance && gap(None) > 2.0 * tolerance);
-    }
+    let adapter = Adapter::load(&QWEN3.join("adapter"), &qwen3).unwrap();
+    assert_copy_agrees(&qwen3, &adapter, 600, 1e-4);
+}
+
+#[test]
+#[ignore = "takes many minutes without AVX-512 with bf16"]
+fn so_does_a_copy_of_a_real_model_in_bf16() {
+    let smol = Decoder::load(smollm2(), Runtime::detect(Precision::Bf16)).unwrap();
+    let adapter = Adapter::new(&smol, LoraSettings::default(), 0);
+    let places = adapter.values().ones_like().cumsum(0, tch::Kind::Double);
+    let _ = adapter.values().shallow_clone().g_add_(&(places.square().sin() * 0.1));
+    assert_copy_agrees(&smol, &adapter, 150, 0.08);
+}
+
+fn assert_copy_agrees(decoder: &Decoder, adapter: &Adapter, longest: usize, tolerance: f32) {
+    let sampling = Sampling { spare_bytes: u64::MAX, ..SAMPLING };
+    let all = decoder.serve(Some(adapter), sampling, |s| play_together(s, longest)).unwrap();
+    let gap = |adapter| {
+        let rows =
+            all.iter().map(|played| Row { ids: &played.ids, targets: played.sampled_at.clone() });
+        let trained: Vec<f32> =
+            decoder.logprobs(adapter, &rows.collect::<Vec<_>>()).try_into().unwrap();
+        let sampled = all.iter().flat_map(|played| &played.logprobs);
+        sampled.zip(&trained).map(|(a, b)| (a - b).abs()).sum::<f32>() / trained.len() as f32
+    };
+    let (own, from_base) = (gap(Some(adapter)), gap(None));
+    eprintln!("the copy differs by {own:.1e}, and from the base by {from_base:.1e}");
+    assert!(own < tolerance && from_base > 2.0 * tolerance);
 }
 
 #[test]

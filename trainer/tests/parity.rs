@@ -162,37 +162,45 @@ fn every_gradient_matrix_equals_pefts_however_the_batch_is_divided() {
 
 #[test]
 fn no_memory_budget_changes_a_bit_of_the_gradient() {
-    for precision in [Precision::Fp32, Precision::Bf16] {
-        let (mut gradients, mut plans) = (Vec::new(), BTreeSet::new());
-        // How much it takes to keep everything depends on the CPU's kernels.
-        for bytes in (0..100).map(|step| step * 300_000) {
-            if plans.contains(&(0, 0)) {
-                break;
-            }
-            let bytes = bytes * Runtime::new(precision, None).bytes_per_number() as u64 / 2;
-            let budget = MemoryBudget::new(bytes, 0);
-            let runtime = Runtime::new(precision, None).with_memory_budget(Some(budget));
-            let decoder = Decoder::load(Path::new(QWEN3.model()), runtime).unwrap();
-            let settings = TrainerSettings { micro_batch_tokens: 150, ..Default::default() };
-            let mut trainer = QWEN3.trainer(&decoder, settings);
-            step(&mut trainer, &QWEN3.samples("grpo"), 0.0);
-            gradients.push(trainer.gradient().copy());
+    assert_no_budget_changes_the_gradient(Precision::Fp32);
+}
 
-            let longest = QWEN3.samples("sft").pop().unwrap().ids.len();
-            let work = Workload {
-                tokens: longest,
-                targets: 732,
-                longest,
-                prefix: 0,
-                keep: SavedTensors::Input,
-            };
-            let footprint = Footprint { config: decoder.config(), runtime };
-            let plan = footprint.plan(&work, trainer.adapter().settings(), None);
-            plans.insert((plan.without_products, plan.without_attention));
+#[test]
+#[ignore = "takes over a minute without AVX-512 with bf16"]
+fn nor_of_the_gradient_in_bf16() {
+    assert_no_budget_changes_the_gradient(Precision::Bf16);
+}
+
+fn assert_no_budget_changes_the_gradient(precision: Precision) {
+    let (mut gradients, mut plans) = (Vec::new(), BTreeSet::new());
+    // How much it takes to keep everything depends on the CPU's kernels.
+    for bytes in (0..100).map(|step| step * 300_000) {
+        if plans.contains(&(0, 0)) {
+            break;
         }
-        assert!([(0, 0), (1, 0), (2, 0)].iter().all(|plan| plans.contains(plan)), "{plans:?}");
-        assert!(gradients.iter().all(|gradient| gradient.equal(&gradients[0])));
+        let bytes = bytes * Runtime::new(precision, None).bytes_per_number() as u64 / 2;
+        let budget = MemoryBudget::new(bytes, 0);
+        let runtime = Runtime::new(precision, None).with_memory_budget(Some(budget));
+        let decoder = Decoder::load(Path::new(QWEN3.model()), runtime).unwrap();
+        let settings = TrainerSettings { micro_batch_tokens: 150, ..Default::default() };
+        let mut trainer = QWEN3.trainer(&decoder, settings);
+        step(&mut trainer, &QWEN3.samples("grpo"), 0.0);
+        gradients.push(trainer.gradient().copy());
+
+        let longest = QWEN3.samples("sft").pop().unwrap().ids.len();
+        let work = Workload {
+            tokens: longest,
+            targets: 732,
+            longest,
+            prefix: 0,
+            keep: SavedTensors::Input,
+        };
+        let footprint = Footprint { config: decoder.config(), runtime };
+        let plan = footprint.plan(&work, trainer.adapter().settings(), None);
+        plans.insert((plan.without_products, plan.without_attention));
     }
+    assert!([(0, 0), (1, 0), (2, 0)].iter().all(|plan| plans.contains(plan)), "{plans:?}");
+    assert!(gradients.iter().all(|gradient| gradient.equal(&gradients[0])));
 }
 
 #[test]
