@@ -21,6 +21,7 @@ def test_without_a_gpu_it_fails(monkeypatch):
     assert done.returncode == 1 and "no CUDA device" in done.stderr
 
 
+@pytest.mark.long
 def test_a_dry_run_takes_every_step():
     done = script("gpu-check", "--dry-run")
     assert done.returncode == 0, done.stdout + done.stderr
@@ -38,6 +39,7 @@ def test_what_the_time_does_not_reach_fails():
     assert done.returncode == 1 and "FAILED: parity: the time is up" in done.stdout
 
 
+@pytest.mark.long
 def test_a_step_does_no_more_arithmetic_than_it_must_unless_it_is_told_to_recompute():
     done = script("count-work")
     assert done.returncode == 0, done.stdout + done.stderr

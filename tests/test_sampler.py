@@ -32,7 +32,7 @@ def odd(tmp_path_factory):
     return runs_of(tmp_path_factory.mktemp("odd"), ODD)
 
 
-@pytest.mark.parametrize("kernels", ["plain", "triton"])
+@pytest.mark.parametrize("kernels", ["plain", pytest.param("triton", marks=pytest.mark.long)])
 def test_logprobs_are_pefts_in_a_full_cache_with_drafts_and_a_change_of_adapter(tmp_path, kernels):
     # Triton's interpreter takes a minute for each layer. The tests of graphs have two.
     one_layer = {
