@@ -271,9 +271,11 @@ def test_test_time_training_sees_only_examples_and_leaks_nowhere(guessing):
         shutil.rmtree(arc.folder / "run/submit", ignore_errors=True)
         write_lines(arc.folder / "tasks.jsonl", tasks)
         (done,) = arc.json(*SUBMIT, *TTT, *lockstep, *more)
-        own = {(e["task"]["id"], e["sample"]): e["sampler_logprobs"] for e in played(arc, "sft")}
+        own = [each for each in played(arc, "sft") if each["task"]["id"].startswith("b")]
         # Before the training, by the copy that it trained, and by the checkpoint again.
-        return done["tuned"], [own["b", 0], own["b+1", 1], own["b", 1]]
+        order = [("b", 0), ("b+1", 1), ("b", 1)]
+        own.sort(key=lambda each: order.index((each["task"]["id"], each["sample"])))
+        return done["tuned"], [each["sampler_logprobs"] for each in own]
 
     tuned, after_a = episodes_of_b(tasks)
     assert tuned == 2 and weights.read_bytes() == before
