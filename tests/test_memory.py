@@ -7,6 +7,7 @@ import psutil
 import pytest
 from arc_train.libtorch import host_memory
 from conftest import options
+from workloads import write_traces
 
 ROOT = Path(__file__).parents[1]
 GIB = 1 << 30
@@ -52,6 +53,18 @@ def test_by_default_the_plan_keeps_all_that_fits_and_never_recomputes_attention(
     assert short["layers"] == {"without_products": 0, "without_attention": 0, "on_host": 0}
     assert long["layers"]["without_products"] > 30 and long["layers"]["without_attention"] == 0
     assert 0.85 * 79 * GIB < long["bytes"] <= 0.92 * 79 * GIB
+
+
+def test_the_peak_is_that_of_the_fullest_pass_and_not_of_the_longest_trace(arc, qwen3):
+    def kept(lengths, share_prompt=False):
+        write_traces(arc.folder / "traces.jsonl", lengths, share_prompt)
+        data = options(sft={"data": "traces.jsonl"}, trainer={"recompute": False})
+        return peaks(arc, qwen3, ONE_CARD, "h100", *data)["sft"]["parts"]["kept"]
+
+    # A pass takes 8,192 tokens, so only the two shorter traces share one.
+    assert kept([5000, 4000, 4000]) == pytest.approx(8 / 5 * kept([5000]), rel=0.02)
+    # Each has 2,000 tokens after their prompt of 4,000, and four of those fit a pass.
+    assert kept([6000] * 4, share_prompt=True) > 12 / 5 * kept([5000])
 
 
 def test_fp8_halves_the_weights_so_that_sampling_fits_24_gb(arc, qwen3):

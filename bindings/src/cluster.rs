@@ -59,9 +59,7 @@ pub fn run(
     let number = |name: &str| std::env::var(name).ok()?.parse::<usize>().ok();
     let place = number("LOCAL_RANK").zip(number("WORLD_SIZE"));
     if matches!(work, Work::Eval) && has_servers && place.is_none() {
-        // There is no such GPU, so this process takes none.
-        let device = host::device(usize::MAX)?;
-        return lead(&host::job_on(config, device, Followers::default(), progress)?);
+        return lead(&host::job_on(config, host::cpu()?, Followers::default(), progress)?);
     }
     let local_rank = place.map_or(0, |(rank, _)| rank);
     let gpu = gpus.get(local_rank).copied().unwrap_or(local_rank);
@@ -75,6 +73,10 @@ pub fn run(
     }
 
     let ranks = if device.gpus > 0 { gpus.len() } else { config.devices.cpu_ranks };
+    // A process that only waits for its ranks leaves the GPUs to them.
+    if place.is_some() || ranks <= 1 {
+        host::claim(device)?;
+    }
     let patience = config.devices.patience_seconds;
     let job = |followers| host::job_on(config, device, followers, progress);
     let Some((_, world_size)) = place else {

@@ -1,6 +1,7 @@
 //! Whether this machine can run a config, and how to mend what it lacks. No weights are downloaded.
 
 use std::cell::RefCell;
+use std::collections::BTreeSet;
 
 use anyhow::Result;
 use arc_files::{bad_input, cause_and_hint};
@@ -15,6 +16,8 @@ use pyo3::prelude::*;
 use serde::Serialize;
 
 use crate::host;
+
+const PLAIN_KERNELS: &str = "`model.kernels = \"plain\"` needs none, and is slower";
 
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
@@ -65,15 +68,10 @@ fn finding(check: &'static str, seen: Result<Seen>) -> Finding {
 }
 
 fn gpu(config: &Config) -> Result<Seen> {
-    let (device, seen, devices) = (host::device(0)?, ask_python("gpu", ())?, &config.devices);
-    let lists = [
-        ("sft", &devices.sft),
-        ("rl", &devices.rl),
-        ("servers", &devices.servers),
-        ("eval", &devices.eval),
-    ];
-    for (key, gpus) in lists.into_iter().filter(|_| device.gpus > 0) {
-        device.check(&format!("devices.{key}"), gpus)?;
+    let device = host::device(0)?;
+    let seen = ask_python("gpu", ())?;
+    if device.gpus > 0 {
+        config.devices.lists().into_iter().try_for_each(|(key, gpus)| device.check(key, gpus))?;
     }
     Ok(seen)
 }
@@ -95,14 +93,15 @@ fn hub(config: &Config, shape: &mut Option<ModelConfig>, missing_bytes: &mut u64
     Ok((format!("{name} {state}"), None))
 }
 
-fn kernels(Config { model, .. }: &Config, shape: Option<ModelConfig>) -> Result<Seen> {
-    let runtime = Runtime::new(model.dtype, host::device(0)?.gpu).with_kernels(model.kernels);
-    let plain = "`model.kernels = \"plain\"` needs none, and is slower";
+fn kernels(config: &Config, shape: Option<ModelConfig>) -> Result<Seen> {
+    let model = &config.model;
+    let gpu = host::claim_spare_device(config)?.gpu;
+    let runtime = Runtime::new(model.dtype, gpu).with_kernels(model.kernels);
     if runtime.uses_triton() {
         (host::machine().load_triton)(!runtime.is_gpu()).map_err(|cause| {
             bad_input(
                 format!("cannot load the Triton kernels: {cause:#}"),
-                format!("install torch's `triton`; {plain}"),
+                format!("install torch's `triton`; {PLAIN_KERNELS}"),
             )
         })?;
     }
@@ -114,11 +113,26 @@ fn kernels(Config { model, .. }: &Config, shape: Option<ModelConfig>) -> Result<
         [] => {
             (format!("{runtime}, they agree with libtorch's operators at {whose}'s widths"), None)
         }
-        faults => (
-            faults.join("; "),
-            Some(format!("Triton needs a C compiler and Python's headers; {plain}")),
-        ),
+        faults => {
+            let remedies = BTreeSet::from_iter(faults.iter().map(|fault| remedy(fault)));
+            (faults.join("; "), Some(Vec::from_iter(remedies).join("; ")))
+        }
     })
+}
+
+/// What to do about a fused operation that failed its trial in that way.
+fn remedy(fault: &str) -> String {
+    let mentions = |signs: &[&str]| signs.iter().any(|sign| fault.contains(sign));
+    if mentions(&["sm_89"]) {
+        "on this GPU, FP8 saves memory but is slower than bf16: leave out `model.quantization`"
+            .into()
+    } else if mentions(&["cuDNN"]) {
+        "install torch's `nvidia-cudnn` package again; until then FlashAttention is used".into()
+    } else if mentions(&["compiler", "Python.h", "CalledProcessError"]) {
+        format!("Triton needs a C compiler and Python's headers; {PLAIN_KERNELS}")
+    } else {
+        "the slower twin gives right results; please report this with the GPU's name".into()
+    }
 }
 
 fn sandbox(config: &Config) -> Result<Seen> {

@@ -4,9 +4,9 @@ use anyhow::Result;
 use arc_model::Replay;
 use pyo3::prelude::*;
 
-pub(crate) fn capture(on_gpu: bool, work: &mut dyn FnMut()) -> Result<Replay> {
+pub(crate) fn capture(work: &mut dyn FnMut()) -> Result<Replay> {
     let replay = Python::attach(|py| {
-        let context = py.import("arc_train.graphs")?.call_method1("capture", (on_gpu,))?;
+        let context = py.import("arc_train.graphs")?.call_method0("capture")?;
         let replay = context.call_method0("__enter__")?;
         work();
         // An operator that fails in Python leaves its exception set, which would fail the next call.

@@ -54,12 +54,42 @@ fn memory(function: &str) -> Option<u64> {
     Python::attach(|py| py.import("arc_train.libtorch")?.call_method0(function)?.extract()).ok()
 }
 
-/// That GPU if it exists, and else the CPU. This loads libtorch's GPU kernels.
+/// That GPU if it exists, and else the CPU. This loads libtorch's GPU kernels, but takes none of
+/// the GPU's memory before [`claim`].
 pub fn device(gpu: usize) -> Result<Device> {
-    let ask =
-        |py: Python| py.import("arc_train.libtorch")?.call_method1("survey", (gpu,))?.extract();
-    let (gpus, memory_bytes): (usize, u64) = Python::attach(ask).context("cannot import torch")?;
-    Ok(Device { gpus, gpu: (gpu < gpus).then_some(gpu), memory_bytes })
+    let cpu = cpu()?;
+    if gpu >= cpu.gpus {
+        return Ok(cpu);
+    }
+    let memory_bytes = plugins::python(|py| {
+        py.import("arc_train.libtorch")?.call_method1("gpu_memory", (gpu,))?.extract()
+    })?;
+    Ok(Device { gpu: Some(gpu), memory_bytes, ..cpu })
+}
+
+/// For a process that runs no model. It counts the GPUs, and works with any driver.
+pub fn cpu() -> Result<Device> {
+    let count = |py: Python| py.import("arc_train.libtorch")?.call_method0("gpu_count")?.extract();
+    let gpus = Python::attach(count).context("cannot import torch")?;
+    Ok(Device { gpus, gpu: None, memory_bytes: memory("host_memory").unwrap_or(0) })
+}
+
+/// Makes the device's GPU the calling thread's, which creates a context there.
+pub fn claim(device: Device) -> Result<Device> {
+    if let Some(gpu) = device.gpu {
+        plugins::python(|py| {
+            py.import("arc_train.libtorch")?.call_method1("claim_gpu", (gpu,)).map(drop)
+        })?;
+    }
+    Ok(device)
+}
+
+/// Claims a device for a command of one process: the first GPU of `devices.eval`, which training
+/// leaves free. On a machine that lacks that GPU, the lists are another machine's, and it is GPU 0.
+pub fn claim_spare_device(config: &Config) -> Result<Device> {
+    let gpus = cpu()?.gpus;
+    let listed = config.devices.eval.first().filter(|gpu| **gpu < gpus);
+    claim(device(listed.copied().unwrap_or(0))?)
 }
 
 /// Of a hub id or a folder. No weights are downloaded.

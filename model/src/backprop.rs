@@ -68,7 +68,6 @@ impl<'a> Backprop<'a> {
         entropy: EntropyUse,
         loss: impl FnOnce(&Tensor, Option<&Tensor>) -> Tensor,
     ) {
-        // Before the layers are queued, as a copy to a GPU waits for them.
         let (targets, head) = (self.decoder.target_ids(rows), &self.decoder.head);
         let through_head = |states: &Tensor| {
             let (gradient, entropy) = (entropy != EntropyUse::Trained, entropy != EntropyUse::None);

@@ -43,7 +43,7 @@ impl Linear {
                 Self::Nf4(all) => {
                     require(rows * inputs % Nf4::BLOCK == 0, part, "blocks of 64 weights")?;
                     let fill = |start, piece: &Tensor| all.fill(first * inputs + start, piece);
-                    files.read_pieces(&name, &[rows, inputs], fill)?;
+                    files.read_pieces(&name, &[rows, inputs], runtime.device, fill)?;
                 }
                 Self::Fp8(all) => {
                     let divides = rows % Fp8::SIDE_STEP == 0 && inputs % Fp8::SIDE_STEP == 0;

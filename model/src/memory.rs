@@ -101,11 +101,11 @@ impl Footprint<'_> {
             kept += tokens * (first(layers) + (layers - products) * sizes.products);
             // On a CPU, offloading saves nothing.
             on_host += tokens * first(host) * i64::from(self.runtime.is_gpu());
-            // If the last layer recomputes, it does so while all else is still kept. Two layers'
-            // copies can be under way.
+            // If the last layer recomputes, it does so while all else is still kept.
             let recomputed = i64::from(products == layers) * sizes.products
                 + i64::from(attention == layers) * sizes.attention;
-            let copied = host.min(2) * (sizes.input + sizes.attention);
+            // The last two layers are on the device together, even if they were offloaded.
+            let copied = (host + 2 - layers).clamp(0, host) * (sizes.input + sizes.attention);
             block = block.max(tokens * (sizes.temporaries + recomputed + copied) + self.expanded());
         }
         let stream = 2 * work.tokens.max(work.prefix) as i64 * sizes.input;
@@ -118,6 +118,14 @@ impl Footprint<'_> {
         working += lora.parameters(self.config) * self.number() * 3 / 2;
         let [kept, working, on_host] = [kept - on_host, working, on_host].map(|bytes| bytes as u64);
         PassMemory { kept, working, on_host }
+    }
+
+    /// What a GPU's allocator holds beyond its tensors, after passes of up to so many tokens. The
+    /// largest tensors, `gate_up` and an expanded matrix, cannot use the gaps that smaller ones have
+    /// left. The factor is fitted to what the allocator reserves on the null GPU.
+    pub fn gaps(&self, tokens: usize) -> u64 {
+        let gate_up = 2 * self.config.intermediate_size * tokens as i64 * self.number();
+        if self.runtime.is_gpu() { (gate_up * 5 / 4 + self.expanded()) as u64 } else { 0 }
     }
 
     pub fn cache(&self, tokens: usize) -> u64 {
@@ -149,7 +157,13 @@ impl Footprint<'_> {
         let layer =
             (tokens * (4 * config.intermediate_size + attention) + gathered) * self.number();
         let copy = if self.has_room_for_copy(spare_bytes) { self.weights() } else { 0 };
-        (layer + slots as i64 * config.vocab_size * 20 + sets * self.expanded()) as u64 + copy
+        let logits = slots as i64 * config.vocab_size * 20;
+        (layer + logits + sets * self.expanded()) as u64 + copy
+    }
+
+    /// The gaps in a sampler's memory, if it takes turns with a trainer on one GPU.
+    pub fn sampling_gaps(&self, slots: usize) -> u64 {
+        self.gaps(PREFILL_TOKENS + slots)
     }
 
     /// Whether the sampler may make a copy of the weights. On a GPU the cache is the better use.
@@ -202,7 +216,7 @@ impl Footprint<'_> {
     fn expanded(&self) -> i64 {
         let per_weight = match self.config.quantization {
             Quantization::None => 0,
-            Quantization::Fp8 if self.runtime.uses_triton() => 1,
+            Quantization::Fp8 if self.runtime.uses_triton() && self.runtime.ops().is_fused() => 1,
             Quantization::Nf4 | Quantization::Fp8 => self.number(),
         };
         per_weight * self.config.product_sizes().into_iter().max().unwrap_or(0)

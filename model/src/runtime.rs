@@ -39,8 +39,8 @@ pub enum KernelChoice {
     Triton,
 }
 
-/// Captures the operators that the closure calls on this thread: on its GPU if the flag is set.
-pub type Capture = fn(bool, &mut dyn FnMut()) -> Result<Replay>;
+/// Captures the operators that the closure calls on this thread, as a CUDA graph.
+pub type Capture = fn(&mut dyn FnMut()) -> Result<Replay>;
 
 /// Runs the captured operators again, on the same buffers.
 pub type Replay = Box<dyn Fn() -> Result<()>>;
@@ -117,13 +117,13 @@ impl Runtime {
         Self { memory_budget, ..self }
     }
 
-    /// The same, where the sampler captures CUDA graphs with that function.
+    /// The same, where the sampler on a GPU captures CUDA graphs with that function.
     pub fn with_graphs(self, capture: Capture) -> Self {
         Self { capture: Some(capture), ..self }
     }
 
     pub(crate) fn capture(&self) -> Option<Capture> {
-        self.capture
+        self.capture.filter(|_| self.is_gpu())
     }
 
     pub fn memory_budget(&self) -> Option<MemoryBudget> {
@@ -152,8 +152,7 @@ impl Runtime {
 
     pub(crate) fn indices<N: TryInto<i64>>(&self, numbers: impl IntoIterator<Item = N>) -> Tensor {
         let numbers: Vec<i64> = numbers.into_iter().map(|n| n.try_into().unwrap_or(-1)).collect();
-        // A blocking copy would wait for all that the device has still to do.
-        Tensor::from_slice(&numbers).to_device_(self.device, Kind::Int64, true, false)
+        arc_ops::upload(&Tensor::from_slice(&numbers), self.device)
     }
 }
 

@@ -1,5 +1,6 @@
 //! safetensors files. They are read in pieces, so that loading holds no second copy of anything.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::File;
 use std::io::Write;
@@ -8,14 +9,25 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use arc_files::{AtomicFile, Fingerprint, bad_input, read_json};
+use arc_ops::{PINNED_PIECE_BYTES, upload_with};
 use memmap2::Mmap;
+use rayon::prelude::*;
 use safetensors::tensor::{Metadata, TensorInfo};
 use safetensors::{Dtype, SafeTensors};
 use serde::Deserialize;
 use tch::{Device, Kind, Tensor};
 
-/// The numbers that are read at once: a multiple of NF4's block.
+/// The numbers that a CPU reads or writes at once: a multiple of NF4's block.
 const PIECE: usize = 1 << 21;
+/// A piece for a GPU is read by several threads, which each take this much at a time.
+const BYTES_PER_READ: usize = 4 << 20;
+/// The host waits for the GPU after so many pieces, which bounds the pinned memory in flight.
+const PIECES_IN_FLIGHT: usize = 8;
+/// With this key set to `random` in its header, a file stands for random weights and holds none.
+/// Speed checks use it to time a large model without writing or reading it.
+const FILL_KEY: &str = "arc_train_fill";
+/// The `initializer_range` of transformers.
+const RANDOM_DEVIATION: f64 = 0.02;
 /// How much of each tensor a fingerprint covers.
 const SAMPLED_BYTES: usize = 4096;
 
@@ -25,6 +37,7 @@ pub(crate) const SHARD_INDEX: &str = "model.safetensors.index.json";
 pub struct TensorFiles {
     origin: PathBuf,
     shards: Vec<Shard>,
+    uploaded_pieces: Cell<usize>,
 }
 
 struct Shard {
@@ -40,7 +53,11 @@ struct Index {
 
 impl TensorFiles {
     pub fn open(path: &Path) -> Result<Self> {
-        Ok(Self { origin: path.to_owned(), shards: vec![Shard::open(path)?] })
+        Ok(Self::new(path, vec![Shard::open(path)?]))
+    }
+
+    fn new(origin: &Path, shards: Vec<Shard>) -> Self {
+        Self { origin: origin.to_owned(), shards, uploaded_pieces: Cell::new(0) }
     }
 
     /// Opens the weights in a model's folder, whether they are sharded or not.
@@ -57,7 +74,7 @@ impl TensorFiles {
         let names: BTreeSet<String> =
             read_json::<Index>(&index)?.weight_map.into_values().collect();
         let shards = names.iter().map(|name| Shard::open(&folder.join(name)));
-        Ok(Self { origin: folder.to_owned(), shards: shards.collect::<Result<_>>()? })
+        Ok(Self::new(folder, shards.collect::<Result<_>>()?))
     }
 
     /// Tells one model's weights from another's, however they are sharded and wherever they lie.
@@ -79,16 +96,18 @@ impl TensorFiles {
 
     /// Copies a tensor into `target`, which sets the device, number type and expected shape.
     pub fn read_into(&self, name: &str, target: &mut Tensor) -> Result<()> {
-        self.read_pieces(name, &target.size(), |start, piece| {
+        self.read_pieces(name, &target.size(), target.device(), |start, piece| {
             target.view(-1).narrow(0, start, piece.size()[0]).copy_(piece);
         })
     }
 
-    /// Hands `take` the tensor's numbers in flat pieces on the CPU, each with its first's place.
+    /// Hands `take` the tensor's numbers in flat pieces on `device`, each with the place of its
+    /// first number. A GPU copies one piece while the next is read.
     pub(crate) fn read_pieces(
         &self,
         name: &str,
         shape: &[i64],
+        device: Device,
         mut take: impl FnMut(i64, &Tensor),
     ) -> Result<()> {
         let (shard, info) = self.find(name)?;
@@ -101,13 +120,39 @@ impl TensorFiles {
             Dtype::F32 => Kind::Float,
             other => return Err(self.fault(name, &format!("has the unsupported type {other:?}"))),
         };
-        let (size, numbers) = (kind.elt_size_in_bytes(), info.shape.iter().product());
-        for start in (0..numbers).step_by(PIECE) {
-            let count = PIECE.min(numbers - start);
-            let bytes = self.bytes(shard, info.data_offsets.0 + start * size, count * size)?;
-            take(start as i64, &Tensor::f_from_data_size(&bytes, &[count as i64], kind)?);
+        let size = kind.elt_size_in_bytes();
+        let numbers = info.shape.iter().product();
+        let piece_length = if device.is_cuda() { PINNED_PIECE_BYTES / size } else { PIECE };
+        for start in (0..numbers).step_by(piece_length) {
+            let count = piece_length.min(numbers - start);
+            let piece = if shard.stands_for_random_weights() {
+                random_piece(count, shape, (kind, device))?
+            } else {
+                self.read_piece(shard, info.data_offsets.0 + start * size, count, (kind, device))?
+            };
+            take(start as i64, &piece);
         }
         Ok(())
+    }
+
+    fn read_piece(
+        &self,
+        shard: &Shard,
+        first_byte: usize,
+        count: usize,
+        options: (Kind, Device),
+    ) -> Result<Tensor> {
+        if let Device::Cuda(index) = options.1 {
+            self.uploaded_pieces.update(|pieces| pieces + 1);
+            if self.uploaded_pieces.get().is_multiple_of(PIECES_IN_FLIGHT) {
+                tch::Cuda::synchronize(index as i64);
+            }
+        }
+        upload_with(count, options, |bytes| {
+            let read = |(index, part)| shard.read(first_byte + index * BYTES_PER_READ, part);
+            let parts = bytes.par_chunks_mut(BYTES_PER_READ).enumerate();
+            parts.try_for_each(read).with_context(|| self.unreadable())
+        })
     }
 
     /// Whether two tensors have the same bytes.
@@ -130,9 +175,12 @@ impl TensorFiles {
 
     fn bytes(&self, shard: &Shard, start: usize, count: usize) -> Result<Vec<u8>> {
         let mut bytes = vec![0; count];
-        let read = shard.file.read_exact_at(&mut bytes, (shard.data_start + start) as u64);
-        read.with_context(|| format!("cannot read {}", self.origin.display()))?;
+        shard.read(start, &mut bytes).with_context(|| self.unreadable())?;
         Ok(bytes)
+    }
+
+    fn unreadable(&self) -> String {
+        format!("cannot read {}", self.origin.display())
     }
 
     fn fault(&self, name: &str, cause: &str) -> anyhow::Error {
@@ -145,7 +193,22 @@ fn shape_of(info: &TensorInfo) -> Vec<i64> {
     info.shape.iter().map(|&size| size as i64).collect()
 }
 
+/// Part of a new tensor of that shape: ones for a norm's weight, and else normal numbers.
+fn random_piece(count: usize, shape: &[i64], options: (Kind, Device)) -> Result<Tensor> {
+    let mut piece = Tensor::f_empty([count as i64], options)?;
+    Ok(if shape.len() == 1 { piece.fill_(1) } else { piece.normal_(0.0, RANDOM_DEVIATION) })
+}
+
 impl Shard {
+    fn read(&self, first_byte: usize, bytes: &mut [u8]) -> std::io::Result<()> {
+        self.file.read_exact_at(bytes, (self.data_start + first_byte) as u64)
+    }
+
+    fn stands_for_random_weights(&self) -> bool {
+        let fill = self.metadata.metadata().as_ref().and_then(|keys| keys.get(FILL_KEY));
+        fill.is_some_and(|fill| fill == "random")
+    }
+
     fn open(path: &Path) -> Result<Self> {
         let open = || -> Result<Self> {
             let file = File::open(path)?;

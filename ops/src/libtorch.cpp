@@ -7,6 +7,8 @@
 #include <c10/core/Event.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include <cstring>
+
 namespace {
 
 // The layout of `RawArgument`.
@@ -53,11 +55,14 @@ c10::Stream stream_of(const at::Tensor* near, int64_t id) {
 
 extern "C" {
 
-// Arguments that are left out take their defaults. The first results must be tensors.
+// `name` may end in an overload, as `aten::add_.Tensor` does. Arguments that are left out take their
+// defaults. The first results must be tensors.
 const char* arc_call(const char* name, const Argument* arguments, size_t argument_count,
                      at::Tensor** results, size_t result_count) {
   return catching([&] {
-    auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name, "");
+    const char* dot = std::strchr(name, '.');
+    std::string base = dot ? std::string(name, dot) : std::string(name);
+    auto op = c10::Dispatcher::singleton().findSchemaOrThrow(base.c_str(), dot ? dot + 1 : "");
     std::vector<c10::IValue> stack;
     for (size_t i = 0; i < argument_count; ++i) stack.push_back(value_of(arguments[i]));
     op.schema().checkAndNormalizeInputs(stack);

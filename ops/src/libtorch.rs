@@ -96,6 +96,11 @@ pub(crate) fn call_operator<const N: usize>(name: &CStr, arguments: &[Argument])
     results
 }
 
+/// `sum += scale * addend` in one launch, and in the number type of `sum`.
+pub fn add_scaled(sum: &mut Tensor, addend: &Tensor, scale: f64) {
+    let [] = call!(c"aten::add_.Tensor", &*sum, addend, scale);
+}
+
 /// A queue of work on a device.
 pub(crate) struct Stream {
     /// Names the device.

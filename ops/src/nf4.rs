@@ -6,6 +6,8 @@
 use anyhow::Result;
 use tch::{Device, Kind, Tensor};
 
+use crate::upload::upload;
+
 const BLOCK: i64 = Nf4::BLOCK;
 /// Bounds the indices that expanding needs.
 const BLOCKS_AT_ONCE: i64 = 1 << 16;
@@ -56,13 +58,13 @@ impl Nf4 {
     pub fn empty([rows, columns]: [i64; 2], (kind, device): (Kind, Device)) -> Result<Self> {
         let blocks = rows * columns / BLOCK;
         let pairs: Vec<f32> = (0..256).flat_map(|b| [LEVELS[b >> 4], LEVELS[b & 15]]).collect();
-        let pairs = Tensor::from_slice(&pairs).to(device).to_kind(kind);
+        let pairs = upload(&Tensor::from_slice(&pairs), device).to_kind(kind);
         let whole = if kind == Kind::Float { Kind::Int64 } else { Kind::Int };
         Ok(Self {
             columns,
             codes: Tensor::f_empty([blocks, BLOCK / 2], (Kind::Uint8, device))?,
             scales: Tensor::f_empty([blocks, 1], (kind, device))?,
-            levels: Tensor::from_slice(&LEVELS).to(device).to_kind(kind),
+            levels: upload(&Tensor::from_slice(&LEVELS), device).to_kind(kind),
             pairs: pairs.view_dtype(whole),
         })
     }
@@ -72,7 +74,7 @@ impl Nf4 {
         let blocks = weights.to(self.codes.device()).to_kind(Kind::Float).view([-1, BLOCK]);
         let scales = blocks.abs().amax(1, true);
         let borders: Vec<f32> = LEVELS.windows(2).map(|pair| (pair[0] + pair[1]) / 2.0).collect();
-        let borders = Tensor::from_slice(&borders).to(blocks.device());
+        let borders = upload(&Tensor::from_slice(&borders), blocks.device());
         let levels = (blocks / scales.clamp_min(1e-30)).bucketize(&borders, true, false);
         let levels = levels.to_kind(Kind::Uint8).view([-1, BLOCK / 2, 2]);
         let (first, count) = (start / BLOCK, scales.size()[0]);

@@ -5,11 +5,9 @@
 
 use tch::{Device, Kind, Tensor};
 
+use crate::failure::catch_failure;
 use crate::libtorch::{Stream, call};
-
-/// libtorch rounds a pinned allocation up to a power of two, and pinning is slow. Pieces of one
-/// size waste little, and are reused for samples of any length.
-const PIECE_BYTES: usize = 64 << 20;
+use crate::upload::PINNED_PIECE_BYTES;
 
 pub struct HostTensor {
     pieces: Vec<Tensor>,
@@ -60,7 +58,7 @@ impl Offloader {
     }
 
     fn on_copy_stream<T>(&mut self, flat: Tensor, copy: impl FnOnce(&[Tensor]) -> T) -> T {
-        let pieces = flat.split((PIECE_BYTES / flat.kind().elt_size_in_bytes()) as i64, 0);
+        let pieces = flat.split((PINNED_PIECE_BYTES / flat.kind().elt_size_in_bytes()) as i64, 0);
         self.in_flight.push(flat);
         self.copy.wait_for(&self.compute);
         self.copy.make_current();
@@ -71,9 +69,14 @@ impl Offloader {
 }
 
 impl Drop for Offloader {
+    /// This also runs when memory has run out in the middle of a pass. The retry is given the
+    /// memory of the tensors in flight, so it must not start before their copies have ended.
     fn drop(&mut self) {
-        if !std::thread::panicking() {
+        // If the device itself has failed, a second panic would abort the process before it saves.
+        let _ = catch_failure(|| {
+            self.compute.make_current();
             self.wait();
-        }
+            Ok(())
+        });
     }
 }

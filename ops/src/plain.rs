@@ -9,6 +9,7 @@ use crate::fp8::Fp8;
 use crate::kv_cache::{CacheShape, KvCache, PlainCache};
 use crate::nf4::Nf4;
 use crate::ops::{AdamWStep, Logprobs, Norm, Ops, PackedMatrix, Softmax};
+use crate::upload::upload;
 
 /// AdamW works through pieces of this length, so that no temporary is as large as the adapter.
 const PIECE: i64 = 1 << 22;
@@ -188,8 +189,7 @@ fn rotate(x: &Tensor, cos: &Tensor, signed_sin: &Tensor) -> Tensor {
 fn invert_cdf(logprobs: &Tensor, uniform: &[f32]) -> Tensor {
     let cumulative = logprobs.exp().cumsum(-1, Kind::Float);
     let last = cumulative.size()[1] - 1;
-    let points =
-        Tensor::from_slice(uniform).to_device_(logprobs.device(), Kind::Float, true, false);
+    let points = upload(&Tensor::from_slice(uniform), logprobs.device());
     (points.unsqueeze(1) * cumulative.narrow(1, last, 1))
         .searchsorted(&cumulative, false, true, "right", None::<Tensor>)
         .clamp_max(last)

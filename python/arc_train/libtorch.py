@@ -9,6 +9,11 @@ import sys
 from pathlib import Path
 
 from arc_train import packages
+from arc_train.errors import BadInput
+
+# By the major version of CUDA.
+OLDEST_DRIVERS = {12: 525, 13: 580}
+USE_THE_CPU = 'to use the CPU instead, set CUDA_VISIBLE_DEVICES=""'
 
 
 def load_cpu() -> None:
@@ -24,21 +29,50 @@ def load_cpu() -> None:
         importlib.import_module("torch")
 
 
-def survey(gpu: int) -> tuple[int, int]:
-    """The number of GPUs, and the memory of that one or else of the machine. That GPU becomes
-    the calling thread's."""
-    count = 0
-    # Importing torch registers its GPU kernels, which are of no use without a driver.
-    if _loads("libcuda.so.1") or Path("/dev/nvidiactl").exists() or Path("/dev/kfd").exists():
-        # Episodes of every length would otherwise leave memory in pieces too small to use.
-        if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
-            os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
-        cuda = importlib.import_module("torch").cuda
-        count = cuda.device_count()
-        if gpu < count:
-            cuda.set_device(gpu)
-            return count, cuda.get_device_properties(gpu).total_memory
-    return count, host_memory()
+def gpu_count() -> int:
+    """It neither starts CUDA nor needs a driver that is new enough for that."""
+    if not (_loads("libcuda.so.1") or Path("/dev/nvidiactl").exists() or Path("/dev/kfd").exists()):
+        return 0
+    # Episodes of every length would otherwise leave memory in pieces too small to use.
+    if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+    # Importing torch registers its GPU kernels.
+    return int(importlib.import_module("torch").cuda.device_count())
+
+
+def gpu_memory(gpu: int) -> int:
+    """That GPU's size. This starts CUDA, but creates no context."""
+    torch = importlib.import_module("torch")
+    try:
+        return int(torch.cuda.get_device_properties(gpu).total_memory)
+    except RuntimeError as error:
+        _check_driver(torch.version.cuda)
+        cause = f"CUDA does not start: {str(error).splitlines()[0]}"
+        raise BadInput(cause, f"see what `nvidia-smi` says; {USE_THE_CPU}") from error
+
+
+def claim_gpu(gpu: int) -> None:
+    """Makes that GPU the calling thread's, which creates a context there."""
+    torch = importlib.import_module("torch")
+    torch.cuda.set_device(gpu)
+    # torch would choose cuDNN's attention on its own, which builds a plan for each new shape and
+    # has no fallback. Training calls it by name, after a trial and with few shapes.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def _check_driver(cuda: str | None) -> None:
+    """Refuses a driver that is too old for torch's version of CUDA, such as "13.0"."""
+    if cuda is None or not _loads("libcuda.so.1"):
+        return
+    supported = ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(supported))
+    major, minor = divmod(supported.value // 10, 100)
+    needed = int(cuda.split(".")[0])
+    if 0 < major < needed:
+        raise BadInput(
+            f"the NVIDIA driver supports CUDA {major}.{minor}, and torch needs CUDA {needed}",
+            f"install driver {OLDEST_DRIVERS.get(needed, 'for that')} or later; {USE_THE_CPU}",
+        )
 
 
 def host_memory(root: Path = Path("/")) -> int:

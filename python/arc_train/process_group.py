@@ -53,8 +53,12 @@ class ProcessGroup:
         self.heartbeats = in_thread(join, give_up_in_time)
         self.heartbeats.thread.start()
         self.is_cut = False
-        self.tensors: Any = None if gpu is None else dist.new_group(backend="nccl")
-        self.bucket = torch.empty(BUCKET, device="cpu" if gpu is None else f"cuda:{gpu}")
+        device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
+        self.tensors: Any = None
+        if gpu is not None:
+            # Without `device_id`, torch takes a rank's number for that of its GPU.
+            self.tensors = dist.new_group(backend="nccl", device_id=device)
+        self.bucket = torch.empty(BUCKET, device=device)
         atexit.register(self.leave)
         _JOINED.append(self)
 

@@ -24,9 +24,13 @@ class Run:
         self._config = os.fspath(config)
         self._settings = [f"--set={each}" for each in _settings(json.loads(to_json(overrides)))]
 
-    def plan(self, *, gpu: int | None = None) -> Plan:
-        """Checks the config and its data, and trains nothing. `gpu` is a card's size in GiB."""
-        return cast(Plan, self._run("plan", "--json", *_flags(gpu=gpu))[0])
+    def plan(
+        self, *, gpu: str | int | None = None, gpus: int | None = None, nodes: int | None = None
+    ) -> Plan:
+        """Checks the config and its data, and trains nothing. `gpu` is a card's name, such as
+        "h100", or its size in GiB. There are `gpus` of them on each of `nodes` nodes."""
+        flags = _flags(gpu=gpu, gpus=gpus, nodes=nodes)
+        return cast(Plan, self._run("plan", "--json", *flags)[0])
 
     def distill(self, *, checkpoint: Path | None = None) -> Yield:
         """With `checkpoint`, that is its own teacher."""

@@ -245,7 +245,7 @@ pub struct DeviceSettings {
     pub rl: Vec<usize>,
     /// Those of the servers that `rl` or `serve` starts.
     pub servers: Vec<usize>,
-    /// Those of `eval` and `submit`.
+    /// Those of `eval`, `submit` and `play`. `solve` takes the first.
     pub eval: Vec<usize>,
     /// The ranks on a machine without a GPU, where the lists do not apply.
     #[default = 1]
@@ -258,6 +258,18 @@ pub struct DeviceSettings {
     /// A rank whose heartbeat stops for this long ends the job. Joining may take five times as long.
     #[default = 120.0]
     pub patience_seconds: f64,
+}
+
+impl DeviceSettings {
+    /// Each list of GPUs, after its key.
+    pub fn lists(&self) -> [(&'static str, &[usize]); 4] {
+        [
+            ("devices.sft", &self.sft),
+            ("devices.rl", &self.rl),
+            ("devices.servers", &self.servers),
+            ("devices.eval", &self.eval),
+        ]
+    }
 }
 
 /// `[episode]`

@@ -30,7 +30,7 @@ impl<'a> BuiltIn<'a> {
     pub(crate) fn new(workers: Workers<'a>, decoder: &Decoder, purpose: Purpose) -> Result<Self> {
         let Workers { hardware, followers, model, progress, .. } = workers;
         let Config { sampler, eval, .. } = hardware.config;
-        let memory = hardware.sampler_memory(workers.free_gpu_bytes())?;
+        let memory = hardware.sampler_memory(purpose, workers.free_gpu_bytes())?;
         let mut settings = EngineSettings::new(
             sampler.max_episodes,
             hardware.budget.max_tokens,

@@ -8,8 +8,10 @@ use serde_json::{Value, json};
 
 use crate::host::{Device, Machine};
 
-/// The rest is for the gaps between allocations, and for what the plan does not count.
+/// The rest is for what the plan does not count, such as the libraries' workspaces.
 const GPU_SHARE: f64 = 0.92;
+/// CUDA's context and kernels, and NCCL's buffers.
+pub(crate) const PROCESS_ON_GPU: u64 = 1500 << 20;
 /// The rest is for the sandbox and for other programs.
 const HOST_SHARE: f64 = 0.5;
 
@@ -42,7 +44,11 @@ impl Hardware<'_> {
         let all = self.device.memory_bytes;
         match (self.config.devices.memory_gb, self.device.gpu) {
             (Some(gb), _) => all.min((gb * f64::from(1 << 30)) as u64),
-            (None, Some(_)) => (free_gpu_bytes.unwrap_or(all).min(all) as f64 * GPU_SHARE) as u64,
+            (None, Some(_)) => {
+                // What is free lacks this process's own context, which is part of what it has.
+                let ours = free_gpu_bytes.map_or(all, |free| all.min(free + PROCESS_ON_GPU));
+                (ours as f64 * GPU_SHARE) as u64
+            }
             (None, None) => self.share_of_host(all),
         }
     }

@@ -9,6 +9,7 @@ use arc_puzzles::Catalog;
 use arc_ranks::Followers;
 use serde_json::{Map, Value};
 
+use crate::cards::Card;
 use crate::progress::Progress;
 use arc_settings::Config;
 
@@ -56,8 +57,10 @@ pub struct Machine {
     pub capture: Option<Capture>,
     /// Starts the transformers back end.
     pub transformers: NewBackbone,
-    /// The device is not there, so nothing can be measured on it.
-    pub is_imagined: bool,
+    /// For a plan made on another machine: the card, on which nothing can be measured.
+    pub imagined: Option<Card>,
+    /// How many such machines a plan is for.
+    pub nodes: usize,
 }
 
 impl Default for Machine {
@@ -69,7 +72,8 @@ impl Default for Machine {
             load_triton: |_| anyhow::bail!("this program has no Python"),
             capture: None,
             transformers: || anyhow::bail!("this program has no Python to run transformers in"),
-            is_imagined: false,
+            imagined: None,
+            nodes: 1,
         }
     }
 }

@@ -3,15 +3,14 @@
 use arc_datasets::Spread;
 use arc_model::{Flops, Footprint, Workload};
 use arc_servers::{ServerApi, TeacherApi};
+use arc_settings::Purpose;
 use arc_trainer::Sample;
 use serde::Serialize;
 
 use crate::hardware::Hardware;
 use crate::memory::tokens_and_targets;
+use crate::placement::Placement;
 
-/// An H100's, for a GPU that is only imagined.
-const H100_FLOPS: f64 = 798e12;
-const H100_BANDWIDTH: f64 = 3e12;
 /// The share of either peak that real work is taken to reach.
 const EFFICIENCY: f64 = 0.5;
 /// The share of RL's groups that are taken to have mixed rewards.
@@ -62,6 +61,7 @@ struct Episode {
 
 struct Estimator<'a> {
     hardware: Hardware<'a>,
+    gpus: Placement,
     flops: Flops,
     peak_flops: f64,
     bandwidth: f64,
@@ -73,23 +73,28 @@ impl Hardware<'_> {
     /// `tasks` are those of `distill`, `rl` and `eval`.
     pub(crate) fn plan_time(&self, tasks: &[TaskPlan], samples: &[Sample]) -> TimePlan {
         let configured = self.config.devices.peak_tflops;
-        let (peak_flops, bandwidth, origin) = if self.machine.is_imagined {
-            (configured.map_or(H100_FLOPS, |_| self.peak_flops()), H100_BANDWIDTH, "as an H100 has")
-        } else {
-            let bandwidth = arc_ops::measure_bandwidth(self.runtime().options().1);
-            (self.peak_flops(), bandwidth, "as measured here")
+        let (peak_flops, bandwidth, origin) = match self.machine.imagined {
+            Some(card) => {
+                let flops = configured.map_or(card.flops, |_| self.peak_flops());
+                (flops, card.bandwidth, format!("as an {} has", card.name))
+            }
+            None => {
+                let bandwidth = arc_ops::measure_bandwidth(self.runtime().options().1);
+                (self.peak_flops(), bandwidth, "as measured here".to_owned())
+            }
         };
         let assumes = format!(
             "{:.0}% of {} TFLOP/s {}, and of {:.0} GB/s {origin}; tools take no time",
             100.0 * EFFICIENCY,
             (peak_flops / 1e9).round() / 1e3,
-            configured.map_or(origin, |_| "as configured"),
+            configured.map_or(&origin[..], |_| "as configured"),
             bandwidth / 1e9,
         );
         let counted = samples.iter().step_by(1 + samples.len() / TRACES_COUNTED);
         let traces = counted.map(tokens_and_targets).collect();
         let flops = Flops::new(self.shape, Some(self.config.lora));
-        let estimator = Estimator { hardware: *self, flops, peak_flops, bandwidth, traces };
+        let gpus = self.placement();
+        let estimator = Estimator { hardware: *self, gpus, flops, peak_flops, bandwidth, traces };
         let mut stages = vec![
             estimator.distill(&tasks[0]),
             estimator.sft(&tasks[0], samples.len()),
@@ -131,7 +136,7 @@ impl Estimator<'_> {
             ),
             _ => (samples, &self.traces),
         };
-        let (steps, ranks) = (config.sft.schedule(count).steps, self.ranks(&config.devices.sft));
+        let (steps, ranks) = (config.sft.schedule(count).steps, self.gpus.sft);
         let mean = |of: &dyn Fn(&(usize, usize)) -> f64| {
             traces.iter().map(of).sum::<f64>() / traces.len() as f64
         };
@@ -148,7 +153,7 @@ impl Estimator<'_> {
 
     fn rl(&self, tasks: &TaskPlan) -> StageHours {
         let (config, episode) = (self.hardware.config, self.episode(tasks));
-        let (rl, servers, ranks) = (&config.rl, &config.servers, self.ranks(&config.devices.rl));
+        let (rl, servers, ranks) = (&config.rl, &config.servers, self.gpus.rl);
         let trained = rl.groups as f64 * (MIXED * (rl.refills + 1) as f64).min(1.0);
         let played = (trained / MIXED * rl.group_size as f64).round();
         let Episode { prompt, sampled } = episode;
@@ -156,14 +161,12 @@ impl Estimator<'_> {
             trained * self.training_seconds(prompt, sampled, sampled, rl.group_size) / ranks as f64;
         let has_servers = servers.api != ServerApi::None;
         let (samplers, at_once) = if has_servers {
-            let launched = self.ranks(&config.devices.servers) / servers.gpus_each;
+            let launched = self.gpus.servers / servers.gpus_each;
             let count = if servers.urls.is_empty() { launched.max(1) } else { servers.urls.len() };
             (count, servers.episodes_each)
         } else {
-            (
-                ranks,
-                self.hardware.episodes_at_once(episode.prompt / rl.group_size + episode.sampled),
-            )
+            let own_tokens = episode.prompt / rl.group_size + episode.sampled;
+            (ranks, self.hardware.episodes_at_once(Purpose::Rl, own_tokens))
         };
         let at_once = at_once.min((rl.groups * rl.group_size).div_ceil(samplers));
         let sampling =
@@ -189,10 +192,9 @@ impl Estimator<'_> {
             + usize::from(config.eval.augment)
             + config.eval.call_caps.len()
             + usize::from(!config.custom_harness.personas.is_empty());
-        let (episodes, ranks) =
-            (tasks.playable * config.eval.samples * copies, self.ranks(&config.devices.eval));
-        let at_once =
-            self.hardware.episodes_at_once(episode.prompt / config.eval.samples + episode.sampled);
+        let (episodes, ranks) = (tasks.playable * config.eval.samples * copies, self.gpus.eval);
+        let own_tokens = episode.prompt / config.eval.samples + episode.sampled;
+        let at_once = self.hardware.episodes_at_once(Purpose::Eval, own_tokens);
         let each = episodes as f64 / ranks as f64;
         let seconds = self.sampling_seconds(episode, each, at_once, config.eval.samples);
         let assumes =
@@ -245,11 +247,6 @@ impl Estimator<'_> {
         let prefill = self.flops.forward(0, prompt, 0) / per_prompt as f64;
         let flops = episodes * (prefill + self.flops.forward(prompt, sampled, sampled));
         (bytes / self.bandwidth + flops / self.peak_flops) / EFFICIENCY
-    }
-
-    /// A CPU's ranks share its cores.
-    fn ranks(&self, gpus: &[usize]) -> usize {
-        if self.hardware.device.gpu.is_some() { gpus.len().max(1) } else { 1 }
     }
 }
 

@@ -5,6 +5,7 @@
 mod backend;
 mod batches;
 mod built_in;
+mod cards;
 mod datasets;
 mod environments;
 mod hardware;
@@ -15,6 +16,7 @@ mod inference;
 mod leaks;
 mod memory;
 mod model;
+mod placement;
 mod plan;
 mod playing;
 mod progress;
@@ -29,6 +31,7 @@ mod teachers;
 mod workers;
 
 pub use batches::Batches;
+pub use cards::Card;
 pub use datasets::{Datasets, Listed};
 pub use environments::Environments;
 pub use hardware::Throughput;

@@ -7,20 +7,20 @@ use arc_files::bad_input;
 use arc_model::{
     Footprint, MemoryBudget, MemoryPlan, PAGE_TOKENS, Quantization, Runtime, SavedTensors, Workload,
 };
-use arc_servers::ServerApi;
 use arc_trainer::{Sample, TrainerSettings};
 use serde::Serialize;
 
-use crate::hardware::Hardware;
-use arc_settings::{LeftToPlan, Purpose};
+use crate::hardware::{Hardware, PROCESS_ON_GPU};
+use crate::samples::SftData;
+use arc_settings::{Config, LeftToPlan, Purpose};
 
 const MIB: u64 = 1 << 20;
 /// Python, libtorch, the tokenizer and the tasks.
 const PROCESS_ON_CPU: u64 = 300 * MIB;
-/// CUDA's context and kernels, and NCCL's buffers.
-const PROCESS_ON_GPU: u64 = 1500 * MIB;
 /// The adapter, its gradient, and AdamW's two means.
 const SFT_BUFFERS: u64 = 4;
+/// SFT's passes are looked at for so many steps. By then a full one has come up.
+const STEPS_EXAMINED: u64 = 1000;
 
 /// The most memory that one kind of work takes on a device.
 #[derive(Clone, Debug, Serialize)]
@@ -60,14 +60,6 @@ pub(crate) struct SamplerMemory {
     pub(crate) has_copy: bool,
 }
 
-/// A step's samples, as the tokens and targets of each, longest first.
-struct Batch {
-    lengths: Vec<(usize, usize)>,
-    prefix: usize,
-    /// fp32 buffers of the adapter's size.
-    buffers: u64,
-}
-
 struct Needs {
     parts: BTreeMap<&'static str, u64>,
     layers: Option<MemoryPlan>,
@@ -76,6 +68,23 @@ struct Needs {
 
 pub(crate) fn tokens_and_targets(sample: &Sample) -> (usize, usize) {
     (sample.ids.len(), sample.weights.iter().filter(|w| **w != 0.0).count())
+}
+
+/// The largest pass over so many rows of one length, which train all that follows their prefix.
+fn equal_rows(rows: usize, prefix: usize, row_tokens: usize, knobs: Knobs) -> Workload {
+    let packed = (knobs.trainer.micro_batch_tokens / row_tokens.max(1)).clamp(1, rows.max(1));
+    let tokens = packed * row_tokens;
+    let keep = knobs.trainer.keep();
+    Workload { tokens, targets: tokens, longest: prefix + row_tokens, prefix, keep }
+}
+
+/// What becomes of a pass under settings that may be lower than the config's.
+fn within_limits(pass: Workload, knobs: Knobs) -> Workload {
+    let longest = pass.longest.min(knobs.max_tokens);
+    let prefix = pass.prefix.min(longest);
+    let tokens = pass.tokens.min(knobs.trainer.micro_batch_tokens.max(longest - prefix));
+    let targets = pass.targets.min(tokens);
+    Workload { tokens, targets, longest, prefix, keep: knobs.trainer.keep() }
 }
 
 impl Hardware<'_> {
@@ -99,8 +108,12 @@ impl Hardware<'_> {
         let fixed: u64 = self.fixed_parts(size, self.rl_buffers()).values().sum();
         let may_offload = knobs.left_to_plan.offload && runtime.is_gpu();
         let host_bytes = if may_offload { self.share_of_host(self.machine.host_bytes) } else { 0 };
+        // A long pass leaves its gaps to all later ones.
+        let longest_pass =
+            self.sft_max_tokens().max(self.budget.max_tokens).max(knobs.trainer.micro_batch_tokens);
+        let taken = fixed + size.gaps(longest_pass);
         let budget =
-            MemoryBudget::new(self.usable_bytes(free_gpu_bytes).saturating_sub(fixed), host_bytes);
+            MemoryBudget::new(self.usable_bytes(free_gpu_bytes).saturating_sub(taken), host_bytes);
         (knobs.left_to_plan.recompute && !knobs.trainer.offload).then_some(budget)
     }
 
@@ -138,66 +151,80 @@ impl Hardware<'_> {
         SFT_BUFFERS + u64::from(self.config.rl.kl > 0.0)
     }
 
-    /// Without samples, SFT's are taken to be as long as they may be.
-    pub(crate) fn peaks(&self, samples: Option<&[Sample]>) -> Vec<Peak> {
-        let (config, knobs) = (&self.config, self.knobs());
-        let unknown =
-            vec![(self.sft_max_tokens(), self.sft_max_tokens()); config.sft.batch_size.min(64)];
-        let mut lengths =
-            samples.map_or(unknown, |samples| samples.iter().map(tokens_and_targets).collect());
-        lengths.sort_unstable_by(|a, b| b.cmp(a));
-        lengths.truncate(config.sft.batch_size);
-        let sft = Batch { lengths, prefix: 0, buffers: SFT_BUFFERS };
-        let sft_knobs = Knobs { max_tokens: sft.lengths[0].0, ..knobs };
+    /// Without data, SFT's samples are taken to be as long as they may be.
+    pub(crate) fn peaks(&self, data: Option<&SftData>) -> Vec<Peak> {
+        let config = self.config;
+        let knobs = self.knobs();
+        let sft_pass = match data {
+            Some(data) => self.largest_sft_pass(data),
+            None => equal_rows(config.sft.batch_size, 0, self.sft_max_tokens(), knobs),
+        };
+        let sft_knobs = Knobs { max_tokens: sft_pass.longest, ..knobs };
+        let sft = |hardware: &Hardware, knobs: Knobs| {
+            hardware.training(knobs, within_limits(sft_pass, knobs), SFT_BUFFERS)
+        };
 
         let rl = |hardware: &Hardware, knobs: Knobs| {
             // A shared prompt costs more than other tokens. Few are longer than this.
             let prefix = if self.shape.is_native() { knobs.max_tokens / 4 } else { 0 };
-            let lengths =
-                vec![(knobs.max_tokens - prefix, knobs.max_tokens - prefix); config.rl.group_size];
-            hardware.training(knobs, &Batch { lengths, prefix, buffers: self.rl_buffers() })
+            let pass = equal_rows(config.rl.group_size, prefix, knobs.max_tokens - prefix, knobs);
+            hardware.training(knobs, pass, self.rl_buffers())
         };
-        let shards = |gpus: &[usize]| {
-            self.shards(if self.device.gpu.is_some() {
-                gpus.len()
-            } else {
-                config.devices.cpu_ranks
-            })
+        let shards = |gpus: usize| {
+            self.shards(if self.device.gpu.is_some() { gpus } else { config.devices.cpu_ranks })
         };
         let has_servers = config.samples_on_servers(Purpose::Rl);
-        let rl_shards = if has_servers { shards(&config.devices.rl) } else { 1 };
-        let sft_shards = shards(&config.devices.sft);
+        let rl_shards = if has_servers { shards(self.placement().rl) } else { 1 };
+        let sft_shards = shards(self.placement().sft);
         vec![
-            self.peak("sft", sft_shards, sft_knobs, &|on, knobs| on.training(knobs, &sft)),
+            self.peak("sft", sft_shards, sft_knobs, &sft),
             self.peak("rl", rl_shards, knobs, &rl),
             self.peak("sampling", 1, knobs, &|on, knobs| on.sampling(knobs)),
         ]
     }
 
-    fn training(&self, knobs: Knobs, batch: &Batch) -> Needs {
-        let keep = knobs.trainer.keep();
-        let longest = knobs.max_tokens.min(batch.lengths[0].0 + batch.prefix);
-        let mut work = Workload { tokens: 0, targets: 0, longest, prefix: batch.prefix, keep };
-        for &(tokens, targets) in &batch.lengths {
-            let tokens = tokens.min(knobs.max_tokens);
-            if work.tokens == 0 || work.tokens + tokens <= knobs.trainer.micro_batch_tokens {
-                work.tokens += tokens;
-                work.targets += targets.min(tokens);
-            }
-        }
+    /// The pass with the most tokens, with `longest` set to the longest sample of all. Several
+    /// short samples, or those that share a prompt, can make a larger pass than the longest does.
+    fn largest_sft_pass(&self, data: &SftData) -> Workload {
+        let Config { sft, trainer, run, .. } = self.config;
+        let longest = data.training.iter().max_by_key(|sample| sample.ids.len());
+        let (tokens, targets) = longest.map_or((0, 0), tokens_and_targets);
+        let alone = Workload { tokens, targets, longest: tokens, prefix: 0, keep: trainer.keep() };
+
+        let mut batches = data.batches(sft.batch_size, run.seed);
+        let steps = 1..=sft.schedule(data.epoch_length()).steps.min(STEPS_EXAMINED);
+        let passes = steps.flat_map(|step| trainer.workloads(&batches.at(step), self.shape));
+        let size = |pass: &Workload| (pass.prefix + pass.tokens, pass.targets);
+        let largest = passes.fold(alone, |most, pass| std::cmp::max_by_key(most, pass, size));
+        Workload { longest: tokens, ..largest }
+    }
+
+    /// With so many fp32 buffers of the adapter's size.
+    fn training(&self, knobs: Knobs, work: Workload, buffers: u64) -> Needs {
         let runtime =
             self.runtime().with_memory_budget(self.budget_under(knobs, self.runtime(), None));
         let size =
             Footprint { config: &self.shape.clone().varied(knobs.quantization, None), runtime };
         let plan = size.plan(&work, self.config.lora, None);
         let pass = size.pass(&work, self.config.lora, [plan; 2]);
-        let mut parts = self.fixed_parts(size, batch.buffers);
+        let mut parts = self.fixed_parts(size, buffers);
         parts.extend([("kept", pass.kept), ("working", pass.working)]);
+        if runtime.is_gpu() {
+            // If this pass has to drop something, a shorter one keeps more and fills the budget.
+            let fills_budget = runtime.memory_budget().is_some() && plan != MemoryPlan::default();
+            let left = self.usable_bytes(None).saturating_sub(parts.values().sum());
+            let gaps = size.gaps(work.tokens + work.prefix);
+            parts.insert("slack", if fills_budget { left.max(gaps) } else { gaps });
+        }
         Needs { parts, layers: Some(plan), host_bytes: pass.on_host }
     }
 
     /// Refuses a `sampler.memory_gb` that holds no episode.
-    pub(crate) fn sampler_memory(&self, free_gpu_bytes: Option<u64>) -> Result<SamplerMemory> {
+    pub(crate) fn sampler_memory(
+        &self,
+        purpose: Purpose,
+        free_gpu_bytes: Option<u64>,
+    ) -> Result<SamplerMemory> {
         let knobs = self.knobs();
         let episode =
             Footprint { config: self.shape, runtime: self.runtime() }.cache(knobs.max_tokens);
@@ -207,33 +234,43 @@ impl Hardware<'_> {
                 format!("one episode's cache takes {gib:.3} GiB, more than `sampler.memory_gb`");
             return Err(bad_input(message, "raise it, or lower `episode.max_tokens`"));
         }
-        Ok(self.divide_for_sampling(knobs, free_gpu_bytes).0)
+        Ok(self.divide_for_sampling(knobs, purpose, free_gpu_bytes).0)
     }
 
     /// How many episodes of that length one rank's sampler holds at once.
-    pub(crate) fn episodes_at_once(&self, tokens: usize) -> usize {
-        let cache_tokens = self.divide_for_sampling(self.knobs(), None).0.cache_tokens;
+    pub(crate) fn episodes_at_once(&self, purpose: Purpose, tokens: usize) -> usize {
+        let cache_tokens = self.divide_for_sampling(self.knobs(), purpose, None).0.cache_tokens;
         (cache_tokens / tokens.max(1).next_multiple_of(PAGE_TOKENS))
             .clamp(1, self.config.sampler.max_episodes)
     }
 
+    /// The use of the built-in sampler that `plan` shows: RL's, which has less room, if there is one.
+    pub(crate) fn planned_sampling(&self) -> Purpose {
+        if self.config.samples_on_servers(Purpose::Rl) { Purpose::Eval } else { Purpose::Rl }
+    }
+
     fn sampling(&self, knobs: Knobs) -> Needs {
-        Needs { parts: self.divide_for_sampling(knobs, None).1, layers: None, host_bytes: 0 }
+        let (_, parts) = self.divide_for_sampling(knobs, self.planned_sampling(), None);
+        Needs { parts, layers: None, host_bytes: 0 }
     }
 
     fn divide_for_sampling(
         &self,
         knobs: Knobs,
+        purpose: Purpose,
         free_gpu_bytes: Option<u64>,
     ) -> (SamplerMemory, BTreeMap<&'static str, u64>) {
         let config = &self.shape.clone().varied(knobs.quantization, None);
         let (size, slots) =
             (Footprint { config, runtime: self.runtime() }, self.config.sampler.max_episodes);
-        // RL's optimiser stays on the device while the built-in sampler plays.
-        let buffers =
-            if self.config.servers.api == ServerApi::None { self.rl_buffers() + 1 } else { 2 };
+        // A trainer's optimiser stays on the device while the built-in sampler plays.
+        let has_trainer = purpose == Purpose::Rl || self.config.trains_at_test_time();
+        let buffers = if has_trainer { self.rl_buffers() + 1 } else { 2 };
         let (mut parts, episode) =
             (self.fixed_parts(size, buffers), knobs.max_tokens.next_multiple_of(PAGE_TOKENS));
+        if has_trainer && size.runtime.is_gpu() {
+            parts.insert("slack", size.sampling_gaps(slots));
+        }
         let taken = parts.values().sum::<u64>() + size.sampling(slots, knobs.max_tokens, 0);
         let bytes = match knobs.sampler_bytes as u64 {
             0 => self.usable_bytes(free_gpu_bytes).saturating_sub(taken),

@@ -65,7 +65,8 @@ impl Setup {
         let tasks: Vec<TaskPlan> = tasks.into_iter().collect::<Result<_>>()?;
         let data = (!awaits_distill).then(|| self.datasets().sft_data()).transpose()?;
         let footprint = Footprint { config: hardware.shape, runtime: hardware.runtime() };
-        let cache_tokens = hardware.sampler_memory(None)?.cache_tokens;
+        let purpose = hardware.planned_sampling();
+        let cache_tokens = hardware.sampler_memory(purpose, None)?.cache_tokens;
         Ok(Plan {
             parameters: hardware.shape.parameters(),
             backend: self.model.backend(),
@@ -74,12 +75,12 @@ impl Setup {
             runtime: hardware.runtime().to_string(),
             weights_bytes: footprint.weights(),
             episode_tokens: self.budget.max_tokens,
-            episodes_at_once: hardware.episodes_at_once(self.budget.max_tokens),
+            episodes_at_once: hardware.episodes_at_once(purpose, self.budget.max_tokens),
             cache_bytes: footprint.cache(cache_tokens),
             cache_tokens,
             max_episodes: config.sampler.max_episodes,
             device_bytes: self.device.memory_bytes,
-            peaks: hardware.peaks(data.as_ref().map(|data| &data.training[..])),
+            peaks: hardware.peaks(data.as_ref()),
             time: hardware.plan_time(&tasks, data.as_ref().map_or(&[], |data| &data.training)),
             tasks,
             sft: data.map(|data| self.plan_sft(data)),

@@ -86,19 +86,23 @@ impl<'a> Servers<'a> {
     pub(crate) fn check_plan(&self) -> Result<()> {
         let (Config { servers, devices, .. }, Workers { hardware, progress, .. }) =
             (self.config, self.workers);
-        let busy = devices.sft.iter().chain(&devices.rl).chain(&devices.servers);
-        if let Some(gpu) = busy.into_iter().find(|gpu| devices.eval.contains(gpu)) {
+        // The lists of `[devices]` are for one node.
+        let follows_lists = hardware.machine.nodes == 1;
+        let mut busy = devices.sft.iter().chain(&devices.rl).chain(&devices.servers);
+        if follows_lists && let Some(gpu) = busy.find(|gpu| devices.eval.contains(gpu)) {
             progress.warn(format!("GPU {gpu} is in `devices.eval` and in another list, so `eval --watch` would share it"));
         }
         if servers.api == ServerApi::None || !servers.urls.is_empty() {
             return Ok(());
         }
-        self.check_own_gpus()?;
+        if follows_lists {
+            self.check_own_gpus()?;
+        }
         if servers.program().is_none() {
             let message =
                 format!("the servers' program `{}` is not installed here", servers.words()[0]);
             // A plan is often made on another machine than the run's.
-            if !servers.command.is_empty() && !hardware.machine.is_imagined {
+            if !servers.command.is_empty() && hardware.machine.imagined.is_none() {
                 return Err(bad_input(message, "correct `servers.command`"));
             }
             progress.warn(message);

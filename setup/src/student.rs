@@ -34,7 +34,7 @@ impl<'a> Workers<'a> {
                 "the built-in sampler needs the whole model on each rank, and `model.shard` is set",
                 "set `servers.api`, or leave out `model.shard`",
             )),
-            _ => self.hardware.sampler_memory(None).map(drop),
+            _ => self.hardware.sampler_memory(purpose, None).map(drop),
         }
     }
 

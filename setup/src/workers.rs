@@ -5,7 +5,9 @@ use std::sync::{Arc, OnceLock};
 
 use anyhow::Result;
 use arc_files::bad_input;
-use arc_model::{Adapter, Decoder, Flops, KernelChoice, LoraSettings, ModelConfig, Runtime};
+use arc_model::{
+    Adapter, Decoder, Flops, KernelChoice, LoraSettings, ModelConfig, OutOfMemory, Runtime,
+};
 use arc_ranks::{Collective, Followers, WorkerGroup};
 use arc_rollout::CancellationToken;
 use arc_settings::Config;
@@ -127,6 +129,13 @@ impl<'a> Workers<'a> {
     }
 
     fn load_own_decoder(&self, shards: usize) -> Result<Decoder> {
+        self.read_decoder(shards).map_err(|error| {
+            let Some(cause) = OutOfMemory::of_error(&error) else { return error };
+            anyhow::Error::new(cause).context("cannot load the model")
+        })
+    }
+
+    fn read_decoder(&self, shards: usize) -> Result<Decoder> {
         let (folder, shape) =
             (self.model.weights_folder()?, self.model.shape.clone().sharded(shards));
         let runtime = self.start_runtime(&shape)?;

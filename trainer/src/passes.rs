@@ -4,14 +4,15 @@ use std::ops::AddAssign;
 
 use anyhow::Result;
 use arc_model::{
-    Adapter, Backprop, Decoder, Footprint, MemoryPlan, OutOfMemory, Row, SavedTensors, Workload,
+    Adapter, Backprop, Decoder, Footprint, MemoryPlan, ModelConfig, OutOfMemory, Row, SavedTensors,
+    Workload,
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use smart_default::SmartDefault;
-use tch::{Kind, Tensor};
+use tch::{Device, Kind, Tensor};
 
-use crate::batches::divide;
+use crate::batches::{Group, divide};
 use crate::loss::{Objective, StepLoss, Sums};
 use crate::sample::Sample;
 
@@ -39,6 +40,18 @@ impl TrainerSettings {
             (true, false) => SavedTensors::Input,
             (true, true) => SavedTensors::InputOnHost,
         }
+    }
+
+    /// The passes that one rank divides these samples into.
+    pub fn workloads(&self, samples: &[Sample], model: &ModelConfig) -> Vec<Workload> {
+        let mut all = Vec::new();
+        for Group { prefix, packs } in divide(samples, self.micro_batch_tokens, model) {
+            for pack in packs {
+                let (rows, _) = rows(samples, &pack, prefix.len());
+                all.push(workload(&rows, prefix.len(), self.keep()));
+            }
+        }
+        all
     }
 }
 
@@ -219,6 +232,8 @@ impl Passes<'_> {
                 backprop.finish(prefix);
             }
         }
+        // The host waits for a GPU here, and nowhere before.
+        let totals = totals.to(Device::Cpu);
         let [loss, sampler_gap, clipped, kl] = [0, 1, 2, 3].map(|i| totals.double_value(&[i]));
         let totals = Totals { loss, sampler_gap, clipped, kl, retries: is_retry.into() };
         let mut targets = vec![TargetScores::default(); samples.len()];

@@ -11,7 +11,7 @@ use crate::passes::{Passes, Totals, TrainerSettings};
 use crate::sample::Sample;
 
 const OPTIMIZER_STATE: &str = "optimizer.safetensors";
-/// The gradient's norm is summed over pieces of this length, so that no temporary is as large.
+/// A CPU sums the gradient's norm over pieces of this length, so that no temporary is as large.
 const PIECE: i64 = 1 << 22;
 
 /// Training has diverged. The adapter that gave this is not worth saving.
@@ -146,13 +146,9 @@ impl<'a> Trainer<'a> {
         let divisor = objective.divisor(samples);
         let totals = accumulate(&self.adapter, divisor, &self.gradient)?;
         self.retries += totals.retries;
-        // In fp32 a CPU's running sum over millions of squares drifts.
-        let squares =
-            self.gradient.split(PIECE, 0).into_iter().map(|x| x.square().sum(Kind::Double));
-        let squares = Tensor::stack(&squares.collect::<Vec<_>>(), 0).sum(Kind::Double);
         let update = Update {
             loss: totals.loss / divisor,
-            grad_norm: squares.double_value(&[]).sqrt(),
+            grad_norm: norm(&self.gradient),
             trained_tokens,
             sampler_gap: totals.sampler_gap / trained_tokens as f64,
             clipped: totals.clipped / trained_tokens as f64,
@@ -194,4 +190,14 @@ impl<'a> Trainer<'a> {
         }
         Ok(())
     }
+}
+
+/// A GPU sums as a tree, in one launch. In fp32 a CPU's running sum over millions of squares drifts.
+fn norm(flat: &Tensor) -> f64 {
+    if flat.device().is_cuda() {
+        return flat.norm().double_value(&[]);
+    }
+    let squares = flat.split(PIECE, 0).into_iter().map(|x| x.square().sum(Kind::Double));
+    let squares = Tensor::stack(&squares.collect::<Vec<_>>(), 0).sum(Kind::Double);
+    squares.double_value(&[]).sqrt()
 }

@@ -18,6 +18,7 @@ mod mask;
 mod one_task;
 mod options;
 mod plan;
+mod planned_hardware;
 mod play;
 mod reading;
 mod report;

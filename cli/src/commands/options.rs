@@ -8,8 +8,9 @@ use arc_bindings::host;
 use arc_files::bad_input;
 use arc_jobs::Job;
 use arc_ranks::Followers;
-use arc_runfolder::latest_config;
-use arc_settings::{Config, Strategy};
+use arc_runfolder::{TEACHER, latest_config};
+use arc_settings::{Config, Purpose, Strategy};
+use arc_setup::Device;
 use clap::Args;
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 
@@ -61,8 +62,9 @@ impl Settings {
 }
 
 impl NamedConfig {
+    /// For a command that runs no model itself, and so takes no GPU.
     pub(super) fn job(&self) -> Result<Job> {
-        job(self.load()?)
+        job_on(self.load()?, host::cpu()?)
     }
 
     pub(super) fn load(&self) -> Result<Config> {
@@ -86,10 +88,16 @@ impl OptionalConfig {
     }
 }
 
-/// In this process alone, on the first GPU if there is one.
-pub(super) fn job(config: Config) -> Result<Job> {
+/// For a command that has that checkpoint play in this process alone.
+pub(super) fn playing_job(config: Config, checkpoint: Option<&str>) -> Result<Job> {
+    let is_remote = checkpoint == Some(TEACHER) || config.samples_on_servers(Purpose::Eval);
+    let device = if is_remote { host::cpu()? } else { host::claim_spare_device(&config)? };
+    job_on(config, device)
+}
+
+pub(super) fn job_on(config: Config, device: Device) -> Result<Job> {
     let progress = progress::on_stderr(&config.run.dir);
-    host::job_on(config, host::device(0)?, Followers::default(), progress)
+    host::job_on(config, device, Followers::default(), progress)
 }
 
 pub(super) fn on_ranks(

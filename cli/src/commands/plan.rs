@@ -1,14 +1,13 @@
 use anyhow::Result;
-use arc_bindings::host;
 use arc_model::PAGE_TOKENS;
-use arc_ranks::Followers;
-use arc_setup::{Device, Machine, Peak, TimePlan};
+use arc_setup::{Peak, TimePlan};
 use clap::Args;
 
 use super::audit;
 use super::options::NamedConfig;
+use super::planned_hardware::PlannedHardware;
 use crate::table::{facts, share, spread};
-use crate::{progress, terminal};
+use crate::terminal;
 
 const GIB: f64 = (1 << 30) as f64;
 
@@ -16,9 +15,8 @@ const GIB: f64 = (1 << 30) as f64;
 pub(super) struct Plan {
     #[command(flatten)]
     config: NamedConfig,
-    /// Plan for GPUs of this size and an H100's speed, and not for this machine
-    #[arg(long, value_name = "GIB", value_parser = clap::value_parser!(u16).range(1..))]
-    gpu: Option<u16>,
+    #[command(flatten)]
+    hardware: PlannedHardware,
     /// Print the plan as JSON
     #[arg(long)]
     json: bool,
@@ -26,18 +24,7 @@ pub(super) struct Plan {
 
 impl Plan {
     pub(super) fn run(&self) -> Result<()> {
-        let config = self.config.load()?;
-        let imagined =
-            |gib| Ok(Device { gpus: 1, gpu: Some(0), memory_bytes: u64::from(gib) << 30 });
-        let device = self.gpu.map_or_else(|| host::device(0), imagined)?;
-        let progress = progress::on_stderr(&config.run.dir);
-        let mut job = host::job_on(config, device, Followers::default(), progress)?;
-        if self.gpu.is_some() {
-            let mut machine = Machine::default();
-            (machine.host_bytes, machine.is_imagined) = (u64::MAX, true);
-            job = job.on(machine);
-        }
-        let plan = job.plan()?;
+        let plan = self.hardware.job(self.config.load()?)?.plan()?;
         for (work, advice) in
             plan.peaks.iter().filter_map(|peak| Some((peak.work, peak.advice.as_ref()?)))
         {

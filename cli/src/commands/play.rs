@@ -13,7 +13,7 @@ use arc_setup::Progress;
 use clap::Args;
 use parking_lot::Mutex;
 
-use super::options::{NamedConfig, job, on_ranks, within};
+use super::options::{NamedConfig, on_ranks, playing_job, within};
 use crate::margin::Margin;
 use crate::table::{percent, table};
 use crate::{grids, progress, terminal};
@@ -97,7 +97,9 @@ fn watch_model(config: Config, checkpoint: &str) -> Result<Vec<GameResult>> {
     for source in &config.eval.tasks {
         games.extend(source.games()?.into_iter().map(|game| (source.env.clone(), game)));
     }
-    let (job, margin, mut results) = (job(config)?, Mutex::new(Margin::default()), Vec::new());
+    let job = playing_job(config, Some(checkpoint))?;
+    let margin = Mutex::new(Margin::default());
+    let mut results = Vec::new();
     let listener = |happening: Happening| terminal::print(&margin.lock().draw(happening));
     let watcher = |step: &Step, so_far: &GameResult| {
         terminal::print(margin.lock().close())?;

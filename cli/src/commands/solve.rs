@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use super::grade::verdict;
 use super::one_task::OneTask;
-use super::options::{AnyConfig, Settings, job};
+use super::options::{AnyConfig, Settings, playing_job};
 use crate::grids::side_by_side;
 use crate::margin::Margin;
 use crate::table::facts;
@@ -44,8 +44,10 @@ impl Solve {
             EnvKind::Games => Content::Row(self.task.load_game()?.into()),
             _ => Content::Row(self.task.load_row()?),
         };
-        let (task, job) = (EnvTask::new(self.env, content), job(config)?);
-        let (hidden, checkpoint) = (Catalog::paths(&self.task.source), self.checkpoint.as_deref());
+        let task = EnvTask::new(self.env, content);
+        let checkpoint = self.checkpoint.as_deref();
+        let job = playing_job(config, checkpoint)?;
+        let hidden = Catalog::paths(&self.task.source);
         let margin = Mutex::new(Margin::default());
         let episode = job.solve_task(&task, hidden, checkpoint, &|happening| {
             let text = margin.lock().draw(happening);

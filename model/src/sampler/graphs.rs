@@ -49,7 +49,7 @@ impl Graphs {
             // This also compiles the kernels, which a capture must not do.
             let eager = forward(&inputs);
             let (mut output, mut captured) = (eager.empty_like(), Ok(()));
-            let replay = (self.capture)(eager.device().is_cuda(), &mut || {
+            let replay = (self.capture)(&mut || {
                 captured = failure_of(|| output.copy_(&forward(&inputs)));
             });
             let replay = replay.map_err(|cause| anyhow!("their capture fails: {cause}"))?;

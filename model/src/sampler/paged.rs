@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use anyhow::{Result, bail};
 use arc_kernels::PAGE_TOKENS;
+use tch::{Kind, Tensor};
 
 use super::generator::{EngineState, Generator, UNPUBLISHED, draw};
 use super::handle::{Completion, Request};
@@ -13,7 +14,7 @@ use super::settings::EngineSettings;
 use super::weights::Weights;
 use crate::adapter::Adapter;
 use crate::head::Head;
-use crate::memory::PREFILL_TOKENS;
+use crate::memory::{Footprint, PREFILL_TOKENS};
 use crate::native::layers::Native;
 
 /// Up to about this many tokens, a step's time is that of reading the weights, and drafts are free.
@@ -35,6 +36,13 @@ impl Paged {
 
     fn scheduler(&mut self) -> &mut Scheduler {
         &mut self.cache.as_mut().expect("the generator has been started").0
+    }
+
+    /// Holds the memory that a step needs beside the cache, if the device has it.
+    fn room_for_steps(&self, slots: usize, max_tokens: usize) -> Option<Tensor> {
+        let Native { config, runtime, .. } = &self.base;
+        let bytes = Footprint { config, runtime: *runtime }.sampling(slots, max_tokens, 0);
+        Tensor::f_empty([bytes as i64], (Kind::Uint8, runtime.device)).ok()
     }
 
     fn clear_cache(&mut self, settings: &EngineSettings) {
@@ -74,11 +82,14 @@ impl Generator for Paged {
                 drafted_batch,
                 stop_ids,
             };
+            // A cache that is cut to what is free would leave nothing for a step's own tensors.
+            let room_for_steps = (pages < planned).then(|| self.room_for_steps(slots, max_tokens));
             match Runner::new(&self.base, pages) {
                 Ok(runner) => self.cache = Some((Scheduler::new(limits), runner)),
                 Err(_) if pages > fewest => pages = (pages * 3 / 4).max(fewest),
                 Err(error) => return Err(error.context("cannot allocate the sampler's cache")),
             }
+            drop(room_for_steps);
             self.clear_cache(settings);
         }
         if pages < planned {

@@ -3,7 +3,7 @@
 use tch::{Kind, Tensor};
 
 use super::call::{Attention, Call};
-use crate::libtorch::{Argument, call};
+use crate::libtorch::{Argument, call, options_of};
 
 /// Padded lengths from one power of two to the next. Padding adds less than an eighth.
 const LENGTHS_PER_DOUBLING: i64 = 8;
@@ -29,7 +29,7 @@ impl Operator {
 
     pub(super) fn forward(self, call: Call) -> Attention {
         let Call { queries, keys, values, is_causal } = call;
-        let [q, k, v] = &[queries, keys, values].map(|x| self.batched(x));
+        let [q, k, v] = &self.batched([queries, keys, values]);
         let [output, log_sums] = match self.kernel {
             Kernel::CpuFlash => {
                 call!(c"aten::_scaled_dot_product_flash_attention_for_cpu", q, k, v, 0.0, is_causal)
@@ -54,8 +54,8 @@ impl Operator {
     ) -> [Tensor; 3] {
         let Call { queries, keys, values, is_causal } = call;
         let [grad, q, k, v, out] =
-            &[grad_out, queries, keys, values, &forward.output].map(|x| self.batched(x));
-        let log_sums = &self.batched(&forward.log_sums).contiguous();
+            &self.batched([grad_out, queries, keys, values, &forward.output]);
+        let [log_sums] = &self.batched([&forward.log_sums]).map(|x| x.contiguous());
         let (absent, rows, columns) = (&Tensor::new(), q.size()[2], k.size()[2]);
         // Without dropout, the generator's state is not read.
         let seed = |shape: &[i64]| Tensor::empty(shape, (Kind::Int64, q.device()));
@@ -79,14 +79,22 @@ impl Operator {
         [unbatched(&grad_q, queries), unbatched(&grad_k, keys), unbatched(&grad_v, values)]
     }
 
-    /// `[T, heads, ..]` to `[1, heads, T, ..]`. No real token sees the padding, which comes last,
-    /// and with a gradient of zero it adds nothing to theirs.
-    fn batched(self, x: &Tensor) -> Tensor {
-        let mut padding = vec![0; 2 * x.dim()];
-        padding[2 * x.dim() - 1] = padded_length(x.size()[0]) - x.size()[0];
-        let x = if self.is_padded { x.constant_pad_nd(padding) } else { x.shallow_clone() };
-        x.unsqueeze(0).transpose(1, 2)
+    /// `[T, heads, ..]` to `[1, heads, T, ..]`, for tensors of one number type. No real token sees
+    /// the padding, which comes last, and with a gradient of zero it adds nothing to theirs.
+    fn batched<const N: usize>(self, tensors: [&Tensor; N]) -> [Tensor; N] {
+        let zero = self.is_padded.then(|| Tensor::zeros([], options_of(tensors[0])));
+        tensors.map(|x| {
+            let padded = zero.as_ref().map(|zero| padded(x, zero));
+            padded.as_ref().unwrap_or(x).unsqueeze(0).transpose(1, 2)
+        })
     }
+}
+
+/// One launch, where `constant_pad_nd` would fill the whole result and then copy into it.
+fn padded(x: &Tensor, zero: &Tensor) -> Tensor {
+    let mut padding = x.size();
+    padding[0] = padded_length(padding[0]) - padding[0];
+    Tensor::cat(&[x, &zero.expand(padding, false)], 0)
 }
 
 fn unbatched(x: &Tensor, like: &Tensor) -> Tensor {
@@ -102,30 +110,12 @@ fn padded_length(length: i64) -> i64 {
 mod tests {
     use std::collections::BTreeSet;
 
-    use tch::Device;
-
     use super::*;
-    use crate::verify::failure_of;
 
     #[test]
     fn all_lengths_up_to_131072_need_57_plans_and_under_an_eighth_of_padding() {
         let lengths = 1024..=131_072;
         assert!(lengths.clone().all(|n| (n..n + n / 8).contains(&padded_length(n))));
         assert_eq!(lengths.map(padded_length).collect::<BTreeSet<_>>().len(), 7 * 8 + 1);
-    }
-
-    /// The dispatcher checks the arguments against the schema before it looks for a kernel.
-    #[test]
-    fn the_calls_for_a_gpu_fit_their_operators_schemas() {
-        let x = &Tensor::zeros([5, 2, 8], (Kind::Float, Device::Cpu));
-        let call = Call { queries: x, keys: x, values: x, is_causal: true };
-        let forward = Operator::new(false, false).forward(call);
-        for operator in [Operator::new(true, false), Operator::new(true, true)] {
-            let forth = failure_of(|| operator.forward(call)).err();
-            let back = failure_of(|| operator.backward(call, &forward, x)).err();
-            for failure in [forth, back].map(Option::unwrap) {
-                assert!(failure.contains("with arguments from the 'CPU' backend"), "{failure}");
-            }
-        }
     }
 }

@@ -6,6 +6,7 @@ use tch::{Device, Tensor};
 
 use super::cache::{CacheShape, KvCache, Span, placed, slots};
 use crate::attention::KeysValues;
+use crate::upload::upload;
 
 /// Bounds the gathered copy, unless one sequence is longer.
 const PAGES_AT_ONCE: usize = 512;
@@ -162,5 +163,5 @@ impl Batch {
 
 fn indices(numbers: impl Iterator<Item = usize>, device: Device) -> Tensor {
     let numbers: Vec<i64> = numbers.map(|number| number as i64).collect();
-    Tensor::from_slice(&numbers).to_device_(device, tch::Kind::Int64, true, false)
+    upload(&Tensor::from_slice(&numbers), device)
 }

@@ -10,6 +10,7 @@ use super::plain::PageTensors;
 use super::tiles::{TileLimits, tiles};
 use crate::attention::KeysValues;
 use crate::libtorch::call;
+use crate::upload::upload_into;
 
 /// The query rows of a tile: its tokens, times the heads that share keys.
 const TILE_ROWS: usize = 64;
@@ -134,8 +135,7 @@ impl KvCache for TritonCache {
             true => self.fixed.shallow_clone(),
             false => Tensor::empty([count], (Kind::Int, self.fixed.device())),
         };
-        let [] =
-            call!(c"aten::copy_", &buffer.narrow(0, 0, count), &Tensor::from_slice(&numbers), true);
+        upload_into(&buffer.narrow(0, 0, count), &Tensor::from_slice(&numbers));
         self.tables =
             std::array::from_fn(|at| buffer.narrow(0, starts[at] as i64, lengths[at] as i64));
         self.tables[2] = self.tables[2].view([-1, self.tile_width() as i64]);

@@ -1,5 +1,7 @@
 """What surrounds cuBLAS's FP8 product: quantising its input, and transposing its weights."""
 
+import functools
+
 import torch
 import triton
 import triton.language as tl
@@ -62,9 +64,19 @@ def _transpose_fp8(
     )
 
 
+@functools.cache
+def _check_has_fp8(device: torch.device) -> None:
+    if device.type == "cuda" and (capability := torch.cuda.get_device_capability(device)) < (8, 9):
+        own = "sm_{}{}".format(*capability)
+        raise RuntimeError(
+            f"FP8 products need sm_89 or later, as in an L4 or an H100, and this is {own}"
+        )
+
+
 @operator()
 def quantize_fp8(x: Tensor, column_scales: Tensor | None) -> tuple[Tensor, Tensor]:
     """`x * column_scales` as E4M3 values, and an fp32 scale for each row."""
+    _check_has_fp8(x.device)
     (tokens, width), tile = x.shape, tiling(x.shape[1], WIDEST)
     out = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
     scales = x.new_empty(tokens, 1, dtype=torch.float32)

@@ -1,5 +1,6 @@
 """What the kernels share: their registration, and the division of rows among programs."""
 
+import functools
 from collections.abc import Callable
 from typing import TypeAlias, TypeVar
 
@@ -25,10 +26,27 @@ def operator(*mutated: str) -> Callable[[_Function], _Function]:
     def register(function: _Function) -> _Function:
         schema = torch.library.infer_schema(function, mutates_args=mutated)
         _LIBRARY.define(function.__name__ + schema)
-        _LIBRARY.impl(function.__name__, function, "CompositeExplicitAutograd")
+        _LIBRARY.impl(function.__name__, _with_plain_errors(function), "CompositeExplicitAutograd")
         return function
 
     return register
+
+
+def _with_plain_errors(function: Callable[..., object]) -> Callable[..., object]:
+    """Users see an error's first line. That of Triton's compiler has only a place in the source."""
+
+    @functools.wraps(function)
+    def call(*arguments: object) -> object:
+        try:
+            return function(*arguments)
+        except triton.CompilationError as error:
+            innermost: BaseException = error
+            while innermost.__cause__:
+                innermost = innermost.__cause__
+            cause = getattr(innermost, "error_message", None) or innermost
+            raise RuntimeError(f"Triton cannot compile {function.__name__}: {cause}") from error
+
+    return call
 
 
 def tiling(width: int, widest: int | None = None) -> dict[str, int]:

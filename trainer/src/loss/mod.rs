@@ -6,6 +6,7 @@ mod gspo;
 mod ratios;
 
 use arc_model::EntropyUse;
+use arc_ops::upload;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tch::{Kind, Tensor};
@@ -122,7 +123,7 @@ impl StepLoss {
         let LossConfig {
             objective: Objective { loss, clipping, kl: kl_weight }, token_mask, ..
         } = self.config;
-        let tensor = |values: &[f32]| Tensor::from_slice(values).to(logprobs.device());
+        let tensor = |values: &[f32]| upload(&Tensor::from_slice(values), logprobs.device());
         let zero = || Tensor::zeros([], (Kind::Float, logprobs.device()));
         let mut weights =
             tensor(&sample.targets().map(|at| sample.weights[at]).collect::<Vec<_>>());
