@@ -1,0 +1,46 @@
+// NVML, which torch counts GPUs with. It is a library of its own, and has no header in the wheels.
+
+#include <stdlib.h>
+
+enum { SUCCESS = 0, NOT_SUPPORTED = 3 };
+
+int nvmlInit(void) {
+    return SUCCESS;
+}
+
+int nvmlInit_v2(void) {
+    return SUCCESS;
+}
+
+int nvmlDeviceGetCount_v2(unsigned *count) {
+    *count = atoi(getenv("NULLGPU_COUNT") ?: "1");
+    return SUCCESS;
+}
+
+int nvmlSystemGetCudaDriverVersion_v2(int *version) {
+    *version = 13020;
+    return SUCCESS;
+}
+
+// libtorch looks the following up together with those above, or while it reports an allocation that failed.
+
+int nvmlDeviceGetHandleByPciBusId_v2(const char *id, void **device) {
+    return SUCCESS;
+}
+
+int nvmlDeviceGetComputeRunningProcesses(void *device, unsigned *count, void *processes) {
+    *count = 0;
+    return SUCCESS;
+}
+
+int nvmlDeviceGetGpuFabricInfoV(void *device, void *info) {
+    return SUCCESS;
+}
+
+int nvmlDeviceGetNvLinkRemoteDeviceType(void *device, unsigned link, void *type) {
+    return NOT_SUPPORTED;
+}
+
+int nvmlDeviceGetNvLinkRemotePciInfo_v2(void *device, unsigned link, void *info) {
+    return NOT_SUPPORTED;
+}

@@ -1,0 +1,49 @@
+// Tokens for the built-in sampler, which without data would draw token 0 for ever.
+//
+// `Plain::sample` uploads a uniform number for each row, runs `searchsorted`, and reads back a
+// token and a log-probability for each row. Here each token follows from its row's number, so
+// episodes depend on their seeds as real ones do.
+
+#include "nullgpu.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define MAX_ROWS 4096
+// The digits, in Qwen3's vocabulary and in that of a byte-level tokenizer.
+#define FIRST_DIGIT 15
+
+typedef struct {
+    float token;
+    float logprob;
+} Draw;
+
+static __thread float uniform[MAX_ROWS];
+static __thread size_t rows;
+static __thread bool has_drawn;
+
+void note_upload(const void *host, size_t bytes) {
+    if (bytes > sizeof uniform) return;
+    memcpy(uniform, host, bytes);
+    rows = bytes / sizeof *uniform;
+}
+
+void note_kernel(const char *name) {
+    if (strstr(name, "searchsorted")) has_drawn = true;
+}
+
+void invent_tokens(void *host, size_t bytes) {
+    bool is_the_draw = has_drawn && bytes == rows * sizeof(Draw);
+    has_drawn = false;
+    if (!is_the_draw) return;
+
+    int stop_token = atoi(getenv("NULLGPU_STOP_TOKEN"));
+    int turn_tokens = atoi(getenv("NULLGPU_TURN_TOKENS"));
+    Draw *draws = host;
+    for (size_t row = 0; row < rows; row++) {
+        bool stops = uniform[row] * turn_tokens < 1;
+        int digit = (int)(uniform[row] * 10000) % 10;
+        draws[row] = (Draw){.token = stops ? stop_token : FIRST_DIGIT + digit, .logprob = -1};
+    }
+}
