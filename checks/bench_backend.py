@@ -11,13 +11,13 @@ import tempfile
 from pathlib import Path
 
 from bench_work import Work
-from command import Runs
+from command import ON_CPU, Runs
 
 
 def sft(work: Work, model: str, adapter: Path, folder: Path) -> Work:
     batch, peft = work["steps"][0], json.loads((adapter / "adapter_config.json").read_text())
     (folder / "traces.jsonl").write_text("".join(trace["record"] + "\n" for trace in batch))
-    runs = Runs(folder, {"model.name": model, "model.backend": "transformers"}, on_cpu=True)
+    runs = Runs(folder, {"model.name": model, "model.backend": "transformers"}, environment=ON_CPU)
     runs |= {"model.dtype": "bf16", "lora.rank": peft["r"], "lora.alpha": peft["lora_alpha"]}
     runs |= {"sft.data": folder / "traces.jsonl", "sft.batch_size": len(batch)}
     runs |= {"sft.steps": len(work["steps"]), "sft.learning_rate": work["learning_rate"]}

@@ -1,90 +1,121 @@
-"""Parity, memory and speed of the installed arc-train on a CUDA machine, with random weights.
-It needs no network."""
+"""Checks the installed arc-train on a CUDA machine: parity, memory and speed, on random weights.
+
+It needs no network, and writes each result to a file as it comes. A call ends after `--seconds`,
+and the next one goes on from there. The exit status is 1 if a check has failed, and else 3 while
+some are still to run.
+"""
 
 import argparse
+import ctypes
+import multiprocessing
 import os
+import signal
 import sys
 import tempfile
 import time
-from importlib.util import find_spec
+import traceback
 from pathlib import Path
 
-import torch
-import transformers
-from command import CheckError, Runs
-from gpu_parity import check_parity
-from gpu_sampling import check_sampling
-from gpu_speed import check_speed
-from report import Report
-from workloads import description_of, write_description, write_random_model
+from command import CheckError
+from gpu_checklist import CHECKS, Check
+from gpu_machine import Bench, Machine
+from gpu_results import Results
 
-PARTS = ["parity", "sampling", "speed"]
-# Qwen3-14B's heads, five to a group.
-SMALL = {"hidden_size": 320, "intermediate_size": 1088, "num_hidden_layers": 3}
-SMALL |= {"num_attention_heads": 10, "num_key_value_heads": 2}
-TINY = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 32}
-TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 288}
+BUNDLED_REFERENCES = Path(__file__).resolve().parents[1] / "references"
+# No check gets anywhere in less, so none is started.
+LEAST_SECONDS = 10
+# For the summary, after the last check has been cut off.
+SPARE_SECONDS = 2
+PR_SET_PDEATHSIG = 1
+UNFINISHED = 3
 
 
 def parse() -> argparse.Namespace:
+    names = [check.name for check in CHECKS]
     parser = argparse.ArgumentParser(prog="scripts/gpu-check", description=__doc__)
-    parser.add_argument("--model", help="has a config and a tokenizer [default: Qwen3-14B's sizes]")
-    parser.add_argument("--scratch", default=tempfile.gettempdir(), help="for 28 GiB of weights")
-    parser.add_argument("--only", choices=PARTS, help="`speed` is training's, with its memory")
-    parser.add_argument("--vllm", metavar="PYTHON", help="an interpreter that has vLLM")
-    parser.add_argument("--minutes", type=float, help="what is left then fails [default: 15]")
-    parser.add_argument("--dry-run", action="store_true", help="every step, tiny, on the CPU")
-    options = parser.parse_args()
-    if options.dry_run and options.model:
-        parser.error("a dry run has a model of its own")
-    return options
+    add = parser.add_argument
+    add("--out", type=Path, default="gpu-check", help="the results' folder [default: gpu-check]")
+    add("--seconds", type=float, default=150, help="when this call ends [default: 150]")
+    add("--only", nargs="+", choices=names, metavar="CHECK", help=f"some of: {', '.join(names)}")
+    add("--references", type=Path, help="as gpu_references.py writes them [default: the bundle's]")
+    add("--vllm", metavar="PYTHON", help="an interpreter that has vLLM")
+    return parser.parse_args()
 
 
 def main() -> int:
-    options, report, started = parse(), Report(), time.monotonic()
-    transformers.logging.disable_progress_bar()
-    is_dry = options.dry_run
-    if not (is_dry or torch.cuda.is_available()):
-        sys.exit("error: there is no CUDA device here\nhint: --dry-run tries each step on the CPU")
-    minutes = options.minutes or (None if is_dry else 15)
-    print("A dry run" if is_dry else torch.cuda.get_device_name(), "with torch", torch.__version__)
+    options = parse()
+    deadline = time.monotonic() - _seconds_since_start() + options.seconds - SPARE_SECONDS
+    try:
+        machine = Machine.find(options.vllm)
+        results = Results(options.out.resolve(), machine.identity())
+    except CheckError as error:
+        sys.exit(f"error: {error}")
+    print(machine, flush=True)
 
-    with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:
-        folder = Path(scratch).resolve()
-        if options.model:
-            description = description_of(options.model)
-        else:
-            description = write_description(folder / "description")
-        os.environ["HF_HUB_OFFLINE"] = "1"
+    references = options.references or BUNDLED_REFERENCES
+    if not references.exists():
+        references = results.folder / "references"
+    chosen = [check for check in CHECKS if not options.only or check.name in options.only]
+    # A check that has been cut off twice must not keep the others from ever running.
+    for check in sorted(chosen, key=lambda check: results.attempts(check.name) >= 2):
+        if not results.is_done(check.name) and deadline - time.monotonic() >= LEAST_SECONDS:
+            attempt(check, machine, references.resolve(), results, deadline)
 
-        def with_model(name: str, sizes: dict[str, int]) -> Runs:
-            if not (folder / name).exists():
-                write_random_model(description, folder / name, **(TINY if is_dry else sizes))
-            deadline = minutes and started + 60 * minutes
-            runs = Runs(folder, {"model.name": folder / name}, is_dry, deadline)
-            if not is_dry and "GPU" not in runs.plan()["runtime"]:
-                raise CheckError("torch sees a GPU, but arc-train runs on the CPU")
-            return runs
+    left = [check.name for check in chosen if not results.is_done(check.name)]
+    counts = results.counts([check.name for check in chosen])
+    print(", ".join(f"{count} {verdict}" for verdict, count in counts.items()) or "No results")
+    print(f"They are in {results.path}")
+    if left:
+        print(f"Run it again for: {', '.join(left)}")
+    return 1 if counts["FAILED"] else UNFINISHED if left else 0
 
-        parts = [options.only] if options.only else PARTS
-        if "parity" in parts:
-            with report.step("parity"):
-                runs = with_model("small", SMALL)
-                # On a GPU the prompt, and the rest of one trace, are long enough for cuDNN.
-                lengths = [101, 110, 131] if is_dry else [1701, 1810, 2331]
-                check_parity(report, runs, lengths, 1 if is_dry else 4)
-        if "sampling" in parts:
-            with report.step("sampling"):
-                vllm = options.vllm or (sys.executable if find_spec("vllm") else None)
-                check_sampling(report, with_model("whole", {}), vllm)
-        if "speed" in parts:
-            with report.step("speed"):
-                lengths = [64, 128, 256] if is_dry else [2048, 8192, 32_768]
-                check_speed(report, with_model("whole", {}), lengths, lengths[-1] * 5 // 4)
 
-    counts = ", ".join(f"{count} {verdict}" for verdict, count in report.counts.items())
-    print(f"{counts}, in {(time.monotonic() - started) / 60:.1f} minutes")
-    return int("FAILED" in report.counts)
+def attempt(
+    check: Check, machine: Machine, references: Path, results: Results, deadline: float
+) -> None:
+    """Runs a check in a process group of its own, until its timeout or the call's deadline."""
+    report = results.start(check.name)
+    seconds = min(check.seconds, deadline - time.monotonic())
+    with tempfile.TemporaryDirectory() as scratch:
+        bench = Bench(check.name, machine, Path(scratch).resolve(), references, results)
+
+        def run() -> None:
+            _end_with_parent()
+            try:
+                check.run(report, bench)
+            except CheckError as error:
+                report.say("FAILED", check.name, str(error))
+            except Exception:
+                report.say("FAILED", check.name, traceback.format_exc())
+
+        process = multiprocessing.get_context("fork").Process(target=run, daemon=True)
+        process.start()
+        process.join(seconds)
+        status = process.exitcode
+        process.terminate()
+        process.join()
+
+    if status is None and seconds < check.seconds:
+        print(f"{check.name} is cut off by the end of this call", flush=True)
+        return
+    if status is None:
+        report.say("FAILED", check.name, f"it takes more than {check.seconds} s; see {bench.log}")
+    elif status != 0:
+        report.say("FAILED", check.name, f"its process ended with status {status}")
+    results.finish(check.name)
+
+
+def _seconds_since_start() -> float:
+    """Of this process, whose import of torch can take a cold machine half a minute."""
+    ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
+
+
+def _end_with_parent() -> None:
+    """On SIGTERM, which the parent's death also sends, kills all that this process has started."""
+    os.setpgid(0, 0)
+    signal.signal(signal.SIGTERM, lambda *_: os.killpg(os.getpid(), signal.SIGKILL))
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
 if __name__ == "__main__":

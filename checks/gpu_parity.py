@@ -1,111 +1,81 @@
-"""Every path of the trainer and the sampler on a small model, against peft and transformers."""
+"""Whether a GPU's results are right: the kernels, a small model's gradients, and its RL."""
 
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+import json
+import sys
 from pathlib import Path
 
-import torch
-from command import Runs, Settings
-from gradients import Gradient, errors, first_step, next_gradient, peft_gradient, peft_model
+import gpu_references
+from command import STAND_IN_REWARD, Runs, Settings
+from gpu_machine import Bench
+from gradients import errors, gradient_at
 from report import Report
-from sampling import crowded, logprob_error, results
-from workloads import write_traces
+from safetensors.torch import load_file
+from workloads import COMMAND, metrics
 
-FP32 = {"model.dtype": "fp32", "model.kernels": "triton"}
-PLAIN = {"model.kernels": "plain"}
-# Triton's interpreter does not round bf16, so a dry run takes the CPU's own kernels.
-BF16 = {"model.dtype": "bf16", "model.kernels": "auto"}
-OFFLOAD = {"trainer.offload": True}
-# Relative errors of the worst matrix.
-EXACT, ROUNDED, QUANTISED = 1e-4, 5e-2, 2e-1
+RL_STEPS = 3
 
 
-@dataclass(frozen=True)
-class Start:
-    """A run after its first step, and the gradient that its second must have."""
-
-    runs: Runs
-    run: Path
-    expected: Gradient
-
-
-def start(runs: Runs) -> Start:
-    """peft lacks our quantisation, so there the CPU's plain operators are the reference."""
-    on_cpu = replace(runs, on_cpu=True) | FP32 | PLAIN
-    run = first_step(on_cpu)
-    if "model.quantization" in runs.settings:
-        return Start(runs, run, next_gradient(on_cpu, run))
-    return Start(runs, run, peft_gradient(peft_model(runs, run), runs.samples()))
+def check_kernels(report: Report, bench: Bench, settings: Settings) -> None:
+    """`doctor` compares each fused operation with its plain twin, in bf16 at Qwen3-14B's widths."""
+    if _is_beyond_the_machine(report, bench, settings):
+        return
+    runs = bench.qwen3_14b() | settings
+    # Its other checks, such as the sandbox's, may fail on a machine that is only borrowed.
+    done = runs.complete([*COMMAND, "doctor", "--json", *runs.arguments(runs.new_folder())])
+    findings = {each["check"]: each for each in map(json.loads, done.stdout.splitlines())}
+    kernels = findings.get("kernels", {"status": "failed", "detail": done.stderr[-2000:]})
+    is_right = kernels["status"] == "ok" and "bf16 on GPU" in kernels["detail"]
+    report.judge(f"kernels with {settings or 'defaults'}", is_right, kernels["detail"])
 
 
-def gradient_error(start: Start, settings: Settings) -> float:
-    return errors(next_gradient(start.runs | settings, start.run), start.expected)[0]
-
-
-def check_sampler(
-    report: Report, name: str, start: Start, settings: Settings, bound: float
+def check_gradient(
+    report: Report, bench: Bench, case: str, settings: Settings, bound: float
 ) -> None:
-    """With an adapter, and with sharing, chunked prefill, eviction, drafts and graphs."""
-    adapter = start.run / "sft/adapter"
-    runs = crowded(start.runs | settings, 1 if start.runs.on_cpu else 14)
-    run = runs.run("eval", arguments=[f"--checkpoint={adapter}"])
-    episodes, stats = results(run)
-    error = logprob_error(start.runs.settings["model.name"], adapter, episodes)
-    report.bound(f"sampler in {name}", error, bound)
-    if settings["model.kernels"] == "triton" or not start.runs.on_cpu:
-        replayed = f"{stats['replayed_steps']} of {stats['steps']} steps replayed"
-        report.judge(f"graphs in {name}", stats["replayed_steps"] > 0, replayed)
+    settings = gpu_references.CASES[case].of(bench.references) | settings
+    if _is_beyond_the_machine(report, bench, settings):
+        return
+    ours = gradient_at(_small_model(bench) | settings, bench.references / "adapter")
+    worst, _ = errors(ours, load_file(bench.references / f"{case}.safetensors"))
+    report.bound(f"the gradient in {bench.check}", worst, bound)
 
 
-def has_fp8_product(device: str) -> bool:
-    """With a scale for each row: on GPUs from sm_89 on, and on CPUs after torch 2.11."""
-    x = torch.zeros(16, 16, dtype=torch.float8_e4m3fn, device=device)
-    scales = torch.ones(16, 1, device=device)
-    try:
-        torch._scaled_mm(x, x.T, scales, scales.view(1, -1), out_dtype=torch.bfloat16)
-    except (RuntimeError, ValueError):
-        return False
-    return True
+def check_rl(report: Report, bench: Bench, settings: Settings, bound: float) -> None:
+    """The sampler, with its graphs, must agree with the trainer after each update."""
+    runs = _small_model(bench) | gpu_references.LORA | settings | STAND_IN_REWARD
+    runs |= {"rl.start_from": bench.references / "adapter", "rl.tasks": _write_task(bench.scratch)}
+    runs |= {"rl.steps": RL_STEPS, "rl.groups": 1, "rl.group_size": 3, "rl.learning_rate": 1e-3}
+    runs |= {"harness.prompt": "brief", "episode.max_tokens": 104, "episode.answer_tokens": 4}
+    # No code runs, and the machine may have nothing to confine it with.
+    runs |= {"sandbox.isolation": "none"}
+
+    steps = metrics(runs.run("rl"), "rl")
+    norms = [step["grad_norm"] for step in steps]
+    is_trained = len(steps) == RL_STEPS and min(norms) > 0
+    report.judge(f"the updates in {bench.check}", is_trained, f"gradient norms {norms}")
+    gap = max(step["sampler_gap"] for step in steps)
+    report.bound(f"the sampler gap in {bench.check}", gap, bound)
 
 
-def check_parity(report: Report, runs: Runs, lengths: list[int], workers: int) -> None:
-    apart = runs | {"sft.data": write_traces(runs.scratch / "apart.jsonl", lengths)}
-    runs |= {"sft.data": write_traces(runs.scratch / "shared.jsonl", lengths, share_prompt=True)}
-    separate, shared = start(apart), start(runs)
-    nf4 = start(runs | {"model.quantization": "nf4", "model.yarn.factor": 2})
-    cases: list[tuple[str, Start, Settings, float]] = [
-        ("Triton in fp32", separate, FP32, EXACT),
-        ("Triton in fp32, shared prompt", shared, FP32, EXACT),
-        ("plain in fp32", shared, FP32 | PLAIN, EXACT),
-        ("offloaded in fp32", shared, FP32 | OFFLOAD, EXACT),
-        ("NF4 and YaRN in fp32", nf4, FP32, EXACT),
-        ("bf16", separate, BF16, ROUNDED),
-        ("bf16, shared prompt", shared, BF16, ROUNDED),
-        ("plain in bf16", shared, BF16 | PLAIN, ROUNDED),
-        ("recomputed in bf16", shared, BF16 | {"trainer.recompute": True}, ROUNDED),
-        ("all kept in bf16", shared, BF16 | {"trainer.recompute": False}, ROUNDED),
-        ("bf16 without room for activations", shared, BF16 | {"devices.memory_gb": 0.001}, ROUNDED),
-        ("NF4 in bf16", nf4, BF16, ROUNDED),
-    ]
-    if has_fp8_product("cpu" if runs.on_cpu else "cuda"):
-        fp8 = start(runs | {"model.quantization": "fp8"})
-        cases.append(("FP8", fp8, FP32 if runs.on_cpu else BF16, QUANTISED))
-    else:
-        report.say("NOT CHECKED", "FP8", "this torch has no such product for this device")
-    if runs.on_cpu or torch.cuda.device_count() > 1:
-        two = {"devices.sft": [0, 1], "devices.cpu_ranks": 2}
-        cases.append(("two ranks", shared, FP32 | two, EXACT))
-    else:
-        report.say("NOT CHECKED", "two ranks", "NCCL needs two GPUs")
+def _small_model(bench: Bench) -> Runs:
+    runs = bench.runs(bench.references / "model")
+    # A checkout has none yet, where a bundle brings them along.
+    if not bench.references.exists():
+        runs.output([sys.executable, gpu_references.__file__, str(bench.references)])
+    return runs
 
-    with ThreadPoolExecutor(workers) as pool:
-        pending: list[tuple[str, Future[float], float]] = [
-            (f"gradients, {name}", pool.submit(gradient_error, first, settings), bound)
-            for name, first, settings, bound in cases
-        ]
-        for what, error, bound in pending:
-            with report.step(what):
-                report.bound(what, error.result(), bound)
-    for name, settings, bound in [("fp32", FP32, EXACT), ("bf16", BF16, 1e-1)]:
-        with report.step(f"sampler in {name}"):
-            check_sampler(report, name, shared, settings, bound)
+
+def _write_task(folder: Path) -> Path:
+    pairs = [{"input": [[a, b]], "output": [[a, a]]} for a, b in [(5, 6), (7, 8)]]
+    path = folder / "spread.json"
+    path.write_text(json.dumps({"train": pairs[:1], "test": pairs[1:]}))
+    return path
+
+
+def _is_beyond_the_machine(report: Report, bench: Bench, settings: Settings) -> bool:
+    if settings.get("model.quantization") == "fp8" and not bench.machine.has_fp8:
+        report.say("NOT CHECKED", bench.check, "FP8 products need sm_89 or later")
+        return True
+    if len(settings.get("devices.sft", [])) > bench.machine.gpus:
+        report.say("NOT CHECKED", bench.check, "NCCL needs two GPUs")
+        return True
+    return False

@@ -1,8 +1,8 @@
-"""Times a peer's SFT steps, one sample each, with the settings that its own guide gives.
+"""Takes a peer's SFT steps on a GPU, one sample each, with the settings that its own guide gives.
 
-    gpu_peer.py PEER MODEL RANK SAMPLES OUT
+    gpu_peer.py PEER MODEL RANK SAMPLES
 
-PEER is "Unsloth", "TRL with Liger" or "TRL". OUT gets each step's tokens and speed.
+PEER is a key of `PEERS`. The last line of the output has each step's tokens and speed.
 """
 
 import importlib
@@ -10,12 +10,26 @@ import json
 import os
 import sys
 import time
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
+from workloads import PROJECTIONS
+
 # scripts/gpu-bundle puts the peers here, where they cannot disturb the other checks.
 BUNDLED = Path(__file__).parents[1] / "peers"
-PROJECTIONS = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
+# The package that each needs.
+PEERS = {"transformers with peft": "trl", "TRL with Liger": "liger_kernel", "Unsloth": "unsloth"}
+
+
+def is_installed(peer: str) -> bool:
+    return PathFinder.find_spec(PEERS[peer], [str(BUNDLED), *sys.path]) is not None
+
+
+def command(python: str, peer: str, settings: dict[str, Any], samples: Path) -> list[str]:
+    """`samples` has a list of what `mask --json` prints."""
+    model = str(settings["model.name"])
+    return [python, __file__, peer, model, str(settings["lora.rank"]), str(samples)]
 
 
 def load(peer: str, folder: str, rank: int, longest: int) -> Any:  # noqa: ANN401
@@ -29,15 +43,11 @@ def load(peer: str, folder: str, rank: int, longest: int) -> Any:  # noqa: ANN40
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM
 
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, device_map=device)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, device_map="cuda")
     return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", **lora))
 
 
-def main(peer: str, folder: str, rank: str, samples_file: str, out: str) -> None:
-    if os.environ.get("CUDA_VISIBLE_DEVICES") == "" and peer != "Unsloth":
-        # Some releases of TRL launch Triton kernels on a CPU too.
-        os.environ["TRITON_INTERPRET"] = "1"
+def main(peer: str, folder: str, rank: str, samples_file: str) -> None:
     samples = json.loads(Path(samples_file).read_text())
     ids = [sample["input_ids"] for sample in samples]
     labels = [
@@ -52,19 +62,25 @@ def main(peer: str, folder: str, rank: str, samples_file: str, out: str) -> None
 
     from datasets import Dataset
 
+    # The model's file holds zeros, which a GPU multiplies at a higher clock than real weights.
+    for name, weight in model.named_parameters():
+        if "lora_" not in name:
+            weight.data.normal_(std=0.02) if weight.dim() > 1 else weight.data.fill_(1)
+
     times = []
 
     class Clock(TrainerCallback):
         def note(self, *_: object, **__: object) -> None:
-            if torch.cuda.is_available():
-                torch.cuda.synchronize()
+            torch.cuda.synchronize()
             times.append(time.perf_counter())
+            # `count_work` finds the bounds of a step by this kernel's name.
+            torch.cuda._sleep(1)
+            print(f"{peer}: at {times[-1]:.3f} s", file=sys.stderr, flush=True)
 
         on_step_begin = on_step_end = note
 
     config = SFTConfig(
-        output_dir=str(Path(out).parent),
-        use_cpu=not torch.cuda.is_available(),
+        output_dir=str(Path(samples_file).parent),
         bf16=True,
         per_device_train_batch_size=1,
         gradient_accumulation_steps=1,
@@ -85,9 +101,13 @@ def main(peer: str, folder: str, rank: str, samples_file: str, out: str) -> None
         {"tokens": len(row), "tokens_per_second": len(row) / (end - start)}
         for row, start, end in zip(ids, times[::2], times[1::2], strict=True)
     ]
-    Path(out).write_text(json.dumps(steps))
+    print(json.dumps(steps))
 
 
 if __name__ == "__main__":
     sys.path.insert(0, str(BUNDLED))
+    # transformers would download kernels, and the machine may have no network.
+    os.environ["USE_HUB_KERNELS"] = "NO"
+    # Their trainer would spread a step over every GPU that it sees.
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     main(*sys.argv[1:])

@@ -1,99 +1,106 @@
-"""Memory against the plan, and speed beside the peers, at the model's full size."""
+"""SFT at Qwen3-14B's shape: memory against the plan, and speed beside the peers."""
 
 import json
-import math
 import sys
-from importlib.util import find_spec
+from typing import Any
 
 import gpu_peer
-import torch
-from command import Runs
-from report import Report
+from command import Runs, Settings
+from gpu_machine import Bench
+from report import Figures, Report
 from workloads import GIB, metrics, write_traces
 
-# Tokens a second, by the length that the samples are just under.
-Speeds = dict[int, float]
-RANK = 32
-PEERS = {"Unsloth": "unsloth", "TRL with Liger": "liger_kernel", "TRL": "trl"}
+LENGTHS = [2048, 8192, 32_768]
+# No two traces are equally long, so a cost for each new length would show.
+TIMED_TRACES = [2048, 2045, 2042, 8192, 8189, 8186, 32_768, 32_765]
+TIMED_LAYERS = 4
+# All of Qwen3's positions.
+LONGEST = 40_960
+# What CUDA reports of an L4, which is the smallest card that is sold as 24 GB.
+SMALL_CARD_GIB = 22
+NEEDS_LARGE_CARD = "it needs an 80 GB card"
 
 
-def check_memory(
-    report: Report, what: str, runs: Runs, card_gib: float = math.inf
-) -> list[dict[str, float]]:
-    """Trains, and returns the metrics. The peak must be near the plan, and fit such a card."""
-    peak = runs.plan()["peaks"][0]
+def check_layers(report: Report, bench: Bench) -> None:
+    """A first figure of speed, in seconds and on any card."""
+    steps = metrics(_on_traces(bench.qwen3_14b(TIMED_LAYERS), TIMED_TRACES).run("sft"), "sft")
+    _say_speeds(report, f"SFT of {TIMED_LAYERS} layers", steps)
+
+
+def check_training(report: Report, bench: Bench, settings: Settings) -> None:
+    """One run times all lengths, so the model is loaded once."""
+    kind = settings.get("model.quantization", "bf16")
+    if not bench.machine.is_large():
+        return report.say("NOT CHECKED", f"SFT in {kind}", NEEDS_LARGE_CARD)
+    if kind == "fp8" and not bench.machine.has_fp8:
+        return report.say("NOT CHECKED", f"SFT in {kind}", "FP8 products need sm_89 or later")
+    runs = _on_traces(bench.qwen3_14b() | settings, TIMED_TRACES)
     steps = metrics(runs.run("sft"), "sft")
-    if runs.on_cpu:  # a tiny model's memory is all the process's own
-        report.say("measured", f"memory, {what}", f"{steps[-1]['peak_memory_bytes'] / GIB:.2f} GiB")
-    else:  # torch counts its own allocations, and not CUDA's context
-        measured = steps[-1]["peak_memory_bytes"] + peak["parts"]["process"]
-        report.memory(what, peak["bytes"], measured, card_gib)
-    return steps
+    _say_speeds(report, f"SFT in {kind}", steps)
+    report.memory(f"SFT in {kind}", _planned_peak(runs), steps[-1]["peak_memory_bytes"])
 
 
-def best_speeds(steps: list[dict[str, float]], lengths: list[int]) -> Speeds:
-    """The first step of each size may compile or allocate something."""
-    speeds = dict.fromkeys(lengths, 0.0)
-    for step in steps:
-        length = min(lengths, key=lambda length: abs(length - step["tokens"]))
-        speeds[length] = max(speeds[length], step["tokens_per_second"])
-    return speeds
+def check_small_card(report: Report, bench: Bench) -> None:
+    settings = {"model.quantization": "nf4", "devices.memory_gb": 0.92 * SMALL_CARD_GIB}
+    lengths = [8192, 6144, 4096, 2048]
+    _check_fits(report, bench, "8,192 tokens in NF4", settings, lengths, SMALL_CARD_GIB)
 
 
-def peer_speeds(report: Report, runs: Runs, lengths: list[int]) -> dict[str, Speeds]:
-    samples = runs.scratch / "samples.json"
+def check_longest(report: Report, bench: Bench) -> None:
+    if not bench.machine.is_large():
+        return report.say("NOT CHECKED", f"{LONGEST} tokens", NEEDS_LARGE_CARD)
+    # On a larger card, the plan would otherwise fill more.
+    settings = {"devices.memory_gb": 72}
+    _check_fits(report, bench, f"{LONGEST} tokens in bf16", settings, [LONGEST, LONGEST // 2], 79)
+
+
+def check_peer(report: Report, bench: Bench, peer: str) -> None:
+    if not gpu_peer.is_installed(peer):
+        return report.say("NOT CHECKED", peer, "it is not installed")
+    if not bench.machine.is_large():
+        return report.say("NOT CHECKED", peer, NEEDS_LARGE_CARD)
+    runs = _on_traces(bench.qwen3_14b(), TIMED_TRACES)
+    samples = bench.scratch / "samples.json"
     samples.write_text(json.dumps(runs.samples()))
-    found = {}
-    for name, package in PEERS.items():
-        if not (find_spec(package) or (gpu_peer.BUNDLED / package).exists()):
-            report.say("NOT CHECKED", name, f"{package} is not installed")
-            continue
-        if runs.on_cpu and package == "liger_kernel":
-            report.say("NOT CHECKED", name, "it needs a GPU")
-            continue
-        if name == "TRL" and "TRL with Liger" in found:
-            continue
-        with report.step(name):
-            out = runs.new_folder() / "steps.json"
-            line = [gpu_peer.__file__, name, runs.settings["model.name"], RANK, samples, out]
-            runs.output([sys.executable, *map(str, line)])
-            found[name] = best_speeds(json.loads(out.read_text()), lengths)
-    return found
+    printed = runs.output(gpu_peer.command(sys.executable, peer, runs.settings, samples))
+    theirs = _say_speeds(report, peer, json.loads(printed.splitlines()[-1]))
+
+    for finding in bench.results.findings("training"):
+        if ours := finding["figures"]:
+            ratios = {length: ours[length] / speed for length, speed in theirs.items()}
+            text = ", ".join(f"{ratio:.2f} times at {length}" for length, ratio in ratios.items())
+            report.say("measured", f"SFT in bf16 against {peer}", text, ratios)
 
 
-def check_speed(report: Report, runs: Runs, lengths: list[int], longest: int) -> None:
-    """The last of `lengths`, and `longest`, need an 80 GB card."""
-    is_large = runs.on_cpu or torch.cuda.get_device_properties(0).total_memory > 75 * GIB
-    runs |= {"lora.rank": RANK, "sft.batch_size": 1, "sft.epochs": 1}
-    runs |= {"episode.max_tokens": longest, "episode.answer_tokens": 20}
-
-    def on_traces(sizes: list[int]) -> Runs:
-        return runs | {"sft.data": write_traces(runs.new_folder() / "traces.jsonl", sizes)}
-
-    with report.step(what := f"{lengths[1]} tokens in NF4, within 22 GiB"):
-        small_card = {"model.quantization": "nf4", "devices.memory_gb": 22}
-        check_memory(report, what, on_traces([lengths[1]] * 2) | small_card, card_gib=24)
-    if not is_large:
-        return report.say("NOT CHECKED", "speed, and memory in bf16", "they need an 80 GB card")
-    with report.step(what := f"{longest} tokens in bf16"):
-        # On a larger card, the plan would otherwise fill more.
-        check_memory(report, what, on_traces([longest]) | {"devices.memory_gb": 72}, card_gib=79)
-
-    # No two lengths are equal, so a cost for each new length would show.
-    sizes = [length - 3 * n for length in lengths for n in range(2 if length == lengths[-1] else 4)]
-    timed, ours = on_traces(sizes), {}
-    has_fp8 = runs.on_cpu or torch.cuda.get_device_capability() >= (8, 9)
-    for name, quantization in [("bf16", "none"), ("FP8", "fp8")][: 1 + has_fp8]:
-        with report.step(what := f"up to {lengths[-1]} tokens in {name}"):
-            steps = check_memory(report, what, timed | {"model.quantization": quantization})
-            ours[name] = best_speeds(steps, lengths)
-            report.say("measured", f"speed, {name}", describe(ours[name], "{:.0f}"))
-    for peer, theirs in peer_speeds(report, timed, lengths).items():
-        report.say("measured", f"speed, {peer}", describe(theirs, "{:.0f}"))
-        for name, own in ours.items():
-            ratios = {length: own[length] / theirs[length] for length in lengths}
-            report.say("measured", f"{name} against {peer}", describe(ratios, "{:.2f} times"))
+def _check_fits(
+    report: Report, bench: Bench, what: str, settings: Settings, lengths: list[int], card_gib: int
+) -> None:
+    runs = _on_traces(bench.qwen3_14b() | settings, lengths)
+    reserved = metrics(runs.run("sft"), "sft")[-1]["peak_memory_bytes"]
+    planned = _planned_peak(runs)
+    report.memory(what, planned, reserved)
+    used = (reserved + planned["parts"]["process"]) / GIB
+    report.judge(f"{what} fit {card_gib} GiB", used < card_gib, f"{used:.1f} with the context")
 
 
-def describe(figures: Speeds, form: str) -> str:
-    return ", ".join(f"{form.format(figure)} at {length}" for length, figure in figures.items())
+def _on_traces(runs: Runs, lengths: list[int]) -> Runs:
+    """One step for each."""
+    traces = write_traces(runs.new_folder() / "traces.jsonl", lengths)
+    runs |= {"sft.data": traces, "sft.batch_size": 1, "sft.epochs": 1}
+    return runs | {"episode.max_tokens": max(lengths), "episode.answer_tokens": 20}
+
+
+def _planned_peak(runs: Runs) -> dict[str, Any]:
+    few = {"generate": {"count": 1}}
+    return dict((runs | {"distill.tasks": few, "rl.tasks": few}).plan()["peaks"][0])
+
+
+def _say_speeds(report: Report, what: str, steps: list[dict[str, Any]]) -> Figures:
+    """The best of each length, as its first step may compile or allocate something."""
+    speeds = dict.fromkeys(map(str, LENGTHS), 0.0)
+    for step in steps:
+        length = str(min(LENGTHS, key=lambda length: abs(length - step["tokens"])))
+        speeds[length] = max(speeds[length], step["tokens_per_second"])
+    text = ", ".join(f"{speed:.0f} at {length}" for length, speed in speeds.items())
+    report.say("measured", what, f"tokens a second: {text}", speeds)
+    return speeds

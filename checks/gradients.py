@@ -6,10 +6,8 @@ from typing import Any
 
 import torch
 from command import Runs
-from peft import PeftModel
 from safetensors.torch import load_file
 from torch.nn.functional import cross_entropy
-from transformers import AutoModelForCausalLM
 
 Gradient = dict[str, torch.Tensor]
 
@@ -29,16 +27,31 @@ def next_gradient(runs: Runs, start: Path) -> Gradient:
     folder = runs.new_folder()
     shutil.copytree(start, folder / "run")
     run = (runs | WHOLE_BATCH | REVEALING | {"sft.steps": 2}).run("sft", folder)
-    weights = load_file(run / "sft/adapter/adapter_model.safetensors")
+    return revealed_gradient(run)
+
+
+def gradient_at(runs: Runs, adapter: Path) -> Gradient:
+    """Of that adapter, over all traces."""
+    first = {"sft.start_from": adapter, "sft.steps": 1}
+    return revealed_gradient((runs | WHOLE_BATCH | REVEALING | first).run("sft"))
+
+
+def revealed_gradient(run: Path, stage: str = "sft") -> Gradient:
+    """That of a stage's last step, which was taken under `REVEALING`."""
+    weights = load_file(run / stage / "adapter/adapter_model.safetensors")
     return {name: -weight / (1 - weight.abs()) for name, weight in weights.items()}
 
 
-def peft_model(runs: Runs, start: Path) -> PeftModel:
+def peft_model(runs: Runs, start: Path) -> torch.nn.Module:
+    # They take seconds to import, which `gpu-check` cannot spare.
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM
+
     base = AutoModelForCausalLM.from_pretrained(runs.settings["model.name"], dtype=torch.float32)
     return PeftModel.from_pretrained(base, start / "sft/adapter", is_trainable=True)
 
 
-def peft_gradient(model: PeftModel, samples: list[dict[str, Any]]) -> Gradient:
+def peft_gradient(model: torch.nn.Module, samples: list[dict[str, Any]]) -> Gradient:
     """In fp32 on the CPU, but for the softmax. There libtorch's fp32 sum loses the many small terms
     of a confident model, which alone moves SmolLM2's gradient by up to 3e-4."""
     targets = sum(sum(sample["trained"]) for sample in samples)

@@ -1,19 +1,24 @@
 """The lines that a check prints. One that fails does not stop the others."""
 
 import contextlib
-import math
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 from command import CheckError
 from workloads import GIB
+
+MEMORY_TOLERANCE = 0.05
+
+Figures = dict[str, float]
 
 
 class Report:
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
 
-    def say(self, verdict: str, what: str, text: str) -> None:
+    def say(self, verdict: str, what: str, text: str, figures: Figures | None = None) -> None:
+        """`figures` are the numbers in the text, for a report that stores them."""
         self.counts[verdict] += 1
         print(f"{verdict}: {what}: {text}", flush=True)
 
@@ -23,10 +28,13 @@ class Report:
     def bound(self, what: str, error: float, bound: float) -> None:
         self.judge(what, error < bound, f"{error:.1e} (allowed {bound:.0e})")
 
-    def memory(self, what: str, planned: int, measured: float, most_gib: float = math.inf) -> None:
-        error = planned / measured - 1
-        text = f"planned {planned / GIB:.2f} GiB, measured {measured / GIB:.2f} ({error:+.0%})"
-        self.judge(f"memory, {what}", abs(error) <= 0.15 and measured < most_gib * GIB, text)
+    def memory(self, what: str, peak: dict[str, Any], reserved: float) -> None:
+        """One of `plan`'s peaks against what a GPU's allocator has reserved, which leaves out the
+        process's context."""
+        planned = peak["bytes"] - peak["parts"]["process"]
+        excess = planned / reserved - 1
+        text = f"planned {planned / GIB:.2f} GiB, reserved {reserved / GIB:.2f} ({excess:+.1%})"
+        self.judge(f"memory, {what}", 0 <= excess <= MEMORY_TOLERANCE, text)
 
     @contextlib.contextmanager
     def step(self, what: str) -> Iterator[None]:

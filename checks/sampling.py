@@ -6,8 +6,6 @@ from typing import Any
 
 import torch
 from command import Runs, Settings
-from peft import PeftModel
-from transformers import AutoConfig, AutoModelForCausalLM
 
 Episode = dict[str, Any]
 # No code runs, and the machine may have nothing to confine it with.
@@ -23,8 +21,8 @@ def write_tasks(path: Path, examples: list[list[list[int]]], tests: list[Any]) -
 
 
 def cache_gib(model: Path, tokens: int, bytes_per_number: int) -> float:
-    config = AutoConfig.from_pretrained(model)
-    numbers = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    config = json.loads((model / "config.json").read_text())
+    numbers = 2 * config["num_hidden_layers"] * config["num_key_value_heads"] * config["head_dim"]
     return float(tokens * numbers * bytes_per_number / 2**30)
 
 
@@ -51,6 +49,10 @@ def results(run: Path, checkpoint: str = "*") -> tuple[list[Episode], dict[str, 
 
 def reference_logits(model: Path, adapter: Path | None, episode: Episode) -> tuple[Any, Any]:
     """The sampled ids, and the fp32 logits before each."""
+    # They take seconds to import, which `gpu-check` cannot spare.
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM
+
     reference: Any = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     if adapter:
         reference = PeftModel.from_pretrained(reference, adapter)

@@ -1,6 +1,7 @@
-"""Random models and traces of chosen sizes, and the peak memory of training on them."""
+"""Models and traces of chosen sizes, for checks that need no trained weights."""
 
 import json
+import math
 import random
 import shutil
 import sys
@@ -8,8 +9,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+Shapes = dict[str, list[int]]
+
 COMMAND = [sys.executable, "-m", "arc_train"]
 GIB = 1 << 30
+PROJECTIONS = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
 QWEN3_14B: dict[str, Any] = {
     "model_type": "qwen3",
     "architectures": ["Qwen3ForCausalLM"],
@@ -63,22 +67,107 @@ def description_of(model: str) -> Path:
     return download(model, weights=False)
 
 
+def _copy_description(description: Path, out: Path, changes: dict[str, int]) -> dict[str, Any]:
+    """Returns the changed config."""
+    out.mkdir(parents=True, exist_ok=True)
+    for path in description.glob("tokenizer*.json"):
+        shutil.copyfile(path, out / path.name)
+    config: dict[str, Any] = json.loads((description / "config.json").read_text()) | changes
+    (out / "config.json").write_text(json.dumps(config))
+    return config
+
+
+def qwen3_shapes(config: dict[str, Any]) -> Shapes:
+    hidden = config["hidden_size"]
+    inner = config["intermediate_size"]
+    queries = config["num_attention_heads"] * config["head_dim"]
+    keys = config["num_key_value_heads"] * config["head_dim"]
+    layer = {
+        "input_layernorm": [hidden],
+        "post_attention_layernorm": [hidden],
+        "self_attn.q_norm": [config["head_dim"]],
+        "self_attn.k_norm": [config["head_dim"]],
+        "self_attn.q_proj": [queries, hidden],
+        "self_attn.k_proj": [keys, hidden],
+        "self_attn.v_proj": [keys, hidden],
+        "self_attn.o_proj": [hidden, queries],
+        "mlp.gate_proj": [inner, hidden],
+        "mlp.up_proj": [inner, hidden],
+        "mlp.down_proj": [hidden, inner],
+    }
+    table = [config["vocab_size"], hidden]
+    shapes = {"model.embed_tokens": table, "lm_head": table, "model.norm": [hidden]}
+    for index in range(config["num_hidden_layers"]):
+        shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
+    return {f"{name}.weight": shape for name, shape in shapes.items()}
+
+
+def _shard(shapes: Shapes, out: Path) -> dict[str, Shapes]:
+    """Divides the tensors among files, one for each layer, and writes their index."""
+    files = {name: "-".join(name.split(".")[:3]) + ".safetensors" for name in shapes}
+    index = {"metadata": {}, "weight_map": files}
+    (out / "model.safetensors.index.json").write_text(json.dumps(index))
+
+    shards: dict[str, Shapes] = {}
+    for name, file in files.items():
+        shards.setdefault(file, {})[name] = shapes[name]
+    return shards
+
+
+def write_empty_model(
+    description: Path, out: Path, *, fill_on_device: bool = True, **changes: int
+) -> Path:
+    """A Qwen3 whose weights are holes in their files, and so take no disk and no time to write.
+    With `fill_on_device`, arc-train draws random ones where it would read them. Without, it reads
+    zeros."""
+    config = _copy_description(description, out, changes)
+    marks = {"arc_train_fill": "random"} if fill_on_device else {}
+    for file, shapes in _shard(qwen3_shapes(config), out).items():
+        _write_zeros(out / file, shapes, marks)
+    return out
+
+
+def write_empty_adapter(model: Path, out: Path, rank: int) -> Path:
+    """An adapter of zeros for that Qwen3, in peft's layout."""
+    shapes = {}
+    for name, shape in qwen3_shapes(json.loads((model / "config.json").read_text())).items():
+        layer = name.removesuffix(".weight")
+        if layer.endswith(tuple(PROJECTIONS)):
+            shapes[f"base_model.model.{layer}.lora_A.weight"] = [rank, shape[1]]
+            shapes[f"base_model.model.{layer}.lora_B.weight"] = [shape[0], rank]
+    out.mkdir()
+    _write_zeros(out / "adapter_model.safetensors", shapes, {})
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": PROJECTIONS}
+    (out / "adapter_config.json").write_text(json.dumps(config))
+    return out
+
+
+def _write_zeros(path: Path, shapes: Shapes, metadata: dict[str, str]) -> None:
+    """A sparse safetensors file of bf16 tensors."""
+    header: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
+    size = 0
+    for name, shape in shapes.items():
+        end = size + 2 * math.prod(shape)
+        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [size, end]}
+        size = end
+
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(file.tell() + size)
+
+
 def write_random_model(description: Path, out: Path, **changes: int) -> None:
     """bf16 weights in the shapes that transformers gives that config, a shard for each layer."""
     import torch
     from safetensors.torch import save_file
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    out.mkdir(parents=True)
-    for path in description.glob("tokenizer*.json"):
-        shutil.copyfile(path, out / path.name)
-    config = json.loads((description / "config.json").read_text())
-    (out / "config.json").write_text(json.dumps({**config, **changes}))
+    _copy_description(description, out, changes)
     with torch.device("meta"):
         shaped = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(out))
-    shards: dict[str, dict[str, torch.Size]] = {}
-    for name, weight in shaped.named_parameters():
-        shards.setdefault("-".join(name.split(".")[:3]) + ".safetensors", {})[name] = weight.shape
+    shards = _shard({name: list(weight.shape) for name, weight in shaped.named_parameters()}, out)
 
     # Drawing billions of numbers takes minutes, so each matrix is a random stretch of one pool.
     largest = max(weight.numel() for weight in shaped.parameters())
@@ -86,17 +175,14 @@ def write_random_model(description: Path, out: Path, **changes: int) -> None:
     pool = (torch.randn(1_000_003) * 0.02).bfloat16().repeat(largest // 1_000_003 + 2)
     starts = random.Random(0)
 
-    def draw(shape: torch.Size) -> torch.Tensor:
+    def draw(shape: list[int]) -> torch.Tensor:
         if len(shape) == 1:
             return torch.ones(shape, dtype=torch.bfloat16)
-        return pool[starts.randrange(1_000_003) :][: shape.numel()].view(shape).clone()
+        return pool[starts.randrange(1_000_003) :][: math.prod(shape)].view(shape).clone()
 
     for file, shapes in shards.items():
         tensors = {name: draw(shape) for name, shape in shapes.items()}
         save_file(tensors, out / file, metadata={"format": "pt"})
-    files = {name: file for file, shapes in shards.items() for name in shapes}
-    index = {"metadata": {}, "weight_map": files}
-    (out / "model.safetensors.index.json").write_text(json.dumps(index))
 
 
 def write_traces(path: Path, lengths: list[int], share_prompt: bool = False) -> Path:

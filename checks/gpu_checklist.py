@@ -1,0 +1,65 @@
+"""The checks of `gpu-check` in their order: those that tell most about the main path come first."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from command import Settings
+from gpu_machine import Bench
+from gpu_parity import check_gradient, check_kernels, check_rl
+from gpu_sampling import check_decoding, check_vllm
+from gpu_speed import check_layers, check_longest, check_peer, check_small_card, check_training
+from report import Report
+
+BF16 = {"model.dtype": "bf16"}
+FP32 = {"model.dtype": "fp32"}
+PLAIN = {"model.kernels": "plain"}
+NF4 = {"model.quantization": "nf4"}
+FP8 = {"model.quantization": "fp8"}
+# For a gradient, the relative error of its worst matrix. For RL, the mean sampler gap.
+EXACT = 1e-4
+ROUNDED = 5e-2
+QUANTISED = 2e-1
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    run: Callable[[Report, Bench], None]
+    # It fails if it takes longer.
+    seconds: int = 120
+
+
+def _gradient(name: str, reference: str, settings: Settings, bound: float) -> Check:
+    return Check(name, partial(check_gradient, case=reference, settings=settings, bound=bound))
+
+
+CHECKS = [
+    Check("kernels", partial(check_kernels, settings={})),
+    _gradient("tiny-sft", "shared", BF16, ROUNDED),
+    Check("tiny-rl", partial(check_rl, settings=BF16, bound=ROUNDED)),
+    Check("layers", check_layers),
+    Check("training", partial(check_training, settings={}), seconds=140),
+    Check("decoding", partial(check_decoding, settings={}), seconds=140),
+    Check("unsloth", partial(check_peer, peer="Unsloth"), seconds=400),
+    Check("liger", partial(check_peer, peer="TRL with Liger"), seconds=400),
+    Check("kernels-nf4", partial(check_kernels, settings=NF4)),
+    Check("kernels-fp8", partial(check_kernels, settings=FP8)),
+    Check("training-fp8", partial(check_training, settings=FP8), seconds=140),
+    Check("small-card", check_small_card),
+    Check("longest", check_longest),
+    Check("decoding-eager", partial(check_decoding, settings={"sampler.graphs": False}), 140),
+    Check("decoding-drafts", partial(check_decoding, settings={"sampler.draft_tokens": 8}), 140),
+    Check("vllm", check_vllm, seconds=400),
+    Check("rl-fp32", partial(check_rl, settings=FP32, bound=EXACT)),
+    _gradient("sft-fp32", "shared", FP32, EXACT),
+    _gradient("sft-packed", "apart", BF16, ROUNDED),
+    _gradient("sft-plain", "shared", BF16 | PLAIN, ROUNDED),
+    _gradient("sft-recomputed", "shared", BF16 | {"trainer.recompute": True}, ROUNDED),
+    _gradient("sft-offloaded", "shared", FP32 | {"trainer.offload": True}, EXACT),
+    _gradient("sft-without-room", "shared", BF16 | {"devices.memory_gb": 0.001}, ROUNDED),
+    _gradient("sft-nf4", "nf4", BF16, ROUNDED),
+    _gradient("sft-nf4-fp32", "nf4", FP32, EXACT),
+    _gradient("sft-fp8", "fp8", BF16, QUANTISED),
+    _gradient("sft-two-ranks", "shared", FP32 | {"devices.sft": [1, 0]}, EXACT),
+]

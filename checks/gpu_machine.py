@@ -1,0 +1,77 @@
+"""The machine that `gpu-check` runs on, and what each of its checks is given to work with."""
+
+import hashlib
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Self
+
+import torch
+from command import CheckError, Runs
+from gpu_results import Results
+from workloads import GIB, write_description, write_empty_model
+
+
+@dataclass(frozen=True)
+class Machine:
+    card: str
+    gpus: int
+    memory_bytes: int
+    has_fp8: bool
+    # An interpreter that has vLLM.
+    vllm: str | None
+
+    @classmethod
+    def find(cls, vllm: str | None) -> Self:
+        """It creates no context, so the checks have the GPUs to themselves."""
+        if not torch.cuda.is_available():
+            raise CheckError("there is no CUDA device here\nhint: scripts/null-gpu provides one")
+        card = torch.cuda.get_device_properties(0)
+        has_fp8 = (card.major, card.minor) >= (8, 9)
+        return cls(card.name, torch.cuda.device_count(), card.total_memory, has_fp8, vllm)
+
+    def is_large(self) -> bool:
+        """Whether it holds Qwen3-14B in bf16 with a sample of 32,768 tokens."""
+        return self.memory_bytes > 75 * GIB
+
+    def identity(self) -> dict[str, str]:
+        """Results can be put together only if this is the same for all."""
+        spec = find_spec("arc_train")
+        assert spec and spec.origin
+        package = Path(spec.origin).parent
+        files = sorted([*package.rglob("*.py"), *package.glob("*.so")])
+        build = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:12]
+        return {"card": self.card, "torch": str(torch.__version__), "build": build}
+
+    def __str__(self) -> str:
+        text = f"{self.gpus} x {self.card}, with torch {torch.__version__}"
+        if self.card.startswith("Null"):
+            text += ". Nothing runs on a null GPU, so its speeds mean nothing"
+        return text
+
+
+@dataclass(frozen=True)
+class Bench:
+    # The name of the check.
+    check: str
+    machine: Machine
+    # It is deleted after the check.
+    scratch: Path
+    references: Path
+    # Those of the earlier checks.
+    results: Results
+
+    @property
+    def log(self) -> Path:
+        """Gets what the check's commands write to stderr, as they write it."""
+        return self.results.folder / f"{self.check}.log"
+
+    def runs(self, model: Path) -> Runs:
+        offline = {"HF_HUB_OFFLINE": "1"}
+        return Runs(self.scratch, {"model.name": model}, environment=offline, log=self.log)
+
+    def qwen3_14b(self, layers: int = 40) -> Runs:
+        """With random weights that are drawn on the GPU, and a token for each byte."""
+        description = write_description(self.scratch / "description")
+        model = write_empty_model(description, self.scratch / "model", num_hidden_layers=layers)
+        return self.runs(model) | {"model.dtype": "bf16", "lora.rank": 32}
