@@ -1,7 +1,6 @@
-"""The built-in sampler through the command: its Triton kernels, its graphs and its truncation."""
+"""The built-in sampler through the command: its Triton kernels and its truncation."""
 
-import subprocess
-import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,6 +8,7 @@ import transformers
 from command import Runs
 from conftest import options
 from gradients import first_step
+from nullgpu import NullGpu
 from safetensors.torch import load_file, save_file
 from sampling import BARE, crowded, logprob_error, reference_logits, results
 from workloads import write_description, write_random_model, write_traces
@@ -32,7 +32,7 @@ def odd(tmp_path_factory):
     return runs_of(tmp_path_factory.mktemp("odd"), ODD)
 
 
-@pytest.mark.parametrize("kernels", ["plain", pytest.param("triton", marks=pytest.mark.long)])
+@pytest.mark.parametrize("kernels", ["plain", "triton"])
 def test_logprobs_are_pefts_in_a_full_cache_with_drafts_and_a_change_of_adapter(tmp_path, kernels):
     # Triton's interpreter takes a minute for each layer. The tests of graphs have two.
     one_layer = {
@@ -46,7 +46,9 @@ def test_logprobs_are_pefts_in_a_full_cache_with_drafts_and_a_change_of_adapter(
     odd = runs_of(tmp_path, ODD | (one_layer if kernels == "triton" else {}), embedding_scale=4)
     traces = write_traces(odd.scratch / "traces.jsonl", [103])
     run, model = first_step(odd | {"sft.data": traces}), odd.settings["model.name"]
-    (crowded(odd) | {"model.kernels": kernels}).run("eval", run.parent)
+    # Graphs need a GPU.
+    machine = NullGpu(with_data=True).environment() if kernels == "triton" else {}
+    replace(crowded(odd) | {"model.kernels": kernels}, environment=machine).run("eval", run.parent)
     adapters = {"base": None, "sft": run / "sft/adapter"}
     for name, other in [("base", "sft"), ("sft", "base")]:
         episodes, stats = results(run, name)
@@ -56,41 +58,6 @@ def test_logprobs_are_pefts_in_a_full_cache_with_drafts_and_a_change_of_adapter(
         assert stats["evicted_tokens"] > 0 and stats["accepted_tokens"] > 0
         assert 512 < stats["prefilled_tokens"] - stats["evicted_tokens"] < 2 * 512
         assert (stats["replayed_steps"] > 0) == (kernels == "triton")
-
-
-FAULTS = {
-    # As a graph does that has missed a kernel's launch.
-    "a replay differs from the eager step": """
-sound = graphs._Recording.replay
-def replay(self):
-    self.calls = [each for each in self.calls if "merge_parts" not in str(each[0].func)]
-    sound(self)
-graphs._Recording.replay = replay
-""",
-    "their capture fails: RuntimeError: not now": """
-def refuse(*_): raise RuntimeError("not now")
-graphs.capture = refuse
-""",
-    "their capture fails: RuntimeError: no such operator": """
-def refuse(*_, **__): raise RuntimeError("no such operator")
-graphs._Recording.__torch_dispatch__ = refuse
-""",
-}
-
-
-@pytest.mark.parametrize("finding", FAULTS)
-def test_a_graph_that_fails_or_differs_is_named_and_the_episode_is_still_right(odd, finding):
-    runs = odd | BARE | {"model.kernels": "triton", "eval.samples": 1, "eval.temperature": 1}
-    runs |= {"episode.max_tokens": 102, "episode.answer_tokens": 4}
-    program = f"from arc_train import graphs, launcher\n{FAULTS[finding]}\nexit(launcher.main())"
-    folder = runs.new_folder()
-    line = [sys.executable, "-c", program, "eval", *runs.arguments(folder)]
-    done = subprocess.run(line, capture_output=True, text=True)
-    assert done.returncode == 0 and "panicked" not in done.stderr, done.stderr
-    (warning,) = [each for each in done.stderr.splitlines() if "without CUDA graphs" in each]
-    episodes, stats = results(folder / "run")
-    assert finding in warning and stats["replayed_steps"] == 0
-    assert logprob_error(odd.settings["model.name"], None, episodes) < 1e-4
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,10 @@ import threading
 import coin_flip
 import numpy as np
 import pytest
+from command import check_log
 from conftest import options, wait_for
 from http_server import CutConnectionError
+from nullgpu import NullGpu, read_traces
 from records import KEEP, assistant, read_lines, task, trace, user, write_lines
 from sampling_server import SamplingServer
 from scripted_teacher import ScriptedTeacher
@@ -295,6 +297,21 @@ def test_test_time_training_sees_only_examples_and_leaks_nowhere(guessing):
 
     assert same(after_a, alone) == [True, True, True]
     assert same(alone, untrained) == [True, False, True]
+
+
+def test_test_time_training_takes_turns_with_the_sampler_on_a_gpu(guessing, tmp_path):
+    arc = guessing
+    shutil.rmtree(arc.folder / "run/submit", ignore_errors=True)
+    write_lines(arc.folder / "tasks.jsonl", [two_examples("a", 1, 2)])
+    few = options(**{"submit.ttt": {"steps": 1, "groups": 1, "group_size": 16}})
+    machine = NullGpu("l4", with_data=True).environment(tmp_path)
+    done = arc(*SUBMIT, *TTT, *few, "--set=submit.max_episodes=2", "--json", env=machine)
+    check_log(0, done.stderr)
+    (tuning,) = read_lines(arc.folder / "run/submit/sft/ttt.jsonl")
+    assert json.loads(done.stdout)["tuned"] == tuning["updates"] == 1
+    (trace,) = read_traces(tmp_path)
+    assert trace.of("replay") and not trace.of("rejected")
+    shutil.rmtree(arc.folder / "run/submit")
 
 
 def test_quantised_servers_sample_for_training_and_for_answers_in_turn(guessing, tiny):

@@ -1,0 +1,146 @@
+"""The CUDA path's results on a null GPU with data: tiny models in bf16, against peft in fp32."""
+
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from command import STAND_IN_REWARD, Runs
+from gradients import (
+    REVEALING,
+    errors,
+    first_step,
+    gradient_at,
+    peft_gradient,
+    peft_model,
+    revealed_gradient,
+)
+from null_runs import trace_command, trace_line
+from nullgpu import NullGpu
+from records import flip_task, read_lines, write_lines
+from sampling import BARE, logprob_error, results
+from workloads import metrics, write_description, write_random_model, write_traces
+
+pytestmark = pytest.mark.slow
+H100 = NullGpu(count=2, with_data=True)
+TINY = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 32}
+TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 288}
+# bf16 has 8 bits, and a gradient passes through some tens of roundings.
+BF16_GRADIENT = 3e-2
+BF16_LOGPROB = 1e-2
+SHORT_EPISODES = BARE | {"episode.max_tokens": 110, "episode.answer_tokens": 4}
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny")
+    write_random_model(write_description(folder / "description"), folder / "model", **TINY)
+    traces = write_traces(folder / "short.jsonl", [103, 118])
+    # With an alpha that is no multiple of the rank, a scale that is left out or rounded shows.
+    lora = {"lora.rank": 8, "lora.alpha": 20}
+    settings = {"model.name": folder / "model", "sft.data": traces, "model.dtype": "bf16"}
+    return Runs(folder, settings | lora)
+
+
+@pytest.fixture(scope="module")
+def start(runs):
+    """A run after one step on the CPU."""
+    return first_step(runs | {"model.dtype": "fp32"})
+
+
+def on_gpu(runs):
+    return replace(runs, environment=H100.environment())
+
+
+def test_sft_gives_pefts_gradient_through_cudnn_and_a_shared_prompt(runs, start):
+    lengths = [1701, 2331]
+    runs |= {"sft.data": write_traces(runs.scratch / "long.jsonl", lengths, share_prompt=True)}
+    runs |= REVEALING | {"sft.start_from": start / "sft/adapter", "sft.steps": 1, "sft.warmup": 0}
+    done = trace_command(H100, runs, "sft").checked()
+    expected = peft_gradient(peft_model(runs, start), runs.samples())
+    assert errors(revealed_gradient(done.run), expected)[0] < BF16_GRADIENT
+    trained = done.traces[0].after_trials()
+    assert trained.kernels("cudnn_attention") and trained.kernels("flash_bwd")
+
+
+def test_rl_gives_the_policy_gradient_of_peft(runs, start):
+    write_lines(runs.scratch / "flip.jsonl", [flip_task()])
+    runs |= {"rl.tasks": runs.scratch / "flip.jsonl", "eval.overlaps": "allow"}
+    runs |= {"rl.start_from": start / "sft/adapter", "rl.steps": 1, "rl.groups": 1}
+    runs |= {"rl.group_size": 4, "rl.learning_rate": 1, "rl.warmup": 0}
+    done = trace_command(H100, runs | SHORT_EPISODES | STAND_IN_REWARD | REVEALING, "rl").checked()
+    assert done.traces[0].of("replay")
+    assert metrics(done.run, "rl")[0]["sampler_gap"] < BF16_LOGPROB
+
+    model = peft_model(runs, start)
+    episodes = read_lines(done.run / "rl/episodes/step-000001.jsonl")
+    gains = []
+    for episode in episodes:
+        ids = torch.tensor(episode["input_ids"])
+        places = torch.cat([torch.arange(*span) for span in episode["trained_spans"]])
+        logprobs = model(ids[None]).logits[0, places - 1].log_softmax(1)
+        gains.append(episode["advantage"] * logprobs.gather(1, ids[places, None]))
+    (-torch.cat(gains).mean()).backward()
+    trained = [(name, w.grad) for name, w in model.named_parameters() if w.grad is not None]
+    expected = {name.replace(".default", ""): gradient for name, gradient in trained}
+    assert errors(revealed_gradient(done.run, "rl"), expected)[0] < BF16_GRADIENT
+
+
+def test_evaluation_samples_with_pefts_logprobs_and_its_adapter(runs, start):
+    runs |= SHORT_EPISODES | {"eval.samples": 3, "eval.temperature": 1}
+    adapter = start / "sft/adapter"
+    episodes, stats = results(on_gpu(runs).run("eval", arguments=[f"--checkpoint={adapter}"]))
+    error = logprob_error(runs.settings["model.name"], adapter, episodes)
+    assert stats["replayed_steps"] > 0 and error < BF16_LOGPROB
+    assert logprob_error(runs.settings["model.name"], None, episodes) > 2 * error
+
+
+def test_fsdp2_on_two_gpus_gives_pefts_gradient(runs, start):
+    sharded = on_gpu(runs | {"model.shard": True, "devices.sft": [1, 0]})
+    expected = peft_gradient(peft_model(runs, start), runs.samples())
+    assert errors(gradient_at(sharded, start / "sft/adapter"), expected)[0] < BF16_GRADIENT
+
+
+FAULTS = {
+    # As a graph does that has missed a kernel's launch.
+    "a replay differs from the eager step": """
+sound = with_data.Graph.replay
+def replay(self):
+    self.steps[:] = [step for step in self.steps if "merge_parts" not in str(step.args[0])]
+    sound(self)
+with_data.Graph.replay = replay
+""",
+    "their capture fails: RuntimeError: not now": """
+def refuse(): raise RuntimeError("not now")
+graphs.capture = refuse
+""",
+    "their capture fails: RuntimeError: no such operator": """
+sound = with_data._without_launching
+def refuse(*arguments):
+    if torch.cuda.is_current_stream_capturing(): raise RuntimeError("no such operator")
+    return sound(*arguments)
+with_data._without_launching = refuse
+""",
+}
+
+
+@pytest.mark.parametrize("finding", FAULTS)
+def test_a_graph_that_fails_or_differs_is_named_and_the_episode_is_still_right(runs, finding):
+    runs |= BARE | {"model.dtype": "fp32", "eval.samples": 1, "eval.temperature": 1}
+    runs |= {"episode.max_tokens": 102, "episode.answer_tokens": 4}
+    program = f"""
+import torch
+from arc_train import graphs, launcher
+from nullgpu import with_data
+with_data.install()
+{FAULTS[finding]}
+exit(launcher.main())
+"""
+    folder = runs.new_folder()
+    line = [sys.executable, "-c", program, "eval", *runs.arguments(folder)]
+    done = trace_line(H100, runs, line, folder)
+    assert done.status == 0 and "panicked" not in done.stderr, done.stderr
+    (warning,) = [each for each in done.stderr.splitlines() if "without CUDA graphs" in each]
+    episodes, stats = results(done.run)
+    assert finding in warning and stats["replayed_steps"] == 0
+    assert logprob_error(runs.settings["model.name"], None, episodes) < 1e-4
