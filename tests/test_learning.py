@@ -34,7 +34,6 @@ def phrases(traces):
     return found
 
 
-@pytest.mark.long
 def test_rl_raises_pass_at_1_on_unseen_puzzles_and_shuffled_rewards_do_not(arc, tiny):
     arc("distill", CONFIG, f"--set=model.name={tiny}", "--set=episode.max_tokens=2000")
     (arc.folder / "model").mkdir()

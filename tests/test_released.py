@@ -14,10 +14,13 @@ from peft import PeftModel
 from records import read_lines
 from transformers import AutoModelForCausalLM
 
+FIRST = "format-1"
+LATER = "format-1-8d437ef"
 
-@pytest.fixture(params=["format-1"])
+
+@pytest.fixture
 def stored(request, arc):
-    """The released folder. The command runs in a writable copy of it."""
+    """The released folder that the test names. The command runs in a writable copy of it."""
     folder = required(SHARED.parent / "released" / request.param)
     shutil.copytree(folder, arc.folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
     for each in [arc.folder, *arc.folder.rglob("*/")]:
@@ -25,22 +28,38 @@ def stored(request, arc):
     return folder
 
 
-@pytest.mark.parametrize(("stage", "last"), [("sft", 200), ("rl", 2)])
-def test_each_stage_resumes_from_its_weights_and_keeps_its_metrics(arc, stored, stage, last):
+def released(*names):
+    return pytest.mark.parametrize("stored", names, indirect=True)
+
+
+@pytest.mark.parametrize(
+    ("stored", "run", "stage", "last"),
+    [
+        (FIRST, "run", "sft", 200),
+        (FIRST, "run", "rl", 2),
+        (LATER, "run", "sft", 200),
+        (LATER, "run", "rl", 3),
+        (LATER, "own", "rl", 2),
+    ],
+    indirect=["stored"],
+)
+def test_each_stage_resumes_from_its_weights_and_keeps_its_metrics(arc, stored, run, stage, last):
     more = options(**{stage: {"steps": last + 1, "learning_rate": 0}})
-    assert f"resuming after step {last}" in arc(stage, "run.toml", *more).stderr
-    *earlier, new = read_lines(arc.folder / "run" / stage / "metrics.jsonl")
-    assert earlier == read_lines(stored / "run" / stage / "metrics.jsonl")
+    assert f"resuming after step {last}" in arc(stage, f"{run}.toml", *more).stderr
+    *earlier, new = read_lines(arc.folder / run / stage / "metrics.jsonl")
+    assert earlier == read_lines(stored / run / stage / "metrics.jsonl")
     assert new["step"] == last + 1
-    assert torch.equal(weights(arc.folder / "run" / stage), weights(stored / "run" / stage))
+    assert torch.equal(weights(arc.folder / run / stage), weights(stored / run / stage))
     if stage == "sft":
         # The batch is the whole data, and the rate had fallen to nearly 0.
         assert new["loss"] == pytest.approx(earlier[-1]["loss"], rel=1e-3)
 
 
+@released(FIRST, LATER)
 def test_evaluating_again_plays_the_stored_episodes(arc, stored):
     shutil.rmtree(arc.folder / "run/eval")
-    names = ["sft", "rl", "rl/step-000001"]
+    oldest = min(stored.glob("run/rl/checkpoints/step-*")).name
+    names = ["sft", "rl", f"rl/{oldest}"]
     results = arc.json("eval", "run.toml", *(f"--checkpoint={name}" for name in names))
     assert [result["checkpoint"] for result in results] == names
     for ours, theirs in zip(results[:2], read_lines(stored / "eval.json"), strict=False):
@@ -53,6 +72,7 @@ def test_evaluating_again_plays_the_stored_episodes(arc, stored):
         assert sorted(played) == sorted(kept)
 
 
+@released(FIRST)
 def test_traces_the_report_and_the_export_open(arc, stored):
     arc("distill", "distill.toml")
     path = "distilled/traces.jsonl"
@@ -61,15 +81,49 @@ def test_traces_the_report_and_the_export_open(arc, stored):
     from_lines = arc.json("mask", path, "--model", "model")
     assert [s["input_ids"] for s in from_parquet] == [s["input_ids"] for s in from_lines] != []
     arc("report", "run")
-    packs = re.findall(r'id="pack-\d+">([^<]*)', (arc.folder / "run/report.html").read_text())
-    shown = sum(len(json.loads(gzip.decompress(base64.b64decode(pack)))) for pack in packs)
-    files = [*stored.glob("run/rl/episodes/*"), *stored.glob("run/eval/*/episodes.jsonl")]
-    assert shown == sum(len(read_lines(file)) for file in files)
+    files = [*stored.glob("run/rl/episodes/*.jsonl"), *stored.glob("run/eval/*/episodes.jsonl")]
+    assert episodes_in(arc.folder / "run/report.html") == sum(len(read_lines(f)) for f in files)
 
     arc("export", "run.toml", "--out", "exported")
-    ids = torch.tensor([from_lines[0]["input_ids"]])
+    assert_same_model(stored, arc.folder / "exported", stored / "run/rl/adapter")
+
+
+@released(LATER)
+def test_a_submission_gives_the_same_answers_and_keeps_its_episodes(arc, stored):
+    flags = ["--tasks=tasks.jsonl", "--out=submission.json", "--minutes=20"]
+    arc("submit", "run.toml", *flags, "--set=submit.max_episodes=4")
+    ours, theirs = (json.loads((f / "submission.json").read_text()) for f in (arc.folder, stored))
+    assert ours == theirs
+    kept = read_lines(stored / "run/submit/rl/episodes.jsonl")
+    assert read_lines(arc.folder / "run/submit/rl/episodes.jsonl")[: len(kept)] == kept
+
+
+@released(LATER)
+def test_a_run_in_a_python_environment_gives_its_best_checkpoint_report_and_export(arc, stored):
+    shutil.rmtree(arc.folder / "own/eval")
+    (ours,) = arc.json("eval", "own.toml", "--checkpoint=best")
+    (theirs,) = read_lines(stored / "own-eval.json")
+    assert ours["checkpoint"] == theirs["checkpoint"] == "rl/step-000002"
+    assert all(ours[key] == theirs[key] for key in ("score", "pass_at_1", "episode_tokens"))
+
+    arc("report", "run", "own", "--out=both.html")
+    arc("report", "own")
+    files = [*stored.glob("own/rl/episodes/*.jsonl"), *stored.glob("own/eval/*/episodes.jsonl")]
+    assert episodes_in(arc.folder / "own/report.html") == sum(len(read_lines(f)) for f in files)
+
+    arc("export", "own.toml", "--out", "exported")
+    assert_same_model(stored, arc.folder / "exported", stored / "own/rl/adapter")
+
+
+def episodes_in(report):
+    packs = re.findall(r'id="pack-\d+">([^<]*)', report.read_text())
+    return sum(len(json.loads(gzip.decompress(base64.b64decode(pack)))) for pack in packs)
+
+
+def assert_same_model(stored, *adapters):
     ours, theirs = (
         PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(stored / "model"), adapter)
-        for adapter in (arc.folder / "exported", stored / "run/rl/adapter")
+        for adapter in adapters
     )
+    ids = torch.arange(100)[None]
     assert torch.equal(ours(ids).logits, theirs(ids).logits)

@@ -37,7 +37,6 @@ def test_gradients_equal_pefts_at_lengths_and_widths_that_fill_no_block(odd, sha
     assert worst < 1e-4
 
 
-@pytest.mark.long
 def test_sft_rl_and_eval_give_what_plain_operators_do(after_sft):
     few = options(sft={"steps": 151}, rl={"steps": 1, "groups": 1}, eval={"samples": 2})
     few += options(sampler={"deterministic": True})
