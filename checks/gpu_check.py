@@ -26,6 +26,8 @@ BUNDLED_REFERENCES = Path(__file__).resolve().parents[1] / "references"
 LEAST_SECONDS = 10
 # For the summary, after the last check has been cut off.
 SPARE_SECONDS = 2
+# On a null GPU with data, the CPU does the work that the timeouts leave to a GPU.
+NULL_GPU_SLOWDOWN = 10
 PR_SET_PDEATHSIG = 1
 UNFINISHED = 3
 
@@ -75,7 +77,8 @@ def attempt(
 ) -> None:
     """Runs a check in a process group of its own, until its timeout or the call's deadline."""
     report = results.start(check.name)
-    seconds = min(check.seconds, deadline - time.monotonic())
+    timeout = check.seconds * (NULL_GPU_SLOWDOWN if machine.is_null() else 1)
+    seconds = min(timeout, deadline - time.monotonic())
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(check.name, machine, Path(scratch).resolve(), references, results)
 
@@ -95,11 +98,11 @@ def attempt(
         process.terminate()
         process.join()
 
-    if status is None and seconds < check.seconds:
+    if status is None and seconds < timeout:
         print(f"{check.name} is cut off by the end of this call", flush=True)
         return
     if status is None:
-        report.say("FAILED", check.name, f"it takes more than {check.seconds} s; see {bench.log}")
+        report.say("FAILED", check.name, f"it takes more than {timeout} s; see {bench.log}")
     elif status != 0:
         report.say("FAILED", check.name, f"its process ended with status {status}")
     results.finish(check.name)

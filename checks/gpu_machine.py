@@ -34,6 +34,9 @@ class Machine:
         """Whether it holds Qwen3-14B in bf16 with a sample of 32,768 tokens."""
         return self.memory_bytes > 75 * GIB
 
+    def is_null(self) -> bool:
+        return self.card.startswith("Null")
+
     def identity(self) -> dict[str, str]:
         """Results can be put together only if this is the same for all."""
         spec = find_spec("arc_train")
@@ -45,7 +48,7 @@ class Machine:
 
     def __str__(self) -> str:
         text = f"{self.gpus} x {self.card}, with torch {torch.__version__}"
-        if self.card.startswith("Null"):
+        if self.is_null():
             text += ". Nothing runs on a null GPU, so its speeds mean nothing"
         return text
 

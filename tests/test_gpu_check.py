@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 SCRIPT = Path(__file__).parents[1] / "scripts/gpu-check"
 TINY = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 32}
 TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 288}
-# Long enough on any machine. Each check's own timeout still holds.
+# Long enough on any machine.
 UNHURRIED = "--seconds=3000"
 
 
@@ -121,6 +121,7 @@ gpu_check.CHECKS[:] = [
     Check("last", lambda report, bench: report.say("ok", "it", "ran")),
 ]
 gpu_check.LEAST_SECONDS = 0.5
+gpu_check.NULL_GPU_SLOWDOWN = 1
 gpu_check._seconds_since_start = lambda: 0
 sys.exit(gpu_check.main())
 """

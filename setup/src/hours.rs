@@ -8,7 +8,7 @@ use arc_trainer::Sample;
 use serde::Serialize;
 
 use crate::hardware::Hardware;
-use crate::memory::tokens_and_targets;
+use crate::largest_pass::tokens_and_targets;
 use crate::placement::Placement;
 
 /// The share of either peak that real work is taken to reach.

@@ -13,6 +13,7 @@ mod held_out;
 mod host;
 mod hours;
 mod inference;
+mod largest_pass;
 mod leaks;
 mod memory;
 mod model;

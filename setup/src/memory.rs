@@ -7,20 +7,19 @@ use arc_files::bad_input;
 use arc_model::{
     Footprint, MemoryBudget, MemoryPlan, PAGE_TOKENS, Quantization, Runtime, SavedTensors, Workload,
 };
-use arc_trainer::{Sample, TrainerSettings};
+use arc_trainer::TrainerSettings;
 use serde::Serialize;
 
 use crate::hardware::{Hardware, PROCESS_ON_GPU};
+use crate::largest_pass::{self, of_equal_rows, within_limits};
 use crate::samples::SftData;
-use arc_settings::{Config, LeftToPlan, Purpose};
+use arc_settings::{LeftToPlan, Purpose};
 
 const MIB: u64 = 1 << 20;
 /// Python, libtorch, the tokenizer and the tasks.
 const PROCESS_ON_CPU: u64 = 300 * MIB;
 /// The adapter, its gradient, and AdamW's two means.
 const SFT_BUFFERS: u64 = 4;
-/// SFT's passes are looked at for so many steps. By then a full one has come up.
-const STEPS_EXAMINED: u64 = 1000;
 
 /// The most memory that one kind of work takes on a device.
 #[derive(Clone, Debug, Serialize)]
@@ -64,27 +63,6 @@ struct Needs {
     parts: BTreeMap<&'static str, u64>,
     layers: Option<MemoryPlan>,
     host_bytes: u64,
-}
-
-pub(crate) fn tokens_and_targets(sample: &Sample) -> (usize, usize) {
-    (sample.ids.len(), sample.weights.iter().filter(|w| **w != 0.0).count())
-}
-
-/// The largest pass over so many rows of one length, which train all that follows their prefix.
-fn equal_rows(rows: usize, prefix: usize, row_tokens: usize, knobs: Knobs) -> Workload {
-    let packed = (knobs.trainer.micro_batch_tokens / row_tokens.max(1)).clamp(1, rows.max(1));
-    let tokens = packed * row_tokens;
-    let keep = knobs.trainer.keep();
-    Workload { tokens, targets: tokens, longest: prefix + row_tokens, prefix, keep }
-}
-
-/// What becomes of a pass under settings that may be lower than the config's.
-fn within_limits(pass: Workload, knobs: Knobs) -> Workload {
-    let longest = pass.longest.min(knobs.max_tokens);
-    let prefix = pass.prefix.min(longest);
-    let tokens = pass.tokens.min(knobs.trainer.micro_batch_tokens.max(longest - prefix));
-    let targets = pass.targets.min(tokens);
-    Workload { tokens, targets, longest, prefix, keep: knobs.trainer.keep() }
 }
 
 impl Hardware<'_> {
@@ -156,18 +134,20 @@ impl Hardware<'_> {
         let config = self.config;
         let knobs = self.knobs();
         let sft_pass = match data {
-            Some(data) => self.largest_sft_pass(data),
-            None => equal_rows(config.sft.batch_size, 0, self.sft_max_tokens(), knobs),
+            Some(data) => largest_pass::of_sft(data, config, self.shape),
+            None => of_equal_rows(config.sft.batch_size, 0, self.sft_max_tokens(), knobs.trainer),
         };
         let sft_knobs = Knobs { max_tokens: sft_pass.longest, ..knobs };
         let sft = |hardware: &Hardware, knobs: Knobs| {
-            hardware.training(knobs, within_limits(sft_pass, knobs), SFT_BUFFERS)
+            let pass = within_limits(sft_pass, knobs.max_tokens, knobs.trainer);
+            hardware.training(knobs, pass, SFT_BUFFERS)
         };
 
         let rl = |hardware: &Hardware, knobs: Knobs| {
             // A shared prompt costs more than other tokens. Few are longer than this.
             let prefix = if self.shape.is_native() { knobs.max_tokens / 4 } else { 0 };
-            let pass = equal_rows(config.rl.group_size, prefix, knobs.max_tokens - prefix, knobs);
+            let row_tokens = knobs.max_tokens - prefix;
+            let pass = of_equal_rows(config.rl.group_size, prefix, row_tokens, knobs.trainer);
             hardware.training(knobs, pass, self.rl_buffers())
         };
         let shards = |gpus: usize| {
@@ -181,22 +161,6 @@ impl Hardware<'_> {
             self.peak("rl", rl_shards, knobs, &rl),
             self.peak("sampling", 1, knobs, &|on, knobs| on.sampling(knobs)),
         ]
-    }
-
-    /// The pass with the most tokens, with `longest` set to the longest sample of all. Several
-    /// short samples, or those that share a prompt, can make a larger pass than the longest does.
-    fn largest_sft_pass(&self, data: &SftData) -> Workload {
-        let Config { sft, trainer, run, .. } = self.config;
-        let longest = data.training.iter().max_by_key(|sample| sample.ids.len());
-        let (tokens, targets) = longest.map_or((0, 0), tokens_and_targets);
-        let alone = Workload { tokens, targets, longest: tokens, prefix: 0, keep: trainer.keep() };
-
-        let mut batches = data.batches(sft.batch_size, run.seed);
-        let steps = 1..=sft.schedule(data.epoch_length()).steps.min(STEPS_EXAMINED);
-        let passes = steps.flat_map(|step| trainer.workloads(&batches.at(step), self.shape));
-        let size = |pass: &Workload| (pass.prefix + pass.tokens, pass.targets);
-        let largest = passes.fold(alone, |most, pass| std::cmp::max_by_key(most, pass, size));
-        Workload { longest: tokens, ..largest }
     }
 
     /// With so many fp32 buffers of the adapter's size.
