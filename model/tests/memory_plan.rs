@@ -43,7 +43,9 @@ fn products_go_first_then_the_host_fills_and_attention_is_recomputed_last() {
 fn if_nothing_fits_attention_is_not_recomputed_for_no_gain() {
     let Some(config) = qwen3_14b() else { return };
     let plan = on_gpu(&config, 0, 64).plan(&sample(8192), LORA, None);
-    assert_eq!((plan.without_products, plan.on_host, plan.without_attention), (40, 40, 0));
+    // The backward pass starts with the last two layers on the device, so offloading those gains
+    // nothing either.
+    assert_eq!((plan.without_products, plan.on_host, plan.without_attention), (40, 38, 0));
 }
 
 #[test]
