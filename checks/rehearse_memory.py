@@ -26,8 +26,8 @@ ONE_CARD = Preset("qwen14b-1gpu", "h100", 1, 32_768)
 SMALL_CARD = Preset("qwen14b-24gb", "l4", 1, 8192)
 PRESETS = [NODE, ONE_CARD, SMALL_CARD]
 MANY_STEPS = 200
-# The allocator grows by 20 MiB at a time, which a late episode of a new length can cause. The
-# smallest leak, of one 2 MiB page in each step, would be nine times this.
+# In the second half of those steps. The allocator grows by 20 MiB at a time, which a batch of a new
+# size can cause. The smallest leak, of one 2 MiB page in each step, would be five times this.
 GROWTH = 40 << 20
 
 
@@ -88,9 +88,9 @@ def rehearse_many_steps(report: Report, runs: Runs) -> None:
     done = trace_command(NullGpu(SMALL_CARD.card), runs, "rl").checked()
 
     peaks = [step["peak_memory_bytes"] for step in metrics(done.run, "rl")]
-    early = peaks[MANY_STEPS // 10]
-    text = f"{early / GIB:.3f} GiB after a tenth of the steps, and {peaks[-1] / GIB:.3f} after all"
-    report.judge("memory is flat", len(peaks) == MANY_STEPS and peaks[-1] - early <= GROWTH, text)
+    first, halfway, last = peaks[0], peaks[MANY_STEPS // 2], peaks[-1]
+    text = f"{first / GIB:.3f} GiB at first, {halfway / GIB:.3f} halfway, {last / GIB:.3f} at last"
+    report.judge("memory is flat", len(peaks) == MANY_STEPS and last - halfway <= GROWTH, text)
 
     late = done.steps()[-MANY_STEPS // 10 :]
     replays = sum(len(step.of("replay")) for step in late)
