@@ -3,7 +3,6 @@ peers that are installed. Counts are the same on any machine, and say nothing of
 
 import argparse
 import json
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -27,11 +26,8 @@ def our_step(runs: Runs) -> tuple[Trace, int]:
 
 
 def peer_step(runs: Runs, peer: str) -> tuple[Trace, int]:
-    folder = runs.new_folder()
-    samples = folder / "samples.json"
-    samples.write_text(json.dumps(runs.samples() * STEPS))
-    line = gpu_peer.command(sys.executable, peer, runs.settings, samples)
-    (trace,) = trace_line(NullGpu(), runs, line, folder).checked().traces
+    line = gpu_peer.command(peer, runs, runs.samples() * STEPS)
+    (trace,) = trace_line(NullGpu(), runs, line, runs.scratch).checked().traces
     # The peer's clock waits for the GPU and launches this kernel, which is none of the step's work.
     marked = trace.split_after("spin_kernel")[-1]
     return Trace(None, marked.events[:-2]), trace.peak_bytes()

@@ -40,7 +40,7 @@ def parse() -> argparse.Namespace:
     add("--seconds", type=float, default=150, help="when this call ends [default: 150]")
     add("--only", nargs="+", choices=names, metavar="CHECK", help=f"some of: {', '.join(names)}")
     add("--references", type=Path, help="as gpu_references.py writes them [default: the bundle's]")
-    add("--vllm", metavar="PYTHON", help="an interpreter that has vLLM")
+    add("--vllm", metavar="PYTHON", help="an interpreter with vLLM, if this one lacks it")
     return parser.parse_args()
 
 

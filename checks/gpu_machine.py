@@ -1,14 +1,16 @@
 """The machine that `gpu-check` runs on, and what each of its checks is given to work with."""
 
 import hashlib
+import sys
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Self
 
 import torch
-from command import CheckError, Runs
+from command import CheckError, Runs, Settings
 from gpu_results import Results
+from report import Report
 from workloads import GIB, write_description, write_empty_model
 
 
@@ -28,11 +30,20 @@ class Machine:
             raise CheckError("there is no CUDA device here\nhint: scripts/null-gpu provides one")
         card = torch.cuda.get_device_properties(0)
         has_fp8 = (card.major, card.minor) >= (8, 9)
+        if vllm is None and find_spec("vllm"):
+            vllm = sys.executable
         return cls(card.name, torch.cuda.device_count(), card.total_memory, has_fp8, vllm)
 
-    def is_large(self) -> bool:
-        """Whether it holds Qwen3-14B in bf16 with a sample of 32,768 tokens."""
-        return self.memory_bytes > 75 * GIB
+    def lacks(self, settings: Settings, is_whole_model: bool) -> str | None:
+        """Why it cannot run those settings, if it cannot."""
+        # Qwen3-14B in bf16, with a sample of 32,768 tokens.
+        if is_whole_model and self.memory_bytes <= 75 * GIB:
+            return "it needs an 80 GB card"
+        if settings.get("model.quantization") == "fp8" and not self.has_fp8:
+            return "FP8 products need sm_89 or later"
+        if len(settings.get("devices.sft", [])) > self.gpus:
+            return "NCCL needs two GPUs"
+        return None
 
     def is_null(self) -> bool:
         return self.card.startswith("Null")
@@ -68,6 +79,13 @@ class Bench:
     def log(self) -> Path:
         """Gets what the check's commands write to stderr, as they write it."""
         return self.results.folder / f"{self.check}.log"
+
+    def skips(self, report: Report, settings: Settings, is_whole_model: bool = False) -> bool:
+        """Whether the check is beyond the machine, which the report is then told."""
+        reason = self.machine.lacks(settings, is_whole_model)
+        if reason:
+            report.say("NOT CHECKED", self.check, reason)
+        return reason is not None
 
     def runs(self, model: Path) -> Runs:
         offline = {"HF_HUB_OFFLINE": "1"}

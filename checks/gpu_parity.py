@@ -17,7 +17,7 @@ RL_STEPS = 3
 
 def check_kernels(report: Report, bench: Bench, settings: Settings) -> None:
     """`doctor` compares each fused operation with its plain twin, in bf16 at Qwen3-14B's widths."""
-    if _is_beyond_the_machine(report, bench, settings):
+    if bench.skips(report, settings):
         return
     runs = bench.qwen3_14b() | settings
     # Its other checks, such as the sandbox's, may fail on a machine that is only borrowed.
@@ -32,7 +32,7 @@ def check_gradient(
     report: Report, bench: Bench, case: str, settings: Settings, bound: float
 ) -> None:
     settings = gpu_references.CASES[case].of(bench.references) | settings
-    if _is_beyond_the_machine(report, bench, settings):
+    if bench.skips(report, settings):
         return
     ours = gradient_at(_small_model(bench) | settings, bench.references / "adapter")
     worst, _ = errors(ours, load_file(bench.references / f"{case}.safetensors"))
@@ -69,13 +69,3 @@ def _write_task(folder: Path) -> Path:
     path = folder / "spread.json"
     path.write_text(json.dumps({"train": pairs[:1], "test": pairs[1:]}))
     return path
-
-
-def _is_beyond_the_machine(report: Report, bench: Bench, settings: Settings) -> bool:
-    if settings.get("model.quantization") == "fp8" and not bench.machine.has_fp8:
-        report.say("NOT CHECKED", bench.check, "FP8 products need sm_89 or later")
-        return True
-    if len(settings.get("devices.sft", [])) > bench.machine.gpus:
-        report.say("NOT CHECKED", bench.check, "NCCL needs two GPUs")
-        return True
-    return False

@@ -14,6 +14,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
+from command import Runs
 from workloads import PROJECTIONS
 
 # scripts/gpu-bundle puts the peers here, where they cannot disturb the other checks.
@@ -26,10 +27,12 @@ def is_installed(peer: str) -> bool:
     return PathFinder.find_spec(PEERS[peer], [str(BUNDLED), *sys.path]) is not None
 
 
-def command(python: str, peer: str, settings: dict[str, Any], samples: Path) -> list[str]:
-    """`samples` has a list of what `mask --json` prints."""
-    model = str(settings["model.name"])
-    return [python, __file__, peer, model, str(settings["lora.rank"]), str(samples)]
+def command(peer: str, runs: Runs, samples: list[dict[str, Any]]) -> list[str]:
+    """The command line that takes a step on each sample, with the model and rank of `runs`."""
+    path = runs.new_folder() / "samples.json"
+    path.write_text(json.dumps(samples))
+    arguments = [peer, runs.settings["model.name"], runs.settings["lora.rank"], path]
+    return [sys.executable, __file__, *map(str, arguments)]
 
 
 def load(peer: str, folder: str, rank: int, longest: int) -> Any:  # noqa: ANN401

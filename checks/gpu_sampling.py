@@ -6,7 +6,6 @@ from pathlib import Path
 
 from command import Settings
 from gpu_machine import Bench
-from gpu_speed import NEEDS_LARGE_CARD
 from report import Report
 from sampling import BARE, results
 from workloads import write_empty_adapter
@@ -21,9 +20,9 @@ SAMPLED_TOKENS = 1024
 
 
 def check_decoding(report: Report, bench: Bench, settings: Settings) -> None:
+    if bench.skips(report, settings, is_whole_model=True):
+        return
     what = f"decoding with {settings or 'defaults'}"
-    if not bench.machine.is_large():
-        return report.say("NOT CHECKED", what, NEEDS_LARGE_CARD)
     runs = bench.qwen3_14b() | BARE | settings
     runs |= {"eval.tasks": _write_tasks(bench.scratch / "groups.json"), "eval.temperature": 1}
     runs |= {"eval.samples": GROUP_SIZE, "sampler.max_episodes": GROUPS * GROUP_SIZE}

@@ -1,7 +1,6 @@
 """SFT at Qwen3-14B's shape: memory against the plan, and speed beside the peers."""
 
 import json
-import sys
 from typing import Any
 
 import gpu_peer
@@ -18,7 +17,6 @@ TIMED_LAYERS = 4
 LONGEST = 40_960
 # What CUDA reports of an L4, which is the smallest card that is sold as 24 GB.
 SMALL_CARD_GIB = 22
-NEEDS_LARGE_CARD = "it needs an 80 GB card"
 
 
 def check_layers(report: Report, bench: Bench) -> None:
@@ -29,11 +27,9 @@ def check_layers(report: Report, bench: Bench) -> None:
 
 def check_training(report: Report, bench: Bench, settings: Settings) -> None:
     """One run times all lengths, so the model is loaded once."""
+    if bench.skips(report, settings, is_whole_model=True):
+        return
     kind = settings.get("model.quantization", "bf16")
-    if not bench.machine.is_large():
-        return report.say("NOT CHECKED", f"SFT in {kind}", NEEDS_LARGE_CARD)
-    if kind == "fp8" and not bench.machine.has_fp8:
-        return report.say("NOT CHECKED", f"SFT in {kind}", "FP8 products need sm_89 or later")
     runs = _on_traces(bench.qwen3_14b() | settings, TIMED_TRACES)
     steps = metrics(runs.run("sft"), "sft")
     _say_speeds(report, f"SFT in {kind}", steps)
@@ -47,8 +43,8 @@ def check_small_card(report: Report, bench: Bench) -> None:
 
 
 def check_longest(report: Report, bench: Bench) -> None:
-    if not bench.machine.is_large():
-        return report.say("NOT CHECKED", f"{LONGEST} tokens", NEEDS_LARGE_CARD)
+    if bench.skips(report, {}, is_whole_model=True):
+        return
     # On a larger card, the plan would otherwise fill more.
     settings = {"devices.memory_gb": 72}
     _check_fits(report, bench, f"{LONGEST} tokens in bf16", settings, [LONGEST, LONGEST // 2], 79)
@@ -57,12 +53,10 @@ def check_longest(report: Report, bench: Bench) -> None:
 def check_peer(report: Report, bench: Bench, peer: str) -> None:
     if not gpu_peer.is_installed(peer):
         return report.say("NOT CHECKED", peer, "it is not installed")
-    if not bench.machine.is_large():
-        return report.say("NOT CHECKED", peer, NEEDS_LARGE_CARD)
+    if bench.skips(report, {}, is_whole_model=True):
+        return
     runs = _on_traces(bench.qwen3_14b(), TIMED_TRACES)
-    samples = bench.scratch / "samples.json"
-    samples.write_text(json.dumps(runs.samples()))
-    printed = runs.output(gpu_peer.command(sys.executable, peer, runs.settings, samples))
+    printed = runs.output(gpu_peer.command(peer, runs, runs.samples()))
     theirs = _say_speeds(report, peer, json.loads(printed.splitlines()[-1]))
 
     for finding in bench.results.findings("training"):

@@ -30,6 +30,9 @@ QWEN3_14B: dict[str, Any] = {
     "tie_word_embeddings": False,
     "torch_dtype": "bfloat16",
 }
+# Sizes at which the null GPU with data, and so Triton's interpreter, takes seconds.
+TINY = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 32}
+TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 288}
 
 
 def write_description(out: Path, texts: Sequence[str] = ()) -> Path:

@@ -19,12 +19,10 @@ from null_runs import trace_command, trace_line
 from nullgpu import NullGpu
 from records import flip_task, read_lines, write_lines
 from sampling import BARE, logprob_error, results
-from workloads import metrics, write_description, write_random_model, write_traces
+from workloads import TINY, metrics, write_description, write_random_model, write_traces
 
 pytestmark = pytest.mark.slow
 H100 = NullGpu(count=2, with_data=True)
-TINY = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 32}
-TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 288}
 # bf16 has 8 bits, and a gradient passes through some tens of roundings.
 BF16_GRADIENT = 3e-2
 BF16_LOGPROB = 1e-2

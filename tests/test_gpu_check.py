@@ -12,11 +12,10 @@ from conftest import wait_for
 from gpu_checklist import CHECKS
 from gpu_references import write_references
 from nullgpu import NullGpu
+from workloads import TINY
 
 pytestmark = pytest.mark.slow
 SCRIPT = Path(__file__).parents[1] / "scripts/gpu-check"
-TINY = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 32}
-TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 288}
 # Long enough on any machine.
 UNHURRIED = "--seconds=3000"
 

@@ -27,12 +27,11 @@ def _addmm(onto: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: fl
 
 
 def _scaled_mm(left: Tensor, right: Tensor, rows: Tensor, columns: Tensor, *_: object) -> Tensor:
-    return (left.float() @ right.float()) * rows * columns
+    return _mm(left, right) * rows * columns
 
 
-def _mm(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
-    product = left.float() @ right.float()
-    return product if out is None else out.copy_(product)
+def _mm(left: Tensor, right: Tensor) -> Tensor:
+    return left.float() @ right.float()
 
 
 # Attention, without dropout.
