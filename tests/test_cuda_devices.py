@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 
 import pytest
 from command import Runs
@@ -110,6 +111,23 @@ def test_fp8_on_an_a100_names_the_gpu_as_the_cause(runs):
     (kernels,) = [each for each in map(json.loads, done.stdout.splitlines()) if "twin" in str(each)]
     assert "need sm_89 or later" in kernels["detail"] and "this is sm_80" in kernels["detail"]
     assert "`model.quantization`" in kernels["hint"] and "compiler" not in kernels["hint"]
+
+
+def test_a_kernel_that_triton_cannot_compile_is_named_with_the_compilers_reason(runs):
+    """Without our own check of the card, the FP8 kernel reaches the compiler."""
+    program = """
+from arc_train import kernels, launcher
+kernels.load(interpret=False)
+kernels.fp8._check_has_fp8 = lambda device: None
+exit(launcher.main())
+"""
+    folder = runs.new_folder()
+    arguments = (runs | {"model.quantization": "fp8"}).arguments(folder)
+    line = [sys.executable, "-c", program, "sft", *arguments]
+    done = trace_line(NullGpu("a100"), runs, line, folder)
+    (warning,) = [each for each in done.stderr.splitlines() if "plain twin" in each]
+    assert done.status == 0 and "Triton cannot compile quantize_fp8: " in warning
+    assert "fp8e4nv not supported" in warning
 
 
 def test_weights_cross_in_large_pinned_pieces_that_the_host_seldom_waits_for(runs, description):
