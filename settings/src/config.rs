@@ -250,8 +250,8 @@ pub struct DeviceSettings {
     /// The ranks on a machine without a GPU, where the lists do not apply.
     #[default = 1]
     pub cpu_ranks: usize,
-    /// The GiB that a rank plans to fill when it trains. By default 92% of what its GPU has free,
-    /// or its share of half the machine's memory.
+    /// The GiB that a rank plans to fill when it trains. By default 92% of what other programs have
+    /// left of its GPU, or its share of half the machine's memory.
     pub memory_gb: Option<f64>,
     /// One device's peak, for the metric `mfu` and for `plan`'s hours. By default it is measured.
     pub peak_tflops: Option<f64>,
