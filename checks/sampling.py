@@ -40,9 +40,9 @@ def crowded(runs: Runs, rows: int = 14) -> Runs:
     return runs | {"episode.max_tokens": 138 + 32 * rows, "episode.answer_tokens": 8}
 
 
-def results(run: Path, checkpoint: str = "*") -> tuple[list[Episode], dict[str, float]]:
+def results(run: Path, checkpoint: str = "") -> tuple[list[Episode], dict[str, float]]:
     """An evaluation's episodes, and what the sampler did for them."""
-    (folder,) = (path.parent for path in run.glob(f"eval/{checkpoint}/sampler.json"))
+    (folder,) = (path.parent for path in run.glob(f"eval/{checkpoint}*/sampler.json"))
     episodes = map(json.loads, (folder / "episodes.jsonl").read_text().splitlines())
     return list(episodes), json.loads((folder / "sampler.json").read_text())
 

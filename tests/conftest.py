@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import coin_flip
+import letters
 import psutil
 import pytest
 
@@ -150,4 +151,19 @@ def after_sft(arc, trained):
     """The command, in a copy of that run without its RL stage."""
     later = shutil.ignore_patterns("rl", "eval")
     shutil.copytree(trained.folder, arc.folder, dirs_exist_ok=True, ignore=later)
+    return arc
+
+
+@pytest.fixture(scope="session")
+def letters_after_sft(tmp_path_factory, tiny):
+    arc = Command(tmp_path_factory.mktemp("letters"))
+    letters.set_up(arc.folder, tiny)
+    arc("sft", "run.toml")
+    return arc.folder
+
+
+@pytest.fixture
+def guesser(arc, letters_after_sft):
+    """The command, in a copy of the letters run after its SFT."""
+    shutil.copytree(letters_after_sft, arc.folder, dirs_exist_ok=True)
     return arc

@@ -45,3 +45,9 @@ def write_lines(path, records):
 
 def read_lines(path):
     return [json.loads(line) for line in path.read_text().split("\n") if line]
+
+
+def labels_of(sample):
+    """For transformers, from a line of `mask --json`."""
+    pairs = zip(sample["input_ids"], sample["trained"], strict=True)
+    return [token if is_trained else -100 for token, is_trained in pairs]

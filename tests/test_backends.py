@@ -146,7 +146,11 @@ def test_both_back_ends_give_one_gradient_and_resume_each_other(arc, tiny, targe
         episodes = read_lines(arc.folder / "run/eval/sft/episodes.jsonl")
         check_sampled(with_adapter(tiny, arc.folder / "run/sft/adapter"), episodes)
         check_exports(arc, tiny, "run/sft/adapter", *own)
-        assert "`lora.targets`" in arc.refusal("eval", "run.toml", "--checkpoint=sft")
+        assert (
+            "as for run/sft/adapter" in arc("eval", "run.toml", "--checkpoint=sft", *SHORT).stderr
+        )
+        other = "--set=lora.targets=k_proj"
+        assert "`lora.targets`" in arc.refusal("eval", "run.toml", "--checkpoint=sft", other)
 
 
 def test_what_a_back_end_cannot_do_is_refused_by_name(arc, tiny):

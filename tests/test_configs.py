@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from conftest import options
 from records import assistant, call, flip_task, tool, trace, user, write_lines
+from safetensors.torch import load_file, save_file
 
 ROOT = Path(__file__).parents[1]
 
@@ -112,6 +113,26 @@ def test_a_cached_model_opens_without_waiting_for_an_unreachable_hub(arc, config
         settings = options(model={"name": "some/model"}, sft={"data": "one.jsonl"})
         text = arc("sft", config, *settings, env=env).stderr
     assert "Retrying" not in text
+
+
+def test_a_run_keeps_its_revision_when_the_hubs_main_moves(arc, config, tiny):
+    repository = arc.folder / "models--some--model"
+    first, second = "a" * 40, "b" * 40
+    shutil.copytree(tiny, repository / "snapshots" / first)
+    moved = shutil.copytree(tiny, repository / "snapshots" / second) / "model.safetensors"
+    save_file({name: -tensor for name, tensor in load_file(moved).items()}, moved)
+    (repository / "refs").mkdir()
+    write_lines(arc.folder / "one.jsonl", [trace(user("Q"), assistant("A"))])
+    env = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(arc.folder)}
+    command = ["sft", config, *options(model={"name": "some/model"}, sft={"data": "one.jsonl"})]
+
+    (repository / "refs/main").write_text(first)
+    arc(*command, "--set=sft.steps=1", env=env)
+    (repository / "refs/main").write_text(second)
+    assert "resuming after step 1" in arc(*command, "--set=sft.steps=2", env=env).stderr
+    arc(*command, *options(run={"dir": "named"}, model={"revision": first}), env=env)
+    manifest = json.loads((arc.folder / "named/manifest.json").read_text())
+    assert manifest["model"]["revision"] == first
 
 
 def test_plan_reports_the_share_that_fits_and_ends_in_an_answer(arc, config):

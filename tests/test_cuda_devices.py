@@ -78,7 +78,9 @@ def test_an_old_driver_is_named_and_stops_only_what_needs_a_gpu(runs):
     findings = trace_command(old, runs, "doctor", folder, ["--json"]).stdout.splitlines()
     assert "driver 580" in json.loads(findings[0])["hint"]
 
-    trace_command(old, runs, "export", folder, ["--out=exported", "--merge"]).checked()
+    trace_command(
+        old, runs, "export", folder, ["--out=exported", "--merge", "--allow-lost-update"]
+    ).checked()
     assert (runs.scratch / "exported/config.json").exists()
 
 

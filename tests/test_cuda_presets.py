@@ -68,7 +68,13 @@ def test_submit_plays_on_each_of_four_l4s(qwen3_14b, shared, tmp_path):
     runs = Runs(tmp_path, runs.settings, CONFIGS / "qwen14b-24gb.toml")
     runs |= {"devices.eval": [0, 1, 2, 3], "submit.max_episodes": 1, "submit.search": False}
     (tasks,) = shared.glob("arc-agi-2-kaggle/*evaluation_challenges.json")
-    flags = [f"--tasks={tasks}", "--out=submission.json", "--minutes=30", "--json"]
+    flags = [
+        f"--tasks={tasks}",
+        "--out=submission.json",
+        "--minutes=30",
+        "--json",
+        "--checkpoint=base",
+    ]
     done = trace_command(NullGpu("l4", count=4), runs, "submit", arguments=flags).checked()
 
     summary = json.loads(done.stdout)

@@ -127,7 +127,7 @@ def test_reward_functions_get_what_trl_gives_them_and_are_weighed(arc, tiny):
         {"role": "tool", "name": "add", "content": "5"},
         assistant("Done."),
     ]
-    columns = {key: [value] for key, value in rows[0].items()}
+    columns = {key: [value] for key, value in rows[0].items()} | {"ending": ["answered"]}
     assert eval(a["logged"]["all"]) == ([[user("Count. Reach 5.")]], [completion], columns)
 
 
@@ -156,7 +156,6 @@ def test_the_python_tool_is_there_only_if_asked_for_and_cannot_reach_a_rows_fiel
     [
         ("os.kill(os.getpid(), 11)", "the process of `add` was ended by signal 11"),
         ("time.sleep(600)", "`add` took more than `env.timeout_seconds`"),
-        ("raise SystemExit(3)", "SystemExit"),
     ],
 )
 def test_a_crash_or_a_hang_costs_its_episode_and_is_no_reward(arc, tiny, fault, said):
@@ -169,10 +168,18 @@ def test_a_crash_or_a_hang_costs_its_episode_and_is_no_reward(arc, tiny, fault, 
         ROWS,
     )
     with RuledTeacher(ADDS) as teacher:
-        done = arc(*teacher.command("eval", "--json"))
+        done = arc(*teacher.command("eval", "--json"), status=1)
     result = json.loads(done.stdout)
+    assert not result["complete"]
     assert said in done.stderr and sorted(episodes(arc)) == ["r5", "r7"]
     assert (result["failed"], result["pass_at_1"], result["reward"]["mean"]) == (1, 0.5, 0.5)
+
+
+def test_a_tool_that_always_ends_python_stops_the_stage_with_its_traceback(arc, tiny):
+    set_up(arc, tiny, CLASS, counter("if self.target == 6: raise SystemExit(3)"), ROWS)
+    with RuledTeacher(ADDS) as teacher:
+        assert "SystemExit: 3" in arc.refusal(*teacher.command("eval"))
+    assert not (arc.folder / "run/eval/teacher/result.json").exists()
 
 
 @pytest.mark.parametrize("most", [3, 6])
@@ -209,6 +216,16 @@ def test_a_groups_episodes_share_a_random_start_and_an_edit_of_the_code_plays_th
             assert len(played) == lines
     assert len({each["messages"][0]["content"] for each in played}) == 3
     assert result["reward"]["mean"] == -1
+
+
+def test_an_edit_of_a_module_that_the_reward_imports_scores_the_episodes_again(arc, tiny):
+    code = "from prices import PRICE\ndef pay(): return [PRICE]"
+    set_up(arc, tiny, 'rewards = "mine.py:pay"', code, ROWS)
+    with RuledTeacher(in_turn("Done.")) as teacher:
+        for price in (1, 25):
+            (arc.folder / "prices.py").write_text(f"PRICE = {price}")
+            (result,) = arc.json(*teacher.command("eval"))
+            assert result["reward"]["mean"] == price
 
 
 @pytest.mark.parametrize(
@@ -271,7 +288,7 @@ def test_a_class_that_does_not_fit_is_named_before_any_weights_are_read(
         ("run.seed=0", [], "rows.jsonl holds no rows"),
         ("run.seed=0", [ROWS[0], 5], "rows.jsonl:2: the row is no object"),
         ("run.seed=0", [ROWS[0]] * 2, "row r5 stands twice"),
-        ("run.seed=0", [{"prompt": [assistant("Hi.")]}], 'has the role "assistant"'),
+        ("run.seed=0", [{"prompt": [assistant("Hi.")]}], "ends with the assistant's turn"),
     ],
 )
 def test_bad_settings_and_rows_are_named(arc, tiny, setting, rows, expected):

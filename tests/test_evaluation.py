@@ -82,7 +82,7 @@ def test_tasks_without_answers_get_a_submission_and_no_score(run):
     ]
     blank = {"attempt_1": [[0, 0], [0, 0]], "attempt_2": [[0, 0], [0, 0]]}
     assert read_json(run.folder / "run/eval/base/submission.json") == {"a": [blank]}
-    assert (base["sets"][0]["trained_on"], sft["sets"][0]["trained_on"]) == (0, 0)
+    assert (base["sets"][0]["trained_on"], sft["sets"][0]["trained_on"]) == (0, 1)
 
 
 def test_turned_and_recoloured_copies_expose_a_model_that_memorised(run):

@@ -3,9 +3,11 @@
 import base64
 import json
 import re
+import shutil
 import tomllib
 from functools import partial
 
+import coin_flip
 import pytest
 import torch
 from conftest import options
@@ -13,6 +15,7 @@ from http_server import JsonServer
 from huggingface_hub import ModelCard
 from peft import AutoPeftModelForCausalLM, PeftModel
 from records import assistant, call, read_lines, tool, trace, user, write_lines
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 IDS = torch.arange(40, 140)[None]
@@ -43,9 +46,10 @@ def test_a_merged_model_carries_the_yarn_and_the_nf4_that_it_was_trained_with(af
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
     arc = after_sft
-    settings = options(model={"quantization": "nf4", "yarn.factor": 8})
-    done = arc("export", "run.toml", "--out", "merged", "--merge", *settings)
-    assert '`model.quantization` is "nf4", and was "none"' in done.stderr
+    shutil.rmtree(arc.folder / "run")
+    settings = options(model={"quantization": "nf4", "yarn.factor": 8}, sft={"steps": 20})
+    arc("sft", "run.toml", *settings)
+    arc("export", "run.toml", "--out", "merged", "--merge")
     rope = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 4096}
     expected = with_adapter(
         tiny, arc.folder / "run/sft/adapter", rope_parameters={**rope, "rope_theta": 1e4}
@@ -94,8 +98,9 @@ def test_an_export_replaces_only_an_export(after_sft):
     arc("export", "run.toml", "--out", "out", "--merge")
     assert not (arc.folder / "out/adapter_config.json").exists()
     (arc.folder / "out/notes.txt").write_text("mine")
-    for out in ("out", "run/sft/adapter", "run.toml"):
+    for out in ("out", "run.toml"):
         assert "something other than an export" in arc.refusal("export", "run.toml", "--out", out)
+    assert "among the files to read" in arc.refusal("export", "run.toml", "--out=run/sft/adapter")
 
 
 def test_the_model_card_has_the_recipe_and_the_scores_of_exactly_those_weights(after_sft):
@@ -124,7 +129,16 @@ def test_the_model_card_has_the_recipe_and_the_scores_of_exactly_those_weights(a
 
 
 class Hub(JsonServer):
-    """Takes every file as a small one, inside the commit."""
+    """Takes every file as a small one, inside the commit. `files` are those that it has already."""
+
+    def __init__(self, is_private=True, files=()):
+        super().__init__()
+        self.is_private = is_private
+        self.files = files
+
+    def environment(self, arc):
+        env = {"HF_ENDPOINT": self.url, "HF_TOKEN": "t", "HF_HUB_DISABLE_XET": "1"}
+        return env | {"HF_HOME": str(arc.folder / "hf"), "HF_HUB_DISABLE_TELEMETRY": "1"}
 
     def answer(self, path, body):
         if path == "/api/repos/create":
@@ -135,14 +149,19 @@ class Hub(JsonServer):
             return 200, {"files": [usual | {"path": file["path"]} for file in body["files"]]}
         if "/commit/" in path:
             return 200, {"commitUrl": f"{self.url}/me/model/commit/{'a' * 40}", "commitOid": "a"}
-        return 200, [] if "/tree/" in path else {}
+        if "/other/" in path:
+            return 404, {"error": "no"}
+        if "/tree/" in path:
+            return 200, [
+                {"type": "file", "path": name, "size": 1, "oid": "a"} for name in self.files
+            ]
+        return 200, {"id": "me/model", "private": self.is_private}
 
 
 def test_an_export_is_pushed_only_when_asked_and_as_a_private_model(after_sft):
     export = ["export", "run.toml", "--out=out"]
     with Hub() as hub:
-        env = {"HF_ENDPOINT": hub.url, "HF_TOKEN": "t", "HF_HUB_DISABLE_XET": "1"}
-        env |= {"HF_HOME": str(after_sft.folder / "hf"), "HF_HUB_DISABLE_TELEMETRY": "1"}
+        env = hub.environment(after_sft)
         after_sft(*export, env=env)
         assert hub.requests == []
         assert after_sft(*export, "--push=me/model", env=env).stdout == f"{hub.url}/me/model\n"
@@ -153,3 +172,57 @@ def test_an_export_is_pushed_only_when_asked_and_as_a_private_model(after_sft):
     files = [line["value"] for line in hub.bodies("/commit/main")[0] if line["key"] == "file"]
     sent = {file["path"]: base64.b64decode(file["content"]) for file in files}
     assert sent == {path.name: path.read_bytes() for path in (after_sft.folder / "out").iterdir()}
+
+
+def test_a_push_neither_publishes_unasked_nor_touches_files_of_others(after_sft):
+    push = ["export", "run.toml", "--out=out", "--push=me/model"]
+    with Hub(is_private=False, files=["older/model.safetensors"]) as hub:
+        env = hub.environment(after_sft)
+        assert "is a public repository" in after_sft(*push, env=env, status=2).stderr
+        assert hub.bodies("/commit/main") == []
+        after_sft(*push, "--public", env=env)
+        (commit,) = hub.bodies("/commit/main")
+        assert {line["key"] for line in commit} == {"header", "file"}
+    with Hub(files=["README.md"]) as hub:
+        refused = after_sft(*push, env=hub.environment(after_sft), status=2).stderr
+    assert "README.md" in refused and hub.bodies("/commit/main") == []
+
+
+def test_a_merge_that_rounds_the_update_away_is_refused_and_else_says_what_is_left(arc, tiny):
+    base = arc.folder / "bf16"
+    AutoModelForCausalLM.from_pretrained(tiny, dtype=torch.bfloat16).save_pretrained(base)
+    shutil.copy(tiny / "tokenizer.json", base)
+    coin_flip.set_up(arc.folder, base)
+    arc("sft", "run.toml", *options(sft={"steps": 2, "learning_rate": 2e-5}))
+    merge = ["export", "run.toml", "--out=merged", "--merge", "--set=model.dtype=bf16"]
+    assert "--allow-lost-update" in arc.refusal(*merge)
+    assert not (arc.folder / "merged").exists()
+
+    arc(*merge, "--allow-lost-update")
+    before = load_file(base / "model.safetensors")
+    after = AutoModelForCausalLM.from_pretrained(arc.folder / "merged").state_dict()
+    along = whole = 0
+    for name, layer in with_adapter(base, arc.folder / "run/sft/adapter").named_modules():
+        if hasattr(layer, "get_delta_weight"):
+            key = name.removeprefix("base_model.model.") + ".weight"
+            update = layer.get_delta_weight("default").float()
+            along += ((after[key].float() - before[key].float()) * update).sum().item()
+            whole += update.square().sum().item()
+    stated = re.search(r"has left ([\d.]+)%", (arc.folder / "merged/README.md").read_text())
+    assert float(stated[1]) == pytest.approx(100 * along / whole, abs=0.2) and along < whole / 2
+
+
+def test_the_card_serves_the_trained_format_and_transformers_masks_and_parses_it(after_sft):
+    after_sft("export", "run.toml", "--out=out")
+    card = (after_sft.folder / "out/README.md").read_text()
+    assert "--chat-template chat_template.jinja" in card
+    tokenizer = AutoTokenizer.from_pretrained(after_sft.folder / "out")
+    messages = read_lines(after_sft.folder / "traces.jsonl")[0]["messages"]
+    encoded = tokenizer.apply_chat_template(messages, return_assistant_tokens_mask=True)
+    ours = after_sft.json("mask", "traces.jsonl", "--model=out")[0]
+    assert encoded["assistant_masks"] == [int(each) for each in ours["trained"]]
+
+    prompt = tokenizer.apply_chat_template(messages[:1], add_generation_prompt=True)["input_ids"]
+    turn = tokenizer.apply_chat_template(messages[:2])["input_ids"][len(prompt) : -1]
+    parsed = tokenizer.parse_response(turn, prefix=prompt)
+    assert (parsed["reasoning_content"], parsed["tool_calls"]) == ("Look.", [call("6*7")])

@@ -96,10 +96,12 @@ def test_nothing_that_is_marked_as_not_to_be_trained_is_kept(arc):
     assert audit["dropped"] == {"unsupported content": len(records)} and audit["warnings"] == []
 
 
-def test_a_field_that_might_weigh_the_loss_is_named_also_after_an_import(arc):
-    kept, audit, _ = imported(arc, [trace(Q, A | {"loss_scale": 2.5}, token_mask=[1, 0])])
-    assert [text.split("`")[1] for text in audit["warnings"]] == ["loss_scale", "token_mask"]
-    assert imported(arc, kept)[1]["warnings"] == audit["warnings"]
+def test_a_record_with_a_field_that_might_weigh_the_loss_is_left_out_unless_that_is_harmless(arc):
+    records = [trace(Q, A | {"loss_scale": 2.5}), trace(user("R"), A, token_mask=[1, 0])]
+    kept, _, text = imported(arc, records)
+    assert kept == [] and "loss_scale" in text
+    kept, _, _ = imported(arc, records, "--harmless-field=token_mask")
+    assert [each["messages"][0] for each in kept] == [user("R")]
 
 
 def test_other_spellings_of_calls_and_schemas_give_the_clean_trace(arc):
@@ -153,6 +155,8 @@ def test_conversations_in_columns_give_the_clean_trace(arc):
         {"chosen": [*earlier, said(reply)], "rejected": [*earlier, said("WRONG")]},
     ]
     (clean, *kept), _, _ = imported(arc, [trace(*earlier, A), *records])
+    # The turn in a `prompt` is context.
+    assert [each.pop("given_turns", 0) for each in kept] == [0, 0, 0, 0, 1, 0]
     assert kept == [clean] * len(records)
 
 

@@ -132,7 +132,9 @@ def test_a_broken_record_is_named_and_stops_only_a_strict_import(arc, clean, cau
 def test_an_import_never_replaces_what_it_reads(arc):
     path = write_lines(arc.folder / "in.jsonl", RECORDS)
     for source in (path, arc.folder):
-        assert "also among" in arc.refusal("traces", "import", source, "--out", "in.jsonl")
+        assert "among the files to read" in arc.refusal(
+            "traces", "import", source, "--out", "in.jsonl"
+        )
     assert path.read_text() == CLEAN
 
 

@@ -108,8 +108,9 @@ def test_each_stage_refuses_an_overlap_until_it_is_excluded_or_allowed(leaky):
     assert "nothing to reinforce" in leaky("rl", "run.toml", *exclude, status=1).stderr
     assert ids("rl/episodes/step-000001.jsonl", "task_id") == ["clean", "clean"]
 
-    later = leaky("eval", "run.toml", "--checkpoint", "sft", "--set", "eval.tasks=train.jsonl")
-    assert "1 tasks overlap tasks that this run trained on" in later.stderr
+    later = ["eval", "run.toml", "--checkpoint", "sft", "--set", "eval.tasks=train.jsonl"]
+    assert "sft was trained on 1 of the tasks" in leaky.refusal(*later)
+    assert "1 tasks overlap tasks that it was trained on" in leaky(*later, *allow).stderr
 
 
 def test_foreign_traces_are_checked_by_their_task_or_reported_as_unchecked(leaky):
@@ -122,4 +123,4 @@ def test_foreign_traces_are_checked_by_their_task_or_reported_as_unchecked(leaky
     assert "such as held" in plan({"task_id": "held"}, status=2)
     real = plan({"task_id": "40853293"}, tasks="arc-agi-1/evaluation", status=2)
     assert "40853293 as 070dd51e" in real
-    assert "2 traces are unchecked" in plan({}, {"task_id": "who"}, {"task_id": "clean"})
+    assert "2 traces were c" in plan({}, {"task_id": "who"}, {"task_id": "clean"})

@@ -139,7 +139,8 @@ def test_held_out_tasks_choose_the_best_checkpoint_and_going_back_deletes_nothin
     write_lines(arc.folder / "other.jsonl", [flipping([5, 6, 7, 8], [5, 5, 6, 7])])
     command += options(eval={"tasks": "other.jsonl", "samples": 1})
     # The two tasks are one, in other colours.
-    assert "leaves no task to train on" in arc.refusal(*command)
+    from_base = "--set=rl.start_from=base"
+    assert "leaves no task to train on" in arc.refusal(*command, from_base)
     write_lines(arc.folder / "tasks.jsonl", [flip_task(1, 2), flipping([3, 4, 4], [3, 4])])
     traces = arc.folder / "traces.jsonl"
     grids = [
@@ -149,6 +150,11 @@ def test_held_out_tasks_choose_the_best_checkpoint_and_going_back_deletes_nothin
     traces.write_text(traces.read_text().replace(*grids))
     shutil.rmtree(arc.folder / "run")
     arc("sft", "run.toml")
+    assert "the starting adapter was trained on all" in arc.refusal(*command)
+    # A tiny model solves no task that it has not seen, so its adapter stands in for a stranger's.
+    only_peft = shutil.ignore_patterns("arc_train.json", "checksums.json", "*.jsonl")
+    shutil.copytree(arc.folder / "run/sft/adapter", arc.folder / "foreign", ignore=only_peft)
+    command += options(rl={"start_from": "foreign"})
     assert "1 tasks are held out, and 1 train" in arc(*command).stderr
 
     lines = metrics(arc)

@@ -8,7 +8,7 @@ import pytest
 from conftest import options
 from http_server import JsonServer
 from own_envs import RuledTeacher, calling, in_turn, results, set_up
-from records import read_lines
+from records import read_lines, write_lines
 
 OPENENV = "--set=env.kind=openenv"
 
@@ -23,7 +23,7 @@ def url():
 
 def test_steps_are_calls_their_rewards_add_up_and_a_full_server_is_waited_for(arc, tiny, url):
     rows = [{"id": f"s{n}", "prompt": "Guess.", "secret": n} for n in range(1, 7)]
-    set_up(arc, tiny, f'url = "{url}/plain", pass_reward = 0.5', "", rows)
+    set_up(arc, tiny, f'url = "{url}/plain", pass_reward = 0.5, sum_rewards = true', "", rows)
     guesses = [[calling("step", number=n)] for n in ("many", 1, 2, 3, 4)]
     with RuledTeacher(in_turn(*guesses, "I give up.")) as teacher:
         (result,) = arc.json(*teacher.command("eval", OPENENV, "--set=teacher.concurrency=6"))
@@ -53,13 +53,28 @@ def test_steps_are_calls_their_rewards_add_up_and_a_full_server_is_waited_for(ar
     assert (line["episodes"], line["reward/openenv"]) == (4, 0) and line["grad_norm"] > 0
 
 
+def test_the_last_reward_counts_and_a_servers_exception_is_no_reward(arc, tiny, url):
+    rows = [{"id": "fine", "prompt": "Guess.", "secret": 2}]
+    set_up(arc, tiny, f'url = "{url}/plain", patience_seconds = 0', "", rows)
+    guesses = [[calling("step", number=n)] for n in (1, 2)]
+    with RuledTeacher(in_turn(*guesses)) as teacher:
+        (result,) = arc.json(*teacher.command("eval", OPENENV))
+        assert result["reward"]["mean"] == 1
+        # The server cannot compare a number with this secret.
+        write_lines(arc.folder / "rows.jsonl", [{"prompt": "Guess.", "secret": "two"}])
+        assert "not supported between" in arc.refusal(*teacher.command("eval", OPENENV))
+    assert len(read_lines(arc.folder / "run/eval/teacher/episodes.jsonl")) == 1
+
+
 def test_the_tools_of_an_mcp_environment_are_offered_as_they_are(arc, tiny, url):
-    set_up(arc, tiny, f'url = "{url}/mcp/"', "", [{"prompt": "Shout."}])
+    env = f'url = "{url}/mcp/", rewards = "mine.py:one"'
+    set_up(arc, tiny, env, "def one(): return [1]", [{"prompt": "Shout."}])
     with RuledTeacher(in_turn([calling("shout", text="hi"), calling("shout")], "Done.")) as teacher:
         (episode,) = arc.json(*teacher.command("solve", "rows.jsonl", OPENENV))
     (tool,) = (each["function"] for each in episode["tools"])
     assert (tool["name"], tool["description"]) == ("shout", "Says it louder.")
     shouted, refused = (each for each in episode["messages"] if each["role"] == "tool")
+    assert episode["reward_parts"] == {"one": 1}
     assert shouted["content"] == "HI" and refused["is_error"] and "text" in refused["content"]
 
 

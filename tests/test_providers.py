@@ -138,7 +138,8 @@ def test_an_episode_that_always_fails_is_counted_also_when_it_is_the_only_one_le
 
     with ScriptedTeacher(fault=fault) as server:
         for _ in range(2):
-            (result,) = arc.json(*command(server, "eval"), "--checkpoint=teacher")
+            done = arc(*command(server, "eval"), "--checkpoint=teacher", "--json", status=1)
+            result = json.loads(done.stdout)
             assert (result["solved"], result["failed"]) == (5, 1)
             assert "1 lost to failures" in arc(*command(server)).stderr
 

@@ -60,9 +60,11 @@ def test_checksums_are_sha256_and_a_changed_adapter_is_refused_and_restored(arc,
     sums = json.loads((stage / "adapter/checksums.json").read_text())
     assert sums[path.name] == hashlib.sha256(path.read_bytes()).hexdigest()
     export = ["export", "run.toml", "--out=out"]
-    with (stage / "adapter/adapter_config.json").open("a") as config:
-        config.write("\n")
-    assert "adapter_config.json does not match its checksum" in arc(*export).stderr
+    config = stage / "adapter/adapter_config.json"
+    unchanged = config.read_text()
+    config.write_text(unchanged + "\n")
+    assert "adapter_config.json does not match its checksum" in arc.refusal(*export)
+    config.write_text(unchanged)
     zero_blocks(path)
     for command in (export, ["rl", "run.toml"], ["eval", "run.toml", "--checkpoint=sft"]):
         assert f"{path.name} does not match its checksum" in arc.refusal(*command)

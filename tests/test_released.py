@@ -116,7 +116,7 @@ def test_a_run_in_a_python_environment_gives_its_best_checkpoint_report_and_expo
 
 
 def episodes_in(report):
-    packs = re.findall(r'id="pack-\d+">([^<]*)', report.read_text())
+    packs = re.findall(r'id="pack-[\d-]+">([^<]*)', report.read_text())
     return sum(len(json.loads(gzip.decompress(base64.b64decode(pack)))) for pack in packs)
 
 

@@ -1,12 +1,15 @@
 """The report, in a real browser."""
 
 import base64
+import contextlib
 import gzip
 import json
 import os
+import random
 import re
 import shutil
 
+import letters
 import own_games
 import pytest
 from conftest import options, wait_for
@@ -45,6 +48,20 @@ class Page:
         for name, value in values.items():
             Select(self.wait(f"[name={name}]")).select_by_value(value)
         return int(self.wait("#count").text.replace("No episodes", "0").split()[-1])
+
+    @contextlib.contextmanager
+    def on_a_phone(self):
+        screen = {"width": 375, "height": 600, "deviceScaleFactor": 2, "mobile": True}
+        self.driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
+        try:
+            yield
+        finally:
+            self.driver.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
+
+    def box(self, selector):
+        """Where the first such element is in the window."""
+        script = "return arguments[0].getBoundingClientRect().toJSON()"
+        return self.driver.execute_script(script, self.wait(selector))
 
     def show_tokens(self):
         self.wait("#episode button:nth-of-type(2)").click()
@@ -106,7 +123,8 @@ def test_each_curve_has_a_point_for_each_step_and_ends_at_the_last_value(page, r
         "Share of peak FLOPs in updates": last["mfu"],
     }.items():
         shown, step = readouts.pop(title).split(" at ")
-        assert (float(shown), step) == (value, "8")
+        assert (float(shown), step) == (pytest.approx(value, rel=1e-5), "8")
+        assert len(shown.lstrip("-0.").partition("e")[0]) <= 7
     assert not readouts
     assert len(page.wait("#sft polyline").get_attribute("points").split()) == 150
 
@@ -248,7 +266,8 @@ def test_any_steps_exact_value_can_be_read_by_keyboard(page, run):
     page.open(run / "report.html")
     page.wait("#sft svg").send_keys(Keys.HOME, Keys.RIGHT)
     shown, step = page.wait("#sft b + span").text.split(" at ")
-    assert (float(shown), step) == (read_lines(run / "sft/metrics.jsonl")[1]["loss"], "2")
+    loss = read_lines(run / "sft/metrics.jsonl")[1]["loss"]
+    assert (float(shown), step) == (pytest.approx(loss, rel=1e-5), "2")
 
 
 def test_any_steps_exact_value_can_be_read_by_touch(page, run):
@@ -260,7 +279,8 @@ def test_any_steps_exact_value_can_be_read_by_touch(page, run):
     finger.perform()
     shown, step = page.wait("#sft b + span").text.split(" at ")
     assert 40 < int(step) < 110
-    assert float(shown) == read_lines(run / "sft/metrics.jsonl")[int(step) - 1]["loss"]
+    loss = read_lines(run / "sft/metrics.jsonl")[int(step) - 1]["loss"]
+    assert float(shown) == pytest.approx(loss, rel=1e-5)
 
 
 def test_on_a_phone_an_episode_comes_into_view_and_a_search_ignores_case(page, arc, run):
@@ -271,8 +291,7 @@ def test_on_a_phone_an_episode_comes_into_view_and_a_search_ignores_case(page, a
     ]
     write_lines(arc.folder / "run/rl/episodes/step-000001.jsonl", episodes)
     arc("report", "run")
-    page.driver.set_window_size(400, 500)
-    try:
+    with page.on_a_phone():
         page.open(arc.folder / "run/report.html")
         page.all("#list button")[1].click()
         top = "return document.querySelector('#episode h3')?.getBoundingClientRect().top ?? -1"
@@ -282,8 +301,6 @@ def test_on_a_phone_an_episode_comes_into_view_and_a_search_ignores_case(page, a
         )
         page.wait("[name=task]").send_keys(" ED98 D707 ")
         assert page.choose() == 1 and page.texts("#list td")[-1] == "1"
-    finally:
-        page.driver.set_window_size(1400, 1000)
 
 
 def test_rows_segments_and_named_rewards_are_shown(page, after_sft):
@@ -306,7 +323,10 @@ def test_rows_segments_and_named_rewards_are_shown(page, after_sft):
     played = read_lines(arc.folder / "run/rl/episodes/step-000001.jsonl")
     assert page.choose(source="rl", outcome="right") == sum(each["reward"] == 5 for each in played)
     assert "odd 5" in page.wait("#facts").text and HOSTILE in page.texts(".fields pre")
-    assert page.choose(source="eval teacher ruled", outcome="") == 2
+    (name,) = (
+        it for it in page.texts("option") if it.startswith("eval teacher ruled under harness")
+    )
+    assert page.choose(source=name, outcome="") == 2
     page.wait("#episode h4")
     page.show_tokens()
     assert page.texts("#tokens h4") == ["Segment 1 of 2", "Segment 2 of 2"]
@@ -326,6 +346,8 @@ def test_a_call_that_could_not_be_read_counts_as_the_metric_counts_it(page, arc)
 def test_every_metric_has_a_chart_or_is_named_as_always_zero_and_the_time_adds_up(page, run):
     page.open(run / "report.html")
     lines = read_lines(run / "rl/metrics.jsonl")
+    # It is no number.
+    del lines[0]["has_tools"]
     zeros = {key for key in lines[0] if all(line.get(key, 0) == 0 for line in lines)}
     named = set(page.wait("#rl-zeros").text.removeprefix("Always 0: ").split(", "))
     assert "tool_errors/timeout" in named and zeros - {"tool_errors"} <= named <= zeros
@@ -348,6 +370,15 @@ def test_a_groups_best_and_worst_episode_stand_side_by_side(page, run):
     best, worst = page.all("#extremes article")
     assert best.text.startswith("Best reward 1") and worst.text.startswith("Worst reward 0")
     assert "r[::-1]" in best.text and best.rect["y"] == worst.rect["y"]
+    assert page.all("#extremes .trained") and page.all("#extremes .grids")
+    assert not page.all("#extremes .own")
+
+    page.driver.refresh()
+    link = page.wait("#extremes article + article a")
+    assert link.text == f"{group[0]['task_id']} · rl step 1"
+    link.click()
+    wait_for(lambda: not page.all("#extremes article"))
+    assert page.wait("#facts").text.startswith("reward 0")
 
 
 def test_runs_are_overlaid_with_the_settings_that_differ_and_what_went_wrong(page, run, module_arc):
@@ -370,6 +401,12 @@ def test_runs_are_overlaid_with_the_settings_that_differ_and_what_went_wrong(pag
     curves = page.all("#rl figure:first-child polyline")
     assert [len(curve.get_attribute("points").split()) for curve in curves] == [8, 14]
     assert len({curve.value_of_css_property("stroke") for curve in curves}) == 2
+    assert page.texts("#curves .legend span") == page.texts("#runs th")[1:]
+    last = read_lines(run / "rl/metrics.jsonl")[0]["entropy"]
+    entropy = page.all("#rl figure")[page.texts("#rl b").index("Entropy")]
+    shown = entropy.find_element(By.CSS_SELECTOR, ".colour-1").text
+    assert float(shown) == pytest.approx(last, rel=1e-5)
+    assert page.choose(source="second/run: rl") == len(rl_episodes(run))
     found = [each for each in page.texts("#findings li") if each.startswith("second/run: ")]
     assert f"Collapsed after step 9: {HOSTILE}. It went back to step 4" in found[0]
     assert "A falling reward since step 10: `reward` went from 0.750 to 0.125" in found[1]
@@ -402,6 +439,7 @@ def test_a_game_is_replayed_frame_by_frame_beside_the_turn_that_acted(arc, tiny,
     assert shown() == (4, "action 1: right · level 1 of 3", codes[:1])
     page.wait("#replay input").send_keys(Keys.END)
     assert shown() == (0, "action 3: down · level 1 of 3 · lost", codes[1:])
+    assert "lost" in page.wait("#facts").text and "answered" not in page.wait("#facts").text
     page.wait("#replay input").send_keys(Keys.LEFT, Keys.LEFT)
     assert shown()[0] == 4
 
@@ -411,3 +449,106 @@ def test_a_game_is_replayed_frame_by_frame_beside_the_turn_that_acted(arc, tiny,
     )
     page.wait("#replay button:nth-of-type(3)").click()
     WebDriverWait(page.driver, 60).until(lambda _: shown()[1].endswith("won"))
+
+
+def test_the_page_opens_with_whether_training_helped_and_the_best_checkpoint(page, run, module_arc):
+    flags = ["--checkpoint=base", "--checkpoint=rl", "--set=eval.samples=8"]
+    base, last = module_arc.json("eval", *flags)
+    (best,) = re.findall(
+        r"best is (\S+)", module_arc("export", "run.toml", "--checkpoint=best", "--out=b").stderr
+    )
+    change = last["versus"]["pass_at_1"]
+    with page.on_a_phone():
+        page.open(run / "report.html")
+        verdict, of_rl = page.texts("#verdict p")
+        assert page.box("#verdict")["bottom"] < 600
+    # Two tasks are too few for an interval that leaves out 0.
+    assert change["low"] < 0 and verdict.startswith("Training made no clear difference")
+    assert (
+        f"{100 * base['pass_at_1']:.1f}% (base) to {100 * last['pass_at_1']:.1f}% (rl)" in verdict
+    )
+    assert f"{100 * change['low']:+.1f} to {100 * change['high']:+.1f}" in verdict
+    assert (best if "/" in best else "that it began with") in of_rl
+
+
+def test_a_clear_gain_is_called_one_and_a_reward_of_0_or_1_keeps_its_bounds(page, guesser):
+    letters.write_reward(guesser.folder, "float(answer in ('A', 'B', 'C') and n != 200)")
+    guesser("eval", "run.toml", "--set=eval.samples=1", "--set=eval.temperature=0")
+    guesser("report", "run")
+    page.open(guesser.folder / "run/report.html")
+    assert page.texts("#verdict b") == ["Training helped", "sft"]
+    # Wilson's intervals of 0 and of 24 in 25.
+    assert page.texts("#checkpoints td:last-child") == ["0 (0 to 0.133)", "0.96 (0.805 to 0.993)"]
+
+
+def test_back_undoes_typing_and_a_link_to_a_missing_episode_says_so(page, run):
+    page.open(run / "report.html")
+    of_rl = page.choose(source="rl")
+    page.wait("[name=task]").send_keys("tasks-1")
+    assert page.choose() < of_rl
+    page.driver.back()
+    wait_for(lambda: page.wait("[name=task]").get_attribute("value") == "")
+    assert page.choose() == of_rl
+
+    page.driver.get(f"{(run / 'report.html').as_uri()}#episode=rl+step+99:1")
+    assert "rl step 99:1" in page.wait("#missing:not(:empty)").text and not page.all("#episode *")
+
+
+def test_on_a_phone_names_stay_in_view_numbers_stay_whole_and_back_returns_to_the_list(page, run):
+    with page.on_a_phone():
+        page.open(run / "report.html")
+        assert page.driver.execute_script("return document.documentElement.scrollWidth") <= 375
+        page.driver.execute_script(
+            "arguments[0].scrollLeft = 999", page.wait("#checkpoints .scroll")
+        )
+        assert page.box("#checkpoints td")["left"] >= 0
+        assert page.box("#checkpoints td")["height"] < 40
+
+        button = page.all("#list button")[2]
+        page.driver.execute_script("arguments[0].scrollIntoView({block: 'center'})", button)
+        in_the_list = page.box("#list")["top"]
+        button.click()
+        wait_for(lambda: page.box("#list")["top"] < in_the_list)
+        page.driver.back()
+        WebDriverWait(page.driver, 20).until(
+            lambda _: abs(page.box("#list")["top"] - in_the_list) < 2
+        )
+
+
+def test_a_replay_marks_a_click(arc, page):
+    board = {"action": None, "levels_completed": 0, "pixels": [[0, "0" * 4096]]}
+    click = {"action": "click 12,40", "levels_completed": 0, "pixels": []}
+    game = {
+        "replay": [board, click],
+        "levels": 1,
+        "levels_completed": 0,
+        "actions": 1,
+        "won": False,
+    }
+    (arc.folder / "run/rl/episodes").mkdir(parents=True)
+    episode = trace(user("Q"), assistant("A"), task_id="t", game=game)
+    write_lines(arc.folder / "run/rl/episodes/step-000001.jsonl", [episode])
+    arc("report", "run")
+    page.open(arc.folder / "run/report.html")
+    page.wait("[aria-label='Next action']").click()
+    ring, canvas = page.box("#replay .click"), page.box("#replay canvas")
+    cell = [
+        64 * (ring[a] + ring[b] / 2 - canvas[a]) / canvas[b]
+        for a, b in [("x", "width"), ("y", "height")]
+    ]
+    assert cell == pytest.approx([12.5, 40.5], abs=0.2)
+
+
+def test_long_episodes_are_sampled_evenly_to_keep_the_page_within_its_bytes(page, arc):
+    noise = random.Random(0)
+    (arc.folder / "run/rl/episodes").mkdir(parents=True)
+    for step in range(1, 101):
+        answers = [noise.randbytes(10_000).hex() for _ in range(8)]
+        episodes = [trace(user("Q"), assistant(answer), task_id="t") for answer in answers]
+        write_lines(arc.folder / f"run/rl/episodes/step-{step:06}.jsonl", episodes)
+    assert "of the 800 episodes" in arc("report", "run", "--max-megabytes=2").stderr
+    assert 1.7e6 < (arc.folder / "run/report.html").stat().st_size < 2.1e6
+    page.open(arc.folder / "run/report.html")
+    while page.wait("#later").is_enabled():
+        page.wait("#later").click()
+    assert int(page.texts("#list td:nth-child(2)")[-1].split()[-1]) > 90

@@ -1,5 +1,6 @@
 """RL and evaluation through sampling servers, and their faults. test_vllm.py has a real one."""
 
+import json
 import re
 import shutil
 import signal
@@ -7,6 +8,7 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+import coin_flip
 import psutil
 import pytest
 import sampling_server
@@ -112,13 +114,14 @@ def test_a_server_that_turns_to_another_model_stops_the_run_before_the_update(af
     ],
 )
 def test_another_base_is_refused(after_sft, tiny, card, model, expected):
-
+    model = model | {"allow_different": ["quantization", "yarn"]}
     with SamplingServer(tiny, card=card) as server:
         assert re.search(expected, after_sft.refusal(*command(server), *options(model=model)), re.S)
 
 
 def test_another_base_can_be_allowed_by_name(after_sft, tiny):
-    settings = options(model={"quantization": "nf4"}, rl={"steps": 1})
+    settings = options(model={"quantization": "nf4", "allow_different": "quantization"})
+    settings += options(rl={"steps": 1})
     with SamplingServer(tiny) as server:
         done = after_sft(*command(server, allow_different="quantization"), *settings)
     assert "a little off-policy" in done.stderr and metrics(after_sft)[0]["sampler_gap"] > 1e-4
@@ -216,7 +219,7 @@ def test_eval_watch_and_solve_sample_through_servers_if_they_are_told_to(after_s
     with SamplingServer(tiny) as server:
         remote = options(servers={"api": api, "urls": server.url}, eval={"sampler": "servers"})
         text = arc("eval", "run.toml", *greedy, *remote).stderr
-        assert "warning" not in text
+        assert all("trained on" in line for line in text.splitlines() if "warning" in line)
         assert "parameters" not in text and not server.models
         assert {name: sorted(episodes_of(arc, name)[2:]) for name in expected} == expected
 
@@ -234,12 +237,35 @@ def test_eval_watch_and_solve_sample_through_servers_if_they_are_told_to(after_s
             assert bodies[-1].get("sampling_params", bodies[-1]).items() >= truncated.items()
 
 
-def test_eval_warns_of_a_server_with_another_model_or_without_the_adapter(after_sft, tiny):
-    with SamplingServer(tiny, card={"root": "other"}, ignores_adapters=True) as server:
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [
+        ({"card": {"root": "other"}}, "serves `base`"),
+        ({"ignores_adapters": True}, "exactly the base's log-probabilities"),
+    ],
+)
+def test_eval_refuses_a_server_with_another_model_or_without_the_adapter(
+    after_sft, tiny, fault, said
+):
+    with SamplingServer(tiny, **fault) as server:
         remote = options(servers={"api": "vllm", "urls": server.url})
         remote += options(eval={"sampler": "servers", "samples": 1})
-        text = after_sft("eval", "run.toml", "--checkpoint=sft", *remote).stderr
-    assert "serves `base`" in text and "exactly the base's log-probabilities" in text
+        assert said in after_sft.refusal("eval", "run.toml", "--checkpoint=sft", *remote)
+    stored = after_sft.folder.glob("run/eval/sft/*.json*")
+    assert not any(path.stat().st_size for path in stored)
+
+
+def test_a_model_that_is_stored_quantised_is_the_same_on_a_server_with_its_folder(arc, tiny):
+    model = shutil.copytree(tiny, arc.folder / "model")
+    config = json.loads((model / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "mxfp4"}
+    (model / "config.json").write_text(json.dumps(config))
+    coin_flip.set_up(arc.folder, model)
+    with SamplingServer(tiny, card={"root": str(model)}) as server:
+        remote = options(servers={"api": "vllm", "urls": server.url})
+        remote += options(eval={"sampler": "servers", "samples": 1}, episode={"max_tokens": 96})
+        (result,) = arc.json("eval", "run.toml", "--checkpoint=base", *remote)
+    assert result["episodes"] == 2
 
 
 def test_sglangs_adapter_calls_carry_its_admin_key(after_sft, tiny):

@@ -133,7 +133,8 @@ def test_a_model_that_never_loads_does_not_hold_up_the_end(arc, teacher, tiny):
     model = shutil.copytree(tiny, arc.folder / "model")
     (model / "config.json").unlink()
     os.mkfifo(model / "config.json")
-    (done,) = arc.json(*SUBMIT[:-1], "--minutes=0.05", "--set=model.name=model")
+    command = [*SUBMIT[:-1], "--minutes=0.05", "--checkpoint=base"]
+    (done,) = arc.json(*command, "--set=model.name=model")
     assert not done["finished"] and handed_in(arc)["easy"] == BLANK * 2
 
 
@@ -264,14 +265,19 @@ TTT = options(
 )
 
 
+def start_anew(arc, tasks):
+    shutil.rmtree(arc.folder / "run/submit", ignore_errors=True)
+    (arc.folder / "submission.json").unlink(missing_ok=True)
+    write_lines(arc.folder / "tasks.jsonl", tasks)
+
+
 def test_test_time_training_sees_only_examples_and_leaks_nowhere(guessing):
     arc, tasks = guessing, [two_examples("a", 1, 2), two_examples("b", 3, 4)]
     weights = arc.folder / "run/sft/adapter/adapter_model.safetensors"
     before, lockstep = weights.read_bytes(), options(sampler={"deterministic": True})
 
     def episodes_of_b(tasks, *more):
-        shutil.rmtree(arc.folder / "run/submit", ignore_errors=True)
-        write_lines(arc.folder / "tasks.jsonl", tasks)
+        start_anew(arc, tasks)
         (done,) = arc.json(*SUBMIT, *TTT, *lockstep, *more)
         own = [each for each in played(arc, "sft") if each["task"]["id"].startswith("b")]
         # Before the training, by the copy that it trained, and by the checkpoint again.
@@ -301,8 +307,7 @@ def test_test_time_training_sees_only_examples_and_leaks_nowhere(guessing):
 
 def test_test_time_training_takes_turns_with_the_sampler_on_a_gpu(guessing, tmp_path):
     arc = guessing
-    shutil.rmtree(arc.folder / "run/submit", ignore_errors=True)
-    write_lines(arc.folder / "tasks.jsonl", [two_examples("a", 1, 2)])
+    start_anew(arc, [two_examples("a", 1, 2)])
     few = options(**{"submit.ttt": {"steps": 1, "groups": 1, "group_size": 16}})
     machine = NullGpu("l4", with_data=True).environment(tmp_path)
     done = arc(*SUBMIT, *TTT, *few, "--set=submit.max_episodes=2", "--json", env=machine)
@@ -311,13 +316,12 @@ def test_test_time_training_takes_turns_with_the_sampler_on_a_gpu(guessing, tmp_
     assert json.loads(done.stdout)["tuned"] == tuning["updates"] == 1
     (trace,) = read_traces(tmp_path)
     assert trace.of("replay") and not trace.of("rejected")
-    shutil.rmtree(arc.folder / "run/submit")
 
 
 def test_quantised_servers_sample_for_training_and_for_answers_in_turn(guessing, tiny):
     arc = guessing
-    write_lines(arc.folder / "tasks.jsonl", [two_examples("a", 1, 2)])
-    with SamplingServer(tiny, card={"root": "tiny-AWQ"}) as server:
+    start_anew(arc, [two_examples("a", 1, 2)])
+    with SamplingServer(tiny, card={"root": f"{tiny.name}-AWQ"}) as server:
         servers = options(
             servers={"api": "vllm", "urls": [server.url]},
             eval={"sampler": "servers", "temperature": 0.5},

@@ -52,7 +52,8 @@ def test_a_teacher_gets_its_reasoning_back_and_its_confirmed_traces_are_kept(arc
 
 def test_the_probe_finds_an_endpoint_that_drops_reasoning(arc):
     with ScriptedTeacher(field=None) as server:
-        text = arc(*command(server, probe=True)).stderr
+        text = arc.refusal(*command(server, probe=True))
+    assert read_lines(arc.folder / "run/traces.jsonl") == [] and len(server.requests) <= 4
     assert "does not interleave thinking and tool calls: it drops the earlier reasoning" in text
 
 

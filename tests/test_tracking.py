@@ -69,11 +69,13 @@ def test_wandb_gets_every_step_offline_and_a_resumed_stage_keeps_its_run(after_s
     home = str(after_sft.folder / "home")
     env = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
     env |= {f"WANDB_{kind}_DIR": home for kind in ("CONFIG", "CACHE", "DATA")}
+    secrets = options(teacher={"extra.key": "sesame"})
+    secrets += options(envs={"far.kind": "openenv", "far.url": "http://127.0.0.1:9/sesame"})
     for steps in (2, 3):
         settings = options(
             rl={"steps": steps}, tracking={"wandb_project": "arc", "tensorboard": False}
         )
-        after_sft("rl", *settings, "--set=teacher.extra.key=sesame", env=env)
+        after_sft("rl", *settings, *secrets, env=env)
     folder = after_sft.folder / "run/rl"
     rows = [(row["rl/step"], row["rl/reward"]) for row in history(folder)]
     assert rows == logged(folder, "reward") and len(rows) == 3

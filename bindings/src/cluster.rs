@@ -41,6 +41,11 @@ pub fn is_follower() -> bool {
     std::env::var_os("LOCAL_RANK").is_some() && std::env::var("RANK").is_ok_and(|rank| rank != "0")
 }
 
+/// Whether this process is a rank that one of our own commands has started.
+pub fn is_own_rank() -> bool {
+    std::env::var_os("ARC_TRAIN_STORE").is_some()
+}
+
 /// Runs `lead` once, in the leading process of as many as the config or torchrun says.
 pub fn run(
     config: Config,

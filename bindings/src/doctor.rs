@@ -9,7 +9,7 @@ use arc_masking::ChatFormat;
 use arc_model::{ModelConfig, Runtime, catch_failure};
 use arc_rollout::CancellationToken;
 use arc_sandbox::{Isolation, Start};
-use arc_servers::{Pool, ServerApi, ServerSettings};
+use arc_servers::{Pool, ServerApi};
 use arc_settings::Config;
 use pyo3::call::PyCallArgs;
 use pyo3::prelude::*;
@@ -50,7 +50,7 @@ pub fn examine(config: &Config, mut take: impl FnMut(Finding) -> Result<()>) -> 
     check("hub", &mut || hub(config, &mut shape, &mut missing_bytes))?;
     check("kernels", &mut || kernels(config, shape.take()))?;
     check("sandbox", &mut || sandbox(config))?;
-    check("servers", &mut || servers(&config.servers))?;
+    check("servers", &mut || servers(config))?;
     check("disk", &mut || ask_python("disk", (&config.run.dir, missing_bytes)))
 }
 
@@ -78,7 +78,7 @@ fn gpu(config: &Config) -> Result<Seen> {
 
 fn hub(config: &Config, shape: &mut Option<ModelConfig>, missing_bytes: &mut u64) -> Result<Seen> {
     let name = &config.model.name;
-    let folder = host::model_folder(name, false)?;
+    let folder = host::model_folder(name, config.model.revision.as_deref(), false)?;
     *shape = ModelConfig::load(&folder.path).ok();
     ChatFormat::open(&folder.path, config.model.chat_format)?;
     if folder.revision.is_none() {
@@ -159,14 +159,16 @@ fn sandbox(config: &Config) -> Result<Seen> {
     })
 }
 
-fn servers(settings: &ServerSettings) -> Result<Seen> {
+fn servers(config: &Config) -> Result<Seen> {
+    let settings = &config.servers;
     if settings.api == ServerApi::None {
         return Ok(("none is needed, as the built-in sampler is used".to_owned(), None));
     }
     if !settings.urls.is_empty() {
         let mut at_once = settings.clone();
         at_once.patience_seconds = 0.0;
-        Pool::new(&settings.urls, &at_once, 0, &CancellationToken::default(), &|_| {})?
+        let key = settings.known_key(&config.run.dir.join("servers")).unwrap_or_default();
+        Pool::new(&settings.urls, &at_once, &key, 0, &CancellationToken::default(), &|_| {})?
             .bases(|| Ok(()))?;
         return Ok((format!("a model is served at {}", settings.urls.join(", ")), None));
     }

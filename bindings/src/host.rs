@@ -1,6 +1,7 @@
 //! What a command asks of the Python that it runs in.
 
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use anyhow::{Context, Result, anyhow};
 use arc_files::bad_input;
@@ -13,6 +14,7 @@ use arc_settings::Config;
 use arc_setup::{Device, Host, Machine, ModelFolder, Progress};
 use pyo3::prelude::*;
 
+pub use crate::plugins::converter;
 use crate::{backbone, graphs, plugins};
 
 /// The job of a config, with this Python as its host.
@@ -23,7 +25,14 @@ pub fn job_on(
     progress: Progress,
 ) -> Result<Job> {
     let name = config.model.name.clone();
-    let fetch = Box::new(move |weights| model_folder(&name, weights));
+    let revision = config.model.revision.clone();
+    // The weights must be of the same commit as the tokenizer, whatever the hub gets meanwhile.
+    let commit = OnceLock::new();
+    let fetch = Box::new(move |weights| {
+        let folder = model_folder(&name, commit.get().unwrap_or(&revision).as_deref(), weights)?;
+        commit.get_or_init(|| folder.revision.clone());
+        Ok(folder)
+    });
     let (catalog, python, plugins) = (catalog()?, python()?, plugins::IN_PYTHON);
     let host = Host { catalog, python, progress, fetch, device, peak_memory, followers, plugins };
     Job::with_machine(config, host, machine())
@@ -99,7 +108,7 @@ pub fn chat_format(model: &str) -> Result<ChatFormat> {
 
 /// The same, in that family's format whatever the model's template says.
 pub fn chat_format_as(model: &str, family: Option<ChatFamily>) -> Result<ChatFormat> {
-    ChatFormat::open(&model_folder(model, false)?.path, family)
+    ChatFormat::open(&model_folder(model, None, false)?.path, family)
 }
 
 /// Knows the datasets that are installed with the Python package.
@@ -120,7 +129,11 @@ pub fn python() -> Result<PathBuf> {
 }
 
 /// A folder that exists wins over a hub id.
-pub(crate) fn model_folder(name: &str, weights: bool) -> Result<ModelFolder> {
+pub(crate) fn model_folder(
+    name: &str,
+    revision: Option<&str>,
+    weights: bool,
+) -> Result<ModelFolder> {
     let path = Path::new(name);
     if path.is_dir() {
         return Ok(ModelFolder { path: path.to_owned(), revision: None });
@@ -129,7 +142,8 @@ pub(crate) fn model_folder(name: &str, weights: bool) -> Result<ModelFolder> {
         let hint = "a model is a hub id, or the folder that holds config.json and tokenizer.json";
         return Err(bad_input(format!("the model {name} is not a folder"), hint));
     }
-    let path: PathBuf = on_hub(|hub| hub.call_method1("download", (name, weights))?.extract())?;
+    let path: PathBuf =
+        on_hub(|hub| hub.call_method1("download", (name, weights, revision))?.extract())?;
     let revision = path.file_name().map(|commit| commit.to_string_lossy().into_owned());
     Ok(ModelFolder { path, revision })
 }

@@ -1,19 +1,37 @@
-//! The user's reward function and Weights & Biases, which both live in Python.
+//! The user's own functions and Weights & Biases, which live in Python.
+
+use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
 use arc_files::bad_input;
 use arc_settings::Config;
 use arc_setup::{Plugins, Shaper, Tracker};
+use arc_traces::{Converter, Rejection};
 use pyo3::prelude::*;
 use serde_json::{Map, Value};
 
-pub(crate) const IN_PYTHON: Plugins = Plugins { shaper, wandb };
+pub(crate) const IN_PYTHON: Plugins = Plugins { shaper, converter, wandb };
 
 fn shaper(name: &str) -> Result<Shaper> {
     let function =
         python(|py| Ok(py.import("arc_train.shaping")?.call_method1("load", (name,))?.unbind()))?;
     Ok(Box::new(move |episode| {
         python(|py| function.call1(py, (episode.to_string(),))?.extract(py))
+    }))
+}
+
+/// The function of `sft.convert`. A record on which it fails is broken.
+pub fn converter(name: &str) -> Result<Converter> {
+    let function = python(|py| {
+        Ok(py.import("arc_train.converting")?.call_method1("load", (name,))?.unbind())
+    })?;
+    Ok(Arc::new(move |record| {
+        let text = python(|py| function.call1(py, (record.to_string(),))?.extract::<String>(py));
+        let text = text.map_err(|error| Rejection::broken(format!("{error:#}")))?;
+        match arc_files::parse_json(text.as_bytes()).map_err(Rejection::broken)? {
+            Value::Null => Err(Rejection::new("not converted", "the function returned None")),
+            converted => Ok(converted),
+        }
     }))
 }
 

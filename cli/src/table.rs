@@ -7,7 +7,8 @@ use arc_files::printable;
 /// Columns under a bold header. The first `labels` are aligned left, and the figures right.
 pub(crate) fn table(header: &[&str], labels: usize, rows: &[Vec<String>]) -> String {
     let header: Vec<String> = header.iter().map(|title| (*title).to_owned()).collect();
-    let safe = |row: &Vec<String>| row.iter().map(|cell| printable(cell).into_owned()).collect();
+    let safe =
+        |row: &Vec<String>| row.iter().map(|cell| printable(cell).replace('\n', "\\n")).collect();
     let rows: Vec<Vec<String>> = [&header].into_iter().chain(rows).map(safe).collect();
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
     let widths: Vec<usize> = (0..header.len()).filter_map(width).collect();

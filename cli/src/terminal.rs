@@ -51,8 +51,9 @@ pub(crate) fn error(cause: &str, hint: Option<&str>) {
     }
 }
 
-/// A log that cannot be written is no reason to stop a job.
+/// A log that cannot be written is no reason to stop a job. Further lines are indented, so that a
+/// name with a newline cannot pass for a message of ours.
 fn log(label: &str, style: Style, text: &str) {
-    let line = format!("{style}{label}{style:#}{}\n", printable(text));
+    let line = format!("{style}{label}{style:#}{}\n", printable(text).replace('\n', "\n  "));
     let _ = anstream::stderr().write_all(line.as_bytes());
 }

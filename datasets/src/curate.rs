@@ -154,7 +154,8 @@ impl Curator<'_> {
         };
         let is_whole = self.format.is_none() || keep_within_bytes(&mut conversation);
         if !is_whole
-            && (self.filters.too_long == TooLong::Drop || conversation.turns().next().is_none())
+            && (self.filters.too_long == TooLong::Drop
+                || conversation.prompt_and_completion().1.is_empty())
         {
             let detail = format!("more than {} MiB of text", MAX_TEXT_BYTES >> 20);
             return rejected(Rejection::new("too long", detail), None);
@@ -174,7 +175,8 @@ impl Curator<'_> {
             return rejected(Rejection::new("too long", detail), length);
         }
         if was_cut {
-            keep_turns(&mut conversation, fitting);
+            let turns = conversation.given_turns() + fitting;
+            keep_turns(&mut conversation, turns);
             tokens = render(&conversation)?.unwrap_or_default();
         }
         let record = to_record(&conversation);

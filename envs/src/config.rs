@@ -20,6 +20,8 @@ pub struct EnvConfig {
     pub settings: EnvSettings,
     /// Those of `[games]`.
     pub games: GameSettings,
+    /// `rl.steps`, which reward functions can read.
+    pub rl_steps: u64,
     /// For rows, it has only what they can use.
     pub(crate) harness: Harness,
     pub(crate) custom: CustomHarness,
@@ -45,6 +47,7 @@ impl EnvConfig {
             name: name.map(str::to_owned),
             settings,
             games: GameSettings::default(),
+            rl_steps: 0,
             harness,
             custom,
         }

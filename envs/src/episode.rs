@@ -4,11 +4,13 @@
 use std::any::Any;
 
 use anyhow::{Context, Result};
+use arc_files::bad_input;
 use arc_games::GameTask;
+use arc_masking::ChatFormat;
 use arc_puzzles::Puzzle;
 use arc_rollout::{
-    Ending, Env, EnvBuilder, EnvStart, Outcome, PythonSession, PythonTool, Segment, tool_name,
-    unknown_tool,
+    Ending, Env, EnvBuilder, EnvStart, Outcome, PythonSession, PythonTool, Segment, Trajectory,
+    tool_name, unknown_tool,
 };
 use arc_sandbox::{Sandbox, Start, excerpt};
 use arc_traces::{Conversation, Message, ToolCall, ToolResult};
@@ -18,7 +20,7 @@ use serde_json::{Value, json};
 use crate::config::EnvConfig;
 use crate::leaks::ROW_KEY;
 use crate::rows::Row;
-use crate::scoring::{Scores, reward_request};
+use crate::scoring::{Finished, Scores, score_group};
 use crate::task::Input;
 use crate::workers::{Lease, WorkerPool};
 
@@ -82,6 +84,11 @@ impl EnvBuilder for CustomTask<'_> {
         Box::new(CustomEnv { task: self, start, base, worker: None, is_done: false })
     }
 
+    fn score(&self, group: &[&Trajectory], format: &ChatFormat) -> Result<Vec<Result<Outcome>>> {
+        let workers = self.workers.context("reward functions need a worker")?;
+        score_group(self, self.config, workers, !self.tools.is_empty(), group, format)
+    }
+
     fn to_json(&self) -> Value {
         match &self.base {
             Base::Puzzle(puzzle) => puzzle.to_json(),
@@ -136,11 +143,19 @@ impl Env for CustomEnv<'_> {
         if let Some(workers) = workers {
             let (row, seed) = (self.task.to_json(), self.start.group_seed);
             let request = json!({"do": "reset", "row": row, "puzzle": for_tools, "seed": seed});
-            let Said { text, .. } =
-                self.worker.insert(workers.lease()?).ask("`reset`", &request)?;
+            let context = || format!("`reset` keeps failing on {}", self.task.id());
+            let worker = self.worker.insert(workers.lease()?);
+            let Said { text, .. } = worker.insist("`reset`", &request, 1, context)?;
             if let Some(Message::User(prompt)) = opening.messages.last_mut() {
                 *prompt += &excerpt(&text, MOST_TEXT_BYTES);
             }
+        }
+        if matches!(&opening.messages[..], [Message::User(prompt)] if prompt.trim().is_empty()) {
+            let message = format!("row {} has no prompt, and `reset` adds none", self.task.id());
+            return Err(bad_input(
+                message,
+                "give it a `prompt`, or make one with `harness.template`",
+            ));
         }
         Ok(opening)
     }
@@ -184,7 +199,8 @@ impl Env for CustomEnv<'_> {
     }
 
     fn finish(self: Box<Self>, segments: &[Segment], ending: Ending) -> Result<Outcome> {
-        let Self { task: CustomTask { config, .. }, start, base, worker, .. } = *self;
+        let Self { task, start, base, worker, .. } = *self;
+        let config = task.config;
         let mut outcome = base.finish(segments, ending)?;
         outcome.info.extend(config.name.iter().map(|name| ("env".to_owned(), name.clone().into())));
         let has_no_answers = config.has_puzzles() && outcome.reward.is_none();
@@ -192,12 +208,21 @@ impl Env for CustomEnv<'_> {
             outcome.passed = (!config.has_puzzles()).then_some(false);
             return Ok(outcome);
         }
-        let mut scores = Scores::default();
+        let mut finished = Finished::default();
         if let Some(mut worker) = worker {
-            scores = worker.ask("the reward", &reward_request(segments, &outcome, start.step))?;
+            let context = || format!("`get_reward` keeps failing on {}", task.id());
+            finished = worker.insist("the reward", &json!({"do": "finish"}), 1, context)?;
             worker.release();
         }
-        if config.has_own_scale() { scores.add_to(outcome, config) } else { Ok(outcome) }
+        if !config.settings.rewards.is_empty() {
+            outcome.unscored = Some(finished.awaiting_group(start));
+            return Ok(outcome);
+        }
+        if config.has_own_scale() {
+            Scores::default().add_to(outcome, finished.own, config)
+        } else {
+            Ok(outcome)
+        }
     }
 }
 

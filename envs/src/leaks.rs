@@ -1,4 +1,4 @@
-//! Finds evaluation rows among training rows and traces.
+//! Finds evaluation rows among training rows, and evaluation tasks by their prompts among traces.
 //!
 //! Two rows overlap if all their fields but the ids are equal, or if their prompts are, up to case
 //! and spacing. With a class or a server the task may lie in other fields, so there a prompt that
@@ -7,18 +7,18 @@
 use std::collections::HashMap;
 
 use anyhow::Result;
+use arc_files::Fingerprint;
 use arc_traces::{Conversation, Message};
 
 use crate::config::EnvConfig;
-use crate::rows::Row;
-use crate::task::Input;
+use crate::task::EnvTask;
 
 /// In the metadata of a row's episodes: its [`Row::key`].
 pub const ROW_KEY: &str = "row_key";
 
 #[derive(Default)]
-pub struct RowIndex {
-    /// Each row's id, key and prompts.
+pub struct PromptIndex {
+    /// Each task's id, key and prompts. A puzzle's key is its id.
     rows: Vec<(String, String, Vec<String>)>,
     /// Places in `rows`.
     by_key: HashMap<String, usize>,
@@ -26,11 +26,12 @@ pub struct RowIndex {
     by_prompt: HashMap<String, Option<usize>>,
 }
 
-impl RowIndex {
-    pub fn add(&mut self, row: &Row, env: &EnvConfig) -> Result<()> {
-        let (place, key) = (self.rows.len(), row.key());
-        let prompts =
-            [&env.messages(Input::Row(row))?, &row.prompt].map(|messages| request_in(messages));
+impl PromptIndex {
+    pub fn add(&mut self, task: &EnvTask, env: &EnvConfig) -> Result<()> {
+        let place = self.rows.len();
+        let key = task.row().map_or_else(|| task.id().clone(), |row| row.key());
+        let own = task.row().and_then(|row| prompt_key(&row.prompt));
+        let prompts = [prompt_key(&env.messages(task.input())?), own];
         let prompts: Vec<String> =
             prompts.into_iter().flatten().filter(|_| !env.has_games()).collect();
         for prompt in &prompts {
@@ -38,7 +39,7 @@ impl RowIndex {
             first.take_if(|first| env.has_state() && *first != place && self.rows[*first].1 != key);
         }
         self.by_key.entry(key.clone()).or_insert(place);
-        self.rows.push((row.id.clone(), key, prompts));
+        self.rows.push((task.id().clone(), key, prompts));
         Ok(())
     }
 
@@ -54,12 +55,18 @@ impl RowIndex {
         })
     }
 
-    /// The id of the row that a trace is about, by the key that `distill` recorded, or else by its
+    /// For each task in turn, the keys of those of its prompts that tell it from the others.
+    pub fn telling_prompts(&self) -> impl Iterator<Item = Vec<&String>> {
+        let is_telling = |prompt: &&String| self.by_prompt[*prompt].is_some();
+        self.rows.iter().map(move |(.., prompts)| prompts.iter().filter(is_telling).collect())
+    }
+
+    /// The id of the task that a trace is about, by the key that `distill` recorded, or else by its
     /// prompt.
-    pub fn row_of(&self, trace: &Conversation) -> Option<&String> {
+    pub fn task_of(&self, trace: &Conversation) -> Option<&String> {
         let place = match trace.metadata.get(ROW_KEY).and_then(|key| key.as_str()) {
             Some(key) => self.by_key.get(key).copied(),
-            None => *self.by_prompt.get(&request_in(trace.prompt_and_completion().0)?)?,
+            None => *self.by_prompt.get(&prompt_key(trace.prompt_and_completion().0)?)?,
         };
         Some(&self.rows[place?].0)
     }
@@ -72,8 +79,9 @@ impl RowIndex {
     }
 }
 
-fn request_in(messages: &[Message]) -> Option<String> {
+/// The fingerprint of the last message, up to case and spacing, if that is the user's.
+pub fn prompt_key(messages: &[Message]) -> Option<String> {
     let Some(Message::User(text)) = messages.last() else { return None };
     let words: Vec<&str> = text.split_whitespace().collect();
-    (!words.is_empty()).then(|| words.join(" ").to_lowercase())
+    (!words.is_empty()).then(|| Fingerprint::of([words.join(" ").to_lowercase()]))
 }

@@ -16,9 +16,10 @@ mod template;
 mod workers;
 
 pub use config::EnvConfig;
-pub use leaks::{ROW_KEY, RowIndex};
+pub use leaks::{PromptIndex, ROW_KEY, prompt_key};
 pub use loaded::LoadedEnv;
 pub use preamble::Preamble;
 pub use rows::{Row, read_rows};
 pub use settings::{CustomHarness, EnvKind, EnvSettings};
 pub use task::{Content, EnvTask, fingerprint};
+pub use workers::Warn;

@@ -18,7 +18,7 @@ use crate::episode::{Base, CustomTask};
 use crate::rows::Row;
 use crate::settings::EnvSettings;
 use crate::task::{Content, EnvTask};
-use crate::workers::WorkerPool;
+use crate::workers::{Warn, WorkerPool};
 
 /// What a reward function can ask for of a puzzle.
 const PUZZLE_FIELDS: [&str; 4] = ["id", "train", "test", "attempt"];
@@ -50,8 +50,9 @@ impl LoadedEnv {
         config: EnvConfig,
         python: &Path,
         cancellation: &CancellationToken,
+        warn: Warn,
     ) -> Result<Self> {
-        let start = || WorkerPool::start(&config, python, cancellation);
+        let start = || WorkerPool::start(&config, python, cancellation, warn);
         let workers = config.needs_workers().then(start).transpose()?;
         let code = workers.as_ref().map(describe).transpose()?.unwrap_or_default();
         let has_own_reward = config.has_puzzles() || config.has_games() || code.has_reward;
@@ -130,6 +131,10 @@ impl LoadedEnv {
         let names: Vec<_> = rewards.iter().map(|name| name.rsplit(':').next()).collect();
         let scoring = json!([names, reward_weights, own_reward_weight, pass_reward]);
         let mut facts = json!([self.config.record(), self.tools, self.code.digest, url, scoring]);
+        // Earlier releases gave reward functions other arguments, so what they stored is played again.
+        if !rewards.is_empty() || url.is_some() {
+            facts = json!([facts, "whole groups", self.config.settings.sum_rewards]);
+        }
         if self.config.has_games() {
             let GameSettings { max_actions, reward, predictor, .. } = self.config.games;
             facts = json!([facts, max_actions, reward, predictor]);

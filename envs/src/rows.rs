@@ -4,12 +4,23 @@ use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 
 use anyhow::Result;
-use arc_files::{Fingerprint, bad_input, data_files, read_records};
+use arc_files::{Fingerprint, bad_input, data_files, read_table};
 use arc_games::GameSpec;
-use arc_traces::Message;
+use arc_traces::{Message, Turn, media_field, remove_nulls};
 use serde_json::{Map, Value};
 
 const ID_KEYS: [&str; 2] = ["id", "task_id"];
+/// How a text starts that a chat template has been applied to.
+const CHAT_MARKERS: [&str; 8] = [
+    "<|im_start|>",
+    "<|begin_of_text|>",
+    "<|start_header_id|>",
+    "<|start|>",
+    "<bos>",
+    "<|turn>",
+    "<start_of_turn>",
+    "<｜begin▁of▁sentence｜>",
+];
 const MOST_COLUMNS: usize = 1000;
 const HINT: &str =
     "a row is an object, whose optional `prompt` is text or a list of `{role, content}`";
@@ -24,18 +35,29 @@ pub struct Row {
     pub(crate) prompt: Vec<Message>,
     /// The game that its fields describe, if it is one.
     pub game: Option<Box<GameSpec>>,
+    /// Parquet pads its objects with nulls, which are then no part of its key.
+    is_padded: bool,
 }
 
 impl From<GameSpec> for Row {
     fn from(game: GameSpec) -> Self {
         let fields = game.facts.as_object().cloned().unwrap_or_default();
-        Self { id: game.id.clone(), fields, prompt: Vec::new(), game: Some(game.into()) }
+        Self {
+            id: game.id.clone(),
+            fields,
+            prompt: Vec::new(),
+            game: Some(game.into()),
+            is_padded: false,
+        }
     }
 }
 
 impl Row {
     /// `fallback_id` serves if it has none.
     pub fn new(fallback_id: String, record: Value) -> Result<Self, String> {
+        if let Some(key) = media_field(&record) {
+            return Err(format!("it has `{key}`, and models are given only text"));
+        }
         let Value::Object(fields) = record else { return Err("the row is no object".to_owned()) };
         let id = ID_KEYS.iter().find_map(|key| match fields.get(*key)? {
             Value::String(id) => Some(id.clone()),
@@ -43,12 +65,30 @@ impl Row {
             _ => None,
         });
         let prompt = match fields.get("prompt").unwrap_or(&Value::Null) {
-            Value::Null => Vec::new(),
+            // `messages` with a reply in them are a trace, and say nothing of the prompt.
+            Value::Null => {
+                let messages =
+                    fields.get("messages").and_then(Value::as_array).into_iter().flatten();
+                let messages: Result<Vec<_>, _> = messages.map(message).collect();
+                messages.ok().filter(|all| !all.iter().any(is_turn)).unwrap_or_default()
+            }
+            Value::String(text)
+                if CHAT_MARKERS.iter().any(|it| text.trim_start().starts_with(it)) =>
+            {
+                return Err(
+                    "its `prompt` has chat markers already, and would be wrapped again".to_owned()
+                );
+            }
             Value::String(text) => vec![Message::User(text.clone())],
             Value::Array(messages) => messages.iter().map(message).collect::<Result<_, _>>()?,
             _ => return Err("its `prompt` is neither text nor a list".to_owned()),
         };
-        Ok(Self { id: id.unwrap_or(fallback_id), fields, prompt, game: None })
+        if prompt.last().is_some_and(is_turn) {
+            return Err(
+                "its `prompt` ends with the assistant's turn, and none can be continued".into()
+            );
+        }
+        Ok(Self { id: id.unwrap_or(fallback_id), fields, prompt, game: None, is_padded: false })
     }
 
     /// The same for rows that differ only in their ids, their nulls and the order of their keys.
@@ -56,9 +96,16 @@ impl Row {
         let mut content = self.fields.clone();
         content.retain(|key, value| !value.is_null() && !ID_KEYS.contains(&&key[..]));
         let mut content = Value::from(content);
+        if self.is_padded {
+            remove_nulls(&mut content);
+        }
         content.sort_all_objects();
         Fingerprint::of([content.to_string()])
     }
+}
+
+fn is_turn(message: &Message) -> bool {
+    matches!(message, Message::Assistant(_))
 }
 
 fn message(message: &Value) -> Result<Message, String> {
@@ -70,8 +117,15 @@ fn message(message: &Value) -> Result<Message, String> {
     match message["role"].as_str().map(|role| role.trim().to_lowercase()).as_deref() {
         Some("system" | "developer") => Ok(Message::System(text)),
         Some("user") => Ok(Message::User(text)),
+        Some("assistant") if message["tool_calls"].as_array().is_some_and(|it| !it.is_empty()) => {
+            Err("its `prompt` has a tool call, and may have only words".to_owned())
+        }
+        Some("assistant") => {
+            let reasoning = message["reasoning_content"].as_str().unwrap_or_default().to_owned();
+            Ok(Message::Assistant(Turn { reasoning, content: text, calls: Vec::new() }))
+        }
         _ => Err(format!(
-            "its `prompt` has the role {}, and may have only system and user",
+            "its `prompt` has the role {}, and may have only system, user and assistant",
             message["role"]
         )),
     }
@@ -83,7 +137,8 @@ pub fn read_rows(source: &Path) -> Result<Vec<Row>> {
     let name = source.file_prefix().unwrap_or_default().to_string_lossy();
     let (mut rows, mut places, mut columns) = (Vec::new(), HashMap::new(), BTreeSet::new());
     for file in data_files(source, &[])? {
-        for record in read_records(&file)? {
+        let (records, is_padded) = read_table(&file)?;
+        for record in records {
             let row =
                 record.parse().and_then(|row| Row::new(format!("{name}-{}", rows.len() + 1), row));
             let row = row.map_err(|cause| bad_input(format!("{}: {cause}", record.place), HINT))?;
@@ -93,7 +148,7 @@ pub fn read_rows(source: &Path) -> Result<Vec<Row>> {
                 return Err(bad_input(message, "remove one, or give it another id"));
             }
             columns.extend(row.fields.keys().cloned());
-            rows.push(row);
+            rows.push(Row { is_padded, ..row });
         }
     }
     if rows.is_empty() {

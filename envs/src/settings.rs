@@ -14,6 +14,8 @@ pub struct EnvSettings {
     pub class: Option<String>,
     /// For `openenv`: the server, such as `http://localhost:8000`.
     pub url: Option<String>,
+    /// For `openenv`: add up the rewards of an episode's steps. By default the last one counts.
+    pub sum_rewards: bool,
     /// Functions with the signature of TRL's `reward_funcs`, each named as `class` is.
     pub rewards: Vec<String>,
     /// One for each of those. By default all are 1.
@@ -30,9 +32,14 @@ pub struct EnvSettings {
     pub system: Option<String>,
     /// In place of `harness.template`.
     pub template: Option<String>,
-    /// The longest that one call of your code may take. Its episode is then a failure, and no reward.
+    /// The longest that one call of your code may take, for each episode that it is about. After three
+    /// tries the episode is a failure, and no reward.
     #[default = 60.0]
     pub timeout_seconds: f64,
+    /// How long `reset` and rewards are tried again after an exception that may pass, such as that
+    /// of a judge which is down.
+    #[default = 900.0]
+    pub patience_seconds: f64,
     /// The most episodes at once, each of which has a process. By default as many as are sampled.
     pub concurrency: Option<usize>,
 }

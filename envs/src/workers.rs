@@ -7,11 +7,12 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use arc_files::{MAX_RECORD_BYTES, bad_input};
-use arc_rollout::CancellationToken;
+use arc_rollout::{CancellationToken, FatalError};
 use arc_sandbox::ForkServer;
 use parking_lot::{Condvar, Mutex};
 use serde::Deserialize;
@@ -21,6 +22,10 @@ use serde_json::{Value, json};
 use crate::config::EnvConfig;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
+/// Of a request whose exception does not look like an outage.
+const TRIES: u32 = 3;
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
 pub(crate) struct WorkerPool {
     launch: Launch,
@@ -29,8 +34,14 @@ pub(crate) struct WorkerPool {
     state: Mutex<State>,
     released: Condvar,
     timeout: Duration,
+    patience: Duration,
     cancellation: CancellationToken,
+    warn: Warn,
+    /// Whether the present outage has been reported.
+    is_waiting: AtomicBool,
 }
+
+pub type Warn = Arc<dyn Fn(String) + Send + Sync>;
 
 struct Launch {
     python: PathBuf,
@@ -63,6 +74,9 @@ pub(crate) struct Lease<'a> {
 struct Failure {
     /// The cause, and a hint.
     error: Option<(String, String)>,
+    /// The exception is of a kind that an outage raises, and not a mistake in the code.
+    #[serde(default)]
+    may_pass: bool,
 }
 
 impl WorkerPool {
@@ -71,6 +85,7 @@ impl WorkerPool {
         config: &EnvConfig,
         python: &Path,
         cancellation: &CancellationToken,
+        warn: Warn,
     ) -> Result<Self> {
         let (settings, section) = (&config.settings, config.section());
         let code = json!({"section": section, "env": settings, "tools": config.custom.tools});
@@ -84,7 +99,10 @@ impl WorkerPool {
             }),
             released: Condvar::new(),
             timeout: Duration::try_from_secs_f64(settings.timeout_seconds)?,
+            patience: Duration::try_from_secs_f64(settings.patience_seconds)?,
             cancellation: cancellation.clone(),
+            warn,
+            is_waiting: AtomicBool::new(false),
         })
     }
 
@@ -124,7 +142,7 @@ impl Launch {
         command.args(["-P", "-u", "-m", "arc_train.envs", &self.code]).stdout(std::io::stderr());
         let server = ForkServer::spawn(command)
             .with_context(|| format!("cannot start {}", self.python.display()))?;
-        let Failure { error } = server.greeting().map_err(|_| {
+        let Failure { error, .. } = server.greeting().map_err(|_| {
             let message =
                 format!("importing the code of `[{}]` ended Python, or took minutes", self.section);
             bad_input(message, "import it by hand to see why; slow work belongs in `__init__`")
@@ -136,6 +154,54 @@ impl Launch {
 impl Lease<'_> {
     /// `what` names the request in a message. After an `Err` the worker is of no more use.
     pub(crate) fn ask<T: DeserializeOwned>(&mut self, what: &str, request: &Value) -> Result<T> {
+        let line = self.exchange(what, request, 1)?;
+        match serde_json::from_slice(&line)? {
+            Failure { error: Some((cause, hint)), .. } => Err(bad_input(cause, hint)),
+            Failure { error: None, .. } => Ok(serde_json::from_slice(&line)?),
+        }
+    }
+
+    /// The same for a request about so many episodes, which can be repeated. After an exception it
+    /// is, for as long as an outage may last. One that keeps coming ends the job, with `context`.
+    pub(crate) fn insist<T: DeserializeOwned>(
+        &mut self,
+        what: &str,
+        request: &Value,
+        episodes: u32,
+        context: impl Fn() -> String,
+    ) -> Result<T> {
+        let WorkerPool { patience, cancellation, warn, is_waiting, launch, .. } = self.pool;
+        let started = Instant::now();
+        let mut tries = 0;
+        loop {
+            let line = self.exchange(what, request, episodes)?;
+            let Failure { error: Some((cause, hint)), may_pass } = serde_json::from_slice(&line)?
+            else {
+                if tries >= TRIES {
+                    is_waiting.store(false, Ordering::Relaxed);
+                }
+                return Ok(serde_json::from_slice(&line)?);
+            };
+            tries += 1;
+            if tries < TRIES {
+                continue;
+            }
+            if !may_pass || started.elapsed() >= *patience {
+                return Err(bad_input(cause, hint).context(FatalError(context())));
+            }
+            if !is_waiting.swap(true, Ordering::Relaxed) {
+                let section = &launch.section;
+                warn(format!(
+                    "trying {what} again for up to `{section}.patience_seconds`, as {cause}"
+                ));
+            }
+            let pause = FIRST_PAUSE.saturating_mul(1 << (tries - TRIES).min(16));
+            cancellation.sleep(pause.min(LONGEST_PAUSE))?;
+        }
+    }
+
+    /// The line that answers a request.
+    fn exchange(&mut self, what: &str, request: &Value, episodes: u32) -> Result<Vec<u8>> {
         let WorkerPool { timeout, cancellation, launch, .. } = self.pool;
         let worker = self.worker.as_mut().context("the worker has been released")?;
         let (mut line, started) = (Vec::new(), Instant::now());
@@ -144,7 +210,7 @@ impl Lease<'_> {
         while is_open && line.last() != Some(&b'\n') {
             cancellation.check()?;
             ensure!(
-                started.elapsed() < *timeout,
+                started.elapsed() < *timeout * episodes,
                 "{what} took more than `{}.timeout_seconds`, {}",
                 launch.section,
                 timeout.as_secs_f64()
@@ -162,10 +228,7 @@ impl Lease<'_> {
                 signal => anyhow!("the process of {what} was ended by signal {}", -signal),
             });
         }
-        match serde_json::from_slice(&line)? {
-            Failure { error: Some((cause, hint)) } => Err(bad_input(cause, hint)),
-            Failure { error: None } => Ok(serde_json::from_slice(&line)?),
-        }
+        Ok(line)
     }
 
     /// Lets another episode have the worker.

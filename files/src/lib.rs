@@ -8,6 +8,7 @@ mod error;
 mod fingerprint;
 mod json;
 mod log;
+mod output;
 mod parquet_rows;
 mod records;
 mod splitter;
@@ -19,8 +20,10 @@ pub use error::{BadInput, bad_input, cause_and_hint, suggest};
 pub use fingerprint::Fingerprint;
 pub use json::{MAX_NESTING, MAX_VALUES, parse_json, read_json};
 pub use log::JsonLog;
-pub use records::{Place, Record, data_files, read_records};
+pub use output::{Output, check_not_input};
+pub use records::{Place, Record, data_files, read_records, read_table};
 pub use text::{MAX_RECORD_BYTES, printable, read_text, starts_with_text};
 pub use write::{
     AtomicFile, DRAFT_PREFIX, copy_file, remove_folder, write_file, write_folder, write_json,
+    write_private_file,
 };

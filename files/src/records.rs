@@ -77,10 +77,21 @@ enum Source {
 ///
 /// A file that fails part of the way through ends with a broken record that says so.
 pub fn read_records(path: &Path) -> Result<impl Iterator<Item = Record> + Send + use<>> {
-    let mut source = Some(open(path)?);
+    Ok(stream(path, open(path, false)?))
+}
+
+/// The same, where Parquet's null fields stay, as they do in pyarrow. Also says if it is Parquet.
+pub fn read_table(path: &Path) -> Result<(impl Iterator<Item = Record> + Send + use<>, bool)> {
+    let source = open(path, true)?;
+    let is_parquet = matches!(source, Source::Parquet(_));
+    Ok((stream(path, source), is_parquet))
+}
+
+fn stream(path: &Path, source: Source) -> impl Iterator<Item = Record> + Send + use<> {
+    let mut source = Some(source);
     let path: Arc<Path> = path.into();
     let mut line = 0;
-    Ok(std::iter::from_fn(move || {
+    std::iter::from_fn(move || {
         let next = match source.as_mut()? {
             Source::Json(splitter) => splitter.next().map_err(anyhow::Error::from),
             Source::Parquet(rows) => rows.next().map(|row| Some((line + 1, within_limit(row?)))),
@@ -91,7 +102,7 @@ pub fn read_records(path: &Path) -> Result<impl Iterator<Item = Record> + Send +
             (line + 1, Err(format!("the rest of the file cannot be read: {error}")))
         });
         Some(Record { place: Place { path: path.clone(), line }, bytes })
-    }))
+    })
 }
 
 fn within_limit(row: Vec<u8>) -> Bytes {
@@ -101,18 +112,30 @@ fn within_limit(row: Vec<u8>) -> Bytes {
     Ok(row)
 }
 
-fn open(path: &Path) -> Result<Source> {
+fn open(path: &Path, keeps_nulls: bool) -> Result<Source> {
+    for (extensions, kind) in [(&["csv", "tsv"][..], "CSV"), (&["arrow"], "Arrow")] {
+        if has_extension(path, extensions) {
+            return Err(not_read(path, kind));
+        }
+    }
     let failed = |error| unreadable(path, &error);
     let mut bytes = BufReader::new(File::open(path).map_err(failed)?);
     if bytes.fill_buf().map_err(failed)?.starts_with(b"PAR1") {
-        return ParquetRows::open(bytes.into_inner()).map(Source::Parquet).map_err(|error| {
-            let message = format!("cannot read {}: {error}", path.display());
-            bad_input(message, "check that the file was written or downloaded to its end")
-        });
+        return ParquetRows::open(bytes.into_inner(), keeps_nulls).map(Source::Parquet).map_err(
+            |error| {
+                let message = format!("cannot read {}: {error}", path.display());
+                bad_input(message, "check that the file was written or downloaded to its end")
+            },
+        );
     }
     let named_as_lines = has_extension(path, &["jsonl", "ndjson"]);
     let splitter = decode(bytes).and_then(|text| Splitter::new(text, named_as_lines));
     splitter.map(Source::Json).map_err(failed)
+}
+
+fn not_read(path: &Path, kind: &str) -> anyhow::Error {
+    let message = format!("{} is in the {kind} format, which is not read", path.display());
+    bad_input(message, "save it as JSON Lines or Parquet, as `datasets` does with `to_parquet`")
 }
 
 fn has_extension(path: &Path, extensions: &[&str]) -> bool {
@@ -143,6 +166,10 @@ pub fn data_files(path: &Path, more_extensions: &[&str]) -> Result<Vec<PathBuf>>
                 (link, _) => link.to_owned(),
             },
         };
+        // What `datasets` saves has its rows in Arrow files, and only its metadata in JSON.
+        if found.ends_with("state.json") && found.with_file_name("dataset_info.json").exists() {
+            return Err(not_read(found.parent().unwrap_or(path), "Arrow"));
+        }
         // Opening a pipe or a device could wait for ever.
         if (found.is_file() || !found.exists())
             && !is_hidden(&found)

@@ -27,16 +27,21 @@ pub struct AtomicFile {
 impl AtomicFile {
     /// Starts the file, and makes the folders above it.
     pub fn create(path: &Path) -> Result<Self> {
+        Self::with_mode(path, 0o666)
+    }
+
+    fn with_mode(path: &Path, mode: u32) -> Result<Self> {
+        let path = &through_links(path);
         if path.exists() && !path.is_file() {
             let message = format!("cannot write {}: it is not an ordinary file", path.display());
             return Err(bad_input(message, "name a file"));
         }
         let (folder, flags) =
             (folder_of(path)?, OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC);
-        let (draft, draft_path) = match rustix::fs::open(folder, flags, Mode::from(0o666)) {
+        let (draft, draft_path) = match rustix::fs::open(folder, flags, Mode::from(mode)) {
             Ok(unnamed) => (unnamed.into(), None),
             Err(_) => {
-                let named = drafts(0o666).tempfile_in(folder).map_err(|e| unwritable(path, &e))?;
+                let named = drafts(mode).tempfile_in(folder).map_err(|e| unwritable(path, &e))?;
                 let (file, draft_path) = named.into_parts();
                 (file, Some(draft_path))
             }
@@ -79,8 +84,16 @@ pub fn copy_file(from: &Path, to: &Path) -> Result<()> {
 }
 
 pub fn write_file(path: &Path, bytes: impl AsRef<[u8]>) -> Result<()> {
-    let mut file = AtomicFile::create(path)?;
-    file.write_all(bytes.as_ref()).with_context(|| format!("cannot write {}", path.display()))?;
+    fill(AtomicFile::create(path)?, bytes.as_ref())
+}
+
+/// A file that only its owner can read.
+pub fn write_private_file(path: &Path, bytes: impl AsRef<[u8]>) -> Result<()> {
+    fill(AtomicFile::with_mode(path, 0o600)?, bytes.as_ref())
+}
+
+fn fill(mut file: AtomicFile, bytes: &[u8]) -> Result<()> {
+    file.write_all(bytes).with_context(|| format!("cannot write {}", file.path.display()))?;
     file.commit()
 }
 
@@ -91,6 +104,7 @@ pub fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
 /// Lets `fill` write into a hidden folder, which then takes the place of `path` in one step. The
 /// draft that a killed process left for the same path is removed.
 pub fn write_folder(path: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    let path = &through_links(path);
     let (folder, name) = (folder_of(path)?, path.file_name().unwrap_or_default());
     let prefix = format!("{DRAFT_PREFIX}{}-", Fingerprint::of([name.as_encoded_bytes()]));
     for stale in fs::read_dir(folder).into_iter().flatten().flatten() {
@@ -121,6 +135,18 @@ pub fn remove_folder(path: &Path) -> Result<()> {
     let aside = drafts(0o777).tempdir_in(folder_of(path)?);
     let removed = aside.and_then(|aside| fs::rename(path, aside.path()));
     removed.with_context(|| format!("cannot remove {}", path.display()))
+}
+
+/// What a symbolic link points to, even if that does not exist yet. The link itself then stays.
+fn through_links(path: &Path) -> PathBuf {
+    const MOST_LINKS: usize = 40;
+    // Without a trailing slash, which would hide that it is a link.
+    let mut path: PathBuf = path.components().collect();
+    for _ in 0..MOST_LINKS {
+        let Ok(target) = fs::read_link(&path) else { break };
+        path = path.with_file_name("").join(target).components().collect();
+    }
+    path
 }
 
 /// Temporary files are private by default; these are results, so the umask decides.

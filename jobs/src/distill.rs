@@ -8,7 +8,7 @@ use arc_datasets::{Collection, SearchTeacher, TraceCollector, Yield};
 use arc_envs::EnvTask;
 use arc_files::{Fingerprint, bad_input};
 use arc_model::ADAPTER_WEIGHTS;
-use arc_rollout::{Budget, FatalError, episode_seed};
+use arc_rollout::{Budget, FatalError, Trajectory, episode_seed};
 use arc_runfolder::{Lock, RunFolder};
 use arc_servers::{Teacher, TeacherApi, Usage};
 use arc_settings::DistillSettings;
@@ -56,7 +56,8 @@ impl<'a> Distiller<'a> {
             let message = "`distill.out` must end in .jsonl, as it grows line by line";
             return Err(bad_input(message, "`arc-train traces import` converts it afterwards"));
         }
-        let listed = setup.datasets().training_tasks("distill")?;
+        let mut listed = setup.datasets().training_tasks("distill")?;
+        setup.datasets().leave_out_reserved(&mut listed)?;
         let mut tasks: Vec<EnvTask> = listed.into_iter().map(|(_, task)| task).collect();
         let environments = Environments::load(setup.puzzles(), &tasks)?;
         tasks.sort_by_cached_key(|task| episode_seed(task.id(), &[run.seed()]));
@@ -102,10 +103,9 @@ impl<'a> Distiller<'a> {
     pub(crate) fn distill_with(&self, name: &str, workers: Workers) -> Result<Yield> {
         let (Self { settings, run, environments, .. }, config) = (self, workers.config());
         let adapter = run.find_adapter(name)?;
-        run.check_model_of(adapter.as_deref())?;
-        adapter
-            .iter()
-            .try_for_each(|folder| run.check_preambles(folder, environments.preambles()))?;
+        if let Some(folder) = &adapter {
+            run.compare_prompts(folder, &run.open_adapter(folder)?, environments.preambles());
+        }
         if config.eval.temperature == 0.0 && settings.attempts > 1 {
             run.progress
                 .warn("`eval.temperature` is 0, so each attempt at a task repeats the first");
@@ -131,7 +131,11 @@ impl<'a> Distiller<'a> {
             publish(&mut **student, *run, adapter.as_deref())?;
             let progress = run.progress;
             progress.begin(format!("distill, attempt {}", attempt + 1), 0, specs.len() as u64);
-            let take = &mut |index: usize, episode| {
+            let format = &workers.model.format;
+            let take = &mut |index: usize, mut episode: Option<Trajectory>| {
+                for segment in episode.iter_mut().flat_map(|episode| &mut episode.segments) {
+                    format.record_sampled_turns(&mut segment.conversation, &segment.tokens)?;
+                }
                 traces += usize::from(collector.add(specs[index].task.id(), attempt, episode)?);
                 done += 1;
                 progress.advance(done, format!("{traces} traces"));

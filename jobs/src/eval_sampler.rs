@@ -7,7 +7,7 @@ use arc_envs::EnvTask;
 use arc_files::Fingerprint;
 use arc_masking::ChatFamily;
 use arc_model::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, Decoder, Truncation};
-use arc_runfolder::{RunFolder, TEACHER};
+use arc_runfolder::{Identity, RunFolder, TEACHER};
 use arc_settings::{EvalSettings, Purpose, SamplerChoice};
 use arc_setup::{Environments, Inference, Puzzles, Setup, TeacherClients, Teachers, Workers};
 use serde_json::{Value, json};
@@ -65,6 +65,23 @@ impl<'a> EvalSampler<'a> {
         ))
     }
 
+    /// How the student's episodes are sampled, for people to read.
+    pub(crate) fn description(&self) -> Value {
+        let EvalSettings { temperature, top_k, top_p, min_p, sampler, .. } = *self.settings;
+        let mut description = self.workers.model.variation();
+        for (key, value) in [
+            ("sampler", json!(sampler)),
+            ("temperature", json!(temperature)),
+            ("top_k", json!(top_k)),
+            ("top_p", json!(top_p)),
+            ("min_p", json!(min_p)),
+            ("max_tokens", json!(self.puzzles.budget.max_tokens)),
+        ] {
+            description[key] = value;
+        }
+        description
+    }
+
     /// Samples from now on with that checkpoint, which must still have the fingerprint `policy`.
     /// A teacher's replies are kept in `folder`.
     pub(crate) fn prepare(
@@ -76,7 +93,9 @@ impl<'a> EvalSampler<'a> {
     ) -> Result<TeacherClients<'a>> {
         let Self { workers, run, .. } = *self;
         let preambles = self.environments.preambles();
-        adapter.iter().try_for_each(|folder| run.check_preambles(folder, preambles))?;
+        if let Some(folder) = adapter {
+            run.compare_prompts(folder, &Identity::read(folder)?, preambles);
+        }
         if name == TEACHER {
             workers.check_sampling(Purpose::TeacherEval)?;
         } else {
@@ -103,7 +122,11 @@ impl<'a> EvalSampler<'a> {
         let (base, settings) = (self.workers.model, self.settings);
         let sampler = match settings.sampler {
             SamplerChoice::Builtin => json!(self.workers.runtime().bytes_per_number()),
-            other => json!([other, self.workers.config().servers.api, base.settings.dtype]),
+            // Earlier releases checked no server's model, so what they stored is played again.
+            other => {
+                let servers = &self.workers.config().servers;
+                json!([other, servers.api, base.settings.dtype, servers.allow_different])
+            }
         };
         let mut facts = vec![
             json!(self.run.model_id()?),

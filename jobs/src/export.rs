@@ -3,11 +3,13 @@
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Result};
-use arc_files::{bad_input, read_json, write_file, write_folder, write_json};
+use anyhow::{Context, Result, ensure};
+use arc_files::{
+    bad_input, check_not_input, read_json, sha256_of, write_file, write_folder, write_json,
+};
 use arc_masking::ChatFormat;
-use arc_model::{Adapter, Precision, Quantization, Runtime};
-use arc_runfolder::{ADAPTER_RECORD, FORMAT_VERSION, RunFolder, read_versioned};
+use arc_model::{ADAPTER_WEIGHTS, Adapter, Precision, Quantization, Runtime};
+use arc_runfolder::{ADAPTER_RECORD, RunFolder, read_versioned};
 use arc_setup::BaseModel;
 use serde_json::{Map, Value, json};
 
@@ -16,44 +18,85 @@ const TEMPLATE: &str = "chat_template.jinja";
 const PROCESSORS: [&str; 3] =
     ["preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"];
 
+/// A merged model must keep this share of the adapter's update.
+const LEAST_KEPT: f64 = 0.9;
+
+#[derive(Clone, Copy)]
+pub enum ExportKind {
+    Adapter,
+    /// A whole model. Rounding its weights can take most of a small update away.
+    Merged {
+        allows_lost_update: bool,
+    },
+}
+
 pub(crate) fn export(
     run: RunFolder,
     model: &BaseModel,
     checkpoint: Option<&str>,
     out: &Path,
-    merge: bool,
+    kind: ExportKind,
 ) -> Result<()> {
     let name = checkpoint.or(run.last_stage()).unwrap_or("sft");
     let missing = || bad_input("`base` has no adapter to export", "name sft or rl");
     let adapter = run.find_adapter(name)?.ok_or_else(missing)?;
+    check_not_input(out, &[model.folder.path.clone(), adapter.clone()])?;
     check_replaceable(out)?;
-    run.check_model_of(Some(&adapter))?;
-    let (base, settings) = (model.weights_folder()?, &model.settings);
-    let mut record = run.adapter_record(&adapter)?;
+    let weights = adapter.join(ADAPTER_WEIGHTS);
+    let sha256 =
+        sha256_of(&weights).map_err(|error| bad_input(format!("{error:#}"), "restore it"))?;
+    let identity = run.open_adapter(&adapter)?;
+    let base = model.weights_folder()?;
+    let settings = &model.settings;
     write_folder(out, |folder| {
-        if merge {
-            model.merge(&adapter, folder)?;
-            write_generation_config(model.format.stop_ids(), &base, folder)?;
-            for name in PROCESSORS.into_iter().filter(|name| base.join(name).exists()) {
-                write_file(&folder.join(name), fs::read(base.join(name))?)?;
+        let kept = match kind {
+            ExportKind::Merged { allows_lost_update } => {
+                let kept = write_merged(model, &adapter, folder)?;
+                let finding =
+                    format!("rounding leaves {:.1}% of the adapter's update", 100.0 * kept);
+                if kept < LEAST_KEPT && !allows_lost_update {
+                    let hint = "export the adapter, without --merge; or merge with --set \
+                        model.dtype=fp32, and serve it in fp32; or add --allow-lost-update";
+                    return Err(bad_input(format!("{finding} in a merged model"), hint));
+                }
+                run.progress.note(finding);
+                Some(kept)
             }
-        } else {
-            let runtime = Runtime::new(Precision::Fp32, None);
-            Adapter::read(&adapter, &model.shape, runtime)?.save(folder, &model.name())?;
-        }
+            ExportKind::Adapter => {
+                let runtime = Runtime::new(Precision::Fp32, None);
+                Adapter::read(&adapter, &model.shape, runtime)?.save(folder, &model.name())?;
+                None
+            }
+        };
+        // Training may have published another adapter under that name.
+        let is_same = sha256_of(&weights)? == sha256;
+        ensure!(is_same, "{name} changed while it was being read\nhint: run the command again");
         write_tokenizer(&model.format, &base, folder)?;
-        write_file(&folder.join("README.md"), run.model_card(name, &adapter, merge)?)?;
+        write_file(&folder.join("README.md"), run.model_card(name, &identity, &sha256, kept))?;
         let names = fs::read_dir(folder)?.flatten().map(|entry| entry.file_name());
+        let mut record = identity.to_json();
         record["exported"] = names.map(|name| name.to_string_lossy().into_owned()).collect();
-        record["format_version"] = FORMAT_VERSION.into();
         write_json(&folder.join(ADAPTER_RECORD), &record)
     })?;
-    if !merge && (settings.yarn.is_some() || settings.quantization != Quantization::None) {
+    if matches!(kind, ExportKind::Adapter)
+        && (settings.yarn.is_some() || settings.quantization != Quantization::None)
+    {
         run.progress
             .warn(format!("give the adapter's base {}, or export with --merge", model.variation()));
     }
     run.progress.note(format!("{name} is in {}", out.display()));
     Ok(())
+}
+
+/// Returns the share of the update that the weights have kept.
+fn write_merged(model: &BaseModel, adapter: &Path, folder: &Path) -> Result<f64> {
+    let base = model.weights_folder()?;
+    let kept = model.merge(adapter, folder)?;
+    write_generation_config(model.format.stop_ids(), &base, folder)?;
+    for name in PROCESSORS.into_iter().filter(|name| base.join(name).exists()) {
+        write_file(&folder.join(name), fs::read(base.join(name))?)?;
+    }
+    Ok(kept)
 }
 
 /// The base's, with our stop tokens among those that end a turn.
@@ -92,6 +135,7 @@ fn write_tokenizer(format: &ChatFormat, base: &Path, folder: &Path) -> Result<()
     config.insert("eos_token".to_owned(), format.decode(&[format.stop_id()]).into());
     // Older programs read the key, and newer ones the file.
     config.insert("chat_template".to_owned(), format.template().into());
+    config.insert("response_template".to_owned(), format.response_template());
     write_json(&folder.join("tokenizer_config.json"), &config)?;
     write_file(&folder.join(TEMPLATE), format.template())
 }

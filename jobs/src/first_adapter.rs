@@ -6,13 +6,14 @@ use anyhow::Result;
 use arc_envs::Preamble;
 use arc_files::Fingerprint;
 use arc_model::{ADAPTER_WEIGHTS, Adapter, Decoder, LoraSettings};
-use arc_runfolder::RunFolder;
+use arc_runfolder::{Identity, RunFolder};
 use arc_setup::Workers;
 
 use crate::student::read_adapter_file;
 
 pub(crate) struct FirstAdapter<'a> {
-    folder: Option<PathBuf>,
+    pub(crate) folder: Option<PathBuf>,
+    pub(crate) identity: Identity,
     /// Its own if it is continued, and else the config's.
     pub(crate) lora: LoraSettings,
     workers: Workers<'a>,
@@ -21,9 +22,36 @@ pub(crate) struct FirstAdapter<'a> {
 
 impl<'a> FirstAdapter<'a> {
     pub(crate) fn find(name: &str, workers: Workers<'a>, run: RunFolder<'a>) -> Result<Self> {
-        let folder = run.find_adapter(name)?;
+        Self::at(run.find_adapter(name)?, workers, run)
+    }
+
+    /// A stage that goes on has the adapter that it began with, whatever has become of the original.
+    pub(crate) fn of_stage(
+        stage: &str,
+        restarts: bool,
+        workers: Workers<'a>,
+        run: RunFolder<'a>,
+    ) -> Result<Self> {
+        let name = workers.config().start_of(stage);
+        let Some(kept) = run.outdated_start(stage).filter(|_| !restarts) else {
+            return Self::find(name, workers, run);
+        };
+        run.progress.note(format!(
+            "{name} has changed since {stage} began, which goes on with the copy in {}",
+            kept.display()
+        ));
+        Self::at(Some(kept), workers, run)
+    }
+
+    fn at(folder: Option<PathBuf>, workers: Workers<'a>, run: RunFolder<'a>) -> Result<Self> {
         let lora = folder.as_deref().map_or(Ok(workers.config().lora), LoraSettings::of_adapter)?;
-        Ok(Self { folder, lora, workers, run })
+        let identity = folder.as_deref().map(Identity::read).transpose()?.unwrap_or_default();
+        Ok(Self { folder, identity, lora, workers, run })
+    }
+
+    /// Refuses an adapter that does not belong to the model, before anything is written.
+    pub(crate) fn check(&self) -> Result<()> {
+        self.folder.iter().try_for_each(|folder| self.run.open_adapter(folder).map(drop))
     }
 
     pub(crate) fn fingerprint(&self) -> Result<String> {
@@ -31,8 +59,10 @@ impl<'a> FirstAdapter<'a> {
         Ok(Fingerprint::of(self.folder.as_ref().map(read).transpose()?))
     }
 
-    pub(crate) fn check_preambles(&self, present: &[Preamble]) -> Result<()> {
-        self.folder.iter().try_for_each(|folder| self.run.check_preambles(folder, present))
+    pub(crate) fn compare_prompts(&self, present: &[Preamble]) {
+        self.folder
+            .iter()
+            .for_each(|folder| self.run.compare_prompts(folder, &self.identity, present));
     }
 
     pub(crate) fn load(&self, decoder: &Decoder) -> Result<Adapter> {

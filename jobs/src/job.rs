@@ -13,8 +13,7 @@ use arc_setup::{Environments, Host, Machine, Plan, Servers, Setup};
 
 use crate::distill::{DistillPilot, Distiller};
 use crate::eval::{Evaluation, Evaluator, play_games};
-use crate::export::export;
-use crate::first_adapter::FirstAdapter;
+use crate::export::{ExportKind, export};
 use crate::iterate::rounds;
 use crate::rl::{self, Pilot, RlSetup};
 use crate::sft::sft;
@@ -47,12 +46,18 @@ impl Job {
     }
 
     pub fn plan(&self) -> Result<Plan> {
-        let start = &self.0.config.rl.start_from;
-        // The run's own may be still to come.
-        if start != "sft" && !start.starts_with("sft/step-") {
-            self.run().find_adapter(start).context("`rl.start_from`")?;
+        for stage in ["rl", "sft"] {
+            let start = self.0.config.start_of(stage);
+            // The run's own may be still to come.
+            if (stage == "rl" && (start == "sft" || start.starts_with("sft/step-")))
+                || self.run().has_begun(stage)
+            {
+                continue;
+            }
+            let adapter =
+                self.run().find_adapter(start).with_context(|| format!("`{stage}.start_from`"))?;
+            adapter.iter().try_for_each(|folder| self.run().check_adapter_for_plan(folder))?;
         }
-        self.run().find_adapter(&self.0.config.sft.start_from).context("`sft.start_from`")?;
         self.0.plan()
     }
 
@@ -96,26 +101,23 @@ impl Job {
     /// Trains, or resumes training, the run's SFT adapter.
     pub fn sft(&self) -> Result<()> {
         let (settings, workers, run) = (&self.0.config.sft, self.0.workers(), self.run());
-        run.logged("sft", || {
-            let start = FirstAdapter::find(&settings.start_from, workers, run)?;
-            sft(settings, &start, self.0.datasets().sft_data()?, workers, run)
-        })
+        run.logged("sft", || sft(settings, self.0.datasets(), workers, run))
     }
 
     /// Trains, or resumes training, the run's RL adapter.
     pub fn rl(&self) -> Result<()> {
-        self.run().logged("rl", || rl::rl(&RlSetup::new(&self.0)?, None))
+        self.run().logged("rl", || rl::rl(&RlSetup::new(&self.0, false)?, None))
     }
 
     /// The same from that step's checkpoint. Later ones are set aside. 0 is the start.
     pub fn rl_from(&self, step: u64) -> Result<()> {
-        self.run().logged("rl", || rl::rl(&RlSetup::new(&self.0)?, Some(step)))
+        self.run().logged("rl", || rl::rl(&RlSetup::new(&self.0, step == 0)?, Some(step)))
     }
 
     /// Hands `take` the figures of a first step of RL, and then fails if it had nothing to
     /// reinforce. No adapter, checkpoint or metric is stored.
     pub fn pilot(&self, take: impl FnOnce(&Pilot) -> Result<()>) -> Result<()> {
-        rl::pilot(&RlSetup::new(&self.0)?, take)
+        rl::pilot(&RlSetup::new(&self.0, true)?, take)
     }
 
     pub fn serve(
@@ -158,11 +160,9 @@ impl Job {
         patience: Option<Duration>,
         take: impl FnMut(Evaluation) -> Result<()>,
     ) -> Result<()> {
-        let last_step = self.0.config.rl.steps;
         let first =
             &first.iter().map(|name| self.run().resolve(name)).collect::<Result<Vec<_>>>()?;
-        self.run()
-            .logged("eval", || Evaluator::new(&self.0)?.watch(first, last_step, patience, take))
+        self.run().logged("eval", || Evaluator::new(&self.0)?.watch(first, patience, take))
     }
 
     /// Has a checkpoint, named as for `eval`, play each game of `eval.tasks` once. Running it again
@@ -172,20 +172,15 @@ impl Job {
         self.run().logged("play", || play_games(&self.0, &name))
     }
 
-    /// Solves the tasks of `file`, and keeps it up to date. `checkpoint` is as for [`Job::solve_task`].
-    /// The config must be [`Config::for_submit`]. Running it again goes on.
+    /// Solves the tasks of `file` with that checkpoint, and keeps the file up to date. The config must
+    /// be [`Config::for_submit`]. Running it again goes on.
     pub fn submit(
         &self,
-        checkpoint: Option<&str>,
+        checkpoint: &str,
         file: &SubmissionFile,
         deadline: Deadline,
     ) -> Result<()> {
-        let name = checkpoint.or_else(|| self.run().last_stage()).unwrap_or_else(|| {
-            let folder = self.run().dir().display();
-            self.0.progress.warn(format!("{folder} has no adapter, so the base model plays"));
-            "base"
-        });
-        let name = self.run().resolve(name)?;
+        let name = self.run().resolve(checkpoint)?;
         self.run().logged("submit", || submit(&self.0, &name, file, deadline))
     }
 
@@ -224,9 +219,9 @@ impl Job {
 
     /// Writes `checkpoint`, by default the last stage's adapter, as `out`. That folder must be
     /// missing, empty, or an earlier export.
-    pub fn export(&self, checkpoint: Option<&str>, out: &Path, merge: bool) -> Result<()> {
+    pub fn export(&self, checkpoint: Option<&str>, out: &Path, kind: ExportKind) -> Result<()> {
         let checkpoint = checkpoint.map(|name| self.run().resolve(name)).transpose()?;
-        export(self.run(), &self.0.model, checkpoint.as_deref(), out, merge)
+        export(self.run(), &self.0.model, checkpoint.as_deref(), out, kind)
     }
 
     fn run(&self) -> RunFolder<'_> {

@@ -24,6 +24,7 @@ pub use distill::DistillPilot;
 pub use eval::{
     EqualTokens, Evaluation, Scores, SetScores, Spending, StrategyDifference, StrategyScores,
 };
+pub use export::ExportKind;
 pub use job::Job;
 pub use play::{Baseline, Scorecard};
 pub use rl::Pilot;

@@ -4,9 +4,9 @@ use std::time::Instant;
 
 use anyhow::Result;
 use arc_ranks::WorkerGroup;
-use arc_runfolder::{RunFolder, Stage, StageSpec, Training, resume_trainer};
+use arc_runfolder::{RunFolder, Stage, StageSpec, resume_trainer};
 use arc_settings::SftSettings;
-use arc_setup::{SftData, Workers};
+use arc_setup::{Datasets, Workers};
 use arc_trainer::{Objective, Sample, Schedule, Trainer, Update};
 use serde_json::json;
 
@@ -40,11 +40,19 @@ pub fn fine_tune(
 
 pub(crate) fn sft(
     settings: &SftSettings,
-    start: &FirstAdapter,
-    data: SftData,
+    datasets: Datasets,
     workers: Workers,
     run: RunFolder,
 ) -> Result<()> {
+    let start = FirstAdapter::of_stage("sft", false, workers, run)?;
+    // A stage that has begun keeps its data, whatever `rl.validation` has become.
+    let reserved = if run.has_begun("sft") {
+        datasets.reserved_tasks_named(&run.held_out_ids("sft")?.unwrap_or_default())
+    } else {
+        start.check()?;
+        datasets.reserved_tasks()?
+    };
+    let data = datasets.sft_data(&reserved)?;
     let (seed, SftSettings { batch_size, checkpoint_every, .. }) = (run.seed(), settings);
     run.progress.note(data.summary());
     let (mut inputs, lora) = (data.inputs(), start.lora);
@@ -52,16 +60,25 @@ pub(crate) fn sft(
     (inputs["seed"], inputs["batch_size"], inputs["lora"]) =
         (json!(seed), json!(batch_size), json!(lora));
     let (schedule, checkpoint_every) = (settings.schedule(data.epoch_length()), *checkpoint_every);
-    let training =
-        Training { harness: data.audit.harness(), preambles: data.audit.preambles().into() };
-    let spec =
-        StageSpec { name: "sft", inputs, training, schedule, checkpoint_every, resume_from: None };
+    let spec = StageSpec {
+        name: "sft",
+        inputs,
+        harness: data.audit.harness(),
+        preambles: data.audit.preambles().into(),
+        held_out: Some(reserved.iter().map(|task| task.id().clone()).collect()),
+        start: start.folder.clone(),
+        schedule,
+        checkpoint_every,
+        resume_from: None,
+    };
     let mut stage = Stage::open(run, workers, spec, &data.tasks)?;
     let decoder = workers.load_decoder(false)?;
     let first = || start.load(&decoder);
     let mut trainer = resume_trainer(workers, &decoder, stage.newest_checkpoint(), first)?;
     let (group, throughput) = (workers.group(&decoder), workers.throughput(lora));
 
+    // The command may have been killed between the last step and its verdict.
+    stage.check_divergence(&trainer)?;
     let steps = stage.begin(&trainer)?;
     let mut order = data.batches(*batch_size, seed);
     let batches = steps.map(|step| (step, order.at(step)));
@@ -82,7 +99,8 @@ pub(crate) fn sft(
             figures.push(json!({"validation_loss": loss}));
         }
         let status = format!("loss {loss:.4}, {:.0} tokens/s", work.0 as f64 / seconds);
-        stage.end_step(trainer, (status, figures))
+        stage.end_step(trainer, (status, figures))?;
+        stage.check_divergence(trainer)
     });
     stage.finish(&trainer, result)
 }

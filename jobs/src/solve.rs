@@ -34,7 +34,9 @@ pub(crate) fn solve(
     let name = checkpoint.or_else(|| run.last_stage()).unwrap_or("base");
     let adapter = run.adapter_of(name)?;
     run.progress.note(format!("{name} plays {}", task.id()));
-    adapter.iter().try_for_each(|folder| run.check_preambles(folder, environments.preambles()))?;
+    if let Some(folder) = &adapter {
+        run.compare_prompts(folder, &run.open_adapter(folder)?, environments.preambles());
+    }
     let (tasks, episodes) = (environments.builders([task])?, environments.episodes());
     let play = |policy: &dyn Policy| {
         let samples = name != TEACHER && !workers.config().samples_on_servers(Purpose::Eval);
@@ -50,7 +52,6 @@ pub(crate) fn solve(
         clients.report();
         return episode;
     }
-    run.check_model_of(adapter.as_deref())?;
     let (mut student, mut episode) = (start_student(workers, run, adapter.as_deref())?, None);
     publish(&mut *student, run, adapter.as_deref())?;
     student.serve(1, &mut |policy| play(policy).map(|played| episode = Some(played)))?;

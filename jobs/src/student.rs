@@ -47,7 +47,7 @@ pub(crate) fn publish(
     run: RunFolder,
     folder: Option<&Path>,
 ) -> Result<()> {
-    let read = |folder| run.adapter_record(folder).and_then(|_| student.read_adapter(folder));
+    let read = |folder| run.open_adapter(folder).and_then(|_| student.read_adapter(folder));
     let adapter = folder.map(read).transpose()?;
     student.publish(0, adapter.as_ref())
 }

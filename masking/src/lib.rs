@@ -11,6 +11,7 @@ mod jinja;
 mod model_template;
 mod parse;
 mod recognition;
+mod response_template;
 mod tokens;
 mod vocabulary;
 

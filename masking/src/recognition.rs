@@ -21,9 +21,9 @@ const TOOL_DESCRIPTION: &str = "Looks at a thing.";
 
 impl ChatFormat {
     /// The format of the model in `folder`, checked against its chat template. Without a `family`
-    /// the template decides, and one that we do not know is an error or a warning.
+    /// the template decides, and one that we do not know is refused.
     pub fn open(folder: &Path, family: Option<ChatFamily>) -> Result<Self> {
-        choose_format(folder, family)
+        choose_format(folder, family)?.with_end_tokens_of(folder)
     }
 }
 
@@ -44,14 +44,7 @@ fn choose_format(folder: &Path, forced: Option<ChatFamily>) -> Result<ChatFormat
             });
         };
         let formats = ChatFamily::ALL.into_iter().flat_map(formats_of).flatten();
-        // Format version 1 gave Qwen3's format to every model with these tokens, so none is refused.
-        return recognise(&template, formats.collect()).or_else(|error| {
-            let Ok(chatml) = ChatFormat::new(vocabulary, Box::new(Qwen3)) else {
-                return Err(error);
-            };
-            let warning = format!("{error}. As the model has ChatML's tokens, qwen3 is used");
-            Ok(chatml.with_warning(Some(warning)))
-        });
+        return recognise(&template, formats.collect());
     };
     let mut formats = formats_of(family).map_err(|tag| {
         let message = format!("{} has no {tag} token, which {family} needs", path.display());
@@ -79,7 +72,9 @@ fn revisions(family: ChatFamily, default_system: Option<&str>) -> Vec<Box<dyn Sy
         ChatFamily::Llama3 => {
             [true, false].map(|is_dated| Box::new(Llama3 { is_dated }) as _).into()
         }
-        ChatFamily::Harmony => vec![Box::new(Harmony)],
+        ChatFamily::Harmony => {
+            [true, false].map(|quotes_results| Box::new(Harmony { quotes_results }) as _).into()
+        }
         ChatFamily::Gemma4 => vec![Box::new(Gemma4)],
     }
 }
@@ -95,14 +90,29 @@ fn recognise(template: &ModelTemplate, mut formats: Vec<ChatFormat>) -> Result<C
             bad_input(format!("the chat template in {path} cannot be run: {cause}"), hint())
         })?;
     }
-    // Qwen3-Instruct writes what Qwen2.5 does but for the default system prompt, and keeps Qwen3's
-    // format. So do the ChatML models that have no tools.
-    let may_be_qwen2_5 = has_tools(template) && !default_system(template).is_empty();
-    formats.retain(|format| format.family() != ChatFamily::Qwen2_5 || may_be_qwen2_5);
+    // The ChatML models that have no tools get Qwen3's format.
+    formats.retain(|format| format.family() != ChatFamily::Qwen2_5 || has_tools(template));
     formats.retain(|format| shares_syntax(template, format));
-    closest(template, formats).ok_or_else(|| {
+    // A template that writes thinking only where there is some fits Qwen3's samples too, as all of
+    // those have it. So the family that does not think wins a tie.
+    formats.sort_by_key(|format| format.family().thinks());
+    let format = closest(template, formats).ok_or_else(|| {
         bad_input(format!("the chat template in {path} is of no format that we know"), hint())
-    })
+    })?;
+    if let Some(difference) = differences(template, &format).first() {
+        let family = format.family();
+        let message =
+            format!("the chat template in {path} is nearest to {family}, but {difference}");
+        let hint = format!(
+            "set model.chat_format to \"{family}\" to train it in that format all the same"
+        );
+        return Err(bad_input(message, hint));
+    }
+    let system =
+        Some(default_system(template)).filter(|text| !text.is_empty() && !has_tools(template));
+    Ok(format.with_warning(system.map(|text| {
+        format!("the template in {path} has the default system prompt {text:?}, which is used only if `harness.system` says so")
+    })))
 }
 
 fn hint() -> String {

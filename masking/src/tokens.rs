@@ -9,6 +9,8 @@ pub enum Role {
     System,
     User,
     ToolResult,
+    /// An assistant's turn that is part of the prompt.
+    Example,
     /// The thinking block, with its tags.
     Thinking,
     Answer,
@@ -27,6 +29,7 @@ impl Role {
             Self::System => "system",
             Self::User => "user",
             Self::ToolResult => "tool_result",
+            Self::Example => "example",
             Self::Thinking => "thinking",
             Self::Answer => "answer",
             Self::ToolCall => "tool_call",
@@ -37,7 +40,7 @@ impl Role {
 
     /// Whether a token of this role is a target of the loss.
     pub fn is_trained(self) -> bool {
-        !matches!(self, Self::Frame | Self::System | Self::User | Self::ToolResult)
+        !matches!(self, Self::Frame | Self::System | Self::User | Self::ToolResult | Self::Example)
     }
 }
 
@@ -95,6 +98,15 @@ impl Tokens {
     pub(crate) fn last_turn(&self) -> &[u32] {
         let context = self.roles.iter().rposition(|role| !role.is_trained());
         &self.ids[context.map_or(0, |at| at + 1)..]
+    }
+
+    /// Makes context of the first `count` turns.
+    pub(crate) fn with_given_turns(mut self, count: usize) -> Self {
+        let stretches = self.roles.chunk_by_mut(|a, b| a.is_trained() == b.is_trained());
+        for turn in stretches.filter(|stretch| stretch[0].is_trained()).take(count) {
+            turn.fill(Role::Example);
+        }
+        self
     }
 
     pub(crate) fn push(&mut self, id: u32, role: Role) {

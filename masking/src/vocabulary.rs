@@ -3,13 +3,17 @@ use std::path::Path;
 
 use anyhow::{Result, anyhow};
 use arc_files::{bad_input, read_text};
-use tokenizers::{AddedVocabulary, Encoding, Tokenizer};
+use tokenizers::{AddedToken, AddedVocabulary, Encoding, Tokenizer};
 
 use crate::tokens::{Role, Tokens};
 
-/// A tokenizer in which text can only ever become ordinary tokens.
+/// The tags of the families' syntax that a vocabulary may have without marking them as special.
+const TAGS: [&str; 6] =
+    ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"];
+
+/// A tokenizer in which text can never become a control token.
 pub(crate) struct Vocabulary {
-    /// Has no added tokens, whether they are marked special or not: Qwen3's tags are not.
+    /// Of the added tokens it finds only those that are words, such as a user's `<answer>`.
     plain: Tokenizer,
     added_ids: HashMap<String, u32>,
     added_texts: HashMap<u32, String>,
@@ -25,18 +29,34 @@ impl Vocabulary {
         let mut plain: Tokenizer = read_text(path)?.parse().map_err(invalid)?;
         let added = plain.get_added_tokens_decoder();
         let special_ids = added.iter().filter(|(_, t)| t.special).map(|(id, _)| *id).collect();
+        let is_control = |token: &&AddedToken| {
+            let text = &token.content[..];
+            token.special || TAGS.contains(&text) || text.starts_with("<|") || text.ends_with("|>")
+        };
+        let controls: Vec<AddedToken> =
+            added.values().filter(is_control).map(|token| token.clone().special(true)).collect();
+        let has_words = controls.len() < added.len();
         let added_texts: HashMap<u32, String> =
             added.into_iter().map(|(id, token)| (id, token.content)).collect();
         let added_ids = added_texts.iter().map(|(id, text)| (text.clone(), *id)).collect();
         // A tokenizer saved after training can carry that run's truncation and padding.
         plain.with_truncation(None).map_err(invalid)?.with_padding(None);
-        plain.with_added_vocabulary(AddedVocabulary::new());
+        if has_words {
+            plain.add_special_tokens(controls).map_err(invalid)?;
+            plain.set_encode_special_tokens(true);
+        } else {
+            plain.with_added_vocabulary(AddedVocabulary::new());
+        }
         Ok(Self { plain, added_ids, added_texts, special_ids })
     }
 
     /// The id of a marker or tag, if it is one token in this vocabulary.
     pub(crate) fn control(&self, tag: &str) -> Option<u32> {
         self.added_ids.get(tag).copied()
+    }
+
+    pub(crate) fn is_special(&self, id: u32) -> bool {
+        self.special_ids.contains(&id)
     }
 
     pub(crate) fn size(&self) -> usize {

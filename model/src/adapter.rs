@@ -66,6 +66,13 @@ impl Adapter {
         f64::from(self.settings.alpha) / f64::from(self.settings.rank)
     }
 
+    /// Whether every `B` is zero, as before the first update.
+    pub fn changes_nothing(&self) -> bool {
+        let mut ups =
+            self.matrices(&self.values).into_iter().filter(|(name, _)| !name.ends_with(LORA_A));
+        ups.all(|(_, matrix)| matrix.count_nonzero(None).int64_value(&[]) == 0)
+    }
+
     pub fn settings(&self) -> LoraSettings {
         self.settings
     }

@@ -99,13 +99,15 @@ impl ModelConfig {
         let heads = json["num_attention_heads"].as_i64().unwrap_or(1).max(1);
         let head_dim =
             if is_qwen3 { 128 } else { json["hidden_size"].as_i64().unwrap_or(0) / heads };
-        // transformers 5 moved the base into `rope_parameters`.
-        let rope_theta = json["rope_parameters"]["rope_theta"].as_f64().unwrap_or(10_000.0);
+        // transformers 5 moved the base into `rope_parameters`, which wins over the older key.
+        if let Some(theta) = json["rope_parameters"]["rope_theta"].as_f64() {
+            json["rope_theta"] = theta.into();
+        }
         let defaults: [(&str, Value); 5] = [
             ("num_key_value_heads", heads.into()),
             ("head_dim", head_dim.into()),
             ("rms_norm_eps", 1e-6.into()),
-            ("rope_theta", rope_theta.into()),
+            ("rope_theta", 10_000.0.into()),
             ("tie_word_embeddings", false.into()),
         ];
         for (key, default) in defaults {

@@ -40,7 +40,7 @@ pub use decoder::Decoder;
 pub use flops::Flops;
 pub use memory::{Footprint, PassMemory, Workload};
 pub use memory_plan::{MemoryBudget, MemoryPlan, SavedTensors};
-pub use peft::{ADAPTER_CONFIG, ADAPTER_WEIGHTS};
+pub use peft::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, partial_targets};
 pub use positions::Yarn;
 pub use runtime::{Capture, KernelChoice, Precision, Replay, Runtime};
 pub use sampler::{

@@ -19,13 +19,15 @@ const SHARD_BYTES: usize = 1 << 30;
 impl ModelConfig {
     /// Writes the weights and `config.json` of the model in `base` into `out`, with the adapter
     /// added. A quantised base is written as it expands, since the adapter was trained on that.
+    /// Returns the share of the update that survives the rounding: the change of the weights,
+    /// projected on the update.
     pub fn merge(
         &self,
         base: &Path,
         adapter: &Path,
         precision: Precision,
         out: &Path,
-    ) -> Result<()> {
+    ) -> Result<f64> {
         ensure!(!self.is_foreign(), "only transformers can merge into this architecture");
         let exact = Runtime::new(Precision::Fp32, None);
         let (kind, dtype) = match precision {
@@ -36,6 +38,8 @@ impl ModelConfig {
         let low_rank: HashMap<String, Tensor> =
             adapter.matrices(adapter.values()).into_iter().collect();
         let (mut others, mut shards) = (files.shapes(), Shards::default());
+        let mut kept = 0.0;
+        let mut wanted = 0.0;
         for layer in (0..self.num_hidden_layers).map(|index| format!("model.layers.{index}")) {
             for (inputs, parts) in self.projections() {
                 for part in parts {
@@ -44,12 +48,18 @@ impl ModelConfig {
                         |half: &str| &low_rank[&format!("base_model.model.{name}.{half}.weight")];
                     let frozen =
                         Linear::load(&files, &layer, (inputs, &[part]), self.quantization, exact)?;
-                    let mut merged = frozen.matrix(exact.ops());
+                    let frozen = frozen.matrix(exact.ops());
+                    let mut merged = frozen.to_kind(kind);
                     if self.is_target(part.0) {
-                        merged = merged.addmm(&(of("lora_B") * adapter.scale()), of("lora_A"));
+                        let update = (of("lora_B") * adapter.scale()).mm(of("lora_A"));
+                        let before = merged.to_kind(Kind::Float);
+                        merged = (frozen + &update).to_kind(kind);
+                        let along = |x: &Tensor| (x * &update).sum(Kind::Double).double_value(&[]);
+                        kept += along(&(merged.to_kind(Kind::Float) - before));
+                        wanted += along(&update);
                     }
                     others.remove(&format!("{name}.weight"));
-                    shards.add(format!("{name}.weight"), merged.to_kind(kind), out)?;
+                    shards.add(format!("{name}.weight"), merged, out)?;
                 }
             }
         }
@@ -68,7 +78,8 @@ impl ModelConfig {
             config.insert("tie_word_embeddings".to_owned(), false.into());
         }
         config.extend(self.yarn_keys().into_iter().flatten());
-        write_json(&out.join("config.json"), &config)
+        write_json(&out.join("config.json"), &config)?;
+        Ok(if wanted > 0.0 { kept / wanted } else { 1.0 })
     }
 }
 

@@ -6,7 +6,8 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
-use std::hash::{DefaultHasher, Hash, Hasher};
+
+use arc_files::Fingerprint;
 
 use crate::augment::Augmentation;
 use crate::grid::Grid;
@@ -39,11 +40,29 @@ impl TaskIndex {
     }
 
     pub fn add(&mut self, task: &Problem) {
-        for key in pair_keys(task).into_keys() {
+        self.insert(&task.id, whole_key(&task.puzzle), pair_keys(task).into_keys());
+    }
+
+    /// All that an index needs of a task, as text: the key of the whole, and then each pair's.
+    pub fn keys_of(task: &Problem) -> String {
+        let keys = [whole_key(&task.puzzle)].into_iter().chain(pair_keys(task).into_keys());
+        keys.map(|key| format!("{key:016x}")).collect::<Vec<_>>().join(" ")
+    }
+
+    /// Adds a task without an id, by its [`TaskIndex::keys_of`].
+    pub fn add_keys(&mut self, keys: &str) {
+        let mut keys = keys.split(' ').flat_map(|key| u64::from_str_radix(key, 16));
+        if let Some(whole) = keys.next() {
+            self.insert("", whole, keys);
+        }
+    }
+
+    fn insert(&mut self, id: &str, whole: u64, pairs: impl Iterator<Item = u64>) {
+        for key in pairs {
             self.by_pair.entry(key).or_default().push(self.ids.len());
         }
-        self.by_whole.entry(whole_key(&task.puzzle)).or_default().push(self.ids.len());
-        self.ids.push(task.id.clone());
+        self.by_whole.entry(whole).or_default().push(self.ids.len());
+        self.ids.push(id.to_owned());
     }
 
     /// The tasks that `task` overlaps, in the order in which they were added.
@@ -107,7 +126,10 @@ fn whole_key(puzzle: &Puzzle) -> u64 {
         });
         colours.iter_mut().for_each(|uses| uses.sort_unstable());
         colours.sort_unstable();
-        hash(&colours)
+        let uses = colours.iter().flatten();
+        hash(&Vec::from_iter(
+            uses.flat_map(|(key, label)| key.to_le_bytes().into_iter().chain([*label])),
+        ))
     };
     Augmentation::symmetries().map(key).into_iter().fold(u64::MAX, u64::min)
 }
@@ -144,9 +166,7 @@ fn evidence([input, output]: [&Grid; 2]) -> f64 {
     orders(cells) - counts.map(orders).iter().sum::<f64>() - orders(colours) + cells as f64 / 4.0
 }
 
-/// These are never stored, so the method may change.
-fn hash(value: &impl Hash) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    value.hash(&mut hasher);
-    hasher.finish()
+/// Adapters store these keys, so the method is fixed.
+fn hash(bytes: &[u8]) -> u64 {
+    Fingerprint::default().add(bytes).number()
 }

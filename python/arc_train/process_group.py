@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import FileStore, Store
 from torch.distributed.rendezvous import rendezvous
 
 from arc_train.heartbeats import SECONDS_BETWEEN, Heartbeats, RankError, in_thread
@@ -45,9 +46,22 @@ class ProcessGroup:
                 )
 
         def join() -> Heartbeats:
-            store, rank, size = next(rendezvous("env://", timeout=FOR_EVER))
-            heartbeats = Heartbeats(store, rank, size, patience_seconds)
-            dist.init_process_group("gloo", timeout=FOR_EVER)
+            store: Store
+            if path := os.environ.get("ARC_TRAIN_STORE"):
+                rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+                store = FileStore(path)
+                store.set_timeout(FOR_EVER)
+                # A store of its own, as one that waits for a key serves no other thread.
+                beats = FileStore(f"{path}-heartbeats")
+                beats.set_timeout(FOR_EVER)
+                heartbeats = Heartbeats(beats, rank, size, patience_seconds)
+                dist.init_process_group(
+                    "gloo", store=store, rank=rank, world_size=size, timeout=FOR_EVER
+                )
+            else:
+                store, rank, size = next(rendezvous("env://", timeout=FOR_EVER))
+                heartbeats = Heartbeats(store, rank, size, patience_seconds)
+                dist.init_process_group("gloo", timeout=FOR_EVER)
             return heartbeats
 
         self.heartbeats = in_thread(join, give_up_in_time)

@@ -119,6 +119,8 @@ class Evaluation(TypedDict):
     """Scores are `None` if no task has answers."""
 
     checkpoint: str
+    complete: bool
+    """False while some episodes could not be played."""
     score: float | None
     score_interval: list[float] | None
     pass_at_1: float | None

@@ -74,9 +74,17 @@ class Run:
         flags = _flags(player=player, games=games, max_actions=max_actions)
         return cast(list[dict[str, object]], self._run("play", "--json", *flags))
 
-    def export(self, out: Path, *, checkpoint: Path | None = None, merge: bool = False) -> None:
+    def export(
+        self,
+        out: Path,
+        *,
+        checkpoint: Path | None = None,
+        merge: bool = False,
+        allow_lost_update: bool = False,
+    ) -> None:
         """Writes a PEFT adapter, or with `merge` a whole model. By default, the last stage's."""
-        self._run("export", *_flags(out=out, checkpoint=checkpoint), *["--merge"] * merge)
+        switches = ["--merge"] * merge + ["--allow-lost-update"] * allow_lost_update
+        self._run("export", *_flags(out=out, checkpoint=checkpoint), *switches)
 
     def solve(
         self, task: Mapping[str, object], *, checkpoint: Path | None = None, env: str | None = None

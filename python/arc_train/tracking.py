@@ -20,6 +20,8 @@ class Log:
             cause = "`tracking.wandb_project` needs the wandb package"
             raise BadInput(cause, "pip install wandb") from error
         config = json.loads(config_json)
+        for env in [config["env"], *config.get("envs", {}).values()]:
+            env.pop("url", None)
         run_folder = Path(config["run"]["dir"]).resolve()
         folder = run_folder / stage
         folder.mkdir(parents=True, exist_ok=True)

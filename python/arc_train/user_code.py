@@ -2,9 +2,11 @@
 
 import importlib
 import importlib.util
+import site
 import sys
+import sysconfig
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -28,6 +30,18 @@ def load(key: str, name: str) -> tuple[Callable[..., Any], ModuleType]:
     if not callable(found):
         raise BadInput(f"`{key}`: {name} cannot be called", "name a function or a class")
     return found, module
+
+
+def own_files(modules: Iterable[ModuleType]) -> list[Path]:
+    """The files of those modules that are the user's own, and not Python's or a package's."""
+    places = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    installed = [Path(place).resolve() for place in [*places, _PACKAGE]]
+    # Some packages put objects among the modules whose attributes import more.
+    names = (vars(module).get("__file__") for module in modules if isinstance(module, ModuleType))
+    files = {Path(name).resolve() for name in names if isinstance(name, str)}
+    return sorted(
+        file for file in files if file.is_file() and not any(map(file.is_relative_to, installed))
+    )
 
 
 def account(error: BaseException) -> str:

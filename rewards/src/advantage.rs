@@ -12,9 +12,21 @@ pub enum Scaling {
     Deviation,
 }
 
+/// Rewards this close are equal: `0.1 + 0.2` is `0.3`. The first bound is a share of their size, and
+/// the second is for sums that cancel.
+const RELATIVE_ROUNDING: f64 = 1e-12;
+const ABSOLUTE_ROUNDING: f64 = 1e-15;
+
+/// Whether any two of the rewards differ by more than rounding.
+pub fn differ(rewards: &[f64]) -> bool {
+    let lowest = rewards.iter().copied().fold(f64::INFINITY, f64::min);
+    let highest = rewards.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+    highest - lowest > RELATIVE_ROUNDING * highest.abs().max(lowest.abs()) + ABSOLUTE_ROUNDING
+}
+
 /// Each reward minus the group's mean. Equal rewards give exactly 0, whatever rounding would say.
 pub fn advantages(rewards: &[f64], scaling: Scaling) -> Vec<f64> {
-    if rewards.iter().all(|reward| *reward == rewards[0]) {
+    if !differ(rewards) {
         return vec![0.0; rewards.len()];
     }
     let count = rewards.len() as f64;
@@ -43,6 +55,8 @@ mod tests {
         for scaling in [Scaling::None, Scaling::Deviation] {
             assert_eq!(advantages(&[0.35; 8], scaling), [0.0; 8]);
             assert_eq!(advantages(&[1.0], scaling), [0.0]);
+            assert_eq!(advantages(&[0.1 + 0.2, 0.3], scaling), [0.0; 2]);
+            assert_eq!(advantages(&[0.1 + 0.2 - 0.3, 0.0], scaling), [0.0; 2]);
         }
     }
 }

@@ -12,7 +12,7 @@ mod score;
 mod statistics;
 mod submission;
 
-pub use advantage::{Scaling, advantages};
+pub use advantage::{Scaling, advantages, differ};
 pub use answer::extract_program;
 pub use attempt::{Attempt, misfit, puzzle_variables};
 pub use choice::{Choice, Guesses, agreement};

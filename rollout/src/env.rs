@@ -4,11 +4,12 @@ use std::any::Any;
 
 use anyhow::Result;
 use arc_files::Fingerprint;
+use arc_masking::ChatFormat;
 use arc_traces::{Conversation, ToolCall, ToolResult};
 use serde_json::Value;
 
 use crate::segment::Segment;
-use crate::trajectory::{Ending, Outcome};
+use crate::trajectory::{Ending, Outcome, Trajectory};
 use crate::wording::wording;
 
 /// The environment of one episode. An `Err` is an infrastructure failure: the episode is played
@@ -55,6 +56,12 @@ pub trait EnvBuilder: Send + Sync {
     fn id(&self) -> &str;
 
     fn build(&self, start: EnvStart) -> Box<dyn Env + '_>;
+
+    /// The outcomes of those episodes of a group that [`Env::finish`] has left unscored. An inner
+    /// error is an episode that has no reward.
+    fn score(&self, group: &[&Trajectory], _format: &ChatFormat) -> Result<Vec<Result<Outcome>>> {
+        Ok(group.iter().map(|episode| Ok(episode.outcome.clone())).collect())
+    }
 
     /// What is stored of the task beside its episodes.
     fn to_json(&self) -> Value;

@@ -1,5 +1,7 @@
 //! Turns of a policy and replies of an environment, within a budget of tokens and tool calls.
 
+use std::ops::Range;
+
 use anyhow::{Result, ensure};
 use arc_masking::{ChatFormat, Parsed, Tokens};
 use arc_traces::{Message, ToolResult};
@@ -8,7 +10,8 @@ use crate::budget::Budget;
 use crate::cancellation::CancellationToken;
 use crate::contexts::{Contexts, Limits, Segmenting};
 use crate::env::{Env, EnvStart, EpisodeSpec};
-use crate::parallel::in_parallel_after;
+use crate::gathering::{Gathering, score_group};
+use crate::parallel::{in_parallel_after, with_retries};
 use crate::policy::{Agent, EpisodeStart, Policy, Reply};
 use crate::segment::Segment;
 use crate::tool_errors::{NO_CALLS_LEFT, UNREADABLE_CALL};
@@ -55,13 +58,41 @@ impl<'a> EpisodeLoop<'a> {
         episodes: &[EpisodeSpec],
         take: impl FnMut(usize, Result<Trajectory>) -> Result<()>,
     ) -> Result<()> {
-        let play = |index| self.play(policy, episodes[index], index);
-        let threads = policy.concurrency().min(self.concurrency);
-        in_parallel_after(self.has_succeeded, episodes.len(), threads, play, take)
+        self.play_part(policy, &Gathering::new(episodes), 0..episodes.len(), take)
     }
 
-    /// Plays one, as the `index`th of its batch. An `Err` is a failure of ours, and is no reward.
+    /// Plays some of a batch. `take` gets each episode with its index in the batch, once it has its
+    /// reward. That may be in a later part, with the last of its group.
+    pub fn play_part(
+        &self,
+        policy: &dyn Policy,
+        batch: &Gathering,
+        part: Range<usize>,
+        take: impl FnMut(usize, Result<Trajectory>) -> Result<()>,
+    ) -> Result<()> {
+        let play = |place: usize| {
+            let index = part.start + place;
+            let played = with_retries(|| self.play_unscored(policy, batch.specs[index], place));
+            batch.add(index, played, self.format)
+        };
+        let threads = policy.concurrency().min(self.concurrency);
+        in_parallel_after(self.has_succeeded, part.len(), threads, play, take)
+    }
+
+    /// Plays one as a group of its own, and as the `index`th of its batch. An `Err` is a failure of
+    /// ours, and is no reward.
     pub fn play(
+        &self,
+        policy: &dyn Policy,
+        episode: EpisodeSpec,
+        index: usize,
+    ) -> Result<Trajectory> {
+        let played = self.play_unscored(policy, episode, index)?;
+        score_group(episode.task, vec![played], self.format).remove(0)
+    }
+
+    /// The same, without a reward that needs the whole group. [`score_group`] adds that.
+    pub fn play_unscored(
         &self,
         policy: &dyn Policy,
         episode: EpisodeSpec,

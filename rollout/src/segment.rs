@@ -1,6 +1,6 @@
 use anyhow::Result;
 use arc_masking::{ChatFormat, Tokens};
-use arc_traces::{Conversation, Message, ToolResult, to_record};
+use arc_traces::{Conversation, GIVEN_TURNS, Message, ToolResult, to_record};
 use serde_json::{Value, json};
 
 use crate::wording::wording;
@@ -26,7 +26,10 @@ impl Segment {
     }
 
     /// The same for any opening messages.
-    pub fn open(conversation: Conversation, format: &ChatFormat) -> Result<Self> {
+    pub fn open(mut conversation: Conversation, format: &ChatFormat) -> Result<Self> {
+        if let given @ 1.. = conversation.turns().count() {
+            conversation.metadata.insert(GIVEN_TURNS.to_owned(), given.into());
+        }
         let tokens = format.prompt(&conversation.messages, &conversation.tools)?;
         Ok(Self { conversation, tokens, ..Self::default() })
     }

@@ -37,6 +37,8 @@ pub struct Outcome {
     pub reward_parts: BTreeMap<String, f64>,
     /// Further keys of the episode's record.
     pub info: Map<String, Value>,
+    /// While the reward awaits the rest of the group: what [`crate::EnvBuilder::score`] needs.
+    pub unscored: Option<Value>,
 }
 
 impl Outcome {

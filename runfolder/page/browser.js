@@ -13,7 +13,7 @@ const nameOf = (row) => `${origin(row)}:${row.line}`;
 const plain = (text) => text.replace(/\s/g, "").toLowerCase();
 
 // The list holds one page of rows, and an episode is unpacked when it is opened. The address holds
-// the filters, the episode and the view.
+// the filters, the episode, the view, and whether its group's extremes are shown.
 class Browser {
   constructor(index) {
     this.index = index;
@@ -24,8 +24,10 @@ class Browser {
     for (const field of this.fields) {
       field.addEventListener(field.tagName === "SELECT" ? "change" : "input", () => {
         this.filter();
-        // Typing makes no entry in the history for each letter.
-        this.remember(field.type === "search" || field.type === "number");
+        // What is typed into one field makes one entry in the history, not one for each letter.
+        const goesOn = this.typedInto === field;
+        this.remember(goesOn);
+        if (field.type === "search" || field.type === "number") this.typedInto = field;
       });
     }
     byId("filters").addEventListener("submit", (event) => event.preventDefault());
@@ -36,6 +38,9 @@ class Browser {
       });
     }
     addEventListener("popstate", () => this.restore());
+    // The page changes its height with the episode, so it restores each entry's position itself.
+    history.scrollRestoration = "manual";
+    addEventListener("click", () => history.replaceState({ top: scrollY }, ""), { capture: true });
     this.restore();
   }
 
@@ -43,17 +48,37 @@ class Browser {
     const state = new URLSearchParams([...new FormData(byId("filters"))].filter(([, value]) => value));
     if (this.chosen) state.set("episode", nameOf(this.chosen));
     if (this.prefersTokens) state.set("view", "tokens");
+    if (this.compares) state.set("compare", "group");
     history[replaces ? "replaceState" : "pushState"](null, "", `#${state}`);
+    this.typedInto = null;
+    byId("missing").textContent = "";
   }
 
-  restore() {
+  async restore() {
     const state = new URLSearchParams(location.hash.slice(1));
     for (const field of this.fields) {
       if (field.type === "checkbox") field.checked = state.has(field.name);
       else field.value = state.get(field.name) ?? "";
     }
     this.prefersTokens = state.get("view") === "tokens";
-    this.filter((row) => nameOf(row) === state.get("episode"));
+    this.typedInto = null;
+    const position = history.state;
+    const name = state.get("episode");
+    const isWanted = (row) => nameOf(row) === name;
+    // An episode that the address's own filters hide is shown all the same.
+    if (this.index.some(isWanted) && !this.matching().some(isWanted)) byId("filters").reset();
+
+    const opened = this.filter(isWanted);
+    const isMissing = name !== null && !this.found.some(isWanted);
+    byId("missing").textContent = isMissing ? `This page does not hold the episode ${name}.` : "";
+    if (isMissing) {
+      this.open(undefined);
+      byId("missing").scrollIntoView();
+      return;
+    }
+    await opened;
+    if (state.has("compare")) await this.showExtremes(this.chosen);
+    if (position) scrollTo(0, position.top);
   }
 
   showTask(task, source) {
@@ -65,11 +90,17 @@ class Browser {
 
   // Opens the first that `isWanted` and brings it into view, or else opens the first of all.
   filter(isWanted = () => false) {
+    this.found = this.matching();
+    const wanted = this.found.find(isWanted);
+    return this.turnTo(wanted ?? this.found[0], Boolean(wanted));
+  }
+
+  matching() {
     const [source, outcome, typed, step] = ["source", "outcome", "task", "step"].map((name) => this.fields[name].value);
     const [task, needsErrors] = [plain(typed), this.fields.errors.checked];
     // A whole id finds its task alone, and not those whose ids go on.
     const isWhole = this.index.some((row) => plain(row.task) === task);
-    this.found = this.index.filter(
+    return this.index.filter(
       (row) =>
         (!source || row.source === source) &&
         OUTCOMES[outcome](row) &&
@@ -77,8 +108,6 @@ class Browser {
         (!step || row.step === Number(step)) &&
         (!needsErrors || row.errors > 0),
     );
-    const wanted = this.found.find(isWanted);
-    this.turnTo(wanted ?? this.found[0], Boolean(wanted));
   }
 
   turnTo(chosen, reveals = false) {
@@ -91,7 +120,7 @@ class Browser {
     byId("later").disabled = last >= all;
     this.lines = new Map(rows.map((row) => [row, this.line(row)]));
     byId("list").replaceChildren(...this.lines.values());
-    this.open(chosen, reveals);
+    return this.open(chosen, reveals);
   }
 
   line(row) {
@@ -111,23 +140,31 @@ class Browser {
     );
   }
 
-  // What shows the best and the worst episode of its group, if they differ.
-  comparison(row) {
+  // The best and the worst episode of its group, if they differ.
+  extremesOf(row) {
+    if (!row || row.group === null) return null;
     const isPeer = (other) => other.group === row.group && origin(other) === origin(row) && other.advantage !== null;
     const group = this.index.filter(isPeer).sort((a, b) => b.reward - a.reward || b.advantage - a.advantage);
-    if (row.group === null || !group.some((other) => other.advantage !== 0)) return false;
-    return async (event) => {
-      event.preventDefault();
-      const side = async ([title, own]) => drawExtreme(title, own, (await unpack(`pack-${own.pack}`))[own.place]);
-      const sides = await Promise.all([["Best", group[0]], ["Worst", group.at(-1)]].map(side));
-      if (this.chosen !== row) return;
-      byId("extremes").replaceChildren(...sides);
-      byId("extremes").scrollIntoView();
+    return group.some((other) => other.advantage !== 0) ? { Best: group[0], Worst: group.at(-1) } : null;
+  }
+
+  async showExtremes(row) {
+    const extremes = this.extremesOf(row);
+    if (!extremes) return;
+    this.compares = true;
+    const side = async ([title, own]) => {
+      const pack = await unpack(`pack-${own.pack}`);
+      return drawExtreme(title, own, pack[own.place], `#${new URLSearchParams({ episode: nameOf(own) })}`);
     };
+    const sides = await Promise.all(Object.entries(extremes).map(side));
+    if (this.chosen !== row) return;
+    byId("extremes").replaceChildren(...sides);
+    byId("extremes").scrollIntoView();
   }
 
   async open(row, reveals) {
     this.chosen = row;
+    this.compares = false;
     this.lines.forEach((line, own) => (line.ariaCurrent = own === row ? "true" : null));
     byId("episode").replaceChildren();
     byId("extremes").replaceChildren();
@@ -139,7 +176,12 @@ class Browser {
       draw();
       this.remember();
     };
-    const draw = () => drawEpisode(row, pack[row.place], this.prefersTokens, choose, this.comparison(row));
+    const compare = (event) => {
+      event.preventDefault();
+      this.showExtremes(row);
+      this.remember();
+    };
+    const draw = () => drawEpisode(row, pack[row.place], this.prefersTokens, choose, this.extremesOf(row) && compare);
     try {
       draw();
     } catch (error) {

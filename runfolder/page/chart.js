@@ -45,8 +45,8 @@ function chart(title, lines) {
     const step = steps[chosen];
     const values = lines.map((points, run) => [run, points.findLast(([own]) => own === step)?.[1]]).filter(([, value]) => value !== undefined);
     dots.replaceChildren(...values.map(([run, value]) => svg("circle", { class: colourOf(run), r: 3, cx: x(step), cy: y(value) })));
-    const named = values.map(([run, value]) => html("span", { class: `run ${colourOf(run)}` }, `${figure(value)} `));
-    readout.replaceChildren(...(lines.length > 1 ? named : [`${values[0][1]} `]), `at ${step}`);
+    const named = values.map(([run, value]) => html("span", { class: `run ${colourOf(run)}` }, `${reading(value)} `));
+    readout.replaceChildren(...named, `at ${step}`);
   };
   const point = (event) => {
     const box = event.currentTarget.getBoundingClientRect();

@@ -2,8 +2,16 @@ const percent = (share) => (100 * share).toFixed(1);
 const points = (share) => (share < 0 ? "" : "+") + percent(share);
 const estimate = (mean, interval) => (interval ? `${percent(mean)}% (${interval.map(percent).join(" to ")})` : "–");
 
-function drawCheckpoints(sets, showTask) {
-  if (sets.length > 0) byId("checkpoints").append(html("h2", {}, "Checkpoints"));
+const checkpointName = (row) => (row.failed > 0 ? `${row.checkpoint} (incomplete)` : row.checkpoint);
+
+function drawCheckpoints(runs, showTask) {
+  if (runs.some((run) => run.sets.length > 0)) byId("checkpoints").append(html("h2", {}, "Checkpoints"));
+  for (const { prefix, sets } of runs) {
+    drawSets(prefix, sets, (task, source) => showTask(task, prefix + source));
+  }
+}
+
+function drawSets(prefix, sets, showTask) {
   const titles = ["Checkpoint", "pass@1, with its 95% interval", "Official score", "Change in pass@1 from the row above", "Gained", "Lost"];
   for (const { label, rows } of sets) {
     const head = html("thead", {}, html("tr", {}, [...titles, ...(rows.some((row) => row.reward) ? ["Mean reward"] : [])].map((title) => html("th", {}, title))));
@@ -12,7 +20,7 @@ function drawCheckpoints(sets, showTask) {
     const title = html(
       "h3",
       {},
-      label,
+      prefix + label,
       html("span", { class: "faint" }, ` ${rows[0].tasks} tasks`),
       leaks > 0 && html("span", { class: "bad" }, `, of which ${leaks} overlap tasks that were trained on`),
     );
@@ -31,7 +39,7 @@ function checkpointRow(row, showTask) {
   return html(
     "tr",
     {},
-    html("td", {}, row.checkpoint),
+    html("td", {}, checkpointName(row)),
     html("td", {}, row.pass_at_1_interval && bar(row.pass_at_1, row.pass_at_1_interval), estimate(row.pass_at_1, row.pass_at_1_interval)),
     html("td", {}, estimate(row.score, row.score_interval)),
     html("td", { class: verdict }, change && `${points(change.mean)} (${points(change.low)} to ${points(change.high)})`),

@@ -43,6 +43,10 @@ function pointsOf(columns = {}, key, divisor) {
 }
 
 function drawCurves(runs) {
+  if (runs.length > 1) {
+    const names = runs.map(({ name }, at) => html("span", { class: `run ${colourOf(at)}` }, name));
+    byId("curves").append(html("p", { class: "row legend" }, names));
+  }
   for (const stage of Object.keys(CHARTS).filter((own) => runs.some((run) => run.curves[own]))) {
     const all = runs.map((run) => run.curves[stage]);
     const left = new Set(all.flatMap((columns) => Object.keys(columns ?? {})));

@@ -29,6 +29,9 @@ function figure(value) {
   return String(Math.abs(value) >= 1000 ? Math.round(value) : Number(value.toPrecision(3)));
 }
 
+// A step's value, with as many digits as a 32-bit float holds.
+const reading = (value) => String(Number.isInteger(value) ? value : Number(value.toPrecision(6)));
+
 async function unpack(id) {
   const text = atob(byId(id).textContent);
   const bytes = new Uint8Array(text.length);

@@ -36,15 +36,18 @@ function drawFields(title, fields) {
   return html("details", { class: "fields" }, html("summary", { class: "faint" }, title), Object.entries(fields).map(field));
 }
 
-function drawTurns(messages, own) {
+// `kind` is the class of the turns that the model wrote. The given ones are part of the prompt.
+function drawTurns({ messages, given_turns: given }, kind) {
+  const examples = messages.filter(({ role }) => role === "assistant").slice(0, given ?? 0);
   const call = ({ function: { name, arguments: text } }) => {
     const values = typeof text === "string" ? JSON.parse(text) : text;
     const isCode = typeof values.code === "string" && Object.keys(values).length === 1;
-    return part(name, isCode ? values.code : JSON.stringify(values), own);
+    return part(name, isCode ? values.code : JSON.stringify(values), kind);
   };
   return messages.map(({ role, content, reasoning_content, tool_calls, is_error }, at) => {
     if (role === "tool") return part(is_error ? "error" : "result", content || " ", is_error ? "bad" : "");
     if (role === "assistant") {
+      const own = examples.includes(messages[at]) ? "" : kind;
       return [part("thinking", reasoning_content, own), part("says", content, own), tool_calls?.map(call)];
     }
     return at === 0 ? html("details", {}, html("summary", { class: "faint" }, "The prompt"), part(role, content)) : part(role, content);
@@ -59,9 +62,27 @@ function drawTokens(spans) {
 
 const LEGENDS = { rl: "what the loss covered", sft: "what SFT would train" };
 
-function drawExtreme(title, row, { segments }) {
-  const facts = ` reward ${figure(row.reward)} · advantage ${figure(row.advantage)} · ${row.ending.replaceAll("_", " ")}`;
-  return html("article", {}, html("h3", {}, title, html("span", { class: "faint" }, facts)), segments.map(({ messages }) => drawTurns(messages, "own")));
+// A game ends as won or lost, whatever made the model stop.
+function endingOf({ ending, won }) {
+  const stop = ending.replaceAll("_", " ");
+  if (won === null) return stop;
+  const outcome = won ? "won" : "lost";
+  return ending === "answered" ? outcome : `${outcome} · ${stop}`;
+}
+
+// `address` leads to the episode itself.
+function drawExtreme(title, row, episode, address) {
+  const facts = ` reward ${figure(row.reward)} · advantage ${figure(row.advantage)} · ${endingOf(row)}`;
+  const own = episode.trained_by ? "trained" : "own";
+  return html(
+    "article",
+    {},
+    html("h3", {}, title, html("span", { class: "faint" }, facts)),
+    html("a", { href: address }, `${row.task} · ${origin(row)}`),
+    episode.task && drawTask(episode),
+    episode.row && drawFields("The row", episode.row),
+    episode.segments.map((segment) => drawTurns(segment, own)),
+  );
 }
 
 // `choose` is told whether the reader wants the tokens. `compare` shows the group's extremes, if it has any.
@@ -76,7 +97,7 @@ function drawEpisode(row, episode, prefersTokens, choose, compare) {
     episode.env && `in ${episode.env}`,
     shaping && `shaping ${figure(shaping)}`,
     advantage === null ? "left out of the loss" : advantage !== undefined && `advantage ${figure(advantage)}`,
-    row.ending.replaceAll("_", " "),
+    endingOf(row),
     row.fits && "fits the examples",
     spans && `${trained} of ${row.tokens} tokens are targets`,
   ];
@@ -86,7 +107,7 @@ function drawEpisode(row, episode, prefersTokens, choose, compare) {
     html("button", { class: "link", "aria-pressed": showsTokens === isTokens, click: () => choose(isTokens) }, name);
   const drawSegment = (segment, at) => [
     segments.length > 1 && html("h4", {}, `Segment ${at + 1} of ${segments.length}`),
-    showsTokens ? drawTokens(segment.spans) : drawTurns(segment.messages, own),
+    showsTokens ? drawTokens(segment.spans) : drawTurns(segment, own),
   ];
   byId("episode").replaceChildren();
   fill(byId("episode"), {}, [

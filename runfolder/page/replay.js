@@ -15,12 +15,22 @@ function painter(canvas, steps) {
   };
 }
 
+// A ring around the cell that an action clicked, if it is a click.
+function clickMarks(action) {
+  const click = action?.match(/^click (\d+),(\d+)$/);
+  if (!click) return [];
+  return [svg("circle", { class: "click", cx: Number(click[1]) + 0.5, cy: Number(click[2]) + 0.5, r: 2.5 })];
+}
+
 // The board after each action, beside the turn that took it.
 function drawReplay({ replay: steps, levels, levels_completed, actions }, segments) {
   if (steps.length === 0) return false;
   const turns = segments.flatMap(({ messages }) => messages.filter(({ role }) => role === "assistant"));
   const canvas = html("canvas", { width: 64, height: 64, role: "img", "aria-label": "The board" });
-  const [caption, beside, paint] = [html("figcaption"), html("div", { id: "thinking" }), painter(canvas, steps)];
+  const marks = svg("svg", { viewBox: "0 0 64 64" });
+  const caption = html("figcaption");
+  const beside = html("div", { id: "thinking" });
+  const paint = painter(canvas, steps);
   const slider = html("input", { type: "range", min: 0, max: steps.length - 1, value: 0, "aria-label": "Action", input: () => move(0) });
   const toggle = html("button", { click: () => run(!timer) }, "Play");
   let timer = null;
@@ -33,8 +43,9 @@ function drawReplay({ replay: steps, levels, levels_completed, actions }, segmen
     const facts = [action ? `action ${at}: ${action}` : "the start", `level ${Math.min(done + 1, levels)} of ${levels}`, ending];
     caption.textContent = facts.filter(Boolean).join(" · ");
     paint(at);
+    marks.replaceChildren(...clickMarks(action));
     beside.replaceChildren();
-    fill(beside, {}, drawTurns(turns[turn - 1] ? [turns[turn - 1]] : [], "own"));
+    fill(beside, {}, drawTurns({ messages: turns[turn - 1] ? [turns[turn - 1]] : [] }, "own"));
     if (timer && (at === steps.length - 1 || !canvas.isConnected)) run(false);
   }
 
@@ -48,5 +59,5 @@ function drawReplay({ replay: steps, levels, levels_completed, actions }, segmen
   const step = (name, sign, by) => html("button", { "aria-label": name, click: () => move(by) }, sign);
   const controls = html("p", { class: "pager" }, step("Previous action", "‹", -1), step("Next action", "›", 1), toggle, slider);
   const result = html("p", { class: "faint" }, `${levels_completed} of ${levels} levels in ${actions} actions`);
-  return html("div", { id: "replay" }, html("figure", {}, caption, canvas, controls, result), beside);
+  return html("div", { id: "replay" }, html("figure", {}, caption, html("div", { class: "board" }, canvas, marks), controls, result), beside);
 }

@@ -10,7 +10,7 @@ function drawFindings(runs) {
   }
 }
 
-// The legend of the curves, the settings that differ, and each run's last score on each set.
+// The settings that differ, and each run's last score on each set.
 function drawRuns(runs, settings) {
   if (runs.length < 2) return;
   const row = (title, cells) => html("tr", {}, html("td", {}, title), cells.map((cell) => html("td", {}, cell ?? "–")));
@@ -18,7 +18,7 @@ function drawRuns(runs, settings) {
   const sets = new Map(runs.flatMap((run) => run.sets).map((set) => [keyOf(set), set.label]));
   const score = (run, key) => {
     const last = run.sets.find((set) => keyOf(set) === key)?.rows.findLast(isOwn);
-    return last && `${estimate(last.pass_at_1, last.pass_at_1_interval)}, ${last.checkpoint}`;
+    return last && `${estimate(last.pass_at_1, last.pass_at_1_interval)}, ${checkpointName(last)}`;
   };
   const head = html("tr", {}, html("th"), runs.map(({ name }, at) => html("th", { class: `run ${colourOf(at)}` }, name)));
   const scores = [...sets].map(([key, label]) => row(`pass@1 on ${label}`, runs.map((run) => score(run, key))));

@@ -1,36 +1,21 @@
-//! The adapters that users name, and the record of how each was made.
+//! The adapters that users name, and the copy of the one that a stage began with.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use arc_envs::Preamble;
-use arc_files::{CHECKSUMS, bad_input, changed_files, write_checksums, write_json};
-use arc_model::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter, Decoder};
-use arc_rollout::harness_difference;
-use serde::Deserialize;
-use serde_json::{Map, Value, json};
+use arc_files::{bad_input, copy_file, write_checksums, write_folder};
+use arc_model::{ADAPTER_CONFIG, ADAPTER_WEIGHTS};
 
+use crate::configs::recorded;
 use crate::folder::RunFolder;
+use crate::identity::Identity;
 use crate::layout::{
-    ADAPTER_RECORD, BEST, FORMAT_VERSION, METRICS, STAGES, TEACHER, UNFINISHED, checkpoints,
-    is_name, name_of, read_versioned,
+    BEST, METRICS, STAGES, START, TEACHER, UNFINISHED, adapter_named, checkpoints, is_name,
+    name_of, place_named,
 };
 use crate::metrics::read_lines;
 use crate::ratings::Ratings;
-
-/// What an adapter records of the episodes or traces that it was trained on.
-pub struct Training {
-    pub harness: Value,
-    pub preambles: Vec<Preamble>,
-}
-
-/// An adapter of format 1, or of another trainer, records none.
-pub(crate) fn preamble_differences(adapter: &Path, present: &[Preamble]) -> Result<Vec<String>> {
-    let path = adapter.join(ADAPTER_RECORD);
-    let record: Value = if path.exists() { read_versioned(&path)? } else { Value::Null };
-    let trained = Vec::<Preamble>::deserialize(&record["preambles"]).unwrap_or_default();
-    Ok(present.iter().filter_map(|preamble| preamble.difference(&trained)).collect())
-}
 
 impl RunFolder<'_> {
     /// The checkpoint that `best` stands for, unless a folder has that name. Other names stay.
@@ -42,7 +27,10 @@ impl RunFolder<'_> {
         read_lines(&stage.join(METRICS))?.iter().for_each(|line| ratings.note(line));
         let steps: Vec<u64> = checkpoints(&stage).into_iter().map(|(step, _)| step).collect();
         let best = match ratings.best(&steps) {
-            Some(0) => self.config.rl.start_from.clone(),
+            Some(0) => match self.outdated_start("rl") {
+                Some(kept) => kept.display().to_string(),
+                None => self.config.rl.start_from.clone(),
+            },
             Some(step) => name_of("rl", step),
             None => {
                 let hint = "run `arc-train rl` with `rl.validation`, or name another checkpoint";
@@ -68,24 +56,18 @@ impl RunFolder<'_> {
     /// The adapter folder that a name or a path stands for. `base` has none.
     pub fn find_adapter(&self, name: &str) -> Result<Option<PathBuf>> {
         let name = &self.resolve(name)?[..];
-        let (folder, hint) = match name {
+        let hint = match name {
             "base" => return Ok(None),
-            "sft" | "rl" => (self.dir().join(name), format!("run `arc-train {name}` first")),
-            _ if is_name(name) => (
-                self.dir().join(name.replace('/', "/checkpoints/")),
-                "checkpoints are pruned, but for `run.keep_checkpoints` and `run.keep_every`"
-                    .to_owned(),
-            ),
-            path => (
-                path.into(),
-                "name base, sft, rl, best, or an adapter's or checkpoint's folder".to_owned(),
-            ),
+            "sft" | "rl" => format!("run `arc-train {name}` first"),
+            _ if is_name(name) => {
+                "checkpoints are pruned, but for `run.keep_checkpoints` and `run.keep_every`".into()
+            }
+            _ => "name base, sft, rl, best, or an adapter's or checkpoint's folder".into(),
         };
-        let places = [folder.join("adapter"), folder.clone()];
-        let found = places.into_iter().find(|place| place.join(ADAPTER_CONFIG).is_file());
-        found
-            .map(Some)
-            .ok_or_else(|| bad_input(format!("{} holds no adapter", folder.display()), hint))
+        let missing = || {
+            bad_input(format!("{} holds no adapter", place_named(self.dir(), name).display()), hint)
+        };
+        adapter_named(self.dir(), name).map(Some).ok_or_else(missing)
     }
 
     /// As [`RunFolder::find_adapter`], but the teacher may be named, and has none.
@@ -118,73 +100,75 @@ impl RunFolder<'_> {
         STAGES.into_iter().rfind(|stage| self.find_adapter(stage).is_ok())
     }
 
-    /// Warns as [`RunFolder::adapter_record`] does.
-    pub fn load_adapter(&self, folder: &Path, decoder: &Decoder) -> Result<Adapter> {
-        self.adapter_record(folder)?;
-        Adapter::load(folder, decoder)
+    /// The kept copy of the adapter that a stage began with, if its `start_from` is the same name
+    /// as then, and now stands for other weights or for none.
+    pub fn outdated_start(&self, stage: &str) -> Option<PathBuf> {
+        let name =
+            self.first_start_from(stage).filter(|name| name == self.config.start_of(stage))?;
+        let kept = self.dir().join(stage).join(START);
+        let weights = |folder: &Path| fs::read(folder.join(ADAPTER_WEIGHTS)).ok();
+        let present = adapter_named(self.dir(), &name).and_then(|folder| weights(&folder));
+        (Some(weights(&kept)?) != present).then_some(kept)
     }
 
-    /// How an adapter was made. Warns if that was under another harness or on another base.
-    pub fn adapter_record(&self, folder: &Path) -> Result<Value> {
-        self.check_unchanged(folder)?;
-        let path = folder.join(ADAPTER_RECORD);
-        let record: Map<String, Value> =
-            if path.exists() { read_versioned(&path)? } else { Map::new() };
-        let record = Value::from(record);
-        let recorded = Some(&record["harness"]).filter(|harness| !harness.is_null());
-        if let Some(difference) =
-            recorded.and_then(|harness| harness_difference(harness, &self.config.harness_record()))
-        {
-            let folder = folder.display();
-            self.progress.warn(format!("{folder} was trained under another harness: {difference}"));
-        }
-        for (key, here) in self.model.variation().as_object().into_iter().flatten() {
-            if let Some(there) = record["base"].get(key).filter(|there| *there != here) {
-                let folder = folder.display();
-                self.progress
-                    .warn(format!("`model.{key}` is {here}, and was {there} for {folder}"));
+    /// Copies the adapter that a stage begins with, so that more training of it strands nothing.
+    pub(crate) fn keep_start(&self, stage: &str, adapter: &Path) -> Result<()> {
+        let identity = Identity::read(adapter)?;
+        write_folder(&self.dir().join(stage).join(START), |folder| {
+            for file in [ADAPTER_CONFIG, ADAPTER_WEIGHTS] {
+                copy_file(&adapter.join(file), &folder.join(file))?;
             }
-        }
-        Ok(record)
-    }
-
-    /// Warns if an adapter was trained with another system prompt or other tools than these.
-    pub fn check_preambles(&self, folder: &Path, present: &[Preamble]) -> Result<()> {
-        for difference in preamble_differences(folder, present)? {
-            self.progress.warn(format!(
-                "{} was trained with another prompt: {difference}",
-                folder.display()
-            ));
-        }
-        Ok(())
-    }
-
-    /// Changed weights are refused. Another file gets a warning, as people edit peft's config.
-    fn check_unchanged(&self, folder: &Path) -> Result<()> {
-        let hint = format!(
-            "run its stage's command again to restore it, or delete {} if you changed it yourself",
-            folder.join(CHECKSUMS).display()
-        );
-        for file in changed_files(folder).map_err(|error| bad_input(format!("{error:#}"), &hint))? {
-            let message = format!("{} does not match its checksum", file.display());
-            if file.ends_with(ADAPTER_WEIGHTS) {
-                return Err(bad_input(message, hint));
+            // An adapter without a record keeps none, or it would be taken for this run's own.
+            if identity.model.is_some() {
+                identity.write(folder)?;
             }
-            self.progress.warn(format!("{message}; {hint}"));
-        }
-        Ok(())
+            write_checksums(folder)
+        })
     }
 
-    pub(crate) fn save_adapter(
-        &self,
-        adapter: &Adapter,
-        Training { harness, preambles }: &Training,
-        folder: &Path,
-    ) -> Result<()> {
-        adapter.save(folder, &self.model.name())?;
-        let base = self.model.variation();
-        let record = json!({"format_version": FORMAT_VERSION, "harness": harness, "preambles": preambles, "base": base});
-        write_json(&folder.join(ADAPTER_RECORD), &record)?;
-        write_checksums(folder)
+    /// The same for a stage that an earlier release began, which kept no copy.
+    pub(crate) fn keep_missing_start(&self, stage: &str) -> Result<()> {
+        let adapter =
+            self.first_start_from(stage).and_then(|name| adapter_named(self.dir(), &name));
+        let missing = adapter.filter(|_| !self.dir().join(stage).join(START).exists());
+        missing.map_or(Ok(()), |adapter| self.keep_start(stage, &adapter))
     }
+
+    /// `None` for a stage without checkpoints.
+    fn first_start_from(&self, stage: &str) -> Option<String> {
+        let (_, config) = recorded(self.dir(), stage, 1).pop().filter(|_| self.has_begun(stage))?;
+        Some(config.get(stage)?.get("start_from")?.as_str()?.to_owned())
+    }
+
+    pub fn has_begun(&self, stage: &str) -> bool {
+        has_begun(self.dir(), stage)
+    }
+}
+
+/// The checkpoint that `submit` plays, once it is known to exist: the one that is named, or else
+/// the run's last stage.
+pub fn checkpoint_to_submit(run: &Path, named: Option<&str>) -> Result<String> {
+    let exists = |name: &&str| adapter_named(run, name).is_some();
+    let (found, place) = match named {
+        Some(name @ ("base" | TEACHER)) => return Ok(name.to_owned()),
+        Some(BEST) => {
+            (Some(BEST).filter(|_| exists(&BEST) || has_begun(run, "rl")), run.join("rl"))
+        }
+        Some(name) => (Some(name).filter(exists), place_named(run, name)),
+        None => (STAGES.into_iter().rfind(exists), run.to_owned()),
+    };
+    let hint = "check `run.dir` and --checkpoint; the base model plays only with --checkpoint base";
+    found
+        .map(str::to_owned)
+        .ok_or_else(|| bad_input(format!("{} holds no adapter", place.display()), hint))
+}
+
+/// Whether that stage of the run has a checkpoint.
+pub fn has_begun(run: &Path, stage: &str) -> bool {
+    !checkpoints(&run.join(stage)).is_empty()
+}
+
+/// Whether it has taken all its steps, and published its adapter.
+pub fn has_finished(run: &Path, stage: &str) -> bool {
+    adapter_named(run, stage).is_some() && !run.join(stage).join(UNFINISHED).exists()
 }

@@ -10,37 +10,12 @@ use arc_files::{
 use arc_model::TensorFiles;
 use arc_settings::RunSettings;
 use arc_trainer::Trainer;
-use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
 
-use crate::adapters::Training;
 use crate::folder::RunFolder;
+use crate::identity::Identity;
 use crate::layout::{checkpoints, name_of, read_unless_damaged};
 use crate::ratings::Ratings;
-
-const STATE: &str = "state.json";
-
-/// How far a stage has come. With the seed, this decides all that it draws next, so there is no
-/// other random state.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct TrainerState {
-    /// The last step that is done.
-    pub step: u64,
-    /// What RL knows of each task.
-    pub curriculum: Map<String, Value>,
-    /// The state of RL's entropy floor, if it has one.
-    #[serde(default, skip_serializing_if = "Value::is_null")]
-    pub entropy_floor: Value,
-}
-
-#[derive(Serialize, Deserialize)]
-pub(crate) struct State {
-    pub(crate) format_version: u64,
-    pub(crate) position: TrainerState,
-    /// See [`crate::inputs`].
-    pub(crate) inputs: Map<String, Value>,
-}
+use crate::state::{STATE, State};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Checkpoints<'a> {
@@ -53,9 +28,15 @@ impl Checkpoints<'_> {
         self.folder().join(format!("checkpoints/step-{step:06}"))
     }
 
-    pub(crate) fn save(&self, trainer: &Trainer, training: &Training, state: &State) -> Result<()> {
+    /// `identity` lacks only the stage's own steps.
+    pub(crate) fn save(&self, trainer: &Trainer, identity: &Identity, state: &State) -> Result<()> {
+        let mut identity = identity.clone();
+        identity.add_steps(self.run.dir(), self.stage, state.position.step);
         write_folder(&self.path(state.position.step), |folder| {
-            self.run.save_adapter(trainer.adapter(), training, &folder.join("adapter"))?;
+            let adapter = &folder.join("adapter");
+            trainer.adapter().save(adapter, &self.run.model.name())?;
+            identity.write(adapter)?;
+            write_checksums(adapter)?;
             trainer.save_optimizer(folder)?;
             write_json(&folder.join(STATE), state)?;
             write_checksums(folder)
@@ -118,7 +99,8 @@ impl Checkpoints<'_> {
         let (steps, RunSettings { keep_checkpoints, keep_every, .. }) =
             (self.steps(), &self.run.config.run);
         let best = ratings.best_and_healthy(&steps).into_iter().flatten();
-        let protected: Vec<u64> = best.chain(ratings.best_held_out(&steps)).collect();
+        let sound = ratings.divergence().and_then(|found| found.last_sound(&steps));
+        let protected: Vec<u64> = best.chain(ratings.best_held_out(&steps)).chain(sound).collect();
         for (step, old) in checkpoints(&self.folder()).iter().rev().skip(*keep_checkpoints) {
             let is_kept = ratings.awaits(*step)
                 || protected.contains(step)

@@ -1,4 +1,4 @@
-//! What a stage does once its reward has collapsed: it stops, or goes back with a lower rate.
+//! What a stage does once it has lost what it had learnt: it stops, or goes back with a lower rate.
 
 use std::ops::ControlFlow;
 
@@ -21,8 +21,40 @@ pub struct Collapse {
 impl Stage<'_> {
     /// For a stage whose episodes now all fail. `None` if none ever succeeded.
     pub fn total_collapse(&self, trainer: &Trainer) -> Option<Collapse> {
-        let after = self.metrics.ratings.last_success.filter(|_| trainer.updates() > 0)?;
+        let mut steps = self.metrics.ratings.rewards.iter().filter(|_| trainer.updates() > 0);
+        let (after, ..) = *steps.rfind(|(_, reward, _)| self.is_success(*reward))?;
         Some(Collapse { after, evidence: "no episode has succeeded since".to_owned() })
+    }
+
+    /// Whether a step with that mean reward has any episode above the lowest reward so far.
+    pub fn is_success(&self, reward: f64) -> bool {
+        self.metrics.ratings.range.is_above_lowest(reward)
+    }
+
+    /// The mean rewards of the last steps in a row that had no mixed group.
+    pub fn unmixed_rewards(&self) -> Vec<f64> {
+        let unmixed = self.metrics.ratings.rewards.rsplit(|(.., is_mixed)| *is_mixed).next();
+        unmixed.into_iter().flatten().map(|(_, reward, _)| *reward).collect()
+    }
+
+    /// Fails if SFT's loss has risen and stayed high. The stage is then back at its last sound
+    /// checkpoint, and the later ones are set aside.
+    pub fn check_divergence(&mut self, trainer: &Trainer) -> Result<()> {
+        let is_last_step = self.steps_left().is_empty();
+        let found = self.metrics.ratings.divergence();
+        let Some(found) = found.filter(|found| found.is_certain(is_last_step)) else {
+            return Ok(());
+        };
+        self.halt(trainer);
+        let sound = found.last_sound(&self.checkpoints.steps()).unwrap_or(0);
+        self.go_back(sound)?;
+        Err(anyhow!(
+            "sft diverged at step {}: its loss went from {:.3} to {:.3}\nhint: the stage is back at \
+             step {sound}; run it again with a lower `sft.learning_rate`",
+            found.since,
+            found.before,
+            found.now
+        ))
     }
 
     /// Fails if the steps so far have lost most of the reward.

@@ -5,13 +5,17 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use arc_files::{read_text, write_file};
-use arc_settings::Config;
+use arc_files::{bad_input, read_text, write_file};
+use arc_settings::{Config, ConfigSource};
 use toml::{Table, Value};
 
-use crate::folder::{LATEST, RunFolder};
-use crate::layout::numbered;
+use crate::folder::RunFolder;
+use crate::layout::{numbered, read_versioned};
 
+/// Names the run that was last trained from this working directory.
+const LATEST: &str = "runs/.latest";
+/// In a run folder: the config file and the `--set`s of the command that last trained it.
+const SOURCE: &str = "source.json";
 /// Beside the stage's own section.
 const OF_RL: [&str; 5] = ["optimizer", "episode", "sandbox", "env", "envs"];
 const OF_SFT: [&str; 1] = ["optimizer"];
@@ -38,10 +42,8 @@ impl RunFolder<'_> {
             last.iter().flat_map(|last| sections().flat_map(|name| of_section(last, name)));
         let changes = changes.collect::<Vec<_>>().join(", ");
         if !is_finished && (earlier.is_empty() || !changes.is_empty()) {
-            write_file(
-                &folder.join(format!("from-step-{:06}.toml", step + 1)),
-                config.to_string(),
-            )?;
+            let path = folder.join(format!("from-step-{:06}.toml", step + 1));
+            self.config.write_privately(&path, &config.to_string())?;
         }
         if is_finished && !changes.is_empty() {
             self.progress.warn(format!("{stage} has finished, so nothing is trained with {changes}; raise its steps, or change `run.dir`"));
@@ -49,11 +51,38 @@ impl RunFolder<'_> {
         } else if !changes.is_empty() {
             self.progress.note(format!("{stage}: from step {} on, {changes}", step + 1));
         }
-        write_file(&latest, config.to_string())?;
+        self.config.write_privately(&latest, &config.to_string())?;
+        let source = serde_json::to_string_pretty(&self.config.source)?;
+        self.config.write_privately(&self.dir().join(SOURCE), &source)?;
         // Only a convenience, and the working directory may be read-only.
         let _ = write_file(Path::new(LATEST), format!("{}\n", self.dir().display()));
         Ok(())
     }
+
+    /// The steps that RL was last asked to take, if it has been started.
+    pub fn planned_rl_steps(&self) -> Option<u64> {
+        let (_, config) = recorded(self.dir(), "rl", u64::MAX).pop()?;
+        config.get("rl")?.get("steps")?.as_integer()?.try_into().ok()
+    }
+}
+
+/// The config file and the `--set`s of the run that was last trained from this working directory.
+/// If the run recorded none, or that file is gone, it is the run's own `config.toml`.
+pub fn latest_config() -> Result<ConfigSource> {
+    let run = read_text(Path::new(LATEST)).map_err(|_| {
+        let hint = "name a config, or run `sft` first";
+        bad_input("no run has been trained from this directory", hint)
+    })?;
+    let run = Path::new(run.trim_end_matches('\n'));
+    let mut source = ConfigSource::default();
+    if run.join(SOURCE).exists() {
+        source = read_versioned(&run.join(SOURCE))?;
+    }
+    if !source.path.is_file() {
+        source.path = run.join("config.toml");
+        source.set.clear();
+    }
+    Ok(source)
 }
 
 /// The configs that made a stage's steps up to `last`, each with its first step.

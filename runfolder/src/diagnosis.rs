@@ -7,6 +7,7 @@ use std::fmt;
 use serde::Serialize;
 use serde_json::Value;
 
+use crate::reward_range::RewardRange;
 use crate::trend::{Change, Series, Worse};
 
 /// The steps that a symptom must have lasted.
@@ -14,9 +15,11 @@ const LASTING: usize = 3;
 /// The steps over which the share of mixed groups is judged, and the least that is healthy.
 const MIXED_STEPS: usize = 5;
 const LEAST_MIXED: f64 = 0.1;
-/// Shares of the reward that are lost.
+/// Shares of the way down to the lowest reward.
 const FALL: f64 = 0.25;
 const COLLAPSE: f64 = 2.0 / 3.0;
+/// The least fall of a held-out reward that is not noise, as a share of the range of rewards.
+const LEAST_HELD_OUT_FALL: f64 = 0.1;
 
 #[derive(Clone, Debug, Serialize)]
 pub(crate) struct Finding {
@@ -79,6 +82,7 @@ const RISES: [Rise; 5] = [
 #[derive(Default)]
 pub(crate) struct Diagnosis {
     series: HashMap<String, Series>,
+    range: RewardRange,
     /// The last step at which each symptom showed.
     seen: HashMap<&'static str, u64>,
 }
@@ -89,6 +93,7 @@ impl Diagnosis {
         let Some(step) = line["step"].as_u64().filter(|_| line["reward"].is_number()) else {
             return Vec::new();
         };
+        self.range.widen(line);
         let mut add = |key: &str, step, value: Option<f64>| {
             let point = value.map(|value| (step, value));
             self.series.entry(key.to_owned()).or_default().0.extend(point);
@@ -100,11 +105,13 @@ impl Diagnosis {
         {
             add(key, step, of(key));
         }
+        add("out_of_tokens", step, of("out_of_tokens"));
+        add("tool_calls", step, of("tool_calls").filter(|_| line["has_tools"] == true));
         add("solved", step, of("pass_rate").or(of("reward")));
         add("mixed", step, of("mixed_groups").zip(of("groups")).map(|(n, all)| n / all.max(1.0)));
 
         let falls = [self.reward_fall(FALL, LASTING), self.held_out_fall(FALL, 2)];
-        let others = [self.entropy_fall(), self.few_mixed()];
+        let others = [self.entropy_fall(), self.few_mixed(), self.no_calls(), self.cut_off()];
         let rises = RISES.iter().map(|rise| self.rise(rise));
         let mut found: Vec<_> = falls.into_iter().chain(others).chain(rises).flatten().collect();
         found.retain(|finding| {
@@ -113,20 +120,22 @@ impl Diagnosis {
         found
     }
 
-    /// A loss of most of the reward: for `patience` steps, or for as many held-out checks.
+    /// A loss of most of the reward for `patience` held-out checks, or without any for as many steps.
     pub(crate) fn collapse(&self, patience: usize) -> Option<Finding> {
-        self.reward_fall(COLLAPSE, patience)
-            .or_else(|| self.held_out_fall(COLLAPSE, patience.max(2)))
+        if self.series.get("validation_reward").is_some_and(|checks| !checks.0.is_empty()) {
+            self.held_out_fall(COLLAPSE, patience.max(2))
+        } else {
+            self.reward_fall(COLLAPSE, patience)
+        }
     }
 
     fn change(&self, key: &str, worse: Worse, lasting: usize) -> Option<Change> {
         self.series.get(key)?.change(worse, lasting)
     }
 
-    /// Whether `share` of the way down to 0 is lost, or to the lowest reward if that is negative.
+    /// Whether `share` of the way down to the lowest reward is lost.
     fn has_lost(&self, share: f64, before: f64, now: f64) -> bool {
-        let floor = self.series["reward"].0.iter().map(|(_, value)| *value).fold(0.0, f64::min);
-        before - now > share * (before - floor)
+        before - now > share * (before - self.range.lowest) && arc_rewards::differ(&[before, now])
     }
 
     fn reward_fall(&self, share: f64, lasting: usize) -> Option<Finding> {
@@ -143,9 +152,10 @@ impl Diagnosis {
         let (earlier, [first, second]) = checks.split_last_chunk()?;
         let means = earlier.windows(2).map(|pair| pair[0].1.midpoint(pair[1].1));
         let before = means.reduce(f64::max).or(earlier.first().map(|(_, value)| *value))?;
-        // Noise alone takes a reward near 0 down by any share.
+        // Noise alone takes a reward near the lowest down by any share.
+        let least = LEAST_HELD_OUT_FALL * self.range.width();
         let is_lost =
-            |(_, now): &&(u64, f64)| self.has_lost(share, before, *now) && before - now > 0.1;
+            |(_, now): &&(u64, f64)| self.has_lost(share, before, *now) && before - now > least;
         let lost: Vec<_> = checks.iter().rev().take_while(is_lost).collect();
         let change = Change { since: lost.last()?.0, before, now: first.1.midpoint(second.1) };
         let remedy = "go back to the best checkpoint with a lower `rl.learning_rate`, or add tasks";
@@ -169,6 +179,26 @@ impl Diagnosis {
         let change = self.change(key, Worse::Higher, LASTING)?;
         (change.now > factor * change.before && change.now > change.before + amount)
             .then(|| finding(symptom, key, &change, remedy))
+    }
+
+    fn no_calls(&self) -> Option<Finding> {
+        let (since, calls) = self.series["tool_calls"].latest(LASTING)?;
+        (calls == 0.0).then(|| Finding {
+            symptom: "no use of the tools",
+            since,
+            evidence: "no episode has called one".to_owned(),
+            remedy: "read some episodes, and run `sft` on traces that call them",
+        })
+    }
+
+    fn cut_off(&self) -> Option<Finding> {
+        let (since, share) = self.series["out_of_tokens"].latest(LASTING)?;
+        (share > 0.5).then(|| Finding {
+            symptom: "episodes that run out of tokens",
+            since,
+            evidence: format!("{:.0}% have ended without an answer", 100.0 * share),
+            remedy: "raise `episode.max_tokens`, or run `sft` on traces that fit it",
+        })
     }
 
     fn few_mixed(&self) -> Option<Finding> {

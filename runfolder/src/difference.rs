@@ -14,6 +14,26 @@ pub struct TaskScore {
     pub reward: Option<f64>,
 }
 
+impl TaskScore {
+    /// The mean reward over tasks, if they have rewards. Where each is 0 or 1, it is a pass rate
+    /// and has that interval. Rewards from 0 to 1 never get an interval that reaches past those.
+    pub fn mean_reward(tasks: &[Self]) -> Option<Estimate> {
+        let rewards: Vec<f64> = tasks.iter().filter_map(|task| task.reward).collect();
+        if rewards.is_empty() {
+            return None;
+        }
+        if tasks.iter().all(|task| task.reward == task.pass_at_1) {
+            return Some(Estimate::of_scores(&rewards));
+        }
+        let mut estimate = Estimate::of_values(&rewards);
+        if rewards.iter().all(|reward| (0.0..=1.0).contains(reward)) {
+            estimate.low = estimate.low.max(0.0);
+            estimate.high = estimate.high.min(1.0);
+        }
+        Some(estimate)
+    }
+}
+
 #[derive(Clone, Debug, Serialize)]
 pub struct Difference {
     /// The checkpoint that is subtracted.
@@ -44,11 +64,15 @@ impl Difference {
             moved.map(|(id, _)| id.to_owned()).collect()
         };
         let rewards: Vec<f64> = changes(|task| task.reward).map(|(_, by)| by).collect();
+        let mut sides = tasks.iter().flat_map(|(_, after, before)| [after, before]);
+        let rewards_are_passes = sides.all(|task| task.reward == task.pass_at_1);
+        let of_rewards =
+            if rewards_are_passes { Estimate::of_differences } else { Estimate::of_values };
         changes(|task| task.score).next().map(|_| Self {
             checkpoint: checkpoint.to_owned(),
             score: estimate(|task| task.score),
             pass_at_1: estimate(|task| task.pass_at_1),
-            reward: (!rewards.is_empty()).then(|| Estimate::of_values(&rewards)),
+            reward: (!rewards.is_empty()).then(|| of_rewards(&rewards)),
             gained: ids(1.0),
             lost: ids(-1.0),
         })

@@ -1,21 +1,17 @@
 use std::collections::HashSet;
 use std::fs::{self, File, TryLockError};
-use std::path::{Path, PathBuf};
+use std::io;
+use std::path::Path;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
-use arc_envs::{Content, EnvTask};
-use arc_files::{JsonLog, bad_input, read_text};
-use arc_puzzles::{Catalog, TaskIndex};
+use arc_files::{JsonLog, bad_input};
 use arc_settings::Config;
 use arc_setup::{BaseModel, Plugins, Progress, Setup};
+use serde_json::Value;
 
-use crate::layout::{
-    RESULT, STAGES, TRAINED_ROWS, TRAINED_TASKS, checkpoints, is_name, name_of, read_versioned,
-};
+use crate::layout::{HELD_OUT, RESULT, STAGES, checkpoints, is_name, name_of, read_versioned};
 
-/// Names the run that was last trained from this working directory.
-pub(crate) const LATEST: &str = "runs/.latest";
 /// Each watcher holds a shared lock on this file in the run folder.
 const WATCHING: &str = ".watching.lock";
 
@@ -30,15 +26,6 @@ pub struct RunFolder<'a> {
 
 /// A lock on a file. It ends with the process, however that ends.
 pub struct Lock(#[expect(dead_code, reason = "held, not read")] File);
-
-/// The resolved config of the run that was last trained from this working directory.
-pub fn latest_config() -> Result<PathBuf> {
-    let folder = read_text(Path::new(LATEST)).map_err(|_| {
-        let hint = "name a config, or run `sft` first";
-        bad_input("no run has been trained from this directory", hint)
-    })?;
-    Ok(Path::new(folder.trim_end_matches('\n')).join("config.toml"))
-}
 
 impl<'a> RunFolder<'a> {
     pub fn of(Setup { config, model, progress, plugins, .. }: &'a Setup) -> Self {
@@ -79,31 +66,47 @@ impl RunFolder<'_> {
         })?;
         match file.try_lock() {
             Err(TryLockError::WouldBlock) => return Ok(None),
-            // Some network filesystems have no locks.
-            Err(TryLockError::Error(error)) => {
-                self.progress.warn(format!("cannot lock the run: {error}"));
-            }
+            Err(TryLockError::Error(error)) => self.tolerate_unlocked(&error)?,
             Ok(()) => {}
         }
         Ok(Some(Lock(file)))
     }
 
-    /// While this lock is held, training prunes no checkpoint that has no result.
+    /// While this lock is held, training prunes no checkpoint that has no complete result.
     pub fn watch(&self) -> Result<Lock> {
         let run = self.dir();
         let file = fs::create_dir_all(run).and_then(|()| File::create(run.join(WATCHING)));
         let file = file.with_context(|| format!("cannot write to {}", run.display()))?;
         if let Err(error) = file.lock_shared() {
-            let risk = "cannot lock the run, so checkpoints may be pruned unscored";
-            self.progress.warn(format!("{risk}: {error}"));
+            self.tolerate_unlocked(&error)?;
         }
         Ok(Lock(file))
+    }
+
+    /// Some network filesystems have no locks.
+    fn tolerate_unlocked(&self, error: &io::Error) -> Result<()> {
+        let finding = format!("cannot lock {}: {error}", self.dir().display());
+        if !self.config.run.allow_unlocked {
+            let hint = "move `run.dir` to a filesystem with locks, or set `run.allow_unlocked` and \
+                run one command on it at a time";
+            return Err(bad_input(finding, hint));
+        }
+        self.progress.warn_once(finding);
+        Ok(())
     }
 
     pub(crate) fn awaits_a_watcher(&self, checkpoint: &str) -> bool {
         let file = File::options().write(true).open(self.dir().join(WATCHING));
         file.is_ok_and(|file| matches!(file.try_lock(), Err(TryLockError::WouldBlock)))
-            && !self.results_of(checkpoint).join(RESULT).exists()
+            && !read_versioned(&self.results_of(checkpoint).join(RESULT))
+                .is_ok_and(|result: Value| result["complete"] != false)
+    }
+
+    /// The ids of the tasks that a stage holds out. `None` if it has recorded none, as earlier
+    /// releases did not.
+    pub fn held_out_ids(&self, stage: &str) -> Result<Option<HashSet<String>>> {
+        let path = self.dir().join(stage).join(HELD_OUT);
+        path.exists().then(|| read_versioned(&path)).transpose()
     }
 
     /// The name of each checkpoint in the order of training, with the time of its writing.
@@ -124,42 +127,6 @@ impl RunFolder<'_> {
             Some((stage, step)) => Some((stage, step.parse().ok()?)),
             None if checkpoint == "base" => Some((STAGES[0], 0)),
             None => Some((checkpoint, checkpoints(&self.dir().join(checkpoint)).pop()?.0)),
-        }
-    }
-
-    /// What the run has trained on, up to the stage that `checkpoint` belongs to.
-    pub fn trained_on(&self, checkpoint: &str) -> Result<TrainedOn> {
-        let stages = match checkpoint.split('/').next() {
-            Some("base" | "teacher") => &[],
-            Some("sft") => &STAGES[..1],
-            _ => &STAGES[..],
-        };
-        let mut trained = TrainedOn::default();
-        for stage in stages.iter().map(|stage| self.dir().join(stage)) {
-            let (puzzles, rows) = (stage.join(TRAINED_TASKS), stage.join(TRAINED_ROWS));
-            if puzzles.metadata().is_ok_and(|file| file.len() > 0) {
-                let tasks = Catalog::default().problems(&puzzles.to_string_lossy())?;
-                tasks.iter().for_each(|task| trained.puzzles.add(task));
-            }
-            if rows.exists() {
-                trained.row_keys.extend(read_versioned::<Vec<String>>(&rows)?);
-            }
-        }
-        Ok(trained)
-    }
-}
-
-#[derive(Default)]
-pub struct TrainedOn {
-    puzzles: TaskIndex,
-    row_keys: HashSet<String>,
-}
-
-impl TrainedOn {
-    pub fn overlaps(&self, task: &EnvTask) -> bool {
-        match &task.content {
-            Content::Puzzle(puzzle) => self.puzzles.each_overlap(puzzle).next().is_some(),
-            Content::Row(row) => self.row_keys.contains(&row.key()),
         }
     }
 }

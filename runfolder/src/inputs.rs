@@ -2,24 +2,54 @@
 //!
 //! Only what a checkpoint recorded is compared, so a key that a later release adds blocks no run.
 
+use arc_model::Yarn;
+use serde::Deserialize;
 use serde_json::{Map, Value};
 
 /// Their values would tell a reader nothing.
 const FINGERPRINTS: [&str; 3] = ["data", "starting adapter", "model's tokenizer"];
 /// Format 1 has the harness's options here. Its adapter's record has them with their wording.
 const SUPERSEDED: &str = "harness";
+/// A stage goes on under a later release's loss, and says so.
+pub(crate) const LOSS: &str = "loss version";
+/// Raised by a release that reads the same files otherwise. A stage from before has another or none.
+pub(crate) const READING: &str = "reading version";
+pub(crate) const READING_VERSION: u64 = 1;
+/// What that can change.
+const AS_READ: [&str; 3] = ["data", "samples per epoch", "model's rope_theta"];
 const YARN: &str = "model's yarn";
 
 /// The first difference, in words.
 pub(crate) fn change(stored: &Map<String, Value>, present: &Map<String, Value>) -> Option<String> {
     let (stored, present) = (with_defaults(stored), with_defaults(present));
-    stored.iter().filter(|(key, _)| *key != SUPERSEDED).find_map(|(key, then)| {
-        let (name, then, now) = first_change(key, then, present.get(key).unwrap_or(&Value::Null))?;
-        Some(match FINGERPRINTS.contains(&&key[..]) {
-            true => format!("its {name} has changed"),
-            false => format!("its {name} has changed from {then} to {now}"),
-        })
-    })
+    stored.iter().filter(|(key, _)| *key != SUPERSEDED && *key != LOSS && *key != READING).find_map(
+        |(key, then)| {
+            let (name, then, now) =
+                first_change(key, then, present.get(key).unwrap_or(&Value::Null))?;
+            Some(match FINGERPRINTS.contains(&&key[..]) {
+                true => format!("its {name} has changed"),
+                false => format!("its {name} has changed from {then} to {now}"),
+            })
+        },
+    )
+}
+
+/// The stored inputs, with what this release reads from the same files in place of what an earlier
+/// one did. `None` if that changes nothing.
+pub(crate) fn as_read_now(
+    stored: &Map<String, Value>,
+    present: &Map<String, Value>,
+) -> Option<Map<String, Value>> {
+    let mut now = stored.clone();
+    for key in AS_READ.into_iter().filter(|key| stored.contains_key(*key)) {
+        now[key] = present.get(key)?.clone();
+    }
+    (stored.get(READING) != present.get(READING) && change(stored, &now).is_some()).then_some(now)
+}
+
+/// The YaRN that a stage was trained with, and the positions that it started from.
+pub(crate) fn yarn(stored: &Map<String, Value>) -> Option<Yarn> {
+    Yarn::deserialize(with_defaults(stored).get(YARN)?).ok()
 }
 
 fn first_change<'a>(
@@ -58,12 +88,11 @@ mod tests {
 
     #[test]
     fn a_new_key_blocks_no_run_and_a_changed_one_is_named() {
-        let stored = json!({"data": "ab", "lora": {"rank": 8}, "loss version": 1});
-        let mut present =
-            json!({"data": "ab", "lora": {"rank": 8, "new": 0}, "loss version": 1, "new": 1});
+        let stored = json!({"data": "ab", "lora": {"rank": 8}, "seed": 1});
+        let mut present = json!({"data": "ab", "lora": {"rank": 8, "new": 0}, "seed": 1, "new": 1});
         assert_eq!(change(&stored, &present), None);
         for (path, value, words) in [
-            ("/loss version", json!(2), "its loss version has changed from 1 to 2"),
+            ("/seed", json!(2), "its seed has changed from 1 to 2"),
             ("/lora/rank", json!(4), "its lora.rank has changed from 8 to 4"),
             ("/data", json!("cd"), "its data has changed"),
         ] {

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use arc_files::{bad_input, read_text};
+use arc_model::ADAPTER_CONFIG;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
@@ -24,10 +25,16 @@ pub(crate) const BEST: &str = "best";
 pub(crate) const METRICS: &str = "metrics.jsonl";
 /// Beside it: a line for each collapse.
 pub(crate) const COLLAPSES: &str = "collapses.jsonl";
+/// And one for each change that a later release has made to the stage.
+pub(crate) const UPGRADES: &str = "upgrades.jsonl";
 /// In a stage's folder: the puzzles that it trained on, as far as they are known.
 pub(crate) const TRAINED_TASKS: &str = "tasks.jsonl";
 /// Beside them: the keys of the rows that it trained on.
 pub(crate) const TRAINED_ROWS: &str = "rows.json";
+/// Beside them: the ids of the tasks that it left alone for `rl.validation`.
+pub(crate) const HELD_OUT: &str = "held-out.json";
+/// In a stage's folder: a copy of the adapter that it began with.
+pub(crate) const START: &str = "start";
 /// In a stage's folder while it has steps left.
 pub(crate) const UNFINISHED: &str = "unfinished";
 /// The training stages, in their order.
@@ -37,12 +44,26 @@ pub(crate) fn name_of(stage: &str, step: u64) -> String {
     format!("{stage}/step-{step:06}")
 }
 
+/// In the name of a folder of results, before the digest of a harness that is not the run's.
+pub(crate) const OTHER_HARNESS: &str = "-harness-";
+
 /// Whether this is one of the run's own checkpoints, and not a path.
 pub(crate) fn is_name(checkpoint: &str) -> bool {
     match checkpoint.split_once("/step-") {
         Some((stage, step)) => STAGES.contains(&stage) && step.parse::<u64>().is_ok(),
         None => checkpoint == "base" || STAGES.contains(&checkpoint),
     }
+}
+
+/// Where a name or a path says that an adapter is.
+pub(crate) fn place_named(run: &Path, name: &str) -> PathBuf {
+    if is_name(name) { run.join(name.replace('/', "/checkpoints/")) } else { name.into() }
+}
+
+/// The folder of that adapter, if it exists.
+pub(crate) fn adapter_named(run: &Path, name: &str) -> Option<PathBuf> {
+    let place = Some(place_named(run, name)).filter(|_| name != "base" && name != TEACHER)?;
+    [place.join("adapter"), place].into_iter().find(|folder| folder.join(ADAPTER_CONFIG).is_file())
 }
 
 /// The steps and folders of a stage's checkpoints, oldest first.

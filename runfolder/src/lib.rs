@@ -2,35 +2,45 @@
 //! evaluations, and the HTML report of it all. It knows nothing of how a step is computed.
 
 mod adapters;
+mod adoption;
 mod checkpoints;
 mod collapse;
 mod configs;
 mod diagnosis;
 mod difference;
+mod divergence;
 mod folder;
+mod identity;
 mod inputs;
 mod layout;
 mod log;
 mod manifest;
 mod metrics;
 mod model_card;
+mod opening;
 mod ratings;
 mod report;
 mod results;
+mod resuming;
+mod reward_range;
 mod set_aside;
 mod stage;
+mod state;
 mod tensorboard;
 mod trend;
 
-pub use adapters::Training;
-pub use checkpoints::TrainerState;
+pub use adapters::{checkpoint_to_submit, has_begun, has_finished};
+pub use adoption::Adoption;
 pub use collapse::Collapse;
+pub use configs::latest_config;
 pub use difference::{Difference, TaskScore};
-pub use folder::{Lock, RunFolder, TrainedOn, latest_config};
+pub use folder::{Lock, RunFolder};
+pub use identity::Identity;
 pub use layout::{
     ADAPTER_RECORD, FORMAT_VERSION, PLAY, RESULT, TEACHER, read_unless_damaged, read_versioned,
 };
 pub use manifest::{legacy_chat_format, trained_chat_format};
 pub use metrics::Curves;
-pub use report::{Report, calls_in, segments_in};
+pub use report::{Report, Room, calls_in, segments_in};
 pub use stage::{Stage, StageSpec, StepLog, resume_trainer};
+pub use state::TrainerState;

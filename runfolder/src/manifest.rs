@@ -12,12 +12,13 @@ use serde::{Deserialize, Serialize};
 use crate::folder::RunFolder;
 use crate::layout::{FORMAT_VERSION, STAGES, read_versioned};
 
+pub(crate) const MANIFEST: &str = "manifest.json";
 const LEGACY_FORMAT: ChatFamily = ChatFamily::Qwen3;
 
 #[derive(Serialize, Deserialize)]
-struct Manifest {
+pub(crate) struct Manifest {
     format_version: u64,
-    model: ModelIdentity,
+    pub(crate) model: ModelIdentity,
     /// Missing in a run from before there were several.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     chat_format: Option<ChatFamily>,
@@ -25,24 +26,31 @@ struct Manifest {
     data: BTreeMap<String, String>,
 }
 
-#[derive(Serialize, Deserialize)]
-struct ModelIdentity {
-    name: String,
-    revision: Option<String>,
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct ModelIdentity {
+    pub(crate) name: String,
+    pub(crate) revision: Option<String>,
     parameters: u64,
-    weights: String,
+    /// Their fingerprint.
+    pub(crate) weights: String,
+}
+
+impl Manifest {
+    pub(crate) fn chat_format(&self) -> ChatFamily {
+        self.chat_format.unwrap_or(LEGACY_FORMAT)
+    }
 }
 
 /// A run that was trained before there were several chat formats keeps the one that it had.
 pub fn legacy_chat_format(dir: &Path) -> Option<ChatFamily> {
-    let manifest: Manifest = read_versioned(&dir.join("manifest.json")).ok()?;
+    let manifest: Manifest = read_versioned(&dir.join(MANIFEST)).ok()?;
     (manifest.chat_format.is_none() && is_trained(dir)).then_some(LEGACY_FORMAT)
 }
 
 /// The chat format of the run in `dir`, once it has begun to train.
 pub fn trained_chat_format(dir: &Path) -> Option<ChatFamily> {
-    let manifest: Manifest = read_versioned(&dir.join("manifest.json")).ok()?;
-    Some(manifest.chat_format.unwrap_or(LEGACY_FORMAT))
+    let manifest: Manifest = read_versioned(&dir.join(MANIFEST)).ok()?;
+    Some(manifest.chat_format())
 }
 
 fn is_trained(dir: &Path) -> bool {
@@ -55,29 +63,28 @@ impl RunFolder<'_> {
         self.manifest().map(drop)
     }
 
-    /// The same, if `adapter` is one of the run's own.
-    pub fn check_model_of(&self, adapter: Option<&Path>) -> Result<()> {
-        let is_own = adapter.is_some_and(|folder| folder.starts_with(self.dir()));
-        if is_own { self.check_model() } else { Ok(()) }
-    }
-
     /// Records that `stage` trains on data with this fingerprint.
     pub(crate) fn record_stage(&self, stage: &str, data: &str) -> Result<()> {
         let folder = self.dir();
         let mut manifest = self.manifest()?;
         manifest.data.insert(stage.to_owned(), data.to_owned());
-        write_json(&folder.join("manifest.json"), &manifest)
+        write_json(&folder.join(MANIFEST), &manifest)
     }
 
-    fn manifest(&self) -> Result<Manifest> {
-        let model = ModelIdentity {
+    /// Of the config's model. It downloads the weights if they are not here yet.
+    pub(crate) fn model_identity(&self) -> Result<ModelIdentity> {
+        Ok(ModelIdentity {
             name: self.model.name(),
             revision: self.model.folder.revision.clone(),
             parameters: self.model.shape.parameters(),
             weights: TensorFiles::of_model(&self.model.weights_folder()?)?.fingerprint()?,
-        };
+        })
+    }
+
+    fn manifest(&self) -> Result<Manifest> {
+        let model = self.model_identity()?;
         let folder = self.dir();
-        let path = folder.join("manifest.json");
+        let path = folder.join(MANIFEST);
         if !path.exists() || !is_trained(folder) {
             let (chat_format, data) = (Some(self.model.format.family()), BTreeMap::new());
             return Ok(Manifest { format_version: FORMAT_VERSION, model, chat_format, data });
@@ -89,7 +96,8 @@ impl RunFolder<'_> {
             let message = format!("{} was trained on {stored}, not on {model}", folder.display());
             return Err(bad_input(message, "use that model, or change `run.dir`"));
         }
-        let (was, is) = (manifest.chat_format.unwrap_or(LEGACY_FORMAT), self.model.format.family());
+        let was = manifest.chat_format();
+        let is = self.model.format.family();
         if was != is {
             let message =
                 format!("{} was trained in the chat format {was}, not {is}", folder.display());

@@ -3,92 +3,130 @@
 use std::fs;
 use std::path::Path;
 
-use anyhow::Result;
-use arc_files::sha256_of;
-use arc_model::ADAPTER_WEIGHTS;
+use arc_files::printable;
 use serde_json::{Value, json};
-use toml::Table;
 
-use crate::configs::recorded;
 use crate::folder::RunFolder;
+use crate::identity::{Identity, Steps};
 use crate::layout::{RESULT, read_versioned};
 
-/// Beside a stage's own. None of them holds a URL or a key.
-const OF_SFT: [&str; 2] = ["lora", "optimizer"];
-const OF_RL: [&str; 4] = ["lora", "optimizer", "harness", "episode"];
-
 impl RunFolder<'_> {
-    /// For the checkpoint of that name, whose adapter is in `adapter`.
-    pub fn model_card(&self, checkpoint: &str, adapter: &Path, is_merged: bool) -> Result<String> {
+    /// For the checkpoint of that name, whose weights have that checksum. A merged model comes with
+    /// the share of the update that it has kept.
+    pub fn model_card(
+        &self,
+        checkpoint: &str,
+        identity: &Identity,
+        sha256: &str,
+        merged: Option<f64>,
+    ) -> String {
         let model = self.model;
         // A folder's path would mean nothing to a reader, and the hub refuses it as a base.
         let (base, front) = match &model.folder.revision {
             Some(_) => (model.name(), format!("base_model: {}\n", json!(model.name()))),
             None => (model.name().rsplit('/').next().unwrap_or_default().to_owned(), String::new()),
         };
-        let (library, kind) = match is_merged {
-            true => ("transformers", "with a LoRA adapter merged in"),
-            false => ("peft", "as the base of a LoRA adapter"),
+        let (library, kind) = match merged {
+            Some(_) => ("transformers", "with a LoRA adapter merged in"),
+            None => ("peft", "as the base of a LoRA adapter"),
         };
-        let (base, format) = (code(&base), model.format.family());
-        Ok(format!(
+        let rounding = merged.map_or(String::new(), |kept| {
+            format!(
+                "The scores are the adapter's, before the merge. Rounding has left {:.1}% of its \
+                 update in these weights.\n\n",
+                100.0 * kept
+            )
+        });
+        let base = code(&base);
+        let format = model.format.family();
+        let name = self.results_of(checkpoint);
+        format!(
             "---\n{front}library_name: {library}\npipeline_tag: text-generation\n\
              tags: [arc-train, lora]\n---\n\n\
              # {base}, trained with arc-train\n\n\
-             This is {base} {kind}: checkpoint {}. Use the chat template in this folder, which is \
-             the `{format}` format exactly as it was trained.\n\n\
-             ## Scores\n\n{}\n## Recipe\n\n{}",
-            code(&self.results_of(checkpoint).file_name().unwrap_or_default().to_string_lossy()),
-            self.scores(&sha256_of(&adapter.join(ADAPTER_WEIGHTS))?),
-            self.recipe(checkpoint),
-        ))
+             This is {base} {kind}: checkpoint {}, whose weights have the SHA-256 `{sha256}`. Use \
+             the chat template in this folder, which is the `{format}` format exactly as it was \
+             trained.\n\n\
+             ## Serving\n\n{}\n## Scores\n\n{rounding}{}\n## Recipe\n\n{}",
+            code(&name.file_name().unwrap_or_default().to_string_lossy()),
+            self.serving(merged.is_some()),
+            self.scores(sha256, identity),
+            recipe(identity),
+        )
     }
 
-    /// The stored results of exactly those weights, after the base's on the same tasks.
-    fn scores(&self, weights: &str) -> String {
+    /// vLLM takes no template from an adapter's folder unless it is told to.
+    fn serving(&self, is_merged: bool) -> String {
+        let base = match self.model.folder.revision {
+            Some(_) => self.model.name(),
+            None => "BASE_MODEL".to_owned(),
+        };
+        let model = if is_merged {
+            ".".to_owned()
+        } else {
+            let rank = self.config.lora.rank.next_power_of_two().max(8);
+            format!("{base} --enable-lora --lora-modules trained=. --max-lora-rank {rank}")
+        };
+        let mut text = format!(
+            "In this folder:\n\n```sh\nvllm serve {model} --chat-template chat_template.jinja\n```\n"
+        );
+        let variation = self.model.variation();
+        if !is_merged && (variation["quantization"] != "none" || !variation["yarn"].is_null()) {
+            text += &format!(
+                "\nThe adapter was trained on a base with `{variation}`, and needs the same.\n"
+            );
+        }
+        text
+    }
+
+    /// The stored results of exactly those weights, after the base's under the same settings.
+    fn scores(&self, sha256: &str, identity: &Identity) -> String {
         let read = |folder: &Path| read_versioned::<Value>(&folder.join(RESULT)).ok();
         let entries = fs::read_dir(self.dir().join("eval")).into_iter().flatten().flatten();
-        let results = entries.filter_map(|entry| read(&entry.path()));
-        let own = results.filter(|result| result["adapter_sha256"] == weights);
-        let Some(own) = own.max_by_key(|result| result["episodes"].as_u64()) else {
+        let results: Vec<Value> = entries.filter_map(|entry| read(&entry.path())).collect();
+        let other_harness = |result: &Value| identity.harness_difference(result.get("harness")?);
+        let own = results.iter().filter(|result| result["adapter_sha256"] == sha256);
+        let merit = |result: &&Value| {
+            (other_harness(result).is_none(), result["failed"] == 0, result["episodes"].as_u64())
+        };
+        let Some(own) = own.max_by_key(merit) else {
             return "These weights have not been evaluated.\n".to_owned();
         };
-        let base = read(&self.results_of("base")).unwrap_or_default();
+        let is_base = |result: &&Value| {
+            result["checkpoint"] == "base" && result["settings"] == own["settings"]
+        };
+        let base = results.iter().find(is_base).unwrap_or(&Value::Null);
         let sets = |result: &Value| result["sets"].as_array().cloned().unwrap_or_default();
         let mut table = "| Set | Model | Tasks | Trained on | Episodes | Score | pass@1 |\n\
                          |---|---|---|---|---|---|---|\n"
             .to_owned();
-        for set in sets(&own) {
+        for set in sets(own) {
             let is_same = |it: &Value| ["fingerprint", "max_calls"].iter().all(|k| it[k] == set[k]);
-            table.extend(sets(&base).into_iter().find(is_same).map(|it| row(&it, "base")));
+            table.extend(sets(base).into_iter().find(is_same).map(|it| row(&it, "base")));
             table += &row(&set, "this");
         }
-        table + "\nThe score counts two attempts for each task. Brackets hold 95% intervals.\n"
-    }
-
-    fn recipe(&self, checkpoint: &str) -> String {
-        let Some((stage, last)) = self.place_of(checkpoint) else {
-            return "The adapter comes from outside this run, so its recipe is not known.\n".into();
-        };
-        let configs = recorded(self.dir(), stage, last);
-        let start = configs.first().filter(|_| stage == "rl").and_then(|(_, config)| {
-            config.get("rl")?.get("start_from")?.as_str().filter(|name| name.starts_with("sft"))
-        });
-        let mut text = start.map(|start| self.recipe(start)).unwrap_or_default();
-        let shared = if stage == "rl" { &OF_RL[..] } else { &OF_SFT };
-        for (index, (first, config)) in configs.iter().enumerate() {
-            let end = configs.get(index + 1).map_or(last, |(next, _)| next - 1);
-            let sections = [stage].into_iter().chain(shared.iter().copied());
-            let shown: Table = sections
-                .filter_map(|key| Some((key.to_owned(), config.get(key)?.clone())))
-                .collect();
-            let shown = shown.to_string();
-            let fence = "`".repeat(3.max(longest_backticks(&shown) + 1));
-            text +=
-                &format!("`{stage}`, steps {first} to {end}:\n\n{fence}toml\n{shown}{fence}\n\n");
+        table += "\nThe score counts two attempts for each task. Brackets hold 95% intervals.\n";
+        if let Some(sampling) = own.get("sampling") {
+            table +=
+                &format!("\nThe episodes were sampled with {}.\n", code(&sampling.to_string()));
         }
-        text
+        if let Some(difference) = other_harness(own) {
+            table += &format!("\nTheir harness was not that of training: {}.\n", code(&difference));
+        }
+        table
     }
+}
+
+fn recipe(identity: &Identity) -> String {
+    if identity.recipe.is_empty() {
+        return "The adapter comes from outside this run, so its recipe is not known.\n".into();
+    }
+    let part = |Steps { stage, first, last, settings }: &Steps| {
+        let fence = "`".repeat(3.max(longest_backticks(settings) + 1));
+        let settings = printable(settings);
+        format!("{}, steps {first} to {last}:\n\n{fence}toml\n{settings}{fence}\n\n", code(stage))
+    };
+    identity.recipe.iter().map(part).collect()
 }
 
 fn row(set: &Value, model: &str) -> String {
@@ -102,12 +140,18 @@ fn row(set: &Value, model: &str) -> String {
     let label = code(set["label"].as_str().unwrap_or_default()).replace('|', "\\|");
     let [tasks, trained_on, episodes] = ["tasks", "trained_on", "episodes"].map(|key| &set[key]);
     let (score, pass) = (estimate("score"), estimate("pass_at_1"));
+    let episodes = match set["failed"].as_u64() {
+        Some(failed @ 1..) => format!("{episodes}, **incomplete**: {failed} are missing"),
+        _ => episodes.to_string(),
+    };
     format!("| {label} | {model} | {tasks} | {trained_on} | {episodes} | {score} | {pass} |\n")
 }
 
 /// Text that Markdown shows as it is.
 fn code(text: &str) -> String {
-    let (ticks, text) = ("`".repeat(longest_backticks(text) + 1), text.replace(['\n', '\r'], " "));
+    let ticks = "`".repeat(longest_backticks(text) + 1);
+    let text = text.replace(['\n', '\r'], " ");
+    let text = printable(&text);
     let space = if ticks.len() > 1 { " " } else { "" };
     format!("{ticks}{space}{text}{space}{ticks}")
 }

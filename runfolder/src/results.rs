@@ -4,10 +4,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use arc_files::{Fingerprint, Record, bad_input, read_records};
+use arc_rollout::harness_difference;
 use serde_json::json;
 
 use crate::folder::{Lock, RunFolder};
-use crate::layout::{TEACHER, is_name};
+use crate::identity::Identity;
+use crate::layout::{OTHER_HARNESS, TEACHER, is_name};
 
 impl RunFolder<'_> {
     /// Where a checkpoint's results are. A path becomes its last part and a digest, as runs number
@@ -25,6 +27,21 @@ impl RunFolder<'_> {
             _ if checkpoint == TEACHER || is_name(checkpoint) => checkpoint.replace('/', "-"),
             path => with_digest(path),
         })
+    }
+
+    /// The same, unless the config's harness is neither the adapter's nor the run's. Such results
+    /// lie apart, so that they replace no others.
+    pub fn results_under_harness(&self, checkpoint: &str, adapter: &Identity) -> PathBuf {
+        let present = self.config.harness_record();
+        let of_run = arc_settings::load(&self.dir().join("config.toml"), &[]).ok();
+        let mut usual = Vec::from_iter(of_run.map(|config| config.harness_record()));
+        usual.extend(Some(adapter.harness.clone()).filter(|harness| !harness.is_null()));
+        let mut folder = self.results_of(checkpoint);
+        if !usual.is_empty() && usual.iter().all(|it| harness_difference(it, &present).is_some()) {
+            let digest = Fingerprint::of([present.to_string()]);
+            folder.as_mut_os_string().push(format!("{OTHER_HARNESS}{digest:.8}"));
+        }
+        folder
     }
 
     /// Locks a checkpoint's folder under `kind`, which is named as that of its results.

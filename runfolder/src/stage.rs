@@ -7,22 +7,21 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::Result;
-use arc_files::{bad_input, remove_folder, write_file, write_json};
+use arc_envs::Preamble;
+use arc_files::{remove_folder, write_file, write_json};
 use arc_model::{Adapter, Decoder};
 use arc_puzzles::write_tasks;
-use arc_rollout::harness_difference;
 use arc_setup::{TrainedTasks, Workers};
 use arc_trainer::{LOSS_VERSION, NotFinite, Schedule, Trainer};
 use serde_json::{Map, Value, json};
 
-use crate::adapters::{Training, preamble_differences};
-use crate::checkpoints::{Checkpoints, State, TrainerState};
+use crate::checkpoints::Checkpoints;
 use crate::folder::{Lock, RunFolder};
+use crate::identity::Identity;
 use crate::inputs;
-use crate::layout::{
-    ADAPTER_RECORD, FORMAT_VERSION, TRAINED_ROWS, TRAINED_TASKS, UNFINISHED, read_versioned,
-};
+use crate::layout::{FORMAT_VERSION, HELD_OUT, TRAINED_ROWS, TRAINED_TASKS, UNFINISHED};
 use crate::metrics::Metrics;
+use crate::state::{State, TrainerState};
 
 /// A step's line for the progress bar, and objects whose keys together are its metrics.
 pub type StepLog = (String, Vec<Value>);
@@ -32,7 +31,13 @@ pub struct StageSpec {
     /// What must be the same for a resumed stage to be the same stage: an object with at least
     /// `data`, a fingerprint.
     pub inputs: Value,
-    pub training: Training,
+    /// The harness, system prompts and tools of its episodes or traces.
+    pub harness: Value,
+    pub preambles: Vec<Preamble>,
+    /// The ids of the tasks that are held out. `None` for a stage that was begun without a record.
+    pub held_out: Option<Vec<String>>,
+    /// The adapter that it continues.
+    pub start: Option<PathBuf>,
     pub schedule: Schedule,
     pub checkpoint_every: u64,
     /// Go back to this step's checkpoint. By default it resumes from the newest that is whole.
@@ -49,6 +54,8 @@ pub struct Stage<'a> {
     /// The step of the newest checkpoint.
     saved: u64,
     inputs: Map<String, Value>,
+    /// That of its adapters, without its own steps.
+    identity: Identity,
     pub(crate) metrics: Metrics<'a>,
     /// Set by [`Stage::begin`].
     pace: Option<Pace>,
@@ -92,13 +99,21 @@ impl<'a> Stage<'a> {
         let (name, checkpoints) = (spec.name, Checkpoints { run, stage: spec.name });
         let mut inputs = spec.inputs.as_object().cloned().unwrap_or_default();
         inputs.extend(run.model.facts()?);
-        inputs.insert("loss version".to_owned(), LOSS_VERSION.into());
+        inputs.insert(inputs::LOSS.to_owned(), LOSS_VERSION.into());
+        inputs.insert(inputs::READING.to_owned(), inputs::READING_VERSION.into());
         let mut state = TrainerState::default();
         if let Some(stored) = checkpoints.find(spec.resume_from)? {
-            check_resumable(checkpoints, &spec, &stored, &inputs)?;
+            checkpoints.check_resumable(&spec, &stored, &inputs)?;
             state = stored.position;
             run.progress.note(format!("{name}: resuming after step {}", state.step));
         }
+        let identity = identity_of(run, &spec, tasks)?;
+        match &spec.start {
+            Some(start) if state.step == 0 => run.keep_start(name, start)?,
+            _ => run.keep_missing_start(name)?,
+        }
+        // More SFT replaces the adapter that RL began with.
+        run.keep_missing_start("rl")?;
         checkpoints.set_aside_after(state.step)?;
         if spec.resume_from.is_some() {
             checkpoints.set_aside_records_after(state.step)?;
@@ -112,9 +127,22 @@ impl<'a> Stage<'a> {
         if !tasks.row_keys.is_empty() {
             write_json(&folder.join(TRAINED_ROWS), &tasks.row_keys)?;
         }
-        let pace = None;
-        let stage =
-            Self { run, workers, spec, checkpoints, state, saved, inputs, metrics, pace, _lock };
+        if let Some(ids) = &spec.held_out {
+            write_json(&folder.join(HELD_OUT), ids)?;
+        }
+        let stage = Self {
+            run,
+            workers,
+            spec,
+            checkpoints,
+            state,
+            saved,
+            inputs,
+            identity,
+            metrics,
+            pace: None,
+            _lock,
+        };
         if stage.spec.resume_from.is_some() {
             stage.publish()?;
         }
@@ -268,7 +296,7 @@ impl<'a> Stage<'a> {
             return Ok(());
         }
         let state = State { format_version: FORMAT_VERSION, position, inputs };
-        self.checkpoints.save(trainer, &self.spec.training, &state)?;
+        self.checkpoints.save(trainer, &self.identity, &state)?;
         self.saved = self.state.step;
         self.publish()
     }
@@ -292,35 +320,20 @@ impl<'a> Stage<'a> {
     }
 }
 
-fn check_resumable(
-    checkpoints: Checkpoints,
-    StageSpec { name, schedule, training, .. }: &StageSpec,
-    stored: &State,
-    inputs: &Map<String, Value>,
-) -> Result<()> {
-    let (step, folder) = (stored.position.step, checkpoints.folder());
-    let mut change = inputs::change(&stored.inputs, inputs);
-    // SFT's harness is that of its traces, and so part of its data.
-    if *name == "rl" && change.is_none() {
-        let adapter = checkpoints.path(step).join("adapter");
-        let record: Value = read_versioned(&adapter.join(ADAPTER_RECORD))?;
-        let of_preambles = preamble_differences(&adapter, &training.preambles)?.pop();
-        let difference = harness_difference(&record["harness"], &training.harness).or(of_preambles);
-        change = difference.map(|difference| format!("its harness has changed: {difference}"));
-    }
-    if let Some(change) = change {
-        let hint = format!("undo that, change `run.dir`, or delete {}", folder.display());
-        return Err(bad_input(format!("cannot resume {}: {change}", folder.display()), hint));
-    }
-    if schedule.steps < step {
-        let message =
-            format!("{name} has taken {step} steps, and the config asks for {}", schedule.steps);
-        return Err(bad_input(
-            message,
-            format!("set `{name}.steps` to {step} or more, or change `run.dir`"),
-        ));
-    }
-    Ok(())
+fn identity_of(run: RunFolder, spec: &StageSpec, tasks: &TrainedTasks) -> Result<Identity> {
+    let start = spec.start.as_deref().map(Identity::read).transpose()?.unwrap_or_default();
+    let mut trained_on = start.trained_on;
+    trained_on.add(tasks);
+    Ok(Identity {
+        harness: spec.harness.clone(),
+        preambles: spec.preambles.clone(),
+        model: Some(run.model_identity()?),
+        chat_format: Some(run.model.format.family()),
+        base: serde_json::from_value(run.model.variation())?,
+        targets: Some(run.config.lora_targets.targets.clone()),
+        recipe: start.recipe,
+        trained_on,
+    })
 }
 
 /// A killed process leaves behind what it was writing or serving, and that can be large.

@@ -62,7 +62,9 @@ impl Series {
 fn t_of([before, after]: [&[f64]; 2]) -> f64 {
     let [n, m] = [before, after].map(|values| values.len() as f64);
     let variance = (squares(before) + squares(after)) / (n + m - 2.0);
-    (mean(after) - mean(before)) / (variance * (1.0 / n + 1.0 / m)).sqrt().max(1e-12)
+    // Two constant series differ by their rounding alone, or else by any number of errors.
+    let rounding = 1e-12 * mean(before).abs().max(mean(after).abs()) + f64::MIN_POSITIVE;
+    (mean(after) - mean(before)) / (variance * (1.0 / n + 1.0 / m)).sqrt().max(rounding)
 }
 
 fn mean(values: &[f64]) -> f64 {

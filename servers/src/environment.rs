@@ -1,10 +1,12 @@
 //! The program and the environment of a server that we start.
 
-use std::io::Read;
+use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
 use std::{env, fs};
+
+use anyhow::Context;
 
 use crate::api::ServerApi;
 use crate::settings::ServerSettings;
@@ -12,6 +14,7 @@ use crate::settings::ServerSettings;
 /// torchrun's, which would make a server take itself for one of its ranks.
 const RANK_VARIABLES: [&str; 7] =
     ["RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "GROUP_", "ROLE_", "TORCHELASTIC_"];
+const KEY_FILE: &str = "key";
 const ADMIN_KEY_VARIABLE: &str = "SGLANG_ADMIN_API_KEY";
 
 /// For the servers that this process starts, where the user has set none.
@@ -19,11 +22,41 @@ static OWN_ADMIN_KEY: OnceLock<String> = OnceLock::new();
 
 /// What SGLang wants for loading adapters.
 pub(crate) fn admin_key() -> Option<String> {
-    let given = env::var(ADMIN_KEY_VARIABLE).ok().map(|key| key.trim().to_owned());
-    given.filter(|key| !key.is_empty()).or(OWN_ADMIN_KEY.get().cloned())
+    key_in(ADMIN_KEY_VARIABLE).or(OWN_ADMIN_KEY.get().cloned())
+}
+
+/// The key in that environment variable, if it holds one.
+pub(crate) fn key_in(variable: &str) -> Option<String> {
+    env::var(variable).ok().map(|key| key.trim().to_owned()).filter(|key| !key.is_empty())
+}
+
+fn random_key() -> std::io::Result<String> {
+    let mut random = [0; 16];
+    fs::File::open("/dev/urandom")?.read_exact(&mut random)?;
+    Ok(format!("{:032x}", u128::from_le_bytes(random)))
 }
 
 impl ServerSettings {
+    /// The user's key, or else the one in `folder`, which the run's commands on any node share.
+    pub fn known_key(&self, folder: &Path) -> Option<String> {
+        key_in(&self.key_variable).or_else(|| fs::read_to_string(folder.join(KEY_FILE)).ok())
+    }
+
+    /// The same, which the first of those commands makes.
+    pub fn key(&self, folder: &Path) -> anyhow::Result<String> {
+        let path = folder.join(KEY_FILE);
+        let make = || {
+            fs::create_dir_all(folder)?;
+            let mut draft = tempfile::NamedTempFile::new_in(folder)?;
+            draft.write_all(random_key()?.as_bytes())?;
+            // Another command may have been first, and its key then stays.
+            let _ = draft.persist_noclobber(&path);
+            fs::read_to_string(&path)
+        };
+        let key = self.known_key(folder).map_or_else(make, Ok);
+        key.with_context(|| format!("cannot write {}", path.display()))
+    }
+
     /// The words that start a server, before the model's folder.
     pub fn words(&self) -> Vec<&str> {
         match (&self.command[..], self.api) {
@@ -62,13 +95,8 @@ impl ServerSettings {
         let usual = env::var_os("PATH").unwrap_or_default();
         command.env("PATH", env::join_paths(own.chain(env::split_paths(&usual)))?);
         if self.api == ServerApi::Sglang {
-            let mut random = [0; 16];
-            fs::File::open("/dev/urandom")?.read_exact(&mut random)?;
-            let own = || {
-                OWN_ADMIN_KEY
-                    .get_or_init(|| format!("{:032x}", u128::from_le_bytes(random)))
-                    .clone()
-            };
+            let random = random_key()?;
+            let own = || OWN_ADMIN_KEY.get_or_init(|| random).clone();
             command.env(ADMIN_KEY_VARIABLE, admin_key().unwrap_or_else(own));
         }
         Ok(())

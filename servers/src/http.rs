@@ -39,10 +39,9 @@ pub(crate) struct Client {
 }
 
 impl Client {
-    /// The key is in the environment variable `key_variable`, if there is one.
     pub(crate) fn new(
         url: &str,
-        key_variable: &str,
+        key: Option<String>,
         cancellation: &CancellationToken,
     ) -> Result<Self> {
         let is_http = |uri: &Uri| matches!(uri.scheme_str(), Some("http" | "https"));
@@ -51,7 +50,7 @@ impl Client {
             return Err(bad_input(format!("`{url}` is not a URL"), "write it as http://host:port"));
         };
         if authority.as_str().contains('@') {
-            let hint = format!("take it out, and put the key in the variable {key_variable}");
+            let hint = "take it out, and put the key in the variable that `key_variable` names";
             return Err(bad_input("a server's URL holds a password, which logs would show", hint));
         }
         let host = authority.host().trim_matches(['[', ']']);
@@ -70,11 +69,10 @@ impl Client {
             .timeout_connect(Some(CONNECTING))
             .max_redirects(0)
             .max_idle_age(IDLE);
-        let key = std::env::var(key_variable).ok().map(|key| key.trim().to_owned());
         Ok(Self {
             url: url.trim_end_matches('/').to_owned(),
             agent: config.build().new_agent(),
-            key: key.filter(|key| !key.is_empty()),
+            key,
             cancellation: cancellation.clone(),
         })
     }

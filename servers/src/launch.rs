@@ -26,6 +26,8 @@ const VLLM_RANKS: [u32; 9] = [1, 8, 16, 32, 64, 128, 256, 320, 512];
 
 pub struct Launch<'a> {
     pub settings: &'a ServerSettings,
+    /// What they must ask of every request.
+    pub key: &'a str,
     pub model: &'a Path,
     /// `bfloat16` or `float32`.
     pub dtype: &'a str,
@@ -120,6 +122,12 @@ impl Launch<'_> {
         ]);
         if let Some(keys) = &self.overrides {
             command.arg(overriding).arg(Value::from(keys.clone()).to_string());
+        }
+        if settings.api == ServerApi::Sglang {
+            // It reads this key from no variable. Loading an adapter needs its admin key too.
+            command.args(["--api-key", self.key]);
+        } else {
+            command.env("VLLM_API_KEY", self.key);
         }
         command.args(&settings.flags);
         settings.set_environment(&mut command)?;

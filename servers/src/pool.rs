@@ -54,11 +54,12 @@ impl<'a> Pool<'a> {
     pub fn new(
         urls: &[String],
         settings: &'a ServerSettings,
+        key: &str,
         stop_id: u32,
         cancellation: &CancellationToken,
         warn: &'a (dyn Fn(String) + Sync),
     ) -> Result<Self> {
-        let servers = urls.iter().map(|url| Server::new(url, settings, cancellation));
+        let servers = urls.iter().map(|url| Server::new(url, settings, key, cancellation));
         let servers = servers.collect::<Result<_>>()?;
         let states = Arc::new(Mutex::new(vec![State::default(); urls.len()]));
         let (cancellation, (params, released)) = (cancellation.clone(), Default::default());
@@ -73,14 +74,6 @@ impl<'a> Pool<'a> {
 
     pub fn with_params(self, params: SamplingParams) -> Self {
         Self { params, ..self }
-    }
-
-    /// For each server, its URL, and the name and the folder that it gives its base.
-    pub fn model_names(&self) -> Result<Vec<(&str, [String; 2])>> {
-        self.servers
-            .iter()
-            .map(|server| Ok((&server.client.url[..], server.model_names()?)))
-            .collect()
     }
 
     /// The servers' base, without an adapter.
@@ -276,7 +269,7 @@ impl Version<'_> {
                 self.unprobed.lock().extend(is_new.then_some(server));
                 Ok(())
             }
-            None => self.pool.servers[server].model_names().map(drop),
+            None => self.pool.servers[server].base_card().map(drop),
         };
         // A server whose engine has just died may answer once more, with an error.
         let loaded = load().or_else(|error| match is_outage(&error) {

@@ -23,6 +23,8 @@ const UNLOADING: Duration = Duration::from_secs(5);
 pub struct Base {
     pub url: String,
     pub max_tokens: Option<usize>,
+    /// The name and the folder that it gives its base.
+    pub names: [String; 2],
     /// Its quantisation, if its settings, its model's config or its model's name show one.
     pub quantization: Option<String>,
 }
@@ -41,10 +43,11 @@ impl Server {
     pub(crate) fn new(
         url: &str,
         settings: &ServerSettings,
+        key: &str,
         cancellation: &CancellationToken,
     ) -> Result<Self> {
         let url = url.trim_end_matches('/').trim_end_matches("/v1");
-        let client = Client::new(url, &settings.key_variable, cancellation)?;
+        let client = Client::new(url, Some(key.to_owned()), cancellation)?;
         Ok(Self {
             admin: client.with_key(admin_key().filter(|_| settings.api == ServerApi::Sglang)),
             client,
@@ -71,15 +74,10 @@ impl Server {
         ];
         Ok(Base {
             url: self.client.url.clone(),
+            names: ["id", "root"].map(|key| base[key].as_str().unwrap_or_default().to_owned()),
             max_tokens: base["max_model_len"].as_u64().map(|tokens| tokens as usize),
             quantization: signs.into_iter().flatten().next().map(Into::into),
         })
-    }
-
-    /// The name and the folder that it gives its base.
-    pub(crate) fn model_names(&self) -> Result<[String; 2]> {
-        let base = self.base_card()?;
-        Ok(["id", "root"].map(|key| base[key].as_str().unwrap_or_default().to_owned()))
     }
 
     /// Loads the adapter in `folder`, unless the server has one of that name. True if it had not.
@@ -111,7 +109,7 @@ impl Server {
         self.api.read(&answer).with_context(|| self.client.url.clone())
     }
 
-    fn base_card(&self) -> Result<Value> {
+    pub(crate) fn base_card(&self) -> Result<Value> {
         Ok(self.models()?.into_iter().find(|model| model["parent"].is_null()).unwrap_or_default())
     }
 

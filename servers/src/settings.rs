@@ -14,7 +14,8 @@ pub struct ServerSettings {
     pub api: ServerApi,
     /// Servers that are running. Without any, a command starts its own.
     pub urls: Vec<String>,
-    /// The environment variable that holds their key, if they ask for one.
+    /// The environment variable that holds their key. Without it, the servers that we start get a key
+    /// of the run's own, which is in its `servers/key`.
     #[default = "VLLM_API_KEY"]
     pub key_variable: String,
     /// Starts one. The model's folder and the flags follow it. By default `vllm serve`, or
@@ -52,4 +53,8 @@ pub enum BaseDifference {
     Quantization,
     /// One has its positions stretched.
     Yarn,
+    /// The server names another model.
+    Name,
+    /// An adapter changes none of the server's log-probabilities.
+    Adapter,
 }

@@ -1,9 +1,10 @@
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use arc_datasets::SearchTeacher;
 use arc_envs::{CustomHarness, EnvKind, EnvSettings};
+use arc_files::{write_file, write_private_file};
 use arc_games::GameSettings;
 use arc_masking::ChatFamily;
 use arc_model::{KernelChoice, LoraSettings, LoraTargets, Precision, Quantization, Yarn};
@@ -16,6 +17,7 @@ use serde::{Deserialize, Serialize};
 use smart_default::SmartDefault;
 
 use crate::data::DataSource;
+use crate::source::ConfigSource;
 use crate::stages::{DistillSettings, EvalSettings, IterateSettings, RlSettings, SftSettings};
 use crate::submit::{Strategy, SubmitSettings};
 
@@ -84,6 +86,9 @@ pub struct Config {
     /// No section: the keys of `trainer` that the config's file leaves out.
     #[serde(skip)]
     pub left_to_plan: LeftToPlan,
+    /// No section: where the config came from.
+    #[serde(skip)]
+    pub source: ConfigSource,
 }
 
 /// The keys that the memory plan decides. By default it decides none.
@@ -137,6 +142,20 @@ impl Config {
         Ok(file)
     }
 
+    /// Writes a file that holds some of the config. Where free-form fields may hold a key, only its
+    /// owner can read it.
+    pub fn write_privately(&self, path: &Path, text: &str) -> Result<()> {
+        let teachers = || [&self.teacher].into_iter().chain(&self.escalation).chain(&self.proposer);
+        let env_urls = self.envs.values().chain([&self.env]).flat_map(|env| &env.url);
+        let mut urls =
+            teachers().map(|teacher| &teacher.url).chain(&self.servers.urls).chain(env_urls);
+        let may_hold_keys = teachers().any(|teacher| !teacher.extra.is_empty())
+            || !self.servers.flags.is_empty()
+            || !self.servers.command.is_empty()
+            || urls.any(|url| url.contains(['@', '?']));
+        if may_hold_keys { write_private_file(path, text) } else { write_file(path, text) }
+    }
+
     /// Where `distill` writes.
     pub fn distill_out(&self) -> PathBuf {
         self.distill.out.clone().unwrap_or_else(|| self.run.dir.join("traces.jsonl"))
@@ -150,10 +169,12 @@ impl Config {
         }
     }
 
-    /// The config of `submit`. Its one strategy is `submit.strategy`, and its servers may be quantised.
+    /// The config of `submit`. Its one strategy is `submit.strategy`, and its base may be quantised to
+    /// fit the machine.
     pub fn for_submit(mut self) -> Self {
         self.eval.strategies = vec![self.submit.strategy];
         self.servers.allow_different.push(BaseDifference::Quantization);
+        self.model.allow_different.push(ModelDifference::Quantization);
         self
     }
 
@@ -168,6 +189,11 @@ impl Config {
         } else {
             &self.teacher.model
         }
+    }
+
+    /// The `start_from` of `sft` or `rl`.
+    pub fn start_of(&self, stage: &str) -> &str {
+        if stage == "rl" { &self.rl.start_from } else { &self.sft.start_from }
     }
 
     /// What `sft` reads.
@@ -195,6 +221,9 @@ pub struct RunSettings {
     pub keep_checkpoints: usize,
     /// Also save a checkpoint at each multiple of this step, and never prune it.
     pub keep_every: Option<u64>,
+    /// Go on where the filesystem has no locks. Nothing then keeps two commands from writing the
+    /// same files.
+    pub allow_unlocked: bool,
 }
 
 /// `[model]`
@@ -204,6 +233,8 @@ pub struct ModelSettings {
     /// A hub id or a folder: a causal language model in safetensors. It is the one key that must
     /// be given.
     pub name: String,
+    /// Its commit, branch or tag on the hub. By default the commit that the run began with, or `main`.
+    pub revision: Option<String>,
     /// What runs its layers.
     pub backend: Backend,
     /// How conversations are written for it. By default that follows from its chat template.
@@ -219,6 +250,22 @@ pub struct ModelSettings {
     pub kernels: KernelChoice,
     /// Stretches the model's positions. It is off unless `factor` is given.
     pub yarn: Option<Yarn>,
+    /// The ways in which it may differ from the model that an adapter was trained on.
+    pub allow_different: Vec<ModelDifference>,
+}
+
+/// A way in which a model can differ from the one that an adapter was trained on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum ModelDifference {
+    /// It is another model of the same shape.
+    Weights,
+    /// `model.chat_format`.
+    ChatFormat,
+    /// `model.quantization`.
+    Quantization,
+    /// `model.yarn`.
+    Yarn,
 }
 
 /// `model.backend`

@@ -31,6 +31,7 @@ impl Config {
         };
         let mut env = EnvConfig::new(name, settings, self.harness, &self.custom_harness);
         env.games = self.games.clone();
+        env.rl_steps = self.rl.steps;
         Ok(env)
     }
 

@@ -10,6 +10,7 @@ use serde_json::Value as Shape;
 use toml::{Table, Value};
 
 use crate::config::{Config, LeftToPlan};
+use crate::source::ConfigSource;
 
 /// The optional sections that have the keys of `[teacher]`.
 pub const LIKE_TEACHER: [&str; 2] = ["escalation", "proposer"];
@@ -57,6 +58,7 @@ fn resolve(mut table: Table, path: &Path, settings: &[String]) -> Result<Config>
     }
     wrap_lone_values(&mut table, &shape);
     let left_to_plan = LeftToPlan::of_file(&table);
+    let source = ConfigSource::new(path, settings, &table);
     let names_python = table.get("harness").is_some_and(|keys| keys.get("python").is_some());
     let [custom, targets] = apart.map(|(section, keys)| take_keys(&mut table, section, &keys));
 
@@ -74,7 +76,7 @@ fn resolve(mut table: Table, path: &Path, settings: &[String]) -> Result<Config>
         serde_path_to_error::deserialize(targets).map_err(|error| refuse("lora.", error))?;
     config.custom_harness.names_python = names_python;
     config.validate()?;
-    Ok(Config { left_to_plan, ..config })
+    Ok(Config { left_to_plan, source, ..config })
 }
 
 fn take_keys(table: &mut Table, section: &str, keys: &Shape) -> Table {

@@ -83,6 +83,11 @@ pub struct SftSettings {
     pub messages_field: Option<String>,
     /// New names for the traces' tools, as in `{ run_code = "python" }`.
     pub rename_tools: BTreeMap<String, String>,
+    /// A record with an unknown field such as `loss_mask_v2` is left out, unless that is named here.
+    pub harmless_fields: Vec<String>,
+    /// For records in a format of your own: `file.py:name` or `module:name`. It takes a record, and
+    /// returns its chat messages, or a record with `messages` and `tools`, or `None` to leave it out.
+    pub convert: Option<String>,
 }
 
 impl SftSettings {
@@ -154,8 +159,8 @@ pub struct RlSettings {
     pub prefer_mixed: bool,
     /// Give each group a copy of its task that is turned, recoloured and reordered at random.
     pub augment: bool,
-    /// The share of the tasks that are held out. They are played at each checkpoint, and decide
-    /// which is `best`.
+    /// The share of the tasks that are held out, of `distill` and `sft` too. They are played at each
+    /// checkpoint, and decide which is `best`.
     pub validation: f64,
     /// Episodes of each held-out task.
     #[default = 2]
@@ -284,7 +289,8 @@ pub struct EvalSettings {
     /// Also solve the puzzles with each of these, as `[submit]` says, and report its score against
     /// the tokens that it spends.
     pub strategies: Vec<Strategy>,
-    /// What the training stages do with tasks that overlap these.
+    /// What the training stages do with tasks that overlap these. Only `allow` lets `eval` score an
+    /// adapter on tasks that it was trained on.
     #[default(Overlaps::Refuse)]
     pub overlaps: Overlaps,
 }

@@ -295,6 +295,7 @@ fn env_numbers(env: &EnvConfig) -> Vec<(String, f64, RangeInclusive<f64>)> {
         ("own_reward_weight", settings.own_reward_weight, any.clone()),
         ("pass_reward", settings.pass_reward, any.clone()),
         ("timeout_seconds", settings.timeout_seconds, 0.01..=1e6),
+        ("patience_seconds", settings.patience_seconds, 0.0..=1e6),
         ("concurrency", settings.concurrency.unwrap_or(1) as f64, 1.0..=4096.0),
     ];
     let named = |(key, value, range)| (format!("{}.{key}", env.section()), value, range);

@@ -3,13 +3,14 @@
 use std::collections::{BTreeMap, HashMap};
 
 use anyhow::Result;
-use arc_envs::{Content, EnvKind, EnvTask, RowIndex};
+use arc_envs::{Content, EnvKind, EnvTask, PromptIndex};
 use arc_files::bad_input;
 use arc_masking::ChatFormat;
 use arc_puzzles::{Catalog, Problem, TaskIndex};
 use arc_rollout::Budget;
 use arc_settings::{Config, Overlaps, TaskSource};
 
+use crate::host::Plugins;
 use crate::progress::Progress;
 
 #[derive(Clone, Copy)]
@@ -19,6 +20,7 @@ pub struct Datasets<'a> {
     pub(crate) progress: &'a Progress,
     pub(crate) format: &'a ChatFormat,
     pub(crate) budget: Budget,
+    pub(crate) plugins: Plugins,
 }
 
 /// A task of a list, after the place of its entry there.
@@ -62,7 +64,8 @@ impl<'a> Datasets<'a> {
         };
         let mut found: BTreeMap<_, _> =
             own().filter_map(EnvTask::puzzle).filter_map(first).collect();
-        let (rows, own_rows) = (self.row_index(others)?, self.row_index(own())?);
+        let rows = self.prompt_index(others.iter().filter(|task| task.row().is_some()))?;
+        let own_rows = self.prompt_index(own().filter(|task| task.row().is_some()))?;
         found.extend(rows.overlaps(&own_rows).map(|(id, other)| (id.clone(), other.clone())));
         Ok(found)
     }
@@ -77,14 +80,16 @@ impl<'a> Datasets<'a> {
         Ok(sets.collect::<Result<Vec<_>>>()?.concat())
     }
 
-    pub(crate) fn row_index<'t>(
+    pub(crate) fn prompt_index<'t>(
         &self,
         tasks: impl IntoIterator<Item = &'t EnvTask>,
-    ) -> Result<RowIndex> {
-        let (mut index, envs) = (RowIndex::default(), self.config.all_envs());
+    ) -> Result<PromptIndex> {
+        let mut index = PromptIndex::default();
+        let envs = self.config.all_envs();
         for task in tasks {
-            if let Some((row, env)) = task.row().zip(envs.iter().find(|env| env.name == task.env)) {
-                index.add(row, env)?;
+            match envs.iter().find(|env| env.name == task.env) {
+                Some(env) => index.add(task, env)?,
+                None => index.add(task, &self.config.env_named(task.env.as_deref())?)?,
             }
         }
         Ok(index)

@@ -40,7 +40,8 @@ impl<'a> Environments<'a> {
         for task in tasks {
             if all.of(task).is_err() {
                 let config = puzzles.config.env_named(task.env.as_deref())?;
-                let env = LoadedEnv::load(config, puzzles.python, puzzles.cancellation)?;
+                let warn = puzzles.progress.shared_warner();
+                let env = LoadedEnv::load(config, puzzles.python, puzzles.cancellation, warn)?;
                 all.preambles.push(Preamble::of(&env.opening(task)?));
                 all.loaded.push(env);
             } else if task.row().is_some() {

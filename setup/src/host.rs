@@ -7,6 +7,7 @@ use arc_files::bad_input;
 use arc_model::{Capture, NewBackbone};
 use arc_puzzles::Catalog;
 use arc_ranks::Followers;
+use arc_traces::Converter;
 use serde_json::{Map, Value};
 
 use crate::cards::Card;
@@ -104,5 +105,6 @@ pub type Tracker = Box<dyn FnMut(&str, u64, &Map<String, Value>) -> Result<()>>;
 #[derive(Clone, Copy)]
 pub struct Plugins {
     pub shaper: fn(&str) -> Result<Shaper>,
+    pub converter: fn(&str) -> Result<Converter>,
     pub wandb: fn(&Config, &str) -> Result<Tracker>,
 }

@@ -1,24 +1,24 @@
-//! Keeps traces of the evaluation tasks out of SFT.
+//! Keeps traces of the evaluation tasks, and of those that RL holds out, out of SFT.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::OnceLock;
 
 use anyhow::Result;
-use arc_envs::{Content, EnvTask, ROW_KEY, RowIndex};
-use arc_puzzles::{Problem, TaskIndex};
+use arc_envs::{Content, EnvTask, PromptIndex, ROW_KEY, prompt_key};
+use arc_puzzles::{Problem, TaskIndex, TextIndex};
 use arc_settings::{Overlaps, PUZZLES, TaskSource};
-use arc_traces::{Conversation, Rejection};
+use arc_traces::{Conversation, Message, Rejection};
 use parking_lot::Mutex;
 
 use crate::datasets::{Datasets, puzzle_index};
+use crate::trained_on::TrainedTasks;
 
-/// Finds the puzzle of each trace by its `task_id`, and compares that with the evaluation tasks.
-/// Evaluation rows are found by their keys or prompts.
+/// Finds the task of each trace by its `task_id`, its row's key, its prompt, or the grids in that.
 pub(crate) struct TraceCheck<'a> {
     datasets: Datasets<'a>,
-    evaluated: Vec<EnvTask>,
-    index: TaskIndex,
-    rows: RowIndex,
+    evaluated_tasks: Vec<EnvTask>,
+    evaluated: Recogniser,
+    held_out: Recogniser,
     /// Then a trace without any id has been checked too.
     prompts_suffice: bool,
     /// By id: `distill.tasks`, `rl.tasks`, and the two ARC datasets. Read when first needed.
@@ -26,95 +26,122 @@ pub(crate) struct TraceCheck<'a> {
     findings: Mutex<Findings>,
 }
 
-/// What a stage trains on, as far as that is known.
-#[derive(Clone, Default)]
-pub struct TrainedTasks {
-    pub puzzles: Vec<Problem>,
-    pub row_keys: BTreeSet<String>,
-}
-
-impl TrainedTasks {
-    pub fn of(tasks: &[EnvTask]) -> Self {
-        let puzzles = tasks.iter().filter_map(EnvTask::puzzle).cloned().collect();
-        Self {
-            puzzles,
-            row_keys: tasks.iter().filter_map(|task| Some(task.row()?.key())).collect(),
-        }
-    }
+/// Knows the traces of some tasks.
+struct Recogniser {
+    by_pairs: TaskIndex,
+    by_prompt: PromptIndex,
+    by_grids: TextIndex,
 }
 
 #[derive(Default)]
 struct Findings {
-    /// The task that each id was found to be, and the evaluation task that it overlaps.
-    tasks: BTreeMap<String, Option<(Problem, Option<String>)>>,
-    /// The ids of the evaluation rows that traces are about.
-    leaked_rows: BTreeSet<String>,
-    /// Of the rows that traces say they are about.
-    row_keys: BTreeSet<String>,
+    /// The puzzle that each id was found to be.
+    puzzles: HashMap<String, Option<Problem>>,
+    /// The ids of those whose traces are kept.
+    kept: BTreeSet<String>,
+    /// The evaluation task that each of the traces' tasks overlaps.
+    leaks: BTreeMap<String, String>,
+    trained: TrainedTasks,
     unchecked: usize,
 }
 
+impl Recogniser {
+    fn new(datasets: Datasets, tasks: &[EnvTask]) -> Result<Self> {
+        let mut by_grids = TextIndex::default();
+        tasks.iter().filter_map(EnvTask::puzzle).for_each(|puzzle| by_grids.add(puzzle));
+        let by_prompt = datasets.prompt_index(tasks)?;
+        Ok(Self { by_pairs: puzzle_index(tasks), by_prompt, by_grids })
+    }
+
+    /// The id of the task that a trace overlaps. `puzzle` is the trace's own, if that is known.
+    fn task_of(&self, trace: &Conversation, puzzle: Option<&Problem>) -> Option<String> {
+        let by_pairs = || Some(self.by_pairs.each_overlap(puzzle?).next()?.id.to_owned());
+        let by_grids = || {
+            trace.prompt_and_completion().0.iter().find_map(|message| match message {
+                Message::User(text) => self.by_grids.find(text),
+                _ => None,
+            })
+        };
+        by_pairs().or_else(|| self.by_prompt.task_of(trace).or_else(by_grids).cloned())
+    }
+}
+
 impl<'a> TraceCheck<'a> {
-    pub(crate) fn new(datasets: Datasets<'a>) -> Result<Self> {
-        let evaluated = datasets.eval_tasks()?;
-        let (index, rows) = (puzzle_index(&evaluated), datasets.row_index(&evaluated)?);
-        let has_puzzles = evaluated.iter().any(|task| task.puzzle().is_some());
-        let prompts_suffice = evaluated.is_empty() || (!has_puzzles && rows.knows_all_prompts());
-        let (lists, findings) = Default::default();
-        Ok(Self { datasets, evaluated, index, rows, prompts_suffice, lists, findings })
+    pub(crate) fn new(datasets: Datasets<'a>, held_out: &[EnvTask]) -> Result<Self> {
+        let evaluated_tasks = datasets.eval_tasks()?;
+        let evaluated = Recogniser::new(datasets, &evaluated_tasks)?;
+        let has_puzzles = evaluated_tasks.iter().any(|task| task.puzzle().is_some());
+        let prompts_suffice =
+            evaluated_tasks.is_empty() || (!has_puzzles && evaluated.by_prompt.knows_all_prompts());
+        Ok(Self {
+            datasets,
+            evaluated_tasks,
+            evaluated,
+            held_out: Recogniser::new(datasets, held_out)?,
+            prompts_suffice,
+            lists: Default::default(),
+            findings: Mutex::default(),
+        })
     }
 
     pub(crate) fn screen(&self, trace: &Conversation) -> Result<(), Rejection> {
         let mut findings = self.findings.lock();
-        let Findings { tasks, leaked_rows, row_keys, unchecked } = &mut *findings;
-        let exclude = |other: &str| match self.datasets.config.eval.overlaps {
-            Overlaps::Exclude => {
-                Err(Rejection::new("evaluation task", format!("its task overlaps {other}")))
+        let Findings { puzzles, kept, leaks, trained, unchecked } = &mut *findings;
+        let row_key = trace.metadata.get(ROW_KEY).and_then(|key| key.as_str());
+        let id = trace.task_id().filter(|_| row_key.is_none());
+        let puzzle = id
+            .clone()
+            .and_then(|id| puzzles.entry(id).or_insert_with_key(|id| self.find(id)).as_ref());
+        if let Some(other) = self.evaluated.task_of(trace, puzzle) {
+            let own = puzzle.map_or(&other, |puzzle| &puzzle.id);
+            leaks.insert(own.clone(), other.clone());
+            if self.datasets.config.eval.overlaps == Overlaps::Exclude {
+                return Err(Rejection::new(
+                    "evaluation task",
+                    format!("its task overlaps {other}"),
+                ));
             }
-            _ => Ok(()),
-        };
-        if let Some(row) = self.rows.row_of(trace) {
-            leaked_rows.insert(row.clone());
-            exclude(row)?;
+        } else if row_key.is_none() && puzzle.is_none() && !self.prompts_suffice {
+            *unchecked += 1;
         }
-        let key = trace.metadata.get(ROW_KEY).and_then(|key| key.as_str());
-        row_keys.extend(key.map(str::to_owned));
-        if key.is_some() || self.prompts_suffice {
-            return Ok(());
+        if let Some(other) = self.held_out.task_of(trace, puzzle) {
+            let detail = format!("`rl.validation` holds out {other}");
+            return Err(Rejection::new("held-out task", detail));
         }
-        let found = trace
-            .task_id()
-            .and_then(|id| tasks.entry(id).or_insert_with_key(|id| self.find(id)).as_ref());
-        match found {
-            None => *unchecked += 1,
-            Some((_, Some(other))) => exclude(other)?,
-            Some(_) => {}
+        match (row_key, id.filter(|_| puzzle.is_some())) {
+            (Some(key), _) => trained.row_keys.extend([key.to_owned()]),
+            (None, Some(id)) => kept.extend([id]),
+            (None, None) => trained.prompts.extend(prompt_key(trace.prompt_and_completion().0)),
         }
         Ok(())
     }
 
     /// Refuses or reports what was found, and returns the tasks whose traces passed.
     pub(crate) fn finish(self) -> Result<TrainedTasks> {
-        let Findings { tasks, leaked_rows, row_keys, unchecked } = self.findings.into_inner();
-        let found: Vec<_> = tasks.into_values().flatten().collect();
-        let leaks =
-            found.iter().filter_map(|(task, other)| Some((task.id.clone(), other.clone()?)));
-        let leaks = leaks.chain(leaked_rows.into_iter().map(|id| (id.clone(), id)));
-        self.datasets.report_overlaps("tasks of the traces", &leaks.collect())?;
+        let Findings { mut puzzles, kept, leaks, mut trained, unchecked } =
+            self.findings.into_inner();
+        self.datasets.report_overlaps("tasks of the traces", &leaks)?;
         if unchecked > 0 {
             self.datasets.progress.warn(format!(
-                "{unchecked} traces are unchecked against `eval.tasks`: they have no `task_id`, or \
-                 one that neither the config's tasks nor ARC's have"
+                "{unchecked} traces were compared with `eval.tasks` only by their prompts, which \
+                 misses a turned or recoloured copy: they have no `task_id`, or one that neither the \
+                 config's tasks nor ARC's have"
             ));
         }
-        let keeps_all = self.datasets.config.eval.overlaps == Overlaps::Allow;
-        let kept = found.into_iter().filter(|(_, other)| keeps_all || other.is_none());
-        Ok(TrainedTasks { puzzles: kept.map(|(task, _)| task).collect(), row_keys })
+        trained.puzzles = kept.iter().filter_map(|id| puzzles.remove(id)?).collect();
+        // Those that were recognised only by their prompts or grids.
+        if self.datasets.config.eval.overlaps == Overlaps::Allow {
+            let evaluated = self.evaluated_tasks.iter().filter_map(EnvTask::puzzle);
+            let leaked =
+                evaluated.filter(|it| leaks.contains_key(&it.id) && !kept.contains(&it.id));
+            trained.puzzles.extend(leaked.cloned());
+        }
+        Ok(trained)
     }
 
     /// Ids such as `17` recur between files, so `distill.tasks` takes precedence.
     /// Otherwise the id may mean any task that has it, and one that overlaps is assumed.
-    fn find(&self, id: &str) -> Option<(Problem, Option<String>)> {
+    fn find(&self, id: &str) -> Option<Problem> {
         let config = self.datasets.config;
         let look_in = |list: usize, sources: &[TaskSource]| {
             // A list that cannot be read is the concern of the stage that plays it.
@@ -131,7 +158,7 @@ impl<'a> TraceCheck<'a> {
         let mut candidates: Vec<Problem> = look_in(0, &config.distill.tasks).into_iter().collect();
         if candidates.is_empty() {
             candidates.extend(
-                self.evaluated
+                self.evaluated_tasks
                     .iter()
                     .filter_map(EnvTask::puzzle)
                     .filter(|task| task.id == id)
@@ -145,10 +172,7 @@ impl<'a> TraceCheck<'a> {
                 candidates.extend(look_in(3, &named("arc-agi-2")));
             }
         }
-        let judged = candidates.into_iter().map(|task| {
-            let other = self.index.each_overlap(&task).next().map(|overlap| overlap.id.to_owned());
-            (task, other)
-        });
-        judged.min_by_key(|(_, other)| other.is_none())
+        let is_apart = |task: &Problem| self.evaluated.by_pairs.each_overlap(task).next().is_none();
+        candidates.into_iter().min_by_key(is_apart)
     }
 }

@@ -63,7 +63,8 @@ impl BaseModel {
     }
 
     /// Writes its weights and `config.json` into `out`, with the adapter in that folder added.
-    pub fn merge(&self, adapter: &Path, out: &Path) -> Result<()> {
+    /// Returns the share of the update that survives rounding.
+    pub fn merge(&self, adapter: &Path, out: &Path) -> Result<f64> {
         let (Self { shape, transformers, .. }, dtype) = (self, self.settings.dtype);
         let base = self.weights_folder()?;
         match shape.is_foreign() {

@@ -63,7 +63,8 @@ impl Setup {
         let awaits_distill =
             config.sft_data() == [config.distill_out().into()] && !config.distill_out().exists();
         let tasks: Vec<TaskPlan> = tasks.into_iter().collect::<Result<_>>()?;
-        let data = (!awaits_distill).then(|| self.datasets().sft_data()).transpose()?;
+        let read_data = || self.datasets().sft_data(&self.datasets().reserved_tasks()?);
+        let data = (!awaits_distill).then(read_data).transpose()?;
         let footprint = Footprint { config: hardware.shape, runtime: hardware.runtime() };
         let purpose = hardware.planned_sampling();
         let cache_tokens = hardware.sampler_memory(purpose, None)?.cache_tokens;

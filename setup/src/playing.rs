@@ -1,7 +1,7 @@
 //! Plays a job's episodes, and reports those that fail.
 
 use anyhow::Result;
-use arc_rollout::{EpisodeLoop, EpisodeSpec, Policy, Trajectory};
+use arc_rollout::{EpisodeLoop, EpisodeSpec, Gathering, Policy, Trajectory};
 
 use crate::inference::Inference;
 use crate::teachers::TeacherClients;
@@ -18,10 +18,18 @@ impl Workers<'_> {
         specs: &[EpisodeSpec],
         take: Take,
     ) -> Result<()> {
-        episodes.play_all(policy, specs, |index, episode| {
-            self.forward_signals();
-            take(index, self.report_failure(specs[index], episode))
-        })
+        episodes.play_all(policy, specs, |index, played| self.hand_on(specs, index, played, take))
+    }
+
+    fn hand_on(
+        &self,
+        specs: &[EpisodeSpec],
+        index: usize,
+        played: Result<Trajectory>,
+        take: Take,
+    ) -> Result<()> {
+        self.forward_signals();
+        take(index, self.report_failure(specs[index], played))
     }
 
     /// Warns of an episode that failed through a fault of ours.
@@ -51,11 +59,15 @@ impl Workers<'_> {
             usize::MAX => usize::MAX,
             size => size.min(episodes.concurrency),
         };
-        for (wave, specs) in specs.chunks(wave_size).enumerate() {
-            episodes.has_succeeded |= wave > 0;
-            let mut take = |index: usize, episode| take(wave * wave_size + index, episode);
-            let mut play = |policy: &dyn Policy| self.play(episodes, policy, specs, &mut take);
-            student.serve(specs.len(), &mut |policy| match escalation {
+        let batch = Gathering::new(specs);
+        for first in (0..specs.len()).step_by(wave_size) {
+            episodes.has_succeeded |= first > 0;
+            let wave = first..specs.len().min(first.saturating_add(wave_size));
+            let mut play = |policy: &dyn Policy| {
+                let take = |index, played| self.hand_on(specs, index, played, take);
+                episodes.play_part(policy, &batch, wave.clone(), take)
+            };
+            student.serve(wave.len(), &mut |policy| match escalation {
                 Some(teachers) => teachers.with_policy(Some(policy), &mut play),
                 None => play(policy),
             })?;

@@ -1,5 +1,7 @@
+use std::collections::HashSet;
 use std::sync::Arc;
 
+use arc_envs::Warn;
 use parking_lot::Mutex;
 
 /// What a job tells whoever watches it. Work of `total` units begins, or resumes after `done`.
@@ -17,7 +19,8 @@ type Listener = Box<dyn FnMut(&Event) + Send>;
 pub struct Progress {
     second: Arc<Mutex<Option<Listener>>>,
     watcher: Arc<dyn Fn(Event) + Send + Sync>,
-    warner: Box<dyn Fn(String) + Sync>,
+    warner: Warn,
+    warned_once: Mutex<HashSet<String>>,
 }
 
 impl Progress {
@@ -30,7 +33,8 @@ impl Progress {
             watcher(event);
         });
         let same = Arc::clone(&watcher);
-        Self { second, watcher, warner: Box::new(move |text| same(Event::Warning(text))) }
+        let warner = Arc::new(move |text| same(Event::Warning(text)));
+        Self { second, watcher, warner, warned_once: Mutex::default() }
     }
 
     /// While `work` runs, `listener` gets the events too.
@@ -50,12 +54,24 @@ impl Progress {
         &*self.warner
     }
 
+    /// The same for what outlives a borrow.
+    pub(crate) fn shared_warner(&self) -> Warn {
+        Arc::clone(&self.warner)
+    }
+
     pub fn note(&self, text: impl Into<String>) {
         (self.watcher)(Event::Note(text.into()));
     }
 
     pub fn warn(&self, text: impl Into<String>) {
         (self.watcher)(Event::Warning(text.into()));
+    }
+
+    /// For what is checked at several points of a job.
+    pub fn warn_once(&self, text: String) {
+        if self.warned_once.lock().insert(text.clone()) {
+            self.warn(text);
+        }
     }
 
     pub fn begin(&self, title: impl Into<String>, done: u64, total: u64) {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use arc_model::{Adapter, Decoder, Precision, Runtime};
 use arc_rollout::Policy;
-use arc_servers::{Latest, Pool, SamplingParams, Version};
+use arc_servers::{BaseDifference, Latest, Pool, SamplingParams, Version};
 use arc_settings::{EvalSettings, Purpose};
 
 use crate::inference::{Inference, Wait, Work};
@@ -26,7 +26,7 @@ pub(crate) struct Remote<'a> {
     number: u64,
     latest: Arc<Latest<'a>>,
     /// Stops those that it launched, after the versions have been unloaded.
-    _servers: Servers<'a>,
+    servers: Servers<'a>,
 }
 
 impl<'a> Remote<'a> {
@@ -34,11 +34,8 @@ impl<'a> Remote<'a> {
     pub(crate) fn new(servers: Servers<'a>, folder: PathBuf, purpose: Purpose) -> Result<Self> {
         let workers = servers.workers;
         let pool = servers.connect()?.with_params(params_for(purpose, &workers.config().eval));
-        if purpose == Purpose::Eval {
-            warn_of_other_models(workers, &pool)?;
-        }
         let (published, latest) = (None, Arc::new(Latest::new(pool.clone())));
-        Ok(Self { workers, pool, folder, purpose, published, number: 0, latest, _servers: servers })
+        Ok(Self { workers, pool, folder, purpose, published, number: 0, latest, servers })
     }
 }
 
@@ -49,22 +46,6 @@ fn params_for(purpose: Purpose, eval: &EvalSettings) -> SamplingParams {
             (eval.temperature, eval.top_k, eval.top_p, eval.min_p);
     }
     params
-}
-
-fn warn_of_other_models(Workers { model, progress, .. }: Workers, pool: &Pool) -> Result<()> {
-    let (name, folder) = (&model.settings.name, model.folder.path.canonicalize()?);
-    let is_ours = |theirs: &String| {
-        theirs == name || Path::new(theirs).canonicalize().is_ok_and(|theirs| theirs == folder)
-    };
-    for (url, names) in pool.model_names()? {
-        if !names.iter().any(is_ours) {
-            progress.warn(format!(
-                "{url} serves `{}`, whose scores will be stored as `{name}`'s",
-                names[0]
-            ));
-        }
-    }
-    Ok(())
 }
 
 impl<'a> Inference<'a> for Remote<'a> {
@@ -81,12 +62,13 @@ impl<'a> Inference<'a> for Remote<'a> {
         let base = self.workers.model.name();
         let version =
             self.pool.publish(&self.folder, version, |folder| adapter.save(folder, &base))?;
-        if self.purpose == Purpose::Eval {
+        if self.purpose == Purpose::Eval && !adapter.changes_nothing() {
             for url in version.same_as_base(&Vec::from_iter(1..=16)) {
-                self.workers.progress.warn(format!(
-                    "{url} gives exactly the base's log-probabilities with the adapter: it ignores \
-                     the adapter, or that changes nothing"
-                ));
+                let finding = format!(
+                    "{url} gives exactly the base's log-probabilities with the adapter, and so seems \
+                     to ignore it"
+                );
+                self.servers.tolerate(BaseDifference::Adapter, &finding)?;
             }
         }
         self.published = Some(Arc::new(version));

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use arc_datasets::{Audit, Complaints, Curated, Curator, Filters, earlier_tokens};
+use arc_envs::EnvTask;
 use arc_files::{Fingerprint, Place, bad_input};
 use arc_masking::Tokens;
 use arc_puzzles::original_id;
@@ -15,13 +16,15 @@ use serde_json::{Value, json};
 
 use crate::batches::{Batches, Share};
 use crate::datasets::Datasets;
-use crate::leaks::{TraceCheck, TrainedTasks};
+use crate::leaks::TraceCheck;
+use crate::trained_on::TrainedTasks;
 
 impl Datasets<'_> {
     /// Reads `sft.data`, reports what is not used, and hands on what is. Returns the audit, and
     /// the traces' tasks as far as they are known.
     fn curate(
         &self,
+        held_out: &[EnvTask],
         mut keep: impl FnMut(&Place, Curated) -> Result<()>,
     ) -> Result<(Audit, TrainedTasks)> {
         let settings = &self.config.sft;
@@ -29,13 +32,16 @@ impl Datasets<'_> {
             let message = format!("there are no traces at {}", self.config.distill_out().display());
             return Err(bad_input(message, "run `arc-train distill` first, or set `sft.data`"));
         }
-        let check = TraceCheck::new(*self)?;
+        let check = TraceCheck::new(*self, held_out)?;
         let screen = |trace: &_| screen_outcome(trace, settings).and_then(|()| check.screen(trace));
         let SftSettings { too_long, dedupe, max_per_task, strict, .. } = *settings;
         let max_tokens = settings.max_tokens.or(Some(self.budget.max_tokens));
         let filters = Filters { max_tokens, too_long, dedupe, max_per_task, strict };
-        let SftSettings { messages_field, rename_tools, .. } = settings.clone();
-        let (reading, format) = (ReadOptions { messages_field, rename_tools }, Some(self.format));
+        let SftSettings { messages_field, rename_tools, harmless_fields, convert, .. } =
+            settings.clone();
+        let convert = convert.as_deref().map(self.plugins.converter).transpose()?;
+        let reading = ReadOptions { messages_field, rename_tools, harmless_fields, convert };
+        let format = Some(self.format);
         let curator = Curator { reading, filters, format, verifier: None, screen: Some(&screen) };
         let warn = |text: String| self.progress.warn(text);
         let mut complaints = Complaints::default();
@@ -51,10 +57,10 @@ impl Datasets<'_> {
         Ok((audit, check.finish()?))
     }
 
-    /// Reads and tokenises `sft.data`.
-    pub fn sft_data(&self) -> Result<SftData> {
+    /// Reads and tokenises `sft.data`, without the traces of the tasks that RL holds out.
+    pub fn sft_data(&self, reserved: &[EnvTask]) -> Result<SftData> {
         let (sources, mut samples) = (self.config.sft_data(), Vec::new());
-        let (audit, tasks) = self.curate(|place, kept| {
+        let (audit, tasks) = self.curate(reserved, |place, kept| {
             // A file that is named beside its folder has a weight of its own.
             let holders =
                 sources.iter().enumerate().filter(|(_, data)| place.path.starts_with(&data.source));

@@ -1,12 +1,14 @@
 //! The run's sampling servers: starting them, and checking that they hold the trainer's base.
 
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
-use arc_files::bad_input;
-use arc_model::{Footprint, LoraSettings, Precision, Quantization};
+use arc_files::{bad_input, read_json};
+use arc_model::{Footprint, LoraSettings, Precision, Quantization, TensorFiles};
 use arc_servers::{Base, BaseDifference, Launch, Launched, Pool, ServerApi};
 use arc_settings::{Config, Purpose};
+use serde_json::Value;
 
 use crate::workers::Workers;
 
@@ -135,6 +137,7 @@ impl<'a> Servers<'a> {
         let model = self.workers.model;
         let launch = Launch {
             settings: &settings,
+            key: &settings.key(&logs)?,
             gpus: self.server_gpus()?,
             model: &model.weights_folder()?.canonicalize()?,
             dtype: if is_bf16 { "bfloat16" } else { "float32" },
@@ -184,7 +187,7 @@ impl<'a> Servers<'a> {
         Ok(lists.map(|names| names.join(",")).collect())
     }
 
-    fn tolerate(&self, difference: BaseDifference, finding: &str) -> Result<()> {
+    pub(crate) fn tolerate(&self, difference: BaseDifference, finding: &str) -> Result<()> {
         if self.config.servers.allow_different.contains(&difference) {
             let effect = match self.purpose {
                 Purpose::Rl => "episodes are a little off-policy",
@@ -206,7 +209,9 @@ impl<'a> Servers<'a> {
     pub(crate) fn connect(&self) -> Result<Pool<'a>> {
         let Workers { model, progress, cancellation, .. } = self.workers;
         let (settings, stop_id) = (&self.config.servers, model.format.stop_id());
-        let pool = Pool::new(self.urls(), settings, stop_id, cancellation, progress.warner())?;
+        let key = settings.key(&self.config.run.dir.join("servers"))?;
+        let pool =
+            Pool::new(self.urls(), settings, &key, stop_id, cancellation, progress.warner())?;
         let pool = pool.with_stop_ids(model.format.stop_ids());
         progress.note(format!("waiting for {}", self.urls().join(", ")));
         let bases = pool.bases(|| self.launched.as_ref().map_or(Ok(()), Launched::check))?;
@@ -214,9 +219,41 @@ impl<'a> Servers<'a> {
         Ok(pool)
     }
 
-    fn check(&self, Base { url, max_tokens, quantization }: &Base) -> Result<()> {
+    /// A folder that both see is compared by its weights, and else by the last part of its name.
+    /// A quantised copy has other weights, and its name goes on, as in `Qwen3-14B-AWQ`.
+    fn check_model(&self, Base { url, names, quantization, .. }: &Base) -> Result<()> {
+        let [name, root] = names;
+        let model = self.workers.model;
+        let finding =
+            format!("{url} serves `{name}`, and the config has `{}`", model.settings.name);
+        let fingerprint = |folder: &Path| TensorFiles::of_model(folder)?.fingerprint();
+        let last_part = |path: &Path| path.file_name().map(|part| part.to_ascii_lowercase());
+        let ours = [Path::new(&model.settings.name), &model.folder.path].map(last_part);
+        let is_same = match (fingerprint(Path::new(root)), fingerprint(&model.folder.path)) {
+            (Ok(theirs), Ok(ours)) if Path::new(root).is_absolute() => theirs == ours,
+            _ => names.iter().any(|theirs| ours.contains(&last_part(Path::new(theirs)))),
+        };
+        let goes_on = |theirs: &String| {
+            let theirs = last_part(Path::new(theirs)).unwrap_or_default();
+            let mut ours = ours.iter().flatten();
+            ours.any(|ours| theirs.as_encoded_bytes().starts_with(ours.as_encoded_bytes()))
+        };
+        if is_same || (quantization.is_some() && names.iter().any(goes_on)) {
+            return Ok(());
+        }
+        self.tolerate(BaseDifference::Name, &finding)
+    }
+
+    fn check(&self, base @ Base { url, max_tokens, quantization, .. }: &Base) -> Result<()> {
         let Workers { model, hardware, .. } = self.workers;
-        if let Some(method) = quantization {
+        // RL compares the servers' log-probabilities with its trainer's instead.
+        if self.purpose != Purpose::Rl && self.launched.is_none() {
+            self.check_model(base)?;
+        }
+        // A model that is stored quantised, such as GPT-OSS, is the same on both sides.
+        let own: Value = read_json(&model.folder.path.join("config.json"))?;
+        let stored = own["quantization_config"]["quant_method"].as_str();
+        if let Some(method) = quantization.as_deref().filter(|method| Some(*method) != stored) {
             let finding = format!("{url} has a base that is quantised by {method}");
             self.tolerate(BaseDifference::Quantization, &finding)?;
         }

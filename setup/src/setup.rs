@@ -79,7 +79,14 @@ impl Setup {
 
     pub fn datasets(&self) -> Datasets<'_> {
         let Self { config, catalog, progress, model, .. } = self;
-        Datasets { config, catalog, progress, format: &model.format, budget: self.budget }
+        Datasets {
+            config,
+            catalog,
+            progress,
+            format: &model.format,
+            budget: self.budget,
+            plugins: self.plugins,
+        }
     }
 
     pub fn puzzles(&self) -> Puzzles<'_> {

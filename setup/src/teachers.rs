@@ -98,7 +98,7 @@ fn behaviour(of: &TeacherSettings) -> Value {
 }
 
 impl TeacherClients<'_> {
-    /// Probes the teacher's endpoint, and says what it finds.
+    /// Probes the teacher's endpoint, and refuses one whose traces would be of no use.
     pub fn probe(&self) -> Result<()> {
         let Teachers { config, progress, .. } = self.teachers;
         let is_wanted = config.teacher.probe
@@ -106,14 +106,17 @@ impl TeacherClients<'_> {
             && self.spent().is_none();
         let Some(teacher) = self.teacher.as_ref().filter(|_| is_wanted) else { return Ok(()) };
         let model = &config.teacher.model;
-        match &teacher.probe()?[..] {
-            [] => progress.note(format!("{model} interleaves thinking and tool calls")),
-            faults => progress.warn(format!(
-                "{model} does not interleave thinking and tool calls: {}. Check the server's \
-                 reasoning parser and chat template, or for GPT-OSS use `api = \"harmony\"`",
+        let faults = teacher.probe()?;
+        if !faults.is_empty() {
+            let message = format!(
+                "{model} does not interleave thinking and tool calls: {}",
                 faults.join("; ")
-            )),
+            );
+            let hint = "check the server's reasoning parser and chat template, or for GPT-OSS use \
+                `api = \"harmony\"`; `teacher.probe = false` goes on without this check";
+            return Err(bad_input(message, hint));
         }
+        progress.note(format!("{model} interleaves thinking and tool calls"));
         Ok(())
     }
 

@@ -6,6 +6,8 @@ use crate::python_json::python_json;
 /// The most text of one conversation that is tokenized: half a million tokens or more. A tokenizer
 /// takes about 200 bytes of memory for each.
 pub const MAX_TEXT_BYTES: usize = 2 << 20;
+/// In the metadata: how many of the first turns belong to the prompt, as a few-shot prompt's examples do.
+pub const GIVEN_TURNS: &str = "given_turns";
 
 /// A conversation in one normal form, whichever format it came from.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -85,6 +87,18 @@ impl Conversation {
             Message::Assistant(turn) => Some(turn),
             _ => None,
         })
+    }
+
+    /// How many of its first turns the model did not write.
+    pub fn given_turns(&self) -> usize {
+        self.metadata.get(GIVEN_TURNS).and_then(Value::as_u64).unwrap_or(0) as usize
+    }
+
+    /// The messages before the first turn that the model wrote, and those from there on.
+    pub fn prompt_and_completion(&self) -> (&[Message], &[Message]) {
+        let is_turn = |at: &usize| matches!(self.messages[*at], Message::Assistant(_));
+        let first = (0..self.messages.len()).filter(is_turn).nth(self.given_turns());
+        self.messages.split_at(first.unwrap_or(self.messages.len()))
     }
 
     /// The last turn, if it says something and calls no tool.

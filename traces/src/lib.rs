@@ -11,10 +11,14 @@ mod segments;
 mod trace;
 mod write;
 
-pub use conversation::{Conversation, MAX_TEXT_BYTES, Message, ToolCall, ToolResult, Turn};
-pub use formats::{ApiReply, Finish, UNREAD_FIELDS, read_api_reply};
+pub use conversation::{
+    Conversation, GIVEN_TURNS, MAX_TEXT_BYTES, Message, ToolCall, ToolResult, Turn,
+};
+pub use formats::{
+    ApiReply, Finish, UNREAD_FIELDS, Untyped, media_field, read_api_reply, remove_nulls,
+};
 pub use python_json::python_json;
-pub use reading::{ReadOptions, read_trace, read_traces};
-pub use segments::EARLIER_SEGMENTS;
+pub use reading::{Converter, ReadOptions, read_trace, read_traces};
+pub use segments::{EARLIER_SEGMENTS, SAMPLED_TURNS};
 pub use trace::{Entry, Format, Note, Rejection, Trace};
 pub use write::{TraceWriter, to_record};

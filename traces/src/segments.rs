@@ -3,12 +3,15 @@
 
 use serde_json::Value;
 
-use crate::conversation::{Conversation, Message};
+use crate::conversation::{Conversation, GIVEN_TURNS};
 use crate::formats::read_record;
 use crate::trace::Rejection;
 use crate::write::to_record;
 
 pub const EARLIER_SEGMENTS: &str = "earlier_segments";
+/// In the metadata of a student's own trace: by their number, the ids of those turns that it sampled
+/// otherwise than the format would write them.
+pub const SAMPLED_TURNS: &str = "sampled_turns";
 
 impl Conversation {
     /// The contexts that came before this one, in order. Most episodes have none.
@@ -28,12 +31,6 @@ impl Conversation {
         }
     }
 
-    /// The messages before the first turn, and those from there on.
-    pub fn prompt_and_completion(&self) -> (&[Message], &[Message]) {
-        let is_prompt = |message: &&Message| !matches!(message, Message::Assistant(_));
-        self.messages.split_at(self.messages.iter().take_while(is_prompt).count())
-    }
-
     /// The first one's prompt and every one's completion. It is for grading, as no model saw it.
     pub fn joined<'a>(segments: impl IntoIterator<Item = &'a Self>) -> Self {
         let mut segments = segments.into_iter();
@@ -42,7 +39,10 @@ impl Conversation {
         whole
     }
 
+    /// But for what decides its tokens.
     fn without_metadata(&self) -> Self {
-        Self { messages: self.messages.clone(), tools: self.tools.clone(), ..Self::default() }
+        let mut metadata = self.metadata.clone();
+        metadata.retain(|key, _| [SAMPLED_TURNS, GIVEN_TURNS].contains(&&key[..]));
+        Self { messages: self.messages.clone(), tools: self.tools.clone(), metadata }
     }
 }

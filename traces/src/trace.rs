@@ -90,7 +90,7 @@ impl Rejection {
         Self { reason, detail }
     }
 
-    pub(crate) fn broken(detail: impl Into<String>) -> Self {
+    pub fn broken(detail: impl Into<String>) -> Self {
         Self::new(Self::BROKEN, detail)
     }
 

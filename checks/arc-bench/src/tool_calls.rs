@@ -52,7 +52,7 @@ impl Agent for Caller {
 pub(crate) fn play(model: &Path, ToolCalls { python, env, calls }: ToolCalls) -> Result<Value> {
     let (format, cancellation) = (ChatFormat::load(model)?, CancellationToken::default());
     let config = EnvConfig::new(None, env, Harness::default(), &CustomHarness::default());
-    let env = LoadedEnv::load(config, &python, &cancellation)?;
+    let env = LoadedEnv::load(config, &python, &cancellation, std::sync::Arc::new(drop))?;
     let row = Row::new("count".to_owned(), json!({"prompt": "Count."}))
         .map_err(|cause| anyhow!(cause))?;
     let task = EnvTask::new(None, Content::Row(row));

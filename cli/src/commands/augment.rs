@@ -2,10 +2,10 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use arc_bindings::host;
-use arc_puzzles::{Variation, write_tasks};
+use arc_puzzles::{Catalog, Variation, write_tasks};
 use clap::Args;
 
-use super::options::{require_jsonl, within};
+use super::options::{Force, require_jsonl, within};
 use crate::terminal;
 
 #[derive(Args)]
@@ -15,6 +15,8 @@ pub(super) struct Augment {
     /// The file to write: .jsonl, with a task on each line
     #[arg(long, value_name = "FILE")]
     out: PathBuf,
+    #[command(flatten)]
+    force: Force,
     /// The copies of each task, which take the eight symmetries in turn
     #[arg(long, default_value_t = 8, value_parser = within(1, 10_000))]
     copies: usize,
@@ -35,6 +37,11 @@ pub(super) struct Augment {
 impl Augment {
     pub(super) fn run(&self) -> Result<()> {
         require_jsonl(&self.out)?;
+        self.force
+            .write("puzzles augment", &self.out, &Catalog::paths(&self.tasks), || self.write())
+    }
+
+    fn write(&self) -> Result<()> {
         let tasks = host::catalog()?.problems(&self.tasks)?;
         let first_recoloured =
             if self.keep_colours { 10 } else { usize::from(!self.recolour_black) };

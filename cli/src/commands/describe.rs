@@ -6,7 +6,7 @@ use arc_puzzles::MAX_SIDE;
 use arc_traces::TraceWriter;
 use clap::Args;
 
-use super::options::{OptionalConfig, within};
+use super::options::{Force, OptionalConfig, within};
 use crate::terminal;
 
 #[derive(Args)]
@@ -14,6 +14,8 @@ pub(super) struct Describe {
     /// The file of traces to write: .jsonl or .parquet
     #[arg(long, value_name = "FILE")]
     out: PathBuf,
+    #[command(flatten)]
+    force: Force,
     /// How many scenes to make
     #[arg(long, default_value_t = 100, value_parser = within(1, MOST_PUZZLES))]
     count: usize,
@@ -29,6 +31,10 @@ pub(super) struct Describe {
 
 impl Describe {
     pub(super) fn run(&self) -> Result<()> {
+        self.force.write("puzzles describe", &self.out, &[], || self.write())
+    }
+
+    fn write(&self) -> Result<()> {
         let harness = self.config.load()?.map(|config| config.harness).unwrap_or_default();
         let (mut out, record) = (TraceWriter::create(&self.out)?, harness.record());
         for number in 0..self.count {

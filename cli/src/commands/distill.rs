@@ -3,7 +3,7 @@ use arc_bindings::cluster::Work;
 use arc_jobs::DistillPilot;
 use clap::Args;
 
-use super::options::{NamedConfig, on_ranks, within};
+use super::options::{NamedConfig, for_checkpoints, on_ranks, within};
 use crate::table::{facts, share};
 use crate::terminal;
 
@@ -26,7 +26,8 @@ impl Distill {
     pub(super) fn run(&self) -> Result<()> {
         let show = |tally| if self.json { terminal::print_json(&tally) } else { Ok(()) };
         if let Some(name) = &self.checkpoint {
-            return on_ranks(self.config.load()?, Work::Eval, |job| show(job.distill_with(name)?));
+            let config = for_checkpoints(self.config.load()?, [name])?;
+            return on_ranks(config, Work::Eval, |job| show(job.distill_with(name)?));
         }
         let job = self.config.job()?;
         let Some(count) = self.pilot else { return show(job.distill()?) };

@@ -9,7 +9,7 @@ use arc_runfolder::Difference;
 use arc_settings::Strategy;
 use clap::Args;
 
-use super::options::{AnyConfig, on_ranks, strategies};
+use super::options::{AnyConfig, for_checkpoints, on_ranks, strategies};
 use crate::table::{interval, percent, table};
 use crate::terminal;
 
@@ -42,7 +42,7 @@ pub(super) struct Eval {
 
 impl Eval {
     pub(super) fn run(&self) -> Result<()> {
-        let mut config = self.config.load()?;
+        let mut config = for_checkpoints(self.config.load()?, &self.checkpoint)?;
         if !self.strategy.is_empty() {
             config.eval.strategies.clone_from(&self.strategy);
         }
@@ -66,11 +66,12 @@ impl Eval {
             let patience = self.stop_when_idle.map(|seconds| Duration::from_secs(seconds.into()));
             return job.watch(&self.checkpoint, patience, take);
         }
-        match &self.versus {
-            Some(other) => job.eval_versus(&self.checkpoint, other, take)?,
-            None => job.eval(&self.checkpoint, take)?,
-        }
-        if self.json { Ok(()) } else { terminal::print(&draw(&results)) }
+        let ended = match &self.versus {
+            Some(other) => job.eval_versus(&self.checkpoint, other, take),
+            None => job.eval(&self.checkpoint, take),
+        };
+        // The results so far are shown even if a later one has failed, or one is incomplete.
+        terminal::print(&draw(&results)).and(ended)
     }
 }
 
@@ -78,9 +79,9 @@ fn warn_of_doubts(result: &Evaluation) {
     for SetScores { label, scores, trained_on, strategies, .. } in &result.sets {
         let failed = scores.failed + strategies.iter().map(|own| own.failed).sum::<usize>();
         for (count, what) in [
-            (*trained_on, "tasks overlap tasks that this run trained on"),
+            (*trained_on, "tasks overlap tasks that it was trained on"),
             (scores.prompt_too_long, "episodes score 0, as their prompts leave no room to answer"),
-            (failed, "episodes could not be played; run the command again"),
+            (failed, "episodes could not be played, so the score is incomplete"),
             (scores.without_answers, "tasks have no answers, and are only in submission.json"),
         ] {
             if count > 0 {
@@ -195,7 +196,7 @@ fn draw_strategies(results: &[Evaluation]) -> Vec<String> {
 fn figures(scores: &Scores, most: Option<usize>, has_rewards: bool) -> Vec<String> {
     let mut cells = vec![
         format!("{}/{}", scores.solved, scores.tasks - scores.without_answers),
-        known(scores.score.map(percent)),
+        known(scores.score.map(percent)) + if scores.failed > 0 { " (incomplete)" } else { "" },
         known(scores.score_interval.map(interval)),
         known(scores.pass_at_1.map(percent)),
     ];

@@ -11,7 +11,7 @@ use arc_puzzles::{Task, write_tasks};
 use clap::Args;
 use rayon::prelude::*;
 
-use super::options::{OptionalConfig, require_jsonl, within};
+use super::options::{Force, OptionalConfig, require_jsonl, within};
 use crate::terminal;
 
 #[derive(Args)]
@@ -19,6 +19,8 @@ pub(super) struct Generate {
     /// The file to write: .jsonl, with a task on each line
     #[arg(long, value_name = "FILE")]
     out: PathBuf,
+    #[command(flatten)]
+    force: Force,
     /// How many puzzles to make
     #[arg(long, default_value_t = 100, value_parser = within(1, MOST_PUZZLES))]
     count: usize,
@@ -43,6 +45,10 @@ pub(super) struct Generate {
 impl Generate {
     pub(super) fn run(&self) -> Result<()> {
         require_jsonl(&self.out)?;
+        self.force.write("puzzles generate", &self.out, &[], || self.write())
+    }
+
+    fn write(&self) -> Result<()> {
         let tasks = match &self.programs {
             Some(folder) => self.run_programs(folder)?,
             None => {

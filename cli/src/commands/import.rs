@@ -12,7 +12,7 @@ use clap::Args;
 use serde_json::json;
 
 use super::audit;
-use super::options::OptionalConfig;
+use super::options::{Force, OptionalConfig};
 use super::reading::Reading;
 use crate::table::facts;
 use crate::terminal;
@@ -22,6 +22,8 @@ pub(super) struct Import {
     /// The file to write: .jsonl or .parquet
     #[arg(long, value_name = "FILE")]
     out: PathBuf,
+    #[command(flatten)]
+    force: Force,
     #[command(flatten)]
     reading: Reading,
     /// Grade each final program again on these tasks, and keep the solved traces (repeatable)
@@ -39,7 +41,12 @@ pub(super) struct Import {
 
 impl Import {
     pub(super) fn run(&self) -> Result<()> {
-        self.refuse_overwriting_input()?;
+        let tasks = self.tasks.iter().flat_map(|source| Catalog::paths(source));
+        let inputs: Vec<PathBuf> = tasks.chain(self.reading.files.clone()).collect();
+        self.force.write("traces import", &self.out, &inputs, || self.write())
+    }
+
+    fn write(&self) -> Result<()> {
         let config = self.config.load()?;
         let model = self.model.as_ref().or(config.as_ref().map(|config| &config.model.name));
         let own = config.as_ref().filter(|_| self.model.is_none());
@@ -47,7 +54,7 @@ impl Import {
         let format = model.map(|model| self.reading.format(model, family)).transpose()?;
         let sandbox =
             (!self.tasks.is_empty()).then(|| self.start_sandbox(config.as_ref())).transpose()?;
-        let mut curator = self.reading.curator();
+        let mut curator = self.reading.curator()?;
         if curator.filters.max_tokens.is_some() && format.is_none() {
             return Err(bad_input("--max-tokens needs a tokenizer", "add --model or --config"));
         }
@@ -67,17 +74,6 @@ impl Import {
             return terminal::print_json(&report);
         }
         terminal::print(&facts(&audit::describe(&audit)))
-    }
-
-    /// The records that are dropped would be lost, and a second import would read the first.
-    fn refuse_overwriting_input(&self) -> Result<()> {
-        let Ok(out) = self.out.canonicalize() else { return Ok(()) };
-        let mut inputs = self.reading.files.iter().filter_map(|path| path.canonicalize().ok());
-        if inputs.any(|input| out.starts_with(input)) {
-            let message = format!("{} is also among the files to read", self.out.display());
-            return Err(bad_input(message, "write to another place"));
-        }
-        Ok(())
     }
 
     fn start_sandbox(&self, config: Option<&Config>) -> Result<Sandbox> {

@@ -1,9 +1,10 @@
 use anyhow::Result;
 use arc_bindings::cluster::run_command;
-use arc_files::write_file;
+use arc_bindings::host;
+use arc_runfolder::{has_begun, has_finished};
 use clap::Args;
 
-use super::options::NamedConfig;
+use super::options::{NamedConfig, for_checkpoints, job_on};
 use crate::terminal;
 
 #[derive(Args)]
@@ -15,13 +16,22 @@ pub(super) struct Iterate {
 impl Iterate {
     /// Each stage is a process of its own, as each has its own ranks and devices.
     pub(super) fn run(&self) -> Result<()> {
-        let rounds = self.config.job()?.rounds()?;
+        let config = self.config.load()?;
+        let first = config.iterate.start_from.clone();
+        let rounds = job_on(for_checkpoints(config, [first])?, host::cpu()?)?.rounds()?;
         for (number, config) in (1..).zip(&rounds) {
             let path = config.run.dir.join("round.toml");
             terminal::note(&format!("round {number} of {}", rounds.len()));
-            write_file(&path, config.to_file()?.to_string())?;
-            let student = format!("--checkpoint={}", config.sft.start_from);
-            run_command(&["distill", &student, "--", &path.to_string_lossy()])?;
+            // Later rounds build on this one, so it is closed once it has finished.
+            if has_finished(&config.run.dir, "sft") {
+                continue;
+            }
+            config.write_privately(&path, &config.to_file()?.to_string())?;
+            // More traces would be other data than its training began with.
+            if !has_begun(&config.run.dir, "sft") {
+                let student = format!("--checkpoint={}", config.sft.start_from);
+                run_command(&["distill", &student, "--", &path.to_string_lossy()])?;
+            }
             run_command(&["sft", "--", &path.to_string_lossy()])?;
         }
         Ok(())

@@ -32,7 +32,7 @@ pub(super) struct Mask {
 impl Mask {
     pub(super) fn run(&self) -> Result<()> {
         let format = self.reading.format(&self.model, None)?;
-        let mut curator = self.reading.curator();
+        let mut curator = self.reading.curator()?;
         curator.format = Some(&format);
         let (mut number, mut totals) = (0, BTreeMap::new());
         let audit = self.reading.run(&curator, |place, kept| {
@@ -99,7 +99,7 @@ fn style_of(role: Role) -> Style {
     match role {
         Role::Frame => Style::new().dimmed(),
         Role::System => AnsiColor::Blue.on_default(),
-        Role::User => Style::new(),
+        Role::User | Role::Example => Style::new(),
         Role::ToolResult => AnsiColor::Yellow.on_default(),
         Role::Thinking => AnsiColor::Magenta.on_default().bold(),
         Role::ToolCall => AnsiColor::Cyan.on_default().bold(),

@@ -5,16 +5,16 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use arc_bindings::cluster::{self, Work};
 use arc_bindings::host;
-use arc_files::bad_input;
+use arc_files::{Output, bad_input};
 use arc_jobs::Job;
 use arc_ranks::Followers;
-use arc_runfolder::{TEACHER, latest_config};
-use arc_settings::{Config, Purpose, Strategy};
+use arc_runfolder::{Adoption, TEACHER, latest_config};
+use arc_settings::{Config, ConfigSource, Purpose, Strategy};
 use arc_setup::Device;
 use clap::Args;
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 
-use crate::progress;
+use crate::{progress, terminal};
 
 pub(super) const TARGET_MODEL: &str = "Qwen/Qwen3-14B";
 
@@ -41,6 +41,26 @@ pub(super) struct OptionalConfig {
     config: Option<PathBuf>,
     #[command(flatten)]
     settings: Settings,
+}
+
+#[derive(Args)]
+pub(super) struct Force {
+    /// Replace an existing file that is no earlier output of this command
+    #[arg(long)]
+    force: bool,
+}
+
+impl Force {
+    /// Runs `write`, which writes `path`, unless that would replace an input or another file.
+    pub(super) fn write<T>(
+        &self,
+        command: &str,
+        path: &Path,
+        inputs: &[PathBuf],
+        write: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        Output { path, command, inputs, force: self.force }.write(write)
+    }
 }
 
 #[derive(Args)]
@@ -74,8 +94,16 @@ impl NamedConfig {
 
 impl AnyConfig {
     pub(super) fn load(&self) -> Result<Config> {
-        let path = self.config.clone().map_or_else(latest_config, Ok)?;
-        arc_settings::load(&path, &self.settings.set)
+        if let Some(path) = &self.config {
+            return arc_settings::load(path, &self.settings.set);
+        }
+        let ConfigSource { path, mut set, .. } = latest_config()?;
+        let earlier: String =
+            set.iter().map(|setting| format!(" --set {}", shown(setting))).collect();
+        note_once(&format!("using {}{earlier}", path.display()));
+        set.retain(|setting| !self.settings.set.contains(setting));
+        set.extend_from_slice(&self.settings.set);
+        arc_settings::load(&path, &set)
     }
 }
 
@@ -88,8 +116,44 @@ impl OptionalConfig {
     }
 }
 
+/// The config with the settings of those checkpoints, where it is silent.
+pub(super) fn for_checkpoints(
+    config: Config,
+    names: impl IntoIterator<Item = impl AsRef<str>>,
+) -> Result<Config> {
+    let names: Vec<_> = names.into_iter().collect();
+    let names: Vec<&str> = names.iter().map(AsRef::as_ref).collect();
+    Adoption::new(config).for_checkpoints(&names).map(announced)
+}
+
+/// The same with the settings of the adapter that a training stage continues.
+pub(super) fn for_stage(config: Config, stage: &str, restarts: bool) -> Result<Config> {
+    Adoption::new(config).for_stage(stage, restarts).map(announced)
+}
+
+fn announced(Adoption { config, notes }: Adoption) -> Config {
+    notes.iter().for_each(|note| note_once(note));
+    config
+}
+
+/// Every rank reads the config, and one of them speaks of it.
+fn note_once(text: &str) {
+    if !cluster::is_follower() && !cluster::is_own_rank() {
+        terminal::note(text);
+    }
+}
+
+/// A `key=value`, without a value that may hold a credential.
+fn shown(setting: &str) -> String {
+    let key = setting.split('=').next().unwrap_or_default();
+    let is_free =
+        key.split('.').any(|part| ["extra", "flags", "command", "url", "urls"].contains(&part));
+    if is_free || setting.contains('{') { format!("{key}=...") } else { setting.to_owned() }
+}
+
 /// For a command that has that checkpoint play in this process alone.
 pub(super) fn playing_job(config: Config, checkpoint: Option<&str>) -> Result<Job> {
+    let config = for_checkpoints(config, checkpoint)?;
     let is_remote = checkpoint == Some(TEACHER) || config.samples_on_servers(Purpose::Eval);
     let device = if is_remote { host::cpu()? } else { host::claim_spare_device(&config)? };
     job_on(config, device)

@@ -4,7 +4,7 @@ use arc_setup::{Peak, TimePlan};
 use clap::Args;
 
 use super::audit;
-use super::options::NamedConfig;
+use super::options::{NamedConfig, for_stage};
 use super::planned_hardware::PlannedHardware;
 use crate::table::{facts, share, spread};
 use crate::terminal;
@@ -24,7 +24,9 @@ pub(super) struct Plan {
 
 impl Plan {
     pub(super) fn run(&self) -> Result<()> {
-        let plan = self.hardware.job(self.config.load()?)?.plan()?;
+        let config = for_stage(self.config.load()?, "sft", false)?;
+        let config = for_stage(config, "rl", false)?;
+        let plan = self.hardware.job(config)?.plan()?;
         for (work, advice) in
             plan.peaks.iter().filter_map(|peak| Some((peak.work, peak.advice.as_ref()?)))
         {

@@ -13,7 +13,7 @@ use arc_setup::Progress;
 use clap::Args;
 use parking_lot::Mutex;
 
-use super::options::{NamedConfig, on_ranks, playing_job, within};
+use super::options::{NamedConfig, for_checkpoints, on_ranks, playing_job, within};
 use crate::margin::Margin;
 use crate::table::{percent, table};
 use crate::{grids, progress, terminal};
@@ -58,6 +58,7 @@ impl Play {
             (None, false) => {
                 // Before the model is fetched.
                 config.eval_games()?;
+                let config = for_checkpoints(config, [&self.player])?;
                 return on_ranks(config, Work::Eval, |job| self.print(&job.play(&self.player)?));
             }
         };

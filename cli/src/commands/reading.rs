@@ -24,6 +24,12 @@ pub(super) struct Reading {
     /// Give a teacher's tool another name, as in --rename-tool run_code=python (repeatable)
     #[arg(long, value_name = "OLD=NEW", value_parser = renaming)]
     rename_tool: Vec<(String, String)>,
+    /// An unknown field that does not decide what is trained, as in `sft.harmless_fields` (repeatable)
+    #[arg(long, value_name = "FIELD")]
+    harmless_field: Vec<String>,
+    /// A Python function that turns each record into chat messages, as `sft.convert`
+    #[arg(long, value_name = "FILE.py:NAME")]
+    convert: Option<String>,
     /// The model's chat format, as `model.chat_format` [default: chosen from its template]
     #[arg(long, value_name = "NAME")]
     chat_format: Option<ChatFamily>,
@@ -52,13 +58,18 @@ impl Reading {
         Ok(format)
     }
 
-    pub(super) fn curator<'a>(&self) -> Curator<'a> {
+    pub(super) fn curator<'a>(&self) -> Result<Curator<'a>> {
         let Self { max_tokens, dedupe, max_per_task, strict, .. } = *self;
         let too_long = if self.too_long == "cut" { TooLong::Cut } else { TooLong::Drop };
         let rename_tools = self.rename_tool.iter().cloned().collect();
-        let reading = ReadOptions { messages_field: self.messages_field.clone(), rename_tools };
+        let reading = ReadOptions {
+            messages_field: self.messages_field.clone(),
+            rename_tools,
+            harmless_fields: self.harmless_field.clone(),
+            convert: self.convert.as_deref().map(host::converter).transpose()?,
+        };
         let filters = Filters { max_tokens, too_long, dedupe, max_per_task, strict };
-        Curator { reading, filters, ..Curator::default() }
+        Ok(Curator { reading, filters, ..Curator::default() })
     }
 
     /// Hands on the traces that are kept, and reports the others.

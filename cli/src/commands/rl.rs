@@ -3,7 +3,7 @@ use arc_bindings::cluster::Work;
 use arc_jobs::Pilot;
 use clap::Args;
 
-use super::options::{AnyConfig, on_ranks};
+use super::options::{AnyConfig, for_stage, on_ranks};
 use super::sft::print_last_metrics;
 use crate::table::{facts, percent};
 use crate::terminal;
@@ -25,7 +25,8 @@ pub(super) struct Rl {
 
 impl Rl {
     pub(super) fn run(&self) -> Result<()> {
-        let config = self.config.load()?;
+        let restarts = self.pilot || self.from_step == Some(0);
+        let config = for_stage(self.config.load()?, "rl", restarts)?;
         let stage = config.run.dir.join("rl");
         on_ranks(config, Work::Rl, |job| {
             if self.pilot {

@@ -1,14 +1,15 @@
 use anyhow::Result;
+use arc_bindings::host;
 use clap::Args;
 
-use super::options::NamedConfig;
+use super::options::{NamedConfig, for_stage, job_on};
 use crate::terminal;
 
 #[derive(Args)]
 pub(super) struct Serve {
     #[command(flatten)]
     config: NamedConfig,
-    /// The address to listen on. Whoever reaches it can load adapters, so keep it to the cluster
+    /// The address to listen on. Its traffic is not encrypted, so keep it to the cluster
     #[arg(long, default_value = "127.0.0.1")]
     host: String,
     /// The first server's port; the others count up from it
@@ -18,8 +19,10 @@ pub(super) struct Serve {
 
 impl Serve {
     pub(super) fn run(&self) -> Result<()> {
-        self.config
-            .job()?
-            .serve(&self.host, self.port, |urls| terminal::print(&(urls.join("\n") + "\n")))
+        job_on(for_stage(self.config.load()?, "rl", false)?, host::cpu()?)?.serve(
+            &self.host,
+            self.port,
+            |urls| terminal::print(&(urls.join("\n") + "\n")),
+        )
     }
 }

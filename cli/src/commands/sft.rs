@@ -5,7 +5,7 @@ use arc_bindings::cluster::Work;
 use arc_files::read_records;
 use clap::Args;
 
-use super::options::{NamedConfig, on_ranks};
+use super::options::{NamedConfig, for_stage, on_ranks};
 use crate::terminal;
 
 #[derive(Args)]
@@ -19,7 +19,7 @@ pub(super) struct Sft {
 
 impl Sft {
     pub(super) fn run(&self) -> Result<()> {
-        let config = self.config.load()?;
+        let config = for_stage(self.config.load()?, "sft", false)?;
         let stage = config.run.dir.join("sft");
         on_ranks(config, Work::Sft, |job| {
             job.sft()?;

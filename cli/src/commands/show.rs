@@ -6,7 +6,7 @@ use arc_puzzles::{Grid, Problem, picture};
 use clap::Args;
 
 use super::one_task::OneTask;
-use super::options::require_ending;
+use super::options::{Force, require_ending};
 use crate::grids::side_by_side;
 use crate::terminal;
 
@@ -17,6 +17,8 @@ pub(super) struct Show {
     /// Write a picture to this .png file, and print nothing
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
+    #[command(flatten)]
+    force: Force,
     /// Leave out the test outputs
     #[arg(long)]
     hide_answers: bool,
@@ -32,7 +34,8 @@ impl Show {
         };
         require_ending(out, "png", "PNG")?;
         let grids = rows.iter().map(|row| row.iter().map(|(_, grid)| *grid).collect());
-        write_file(out, picture(&grids.collect::<Vec<_>>())?)
+        let picture = picture(&grids.collect::<Vec<_>>())?;
+        self.force.write("puzzles show", out, &[], || write_file(out, picture))
     }
 }
 

@@ -6,11 +6,12 @@ use anyhow::Result;
 use arc_bindings::cluster::{self, Work};
 use arc_bindings::host;
 use arc_jobs::{Deadline, SubmissionFile, Submitted};
+use arc_runfolder::checkpoint_to_submit;
 use arc_settings::Strategy;
 use clap::Args;
 use parking_lot::Mutex;
 
-use super::options::{AnyConfig, on_ranks, strategies};
+use super::options::{AnyConfig, for_checkpoints, on_ranks, strategies};
 use crate::table::{facts, share};
 use crate::terminal;
 
@@ -53,7 +54,9 @@ struct Ending {
 impl Submit {
     pub(super) fn run(&self) -> Result<()> {
         let deadline = Deadline::new(self.minutes, time_since_start());
-        let mut config = self.config.load()?;
+        let config = self.config.load()?;
+        let checkpoint = checkpoint_to_submit(&config.run.dir, self.checkpoint.as_deref())?;
+        let mut config = for_checkpoints(config, [&checkpoint])?;
         config.submit.strategy = self.strategy.unwrap_or(config.submit.strategy);
         let file = (!cluster::is_follower()).then(|| self.open()).transpose()?;
         let ending = Arc::new(Ending { file, json: self.json, turn: Mutex::default() });
@@ -64,7 +67,7 @@ impl Submit {
                 for task in &file.challenges().unreadable {
                     terminal::warn(&format!("{}; that task is not played", task.cause));
                 }
-                job.submit(self.checkpoint.as_deref(), file, deadline)
+                job.submit(&checkpoint, file, deadline)
             })
         });
         // Ranks that are ended by force take the others with them.

@@ -2,13 +2,13 @@
 
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use arc_files::{Fingerprint, bad_input, sha256_of, write_json};
 use arc_model::ADAPTER_WEIGHTS;
 use arc_rewards::Submission;
-use arc_runfolder::{Curves, RESULT, RunFolder, TEACHER, TrainedOn, read_unless_damaged};
-use arc_settings::EvalSettings;
-use arc_setup::Setup;
+use arc_runfolder::{Curves, Identity, RESULT, RunFolder, TEACHER, read_unless_damaged};
+use arc_settings::{EvalSettings, Overlaps};
+use arc_setup::{Datasets, Setup};
 use serde_json::{Map, Value, json};
 
 use super::other_run::read_other_run;
@@ -23,6 +23,7 @@ use crate::strategy::{Plan, Records};
 pub(crate) struct Evaluator<'a> {
     pub(super) run: RunFolder<'a>,
     settings: &'a EvalSettings,
+    datasets: Datasets<'a>,
     sets: Vec<Set>,
     plans: Vec<Plan>,
     sampler: EvalSampler<'a>,
@@ -51,6 +52,7 @@ impl<'a> Evaluator<'a> {
         Ok(Self {
             run,
             settings,
+            datasets: setup.datasets(),
             sets,
             plans,
             sampler,
@@ -64,7 +66,7 @@ impl<'a> Evaluator<'a> {
     pub(crate) fn compare_with(&mut self, other: &Path) -> Result<Evaluation> {
         let (name, episodes) = read_other_run(other, &self.sets, self.settings.samples, self.run)?;
         let results = TaskResults::of(&name, &self.sets, &episodes, self.settings);
-        Ok(self.other_run.insert(results).summarise(&self.sets, &TrainedOn::default(), None))
+        Ok(self.other_run.insert(results).summarise(&self.sets, &[], None))
     }
 
     pub(crate) fn evaluate_all(
@@ -72,21 +74,38 @@ impl<'a> Evaluator<'a> {
         names: &[String],
         mut take: impl FnMut(Evaluation) -> Result<()>,
     ) -> Result<()> {
-        names.iter().try_for_each(|name| match self.evaluate(name)? {
-            Outcome::New(evaluation) | Outcome::Known(evaluation) => take(evaluation),
-            Outcome::Busy => {
-                Err(bad_input(format!("another process is evaluating {name}"), "wait for it"))
-            }
-        })
+        let mut incomplete = Vec::new();
+        for name in names {
+            let (Outcome::New(evaluation) | Outcome::Known(evaluation)) = self.evaluate(name)?
+            else {
+                return Err(bad_input(
+                    format!("another process is evaluating {name}"),
+                    "wait for it",
+                ));
+            };
+            incomplete.extend((!evaluation.complete).then_some(name.clone()));
+            take(evaluation)?;
+        }
+        check_complete(&incomplete)
     }
 
     pub(super) fn evaluate(&mut self, name: &str) -> Result<Outcome> {
         let Self { run, settings, .. } = *self;
-        let (adapter, folder) = (run.adapter_of(name)?, run.results_of(name));
-        run.check_model_of(adapter.as_deref())?;
+        let adapter = run.adapter_of(name)?;
+        // Training may publish another adapter under this name at any time. The one that is
+        // described here is the one that plays, as the sampler checks `policy` once it has read it.
+        let policy = self.sampler.fingerprint(name, adapter.as_deref())?;
+        let identity = adapter.as_deref().map(|folder| run.open_adapter(folder)).transpose()?;
+        let identity = identity.unwrap_or_default();
+        let weights =
+            adapter.as_ref().map(|folder| sha256_of(&folder.join(ADAPTER_WEIGHTS))).transpose()?;
+        let is_same = self.sampler.fingerprint(name, adapter.as_deref())? == policy;
+        ensure!(is_same, "{name} changed while it was being read\nhint: run the command again");
+
+        let trained_on = self.count_trained_on(name, &identity)?;
+        let folder = run.results_under_harness(name, &identity);
         let Some(_lock) = run.try_lock(&folder, "evaluating")? else { return Ok(Outcome::Busy) };
-        let mut journal =
-            Journal::open(run, &folder, self.sampler.fingerprint(name, adapter.as_deref())?)?;
+        let mut journal = Journal::open(run, &folder, policy)?;
         self.sampler.play_missing(
             name,
             adapter.as_deref(),
@@ -96,7 +115,7 @@ impl<'a> Evaluator<'a> {
 
         let results = TaskResults::of(name, &self.sets, &journal.episodes, settings);
         let before = self.other_run.as_ref().or(self.previous.as_ref());
-        let mut evaluation = results.summarise(&self.sets, &run.trained_on(name)?, before);
+        let mut evaluation = results.summarise(&self.sets, &trained_on, before);
         for (place, set) in evaluation.sets.iter_mut().enumerate() {
             let at_equal_tokens =
                 || results.at_equal_tokens(place, self.other_run.as_ref()?, place);
@@ -104,6 +123,8 @@ impl<'a> Evaluator<'a> {
         }
         self.write_submission(&results, &folder)?;
         self.add_strategies(&mut evaluation, &journal)?;
+        let mut strategies = evaluation.sets.iter().flat_map(|set| &set.strategies);
+        evaluation.complete &= strategies.all(|own| own.failed == 0);
 
         let sets: Vec<_> =
             evaluation.sets.iter().map(|set| (&set.fingerprint, set.max_calls)).collect();
@@ -118,8 +139,13 @@ impl<'a> Evaluator<'a> {
         (result["player"], result["model"]) =
             (policy.into(), self.sampler.workers.model.name().into());
         result["seed"] = run.seed().into();
-        let weights = adapter.map(|folder| sha256_of(&folder.join(ADAPTER_WEIGHTS)));
-        result["adapter_sha256"] = weights.transpose()?.into();
+        result["adapter_sha256"] = weights.into();
+        result["harness"] = self.sampler.workers.config().harness_record();
+        // All that decides an episode but the adapter, which a comparison with the base must share.
+        result["settings"] = self.sampler.fingerprint(name, None)?.into();
+        if name != TEACHER {
+            result["sampling"] = self.sampler.description();
+        }
         if name == TEACHER {
             let teacher = json!(self.sampler.workers.config().teacher_name());
             result["student"] = result["model"].take();
@@ -130,7 +156,14 @@ impl<'a> Evaluator<'a> {
         }
         self.previous = Some(results);
         let path = folder.join(RESULT);
-        if read_unless_damaged::<Value>(&path)?.is_ok_and(|stored| stored["method"] == method) {
+        let is_known = |stored: Value| {
+            stored["method"] == method
+                && stored["complete"] != !evaluation.complete
+                && stored
+                    .get("adapter_sha256")
+                    .is_none_or(|known| *known == result["adapter_sha256"])
+        };
+        if read_unless_damaged(&path)?.is_ok_and(is_known) {
             return Ok(Outcome::Known(evaluation));
         }
         (line["method"], result["method"]) = (method.clone(), method);
@@ -138,6 +171,22 @@ impl<'a> Evaluator<'a> {
         write_json(&path, &result)?;
         self.plot(&evaluation)?;
         Ok(Outcome::New(evaluation))
+    }
+
+    /// For each set, how many of its tasks the adapter was trained on. By default any is refused.
+    fn count_trained_on(&self, name: &str, adapter: &Identity) -> Result<Vec<usize>> {
+        let count = |set: &Set| {
+            let seen = self.datasets.seen(&adapter.trained_on, &set.tasks)?;
+            let count = seen.into_iter().filter(|is_seen| *is_seen).count();
+            if count > 0 && self.settings.overlaps != Overlaps::Allow {
+                let message =
+                    format!("{name} was trained on {count} of the tasks of {}", set.label);
+                let hint = r#"evaluate on other tasks, or set `eval.overlaps` to "allow""#;
+                return Err(bad_input(message, hint));
+            }
+            Ok(count)
+        };
+        self.sets.iter().map(count).collect()
     }
 
     /// Their episodes are kept apart from those of `journal`, which they use too.
@@ -192,4 +241,15 @@ impl<'a> Evaluator<'a> {
         }
         submission.write(&folder.join("submission.json"))
     }
+}
+
+/// Fails if any checkpoint is named. Their scores have been stored and shown, marked as incomplete.
+pub(super) fn check_complete(incomplete: &[String]) -> Result<()> {
+    ensure!(
+        incomplete.is_empty(),
+        "the evaluation of {} is incomplete, as some episodes could not be played\n\
+         hint: run the command again to play only those",
+        incomplete.join(", ")
+    );
+    Ok(())
 }

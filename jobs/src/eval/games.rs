@@ -15,7 +15,7 @@ pub(crate) fn play_games(setup: &Setup, name: &str) -> Result<Vec<GameResult>> {
     let (run, mut sets) = (RunFolder::of(setup), eval_sets(&setup.config, setup.datasets())?);
     sets.retain(|set| set.copy_of.is_none());
     let adapter = run.adapter_of(name)?;
-    run.check_model_of(adapter.as_deref())?;
+    adapter.iter().try_for_each(|folder| run.open_adapter(folder).map(drop))?;
     let (folder, _lock) = run.lock_beside_results((PLAY, name), "playing")?;
     let mut sampler = EvalSampler::new(setup, sets.iter().flat_map(|set| &set.tasks))?;
     let mut journal = Journal::open(run, &folder, sampler.fingerprint(name, adapter.as_deref())?)?;

@@ -14,6 +14,8 @@ pub struct Evaluation {
     /// Over all entries of `eval.tasks`, without their copies.
     #[serde(flatten)]
     pub scores: Scores,
+    /// Whether every episode of every set and strategy could be played.
+    pub complete: bool,
     /// From the checkpoint that was scored before it, over the same tasks.
     pub versus: Option<Difference>,
     /// Over each entry, and over its copies.
@@ -28,7 +30,7 @@ pub struct SetScores {
     pub fingerprint: String,
     /// The cap on tool calls that they were played under.
     pub max_calls: Option<usize>,
-    /// How many of them overlap a task that the run trained on.
+    /// How many of them overlap a task that the adapter was trained on.
     pub trained_on: usize,
     #[serde(flatten)]
     pub scores: Scores,

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use arc_envs::{EnvTask, fingerprint};
 use arc_rewards::Estimate;
 use arc_rollout::Ending;
-use arc_runfolder::{Difference, FORMAT_VERSION, TrainedOn};
+use arc_runfolder::{Difference, FORMAT_VERSION, TaskScore};
 use arc_settings::EvalSettings;
 use serde_json::{Value, json};
 
@@ -39,7 +39,7 @@ impl TaskResults {
     pub(super) fn summarise(
         &self,
         sets: &[Set],
-        trained_on: &TrainedOn,
+        trained_on: &[usize],
         previous: Option<&Self>,
     ) -> Evaluation {
         let versus = |places: &[usize]| self.minus(places, previous?, places);
@@ -47,7 +47,7 @@ impl TaskResults {
             label: set.label.clone(),
             fingerprint: fingerprint(&set.tasks),
             max_calls: set.rules.max_calls,
-            trained_on: set.tasks.iter().filter(|task| trained_on.overlaps(task)).count(),
+            trained_on: trained_on.get(place).copied().unwrap_or(0),
             scores: Scores::of(&self.results(&[place])),
             versus: versus(&[place]),
             versus_originals: set.copy_of.and_then(|of| self.minus(&[place], self, &[of])),
@@ -62,6 +62,7 @@ impl TaskResults {
         Evaluation {
             checkpoint: self.checkpoint.clone(),
             scores: Scores::of(&self.results(&originals)),
+            complete: self.sets.iter().flatten().all(|result| result.failed == 0),
             versus: versus(&originals),
             sets: sets.iter().enumerate().map(of_set).collect(),
             format_version: FORMAT_VERSION,
@@ -122,7 +123,7 @@ impl Scores {
         for (k, share) in results.iter().flat_map(|result| result.reported_passes()) {
             passes.entry(k).or_default().push(share);
         }
-        let rewards: Vec<f64> = results.iter().filter_map(|result| result.reward).collect();
+        let tasks: Vec<TaskScore> = results.iter().map(|result| result.task_score()).collect();
         let score = (!official.is_empty()).then(|| Estimate::of_scores(&official));
         let pass_at_1 = passes.get(&1).map(|shares| Estimate::of_scores(shares));
         let endings = || results.iter().flat_map(|result| &result.endings);
@@ -137,7 +138,7 @@ impl Scores {
             pass_at_1: pass_at_1.map(|estimate| estimate.mean),
             pass_at_1_interval: pass_at_1.map(|estimate| [estimate.low, estimate.high]),
             pass_at_k: passes.iter().map(|(k, all)| (*k, Estimate::of_scores(all).mean)).collect(),
-            reward: (!rewards.is_empty()).then(|| Estimate::of_values(&rewards)),
+            reward: TaskScore::mean_reward(&tasks),
             tasks: results.len(),
             without_answers: results.len() - official.len(),
             solved: official.iter().filter(|score| **score == 1.0).count(),

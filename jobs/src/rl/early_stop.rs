@@ -1,3 +1,5 @@
+use arc_runfolder::Stage;
+
 use super::metrics::GroupMetrics;
 
 /// The latest steps in a row that gave nothing to learn. Once the adapter has learnt something,
@@ -10,14 +12,21 @@ pub(super) struct EarlyStop {
 }
 
 impl EarlyStop {
-    pub(super) fn observe(&mut self, played: &GroupMetrics, updates: u64) {
-        let has_successes = played.reward > 0.0 || played.pass_rate > Some(0.0);
-        if played.mixed_groups > 0 || (has_successes && updates > 0) {
+    /// With the steps that the stage has recorded, so that a restart does not forget them.
+    pub(super) fn resume(stage: &Stage, updates: u64) -> Self {
+        let rewards = stage.unmixed_rewards();
+        let idle =
+            rewards.iter().rev().take_while(|reward| updates == 0 || !stage.is_success(**reward));
+        Self { steps: idle.count() as u64, ..Self::default() }
+    }
+
+    pub(super) fn observe(&mut self, played: &GroupMetrics, succeeds_after_learning: bool) {
+        if played.mixed_groups > 0 || succeeds_after_learning {
             *self = Self::default();
         } else {
             self.steps += 1;
             self.episodes += played.episodes;
-            self.has_successes |= has_successes;
+            self.has_successes |= played.reward > 0.0 || played.pass_rate > Some(0.0);
         }
     }
 

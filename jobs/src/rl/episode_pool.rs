@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Error, Result, anyhow};
-use arc_rollout::{FailureStreak, Policy, Trajectory, with_retries};
+use arc_rollout::{FailureShare, Policy, Trajectory, score_group, with_retries};
 use arc_setup::Workers;
 use parking_lot::{Condvar, Mutex};
 
@@ -35,7 +35,7 @@ pub(super) struct State<'a> {
     waiting: VecDeque<Job<'a>>,
     /// The episodes so far of each unfinished group. `None` is one that failed through a fault of ours.
     played: HashMap<GroupId, Vec<(usize, Option<Trajectory>)>>,
-    failures: FailureStreak,
+    failures: FailureShare,
     error: Option<Error>,
     is_closed: bool,
 }
@@ -43,7 +43,7 @@ pub(super) struct State<'a> {
 impl<'a> EpisodePool<'a> {
     pub(super) fn new(sampler: GroupSampler<'a>, workers: Workers<'a>, limits: Limits) -> Self {
         let (held_out, order, waiting, played, error, is_closed) = Default::default();
-        let failures = FailureStreak::new(limits.mixed * sampler.settings.group_size);
+        let failures = FailureShare::new(limits.mixed * sampler.settings.group_size);
         let queue = GroupQueue::new(limits);
         let state = State { queue, held_out, order, waiting, played, failures, error, is_closed };
         let (changed, rewarding) = Default::default();
@@ -82,8 +82,12 @@ impl<'a> EpisodePool<'a> {
         let _alarm = FailOnPanic(self);
         while let Some(job) = self.next_job() {
             let spec = job.0.spec(job.1);
-            let played = with_retries(|| self.sampler.episodes.play(policy, spec, 0));
-            let checked = self.state.lock().failures.check(played);
+            let played = with_retries(|| self.sampler.episodes.play_unscored(policy, spec, 0));
+            // An episode that awaits its reward is counted once that has come or failed.
+            let checked = match played {
+                Ok(episode) if episode.outcome.unscored.is_some() => Ok(Ok(episode)),
+                played => self.state.lock().failures.check(played),
+            };
             let finish = |played| self.finish(&job, self.workers.report_failure(spec, played));
             if let Err(error) = checked.and_then(finish) {
                 self.close(Some(error));
@@ -107,8 +111,9 @@ impl<'a> EpisodePool<'a> {
         let mut played = state.played.remove(&draw.id).unwrap_or_default();
         drop(state);
         played.sort_by_key(|(index, _)| *index);
+        let episodes = self.score(draw, played.into_iter().filter_map(|(_, it)| it).collect())?;
         let turn = self.rewarding.lock();
-        let group = self.sampler.reward(draw, played.into_iter().map(|(_, episode)| episode))?;
+        let group = self.sampler.reward(draw, episodes)?;
         drop(turn);
         let (mut state, is_mixed) = (self.state.lock(), group.is_mixed());
         match draw.is_held_out() {
@@ -117,6 +122,21 @@ impl<'a> EpisodePool<'a> {
         }
         self.changed.notify_all();
         Ok(())
+    }
+
+    /// Adds the rewards that need the whole group, and leaves out the episodes that get none.
+    fn score(&self, draw: &Draw, episodes: Vec<Trajectory>) -> Result<Vec<Trajectory>> {
+        let spec = draw.spec(0);
+        let mut scored = Vec::new();
+        let awaited: Vec<bool> = episodes.iter().map(|it| it.outcome.unscored.is_some()).collect();
+        let results = score_group(spec.task, episodes, self.sampler.episodes.format);
+        for (mut result, was_awaited) in results.into_iter().zip(awaited) {
+            if was_awaited || result.is_err() {
+                result = self.state.lock().failures.check(result)?;
+            }
+            scored.extend(self.workers.report_failure(spec, result));
+        }
+        Ok(scored)
     }
 
     /// No more episodes start. The first error is the one that is reported.

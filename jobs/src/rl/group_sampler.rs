@@ -78,16 +78,12 @@ impl<'a> GroupSampler<'a> {
         })
     }
 
-    /// An episode that we failed to play has no reward, and takes no part in its group.
-    pub(super) fn reward(
-        &self,
-        draw: &Draw,
-        played: impl Iterator<Item = Option<Trajectory>>,
-    ) -> Result<Group> {
+    /// `played` lacks the episodes that we failed to play, which take no part in their group.
+    pub(super) fn reward(&self, draw: &Draw, played: Vec<Trajectory>) -> Result<Group> {
         let EpisodeSpec { task, start, .. } = draw.spec(0);
         let (task_id, stored) = (task.id().to_owned(), task.to_json());
         let mut episodes = Vec::new();
-        for episode in played.flatten() {
+        for episode in played {
             let Some(reward) = episode.outcome.reward else {
                 self.progress.warn(format!("an episode of {task_id} is left out: with what `reset` adds, its prompt leaves no room for an answer"));
                 continue;

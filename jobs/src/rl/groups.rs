@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use arc_files::AtomicFile;
-use arc_rewards::advantages;
+use arc_rewards::{advantages, differ};
 use arc_rollout::{Segment, Trajectory};
 use arc_settings::RlSettings;
 use arc_setup::to_sample;
@@ -52,7 +52,7 @@ pub(super) struct Rewarded {
 impl Group {
     /// Whether its rewards differ. If not, all its advantages are 0.
     pub(super) fn is_mixed(&self) -> bool {
-        self.totals().windows(2).any(|pair| pair[0] != pair[1])
+        differ(&self.totals())
     }
 
     fn totals(&self) -> Vec<f64> {

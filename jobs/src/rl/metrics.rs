@@ -11,6 +11,9 @@ use super::groups::{Groups, Rewarded};
 #[derive(Serialize)]
 pub(super) struct GroupMetrics {
     pub(super) reward: f64,
+    /// Of single episodes.
+    lowest_reward: Option<f64>,
+    highest_reward: Option<f64>,
     /// The share that was solved, where rewards have a scale of their own.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) pass_rate: Option<f64>,
@@ -27,6 +30,8 @@ pub(super) struct GroupMetrics {
     mean_staleness: f64,
     /// The mean surprise of a sampled token, whose expectation is the policy's entropy.
     entropy: f64,
+    /// Whether any prompt offers tools.
+    has_tools: bool,
     tool_calls: f64,
     tool_errors: f64,
     out_of_tokens: f64,
@@ -52,7 +57,9 @@ impl GroupMetrics {
         let ended = |how| mean(all.iter().filter(|each| each.episode.ending == how).count() as f64);
         let logprobs = || segments().flat_map(|each| &each.sampler_logprobs);
         let sampled_tokens = logprobs().count();
-        let turns: usize = segments().map(|each| each.conversation.turns().count()).sum();
+        let turns: usize = segments()
+            .map(|each| each.conversation.turns().count() - each.conversation.given_turns())
+            .sum();
         let runs = all.iter().flat_map(|each| each.episode.versions.runs());
         let ages = runs.map(|(version, tokens)| (step - 1 - version) as f64 * *tokens as f64);
         let mut named = named_means(&all);
@@ -62,6 +69,8 @@ impl GroupMetrics {
         }
         Self {
             reward: mean(all.iter().map(|each| each.reward).sum()),
+            lowest_reward: all.iter().map(|each| each.reward).reduce(f64::min),
+            highest_reward: all.iter().map(|each| each.reward).reduce(f64::max),
             pass_rate: all.iter().any(|each| each.episode.outcome.passed.is_some()).then(|| {
                 mean(all.iter().filter(|each| each.episode.outcome.is_solved()).count() as f64)
             }),
@@ -76,6 +85,7 @@ impl GroupMetrics {
             staleness: groups.all.iter().map(|group| step - group.since).max().unwrap_or(0),
             mean_staleness: ages.sum::<f64>() / sampled_tokens.max(1) as f64,
             entropy: logprobs().map(|x| -f64::from(*x)).sum::<f64>() / sampled_tokens.max(1) as f64,
+            has_tools: segments().any(|each| !each.conversation.tools.is_empty()),
             tool_calls: mean(results().count() as f64),
             tool_errors: mean(results().filter(|result| result.is_error).count() as f64),
             out_of_tokens: ended(Ending::OutOfTokens),
@@ -90,7 +100,26 @@ impl GroupMetrics {
             Some(share) => format!("reward {reward:.2}, pass rate {share:.2}"),
             None => format!("pass rate {reward:.2}"),
         };
-        format!("{reward}, {mixed_groups} of {groups} groups mixed")
+        let mut summary = format!("{reward}, {mixed_groups} of {groups} groups mixed");
+        if self.has_tools || self.tool_calls > 0.0 {
+            summary += &format!(", {:.1} calls", self.tool_calls);
+        }
+        if self.out_of_tokens > 0.0 {
+            summary += &format!(", {:.0}% out of tokens", 100.0 * self.out_of_tokens);
+        }
+        summary
+    }
+
+    /// Names rewards as the cause of a gradient that is not finite, if they are large enough for that.
+    pub(super) fn overflow(&self) -> Option<String> {
+        const HUGE: f64 = 1e10;
+        let spread = self.highest_reward? - self.lowest_reward?;
+        (spread > HUGE).then(|| {
+            format!(
+                "the gradient overflows, as this step's rewards lie {spread:.1e} apart\n\
+                 hint: bound what the reward function returns"
+            )
+        })
     }
 }
 

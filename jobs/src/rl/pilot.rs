@@ -57,7 +57,7 @@ pub(crate) fn pilot(setup: &RlSetup, take: impl FnOnce(&Pilot) -> Result<()>) ->
         projected_hours: step_seconds * settings.steps as f64 / 3600.0,
     })?;
     let mut early_stop = EarlyStop::default();
-    early_stop.observe(&played, 0);
+    early_stop.observe(&played, false);
     ensure!(early_stop.steps == 0, early_stop.reason());
     Ok(())
 }

@@ -5,9 +5,9 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use arc_envs::{EnvTask, fingerprint};
-use arc_runfolder::{RunFolder, Stage, StageSpec, Training, resume_trainer};
+use arc_runfolder::{RunFolder, Stage, StageSpec, resume_trainer};
 use arc_settings::{Purpose, RlSettings};
-use arc_setup::{Environments, Setup, Shaper, TrainedTasks, Workers};
+use arc_setup::{Environments, Setup, Shaper, TrainedOn, TrainedTasks, Workers};
 use arc_trainer::Trainer;
 use serde_json::json;
 
@@ -29,26 +29,49 @@ pub(crate) struct RlSetup<'a> {
     environments: Environments<'a>,
     tasks: Vec<EnvTask>,
     held_out: Vec<EnvTask>,
+    /// The stage was begun by a release that held out tasks whether SFT had seen them or not.
+    holds_out_seen: bool,
+    trained: TrainedTasks,
     mixture: Option<Mixture>,
     shaper: Option<Shaper>,
     start: FirstAdapter<'a>,
 }
 
 impl<'a> RlSetup<'a> {
-    /// Checks all that needs no weights.
-    pub(crate) fn new(setup: &'a Setup) -> Result<Self> {
+    /// Checks all that can be without loading the model. With `restarts`, it is for step 0.
+    pub(crate) fn new(setup: &'a Setup, restarts: bool) -> Result<Self> {
         let (settings, workers, run) = (&setup.config.rl, setup.workers(), RunFolder::of(setup));
         workers.check_sampling(Purpose::Rl)?;
-        let start = FirstAdapter::find(&settings.start_from, workers, run)?;
+        let start = FirstAdapter::of_stage("rl", restarts, workers, run)?;
+        let goes_on = run.has_begun("rl") && !restarts;
         let listed = setup.datasets().training_tasks("rl")?;
         let environments =
             Environments::load(setup.puzzles(), listed.iter().map(|(_, task)| task))?;
         let mut playable = environments.playable(listed)?;
-        let held_out = setup.datasets().hold_out(&mut playable)?;
-        let (entries, tasks) = playable.into_iter().unzip();
-        let (mixture, shaper) = (Mixture::of(&settings.tasks, entries)?, setup.shaper()?);
-        start.check_preambles(environments.preambles())?;
-        Ok(Self { settings, workers, run, environments, tasks, held_out, mixture, shaper, start })
+        let holds_out_seen = goes_on && run.held_out_ids("rl")?.is_none();
+        let seen = if holds_out_seen { &TrainedOn::default() } else { &start.identity.trained_on };
+        let held_out = setup.datasets().hold_out(&mut playable, seen)?;
+        let (entries, tasks): (_, Vec<_>) = playable.into_iter().unzip();
+        let mixture = Mixture::of(&settings.tasks, entries)?;
+        let shaper = setup.shaper()?;
+        let trained = setup.datasets().trained_tasks(&tasks)?;
+        if !goes_on {
+            start.check()?;
+        }
+        start.compare_prompts(environments.preambles());
+        Ok(Self {
+            settings,
+            workers,
+            run,
+            environments,
+            tasks,
+            held_out,
+            holds_out_seen,
+            trained,
+            mixture,
+            shaper,
+            start,
+        })
     }
 
     pub(super) fn open_stage(&self, resume_from: Option<u64>) -> Result<Stage<'a>> {
@@ -57,14 +80,19 @@ impl<'a> RlSetup<'a> {
             "seed": self.run.seed(),
             "starting adapter": self.start.fingerprint()?,
         });
-        let (harness, preambles) =
-            (self.workers.config().harness_record(), self.environments.preambles().into());
-        let training = Training { harness, preambles };
-        let (schedule, checkpoint_every) =
-            (self.settings.schedule(), self.settings.checkpoint_every);
-        let spec =
-            StageSpec { name: "rl", inputs, training, schedule, checkpoint_every, resume_from };
-        Stage::open(self.run, self.workers, spec, &TrainedTasks::of(&self.tasks))
+        let held_out = self.held_out.iter().map(|task| task.id().clone());
+        let spec = StageSpec {
+            name: "rl",
+            inputs,
+            harness: self.workers.config().harness_record(),
+            preambles: self.environments.preambles().into(),
+            held_out: (!self.holds_out_seen).then(|| held_out.collect()),
+            start: self.start.folder.clone(),
+            schedule: self.settings.schedule(),
+            checkpoint_every: self.settings.checkpoint_every,
+            resume_from,
+        };
+        Stage::open(self.run, self.workers, spec, &self.trained)
     }
 
     /// Starts the sandbox, the servers and the trainer, for `work` to take steps up to `last_step`.

@@ -121,7 +121,9 @@ impl TestTimeTraining<'_> {
             },
         )?;
         let mut played = played.into_iter();
-        let all = draws.iter().map(|draw| sampler.reward(draw, played.by_ref().take(draw.size)));
+        let all = draws
+            .iter()
+            .map(|draw| sampler.reward(draw, played.by_ref().take(draw.size).flatten().collect()));
         Ok(Groups { all: all.collect::<Result<_>>()? })
     }
 }

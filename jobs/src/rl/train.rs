@@ -4,7 +4,7 @@ use std::ops::ControlFlow::{Break, Continue};
 
 use anyhow::{Error, Result, anyhow, ensure};
 use arc_runfolder::{Collapse, Stage};
-use arc_trainer::Trainer;
+use arc_trainer::{NotFinite, Trainer};
 use serde_json::json;
 
 use super::curriculum::Curriculum;
@@ -38,8 +38,12 @@ fn train(
     rollouts: &mut Rollouts,
 ) -> Result<()> {
     let throughput = workers.throughput(trainer.adapter().settings());
-    let (mut curriculum, mut early_stop) = (Curriculum::load(stage.state())?, EarlyStop::default());
-    let (mut entropy_floor, schedule) = (EntropyFloor::load(stage.state())?, stage.schedule()?);
+    let mut curriculum = Curriculum::load(stage.state())?;
+    let mut early_stop = EarlyStop::resume(stage, trainer.updates());
+    let mut entropy_floor = EntropyFloor::load(stage.state())?;
+    let schedule = stage.schedule()?;
+    // A stage that has collapsed gets the same verdict when it is run again.
+    stage.check_collapse()?;
     for step in stage.begin(trainer)? {
         let mut log = Figures::new(schedule.at(step));
         if stage.lacks_validation() {
@@ -54,7 +58,7 @@ fn train(
         if step == 1 {
             run.progress.note(format!("first step: {}", metrics.summary()));
         }
-        early_stop.observe(&metrics, trainer.updates());
+        early_stop.observe(&metrics, trainer.updates() > 0 && stage.is_success(metrics.reward));
         if early_stop.steps >= settings.patience {
             let collapse = stage.total_collapse(trainer);
             return Err(collapse.map_or_else(|| anyhow!(early_stop.reason()), Error::new));
@@ -63,8 +67,12 @@ fn train(
 
         let batches = learner.batches(&groups);
         let work: Vec<_> = batches.iter().map(|batch| throughput.work(&batch.samples)).collect();
-        let mut updates =
-            learner.update(trainer, batches, schedule.at(step), &mut entropy_floor)?;
+        let updates = learner.update(trainer, batches, schedule.at(step), &mut entropy_floor);
+        // If the rewards are at fault, the adapter is sound and its steps are saved.
+        let mut updates = updates.map_err(|error| match metrics.overflow() {
+            Some(cause) if error.is::<NotFinite>() => anyhow!(cause),
+            _ => error,
+        })?;
         let speed = throughput.figures(&work, log.lap("update_seconds"));
         curriculum.learn(&groups);
 

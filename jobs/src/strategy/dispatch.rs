@@ -6,7 +6,7 @@ use anyhow::{Error, Result};
 use arc_envs::EnvTask;
 use arc_model::catch_failure;
 use arc_rollout::{
-    CancellationToken, EpisodeSpec, FailureStreak, Policy, Trajectory, is_final, with_retries,
+    CancellationToken, EpisodeSpec, FailureShare, Policy, Trajectory, is_final, with_retries,
 };
 use arc_setup::{Environments, Inference, TeacherClients, Workers};
 use parking_lot::Mutex;
@@ -52,7 +52,9 @@ impl Dispatcher<'_, '_, '_, '_> {
         let tasks = self.queue.lock().tallies.len();
         // Each ends the spare episodes of a task that has been decided.
         let stops: Vec<CancellationToken> = (0..tasks).map(|_| Default::default()).collect();
-        let (mut streak, mut playing, mut fatal) = (FailureStreak::new(tasks), 0, None::<Error>);
+        let mut failures = FailureShare::new(tasks);
+        let mut playing = 0;
+        let mut fatal: Option<Error> = None;
         std::thread::scope(|scope| {
             let (ended, results) = channel();
             loop {
@@ -78,13 +80,13 @@ impl Dispatcher<'_, '_, '_, '_> {
                 let mut queue = self.queue.lock();
                 let checked = match played {
                     Err(_) if fatal.is_some() || queue.is_settled(ticket.task) => continue,
-                    // One bad task does not make a streak.
+                    // One bad task does not end the job.
                     Err(ref error)
                         if !is_final(error) && queue.tallies[ticket.task].failed() > 0 =>
                     {
                         Ok(played)
                     }
-                    _ => streak.check(played),
+                    _ => failures.check(played),
                 };
                 let finish = |played| {
                     queue.finish(ticket, &shown, self.workers.report_failure_of(shown.id(), played))

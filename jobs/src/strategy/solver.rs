@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use arc_files::{Fingerprint, bad_input};
 use arc_model::catch_failure;
-use arc_rollout::FailureStreak;
+use arc_rollout::FailureShare;
 use arc_runfolder::TEACHER;
 use arc_settings::Purpose;
 use arc_setup::TeacherClients;
@@ -84,9 +84,10 @@ impl<'job> Solver<'_, '_, '_, 'job> {
         if open.is_empty() {
             return Ok(());
         }
-        let (clients, mut streak) = (self.prepare()?, FailureStreak::new(usize::MAX));
+        let clients = self.prepare()?;
+        let mut failures = FailureShare::after_successes(open.len());
         for task in open {
-            self.tune(task, &clients, &mut streak)?;
+            self.tune(task, &clients, &mut failures)?;
         }
         drop(clients);
         self.play()
@@ -107,7 +108,7 @@ impl<'job> Solver<'_, '_, '_, 'job> {
         &mut self,
         task: usize,
         clients: &TeacherClients<'job>,
-        streak: &mut FailureStreak,
+        failures: &mut FailureShare,
     ) -> Result<()> {
         let (question, EvalSampler { workers, run, environments, student, decoder, .. }) =
             (&self.questions[task], &mut *self.sampler);
@@ -127,7 +128,7 @@ impl<'job> Solver<'_, '_, '_, 'job> {
         let warn = |error| {
             workers.progress.warn(format!("{} is not trained on: {error:#}", question.problem.id));
         };
-        self.queue.lock().finish_tuning(task, streak.check(tuning)?.map_err(warn).ok())?;
+        self.queue.lock().finish_tuning(task, failures.check(tuning)?.map_err(warn).ok())?;
         if self.queue.lock().peek(Some(task)).is_none() {
             return Ok(());
         }

@@ -72,6 +72,12 @@ impl SubmissionFile {
                 .guesses
                 .insert(id, kept.unwrap_or_else(|| Guesses::default().map(|_| vec![None; inputs])));
         }
+        let is_answered = |guesses: &Guesses| guesses.iter().flatten().any(Option::is_some);
+        let mut answered = earlier.guesses.iter().filter(|(_, guesses)| is_answered(guesses));
+        if let Some((id, _)) = answered.find(|(id, _)| !submission.guesses.contains_key(*id)) {
+            let message = format!("{} has answers to other tasks, such as {id}", path.display());
+            return Err(bad_input(message, "name a new file with --out, or remove that one"));
+        }
         // Another process may be at work on it.
         if earlier.guesses != submission.guesses || !earlier.flaws.is_empty() {
             submission.write(path)?;

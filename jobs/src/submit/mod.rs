@@ -44,7 +44,7 @@ pub(crate) fn submit(
 fn answer(setup: &Setup, checkpoint: &str, file: &SubmissionFile) -> Result<()> {
     let (run, plan) = (RunFolder::of(setup), Plan::for_submit(&setup.config)?);
     let adapter = run.adapter_of(checkpoint)?;
-    run.check_model_of(adapter.as_deref())?;
+    adapter.iter().try_for_each(|folder| run.open_adapter(folder).map(drop))?;
     let (folder, _lock) = run.lock_beside_results(("submit", checkpoint), "submitting")?;
     let env = setup.config.puzzle_env();
     let tasks = file.challenges().puzzles.iter().cloned().map(|(id, puzzle)| {

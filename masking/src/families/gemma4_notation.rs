@@ -189,6 +189,8 @@ fn with_quoted_keys(text: &str) -> String {
     let respell = |part: &str| {
         let (word, mark) = part.split_at(part.trim_end_matches(PUNCTUATION).len());
         match word.trim() {
+            // The models also quote a key as JSON does.
+            key if mark == ":" && serde_json::from_str::<String>(key).is_ok() => part.to_owned(),
             key if mark == ":" && !key.is_empty() => format!("{}:", python_json(&key)),
             // Earlier revisions of the template write null so.
             "None" => format!("null{mark}"),

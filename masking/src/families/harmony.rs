@@ -29,7 +29,10 @@ const SYSTEM: &str = "You are ChatGPT, a large language model trained by OpenAI.
 const TOOLS_CHANNEL: &str =
     "\nCalls to these tools must go to the commentary channel: 'functions'.";
 
-pub(crate) struct Harmony;
+pub(crate) struct Harmony {
+    /// OpenAI's template writes a tool's result as a JSON string, and Unsloth's as it is.
+    pub(crate) quotes_results: bool,
+}
 
 impl Syntax for Harmony {
     fn family(&self) -> ChatFamily {
@@ -45,8 +48,11 @@ impl Syntax for Harmony {
     }
 
     fn template(&self) -> String {
-        let variables =
-            [assignment("system", &SYSTEM), assignment("tools_channel", &TOOLS_CHANNEL)];
+        let variables = [
+            assignment("system", &SYSTEM),
+            assignment("tools_channel", &TOOLS_CHANNEL),
+            assignment("quotes_results", &self.quotes_results),
+        ];
         variables.concat() + include_str!("../../templates/harmony.jinja")
     }
 
@@ -87,10 +93,15 @@ impl Syntax for Harmony {
                 }
                 Message::Tool(result) => {
                     let unknown = format!("functions.{UNKNOWN_TOOL}");
+                    let content = if self.quotes_results {
+                        python_json(&result.content)
+                    } else {
+                        result.content.clone()
+                    };
                     text.tag(START, Role::Frame)
                         .text(recipients.next().unwrap_or(&unknown), Role::Frame)
                         .markup(" to=assistant<|channel|>commentary<|message|>", Role::Frame)
-                        .text(&python_json(&result.content), Role::ToolResult)
+                        .text(&content, Role::ToolResult)
                 }
                 Message::Assistant(_) => unreachable!("turns are split off before"),
             }

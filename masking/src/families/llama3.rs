@@ -159,7 +159,8 @@ fn find_calls(text: &str) -> Option<(String, Result<Vec<ToolCall>, String>)> {
     let read = |content: &str, calls: &str| {
         let first_key = calls.strip_prefix('{')?.trim_start();
         let is_call = ["\"name\"", "\"type\""].iter().any(|key| first_key.starts_with(key))
-            && ["\"name\"", "\"parameters\""].iter().all(|key| calls.contains(key));
+            && calls.contains("\"name\"")
+            && ["\"parameters\"", "\"arguments\""].iter().any(|key| calls.contains(key));
         is_call.then(|| (content.to_owned(), read_calls(calls)))
     };
     let last_line = text.rsplit_once('\n').and_then(|(content, line)| read(content, line));
@@ -180,7 +181,9 @@ fn read_calls(mut rest: &str) -> Result<Vec<ToolCall>, String> {
 
 fn read_call(text: &str) -> Attempt {
     let call = parse_json(text.as_bytes())?;
-    match (&call["name"], &call["parameters"]) {
+    // The models also use the key that most other formats have.
+    let arguments = call.get("parameters").unwrap_or(&call["arguments"]);
+    match (&call["name"], arguments) {
         (Value::String(name), Value::Object(arguments)) => {
             Ok(ToolCall { name: name.clone(), arguments: arguments.clone() })
         }

@@ -1,14 +1,13 @@
 //! Qwen3.5 to 3.8: ChatML whose prompt opens the thinking block, with calls in XML.
 
-use arc_files::parse_json;
-use arc_traces::{Message, ToolCall, Turn, python_json};
-use serde_json::{Map, Value};
+use arc_traces::{Message, ToolCall, Turn, Untyped, python_json};
+use serde_json::Value;
 
 use super::chatml::{self, IM_END, TAGS, THINK, TOOL_CALL};
 use super::{Syntax, TurnContext, split_system};
 use crate::family::ChatFamily;
 use crate::jinja::{assignment, text_or_json, trim};
-use crate::parse::{Attempt, Parsed, ThinkingStart, pieces, spell, split_calls, split_thinking};
+use crate::parse::{Parsed, ThinkingStart, pieces, spell, split_calls, split_thinking};
 use crate::tokens::Role;
 use crate::vocabulary::{Builder, Vocabulary};
 
@@ -118,8 +117,9 @@ impl Syntax for Qwen3_5 {
     ) -> Parsed {
         let pieces = pieces(vocabulary, ids, TAGS);
         let (thinking, rest) = split_thinking(&pieces, THINK, ThinkingStart::Prefilled);
-        let (content, attempts) =
-            split_calls(rest, TOOL_CALL, |call| read_call(&spell(call), context.tools));
+        let (content, attempts) = split_calls(rest, TOOL_CALL, |call| {
+            ToolCall::from_xml_text(&spell(call), context.tools, Untyped::Data)
+        });
         Parsed::new(trim(&thinking), trim(&content), attempts)
     }
 }
@@ -137,61 +137,4 @@ impl Qwen3_5 {
         let parameters: String = call.arguments.iter().map(parameter).collect();
         format!("\n<function={}>\n{parameters}</function>\n", call.name)
     }
-}
-
-fn read_call(text: &str, tools: &[Value]) -> Attempt {
-    let function =
-        text.trim().strip_prefix("<function=").and_then(|text| text.strip_suffix("</function>"));
-    let (name, mut rest) = function
-        .and_then(|function| function.split_once('>'))
-        .ok_or("a call needs <function=NAME> and </function> around its parameters")?;
-    let tool = tools.iter().map(|tool| &tool["function"]).find(|tool| tool["name"] == name);
-    let schemas = tool.map_or(&Value::Null, |tool| &tool["parameters"]["properties"]);
-    let mut arguments = Map::new();
-    while !rest.trim_start().is_empty() {
-        let opened =
-            rest.trim_start().strip_prefix(PARAMETER).and_then(|rest| rest.split_once('>'));
-        let (key, after) = opened.ok_or("each argument needs <parameter=NAME> before it")?;
-        // These tags are ordinary text, so a value may hold them. It ends where the call can go on.
-        let mut ends = after.match_indices(PARAMETER_END).map(|(at, _)| at);
-        let end = ends.find(|at| {
-            let next = after[at + PARAMETER_END.len()..].trim_start();
-            next.is_empty() || next.starts_with(PARAMETER)
-        });
-        let end = end.ok_or_else(|| format!("`{key}` has no {PARAMETER_END} at its end"))?;
-        // One newline on each side is the format's.
-        let value = after[..end].strip_prefix('\n').unwrap_or(&after[..end]);
-        let value = value.strip_suffix('\n').unwrap_or(value);
-        arguments.insert(key.to_owned(), read_value(value, &schemas[key]));
-        rest = &after[end + PARAMETER_END.len()..];
-    }
-    Ok(ToolCall { name: name.to_owned(), arguments })
-}
-
-/// Strings have no quotes, so only the schema tells `5` from `"5"`. Where it allows a string and
-/// not the data that the text spells, it is a string.
-fn read_value(text: &str, schema: &Value) -> Value {
-    let scalar = PYTHON_SCALARS.into_iter().find(|(_, spelling)| *spelling == text.trim());
-    let data = scalar.map(|(value, _)| value).or_else(|| parse_json(text.as_bytes()).ok());
-    let is_meant = |data: &Value| {
-        let kinds: &[&str] = match data {
-            Value::String(_) => return false,
-            Value::Null => &["null"],
-            Value::Bool(_) => &["boolean"],
-            Value::Number(_) => &["number", "integer"],
-            Value::Array(_) => &["array"],
-            Value::Object(_) => &["object"],
-        };
-        !allows(schema, "string") || kinds.iter().any(|kind| allows(schema, kind))
-    };
-    data.filter(is_meant).unwrap_or_else(|| text.into())
-}
-
-fn allows(schema: &Value, kind: &str) -> bool {
-    let any_of = |key: &str| schema[key].as_array().into_iter().flatten();
-    schema["type"] == kind
-        || any_of("type").any(|listed| listed == kind)
-        || any_of("anyOf").chain(any_of("oneOf")).any(|variant| allows(variant, kind))
-        || (kind == "null" && schema["nullable"] == true)
-        || (kind == "string" && any_of("enum").any(Value::is_string))
 }

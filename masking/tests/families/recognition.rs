@@ -57,22 +57,28 @@ fn chatml_without_tools_or_without_a_template_gets_qwen3s_format() {
         let folder = folder_with(Qwen2_5, template.as_deref());
         for forced in [None, Some(Qwen3)] {
             let format = ChatFormat::open(folder.path(), forced).unwrap();
-            assert_eq!((format.family(), format.warnings()), (Qwen3, &[][..]));
+            assert_eq!(format.family(), Qwen3);
+            let has_default_system = template.is_some() && forced.is_none();
+            let names_it = |warning: &String| warning.contains("default system prompt \"You are");
+            assert_eq!(
+                Vec::from_iter(format.warnings().iter().map(names_it)),
+                vec![true; has_default_system.into()]
+            );
         }
     }
 }
 
 #[test]
-fn a_revision_that_differs_in_wording_or_thinking_is_warned_of() {
+fn a_revision_that_differs_in_wording_or_thinking_is_refused_unless_it_is_named() {
     let revisions = [
-        (Qwen3, "qwen3_instruct_2507", "<think>"),
         (Qwen3, "qwen3_thinking_2507", "<think>"),
         (Qwen2_5, "qwen2_5_v2", "{{"),
         (Gemma4, "gemma4", "<|channel>"),
     ];
     for (family, name, difference) in revisions {
-        let format = open(family, &official(name), None).unwrap();
-        assert_eq!(format.family(), family, "{name}");
+        let message = refusal(open(family, &official(name), None));
+        assert!(message.contains(difference), "{name}: {message}");
+        let format = open(family, &official(name), Some(family)).unwrap();
         assert!(
             matches!(format.warnings(), [one] if one.contains(difference)),
             "{:?}",
@@ -82,7 +88,7 @@ fn a_revision_that_differs_in_wording_or_thinking_is_warned_of() {
 }
 
 #[test]
-fn a_template_of_another_family_is_refused_or_with_chatmls_tokens_warned_of() {
+fn a_template_of_another_family_is_refused_with_chatmls_tokens_too() {
     for name in [
         "qwen3_coder",
         "nemotron_3_nano",
@@ -95,9 +101,7 @@ fn a_template_of_another_family_is_refused_or_with_chatmls_tokens_warned_of() {
     ] {
         let message = refusal(open(Llama3, &official(name), None));
         assert!(message.contains("chat_template.jinja is of no format"), "{name}: {message}");
-        let chatml = open(Qwen3, &official(name), None).unwrap();
-        assert_eq!(chatml.family(), Qwen3);
-        assert!(chatml.warnings()[0].contains("is of no format"), "{name}");
+        refusal(open(Qwen3, &official(name), None));
     }
     let message = refusal(ChatFormat::open(folder_with(Llama3, None).path(), None));
     assert!(message.contains("has no chat template"), "{message}");
@@ -154,8 +158,15 @@ fn an_export_with_our_template_is_opened_in_the_format_that_it_was_trained_in() 
     let forced =
         revisions.map(|(family, name)| open(family, &official(name), Some(family)).unwrap());
     for trained in FAMILIES.map(format).into_iter().chain(forced) {
-        for forced in [None, Some(trained.family())] {
-            let exported = open(trained.family(), trained.template(), forced).unwrap();
+        // That of an earlier release writes the same text, and has other source.
+        let earlier = format!("{{#- earlier -#}}{}", trained.template());
+        let cases = [
+            (trained.template(), None),
+            (trained.template(), Some(trained.family())),
+            (&earlier, None),
+        ];
+        for (template, forced) in cases {
+            let exported = open(trained.family(), template, forced).unwrap();
             assert_eq!((exported.template(), exported.warnings()), (trained.template(), &[][..]));
         }
     }

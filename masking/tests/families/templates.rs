@@ -163,6 +163,58 @@ fn with_our_templates() -> Vec<Case> {
     cases
 }
 
+#[test]
+fn transformers_masks_and_parses_with_what_we_export() {
+    let mut requests = Vec::new();
+    let mut expected = Vec::new();
+    for family in FAMILIES {
+        let format = format(family);
+        let episode = conversations(family).swap_remove(3);
+        let tokens = format.render(&episode).unwrap();
+        let mut mask = vec![0; tokens.ids().len()];
+        for (_, span) in tokens.spans().filter(|(role, _)| role.is_trained()) {
+            mask[span].fill(1);
+        }
+        let mut turns = Vec::new();
+        let mut start = 0;
+        for stretch in mask.chunk_by(|a, b| a == b) {
+            let end = start + stretch.len();
+            if stretch[0] == 1 {
+                turns.push([0..start, start..end].map(|span| format.decode(&tokens.ids()[span])));
+            }
+            start = end;
+        }
+        let mut request = case("", &format, format.template(), &episode, false).request;
+        request["response_template"] = format.response_template();
+        request["turns"] = json!(turns);
+        requests.push(request);
+        expected.push((family, mask, episode));
+    }
+    let path = SCRATCH.join("exported.json");
+    fs::write(&path, json!(requests).to_string()).unwrap();
+    let printed =
+        arc_testkit::python(&["masking/tests/families/reference.py", path.to_str().unwrap()]);
+
+    for ((family, mask, episode), theirs) in expected.into_iter().zip(printed.as_array().unwrap()) {
+        assert_eq!(theirs["mask"], json!(mask), "{family}");
+        let read = |turn: &Value| {
+            let text = |key| turn[key].as_str().unwrap_or_default();
+            let calls = turn["tool_calls"].as_array().into_iter().flatten().map(|entry| {
+                let function = &entry["function"];
+                // Python spells this number otherwise.
+                let arguments = function["arguments"].to_string().replace("1e-05", "0.00001");
+                call(function["name"].as_str().unwrap(), arguments.parse().unwrap())
+            });
+            let thinking = [text("reasoning_content"), text("thinking")].concat();
+            super::turn(&thinking, text("content"), &Vec::from_iter(calls))
+        };
+        let parsed: Vec<_> = theirs["turns"].as_array().unwrap().iter().map(read).collect();
+        let mut turns = episode.messages;
+        turns.retain(|message| matches!(message, Message::Assistant(_)));
+        assert_eq!(parsed, turns, "{family}");
+    }
+}
+
 /// `reference.py` stops the clock of transformers on this day.
 fn date(template: &str) -> Option<Difference> {
     match template {

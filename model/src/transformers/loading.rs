@@ -48,13 +48,14 @@ impl ModelConfig {
         precision: Precision,
         out: &Path,
         new: NewBackbone,
-    ) -> Result<()> {
+    ) -> Result<f64> {
         let adapter = Adapter::read(adapter, self, Runtime::new(Precision::Fp32, None))?;
         let kind = if precision == Precision::Fp32 { Kind::Float } else { Kind::BFloat16 };
         let mut arguments = description(&adapter);
         (arguments["folder"], arguments["out"]) = (json!(base), json!(out));
         arguments["dtype"] = dtype(kind).into();
-        new()?.call("merge", &[adapter.values()], arguments).map(drop)
+        let (_, kept) = new()?.call("merge", &[adapter.values()], arguments)?;
+        Ok(serde_json::from_value(kept)?)
     }
 }
 

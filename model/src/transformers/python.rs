@@ -1,3 +1,4 @@
+use std::panic::resume_unwind;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -22,7 +23,22 @@ pub type Answer = (Vec<Tensor>, Value);
 impl dyn PythonBackbone {
     /// A failure panics, as in tch, so that one for want of memory is tried again.
     pub(crate) fn run(&self, method: &str, tensors: &[&Tensor], arguments: Value) -> Answer {
-        self.call(method, tensors, arguments).unwrap_or_else(|error| panic!("{error:#}"))
+        self.call(method, tensors, arguments).unwrap_or_else(|error| {
+            let cause = format!("{error:#}");
+            let signs = [
+                "RankError",
+                "Connection closed by peer",
+                "Connection reset by peer",
+                "ncclRemoteError",
+            ];
+            if signs.iter().any(|sign| cause.contains(sign)) {
+                // This skips the panic's hook, which would call it a fault of ours.
+                resume_unwind(Box::new(format!(
+                    "a rank that shares the weights has died: {cause}"
+                )));
+            }
+            panic!("{cause}")
+        })
     }
 
     pub(crate) fn tensor(&self, method: &str, tensors: &[&Tensor], arguments: Value) -> Tensor {

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, LoraModel
+from peft.tuners.lora import LoraLayer
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
@@ -79,6 +80,20 @@ class Lora:
     def views(self, flat: torch.Tensor) -> list[torch.Tensor]:
         pieces = flat.split([matrix.numel() for matrix in self.matrices])
         return [piece.view_as(matrix) for piece, matrix in zip(pieces, self.matrices, strict=True)]
+
+    @torch.no_grad()
+    def share_kept_by_merging(self) -> float:
+        """The change that merging would make to the weights, projected on the update."""
+        kept = wanted = 0.0
+        for layer in self.peft.modules():
+            if isinstance(layer, LoraLayer):
+                adapted: Any = layer
+                weight = getattr(layer.get_base_layer(), getattr(layer, "parameter_name", "weight"))
+                update = adapted.get_delta_weight("default").float()
+                change = (weight.float() + update).to(weight.dtype).float() - weight.float()
+                kept += float((change * update).sum())
+                wanted += float(update.square().sum())
+        return kept / wanted if wanted else 1.0
 
     def remove(self) -> None:
         self.peft.unload()

@@ -132,15 +132,18 @@ class Backbone:
     def drop_cache(self) -> None:
         self.batch = None
 
-    def merge(self, values: torch.Tensor, folder: str, dtype: str, out: str, **rest: Any) -> None:  # noqa: ANN401
+    def merge(self, values: torch.Tensor, folder: str, dtype: str, out: str, **rest: Any) -> Answer:  # noqa: ANN401
+        """Returns the share of the update that survives rounding."""
         self.parts = architecture.load(folder, dtype)
         self.set_adapter(values, **rest)
         assert self.lora
         # In fp32, so that each sum is rounded only once.
         for matrix, exact in zip(self.lora.matrices, self.lora.views(values), strict=True):
             matrix.data = exact
+        kept = self.lora.share_kept_by_merging()
         merged: Any = self.lora.peft.merge_and_unload()
         merged.save_pretrained(out, max_shard_size="5GB")
+        return [], kept
 
     def _run_block(
         self, index: int, forward: Callable[..., object], *args: object, **kwargs: object

@@ -4,21 +4,27 @@ Its stdin is the socket of `sandbox/src/fork_server.rs`. When that closes, it en
 """
 
 import contextlib
+import ctypes
 import json
 import os
 import signal
 import socket
 import sys
 import traceback
+from pathlib import Path
 from typing import NoReturn
 
 from arc_train.envs.worker import Code, Worker, encode, failure
 from arc_train.errors import BadInput
 
+PR_SET_CHILD_SUBREAPER = 36
+
 
 def main() -> NoReturn:
     control = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    # A process that a tool has detached then becomes a child of this one, and so can be ended.
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)
     workers: set[int] = set()
     try:
         code = Code(**json.loads(sys.argv[1]))
@@ -29,6 +35,9 @@ def main() -> NoReturn:
         control.send(encode(failure(error)))
     for pid in workers:
         end(pid)
+    while orphans := children():
+        for pid in orphans:
+            end(pid)
     # Threads that the user's modules started must not keep it alive.
     os._exit(0)
 
@@ -65,6 +74,15 @@ def work(channel: socket.socket, code: Code) -> NoReturn:
         traceback.print_exc()
     finally:
         os._exit(1)
+
+
+def children() -> list[int]:
+    found = []
+    for status in Path("/proc").glob("[0-9]*/status"):
+        with contextlib.suppress(OSError):
+            if f"\nPPid:\t{os.getpid()}\n".encode() in status.read_bytes():
+                found.append(int(status.parent.name))
+    return found
 
 
 def end(pid: int) -> int:

@@ -15,6 +15,8 @@ class Said(TypedDict):
     text: str
     is_error: NotRequired[bool]
     is_done: NotRequired[bool]
+    # The result itself if it is a list, which reward functions get as it is.
+    listed: NotRequired[list[object]]
 
 
 class Function:
@@ -48,7 +50,10 @@ class Tool:
             )
         except Exception as error:
             return {"text": str({"error": str(error)}), "is_error": True}
-        return {"text": as_text(result)}
+        said: Said = {"text": as_text(result)}
+        if isinstance(result, list):
+            said["listed"] = result
+        return said
 
 
 def as_text(result: object) -> str:

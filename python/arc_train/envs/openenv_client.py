@@ -1,7 +1,8 @@
 """An episode on an OpenEnv server, over its WebSocket protocol.
 
 The tools of an MCP environment are offered as they are. Any other has one tool, `step`, whose
-arguments are its action. The episode's reward is the sum of its steps'.
+arguments are its action. The episode's reward is the last that a step gave, as in OpenEnv's own
+harness, or else their sum.
 """
 
 import contextlib
@@ -19,21 +20,22 @@ from arc_train.errors import BadInput
 Json = dict[str, Any]
 
 STEP = "step"
-# Errors that the model's action causes. Any other is a failure of the server.
-OF_ACTIONS = ("VALIDATION_ERROR", "EXECUTION_ERROR")
+# The error of an action that does not fit the schema. Any other is a failure of the server.
+OF_ACTIONS = "VALIDATION_ERROR"
 PAUSE_SECONDS = 0.05
 
 
 class OpenEnv:
     name, has_reward, instance = "openenv", True, None
 
-    def __init__(self, url: str, section: str, timeout_seconds: float) -> None:
+    def __init__(self, url: str, section: str, timeout_seconds: float, sums: bool) -> None:
         self.needs: list[tuple[str, str]] = []
         self._url, self._section = url.rstrip("/"), section
         # A little less, so that the reason is told and not only that time ran out.
         self._patience = 0.9 * timeout_seconds
         self._socket: ClientConnection | None = None
-        self._total = 0.0
+        self._sums = sums
+        self._rewards: list[float | None] = []
         try:
             if not url.startswith(("http://", "https://")):
                 raise ValueError("it does not start with http:// or https://")
@@ -53,17 +55,17 @@ class OpenEnv:
         """The server passes on the fields that its `reset` takes. A row's own seed wins."""
         fields = {key: value for key, value in row.items() if value is not None}
         reply = self._open({"type": "reset", "data": {"seed": seed % 2**31} | fields})
-        self._total = 0.0
+        self._rewards = []
         text = _as_text(self._checked(reply)["observation"])
         return {"text": f"\n\n{text}" if text and row.get("prompt") else text}
 
     def call(self, name: str, arguments: Json) -> Said:
         mcp = {"type": "call_tool", "tool_name": name, "arguments": arguments}
         reply = self._ask({"type": STEP, "data": mcp if self._is_mcp else arguments})
-        if reply["type"] == "error" and reply["data"].get("code") in OF_ACTIONS:
+        if reply["type"] == "error" and reply["data"].get("code") == OF_ACTIONS:
             return {"text": _refusal(reply["data"]), "is_error": True}
         step = self._checked(reply)
-        self._total += step["reward"] or 0
+        self._rewards.append(step["reward"])
         said = (
             _mcp_result(step["observation"])
             if self._is_mcp
@@ -73,8 +75,12 @@ class OpenEnv:
         return said
 
     def finish(self) -> object:
+        """An episode without a step earns 0. One whose steps gave no reward has none."""
         self._close()
-        return self._total
+        given = [reward for reward in self._rewards if reward is not None]
+        if not given:
+            return None if self._rewards else 0.0
+        return sum(given) if self._sums else given[-1]
 
     def _mcp_tools(self) -> list[Json]:
         listed = self._checked(self._open({"type": STEP, "data": {"type": "list_tools"}}))

@@ -3,7 +3,6 @@
 import hashlib
 import importlib
 import json
-import math
 import random
 import sys
 from collections.abc import Callable, Mapping
@@ -12,15 +11,20 @@ from types import SimpleNamespace
 from typing import Any, Protocol
 
 from arc_train import user_code
+from arc_train.envs import copies
 from arc_train.envs.classes import ClassEnv
 from arc_train.envs.functions import Function, Said, Tool
+from arc_train.envs.rewards import GIVEN, Group, as_number
 from arc_train.errors import BadInput
 
 Json = dict[str, Any]
 
-# What TRL gives a reward function beside the row's fields.
-GIVEN = {"prompts", "completions", "completion_ids", "environments", "trainer_state"}
-GIVEN |= {"log_metric", "log_extra"}
+# These come from a mistake in the code. Any other exception may be an outage, and pass.
+MISTAKES = (
+    *(LookupError, ValueError, TypeError, AttributeError, ArithmeticError, AssertionError),
+    *(NameError, ImportError, SyntaxError, RecursionError, NotImplementedError, StopIteration),
+    *(FileNotFoundError, SystemExit),
+)
 # A fork server's message has to hold it.
 MOST_ERROR_CHARACTERS = 8000
 
@@ -66,13 +70,18 @@ class Code:
                 raise BadInput(
                     f"OpenEnv needs a package: {error}", "pip install websockets"
                 ) from error
-            self.make = lambda: client.OpenEnv(env["url"], section, env["timeout_seconds"])
+            sums = env["sum_rewards"]
+            self.make = lambda: client.OpenEnv(env["url"], section, env["timeout_seconds"], sums)
         self.digest = self._digest.hexdigest()
 
     def _load(self, key: str, name: str) -> Callable[..., Any]:
+        known = set(sys.modules)
         found, module = user_code.load(key, name)
         if (file := getattr(module, "__file__", None)) and Path(file).is_file():
             self._digest.update(Path(file).read_bytes())
+        new = [each for key, each in sys.modules.items() if key not in known and each is not module]
+        for imported in user_code.own_files(new):
+            self._digest.update(imported.read_bytes())
         return found
 
 
@@ -80,19 +89,20 @@ class Worker:
     def __init__(self, code: Code) -> None:
         self.code, self.tools = code, {tool.name: tool for tool in code.tools}
         self.env: Environment | None = None
-        self.row: Json = {}
         self.task: object = None
+        # Of this episode's results that were lists: the tool, the text, and a copy of the list.
+        self.lists: list[tuple[str, str, str]] = []
 
     def answer(self, request: Json) -> Mapping[str, object]:
         try:
             self.env = self.env or self.code.make()
             reply: Mapping[str, object] = getattr(self, request.pop("do"))(**request)
         except BadInput as error:
-            return failure(error)
+            return failure(error) | {"may_pass": isinstance(error.__cause__, OSError)}
         except (Exception, SystemExit) as error:
-            return failure(
-                BadInput(f"the environment failed: {user_code.account(error)}", "mend it")
-            )
+            cause = f"the environment failed: {user_code.account(error)}"
+            may_pass = not isinstance(error, MISTAKES)
+            return failure(BadInput(cause, "mend it")) | {"may_pass": may_pass}
         return reply
 
     def describe(self) -> Json:
@@ -106,45 +116,41 @@ class Worker:
         }
 
     def reset(self, row: Json, puzzle: Json | None, seed: int) -> Said:
-        self.row, self.task = row, puzzle or row
-        random.seed(seed)
-        if numpy := sys.modules.get("numpy"):
-            numpy.random.seed(seed % 2**32)
+        self.task = puzzle or row
+        self.lists = []
+        _seed(seed)
         return self.env.reset(row, seed) if self.env else {"text": ""}
 
     def call(self, name: str, arguments: Json) -> Said:
         if name in self.tools:
-            return self.tools[name](arguments, self.task)
-        assert self.env
-        return self.env.call(name, arguments)
+            said = self.tools[name](arguments, self.task)
+        else:
+            assert self.env
+            said = self.env.call(name, arguments)
+        if (listed := said.pop("listed", None)) is not None and (packed := copies.pack(listed)):
+            self.lists.append((name, said["text"], packed))
+        return said
 
-    def reward(
-        self,
-        prompt: list[Json],
-        completion: list[Json],
-        completion_ids: list[int],
-        attempt: Json | None,
-        step: int,
-    ) -> Json:
-        """Each function gets a batch of one. As in TRL, a text prompt has a text completion."""
-        env, logged = self.env, dict[str, object]()
-        own = (env.name, _number(env.finish(), "get_reward")) if env and env.has_reward else None
-        fields = self.row | ({"attempt": attempt} if attempt else {})
-        fields |= {"prompts": prompt, "completions": completion, "completion_ids": completion_ids}
-        if isinstance(self.row.get("prompt"), str):
-            said = [each["content"] for each in completion if each["role"] == "assistant"]
-            fields |= {
-                "prompts": prompt[-1]["content"],
-                "completions": "\n".join(filter(None, said)),
-            }
-        offered = {key: [value] for key, value in fields.items()} | {
-            "environments": [env and env.instance],
-            "trainer_state": SimpleNamespace(global_step=step),
-            "log_metric": lambda name, value: logged.update({str(name): _number(value, name)}),
-            "log_extra": lambda name, values: logged.update({str(name): str(values[0])}),
-        }
-        functions = [(each.name, _only(each(offered), each.name)) for each in self.code.rewards]
-        return {"own": own, "functions": functions, "logged": logged}
+    def finish(self) -> Json:
+        env = self.env
+        own = (env.name, as_number(env.finish(), "get_reward")) if env and env.has_reward else None
+        instance = env.instance if env and self.code.rewards else None
+        attributes = {} if instance is None else copies.pack_attributes(instance)
+        return {"own": own, "copy": {"attributes": attributes, "lists": self.lists}}
+
+    def score(self, row: Json, episodes: list[Json], seed: int, step: int, max_steps: int) -> Json:
+        """Any worker can score any group, whichever played its episodes."""
+        instance = self.env.instance if self.env else None
+        state = SimpleNamespace(global_step=step, max_steps=max_steps)
+        _seed(seed)
+        group = Group(row, episodes, None if instance is None else type(instance), state)
+        return {"episodes": group.scores(self.code.rewards)}
+
+
+def _seed(seed: int) -> None:
+    random.seed(seed)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(seed % 2**32)
 
 
 def failure(error: BadInput) -> Json:
@@ -154,25 +160,3 @@ def failure(error: BadInput) -> Json:
 
 def encode(reply: object) -> bytes:
     return json.dumps(reply, ensure_ascii=False).encode(errors="replace")
-
-
-def _only(rewards: Any, name: str) -> float | None:  # noqa: ANN401
-    try:
-        (reward,) = rewards
-    except (TypeError, ValueError):
-        cause = (
-            f"`{name}` returned {rewards!r:.80}, and not a list with a reward for each completion"
-        )
-        raise BadInput(cause, "return a list, as for TRL") from None
-    return _number(reward, name)
-
-
-def _number(value: Any, name: str) -> float | None:  # noqa: ANN401
-    """None and NaN abstain."""
-    try:
-        number = math.nan if value is None else float(value)
-    except (TypeError, ValueError):
-        number = math.inf
-    if math.isinf(number):
-        raise BadInput(f"`{name}` gave {value!r:.80}, which is no finite number", "mend it")
-    return None if math.isnan(number) else number

@@ -1,5 +1,6 @@
 //! Checkpoints side by side, in the order of training, whichever order they were scored in.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -7,8 +8,9 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::logs::entries;
-use crate::difference::{Difference, TaskScore};
-use crate::layout::{RESULT, STAGES, is_name, read_versioned};
+use super::verdict::{self, difference};
+use crate::difference::TaskScore;
+use crate::layout::{OTHER_HARNESS, RESULT, STAGES, is_name, read_versioned};
 
 /// Each checkpoint's folder of results, with its `result.json`, or null until it has one.
 pub(super) fn results(run: &Path) -> Result<Vec<(PathBuf, Value)>> {
@@ -20,6 +22,11 @@ pub(super) fn results(run: &Path) -> Result<Vec<(PathBuf, Value)>> {
                 result["model"].as_str().filter(|_| result["student"].is_string())
             {
                 result["checkpoint"] = format!("teacher {teacher}").into();
+            }
+            let name = folder.file_name().unwrap_or_default().to_string_lossy();
+            if let Some((_, digest)) = name.rsplit_once(OTHER_HARNESS) {
+                let checkpoint = result["checkpoint"].as_str().unwrap_or_default();
+                result["checkpoint"] = format!("{checkpoint} under harness {digest}").into();
             }
             results.push((folder, result));
         } else if folder.join("episodes.jsonl").exists() {
@@ -51,7 +58,8 @@ pub(super) fn by_set(results: &[(PathBuf, Value)]) -> Value {
             }
         }
     }
-    tables.iter().map(|table| json!({"label": table[0].1["label"], "rows": rows(table)})).collect()
+    let shown = |table: &Vec<(&Value, &Value)>| json!({"label": table[0].1["label"], "rows": rows(table), "verdict": verdict::of_set(table)});
+    tables.iter().map(shown).collect()
 }
 
 fn rows(table: &[(&Value, &Value)]) -> Value {
@@ -60,16 +68,13 @@ fn rows(table: &[(&Value, &Value)]) -> Value {
         let before = place.checked_sub(1).map(|place| table[place]);
         let versus = before.and_then(|(name, before)| difference(set, before, name));
         row.extend([("checkpoint".into(), checkpoint.clone()), ("versus".into(), json!(versus))]);
-        row.remove("task_scores");
+        let tasks = row.remove("task_scores").unwrap_or_default();
+        let tasks = BTreeMap::<String, TaskScore>::deserialize(tasks).unwrap_or_default();
+        // Results of earlier releases hold an interval that can reach past the rewards' bounds.
+        if let Some(reward) = TaskScore::mean_reward(&Vec::from_iter(tasks.into_values())) {
+            row.insert("reward".into(), json!(reward));
+        }
         row
     };
     table.iter().enumerate().map(row).collect()
-}
-
-fn difference(after: &Value, before: &Value, checkpoint: &Value) -> Option<Difference> {
-    let score =
-        |set: &Value, id| TaskScore::deserialize(&set["task_scores"][id]).unwrap_or_default();
-    let ids = after["task_scores"].as_object()?.keys();
-    let tasks: Vec<_> = ids.map(|id| (&id[..], score(after, id), score(before, id))).collect();
-    Difference::paired(checkpoint.as_str()?, &tasks)
 }

@@ -1,137 +1,73 @@
 //! The episodes of the page: an index for its list and filters, and the episodes in small packs.
-
-use std::path::{Path, PathBuf};
+//! Of more than the page has room for, it takes an even sample.
 
 use anyhow::Result;
-use arc_files::{Record, read_json};
-use arc_masking::ChatFormat;
-use arc_puzzles::Catalog;
+use arc_files::Record;
 use rayon::prelude::*;
 use serde_json::{Value, json};
 
-use super::logs::{Omissions, entries, finished_lines};
+use super::logs::Omissions;
 use super::page::{Packed, Page};
-use super::reader::{Reader, Usage};
-use crate::layout::{PLAY, RESULT, TRAINED_TASKS};
+use super::reader::Reader;
+use super::sources::Source;
 
-const PER_PACK: usize = 32;
-/// A sample takes runs of neighbours, which are mostly a group or the episodes of one task.
-const NEIGHBOURS: usize = 8;
+/// A pack holds neighbours, which are mostly a group or the episodes of one task.
+const PER_PACK: usize = 8;
+const PACKS_PER_THREAD: usize = 4;
 
-/// Episodes that the page lists under one name.
-pub(super) struct Source {
-    name: String,
-    /// Each with its step, if it has one.
-    files: Vec<(PathBuf, Option<u64>)>,
-    /// Only its episodes count, if one is named.
-    player: Option<String>,
-    usage: Usage,
+/// How much a page holds, or one source in it.
+#[derive(Clone, Copy)]
+pub struct Room {
+    pub episodes: usize,
+    pub bytes: usize,
 }
 
-pub(super) fn sources(run: &Path, results: &[(PathBuf, Value)], last_step: u64) -> Vec<Source> {
-    let single = |name: &str, file: PathBuf, player: Option<&str>| Source {
-        name: name.to_owned(),
-        files: Vec::from_iter(file.exists().then_some((file, None))),
-        player: player.map(str::to_owned),
-        usage: if name == "distill" { Usage::Sft } else { Usage::None },
-    };
-    let numbered = |path: PathBuf| {
-        let name = path.file_name()?.to_str()?.strip_suffix(".jsonl")?;
-        let step = name.strip_prefix("step-")?.parse().ok()?;
-        Some((path, Some(step)))
-    };
-    let steps = entries(&run.join("rl/episodes")).into_iter().filter_map(numbered).collect();
-    let mut sources = vec![Source {
-        name: "rl".to_owned(),
-        files: steps,
-        player: None,
-        usage: Usage::Rl { last_step },
-    }];
-    for (folder, result) in results {
-        let own = folder.file_name().unwrap_or_default().to_string_lossy();
-        let name = format!("eval {}", result["checkpoint"].as_str().unwrap_or(&own));
-        sources.push(single(&name, folder.join("episodes.jsonl"), result["player"].as_str()));
-    }
-    for folder in entries(&run.join(PLAY)) {
-        let name = format!("play {}", folder.file_name().unwrap_or_default().to_string_lossy());
-        let result: Value = read_json(&folder.join(RESULT)).unwrap_or_default();
-        sources.push(single(&name, folder.join("episodes.jsonl"), result["player"].as_str()));
-    }
-    sources.push(single("distill", run.join("traces.jsonl"), None));
-    sources.push(single("distill misses", run.join("distill/misses.jsonl"), None));
-    sources.retain(|source| !source.files.is_empty());
-    sources
-}
-
-impl Source {
-    fn each(&self, mut take: impl FnMut(Record, Option<u64>) -> Result<()>) -> Result<()> {
-        let counts = |record: &Record| {
-            let is_by = |player| record.parse().ok().is_none_or(|line| line["player"] == player);
-            self.player.as_deref().is_none_or(is_by)
-        };
-        self.files.iter().try_for_each(|(path, step)| {
-            finished_lines(path)?.filter(counts).try_for_each(|record| take(record, *step))
-        })
-    }
-
-    fn count(&self) -> Result<usize> {
-        let mut count = 0;
-        self.each(|_, _| {
-            count += 1;
-            Ok(())
-        })?;
-        Ok(count)
-    }
-}
-
-/// Adds the packs to the page, and returns the index.
+/// Adds the packs to the page, and returns the index. Each source comes with its run's reader.
 pub(super) fn pack(
-    run: &Path,
-    sources: &[Source],
-    most: usize,
-    format: Option<&ChatFormat>,
+    sources: &[(Source, &Reader)],
+    room: Room,
     page: &mut Page,
     omissions: &mut Omissions,
 ) -> Result<Vec<Value>> {
-    let counts = sources.iter().map(Source::count).collect::<Result<Vec<_>>>()?;
-    let all: usize = counts.iter().sum();
-    if all > most {
-        omissions.notes.push(format!("the page has a sample of {most} of the {all} episodes"));
+    let counts = sources.iter().map(|(source, _)| source.count()).collect::<Result<Vec<_>>>()?;
+    let shares = shares(&counts, room.episodes);
+
+    // The smallest source goes first, so that the bytes which it leaves go to the larger ones.
+    let mut order = Vec::from_iter(0..sources.len());
+    order.sort_by_cached_key(|&place| sources[place].0.stored_bytes());
+    let mut rows = vec![Vec::new(); sources.len()];
+    let mut bytes_left = room.bytes;
+    let mut left_out = 0;
+    for (done, place) in order.into_iter().enumerate() {
+        let (source, reader) = &sources[place];
+        let room = Room { episodes: shares[place], bytes: bytes_left / (sources.len() - done) };
+        let mut packer =
+            Packer { source, place, reader, room, page, omissions, filled: Filled::default() };
+        packer.take_evenly(counts[place])?;
+        bytes_left -= packer.filled.bytes;
+        left_out += counts[place] - packer.filled.kept;
+        rows[place] = packer.filled.rows;
     }
-    // A teacher's traces hold no grids, but SFT has stored those of its tasks.
-    let stored = run.join("sft").join(TRAINED_TASKS);
-    let tasks = Catalog::default().problems(&stored.to_string_lossy()).unwrap_or_default();
-    let tasks = tasks.into_iter().map(|task| (task.id.clone(), task)).collect();
-    let mut packer =
-        Packer { reader: Reader { format, tasks }, page, omissions, index: Vec::new() };
-    for ((source, &count), share) in sources.iter().zip(&counts).zip(shares(&counts, most)) {
-        let (mut waiting, mut place, mut taken) = (Vec::new(), 0, 0);
-        source.each(|record, step| {
-            let end_of_run = count.min((place / NEIGHBOURS + 1) * NEIGHBOURS);
-            place += 1;
-            if place <= count && taken < due(end_of_run, count, share) {
-                taken += 1;
-                waiting.push((record, step));
-            }
-            if waiting.len() == PER_PACK * rayon::current_num_threads() {
-                packer.add(source, &std::mem::take(&mut waiting))?;
-            }
-            Ok(())
-        })?;
-        packer.add(source, &waiting)?;
+
+    if left_out > 0 {
+        let all: usize = counts.iter().sum();
+        let kept = all - left_out;
+        omissions.notes.push(format!("the page has a sample of {kept} of the {all} episodes"));
     }
-    Ok(packer.index)
+    Ok(rows.concat())
 }
 
-/// How many of `count` episodes have been taken by the end of the first `seen`, if `share` are in all.
+/// How many of `count` episodes have been taken by the end of the first `seen`, if `share` are
+/// taken in all.
 fn due(seen: usize, count: usize, share: usize) -> usize {
-    share.min((seen * share).div_ceil(count).next_multiple_of(NEIGHBOURS))
+    share.min((seen * share).div_ceil(count).next_multiple_of(PER_PACK))
 }
 
 /// Divides `most` evenly, and gives what a small source leaves to the larger ones.
 fn shares(counts: &[usize], mut most: usize) -> Vec<usize> {
-    let (mut order, mut shares) = (Vec::from_iter(0..counts.len()), vec![0; counts.len()]);
+    let mut order = Vec::from_iter(0..counts.len());
     order.sort_by_key(|&source| counts[source]);
+    let mut shares = vec![0; counts.len()];
     for (done, source) in order.into_iter().enumerate() {
         shares[source] = counts[source].min(most / (counts.len() - done));
         most -= shares[source];
@@ -139,43 +75,107 @@ fn shares(counts: &[usize], mut most: usize) -> Vec<usize> {
     shares
 }
 
+/// A line of a source, with its step if it has one.
+type Line = (Record, Option<u64>);
+
+/// Packs one source's episodes.
 struct Packer<'a, 'p> {
-    reader: Reader<'a>,
+    source: &'a Source,
+    /// The source's place among all, which sets the ids of its packs apart.
+    place: usize,
+    reader: &'a Reader,
+    room: Room,
     page: &'a mut Page<'p>,
     omissions: &'a mut Omissions,
-    index: Vec<Value>,
+    filled: Filled,
+}
+
+#[derive(Default)]
+struct Filled {
+    /// The lines that were packed, whether or not their pack had room.
+    offered: usize,
+    kept: usize,
+    bytes: usize,
+    rows: Vec<Value>,
+}
+
+struct Pack {
+    lines: usize,
+    rows: Vec<Value>,
+    episodes: Packed,
+    /// Why each broken line cannot be read.
+    broken: Vec<String>,
 }
 
 impl Packer<'_, '_> {
-    fn add(&mut self, source: &Source, records: &[(Record, Option<u64>)]) -> Result<()> {
-        let reader = &self.reader;
-        let pack = |records: &[(Record, Option<u64>)]| {
-            let (mut rows, mut episodes, mut broken) = (Vec::new(), Vec::new(), Vec::new());
-            for (record, step) in records {
-                match reader.read(record, source.usage, *step) {
-                    Ok((mut row, episode)) => {
-                        (row["source"], row["step"]) = (json!(source.name), json!(step));
-                        rows.push(row);
-                        episodes.push(episode);
-                    }
-                    Err(why) => broken.push(why),
-                }
+    fn take_evenly(&mut self, count: usize) -> Result<()> {
+        let batch = PER_PACK * PACKS_PER_THREAD * rayon::current_num_threads();
+        let mut waiting = Vec::new();
+        let mut seen = 0;
+        let mut taken = 0;
+        self.source.each(|record, step| {
+            let end_of_pack = count.min((seen / PER_PACK + 1) * PER_PACK);
+            seen += 1;
+            if seen <= count && taken < due(end_of_pack, count, self.room.episodes) {
+                taken += 1;
+                waiting.push((record, step));
             }
-            Ok((rows, Packed::of(&episodes.into())?, broken))
-        };
-        for (rows, packed, broken) in
-            records.par_chunks(PER_PACK).map(pack).collect::<Result<Vec<_>>>()?
-        {
-            let first = self.index.len();
-            if !rows.is_empty() {
-                self.page.add(&format!("pack-{first}"), &packed)?;
+            if waiting.len() == batch {
+                self.offer(&std::mem::take(&mut waiting))?;
             }
-            for (place, mut row) in rows.into_iter().enumerate() {
-                (row["pack"], row["place"]) = (first.into(), place.into());
-                self.index.push(row);
+            Ok(())
+        })?;
+        self.offer(&waiting)
+    }
+
+    fn offer(&mut self, lines: &[Line]) -> Result<()> {
+        let source = self.source;
+        let reader = self.reader;
+        let packs = lines.par_chunks(PER_PACK).map(|lines| Pack::of(lines, source, reader));
+        for pack in packs.collect::<Result<Vec<_>>>()? {
+            // The bytes are spent at an even pace, so that the last steps get as many as the first.
+            let bytes_due = self.room.bytes / self.room.episodes * self.filled.offered;
+            let has_room = self.filled.bytes + pack.episodes.bytes() <= self.room.bytes;
+            let is_last = self.filled.offered + pack.lines == self.room.episodes;
+            self.filled.offered += pack.lines;
+            if has_room && (is_last || self.filled.bytes <= bytes_due) {
+                self.keep(pack)?;
             }
-            self.omissions.broken.extend(broken);
         }
         Ok(())
+    }
+
+    fn keep(&mut self, pack: Pack) -> Result<()> {
+        let id = format!("{}-{}", self.place, self.filled.offered);
+        self.page.add(&format!("pack-{id}"), &pack.episodes)?;
+        self.filled.kept += pack.lines;
+        self.filled.bytes += pack.episodes.bytes();
+        for (place, mut row) in pack.rows.into_iter().enumerate() {
+            row["pack"] = json!(id);
+            row["place"] = json!(place);
+            self.filled.rows.push(row);
+        }
+        self.omissions.broken.extend(pack.broken);
+        Ok(())
+    }
+}
+
+impl Pack {
+    fn of(lines: &[Line], source: &Source, reader: &Reader) -> Result<Self> {
+        let mut rows = Vec::new();
+        let mut episodes = Vec::new();
+        let mut broken = Vec::new();
+        for (record, step) in lines {
+            match reader.read(record, source.usage, *step) {
+                Ok((mut row, episode)) => {
+                    row["source"] = json!(source.name);
+                    row["step"] = json!(step);
+                    rows.push(row);
+                    episodes.push(episode);
+                }
+                Err(why) => broken.push(why),
+            }
+        }
+        Ok(Self { lines: lines.len(), rows, episodes: Packed::of(&episodes.into())?, broken })
     }
 }

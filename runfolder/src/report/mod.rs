@@ -5,7 +5,9 @@ mod episodes;
 mod logs;
 mod page;
 mod reader;
+mod sources;
 mod summary;
+mod verdict;
 
 use std::path::{Path, PathBuf};
 
@@ -15,71 +17,83 @@ use arc_masking::ChatFormat;
 use arc_setup::Progress;
 use serde_json::{Value, json};
 
+pub use self::episodes::Room;
 use self::logs::Omissions;
 use self::page::Page;
+use self::reader::Reader;
 pub use self::reader::{calls_in, segments_in};
+use self::sources::sources;
 use self::summary::{differing_settings, names, summary};
 use crate::layout::read_versioned;
 
+/// Finds the chat format of a run's model, from the run and the model's name if it has one. If that
+/// fails, the page shows no tokens of the run.
+type FormatOf<'a> = dyn Fn(&Path, Option<&str>) -> Result<Option<ChatFormat>> + 'a;
+
 pub struct Report<'a> {
-    pub run: &'a Path,
-    /// The most episodes in the page. Of more, it takes an even sample.
-    pub max_episodes: usize,
-    pub format: Option<ChatFormat>,
-    /// Else finds that of the model which the run names. If it fails, the page shows no tokens.
-    pub format_of: &'a dyn Fn(&str) -> Result<ChatFormat>,
+    /// The page is named after the first.
+    pub runs: &'a [PathBuf],
+    pub room: Room,
+    pub format_of: &'a FormatOf<'a>,
     pub progress: &'a Progress,
 }
 
 impl Report<'_> {
-    pub fn write(self, out: &Path) -> Result<()> {
-        self.write_with(&[], out)
-    }
-
-    /// The same, with the curves and scores of other runs, and the settings in which they differ.
-    pub fn write_with(mut self, others: &[PathBuf], out: &Path) -> Result<()> {
-        let manifest = self.run.join("manifest.json");
-        let manifest: Value =
-            if manifest.exists() { read_versioned(&manifest)? } else { Value::Null };
-        let results = comparison::results(self.run)?;
+    pub fn write(&self, out: &Path) -> Result<()> {
+        let runs: Vec<&Path> = self.runs.iter().map(AsRef::as_ref).collect();
         let mut omissions = Omissions::default();
-        let runs: Vec<&Path> =
-            [self.run].into_iter().chain(others.iter().map(AsRef::as_ref)).collect();
         let mut summaries = Vec::new();
+        let mut origins = Vec::new();
         for (run, name) in runs.iter().zip(names(&runs)) {
-            let mut summary = summary(run, &mut omissions)?;
-            let is_empty = summary["curves"] == json!({}) && summary["sets"] == json!([]);
-            if is_empty && episodes::sources(run, &comparison::results(run)?, 0).is_empty() {
+            let results = comparison::results(run)?;
+            let mut summary = summary(run, &results, &mut omissions)?;
+            let steps = summary["curves"]["rl"]["step"].as_array();
+            let last_step = steps.and_then(|steps| steps.last()?.as_u64());
+            let prefix = if runs.len() > 1 { format!("{name}: ") } else { String::new() };
+            let mut sources = sources(run, &results, last_step.unwrap_or(0));
+            sources.iter_mut().for_each(|source| source.name.insert_str(0, &prefix));
+            if sources.is_empty() && summary["curves"] == json!({}) && summary["sets"] == json!([])
+            {
                 let message = format!("{} holds no metrics and no episodes", run.display());
                 return Err(bad_input(message, "name the folder that a config has as `run.dir`"));
             }
-            summary["name"] = name.into();
-            summaries.push(summary);
-        }
-        let steps = summaries[0]["curves"]["rl"]["step"].as_array();
-        let last_step = steps.and_then(|steps| steps.last()?.as_u64());
-        let sources = episodes::sources(self.run, &results, last_step.unwrap_or(0));
 
-        let evaluated = results
-            .iter()
-            .find_map(|(_, result)| result["student"].as_str().or(result["model"].as_str()));
-        let model = manifest["model"]["name"].as_str().or(evaluated);
-        let format = self.format.take().map(Ok).or_else(|| model.map(self.format_of));
-        let format = format.transpose().unwrap_or_else(|error| {
-            omissions.notes.push(format!("tokens are not shown: {error:#}"));
-            None
-        });
+            let model = model_of(run, &results)?;
+            let format = (self.format_of)(run, model.as_deref()).unwrap_or_else(|error| {
+                omissions.notes.push(format!("{prefix}tokens are not shown: {error:#}"));
+                None
+            });
+            summary["name"] = name.into();
+            summary["prefix"] = prefix.into();
+            summary["model"] = model.into();
+            summaries.push(summary);
+            origins.push((sources, Reader::new(run, format)));
+        }
+
+        let (sources, readers): (Vec<_>, Vec<_>) = origins.into_iter().unzip();
+        let mut read = Vec::new();
+        for (sources, reader) in sources.into_iter().zip(&readers) {
+            read.extend(sources.into_iter().map(|source| (source, reader)));
+        }
         let mut page = Page::begin(out)?;
-        let (most, format) = (self.max_episodes, format.as_ref());
-        let index = episodes::pack(self.run, &sources, most, format, &mut page, &mut omissions)?;
+        let index = episodes::pack(&read, self.room, &mut page, &mut omissions)?;
         let notes = omissions.into_notes();
         notes.iter().for_each(|note| self.progress.warn(note));
         page.finish(&json!({
-            "model": model,
             "notes": notes,
             "runs": summaries,
             "settings": differing_settings(&runs),
             "episodes": index,
         }))
     }
+}
+
+/// The model that the run trains, or else the one that it has evaluated.
+fn model_of(run: &Path, results: &[(PathBuf, Value)]) -> Result<Option<String>> {
+    let manifest = run.join("manifest.json");
+    let manifest: Value = if manifest.exists() { read_versioned(&manifest)? } else { Value::Null };
+    let evaluated = results
+        .iter()
+        .find_map(|(_, result)| result["student"].as_str().or(result["model"].as_str()));
+    Ok(manifest["model"]["name"].as_str().or(evaluated).map(str::to_owned))
 }

@@ -21,6 +21,7 @@ const SCRIPT: &str = concat!(
     include_str!("../../page/curves.js"),
     include_str!("../../page/runs.js"),
     include_str!("../../page/checkpoints.js"),
+    include_str!("../../page/verdict.js"),
     include_str!("../../page/episode.js"),
     include_str!("../../page/replay.js"),
     include_str!("../../page/browser.js"),
@@ -40,6 +41,10 @@ impl Packed {
         let mut encoder = GzEncoder::new(Vec::new(), Compression::default());
         encoder.write_all(value.to_string().as_bytes())?;
         Ok(Self(BASE64_STANDARD.encode(encoder.finish()?)))
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.0.len()
     }
 }
 

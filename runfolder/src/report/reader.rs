@@ -2,17 +2,19 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
+use std::path::Path;
 
 use arc_envs::ROW_KEY;
 use arc_files::Record;
 use arc_games::GAME_KEY;
 use arc_masking::ChatFormat;
-use arc_puzzles::Problem;
-use arc_traces::{EARLIER_SEGMENTS, read_trace};
+use arc_puzzles::{Catalog, Problem};
+use arc_traces::{EARLIER_SEGMENTS, GIVEN_TURNS, read_trace};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::logs::object_in;
+use crate::layout::TRAINED_TASKS;
 
 /// What the page shows of a record, beside its segments.
 const SHOWN: [&str; 8] =
@@ -49,12 +51,20 @@ fn messages_in(episode: &Value) -> impl Iterator<Item = &Value> {
     segments_in(episode).filter_map(|segment| segment["messages"].as_array()).flatten()
 }
 
-pub(super) struct Reader<'a> {
-    pub(super) format: Option<&'a ChatFormat>,
-    pub(super) tasks: HashMap<String, Problem>,
+/// Reads the episodes of one run.
+pub(super) struct Reader {
+    format: Option<ChatFormat>,
+    tasks: HashMap<String, Problem>,
 }
 
-impl Reader<'_> {
+impl Reader {
+    pub(super) fn new(run: &Path, format: Option<ChatFormat>) -> Self {
+        // A teacher's traces hold no grids, but SFT has stored those of its tasks.
+        let stored = run.join("sft").join(TRAINED_TASKS);
+        let tasks = Catalog::default().problems(&stored.to_string_lossy()).unwrap_or_default();
+        Self { format, tasks: tasks.into_iter().map(|task| (task.id.clone(), task)).collect() }
+    }
+
     /// Its row of the index, and what the page shows of it.
     pub(super) fn read(
         &self,
@@ -89,10 +99,10 @@ impl Reader<'_> {
         };
         let tokens: Vec<_> = segments_in(&line).map(|segment| self.tokens(segment)).collect();
         let segments = segments_in(&line).zip(&tokens).map(|(segment, tokens)| {
-            let spans = tokens.as_ref().zip(self.format);
+            let spans = tokens.as_ref().zip(self.format.as_ref());
             let spans =
                 spans.and_then(|(tokens, format)| spell(tokens, format, trained_by.is_some()));
-            json!({"messages": segment["messages"], "spans": spans})
+            json!({"messages": segment["messages"], "given_turns": segment[GIVEN_TURNS], "spans": spans})
         });
         episode.extend([
             ("segments".into(), segments.collect()),
@@ -104,6 +114,7 @@ impl Reader<'_> {
             "reward": reward,
             "passed": line["passed"].as_bool().or(reward.map(|reward| reward == 1.0)),
             "ending": line["ending"].as_str().unwrap_or("answered"),
+            "won": line[GAME_KEY]["won"].as_bool(),
             "fits": line["attempt"]["train_fit"] == true,
             "tokens": tokens.iter().map(|each| Some(each.as_ref()?.0.len())).sum::<Option<usize>>(),
             "line": record.place.line,
@@ -121,7 +132,7 @@ impl Reader<'_> {
             let spans = Vec::<[usize; 2]>::deserialize(&line["trained_spans"]).ok()?;
             return Some((ids, spans.into_iter().map(|[start, end]| start..end).collect()));
         }
-        let tokens = self.format?.render(&read_trace(line).ok()?).ok()?;
+        let tokens = self.format.as_ref()?.render(&read_trace(line).ok()?).ok()?;
         let trained = tokens.spans().filter(|(role, _)| role.is_trained()).map(|(_, span)| span);
         Some((tokens.ids().to_vec(), trained.collect()))
     }

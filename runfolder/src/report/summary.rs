@@ -1,14 +1,15 @@
 //! What the page shows of every run that it compares: curves, findings, settings and scores.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use arc_files::read_text;
 use serde_json::{Map, Value, json};
 
-use super::comparison;
+use super::comparison::by_set;
 use super::logs::{Omissions, columns, objects};
+use super::verdict::best_of_rl;
 use crate::diagnosis::Diagnosis;
 use crate::layout::{COLLAPSES, METRICS, STAGES};
 use crate::metrics::read_lines;
@@ -16,7 +17,11 @@ use crate::metrics::read_lines;
 /// The keys of a config that may hold a secret. A page may be passed on.
 const PRIVATE: [&str; 5] = ["url", "urls", "extra", "command", "flags"];
 
-pub(super) fn summary(run: &Path, omissions: &mut Omissions) -> Result<Value> {
+pub(super) fn summary(
+    run: &Path,
+    results: &[(PathBuf, Value)],
+    omissions: &mut Omissions,
+) -> Result<Value> {
     let mut curves = Map::new();
     for stage in STAGES {
         let path = run.join(stage).join(METRICS);
@@ -24,13 +29,15 @@ pub(super) fn summary(run: &Path, omissions: &mut Omissions) -> Result<Value> {
             curves.insert(stage.to_owned(), columns(&path, omissions)?);
         }
     }
-    let (mut diagnosis, lines) = (Diagnosis::default(), read_lines(&run.join("rl").join(METRICS))?);
+    let lines = read_lines(&run.join("rl").join(METRICS))?;
+    let mut diagnosis = Diagnosis::default();
     let findings: Vec<_> = lines.iter().flat_map(|line| diagnosis.observe(line)).collect();
     Ok(json!({
         "curves": curves,
         "findings": findings,
         "collapses": objects(&run.join("rl").join(COLLAPSES), omissions)?,
-        "sets": comparison::by_set(&comparison::results(run)?),
+        "sets": by_set(results),
+        "best": best_of_rl(run, &lines),
     }))
 }
 
@@ -38,7 +45,7 @@ pub(super) fn summary(run: &Path, omissions: &mut Omissions) -> Result<Value> {
 pub(super) fn names(runs: &[&Path]) -> Vec<String> {
     let paths: Vec<_> = runs.iter().map(|run| run.canonicalize().unwrap_or_default()).collect();
     let with_parts = |count: usize| -> Vec<String> {
-        let name = |path: &std::path::PathBuf| {
+        let name = |path: &PathBuf| {
             let parts: Vec<_> = path.iter().skip(1).map(|part| part.to_string_lossy()).collect();
             parts[parts.len().saturating_sub(count)..].join("/")
         };

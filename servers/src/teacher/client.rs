@@ -18,6 +18,7 @@ use super::dialect::{Dialect, Feature};
 use super::ledger::{Ledger, Native, Usage};
 use super::requests::{History, usage_of};
 use super::settings::TeacherSettings;
+use crate::environment::key_in;
 use crate::http::{Client, Failure, MOST_BYTES};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
@@ -50,7 +51,8 @@ impl<'a> Teacher<'a> {
         cancellation: &CancellationToken,
         warn: &'a (dyn Fn(String) + Sync),
     ) -> Result<Self> {
-        let client = Client::new(&settings.url, &settings.key_variable, cancellation)?;
+        let client =
+            Client::new(&settings.url, settings.key_variable().and_then(key_in), cancellation)?;
         let ledger = Ledger::open(ledger, &settings.model, is_open)?;
         ledger.log.warning().into_iter().for_each(warn);
         let (ledger, quiet_until) = (Mutex::new(ledger), Mutex::new(Instant::now()));
@@ -193,8 +195,14 @@ impl<'a> Teacher<'a> {
             let mut pause = FIRST_PAUSE.saturating_mul(1 << failures.min(16)).min(LONGEST_PAUSE);
             match error.downcast_ref() {
                 Some(Failure::Refused { status: 401..=403, .. }) => {
-                    let variable = &settings.key_variable;
-                    return fatal(format!("put a key with credit in the variable {variable}"));
+                    return fatal(match settings.key_variable() {
+                        Some(variable) => {
+                            format!("put a key with credit in the variable {variable}")
+                        }
+                        None => {
+                            format!("name the variable with its key in `{section}.key_variable`")
+                        }
+                    });
                 }
                 Some(Failure::Refused { status: 300..=399 | 404 | 405, .. }) => {
                     return fatal(format!(

@@ -15,10 +15,9 @@ pub struct TeacherSettings {
     /// Its name there.
     #[default = "openai/gpt-oss-120b"]
     pub model: String,
-    /// The environment variable that holds the key, if the server asks for one. The key reaches no
-    /// file or log.
-    #[default = "OPENAI_API_KEY"]
-    pub key_variable: String,
+    /// The environment variable that holds the key, which reaches no file or log. By default only
+    /// api.openai.com gets one, from `OPENAI_API_KEY`.
+    pub key_variable: Option<String>,
     /// How many episodes it plays at once.
     #[default = 16]
     pub concurrency: usize,
@@ -39,7 +38,7 @@ pub struct TeacherSettings {
     /// More fields for each request. A table adds to one that is there.
     #[schemars(with = "serde_json::Map<String, serde_json::Value>")]
     pub extra: toml::Table,
-    /// Check first whether it interleaves thinking and tool calls.
+    /// Check first whether it interleaves thinking and tool calls, and stop if it does not.
     #[default = true]
     pub probe: bool,
     /// How long one turn may take.
@@ -56,6 +55,13 @@ pub struct TeacherSettings {
     pub max_cost: Option<f64>,
     /// The same, in tokens read and written.
     pub max_total_tokens: Option<u64>,
+}
+
+impl TeacherSettings {
+    pub(crate) fn key_variable(&self) -> Option<&str> {
+        let usual = self.url.starts_with("https://api.openai.com/").then_some("OPENAI_API_KEY");
+        self.key_variable.as_deref().or(usual)
+    }
 }
 
 /// A kind of teacher.

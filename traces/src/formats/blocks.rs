@@ -40,7 +40,13 @@ fn block<'a>(out: &mut Assembler, block: &'a Value) -> Result<Block<'a>, Rejecti
     Ok(match kind.as_str() {
         "reasoning" | "thinking" | "redacted_thinking" | "reasoning_text" => {
             let keys = ["thinking", "reasoning", "text", "value", "content", "summary"];
-            Block::Reasoning(reasoning_of(out, block, &keys).unwrap_or_default())
+            // Inspect then has a signature or ciphertext in the place of the thinking.
+            let is_redacted = block["redacted"] == true;
+            let text = reasoning_of(out, block, if is_redacted { &["summary"] } else { &keys });
+            if is_redacted && text.is_none() && block.get("signature").is_none_or(Value::is_null) {
+                out.note(Note::EncryptedThinking);
+            }
+            Block::Reasoning(text.unwrap_or_default())
         }
         "tool_call" | "function_call" => Block::Calls(field(block, &["value"]).unwrap_or(block)),
         // Anthropic's own servers run some tools, whose blocks have a prefix.

@@ -48,7 +48,9 @@ pub(super) fn read_call_text(out: &mut Assembler, text: &str) -> Result<ToolCall
 fn read_call(out: &mut Assembler, call: &Value) -> Result<ToolCall, Rejection> {
     let function = call.get("function").filter(|inner| inner.is_object()).unwrap_or(call);
     let given = field(function, &["arguments", "input", "parameters", "args"]);
-    if let Some(name) = text_field(function, &["name"]).filter(|name| !name.is_empty()) {
+    // Inspect has the name itself under `function`.
+    if let Some(name) = text_field(function, &["name", "function"]).filter(|name| !name.is_empty())
+    {
         return with_arguments(out, name, given.unwrap_or(&Value::Null));
     }
     // A misplaced brace leaves the name as the last of the arguments.

@@ -1,5 +1,9 @@
 //! Thinking, calls and results that a source left as tags in its text.
 
+use std::borrow::Cow;
+
+use serde_json::Value;
+
 use super::assembler::Assembler;
 use super::calls::read_call_text;
 use super::xml_calls::is_xml_call;
@@ -74,6 +78,26 @@ pub(super) fn split_calls(
         content += rest;
     }
     Ok((content, calls))
+}
+
+/// OpenHands has models without native calls write `<function=NAME>` with no `<tool_call>` around it.
+pub(super) fn with_bare_calls_tagged<'a>(text: &'a str, tools: &[Value]) -> Cow<'a, str> {
+    let names = tools.iter().filter_map(|tool| tool["function"]["name"].as_str());
+    let openings = names.map(|name| format!("<function={name}>"));
+    let used: Vec<String> =
+        openings.filter(|tag| text.lines().any(|line| line.starts_with(tag))).collect();
+    if used.is_empty() || text.contains("<tool_call>") {
+        return Cow::Borrowed(text);
+    }
+    let closed = text.replace("</function>", "</function></tool_call>");
+    Cow::Owned(
+        used.iter().fold(closed, |text, tag| text.replace(tag, &format!("<tool_call>{tag}"))),
+    )
+}
+
+/// The tool's name and its result, which OpenHands gives such a model as a user's message.
+pub(super) fn split_execution_result(text: &str) -> Option<(&str, &str)> {
+    text.strip_prefix("EXECUTION RESULT of [")?.split_once("]:\n")
 }
 
 /// The results in a text that consists of `<tool_response>` blocks and nothing else.

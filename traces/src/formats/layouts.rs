@@ -66,7 +66,8 @@ pub(super) fn without_padding(record: &Value) -> Cow<'_, Value> {
     Cow::Owned(record)
 }
 
-fn remove_nulls(value: &mut Value) {
+/// From every object in it.
+pub fn remove_nulls(value: &mut Value) {
     match value {
         Value::Array(values) => values.iter_mut().for_each(remove_nulls),
         Value::Object(object) => {

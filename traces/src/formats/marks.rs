@@ -28,8 +28,8 @@ const MEDIA: [&str; 7] =
 pub(super) fn check_turn(out: &mut Assembler, turn: &Value) -> Result<(), Rejection> {
     let parts = ["content", "train_detail"].into_iter().filter_map(|key| turn[key].as_array());
     for part in parts.flatten().chain([turn]) {
-        // torchtune has it the other way round.
-        let masked = ["masked", "mask"].into_iter().find(|key| part[key] == true);
+        // torchtune has it the other way round, and so has SWE-agent for its demonstrations.
+        let masked = ["masked", "mask", "is_demo"].into_iter().find(|key| part[key] == true);
         if let Some(key) = OF_TURNS.into_iter().find(|key| is_off(&part[key])).or(masked) {
             let detail = format!("`{key}` marks a turn as not to be trained, and all turns are");
             return Err(Rejection::unsupported(detail));
@@ -49,16 +49,19 @@ pub(super) fn check_record(out: &mut Assembler, record: &Value) -> Result<(), Re
 
 /// Without its picture, a conversation would teach guessing.
 pub(super) fn check_media(holder: &Value) -> Result<(), Rejection> {
+    media_field(holder).map_or(Ok(()), |key| {
+        Err(Rejection::unsupported(format!("it has `{key}`, which is not text")))
+    })
+}
+
+/// The field that holds a record's pictures, sounds or videos, if it has any.
+pub fn media_field(holder: &Value) -> Option<&'static str> {
     let is_empty = |value: &Value| {
         ["", "[]"].iter().any(|text| value == text)
             || value.as_array().is_some_and(Vec::is_empty)
             || value.as_object().is_some_and(|object| object.is_empty())
     };
-    match MEDIA.into_iter().find(|key| field(holder, &[key]).is_some_and(|value| !is_empty(value)))
-    {
-        Some(key) => Err(Rejection::unsupported(format!("it has `{key}`, which is not text"))),
-        None => Ok(()),
-    }
+    MEDIA.into_iter().find(|key| field(holder, &[key]).is_some_and(|value| !is_empty(value)))
 }
 
 fn is_off(mark: &Value) -> bool {

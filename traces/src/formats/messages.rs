@@ -8,7 +8,10 @@ use super::calls::add_calls;
 use super::endings::sign_of_cut;
 use super::fields::{field, text_field};
 use super::harmony::{is_harmony, read_completion};
-use super::inline::{split_calls, split_results, split_thinking, without_think_tags};
+use super::inline::{
+    split_calls, split_execution_result, split_results, split_thinking, with_bare_calls_tagged,
+    without_think_tags,
+};
 use super::items::read_item;
 use super::layouts::from_pair;
 use super::marks::{check_media, check_turn};
@@ -45,6 +48,9 @@ pub(super) fn read_message(out: &mut Assembler, message: &Value) -> Result<(), R
             check_turn(out, message)?;
             let Some(text) = content.as_str() else { return add_calls(out, content) };
             let (thinking, calls) = split_thinking(out, text, true);
+            if !calls.trim_start().starts_with(['{', '[']) && calls.contains("<tool_call>") {
+                return read_text(out, text, false);
+            }
             out.reasoning(thinking)?;
             add_calls(out, &calls.into())
         }
@@ -94,6 +100,14 @@ fn read_user(out: &mut Assembler, content: &Value) -> Result<(), Rejection> {
         }
     }
     let text = texts.join("\n");
+    let has_call = out.open_turn().is_some_and(|turn| !turn.calls.is_empty());
+    if let Some((name, result)) =
+        split_execution_result(&text).filter(|_| has_call && !out.verbatim)
+    {
+        let result = ToolResult { content: result.to_owned(), is_error: false };
+        out.result(Address { id: None, name: Some(name) }, result);
+        return Ok(());
+    }
     if (has_results && text.is_empty()) || add_tagged_results(out, &text) {
         return Ok(());
     }
@@ -182,8 +196,11 @@ fn read_text(out: &mut Assembler, text: &str, has_calls: bool) -> Result<(), Rej
     if out.open_turn().is_none_or(|turn| turn.reasoning.trim() != thinking.trim()) {
         out.reasoning(thinking)?;
     }
-    let (content, calls) =
-        if has_calls { (rest.to_owned(), Vec::new()) } else { split_calls(out, rest)? };
+    let (content, calls) = if has_calls {
+        (rest.to_owned(), Vec::new())
+    } else {
+        split_calls(out, &with_bare_calls_tagged(rest, &out.tools))?
+    };
     out.content(&content)?;
     calls.into_iter().try_for_each(|call| out.call(None, call))
 }

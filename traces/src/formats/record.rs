@@ -4,6 +4,7 @@ use std::borrow::Cow;
 
 use serde_json::{Map, Value};
 
+use super::agent_logs::from_atif;
 use super::assembler::{Assembler, NO_TURN};
 use super::endings::{sign_of_cut, sign_of_cut_response};
 use super::fields::{field, text_field};
@@ -13,6 +14,7 @@ use super::marks::check_record;
 use super::messages::{ROLE_KEYS, read_message, read_system};
 use super::python_literal::{parse_leniently, unpacked};
 use super::tools::find_tools;
+use crate::conversation::GIVEN_TURNS;
 use crate::conversation::Message;
 use crate::trace::{Format, Rejection, Trace};
 use crate::write::FORMAT_VERSION;
@@ -83,9 +85,12 @@ fn assemble(
     if version.is_some_and(|version| version > FORMAT_VERSION) {
         return Err(Rejection::broken("it was written by a newer arc-train; upgrade to read it"));
     }
+    if let Some(converted) = from_atif(record) {
+        return assemble(out, &converted?, None);
+    }
     out.verbatim = version.is_some();
     let record = &*if out.verbatim { Cow::Borrowed(record) } else { without_padding(record) };
-    let (request, response) = (part(record, &REQUEST_KEYS), part(record, &RESPONSE_KEYS));
+    let (request, response) = request_and_response(record);
     if field(&request, &["previous_response_id"]).is_some() {
         return Err(Rejection::unsupported(
             "its history is on the server (`previous_response_id`)",
@@ -119,10 +124,24 @@ fn assemble(
             read_messages(out, found)?;
         }
     }
+    let is_prompt = found.is_array()
+        && *found == *unpacked(&record["prompt"])
+        && field(record, &REPLY_KEYS).is_some();
+    let is_turn = |message: &&Message| matches!(message, Message::Assistant(_));
+    let given_turns = out.messages.iter().filter(is_turn).count();
     if !has_reply {
         read_reply(out, record, &response, &found)?;
     }
-    out.finish(metadata(record, out.verbatim, &[&response, &request]))
+    let mut metadata = metadata(record, out.verbatim, &[&response, &request]);
+    // As in TRL, only the completion is trained.
+    if is_prompt && !out.verbatim && given_turns > 0 {
+        metadata.insert(GIVEN_TURNS.to_owned(), given_turns.into());
+    }
+    let trace = out.finish(metadata)?;
+    if trace.conversation.prompt_and_completion().1.is_empty() {
+        return Err(Rejection::new(NO_TURN, "all of its assistant's turns belong to its prompt"));
+    }
+    Ok(trace)
 }
 
 fn read_messages(out: &mut Assembler, messages: &Value) -> Result<(), Rejection> {
@@ -164,6 +183,10 @@ fn read_reply(
         }
         _ => Ok(()),
     }
+}
+
+pub(super) fn request_and_response(record: &Value) -> (Cow<'_, Value>, Cow<'_, Value>) {
+    (part(record, &REQUEST_KEYS), part(record, &RESPONSE_KEYS))
 }
 
 /// What is under one of `keys`, or else the record itself, without a logger's envelope.

@@ -1,11 +1,12 @@
 //! In a log of API calls each request repeats the history, so one conversation stands there once
 //! per turn. This keeps only its last call, with the thinking that the client did not send back
-//! restored from the earlier responses. Conversations may be interleaved, as in a server's log.
+//! restored from the earlier responses. Conversations may be interleaved, as in a server's log,
+//! and each call may have a file of its own, in any order.
 //!
 //! A conversation is kept whole or not at all. If a call fails and no other takes its place, the
 //! turns before it are dropped too.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use crate::conversation::Message;
@@ -28,6 +29,8 @@ struct Open {
     entry: Entry,
     size: usize,
     key: u64,
+    /// Those of its earlier turns.
+    history: Vec<u64>,
     /// Why the call that went on from here is of no use.
     failure: Option<Rejection>,
     /// It is such a call, which its conversation reports.
@@ -39,6 +42,8 @@ pub(super) struct Chains {
     /// By the time of their last call.
     open: BTreeMap<u64, Open>,
     by_key: HashMap<u64, VecDeque<u64>>,
+    /// The turns that open conversations have in their history, and whose own calls have not come.
+    awaited: HashSet<u64>,
     time: u64,
     bytes: usize,
 }
@@ -46,16 +51,22 @@ pub(super) struct Chains {
 impl Chains {
     pub(super) fn push(&mut self, mut entry: Entry, link: Link, out: &mut Vec<Entry>) {
         let Link { mut keys, size, is_call, ends_in_turn } = link;
-        let oldest = self.open.values().next();
-        if oldest.is_some_and(|open| open.entry.place.path != entry.place.path) {
-            self.flush(out);
-        }
         if !is_call {
+            // A file of whole traces ends the logs before it, so traces keep the order of their files.
+            let last_log = self.open.last_key_value().map(|(_, open)| &open.entry.place.path);
+            let is_whole =
+                entry.trace.is_ok() && !keys.iter().any(|key| self.by_key.contains_key(key));
+            if is_whole && last_log.is_some_and(|path| *path != entry.place.path) {
+                self.flush(out);
+            }
             let unanswered = Rejection::cut_off("the log has no response to its last request");
             let failure = entry.trace.as_ref().err().cloned().unwrap_or(unanswered);
             return out.extend((ends_in_turn || !self.fail(&keys, failure)).then_some(entry));
         }
         let own = keys.pop_if(|_| ends_in_turn);
+        if own.is_some_and(|key| self.awaited.contains(&key) && self.fill_in(key, &entry)) {
+            return;
+        }
         let mut is_reported = false;
         match &mut entry.trace {
             Err(rejection) => {
@@ -64,6 +75,8 @@ impl Chains {
                 is_reported = self.fail(&history, rejection.clone());
             }
             Ok(trace) => {
+                let unseen = keys.iter().rev().take_while(|key| !self.by_key.contains_key(key));
+                self.awaited.extend(unseen.copied().collect::<Vec<_>>());
                 if let Some(earlier) = keys.iter().rev().find_map(|&key| self.take(key)) {
                     (entry.place, is_reported) = (earlier.entry.place, earlier.is_reported);
                     match earlier.entry.trace {
@@ -77,7 +90,10 @@ impl Chains {
         self.time += 1;
         self.bytes += size;
         self.by_key.entry(key).or_default().push_back(self.time);
-        self.open.insert(self.time, Open { entry, size, key, failure: None, is_reported });
+        self.open.insert(
+            self.time,
+            Open { entry, size, key, history: keys, failure: None, is_reported },
+        );
         while self.bytes > WINDOW_BYTES {
             self.release_oldest(out);
         }
@@ -87,6 +103,18 @@ impl Chains {
         while !self.open.is_empty() {
             self.release_oldest(out);
         }
+    }
+
+    /// Gives an earlier call to the conversation that has come before it in another file, if there is one.
+    fn fill_in(&mut self, key: u64, call: &Entry) -> bool {
+        let is_later = |open: &&mut Open| {
+            open.history.contains(&key) && open.entry.place.path != call.place.path
+        };
+        let later = self.open.values_mut().rev().find(is_later).map(|open| &mut open.entry.trace);
+        let (Some(Ok(later)), Ok(earlier)) = (later, &call.trace) else { return false };
+        inherit(later, earlier.clone());
+        self.awaited.remove(&key);
+        true
     }
 
     /// Whether there is a good conversation that this history goes on from.

@@ -6,31 +6,38 @@ mod neighbours;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::mpsc::sync_channel;
 
 use anyhow::Result;
 use arc_files::{Record, data_files, read_records, read_text, starts_with_text};
 use rayon::prelude::*;
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use self::chains::{Chains, Link};
 use self::neighbours::{Neighbours, Whole};
 use crate::conversation::{Conversation, Message};
-use crate::formats::{Read, Shape, is_harmony, read_record, shape_of};
-use crate::trace::{Entry, Rejection};
+use crate::formats::{Histories, Read, Shape, UNREAD_FIELDS, is_harmony, read_record, shape_of};
+use crate::trace::{Entry, Rejection, Trace};
 
 /// A batch ends when it reaches either of these.
 const BATCH_BYTES: usize = 4 << 20;
 const BATCH_RECORDS: usize = 512;
 
+/// A user's function from a record to one that we can read, or to the reason why it is left out.
+pub type Converter = Arc<dyn Fn(&Value) -> Result<Value, Rejection> + Send + Sync>;
+
 /// How to read ambiguous records.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Default)]
 pub struct ReadOptions {
     /// The field that holds the messages, with dots for nested ones. Found by itself if not given.
     pub messages_field: Option<String>,
     /// New names for tools, in calls and schemas alike.
     pub rename_tools: BTreeMap<String, String>,
+    /// Fields whose names suggest that they decide what is trained, and that do not.
+    pub harmless_fields: Vec<String>,
+    /// Each record goes through it first.
+    pub convert: Option<Converter>,
 }
 
 /// Reads files and folders in any known format, and hands the entries to `take` in batches.
@@ -40,7 +47,8 @@ pub fn read_traces(
     options: &ReadOptions,
     mut take: impl FnMut(Vec<Entry>) -> Result<()>,
 ) -> Result<()> {
-    let files = paths.iter().map(|path| data_files(path, &["txt"])).collect::<Result<Vec<_>>>()?;
+    let files =
+        paths.iter().map(|path| data_files(path, &["txt", "traj"])).collect::<Result<Vec<_>>>()?;
     let files = files.iter().flatten().map(|file| (file.as_path(), paths.contains(file)));
     // The next batch is read while this one is consumed.
     let (sender, batches) = sync_channel(0);
@@ -71,8 +79,12 @@ fn read_batches<'a>(
     send: impl Fn(Vec<Entry>) -> Result<()>,
 ) -> Result<()> {
     let (mut batch, mut bytes) = (Vec::new(), 0);
-    let mut joiner =
-        Joiner { options, neighbours: Neighbours::default(), chains: Chains::default() };
+    let mut joiner = Joiner {
+        options,
+        neighbours: Neighbours::default(),
+        histories: Histories::default(),
+        chains: Chains::default(),
+    };
     for (file, was_named) in files {
         for record in records_of(file, was_named)? {
             bytes += record.size();
@@ -100,6 +112,7 @@ fn records_of(file: &Path, was_named: bool) -> Result<Box<dyn Iterator<Item = Re
 struct Joiner<'a> {
     options: &'a ReadOptions,
     neighbours: Neighbours,
+    histories: Histories,
     chains: Chains,
 }
 
@@ -111,14 +124,27 @@ impl Joiner<'_> {
         };
         let mut wholes = Vec::new();
         for (size, place, value) in records.into_par_iter().map(parse).collect::<Vec<_>>() {
-            self.neighbours.push(place, size, value, &mut wholes);
+            match &self.options.convert {
+                Some(convert) => {
+                    let value =
+                        value.map_err(Rejection::broken).and_then(|(_, value)| convert(&value));
+                    wholes.push(Whole { place, size, shape: Shape::Conversation, value });
+                }
+                None => self.neighbours.push(place, size, value, &mut wholes),
+            }
         }
         if is_last {
             self.neighbours.flush(&mut wholes);
         }
+        for whole in wholes.iter_mut().filter(|whole| whole.shape == Shape::Exchange) {
+            if let Ok(record) = &mut whole.value {
+                whole.size = self.histories.restore(record, whole.size);
+            }
+        }
 
         let read = |Whole { place, size, shape, value }: Whole| {
             let field = self.options.messages_field.as_deref();
+            let is_ours = value.as_ref().is_ok_and(|value| value.get("format_version").is_some());
             let Read { mut trace, partial } = match value {
                 Ok(value) => read_record(&value, field),
                 Err(rejection) => Read { trace: Err(rejection), partial: Vec::new() },
@@ -127,6 +153,9 @@ impl Joiner<'_> {
             let link = Link::of(messages, size, shape == Shape::Exchange);
             if let Ok(trace) = &mut trace {
                 rename_tools(&mut trace.conversation, &self.options.rename_tools);
+            }
+            if !is_ours {
+                trace = trace.and_then(|trace| understood(trace, &self.options.harmless_fields));
             }
             (Entry { place, trace }, link)
         };
@@ -139,6 +168,20 @@ impl Joiner<'_> {
         }
         entries
     }
+}
+
+/// Leaves out a trace with a field that might change what is trained, unless that is `harmless`.
+fn understood(mut trace: Trace, harmless: &[String]) -> Result<Trace, Rejection> {
+    let unread = trace.conversation.metadata.shift_remove(UNREAD_FIELDS).unwrap_or_default();
+    let mut names = unread.as_array().into_iter().flatten().filter_map(Value::as_str);
+    let Some(name) = names.find(|name| !harmless.iter().any(|known| known == name)) else {
+        return Ok(trace);
+    };
+    let detail = format!(
+        "`{name}` may decide what is trained; if it does not, name it in `sft.harmless_fields` or \
+         --harmless-field"
+    );
+    Err(Rejection::new("unknown field", detail))
 }
 
 fn rename_tools(conversation: &mut Conversation, names: &BTreeMap<String, String>) {

@@ -1,10 +1,13 @@
 //! Joins records that are halves or parts of one: a request and the response after it, or the
 //! messages of a file that is a single conversation.
 
+use std::path::Path;
+use std::sync::Arc;
+
 use arc_files::{MAX_RECORD_BYTES, Place};
 use serde_json::{Map, Value};
 
-use crate::formats::{Shape, shape_of};
+use crate::formats::{LogLine, Session, Shape, samples_of, shape_of};
 use crate::trace::Rejection;
 
 pub(super) struct Whole {
@@ -18,10 +21,39 @@ pub(super) struct Whole {
 pub(super) struct Neighbours {
     /// The last record, which the next may still belong to.
     held: Option<Whole>,
+    /// Of the file that the last record was in.
+    session: Option<(Arc<Path>, Session)>,
 }
 
 impl Neighbours {
     pub(super) fn push(
+        &mut self,
+        place: Place,
+        size: usize,
+        value: Result<(Shape, Value), String>,
+        out: &mut Vec<Whole>,
+    ) {
+        let Ok((shape, mut value)) = value else { return self.join(place, size, value, out) };
+        if let Some(samples) = samples_of(&mut value) {
+            return self.join(place, size, Ok((Shape::Conversation, samples)), out);
+        }
+        self.session.take_if(|(path, _)| *path != place.path);
+        let (_, session) =
+            self.session.get_or_insert_with(|| (place.path.clone(), Session::default()));
+        match session.read(value) {
+            LogLine::Message(message) => self.join(place, size, Ok((Shape::Message, message)), out),
+            LogLine::Other(value) => self.join(place, size, Ok((shape, value)), out),
+            LogLine::Skipped => {}
+            LogLine::Broken(rejection) => {
+                self.join(place, size, Ok((Shape::Message, Value::Null)), out);
+                if let Some(held) = &mut self.held {
+                    held.value = Err(rejection);
+                }
+            }
+        }
+    }
+
+    fn join(
         &mut self,
         place: Place,
         size: usize,

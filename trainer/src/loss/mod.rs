@@ -15,9 +15,9 @@ pub use self::ratios::Clipping;
 use self::ratios::Ratios;
 use crate::sample::Sample;
 
-/// Raised by a release that changes what a loss computes, so that no run goes on under another
-/// one unnoticed.
-pub const LOSS_VERSION: u64 = 1;
+/// Raised by a release that changes what a loss computes, so that a stage which goes on under
+/// it can say so. In version 1, a masked token kept most of its gradient under GSPO.
+pub const LOSS_VERSION: u64 = 2;
 
 /// How an advantage becomes a loss. The ratio is of the present probability to that before the
 /// step's first update.
@@ -139,8 +139,17 @@ impl StepLoss {
         let gap = &old_logprobs - &sampler_logprobs;
         let correction = gap.exp().clamp_max(clipping.sampler_weight);
         let log_ratio = logprobs - old_logprobs;
+        let is_masked = token_mask.filter(|_| advantage != 0.0).map(|most| {
+            let moved = logprobs.detach().exp() - sampler_logprobs.exp();
+            (moved * f64::from(advantage.signum())).gt(most)
+        });
+        // A masked token still counts in GSPO's ratio of the sequence, but as a constant.
+        let policy_ratio = match &is_masked {
+            Some(is_masked) => log_ratio.detach().where_self(is_masked, &log_ratio),
+            None => log_ratio.shallow_clone(),
+        };
         let ratios =
-            Ratios { logprobs, log_ratio: &log_ratio, weights: &weights, advantage, clipping };
+            Ratios { logprobs, log_ratio: &policy_ratio, weights: &weights, advantage, clipping };
         let (gain, is_clipped) = match loss {
             Loss::Grpo => grpo::gain(ratios),
             Loss::Cispo => cispo::gain(ratios),
@@ -148,10 +157,9 @@ impl StepLoss {
         };
         let mut losses = gain * correction * -f64::from(advantage);
         let (mut kl, mut masked) = (zero(), zero());
-        if let Some(most) = token_mask.filter(|_| advantage != 0.0) {
-            let moved = logprobs.detach().exp() - sampler_logprobs.exp();
-            let is_masked = (moved * f64::from(advantage.signum())).gt(most);
-            (losses, masked) = (losses.masked_fill(&is_masked, 0.0), is_masked.sum(Kind::Float));
+        if let Some(is_masked) = is_masked {
+            losses = losses.masked_fill(&is_masked, 0.0);
+            masked = is_masked.sum(Kind::Float);
         }
         if let Some(reference) = &rl.reference_logprobs {
             // An estimate that is never negative. The ratio makes its gradient unbiased too.
@@ -164,5 +172,42 @@ impl StepLoss {
         let bonus = entropies.map_or_else(zero, |all| all.sum(Kind::Float) * self.entropy_weight);
         let (sampler_gap, clipped) = (gap.abs().sum(Kind::Float), is_clipped.sum(Kind::Float));
         Sums { loss: losses.dot(&weights) - bonus, sampler_gap, clipped, kl, masked }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tch::Tensor;
+
+    use super::{Loss, LossConfig, Objective};
+    use crate::sample::{Reinforcement, Sample};
+
+    #[test]
+    fn a_masked_token_gets_no_gradient_under_any_loss() {
+        for loss in [Loss::Grpo, Loss::Cispo, Loss::Gspo] {
+            // The second target has moved by 0.3 from the sampler's probability, and the third back.
+            for (advantage, masked) in [(1.0, 1), (-1.0, 2)] {
+                let sample = Sample {
+                    ids: vec![0; 5],
+                    weights: vec![0.0, 1.0, 1.0, 1.0, 1.0],
+                    reinforcement: Some(Reinforcement {
+                        advantage,
+                        sampler_logprobs: [0.5, 0.2, 0.8, 0.5].map(f32::ln).into(),
+                        old_logprobs: None,
+                        reference_logprobs: None,
+                    }),
+                };
+                let mut config = LossConfig::from(Objective { loss, ..Objective::default() });
+                config.token_mask = Some(0.2);
+                let logprobs = Tensor::from_slice(&[0.5f32.ln(); 4]).set_requires_grad(true);
+                let step = config.over(std::slice::from_ref(&sample));
+                step.sums(&sample, &logprobs, None).loss.backward();
+
+                let gradient = Vec::<f32>::try_from(logprobs.grad()).unwrap();
+                for (at, value) in gradient.into_iter().enumerate() {
+                    assert_eq!(value == 0.0, at == masked, "{loss:?}, target {at}");
+                }
+            }
+        }
     }
 }
