@@ -75,6 +75,13 @@ def test_a_score_that_lacks_episodes_says_so_everywhere_and_is_completed_later(g
 
 
 def test_a_watcher_follows_the_run_past_its_own_configs_steps(guesser):
+    # The watcher's config ends at step 4, so the run waits there until that has been scored.
+    held = """
+        scored = pathlib.Path("run/eval/rl-step-000004/result.json")
+        while step == 4 and not (scored.exists() and time.time() > scored.stat().st_mtime + 3):
+            time.sleep(0.05)
+    """
+    letters.write_reward(guesser.folder, "is_right", before=held)
     few = options(eval={"samples": 1}, run={"keep_checkpoints": 9})
     with guesser.background("eval", "run.toml", "--watch", *few) as watcher:
         wait_for(lambda: list(guesser.folder.glob("run/eval/sft*/result.json")), watcher)

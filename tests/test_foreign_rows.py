@@ -137,6 +137,12 @@ def test_a_row_that_would_lose_its_task_is_refused(arc, tiny, rows, said):
     assert said in arc.refusal("plan", "run.toml")
 
 
+def test_a_row_without_a_prompt_is_named_if_reset_adds_none(arc, tiny):
+    set_up(arc, tiny, 'class = "mine.py:Echo"', ECHO, [{"prompt": "Go."}, {"question": "And?"}])
+    with Reciter(tiny, lambda *_: "A<|im_end|>") as server:
+        assert "row rows-2 has no prompt" in arc.refusal(*server.evaluation())
+
+
 def test_a_csv_file_and_a_saved_dataset_are_named_as_what_they_are(arc, tiny):
     set_up(arc, tiny, 'rewards = "mine.py:one"', ONE, [{"prompt": "Go."}])
     (arc.folder / "rows.csv").write_text("prompt,answer\nGo.,1\n")

@@ -74,6 +74,7 @@ def test_submit_checks_its_arguments_before_it_touches_the_submission(after_sft,
     submit = ["submit", "run.toml", "--tasks=tasks.jsonl", "--minutes=5"]
     after_sft(*submit, "--set=submit.max_episodes=2")
     before = (after_sft.folder / "submission.json").read_text()
+    write_lines(after_sft.folder / "tasks.jsonl", [flip_task(5, 6) | {"id": "other"}])
     assert "adapter" in after_sft.refusal(*submit, mistake)
     assert (after_sft.folder / "submission.json").read_text() == before
 

@@ -45,7 +45,8 @@ def released(*names):
 )
 def test_each_stage_resumes_from_its_weights_and_keeps_its_metrics(arc, stored, run, stage, last):
     more = options(**{stage: {"steps": last + 1, "learning_rate": 0}})
-    assert f"resuming after step {last}" in arc(stage, f"{run}.toml", *more).stderr
+    text = arc(stage, f"{run}.toml", *more).stderr
+    assert f"resuming after step {last}" in text and "= [] (was unset)" not in text
     *earlier, new = read_lines(arc.folder / run / stage / "metrics.jsonl")
     assert earlier == read_lines(stored / run / stage / "metrics.jsonl")
     assert new["step"] == last + 1
@@ -53,6 +54,23 @@ def test_each_stage_resumes_from_its_weights_and_keeps_its_metrics(arc, stored, 
     if stage == "sft":
         # The batch is the whole data, and the rate had fallen to nearly 0.
         assert new["loss"] == pytest.approx(earlier[-1]["loss"], rel=1e-3)
+
+
+@released(FIRST, LATER)
+def test_a_bare_command_uses_the_config_of_a_run_that_recorded_no_file(arc, stored):
+    (arc.folder / "runs").mkdir(exist_ok=True)
+    (arc.folder / "runs/.latest").write_text("run")
+    (arc.folder / "run.toml").unlink()
+    text = arc("rl", *options(rl={"steps": 4, "patience": 9})).stderr
+    assert "using run/config.toml" in text and arc.steps("rl") == 4
+
+
+@released(LATER)
+def test_a_stage_goes_on_under_a_mended_loss_and_records_that(arc, stored):
+    text = arc("rl", "run.toml", *options(rl={"steps": 4, "loss": "gspo"})).stderr
+    assert "begun by an earlier release; from step 4 on" in text
+    (upgrade,) = read_lines(arc.folder / "run/rl/upgrades.jsonl")
+    assert upgrade["from_step"] == 4 and "GSPO" in upgrade["change"]
 
 
 @released(FIRST, LATER)

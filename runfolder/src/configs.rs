@@ -103,8 +103,11 @@ fn changes(section: &str, files: [&Table; 3]) -> Vec<String> {
     let keys: BTreeSet<&String> = before.into_iter().chain(after).flat_map(Table::keys).collect();
     let change = |key: &String| {
         let [then, now, usual] = [before, after, unnamed].map(|keys| keys?.get(key));
-        // A switch that a later release adds is off.
-        let is_new = then.is_none() && (now == usual || now == Some(&Value::Boolean(false)));
+        // A switch that a later release adds is off, and a list is empty.
+        let is_off = now.is_some_and(|now| {
+            now.as_bool() == Some(false) || now.as_array().is_some_and(Vec::is_empty)
+        });
+        let is_new = then.is_none() && (now == usual || is_off);
         let [was, is] = [then, now].map(|value| value.map_or("unset".to_owned(), Value::to_string));
         (then != now && !is_new).then(|| format!("`{section}.{key}` = {is} (was {was})"))
     };
