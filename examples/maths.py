@@ -14,7 +14,8 @@ TEMPLATE = r"{{prompt}} Put the result in \boxed{}."
 
 
 def exact(completions: list[str], answer: list[int], **_: object) -> list[float]:
-    boxes = [re.findall(r"\\boxed\{(-?\d+)\}", text) for text in completions]
+    after_thinking = [text.rpartition("</think>")[2] for text in completions]
+    boxes = [re.findall(r"\\boxed\{(-?\d+)\}", text) for text in after_thinking]
     return [float(found[-1:] == [str(due)]) for found, due in zip(boxes, answer, strict=True)]
 
 

@@ -120,6 +120,16 @@ def test_trls_own_rewards_see_the_thinking(arc, qwen):
     assert result["reward"]["mean"] == pytest.approx(2 / 3)
 
 
+def test_the_completion_of_a_text_prompt_has_each_turns_thinking_and_no_results(arc, qwen):
+    set_up(
+        arc, qwen, 'rewards = "mine.py:record", class = "mine.py:Shelf"', CODE, [{"prompt": "Q"}]
+    )
+    with Reciter(qwen, reciting([[calls("count", word="sea"), says("Three.", "")]])) as server:
+        arc(*server.evaluation())
+    (arguments,) = read_lines(arc.folder / "arguments.jsonl")
+    assert arguments["completions"] == ["<think>\nHm.\n</think>\n\n\nThree."]
+
+
 def test_a_reward_that_compares_gets_the_whole_group_in_rl(guesser):
     code = "def reward(completions): return [1 / completions.count(each) for each in completions]"
     (guesser.folder / "mine.py").write_text(code)

@@ -98,7 +98,7 @@ def _arguments(row: Json, episode: Json, kind: type | None) -> Json:
             if (message.get("name"), message["content"]) == (name, text):
                 message["content"] = copies.unpack(packed)
     if isinstance(row.get("prompt"), str):
-        said = [each["content"] for each in completion if each["role"] == "assistant"]
+        said = [_with_thinking(each) for each in completion if each["role"] == "assistant"]
         prompt = prompt[-1]["content"]
         completion = EMPTY_THINKING.sub("", "\n".join(filter(None, said)))
 
@@ -110,6 +110,12 @@ def _arguments(row: Json, episode: Json, kind: type | None) -> Json:
         "completion_ids": episode["completion_ids"],
         "environments": kind and copies.with_attributes(kind, episode["copy"]["attributes"]),
     }
+
+
+def _with_thinking(turn: Json) -> str:
+    thinking = turn.get("reasoning_content")
+    block = f"<think>\n{thinking}\n</think>\n\n" if thinking else ""
+    return f"{block}{turn['content']}"
 
 
 def _no_list(function: Function, returned: object) -> BadInput:
