@@ -213,9 +213,9 @@ def test_a_merge_that_rounds_the_update_away_is_refused_and_else_says_what_is_le
 
 
 def test_the_card_serves_the_trained_format_and_transformers_masks_and_parses_it(after_sft):
-    after_sft("export", "run.toml", "--out=out")
+    after_sft("export", "run.toml", "--out=out", "--set=lora.rank=4")
     card = (after_sft.folder / "out/README.md").read_text()
-    assert "--chat-template chat_template.jinja" in card
+    assert "--max-lora-rank 16 --chat-template chat_template.jinja" in card
     tokenizer = AutoTokenizer.from_pretrained(after_sft.folder / "out")
     messages = read_lines(after_sft.folder / "traces.jsonl")[0]["messages"]
     encoded = tokenizer.apply_chat_template(messages, return_assistant_tokens_mask=True)

@@ -226,5 +226,8 @@ def test_the_notebook_holds_qwen3_14b_in_fp8_on_four_l4s(notebook, tmp_path, mon
     monkeypatch.setenv("PATH", f"{program.parent}:{os.environ['PATH']}")
     with (notebook.bundle / "model/rest.safetensors").open("wb") as sparse:
         sparse.truncate(29_500_000_000)
+    # The export of another trainer's adapter names no base.
+    record = notebook.bundle / "adapter/arc_train.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"base": None}))
     chosen = notebook(cells=[notebook.check])["chosen"]
     assert chosen[2:] == ["devices.eval=[0, 1, 2, 3]", "model.quantization=fp8"]

@@ -552,3 +552,12 @@ def test_long_episodes_are_sampled_evenly_to_keep_the_page_within_its_bytes(page
     while page.wait("#later").is_enabled():
         page.wait("#later").click()
     assert int(page.texts("#list td:nth-child(2)")[-1].split()[-1]) > 90
+
+
+def test_scores_under_different_settings_give_no_verdict(page, guesser):
+    for checkpoint, temperature in [("base", 0), ("sft", 1)]:
+        settings = options(eval={"samples": 1, "temperature": temperature})
+        guesser("eval", "run.toml", "--checkpoint", checkpoint, *settings)
+    guesser("report", "run")
+    page.open(guesser.folder / "run/report.html")
+    assert page.texts("#verdict b") == ["Whether training helped is not known yet."]

@@ -8,7 +8,7 @@ use arc_files::{
     bad_input, check_not_input, read_json, sha256_of, write_file, write_folder, write_json,
 };
 use arc_masking::ChatFormat;
-use arc_model::{ADAPTER_WEIGHTS, Adapter, Precision, Quantization, Runtime};
+use arc_model::{ADAPTER_WEIGHTS, Adapter, LoraSettings, Precision, Quantization, Runtime};
 use arc_runfolder::{ADAPTER_RECORD, RunFolder, read_versioned};
 use arc_setup::BaseModel;
 use serde_json::{Map, Value, json};
@@ -46,6 +46,7 @@ pub(crate) fn export(
     let sha256 =
         sha256_of(&weights).map_err(|error| bad_input(format!("{error:#}"), "restore it"))?;
     let identity = run.open_adapter(&adapter)?;
+    let rank = LoraSettings::of_adapter(&adapter)?.rank;
     let base = model.weights_folder()?;
     let settings = &model.settings;
     write_folder(out, |folder| {
@@ -72,7 +73,10 @@ pub(crate) fn export(
         let is_same = sha256_of(&weights)? == sha256;
         ensure!(is_same, "{name} changed while it was being read\nhint: run the command again");
         write_tokenizer(&model.format, &base, folder)?;
-        write_file(&folder.join("README.md"), run.model_card(name, &identity, &sha256, kept))?;
+        write_file(
+            &folder.join("README.md"),
+            run.model_card(name, &identity, &sha256, rank, kept),
+        )?;
         let names = fs::read_dir(folder)?.flatten().map(|entry| entry.file_name());
         let mut record = identity.to_json();
         record["exported"] = names.map(|name| name.to_string_lossy().into_owned()).collect();

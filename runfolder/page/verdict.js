@@ -4,7 +4,7 @@ function drawVerdicts(runs) {
     const judged = sets.filter(({ verdict }) => verdict?.change);
     const unknown = judged.length === 0 && [
       html("b", {}, "Whether training helped is not known yet."),
-      " It takes complete scores of two checkpoints on the same tasks: run arc-train eval.",
+      " It takes complete scores of two checkpoints on the same tasks, under the same settings: run arc-train eval.",
     ];
     const sentences = [...judged.map(verdictOn), unknown, best && bestOfRl(best)].filter(Boolean);
     fill(byId("verdict"), {}, sentences.map((sentence) => html("p", {}, prefix, sentence)));

@@ -11,13 +11,14 @@ use crate::identity::{Identity, Steps};
 use crate::layout::{RESULT, read_versioned};
 
 impl RunFolder<'_> {
-    /// For the checkpoint of that name, whose weights have that checksum. A merged model comes with
-    /// the share of the update that it has kept.
+    /// For the checkpoint of that name, whose weights have that checksum and rank. A merged model
+    /// comes with the share of the update that it has kept.
     pub fn model_card(
         &self,
         checkpoint: &str,
         identity: &Identity,
         sha256: &str,
+        rank: u32,
         merged: Option<f64>,
     ) -> String {
         let model = self.model;
@@ -49,14 +50,14 @@ impl RunFolder<'_> {
              trained.\n\n\
              ## Serving\n\n{}\n## Scores\n\n{rounding}{}\n## Recipe\n\n{}",
             code(&name.file_name().unwrap_or_default().to_string_lossy()),
-            self.serving(merged.is_some()),
+            self.serving(rank, merged.is_some()),
             self.scores(sha256, identity),
             recipe(identity),
         )
     }
 
     /// vLLM takes no template from an adapter's folder unless it is told to.
-    fn serving(&self, is_merged: bool) -> String {
+    fn serving(&self, rank: u32, is_merged: bool) -> String {
         let base = match self.model.folder.revision {
             Some(_) => self.model.name(),
             None => "BASE_MODEL".to_owned(),
@@ -64,7 +65,7 @@ impl RunFolder<'_> {
         let model = if is_merged {
             ".".to_owned()
         } else {
-            let rank = self.config.lora.rank.next_power_of_two().max(8);
+            let rank = rank.next_power_of_two().max(8);
             format!("{base} --enable-lora --lora-modules trained=. --max-lora-rank {rank}")
         };
         let mut text = format!(

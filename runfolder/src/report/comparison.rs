@@ -28,6 +28,11 @@ pub(super) fn results(run: &Path) -> Result<Vec<(PathBuf, Value)>> {
                 let checkpoint = result["checkpoint"].as_str().unwrap_or_default();
                 result["checkpoint"] = format!("{checkpoint} under harness {digest}").into();
             }
+            let settings = result["settings"].clone();
+            let sets = result["sets"].as_array_mut().into_iter().flatten();
+            for set in sets.filter_map(Value::as_object_mut) {
+                set.insert("settings".into(), settings.clone());
+            }
             results.push((folder, result));
         } else if folder.join("episodes.jsonl").exists() {
             results.push((folder, Value::Null));

@@ -25,6 +25,7 @@ pub use self::reader::{calls_in, segments_in};
 use self::sources::sources;
 use self::summary::{differing_settings, names, summary};
 use crate::layout::read_versioned;
+use crate::manifest::MANIFEST;
 
 /// Finds the chat format of a run's model, from the run and the model's name if it has one. If that
 /// fails, the page shows no tokens of the run.
@@ -90,7 +91,7 @@ impl Report<'_> {
 
 /// The model that the run trains, or else the one that it has evaluated.
 fn model_of(run: &Path, results: &[(PathBuf, Value)]) -> Result<Option<String>> {
-    let manifest = run.join("manifest.json");
+    let manifest = run.join(MANIFEST);
     let manifest: Value = if manifest.exists() { read_versioned(&manifest)? } else { Value::Null };
     let evaluated = results
         .iter()

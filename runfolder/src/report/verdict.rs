@@ -10,13 +10,18 @@ use crate::layout::{checkpoints, is_name, name_of};
 use crate::ratings::Ratings;
 
 /// From each checkpoint's name and scores on one set, in the order of training. Only the run's
-/// own checkpoints count, and only complete scores. Null with fewer than two.
+/// own checkpoints count, and only complete scores under the last one's settings. Null with fewer
+/// than two.
 pub(super) fn of_set(table: &[(&Value, &Value)]) -> Value {
     let counts = |(checkpoint, set): &&(&Value, &Value)| {
         let is_complete = set["failed"].as_u64().unwrap_or(0) == 0;
         checkpoint.as_str().is_some_and(is_name) && is_complete && set["pass_at_1"].is_number()
     };
-    let own: Vec<_> = table.iter().filter(counts).collect();
+    let mut own: Vec<_> = table.iter().filter(counts).collect();
+    // Results of earlier releases name no settings.
+    if let Some(settings) = own.iter().map(|(_, set)| &set["settings"]).rfind(|it| !it.is_null()) {
+        own.retain(|(_, set)| set["settings"].is_null() || set["settings"] == *settings);
+    }
     let [(first_name, first), .., (last_name, last)] = own[..] else { return Value::Null };
 
     let merit = |set: &Value| {
