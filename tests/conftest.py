@@ -18,7 +18,7 @@ import pytest
 SHARED = Path(__file__).parents[2] / "shared" / "data"
 COMMAND = Path(sys.executable).with_name("arc-train")
 # For the stand-in servers and environments that a command starts as programs.
-os.environ["PYTHONPATH"] = str(Path(__file__).parents[1] / "checks")
+os.environ["PYTHONPATH"] = str(Path(__file__).parent / "checks")
 
 # Under `nohup` or `&` these are ignored, and commands that tests send them to would inherit that.
 # A handler is not inherited.

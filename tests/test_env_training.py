@@ -167,7 +167,7 @@ def test_the_same_class_trains_in_trl_on_the_same_tokens(doors, monkeypatch):
 
 def test_maths_is_played_with_the_python_tool(arc, tiny):
     """A tiny model cannot copy a number, so it always computes the first held-out answer."""
-    tools = json.loads((EXAMPLES.parent / "rollout/prompts/tools.json").read_text())
+    tools = json.loads((EXAMPLES.parent / "envs/prompts/tools.json").read_text())
     answer = pow(7, 900, 1009)
     steps = [assistant(calls=[calling("python", code="pow(7, 900, 1009)")]), tool(str(answer))]
     ends = [assistant(rf"\boxed{{{answer}}}"), assistant(rf"So 7 and 900 give \boxed{{{answer}}}.")]

@@ -38,7 +38,7 @@ def test_rl_raises_pass_at_1_on_unseen_puzzles_and_shuffled_rewards_do_not(arc, 
     arc("distill", CONFIG, f"--set=model.name={tiny}", "--set=episode.max_tokens=2000")
     (arc.folder / "model").mkdir()
     make(arc.folder / "model", phrases(read_lines(arc.folder / "runs/smollm2-rl/traces.jsonl")))
-    command = [sys.executable, ROOT / "checks/prove_learning.py", CONFIG, f"--seeds={SEED}"]
+    command = [sys.executable, ROOT / "tests/checks/prove_learning.py", CONFIG, f"--seeds={SEED}"]
     command += [f"--set={setting}" for setting in SETTINGS]
     done = subprocess.run(command, cwd=arc.folder, capture_output=True, text=True)
     print(done.stdout)

@@ -29,7 +29,7 @@ def test_the_score_and_the_frames_are_those_of_the_official_toolkit(arc, player)
     games, total = play(arc, "--games=games", f"--player={player}", "--max-actions=300")
 
     episodes = f"run/play/{player}/episodes.jsonl"
-    card = in_games_python(arc, "checks/official_scorecard.py", "games", episodes)
+    card = in_games_python(arc, "tests/checks/official_scorecard.py", "games", episodes)
     keys = ["score", "levels_completed", "actions", "resets"]
     assert card["same_frames"] and len(card["games"]) == 4
     for name, official in card["games"].items():

@@ -2,12 +2,12 @@
 //! `ARC_TRAIN_EVENTS` set. An event is a line of JSON on stderr after the record separator, which
 //! no other text of ours holds. Stderr reaches the caller through torchrun too.
 
+use arc_runfolder::Event;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Seek, SeekFrom, Write};
 use std::path::PathBuf;
 
-use arc_files::printable;
-use arc_setup::Event;
+use arc_data::files::printable;
 use rustix::process::{Signal, set_parent_process_death_signal};
 use serde_json::{Value, json};
 

@@ -5,16 +5,16 @@ use std::panic::{self, AssertUnwindSafe, PanicHookInfo};
 use std::sync::Once;
 
 use anyhow::Result;
-use arc_bindings::cluster::Reported;
-use arc_files::{BadInput, cause_and_hint};
+use arc_data::files::{hint_of, is_bad_input};
 use arc_model::{OutOfMemory, cause_of_panic};
 use arc_rollout::Cancelled;
 use parking_lot::Mutex;
 
+use crate::python::cluster::Reported;
 use crate::terminal::{self, ReaderLeft};
 
 /// Held back, as the work may be tried again with less.
-static OUT_OF_MEMORY: Mutex<Option<OutOfMemory>> = Mutex::new(None);
+static OUT_OF_MEMORY: Mutex<Option<anyhow::Error>> = Mutex::new(None);
 
 pub(crate) fn exit_status(command: impl FnOnce() -> Result<()>) -> i32 {
     panic::set_hook(Box::new(report_panic));
@@ -23,7 +23,7 @@ pub(crate) fn exit_status(command: impl FnOnce() -> Result<()>) -> i32 {
         Ok(Err(error)) if error.is::<ReaderLeft>() => return 0,
         Ok(Err(error)) => error,
         Err(_) => match OUT_OF_MEMORY.lock().take() {
-            Some(cause) => cause.into(),
+            Some(cause) => cause,
             None => return 1,
         },
     };
@@ -34,9 +34,8 @@ pub(crate) fn exit_status(command: impl FnOnce() -> Result<()>) -> i32 {
         terminal::note("interrupted");
         return 128 + signal as i32;
     }
-    let (cause, hint) = cause_and_hint(&error);
-    terminal::error(&cause, hint.as_deref());
-    if error.is::<BadInput>() { 2 } else { 1 }
+    terminal::error(&format!("{error:#}"), hint_of(&error));
+    if is_bad_input(&error) { 2 } else { 1 }
 }
 
 /// tch panics when libtorch fails, as it does when memory runs out. Threads that waited for the

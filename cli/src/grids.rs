@@ -1,8 +1,8 @@
 //! Grids in a terminal. A cell shows its digit on its colour, so nothing is lost without colours.
 
 use anstyle::{AnsiColor, RgbColor, Style};
-use arc_games::{Frame, SIDE};
-use arc_puzzles::{Grid, PALETTE};
+use arc_data::puzzles::{Grid, PALETTE};
+use arc_envs::games::{Frame, SIDE};
 
 const CELL: usize = 2;
 const GAP: usize = 4;
@@ -28,7 +28,7 @@ pub(crate) fn side_by_side(grids: &[(String, &Grid)]) -> String {
 /// A game's board, with two rows of pixels in a line. It does need colours.
 pub(crate) fn board(frame: &Frame) -> String {
     let colour = |x, y| {
-        let [red, green, blue] = arc_games::PALETTE[usize::from(frame.at(x, y))];
+        let [red, green, blue] = arc_envs::games::PALETTE[usize::from(frame.at(x, y))];
         RgbColor(red, green, blue)
     };
     let line = |y: usize| {

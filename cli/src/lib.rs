@@ -7,6 +7,7 @@ mod failure;
 mod grids;
 mod margin;
 mod progress;
+mod python;
 mod reference;
 mod table;
 mod terminal;
@@ -39,5 +40,5 @@ fn main(py: Python<'_>, arguments: Vec<OsString>) -> i32 {
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(main, module)?)?;
-    arc_bindings::api::add_to(module)
+    crate::python::api::add_to(module)
 }

@@ -3,9 +3,9 @@
 use std::fmt::Write;
 
 use anstyle::{AnsiColor, Style};
-use arc_files::printable;
+use arc_data::files::printable;
+use arc_data::traces::Message;
 use arc_jobs::Happening;
-use arc_traces::Message;
 
 /// Starts every line with its speaker's name, so that no text can pass for another's.
 #[derive(Default)]

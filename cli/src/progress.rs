@@ -1,11 +1,12 @@
 //! A job's progress: a bar on a terminal, and a line now and then in a log.
 
+use arc_runfolder::Event;
+use arc_runfolder::Progress;
 use std::io::IsTerminal;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use arc_files::printable;
-use arc_setup::{Event, Progress};
+use arc_data::files::printable;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use parking_lot::Mutex;
 

@@ -1,8 +1,8 @@
 use std::fmt::Write;
 
 use anstyle::Style;
-use arc_datasets::Spread;
-use arc_files::printable;
+use arc_data::files::printable;
+use arc_jobs::curation::Spread;
 
 /// Columns under a bold header. The first `labels` are aligned left, and the figures right.
 pub(crate) fn table(header: &[&str], labels: usize, rows: &[Vec<String>]) -> String {

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 
 use anstyle::{AnsiColor, Style};
 use anyhow::{Context, Result};
-use arc_files::printable;
+use arc_data::files::printable;
 use serde::Serialize;
 use serde_json::json;
 

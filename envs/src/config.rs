@@ -3,12 +3,13 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use arc_files::{bad_input, suggest};
-use arc_games::{GameSettings, instructions, wording_digest};
-use arc_rollout::{Harness, Prompt, PythonTool, tool_name};
-use arc_traces::{Message, python_json};
+use arc_data::files::{bad_input, suggest};
+use arc_data::traces::{Message, python_json};
+use arc_rollout::tool_name;
 use serde_json::{Value, json};
 
+use crate::games::{GameSettings, instructions, wording_digest};
+use crate::puzzles::{Harness, Prompt, PythonTool};
 use crate::settings::{CustomHarness, EnvKind, EnvSettings};
 use crate::task::Input;
 use crate::template::fill;

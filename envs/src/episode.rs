@@ -1,24 +1,22 @@
 //! One episode with a user's prompt, tools and rewards, around a row, or the `Env` of a puzzle
 //! or a game.
 
-use std::any::Any;
-
 use anyhow::{Context, Result};
-use arc_files::bad_input;
-use arc_games::GameTask;
+use arc_data::files::bad_input;
+use arc_data::traces::{Conversation, Message, ToolCall, ToolResult, Turn};
 use arc_masking::ChatFormat;
-use arc_puzzles::Puzzle;
 use arc_rollout::{
-    Ending, Env, EnvBuilder, EnvStart, Outcome, PythonSession, PythonTool, Segment, Trajectory,
-    tool_name, unknown_tool,
+    Ending, Env, EnvBuilder, EnvStart, Outcome, PythonSession, Segment, Trajectory, tool_name,
+    unknown_tool,
 };
 use arc_sandbox::{Sandbox, Start, excerpt};
-use arc_traces::{Conversation, Message, ToolCall, ToolResult};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::config::EnvConfig;
+use crate::games::GameTask;
 use crate::leaks::ROW_KEY;
+use crate::puzzles::{PuzzleTask, PythonTool};
 use crate::rows::Row;
 use crate::scoring::{Finished, Scores, score_group};
 use crate::task::Input;
@@ -35,7 +33,7 @@ pub(crate) struct CustomTask<'a> {
 }
 
 pub(crate) enum Base<'a> {
-    Puzzle(Box<dyn EnvBuilder + 'a>),
+    Puzzle(PuzzleTask<'a>),
     Game(&'a Row, GameTask<'a>),
     Row(&'a Row, Option<&'a Sandbox>),
 }
@@ -96,17 +94,9 @@ impl EnvBuilder for CustomTask<'_> {
         }
     }
 
-    fn input(&self) -> &dyn Any {
-        match &self.base {
-            Base::Puzzle(puzzle) => puzzle.input(),
-            Base::Game(_, game) => game.input(),
-            Base::Row(..) => &(),
-        }
-    }
-
     fn augmented(&self, seed: u64) -> Option<Box<dyn EnvBuilder + '_>> {
         let Base::Puzzle(puzzle) = &self.base else { return None };
-        Some(Box::new(CustomTask { base: Base::Puzzle(puzzle.augmented(seed)?), ..*self }))
+        Some(Box::new(CustomTask { base: Base::Puzzle(puzzle.variation(seed)), ..*self }))
     }
 
     fn answers(&self) -> usize {
@@ -124,7 +114,7 @@ impl Env for CustomEnv<'_> {
         note("harness", config.record());
         let (input, for_tools) = match base {
             Base::Puzzle(builder) => {
-                let puzzle: &Puzzle = builder.input().downcast_ref().context("it is no puzzle")?;
+                let puzzle = &builder.problem.puzzle;
                 let test: Vec<_> =
                     puzzle.test_inputs.iter().map(|input| json!({"input": input})).collect();
                 (Input::Puzzle(puzzle), json!({"train": puzzle.train, "test": test}))
@@ -160,8 +150,20 @@ impl Env for CustomEnv<'_> {
         Ok(opening)
     }
 
-    fn observation(&mut self) -> &dyn Any {
-        self.base.observation()
+    fn begin_turn(&mut self) {
+        self.base.begin_turn();
+    }
+
+    fn prompt_pictures(&self) -> Result<Vec<Vec<u8>>> {
+        self.base.prompt_pictures()
+    }
+
+    fn state_picture(&self) -> Result<Option<Vec<u8>>> {
+        self.base.state_picture()
+    }
+
+    fn teacher_turn(&mut self, segment: &Segment) -> Result<Turn> {
+        self.base.teacher_turn(segment)
     }
 
     fn call(&mut self, call: &ToolCall) -> Result<ToolResult> {

@@ -7,8 +7,8 @@
 use std::collections::HashMap;
 
 use anyhow::Result;
-use arc_files::Fingerprint;
-use arc_traces::{Conversation, Message};
+use arc_data::files::Fingerprint;
+use arc_data::traces::{Conversation, Message};
 
 use crate::config::EnvConfig;
 use crate::task::EnvTask;

@@ -5,14 +5,17 @@
 
 mod config;
 mod episode;
+pub mod games;
 mod leaks;
 mod loaded;
 mod preamble;
+pub mod puzzles;
 mod rows;
 mod scoring;
 mod settings;
 mod task;
 mod template;
+mod trained_on;
 mod workers;
 
 pub use config::EnvConfig;
@@ -22,4 +25,5 @@ pub use preamble::Preamble;
 pub use rows::{Row, read_rows};
 pub use settings::{CustomHarness, EnvKind, EnvSettings};
 pub use task::{Content, EnvTask, fingerprint};
+pub use trained_on::{TrainedOn, TrainedTasks};
 pub use workers::Warn;

@@ -1,20 +1,22 @@
 //! An environment whose code has been imported and checked.
 
+use arc_data::files::is_bad_input;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
-use arc_files::{BadInput, bad_input, suggest};
-use arc_games::{Engine, GameSettings, GameTask, Watcher};
-use arc_rollout::{CancellationToken, EnvBuilder, PuzzleRunner, PythonTool, tool_name};
+use arc_data::files::{bad_input, suggest};
+use arc_data::traces::Conversation;
+use arc_rollout::{CancellationToken, EnvBuilder, tool_name};
 use arc_sandbox::Isolation;
-use arc_traces::Conversation;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::config::EnvConfig;
 use crate::episode::{Base, CustomTask};
+use crate::games::{Engine, GameSettings, GameTask, Watcher};
+use crate::puzzles::{PuzzleRunner, PythonTool};
 use crate::rows::Row;
 use crate::settings::EnvSettings;
 use crate::task::{Content, EnvTask};
@@ -119,7 +121,7 @@ impl LoadedEnv {
         };
         let (config, workers) = (&self.config, self.workers.as_ref());
         Ok(match base {
-            Base::Puzzle(builder) if config.is_plain() => builder,
+            Base::Puzzle(builder) if config.is_plain() => Box::new(builder),
             base => Box::new(CustomTask { config, workers, tools: &self.tools, base }),
         })
     }
@@ -154,7 +156,7 @@ impl LoadedEnv {
 fn describe(workers: &WorkerPool) -> Result<Description> {
     let mut worker = workers.lease()?;
     let description = worker.ask("starting the environment", &json!({"do": "describe"}));
-    let description = description.map_err(|error| match error.is::<BadInput>() {
+    let description = description.map_err(|error| match is_bad_input(&error) {
         true => error,
         false => bad_input(format!("{error:#}"), "try the class by hand"),
     })?;

@@ -1,8 +1,8 @@
 //! The system prompt and tool schemas that a model was really shown, whoever made its traces.
 
+use arc_data::traces::{Conversation, Message, python_json};
 use arc_rollout::tool_name;
 use arc_sandbox::excerpt;
-use arc_traces::{Conversation, Message, python_json};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 

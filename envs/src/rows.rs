@@ -4,10 +4,11 @@ use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 
 use anyhow::Result;
-use arc_files::{Fingerprint, bad_input, data_files, read_table};
-use arc_games::GameSpec;
-use arc_traces::{Message, Turn, media_field, remove_nulls};
+use arc_data::files::{Fingerprint, bad_input, data_files, read_table};
+use arc_data::traces::{Message, Turn, media_field, remove_nulls};
 use serde_json::{Map, Value};
+
+use crate::games::GameSpec;
 
 const ID_KEYS: [&str; 2] = ["id", "task_id"];
 /// How a text starts that a chat template has been applied to.
@@ -26,7 +27,6 @@ const HINT: &str =
     "a row is an object, whose optional `prompt` is text or a list of `{role, content}`";
 
 #[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
 pub struct Row {
     /// Its `id` or `task_id`, or else its source's name and its number there.
     pub id: String,

@@ -1,10 +1,10 @@
 //! What reward functions are given, in TRL's shape, and the weighted sum of what they return.
 
 use anyhow::{Context, Result, ensure};
+use arc_data::traces::{Conversation, Message};
 use arc_masking::ChatFormat;
 use arc_rollout::{EnvBuilder, EnvStart, Outcome, Segment, Trajectory, with_retries};
 use arc_sandbox::excerpt;
-use arc_traces::{Conversation, Message};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 

@@ -6,7 +6,6 @@ use smart_default::SmartDefault;
 /// The `[env]` section of a config, or one of `[envs]`.
 #[derive(Clone, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
 pub struct EnvSettings {
     /// What the tasks are.
     pub kind: EnvKind,
@@ -47,7 +46,6 @@ pub struct EnvSettings {
 /// A kind of environment.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-#[non_exhaustive]
 pub enum EnvKind {
     /// ARC's.
     #[default]
@@ -63,7 +61,6 @@ pub enum EnvKind {
 /// The keys of `[harness]` that hold a user's own text and code.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
 pub struct CustomHarness {
     /// A system prompt.
     pub system: Option<String>,

@@ -1,12 +1,11 @@
-use arc_files::Fingerprint;
-use arc_puzzles::{Problem, Puzzle};
+use arc_data::files::Fingerprint;
+use arc_data::puzzles::{Problem, Puzzle};
 use serde_json::Value;
 
 use crate::rows::Row;
 
 /// A task, with the environment that it is played in.
 #[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
 pub struct EnvTask {
     /// The environment's name. `None` is the config's `[env]`.
     pub env: Option<String>,
@@ -68,7 +67,7 @@ impl EnvTask {
 }
 
 /// Identifies tasks whatever their order. For the puzzles of `[env]` it is
-/// [`arc_puzzles::fingerprint`], which runs have stored.
+/// [`arc_data::puzzles::fingerprint`], which runs have stored.
 pub fn fingerprint<'a>(tasks: impl IntoIterator<Item = &'a EnvTask>) -> String {
     let of_task = |task: &EnvTask| {
         let content = match &task.content {

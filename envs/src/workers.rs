@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use arc_files::{MAX_RECORD_BYTES, bad_input};
+use arc_data::files::{MAX_RECORD_BYTES, bad_input};
 use arc_rollout::{CancellationToken, FatalError};
 use arc_sandbox::ForkServer;
 use parking_lot::{Condvar, Mutex};

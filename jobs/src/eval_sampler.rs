@@ -1,17 +1,18 @@
 //! A checkpoint or the teacher, sampled as `[eval]` says. One model serves all checkpoints.
 
+use arc_data::files::failure;
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
+use arc_data::files::Fingerprint;
 use arc_envs::EnvTask;
-use arc_files::Fingerprint;
 use arc_masking::ChatFamily;
 use arc_model::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, Decoder, Truncation};
 use arc_runfolder::{Identity, RunFolder, TEACHER};
 use arc_settings::{EvalSettings, Purpose, SamplerChoice};
-use arc_setup::{Environments, Inference, Puzzles, Setup, TeacherClients, Teachers, Workers};
 use serde_json::{Value, json};
 
+use crate::setup::{Environments, Inference, Puzzles, Setup, TeacherClients, Teachers, Workers};
 use crate::student::{begin_student, publish, read_adapter_file, serving_folder};
 
 pub(crate) struct EvalSampler<'a> {
@@ -33,7 +34,7 @@ impl<'a> EvalSampler<'a> {
         tasks: impl IntoIterator<Item = &'t EnvTask>,
     ) -> Result<Self> {
         let (workers, teachers, puzzles) = (setup.workers(), setup.teachers(), setup.puzzles());
-        let (settings, run) = (&setup.config.eval, RunFolder::of(setup));
+        let (settings, run) = (&setup.config.eval, setup.run_folder());
         let environments = Environments::load(puzzles, tasks)?;
         Ok(Self {
             workers,
@@ -103,7 +104,12 @@ impl<'a> EvalSampler<'a> {
             publish(&mut **self.student.insert(student), run, adapter)?;
         }
         let is_same = self.fingerprint(name, adapter)? == policy;
-        ensure!(is_same, "{name} changed while it was being read\nhint: run the command again");
+        if !is_same {
+            return Err(failure(
+                format!("{name} changed while it was being read"),
+                "run the command again",
+            ));
+        }
         let clients = self.teachers.connect(name == TEACHER, folder, &|_| true)?;
         clients.probe().map(|()| clients)
     }

@@ -1,16 +1,17 @@
 //! A checkpoint as a folder that transformers and the inference servers load.
 
+use arc_data::files::failure;
+use arc_runfolder::BaseModel;
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
-use arc_files::{
+use anyhow::{Context, Result};
+use arc_data::files::{
     bad_input, check_not_input, read_json, sha256_of, write_file, write_folder, write_json,
 };
 use arc_masking::ChatFormat;
 use arc_model::{ADAPTER_WEIGHTS, Adapter, LoraSettings, Precision, Quantization, Runtime};
 use arc_runfolder::{ADAPTER_RECORD, RunFolder, read_versioned};
-use arc_setup::BaseModel;
 use serde_json::{Map, Value, json};
 
 const TEMPLATE: &str = "chat_template.jinja";
@@ -71,7 +72,12 @@ pub(crate) fn export(
         };
         // Training may have published another adapter under that name.
         let is_same = sha256_of(&weights)? == sha256;
-        ensure!(is_same, "{name} changed while it was being read\nhint: run the command again");
+        if !is_same {
+            return Err(failure(
+                format!("{name} changed while it was being read"),
+                "run the command again",
+            ));
+        }
         write_tokenizer(&model.format, &base, folder)?;
         write_file(
             &folder.join("README.md"),

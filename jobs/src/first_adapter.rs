@@ -3,12 +3,12 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use arc_data::files::Fingerprint;
 use arc_envs::Preamble;
-use arc_files::Fingerprint;
 use arc_model::{ADAPTER_WEIGHTS, Adapter, Decoder, LoraSettings};
 use arc_runfolder::{Identity, RunFolder};
-use arc_setup::Workers;
 
+use crate::setup::Workers;
 use crate::student::read_adapter_file;
 
 pub(crate) struct FirstAdapter<'a> {

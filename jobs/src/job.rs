@@ -2,20 +2,20 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use arc_datasets::{Verdicts, Yield};
 use arc_envs::EnvTask;
-use arc_games::{GameResult, Watcher};
-use arc_ranks::Collective;
+use arc_envs::games::{GameResult, Watcher};
+use arc_envs::puzzles::generators::Verdicts;
 use arc_rollout::Trajectory;
 use arc_runfolder::{RunFolder, TEACHER, legacy_chat_format};
 use arc_settings::Config;
-use arc_setup::{Environments, Host, Machine, Plan, Servers, Setup};
+use arc_trainer::ranks::Collective;
 
-use crate::distill::{DistillPilot, Distiller};
+use crate::distill::{DistillPilot, Distiller, Yield};
 use crate::eval::{Evaluation, Evaluator, play_games};
 use crate::export::{ExportKind, export};
 use crate::iterate::rounds;
 use crate::rl::{self, Pilot, RlSetup};
+use crate::setup::{Environments, Host, Machine, Plan, Servers, Setup};
 use crate::sft::sft;
 use crate::solve::{Listener, solve};
 use crate::submit::{Deadline, SubmissionFile, submit};
@@ -225,6 +225,6 @@ impl Job {
     }
 
     fn run(&self) -> RunFolder<'_> {
-        RunFolder::of(&self.0)
+        self.0.run_folder()
     }
 }

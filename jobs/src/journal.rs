@@ -5,9 +5,9 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use arc_data::files::{JsonLog, bad_input, read_records};
+use arc_envs::games::{GAME_KEY, GameResult};
 use arc_envs::{Content, EnvTask, fingerprint};
-use arc_files::{JsonLog, bad_input, read_records};
-use arc_games::{GAME_KEY, GameResult};
 use arc_rewards::Attempt;
 use arc_rollout::{Ending, Trajectory};
 use arc_runfolder::{RunFolder, calls_in, segments_in};

@@ -1,7 +1,7 @@
 //! The loops that a config describes: `distill`, `sft`, `rl`, `eval`, `play`, `solve`, `submit` and `export`.
 //! [`Job`] hands each the parts that it uses. This crate knows nothing of arguments, terminals or Python.
 
-mod compat;
+pub mod curation;
 mod distill;
 mod eval;
 mod eval_sampler;
@@ -12,6 +12,7 @@ mod job;
 mod journal;
 mod play;
 mod rl;
+pub mod setup;
 mod sft;
 mod solve;
 mod strategy;
@@ -19,8 +20,7 @@ mod student;
 mod submit;
 mod synthesize;
 
-pub use compat::*;
-pub use distill::DistillPilot;
+pub use distill::{DistillPilot, Yield};
 pub use eval::{
     EqualTokens, Evaluation, Scores, SetScores, Spending, StrategyDifference, StrategyScores,
 };

@@ -1,21 +1,20 @@
 //! Plays ARC-AGI-3's games with a player that needs no model, and so with nothing of a [`crate::Job`].
 
+use arc_runfolder::Progress;
 use std::io::Write;
 use std::path::Path;
 
 use anyhow::Result;
-use arc_files::AtomicFile;
-use arc_games::{Engine, Game, GameResult, GameSpec, Watcher, outcome_of};
-use arc_players::{Player, RandomPlayer, Router, play};
+use arc_data::files::AtomicFile;
+use arc_envs::games::players::{Player, RandomPlayer, Router, play};
+use arc_envs::games::{Engine, Game, GameResult, GameSpec, Watcher, outcome_of};
 use arc_rollout::{episode_seed, in_parallel};
 use arc_runfolder::PLAY;
 use arc_settings::Config;
-use arc_setup::Progress;
 use serde::Serialize;
 use serde_json::json;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Baseline {
     Explorer,
     Random,
@@ -23,7 +22,6 @@ pub enum Baseline {
 
 /// The last line of `play --json`.
 #[derive(Clone, Copy, Debug, Serialize)]
-#[non_exhaustive]
 pub struct Scorecard {
     /// The official one: the mean over the games, from 0 to 1.
     pub score: f64,

@@ -3,16 +3,15 @@
 use std::time::Instant;
 
 use anyhow::Result;
-use arc_ranks::WorkerGroup;
-use arc_runfolder::{RunFolder, Stage, StageSpec, resume_trainer};
+use arc_runfolder::{RunFolder, Stage, StageSpec};
 use arc_settings::SftSettings;
-use arc_setup::{Datasets, Workers};
-use arc_trainer::{Objective, Sample, Schedule, Trainer, Update};
+use arc_trainer::ranks::WorkerGroup;
+use arc_trainer::{LossConfig, Sample, Schedule, Trainer, Update};
 use serde_json::json;
 
 use crate::first_adapter::FirstAdapter;
+use crate::setup::{Datasets, Workers};
 
-#[non_exhaustive]
 pub struct SftStep {
     pub step: u64,
     pub batch: Vec<Sample>,
@@ -30,7 +29,7 @@ pub fn fine_tune(
 ) -> Result<()> {
     for (step, batch) in batches {
         let started = Instant::now();
-        let update = workers.measure(trainer, &batch, Objective::default())?;
+        let (update, _) = workers.forward_backward(trainer, &batch, LossConfig::default())?;
         trainer.apply(&update, schedule.at(step));
         let seconds = started.elapsed().as_secs_f64();
         on_step(trainer, SftStep { step, batch, update, seconds })?;
@@ -71,15 +70,17 @@ pub(crate) fn sft(
         checkpoint_every,
         resume_from: None,
     };
-    let mut stage = Stage::open(run, workers, spec, &data.tasks)?;
+    let mut stage = Stage::open(run, workers.peak_memory, spec, &data.tasks)?;
     let decoder = workers.load_decoder(false)?;
     let first = || start.load(&decoder);
-    let mut trainer = resume_trainer(workers, &decoder, stage.newest_checkpoint(), first)?;
+    let mut trainer = workers.resume_trainer(&decoder, stage.newest_checkpoint(), first)?;
     let (group, throughput) = (workers.group(&decoder), workers.throughput(lora));
 
     // The command may have been killed between the last step and its verdict.
     stage.check_divergence(&trainer)?;
+    workers.catch_signals()?;
     let steps = stage.begin(&trainer)?;
+    workers.check_cancellation(&stage)?;
     let mut order = data.batches(*batch_size, seed);
     let batches = steps.map(|step| (step, order.at(step)));
     let result = fine_tune(group, &mut trainer, schedule, batches, |trainer, done| {
@@ -100,6 +101,7 @@ pub(crate) fn sft(
         }
         let status = format!("loss {loss:.4}, {:.0} tokens/s", work.0 as f64 / seconds);
         stage.end_step(trainer, (status, figures))?;
+        workers.check_cancellation(&stage)?;
         stage.check_divergence(trainer)
     });
     stage.finish(&trainer, result)

@@ -1,17 +1,16 @@
 //! One episode, streamed as it happens.
 
-use std::any::Any;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Context, Result};
+use arc_data::traces::Message;
 use arc_envs::EnvTask;
 use arc_masking::{ChatFormat, Tokens};
-use arc_rollout::{Agent, EpisodeSpec, EpisodeStart, Policy, Reply, Segment, Trajectory};
+use arc_rollout::{Agent, Env, EpisodeSpec, EpisodeStart, Policy, Reply, Segment, Trajectory};
 use arc_runfolder::{RunFolder, TEACHER};
 use arc_settings::Purpose;
-use arc_setup::{Environments, Teachers, Workers};
-use arc_traces::Message;
 
+use crate::setup::{Environments, Teachers, Workers};
 use crate::student::{publish, start_student};
 
 pub enum Happening<'a> {
@@ -92,7 +91,7 @@ impl Policy for Streaming<'_> {
         1
     }
 
-    fn start<'a>(&'a self, episode: EpisodeStart<'a>) -> Result<Box<dyn Agent + 'a>> {
+    fn start(&self, episode: EpisodeStart) -> Result<Box<dyn Agent + '_>> {
         Ok(Box::new(StreamingAgent { streaming: self, agent: self.policy.start(episode)? }))
     }
 }
@@ -103,8 +102,8 @@ struct StreamingAgent<'a> {
 }
 
 impl Agent for StreamingAgent<'_> {
-    fn observe(&mut self, observation: &dyn Any) {
-        self.agent.observe(observation);
+    fn observe(&mut self, env: &mut dyn Env, segment: &Segment) -> Result<()> {
+        self.agent.observe(env, segment)
     }
 
     fn reply(&mut self, segment: &Segment, max_tokens: usize) -> Result<Reply> {

@@ -4,11 +4,12 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use arc_files::bad_input;
+use arc_data::files::bad_input;
 use arc_model::LoraSettings;
 use arc_runfolder::RunFolder;
 use arc_settings::Purpose;
-use arc_setup::{Inference, Starting, Workers};
+
+use crate::setup::{Inference, Starting, Workers};
 
 /// `first` is the adapter that will be published first.
 pub(crate) fn start_student<'a>(

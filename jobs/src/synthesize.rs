@@ -1,10 +1,12 @@
+use arc_data::files::failure;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use arc_datasets::{CONCEPTS, Synthesis, Verdicts};
-use arc_files::{bad_input, read_text};
+use arc_data::files::{bad_input, read_text};
+use arc_envs::puzzles::generators::{CONCEPTS, Synthesis, Verdicts};
 use arc_runfolder::RunFolder;
-use arc_setup::{Puzzles, Teachers, usage_note};
+
+use crate::setup::{Puzzles, Teachers, usage_note};
 
 pub(crate) fn synthesize(
     run: RunFolder,
@@ -54,6 +56,6 @@ pub(crate) fn synthesize(
     let counts: Vec<String> =
         verdicts.iter().map(|(verdict, count)| format!("{count} {verdict}")).collect();
     run.progress.note(format!("{}: {}", out.display(), counts.join(", ")));
-    ensure!(kept(&verdicts) > 0, "no program was kept\nhint: provenance.jsonl there says why");
+    ensure!(kept(&verdicts) > 0, failure("no program was kept", "provenance.jsonl there says why"));
     Ok(verdicts)
 }

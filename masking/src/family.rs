@@ -7,7 +7,6 @@ use serde::{Deserialize, Serialize};
 
 /// Models that share a chat format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[non_exhaustive]
 pub enum ChatFamily {
     /// Qwen3, and ChatML models that have no tools of their own.
     #[serde(rename = "qwen3")]

@@ -6,8 +6,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use arc_files::{bad_input, read_json};
-use arc_traces::{Conversation, Message, SAMPLED_TURNS, Turn};
+use arc_data::files::{bad_input, read_json};
+use arc_data::traces::{Conversation, Message, SAMPLED_TURNS, Turn};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 

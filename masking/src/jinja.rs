@@ -1,6 +1,6 @@
 //! Jinja as transformers runs it, and those of its filters that the formats imitate.
 
-use arc_traces::python_json;
+use arc_data::traces::python_json;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Kwargs;
 use minijinja::{Environment, Error, ErrorKind, Value};

@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use arc_files::{bad_input, read_json, read_text};
-use arc_traces::{Message, ToolCall};
+use arc_data::files::{bad_input, read_json, read_text};
+use arc_data::traces::{Message, ToolCall};
 use serde_json::{Map, Value, json};
 
 use crate::jinja::{DATE, Template};

@@ -1,7 +1,7 @@
 //! The steps of reading a sampled turn that families share. Where the vocabulary has a token for
 //! a tag, only that token is the tag; its spelling in ordinary tokens is text.
 
-use arc_traces::{ToolCall, Turn};
+use arc_data::traces::{ToolCall, Turn};
 
 use crate::vocabulary::Vocabulary;
 

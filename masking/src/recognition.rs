@@ -5,8 +5,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
-use arc_files::bad_input;
-use arc_traces::{Message, ToolCall, ToolResult, Turn};
+use arc_data::files::bad_input;
+use arc_data::traces::{Message, ToolCall, ToolResult, Turn};
 use serde_json::{Map, Value, json};
 
 use crate::families::{Gemma4, Harmony, Llama3, Qwen2_5, Qwen3, Qwen3_5, Syntax};

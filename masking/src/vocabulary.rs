@@ -2,7 +2,7 @@ use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
 use anyhow::{Result, anyhow};
-use arc_files::{bad_input, read_text};
+use arc_data::files::{bad_input, read_text};
 use tokenizers::{AddedToken, AddedVocabulary, Encoding, Tokenizer};
 
 use crate::tokens::{Role, Tokens};

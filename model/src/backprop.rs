@@ -11,7 +11,6 @@ use crate::memory_plan::{MemoryPlan, SavedTensors};
 
 /// What a loss does with the entropy of the whole distribution at each target.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum EntropyUse {
     None,
     Measured,
@@ -51,17 +50,8 @@ impl<'a> Backprop<'a> {
 
     /// Adds the gradient of `loss`, which maps the log-probabilities of the rows' targets to one
     /// number. The rows must have at least one target between them.
+    /// `loss` also gets the entropy at each target, if that is asked for.
     pub fn accumulate(
-        &self,
-        rows: &[Row],
-        prefix: Option<&mut Prefix>,
-        loss: impl FnOnce(&Tensor) -> Tensor,
-    ) {
-        self.accumulate_with(rows, prefix, EntropyUse::None, |logprobs, _| loss(logprobs));
-    }
-
-    /// The same, where `loss` also gets the entropy at each target, if that is asked for.
-    pub fn accumulate_with(
         &self,
         rows: &[Row],
         prefix: Option<&mut Prefix>,

@@ -2,7 +2,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
-use arc_files::{bad_input, read_json};
+use arc_data::files::{bad_input, read_json};
 use arc_ops::Shapes;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};

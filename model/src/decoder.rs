@@ -23,11 +23,11 @@ pub struct Decoder {
 impl Decoder {
     /// Loads a model from a folder in transformers' layout, on the native back end.
     pub fn load(folder: &Path, runtime: Runtime) -> Result<Self> {
-        Self::load_as(folder, ModelConfig::load(folder)?, runtime)
+        Self::load_with_config(folder, ModelConfig::load(folder)?, runtime)
     }
 
     /// The same, for the folder's config after [`ModelConfig::varied`].
-    pub fn load_as(folder: &Path, config: ModelConfig, runtime: Runtime) -> Result<Self> {
+    pub fn load_with_config(folder: &Path, config: ModelConfig, runtime: Runtime) -> Result<Self> {
         ensure!(config.is_native(), "this config is for the transformers back end");
         let (layers, head) =
             Native::load(&TensorFiles::of_model(folder)?, config.clone(), runtime)?;

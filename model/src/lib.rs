@@ -9,7 +9,6 @@
 mod adapter;
 mod backbone;
 mod backprop;
-mod compat;
 mod config;
 mod decoder;
 mod flops;
@@ -30,11 +29,10 @@ mod tying;
 mod weights;
 
 pub use adapter::{Adapter, LoraSettings};
-pub use arc_kernels::PAGE_TOKENS;
+pub use arc_ops::kernels::PAGE_TOKENS;
 pub use arc_ops::{OutOfMemory, catch_failure, cause_of_panic};
 pub use backbone::{Context, Prefix, Row};
 pub use backprop::{Backprop, EntropyUse};
-pub use compat::*;
 pub use config::{ModelConfig, Quantization};
 pub use decoder::Decoder;
 pub use flops::Flops;

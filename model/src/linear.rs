@@ -1,7 +1,7 @@
 //! The frozen weights of a group of projections, stacked into one matrix.
 
 use anyhow::Result;
-use arc_files::bad_input;
+use arc_data::files::bad_input;
 use arc_ops::{Fp8, Nf4, Ops, PackedMatrix};
 use tch::{Kind, Tensor};
 

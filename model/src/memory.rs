@@ -27,7 +27,6 @@ pub struct Workload {
 
 /// The bytes of one pass at its peak.
 #[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
 pub struct PassMemory {
     /// What stays on the device until the backward pass has passed each layer.
     pub kept: u64,

@@ -16,7 +16,6 @@ pub enum SavedTensors {
 /// How many layers recompute or offload. They are always the first ones: the last layers go
 /// backward first, so their memory is free again by the time that recomputing needs room.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
 pub struct MemoryPlan {
     /// These keep their input and attention's result, and recompute three of their four products.
     pub without_products: usize,
@@ -28,7 +27,6 @@ pub struct MemoryPlan {
 
 /// The memory that training may fill.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct MemoryBudget {
     /// For activations and temporaries: the device's, less the weights and the optimiser's state.
     pub device_bytes: u64,

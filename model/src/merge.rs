@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use arc_files::{read_json, write_json};
+use arc_data::files::{read_json, write_json};
 use serde_json::{Map, Value, json};
 use tch::{Device, Kind, Tensor};
 

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::Result;
-use arc_files::{bad_input, read_json, write_json};
+use arc_data::files::{bad_input, read_json, write_json};
 use serde_json::{Value, json};
 
 use crate::adapter::{Adapter, LoraSettings};

@@ -1,7 +1,7 @@
 use std::fmt;
 
 use anyhow::Result;
-use arc_kernels::Kernels;
+use arc_ops::kernels::Kernels;
 use arc_ops::{AttentionBackend, Cpu, Ops, Plain, Triton};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -28,7 +28,6 @@ pub enum Precision {
 /// Which implementation of a decoder's operations runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-#[non_exhaustive]
 pub enum KernelChoice {
     /// Triton kernels on a GPU, and our own on the CPUs that they cover.
     #[default]

@@ -1,7 +1,7 @@
 //! Which layers an adapter is on, and the order of its matrices.
 
 use anyhow::Result;
-use arc_files::{bad_input, suggest};
+use arc_data::files::{bad_input, suggest};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -11,7 +11,6 @@ use crate::config::ModelConfig;
 /// The other key of `[lora]`. [`crate::LoraSettings`] is `Copy`, and so holds no text.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
 pub struct LoraTargets {
     /// The layers that are adapted, by the ends of their names, such as `q_proj`. `experts` stands
     /// for a mixture's experts. By default every linear layer of the blocks, but for routers.

@@ -8,7 +8,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use arc_files::{AtomicFile, Fingerprint, bad_input, read_json};
+use arc_data::files::{AtomicFile, Fingerprint, bad_input, read_json};
 use arc_ops::{PINNED_PIECE_BYTES, upload_with};
 use memmap2::Mmap;
 use rayon::prelude::*;

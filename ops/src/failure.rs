@@ -4,29 +4,30 @@ use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use anyhow::{Result, anyhow};
+use arc_data::files::failure;
 use tch::TchError;
 
+/// Marks an error whose cause is a lack of memory.
 #[derive(Debug, thiserror::Error)]
-#[error(
-    "memory ran out: {0}\nhint: `arc-train plan` names the setting to change, such as \
-     `episode.max_tokens`, `sft.max_tokens` or `sampler.memory_gb`; then run the command again"
-)]
-pub struct OutOfMemory(String);
+#[error("memory ran out")]
+pub struct OutOfMemory;
 
 impl OutOfMemory {
-    /// From a panic's payload, if that was its cause.
-    pub fn of_panic(payload: &(dyn Any + Send)) -> Option<Self> {
+    /// The marked error for a panic's payload, if a lack of memory was its cause.
+    pub fn of_panic(payload: &(dyn Any + Send)) -> Option<anyhow::Error> {
         Self::of_cause(cause_of_panic(payload))
     }
 
-    /// The same from an error of libtorch's or of Python's.
-    pub fn of_error(error: &anyhow::Error) -> Option<Self> {
+    /// The marked error for one of libtorch's or Python's, if a lack of memory was its cause.
+    pub fn of_error(error: &anyhow::Error) -> Option<anyhow::Error> {
         Self::of_cause(first_line(&error.root_cause().to_string()))
     }
 
-    fn of_cause(cause: &str) -> Option<Self> {
+    fn of_cause(cause: &str) -> Option<anyhow::Error> {
         let signs = ["out of memory", "can't allocate memory", "not enough memory", "bad_alloc"];
-        signs.iter().any(|sign| cause.contains(sign)).then(|| Self(cause.to_owned()))
+        let hint = "`arc-train plan` names the setting to change, such as `episode.max_tokens`, \
+            `sft.max_tokens` or `sampler.memory_gb`; then run the command again";
+        signs.iter().any(|sign| cause.contains(sign)).then(|| failure(cause, hint).context(Self))
     }
 }
 
@@ -40,7 +41,7 @@ pub fn catch_failure<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
         Ok(result) => return result,
     };
     let other = || anyhow!("the computation failed: {cause}");
-    Err(OutOfMemory::of_cause(&cause).map_or_else(other, Into::into))
+    Err(OutOfMemory::of_cause(&cause).unwrap_or_else(other))
 }
 
 /// A panic's cause, without libtorch's stack trace.

@@ -12,6 +12,7 @@ mod cpu;
 mod failure;
 mod fallback;
 mod fp8;
+pub mod kernels;
 mod kv_cache;
 mod libtorch;
 pub mod mailbox;

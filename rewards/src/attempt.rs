@@ -1,7 +1,7 @@
 //! Runs a program on a puzzle. Nothing here is given the answers, so none can reach the sandbox.
 
 use anyhow::Result;
-use arc_puzzles::{Grid, Pair, Puzzle};
+use arc_data::puzzles::{Grid, Pair, Puzzle};
 use arc_sandbox::{Sandbox, Session, Start};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use arc_puzzles::Grid;
+use arc_data::puzzles::Grid;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -67,7 +67,7 @@ fn tally<'a>(attempts: &[&'a Attempt], input: usize) -> Vec<(&'a Grid, usize, us
 
 #[cfg(test)]
 mod tests {
-    use arc_puzzles::Grid;
+    use arc_data::puzzles::Grid;
 
     use super::{Attempt, Choice, agreement};
 

@@ -1,4 +1,4 @@
-use arc_puzzles::Grid;
+use arc_data::puzzles::Grid;
 
 /// How many attempts the official metric allows for each test output.
 pub const ATTEMPTS: usize = 2;
@@ -40,7 +40,7 @@ pub fn pass_at_of_counts(k: usize, count: usize, right: &[usize]) -> Option<f64>
 
 #[cfg(test)]
 mod tests {
-    use arc_puzzles::Grid;
+    use arc_data::puzzles::Grid;
 
     use super::{pass_at, task_score};
 

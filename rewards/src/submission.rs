@@ -6,8 +6,8 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::Result;
-use arc_files::{bad_input, data_files, parse_json, read_text, write_file};
-use arc_puzzles::{Grid, Task};
+use arc_data::files::{bad_input, data_files, parse_json, read_text, write_file};
+use arc_data::puzzles::{Grid, Task};
 use serde::Serialize;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};

@@ -1,7 +1,7 @@
 use anyhow::Result;
+use arc_data::traces::{Message, ToolResult};
 use arc_masking::ChatFormat;
 use arc_sandbox::excerpt;
-use arc_traces::{Message, ToolResult};
 
 use crate::segment::Segment;
 

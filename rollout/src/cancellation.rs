@@ -6,6 +6,7 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use arc_data::files::failure;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 const NO_SIGNAL: usize = usize::MAX;
@@ -25,6 +26,13 @@ pub struct Cancelled {
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct FatalError(pub String);
+
+impl FatalError {
+    /// An error that reads "`summary`: `detail`", and has a hint.
+    pub fn hinted(summary: &str, detail: impl ToString, hint: impl Into<String>) -> anyhow::Error {
+        failure(detail.to_string(), hint).context(Self(summary.to_owned()))
+    }
+}
 
 impl CancellationToken {
     /// Where a signal's handler stores its number.

@@ -4,8 +4,8 @@
 //! the present one's instruction, and its summary. The prompt counts against the budget once.
 
 use anyhow::Result;
+use arc_data::traces::Message;
 use arc_masking::ChatFormat;
-use arc_traces::Message;
 
 use crate::budget::Budget;
 use crate::persona::Persona;
@@ -14,7 +14,6 @@ use crate::wording::wording;
 
 /// When an episode starts a new segment. By default it never does.
 #[derive(Clone, Copy, Debug, Default)]
-#[non_exhaustive]
 pub struct Segmenting<'a> {
     /// The whole episode, if a full context is summarised. [`Budget`] is then that of one context.
     pub episode_tokens: Option<usize>,

@@ -1,11 +1,9 @@
 //! What a kind of task implements to be played and trained on. It knows no weights.
 
-use std::any::Any;
-
-use anyhow::Result;
-use arc_files::Fingerprint;
+use anyhow::{Result, bail};
+use arc_data::files::Fingerprint;
+use arc_data::traces::{Conversation, ToolCall, ToolResult, Turn};
 use arc_masking::ChatFormat;
-use arc_traces::{Conversation, ToolCall, ToolResult};
 use serde_json::Value;
 
 use crate::segment::Segment;
@@ -18,10 +16,23 @@ pub trait Env {
     /// The opening messages, the schemas of the tools, and metadata for the episode's record.
     fn reset(&mut self) -> Result<Conversation>;
 
-    /// Called before each turn. What it gives goes to [`crate::Agent::observe`], and must be
-    /// nothing that a model could not see.
-    fn observation(&mut self) -> &dyn Any {
-        &()
+    /// Called before each turn of the agent.
+    fn begin_turn(&mut self) {}
+
+    /// PNG pictures of what the prompt describes, for a teacher that can see.
+    fn prompt_pictures(&self) -> Result<Vec<Vec<u8>>> {
+        Ok(Vec::new())
+    }
+
+    /// A PNG picture of the present state, if the state changes from turn to turn.
+    fn state_picture(&self) -> Result<Option<Vec<u8>>> {
+        Ok(None)
+    }
+
+    /// The next turn of the environment's built-in teacher, which must use nothing that a model
+    /// could not see.
+    fn teacher_turn(&mut self, _segment: &Segment) -> Result<Turn> {
+        bail!("the search solves only puzzles and games")
     }
 
     fn call(&mut self, call: &ToolCall) -> Result<ToolResult>;
@@ -66,11 +77,6 @@ pub trait EnvBuilder: Send + Sync {
     /// What is stored of the task beside its episodes.
     fn to_json(&self) -> Value;
 
-    /// The task without its answers, for a policy that needs more of it than the prompt's text.
-    fn input(&self) -> &dyn Any {
-        &()
-    }
-
     /// A random variation with the same id, for `rl.augment`.
     fn augmented(&self, _seed: u64) -> Option<Box<dyn EnvBuilder + '_>> {
         None
@@ -84,7 +90,6 @@ pub trait EnvBuilder: Send + Sync {
 
 /// What an environment is told of its episode.
 #[derive(Clone, Copy, Debug, Default)]
-#[non_exhaustive]
 pub struct EnvStart {
     /// The episode's own. It also decides what is sampled.
     pub seed: u64,
@@ -95,7 +100,6 @@ pub struct EnvStart {
 }
 
 #[derive(Clone, Copy)]
-#[non_exhaustive]
 pub struct EpisodeSpec<'a> {
     pub task: &'a dyn EnvBuilder,
     pub start: EnvStart,

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
+use arc_data::traces::{Message, ToolResult};
 use arc_masking::{ChatFormat, Parsed, Tokens};
-use arc_traces::{Message, ToolResult};
 
 use crate::budget::Budget;
 use crate::cancellation::CancellationToken;
@@ -20,7 +20,6 @@ use crate::wording::wording;
 
 /// Plays episodes of any [`Env`].
 #[derive(Clone, Copy)]
-#[non_exhaustive]
 pub struct EpisodeLoop<'a> {
     /// The student's format, in which the budget is counted.
     pub format: &'a ChatFormat,
@@ -99,12 +98,12 @@ impl<'a> EpisodeLoop<'a> {
         index: usize,
     ) -> Result<Trajectory> {
         let EpisodeSpec { task, start: EnvStart { seed, .. } } = episode;
-        let start = EpisodeStart { task_id: task.id(), input: task.input(), seed, index };
+        let start = EpisodeStart { seed, index };
         self.run(policy.start(start)?, task.build(episode.start))
     }
 
     /// The agent is dropped before the reward is computed, which frees its place in the sampler.
-    pub(crate) fn run(
+    pub fn run(
         &self,
         mut agent: Box<dyn Agent + '_>,
         mut env: Box<dyn Env + '_>,
@@ -231,7 +230,8 @@ impl<'a> EpisodeLoop<'a> {
         budget: Budget,
     ) -> Result<Option<Parsed>> {
         self.cancellation.check()?;
-        agent.observe(env.observation());
+        env.begin_turn();
+        agent.observe(env, segment)?;
         let room = budget.max_tokens - segment.tokens.len();
         let (tokens, parsed, is_whole) = match agent.reply(segment, room)? {
             Reply::Sampled { ids, logprobs } => {

@@ -1,7 +1,6 @@
-use std::any::Any;
-
 use anyhow::Result;
 
+use crate::env::Env;
 use crate::policy::{Agent, EpisodeStart, Policy, Reply};
 use crate::segment::Segment;
 
@@ -17,7 +16,7 @@ impl Policy for Escalation<'_> {
         self.first.concurrency()
     }
 
-    fn start<'a>(&'a self, episode: EpisodeStart<'a>) -> Result<Box<dyn Agent + 'a>> {
+    fn start(&self, episode: EpisodeStart) -> Result<Box<dyn Agent + '_>> {
         Ok(Box::new(Relay([self.first.start(episode)?, self.second.start(episode)?])))
     }
 }
@@ -25,8 +24,8 @@ impl Policy for Escalation<'_> {
 struct Relay<'a>([Box<dyn Agent + 'a>; 2]);
 
 impl Agent for Relay<'_> {
-    fn observe(&mut self, observation: &dyn Any) {
-        self.0.iter_mut().for_each(|agent| agent.observe(observation));
+    fn observe(&mut self, env: &mut dyn Env, segment: &Segment) -> Result<()> {
+        self.0.iter_mut().try_for_each(|agent| agent.observe(env, segment))
     }
 
     fn reply(&mut self, segment: &Segment, max_tokens: usize) -> Result<Reply> {

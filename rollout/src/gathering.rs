@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use anyhow::{Result, anyhow};
-use arc_files::Fingerprint;
+use arc_data::files::Fingerprint;
 use arc_masking::ChatFormat;
 use parking_lot::Mutex;
 

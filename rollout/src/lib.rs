@@ -1,12 +1,12 @@
 //! The episode loop that `distill`, `rl` and `eval` share, so that a student is trained on exactly
 //! what it later meets.
 //!
-//! A [`Policy`] writes the turns and an [`Env`] replies to them. The loop knows no task: ARC is the
-//! module `puzzles`. This crate knows nothing of weights or training.
+//! A [`Policy`] writes the turns and an [`Env`] replies to them. This crate knows no kind of
+//! task, and nothing of weights or training.
 
 mod budget;
+mod built_in_teacher;
 mod cancellation;
-mod compat;
 mod contexts;
 mod env;
 mod episode_loop;
@@ -15,17 +15,17 @@ mod gathering;
 mod parallel;
 mod persona;
 mod policy;
-mod puzzles;
 mod python_tool;
 mod segment;
+pub mod servers;
 mod tool_errors;
 mod trajectory;
 mod versions;
 mod wording;
 
 pub use budget::Budget;
+pub use built_in_teacher::BuiltInTeacher;
 pub use cancellation::{CancellationToken, Cancelled, FatalError};
-pub use compat::*;
 pub use contexts::Segmenting;
 pub use env::{Env, EnvBuilder, EnvStart, EpisodeSpec, episode_seed};
 pub use episode_loop::EpisodeLoop;
@@ -34,7 +34,6 @@ pub use gathering::{Gathering, score_group};
 pub use parallel::{FailureShare, in_parallel, is_final, with_retries};
 pub use persona::Persona;
 pub use policy::{Agent, EpisodeStart, Policy, Reply};
-pub use puzzles::*;
 pub use python_tool::{NO_OUTPUT, PythonSession, cell_result, code_of, tool_name, unknown_tool};
 pub use segment::Segment;
 pub use tool_errors::{TOOL_ERROR_KINDS, tool_error_kind};

@@ -1,11 +1,11 @@
 //! Many episodes at once, a thread each, so that the loop itself can be plain blocking code.
 
+use arc_data::files::is_bad_input;
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::channel;
 
 use anyhow::Result;
-use arc_files::BadInput;
 
 use crate::cancellation::{Cancelled, FatalError};
 
@@ -87,7 +87,7 @@ pub fn with_retries<T>(work: impl Fn() -> Result<T>) -> Result<T> {
     let result = (1..TRIES)
         .fold(work(), |result, _| result.or_else(|e| if is_final(&e) { Err(e) } else { work() }));
     result.map_err(|error| {
-        if error.is::<BadInput>() && !is_final(&error) {
+        if is_bad_input(&error) && !is_final(&error) {
             error.context(FatalError("an episode keeps failing".to_owned()))
         } else {
             error

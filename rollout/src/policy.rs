@@ -1,48 +1,32 @@
-use std::any::Any;
+use anyhow::Result;
+use arc_data::traces::Turn;
 
-use anyhow::{Context, Result};
-use arc_traces::Turn;
-
-use crate::puzzles::seeded::SeededPuzzle;
+use crate::env::Env;
 use crate::segment::Segment;
 use crate::versions::Versions;
 
-/// Something that writes turns: a model being sampled, or a teacher. Implement
-/// [`Policy::concurrency`] and [`Policy::start`].
+/// Something that writes turns: a model being sampled, or a teacher.
 pub trait Policy: Sync {
+    /// The most episodes that it can play at once.
     fn concurrency(&self) -> usize;
 
-    /// Starts an episode. The default serves policies that were written for `begin`.
-    #[expect(deprecated)]
-    fn start<'a>(&'a self, episode: EpisodeStart<'a>) -> Result<Box<dyn Agent + 'a>> {
-        let puzzle = episode.input.downcast_ref().context("this policy plays only puzzles")?;
-        self.begin(&SeededPuzzle { task_id: episode.task_id, puzzle, seed: episode.seed })
-    }
-
-    #[deprecated(note = "use `start`, which serves any environment")]
-    fn begin<'a>(&'a self, episode: &SeededPuzzle<'a>) -> Result<Box<dyn Agent + 'a>> {
-        let SeededPuzzle { task_id, puzzle, seed } = *episode;
-        self.start(EpisodeStart { task_id, input: puzzle, seed, index: 0 })
-    }
+    fn start(&self, episode: EpisodeStart) -> Result<Box<dyn Agent + '_>>;
 }
 
-/// What a policy is told of an episode. It is given no answers.
+/// What a policy is told of an episode. It learns of the task only through the prompt.
 #[derive(Clone, Copy)]
-#[non_exhaustive]
-pub struct EpisodeStart<'a> {
-    /// Not for the model to see, as it can name the rule.
-    pub task_id: &'a str,
-    /// [`crate::EnvBuilder::input`]
-    pub input: &'a dyn Any,
+pub struct EpisodeStart {
     pub seed: u64,
-    /// Its place among the episodes that are played together.
+    /// The episode's position in a wave of episodes that are sampled in lockstep, and else 0.
     pub index: usize,
 }
 
 /// A policy within one episode.
 pub trait Agent {
-    /// Gets [`crate::Env::observation`] before each turn, for an agent that needs more than text.
-    fn observe(&mut self, _observation: &dyn Any) {}
+    /// Called before each turn, for an agent that needs more of the environment than its text.
+    fn observe(&mut self, _env: &mut dyn Env, _segment: &Segment) -> Result<()> {
+        Ok(())
+    }
 
     /// The next turn, in at most `max_tokens` tokens. An `Err` is a failure of ours.
     fn reply(&mut self, segment: &Segment, max_tokens: usize) -> Result<Reply>;

@@ -1,8 +1,8 @@
 //! The `python` tool, which any environment may offer.
 
 use anyhow::Result;
+use arc_data::traces::{ToolCall, ToolResult};
 use arc_sandbox::{Outcome, Sandbox, Session, Start, excerpt};
-use arc_traces::{ToolCall, ToolResult};
 use serde_json::Value;
 
 use crate::tool_errors::{NO_CODE, UNKNOWN_TOOL};

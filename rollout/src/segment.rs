@@ -1,6 +1,6 @@
 use anyhow::Result;
+use arc_data::traces::{Conversation, GIVEN_TURNS, Message, ToolResult, to_record};
 use arc_masking::{ChatFormat, Tokens};
-use arc_traces::{Conversation, GIVEN_TURNS, Message, ToolResult, to_record};
 use serde_json::{Value, json};
 
 use crate::wording::wording;

@@ -1,6 +1,6 @@
 //! The kinds of error that a tool's result can report.
 
-use arc_traces::ToolResult;
+use arc_data::traces::ToolResult;
 
 pub(crate) const UNREADABLE_CALL: &str = "the call cannot be read";
 pub(crate) const UNKNOWN_TOOL: &str = "there is no tool";

@@ -1,6 +1,6 @@
 use std::collections::BTreeMap;
 
-use arc_traces::{Conversation, EARLIER_SEGMENTS};
+use arc_data::traces::{Conversation, EARLIER_SEGMENTS};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
@@ -27,7 +27,6 @@ impl Ending {
 }
 
 #[derive(Clone, Debug, Default)]
-#[non_exhaustive]
 pub struct Outcome {
     /// `None` if the task's answers are withheld, or nothing was played.
     pub reward: Option<f64>,
@@ -60,7 +59,6 @@ impl Outcome {
 }
 
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct Trajectory {
     /// At least one.
     pub segments: Vec<Segment>,

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use arc_files::{bad_input, copy_file, write_checksums, write_folder};
+use arc_data::files::{bad_input, copy_file, write_checksums, write_folder};
 use arc_model::{ADAPTER_CONFIG, ADAPTER_WEIGHTS};
 
 use crate::configs::recorded;

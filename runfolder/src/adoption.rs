@@ -4,8 +4,8 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use arc_data::files::{bad_input, read_text};
 use arc_envs::EnvKind;
-use arc_files::{bad_input, read_text};
 use arc_model::{LoraSettings, partial_targets};
 use arc_settings::Config;
 use serde::Serialize;

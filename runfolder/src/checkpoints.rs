@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
-use arc_files::{
+use arc_data::files::{
     bad_input, changed_files, copy_file, remove_folder, write_checksums, write_folder, write_json,
 };
 use arc_model::TensorFiles;

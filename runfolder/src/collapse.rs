@@ -1,8 +1,9 @@
 //! What a stage does once it has lost what it had learnt: it stops, or goes back with a lower rate.
 
+use arc_data::files::failure;
 use std::ops::ControlFlow;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use arc_trainer::{Schedule, Trainer};
 use serde_json::{Value, json};
 
@@ -48,13 +49,14 @@ impl Stage<'_> {
         self.halt(trainer);
         let sound = found.last_sound(&self.checkpoints.steps()).unwrap_or(0);
         self.go_back(sound)?;
-        Err(anyhow!(
-            "sft diverged at step {}: its loss went from {:.3} to {:.3}\nhint: the stage is back at \
-             step {sound}; run it again with a lower `sft.learning_rate`",
-            found.since,
-            found.before,
-            found.now
-        ))
+        let message = format!(
+            "sft diverged at step {}: its loss went from {:.3} to {:.3}",
+            found.since, found.before, found.now
+        );
+        let hint = format!(
+            "the stage is back at step {sound}; run it again with a lower `sft.learning_rate`"
+        );
+        Err(failure(message, hint))
     }
 
     /// Fails if the steps so far have lost most of the reward.
@@ -112,9 +114,12 @@ impl Stage<'_> {
             }
             None => "no checkpoint is known to be healthy. Start again with `arc-train rl --from-step 0`".to_owned(),
         };
-        Ok(ControlFlow::Break(anyhow!(
-            "{collapse}\nhint: {way_back}, with a lower `rl.learning_rate`; `rl.rollbacks` does that \
+        Ok(ControlFlow::Break(failure(
+            collapse.to_string(),
+            format!(
+                "{way_back}, with a lower `rl.learning_rate`; `rl.rollbacks` does that \
              by itself. If the tasks are only hard, raise `rl.patience`"
+            ),
         )))
     }
 

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use arc_files::{bad_input, read_text, write_file};
+use arc_data::files::{bad_input, read_text, write_file};
 use arc_settings::{Config, ConfigSource};
 use toml::{Table, Value};
 

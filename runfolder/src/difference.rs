@@ -3,7 +3,6 @@ use serde::{Deserialize, Serialize};
 
 /// How a checkpoint did on one task. Both are `None` without answers.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct TaskScore {
     /// The official one.
     pub score: Option<f64>,

@@ -5,12 +5,14 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
-use arc_files::{JsonLog, bad_input};
+use arc_data::files::{JsonLog, bad_input};
 use arc_settings::Config;
-use arc_setup::{BaseModel, Plugins, Progress, Setup};
 use serde_json::Value;
 
+use crate::base_model::BaseModel;
 use crate::layout::{HELD_OUT, RESULT, STAGES, checkpoints, is_name, name_of, read_versioned};
+use crate::progress::Progress;
+use crate::tracker::StartTracker;
 
 /// Each watcher holds a shared lock on this file in the run folder.
 const WATCHING: &str = ".watching.lock";
@@ -21,15 +23,20 @@ pub struct RunFolder<'a> {
     pub progress: &'a Progress,
     pub(crate) config: &'a Config,
     pub(crate) model: &'a BaseModel,
-    pub(crate) plugins: Plugins,
+    pub(crate) start_tracker: StartTracker,
 }
 
 /// A lock on a file. It ends with the process, however that ends.
 pub struct Lock(#[expect(dead_code, reason = "held, not read")] File);
 
 impl<'a> RunFolder<'a> {
-    pub fn of(Setup { config, model, progress, plugins, .. }: &'a Setup) -> Self {
-        Self { progress, config, model, plugins: *plugins }
+    pub fn new(
+        config: &'a Config,
+        model: &'a BaseModel,
+        progress: &'a Progress,
+        start_tracker: StartTracker,
+    ) -> Self {
+        Self { progress, config, model, start_tracker }
     }
 
     pub fn dir(&self) -> &'a Path {

@@ -6,12 +6,12 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::Result;
+use arc_data::files::write_json;
+use arc_data::puzzles::Catalog;
 use arc_envs::Preamble;
-use arc_files::write_json;
+use arc_envs::TrainedOn;
 use arc_masking::ChatFamily;
 use arc_model::{ADAPTER_WEIGHTS, Quantization, Yarn};
-use arc_puzzles::Catalog;
-use arc_setup::TrainedOn;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use toml::Table;

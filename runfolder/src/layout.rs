@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use arc_files::{bad_input, read_text};
+use arc_data::files::{bad_input, read_text};
 use arc_model::ADAPTER_CONFIG;
 use serde::de::DeserializeOwned;
 use serde_json::Value;

@@ -3,6 +3,8 @@
 
 mod adapters;
 mod adoption;
+mod backend;
+mod base_model;
 mod checkpoints;
 mod collapse;
 mod configs;
@@ -18,6 +20,7 @@ mod manifest;
 mod metrics;
 mod model_card;
 mod opening;
+mod progress;
 mod ratings;
 mod report;
 mod results;
@@ -27,10 +30,12 @@ mod set_aside;
 mod stage;
 mod state;
 mod tensorboard;
+mod tracker;
 mod trend;
 
 pub use adapters::{checkpoint_to_submit, has_begun, has_finished};
 pub use adoption::Adoption;
+pub use base_model::{BaseModel, Fetch, ModelFolder};
 pub use collapse::Collapse;
 pub use configs::latest_config;
 pub use difference::{Difference, TaskScore};
@@ -41,6 +46,8 @@ pub use layout::{
 };
 pub use manifest::{legacy_chat_format, trained_chat_format};
 pub use metrics::Curves;
+pub use progress::{Event, Progress};
 pub use report::{Report, Room, calls_in, segments_in};
-pub use stage::{Stage, StageSpec, StepLog, resume_trainer};
+pub use stage::{Stage, StageSpec, StepLog};
 pub use state::TrainerState;
+pub use tracker::{StartTracker, Tracker};

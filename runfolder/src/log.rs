@@ -7,12 +7,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
-use arc_files::printable;
+use arc_data::files::printable;
 use arc_model::catch_failure;
-use arc_setup::Event;
 use parking_lot::Mutex;
 
 use crate::folder::RunFolder;
+use crate::progress::Event;
 
 const BETWEEN_PROGRESS_LINES: Duration = Duration::from_secs(60);
 

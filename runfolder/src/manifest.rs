@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::Result;
-use arc_files::{bad_input, write_json};
+use arc_data::files::{bad_input, write_json};
 use arc_masking::ChatFamily;
 use arc_model::TensorFiles;
 use serde::{Deserialize, Serialize};

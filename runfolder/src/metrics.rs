@@ -3,8 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
-use arc_files::{JsonLog, read_records, write_file};
-use arc_setup::Tracker;
+use arc_data::files::{JsonLog, read_records, write_file};
 use serde_json::{Map, Value};
 
 use crate::diagnosis::Diagnosis;
@@ -12,6 +11,7 @@ use crate::folder::RunFolder;
 use crate::layout::METRICS;
 use crate::ratings::Ratings;
 use crate::tensorboard::{EventFile, Scalar};
+use crate::tracker::Tracker;
 
 pub(crate) struct Metrics<'a> {
     run: RunFolder<'a>,
@@ -69,7 +69,7 @@ impl<'a> Curves<'a> {
     /// `restart` is the step from which earlier points no longer count.
     pub fn open(run: RunFolder<'a>, stage: &str, restart: Option<u64>) -> Result<Self> {
         let (config, tracking) = (run.config, &run.config.tracking);
-        let wandb = tracking.wandb_project.as_ref().map(|_| (run.plugins.wandb)(config, stage));
+        let wandb = tracking.wandb_project.as_ref().map(|_| (run.start_tracker)(config, stage));
         let wandb = wandb.transpose()?;
         let folder = config.run.dir.join(stage).join("tensorboard");
         let events = tracking.tensorboard.then(|| EventFile::create(&folder, restart));

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use arc_files::printable;
+use arc_data::files::printable;
 use serde_json::{Value, json};
 
 use crate::folder::RunFolder;

@@ -3,10 +3,10 @@
 use std::path::Path;
 
 use anyhow::Result;
+use arc_data::files::{CHECKSUMS, bad_input, changed_files, read_json};
 use arc_envs::Preamble;
-use arc_files::{CHECKSUMS, bad_input, changed_files, read_json};
+use arc_envs::puzzles::harness_difference;
 use arc_model::{ADAPTER_CONFIG, Adapter, Decoder, Precision, Runtime, TensorFiles};
-use arc_rollout::harness_difference;
 use arc_settings::ModelDifference;
 use serde_json::{Value, json};
 

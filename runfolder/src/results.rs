@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use arc_files::{Fingerprint, Record, bad_input, read_records};
-use arc_rollout::harness_difference;
+use arc_data::files::{Fingerprint, Record, bad_input, read_records};
+use arc_envs::puzzles::harness_difference;
 use serde_json::json;
 
 use crate::folder::{Lock, RunFolder};

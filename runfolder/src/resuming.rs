@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use arc_files::{bad_input, data_files};
+use arc_data::files::{bad_input, data_files};
 use arc_trainer::Loss;
 use serde_json::{Map, Value, json};
 

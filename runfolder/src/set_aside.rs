@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use arc_files::copy_file;
+use arc_data::files::copy_file;
 
 use crate::checkpoints::Checkpoints;
 use crate::layout::{METRICS, checkpoints, numbered};

@@ -7,11 +7,10 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::Result;
+use arc_data::files::{remove_folder, write_file, write_json};
+use arc_data::puzzles::write_tasks;
 use arc_envs::Preamble;
-use arc_files::{remove_folder, write_file, write_json};
-use arc_model::{Adapter, Decoder};
-use arc_puzzles::write_tasks;
-use arc_setup::{TrainedTasks, Workers};
+use arc_envs::TrainedTasks;
 use arc_trainer::{LOSS_VERSION, NotFinite, Schedule, Trainer};
 use serde_json::{Map, Value, json};
 
@@ -47,7 +46,7 @@ pub struct StageSpec {
 /// An open stage, which holds the run's lock.
 pub struct Stage<'a> {
     pub(crate) run: RunFolder<'a>,
-    workers: Workers<'a>,
+    peak_memory: fn() -> Option<u64>,
     spec: StageSpec,
     pub(crate) checkpoints: Checkpoints<'a>,
     state: TrainerState,
@@ -73,24 +72,10 @@ struct Pace {
     has_retried: bool,
 }
 
-/// The trainer as `checkpoint` left it, or a new one for the adapter from `first`.
-pub fn resume_trainer<'d>(
-    workers: Workers,
-    decoder: &'d Decoder,
-    checkpoint: Option<PathBuf>,
-    first: impl FnOnce() -> Result<Adapter>,
-) -> Result<Trainer<'d>> {
-    let Some(checkpoint) = checkpoint else { return Ok(workers.trainer(decoder, first()?)) };
-    let mut trainer =
-        workers.trainer(decoder, Adapter::load(&checkpoint.join("adapter"), decoder)?);
-    trainer.load_optimizer(&checkpoint)?;
-    Ok(trainer)
-}
-
 impl<'a> Stage<'a> {
     pub fn open(
         run: RunFolder<'a>,
-        workers: Workers<'a>,
+        peak_memory: fn() -> Option<u64>,
         spec: StageSpec,
         tasks: &TrainedTasks,
     ) -> Result<Self> {
@@ -132,7 +117,7 @@ impl<'a> Stage<'a> {
         }
         let stage = Self {
             run,
-            workers,
+            peak_memory,
             spec,
             checkpoints,
             state,
@@ -162,9 +147,8 @@ impl<'a> Stage<'a> {
         self.state.step + 1..=self.spec.schedule.steps
     }
 
-    /// Returns the steps that are left. From now on a signal saves the steps so far.
+    /// Returns the steps that are left.
     pub fn begin(&mut self, trainer: &Trainer) -> Result<RangeInclusive<u64>> {
-        self.workers.catch_signals()?;
         let (first_step, last_step) = self.steps_left().into_inner();
         self.run.progress.begin(self.spec.name, self.state.step, last_step);
         let (step_started, updates) = (Instant::now(), trainer.updates());
@@ -175,11 +159,10 @@ impl<'a> Stage<'a> {
             saved_updates: updates,
             has_retried: false,
         });
-        self.check_cancellation()?;
         Ok(first_step..=last_step)
     }
 
-    /// Records the next step, and saves a checkpoint if one is due. Fails once the job is cancelled.
+    /// Records the next step, and saves a checkpoint if one is due.
     pub fn end_step(&mut self, trainer: &Trainer, (status, figures): StepLog) -> Result<()> {
         // It is put back only if all of this succeeds, so that a failed write is not tried again.
         let (mut pace, schedule) =
@@ -191,7 +174,7 @@ impl<'a> Stage<'a> {
         for (key, value) in figures.iter().filter_map(Value::as_object).flatten() {
             line[key] = value.clone();
         }
-        line["peak_memory_bytes"] = (self.workers.peak_memory)().into();
+        line["peak_memory_bytes"] = (self.peak_memory)().into();
         self.metrics.record(&line)?;
         self.run.progress.advance(step, status);
         if step == pace.first_step && step < schedule.steps {
@@ -215,7 +198,7 @@ impl<'a> Stage<'a> {
             pace.saved_updates = trainer.updates();
         }
         self.pace = Some(Pace { step_started: Instant::now(), updates: trainer.updates(), ..pace });
-        self.check_cancellation()
+        Ok(())
     }
 
     /// Whether a checkpoint is saved after that step.
@@ -266,15 +249,6 @@ impl<'a> Stage<'a> {
         self.checkpoints.prune(&self.metrics.ratings)?;
         let adapter = self.checkpoints.folder().join("adapter");
         self.run.progress.note(format!("the adapter is in {}", adapter.display()));
-        Ok(())
-    }
-
-    /// A stage that has no step left ends as usual.
-    fn check_cancellation(&self) -> Result<()> {
-        self.workers.forward_signals();
-        if self.state.step < self.spec.schedule.steps {
-            self.workers.cancellation.check()?;
-        }
         Ok(())
     }
 
@@ -341,7 +315,7 @@ fn remove_drafts(stage: &Path) {
     let _ = fs::remove_dir_all(stage.join("serving"));
     let folders = [stage.to_owned(), stage.join("checkpoints"), stage.join("episodes")];
     for entry in folders.iter().flat_map(fs::read_dir).flatten().flatten() {
-        if entry.file_name().to_string_lossy().starts_with(arc_files::DRAFT_PREFIX) {
+        if entry.file_name().to_string_lossy().starts_with(arc_data::files::DRAFT_PREFIX) {
             let _ = fs::remove_dir_all(entry.path()).or_else(|_| fs::remove_file(entry.path()));
         }
     }

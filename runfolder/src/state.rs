@@ -8,7 +8,6 @@ pub(crate) const STATE: &str = "state.json";
 /// How far a stage has come. With the seed, this decides all that it draws next, so there is no
 /// other random state.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct TrainerState {
     /// The last step that is done.
     pub step: u64,

@@ -2,7 +2,6 @@ use std::path::PathBuf;
 
 /// What sets one sandbox's sessions apart from another's, beside the settings.
 #[derive(Clone, Debug, Default)]
-#[non_exhaustive]
 pub struct Contents {
     /// Paths that stay unreadable even among the interpreter's libraries.
     pub hidden: Vec<PathBuf>,
@@ -10,4 +9,10 @@ pub struct Contents {
     pub hidden_packages: Vec<&'static str>,
     /// Names and sources, each after those that it imports. They run once, before any session forks.
     pub modules: Vec<(&'static str, &'static str)>,
+}
+
+impl Contents {
+    pub fn hiding(hidden: Vec<PathBuf>) -> Self {
+        Self { hidden, ..Self::default() }
+    }
 }

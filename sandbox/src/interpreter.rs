@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::Result;
-use arc_files::bad_input;
+use arc_data::files::bad_input;
 use serde::Deserialize;
 
 const DESCRIBE: &str = "import json, site, sys

@@ -1,9 +1,9 @@
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use arc_files::bad_input;
+use arc_data::files::bad_input;
 use parking_lot::Mutex;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::Serialize;
@@ -68,13 +68,8 @@ pub struct Outcome {
 impl Sandbox {
     /// Starts the warm parent, and checks that a session can be confined.
     ///
-    /// Sessions read only the interpreter's and the system's libraries. `hidden` names paths that
-    /// stay unreadable even if they lie among those.
-    pub fn start(settings: &SandboxSettings, hidden: &[PathBuf]) -> Result<Self> {
-        Self::start_with(settings, Contents { hidden: hidden.to_vec(), ..Contents::default() })
-    }
-
-    pub fn start_with(settings: &SandboxSettings, contents: Contents) -> Result<Self> {
+    /// Sessions read only the interpreter's and the system's libraries.
+    pub fn start(settings: &SandboxSettings, contents: Contents) -> Result<Self> {
         // Each session holds three descriptors, and the usual soft limit is 1,024.
         let most = getrlimit(Resource::Nofile).maximum;
         let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });

@@ -2,15 +2,17 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use arc_datasets::SearchTeacher;
+use arc_data::files::{write_file, write_private_file};
+use arc_envs::games::GameSettings;
+use arc_envs::puzzles::Harness;
 use arc_envs::{CustomHarness, EnvKind, EnvSettings};
-use arc_files::{write_file, write_private_file};
-use arc_games::GameSettings;
 use arc_masking::ChatFamily;
 use arc_model::{KernelChoice, LoraSettings, LoraTargets, Precision, Quantization, Yarn};
-use arc_rollout::Harness;
+use arc_rollout::BuiltInTeacher;
+use arc_rollout::servers::{
+    BaseDifference, ServerApi, ServerSettings, TeacherApi, TeacherSettings,
+};
 use arc_sandbox::SandboxSettings;
-use arc_servers::{BaseDifference, ServerApi, ServerSettings, TeacherApi, TeacherSettings};
 use arc_trainer::{OptimizerSettings, TrainerSettings};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -93,7 +95,6 @@ pub struct Config {
 
 /// The keys that the memory plan decides. By default it decides none.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct LeftToPlan {
     /// `trainer.recompute`
     pub recompute: bool,
@@ -185,7 +186,7 @@ impl Config {
     /// The teacher's model, or `search`.
     pub fn teacher_name(&self) -> &str {
         if self.teacher.api == TeacherApi::Search {
-            SearchTeacher::NAME
+            BuiltInTeacher::NAME
         } else {
             &self.teacher.model
         }
@@ -271,7 +272,6 @@ pub enum ModelDifference {
 /// `model.backend`
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-#[non_exhaustive]
 pub enum Backend {
     /// The native one where it can, and else transformers.
     #[default]

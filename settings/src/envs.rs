@@ -1,10 +1,11 @@
 //! The environments of a config, and which of them each entry of a list of tasks is played in.
 
 use anyhow::Result;
+use arc_data::files::{bad_input, suggest};
+use arc_envs::games::GameSpec;
+use arc_envs::puzzles::{Harness, PythonTool};
 use arc_envs::{EnvConfig, EnvKind, EnvSettings};
-use arc_files::{bad_input, suggest};
-use arc_games::GameSpec;
-use arc_rollout::{Harness, PythonTool, Segmenting};
+use arc_rollout::Segmenting;
 use serde_json::Value;
 
 use crate::config::Config;
@@ -52,10 +53,10 @@ impl Config {
 
     pub fn segmenting(&self) -> Segmenting<'_> {
         let whole = |context| self.episode.max_tokens.unwrap_or(CONTEXTS * context);
-        let mut segmenting = Segmenting::default();
-        segmenting.episode_tokens = self.episode.context_tokens.map(whole);
-        segmenting.personas = &self.custom_harness.personas;
-        segmenting
+        Segmenting {
+            episode_tokens: self.episode.context_tokens.map(whole),
+            personas: &self.custom_harness.personas,
+        }
     }
 
     /// Whether an episode can have more than one.
@@ -81,8 +82,7 @@ impl Config {
         self.eval.tasks = match folder {
             Some(folder) => {
                 let env = names.next().unwrap_or_else(|| {
-                    let mut settings = EnvSettings::default();
-                    settings.kind = EnvKind::Games;
+                    let settings = EnvSettings { kind: EnvKind::Games, ..EnvSettings::default() };
                     self.envs.insert(GAMES.to_owned(), settings);
                     Some(GAMES.to_owned())
                 });

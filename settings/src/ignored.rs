@@ -1,7 +1,7 @@
 //! The settings of sampling that a command would ignore.
 
 use arc_envs::EnvConfig;
-use arc_servers::ServerApi;
+use arc_rollout::servers::ServerApi;
 use serde_json::Value;
 
 use crate::config::Config;
@@ -9,7 +9,6 @@ use crate::stages::SamplerChoice;
 
 /// Whose episodes a command samples, and what for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Purpose {
     Rl,
     /// `eval` or `solve`, of the student.

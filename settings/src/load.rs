@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use anyhow::Result;
+use arc_data::files::{bad_input, read_text, suggest};
 use arc_envs::CustomHarness;
-use arc_files::{bad_input, read_text, suggest};
 use arc_model::LoraTargets;
 use serde_json::Value as Shape;
 use toml::{Table, Value};

@@ -1,7 +1,6 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use arc_datasets::TooLong;
 use arc_model::Truncation;
 use arc_rewards::{Choice, Scaling};
 use arc_trainer::{Clipping, Decay, Loss, Schedule};
@@ -88,6 +87,17 @@ pub struct SftSettings {
     /// For records in a format of your own: `file.py:name` or `module:name`. It takes a record, and
     /// returns its chat messages, or a record with `messages` and `tools`, or `None` to leave it out.
     pub convert: Option<String>,
+}
+
+/// What becomes of a trace that is longer than the limit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum TooLong {
+    /// It is dropped. A student that sees only beginnings never learns to answer.
+    #[default]
+    Drop,
+    /// It is cut after the last whole assistant turn that fits.
+    Cut,
 }
 
 impl SftSettings {
@@ -184,7 +194,6 @@ pub struct RlSettings {
 /// `[rl.mask]`
 #[derive(Clone, Copy, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
 pub struct MaskSettings {
     /// DPPO: a token whose probability has moved further than this from the sampler's, in the
     /// direction of its advantage. 1 masks none.
@@ -198,7 +207,6 @@ pub struct MaskSettings {
 /// `[rl.entropy]`
 #[derive(Clone, Copy, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
 pub struct EntropySettings {
     /// The floor, in nats a token. Without it or `target_share`, there is no bonus.
     pub target: Option<f64>,
@@ -245,7 +253,6 @@ impl RlSettings {
 /// `[iterate]`
 #[derive(Clone, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
 pub struct IterateSettings {
     /// Each is a run of its own, in `round-1` and so on within the run folder.
     #[default = 3]
@@ -307,7 +314,6 @@ impl EvalSettings {
 /// What samples the student's turns.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-#[non_exhaustive]
 pub enum SamplerChoice {
     /// The built-in sampler, on `devices.eval`.
     #[default]

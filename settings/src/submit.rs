@@ -5,7 +5,6 @@ use smart_default::SmartDefault;
 /// `[submit]`
 #[derive(Clone, Copy, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
 pub struct SubmitSettings {
     /// How `submit` divides its episodes among the tasks.
     #[default(Strategy::Adaptive)]
@@ -30,7 +29,6 @@ pub struct SubmitSettings {
 /// `[submit.ttt]`
 #[derive(Clone, Copy, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
 pub struct TttSettings {
     /// A task is trained on if so many episodes leave it undecided.
     #[default = 4]
@@ -54,7 +52,6 @@ pub struct TttSettings {
 /// How episodes are divided among puzzles. The two attempts always come from the vote.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-#[non_exhaustive]
 pub enum Strategy {
     /// `eval.samples` episodes of each task, as it is.
     Fixed,

@@ -2,11 +2,11 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use anyhow::Result;
-use arc_datasets::Generation;
+use arc_data::files::bad_input;
+use arc_data::puzzles::{Catalog, Problem, Task};
+use arc_envs::games::{GameSpec, find_games, generate_games};
+use arc_envs::puzzles::generators::Generation;
 use arc_envs::{Row, read_rows};
-use arc_files::bad_input;
-use arc_games::{GameSpec, find_games, generate_games};
-use arc_puzzles::{Catalog, Problem, Task};
 use serde::{Deserialize, Serialize};
 
 /// An entry of a `tasks` list: a name or path, or a table that labels it, picks tasks by id, or

@@ -3,10 +3,11 @@
 use std::ops::RangeInclusive;
 
 use anyhow::{Context, Result};
+use arc_data::files::bad_input;
 use arc_envs::EnvConfig;
-use arc_files::bad_input;
-use arc_rollout::{Answer, Budget, PythonTool};
-use arc_servers::{ServerApi, TeacherApi, TeacherSettings};
+use arc_envs::puzzles::{Answer, PythonTool};
+use arc_rollout::Budget;
+use arc_rollout::servers::{ServerApi, TeacherApi, TeacherSettings};
 use arc_trainer::Loss;
 
 use crate::config::{Backend, Config};

@@ -4,18 +4,16 @@
 //! log-probabilities. It knows nothing of ARC or chat.
 
 mod batches;
-mod compat;
 mod loss;
 mod optimizer;
 mod passes;
+pub mod ranks;
 mod sample;
 mod schedule;
 mod trainer;
 
 pub use batches::{balance_by_flops, training_flops};
-#[expect(deprecated, reason = "it is only exported")]
-pub use compat::balance;
-pub use loss::{Clipping, LOSS_VERSION, Loss, LossConfig, Objective, StepLoss};
+pub use loss::{Clipping, LOSS_VERSION, Loss, LossConfig, StepLoss};
 pub use optimizer::OptimizerSettings;
 pub use passes::{BeforePass, Measured, Passes, TargetScores, Totals, TrainerSettings};
 pub use sample::{Reinforcement, Sample};

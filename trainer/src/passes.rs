@@ -13,7 +13,7 @@ use smart_default::SmartDefault;
 use tch::{Device, Kind, Tensor};
 
 use crate::batches::{Group, divide};
-use crate::loss::{Objective, StepLoss, Sums};
+use crate::loss::{StepLoss, Sums};
 use crate::sample::Sample;
 
 /// The `[trainer]` section of a config. It trades memory for speed, and changes no gradient.
@@ -78,7 +78,6 @@ impl AddAssign for Totals {
 
 /// What a training pass finds beside the gradient.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Measured {
     pub totals: Totals,
     /// For each sample.
@@ -87,7 +86,6 @@ pub struct Measured {
 
 /// Of one sample, before the update. Only RL has them.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct TargetScores {
     pub logprobs: Vec<f32>,
     /// Summed over the targets.
@@ -114,37 +112,9 @@ pub struct Passes<'a> {
 }
 
 impl Passes<'_> {
-    /// Adds the gradient of the samples' summed loss over `divisor` to `gradient`.
-    pub fn accumulate(
-        &self,
-        adapter: &Adapter,
-        samples: &[Sample],
-        objective: &Objective,
-        divisor: f64,
-        gradient: &Tensor,
-    ) -> Totals {
-        let attempt = Attempt { is_retry: false, before_pass: &|| Ok(()) };
-        let loss = objective.divided_by(divisor);
-        self.run(adapter, samples, &loss, gradient, attempt).expect("nothing stops it").totals
-    }
-
-    /// The same into a `gradient` of zeros, with libtorch's failures as errors. If memory runs
-    /// out, it is tried again with each sample alone and the least kept.
-    pub fn try_accumulate(
-        &self,
-        adapter: &Adapter,
-        samples: &[Sample],
-        objective: &Objective,
-        divisor: f64,
-        gradient: &Tensor,
-        before_pass: BeforePass,
-    ) -> Result<Totals> {
-        let loss = objective.divided_by(divisor);
-        Ok(self.measure(adapter, samples, &loss, gradient, before_pass)?.totals)
-    }
-
-    /// [`Passes::try_accumulate`] with any loss, and with the scores of RL's targets.
-    pub fn measure(
+    /// Adds the gradient of the samples' loss to a `gradient` of zeros, with libtorch's failures as
+    /// errors. If memory runs out, the pass is tried again with each sample alone and the least kept.
+    pub fn forward_backward(
         &self,
         adapter: &Adapter,
         samples: &[Sample],
@@ -204,29 +174,20 @@ impl Passes<'_> {
             for (pack, (rows, counts)) in group.packs.iter().zip(packs) {
                 before_pass()?;
                 backprop.set_plan(plan(&workload(&rows, start, keep), Some(prefix_plan)));
-                backprop.accumulate_with(
-                    &rows,
-                    prefix.as_mut(),
-                    entropy_use,
-                    |logprobs, entropies| {
-                        let entropies = entropies.map(|all| all.split_with_sizes(&counts, 0));
-                        let mut losses = Vec::new();
-                        for (at, logprobs) in
-                            logprobs.split_with_sizes(&counts, 0).iter().enumerate()
-                        {
-                            let (index, entropies) =
-                                (pack[at], entropies.as_ref().map(|all| &all[at]));
-                            let Sums { loss, sampler_gap, clipped, kl, masked } =
-                                step_loss.sums(&samples[index], logprobs, entropies);
-                            totals += Tensor::stack(&[loss.detach(), sampler_gap, clipped, kl], 0);
-                            losses.push(loss);
-                            let entropy = entropies.map(|all| all.detach().sum(Kind::Float));
-                            scores
-                                .extend(entropy.map(|sum| (index, logprobs.detach(), sum, masked)));
-                        }
-                        Tensor::stack(&losses, 0).sum(Kind::Float) / step_loss.divisor
-                    },
-                );
+                backprop.accumulate(&rows, prefix.as_mut(), entropy_use, |logprobs, entropies| {
+                    let entropies = entropies.map(|all| all.split_with_sizes(&counts, 0));
+                    let mut losses = Vec::new();
+                    for (at, logprobs) in logprobs.split_with_sizes(&counts, 0).iter().enumerate() {
+                        let (index, entropies) = (pack[at], entropies.as_ref().map(|all| &all[at]));
+                        let Sums { loss, sampler_gap, clipped, kl, masked } =
+                            step_loss.sums(&samples[index], logprobs, entropies);
+                        totals += Tensor::stack(&[loss.detach(), sampler_gap, clipped, kl], 0);
+                        losses.push(loss);
+                        let entropy = entropies.map(|all| all.detach().sum(Kind::Float));
+                        scores.extend(entropy.map(|sum| (index, logprobs.detach(), sum, masked)));
+                    }
+                    Tensor::stack(&losses, 0).sum(Kind::Float) / step_loss.divisor
+                });
             }
             if let Some(prefix) = prefix {
                 backprop.finish(prefix);
@@ -245,11 +206,7 @@ impl Passes<'_> {
     }
 
     /// The log-probabilities of each sample's targets.
-    pub fn logprobs(&self, adapter: Option<&Adapter>, samples: &[Sample]) -> Result<Vec<Vec<f32>>> {
-        self.logprobs_with(adapter, samples, &|| Ok(()))
-    }
-
-    pub fn logprobs_with(
+    pub fn logprobs(
         &self,
         adapter: Option<&Adapter>,
         samples: &[Sample],

@@ -1,3 +1,4 @@
+use arc_data::files::failure;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
@@ -5,7 +6,7 @@ use arc_model::{Adapter, Decoder};
 use serde::Serialize;
 use tch::{Device, Kind, Tensor};
 
-use crate::loss::Objective;
+use crate::loss::{LossConfig, StepLoss};
 use crate::optimizer::{AdamW, OptimizerSettings};
 use crate::passes::{Passes, Totals, TrainerSettings};
 use crate::sample::Sample;
@@ -16,10 +17,7 @@ const PIECE: i64 = 1 << 22;
 
 /// Training has diverged. The adapter that gave this is not worth saving.
 #[derive(Debug, thiserror::Error)]
-#[error(
-    "the loss or its gradient is not finite\nhint: lower the learning rate, and run the command \
-     again; if that fails at once, delete the newest checkpoint"
-)]
+#[error("training has diverged")]
 pub struct NotFinite;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
@@ -113,29 +111,25 @@ impl<'a> Trainer<'a> {
         &self.gradient
     }
 
-    /// One optimiser step in this process alone: [`Trainer::measure`], then [`Trainer::apply`].
-    pub fn update(
-        &mut self,
-        samples: &[Sample],
-        objective: &Objective,
-        rate: f64,
-    ) -> Result<Update> {
+    /// One optimiser step in this process alone: [`Trainer::forward_backward`], then
+    /// [`Trainer::apply`].
+    pub fn update(&mut self, samples: &[Sample], config: LossConfig, rate: f64) -> Result<Update> {
         let passes = self.passes;
-        let update = self.measure(samples, objective, |adapter, divisor, gradient| {
-            passes.try_accumulate(adapter, samples, objective, divisor, gradient, &|| Ok(()))
+        let update = self.forward_backward(samples, config, |adapter, loss, gradient| {
+            Ok(passes.forward_backward(adapter, samples, loss, gradient, &|| Ok(()))?.totals)
         })?;
         self.apply(&update, rate);
         Ok(update)
     }
 
     /// Finds the gradient of the samples' loss, and changes nothing else. `accumulate` does what
-    /// [`Passes::accumulate`] does, in one process or in many. It is given the divisor of all the
+    /// [`Passes::forward_backward`] does, in one process or in many. It is given the loss of all the
     /// samples together, so that no division of them changes the gradient.
-    pub fn measure(
+    pub fn forward_backward(
         &mut self,
         samples: &[Sample],
-        objective: &Objective,
-        accumulate: impl FnOnce(&Adapter, f64, &Tensor) -> Result<Totals>,
+        config: LossConfig,
+        accumulate: impl FnOnce(&Adapter, &StepLoss, &Tensor) -> Result<Totals>,
     ) -> Result<Update> {
         samples.iter().try_for_each(|sample| self.check(sample))?;
         let trained_tokens: usize = samples.iter().map(|sample| sample.targets().count()).sum();
@@ -143,18 +137,22 @@ impl<'a> Trainer<'a> {
         if trained_tokens == 0 {
             return Ok(Update::default());
         }
-        let divisor = objective.divisor(samples);
-        let totals = accumulate(&self.adapter, divisor, &self.gradient)?;
+        let loss = config.over(samples);
+        let totals = accumulate(&self.adapter, &loss, &self.gradient)?;
         self.retries += totals.retries;
         let update = Update {
-            loss: totals.loss / divisor,
+            loss: totals.loss / loss.divisor,
             grad_norm: norm(&self.gradient),
             trained_tokens,
             sampler_gap: totals.sampler_gap / trained_tokens as f64,
             clipped: totals.clipped / trained_tokens as f64,
             kl: totals.kl / trained_tokens as f64,
         };
-        ensure!(update.loss.is_finite() && update.grad_norm.is_finite(), NotFinite);
+        if !update.loss.is_finite() || !update.grad_norm.is_finite() {
+            let hint = "lower the learning rate, and run the command again; if that fails at once, \
+                delete the newest checkpoint";
+            return Err(failure("the loss or its gradient is not finite", hint).context(NotFinite));
+        }
         Ok(update)
     }
 

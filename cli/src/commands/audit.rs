@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use arc_datasets::Audit;
+use arc_jobs::curation::Audit;
 
 use crate::table::{share, spread};
 

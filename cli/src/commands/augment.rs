@@ -1,11 +1,11 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use arc_bindings::host;
-use arc_puzzles::{Catalog, Variation, write_tasks};
+use arc_data::puzzles::{Catalog, Variation, write_tasks};
 use clap::Args;
 
 use super::options::{Force, require_jsonl, within};
+use crate::python::host;
 use crate::terminal;
 
 #[derive(Args)]

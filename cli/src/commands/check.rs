@@ -1,12 +1,12 @@
 use std::collections::HashSet;
 
 use anyhow::Result;
-use arc_bindings::host;
-use arc_puzzles::{TaskIndex, fingerprint};
+use arc_data::puzzles::{TaskIndex, fingerprint};
 use clap::Args;
 use serde::Serialize;
 use serde_json::json;
 
+use crate::python::host;
 use crate::table::{facts, share, table};
 use crate::terminal;
 

@@ -1,9 +1,9 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use arc_datasets::{MIN_SCENE_SIDE, MOST_PUZZLES, describe};
-use arc_puzzles::MAX_SIDE;
-use arc_traces::TraceWriter;
+use arc_data::puzzles::MAX_SIDE;
+use arc_data::traces::TraceWriter;
+use arc_envs::puzzles::generators::{MIN_SCENE_SIDE, MOST_PUZZLES, describe};
 use clap::Args;
 
 use super::options::{Force, OptionalConfig, within};

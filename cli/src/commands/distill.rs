@@ -1,9 +1,9 @@
 use anyhow::Result;
-use arc_bindings::cluster::Work;
 use arc_jobs::DistillPilot;
 use clap::Args;
 
 use super::options::{NamedConfig, for_checkpoints, on_ranks, within};
+use crate::python::cluster::Work;
 use crate::table::{facts, share};
 use crate::terminal;
 

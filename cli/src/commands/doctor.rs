@@ -2,12 +2,12 @@ use std::path::PathBuf;
 
 use anstyle::AnsiColor;
 use anyhow::Result;
-use arc_bindings::cluster::Reported;
-use arc_bindings::doctor::{Finding, Status, examine};
-use arc_files::printable;
+use arc_data::files::printable;
 use clap::Args;
 
 use super::options::Settings;
+use crate::python::cluster::Reported;
+use crate::python::doctor::{Finding, Status, examine};
 use crate::terminal;
 
 #[derive(Args)]

@@ -2,7 +2,6 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
-use arc_bindings::cluster::Work;
 use arc_jobs::{EqualTokens, Evaluation, Job, Scores, SetScores, StrategyScores};
 use arc_rewards::Estimate;
 use arc_runfolder::Difference;
@@ -10,6 +9,7 @@ use arc_settings::Strategy;
 use clap::Args;
 
 use super::options::{AnyConfig, for_checkpoints, on_ranks, strategies};
+use crate::python::cluster::Work;
 use crate::table::{interval, percent, table};
 use crate::terminal;
 

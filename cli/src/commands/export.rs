@@ -1,11 +1,11 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use arc_bindings::host;
 use arc_jobs::ExportKind;
 use clap::Args;
 
 use super::options::{NamedConfig, for_checkpoints, job_on};
+use crate::python::host;
 use crate::terminal;
 
 #[derive(Args)]
@@ -44,7 +44,7 @@ impl Export {
         let Some(name) = &self.push else { return Ok(()) };
         terminal::print(&format!(
             "{}\n",
-            arc_files::printable(&host::push(&self.out, name, self.public)?)
+            arc_data::files::printable(&host::push(&self.out, name, self.public)?)
         ))
     }
 }

@@ -2,16 +2,16 @@ use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use arc_bindings::host;
-use arc_datasets::{
+use arc_data::files::bad_input;
+use arc_data::puzzles::{Task, write_tasks};
+use arc_envs::puzzles::generators::{
     Family, Generation, MAX_INPUT_SIDE, MIN_INPUT_SIDE, MOST_PUZZLES, Novelty, Program,
 };
-use arc_files::bad_input;
-use arc_puzzles::{Task, write_tasks};
 use clap::Args;
 use rayon::prelude::*;
 
 use super::options::{Force, OptionalConfig, require_jsonl, within};
+use crate::python::host;
 use crate::terminal;
 
 #[derive(Args)]

@@ -1,14 +1,14 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use arc_bindings::{host, reports};
-use arc_files::read_text;
-use arc_puzzles::{Catalog, Task};
+use arc_data::files::read_text;
+use arc_data::puzzles::{Catalog, Task};
 use arc_rewards::{Attempt, extract_program};
 use clap::Args;
 
 use super::one_task::pick;
 use super::options::OptionalConfig;
+use crate::python::{host, reports};
 use crate::table::facts;
 use crate::terminal;
 

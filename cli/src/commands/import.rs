@@ -1,19 +1,19 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use arc_bindings::host;
-use arc_datasets::Verifier;
-use arc_files::bad_input;
-use arc_puzzles::Catalog;
+use arc_data::files::bad_input;
+use arc_data::puzzles::Catalog;
+use arc_data::traces::TraceWriter;
+use arc_jobs::curation::Verifier;
 use arc_sandbox::Sandbox;
 use arc_settings::Config;
-use arc_traces::TraceWriter;
 use clap::Args;
 use serde_json::json;
 
 use super::audit;
 use super::options::{Force, OptionalConfig};
 use super::reading::Reading;
+use crate::python::host;
 use crate::table::facts;
 use crate::terminal;
 

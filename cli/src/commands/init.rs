@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use arc_files::{bad_input, write_file};
+use arc_data::files::{bad_input, write_file};
 use clap::Args;
 
 use super::options::TARGET_MODEL;

@@ -1,10 +1,10 @@
 use anyhow::Result;
-use arc_bindings::cluster::run_command;
-use arc_bindings::host;
 use arc_runfolder::{has_begun, has_finished};
 use clap::Args;
 
 use super::options::{NamedConfig, for_checkpoints, job_on};
+use crate::python::cluster::run_command;
+use crate::python::host;
 use crate::terminal;
 
 #[derive(Args)]

@@ -3,14 +3,14 @@ use std::fmt::Write;
 
 use anstyle::{AnsiColor, Style};
 use anyhow::Result;
-use arc_bindings::reports;
-use arc_datasets::earlier_tokens;
-use arc_files::{Place, printable};
+use arc_data::files::{Place, printable};
+use arc_jobs::curation::earlier_tokens;
 use arc_masking::{ChatFormat, Role, Tokens};
 use clap::Args;
 
 use super::audit;
 use super::reading::{Reading, positive};
+use crate::python::reports;
 use crate::table::{facts, percent, table};
 use crate::terminal;
 

@@ -1,12 +1,13 @@
 //! Picks the one task that `grade`, `solve` and `puzzles show` work on.
 
 use anyhow::Result;
-use arc_bindings::host;
+use arc_data::files::bad_input;
+use arc_data::puzzles::Problem;
+use arc_envs::games::{GameSpec, find_games};
 use arc_envs::{Row, read_rows};
-use arc_files::bad_input;
-use arc_games::{GameSpec, find_games};
-use arc_puzzles::Problem;
 use clap::Args;
+
+use crate::python::host;
 
 /// The task of `source` with that id, or its only one.
 pub(super) fn pick<T>(

@@ -3,17 +3,17 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use arc_bindings::cluster::{self, Work};
-use arc_bindings::host;
-use arc_files::{Output, bad_input};
+use arc_data::files::{Output, bad_input};
 use arc_jobs::Job;
-use arc_ranks::Followers;
+use arc_jobs::setup::Device;
 use arc_runfolder::{Adoption, TEACHER, latest_config};
 use arc_settings::{Config, ConfigSource, Purpose, Strategy};
-use arc_setup::Device;
+use arc_trainer::ranks::Followers;
 use clap::Args;
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 
+use crate::python::cluster::{self, Work};
+use crate::python::host;
 use crate::{progress, terminal};
 
 pub(super) const TARGET_MODEL: &str = "Qwen/Qwen3-14B";

@@ -1,6 +1,6 @@
 use anyhow::Result;
+use arc_jobs::setup::{Peak, TimePlan};
 use arc_model::PAGE_TOKENS;
-use arc_setup::{Peak, TimePlan};
 use clap::Args;
 
 use super::audit;
@@ -79,7 +79,7 @@ fn gib(bytes: u64) -> String {
     format!("{:.2} GiB", bytes as f64 / GIB)
 }
 
-fn cache(plan: &arc_setup::Plan) -> String {
+fn cache(plan: &arc_jobs::setup::Plan) -> String {
     /// A common length of ARC episodes.
     const USUAL: usize = 4000;
     let (size, tokens, whole) = (gib(plan.cache_bytes), plan.cache_tokens, plan.episodes_at_once);

@@ -1,14 +1,14 @@
 //! The hardware that `plan` plans for: this machine, or one that the user names.
 
 use anyhow::Result;
-use arc_bindings::host;
 use arc_jobs::Job;
+use arc_jobs::setup::{Card, Device, Machine};
 use arc_model::{KernelChoice, Quantization};
 use arc_settings::Config;
-use arc_setup::{Card, Device, Machine};
 use clap::Args;
 
 use super::options::{job_on, within};
+use crate::python::host;
 use crate::terminal;
 
 #[derive(Args)]
@@ -34,10 +34,12 @@ impl PlannedHardware {
         let gpus = self.gpus.unwrap_or_else(|| listed.max().map_or(1, |last| last + 1));
         let device = Device { gpus, gpu: Some(0), memory_bytes: card.memory_bytes };
 
-        let mut machine = Machine::default();
-        machine.imagined = Some(card);
-        machine.host_bytes = u64::MAX;
-        machine.nodes = self.nodes.unwrap_or(1);
+        let machine = Machine {
+            imagined: Some(card),
+            host_bytes: u64::MAX,
+            nodes: self.nodes.unwrap_or(1),
+            ..Machine::default()
+        };
         if machine.nodes == 1 {
             check_lists(&config, device, self.gpus.is_some())?;
         }

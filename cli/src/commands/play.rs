@@ -1,20 +1,20 @@
+use arc_runfolder::Progress;
 use std::io::IsTerminal;
 use std::time::Duration;
 
 use anyhow::Result;
-use arc_bindings::cluster::Work;
-use arc_bindings::host;
+use arc_data::files::printable;
+use arc_envs::games::{GAME_KEY, GameResult, SIDE, Step};
 use arc_envs::{Content, EnvTask};
-use arc_files::printable;
-use arc_games::{GAME_KEY, GameResult, SIDE, Step};
 use arc_jobs::{Baseline, Happening, Scorecard};
 use arc_settings::Config;
-use arc_setup::Progress;
 use clap::Args;
 use parking_lot::Mutex;
 
 use super::options::{NamedConfig, for_checkpoints, on_ranks, playing_job, within};
 use crate::margin::Margin;
+use crate::python::cluster::Work;
+use crate::python::host;
 use crate::table::{percent, table};
 use crate::{grids, progress, terminal};
 

@@ -3,14 +3,15 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use arc_bindings::host;
-use arc_datasets::{Audit, Complaints, Curated, Curator, Filters, TooLong};
-use arc_files::Place;
+use arc_data::files::Place;
+use arc_data::traces::ReadOptions;
+use arc_jobs::curation::{Audit, Complaints, Curated, Curator, Filters};
 use arc_masking::{ChatFamily, ChatFormat};
-use arc_traces::ReadOptions;
+use arc_settings::TooLong;
 use clap::Args;
 use clap::builder::RangedU64ValueParser;
 
+use crate::python::host;
 use crate::terminal;
 
 #[derive(Args)]
@@ -53,7 +54,7 @@ pub(super) struct Reading {
 impl Reading {
     /// `configured` is the config's family, which the option overrides.
     pub(super) fn format(&self, model: &str, configured: Option<ChatFamily>) -> Result<ChatFormat> {
-        let format = host::chat_format_as(model, self.chat_format.or(configured))?;
+        let format = host::chat_format(model, self.chat_format.or(configured))?;
         format.warnings().iter().for_each(|text| terminal::warn(text));
         Ok(format)
     }

@@ -1,11 +1,11 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use arc_bindings::host;
 use arc_runfolder::{Report as Page, Room, trained_chat_format};
 use clap::Args;
 
 use super::options::{Force, require_ending};
+use crate::python::host;
 use crate::{progress, terminal};
 
 #[derive(Args)]
@@ -36,7 +36,7 @@ impl Report {
         require_ending(&out, "html", "HTML")?;
         let format_of = &|run: &Path, own_model: Option<&str>| {
             let model = self.model.as_deref().or(own_model);
-            model.map(|model| host::chat_format_as(model, trained_chat_format(run))).transpose()
+            model.map(|model| host::chat_format(model, trained_chat_format(run))).transpose()
         };
         // A model that was named must be found. Without the run's own, only the tokens are missing.
         format_of(first, None)?;

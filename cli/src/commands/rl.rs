@@ -1,10 +1,10 @@
 use anyhow::Result;
-use arc_bindings::cluster::Work;
 use arc_jobs::Pilot;
 use clap::Args;
 
 use super::options::{AnyConfig, for_stage, on_ranks};
 use super::sft::print_last_metrics;
+use crate::python::cluster::Work;
 use crate::table::{facts, percent};
 use crate::terminal;
 

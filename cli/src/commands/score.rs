@@ -1,12 +1,12 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use arc_bindings::host;
-use arc_puzzles::fingerprint;
+use arc_data::puzzles::fingerprint;
 use arc_rewards::Submission;
 use clap::Args;
 use serde_json::json;
 
+use crate::python::host;
 use crate::table::{facts, interval, percent};
 use crate::terminal;
 

@@ -1,8 +1,8 @@
 use anyhow::Result;
-use arc_bindings::host;
 use clap::Args;
 
 use super::options::{NamedConfig, for_stage, job_on};
+use crate::python::host;
 use crate::terminal;
 
 #[derive(Args)]

@@ -1,11 +1,11 @@
 use std::path::Path;
 
 use anyhow::Result;
-use arc_bindings::cluster::Work;
-use arc_files::read_records;
+use arc_data::files::read_records;
 use clap::Args;
 
 use super::options::{NamedConfig, for_stage, on_ranks};
+use crate::python::cluster::Work;
 use crate::terminal;
 
 #[derive(Args)]

@@ -1,8 +1,8 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use arc_files::write_file;
-use arc_puzzles::{Grid, Problem, picture};
+use arc_data::files::write_file;
+use arc_data::puzzles::{Grid, Problem, picture};
 use clap::Args;
 
 use super::one_task::OneTask;

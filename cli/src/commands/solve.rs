@@ -1,9 +1,10 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use arc_data::puzzles::Catalog;
+use arc_envs::puzzles::attempt_of;
 use arc_envs::{Content, EnvKind, EnvTask};
-use arc_puzzles::Catalog;
-use arc_rollout::{Trajectory, attempt_of};
+use arc_rollout::Trajectory;
 use clap::Args;
 use parking_lot::Mutex;
 

@@ -3,8 +3,6 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
-use arc_bindings::cluster::{self, Work};
-use arc_bindings::host;
 use arc_jobs::{Deadline, SubmissionFile, Submitted};
 use arc_runfolder::checkpoint_to_submit;
 use arc_settings::Strategy;
@@ -12,6 +10,8 @@ use clap::Args;
 use parking_lot::Mutex;
 
 use super::options::{AnyConfig, for_checkpoints, on_ranks, strategies};
+use crate::python::cluster::{self, Work};
+use crate::python::host;
 use crate::table::{facts, share};
 use crate::terminal;
 

@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use arc_datasets::MOST_PUZZLES;
+use arc_envs::puzzles::generators::MOST_PUZZLES;
 use clap::Args;
 
 use super::options::{NamedConfig, within};

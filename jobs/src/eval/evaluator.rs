@@ -1,14 +1,14 @@
 //! The evaluation loop: play what a checkpoint lacks, score it, and store the result.
 
+use arc_data::files::failure;
 use std::path::Path;
 
-use anyhow::{Result, ensure};
-use arc_files::{Fingerprint, bad_input, sha256_of, write_json};
+use anyhow::Result;
+use arc_data::files::{Fingerprint, bad_input, sha256_of, write_json};
 use arc_model::ADAPTER_WEIGHTS;
 use arc_rewards::Submission;
 use arc_runfolder::{Curves, Identity, RESULT, RunFolder, TEACHER, read_unless_damaged};
 use arc_settings::{EvalSettings, Overlaps};
-use arc_setup::{Datasets, Setup};
 use serde_json::{Map, Value, json};
 
 use super::other_run::read_other_run;
@@ -18,6 +18,7 @@ use super::sets::{Set, eval_sets};
 use super::strategies::score_strategies;
 use crate::eval_sampler::EvalSampler;
 use crate::journal::Journal;
+use crate::setup::{Datasets, Setup};
 use crate::strategy::{Plan, Records};
 
 pub(crate) struct Evaluator<'a> {
@@ -44,7 +45,7 @@ pub(super) enum Outcome {
 
 impl<'a> Evaluator<'a> {
     pub(crate) fn new(setup: &'a Setup) -> Result<Self> {
-        let (run, settings) = (RunFolder::of(setup), &setup.config.eval);
+        let (run, settings) = (setup.run_folder(), &setup.config.eval);
         let plans = settings.strategies.iter().map(|&own| Plan::for_eval(&setup.config, own));
         let plans = plans.collect::<Result<_>>()?;
         let sets = eval_sets(&setup.config, setup.datasets())?;
@@ -100,7 +101,12 @@ impl<'a> Evaluator<'a> {
         let weights =
             adapter.as_ref().map(|folder| sha256_of(&folder.join(ADAPTER_WEIGHTS))).transpose()?;
         let is_same = self.sampler.fingerprint(name, adapter.as_deref())? == policy;
-        ensure!(is_same, "{name} changed while it was being read\nhint: run the command again");
+        if !is_same {
+            return Err(failure(
+                format!("{name} changed while it was being read"),
+                "run the command again",
+            ));
+        }
 
         let trained_on = self.count_trained_on(name, &identity)?;
         let folder = run.results_under_harness(name, &identity);
@@ -245,11 +251,11 @@ impl<'a> Evaluator<'a> {
 
 /// Fails if any checkpoint is named. Their scores have been stored and shown, marked as incomplete.
 pub(super) fn check_complete(incomplete: &[String]) -> Result<()> {
-    ensure!(
-        incomplete.is_empty(),
-        "the evaluation of {} is incomplete, as some episodes could not be played\n\
-         hint: run the command again to play only those",
-        incomplete.join(", ")
-    );
-    Ok(())
+    if incomplete.is_empty() {
+        return Ok(());
+    }
+    let names = incomplete.join(", ");
+    let message =
+        format!("the evaluation of {names} is incomplete, as some episodes could not be played");
+    Err(failure(message, "run the command again to play only those"))
 }

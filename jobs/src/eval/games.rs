@@ -1,18 +1,18 @@
 //! `play` with a model: one episode of each game, kept apart from the run's evaluations.
 
 use anyhow::Result;
-use arc_files::write_json;
-use arc_games::GameResult;
-use arc_runfolder::{FORMAT_VERSION, PLAY, RESULT, RunFolder};
-use arc_setup::Setup;
+use arc_data::files::write_json;
+use arc_envs::games::GameResult;
+use arc_runfolder::{FORMAT_VERSION, PLAY, RESULT};
 use serde_json::json;
 
 use super::sets::eval_sets;
 use crate::eval_sampler::EvalSampler;
 use crate::journal::Journal;
+use crate::setup::Setup;
 
 pub(crate) fn play_games(setup: &Setup, name: &str) -> Result<Vec<GameResult>> {
-    let (run, mut sets) = (RunFolder::of(setup), eval_sets(&setup.config, setup.datasets())?);
+    let (run, mut sets) = (setup.run_folder(), eval_sets(&setup.config, setup.datasets())?);
     sets.retain(|set| set.copy_of.is_none());
     let adapter = run.adapter_of(name)?;
     adapter.iter().try_for_each(|folder| run.open_adapter(folder).map(drop))?;

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
-use arc_files::bad_input;
+use arc_data::files::bad_input;
 use arc_runfolder::{RESULT, RunFolder, read_versioned};
 use serde_json::Value;
 

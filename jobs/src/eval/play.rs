@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 
 use anyhow::Result;
-use arc_files::write_json;
+use arc_data::files::write_json;
 use arc_rollout::{EpisodeSpec, Trajectory};
 use arc_runfolder::TEACHER;
 

@@ -47,7 +47,6 @@ pub struct SetScores {
 }
 
 #[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
 pub struct StrategyScores {
     pub strategy: Strategy,
     #[serde(flatten)]
@@ -62,7 +61,6 @@ pub struct StrategyScores {
 
 /// A strategy's official score, and its cost over all tasks. That includes test-time training.
 #[derive(Clone, Debug, Default, Serialize)]
-#[non_exhaustive]
 pub struct Spending {
     pub max_episodes: usize,
     pub score: Option<f64>,
@@ -81,7 +79,6 @@ pub struct Spending {
 
 /// Paired by task.
 #[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
 pub struct StrategyDifference {
     /// The one that is subtracted.
     pub strategy: Strategy,
@@ -94,7 +91,6 @@ pub struct StrategyDifference {
 /// A paired difference in pass@k, where whichever writes less gets as many episodes as come nearest
 /// to the other's tokens in one. The pairs hold this set's figure, and then the other's.
 #[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
 pub struct EqualTokens {
     /// Whose pass@k is subtracted.
     pub checkpoint: String,

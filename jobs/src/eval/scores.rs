@@ -157,8 +157,8 @@ impl Scores {
 
 #[cfg(test)]
 mod tests {
+    use arc_data::puzzles::{Grid, Problem, Puzzle};
     use arc_envs::{Content, EnvTask};
-    use arc_puzzles::{Grid, Problem, Puzzle};
     use arc_rewards::{Attempt, Choice};
     use arc_rollout::Ending;
 

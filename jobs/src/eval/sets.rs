@@ -2,16 +2,16 @@
 //! under other caps on tool calls or without personas.
 
 use anyhow::Result;
+use arc_data::files::Fingerprint;
+use arc_data::puzzles::{Augmentation, Problem};
 use arc_envs::{Content, EnvTask};
-use arc_files::Fingerprint;
-use arc_puzzles::{Augmentation, Problem};
 use arc_settings::Config;
-use arc_setup::Datasets;
 use rand::seq::SliceRandom;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use crate::journal::key_of;
+use crate::setup::Datasets;
 
 pub(super) struct Set {
     pub(super) label: String,

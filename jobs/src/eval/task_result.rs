@@ -1,7 +1,7 @@
 //! How a checkpoint did on one task, from its episodes.
 
+use arc_data::puzzles::Problem;
 use arc_envs::{Content, EnvTask};
-use arc_puzzles::Problem;
 use arc_rewards::{
     ATTEMPTS, Attempt, Choice, Guesses, pass_at_of_counts, right_counts, task_score,
 };

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
-use arc_files::Fingerprint;
+use arc_data::files::Fingerprint;
 use arc_runfolder::TrainerState;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;

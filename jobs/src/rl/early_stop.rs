@@ -1,3 +1,4 @@
+use arc_data::files::failure;
 use arc_runfolder::Stage;
 
 use super::metrics::GroupMetrics;
@@ -30,7 +31,7 @@ impl EarlyStop {
         }
     }
 
-    pub(super) fn reason(&self) -> String {
+    pub(super) fn reason(&self) -> anyhow::Error {
         let (finding, remedy) = if self.has_successes {
             (
                 "had the same reward as the rest of its group",
@@ -43,8 +44,8 @@ impl EarlyStop {
             )
         };
         let count = self.episodes;
-        format!(
-            "there is nothing to reinforce: each of the last {count} episodes {finding}\nhint: {remedy}"
-        )
+        let message =
+            format!("there is nothing to reinforce: each of the last {count} episodes {finding}");
+        failure(message, remedy)
     }
 }

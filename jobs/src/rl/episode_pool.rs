@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use anyhow::{Error, Result, anyhow};
 use arc_rollout::{FailureShare, Policy, Trajectory, score_group, with_retries};
-use arc_setup::Workers;
 use parking_lot::{Condvar, Mutex};
 
 use super::group_queue::{GroupId, GroupQueue, Limits};
 use super::group_sampler::{Draw, GroupSampler};
 use super::groups::Group;
+use crate::setup::Workers;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -67,7 +67,6 @@ impl<'a> EpisodePool<'a> {
     pub(super) fn wait<T>(&self, mut ready: impl FnMut(&mut State) -> Option<T>) -> Result<T> {
         let mut state = self.state.lock();
         loop {
-            self.workers.forward_signals();
             state.error.take().map_or(Ok(()), Err)?;
             self.workers.cancellation.check()?;
             if let Some(result) = ready(&mut state) {

@@ -1,16 +1,17 @@
 //! Which episodes a group plays, whoever samples them, and their rewards.
 
 use anyhow::Result;
-use arc_files::bad_input;
+use arc_data::files::bad_input;
 use arc_masking::Tokens;
 use arc_rollout::{EnvBuilder, EpisodeLoop, EpisodeSpec, Trajectory, episode_seed};
+use arc_runfolder::Progress;
 use arc_settings::{RlSettings, Unfinished};
-use arc_setup::{Progress, Shaper};
 
 use super::curriculum::Curriculum;
 use super::group_queue::GroupId;
 use super::groups::{Group, Rewarded, record_of};
 use super::mixture::Mixture;
+use crate::setup::Shaper;
 
 /// In place of a step, in the ids and seeds of held-out groups. Every check has the same seeds.
 const HELD_OUT: u64 = 0;

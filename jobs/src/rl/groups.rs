@@ -4,16 +4,17 @@ use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use arc_files::AtomicFile;
+use arc_data::files::AtomicFile;
 use arc_rewards::{advantages, differ};
 use arc_rollout::{Segment, Trajectory};
 use arc_settings::RlSettings;
-use arc_setup::to_sample;
 use arc_trainer::{Reinforcement, Sample};
 use rand::SeedableRng;
 use rand::seq::SliceRandom;
 use rand_chacha::ChaCha8Rng;
 use serde_json::{Value, json};
+
+use crate::setup::to_sample;
 
 pub(super) struct Groups {
     pub(super) all: Vec<Group>,

@@ -1,12 +1,13 @@
 //! From a step's samples to its updates.
 
+use arc_data::files::failure;
 use std::collections::HashMap;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use arc_model::Adapter;
-use arc_ranks::WorkerGroup;
 use arc_settings::RlSettings;
-use arc_trainer::{Loss, LossConfig, Objective, Reinforcement, Sample, Trainer};
+use arc_trainer::ranks::WorkerGroup;
+use arc_trainer::{Loss, LossConfig, Reinforcement, Sample, Trainer};
 
 use super::entropy_floor::EntropyFloor;
 use super::groups::{Batch, Groups};
@@ -56,8 +57,13 @@ impl Learner<'_> {
     ) -> Result<Updates> {
         let RlSettings { loss, clip, kl, mask, entropy, max_sampler_gap, .. } = *self.settings;
         let loss = if self.has_gspo_across_segments() { Loss::Grpo } else { loss };
-        let mut config = LossConfig::from(Objective { loss, clipping: clip, kl });
-        config.token_mask = Some(mask.token);
+        let mut config = LossConfig {
+            loss,
+            clipping: clip,
+            kl,
+            token_mask: Some(mask.token),
+            entropy_coef: 0.0,
+        };
         // The ratio is to the policy before the step. For the first batch, that is the present one.
         for batch in batches.iter_mut().skip(usize::from(mask.sequence.is_none())) {
             self.score(trainer.adapter(), &mut batch.samples, |rl| &mut rl.old_logprobs)?;
@@ -69,15 +75,18 @@ impl Learner<'_> {
                 self.score(reference, &mut batch.samples, |rl| &mut rl.reference_logprobs)?;
             }
             config.entropy_coef = floor.coef();
-            let (update, scores) = self.workers.measure_with(trainer, &batch.samples, config)?;
-            ensure!(
-                update.sampler_gap <= max_sampler_gap,
-                "the episodes do not come from the model that is trained: their log-probabilities \
-                 differ from the trainer's by {:.2} a token, more than `rl.max_sampler_gap`\n\
-                 hint: check the servers' model; if it is right, lower the staleness or the \
-                 learning rate",
-                update.sampler_gap
-            );
+            let (update, scores) =
+                self.workers.forward_backward(trainer, &batch.samples, config)?;
+            if update.sampler_gap > max_sampler_gap || update.sampler_gap.is_nan() {
+                let message = format!(
+                    "the episodes do not come from the model that is trained: their log-probabilities \
+                     differ from the trainer's by {:.2} a token, more than `rl.max_sampler_gap`",
+                    update.sampler_gap
+                );
+                let hint = "check the servers' model; if it is right, lower the staleness or the \
+                    learning rate";
+                return Err(failure(message, hint));
+            }
             trainer.apply(&update, rate);
             let sum: f64 = scores.iter().map(|own| own.entropy).sum();
             floor.observe(sum / update.trained_tokens.max(1) as f64, &entropy);

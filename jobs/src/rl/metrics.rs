@@ -1,7 +1,8 @@
+use arc_data::files::failure;
 use std::collections::BTreeMap;
 
+use arc_data::traces::Message;
 use arc_rollout::{Ending, TOOL_ERROR_KINDS, Trajectory, tool_error_kind};
-use arc_traces::Message;
 use serde::Serialize;
 use serde_json::Value;
 
@@ -111,14 +112,13 @@ impl GroupMetrics {
     }
 
     /// Names rewards as the cause of a gradient that is not finite, if they are large enough for that.
-    pub(super) fn overflow(&self) -> Option<String> {
+    pub(super) fn overflow(&self) -> Option<anyhow::Error> {
         const HUGE: f64 = 1e10;
         let spread = self.highest_reward? - self.lowest_reward?;
         (spread > HUGE).then(|| {
-            format!(
-                "the gradient overflows, as this step's rewards lie {spread:.1e} apart\n\
-                 hint: bound what the reward function returns"
-            )
+            let message =
+                format!("the gradient overflows, as this step's rewards lie {spread:.1e} apart");
+            failure(message, "bound what the reward function returns")
         })
     }
 }

@@ -1,7 +1,7 @@
 //! Draws from the entries of `rl.tasks` by their weights, whatever their sizes.
 
 use anyhow::Result;
-use arc_files::bad_input;
+use arc_data::files::bad_input;
 use arc_rollout::episode_seed;
 use arc_settings::TaskSource;
 use rand::SeedableRng;

@@ -2,14 +2,15 @@
 //! log-probabilities little more than rounding does, so no fixed bound would tell. The test is
 //! whether the server's are nearer to the adapter's or to the base's.
 
-use anyhow::{Result, bail};
+use anyhow::Result;
+use arc_data::files::failure;
 use arc_masking::Tokens;
 use arc_model::Adapter;
-use arc_ranks::WorkerGroup;
-use arc_servers::Version;
-use arc_setup::to_sample;
+use arc_rollout::servers::Version;
+use arc_trainer::ranks::WorkerGroup;
 
 use super::group_sampler::GroupSampler;
+use crate::setup::to_sample;
 
 const PROBE_TOKENS: usize = 64;
 /// A server is refused only if it still looks wrong over this many probes together.
@@ -41,9 +42,8 @@ impl GroupSampler<'_> {
                 };
                 let vocabulary = workers.passes.decoder.config().vocabulary();
                 if sampled.ids.iter().any(|&id| id as usize >= vocabulary) {
-                    bail!(
-                        "{url} samples tokens that the model does not have\nhint: check its model"
-                    );
+                    let message = format!("{url} samples tokens that the model does not have");
+                    return Err(failure(message, "check its model"));
                 }
                 let mut whole = prompt.clone();
                 whole.append(Tokens::sampled(sampled.ids));
@@ -62,11 +62,14 @@ impl GroupSampler<'_> {
                     continue 'servers;
                 };
                 if probe == MOST_PROBES {
-                    bail!(
+                    let message = format!(
                         "{url} {fault}: its log-probabilities differ from the adapter's by \
-                         {from_adapter:.3} a token, and from the base's by {from_base:.3}\n\
-                         hint: check its model and its log, or let `rl` start the servers"
+                         {from_adapter:.3} a token, and from the base's by {from_base:.3}"
                     );
+                    return Err(failure(
+                        message,
+                        "check its model and its log, or let `rl` start the servers",
+                    ));
                 }
             }
         }

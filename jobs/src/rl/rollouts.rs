@@ -6,8 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use arc_model::{Adapter, Decoder};
-use arc_servers::Version;
-use arc_setup::{Inference, Workers};
+use arc_rollout::servers::Version;
 use arc_trainer::Trainer;
 
 use super::curriculum::Curriculum;
@@ -15,6 +14,7 @@ use super::episode_pool::{EpisodePool, State};
 use super::group_queue::Limits;
 use super::group_sampler::GroupSampler;
 use super::groups::Groups;
+use crate::setup::{Inference, Workers};
 
 pub(super) struct Rollouts<'r, 'env, 'job> {
     sampler: GroupSampler<'env>,

@@ -4,10 +4,9 @@ use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use arc_envs::{EnvTask, fingerprint};
-use arc_runfolder::{RunFolder, Stage, StageSpec, resume_trainer};
+use arc_envs::{EnvTask, TrainedOn, TrainedTasks, fingerprint};
+use arc_runfolder::{RunFolder, Stage, StageSpec};
 use arc_settings::{Purpose, RlSettings};
-use arc_setup::{Environments, Setup, Shaper, TrainedOn, TrainedTasks, Workers};
 use arc_trainer::Trainer;
 use serde_json::json;
 
@@ -16,6 +15,7 @@ use super::learner::Learner;
 use super::mixture::Mixture;
 use super::rollouts::{Rollouts, with_rollouts};
 use crate::first_adapter::FirstAdapter;
+use crate::setup::{Environments, Setup, Shaper, Workers};
 
 /// Servers are probed with the shortest prompt of so many.
 const PROBE_CHOICES: usize = 16;
@@ -40,7 +40,7 @@ pub(crate) struct RlSetup<'a> {
 impl<'a> RlSetup<'a> {
     /// Checks all that can be without loading the model. With `restarts`, it is for step 0.
     pub(crate) fn new(setup: &'a Setup, restarts: bool) -> Result<Self> {
-        let (settings, workers, run) = (&setup.config.rl, setup.workers(), RunFolder::of(setup));
+        let (settings, workers, run) = (&setup.config.rl, setup.workers(), setup.run_folder());
         workers.check_sampling(Purpose::Rl)?;
         let start = FirstAdapter::of_stage("rl", restarts, workers, run)?;
         let goes_on = run.has_begun("rl") && !restarts;
@@ -92,7 +92,7 @@ impl<'a> RlSetup<'a> {
             checkpoint_every: self.settings.checkpoint_every,
             resume_from,
         };
-        Stage::open(self.run, self.workers, spec, &self.trained)
+        Stage::open(self.run, self.workers.peak_memory, spec, &self.trained)
     }
 
     /// Starts the sandbox, the servers and the trainer, for `work` to take steps up to `last_step`.
@@ -112,7 +112,7 @@ impl<'a> RlSetup<'a> {
         let starting = workers.start_inference(Purpose::Rl, self.start.lora)?;
         let decoder = workers.load_decoder(!workers.config().samples_on_servers(Purpose::Rl))?;
         let first = || self.start.load(&decoder);
-        let mut trainer = resume_trainer(workers, &decoder, checkpoint, first)?;
+        let mut trainer = workers.resume_trainer(&decoder, checkpoint, first)?;
         let reference = (settings.kl > 0.0).then(first).transpose()?;
         let has_segments = workers.config().has_segments();
         let learner =
@@ -140,7 +140,7 @@ impl<'a> RlSetup<'a> {
             let work = |rollouts: &mut Rollouts| work(&mut trainer, &learner, rollouts);
             match with_rollouts(sampler, (workers, &decoder), &mut *inference, last_step, work)? {
                 ControlFlow::Continue(from) => {
-                    trainer = resume_trainer(workers, &decoder, from, first)?;
+                    trainer = workers.resume_trainer(&decoder, from, first)?;
                 }
                 ControlFlow::Break(result) => return Ok(result),
             }

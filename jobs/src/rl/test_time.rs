@@ -3,12 +3,11 @@
 use std::path::Path;
 
 use anyhow::Result;
+use arc_data::puzzles::{Pair, Problem, Puzzle};
 use arc_envs::{Content, EnvTask};
 use arc_masking::Tokens;
 use arc_model::Decoder;
-use arc_puzzles::{Pair, Problem, Puzzle};
 use arc_settings::{Config, RlSettings};
-use arc_setup::{Environments, Inference, Workers};
 use arc_trainer::Trainer;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -17,6 +16,7 @@ use super::entropy_floor::EntropyFloor;
 use super::group_sampler::{Draw, GroupSampler};
 use super::groups::Groups;
 use super::learner::Learner;
+use crate::setup::{Environments, Inference, Workers};
 
 pub(crate) struct TestTimeTraining<'a> {
     pub(crate) workers: Workers<'a>,

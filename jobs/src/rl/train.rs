@@ -2,7 +2,7 @@
 
 use std::ops::ControlFlow::{Break, Continue};
 
-use anyhow::{Error, Result, anyhow, ensure};
+use anyhow::{Error, Result, ensure};
 use arc_runfolder::{Collapse, Stage};
 use arc_trainer::{NotFinite, Trainer};
 use serde_json::json;
@@ -44,7 +44,10 @@ fn train(
     let schedule = stage.schedule()?;
     // A stage that has collapsed gets the same verdict when it is run again.
     stage.check_collapse()?;
-    for step in stage.begin(trainer)? {
+    workers.catch_signals()?;
+    let steps = stage.begin(trainer)?;
+    workers.check_cancellation(stage)?;
+    for step in steps {
         let mut log = Figures::new(schedule.at(step));
         if stage.lacks_validation() {
             log.held_out("validation_reward_before", rollouts.validate(step - 1, trainer)?);
@@ -61,7 +64,7 @@ fn train(
         early_stop.observe(&metrics, trainer.updates() > 0 && stage.is_success(metrics.reward));
         if early_stop.steps >= settings.patience {
             let collapse = stage.total_collapse(trainer);
-            return Err(collapse.map_or_else(|| anyhow!(early_stop.reason()), Error::new));
+            return Err(collapse.map_or_else(|| early_stop.reason(), Error::new));
         }
         log.lap("recording_seconds");
 
@@ -70,7 +73,7 @@ fn train(
         let updates = learner.update(trainer, batches, schedule.at(step), &mut entropy_floor);
         // If the rewards are at fault, the adapter is sound and its steps are saved.
         let mut updates = updates.map_err(|error| match metrics.overflow() {
-            Some(cause) if error.is::<NotFinite>() => anyhow!(cause),
+            Some(cause) if error.is::<NotFinite>() => cause,
             _ => error,
         })?;
         let speed = throughput.figures(&work, log.lap("update_seconds"));
@@ -85,7 +88,8 @@ fn train(
         curriculum.store(stage.state())?;
         entropy_floor.store(stage.state());
         let figures = vec![updates.figures(), json!(metrics), log.into(), speed];
-        stage.end_step(trainer, (metrics.summary(), figures)).and(measured)?;
+        stage.end_step(trainer, (metrics.summary(), figures))?;
+        workers.check_cancellation(stage).and(measured)?;
         stage.check_collapse()?;
     }
     ensure!(trainer.updates() > 0, early_stop.reason());

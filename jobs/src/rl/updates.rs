@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use anyhow::Result;
 use arc_model::Adapter;
-use arc_ranks::WorkerGroup;
+use arc_trainer::ranks::WorkerGroup;
 use arc_trainer::{Sample, TargetScores, Update};
 use serde_json::{Value, json};
 

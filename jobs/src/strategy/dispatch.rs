@@ -8,10 +8,10 @@ use arc_model::catch_failure;
 use arc_rollout::{
     CancellationToken, EpisodeSpec, FailureShare, Policy, Trajectory, is_final, with_retries,
 };
-use arc_setup::{Environments, Inference, TeacherClients, Workers};
 use parking_lot::Mutex;
 
 use super::queue::Queue;
+use crate::setup::{Environments, Inference, TeacherClients, Workers};
 
 /// A CPU's sampler gains little from more, and then ends none of them before a short deadline.
 const EPISODES_A_CORE: usize = 8;
@@ -76,7 +76,6 @@ impl Dispatcher<'_, '_, '_, '_> {
                 }
                 let (ticket, shown, played) = results.recv()?;
                 playing -= 1;
-                self.workers.forward_signals();
                 let mut queue = self.queue.lock();
                 let checked = match played {
                     Err(_) if fatal.is_some() || queue.is_settled(ticket.task) => continue,

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use arc_files::bad_input;
+use arc_data::files::bad_input;
 use arc_settings::{Config, Strategy};
 
 /// Enough that only the deadline ends a real submission.

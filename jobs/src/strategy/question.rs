@@ -1,8 +1,8 @@
 //! A puzzle without its answers, and its augmented copies.
 
 use anyhow::Result;
+use arc_data::puzzles::{Problem, Variation};
 use arc_envs::{Content, EnvTask};
-use arc_puzzles::{Problem, Variation};
 use arc_rewards::Attempt;
 
 use super::plan::View;

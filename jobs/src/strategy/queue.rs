@@ -1,13 +1,13 @@
 //! Which episode is played next. Stored episodes are counted as if they had just been played, so a
 //! job that is started again goes on where it was.
 
+use arc_runfolder::Progress;
 use std::collections::{BTreeSet, HashSet};
 
 use anyhow::Result;
 use arc_envs::EnvTask;
 use arc_rewards::Attempt;
 use arc_rollout::{Ending, Trajectory};
-use arc_setup::Progress;
 
 use super::plan::{Plan, View};
 use super::question::Question;

@@ -4,8 +4,8 @@
 use std::collections::HashMap;
 
 use anyhow::Result;
+use arc_data::files::{Fingerprint, JsonLog, read_records};
 use arc_envs::EnvTask;
-use arc_files::{Fingerprint, JsonLog, read_records};
 use arc_rollout::Trajectory;
 use arc_runfolder::RunFolder;
 use arc_settings::Config;

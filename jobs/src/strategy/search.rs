@@ -2,13 +2,13 @@
 //! do not bind it.
 
 use anyhow::Result;
-use arc_datasets::SearchTeacher;
-use arc_rollout::{Budget, EpisodeSpec, Harness, Prompt, PuzzleRunner, Trajectory};
-use arc_setup::Workers;
+use arc_envs::puzzles::{Harness, Prompt, PuzzleRunner};
+use arc_rollout::{Budget, BuiltInTeacher, EpisodeSpec, Trajectory};
 use parking_lot::Mutex;
 
 use super::question::Question;
 use super::queue::Queue;
+use crate::setup::Workers;
 
 const BUDGET: Budget = Budget { max_tokens: 1 << 20, answer_tokens: 1 << 10, max_calls: None };
 
@@ -25,11 +25,11 @@ pub(super) fn search(
     let tasks: Vec<_> =
         open.iter().map(|&task| runner.task(questions[task].problem.clone())).collect();
     let seed = [workers.config().run.seed];
-    let specs: Vec<_> = tasks.iter().map(|task| EpisodeSpec::new(&**task, &seed)).collect();
+    let specs: Vec<_> = tasks.iter().map(|task| EpisodeSpec::new(task, &seed)).collect();
     let mut take = |index: usize, episode: Option<Trajectory>| {
         episode.map_or(Ok(()), |episode| queue.lock().finish_search(open[index], &episode))
     };
     let mut episodes = runner.episodes();
     episodes.has_succeeded = true;
-    workers.play(episodes, &SearchTeacher, &specs, &mut take)
+    workers.play(episodes, &BuiltInTeacher, &specs, &mut take)
 }

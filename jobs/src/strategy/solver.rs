@@ -3,12 +3,11 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use arc_files::{Fingerprint, bad_input};
+use arc_data::files::{Fingerprint, bad_input};
 use arc_model::catch_failure;
 use arc_rollout::FailureShare;
 use arc_runfolder::TEACHER;
 use arc_settings::Purpose;
-use arc_setup::TeacherClients;
 use parking_lot::Mutex;
 
 use super::dispatch::Dispatcher;
@@ -21,6 +20,7 @@ use super::tally::Tally;
 use crate::eval_sampler::EvalSampler;
 use crate::first_adapter::FirstAdapter;
 use crate::rl::TestTimeTraining;
+use crate::setup::TeacherClients;
 
 struct Solver<'s, 'q, 'run, 'job> {
     sampler: &'s mut EvalSampler<'job>,

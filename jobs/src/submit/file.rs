@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use arc_files::bad_input;
-use arc_puzzles::Challenges;
+use arc_data::files::bad_input;
+use arc_data::puzzles::Challenges;
 use arc_rewards::{Guesses, Submission};
 use parking_lot::Mutex;
 use serde::Serialize;
@@ -29,7 +29,6 @@ struct State {
 
 /// What `submit --json` prints. The counts include earlier starts.
 #[derive(Clone, Debug, Default, Serialize)]
-#[non_exhaustive]
 pub struct Submitted {
     pub tasks: usize,
     /// Those with a grid for each test input.

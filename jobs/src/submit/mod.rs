@@ -6,17 +6,17 @@ mod file;
 use std::sync::mpsc::{RecvTimeoutError, channel};
 
 use anyhow::Result;
+use arc_data::puzzles::Problem;
 use arc_envs::{Content, EnvTask};
-use arc_puzzles::Problem;
 use arc_rollout::Cancelled;
-use arc_runfolder::RunFolder;
-use arc_setup::Setup;
+
+use crate::eval_sampler::EvalSampler;
+use crate::journal::Journal;
+use crate::setup::Setup;
+use crate::strategy::{Plan, Question, Records, Tally, solve};
 
 pub use self::deadline::Deadline;
 pub use self::file::{SubmissionFile, Submitted};
-use crate::eval_sampler::EvalSampler;
-use crate::journal::Journal;
-use crate::strategy::{Plan, Question, Records, Tally, solve};
 
 pub(crate) fn submit(
     setup: &Setup,
@@ -42,7 +42,7 @@ pub(crate) fn submit(
 }
 
 fn answer(setup: &Setup, checkpoint: &str, file: &SubmissionFile) -> Result<()> {
-    let (run, plan) = (RunFolder::of(setup), Plan::for_submit(&setup.config)?);
+    let (run, plan) = (setup.run_folder(), Plan::for_submit(&setup.config)?);
     let adapter = run.adapter_of(checkpoint)?;
     adapter.iter().try_for_each(|folder| run.open_adapter(folder).map(drop))?;
     let (folder, _lock) = run.lock_beside_results(("submit", checkpoint), "submitting")?;

@@ -1,6 +1,6 @@
 //! ChatML's messages, which the Qwen families share.
 
-use arc_traces::Message;
+use arc_data::traces::Message;
 
 use crate::parse::Block;
 use crate::tokens::Role;

@@ -1,7 +1,7 @@
 //! Gemma 4, with thinking turned on. Results stand inside the model's own message: a turn with
 //! calls stops at the token that opens the first result, and the next turn goes on after the last.
 
-use arc_traces::{Message, ToolCall, Turn};
+use arc_data::traces::{Message, ToolCall, Turn};
 use serde_json::Value;
 
 use super::gemma4_notation::{Notation, QUOTE, read_arguments};

@@ -1,8 +1,8 @@
 //! Gemma 4's notation for data: JSON with sorted, bare keys, and with a control token for the
 //! quote, so that nothing in a string is escaped.
 
-use arc_files::parse_json;
-use arc_traces::python_json;
+use arc_data::files::parse_json;
+use arc_data::traces::python_json;
 use serde_json::{Map, Value};
 
 use crate::jinja::{is_truthy, text_or_json};

@@ -1,8 +1,8 @@
 //! Harmony, the format of gpt-oss. A turn is a series of messages, each on a channel: thinking on
 //! `analysis`, calls and the words before them on `commentary`, and the answer on `final`.
 
-use arc_files::parse_json;
-use arc_traces::{Message, ToolCall, Turn, python_json};
+use arc_data::files::parse_json;
+use arc_data::traces::{Message, ToolCall, Turn, python_json};
 use serde_json::{Map, Value};
 
 use super::harmony_tools::declare_tools;

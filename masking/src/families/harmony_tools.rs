@@ -1,7 +1,7 @@
 //! Tool schemas as the TypeScript that gpt-oss's template declares. The odd line breaks and
 //! indents are that template's.
 
-use arc_traces::python_json;
+use arc_data::traces::python_json;
 use serde_json::Value;
 
 use crate::jinja::{is_truthy, text_or_json};

@@ -1,8 +1,8 @@
 //! Llama 3: the tools stand in the first user message, and a call is bare JSON. Its models do not
 //! think, so a turn has a thinking block only if it has thinking to keep.
 
-use arc_files::parse_json;
-use arc_traces::{Message, ToolCall, Turn, python_json};
+use arc_data::files::parse_json;
+use arc_data::traces::{Message, ToolCall, Turn, python_json};
 use serde::de::IgnoredAny;
 use serde_json::{Deserializer, Value};
 

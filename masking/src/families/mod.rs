@@ -10,8 +10,12 @@ mod qwen2_5;
 mod qwen3;
 mod qwen3_5;
 
-use arc_traces::{Message, Turn};
+use arc_data::traces::{Message, Turn};
 use serde_json::Value;
+
+use crate::family::ChatFamily;
+use crate::parse::Parsed;
+use crate::vocabulary::{Builder, Vocabulary};
 
 pub(crate) use gemma4::Gemma4;
 pub(crate) use harmony::Harmony;
@@ -20,10 +24,6 @@ pub(crate) use qwen2_5::Qwen2_5;
 pub use qwen3::CHAT_TEMPLATE;
 pub(crate) use qwen3::Qwen3;
 pub(crate) use qwen3_5::Qwen3_5;
-
-use crate::family::ChatFamily;
-use crate::parse::Parsed;
-use crate::vocabulary::{Builder, Vocabulary};
 
 pub(crate) trait Syntax: Send + Sync {
     fn family(&self) -> ChatFamily;

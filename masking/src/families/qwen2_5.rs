@@ -1,7 +1,7 @@
 //! Qwen2.5: Qwen3's calls, with a default system prompt. Its models do not think, so a turn has a
 //! thinking block only if it has thinking to keep.
 
-use arc_traces::{Message, Turn};
+use arc_data::traces::{Message, Turn};
 use serde_json::Value;
 
 use super::qwen3::{self, Qwen3};

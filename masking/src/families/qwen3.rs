@@ -1,6 +1,6 @@
 //! Qwen3: ChatML with a thinking block in every turn, and calls as JSON.
 
-use arc_traces::{Message, ToolCall, Turn, python_json};
+use arc_data::traces::{Message, ToolCall, Turn, python_json};
 use serde_json::Value;
 
 use super::chatml::{self, IM_END, TAGS, THINK, TOOL_CALL};

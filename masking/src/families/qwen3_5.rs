@@ -1,6 +1,6 @@
 //! Qwen3.5 to 3.8: ChatML whose prompt opens the thinking block, with calls in XML.
 
-use arc_traces::{Message, ToolCall, Turn, Untyped, python_json};
+use arc_data::traces::{Message, ToolCall, Turn, Untyped, python_json};
 use serde_json::Value;
 
 use super::chatml::{self, IM_END, TAGS, THINK, TOOL_CALL};

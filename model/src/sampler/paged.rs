@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use anyhow::{Result, bail};
-use arc_kernels::PAGE_TOKENS;
+use arc_ops::kernels::PAGE_TOKENS;
 use tch::{Kind, Tensor};
 
 use super::generator::{EngineState, Generator, UNPUBLISHED, draw};

@@ -1,7 +1,7 @@
 //! Computes the scheduler's steps. The host waits for the device once in each, for the drawn tokens.
 
 use anyhow::Result;
-use arc_kernels::PAGE_TOKENS;
+use arc_ops::kernels::PAGE_TOKENS;
 use arc_ops::{Angles, CacheShape, KvCache, MOST_REPLAYED_TOKENS, Span};
 use tch::Tensor;
 

@@ -4,7 +4,6 @@ use super::truncation::Truncation;
 
 /// How an [`crate::Engine`] samples.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct EngineSettings {
     /// The most sequences at once.
     pub slots: usize,

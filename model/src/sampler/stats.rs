@@ -2,7 +2,6 @@ use serde::Serialize;
 
 /// What an engine has done since its adapter was published.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
-#[non_exhaustive]
 pub struct EngineStats {
     pub steps: usize,
     /// The steps that a CUDA graph replayed.

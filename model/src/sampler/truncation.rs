@@ -8,7 +8,6 @@ const EXCLUDED: f64 = -1e30;
 /// Which tokens may be drawn. As in transformers, the three apply in this order, after the
 /// temperature. Tokens that tie with the last one kept are kept too.
 #[derive(Clone, Copy, Debug, SmartDefault, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Truncation {
     /// The likeliest so many. 0 keeps all.
     pub top_k: usize,

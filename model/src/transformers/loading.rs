@@ -19,7 +19,6 @@ use crate::runtime::{Precision, Runtime};
 
 /// What loading has found.
 #[derive(Deserialize)]
-#[non_exhaustive]
 pub struct Loaded {
     /// The bytes of the weights that this process holds.
     pub held_bytes: u64,

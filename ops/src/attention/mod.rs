@@ -12,10 +12,11 @@ use std::ops::AddAssign;
 
 use tch::{Device, Kind, Tensor};
 
-pub use self::call::Attention;
 use self::call::Call;
-pub(crate) use self::call::{by_sequence, joined};
 use self::fused::Operator;
+
+pub use self::call::Attention;
+pub(crate) use self::call::{by_sequence, joined};
 
 /// cuDNN builds a plan for each new length. Below this, flash attention serves instead.
 const SHORTEST_PADDED: i64 = 1024;
@@ -39,7 +40,6 @@ pub struct Sequences<'a> {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum AttentionBackend {
     /// Products and a softmax in fp32, over blocks of queries. It runs anywhere.
     Unfused,

@@ -1,11 +1,11 @@
 //! Training attention from the bf16 kernels. They take queries that are the last of their keys, so
 //! a prefix needs no call of its own. Their log-sums are to the base 2.
 
-use arc_kernels::{Attended, AttentionGradient, Heads, Kernels, Memory, Queries};
 use tch::Tensor;
 
 use super::slices::{filled_with_floats, floats, numbers, numbers_mut, unfilled};
 use crate::attention::{Attention, KeysValues, Sequences, by_sequence, joined};
+use crate::kernels::{Attended, AttentionGradient, Heads, Kernels, Memory, Queries};
 
 pub(super) fn forward(kernels: Kernels, sequences: Sequences) -> Attention {
     let Sequences { queries, own, lengths, prefix } = sequences;

@@ -1,11 +1,11 @@
 //! The paged cache under the CPU kernels.
 
 use anyhow::Result;
-use arc_kernels::{Fp32Kernels, Heads, Kernels, PageTile, Pages};
 use tch::Tensor;
 
 use super::slices::{filled, filled_with_floats, floats, numbers};
 use crate::attention::KeysValues;
+use crate::kernels::{Fp32Kernels, Heads, Kernels, PageTile, Pages};
 use crate::kv_cache::{CacheShape, KvCache, PlainCache, Span, TileLimits, placed, slots, tiles};
 
 /// A few cores need no run of pages to be split.

@@ -5,7 +5,6 @@ mod kv_cache;
 mod slices;
 
 use anyhow::Result;
-use arc_kernels::{Fp32Kernels, Kernels, Matrix, WIDTH_STEP};
 use tch::{Kind, Tensor};
 
 use self::kv_cache::{Bf16Cache, Fp32Cache};
@@ -13,6 +12,7 @@ use self::slices::{filled, filled_with_floats, floats, numbers, numbers_mut};
 use crate::angles::Angles;
 use crate::attention::{Attention, KeysValues, Sequences};
 use crate::fp8::Fp8;
+use crate::kernels::{Fp32Kernels, Kernels, Matrix, WIDTH_STEP};
 use crate::kv_cache::{CacheShape, KvCache};
 use crate::nf4::Nf4;
 use crate::ops::{AdamWStep, Logprobs, Norm, Ops, PackedMatrix, Softmax};

@@ -1,7 +1,8 @@
 //! Tensors on a CPU as the slices that the kernels take.
 
-use arc_kernels::Bf16;
 use tch::{Device, Kind, Tensor};
+
+use crate::kernels::Bf16;
 
 /// The numbers of a contiguous bf16 tensor, which nothing may write to while they are borrowed.
 pub(super) fn numbers(tensor: &Tensor) -> &[Bf16] {

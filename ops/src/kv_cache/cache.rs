@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use arc_kernels::PAGE_TOKENS;
 use tch::{Device, Kind, Tensor};
 
 use crate::attention::KeysValues;
+use crate::kernels::PAGE_TOKENS;
 
 /// A step of more tokens is never replayable.
 pub const MOST_REPLAYED_TOKENS: usize = 256;

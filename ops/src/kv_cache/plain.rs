@@ -1,11 +1,11 @@
 //! Pages in tensors, and libtorch's attention over a gathered copy of them.
 
 use anyhow::Result;
-use arc_kernels::PAGE_TOKENS;
 use tch::{Device, Tensor};
 
 use super::cache::{CacheShape, KvCache, Span, placed, slots};
 use crate::attention::KeysValues;
+use crate::kernels::PAGE_TOKENS;
 use crate::upload::upload;
 
 /// Bounds the gathered copy, unless one sequence is longer.

@@ -1,9 +1,8 @@
 //! Divides a step's attention into tiles. Sequences that begin with the same pages have their
 //! tokens in the same tiles there, so those pages are read once, whatever the size of the group.
 
-use arc_kernels::{PAGE_TOKENS, PageTile};
-
 use super::cache::Span;
+use crate::kernels::{PAGE_TOKENS, PageTile};
 
 /// A run of pages is not split into pieces shorter than this.
 const FEWEST_PAGES: usize = 4;

@@ -2,13 +2,13 @@
 //! tables. All that varies from step to step is in one buffer, which a CUDA graph can hold.
 
 use anyhow::Result;
-use arc_kernels::PageTile;
 use tch::{Kind, Tensor};
 
 use super::cache::{CacheShape, KvCache, MOST_REPLAYED_TOKENS, Span, placed, slots};
 use super::plain::PageTensors;
 use super::tiles::{TileLimits, tiles};
 use crate::attention::KeysValues;
+use crate::kernels::PageTile;
 use crate::libtorch::call;
 use crate::upload::upload_into;
 

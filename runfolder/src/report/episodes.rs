@@ -2,7 +2,7 @@
 //! Of more than the page has room for, it takes an even sample.
 
 use anyhow::Result;
-use arc_files::Record;
+use arc_data::files::Record;
 use rayon::prelude::*;
 use serde_json::{Value, json};
 

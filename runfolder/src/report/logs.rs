@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use arc_files::{Record, read_records};
+use arc_data::files::{Record, read_records};
 use serde_json::{Map, Value, json};
 
 #[derive(Default)]

@@ -12,20 +12,21 @@ mod verdict;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use arc_files::bad_input;
+use arc_data::files::bad_input;
 use arc_masking::ChatFormat;
-use arc_setup::Progress;
 use serde_json::{Value, json};
 
-pub use self::episodes::Room;
 use self::logs::Omissions;
 use self::page::Page;
 use self::reader::Reader;
-pub use self::reader::{calls_in, segments_in};
 use self::sources::sources;
 use self::summary::{differing_settings, names, summary};
 use crate::layout::read_versioned;
 use crate::manifest::MANIFEST;
+use crate::progress::Progress;
+
+pub use self::episodes::Room;
+pub use self::reader::{calls_in, segments_in};
 
 /// Finds the chat format of a run's model, from the run and the model's name if it has one. If that
 /// fails, the page shows no tokens of the run.

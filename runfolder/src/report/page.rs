@@ -5,8 +5,8 @@ use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use arc_files::AtomicFile;
-use arc_puzzles::PALETTE;
+use arc_data::files::AtomicFile;
+use arc_data::puzzles::PALETTE;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use flate2::Compression;
 use flate2::write::GzEncoder;
@@ -75,6 +75,6 @@ impl<'a> Page<'a> {
 
 /// A browser takes the digest after it has turned all line ends into `\n`.
 fn script() -> String {
-    let palettes = json!([PALETTE, arc_games::PALETTE]);
+    let palettes = json!([PALETTE, arc_envs::games::PALETTE]);
     format!("const [PALETTE, GAME_PALETTE] = {palettes};\n{}", SCRIPT.replace('\r', ""))
 }

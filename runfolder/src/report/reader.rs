@@ -4,12 +4,12 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::path::Path;
 
+use arc_data::files::Record;
+use arc_data::puzzles::{Catalog, Problem};
+use arc_data::traces::{EARLIER_SEGMENTS, GIVEN_TURNS, read_trace};
 use arc_envs::ROW_KEY;
-use arc_files::Record;
-use arc_games::GAME_KEY;
+use arc_envs::games::GAME_KEY;
 use arc_masking::ChatFormat;
-use arc_puzzles::{Catalog, Problem};
-use arc_traces::{EARLIER_SEGMENTS, GIVEN_TURNS, read_trace};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 

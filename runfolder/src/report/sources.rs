@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use arc_files::{Record, read_json};
+use arc_data::files::{Record, read_json};
 use serde_json::Value;
 
 use super::logs::{entries, finished_lines};

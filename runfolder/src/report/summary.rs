@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use arc_files::read_text;
+use arc_data::files::read_text;
 use serde_json::{Map, Value, json};
 
 use super::comparison::by_set;

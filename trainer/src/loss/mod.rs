@@ -11,9 +11,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tch::{Kind, Tensor};
 
-pub use self::ratios::Clipping;
 use self::ratios::Ratios;
 use crate::sample::Sample;
+
+pub use self::ratios::Clipping;
 
 /// Raised by a release that changes what a loss computes, so that a stage which goes on under
 /// it can say so. In version 1, a masked token kept most of its gradient under GSPO.
@@ -33,20 +34,13 @@ pub enum Loss {
     Gspo,
 }
 
-/// What RL minimises. Samples without a reinforcement are imitated, under the default.
+/// What an update minimises. Under the default, samples without a reinforcement are imitated.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Objective {
+pub struct LossConfig {
     pub loss: Loss,
     pub clipping: Clipping,
     /// The weight of the KL term, for samples that have reference log-probabilities.
     pub kl: f64,
-}
-
-/// An [`Objective`], and what keeps a long run stable.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct LossConfig {
-    pub objective: Objective,
     /// DPPO: a token gets no policy gradient once its probability is further than this from the
     /// sampler's, in the direction of its advantage.
     pub token_mask: Option<f64>,
@@ -74,34 +68,22 @@ pub(crate) struct Sums {
     pub(crate) masked: Tensor,
 }
 
-impl From<Objective> for LossConfig {
-    fn from(objective: Objective) -> Self {
-        Self { objective, ..Self::default() }
-    }
-}
-
 impl LossConfig {
     /// For an update on all of `samples`.
     pub fn over(self, samples: &[Sample]) -> StepLoss {
-        let divisor = self.objective.divisor(samples);
+        let divisor = self.divisor(samples);
         let targets: usize = samples.iter().map(|sample| sample.targets().count()).sum();
         let entropy_weight = self.entropy_coef * divisor / targets.max(1) as f64;
         StepLoss { config: self, divisor, entropy_weight }
     }
-}
 
-impl Objective {
     /// The weight of all the targets, or for GSPO the number of episodes that have any.
-    pub(crate) fn divisor(&self, samples: &[Sample]) -> f64 {
+    fn divisor(&self, samples: &[Sample]) -> f64 {
         let weights = samples.iter().map(Sample::weight);
         match self.loss {
             Loss::Gspo => weights.filter(|weight| *weight != 0.0).count() as f64,
             Loss::Grpo | Loss::Cispo => weights.sum(),
         }
-    }
-
-    pub(crate) fn divided_by(self, divisor: f64) -> StepLoss {
-        StepLoss { config: self.into(), divisor, entropy_weight: 0.0 }
     }
 }
 
@@ -120,9 +102,7 @@ impl StepLoss {
         logprobs: &Tensor,
         entropies: Option<&Tensor>,
     ) -> Sums {
-        let LossConfig {
-            objective: Objective { loss, clipping, kl: kl_weight }, token_mask, ..
-        } = self.config;
+        let LossConfig { loss, clipping, kl: kl_weight, token_mask, .. } = self.config;
         let tensor = |values: &[f32]| upload(&Tensor::from_slice(values), logprobs.device());
         let zero = || Tensor::zeros([], (Kind::Float, logprobs.device()));
         let mut weights =
@@ -179,7 +159,7 @@ impl StepLoss {
 mod tests {
     use tch::Tensor;
 
-    use super::{Loss, LossConfig, Objective};
+    use super::{Loss, LossConfig};
     use crate::sample::{Reinforcement, Sample};
 
     #[test]
@@ -197,8 +177,7 @@ mod tests {
                         reference_logprobs: None,
                     }),
                 };
-                let mut config = LossConfig::from(Objective { loss, ..Objective::default() });
-                config.token_mask = Some(0.2);
+                let config = LossConfig { loss, token_mask: Some(0.2), ..LossConfig::default() };
                 let logprobs = Tensor::from_slice(&[0.5f32.ln(); 4]).set_requires_grad(true);
                 let step = config.over(std::slice::from_ref(&sample));
                 step.sums(&sample, &logprobs, None).loss.backward();

@@ -1,0 +1,7 @@
+//! The crate's integration tests, as one program so that they are linked once.
+
+mod engine;
+mod kernels;
+mod loading;
+mod memory_plan;
+mod sampler;

@@ -1,0 +1,4 @@
+//! The crate's integration tests, as one program so that they are linked once.
+
+mod device;
+mod plain;

@@ -1,0 +1,43 @@
+//! The teacher that needs no model. Each environment that has one writes its turns itself.
+
+use anyhow::{Context, Result};
+use arc_data::traces::Turn;
+
+use crate::env::Env;
+use crate::policy::{Agent, EpisodeStart, Policy, Reply};
+use crate::segment::Segment;
+
+/// The policy of `teacher.api = "search"`. It leaves every turn to [`crate::Env::teacher_turn`].
+pub struct BuiltInTeacher;
+
+impl BuiltInTeacher {
+    /// What traces and results record as their teacher's name.
+    pub const NAME: &str = "search";
+}
+
+impl Policy for BuiltInTeacher {
+    fn concurrency(&self) -> usize {
+        std::thread::available_parallelism().map_or(1, usize::from)
+    }
+
+    fn start(&self, _episode: EpisodeStart) -> Result<Box<dyn Agent + '_>> {
+        Ok(Box::new(Messenger { next_turn: None }))
+    }
+}
+
+/// Fetches each turn from the environment, and hands it to the loop.
+struct Messenger {
+    next_turn: Option<Turn>,
+}
+
+impl Agent for Messenger {
+    fn observe(&mut self, env: &mut dyn Env, segment: &Segment) -> Result<()> {
+        self.next_turn = Some(env.teacher_turn(segment)?);
+        Ok(())
+    }
+
+    fn reply(&mut self, _segment: &Segment, _max_tokens: usize) -> Result<Reply> {
+        let turn = self.next_turn.take().context("the environment has not been observed")?;
+        Ok(Reply::Written { turn, was_cut: false })
+    }
+}
