@@ -3,7 +3,8 @@
 use anyhow::{Context, Result, ensure};
 use arc_data::traces::{Conversation, Message};
 use arc_masking::ChatFormat;
-use arc_rollout::{EnvBuilder, EnvStart, Outcome, Segment, Trajectory, with_retries};
+use arc_rollout::retry::with_retries;
+use arc_rollout::{EnvBuilder, EnvStart, Outcome, Segment, Trajectory};
 use arc_sandbox::excerpt;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};

@@ -1,5 +1,6 @@
 //! Turns of a policy and replies of an environment, within a budget of tokens and tool calls.
 
+use crate::retry::with_retries;
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
@@ -11,7 +12,7 @@ use crate::cancellation::CancellationToken;
 use crate::contexts::{Contexts, Limits, Segmenting};
 use crate::env::{Env, EnvStart, EpisodeSpec};
 use crate::gathering::{Gathering, score_group};
-use crate::parallel::{in_parallel_after, with_retries};
+use crate::parallel::in_parallel_after;
 use crate::policy::{Agent, EpisodeStart, Policy, Reply};
 use crate::segment::Segment;
 use crate::tool_errors::{NO_CALLS_LEFT, UNREADABLE_CALL};

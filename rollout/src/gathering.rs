@@ -1,5 +1,6 @@
 //! Holds episodes back until their group is whole, for rewards that compare a group's episodes.
 
+use crate::retry::is_final;
 use std::collections::HashMap;
 
 use anyhow::{Result, anyhow};
@@ -8,7 +9,6 @@ use arc_masking::ChatFormat;
 use parking_lot::Mutex;
 
 use crate::env::{EnvBuilder, EpisodeSpec};
-use crate::parallel::is_final;
 use crate::trajectory::Trajectory;
 
 /// The episodes of a batch. Those with the same task and group seed are a group.

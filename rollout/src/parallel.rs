@@ -1,15 +1,13 @@
 //! Many episodes at once, a thread each, so that the loop itself can be plain blocking code.
 
-use arc_data::files::is_bad_input;
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::channel;
 
 use anyhow::Result;
 
-use crate::cancellation::{Cancelled, FatalError};
+use crate::retry::{is_final, with_retries};
 
-const TRIES: usize = 3;
 /// A job stops once more than one in so many of its latest episodes have failed.
 const FAILED_ONE_IN: usize = 3;
 /// Fewer failures stop only a smaller batch.
@@ -80,21 +78,6 @@ pub(crate) fn in_parallel_after<T: Send>(
     })
 }
 
-/// Does `work` again after a failure, unless that is one that ends the job. An exception of the
-/// user's code that comes every time ends the job too: leaving out the episodes that cause it would
-/// select among them.
-pub fn with_retries<T>(work: impl Fn() -> Result<T>) -> Result<T> {
-    let result = (1..TRIES)
-        .fold(work(), |result, _| result.or_else(|e| if is_final(&e) { Err(e) } else { work() }));
-    result.map_err(|error| {
-        if is_bad_input(&error) && !is_final(&error) {
-            error.context(FatalError("an episode keeps failing".to_owned()))
-        } else {
-            error
-        }
-    })
-}
-
 /// Tells a failure that costs one episode from one that ends the job.
 pub struct FailureShare {
     batch: usize,
@@ -130,9 +113,4 @@ impl FailureShare {
             result => Ok(result),
         }
     }
-}
-
-/// Whether it ends the job at once, and not only one episode.
-pub fn is_final(error: &anyhow::Error) -> bool {
-    error.is::<Cancelled>() || error.is::<FatalError>()
 }

@@ -1,11 +1,12 @@
 //! Keeps the sampler's slots filled with episodes, and gathers them into groups.
 
+use arc_rollout::retry::with_retries;
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Error, Result, anyhow};
-use arc_rollout::{FailureShare, Policy, Trajectory, score_group, with_retries};
+use arc_rollout::{FailureShare, Policy, Trajectory, score_group};
 use parking_lot::{Condvar, Mutex};
 
 use super::group_queue::{GroupId, GroupQueue, Limits};

@@ -1,13 +1,13 @@
 //! Keeps a sampler's slots filled with the episodes that the queue asks for.
 
+use arc_rollout::retry::is_final;
+use arc_rollout::retry::with_retries;
 use std::sync::mpsc::channel;
 
 use anyhow::{Error, Result};
 use arc_envs::EnvTask;
 use arc_model::catch_failure;
-use arc_rollout::{
-    CancellationToken, EpisodeSpec, FailureShare, Policy, Trajectory, is_final, with_retries,
-};
+use arc_rollout::{CancellationToken, EpisodeSpec, FailureShare, Policy, Trajectory};
 use parking_lot::Mutex;
 
 use super::queue::Queue;
