@@ -4,14 +4,15 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use arc_data::files::{bad_input, suggest};
-use arc_data::traces::{Message, python_json};
+use arc_data::traces::Message;
 use arc_rollout::tool_name;
 use serde_json::{Value, json};
 
-use crate::games::{GameSettings, instructions, wording_digest};
-use crate::puzzles::{Harness, Prompt, PythonTool};
-use crate::settings::{CustomHarness, EnvKind, EnvSettings};
-use crate::task::Input;
+use crate::games::GameSettings;
+use crate::harness::{Harness, PythonTool};
+use crate::kind::EnvKind;
+use crate::settings::EnvSettings;
+use crate::task::Task;
 use crate::template::fill;
 
 #[derive(Clone, Debug)]
@@ -23,43 +24,43 @@ pub struct EnvConfig {
     pub games: GameSettings,
     /// `rl.steps`, which reward functions can read.
     pub rl_steps: u64,
-    /// For rows, it has only what they can use.
-    pub(crate) harness: Harness,
-    pub(crate) custom: CustomHarness,
+    /// `[harness]`, with this environment's own texts, and only the options that its tasks can use.
+    pub harness: Harness,
 }
 
 impl EnvConfig {
-    pub fn new(
-        name: Option<&str>,
-        settings: EnvSettings,
-        mut harness: Harness,
-        custom: &CustomHarness,
-    ) -> Self {
-        let mut custom = custom.clone();
-        custom.system = settings.system.clone().or(custom.system).filter(|text| !text.is_empty());
-        custom.template =
-            settings.template.clone().or(custom.template).filter(|text| !text.is_empty());
-        if settings.kind != EnvKind::Puzzles {
-            let has_python = custom.names_python || settings.kind == EnvKind::Games;
-            let python = if has_python { harness.python } else { PythonTool::None };
-            harness = Harness { prompt: harness.prompt, python, ..Harness::default() };
+    pub fn new(name: Option<&str>, settings: EnvSettings, harness: &Harness) -> Self {
+        let mut harness = if settings.kind == EnvKind::PUZZLES {
+            harness.clone()
+        } else {
+            harness.without_puzzle_options()
+        };
+        if !harness.names_python && !settings.kind.has_python_tool() {
+            harness.python = PythonTool::None;
         }
+        harness.system = settings.system.clone().or(harness.system).filter(|text| !text.is_empty());
+        harness.template =
+            settings.template.clone().or(harness.template).filter(|text| !text.is_empty());
+
         Self {
             name: name.map(str::to_owned),
             settings,
             games: GameSettings::default(),
             rl_steps: 0,
             harness,
-            custom,
         }
     }
 
+    pub fn kind(&self) -> EnvKind {
+        self.settings.kind
+    }
+
     pub fn has_puzzles(&self) -> bool {
-        self.settings.kind == EnvKind::Puzzles
+        self.settings.kind == EnvKind::PUZZLES
     }
 
     pub fn has_games(&self) -> bool {
-        self.settings.kind == EnvKind::Games
+        self.settings.kind == EnvKind::GAMES
     }
 
     pub fn needs_sandbox(&self) -> bool {
@@ -76,15 +77,15 @@ impl EnvConfig {
     pub fn record(&self) -> Value {
         let mut record = self.harness.record();
         if !self.has_puzzles() {
-            let tools = self.harness.tools();
+            let tools = self.harness.built_in_tools();
             let (tools, kind): (Vec<_>, _) =
                 (tools.iter().map(tool_name).collect(), self.settings.kind);
             record = json!({"kind": kind, "prompt": self.harness.prompt, "python": self.harness.python, "tools": tools});
         }
-        if self.has_games() {
-            record["wording"] = wording_digest().into();
+        if let Some(digest) = self.kind().wording_digest() {
+            record["wording"] = digest.into();
         }
-        let CustomHarness { system, template, tools, personas, .. } = &self.custom;
+        let Harness { system, template, tools, personas, .. } = &self.harness;
         let attribute = |name: &String| name.rsplit(':').next().map(str::to_owned);
         let own = [
             ("name", json!(self.name)),
@@ -128,34 +129,24 @@ impl EnvConfig {
         self.has_state() || self.code().next().is_some()
     }
 
-    /// Those of these tools that the prompt offers.
-    pub(crate) fn announced(&self, tools: &[Value]) -> Vec<Value> {
-        if self.harness.prompt == Prompt::Full { tools.to_vec() } else { Vec::new() }
-    }
-
-    /// The opening messages, up to what the environment's `reset` adds. The last is the user's.
-    pub(crate) fn messages(&self, input: Input) -> Result<Vec<Message>> {
-        let mut messages = match input {
-            Input::Puzzle(puzzle) => vec![Message::User(self.harness.request(puzzle))],
-            Input::Row(_) if self.has_games() => {
-                vec![Message::User(instructions(self.harness.prompt).to_owned())]
-            }
-            Input::Row(row) => row.prompt.clone(),
-        };
+    /// A task's opening messages with the system prompt and the template applied, but without what
+    /// the environment's `reset` adds. The last message is the user's.
+    pub fn opening_messages(&self, task: &(impl Task + ?Sized)) -> Result<Vec<Message>> {
+        let mut messages = task.prompt(self);
         let mut request = match messages.pop_if(|last| matches!(last, Message::User(_))) {
             Some(Message::User(text)) => text,
             _ => String::new(),
         };
-        if let Some(template) = &self.custom.template {
-            request = self.fill(template, &request, input)?;
+        if let Some(template) = &self.harness.template {
+            request = self.fill_template(template, &request, task)?;
         }
-        if let (Input::Row(row), true, false) = (input, request.is_empty(), self.has_state()) {
+        if request.is_empty() && !self.has_state() {
             let hint =
                 r#"give it a `prompt`, or make one with `harness.template = "{{question}}"`"#;
-            return Err(bad_input(format!("row {} has no prompt", row.id), hint));
+            return Err(bad_input(format!("{} has no prompt", task.title()), hint));
         }
         messages.push(Message::User(request));
-        match (&self.custom.system, &mut messages[0]) {
+        match (&self.harness.system, &mut messages[0]) {
             (Some(system), Message::System(own)) => *own = format!("{system}\n\n{own}"),
             (Some(system), _) => messages.insert(0, Message::System(system.clone())),
             (None, _) => {}
@@ -163,30 +154,31 @@ impl EnvConfig {
         Ok(messages)
     }
 
-    fn fill(&self, template: &str, prompt: &str, input: Input) -> Result<String> {
-        let value_of = |name: &str| match (name, input) {
-            ("prompt", _) => Some(prompt.to_owned()).filter(|text| !text.is_empty()),
-            ("grids", Input::Puzzle(puzzle)) => Some(self.harness.grids(puzzle)),
-            (_, Input::Puzzle(_)) => None,
-            (_, Input::Row(row)) => match row.fields.get(name)? {
-                Value::Null => None,
-                Value::String(text) => Some(text.clone()),
-                other => Some(python_json(other)),
-            },
+    fn fill_template(
+        &self,
+        template: &str,
+        prompt: &str,
+        task: &(impl Task + ?Sized),
+    ) -> Result<String> {
+        let mut fields = task.template_fields(self);
+        fields.retain(|(name, _)| name != "prompt");
+        if !prompt.is_empty() {
+            fields.insert(0, ("prompt".to_owned(), prompt.to_owned()));
+        }
+
+        let text_of = |name: &str| {
+            let (_, text) = fields.iter().find(|(known, _)| known == name)?;
+            Some(text.clone())
         };
-        fill(template, value_of).map_err(|name| {
-            let (task, hint) = match input {
-                Input::Puzzle(_) => ("a puzzle".to_owned(), suggest(name, ["prompt", "grids"])),
-                Input::Row(row) => {
-                    let given = row.fields.iter().filter(|(_, value)| !value.is_null());
-                    (format!("row {}", row.id), suggest(name, given.map(|(key, _)| &key[..])))
-                }
-            };
-            bad_input(format!("the template has {{{{{name}}}}}, and {task} has no `{name}`"), hint)
+        fill(template, text_of).map_err(|name| {
+            let message =
+                format!("the template has {{{{{name}}}}}, and {} has no `{name}`", task.title());
+            bad_input(message, suggest(name, fields.iter().map(|(known, _)| known.as_str())))
         })
     }
 
+    /// The names of the user's class, reward functions and tools.
     fn code(&self) -> impl Iterator<Item = &String> {
-        self.settings.class.iter().chain(&self.settings.rewards).chain(&self.custom.tools)
+        self.settings.class.iter().chain(&self.settings.rewards).chain(&self.harness.tools)
     }
 }

@@ -1,54 +1,45 @@
-//! One episode with a user's prompt, tools and rewards, around a row, or the `Env` of a puzzle
-//! or a game.
+//! The environment of one episode: the user's prompt, tools and rewards, around the built-in
+//! environment that the task brings.
+
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use arc_data::files::bad_input;
 use arc_data::traces::{Conversation, Message, ToolCall, ToolResult, Turn};
 use arc_masking::ChatFormat;
 use arc_rollout::{
-    Ending, Env, EnvBuilder, EnvStart, Outcome, PythonSession, Segment, Trajectory, tool_name,
-    unknown_tool,
+    Ending, Env, EnvBuilder, EnvStart, Outcome, Segment, Trajectory, tool_name, unknown_tool,
 };
-use arc_sandbox::{Sandbox, Start, excerpt};
+use arc_sandbox::excerpt;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::config::EnvConfig;
-use crate::games::GameTask;
 use crate::leaks::ROW_KEY;
-use crate::puzzles::{PuzzleTask, PythonTool};
-use crate::rows::Row;
+use crate::loaded::{EnvResources, LoadedEnv};
 use crate::scoring::{Finished, Scores, score_group};
-use crate::task::Input;
-use crate::workers::{Lease, WorkerPool};
+use crate::task::Task;
+use crate::workers::Lease;
 
 /// More than any context holds. The middle of a longer text is left out before it is tokenized.
 const MOST_TEXT_BYTES: usize = 1 << 20;
 
-pub(crate) struct CustomTask<'a> {
-    pub(crate) config: &'a EnvConfig,
-    pub(crate) workers: Option<&'a WorkerPool>,
-    pub(crate) tools: &'a [Value],
-    pub(crate) base: Base<'a>,
+pub(crate) struct TaskEnvBuilder<'a> {
+    task: Arc<dyn Task>,
+    resources: EnvResources<'a>,
+    built_in: Box<dyn EnvBuilder + 'a>,
 }
 
-pub(crate) enum Base<'a> {
-    Puzzle(PuzzleTask<'a>),
-    Game(&'a Row, GameTask<'a>),
-    Row(&'a Row, Option<&'a Sandbox>),
-}
-
-struct CustomEnv<'a> {
-    task: &'a CustomTask<'a>,
+struct TaskEnv<'a> {
+    task: &'a dyn Task,
+    loaded: &'a LoadedEnv,
     start: EnvStart,
-    /// It has the built-in tools, and the reward of a puzzle or a game.
-    base: Box<dyn Env + 'a>,
+    /// Has the built-in tools, and the reward of a puzzle or a game.
+    built_in: Box<dyn Env + 'a>,
+    /// The process that runs the user's code for this episode, from `reset` on.
     worker: Option<Lease<'a>>,
+    /// Whether one of the user's tools has ended the episode.
     is_done: bool,
 }
-
-/// The `python` tool, if a row has it. Its interpreter gets none of the row's fields.
-struct RowBase<'a>(Option<PythonSession<'a>>);
 
 #[derive(Deserialize)]
 struct Said {
@@ -59,121 +50,124 @@ struct Said {
     is_done: bool,
 }
 
-impl EnvBuilder for CustomTask<'_> {
-    fn id(&self) -> &str {
-        match &self.base {
-            Base::Puzzle(puzzle) => puzzle.id(),
-            Base::Game(row, _) | Base::Row(row, _) => &row.id,
-        }
-    }
-
-    fn build(&self, start: EnvStart) -> Box<dyn Env + '_> {
-        let base = match &self.base {
-            Base::Puzzle(puzzle) => puzzle.build(start),
-            Base::Game(_, game) => game.build(start),
-            Base::Row(_, sandbox) => {
-                let is_stateful = self.config.harness.python == PythonTool::Stateful;
-                let empty = Start { seed: start.seed, ..Start::default() };
-                Box::new(RowBase(
-                    sandbox.map(|sandbox| PythonSession::new(sandbox, empty, is_stateful)),
-                ))
-            }
-        };
-        Box::new(CustomEnv { task: self, start, base, worker: None, is_done: false })
-    }
-
-    fn score(&self, group: &[&Trajectory], format: &ChatFormat) -> Result<Vec<Result<Outcome>>> {
-        let workers = self.workers.context("reward functions need a worker")?;
-        score_group(self, self.config, workers, !self.tools.is_empty(), group, format)
-    }
-
-    fn to_json(&self) -> Value {
-        match &self.base {
-            Base::Puzzle(puzzle) => puzzle.to_json(),
-            Base::Game(row, _) | Base::Row(row, _) => row.fields.clone().into(),
-        }
-    }
-
-    fn augmented(&self, seed: u64) -> Option<Box<dyn EnvBuilder + '_>> {
-        let Base::Puzzle(puzzle) = &self.base else { return None };
-        Some(Box::new(CustomTask { base: Base::Puzzle(puzzle.variation(seed)), ..*self }))
-    }
-
-    fn answers(&self) -> usize {
-        if let Base::Puzzle(puzzle) = &self.base { puzzle.answers() } else { 1 }
+impl<'a> TaskEnvBuilder<'a> {
+    pub(crate) fn new(task: Arc<dyn Task>, resources: EnvResources<'a>) -> Result<Self> {
+        let built_in = task.environment(resources)?;
+        Ok(Self { task, resources, built_in })
     }
 }
 
-impl Env for CustomEnv<'_> {
+impl EnvBuilder for TaskEnvBuilder<'_> {
+    fn id(&self) -> &str {
+        self.task.id()
+    }
+
+    fn build(&self, start: EnvStart) -> Box<dyn Env + '_> {
+        Box::new(TaskEnv {
+            task: &*self.task,
+            loaded: self.resources.loaded,
+            start,
+            built_in: self.built_in.build(start),
+            worker: None,
+            is_done: false,
+        })
+    }
+
+    fn score(&self, group: &[&Trajectory], format: &ChatFormat) -> Result<Vec<Result<Outcome>>> {
+        let LoadedEnv { config, workers, tools, .. } = self.resources.loaded;
+        let workers = workers.as_ref().context("reward functions need a worker")?;
+        score_group(self, config, workers, !tools.is_empty(), group, format)
+    }
+
+    fn to_json(&self) -> Value {
+        self.task.to_json()
+    }
+
+    fn augmented(&self, seed: u64) -> Result<Option<Arc<dyn EnvBuilder + '_>>> {
+        let Some(variation) = self.task.augmented(seed) else { return Ok(None) };
+        Ok(Some(Arc::new(TaskEnvBuilder::new(variation, self.resources)?)))
+    }
+
+    fn answers(&self) -> usize {
+        self.built_in.answers()
+    }
+}
+
+impl TaskEnv<'_> {
+    /// Calls the `reset` of the user's class or server, and returns what it adds to the prompt.
+    fn reset_worker(&mut self) -> Result<String> {
+        let Some(workers) = &self.loaded.workers else { return Ok(String::new()) };
+        let request = json!({
+            "do": "reset",
+            "row": self.task.to_json(),
+            "puzzle": self.task.for_tools(),
+            "seed": self.start.group_seed,
+        });
+        let context = || format!("`reset` keeps failing on {}", self.task.id());
+        let worker = self.worker.insert(workers.lease()?);
+        let Said { text, .. } = worker.insist("`reset`", &request, 1, context)?;
+        Ok(excerpt(&text, MOST_TEXT_BYTES))
+    }
+}
+
+impl Env for TaskEnv<'_> {
     fn reset(&mut self) -> Result<Conversation> {
-        let CustomTask { config, workers, tools, base } = self.task;
-        let mut opening =
-            Conversation { tools: config.announced(tools), ..Conversation::default() };
-        let mut note = |key: &str, value: Value| opening.metadata.insert(key.to_owned(), value);
-        note("task_id", self.task.id().into());
-        note("harness", config.record());
-        let (input, for_tools) = match base {
-            Base::Puzzle(builder) => {
-                let puzzle = &builder.problem.puzzle;
-                let test: Vec<_> =
-                    puzzle.test_inputs.iter().map(|input| json!({"input": input})).collect();
-                (Input::Puzzle(puzzle), json!({"train": puzzle.train, "test": test}))
-            }
-            Base::Game(row, _) | Base::Row(row, _) => {
-                note(ROW_KEY, row.key().into());
-                (Input::Row(row), Value::Null)
-            }
+        let LoadedEnv { config, tools, .. } = self.loaded;
+        let mut opening = Conversation {
+            messages: config.opening_messages(self.task)?,
+            tools: config.harness.announced(tools),
+            ..Conversation::default()
         };
-        opening.messages = config.messages(input)?;
-        if let (Base::Game(..), Some(Message::User(prompt))) = (base, opening.messages.last_mut())
-            && let Some(Message::User(board)) = self.base.reset()?.messages.last()
+        opening.metadata.insert("task_id".to_owned(), self.task.id().into());
+        opening.metadata.insert("harness".to_owned(), config.record());
+        if let Some(key) = self.task.overlap_key() {
+            opening.metadata.insert(ROW_KEY.to_owned(), key.into());
+        }
+
+        let mut addition = String::new();
+        if self.task.opens_with_observation()
+            && let Some(Message::User(observation)) = self.built_in.reset()?.messages.last()
         {
-            prompt.extend(["\n\n", board]);
+            addition = format!("\n\n{observation}");
         }
-        if let Some(workers) = workers {
-            let (row, seed) = (self.task.to_json(), self.start.group_seed);
-            let request = json!({"do": "reset", "row": row, "puzzle": for_tools, "seed": seed});
-            let context = || format!("`reset` keeps failing on {}", self.task.id());
-            let worker = self.worker.insert(workers.lease()?);
-            let Said { text, .. } = worker.insist("`reset`", &request, 1, context)?;
-            if let Some(Message::User(prompt)) = opening.messages.last_mut() {
-                *prompt += &excerpt(&text, MOST_TEXT_BYTES);
-            }
+        addition += &self.reset_worker()?;
+        if let Some(Message::User(prompt)) = opening.messages.last_mut() {
+            *prompt += &addition;
         }
+
         if matches!(&opening.messages[..], [Message::User(prompt)] if prompt.trim().is_empty()) {
-            let message = format!("row {} has no prompt, and `reset` adds none", self.task.id());
-            return Err(bad_input(
-                message,
-                "give it a `prompt`, or make one with `harness.template`",
-            ));
+            let message = format!("{} has no prompt, and `reset` adds none", self.task.title());
+            let hint = "give it a `prompt`, or make one with `harness.template`";
+            return Err(bad_input(message, hint));
         }
         Ok(opening)
     }
 
     fn begin_turn(&mut self) {
-        self.base.begin_turn();
+        self.built_in.begin_turn();
     }
 
     fn prompt_pictures(&self) -> Result<Vec<Vec<u8>>> {
-        self.base.prompt_pictures()
+        self.built_in.prompt_pictures()
     }
 
     fn state_picture(&self) -> Result<Option<Vec<u8>>> {
-        self.base.state_picture()
+        self.built_in.state_picture()
     }
 
     fn teacher_turn(&mut self, segment: &Segment) -> Result<Turn> {
-        self.base.teacher_turn(segment)
+        self.built_in.teacher_turn(segment)
     }
 
     fn call(&mut self, call: &ToolCall) -> Result<ToolResult> {
-        let CustomTask { config, tools, .. } = self.task;
+        let LoadedEnv { config, tools, .. } = self.loaded;
         let Some(place) = tools.iter().position(|tool| tool_name(tool) == call.name) else {
             return Ok(unknown_tool(&call.name, tools));
         };
-        let Some(worker) = self.worker.as_mut().filter(|_| place >= config.harness.tools().len())
+        let Some(worker) =
+            self.worker.as_mut().filter(|_| place >= config.harness.built_in_tools().len())
         else {
-            return self.base.call(call);
+            return self.built_in.call(call);
         };
         if self.is_done {
             return Ok(ToolResult::error("the episode is over"));
@@ -185,25 +179,25 @@ impl Env for CustomEnv<'_> {
     }
 
     fn reply(&mut self, text: &str) -> Result<Option<String>> {
-        self.base.reply(text)
+        self.built_in.reply(text)
     }
 
     fn is_submission(&self, call: &ToolCall) -> bool {
-        self.base.is_submission(call)
+        self.built_in.is_submission(call)
     }
 
     fn is_done(&self) -> bool {
-        self.is_done || self.base.is_done()
+        self.is_done || self.built_in.is_done()
     }
 
     fn last_turn(&self, limit: Ending) -> String {
-        self.base.last_turn(limit)
+        self.built_in.last_turn(limit)
     }
 
     fn finish(self: Box<Self>, segments: &[Segment], ending: Ending) -> Result<Outcome> {
-        let Self { task, start, base, worker, .. } = *self;
-        let config = task.config;
-        let mut outcome = base.finish(segments, ending)?;
+        let Self { task, loaded, start, built_in, worker, .. } = *self;
+        let config = &loaded.config;
+        let mut outcome = built_in.finish(segments, ending)?;
         outcome.info.extend(config.name.iter().map(|name| ("env".to_owned(), name.clone().into())));
         let has_no_answers = config.has_puzzles() && outcome.reward.is_none();
         if has_no_answers || ending == Ending::PromptTooLong {
@@ -225,19 +219,5 @@ impl Env for CustomEnv<'_> {
         } else {
             Ok(outcome)
         }
-    }
-}
-
-impl Env for RowBase<'_> {
-    fn reset(&mut self) -> Result<Conversation> {
-        Ok(Conversation::default())
-    }
-
-    fn call(&mut self, call: &ToolCall) -> Result<ToolResult> {
-        self.0.as_mut().context("the `python` tool needs a sandbox")?.call(call)
-    }
-
-    fn finish(self: Box<Self>, _: &[Segment], _: Ending) -> Result<Outcome> {
-        Ok(Outcome::default())
     }
 }

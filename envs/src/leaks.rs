@@ -13,7 +13,7 @@ use arc_data::traces::{Conversation, Message};
 use crate::config::EnvConfig;
 use crate::task::EnvTask;
 
-/// In the metadata of a row's episodes: its [`Row::key`].
+/// In the metadata of a row's episodes: its [`crate::Task::overlap_key`].
 pub const ROW_KEY: &str = "row_key";
 
 #[derive(Default)]
@@ -29,17 +29,16 @@ pub struct PromptIndex {
 impl PromptIndex {
     pub fn add(&mut self, task: &EnvTask, env: &EnvConfig) -> Result<()> {
         let place = self.rows.len();
-        let key = task.row().map_or_else(|| task.id().clone(), |row| row.key());
-        let own = task.row().and_then(|row| prompt_key(&row.prompt));
-        let prompts = [prompt_key(&env.messages(task.input())?), own];
+        let key = task.overlap_key().unwrap_or_else(|| task.id().to_owned());
+        let prompts = task.identifying_prompts(env)?;
         let prompts: Vec<String> =
-            prompts.into_iter().flatten().filter(|_| !env.has_games()).collect();
+            prompts.iter().filter_map(|messages| prompt_key(messages)).collect();
         for prompt in &prompts {
             let first = self.by_prompt.entry(prompt.clone()).or_insert(Some(place));
             first.take_if(|first| env.has_state() && *first != place && self.rows[*first].1 != key);
         }
         self.by_key.entry(key.clone()).or_insert(place);
-        self.rows.push((task.id().clone(), key, prompts));
+        self.rows.push((task.id().to_owned(), key, prompts));
         Ok(())
     }
 

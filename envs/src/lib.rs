@@ -1,11 +1,14 @@
-//! Users' own prompts, tools, environments and rewards, as an `Env` for the episode loop.
+//! Tasks, and the environments in which they are played: puzzles, games, and rows of any dataset.
 //!
-//! A task is a puzzle or a row of any dataset. Users' code runs in worker processes, whose Python
-//! side is `arc_train.envs`. This crate knows nothing of weights, training or run folders.
+//! Each kind of task implements [`TaskKind`] and [`Task`], and brings a built-in environment. A user's
+//! own prompts, tools and rewards are added around that one. Users' code runs in worker processes,
+//! whose Python side is `arc_train.envs`. This crate knows nothing of weights, training or run folders.
 
 mod config;
 mod episode;
 pub mod games;
+mod harness;
+mod kind;
 mod leaks;
 mod loaded;
 mod preamble;
@@ -13,17 +16,20 @@ pub mod puzzles;
 mod rows;
 mod scoring;
 mod settings;
+mod source;
 mod task;
 mod template;
 mod trained_on;
 mod workers;
 
 pub use config::EnvConfig;
+pub use kind::{EnvKind, TaskKind, TaskReading};
 pub use leaks::{PromptIndex, ROW_KEY, prompt_key};
-pub use loaded::LoadedEnv;
+pub use loaded::{EnvResources, LoadedEnv};
 pub use preamble::Preamble;
-pub use rows::{Row, read_rows};
-pub use settings::{CustomHarness, EnvKind, EnvSettings};
-pub use task::{Content, EnvTask, fingerprint};
+pub use rows::Row;
+pub use settings::EnvSettings;
+pub use source::{PUZZLES, TaskSource};
+pub use task::{EnvTask, Task, fingerprint};
 pub use trained_on::{TrainedOn, TrainedTasks};
 pub use workers::Warn;

@@ -1,39 +1,44 @@
 //! An environment whose code has been imported and checked.
 
-use arc_data::files::is_bad_input;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
-use anyhow::{Context, Result};
-use arc_data::files::{bad_input, suggest};
+use anyhow::Result;
+use arc_data::files::{bad_input, is_bad_input, suggest};
 use arc_data::traces::Conversation;
 use arc_rollout::{CancellationToken, EnvBuilder, tool_name};
-use arc_sandbox::Isolation;
+use arc_sandbox::{Isolation, Sandbox};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::config::EnvConfig;
-use crate::episode::{Base, CustomTask};
-use crate::games::{Engine, GameSettings, GameTask, Watcher};
-use crate::puzzles::{PuzzleRunner, PythonTool};
-use crate::rows::Row;
+use crate::episode::TaskEnvBuilder;
+use crate::games::{Engine, Watcher};
 use crate::settings::EnvSettings;
-use crate::task::{Content, EnvTask};
+use crate::task::Task;
 use crate::workers::{Warn, WorkerPool};
-
-/// What a reward function can ask for of a puzzle.
-const PUZZLE_FIELDS: [&str; 4] = ["id", "train", "test", "attempt"];
 
 pub struct LoadedEnv {
     pub config: EnvConfig,
-    workers: Option<WorkerPool>,
+    pub(crate) workers: Option<WorkerPool>,
     code: Description,
     /// The schemas of the built-in tools, and then those of the user's.
-    tools: Vec<Value>,
+    pub(crate) tools: Vec<Value>,
     python: PathBuf,
     /// Started for the first game.
     engine: OnceLock<Engine>,
+}
+
+/// What the built-in environment of a task can use.
+#[derive(Clone, Copy)]
+pub struct EnvResources<'a> {
+    pub config: &'a EnvConfig,
+    /// Where the model's code runs. It is there if [`EnvConfig::needs_sandbox`].
+    pub sandbox: Option<&'a Sandbox>,
+    /// Is shown each step of a game.
+    pub watcher: Option<Watcher<'a>>,
+    pub(crate) loaded: &'a LoadedEnv,
 }
 
 /// What a worker finds in the user's code.
@@ -57,7 +62,7 @@ impl LoadedEnv {
         let start = || WorkerPool::start(&config, python, cancellation, warn);
         let workers = config.needs_workers().then(start).transpose()?;
         let code = workers.as_ref().map(describe).transpose()?.unwrap_or_default();
-        let has_own_reward = config.has_puzzles() || config.has_games() || code.has_reward;
+        let has_own_reward = config.kind().reward_name(&config).is_some() || code.has_reward;
         if !has_own_reward && config.settings.rewards.is_empty() {
             let (class, section) =
                 (config.settings.class.as_deref().unwrap_or_default(), config.section());
@@ -65,7 +70,7 @@ impl LoadedEnv {
             return Err(bad_input(format!("{class} has no `get_reward`"), hint));
         }
         let (tools, mut names) =
-            ([config.harness.tools(), code.tools.clone()].concat(), BTreeSet::new());
+            ([config.harness.built_in_tools(), code.tools.clone()].concat(), BTreeSet::new());
         if let Some(name) = tools.iter().map(tool_name).find(|name| !names.insert(*name)) {
             return Err(bad_input(format!("two tools are called `{name}`"), "rename one"));
         }
@@ -81,49 +86,40 @@ impl LoadedEnv {
 
     /// An episode's first messages, without what `reset` adds. Fails for a task that the code or
     /// the template cannot take.
-    pub fn opening(&self, task: &EnvTask) -> Result<Conversation> {
-        let fields: Vec<&str> = task
-            .row()
-            .map_or(PUZZLE_FIELDS.into(), |row| row.fields.keys().map(String::as_str).collect());
-        if let Some((function, field)) =
-            self.code.needs.iter().find(|(_, field)| !fields.contains(&&field[..]))
-        {
-            let message =
-                format!("{function} needs `{field}`, and task {} has no such field", task.id());
-            return Err(bad_input(message, suggest(field, fields)));
+    pub fn opening(&self, task: &dyn Task) -> Result<Conversation> {
+        if !self.code.needs.is_empty() {
+            self.check_fields(task)?;
         }
-        let messages = self.config.messages(task.input())?;
         Ok(Conversation {
-            messages,
-            tools: self.config.announced(&self.tools),
+            messages: self.config.opening_messages(task)?,
+            tools: self.config.harness.announced(&self.tools),
             ..Conversation::default()
         })
     }
 
-    /// `runner` is needed if [`EnvConfig::needs_sandbox`]. `watcher` is shown a game's steps.
+    /// Fails if one of the user's functions has an argument that the task has no field for.
+    fn check_fields(&self, task: &dyn Task) -> Result<()> {
+        let fields = task.field_names();
+        for (function, field) in &self.code.needs {
+            if !fields.contains(field) {
+                let message =
+                    format!("{function} needs `{field}`, and task {} has no such field", task.id());
+                return Err(bad_input(message, suggest(field, fields.iter().map(String::as_str))));
+            }
+        }
+        Ok(())
+    }
+
+    /// What makes an environment for each episode of `task`. `sandbox` must be given if
+    /// [`EnvConfig::needs_sandbox`]. `watcher` is shown a game's steps.
     pub fn builder<'a>(
         &'a self,
-        task: &'a EnvTask,
-        runner: Option<PuzzleRunner<'a>>,
+        task: Arc<dyn Task>,
+        sandbox: Option<&'a Sandbox>,
         watcher: Option<Watcher<'a>>,
-    ) -> Result<Box<dyn EnvBuilder + 'a>> {
-        let base = match &task.content {
-            Content::Puzzle(problem) => {
-                Base::Puzzle(runner.context("a puzzle needs a sandbox")?.task(problem))
-            }
-            Content::Row(row @ Row { game: Some(spec), .. }) => {
-                let sandbox = runner.context("a game needs a sandbox")?.sandbox;
-                let (settings, engine) = (&self.config.games, self.engine(sandbox.isolation())?);
-                let is_stateful = self.config.harness.python == PythonTool::Stateful;
-                Base::Game(row, GameTask { spec, settings, engine, sandbox, is_stateful, watcher })
-            }
-            Content::Row(row) => Base::Row(row, runner.map(|runner| runner.sandbox)),
-        };
-        let (config, workers) = (&self.config, self.workers.as_ref());
-        Ok(match base {
-            Base::Puzzle(builder) if config.is_plain() => Box::new(builder),
-            base => Box::new(CustomTask { config, workers, tools: &self.tools, base }),
-        })
+    ) -> Result<Arc<dyn EnvBuilder + 'a>> {
+        let resources = EnvResources { config: &self.config, sandbox, watcher, loaded: self };
+        Ok(Arc::new(TaskEnvBuilder::new(task, resources)?))
     }
 
     /// What decides its episodes and their rewards, or `None` if the harness's options say it all.
@@ -137,19 +133,22 @@ impl LoadedEnv {
         if !rewards.is_empty() || url.is_some() {
             facts = json!([facts, "whole groups", self.config.settings.sum_rewards]);
         }
-        if self.config.has_games() {
-            let GameSettings { max_actions, reward, predictor, .. } = self.config.games;
-            facts = json!([facts, max_actions, reward, predictor]);
+        let of_kind = self.config.kind().deciding_settings(&self.config);
+        if !of_kind.is_empty() {
+            facts = [facts].into_iter().chain(of_kind).collect();
         }
         (!self.config.is_plain()).then_some(facts)
     }
+}
 
-    fn engine(&self, isolation: Isolation) -> Result<&Engine> {
-        if let Some(engine) = self.engine.get() {
+impl<'a> EnvResources<'a> {
+    /// The process that games run in, which is started for the first game.
+    pub(crate) fn game_engine(&self, isolation: Isolation) -> Result<&'a Engine> {
+        if let Some(engine) = self.loaded.engine.get() {
             return Ok(engine);
         }
-        let started = Engine::start(&self.config.games, isolation, &self.python)?;
-        Ok(self.engine.get_or_init(|| started))
+        let started = Engine::start(&self.config.games, isolation, &self.loaded.python)?;
+        Ok(self.loaded.engine.get_or_init(|| started))
     }
 }
 

@@ -12,9 +12,6 @@ use serde_json::{Map, Value, json};
 use crate::config::EnvConfig;
 use crate::workers::WorkerPool;
 
-/// The name of a puzzle's own reward.
-const EXACT_MATCH: &str = "exact_match";
-
 /// A name, and a reward unless the function abstains.
 type Part = (String, Option<f64>);
 
@@ -146,10 +143,7 @@ impl Scores {
         config: &EnvConfig,
     ) -> Result<Outcome> {
         let (settings, exact) = (&config.settings, outcome.reward.filter(|_| config.has_puzzles()));
-        let name = match (config.has_games(), config.games.reward) {
-            (false, _) => EXACT_MATCH,
-            (true, reward) => reward.name(),
-        };
+        let name = config.kind().reward_name(config).unwrap_or_default();
         let own = outcome.reward.map(|reward| (name.to_owned(), Some(reward))).or(own);
         let weights = settings.reward_weights.iter().copied().chain(std::iter::repeat(1.0));
         let own = own.into_iter().zip([settings.own_reward_weight]);

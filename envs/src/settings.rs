@@ -1,7 +1,10 @@
-use arc_rollout::Persona;
+//! The settings of one environment.
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use smart_default::SmartDefault;
+
+use crate::kind::EnvKind;
 
 /// The `[env]` section of a config, or one of `[envs]`.
 #[derive(Clone, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -43,62 +46,27 @@ pub struct EnvSettings {
     pub concurrency: Option<usize>,
 }
 
-/// A kind of environment.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum EnvKind {
-    /// ARC's.
-    #[default]
-    Puzzles,
-    /// ARC-AGI-3's, and ours like them. `[games]` has their settings.
-    Games,
-    /// Rows of JSON Lines or Parquet, with `class`, `rewards` or both.
-    Python,
-    /// Such rows, played on the OpenEnv server at `url`.
-    OpenEnv,
-}
-
-/// The keys of `[harness]` that hold a user's own text and code.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct CustomHarness {
-    /// A system prompt.
-    pub system: Option<String>,
-    /// The user's message, in which `{{prompt}}` is the usual one, `{{grids}}` a puzzle's grids, and
-    /// `{{NAME}}` a row's field.
-    pub template: Option<String>,
-    /// Typed Python functions with docstrings, as `file.py:name` or `module:name`.
-    pub tools: Vec<String>,
-    /// Parts that the model plays in turn: `analyst`, `validator`, `implementer`, `tester`, or
-    /// `{ name, prompt }`.
-    #[schemars(with = "Vec<serde_json::Value>")]
-    pub personas: Vec<Persona>,
-    /// `harness.python` is given. Only then do rows get that tool.
-    #[serde(skip)]
-    pub names_python: bool,
-}
-
 impl EnvSettings {
     /// What is wrong with its keys taken together, and a hint. `section` is its name in the config.
     pub fn conflict(&self, section: &str) -> Option<(String, &'static str)> {
         let Self { kind, class, url, rewards, reward_weights, own_reward_weight, .. } = self;
         let has_own_reward =
-            *own_reward_weight != 0.0 && (*kind != EnvKind::Python || class.is_some());
+            *own_reward_weight != 0.0 && (*kind != EnvKind::PYTHON || class.is_some());
         let rules = [
             (
-                class.is_some() && *kind != EnvKind::Python,
+                class.is_some() && *kind != EnvKind::PYTHON,
                 "class",
                 "needs another `kind`",
                 r#"set `kind` to "python""#,
             ),
             (
-                url.is_some() && *kind != EnvKind::OpenEnv,
+                url.is_some() && *kind != EnvKind::OPENENV,
                 "url",
                 "needs another `kind`",
                 r#"set `kind` to "openenv""#,
             ),
             (
-                url.is_none() && *kind == EnvKind::OpenEnv,
+                url.is_none() && *kind == EnvKind::OPENENV,
                 "url",
                 "is missing",
                 "give the server's address",
@@ -116,7 +84,7 @@ impl EnvSettings {
                 "give a weight for each function",
             ),
             (
-                self.pass_reward != 1.0 && *kind == EnvKind::Puzzles,
+                self.pass_reward != 1.0 && *kind == EnvKind::PUZZLES,
                 "pass_reward",
                 "is for rows",
                 "leave it out: a puzzle is solved by an exact match",

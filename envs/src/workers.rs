@@ -88,7 +88,7 @@ impl WorkerPool {
         warn: Warn,
     ) -> Result<Self> {
         let (settings, section) = (&config.settings, config.section());
-        let code = json!({"section": section, "env": settings, "tools": config.custom.tools});
+        let code = json!({"section": section, "env": settings, "tools": config.harness.tools});
         let launch = Launch { python: python.to_owned(), code: code.to_string(), section };
         Ok(Self {
             server: Mutex::new(launch.start()?),

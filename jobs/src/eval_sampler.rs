@@ -1,5 +1,7 @@
 //! A checkpoint or the teacher, sampled as `[eval]` says. One model serves all checkpoints.
 
+use crate::hardware::Hardware;
+use crate::loading::load_decoder;
 use arc_data::files::failure;
 use std::path::Path;
 
@@ -9,18 +11,22 @@ use arc_envs::EnvTask;
 use arc_masking::ChatFamily;
 use arc_model::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, Decoder, Truncation};
 use arc_runfolder::{Identity, RunFolder, TEACHER};
-use arc_settings::{EvalSettings, Purpose, SamplerChoice};
+use arc_settings::{Config, EvalSettings, Purpose, SamplerChoice};
 use serde_json::{Value, json};
 
-use crate::setup::{Environments, Inference, Puzzles, Setup, TeacherClients, Teachers, Workers};
-use crate::student::{begin_student, publish, read_adapter_file, serving_folder};
+use crate::environments::Environments;
+use crate::inference::Inference;
+use crate::inference::{begin_student, check_sampling, publish, read_adapter_file, serving_folder};
+use crate::job::Job;
+use crate::teachers::TeacherClients;
+use crate::teachers::Teachers;
 
 pub(crate) struct EvalSampler<'a> {
-    pub(crate) workers: Workers<'a>,
+    pub(crate) job: &'a Job,
     pub(crate) settings: &'a EvalSettings,
     pub(crate) run: RunFolder<'a>,
     teachers: Teachers<'a>,
-    pub(crate) puzzles: Puzzles<'a>,
+
     pub(crate) environments: Environments<'a>,
     /// Started for the first episode that needs it.
     pub(crate) student: Option<Box<dyn Inference<'a> + 'a>>,
@@ -30,19 +36,15 @@ pub(crate) struct EvalSampler<'a> {
 
 impl<'a> EvalSampler<'a> {
     pub(crate) fn new<'t>(
-        setup: &'a Setup,
+        job: &'a Job,
         tasks: impl IntoIterator<Item = &'t EnvTask>,
     ) -> Result<Self> {
-        let (workers, teachers, puzzles) = (setup.workers(), setup.teachers(), setup.puzzles());
-        let (settings, run) = (&setup.config.eval, setup.run_folder());
-        let environments = Environments::load(puzzles, tasks)?;
         Ok(Self {
-            workers,
-            settings,
-            run,
-            teachers,
-            puzzles,
-            environments,
+            job,
+            settings: &job.config.eval,
+            run: job.run_folder(),
+            teachers: Teachers::of(job),
+            environments: Environments::load(job, tasks)?,
             student: None,
             decoder: None,
         })
@@ -50,10 +52,10 @@ impl<'a> EvalSampler<'a> {
 
     /// Of all that decides an episode, but for its task, its cap and its number.
     pub(crate) fn fingerprint(&self, name: &str, adapter: Option<&Path>) -> Result<String> {
-        let ([teacher, escalation], (harness, sandbox)) =
-            (self.teachers.behaviours(), self.puzzles.settings());
+        let [teacher, escalation] = self.teachers.behaviours();
+        let Config { harness, sandbox, .. } = &self.job.config;
         let model = if name == TEACHER { teacher } else { self.student_facts()? };
-        let (version, budget) = (env!("CARGO_PKG_VERSION"), self.puzzles.budget);
+        let (version, budget) = (env!("CARGO_PKG_VERSION"), self.job.budget);
         let (limits, seed) = ([budget.max_tokens, budget.answer_tokens], self.run.seed());
         let settings = json!([version, model, escalation, harness.record(), limits, sandbox, seed]);
         let names = [ADAPTER_CONFIG, ADAPTER_WEIGHTS];
@@ -69,14 +71,14 @@ impl<'a> EvalSampler<'a> {
     /// How the student's episodes are sampled, for people to read.
     pub(crate) fn description(&self) -> Value {
         let EvalSettings { temperature, top_k, top_p, min_p, sampler, .. } = *self.settings;
-        let mut description = self.workers.model.variation();
+        let mut description = self.job.model.variation();
         for (key, value) in [
             ("sampler", json!(sampler)),
             ("temperature", json!(temperature)),
             ("top_k", json!(top_k)),
             ("top_p", json!(top_p)),
             ("min_p", json!(min_p)),
-            ("max_tokens", json!(self.puzzles.budget.max_tokens)),
+            ("max_tokens", json!(self.job.budget.max_tokens)),
         ] {
             description[key] = value;
         }
@@ -92,13 +94,13 @@ impl<'a> EvalSampler<'a> {
         policy: &str,
         folder: &Path,
     ) -> Result<TeacherClients<'a>> {
-        let Self { workers, run, .. } = *self;
+        let Self { job, run, .. } = *self;
         let preambles = self.environments.preambles();
         if let Some(folder) = adapter {
             run.compare_prompts(folder, &Identity::read(folder)?, preambles);
         }
         if name == TEACHER {
-            workers.check_sampling(Purpose::TeacherEval)?;
+            check_sampling(job, Purpose::TeacherEval)?;
         } else {
             let student = self.student.take().map_or_else(|| self.start(adapter), Ok)?;
             publish(&mut **self.student.insert(student), run, adapter)?;
@@ -115,22 +117,21 @@ impl<'a> EvalSampler<'a> {
     }
 
     fn start(&mut self, adapter: Option<&Path>) -> Result<Box<dyn Inference<'a> + 'a>> {
-        let (starting, config) = (begin_student(self.workers, adapter)?, self.workers.config());
+        let (starting, config) = (begin_student(self.job, adapter)?, &self.job.config);
         if config.trains_at_test_time() {
-            self.decoder =
-                Some(self.workers.load_decoder(!config.samples_on_servers(Purpose::Eval))?);
+            self.decoder = Some(load_decoder(self.job, !config.samples_on_servers(Purpose::Eval))?);
         }
         starting.finish(self.decoder.as_ref(), serving_folder(self.run))
     }
 
     /// A setting that has its default adds nothing, so that stored results still count.
     fn student_facts(&self) -> Result<Value> {
-        let (base, settings) = (self.workers.model, self.settings);
+        let (base, settings) = (&self.job.model, self.settings);
         let sampler = match settings.sampler {
-            SamplerChoice::Builtin => json!(self.workers.runtime().bytes_per_number()),
+            SamplerChoice::Builtin => json!(Hardware::of(self.job).runtime().bytes_per_number()),
             // Earlier releases checked no server's model, so what they stored is played again.
             other => {
-                let servers = &self.workers.config().servers;
+                let servers = &self.job.config.servers;
                 json!([other, servers.api, base.settings.dtype, servers.allow_different])
             }
         };

@@ -11,8 +11,10 @@ use arc_data::files::{
 };
 use arc_masking::ChatFormat;
 use arc_model::{ADAPTER_WEIGHTS, Adapter, LoraSettings, Precision, Quantization, Runtime};
-use arc_runfolder::{ADAPTER_RECORD, RunFolder, read_versioned};
+use arc_runfolder::{ADAPTER_RECORD, read_versioned};
 use serde_json::{Map, Value, json};
+
+use crate::job::Job;
 
 const TEMPLATE: &str = "chat_template.jinja";
 /// Servers need these to load a multimodal model, even for text alone.
@@ -31,14 +33,13 @@ pub enum ExportKind {
     },
 }
 
-pub(crate) fn export(
-    run: RunFolder,
-    model: &BaseModel,
-    checkpoint: Option<&str>,
-    out: &Path,
-    kind: ExportKind,
-) -> Result<()> {
-    let name = checkpoint.or(run.last_stage()).unwrap_or("sft");
+/// Writes `checkpoint`, by default the last stage's adapter, as the folder `out`. That folder must be
+/// missing, empty, or an earlier export.
+pub fn export(job: &Job, checkpoint: Option<&str>, out: &Path, kind: ExportKind) -> Result<()> {
+    let run = job.run_folder();
+    let model = &job.model;
+    let checkpoint = checkpoint.map(|name| run.resolve(name)).transpose()?;
+    let name = checkpoint.as_deref().or(run.last_stage()).unwrap_or("sft");
     let missing = || bad_input("`base` has no adapter to export", "name sft or rl");
     let adapter = run.find_adapter(name)?.ok_or_else(missing)?;
     check_not_input(out, &[model.folder.path.clone(), adapter.clone()])?;

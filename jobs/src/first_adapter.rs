@@ -1,57 +1,60 @@
-//! The adapter that a training stage starts with: a new one, or that of its `start_from`.
+//! The adapter that a training stage starts with: a new one, or the one that its `start_from` names.
 
 use std::path::PathBuf;
 
 use anyhow::Result;
-use arc_data::files::Fingerprint;
+use arc_data::files::{Fingerprint, bad_input};
 use arc_envs::Preamble;
 use arc_model::{ADAPTER_WEIGHTS, Adapter, Decoder, LoraSettings};
-use arc_runfolder::{Identity, RunFolder};
+use arc_runfolder::Identity;
+use arc_trainer::Trainer;
 
-use crate::setup::Workers;
-use crate::student::read_adapter_file;
+use crate::inference::read_adapter_file;
+use crate::job::Job;
 
 pub(crate) struct FirstAdapter<'a> {
+    job: &'a Job,
+    /// `None` for a new adapter.
     pub(crate) folder: Option<PathBuf>,
     pub(crate) identity: Identity,
-    /// Its own if it is continued, and else the config's.
+    /// The rank and alpha of the adapter that is continued, or else those of the config.
     pub(crate) lora: LoraSettings,
-    workers: Workers<'a>,
-    run: RunFolder<'a>,
 }
 
 impl<'a> FirstAdapter<'a> {
-    pub(crate) fn find(name: &str, workers: Workers<'a>, run: RunFolder<'a>) -> Result<Self> {
-        Self::at(run.find_adapter(name)?, workers, run)
+    /// `checkpoint` is a name such as `base` or `sft`, or a folder.
+    pub(crate) fn named(job: &'a Job, checkpoint: &str) -> Result<Self> {
+        Self::in_folder(job, job.run_folder().find_adapter(checkpoint)?)
     }
 
-    /// A stage that goes on has the adapter that it began with, whatever has become of the original.
-    pub(crate) fn of_stage(
-        stage: &str,
-        restarts: bool,
-        workers: Workers<'a>,
-        run: RunFolder<'a>,
-    ) -> Result<Self> {
-        let name = workers.config().start_of(stage);
-        let Some(kept) = run.outdated_start(stage).filter(|_| !restarts) else {
-            return Self::find(name, workers, run);
+    /// A stage that resumes has the adapter that it began with, whatever has become of the original.
+    /// One that `restarts` takes the original as it is now.
+    pub(crate) fn of_stage(job: &'a Job, stage: &str, restarts: bool) -> Result<Self> {
+        let name = job.config.start_of(stage);
+        let Some(kept) = job.run_folder().outdated_start(stage).filter(|_| !restarts) else {
+            return Self::named(job, name);
         };
-        run.progress.note(format!(
+        job.host.progress.note(format!(
             "{name} has changed since {stage} began, which goes on with the copy in {}",
             kept.display()
         ));
-        Self::at(Some(kept), workers, run)
+        Self::in_folder(job, Some(kept))
     }
 
-    fn at(folder: Option<PathBuf>, workers: Workers<'a>, run: RunFolder<'a>) -> Result<Self> {
-        let lora = folder.as_deref().map_or(Ok(workers.config().lora), LoraSettings::of_adapter)?;
-        let identity = folder.as_deref().map(Identity::read).transpose()?.unwrap_or_default();
-        Ok(Self { folder, identity, lora, workers, run })
+    fn in_folder(job: &'a Job, folder: Option<PathBuf>) -> Result<Self> {
+        let (lora, identity) = match &folder {
+            Some(folder) => (LoraSettings::of_adapter(folder)?, Identity::read(folder)?),
+            None => (job.config.lora.size(), Identity::default()),
+        };
+        Ok(Self { job, folder, identity, lora })
     }
 
     /// Refuses an adapter that does not belong to the model, before anything is written.
     pub(crate) fn check(&self) -> Result<()> {
-        self.folder.iter().try_for_each(|folder| self.run.open_adapter(folder).map(drop))
+        if let Some(folder) = &self.folder {
+            self.job.run_folder().open_adapter(folder)?;
+        }
+        Ok(())
     }
 
     pub(crate) fn fingerprint(&self) -> Result<String> {
@@ -59,19 +62,56 @@ impl<'a> FirstAdapter<'a> {
         Ok(Fingerprint::of(self.folder.as_ref().map(read).transpose()?))
     }
 
+    /// Warns if the adapter was trained with other system prompts or tools than the `present` ones.
     pub(crate) fn compare_prompts(&self, present: &[Preamble]) {
-        self.folder
-            .iter()
-            .for_each(|folder| self.run.compare_prompts(folder, &self.identity, present));
+        if let Some(folder) = &self.folder {
+            self.job.run_folder().compare_prompts(folder, &self.identity, present);
+        }
     }
 
     pub(crate) fn load(&self, decoder: &Decoder) -> Result<Adapter> {
         match &self.folder {
-            Some(folder) => self.run.load_adapter(folder, decoder),
+            Some(folder) => self.job.run_folder().load_adapter(folder, decoder),
             None => {
-                self.workers.check_can_stop(decoder)?;
-                Ok(Adapter::new(decoder, self.lora, self.run.seed()))
+                self.check_can_stop(decoder)?;
+                Ok(Adapter::new(decoder, self.lora, self.job.config.run.seed))
             }
         }
+    }
+
+    /// The trainer as `checkpoint` left it. Without a checkpoint it is a new one, for this adapter.
+    pub(crate) fn trainer<'d>(
+        &self,
+        decoder: &'d Decoder,
+        checkpoint: Option<PathBuf>,
+    ) -> Result<Trainer<'d>> {
+        let adapter = match &checkpoint {
+            Some(checkpoint) => Adapter::load(&checkpoint.join("adapter"), decoder)?,
+            None => self.load(decoder)?,
+        };
+        let config = &self.job.config;
+        let mut trainer = Trainer::new(decoder, adapter, config.trainer, config.optimizer);
+        if let Some(checkpoint) = &checkpoint {
+            trainer.load_optimizer(checkpoint)?;
+        }
+        Ok(trainer)
+    }
+
+    /// Refuses a base model whose stop token pre-training never saw, such as Qwen3-14B-Base.
+    fn check_can_stop(&self, decoder: &Decoder) -> Result<()> {
+        let model = &self.job.model;
+        let stop_id = model.format.stop_id();
+        let twins = decoder.twins_of(stop_id);
+        if twins == 0 {
+            return Ok(());
+        }
+        let message = format!(
+            "{} cannot learn to end a turn: its output layer does not tell {} from {twins} other \
+             tokens, and LoRA leaves that layer alone",
+            model.settings.name,
+            model.format.decode(&[stop_id]),
+        );
+        let hint = "use the model's chat version, such as Qwen3-14B and not Qwen3-14B-Base";
+        Err(bad_input(message, hint))
     }
 }

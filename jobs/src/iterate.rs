@@ -3,15 +3,19 @@
 
 use anyhow::{Context, Result};
 use arc_model::LoraSettings;
-use arc_runfolder::RunFolder;
+
 use arc_settings::Config;
 
-/// The student that plays a round is its `sft.start_from`.
-pub(crate) fn rounds(config: &Config, run: RunFolder) -> Result<Vec<Config>> {
+use crate::job::Job;
+
+/// The config of each round. A round is `distill` with its `sft.start_from` as the teacher, and then `sft`.
+pub fn rounds(job: &Job) -> Result<Vec<Config>> {
+    let config = &job.config;
+    let run = job.run_folder();
     let first = &config.iterate.start_from;
     let mut student = run.find_adapter(first).context("`iterate.start_from`")?;
     run.check_finished(first)?;
-    let lora = student.as_deref().map_or(Ok(config.lora), LoraSettings::of_adapter)?;
+    let lora = student.as_deref().map_or(Ok(config.lora.size()), LoraSettings::of_adapter)?;
     // The cold start's traces stay, so that what the student cannot do yet is not forgotten.
     let has_traces = !config.sft.data.is_empty() || config.distill_out().exists();
     let mut data = if has_traces { config.sft_data() } else { Vec::new() };
@@ -19,7 +23,7 @@ pub(crate) fn rounds(config: &Config, run: RunFolder) -> Result<Vec<Config>> {
         let mut config = config.clone();
         config.run.dir.push(format!("round-{number}"));
         config.run.seed = config.run.seed.wrapping_add(number);
-        config.lora = lora;
+        config.lora.set_size(lora);
         config.distill.out = None;
         data.push(config.distill_out().into());
         config.sft.data.clone_from(&data);

@@ -1,33 +1,51 @@
-//! The loops that a config describes: `distill`, `sft`, `rl`, `eval`, `play`, `solve`, `submit` and `export`.
-//! [`Job`] hands each the parts that it uses. This crate knows nothing of arguments, terminals or Python.
+//! The work behind each command: distillation, SFT, RL, evaluation, `submit`, `play`, `plan` and the rest.
+//!
+//! Each is a function of a [`Job`], which is a checked config on a host. The function builds the parts
+//! that it needs, such as datasets, environments and a sampler, and hands its loop only those. This
+//! crate knows nothing of arguments, terminals or Python.
 
 pub mod curation;
+mod datasets;
 mod distill;
+mod environments;
 mod eval;
 mod eval_sampler;
 mod export;
 mod first_adapter;
+mod hardware;
+mod host;
+mod inference;
 mod iterate;
 mod job;
 mod journal;
+mod loading;
+mod plan;
 mod play;
 mod rl;
-pub mod setup;
 mod sft;
+mod signals;
 mod solve;
 mod strategy;
-mod student;
 mod submit;
 mod synthesize;
+mod teachers;
 
-pub use distill::{DistillPilot, Yield};
+pub use distill::{DistillPilot, Yield, distill, distill_pilot};
 pub use eval::{
-    EqualTokens, Evaluation, Scores, SetScores, Spending, StrategyDifference, StrategyScores,
+    EqualTokens, Evaluation, Scores, SetScores, Spending, StrategyDifference, StrategyScores, eval,
+    play_games, watch,
 };
-pub use export::ExportKind;
+pub use export::{ExportKind, export};
+pub use hardware::{Card, Peak};
+pub use host::{Device, Host, Machine, Plugins, Shaper};
+pub use inference::serve;
+pub use iterate::rounds;
 pub use job::Job;
+pub use loading::follow;
+pub use plan::{RunPlan, TimePlan, plan};
 pub use play::{Baseline, Scorecard};
-pub use rl::Pilot;
-pub use sft::{SftStep, fine_tune};
-pub use solve::Happening;
-pub use submit::{Deadline, SubmissionFile, Submitted};
+pub use rl::{Pilot, rl, rl_pilot};
+pub use sft::{SftStep, fine_tune, sft};
+pub use solve::{Audience, Happening, solve};
+pub use submit::{Deadline, SubmissionFile, Submitted, submit};
+pub use synthesize::synthesize;

@@ -1,4 +1,4 @@
-//! Plays ARC-AGI-3's games with a player that needs no model, and so with nothing of a [`crate::Job`].
+//! Plays ARC-AGI-3's games with a player that needs no model.
 
 use arc_runfolder::Progress;
 use std::io::Write;

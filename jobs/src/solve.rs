@@ -1,17 +1,23 @@
 //! One episode, streamed as it happens.
 
+use arc_envs::games::Watcher;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Context, Result};
 use arc_data::traces::Message;
 use arc_envs::EnvTask;
 use arc_masking::{ChatFormat, Tokens};
-use arc_rollout::{Agent, Env, EpisodeSpec, EpisodeStart, Policy, Reply, Segment, Trajectory};
-use arc_runfolder::{RunFolder, TEACHER};
+use arc_rollout::{
+    Agent, Env, EpisodeSpec, EpisodeStart, Escalation, Policy, Reply, Segment, Trajectory,
+};
+use arc_runfolder::TEACHER;
 use arc_settings::Purpose;
 
-use crate::setup::{Environments, Teachers, Workers};
-use crate::student::{publish, start_student};
+use crate::environments::Environments;
+use crate::inference::{check_sampling, publish, start_student};
+use crate::job::Job;
+use crate::teachers::Teachers;
 
 pub enum Happening<'a> {
     /// More of the model's turn.
@@ -22,38 +28,72 @@ pub enum Happening<'a> {
 
 pub(crate) type Listener<'a> = &'a (dyn Fn(Happening) -> Result<()> + Sync);
 
-pub(crate) fn solve(
-    (task, checkpoint): (&EnvTask, Option<&str>),
-    listener: Listener,
-    run: RunFolder,
-    workers: Workers,
-    teachers: Teachers,
-    environments: &Environments,
+/// Who is told of an episode while it is played.
+#[derive(Clone, Copy)]
+pub struct Audience<'a> {
+    pub listener: Listener<'a>,
+    /// Is shown each step, if the task is a game.
+    pub watcher: Option<Watcher<'a>>,
+}
+
+/// Plays one episode, sampled as `[eval]` says. Only a teacher's paid replies are stored.
+///
+/// `hidden` names the files that hold the task's answers. `checkpoint` is named as for `eval`, and is
+/// by default the run's last stage that has an adapter.
+pub fn solve(
+    job: &Job,
+    task: &EnvTask,
+    hidden: Vec<PathBuf>,
+    checkpoint: Option<&str>,
+    audience: Audience,
 ) -> Result<Trajectory> {
+    let mut environments = Environments::load(job, [task])?;
+    environments.hidden = hidden;
+    environments.watcher = audience.watcher;
+
+    let run = job.run_folder();
     let name = checkpoint.or_else(|| run.last_stage()).unwrap_or("base");
     let adapter = run.adapter_of(name)?;
     run.progress.note(format!("{name} plays {}", task.id()));
     if let Some(folder) = &adapter {
         run.compare_prompts(folder, &run.open_adapter(folder)?, environments.preambles());
     }
-    let (tasks, episodes) = (environments.builders([task])?, environments.episodes());
+
+    let builder = environments.builder(task)?;
+    let episodes = environments.episodes();
+    let spec = EpisodeSpec::new(&*builder, &[run.seed()]);
     let play = |policy: &dyn Policy| {
-        let samples = name != TEACHER && !workers.config().samples_on_servers(Purpose::Eval);
-        let (format, told) = (episodes.format, AtomicUsize::new(0));
-        let streaming = Streaming { policy, format, listener, told, samples };
-        let episode = episodes.play(&streaming, EpisodeSpec::new(&*tasks[0], &[run.seed()]), 0)?;
-        streaming.catch_up(episode.last()).map(|()| episode)
+        let streaming = Streaming {
+            policy,
+            format: episodes.format,
+            listener: audience.listener,
+            told: AtomicUsize::new(0),
+            samples: name != TEACHER && !job.config.samples_on_servers(Purpose::Eval),
+        };
+        let episode = episodes.play(&streaming, spec)?;
+        streaming.catch_up(episode.last())?;
+        Ok(episode)
     };
+
     if name == TEACHER {
-        workers.check_sampling(Purpose::TeacherEval)?;
-        let clients = teachers.connect(true, &run.dir().join("solve"), &|_| true)?;
-        let episode = clients.with_policy(None, play);
+        check_sampling(job, Purpose::TeacherEval)?;
+        let clients = Teachers::of(job).connect(true, &run.dir().join("solve"), &|_| true)?;
+        let episode = match clients.escalation() {
+            Some(second) => play(&Escalation { first: clients.teacher(), second }),
+            None => play(clients.teacher()),
+        };
         clients.report();
         return episode;
     }
-    let (mut student, mut episode) = (start_student(workers, run, adapter.as_deref())?, None);
+
+    let mut student = start_student(job, adapter.as_deref())?;
     publish(&mut *student, run, adapter.as_deref())?;
-    student.serve(1, &mut |policy| play(policy).map(|played| episode = Some(played)))?;
+    let policy = student.continuous(1);
+    let mut episode = None;
+    student.resume(&mut || {
+        episode = Some(play(&*policy)?);
+        Ok(())
+    })?;
     episode.context("no episode was played")
 }
 

@@ -1,21 +1,25 @@
+use crate::environments::{puzzle_runner, start_sandbox};
 use arc_data::files::failure;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
 use arc_data::files::{bad_input, read_text};
 use arc_envs::puzzles::generators::{CONCEPTS, Synthesis, Verdicts};
-use arc_runfolder::RunFolder;
 
-use crate::setup::{Puzzles, Teachers, usage_note};
+use crate::job::Job;
+use crate::teachers::Teachers;
+use crate::teachers::usage_note;
 
-pub(crate) fn synthesize(
-    run: RunFolder,
-    teachers: Teachers,
-    puzzles: Puzzles,
+/// Has models turn `count` ideas into puzzle programs in the folder `out`. `concepts` is a file with
+/// one concept on each line. Running it again works only on the ideas that have no verdict.
+pub fn synthesize(
+    job: &Job,
     count: usize,
     concepts: Option<&Path>,
     out: &Path,
 ) -> Result<Verdicts> {
+    let run = job.run_folder();
+    let teachers = Teachers::of(job);
     let text = concepts.map_or(Ok(CONCEPTS.to_owned()), read_text)?;
     let is_concept = |line: &&str| !line.is_empty() && !line.starts_with('#');
     let concepts: Vec<&str> = text.lines().map(str::trim).filter(is_concept).collect();
@@ -30,9 +34,9 @@ pub(crate) fn synthesize(
     Synthesis::repair(out)?.into_iter().for_each(|text| run.progress.warn(text));
     let second = own.map(|own| client(("proposer", own))).transpose()?;
     let proposer = second.as_ref().unwrap_or(&programmer);
-    let sandbox = puzzles.start_sandbox(&[])?;
+    let sandbox = start_sandbox(job, &[])?;
     let synthesis = Synthesis {
-        environment: puzzles.runner(&sandbox),
+        environment: puzzle_runner(job, &sandbox),
         proposer: (&proposer.settings.model, &|seed| proposer.player(seed)),
         programmer: (&teacher.model, &|seed| programmer.player(seed)),
         concurrency: teacher.concurrency,

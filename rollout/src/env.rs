@@ -1,5 +1,7 @@
 //! What a kind of task implements to be played and trained on. It knows no weights.
 
+use std::sync::Arc;
+
 use anyhow::{Result, bail};
 use arc_data::files::Fingerprint;
 use arc_data::traces::{Conversation, ToolCall, ToolResult, Turn};
@@ -78,8 +80,8 @@ pub trait EnvBuilder: Send + Sync {
     fn to_json(&self) -> Value;
 
     /// A random variation with the same id, for `rl.augment`.
-    fn augmented(&self, _seed: u64) -> Option<Box<dyn EnvBuilder + '_>> {
-        None
+    fn augmented(&self, _seed: u64) -> Result<Option<Arc<dyn EnvBuilder + '_>>> {
+        Ok(None)
     }
 
     /// How many answers share a reward of 1. Shaping is worth less than one of them.

@@ -1,8 +1,5 @@
 //! Turns of a policy and replies of an environment, within a budget of tokens and tool calls.
 
-use crate::retry::with_retries;
-use std::ops::Range;
-
 use anyhow::{Result, ensure};
 use arc_data::traces::{Message, ToolResult};
 use arc_masking::{ChatFormat, Parsed, Tokens};
@@ -10,10 +7,9 @@ use arc_masking::{ChatFormat, Parsed, Tokens};
 use crate::budget::Budget;
 use crate::cancellation::CancellationToken;
 use crate::contexts::{Contexts, Limits, Segmenting};
-use crate::env::{Env, EnvStart, EpisodeSpec};
-use crate::gathering::{Gathering, score_group};
-use crate::parallel::in_parallel_after;
+use crate::env::{Env, EpisodeSpec};
 use crate::policy::{Agent, EpisodeStart, Policy, Reply};
+use crate::pool::score_group;
 use crate::segment::Segment;
 use crate::tool_errors::{NO_CALLS_LEFT, UNREADABLE_CALL};
 use crate::trajectory::{Ending, Trajectory};
@@ -30,8 +26,6 @@ pub struct EpisodeLoop<'a> {
     pub concurrency: usize,
     /// Checked between turns.
     pub cancellation: &'a CancellationToken,
-    /// Episodes of this job have been played before, so a small batch may fail whole.
-    pub has_succeeded: bool,
 }
 
 /// Why a segment ends.
@@ -48,59 +42,35 @@ impl<'a> EpisodeLoop<'a> {
         budget: Budget,
         cancellation: &'a CancellationToken,
     ) -> Self {
-        let (segmenting, concurrency) = (Segmenting::default(), usize::MAX);
-        Self { format, budget, segmenting, concurrency, cancellation, has_succeeded: false }
+        Self {
+            format,
+            budget,
+            segmenting: Segmenting::default(),
+            concurrency: usize::MAX,
+            cancellation,
+        }
     }
 
-    pub fn play_all(
-        &self,
-        policy: &dyn Policy,
-        episodes: &[EpisodeSpec],
-        take: impl FnMut(usize, Result<Trajectory>) -> Result<()>,
-    ) -> Result<()> {
-        self.play_part(policy, &Gathering::new(episodes), 0..episodes.len(), take)
+    /// Plays one episode as a group of its own. An `Err` is a failure of the infrastructure, and
+    /// never a reward.
+    pub fn play(&self, policy: &dyn Policy, episode: EpisodeSpec) -> Result<Trajectory> {
+        let played = self.play_unscored(policy, episode, 0)?;
+        if played.outcome.unscored.is_none() {
+            return Ok(played);
+        }
+        score_group(episode.task, vec![played], self.format)?.remove(0)
     }
 
-    /// Plays some of a batch. `take` gets each episode with its index in the batch, once it has its
-    /// reward. That may be in a later part, with the last of its group.
-    pub fn play_part(
-        &self,
-        policy: &dyn Policy,
-        batch: &Gathering,
-        part: Range<usize>,
-        take: impl FnMut(usize, Result<Trajectory>) -> Result<()>,
-    ) -> Result<()> {
-        let play = |place: usize| {
-            let index = part.start + place;
-            let played = with_retries(|| self.play_unscored(policy, batch.specs[index], place));
-            batch.add(index, played, self.format)
-        };
-        let threads = policy.concurrency().min(self.concurrency);
-        in_parallel_after(self.has_succeeded, part.len(), threads, play, take)
-    }
-
-    /// Plays one as a group of its own, and as the `index`th of its batch. An `Err` is a failure of
-    /// ours, and is no reward.
-    pub fn play(
-        &self,
-        policy: &dyn Policy,
-        episode: EpisodeSpec,
-        index: usize,
-    ) -> Result<Trajectory> {
-        let played = self.play_unscored(policy, episode, index)?;
-        score_group(episode.task, vec![played], self.format).remove(0)
-    }
-
-    /// The same, without a reward that needs the whole group. [`score_group`] adds that.
+    /// Plays one episode, but leaves a reward that needs the whole group to the caller. `slot` is
+    /// the episode's position in a wave.
     pub fn play_unscored(
         &self,
         policy: &dyn Policy,
         episode: EpisodeSpec,
-        index: usize,
+        slot: usize,
     ) -> Result<Trajectory> {
-        let EpisodeSpec { task, start: EnvStart { seed, .. } } = episode;
-        let start = EpisodeStart { seed, index };
-        self.run(policy.start(start)?, task.build(episode.start))
+        let agent = policy.start(EpisodeStart { seed: episode.start.seed, index: slot })?;
+        self.run(agent, episode.task.build(episode.start))
     }
 
     /// The agent is dropped before the reward is computed, which frees its place in the sampler.

@@ -1,7 +1,8 @@
 //! The episode loop that `distill`, `rl` and `eval` share, so that a student is trained on exactly
 //! what it later meets.
 //!
-//! A [`Policy`] writes the turns and an [`Env`] replies to them. This crate knows no kind of
+//! A [`Policy`] writes the turns and an [`Env`] replies to them. The [`EpisodePool`] plays
+//! many episodes at once, and `servers` has the policies that sample over HTTP. This crate knows no kind of
 //! task, and nothing of weights or training.
 
 mod budget;
@@ -11,11 +12,13 @@ mod contexts;
 mod env;
 mod episode_loop;
 mod escalation;
-mod gathering;
+mod failures;
 mod parallel;
 mod persona;
 mod policy;
+mod pool;
 mod python_tool;
+mod record;
 pub mod retry;
 mod segment;
 pub mod servers;
@@ -30,12 +33,15 @@ pub use cancellation::{CancellationToken, Cancelled, FatalError};
 pub use contexts::Segmenting;
 pub use env::{Env, EnvBuilder, EnvStart, EpisodeSpec, episode_seed};
 pub use episode_loop::EpisodeLoop;
+
 pub use escalation::Escalation;
-pub use gathering::{Gathering, score_group};
-pub use parallel::{FailureShare, in_parallel};
+pub use failures::FailureShare;
+pub use parallel::in_parallel;
 pub use persona::Persona;
 pub use policy::{Agent, EpisodeStart, Policy, Reply};
+pub use pool::{EpisodeList, EpisodePool, EpisodeQueue, FailureWeight, RewardGroup, Ticket, Wave};
 pub use python_tool::{NO_OUTPUT, PythonSession, cell_result, code_of, tool_name, unknown_tool};
+pub use record::{EpisodeRecord, SegmentRecord};
 pub use segment::Segment;
 pub use tool_errors::{TOOL_ERROR_KINDS, tool_error_kind};
 pub use trajectory::{Ending, Outcome, Trajectory};

@@ -1,7 +1,7 @@
 use anyhow::Result;
-use arc_data::traces::{Conversation, GIVEN_TURNS, Message, ToolResult, to_record};
+use arc_data::traces::{Conversation, GIVEN_TURNS, Message, ToolResult};
 use arc_masking::{ChatFormat, Tokens};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::wording::wording;
 
@@ -44,14 +44,5 @@ impl Segment {
         matches!(self.conversation.messages.last(),
             Some(Message::User(text) | Message::Tool(ToolResult { content: text, .. }))
                 if text.ends_with(wording("summarise")))
-    }
-
-    /// In our trace format, with the exact tokens beside the messages.
-    pub(crate) fn to_record(&self) -> Value {
-        let trained = self.tokens.spans().filter(|(role, _)| role.is_trained());
-        let mut record = to_record(&self.conversation);
-        record["input_ids"] = json!(self.tokens.ids());
-        record["trained_spans"] = trained.map(|(_, span)| json!([span.start, span.end])).collect();
-        record
     }
 }

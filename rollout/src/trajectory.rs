@@ -1,6 +1,6 @@
 use std::collections::BTreeMap;
 
-use arc_data::traces::{Conversation, EARLIER_SEGMENTS};
+use arc_data::traces::Conversation;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
@@ -80,19 +80,5 @@ impl Trajectory {
         let mut last = all.pop().unwrap_or_default();
         last.set_earlier_segments(&all);
         last
-    }
-
-    /// A line in our trace format, with the outcome and the exact tokens beside the messages.
-    pub fn to_record(&self) -> Value {
-        let mut record = self.last().to_record();
-        record["ending"] = json!(self.ending);
-        record["forced"] = json!(self.last().is_forced);
-        self.outcome.add_to(&mut record);
-        if let [earlier @ .., _] = &self.segments[..]
-            && !earlier.is_empty()
-        {
-            record[EARLIER_SEGMENTS] = earlier.iter().map(Segment::to_record).collect();
-        }
-        record
     }
 }

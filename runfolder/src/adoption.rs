@@ -93,9 +93,9 @@ impl Adoption {
         let stored =
             identity.targets.clone().map_or_else(|| partial_targets(adapter), |own| Ok(Some(own)));
         if let Some(stored) = stored? {
-            let mut targets = self.config.lora_targets.targets.clone();
+            let mut targets = self.config.lora.targets.clone();
             self.take("lora.targets", &mut targets, stored, adapter);
-            self.config.lora_targets.targets = targets;
+            self.config.lora.targets = targets;
         }
         Ok(())
     }
@@ -106,16 +106,13 @@ impl Adoption {
         if !recorded.is_object() || !present.is_object() || recorded["kind"] != present["kind"] {
             return;
         }
-        let mut harness = self.config.harness;
-        let mut custom = self.config.custom_harness.clone();
+        let mut harness = self.config.harness.clone();
         self.take_keys(&mut harness, adapter, recorded, &present);
-        self.take_keys(&mut custom, adapter, recorded, &present);
         // Rows have the `python` tool only if the config names it.
-        custom.names_python = self.config.custom_harness.names_python
-            || (self.config.env.kind != EnvKind::Puzzles
+        harness.names_python = self.config.harness.names_python
+            || (self.config.env.kind != EnvKind::PUZZLES
                 && recorded["python"] != present["python"]);
         self.config.harness = harness;
-        self.config.custom_harness = custom;
     }
 
     fn take_keys<T: Serialize + DeserializeOwned>(
@@ -145,7 +142,7 @@ impl Adoption {
     /// A stage that continues an adapter has that one's rank and alpha.
     fn take_rank(&mut self, adapter: &Path) -> Result<()> {
         let stored = LoraSettings::of_adapter(adapter)?;
-        let own = self.config.lora;
+        let own = self.config.lora.size();
         // Earlier releases ignored a conflict, and the runs that they began with one go on.
         let earlier = read_text(&self.config.run.dir.join("config.toml")).unwrap_or_default();
         let earlier = json!(earlier.parse::<toml::Table>().unwrap_or_default());
@@ -164,7 +161,7 @@ impl Adoption {
             }
             self.note(&format!("lora.{key}"), &there, adapter);
         }
-        self.config.lora = stored;
+        self.config.lora.set_size(stored);
         Ok(())
     }
 

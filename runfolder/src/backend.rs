@@ -10,7 +10,7 @@ use arc_settings::{Backend, Config, ModelSettings};
 /// The model's config on its back end, before `model.quantization` and `model.yarn`, and why it is
 /// on that one.
 pub(crate) fn choose(
-    Config { model, lora_targets, .. }: &Config,
+    Config { model, lora, .. }: &Config,
     folder: &Path,
     transformers: NewBackbone,
 ) -> Result<(ModelConfig, String)> {
@@ -24,10 +24,10 @@ pub(crate) fn choose(
     };
     if !is_native {
         refuse_native_settings(model, &reason)?;
-        let shape = ModelConfig::for_transformers(folder, &lora_targets.targets, transformers)?;
+        let shape = ModelConfig::for_transformers(folder, &lora.targets, transformers)?;
         return Ok((shape, reason));
     }
-    let shape = ModelConfig::load(folder)?.with_targets(&lora_targets.targets)?;
+    let shape = ModelConfig::load(folder)?.with_targets(&lora.targets)?;
     if model.yarn.is_some() && shape.has_other_scaling() {
         let message =
             "`model.yarn` would replace the position scaling that the model was trained with";

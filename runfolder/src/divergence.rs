@@ -11,12 +11,12 @@ const PATIENCE: usize = 20;
 /// At the stage's end, a shorter one is the chance of the last batches.
 const LEAST_AT_END: usize = 5;
 
-pub(crate) struct Divergence {
+pub struct Divergence {
     /// The first step whose loss was high.
-    pub(crate) since: u64,
+    pub since: u64,
     steps: usize,
-    pub(crate) before: f64,
-    pub(crate) now: f64,
+    pub before: f64,
+    pub now: f64,
 }
 
 impl Divergence {
@@ -36,13 +36,13 @@ impl Divergence {
         })
     }
 
-    pub(crate) fn is_certain(&self, is_last_step: bool) -> bool {
+    pub fn is_certain(&self, is_last_step: bool) -> bool {
         self.steps >= if is_last_step { LEAST_AT_END } else { PATIENCE }
     }
 
     /// The newest of those checkpoints from before the rise. A step's loss is that of the adapter
     /// which the step before it left.
-    pub(crate) fn last_sound(&self, checkpoints: &[u64]) -> Option<u64> {
+    pub fn last_sound(&self, checkpoints: &[u64]) -> Option<u64> {
         checkpoints.iter().copied().rfind(|step| step + 1 < self.since)
     }
 }

@@ -6,12 +6,13 @@ mod adoption;
 mod backend;
 mod base_model;
 mod checkpoints;
-mod collapse;
+
 mod configs;
 mod diagnosis;
 mod difference;
 mod divergence;
 mod folder;
+mod history;
 mod identity;
 mod inputs;
 mod layout;
@@ -36,10 +37,11 @@ mod trend;
 pub use adapters::{checkpoint_to_submit, has_begun, has_finished};
 pub use adoption::Adoption;
 pub use base_model::{BaseModel, Fetch, ModelFolder};
-pub use collapse::Collapse;
 pub use configs::latest_config;
 pub use difference::{Difference, TaskScore};
+pub use divergence::Divergence;
 pub use folder::{Lock, RunFolder};
+pub use history::{Collapse, CollapseRecord, StepReward};
 pub use identity::Identity;
 pub use layout::{
     ADAPTER_RECORD, FORMAT_VERSION, PLAY, RESULT, TEACHER, read_unless_damaged, read_versioned,
@@ -47,7 +49,7 @@ pub use layout::{
 pub use manifest::{legacy_chat_format, trained_chat_format};
 pub use metrics::Curves;
 pub use progress::{Event, Progress};
-pub use report::{Report, Room, calls_in, segments_in};
+pub use report::{Report, Room, count_tool_calls};
 pub use stage::{Stage, StageSpec, StepLog};
 pub use state::TrainerState;
 pub use tracker::{StartTracker, Tracker};

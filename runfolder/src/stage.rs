@@ -178,10 +178,8 @@ impl<'a> Stage<'a> {
         self.metrics.record(&line)?;
         self.run.progress.advance(step, status);
         if step == pace.first_step && step < schedule.steps {
-            let hours = seconds * (schedule.steps - step) as f64 / 3600.0;
-            let note =
-                format!("a step takes {seconds:.1} s, so the rest may take {hours:.1} hours");
-            self.run.progress.note(note);
+            let left = duration_in_words(seconds * (schedule.steps - step) as f64);
+            self.run.progress.note(format!("a step takes {seconds:.1} s; about {left} left"));
         }
         if trainer.retries() > 0 && !std::mem::replace(&mut pace.has_retried, true) {
             self.run.progress.warn(format!(
@@ -215,15 +213,15 @@ impl<'a> Stage<'a> {
     }
 
     /// Saves what has been learnt since the last checkpoint, and records no more steps.
-    pub(crate) fn halt(&mut self, trainer: &Trainer) {
+    pub fn halt(&mut self, trainer: &Trainer) {
         self.run.progress.end();
         if self.pace.take().is_some_and(|pace| pace.saved_updates != trainer.updates()) {
             self.rescue(trainer);
         }
     }
 
-    /// To that step's checkpoint, or with 0 to the start.
-    pub(crate) fn go_back(&mut self, step: u64) -> Result<()> {
+    /// Goes back to that step's checkpoint, or with 0 to the start, and sets the later steps aside.
+    pub fn go_back(&mut self, step: u64) -> Result<()> {
         let stored = self.checkpoints.find(Some(step))?;
         self.checkpoints.set_aside_after(step)?;
         self.checkpoints.set_aside_records_after(step)?;
@@ -304,10 +302,23 @@ fn identity_of(run: RunFolder, spec: &StageSpec, tasks: &TrainedTasks) -> Result
         model: Some(run.model_identity()?),
         chat_format: Some(run.model.format.family()),
         base: serde_json::from_value(run.model.variation())?,
-        targets: Some(run.config.lora_targets.targets.clone()),
+        targets: Some(run.config.lora.targets.clone()),
         recipe: start.recipe,
         trained_on,
     })
+}
+
+/// Such as `40 seconds`, `2 minutes` or `3.5 hours`.
+fn duration_in_words(seconds: f64) -> String {
+    const MINUTE: f64 = 60.0;
+    const HOUR: f64 = 60.0 * MINUTE;
+    if seconds < 1.5 * MINUTE {
+        format!("{:.0} seconds", seconds.max(2.0))
+    } else if seconds < 1.5 * HOUR {
+        format!("{:.0} minutes", seconds / MINUTE)
+    } else {
+        format!("{:.1} hours", seconds / HOUR)
+    }
 }
 
 /// A killed process leaves behind what it was writing or serving, and that can be large.

@@ -5,9 +5,9 @@ use anyhow::{Context, Result};
 use arc_data::files::{write_file, write_private_file};
 use arc_envs::games::GameSettings;
 use arc_envs::puzzles::Harness;
-use arc_envs::{CustomHarness, EnvKind, EnvSettings};
+use arc_envs::{EnvKind, EnvSettings};
 use arc_masking::ChatFamily;
-use arc_model::{KernelChoice, LoraSettings, LoraTargets, Precision, Quantization, Yarn};
+use arc_model::{KernelChoice, LoraSettings, Precision, Quantization, Yarn};
 use arc_rollout::BuiltInTeacher;
 use arc_rollout::servers::{
     BaseDifference, ServerApi, ServerSettings, TeacherApi, TeacherSettings,
@@ -32,10 +32,7 @@ pub struct Config {
     /// The student.
     pub model: ModelSettings,
     /// The adapter.
-    pub lora: LoraSettings,
-    /// No section: the other key of `[lora]`.
-    #[serde(skip)]
-    pub lora_targets: LoraTargets,
+    pub lora: LoraSection,
     /// What tasks are played in, and how they are rewarded.
     pub env: EnvSettings,
     /// Further environments as `[envs.NAME]`, with the keys of `[env]`. An entry of a list of tasks
@@ -46,9 +43,7 @@ pub struct Config {
     pub games: GameSettings,
     /// How a task is put to a model, in `distill`, `rl`, `eval` and `solve` alike.
     pub harness: Harness,
-    /// No section: the other keys of `[harness]`. [`Harness`] is `Copy`, and so holds no text.
-    #[serde(skip)]
-    pub custom_harness: CustomHarness,
+
     /// The budget that `distill`, `rl` and `eval` share, in the student's tokens.
     pub episode: EpisodeSettings,
     /// What confines and limits a model's code.
@@ -129,16 +124,15 @@ impl Config {
         for (section, key, _) in keys.into_iter().filter(|(.., is_left)| *is_left) {
             file[section].as_table_mut().and_then(|keys| keys.remove(key));
         }
-        if let Some(lora) = file["lora"].as_table_mut() {
-            lora.extend(toml::Table::try_from(&self.lora_targets)?);
-        }
+
         let has_rows =
-            self.envs.values().chain([&self.env]).any(|env| env.kind != EnvKind::Puzzles);
-        if let Some(harness) = file["harness"].as_table_mut() {
-            harness.extend(toml::Table::try_from(&self.custom_harness)?);
-            if has_rows && !self.custom_harness.names_python {
-                harness.remove("python");
-            }
+            self.envs.values().chain([&self.env]).any(|env| env.kind != EnvKind::PUZZLES);
+        // Rows have the `python` tool only if the file names it.
+        if has_rows
+            && !self.harness.names_python
+            && let Some(harness) = file["harness"].as_table_mut()
+        {
+            harness.remove("python");
         }
         Ok(file)
     }
@@ -253,6 +247,33 @@ pub struct ModelSettings {
     pub yarn: Option<Yarn>,
     /// The ways in which it may differ from the model that an adapter was trained on.
     pub allow_different: Vec<ModelDifference>,
+}
+
+/// `[lora]`
+#[derive(Clone, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct LoraSection {
+    /// The rank of each update.
+    #[default(LoraSettings::default().rank)]
+    pub rank: u32,
+    /// Updates are scaled by `alpha / rank`.
+    #[default(LoraSettings::default().alpha)]
+    pub alpha: u32,
+    /// The layers that are adapted, by the ends of their names, such as `q_proj`. `experts` stands
+    /// for the experts of a mixture. By default every linear layer of the blocks except routers.
+    pub targets: Vec<String>,
+}
+
+impl LoraSection {
+    /// The size of a new adapter. Its targets are part of the model's config.
+    pub fn size(&self) -> LoraSettings {
+        LoraSettings { rank: self.rank, alpha: self.alpha }
+    }
+
+    pub fn set_size(&mut self, size: LoraSettings) {
+        self.rank = size.rank;
+        self.alpha = size.alpha;
+    }
 }
 
 /// A way in which a model can differ from the one that an adapter was trained on.

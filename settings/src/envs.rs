@@ -2,17 +2,15 @@
 
 use anyhow::Result;
 use arc_data::files::{bad_input, suggest};
-use arc_envs::games::GameSpec;
-use arc_envs::puzzles::{Harness, PythonTool};
-use arc_envs::{EnvConfig, EnvKind, EnvSettings};
+use arc_envs::games::{GameSpec, games_of};
+use arc_envs::puzzles::PythonTool;
+use arc_envs::{EnvConfig, EnvKind, EnvSettings, PUZZLES};
 use arc_rollout::Segmenting;
 use serde_json::Value;
 
 use crate::config::Config;
-use crate::tasks::TaskSource;
+use arc_envs::TaskSource;
 
-/// Plain puzzles have this name, unless `[envs]` gives it to another environment.
-pub const PUZZLES: &str = "puzzles";
 /// `play` adds an environment of this name to a config that has none for games.
 const GAMES: &str = "games";
 /// How many contexts an episode has by default, if they are summarised.
@@ -30,7 +28,7 @@ impl Config {
                 return Err(bad_input(format!("there is no `[envs.{name}]`"), hint));
             }
         };
-        let mut env = EnvConfig::new(name, settings, self.harness, &self.custom_harness);
+        let mut env = EnvConfig::new(name, settings, &self.harness);
         env.games = self.games.clone();
         env.rl_steps = self.rl.steps;
         Ok(env)
@@ -55,20 +53,20 @@ impl Config {
         let whole = |context| self.episode.max_tokens.unwrap_or(CONTEXTS * context);
         Segmenting {
             episode_tokens: self.episode.context_tokens.map(whole),
-            personas: &self.custom_harness.personas,
+            personas: &self.harness.personas,
         }
     }
 
     /// Whether an episode can have more than one.
     pub fn has_segments(&self) -> bool {
-        self.episode.context_tokens.is_some() || self.custom_harness.personas.len() > 1
+        self.episode.context_tokens.is_some() || self.harness.personas.len() > 1
     }
 
     /// The `tasks` of `distill`, `rl` or `eval`. The defaults are puzzles, so with another kind of
     /// `[env]` a list that is left out is empty.
     pub fn tasks_of(&self, stage: &str) -> &[TaskSource] {
         let own = self.list(stage);
-        if self.env.kind != EnvKind::Puzzles && own == Self::default().list(stage) {
+        if self.env.kind != EnvKind::PUZZLES && own == Self::default().list(stage) {
             &[]
         } else {
             own
@@ -82,7 +80,7 @@ impl Config {
         self.eval.tasks = match folder {
             Some(folder) => {
                 let env = names.next().unwrap_or_else(|| {
-                    let settings = EnvSettings { kind: EnvKind::Games, ..EnvSettings::default() };
+                    let settings = EnvSettings { kind: EnvKind::GAMES, ..EnvSettings::default() };
                     self.envs.insert(GAMES.to_owned(), settings);
                     Some(GAMES.to_owned())
                 });
@@ -111,7 +109,7 @@ impl Config {
 
     /// All of `eval.tasks`, whose entries must be games.
     pub fn eval_games(&self) -> Result<Vec<GameSpec>> {
-        Ok(self.eval.tasks.iter().map(TaskSource::games).collect::<Result<Vec<_>>>()?.concat())
+        Ok(self.eval.tasks.iter().map(games_of).collect::<Result<Vec<_>>>()?.concat())
     }
 
     /// The entries of all three lists.
@@ -120,16 +118,6 @@ impl Config {
     }
 
     pub(crate) fn check_envs(&self) -> Result<()> {
-        for source in self.task_sources() {
-            let env = self.env_named(source.env.as_deref())?;
-            if !env.has_puzzles() && !env.has_games() && source.generate.is_some() {
-                let hint = format!("add `env = \"{PUZZLES}\"` to that entry");
-                return Err(bad_input(
-                    "`generate` makes puzzles, and its environment takes rows",
-                    hint,
-                ));
-            }
-        }
         if self.distill.tasks.iter().chain(&self.eval.tasks).any(|source| source.weight.is_some()) {
             let hint = "leave it out: `distill` and `eval` play every task";
             return Err(bad_input("only entries of `rl.tasks` have a `weight`", hint));
@@ -140,12 +128,11 @@ impl Config {
         {
             return Err(bad_input(message, hint));
         }
-        let Harness { prompt, python, .. } = self.harness;
-        if python == PythonTool::None && all.iter().any(EnvConfig::has_games) {
+        if self.harness.python == PythonTool::None && all.iter().any(EnvConfig::has_games) {
             let message = "games are played from code, and `harness.python` is \"none\"";
             return Err(bad_input(message, "leave that key out"));
         }
-        if self.harness != (Harness { prompt, python, ..Harness::default() })
+        if self.harness != self.harness.without_puzzle_options()
             && !all.iter().any(EnvConfig::has_puzzles)
         {
             let message = "`[harness]` has an option of puzzles, and no environment has puzzles";

@@ -9,15 +9,14 @@ mod load;
 mod source;
 mod stages;
 mod submit;
-mod tasks;
+
 mod validate;
 
 pub use config::*;
 pub use data::DataSource;
-pub use envs::PUZZLES;
+
 pub use ignored::Purpose;
 pub use load::{LIKE_TEACHER, defaults_with, load};
 pub use source::ConfigSource;
 pub use stages::*;
 pub use submit::{Strategy, SubmitSettings, TttSettings};
-pub use tasks::TaskSource;

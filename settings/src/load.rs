@@ -4,8 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use arc_data::files::{bad_input, read_text, suggest};
-use arc_envs::CustomHarness;
-use arc_model::LoraTargets;
+
 use serde_json::Value as Shape;
 use toml::{Table, Value};
 
@@ -34,16 +33,7 @@ fn resolve(mut table: Table, path: &Path, settings: &[String]) -> Result<Config>
     for section in LIKE_TEACHER {
         shape[section] = shape["teacher"].clone();
     }
-    // The keys that have a struct of their own, beside that of their section.
-    let apart = [
-        ("harness", serde_json::to_value(CustomHarness::default())?),
-        ("lora", serde_json::to_value(LoraTargets::default())?),
-    ];
-    for (section, keys) in &apart {
-        for (key, default) in keys.as_object().into_iter().flatten() {
-            shape[section][key] = default.clone();
-        }
-    }
+
     shape["envs"] = serde_json::json!({});
     check_keys(&table, &shape, "", &shape)
         .map_err(|(cause, hint)| bad_input(format!("{}: {cause}", path.display()), hint))?;
@@ -60,31 +50,18 @@ fn resolve(mut table: Table, path: &Path, settings: &[String]) -> Result<Config>
     let left_to_plan = LeftToPlan::of_file(&table);
     let source = ConfigSource::new(path, settings, &table);
     let names_python = table.get("harness").is_some_and(|keys| keys.get("python").is_some());
-    let [custom, targets] = apart.map(|(section, keys)| take_keys(&mut table, section, &keys));
 
-    let refuse = |above: &str, error: serde_path_to_error::Error<toml::de::Error>| {
-        let (key, cause) = (format!("{above}{}", error.path()), error.inner().message());
+    let refuse = |error: serde_path_to_error::Error<toml::de::Error>| {
+        let (key, cause) = (error.path().to_string(), error.inner().message());
         let was_set = set.iter().any(|set| key.starts_with(set));
         let origin = if was_set { "--set".to_owned() } else { path.display().to_string() };
         bad_input(format!("{origin}: `{key}`: {cause}"), SEE_KEYS)
     };
-    let mut config: Config =
-        serde_path_to_error::deserialize(table).map_err(|error| refuse("", error))?;
-    config.custom_harness =
-        serde_path_to_error::deserialize(custom).map_err(|error| refuse("harness.", error))?;
-    config.lora_targets =
-        serde_path_to_error::deserialize(targets).map_err(|error| refuse("lora.", error))?;
-    config.custom_harness.names_python = names_python;
+    let mut config: Config = serde_path_to_error::deserialize(table).map_err(refuse)?;
+
+    config.harness.names_python = names_python;
     config.validate()?;
     Ok(Config { left_to_plan, source, ..config })
-}
-
-fn take_keys(table: &mut Table, section: &str, keys: &Shape) -> Table {
-    let Some(section) = table.get_mut(section).and_then(Value::as_table_mut) else {
-        return Table::new();
-    };
-    let names = keys.as_object().into_iter().flatten();
-    names.filter_map(|(key, _)| section.remove_entry(key)).collect()
 }
 
 fn parse(path: &Path) -> Result<Table> {

@@ -10,7 +10,7 @@ use smart_default::SmartDefault;
 
 use crate::data::DataSource;
 use crate::submit::Strategy;
-use crate::tasks::TaskSource;
+use arc_envs::TaskSource;
 
 /// `[distill]`
 #[derive(Clone, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -32,12 +32,12 @@ impl Config {
             [("distill", &self.distill.tasks), ("rl", &self.rl.tasks), ("eval", &self.eval.tasks)];
         for (section, sources) in lists {
             for source in sources {
-                let Some(generation) = &source.generate else { continue };
-                let checked = match self.env_named(source.env.as_deref())?.has_games() {
-                    true => source.games().map(drop),
-                    false => generation.chosen().map(drop),
-                };
-                checked.with_context(|| format!("`{section}.tasks`"))?;
+                let env = self.env_named(source.env.as_deref())?;
+                if source.generate.is_some() {
+                    env.kind()
+                        .check_generation(source)
+                        .with_context(|| format!("`{section}.tasks`"))?;
+                }
             }
             if sources.is_empty()
                 || sources.iter().any(|s| s.ids.as_ref().is_some_and(Vec::is_empty))

@@ -27,11 +27,11 @@ impl Distill {
         let show = |tally| if self.json { terminal::print_json(&tally) } else { Ok(()) };
         if let Some(name) = &self.checkpoint {
             let config = for_checkpoints(self.config.load()?, [name])?;
-            return on_ranks(config, Work::Eval, |job| show(job.distill_with(name)?));
+            return on_ranks(config, Work::Eval, |job| show(arc_jobs::distill(job, Some(name))?));
         }
         let job = self.config.job()?;
-        let Some(count) = self.pilot else { return show(job.distill()?) };
-        let pilot = job.distill_pilot(count)?;
+        let Some(count) = self.pilot else { return show(arc_jobs::distill(&job, None)?) };
+        let pilot = arc_jobs::distill_pilot(&job, count)?;
         if self.json {
             return terminal::print_json(&pilot);
         }

@@ -64,12 +64,9 @@ impl Eval {
         };
         if self.watch {
             let patience = self.stop_when_idle.map(|seconds| Duration::from_secs(seconds.into()));
-            return job.watch(&self.checkpoint, patience, take);
+            return arc_jobs::watch(job, &self.checkpoint, patience, take);
         }
-        let ended = match &self.versus {
-            Some(other) => job.eval_versus(&self.checkpoint, other, take),
-            None => job.eval(&self.checkpoint, take),
-        };
+        let ended = arc_jobs::eval(job, &self.checkpoint, self.versus.as_deref(), take);
         // The results so far are shown even if a later one has failed, or one is incomplete.
         terminal::print(&draw(&results)).and(ended)
     }

@@ -40,7 +40,12 @@ impl Export {
             ExportKind::Adapter
         };
         let config = for_checkpoints(self.config.load()?, &self.checkpoint)?;
-        job_on(config, host::cpu()?)?.export(self.checkpoint.as_deref(), &self.out, kind)?;
+        arc_jobs::export(
+            &job_on(config, host::cpu()?)?,
+            self.checkpoint.as_deref(),
+            &self.out,
+            kind,
+        )?;
         let Some(name) = &self.push else { return Ok(()) };
         terminal::print(&format!(
             "{}\n",

@@ -18,7 +18,8 @@ impl Iterate {
     pub(super) fn run(&self) -> Result<()> {
         let config = self.config.load()?;
         let first = config.iterate.start_from.clone();
-        let rounds = job_on(for_checkpoints(config, [first])?, host::cpu()?)?.rounds()?;
+        let job = job_on(for_checkpoints(config, [first])?, host::cpu()?)?;
+        let rounds = arc_jobs::rounds(&job)?;
         for (number, config) in (1..).zip(&rounds) {
             let path = config.run.dir.join("round.toml");
             terminal::note(&format!("round {number} of {}", rounds.len()));

@@ -1,10 +1,11 @@
 //! Picks the one task that `grade`, `solve` and `puzzles show` work on.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use arc_data::files::bad_input;
 use arc_data::puzzles::Problem;
-use arc_envs::games::{GameSpec, find_games};
-use arc_envs::{Row, read_rows};
+use arc_envs::{EnvKind, Task, TaskReading, TaskSource};
 use clap::Args;
 
 use crate::python::host;
@@ -12,7 +13,7 @@ use crate::python::host;
 /// The task of `source` with that id, or its only one.
 pub(super) fn pick<T>(
     mut tasks: Vec<T>,
-    id_of: fn(&T) -> &String,
+    id_of: fn(&T) -> &str,
     source: &str,
     id: Option<&str>,
 ) -> Result<T> {
@@ -43,11 +44,9 @@ impl OneTask {
         pick(tasks, |task| &task.id, &self.source, self.id.as_deref())
     }
 
-    pub(super) fn load_game(&self) -> Result<GameSpec> {
-        pick(find_games(self.source.as_ref())?, |game| &game.id, &self.source, self.id.as_deref())
-    }
-
-    pub(super) fn load_row(&self) -> Result<Row> {
-        pick(read_rows(self.source.as_ref())?, |row| &row.id, &self.source, self.id.as_deref())
+    pub(super) fn load_of_kind(&self, kind: EnvKind) -> Result<Arc<dyn Task>> {
+        let reading = TaskReading { catalog: &host::catalog()?, needs_answers: false };
+        let tasks = kind.read(&TaskSource::from(self.source.as_str()), reading)?;
+        pick(tasks, |task| task.id(), &self.source, self.id.as_deref())
     }
 }

@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use arc_data::files::{Output, bad_input};
+use arc_jobs::Device;
 use arc_jobs::Job;
-use arc_jobs::setup::Device;
 use arc_runfolder::{Adoption, TEACHER, latest_config};
 use arc_settings::{Config, ConfigSource, Purpose, Strategy};
 use arc_trainer::ranks::Followers;

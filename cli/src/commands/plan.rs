@@ -1,5 +1,5 @@
 use anyhow::Result;
-use arc_jobs::setup::{Peak, TimePlan};
+use arc_jobs::{Peak, TimePlan};
 use arc_model::PAGE_TOKENS;
 use clap::Args;
 
@@ -26,7 +26,7 @@ impl Plan {
     pub(super) fn run(&self) -> Result<()> {
         let config = for_stage(self.config.load()?, "sft", false)?;
         let config = for_stage(config, "rl", false)?;
-        let plan = self.hardware.job(config)?.plan()?;
+        let plan = arc_jobs::plan(&self.hardware.job(config)?)?;
         for (work, advice) in
             plan.peaks.iter().filter_map(|peak| Some((peak.work, peak.advice.as_ref()?)))
         {
@@ -79,7 +79,7 @@ fn gib(bytes: u64) -> String {
     format!("{:.2} GiB", bytes as f64 / GIB)
 }
 
-fn cache(plan: &arc_jobs::setup::Plan) -> String {
+fn cache(plan: &arc_jobs::RunPlan) -> String {
     /// A common length of ARC episodes.
     const USUAL: usize = 4000;
     let (size, tokens, whole) = (gib(plan.cache_bytes), plan.cache_tokens, plan.episodes_at_once);

@@ -2,14 +2,15 @@
 
 use anyhow::Result;
 use arc_jobs::Job;
-use arc_jobs::setup::{Card, Device, Machine};
+use arc_jobs::{Card, Device, Machine};
 use arc_model::{KernelChoice, Quantization};
 use arc_settings::Config;
+use arc_trainer::ranks::Followers;
 use clap::Args;
 
 use super::options::{job_on, within};
 use crate::python::host;
-use crate::terminal;
+use crate::{progress, terminal};
 
 #[derive(Args)]
 pub(super) struct PlannedHardware {
@@ -38,7 +39,8 @@ impl PlannedHardware {
             imagined: Some(card),
             host_bytes: u64::MAX,
             nodes: self.nodes.unwrap_or(1),
-            ..Machine::default()
+            ranks: 1,
+            free_gpu_bytes: || None,
         };
         if machine.nodes == 1 {
             check_lists(&config, device, self.gpus.is_some())?;
@@ -50,7 +52,8 @@ impl PlannedHardware {
             // The twin needs the memory of the plain operators.
             config.model.kernels = KernelChoice::Plain;
         }
-        Ok(job_on(config, device)?.on(machine))
+        let progress = progress::on_stderr(&config.run.dir);
+        host::job_on_machine(config, device, machine, Followers::default(), progress)
     }
 }
 

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use anyhow::Result;
 use arc_data::files::printable;
-use arc_envs::games::{GAME_KEY, GameResult, SIDE, Step};
-use arc_envs::{Content, EnvTask};
-use arc_jobs::{Baseline, Happening, Scorecard};
+use arc_envs::EnvTask;
+use arc_envs::games::{GAME_KEY, GameResult, GameTask, SIDE, Step, games_of};
+use arc_jobs::{Audience, Baseline, Happening, Scorecard};
 use arc_settings::Config;
 use clap::Args;
 use parking_lot::Mutex;
@@ -59,7 +59,9 @@ impl Play {
                 // Before the model is fetched.
                 config.eval_games()?;
                 let config = for_checkpoints(config, [&self.player])?;
-                return on_ranks(config, Work::Eval, |job| self.print(&job.play(&self.player)?));
+                return on_ranks(config, Work::Eval, |job| {
+                    self.print(&arc_jobs::play_games(job, &self.player)?)
+                });
             }
         };
         self.print(&results)
@@ -96,7 +98,7 @@ impl Play {
 fn watch_model(config: Config, checkpoint: &str) -> Result<Vec<GameResult>> {
     let mut games = Vec::new();
     for source in &config.eval.tasks {
-        games.extend(source.games()?.into_iter().map(|game| (source.env.clone(), game)));
+        games.extend(games_of(source)?.into_iter().map(|game| (source.env.clone(), game)));
     }
     let job = playing_job(config, Some(checkpoint))?;
     let margin = Mutex::new(Margin::default());
@@ -106,10 +108,10 @@ fn watch_model(config: Config, checkpoint: &str) -> Result<Vec<GameResult>> {
         terminal::print(margin.lock().close())?;
         show(step, so_far, false)
     };
+    let audience = Audience { listener: &listener, watcher: Some(&watcher) };
     for (env, game) in games {
-        let task = EnvTask::new(env, Content::Row(game.into()));
-        let episode =
-            job.watch_task(&task, Vec::new(), Some(checkpoint), (&listener, Some(&watcher)))?;
+        let task = EnvTask::new(env, GameTask::from(game));
+        let episode = arc_jobs::solve(&job, &task, Vec::new(), Some(checkpoint), audience)?;
         terminal::print(margin.lock().close())?;
         results.push(serde_json::from_value(episode.outcome.info[GAME_KEY].clone())?);
     }

@@ -30,9 +30,9 @@ impl Rl {
         let stage = config.run.dir.join("rl");
         on_ranks(config, Work::Rl, |job| {
             if self.pilot {
-                return job.pilot(|pilot| self.show(pilot));
+                return arc_jobs::rl_pilot(job, |pilot| self.show(pilot));
             }
-            self.from_step.map_or_else(|| job.rl(), |step| job.rl_from(step))?;
+            arc_jobs::rl(job, self.from_step)?;
             if self.json { print_last_metrics(&stage) } else { Ok(()) }
         })
     }

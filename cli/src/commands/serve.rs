@@ -19,10 +19,9 @@ pub(super) struct Serve {
 
 impl Serve {
     pub(super) fn run(&self) -> Result<()> {
-        job_on(for_stage(self.config.load()?, "rl", false)?, host::cpu()?)?.serve(
-            &self.host,
-            self.port,
-            |urls| terminal::print(&(urls.join("\n") + "\n")),
-        )
+        let job = job_on(for_stage(self.config.load()?, "rl", false)?, host::cpu()?)?;
+        arc_jobs::serve(&job, &self.host, self.port, |urls| {
+            terminal::print(&(urls.join("\n") + "\n"))
+        })
     }
 }

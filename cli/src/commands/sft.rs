@@ -22,7 +22,7 @@ impl Sft {
         let config = for_stage(self.config.load()?, "sft", false)?;
         let stage = config.run.dir.join("sft");
         on_ranks(config, Work::Sft, |job| {
-            job.sft()?;
+            arc_jobs::sft(job)?;
             if self.json { print_last_metrics(&stage) } else { Ok(()) }
         })
     }

@@ -1,10 +1,11 @@
+use arc_jobs::{Audience, Happening};
 use std::path::PathBuf;
 
 use anyhow::Result;
 use arc_data::puzzles::Catalog;
+use arc_envs::EnvTask;
 use arc_envs::puzzles::attempt_of;
-use arc_envs::{Content, EnvKind, EnvTask};
-use arc_rollout::Trajectory;
+use arc_rollout::{EpisodeRecord, Trajectory};
 use clap::Args;
 use parking_lot::Mutex;
 
@@ -40,22 +41,20 @@ pub(super) struct Solve {
 impl Solve {
     pub(super) fn run(self) -> Result<()> {
         let config = AnyConfig { config: self.config, settings: self.settings }.load()?;
-        let content = match config.env_named(self.env.as_deref())?.settings.kind {
-            EnvKind::Puzzles => Content::Puzzle(self.task.load()?),
-            EnvKind::Games => Content::Row(self.task.load_game()?.into()),
-            _ => Content::Row(self.task.load_row()?),
-        };
-        let task = EnvTask::new(self.env, content);
+        let kind = config.env_named(self.env.as_deref())?.kind();
+        let task = EnvTask { env: self.env, task: self.task.load_of_kind(kind)? };
         let checkpoint = self.checkpoint.as_deref();
         let job = playing_job(config, checkpoint)?;
         let hidden = Catalog::paths(&self.task.source);
         let margin = Mutex::new(Margin::default());
-        let episode = job.solve_task(&task, hidden, checkpoint, &|happening| {
+        let listener = |happening: Happening| {
             let text = margin.lock().draw(happening);
             if self.json { Ok(()) } else { terminal::print(&text) }
-        })?;
+        };
+        let audience = Audience { listener: &listener, watcher: None };
+        let episode = arc_jobs::solve(&job, &task, hidden, checkpoint, audience)?;
         if self.json {
-            return terminal::print_json(&episode.to_record());
+            return terminal::print_json(&EpisodeRecord::new(&episode, None));
         }
         terminal::print(&format!("\n\n{}", outcome(&task, &episode)?))
     }

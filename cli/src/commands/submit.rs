@@ -67,7 +67,7 @@ impl Submit {
                 for task in &file.challenges().unreadable {
                     terminal::warn(&format!("{}; that task is not played", task.cause));
                 }
-                job.submit(&checkpoint, file, deadline)
+                arc_jobs::submit(job, &checkpoint, file, deadline)
             })
         });
         // Ranks that are ended by force take the others with them.

@@ -23,6 +23,7 @@ pub(super) struct Synthesize {
 
 impl Synthesize {
     pub(super) fn run(&self) -> Result<()> {
-        self.config.job()?.synthesize(self.count, self.concepts.as_deref(), &self.out).map(drop)
+        arc_jobs::synthesize(&self.config.job()?, self.count, self.concepts.as_deref(), &self.out)
+            .map(drop)
     }
 }

@@ -64,6 +64,11 @@ fn load_traces(py: Python, paths: Vec<PathBuf>) -> PyResult<String> {
 fn prompt(py: Python, task: &str, harness: &str) -> PyResult<String> {
     in_rust(py, || {
         let task = Problem::from_json(&parse(task)?)?;
+        let options = parse(harness)?;
+        if let Some(key) = Harness::USER_KEYS.iter().find(|key| options.get(key).is_some()) {
+            let message = format!("`prompt` does not apply `{key}`");
+            return Err(bad_input(message, "it takes only the built-in options of `[harness]`"));
+        }
         Ok(section::<Harness>("harness", harness)?.request(&task.puzzle))
     })
 }

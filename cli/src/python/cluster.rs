@@ -92,7 +92,7 @@ pub(crate) fn run(
     // torchrun gives each rank a session of its own, so killing it would leave them running.
     set_parent_process_death_signal(Some(Signal::TERM))?;
     match (world_size > 1).then(|| ProcessGroup::join(device.gpu, patience)).transpose()? {
-        Some(group) if group.rank() > 0 => job(Followers::default())?.follow(&group),
+        Some(group) if group.rank() > 0 => arc_jobs::follow(&job(Followers::default())?, &group),
         group => {
             let followers = group.map(|group| Followers::new(Box::new(group))).unwrap_or_default();
             lead(&job(followers)?)

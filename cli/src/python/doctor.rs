@@ -98,7 +98,7 @@ fn kernels(config: &Config, shape: Option<ModelConfig>) -> Result<Seen> {
     let gpu = host::claim_spare_device(config)?.gpu;
     let runtime = Runtime::new(model.dtype, gpu).with_kernels(model.kernels);
     if runtime.uses_triton() {
-        (host::machine().load_triton)(!runtime.is_gpu()).map_err(|cause| {
+        host::load_triton(!runtime.is_gpu()).map_err(|cause| {
             bad_input(
                 format!("cannot load the Triton kernels: {cause:#}"),
                 format!("install torch's `triton`; {PLAIN_KERNELS}"),

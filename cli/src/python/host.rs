@@ -9,14 +9,14 @@ use anyhow::{Context, Result};
 use arc_data::files::{bad_input, failure};
 use arc_data::puzzles::Catalog;
 use arc_jobs::Job;
-use arc_jobs::setup::{Device, Host, Machine};
+use arc_jobs::{Device, Host, Machine};
 use arc_masking::{ChatFamily, ChatFormat};
 use arc_sandbox::{Contents, Sandbox};
 use arc_settings::Config;
 use arc_trainer::ranks::Followers;
 use pyo3::prelude::*;
 
-use crate::python::{backbone, graphs, plugins};
+use crate::python::plugins;
 
 pub(crate) use crate::python::plugins::converter;
 
@@ -24,6 +24,17 @@ pub(crate) use crate::python::plugins::converter;
 pub(crate) fn job_on(
     config: Config,
     device: Device,
+    followers: Followers,
+    progress: Progress,
+) -> Result<Job> {
+    job_on_machine(config, device, machine(), followers, progress)
+}
+
+/// The same on any machine, such as one that `plan` imagines.
+pub(crate) fn job_on_machine(
+    config: Config,
+    device: Device,
+    machine: Machine,
     followers: Followers,
     progress: Progress,
 ) -> Result<Job> {
@@ -36,26 +47,32 @@ pub(crate) fn job_on(
         commit.get_or_init(|| folder.revision.clone());
         Ok(folder)
     });
-    let (catalog, python, plugins) = (catalog()?, python()?, plugins::IN_PYTHON);
-    let host = Host { catalog, python, progress, fetch, device, peak_memory, followers, plugins };
-    Job::with_machine(config, host, machine())
+    let host = Host {
+        catalog: catalog()?,
+        python: python()?,
+        progress,
+        device,
+        machine,
+        peak_memory,
+        followers,
+        plugins: plugins::IN_PYTHON,
+    };
+    Job::new(config, host, fetch)
 }
 
-pub(crate) fn machine() -> Machine {
+fn machine() -> Machine {
     let ranks = std::env::var("LOCAL_WORLD_SIZE").ok().and_then(|count| count.parse().ok());
     Machine {
         host_bytes: memory("host_memory").unwrap_or(0),
         ranks: ranks.unwrap_or(1),
         free_gpu_bytes: || memory("free_gpu_memory"),
-        load_triton,
-        capture: Some(graphs::capture),
-        transformers: backbone::new,
+
         imagined: None,
         nodes: 1,
     }
 }
 
-fn load_triton(interpret: bool) -> Result<()> {
+pub(super) fn load_triton(interpret: bool) -> Result<()> {
     let load =
         |py: Python| py.import("arc_train.kernels")?.call_method1("load", (interpret,)).map(drop);
     Ok(Python::attach(load)?)

@@ -6,12 +6,21 @@ use std::sync::Arc;
 use anyhow::{Result, anyhow};
 use arc_data::files::bad_input;
 use arc_data::traces::{Converter, Rejection};
-use arc_jobs::setup::{Plugins, Shaper};
+use arc_jobs::{Plugins, Shaper};
 use arc_settings::Config;
 use pyo3::prelude::*;
 use serde_json::{Map, Value};
 
-pub(crate) const IN_PYTHON: Plugins = Plugins { shaper, converter, wandb };
+use crate::python::{backbone, graphs, host};
+
+pub(crate) const IN_PYTHON: Plugins = Plugins {
+    shaper,
+    load_triton: host::load_triton,
+    capture: graphs::capture,
+    transformers: backbone::new,
+    converter,
+    wandb,
+};
 
 fn shaper(name: &str) -> Result<Shaper> {
     let function =

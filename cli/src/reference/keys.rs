@@ -1,8 +1,7 @@
 //! The keys of a config, from the schema of its types.
 
 use anyhow::{Context, Result};
-use arc_envs::CustomHarness;
-use arc_model::LoraTargets;
+
 use arc_settings::{Config, LIKE_TEACHER, LeftToPlan};
 use schemars::generate::SchemaSettings;
 use serde_json::Value;
@@ -24,17 +23,7 @@ pub(super) struct Key {
 
 pub(super) fn sections() -> Result<Vec<Section>> {
     let settings = SchemaSettings::default().with(|settings| settings.inline_subschemas = true);
-    let mut generator = settings.into_generator();
-    let mut schema = generator.root_schema_for::<Config>().to_value();
-    let apart = [
-        ("harness", generator.root_schema_for::<CustomHarness>().to_value()),
-        ("lora", generator.root_schema_for::<LoraTargets>().to_value()),
-    ];
-    for (section, keys) in apart {
-        for (key, own) in keys["properties"].as_object().into_iter().flatten() {
-            schema["properties"][section]["properties"][key] = own.clone();
-        }
-    }
+    let schema = settings.into_generator().root_schema_for::<Config>().to_value();
     let empty =
         Config { left_to_plan: LeftToPlan::of_file(&toml::Table::new()), ..Config::default() };
     let (defaults, mut sections) = (empty.to_file()?, Vec::new());

@@ -20,18 +20,18 @@ pub const GAME_KEY: &str = "game";
 /// How many turns in a row may call no tool, and be asked again.
 const MOST_IDLE_TURNS: usize = 2;
 
-pub struct GameTask<'a> {
-    pub spec: &'a GameSpec,
-    pub settings: &'a GameSettings,
-    pub engine: &'a Engine,
+pub(super) struct GameEnvBuilder<'a> {
+    pub(super) spec: GameSpec,
+    pub(super) settings: &'a GameSettings,
+    pub(super) engine: &'a Engine,
     /// Where the player's code runs.
-    pub sandbox: &'a Sandbox,
-    pub is_stateful: bool,
-    pub watcher: Option<Watcher<'a>>,
+    pub(super) sandbox: &'a Sandbox,
+    pub(super) is_stateful: bool,
+    pub(super) watcher: Option<Watcher<'a>>,
 }
 
 struct GameEnv<'a> {
-    task: &'a GameTask<'a>,
+    task: &'a GameEnvBuilder<'a>,
     tool: GameTool<'a>,
     /// From `reset` on.
     game: Option<Game<'a>>,
@@ -43,7 +43,7 @@ struct GameEnv<'a> {
     teacher: Option<GameTeacher>,
 }
 
-impl EnvBuilder for GameTask<'_> {
+impl EnvBuilder for GameEnvBuilder<'_> {
     fn id(&self) -> &str {
         &self.spec.id
     }
@@ -71,7 +71,7 @@ impl EnvBuilder for GameTask<'_> {
 impl Env for GameEnv<'_> {
     /// Only the first board. The prompt that it joins is the caller's.
     fn reset(&mut self) -> Result<Conversation> {
-        let GameTask { spec, settings, engine, watcher, .. } = *self.task;
+        let GameEnvBuilder { ref spec, settings, engine, watcher, .. } = *self.task;
         let game = self.game.insert(Game::start(engine, spec, settings.max_actions, watcher)?);
         let first = game.last().with_context(|| game.result().error.clone().unwrap_or_default())?;
         self.fresh = vec![first.clone()];

@@ -1,7 +1,7 @@
 //! ARC-AGI-3: games on a board of 64x64 pixels, whose rules must be found by acting.
 //!
 //! A game runs on `arcengine` in a confined process. Every action goes through [`Game::act`], which
-//! counts it. This crate knows no strategy, and nothing of weights or training.
+//! counts it. This module knows no strategy, and nothing of weights or training.
 
 mod action;
 mod board_text;
@@ -16,15 +16,18 @@ mod prompt;
 mod replay;
 mod score;
 mod settings;
+mod task;
 mod tool;
 
 pub use action::Action;
 pub use board_text::LETTERS;
 pub use catalog::{FAMILIES, GameSpec, find_games, generate_games};
 pub use engine::{Engine, Observation, State};
-pub use env::{GAME_KEY, GameTask, outcome_of};
+pub use env::{GAME_KEY, outcome_of};
 pub use frame::{Frame, PALETTE, PIXELS, SIDE};
 pub use game::{Game, GameResult, Step, Watcher};
 pub use objects::{Object, find_objects, landmarks, moves, regions};
-pub use prompt::{instructions, wording_digest};
+
 pub use settings::{GameReward, GameSettings};
+pub(crate) use task::Games;
+pub use task::{GameTask, games_of};

@@ -12,11 +12,11 @@ pub(crate) fn wording(name: &str) -> &'static str {
 }
 
 /// The user's message, up to the first board.
-pub fn instructions(prompt: Prompt) -> &'static str {
+pub(super) fn instructions(prompt: Prompt) -> &'static str {
     wording(if prompt == Prompt::Full { "full" } else { "brief" })
 }
 
 /// Changes with any edit of what the harness says.
-pub fn wording_digest() -> String {
+pub(super) fn wording_digest() -> String {
     Fingerprint::of([WORDING])
 }

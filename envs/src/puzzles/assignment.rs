@@ -4,9 +4,9 @@ use anyhow::Result;
 use arc_data::traces::{Conversation, Message, ToolCall, ToolResult};
 use arc_rollout::{Ending, Env, Outcome, Segment};
 
-use super::harness::{Answer, Harness};
 use super::tools::Tools;
 use super::wording::{last_turn, rejected};
+use crate::harness::{Answer, Harness};
 
 /// Says what is wrong with a final answer, if it is not to be accepted.
 pub type Review<'a> = &'a dyn Fn(&str) -> Result<Option<String>>;
@@ -20,7 +20,11 @@ pub(super) struct Assignment<'a> {
 impl Env for Assignment<'_> {
     fn reset(&mut self) -> Result<Conversation> {
         let messages = vec![Message::User(self.request.clone())];
-        Ok(Conversation { messages, tools: Harness::default().tools(), ..Conversation::default() })
+        Ok(Conversation {
+            messages,
+            tools: Harness::default().built_in_tools(),
+            ..Conversation::default()
+        })
     }
 
     fn call(&mut self, call: &ToolCall) -> Result<ToolResult> {

@@ -1,7 +1,7 @@
 //! The [`Env`] of a puzzle. The sandbox gets only the `Puzzle`, which has no answers.
 
 use anyhow::Result;
-use arc_data::puzzles::{Problem, Variation, picture};
+use arc_data::puzzles::{Problem, picture};
 use arc_data::traces::{Conversation, Message, ToolCall, ToolResult, Turn};
 use arc_rewards::{Attempt, misfit, puzzle_variables};
 use arc_rollout::{Ending, Env, EnvBuilder, EnvStart, Outcome, Segment, Trajectory};
@@ -9,19 +9,19 @@ use arc_sandbox::{Sandbox, Start};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::harness::{Answer, Harness};
 use super::search::Search;
 use super::tools::{Tools, submitted};
 use super::wording::{last_turn, rejected};
+use crate::harness::{Answer, Harness};
 
-pub struct PuzzleTask<'a> {
-    pub(crate) problem: Problem,
+pub struct PuzzleEnvBuilder<'a> {
+    pub(super) problem: Problem,
     pub(super) harness: Harness,
     pub(super) sandbox: &'a Sandbox,
 }
 
 struct PuzzleEnv<'a> {
-    task: &'a PuzzleTask<'a>,
+    task: &'a PuzzleEnvBuilder<'a>,
     tools: Tools<'a>,
     seed: u64,
     /// The built-in teacher, from its first turn on.
@@ -32,14 +32,7 @@ pub fn attempt_of(episode: &Trajectory) -> Result<Attempt> {
     Ok(Attempt::deserialize(episode.outcome.info.get("attempt").unwrap_or(&Value::Null))?)
 }
 
-impl PuzzleTask<'_> {
-    pub(crate) fn variation(&self, seed: u64) -> Self {
-        let copy = Variation::default().copy(&self.problem, (seed % 8) as usize, seed);
-        Self { problem: Problem { id: self.id().to_owned(), ..copy }, ..*self }
-    }
-}
-
-impl EnvBuilder for PuzzleTask<'_> {
+impl EnvBuilder for PuzzleEnvBuilder<'_> {
     fn id(&self) -> &str {
         &self.problem.id
     }
@@ -47,16 +40,12 @@ impl EnvBuilder for PuzzleTask<'_> {
     fn build(&self, EnvStart { seed, .. }: EnvStart) -> Box<dyn Env + '_> {
         let puzzle = &self.problem.puzzle;
         let start = Start { variables: puzzle_variables(puzzle), seed, ..Start::default() };
-        let tools = Tools::new(self.harness, self.sandbox, start, self.answers());
+        let tools = Tools::new(&self.harness, self.sandbox, start, self.answers());
         Box::new(PuzzleEnv { task: self, tools, seed, search: None })
     }
 
     fn to_json(&self) -> Value {
         self.problem.to_json()
-    }
-
-    fn augmented(&self, seed: u64) -> Option<Box<dyn EnvBuilder + '_>> {
-        Some(Box::new(self.variation(seed)))
     }
 
     fn answers(&self) -> usize {
@@ -66,11 +55,11 @@ impl EnvBuilder for PuzzleTask<'_> {
 
 impl Env for PuzzleEnv<'_> {
     fn reset(&mut self) -> Result<Conversation> {
-        let PuzzleTask { problem, harness, .. } = self.task;
+        let PuzzleEnvBuilder { problem, harness, .. } = self.task;
         let metadata = [("task_id", json!(problem.id)), ("harness", harness.record())];
         Ok(Conversation {
             messages: vec![Message::User(harness.request(&problem.puzzle))],
-            tools: harness.announced(),
+            tools: harness.announced(&harness.built_in_tools()),
             metadata: metadata.into_iter().map(|(key, value)| (key.to_owned(), value)).collect(),
         })
     }
@@ -94,7 +83,7 @@ impl Env for PuzzleEnv<'_> {
     }
 
     fn reply(&mut self, answer: &str) -> Result<Option<String>> {
-        let PuzzleTask { problem, harness, sandbox } = self.task;
+        let PuzzleEnvBuilder { problem, harness, sandbox } = self.task;
         let fault = if harness.check { misfit(sandbox, answer, &problem.puzzle)? } else { None };
         Ok(fault.map(rejected))
     }
@@ -112,7 +101,8 @@ impl Env for PuzzleEnv<'_> {
     }
 
     fn finish(self: Box<Self>, segments: &[Segment], ending: Ending) -> Result<Outcome> {
-        let PuzzleTask { problem: Problem { puzzle, answers, .. }, harness, sandbox } = self.task;
+        let PuzzleEnvBuilder { problem: Problem { puzzle, answers, .. }, harness, sandbox } =
+            self.task;
         // The tool's interpreter ends before that of the answer starts.
         drop(self);
         let conversation = &Conversation::joined(segments.iter().map(|each| &each.conversation));

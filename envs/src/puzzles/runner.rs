@@ -5,12 +5,12 @@ use arc_rollout::{Agent, Budget, CancellationToken, Ending, EpisodeLoop, Segment
 use arc_sandbox::{Sandbox, Start};
 
 use super::assignment::{Assignment, Review};
-use super::env::PuzzleTask;
-use super::harness::Harness;
+use super::env::PuzzleEnvBuilder;
 use super::tools::Tools;
+use crate::harness::Harness;
 
 /// All that playing puzzles takes, but for a policy.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct PuzzleRunner<'a> {
     pub harness: Harness,
     pub budget: Budget,
@@ -27,9 +27,12 @@ impl<'a> PuzzleRunner<'a> {
         EpisodeLoop::new(self.format, self.budget, self.halt)
     }
 
-    pub fn task(&self, problem: impl Into<Problem>) -> PuzzleTask<'a> {
-        let Self { harness, sandbox, .. } = *self;
-        PuzzleTask { problem: problem.into(), harness, sandbox }
+    pub fn task(&self, problem: impl Into<Problem>) -> PuzzleEnvBuilder<'a> {
+        PuzzleEnvBuilder {
+            problem: problem.into(),
+            harness: self.harness.clone(),
+            sandbox: self.sandbox,
+        }
     }
 
     /// Plays a request that is no puzzle, with the Python tool and nothing else.
@@ -40,8 +43,8 @@ impl<'a> PuzzleRunner<'a> {
         seed: u64,
         review: Review,
     ) -> Result<(Segment, Ending)> {
-        let tools =
-            Tools::new(Harness::default(), self.sandbox, Start { seed, ..Start::default() }, 0);
+        let harness = Harness::default();
+        let tools = Tools::new(&harness, self.sandbox, Start { seed, ..Start::default() }, 0);
         let episode =
             self.episodes().run(agent, Box::new(Assignment { request, tools, review }))?;
         Ok((episode.last().clone(), episode.ending))

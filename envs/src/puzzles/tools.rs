@@ -7,12 +7,12 @@ use arc_rollout::{PythonSession, cell_result, unknown_tool};
 use arc_sandbox::{Sandbox, Start};
 use serde_json::{Value, json};
 
-use super::harness::{Answer, Harness, PythonTool};
+use crate::harness::{Answer, Harness, PythonTool};
 
 const SUBMIT: &str = "submit_grid";
 
 pub(crate) struct Tools<'a> {
-    harness: Harness,
+    harness: &'a Harness,
     sandbox: &'a Sandbox,
     python: PythonSession<'a>,
     /// A place for each test input's grid.
@@ -20,7 +20,12 @@ pub(crate) struct Tools<'a> {
 }
 
 impl<'a> Tools<'a> {
-    pub(crate) fn new(harness: Harness, sandbox: &'a Sandbox, start: Start, tests: usize) -> Self {
+    pub(crate) fn new(
+        harness: &'a Harness,
+        sandbox: &'a Sandbox,
+        start: Start,
+        tests: usize,
+    ) -> Self {
         let python = PythonSession::new(sandbox, start, harness.python == PythonTool::Stateful);
         Self { harness, sandbox, python, grids: vec![None; tests] }
     }
@@ -50,7 +55,7 @@ impl<'a> Tools<'a> {
                 Ok(test) => said(format!("The output for test{test}_inp is submitted.")),
                 Err(cause) => ToolResult::error(&cause),
             },
-            name => unknown_tool(name, &self.harness.tools()),
+            name => unknown_tool(name, &self.harness.built_in_tools()),
         })
     }
 }

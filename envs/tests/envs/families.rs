@@ -96,7 +96,7 @@ fn play_echo(
     reply: impl FnMut(&Segment, usize) -> Reply + Send,
 ) -> Trajectory {
     let player = Player { reply: Mutex::new(reply), contexts: Mutex::new(vec![Vec::new()]) };
-    let episode = episodes.play(&player, EpisodeSpec::new(&Echo, &[]), 0).unwrap();
+    let episode = episodes.play(&player, EpisodeSpec::new(&Echo, &[])).unwrap();
     for (segment, contexts) in episode.segments.iter().zip(player.contexts.into_inner().unwrap()) {
         assert!(contexts.iter().all(|context| segment.tokens.ids().starts_with(context.ids())));
     }

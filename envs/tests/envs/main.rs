@@ -15,8 +15,8 @@ use arc_data::traces::{Message, ToolCall, Turn};
 use arc_envs::puzzles::{Harness, PuzzleRunner, attempt_of};
 use arc_masking::ChatFormat;
 use arc_rollout::{
-    Agent, Budget, CancellationToken, Ending, EpisodeSpec, EpisodeStart, Policy, Reply, Segment,
-    Trajectory,
+    Agent, Budget, CancellationToken, Ending, EpisodeList, EpisodePool, EpisodeSpec, EpisodeStart,
+    FailureShare, Policy, Reply, Segment, Trajectory,
 };
 use arc_sandbox::{Sandbox, SandboxSettings};
 use serde_json::Map;
@@ -91,7 +91,7 @@ fn ids(runner: &PuzzleRunner, reasoning: &str, content: &str, cells: &[&str]) ->
 }
 
 fn play_with(runner: &PuzzleRunner, policy: &dyn Policy) -> Trajectory {
-    runner.episodes().play(policy, EpisodeSpec::new(&runner.task(&task()), &[]), 0).unwrap()
+    runner.episodes().play(policy, EpisodeSpec::new(&runner.task(&task()), &[])).unwrap()
 }
 
 fn play(runner: &PuzzleRunner, turns: &[Vec<u32>]) -> Trajectory {
@@ -219,10 +219,13 @@ fn a_failure_of_ours_is_retried_and_is_never_a_reward() {
     let rewards = |outages| {
         let script = Script { turns: turns.clone(), outages, ..Script::default() };
         let mut rewards = Vec::new();
-        let played = runner.episodes().play_all(&script, &episodes, |_, episode| {
-            rewards.push(episode.ok().map(|episode| reward(&episode)));
+        let list = EpisodeList::new(&episodes, |_, episode| {
+            rewards.push(episode.map(|episode| reward(&episode)));
             Ok(())
         });
+        let played = EpisodePool::new(&list, runner.episodes(), FailureShare::new(2), &drop)
+            .play_all(&script);
+        drop(list);
         played.ok().map(|()| rewards)
     };
     assert_eq!(rewards(2), Some(vec![Some(1.0), Some(1.0)]));

@@ -1,5 +1,6 @@
 //! The harness's options.
 
+use arc_envs::puzzles::harness_difference;
 use arc_envs::puzzles::{Answer, PythonTool};
 use arc_rollout::Escalation;
 use serde_json::{Value, json};
@@ -121,6 +122,9 @@ fn a_record_names_each_option_that_differs() {
     let changed = Harness { legend: true, python: PythonTool::Stateless, ..Harness::default() };
     let expected =
         r#"legend is true there and false here; python is "stateless" there and "stateful" here"#;
-    assert_eq!(Harness::default().difference(&changed.record()).unwrap(), expected);
-    assert_eq!(changed.difference(&changed.record()), None);
+    assert_eq!(
+        harness_difference(&changed.record(), &Harness::default().record()).unwrap(),
+        expected
+    );
+    assert_eq!(harness_difference(&changed.record(), &changed.record()), None);
 }

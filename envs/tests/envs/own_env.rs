@@ -55,7 +55,7 @@ fn any_environment_is_played_and_masked_as_its_sft_rendering() {
         let call = runner.format.turn(&call).unwrap().ids().to_vec();
         let turns = vec![call, ids(&runner, "", "It is done.", &[]), ids(&runner, "", answer, &[])];
         let (script, task) = (Script { turns, ..Script::default() }, Sum(19, 23));
-        let episode = runner.episodes().play(&script, EpisodeSpec::new(&task, &[]), 0).unwrap();
+        let episode = runner.episodes().play(&script, EpisodeSpec::new(&task, &[])).unwrap();
         assert_eq!((episode.ending, reward(&episode)), (Ending::Answered, expected));
         assert_eq!(results(&episode), ["42"]);
 

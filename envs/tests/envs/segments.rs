@@ -81,7 +81,7 @@ fn an_obedient_agent_always_answers_within_the_budget_and_each_segment_is_its_sf
         episodes.budget = Budget { max_tokens: context, answer_tokens: 120, max_calls };
         episodes.segmenting.episode_tokens = Some(whole);
         episodes.segmenting.personas = &personas[..random.random_range(0..=4)];
-        let episode = episodes.play(&task, EpisodeSpec::new(&task, &[]), 0).unwrap();
+        let episode = episodes.play(&task, EpisodeSpec::new(&task, &[])).unwrap();
         assert_eq!(episode.ending, Ending::Answered, "seed {seed}");
 
         let prompt = Segment::new("Read.".into(), Vec::new(), runner.format).unwrap().tokens.len();

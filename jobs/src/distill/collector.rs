@@ -3,13 +3,14 @@
 
 use std::collections::HashMap;
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::Result;
 use arc_data::files::{JsonLog, bad_input, read_records};
 use arc_data::traces::to_record;
 use arc_envs::games::GAME_KEY;
 use arc_envs::puzzles::harness_difference;
-use arc_rollout::{Ending, EnvBuilder, EpisodeLoop, EpisodeSpec, Policy, Trajectory, episode_seed};
+use arc_rollout::{Ending, EnvBuilder, EpisodeSpec, Trajectory, episode_seed};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -120,7 +121,7 @@ impl TraceCollector {
     pub(super) fn open_episodes<'t>(
         &self,
         attempt: u64,
-        tasks: &'t [Box<dyn EnvBuilder + '_>],
+        tasks: &'t [Arc<dyn EnvBuilder + '_>],
     ) -> Vec<EpisodeSpec<'t>> {
         let spec = |place: usize| EpisodeSpec::new(&*tasks[place], &[self.plan.seed, attempt]);
         self.open_tasks(attempt).into_iter().map(spec).collect()
@@ -135,35 +136,6 @@ impl TraceCollector {
     ) -> Result<bool> {
         self.failed += usize::from(episode.is_none());
         episode.map_or(Ok(false), |episode| Ok(self.store(task_id, attempt, episode)?.is_none()))
-    }
-
-    /// Plays them. `report` gets each one's place and seed, its error if it failed, and the yield so far.
-    pub(super) fn play(
-        &mut self,
-        attempt: u64,
-        (mut episode_loop, tasks): (EpisodeLoop, &[Box<dyn EnvBuilder + '_>]),
-        teacher: &dyn Policy,
-        mut report: impl FnMut((usize, u64), Option<anyhow::Error>, Yield),
-    ) -> Result<()> {
-        let (places, episodes, mut tally) =
-            (self.open_tasks(attempt), self.open_episodes(attempt, tasks), self.tally());
-        episode_loop.has_succeeded = tally.episodes > 0;
-        episode_loop.play_all(teacher, &episodes, |index, episode| {
-            let failure = match episode {
-                Ok(episode) => {
-                    let ending = self.store(episodes[index].task.id(), attempt, episode)?;
-                    tally.traces += usize::from(ending.is_none());
-                    tally.count(ending);
-                    None
-                }
-                Err(error) => {
-                    self.failed += 1;
-                    Some(error)
-                }
-            };
-            report((places[index], episodes[index].start.seed), failure, tally);
-            Ok(())
-        })
     }
 
     /// Over the plan's tasks and attempts.

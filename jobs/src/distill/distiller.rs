@@ -1,5 +1,6 @@
 //! Has the teacher, or the student itself, play the training tasks, and keeps the episodes that the grader confirms.
 
+use crate::datasets::Datasets;
 use arc_data::files::failure;
 use std::collections::HashSet;
 use std::path::PathBuf;
@@ -9,15 +10,20 @@ use arc_data::files::{Fingerprint, bad_input};
 use arc_envs::EnvTask;
 use arc_model::ADAPTER_WEIGHTS;
 use arc_rollout::servers::{Teacher, TeacherApi, Usage};
-use arc_rollout::{Budget, BuiltInTeacher, FatalError, Trajectory, episode_seed};
-use arc_runfolder::{Lock, RunFolder};
+use arc_rollout::{
+    Budget, BuiltInTeacher, EpisodeList, EpisodePool, FailureShare, FatalError, episode_seed,
+};
+use arc_runfolder::{Lock, RunFolder, TEACHER};
 use arc_settings::DistillSettings;
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use super::collector::{Collection, TraceCollector, Yield};
-use crate::setup::{Environments, Setup, TeacherClients, Teachers, Workers};
-use crate::student::{publish, read_adapter_file, start_student};
+use crate::environments::Environments;
+use crate::inference::{publish, read_adapter_file, start_student};
+use crate::job::Job;
+use crate::teachers::TeacherClients;
+use crate::teachers::Teachers;
 
 /// What one attempt at some of the tasks gave, and what that suggests for all.
 #[derive(Clone, Debug, Serialize)]
@@ -38,7 +44,24 @@ pub struct DistillPilot {
     pub projected_most_cost: f64,
 }
 
-pub(crate) struct Distiller<'a> {
+/// Collects the verified traces of the teacher, or of a `checkpoint` that is its own teacher and samples
+/// as `[eval]` says. Running it again makes only the missing attempts.
+pub fn distill(job: &Job, checkpoint: Option<&str>) -> Result<Yield> {
+    let run = job.run_folder();
+    let student = checkpoint.map(|name| run.resolve(name)).transpose()?;
+    run.logged("distill", || match student.as_deref() {
+        None | Some(TEACHER) => Distiller::new(job)?.distill(),
+        Some(name) => Distiller::new(job)?.distill_with(name),
+    })
+}
+
+/// Makes the first attempt at `count` random tasks. They count towards a later [`distill`].
+pub fn distill_pilot(job: &Job, count: usize) -> Result<DistillPilot> {
+    job.run_folder().logged("distill", || Distiller::new(job)?.pilot(count))
+}
+
+struct Distiller<'a> {
+    job: &'a Job,
     settings: &'a DistillSettings,
     /// In an order that is random, so that any start of it is a fair sample, and that stays.
     tasks: Vec<EnvTask>,
@@ -50,23 +73,26 @@ pub(crate) struct Distiller<'a> {
 }
 
 impl<'a> Distiller<'a> {
-    pub(crate) fn new(setup: &'a Setup) -> Result<Self> {
-        let (run, settings, out) =
-            (setup.run_folder(), &setup.config.distill, setup.config.distill_out());
+    fn new(job: &'a Job) -> Result<Self> {
+        let run = job.run_folder();
+        let settings = &job.config.distill;
+        let out = job.config.distill_out();
         if out.extension().is_none_or(|ending| ending != "jsonl") {
             let message = "`distill.out` must end in .jsonl, as it grows line by line";
             return Err(bad_input(message, "`arc-train traces import` converts it afterwards"));
         }
-        let mut listed = setup.datasets().training_tasks("distill")?;
-        setup.datasets().leave_out_reserved(&mut listed)?;
+        let datasets = Datasets::of(job);
+        let mut listed = datasets.training_tasks("distill")?;
+        datasets.leave_out_reserved(&mut listed)?;
         let mut tasks: Vec<EnvTask> = listed.into_iter().map(|(_, task)| task).collect();
-        let environments = Environments::load(setup.puzzles(), &tasks)?;
+        let environments = Environments::load(job, &tasks)?;
         tasks.sort_by_cached_key(|task| episode_seed(task.id(), &[run.seed()]));
-        let (teachers, harness) = (setup.teachers(), setup.config.harness_record());
-        Ok(Self { settings, tasks, out, run, teachers, environments, harness })
+        let teachers = Teachers::of(job);
+        let harness = job.config.harness_record();
+        Ok(Self { job, settings, tasks, out, run, teachers, environments, harness })
     }
 
-    pub(crate) fn distill(&self) -> Result<Yield> {
+    fn distill(&self) -> Result<Yield> {
         let (tally, _) = self.collect(&self.tasks, self.settings.attempts)?;
         let hint = match (tally.wrong, self.is_search()) {
             (0, _) => "raise `episode.max_tokens`, or the teacher's budget",
@@ -77,7 +103,7 @@ impl<'a> Distiller<'a> {
         Ok(tally)
     }
 
-    pub(crate) fn pilot(&self, count: usize) -> Result<DistillPilot> {
+    fn pilot(&self, count: usize) -> Result<DistillPilot> {
         let tasks = &self.tasks[..count.min(self.tasks.len())];
         let (found, clients) = self.collect(tasks, 1)?;
         ensure!(found.episodes > 0, "no episode of the pilot was finished");
@@ -101,8 +127,9 @@ impl<'a> Distiller<'a> {
     }
 
     /// With a checkpoint as the teacher.
-    pub(crate) fn distill_with(&self, name: &str, workers: Workers) -> Result<Yield> {
-        let (Self { settings, run, environments, .. }, config) = (self, workers.config());
+    fn distill_with(&self, name: &str) -> Result<Yield> {
+        let Self { job, settings, run, environments, .. } = self;
+        let config = &job.config;
         let adapter = run.find_adapter(name)?;
         if let Some(folder) = &adapter {
             run.compare_prompts(folder, &run.open_adapter(folder)?, environments.preambles());
@@ -115,7 +142,7 @@ impl<'a> Distiller<'a> {
         let weights = Fingerprint::of(weights.collect::<Result<Vec<_>>>()?);
         let player = json!([weights, config.eval.temperature, config.eval.truncation()]);
         let mut plan = self.collection(&self.tasks, settings.attempts, &player);
-        plan.metadata["teacher"] = format!("{} with {name}", workers.model.name()).into();
+        plan.metadata["teacher"] = format!("{} with {name}", job.model.name()).into();
         plan.if_forced.shift_remove("escalated_to");
         let (mut collector, _locks) = self.open(plan)?;
         let (earlier, tasks) = (collector.tally().traces, environments.builders(&self.tasks)?);
@@ -127,13 +154,13 @@ impl<'a> Distiller<'a> {
             }
             let student = match &mut student {
                 Some(student) => student,
-                none => none.insert(start_student(workers, *run, adapter.as_deref())?),
+                none => none.insert(start_student(job, adapter.as_deref())?),
             };
             publish(&mut **student, *run, adapter.as_deref())?;
             let progress = run.progress;
             progress.begin(format!("distill, attempt {}", attempt + 1), 0, specs.len() as u64);
-            let format = &workers.model.format;
-            let take = &mut |index: usize, mut episode: Option<Trajectory>| {
+            let format = &job.model.format;
+            let list = EpisodeList::new(&specs, |index, mut episode| {
                 for segment in episode.iter_mut().flat_map(|episode| &mut episode.segments) {
                     format.record_sampled_turns(&mut segment.conversation, &segment.tokens)?;
                 }
@@ -141,8 +168,14 @@ impl<'a> Distiller<'a> {
                 done += 1;
                 progress.advance(done, format!("{traces} traces"));
                 Ok(())
-            };
-            workers.play_student(environments.episodes(), (&mut **student, None), &specs, take)?;
+            });
+            let failures = FailureShare::new(specs.len());
+            student.play(&EpisodePool::new(
+                &list,
+                environments.episodes(),
+                failures,
+                progress.warner(),
+            ))?;
             progress.end();
         }
         let tally = self.report(&collector, earlier, "", self.tasks.len());
@@ -228,7 +261,7 @@ impl<'a> Distiller<'a> {
         let name = if self.is_search() { BuiltInTeacher::NAME } else { &teacher.model };
         let escalated = escalation.map(|second| entry("escalated_to", json!(second.model)));
         Collection {
-            task_ids: tasks.iter().map(|task| task.id().clone()).collect(),
+            task_ids: tasks.iter().map(|task| task.id().to_owned()).collect(),
             attempts,
             traces_per_task: self.settings.traces_per_task,
             min_reward: self.settings.min_reward,
@@ -248,24 +281,31 @@ impl<'a> Distiller<'a> {
         attempts: u64,
     ) -> Result<()> {
         let (builders, progress) = (self.environments.builders(tasks)?, self.run.progress);
-        let playing = (self.environments.episodes(), &builders[..]);
         for attempt in 0..attempts {
-            let (total, mut done) = (distillation.open_tasks(attempt).len() as u64, 0);
-            if total == 0 {
+            let specs = distillation.open_episodes(attempt, &builders);
+            if specs.is_empty() {
                 continue;
             }
-            progress.begin(format!("distill, attempt {}", attempt + 1), 0, total);
-            clients.with_policy(None, |teacher| {
-                distillation.play(attempt, playing, teacher, |(place, seed), failure, tally| {
-                    if let Some(error) = failure {
-                        let id = tasks[place].id();
-                        progress.warn(format!("an episode of {id} is left out: {error:#}"));
-                    }
-                    clients.forget(seed);
-                    done += 1;
-                    progress.advance(done, format!("{} traces", tally.traces));
-                })
-            })?;
+            let so_far = distillation.tally();
+            let failures = if so_far.episodes > 0 {
+                FailureShare::after_successes(specs.len())
+            } else {
+                FailureShare::new(specs.len())
+            };
+
+            progress.begin(format!("distill, attempt {}", attempt + 1), 0, specs.len() as u64);
+            let mut traces = so_far.traces;
+            let mut done = 0;
+            let list = EpisodeList::new(&specs, |index, episode| {
+                let spec = specs[index];
+                traces += usize::from(distillation.add(spec.task.id(), attempt, episode)?);
+                clients.forget(spec.start.seed);
+                done += 1;
+                progress.advance(done, format!("{traces} traces"));
+                Ok(())
+            });
+            let episodes = self.environments.episodes();
+            clients.play(EpisodePool::new(&list, episodes, failures, progress.warner()), None)?;
             progress.end();
         }
         Ok(())

@@ -4,5 +4,4 @@ mod collector;
 mod distiller;
 
 pub use collector::Yield;
-pub use distiller::DistillPilot;
-pub(crate) use distiller::Distiller;
+pub use distiller::{DistillPilot, distill, distill_pilot};

@@ -16,17 +16,18 @@ use super::report::Evaluation;
 use super::scores::TaskResults;
 use super::sets::{Set, eval_sets};
 use super::strategies::score_strategies;
+use crate::datasets::Datasets;
 use crate::eval_sampler::EvalSampler;
+use crate::job::Job;
 use crate::journal::Journal;
-use crate::setup::{Datasets, Setup};
-use crate::strategy::{Plan, Records};
+use crate::strategy::{Records, StrategyPlan};
 
 pub(crate) struct Evaluator<'a> {
     pub(super) run: RunFolder<'a>,
     settings: &'a EvalSettings,
     datasets: Datasets<'a>,
     sets: Vec<Set>,
-    plans: Vec<Plan>,
+    plans: Vec<StrategyPlan>,
     sampler: EvalSampler<'a>,
     previous: Option<TaskResults>,
     /// If there is one, each checkpoint is compared with it, and not with the previous.
@@ -43,17 +44,40 @@ pub(super) enum Outcome {
     Busy,
 }
 
+/// Scores checkpoints, and hands `take` each result.
+///
+/// A name is `base`, `sft`, `rl`, `best`, a step such as `rl/step-000010`, an adapter's folder, or
+/// `teacher`. No names stand for those of the first three that exist. `versus` is another run's
+/// folder, or a folder in its `eval`: its stored result comes first, and all others are compared with it.
+pub fn eval(
+    job: &Job,
+    names: &[String],
+    versus: Option<&Path>,
+    mut take: impl FnMut(Evaluation) -> Result<()>,
+) -> Result<()> {
+    let run = job.run_folder();
+    let names = run.checkpoints_named(names)?;
+    run.logged("eval", || {
+        let mut evaluator = Evaluator::new(job)?;
+        if let Some(other) = versus {
+            take(evaluator.compare_with(other)?)?;
+        }
+        evaluator.evaluate_all(&names, take)
+    })
+}
+
 impl<'a> Evaluator<'a> {
-    pub(crate) fn new(setup: &'a Setup) -> Result<Self> {
-        let (run, settings) = (setup.run_folder(), &setup.config.eval);
-        let plans = settings.strategies.iter().map(|&own| Plan::for_eval(&setup.config, own));
-        let plans = plans.collect::<Result<_>>()?;
-        let sets = eval_sets(&setup.config, setup.datasets())?;
-        let sampler = EvalSampler::new(setup, sets.iter().flat_map(|set| &set.tasks))?;
+    pub(super) fn new(job: &'a Job) -> Result<Self> {
+        let settings = &job.config.eval;
+        let datasets = Datasets::of(job);
+        let plan_of = |&strategy| StrategyPlan::for_eval(&job.config, strategy);
+        let plans = settings.strategies.iter().map(plan_of).collect::<Result<_>>()?;
+        let sets = eval_sets(&job.config, datasets)?;
+        let sampler = EvalSampler::new(job, sets.iter().flat_map(|set| &set.tasks))?;
         Ok(Self {
-            run,
+            run: job.run_folder(),
             settings,
-            datasets: setup.datasets(),
+            datasets,
             sets,
             plans,
             sampler,
@@ -142,18 +166,17 @@ impl<'a> Evaluator<'a> {
             [method].into_iter().chain(strategies).map(|part| part.to_string())
         ));
         let (mut line, mut result) = (json!(evaluation), json!(evaluation));
-        (result["player"], result["model"]) =
-            (policy.into(), self.sampler.workers.model.name().into());
+        (result["player"], result["model"]) = (policy.into(), self.sampler.job.model.name().into());
         result["seed"] = run.seed().into();
         result["adapter_sha256"] = weights.into();
-        result["harness"] = self.sampler.workers.config().harness_record();
+        result["harness"] = self.sampler.job.config.harness_record();
         // All that decides an episode but the adapter, which a comparison with the base must share.
         result["settings"] = self.sampler.fingerprint(name, None)?.into();
         if name != TEACHER {
             result["sampling"] = self.sampler.description();
         }
         if name == TEACHER {
-            let teacher = json!(self.sampler.workers.config().teacher_name());
+            let teacher = json!(self.sampler.job.config.teacher_name());
             result["student"] = result["model"].take();
             (line["model"], result["model"]) = (teacher.clone(), teacher);
         }
@@ -203,7 +226,7 @@ impl<'a> Evaluator<'a> {
         let mut own =
             Journal::open(self.run, &journal.folder.join("strategies"), journal.policy.clone())?;
         own.episodes.extend(&journal.episodes);
-        let mut records = Records::open(self.run, self.sampler.workers.config(), own)?;
+        let mut records = Records::open(self.run, &self.sampler.job.config, own)?;
         for (set, scores) in self.sets.iter().zip(&mut evaluation.sets) {
             let player = (&mut self.sampler, &evaluation.checkpoint[..]);
             scores.strategies = score_strategies(player, &self.plans, set, &mut records)?;

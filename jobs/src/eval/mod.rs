@@ -11,8 +11,9 @@ mod strategies;
 mod task_result;
 mod watch;
 
-pub(crate) use self::evaluator::Evaluator;
-pub(crate) use self::games::play_games;
+pub use self::evaluator::eval;
+pub use self::games::play_games;
 pub use self::report::{
     EqualTokens, Evaluation, Scores, SetScores, Spending, StrategyDifference, StrategyScores,
 };
+pub use self::watch::watch;

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use arc_data::files::write_json;
-use arc_rollout::{EpisodeSpec, Trajectory};
+use arc_rollout::{EpisodeList, EpisodePool, EpisodeSpec, FailureShare};
 use arc_runfolder::TEACHER;
 
 use super::sets::{Rules, Set};
@@ -26,13 +26,13 @@ impl EvalSampler<'_> {
         }
         self.environments.start(by_rules.values().flatten().map(|entry| entry.task))?;
         let clients = self.prepare(name, adapter, &journal.policy, &journal.folder)?;
-        let Self { workers, settings, run, ref environments, .. } = *self;
+        let Self { settings, run, ref environments, .. } = *self;
         let builders = by_rules
             .values()
             .map(|entries| environments.builders(entries.iter().map(|entry| entry.task)));
         let builders = builders.collect::<Result<Vec<_>>>()?;
 
-        let mut student = self.student.as_mut().filter(|_| name != TEACHER);
+        let mut student = self.student.as_deref_mut().filter(|_| name != TEACHER);
         let mut done = total - by_rules.values().map(Vec::len).sum::<usize>() as u64;
         let is_resumed = done > 0;
         if is_resumed {
@@ -41,7 +41,7 @@ impl EvalSampler<'_> {
         run.progress.begin(format!("eval {name}"), done, total);
         let played = by_rules.iter().zip(&builders).try_for_each(|((rules, entries), tasks)| {
             let mut episodes = environments.episodes();
-            (episodes.budget.max_calls, episodes.has_succeeded) = (rules.max_calls, is_resumed);
+            episodes.budget.max_calls = rules.max_calls;
             if rules.is_single_pass {
                 episodes.segmenting.personas = &[];
             }
@@ -49,24 +49,21 @@ impl EvalSampler<'_> {
                 |i: usize| EpisodeSpec::new(&*tasks[i], &[run.seed(), entries[i].sample as u64]);
             let specs: Vec<_> = (0..tasks.len()).map(spec).collect();
             let progress = run.progress;
-            let mut take = |index: usize, episode: Option<Trajectory>| {
+            let list = EpisodeList::new(&specs, |index, episode| {
                 done += 1;
                 progress.advance(done, String::new());
-                episode.map_or(Ok(()), |episode| {
-                    journal.add(&entries[index], &episode, settings.logprobs)
-                })
+                match episode {
+                    Some(episode) => journal.add(&entries[index], &episode, settings.logprobs),
+                    None => Ok(()),
+                }
+            });
+            let failures = if is_resumed {
+                FailureShare::after_successes(specs.len())
+            } else {
+                FailureShare::new(specs.len())
             };
-            match &mut student {
-                Some(student) => workers.play_student(
-                    episodes,
-                    (&mut ***student, Some(&clients)),
-                    &specs,
-                    &mut take,
-                ),
-                None => clients.with_policy(None, |teacher| {
-                    workers.play(episodes, teacher, &specs, &mut take)
-                }),
-            }
+            let pool = EpisodePool::new(&list, episodes, failures, progress.warner());
+            clients.play(pool, student.as_deref_mut())
         });
         run.progress.end();
         clients.report();

@@ -158,7 +158,7 @@ impl Scores {
 #[cfg(test)]
 mod tests {
     use arc_data::puzzles::{Grid, Problem, Puzzle};
-    use arc_envs::{Content, EnvTask};
+    use arc_envs::EnvTask;
     use arc_rewards::{Attempt, Choice};
     use arc_rollout::Ending;
 
@@ -187,7 +187,7 @@ mod tests {
             Some(played(Ending::Answered, attempt))
         };
         let cut = played(Ending::OutOfTokens, Attempt::without_program(&task.puzzle, "cut"));
-        let task = EnvTask::new(None, Content::Puzzle(task));
+        let task = EnvTask::new(None, task);
         let samples = [
             [half_right(1, 0), half_right(0, 2)],
             [Some(cut), None],

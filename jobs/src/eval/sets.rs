@@ -4,14 +4,14 @@
 use anyhow::Result;
 use arc_data::files::Fingerprint;
 use arc_data::puzzles::{Augmentation, Problem};
-use arc_envs::{Content, EnvTask};
+use arc_envs::EnvTask;
 use arc_settings::Config;
 use rand::seq::SliceRandom;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
+use crate::datasets::Datasets;
 use crate::journal::key_of;
-use crate::setup::Datasets;
 
 pub(super) struct Set {
     pub(super) label: String,
@@ -48,7 +48,7 @@ pub(super) fn eval_sets(config: &Config, datasets: Datasets) -> Result<Vec<Set>>
         };
         let augmented = |task: &EnvTask| {
             let copy = augment(task.puzzle().filter(|_| config.eval.augment)?, config.run.seed);
-            Some(EnvTask::new(task.env.clone(), Content::Puzzle(copy)))
+            Some(EnvTask::new(task.env.clone(), copy))
         };
         if let Some(copies) = tasks.iter().map(augmented).collect() {
             add("augmented", copies, usual);
@@ -56,7 +56,7 @@ pub(super) fn eval_sets(config: &Config, datasets: Datasets) -> Result<Vec<Set>>
         for &cap in &config.eval.call_caps {
             add(&format!("cap {cap}"), tasks.clone(), Rules { max_calls: Some(cap), ..usual });
         }
-        if !config.custom_harness.personas.is_empty() {
+        if !config.harness.personas.is_empty() {
             add("single pass", tasks, Rules { is_single_pass: true, ..usual });
         }
     }

@@ -6,17 +6,17 @@ use arc_rewards::{Estimate, task_score};
 use super::report::{Spending, StrategyDifference, StrategyScores};
 use super::sets::Set;
 use crate::eval_sampler::EvalSampler;
-use crate::strategy::{Plan, Question, Records, Tally, solve};
+use crate::strategy::{Question, Records, StrategyPlan, Tally, solve};
 
 /// Nothing for a set of copies, or for one without puzzles.
 pub(super) fn score_strategies(
     (sampler, checkpoint): (&mut EvalSampler, &str),
-    plans: &[Plan],
+    plans: &[StrategyPlan],
     set: &Set,
     records: &mut Records,
 ) -> Result<Vec<StrategyScores>> {
     let questions = Question::all(if set.copy_of.is_none() { &set.tasks } else { &[] }, sampler)?;
-    let (mut all, mut previous) = (Vec::new(), None::<(&Plan, Vec<f64>)>);
+    let (mut all, mut previous) = (Vec::new(), None::<(&StrategyPlan, Vec<f64>)>);
     for plan in plans.iter().filter(|_| !questions.is_empty()) {
         let tallies = solve((sampler, checkpoint), plan, &questions, records, &|_, _| Ok(()))?;
         let at = |most| spending(plan, &tallies, &task_scores(set, &tallies, most), most);
@@ -53,7 +53,7 @@ fn task_scores(set: &Set, tallies: &[Tally], most: usize) -> Vec<f64> {
     scores.collect()
 }
 
-fn spending(plan: &Plan, tallies: &[Tally], scores: &[f64], most: usize) -> Spending {
+fn spending(plan: &StrategyPlan, tallies: &[Tally], scores: &[f64], most: usize) -> Spending {
     let score = (!scores.is_empty()).then(|| Estimate::of_scores(scores));
     let mut spent = Spending {
         max_episodes: most,

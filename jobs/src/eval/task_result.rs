@@ -1,7 +1,7 @@
 //! How a checkpoint did on one task, from its episodes.
 
 use arc_data::puzzles::Problem;
-use arc_envs::{Content, EnvTask};
+use arc_envs::EnvTask;
 use arc_rewards::{
     ATTEMPTS, Attempt, Choice, Guesses, pass_at_of_counts, right_counts, task_score,
 };
@@ -31,15 +31,15 @@ impl TaskResult {
         let played: Vec<&Played> = samples.iter().flatten().copied().collect();
         let rewards: Vec<f64> = played.iter().filter_map(|each| each.reward).collect();
         Self {
-            id: task.id().clone(),
+            id: task.id().to_owned(),
             reward: (!rewards.is_empty())
                 .then(|| rewards.iter().sum::<f64>() / rewards.len() as f64),
             endings: played.iter().map(|each| each.ending).collect(),
             efforts: played.iter().map(|each| each.effort).collect(),
             failed: samples.len() - played.len(),
-            ..match &task.content {
-                Content::Puzzle(puzzle) => Self::of_puzzle(puzzle, &played, choice),
-                Content::Row(_) => Self {
+            ..match task.puzzle() {
+                Some(puzzle) => Self::of_puzzle(puzzle, &played, choice),
+                None => Self {
                     score: Some(played.iter().take(ATTEMPTS).any(|each| each.has_passed).into()),
                     right: Some(vec![played.iter().filter(|each| each.has_passed).count()]),
                     ..Self::default()

@@ -8,14 +8,28 @@ use anyhow::Result;
 
 use super::evaluator::{Evaluator, Outcome, check_complete};
 use super::report::Evaluation;
+use crate::job::Job;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 /// How often an evaluation that lacks episodes is taken up, and the pause before each later try.
 const TRIES: usize = 3;
 const BETWEEN_TRIES: Duration = Duration::from_secs(5);
 
+/// Scores the checkpoints named in `first`, and then each of the run's that has not been scored in this
+/// way. It returns after RL's last step, or once no checkpoint has come for `patience`.
+pub fn watch(
+    job: &Job,
+    first: &[String],
+    patience: Option<Duration>,
+    take: impl FnMut(Evaluation) -> Result<()>,
+) -> Result<()> {
+    let run = job.run_folder();
+    let first = first.iter().map(|name| run.resolve(name)).collect::<Result<Vec<_>>>()?;
+    run.logged("eval", || Evaluator::new(job)?.watch(&first, patience, take))
+}
+
 impl Evaluator<'_> {
-    pub(crate) fn watch(
+    fn watch(
         mut self,
         first: &[String],
         patience: Option<Duration>,

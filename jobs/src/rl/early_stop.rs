@@ -1,5 +1,5 @@
 use arc_data::files::failure;
-use arc_runfolder::Stage;
+use arc_runfolder::{Stage, StepReward};
 
 use super::metrics::GroupMetrics;
 
@@ -15,9 +15,10 @@ pub(super) struct EarlyStop {
 impl EarlyStop {
     /// With the steps that the stage has recorded, so that a restart does not forget them.
     pub(super) fn resume(stage: &Stage, updates: u64) -> Self {
-        let rewards = stage.unmixed_rewards();
-        let idle =
-            rewards.iter().rev().take_while(|reward| updates == 0 || !stage.is_success(**reward));
+        let is_idle = |step: &StepReward| {
+            !step.has_mixed_group && (updates == 0 || !stage.is_success(step.reward))
+        };
+        let idle = stage.step_rewards().into_iter().rev().take_while(is_idle);
         Self { steps: idle.count() as u64, ..Self::default() }
     }
 

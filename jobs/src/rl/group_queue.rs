@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 pub(super) type GroupId = (u64, u64);
 
 #[derive(Clone, Copy)]
-pub(super) struct Limits {
+pub(super) struct StepQuota {
     /// The mixed groups that a step aims for.
     pub(super) mixed: usize,
     /// It makes do with fewer once it has so many groups of any kind.
@@ -19,7 +19,7 @@ pub(super) struct Limits {
 }
 
 pub(super) struct GroupQueue<G> {
-    limits: Limits,
+    limits: StepQuota,
     next_id: GroupId,
     /// The step that takes groups next.
     step: u64,
@@ -30,7 +30,7 @@ pub(super) struct GroupQueue<G> {
 
 impl<G> GroupQueue<G> {
     /// It admits nothing until a step begins.
-    pub(super) fn new(limits: Limits) -> Self {
+    pub(super) fn new(limits: StepQuota) -> Self {
         let (playing, finished) = Default::default();
         Self { limits, next_id: (0, 0), step: u64::MAX, playing, finished }
     }
@@ -42,7 +42,7 @@ impl<G> GroupQueue<G> {
 
     /// A new group, if a step will be able to take it in time.
     pub(super) fn admit(&mut self) -> Option<GroupId> {
-        let Limits { mixed, played, .. } = self.limits;
+        let StepQuota { mixed, played, .. } = self.limits;
         let steps = (self.deadline(self.next_id) + 1).saturating_sub(self.step) as usize;
         let has_room = self.playing.len() + self.mixed() < steps * mixed
             && self.playing.len() + self.finished.len() < steps * played;
@@ -61,7 +61,7 @@ impl<G> GroupQueue<G> {
 
     /// The step's groups, oldest first, once it has enough and all that are due.
     pub(super) fn take(&mut self) -> Option<Vec<G>> {
-        let Limits { mixed, played, .. } = self.limits;
+        let StepQuota { mixed, played, .. } = self.limits;
         let is_due = |id: &GroupId| self.deadline(*id) <= self.step;
         let is_full = |mixed_groups, groups| mixed_groups >= mixed || groups >= played;
         if self.playing.iter().any(is_due) || !is_full(self.mixed(), self.finished.len()) {
@@ -93,10 +93,10 @@ mod tests {
     use rand::{RngExt, SeedableRng};
     use rand_chacha::ChaCha8Rng;
 
-    use super::{GroupId, GroupQueue, Limits};
+    use super::{GroupId, GroupQueue, StepQuota};
 
     /// Groups finish in a random order, also between a step and the next. Returns each step's.
-    fn play(limits: Limits, is_mixed: impl Fn(GroupId) -> bool, seed: u64) -> Vec<Vec<GroupId>> {
+    fn play(limits: StepQuota, is_mixed: impl Fn(GroupId) -> bool, seed: u64) -> Vec<Vec<GroupId>> {
         let (mut queue, mut random) = (GroupQueue::new(limits), ChaCha8Rng::seed_from_u64(seed));
         let (mut playing, mut admitted, mut steps) = (Vec::new(), 0, Vec::new());
         let mut finish_one = |queue: &mut GroupQueue<GroupId>| {
@@ -127,7 +127,7 @@ mod tests {
             let (mixed, staleness) = (1 + seed as usize % 4, seed / 4 % 5);
             let played = mixed * (1 + seed as usize / 20 % 3);
             let is_mixed = |(step, draw): GroupId| (step * 7 + draw * draw + seed) % 3 > 0;
-            let steps = play(Limits { mixed, played, staleness, last_step: 12 }, is_mixed, seed);
+            let steps = play(StepQuota { mixed, played, staleness, last_step: 12 }, is_mixed, seed);
             for (step, groups) in (1..).zip(steps) {
                 assert!(groups.iter().all(|(since, _)| step - since <= staleness));
                 let count = groups.iter().filter(|id| is_mixed(**id)).count();
@@ -138,7 +138,7 @@ mod tests {
 
     #[test]
     fn on_policy_a_step_has_the_first_draws_that_suffice_in_whatever_order_they_finish() {
-        let limits = Limits { mixed: 3, played: 9, staleness: 0, last_step: 2 };
+        let limits = StepQuota { mixed: 3, played: 9, staleness: 0, last_step: 2 };
         let is_mixed = |(step, draw): GroupId| step == 1 && draw % 2 == 1;
         let draws = |step, count| (0..count).map(|draw| (step, draw)).collect::<Vec<_>>();
         for seed in 0..50 {
@@ -148,7 +148,8 @@ mod tests {
 
     #[test]
     fn a_slow_group_holds_up_no_step_before_its_last() {
-        let mut queue = GroupQueue::new(Limits { mixed: 1, played: 1, staleness: 2, last_step: 9 });
+        let mut queue =
+            GroupQueue::new(StepQuota { mixed: 1, played: 1, staleness: 2, last_step: 9 });
         queue.begin(1);
         let slow = queue.admit().unwrap();
         for step in 1..=3 {

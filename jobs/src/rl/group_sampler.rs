@@ -3,15 +3,17 @@
 use anyhow::Result;
 use arc_data::files::bad_input;
 use arc_masking::Tokens;
-use arc_rollout::{EnvBuilder, EpisodeLoop, EpisodeSpec, Trajectory, episode_seed};
+use arc_rollout::{EnvBuilder, EpisodeLoop, EpisodeRecord, EpisodeSpec, Trajectory, episode_seed};
 use arc_runfolder::Progress;
 use arc_settings::{RlSettings, Unfinished};
+use serde_json::json;
+use std::sync::Arc;
 
 use super::curriculum::Curriculum;
 use super::group_queue::GroupId;
-use super::groups::{Group, Rewarded, record_of};
+use super::groups::{Group, Rewarded};
 use super::mixture::Mixture;
-use crate::setup::Shaper;
+use crate::host::Shaper;
 
 /// In place of a step, in the ids and seeds of held-out groups. Every check has the same seeds.
 const HELD_OUT: u64 = 0;
@@ -20,8 +22,8 @@ const HELD_OUT: u64 = 0;
 pub(super) struct GroupSampler<'a> {
     pub(super) settings: &'a RlSettings,
     pub(super) episodes: EpisodeLoop<'a>,
-    pub(super) tasks: &'a [Box<dyn EnvBuilder + 'a>],
-    pub(super) held_out: &'a [Box<dyn EnvBuilder + 'a>],
+    pub(super) tasks: &'a [Arc<dyn EnvBuilder + 'a>],
+    pub(super) held_out: &'a [Arc<dyn EnvBuilder + 'a>],
     pub(super) mixture: Option<&'a Mixture>,
     pub(super) probe_prompt: &'a Tokens,
     pub(super) progress: &'a Progress,
@@ -34,7 +36,7 @@ pub(super) struct Draw<'a> {
     pub(super) id: GroupId,
     pub(super) size: usize,
     task: &'a dyn EnvBuilder,
-    augmented: Option<Box<dyn EnvBuilder + 'a>>,
+    augmented: Option<Arc<dyn EnvBuilder + 'a>>,
     /// The run's.
     seed: u64,
 }
@@ -60,16 +62,16 @@ impl<'a> GroupSampler<'a> {
         self.mixture.map(|mixture| mixture.draw(&order, most, seed)).unwrap_or(order)
     }
 
-    pub(super) fn draw(&self, task: usize, id: GroupId) -> Draw<'a> {
+    pub(super) fn draw(&self, task: usize, id: GroupId) -> Result<Draw<'a>> {
         let (task, seed) = (&*self.tasks[task], self.seed);
         let group_seed = episode_seed(task.id(), &[seed, id.0, id.1]);
-        let augmented = self.settings.augment.then(|| task.augmented(group_seed)).flatten();
-        Draw { id, size: self.settings.group_size, task, augmented, seed }
+        let augmented = if self.settings.augment { task.augmented(group_seed)? } else { None };
+        Ok(Draw { id, size: self.settings.group_size, task, augmented, seed })
     }
 
     pub(super) fn held_out_draws(&self) -> impl Iterator<Item = Draw<'a>> + use<'a> {
         let (size, seed) = (self.settings.validation_samples, self.seed);
-        let tasks = (0..).zip(self.held_out.iter().map(Box::as_ref));
+        let tasks = (0..).zip(self.held_out.iter().map(Arc::as_ref));
         tasks.map(move |(number, task)| Draw {
             id: (HELD_OUT, number),
             size,
@@ -90,7 +92,9 @@ impl<'a> GroupSampler<'a> {
                 continue;
             };
             let shaper = self.shaper.filter(|_| !draw.is_held_out());
-            let value = shaper.map_or(Ok(0.0), |shaper| shaper(&record_of(&stored, &episode)))?;
+            let value = shaper.map_or(Ok(0.0), |shaper| {
+                shaper(&json!(EpisodeRecord::new(&episode, Some(stored.clone()))))
+            })?;
             if !(0.0..=1.0).contains(&value) {
                 let message = format!("`rl.shaping.function` returned {value} for {task_id}");
                 return Err(bad_input(message, "it must return a number from 0 to 1"));

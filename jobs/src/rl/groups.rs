@@ -6,15 +6,16 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use arc_data::files::AtomicFile;
 use arc_rewards::{advantages, differ};
-use arc_rollout::{Segment, Trajectory};
+use arc_rollout::{EpisodeRecord, Segment, Trajectory, Versions};
 use arc_settings::RlSettings;
 use arc_trainer::{Reinforcement, Sample};
 use rand::SeedableRng;
 use rand::seq::SliceRandom;
 use rand_chacha::ChaCha8Rng;
+use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::setup::to_sample;
+use crate::datasets::to_sample;
 
 pub(super) struct Groups {
     pub(super) all: Vec<Group>,
@@ -48,6 +49,20 @@ pub(super) struct Rewarded {
     /// A masked episode is neither trained on nor part of its group's mean.
     pub(super) is_masked: bool,
     pub(super) advantage: Option<f64>,
+}
+
+/// One line of a step's file of episodes.
+#[derive(Serialize)]
+struct RlEpisodeRecord<'a> {
+    #[serde(flatten)]
+    episode: EpisodeRecord,
+    shaping: f64,
+    advantage: Option<f64>,
+    /// Whether its tokens were part of an update.
+    trained: bool,
+    /// The position of its group in the step.
+    group: usize,
+    versions: &'a Versions,
 }
 
 impl Group {
@@ -109,24 +124,20 @@ impl Groups {
         let mut file = AtomicFile::create(path)?;
         for (index, group) in self.all.iter().enumerate() {
             for Rewarded { episode, shaping, advantage, .. } in &group.episodes {
-                let mut record = record_of(&group.task, episode);
-                record["shaping"] = (*shaping).into();
-                record["advantage"] = (*advantage).into();
-                record["trained"] = (advantage.is_some() && group.is_mixed()).into();
-                record["group"] = index.into();
-                record["versions"] = json!(episode.versions);
+                let record = json!(RlEpisodeRecord {
+                    episode: EpisodeRecord::new(episode, Some(group.task.clone())),
+                    shaping: *shaping,
+                    advantage: *advantage,
+                    trained: advantage.is_some() && group.is_mixed(),
+                    group: index,
+                    versions: &episode.versions,
+                });
                 writeln!(file, "{record}")
                     .with_context(|| format!("cannot write {}", path.display()))?;
             }
         }
         file.commit()
     }
-}
-
-pub(super) fn record_of(task: &Value, episode: &Trajectory) -> Value {
-    let mut record = episode.to_record();
-    record["task"] = task.clone();
-    record
 }
 
 fn sample(segment: &Segment, advantage: f64, weight: f32) -> Sample {

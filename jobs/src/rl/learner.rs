@@ -4,7 +4,7 @@ use arc_data::files::failure;
 use std::collections::HashMap;
 
 use anyhow::Result;
-use arc_model::Adapter;
+use arc_model::{Adapter, Decoder};
 use arc_settings::RlSettings;
 use arc_trainer::ranks::WorkerGroup;
 use arc_trainer::{Loss, LossConfig, Reinforcement, Sample, Trainer};
@@ -12,6 +12,9 @@ use arc_trainer::{Loss, LossConfig, Reinforcement, Sample, Trainer};
 use super::entropy_floor::EntropyFloor;
 use super::groups::{Batch, Groups};
 use super::updates::Updates;
+use crate::first_adapter::FirstAdapter;
+use crate::job::Job;
+use crate::loading::worker_group;
 
 pub(super) struct Learner<'a> {
     pub(super) workers: WorkerGroup<'a>,
@@ -22,7 +25,17 @@ pub(super) struct Learner<'a> {
     pub(super) has_segments: bool,
 }
 
-impl Learner<'_> {
+impl<'a> Learner<'a> {
+    pub(super) fn new(job: &'a Job, decoder: &'a Decoder, start: &FirstAdapter) -> Result<Self> {
+        let settings = &job.config.rl;
+        Ok(Self {
+            workers: worker_group(job, decoder),
+            settings,
+            reference: if settings.kl > 0.0 { Some(start.load(decoder)?) } else { None },
+            has_segments: job.config.has_segments(),
+        })
+    }
+
     pub(super) fn batches(&self, groups: &Groups) -> Vec<Batch> {
         groups.batches(self.settings.updates, self.has_gspo_across_segments())
     }

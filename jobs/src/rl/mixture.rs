@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 use arc_data::files::bad_input;
+use arc_envs::TaskSource;
 use arc_rollout::episode_seed;
-use arc_settings::TaskSource;
 use rand::SeedableRng;
 use rand::distr::Distribution;
 use rand::distr::weighted::WeightedIndex;
@@ -48,7 +48,7 @@ impl Mixture {
 
 #[cfg(test)]
 mod tests {
-    use arc_settings::TaskSource;
+    use arc_envs::TaskSource;
 
     use super::Mixture;
 

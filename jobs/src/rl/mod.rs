@@ -1,26 +1,30 @@
 //! Multi-turn GRPO: sample groups of episodes, and move towards the better ones of each group.
 
+mod collapse;
 mod curriculum;
 mod early_stop;
 mod entropy_floor;
-mod episode_pool;
+mod episode_queue;
 mod figures;
 mod group_queue;
 mod group_sampler;
 mod groups;
+mod inputs;
 mod learner;
 mod metrics;
 mod mixture;
+mod models;
 mod pilot;
 mod probe;
 mod rollouts;
-mod setup;
+
 mod test_time;
 mod train;
 #[cfg(test)]
 mod trl_tests;
 mod updates;
 
-pub use self::pilot::Pilot;
+pub(crate) use self::inputs::load_shaper;
+pub use self::pilot::{Pilot, rl_pilot};
 pub(crate) use self::test_time::{TestTimeTraining, Tuning, tuning_facts};
-pub(crate) use self::{pilot::pilot, setup::RlSetup, train::rl};
+pub use self::train::rl;

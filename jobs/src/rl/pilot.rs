@@ -1,6 +1,5 @@
 //! One step of RL that is thrown away, to see whether the rest is worth its time.
 
-use std::ops::ControlFlow;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
@@ -10,8 +9,12 @@ use serde::Serialize;
 use super::curriculum::Curriculum;
 use super::early_stop::EarlyStop;
 use super::entropy_floor::EntropyFloor;
+use super::inputs::RlInputs;
+use super::learner::Learner;
 use super::metrics::GroupMetrics;
-use super::setup::RlSetup;
+use super::models::{await_sampler, start_models};
+use super::rollouts::{Pacing, with_rollouts};
+use crate::job::Job;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Pilot {
@@ -27,25 +30,30 @@ pub struct Pilot {
     pub projected_hours: f64,
 }
 
-pub(crate) fn pilot(setup: &RlSetup, take: impl FnOnce(&Pilot) -> Result<()>) -> Result<()> {
-    let RlSetup { settings, workers, run, .. } = *setup;
+/// What the pilot's step gave, and how long its two halves took.
+struct TrialStep {
+    played: GroupMetrics,
+    sampling_seconds: f64,
+    update_seconds: f64,
+}
+
+/// Hands `take` the figures of a first step of RL, and then fails if that step had nothing to
+/// reinforce. No adapter, checkpoint or metric is stored.
+pub fn rl_pilot(job: &Job, take: impl FnOnce(&Pilot) -> Result<()>) -> Result<()> {
+    let settings = &job.config.rl;
+    let run = job.run_folder();
+    let inputs = RlInputs::load(job, true)?;
     let _lock = run.lock("training")?;
     run.check_model()?;
-    let (played, sampling_seconds, update_seconds) =
-        setup.start(None, 1, |trainer, learner, rollouts| {
-            let (started, curriculum) = (Instant::now(), Curriculum::default());
-            let mut groups = rollouts.take(1, trainer, &curriculum)?;
-            let (sampling_seconds, started) = (started.elapsed().as_secs_f64(), Instant::now());
-            groups.compute_advantages(settings);
-            learner.update(trainer, learner.batches(&groups), 0.0, &mut EntropyFloor::default())?;
-            let update_seconds = started.elapsed().as_secs_f64();
-            Ok(ControlFlow::Break((GroupMetrics::of(&groups, 1), sampling_seconds, update_seconds)))
-        })?;
-    let step_seconds = match workers.config().staleness() {
-        1.. if workers.config().samples_on_servers(Purpose::Rl) => {
-            sampling_seconds.max(update_seconds)
-        }
-        _ => sampling_seconds + update_seconds,
+    run.check_finished(&settings.start_from)?;
+    let TrialStep { played, sampling_seconds, update_seconds } = try_step(job, &inputs)?;
+
+    // Servers go on sampling during an update, if their episodes may be a step old.
+    let overlaps = job.config.staleness() > 0 && job.config.samples_on_servers(Purpose::Rl);
+    let step_seconds = if overlaps {
+        sampling_seconds.max(update_seconds)
+    } else {
+        sampling_seconds + update_seconds
     };
     take(&Pilot {
         episodes: played.episodes,
@@ -60,4 +68,36 @@ pub(crate) fn pilot(setup: &RlSetup, take: impl FnOnce(&Pilot) -> Result<()>) ->
     early_stop.observe(&played, false);
     ensure!(early_stop.steps == 0, early_stop.reason());
     Ok(())
+}
+
+fn try_step(job: &Job, inputs: &RlInputs) -> Result<TrialStep> {
+    let tasks = inputs.start_tasks()?;
+    let (decoder, starting) = start_models(job, inputs.start.lora)?;
+    let mut trainer = inputs.start.trainer(&decoder, None)?;
+    let learner = Learner::new(job, &decoder, &inputs.start)?;
+    let mut inference = await_sampler(job, starting, &decoder)?;
+
+    let sampler = inputs.group_sampler(&tasks);
+    with_rollouts(
+        sampler,
+        Pacing::of(&job.config, 1),
+        learner.workers,
+        &mut *inference,
+        |rollouts| {
+            let started = Instant::now();
+            let mut groups = rollouts.take(1, &trainer, &Curriculum::default())?;
+            let sampling_seconds = started.elapsed().as_secs_f64();
+
+            let started = Instant::now();
+            groups.compute_advantages(&job.config.rl);
+            learner.update(
+                &mut trainer,
+                learner.batches(&groups),
+                0.0,
+                &mut EntropyFloor::default(),
+            )?;
+            let update_seconds = started.elapsed().as_secs_f64();
+            Ok(TrialStep { played: GroupMetrics::of(&groups, 1), sampling_seconds, update_seconds })
+        },
+    )
 }

@@ -10,7 +10,7 @@ use arc_rollout::servers::Version;
 use arc_trainer::ranks::WorkerGroup;
 
 use super::group_sampler::GroupSampler;
-use crate::setup::to_sample;
+use crate::datasets::to_sample;
 
 const PROBE_TOKENS: usize = 64;
 /// A server is refused only if it still looks wrong over this many probes together.

@@ -1,176 +1,186 @@
-//! The trainer's side of sampling: it publishes the adapter, and waits for groups. Servers go on
-//! sampling during an update. The built-in sampler takes turns with it, and its episodes wait.
-
-use std::collections::VecDeque;
-use std::sync::Arc;
+//! The trainer's side of sampling: it publishes the adapter, and waits for groups of episodes.
+//!
+//! Servers go on sampling during an update. The built-in sampler shares the trainer's devices, so it
+//! takes turns with the trainer, and its episodes wait meanwhile.
 
 use anyhow::{Result, ensure};
-use arc_model::{Adapter, Decoder};
-use arc_rollout::servers::Version;
+use arc_model::Adapter;
+use arc_rollout::{CancellationToken, EpisodePool, FailureShare};
+use arc_settings::Config;
 use arc_trainer::Trainer;
+use arc_trainer::ranks::WorkerGroup;
 
 use super::curriculum::Curriculum;
-use super::episode_pool::{EpisodePool, State};
-use super::group_queue::Limits;
+use super::episode_queue::RlQueue;
+use super::group_queue::StepQuota;
 use super::group_sampler::GroupSampler;
 use super::groups::Groups;
-use crate::setup::{Inference, Workers};
+use crate::inference::{Inference, Unprobed};
 
-pub(super) struct Rollouts<'r, 'env, 'job> {
+/// How far sampling may run ahead of the trainer.
+#[derive(Clone, Copy)]
+pub(super) struct Pacing {
+    quota: StepQuota,
+    /// Episodes are played in fixed waves, while the trainer waits.
+    is_deterministic: bool,
+}
+
+pub(super) struct Rollouts<'r, 'pool, 'env, 'job> {
     sampler: GroupSampler<'env>,
-    workers: Workers<'env>,
-    decoder: &'r Decoder,
+    pacing: Pacing,
+    workers: WorkerGroup<'r>,
     inference: &'r mut dyn Inference<'job>,
-    pool: &'r EpisodePool<'env>,
-    limits: Limits,
+    queue: &'r RlQueue<'env>,
+    pool: &'r EpisodePool<'pool>,
     /// The number of steps that the published adapter has taken.
     published: Option<u64>,
-    /// Those on servers that unfinished groups may have used, oldest first.
-    versions: VecDeque<Arc<Version<'job>>>,
 }
 
-/// Runs `work`, which takes the steps in order, up to `last_step` at most.
-pub(super) fn with_rollouts<T>(
-    sampler: GroupSampler,
-    (workers, decoder): (Workers, &Decoder),
-    inference: &mut dyn Inference,
-    last_step: u64,
-    work: impl FnOnce(&mut Rollouts) -> Result<T>,
-) -> Result<T> {
-    let (settings, staleness) = (sampler.settings, workers.config().staleness());
-    let played = settings.groups * (settings.refills + 1);
-    let limits = Limits { mixed: settings.groups, played, staleness, last_step };
-    let in_play = settings.groups * settings.group_size * (staleness as usize + 1);
-    let policy = inference.continuous(in_play.min(sampler.episodes.concurrency));
-    let threads = match workers.config().sampler.deterministic {
-        true => 0,
-        false => policy.concurrency().min(in_play).min(sampler.episodes.concurrency),
-    };
-    let pool = &EpisodePool::new(sampler, workers, limits);
-    let result = std::thread::scope(|scope| {
-        let _close = CloseOnDrop(pool, workers);
-        for _ in 0..threads {
-            scope.spawn(|| pool.work(&*policy));
-        }
-        let (published, versions) = Default::default();
-        work(&mut Rollouts {
-            sampler,
-            workers,
-            decoder,
-            inference,
-            pool,
-            limits,
-            published,
-            versions,
-        })
-    });
-    workers.cancellation.reset();
-    result
-}
+impl Pacing {
+    /// No group starts that only a step after `last_step` could take.
+    pub(super) fn of(config: &Config, last_step: u64) -> Self {
+        let quota = StepQuota {
+            mixed: config.rl.groups,
+            played: config.rl.groups * (config.rl.refills + 1),
+            staleness: config.staleness(),
+            last_step,
+        };
+        Self { quota, is_deterministic: config.sampler.deterministic }
+    }
 
-/// A failure must not wait for the episodes of steps that will never be taken.
-struct CloseOnDrop<'r, 'env>(&'r EpisodePool<'env>, Workers<'env>);
-
-impl Drop for CloseOnDrop<'_, '_> {
-    fn drop(&mut self) {
-        self.0.close(None);
-        self.1.cancellation.cancel(None);
+    /// The number of steps whose groups can be under way at once.
+    fn steps_ahead(self) -> usize {
+        self.quota.staleness as usize + 1
     }
 }
 
-impl Rollouts<'_, '_, '_> {
+/// Keeps episodes playing for as long as `work` runs, which takes its steps in order.
+pub(super) fn with_rollouts<T>(
+    sampler: GroupSampler,
+    pacing: Pacing,
+    workers: WorkerGroup,
+    inference: &mut dyn Inference,
+    work: impl FnOnce(&mut Rollouts) -> Result<T>,
+) -> Result<T> {
+    let episodes_per_step = pacing.quota.mixed * sampler.settings.group_size;
+    let mut episodes = sampler.episodes;
+    if !pacing.is_deterministic {
+        episodes.concurrency = episodes.concurrency.min(episodes_per_step * pacing.steps_ahead());
+    }
+    let queue = &RlQueue::new(sampler, pacing.quota, pacing.is_deterministic);
+    let failures = FailureShare::new(episodes_per_step);
+    let pool = &EpisodePool::new(queue, episodes, failures, sampler.progress.warner());
+    let policy = (!pacing.is_deterministic).then(|| inference.continuous(episodes.concurrency));
+
+    let result = std::thread::scope(|scope| {
+        let _stop = StopOnDrop { pool, cancellation: episodes.cancellation };
+        if let Some(policy) = &policy {
+            pool.start_threads(scope, &**policy);
+        }
+        work(&mut Rollouts { sampler, pacing, workers, inference, queue, pool, published: None })
+    });
+    episodes.cancellation.reset();
+    result
+}
+
+/// Ends the episodes of steps that will never be taken, also after a panic.
+struct StopOnDrop<'r, 'pool> {
+    pool: &'r EpisodePool<'pool>,
+    cancellation: &'r CancellationToken,
+}
+
+impl Drop for StopOnDrop<'_, '_> {
+    fn drop(&mut self) {
+        self.pool.close();
+        self.cancellation.cancel(None);
+    }
+}
+
+impl Rollouts<'_, '_, '_, '_> {
+    /// The groups that `step` trains on.
     pub(super) fn take(
         &mut self,
         step: u64,
         trainer: &Trainer,
         curriculum: &Curriculum,
     ) -> Result<Groups> {
-        let Self { sampler, pool, limits: Limits { played, staleness, .. }, .. } = *self;
-        let order = sampler.order(step, curriculum, played * (staleness as usize + 1));
-        let all =
-            self.sample(step - 1, trainer, || pool.begin(step, order), |state| state.queue.take())?;
-        // A server that got an adapter late has played without a probe.
-        for version in &self.versions {
-            let late = version.take_unprobed();
-            if let Some(folder) = version.folder().filter(|_| !late.is_empty()) {
-                let adapter = Adapter::load(folder, self.decoder)?;
-                sampler.probe(self.workers.group(self.decoder), &adapter, (version, late), step)?;
-            }
-        }
+        let max_draws = self.pacing.quota.played * self.pacing.steps_ahead();
+        let order = self.sampler.order(step, curriculum, max_draws);
+
+        let queue = self.queue;
+        self.publish(step - 1, trainer)?;
+        let all = self.sample(|| queue.begin_step(step, order), || queue.take_step())?;
+        // A server that was down at first has got its adapter late, and has played without a probe.
+        self.probe_servers(step - 1, trainer)?;
         Ok(Groups { all })
     }
 
-    /// The mean reward on the held-out tasks, if there are any, after so many `steps`.
-    pub(super) fn validate(&mut self, steps: u64, trainer: &Trainer) -> Result<Option<f64>> {
-        let (pool, count) = (self.pool, self.sampler.held_out.len());
-        if count == 0 {
+    /// The mean reward on the held-out tasks, if there are any, of the adapter after `steps_taken`.
+    pub(super) fn validate(&mut self, steps_taken: u64, trainer: &Trainer) -> Result<Option<f64>> {
+        if self.sampler.held_out.is_empty() {
             return Ok(None);
         }
-        let draws = self.sampler.held_out_draws();
-        let is_whole = |state: &mut State| {
-            (state.held_out.len() == count).then(|| std::mem::take(&mut state.held_out))
-        };
-        let groups = self.sample(steps, trainer, || pool.add(draws), is_whole)?;
-        let mut rewards: Vec<f64> =
-            groups.iter().flat_map(|group| &group.episodes).map(|each| each.reward).collect();
+        let queue = self.queue;
+        self.publish(steps_taken, trainer)?;
+        let groups = self.sample(|| queue.begin_validation(), || queue.take_validation())?;
+
+        let episodes = groups.iter().flat_map(|group| &group.episodes);
+        let mut rewards: Vec<f64> = episodes.map(|episode| episode.reward).collect();
         ensure!(!rewards.is_empty(), "no episode of the held-out tasks could be played");
-        // The order in which they finished must not change the sum.
+        // The order in which the episodes finished must not change the sum's rounding.
         rewards.sort_by(f64::total_cmp);
         let mean = rewards.iter().sum::<f64>() / rewards.len() as f64;
-        self.workers.progress.note(format!("step {steps}: held-out reward {mean:.3}"));
+        self.sampler.progress.note(format!("step {steps_taken}: held-out reward {mean:.3}"));
         Ok(Some(mean))
     }
 
-    /// Samples with the trainer's adapter from `start` on, until `ready` gives something.
+    /// Has `begin` put work into the queue, and samples until `ready` returns something.
     fn sample<T: Send>(
         &mut self,
-        steps: u64,
-        trainer: &Trainer,
-        start: impl FnOnce() + Send,
-        mut ready: impl FnMut(&mut State) -> Option<T> + Send,
+        begin: impl FnOnce() + Send,
+        mut ready: impl FnMut() -> Option<T> + Send,
     ) -> Result<T> {
-        self.publish(steps, trainer)?;
-        let (pool, mut start, mut result) = (self.pool, Some(start), None);
-        if self.workers.config().sampler.deterministic {
-            start.take().into_iter().for_each(|start| start());
-            self.play_in_waves()?;
-            result = Some(pool.wait(ready)?);
+        let pool = self.pool;
+        let mut result = None;
+        if self.pacing.is_deterministic {
+            begin();
+            self.inference.play(pool)?;
+            result = Some(pool.wait_for(ready)?);
         } else {
+            // Nothing new may start before the sampler has switched to the published adapter.
+            let mut begin = Some(begin);
             self.inference.resume(&mut || {
-                start.take().into_iter().for_each(|start| start());
-                pool.wait(&mut ready).map(|found| result = Some(found))
+                if let Some(begin) = begin.take() {
+                    begin();
+                }
+                result = Some(pool.wait_for(&mut ready)?);
+                Ok(())
             })?;
         }
         self.inference.sleep()?;
         Ok(result.expect("the wait has succeeded"))
     }
 
-    /// Which episodes are sampled together then depends on nothing's timing.
-    fn play_in_waves(&mut self) -> Result<()> {
-        let Self { sampler, workers, pool, ref mut inference, .. } = *self;
-        loop {
-            let jobs = pool.drain();
-            if jobs.is_empty() {
-                return Ok(());
-            }
-            let specs: Vec<_> = jobs.iter().map(|(draw, index)| draw.spec(*index)).collect();
-            let take = &mut |index: usize, episode| pool.finish(&jobs[index], episode);
-            workers.play_student(sampler.episodes, (&mut **inference, None), &specs, take)?;
-        }
-    }
-
-    fn publish(&mut self, steps: u64, trainer: &Trainer) -> Result<()> {
-        // Servers keep an adapter. The built-in sampler gives it up when it sleeps.
-        if self.published.replace(steps) == Some(steps) && !self.versions.is_empty() {
+    fn publish(&mut self, steps_taken: u64, trainer: &Trainer) -> Result<()> {
+        if self.published == Some(steps_taken) && self.inference.is_ready() {
             return Ok(());
         }
-        self.inference.publish(steps, Some(trainer.adapter()))?;
-        let Some(version) = self.inference.in_background() else { return Ok(()) };
-        let (workers, servers) = (self.workers.group(self.decoder), version.take_unprobed());
-        self.sampler.probe(workers, trainer.adapter(), (&version, servers), steps + 1)?;
-        self.versions.push_back(version);
-        if self.versions.len() as u64 > self.limits.staleness + 1 {
-            self.versions.pop_front();
+        self.published = Some(steps_taken);
+        self.inference.publish(steps_taken, Some(trainer.adapter()))?;
+        self.probe_servers(steps_taken, trainer)
+    }
+
+    /// Checks each server that has loaded an adapter since the last check.
+    fn probe_servers(&mut self, steps_taken: u64, trainer: &Trainer) -> Result<()> {
+        for Unprobed { number, version, servers } in self.inference.take_unprobed() {
+            let earlier = match version.folder() {
+                Some(folder) if number != steps_taken => {
+                    Some(Adapter::load(folder, self.workers.passes.decoder)?)
+                }
+                _ => None,
+            };
+            let adapter = earlier.as_ref().unwrap_or(trainer.adapter());
+            self.sampler.probe(self.workers, adapter, (&version, servers), steps_taken + 1)?;
         }
         Ok(())
     }

@@ -1,10 +1,12 @@
 //! Test-time training: a few steps of RL on one puzzle's own examples.
 
+use crate::loading::worker_group;
+use arc_rollout::{EpisodeList, EpisodePool, FailureShare};
 use std::path::Path;
 
 use anyhow::Result;
 use arc_data::puzzles::{Pair, Problem, Puzzle};
-use arc_envs::{Content, EnvTask};
+use arc_envs::EnvTask;
 use arc_masking::Tokens;
 use arc_model::Decoder;
 use arc_settings::{Config, RlSettings};
@@ -16,10 +18,12 @@ use super::entropy_floor::EntropyFloor;
 use super::group_sampler::{Draw, GroupSampler};
 use super::groups::Groups;
 use super::learner::Learner;
-use crate::setup::{Environments, Inference, Workers};
+use crate::environments::Environments;
+use crate::inference::Inference;
+use crate::job::Job;
 
 pub(crate) struct TestTimeTraining<'a> {
-    pub(crate) workers: Workers<'a>,
+    pub(crate) job: &'a Job,
     pub(crate) environments: &'a Environments<'a>,
     pub(crate) decoder: &'a Decoder,
     /// Gets each step's episodes.
@@ -57,8 +61,8 @@ impl TestTimeTraining<'_> {
         trainer: &mut Trainer,
         student: &mut dyn Inference,
     ) -> Result<Tuning> {
-        let (workers, config, exercises) =
-            (self.workers, self.workers.config(), leave_one_out(task));
+        let config = &self.job.config;
+        let exercises = leave_one_out(task);
         let (ttt, mut tuning, mut floor) =
             (config.submit.ttt, Tuning::default(), EntropyFloor::default());
         if exercises.is_empty() {
@@ -69,7 +73,7 @@ impl TestTimeTraining<'_> {
         (settings.kl, settings.shuffle_rewards) = (0.0, false);
         let (settings, has_segments) = (&settings, config.has_segments());
         let learner = Learner {
-            workers: workers.group(self.decoder),
+            workers: worker_group(self.job, self.decoder),
             settings,
             reference: None,
             has_segments,
@@ -81,7 +85,7 @@ impl TestTimeTraining<'_> {
             held_out: &[],
             mixture: None,
             probe_prompt: &Tokens::default(),
-            progress: workers.progress,
+            progress: &self.job.host.progress,
             seed: config.run.seed,
             shaper: None,
         };
@@ -91,7 +95,7 @@ impl TestTimeTraining<'_> {
                 .zip(&mut turns)
                 .map(|(draw, task)| sampler.draw(task, (step, draw)));
             student.publish(step, Some(trainer.adapter()))?;
-            let mut groups = self.sample(sampler, &Vec::from_iter(draws), student)?;
+            let mut groups = self.sample(sampler, &draws.collect::<Result<Vec<_>>>()?, student)?;
             student.sleep()?;
             groups.compute_advantages(settings);
             groups.save(&self.folder.join(format!("step-{step:06}.jsonl")))?;
@@ -111,15 +115,19 @@ impl TestTimeTraining<'_> {
         let specs: Vec<_> =
             draws.iter().flat_map(|draw| (0..draw.size).map(|index| draw.spec(index))).collect();
         let mut played = vec![None; specs.len()];
-        self.workers.play_student(
-            sampler.episodes,
-            (student, None),
-            &specs,
-            &mut |index, episode| {
+        {
+            let list = EpisodeList::new(&specs, |index, episode| {
                 played[index] = episode;
                 Ok(())
-            },
-        )?;
+            });
+            let failures = FailureShare::new(specs.len());
+            student.play(&EpisodePool::new(
+                &list,
+                sampler.episodes,
+                failures,
+                sampler.progress.warner(),
+            ))?;
+        }
         let mut played = played.into_iter();
         let all = draws
             .iter()
@@ -158,7 +166,7 @@ fn leave_one_out(task: &EnvTask) -> Vec<EnvTask> {
         let Pair { input, output } = train.remove(place);
         let puzzle = Puzzle { train, test_inputs: vec![input] };
         let problem = Problem { id: id.clone(), puzzle, answers: Some(vec![output]) };
-        EnvTask::new(task.env.clone(), Content::Puzzle(problem))
+        EnvTask::new(task.env.clone(), problem)
     };
     (0..puzzle.train.len()).map(without).collect()
 }

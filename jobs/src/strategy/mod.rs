@@ -1,7 +1,7 @@
 //! Divides episodes among puzzles, for `submit` and `eval.strategies`. A task's answers are dropped
 //! when it becomes a [`Question`], so nothing here can see them.
 
-mod dispatch;
+mod episodes;
 mod plan;
 mod question;
 mod queue;
@@ -11,5 +11,5 @@ mod solver;
 mod tally;
 
 pub(crate) use self::{
-    plan::Plan, question::Question, records::Records, solver::solve, tally::Tally,
+    plan::StrategyPlan, question::Question, records::Records, solver::solve, tally::Tally,
 };

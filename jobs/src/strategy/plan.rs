@@ -9,7 +9,7 @@ use arc_settings::{Config, Strategy};
 /// Enough that only the deadline ends a real submission.
 const MOST_IN_A_SUBMISSION: usize = 1024;
 
-pub(crate) struct Plan {
+pub(crate) struct StrategyPlan {
     pub(crate) strategy: Strategy,
     /// A task's episodes, unless it stops before.
     pub(crate) most: usize,
@@ -34,7 +34,7 @@ pub(super) enum View {
     Copy(usize),
 }
 
-impl Plan {
+impl StrategyPlan {
     pub(crate) fn for_eval(config: &Config, strategy: Strategy) -> Result<Self> {
         Self::new(config, strategy, false)
     }
@@ -99,7 +99,7 @@ impl Plan {
 #[cfg(test)]
 mod tests {
     use super::View::{Copy, Original};
-    use super::{Config, Plan, Strategy};
+    use super::{Config, Strategy, StrategyPlan};
 
     #[test]
     fn no_two_episodes_of_a_task_are_sure_to_be_the_same() {
@@ -107,7 +107,7 @@ mod tests {
             let mut config = Config::default();
             (config.eval.temperature, config.eval.samples) = (temperature, 4);
             config.submit.augment = augment;
-            let plan = Plan::for_eval(&config, Strategy::Adaptive).unwrap();
+            let plan = StrategyPlan::for_eval(&config, Strategy::Adaptive).unwrap();
             Vec::from_iter((0..plan.most).map(|number| plan.view(number)))
         };
         assert_eq!(views(0.6, true), [Original(0), Copy(1), Original(1), Copy(2)]);

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use arc_data::puzzles::{Problem, Variation};
-use arc_envs::{Content, EnvTask};
+use arc_envs::EnvTask;
 use arc_rewards::Attempt;
 
 use super::plan::View;
@@ -27,7 +27,7 @@ impl Question {
             sampler.environments.prompt_lengths(puzzles.iter().map(|(task, _)| *task).collect())?;
         let question = |((task, problem), prompt_tokens): ((&EnvTask, &Problem), usize)| Self {
             problem: Problem { answers: None, ..problem.clone() },
-            key: key_of(task, sampler.puzzles.budget.max_calls),
+            key: key_of(task, sampler.job.budget.max_calls),
             prompt_tokens,
             env: task.env.clone(),
             seed: sampler.run.seed(),
@@ -40,7 +40,7 @@ impl Question {
             View::Original(_) => self.problem.clone(),
             View::Copy(number) => Variation::default().copy(&self.problem, number, self.seed),
         };
-        EnvTask::new(self.env.clone(), Content::Puzzle(problem))
+        EnvTask::new(self.env.clone(), problem)
     }
 
     /// An attempt at [`Question::shown`], as one at the task itself.

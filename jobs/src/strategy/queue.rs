@@ -9,7 +9,7 @@ use arc_envs::EnvTask;
 use arc_rewards::Attempt;
 use arc_rollout::{Ending, Trajectory};
 
-use super::plan::{Plan, View};
+use super::plan::{StrategyPlan, View};
 use super::question::Question;
 use super::records::{Player, Records};
 use super::tally::Tally;
@@ -23,13 +23,13 @@ const MOST_FAILURES: usize = 3;
 pub(crate) type Listener<'a> = &'a (dyn Fn(&[Question], &[Tally]) -> Result<()> + Sync);
 
 pub(super) struct Queue<'a, 'run> {
-    plan: &'a Plan,
+    plan: &'a StrategyPlan,
     questions: &'a [Question],
     records: &'a mut Records<'run>,
     listener: Listener<'a>,
     progress: &'a Progress,
     pub(super) tallies: Vec<Tally>,
-    waiting: BTreeSet<Ticket>,
+    waiting: BTreeSet<PlannedEpisode>,
     playing: HashSet<(usize, usize)>,
     /// The tasks that get no more episodes.
     settled: HashSet<usize>,
@@ -37,7 +37,7 @@ pub(super) struct Queue<'a, 'run> {
 
 /// An episode to play. The order of the fields is that of priority.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Ticket {
+pub(super) struct PlannedEpisode {
     /// Those before it may decide its task.
     is_spare: bool,
     number: usize,
@@ -47,7 +47,7 @@ pub(super) struct Ticket {
 
 impl<'a, 'run> Queue<'a, 'run> {
     pub(super) fn new(
-        plan: &'a Plan,
+        plan: &'a StrategyPlan,
         questions: &'a [Question],
         records: &'a mut Records<'run>,
         listener: Listener<'a>,
@@ -96,28 +96,32 @@ impl<'a, 'run> Queue<'a, 'run> {
     }
 
     /// The next episode for the adapter that was tuned on that task, or for the checkpoint itself.
-    pub(super) fn peek(&self, tuned_on: Option<usize>) -> Option<Ticket> {
-        let needs =
-            |ticket: &Ticket| self.is_tuned(ticket.task, ticket.number).then_some(ticket.task);
-        self.waiting.iter().find(|ticket| needs(ticket) == tuned_on).copied()
+    pub(super) fn peek(&self, tuned_on: Option<usize>) -> Option<PlannedEpisode> {
+        let needs = |planned: &PlannedEpisode| {
+            self.is_tuned(planned.task, planned.number).then_some(planned.task)
+        };
+        self.waiting.iter().find(|planned| needs(planned) == tuned_on).copied()
     }
 
     /// The same, which is then under way. With it come the task as it is shown, and its seed.
-    pub(super) fn start(&mut self, tuned_on: Option<usize>) -> Option<(Ticket, EnvTask, u64)> {
-        let ticket = self.waiting.take(&self.peek(tuned_on)?)?;
-        self.playing.insert((ticket.task, ticket.number));
-        let view @ (View::Original(sample) | View::Copy(sample)) = self.plan.view(ticket.number);
-        Some((ticket, self.questions[ticket.task].shown(view), sample as u64))
+    pub(super) fn start(
+        &mut self,
+        tuned_on: Option<usize>,
+    ) -> Option<(PlannedEpisode, EnvTask, u64)> {
+        let planned = self.waiting.take(&self.peek(tuned_on)?)?;
+        self.playing.insert((planned.task, planned.number));
+        let view @ (View::Original(sample) | View::Copy(sample)) = self.plan.view(planned.number);
+        Some((planned, self.questions[planned.task].shown(view), sample as u64))
     }
 
     /// `None` is an episode that failed through a fault of ours.
     pub(super) fn finish(
         &mut self,
-        ticket: Ticket,
+        planned: PlannedEpisode,
         shown: &EnvTask,
         episode: Option<Trajectory>,
     ) -> Result<()> {
-        let Ticket { task, number, .. } = ticket;
+        let PlannedEpisode { task, number, .. } = planned;
         self.playing.remove(&(task, number));
         match episode {
             Some(episode) => {
@@ -161,7 +165,7 @@ impl<'a, 'run> Queue<'a, 'run> {
     /// Counts what is stored of a task, and lists the episodes that it needs now.
     fn refresh(&mut self, task: usize) {
         self.recall(task);
-        self.waiting.retain(|ticket| ticket.task != task);
+        self.waiting.retain(|planned| planned.task != task);
         let Some(needed) = self.needed(task) else {
             self.settled.insert(task);
             return;
@@ -178,7 +182,7 @@ impl<'a, 'run> Queue<'a, 'run> {
             let is_stored = self.records.episode(question, self.player(task, number)).is_some();
             if !is_stored && !self.playing.contains(&(task, number)) {
                 let prompt_tokens = question.prompt_tokens;
-                self.waiting.insert(Ticket {
+                self.waiting.insert(PlannedEpisode {
                     is_spare: place >= needed,
                     number,
                     prompt_tokens,

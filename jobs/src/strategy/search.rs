@@ -3,18 +3,18 @@
 
 use anyhow::Result;
 use arc_envs::puzzles::{Harness, Prompt, PuzzleRunner};
-use arc_rollout::{Budget, BuiltInTeacher, EpisodeSpec, Trajectory};
+use arc_rollout::{Budget, BuiltInTeacher, EpisodeList, EpisodePool, EpisodeSpec, FailureShare};
+use arc_runfolder::RunFolder;
 use parking_lot::Mutex;
 
 use super::question::Question;
 use super::queue::Queue;
-use crate::setup::Workers;
 
 const BUDGET: Budget = Budget { max_tokens: 1 << 20, answer_tokens: 1 << 10, max_calls: None };
 
 pub(super) fn search(
     runner: PuzzleRunner,
-    workers: Workers,
+    run: RunFolder,
     questions: &[Question],
     queue: &Mutex<Queue>,
 ) -> Result<()> {
@@ -24,12 +24,13 @@ pub(super) fn search(
     open.sort_by_key(|&task| questions[task].prompt_tokens);
     let tasks: Vec<_> =
         open.iter().map(|&task| runner.task(questions[task].problem.clone())).collect();
-    let seed = [workers.config().run.seed];
+    let seed = [run.seed()];
     let specs: Vec<_> = tasks.iter().map(|task| EpisodeSpec::new(task, &seed)).collect();
-    let mut take = |index: usize, episode: Option<Trajectory>| {
-        episode.map_or(Ok(()), |episode| queue.lock().finish_search(open[index], &episode))
-    };
-    let mut episodes = runner.episodes();
-    episodes.has_succeeded = true;
-    workers.play(episodes, &BuiltInTeacher, &specs, &mut take)
+    let list = EpisodeList::new(&specs, |index, episode| match episode {
+        Some(episode) => queue.lock().finish_search(open[index], &episode),
+        None => Ok(()),
+    });
+    let failures = FailureShare::after_successes(specs.len());
+    let pool = EpisodePool::new(&list, runner.episodes(), failures, run.progress.warner());
+    pool.play_all(&BuiltInTeacher)
 }

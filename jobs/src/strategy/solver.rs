@@ -5,27 +5,33 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use arc_data::files::{Fingerprint, bad_input};
 use arc_model::catch_failure;
-use arc_rollout::FailureShare;
+use arc_rollout::{CancellationToken, EpisodePool, FailureShare};
 use arc_runfolder::TEACHER;
 use arc_settings::Purpose;
 use parking_lot::Mutex;
 
-use super::dispatch::Dispatcher;
-use super::plan::{Plan, View};
+use super::episodes::StrategyEpisodes;
+use super::plan::{StrategyPlan, View};
 use super::question::Question;
 use super::queue::{Listener, Queue};
 use super::records::Records;
 use super::search::search;
 use super::tally::Tally;
+use crate::environments::{puzzle_runner, start_sandbox};
 use crate::eval_sampler::EvalSampler;
 use crate::first_adapter::FirstAdapter;
+use crate::hardware::Hardware;
 use crate::rl::TestTimeTraining;
-use crate::setup::TeacherClients;
+use crate::teachers::TeacherClients;
+
+/// A CPU's sampler gains little from more episodes at once, and would then finish none of them before
+/// a short deadline.
+const EPISODES_PER_CORE: usize = 8;
 
 struct Solver<'s, 'q, 'run, 'job> {
     sampler: &'s mut EvalSampler<'job>,
     checkpoint: &'s str,
-    plan: &'s Plan,
+    plan: &'s StrategyPlan,
     questions: &'s [Question],
     queue: &'s Mutex<Queue<'q, 'run>>,
     /// The journal's.
@@ -36,7 +42,7 @@ struct Solver<'s, 'q, 'run, 'job> {
 /// Plays what `records` lack, and returns the votes on each question.
 pub(crate) fn solve(
     (sampler, checkpoint): (&mut EvalSampler, &str),
-    plan: &Plan,
+    plan: &StrategyPlan,
     questions: &[Question],
     records: &mut Records,
     listener: Listener,
@@ -47,12 +53,13 @@ pub(crate) fn solve(
             "name a checkpoint, or another strategy",
         ));
     }
-    let (workers, puzzles, progress) = (sampler.workers, sampler.puzzles, sampler.run.progress);
+    let job = sampler.job;
+    let progress = &job.host.progress;
     let (policy, folder) = (records.journal.policy.clone(), records.journal.folder.clone());
     let queue = Queue::new(plan, questions, records, listener, progress)?;
     let hidden = &sampler.environments.hidden;
     let sandbox =
-        (!queue.unsearched().is_empty()).then(|| puzzles.start_sandbox(hidden)).transpose()?;
+        (!queue.unsearched().is_empty()).then(|| start_sandbox(job, hidden)).transpose()?;
     progress.begin(
         format!("{checkpoint}, {}", plan.strategy.name()),
         queue.settled() as u64,
@@ -62,7 +69,9 @@ pub(crate) fn solve(
     let queue = Mutex::new(queue);
     let mut solver = Solver { sampler, checkpoint, plan, questions, queue: &queue, policy, folder };
     let search = || {
-        sandbox.iter().try_for_each(|own| search(puzzles.runner(own), workers, questions, &queue))
+        sandbox.iter().try_for_each(|sandbox| {
+            search(puzzle_runner(job, sandbox), job.run_folder(), questions, &queue)
+        })
     };
     let solved = match plan.is_against_the_clock {
         false => search().and_then(|()| solver.run()),
@@ -110,15 +119,13 @@ impl<'job> Solver<'_, '_, '_, 'job> {
         clients: &TeacherClients<'job>,
         failures: &mut FailureShare,
     ) -> Result<()> {
-        let (question, EvalSampler { workers, run, environments, student, decoder, .. }) =
-            (&self.questions[task], &mut *self.sampler);
+        let question = &self.questions[task];
+        let EvalSampler { job, environments, student, decoder, .. } = &mut *self.sampler;
         let (student, decoder) =
             student.as_deref_mut().zip(decoder.as_ref()).context("no model is loaded")?;
-        let adapter = FirstAdapter::find(self.checkpoint, *workers, *run)?.load(decoder)?;
-        let mut trainer = workers.trainer(decoder, adapter);
+        let mut trainer = FirstAdapter::named(job, self.checkpoint)?.trainer(decoder, None)?;
         let folder = self.folder.join("ttt").join(Fingerprint::of([&question.key]));
-        let training =
-            TestTimeTraining { workers: *workers, environments, decoder, folder: &folder };
+        let training = TestTimeTraining { job, environments, decoder, folder: &folder };
 
         student.sample_for(Purpose::Rl, decoder)?;
         let tuning = catch_failure(|| {
@@ -126,7 +133,7 @@ impl<'job> Solver<'_, '_, '_, 'job> {
         });
         student.sample_for(Purpose::Eval, decoder)?;
         let warn = |error| {
-            workers.progress.warn(format!("{} is not trained on: {error:#}", question.problem.id));
+            job.host.progress.warn(format!("{} is not trained on: {error:#}", question.problem.id));
         };
         self.queue.lock().finish_tuning(task, failures.check(tuning)?.map_err(warn).ok())?;
         if self.queue.lock().peek(Some(task)).is_none() {
@@ -144,19 +151,39 @@ impl<'job> Solver<'_, '_, '_, 'job> {
         self.sampler.prepare(self.checkpoint, adapter.as_deref(), &self.policy, &self.folder)
     }
 
+    /// Plays until the queue has no episode left for the adapter that was `tuned_on` that task, or for
+    /// the checkpoint itself.
     fn dispatch(&mut self, clients: &TeacherClients<'job>, tuned_on: Option<usize>) -> Result<()> {
-        let EvalSampler { workers, environments, student, .. } = &mut *self.sampler;
-        let dispatcher = Dispatcher {
+        let max_at_once = self.max_at_once();
+        let EvalSampler { job, environments, student, .. } = &mut *self.sampler;
+        let student = student.as_deref_mut().filter(|_| self.checkpoint != TEACHER);
+
+        let tasks = self.questions.len();
+        let is_deterministic = student.is_some() && job.config.sampler.deterministic;
+        let stops = if is_deterministic { 0 } else { tasks };
+        let queue = StrategyEpisodes {
             queue: self.queue,
-            workers: *workers,
             environments,
-            clients,
             tuned_on,
-            is_against_the_clock: self.plan.is_against_the_clock,
+            run_seed: job.config.run.seed,
+            stops: (0..stops).map(|_| CancellationToken::default()).collect(),
         };
-        match student.as_deref_mut().filter(|_| self.checkpoint != TEACHER) {
-            Some(student) => dispatcher.play(Some(student)),
-            None => dispatcher.play(None),
+
+        let mut episodes = environments.episodes();
+        episodes.concurrency = episodes.concurrency.min(max_at_once);
+        let warn = job.host.progress.warner();
+        clients.play(EpisodePool::new(&queue, episodes, FailureShare::new(tasks), warn), student)
+    }
+
+    fn max_at_once(&self) -> usize {
+        let job = self.sampler.job;
+        let samples_on_cpu = self.checkpoint != TEACHER
+            && !job.config.samples_on_servers(Purpose::Eval)
+            && !Hardware::of(job).runtime().is_gpu();
+        if !samples_on_cpu || !self.plan.is_against_the_clock || job.config.sampler.deterministic {
+            return usize::MAX;
         }
+        std::thread::available_parallelism()
+            .map_or(usize::MAX, |cores| EPISODES_PER_CORE * cores.get())
     }
 }

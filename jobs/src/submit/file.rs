@@ -10,7 +10,7 @@ use arc_rewards::{Guesses, Submission};
 use parking_lot::Mutex;
 use serde::Serialize;
 
-use crate::strategy::{Plan, Question, Tally};
+use crate::strategy::{Question, StrategyPlan, Tally};
 
 pub struct SubmissionFile {
     path: PathBuf,
@@ -127,7 +127,7 @@ impl SubmissionFile {
 
     pub(super) fn update(
         &self,
-        plan: &Plan,
+        plan: &StrategyPlan,
         questions: &[Question],
         tallies: &[Tally],
     ) -> Result<()> {
@@ -145,7 +145,7 @@ impl SubmissionFile {
     }
 }
 
-fn figures(plan: &Plan, tally: &Tally, [first, _]: &Guesses) -> Submitted {
+fn figures(plan: &StrategyPlan, tally: &Tally, [first, _]: &Guesses) -> Submitted {
     let (agreement, efforts) = (tally.agreement(plan.most), || tally.efforts(plan.most));
     Submitted {
         answered: first.iter().all(Option::is_some).into(),

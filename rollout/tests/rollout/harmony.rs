@@ -143,7 +143,8 @@ fn an_episode_with_all_our_tools_has_the_ids_of_openais_library() {
         turn("So.", "Done.", None),
         user("Again."),
     ];
-    let conversation = Conversation { messages, tools: harness.tools(), ..Conversation::default() };
+    let conversation =
+        Conversation { messages, tools: harness.built_in_tools(), ..Conversation::default() };
     let theirs = python(&["tests/reference/harmony.py", &to_record(&conversation).to_string()]);
     for (builtin, theirs) in
         [true, false].into_iter().zip(serde_json::from_value::<Vec<Vec<u32>>>(theirs).unwrap())

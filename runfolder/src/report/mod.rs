@@ -26,7 +26,7 @@ use crate::manifest::MANIFEST;
 use crate::progress::Progress;
 
 pub use self::episodes::Room;
-pub use self::reader::{calls_in, segments_in};
+pub use self::reader::count_tool_calls;
 
 /// Finds the chat format of a run's model, from the run and the model's name if it has one. If that
 /// fails, the page shows no tokens of the run.

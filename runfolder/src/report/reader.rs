@@ -32,15 +32,17 @@ pub(super) enum Usage {
 }
 
 /// The records of a stored episode's segments, in order. It is itself the last.
-pub fn segments_in(episode: &Value) -> impl Iterator<Item = &Value> {
+fn segments_in(episode: &Value) -> impl Iterator<Item = &Value> {
     episode[EARLIER_SEGMENTS].as_array().into_iter().flatten().chain([episode])
 }
 
-/// The calls of a stored episode. One that cannot be read shows only by its result, and the last
-/// turn's have no results.
-pub fn calls_in(episode: &Value) -> usize {
-    let last = messages_in(episode).last();
-    results_in(episode) + last.and_then(|last| last["tool_calls"].as_array()).map_or(0, Vec::len)
+/// The number of tool calls in an episode's stored messages. A call that could not be parsed shows
+/// only by its result, and the calls of the last turn have no results.
+pub fn count_tool_calls<'a>(messages: impl Iterator<Item = &'a Value>) -> usize {
+    let messages: Vec<&Value> = messages.collect();
+    let results = messages.iter().filter(|message| message["role"] == "tool").count();
+    let unanswered = messages.last().and_then(|last| last["tool_calls"].as_array());
+    results + unanswered.map_or(0, Vec::len)
 }
 
 fn results_in(episode: &Value) -> usize {
@@ -94,8 +96,8 @@ impl Reader {
                     line["trained"].as_bool().unwrap_or(has_advantage) && step <= Some(last_step);
                 (is_trained.then_some("rl"), results_in(&line))
             }
-            Usage::Sft => (Some("sft"), calls_in(&line)),
-            Usage::None => (None, calls_in(&line)),
+            Usage::Sft => (Some("sft"), count_tool_calls(messages_in(&line))),
+            Usage::None => (None, count_tool_calls(messages_in(&line))),
         };
         let tokens: Vec<_> = segments_in(&line).map(|segment| self.tokens(segment)).collect();
         let segments = segments_in(&line).zip(&tokens).map(|(segment, tokens)| {

@@ -6,7 +6,7 @@ use std::time::Instant;
 use anyhow::{Result, anyhow};
 use arc_data::traces::{ToolCall, Turn};
 use arc_envs::puzzles::Harness;
-use arc_envs::{Content, CustomHarness, EnvConfig, EnvSettings, EnvTask, LoadedEnv, Row};
+use arc_envs::{EnvConfig, EnvSettings, LoadedEnv, Row};
 use arc_masking::ChatFormat;
 use arc_rollout::{
     Agent, Budget, CancellationToken, EpisodeLoop, EpisodeSpec, EpisodeStart, Policy, Reply,
@@ -52,11 +52,11 @@ impl Agent for Caller {
 /// The episode's time runs from `reset` to its reward, which is the number of calls that arrived.
 pub(crate) fn play(model: &Path, ToolCalls { python, env, calls }: ToolCalls) -> Result<Value> {
     let (format, cancellation) = (ChatFormat::load(model)?, CancellationToken::default());
-    let config = EnvConfig::new(None, env, Harness::default(), &CustomHarness::default());
+    let config = EnvConfig::new(None, env, &Harness::default());
     let env = LoadedEnv::load(config, &python, &cancellation, std::sync::Arc::new(drop))?;
     let row = Row::new("count".to_owned(), json!({"prompt": "Count."}))
         .map_err(|cause| anyhow!(cause))?;
-    let task = EnvTask::new(None, Content::Row(row));
+
     let call = ToolCall {
         name: "add".to_owned(),
         arguments: Map::from_iter([("n".to_owned(), 1.into())]),
@@ -67,12 +67,9 @@ pub(crate) fn play(model: &Path, ToolCalls { python, env, calls }: ToolCalls) ->
     let policy = Caller { turns: [ids(vec![call])?, ids(Vec::new())?], calls_left: calls };
 
     let budget = Budget { max_tokens: 1 << 30, answer_tokens: 1, max_calls: None };
-    let (builder, started) = (env.builder(&task, None, None)?, Instant::now());
-    let episode = EpisodeLoop::new(&format, budget, &cancellation).play(
-        &policy,
-        EpisodeSpec::new(&*builder, &[]),
-        0,
-    )?;
+    let (builder, started) = (env.builder(std::sync::Arc::new(row), None, None)?, Instant::now());
+    let episode = EpisodeLoop::new(&format, budget, &cancellation)
+        .play(&policy, EpisodeSpec::new(&*builder, &[]))?;
     Ok(
         json!({"episode_seconds": started.elapsed().as_secs_f64(), "reward": episode.outcome.reward}),
     )

@@ -1,0 +1,92 @@
+//! An entry of a config's list of tasks.
+
+use std::collections::HashSet;
+
+use anyhow::Result;
+use arc_data::files::bad_input;
+use serde::{Deserialize, Serialize};
+
+use crate::puzzles::generators::Generation;
+
+/// The name of the environment of plain puzzles, unless `[envs]` gives that name to another.
+pub const PUZZLES: &str = "puzzles";
+
+/// An entry of a `tasks` list: a name or path, or a table that labels it, picks tasks by id, or
+/// has them generated.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "toml::Value")]
+pub struct TaskSource {
+    /// A dataset's name or a path. Empty for generated tasks.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub source: String,
+    /// Puzzles or games of the built-in families, in place of a source.
+    pub generate: Option<Generation>,
+    /// What reports call it. By default its source.
+    pub label: Option<String>,
+    /// Only these tasks.
+    pub ids: Option<Vec<String>>,
+    /// The environment that they are played in. By default `[env]`.
+    pub env: Option<String>,
+    /// In `rl.tasks`: if any entry has one, groups are drawn from the entries in these proportions,
+    /// whatever their sizes. An entry without one then has 1.
+    pub weight: Option<f64>,
+}
+
+impl From<&str> for TaskSource {
+    fn from(source: &str) -> Self {
+        Self {
+            source: source.to_owned(),
+            generate: None,
+            label: None,
+            ids: None,
+            env: None,
+            weight: None,
+        }
+    }
+}
+
+impl TryFrom<toml::Value> for TaskSource {
+    type Error = String;
+
+    fn try_from(value: toml::Value) -> Result<Self, String> {
+        #[derive(Deserialize)]
+        #[serde(deny_unknown_fields, expecting = "a name, a path, or a table with `source`")]
+        struct Table {
+            source: Option<String>,
+            generate: Option<Generation>,
+            label: Option<String>,
+            ids: Option<Vec<String>>,
+            env: Option<String>,
+            weight: Option<f64>,
+        }
+        if let Some(source) = value.as_str() {
+            return Ok(source.into());
+        }
+        let Table { source, generate, label, ids, env, weight } =
+            Table::deserialize(value).map_err(|e| e.message().to_owned())?;
+        if source.is_some() == generate.is_some() {
+            return Err("a table of tasks has either `source` or `generate`".to_owned());
+        }
+        Ok(Self { source: source.unwrap_or_default(), generate, label, ids, env, weight })
+    }
+}
+
+impl TaskSource {
+    /// What reports call this entry.
+    pub fn label(&self) -> &str {
+        let by_default = if self.generate.is_some() { "generated" } else { &self.source };
+        self.label.as_deref().unwrap_or(by_default)
+    }
+
+    /// Those of `tasks` that the entry's `ids` name, or all of them if it has no `ids`.
+    pub fn pick<T>(&self, mut tasks: Vec<T>, id_of: fn(&T) -> &String) -> Result<Vec<T>> {
+        let Some(ids) = &self.ids else { return Ok(tasks) };
+        let known: HashSet<&String> = tasks.iter().map(id_of).collect();
+        if let Some(id) = ids.iter().find(|id| !known.contains(id)) {
+            return Err(bad_input(format!("{} has no task {id}", self.label()), "check `ids`"));
+        }
+        let wanted: HashSet<&String> = ids.iter().collect();
+        tasks.retain(|task| wanted.contains(id_of(task)));
+        Ok(tasks)
+    }
+}

@@ -1,0 +1,108 @@
+//! Loads the base model, on this process and on the other ranks of a job.
+
+use anyhow::Result;
+use arc_data::files::bad_input;
+use arc_model::{Decoder, KernelChoice, ModelConfig, OutOfMemory, Runtime};
+use arc_trainer::Passes;
+use arc_trainer::ranks::{Collective, WorkerGroup, follow_leader};
+
+use crate::hardware::Hardware;
+use crate::job::Job;
+use crate::signals::catch_signals;
+
+/// Loads the model on every rank, and returns the copy of rank 0.
+///
+/// The built-in sampler needs all the weights on each rank. Unless the model `also_samples`, the ranks
+/// may shard them.
+pub(crate) fn load_decoder(job: &Job, also_samples: bool) -> Result<Decoder> {
+    // The weights are downloaded here, once, and not by every rank.
+    job.model.weights_folder()?;
+    announce_model(job);
+
+    let followers = &job.host.followers;
+    let shards = if also_samples { 1 } else { Hardware::of(job).shards(followers.ranks()) };
+    followers.load(shards > 1, || load_on_this_rank(job, shards))
+}
+
+/// The ranks as one, for passes over the result of [`load_decoder`].
+pub(crate) fn worker_group<'a>(job: &'a Job, decoder: &'a Decoder) -> WorkerGroup<'a> {
+    let passes = Passes { decoder, settings: job.config.trainer };
+    WorkerGroup { passes, followers: &job.host.followers }
+}
+
+/// The whole life of a rank other than 0: it does what rank 0 asks, until that one's command ends.
+pub fn follow(job: &Job, collective: &dyn Collective) -> Result<()> {
+    let load = |is_sharded| {
+        let decoder = load_on_this_rank(job, if is_sharded { collective.size() } else { 1 })?;
+        catch_signals(job)?;
+        Ok(decoder)
+    };
+    let signal = || job.cancellation.signal().unwrap_or(0);
+    follow_leader(collective, job.config.trainer, load, signal)
+}
+
+fn announce_model(job: &Job) {
+    let model = &job.model;
+    let name = &model.settings.name;
+    let millions = model.shape.parameters() as f64 / 1e6;
+    let runtime = Hardware::of(job).runtime();
+    let others = match job.host.followers.ranks() {
+        1 => String::new(),
+        ranks => format!(", as the first of {ranks} ranks"),
+    };
+
+    let progress = &job.host.progress;
+    progress.note(format!("{name}: {millions:.0}M parameters, {runtime}{others}"));
+    progress.note(format!("the back end is {}, as {}", model.backend(), model.backend_reason));
+}
+
+fn load_on_this_rank(job: &Job, shards: usize) -> Result<Decoder> {
+    read_weights(job, shards).map_err(|error| match OutOfMemory::of_error(&error) {
+        Some(cause) => cause.context("cannot load the model"),
+        None => error,
+    })
+}
+
+fn read_weights(job: &Job, shards: usize) -> Result<Decoder> {
+    let folder = job.model.weights_folder()?;
+    let shape = job.model.shape.clone().sharded(shards);
+    let runtime = start_runtime(job, &shape)?;
+    if shape.is_native() {
+        return Decoder::load_with_config(&folder, shape, runtime);
+    }
+    let (decoder, loaded) =
+        Decoder::load_with_transformers(&folder, shape, runtime, job.model.transformers)?;
+
+    let progress = &job.host.progress;
+    for warning in loaded.warnings {
+        progress.warn(warning);
+    }
+    if shards > 1 {
+        let whole_bytes = job.model.shape.parameters() * runtime.bytes_per_number() as u64;
+        let share = 100.0 * loaded.held_bytes as f64 / whole_bytes as f64;
+        progress.note(format!("FSDP2: this rank holds {share:.0}% of the weights"));
+    }
+    Ok(decoder)
+}
+
+/// Loads the kernels, tries them on the device, and sets the memory that training may fill.
+fn start_runtime(job: &Job, shape: &ModelConfig) -> Result<Runtime> {
+    let hardware = Hardware { shape, ..Hardware::of(job) };
+    let free_bytes = job.free_gpu_bytes();
+    let progress = &job.host.progress;
+
+    let mut runtime = hardware.runtime();
+    if runtime.uses_triton()
+        && let Err(cause) = (job.host.plugins.load_triton)(!runtime.is_gpu())
+    {
+        let message = format!("cannot load the Triton kernels: {cause:#}");
+        if job.model.settings.kernels == KernelChoice::Triton {
+            return Err(bad_input(message, "install `triton`, or leave out `model.kernels`"));
+        }
+        progress.warn(format!("{message}; libtorch's plain operators are slower"));
+        runtime = runtime.without_kernels();
+    }
+
+    let runtime = runtime.with_graphs(job.host.plugins.capture).verified(shape, progress.warner());
+    Ok(runtime.with_memory_budget(hardware.memory_budget(runtime, free_bytes)))
+}

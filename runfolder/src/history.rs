@@ -1,0 +1,99 @@
+//! What a stage's metrics say of its steps so far. The training loops decide what to do about it.
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use crate::divergence::Divergence;
+use crate::layout::COLLAPSES;
+use crate::metrics::read_lines;
+use crate::stage::Stage;
+
+/// How one step of RL went.
+#[derive(Clone, Copy)]
+pub struct StepReward {
+    pub step: u64,
+    /// The mean over its episodes.
+    pub reward: f64,
+    /// Whether the rewards differed within any of its groups.
+    pub has_mixed_group: bool,
+}
+
+/// A loss of most of the reward that RL had reached.
+#[derive(Clone)]
+pub struct Collapse {
+    /// The last step before the loss.
+    pub after_step: u64,
+    /// What shows it, as a clause for a message.
+    pub evidence: String,
+}
+
+/// One line of `rl/collapses.jsonl`.
+#[derive(PartialEq, Serialize, Deserialize)]
+pub struct CollapseRecord {
+    pub after_step: u64,
+    pub evidence: String,
+    /// The config's `rl.learning_rate` at the time, before any halving.
+    pub learning_rate: f64,
+    /// The step that RL rolled back to. `None` if it stopped.
+    pub back_to: Option<u64>,
+}
+
+impl Stage<'_> {
+    /// The steps that have a checkpoint, in order.
+    pub fn checkpoint_steps(&self) -> Vec<u64> {
+        self.checkpoints.steps()
+    }
+
+    pub fn step_rewards(&self) -> Vec<StepReward> {
+        let steps = self.metrics.ratings.rewards.iter();
+        steps
+            .map(|&(step, reward, has_mixed_group)| StepReward { step, reward, has_mixed_group })
+            .collect()
+    }
+
+    /// Whether a step with this mean reward had any episode above the lowest reward so far.
+    pub fn is_success(&self, reward: f64) -> bool {
+        self.metrics.ratings.range.is_above_lowest(reward)
+    }
+
+    /// A rise of SFT's loss that lasts to the latest step.
+    pub fn divergence(&self) -> Option<Divergence> {
+        self.metrics.ratings.divergence()
+    }
+
+    /// A loss of most of the reward that has lasted for `patience` held-out checks, or for as many
+    /// steps if no task is held out.
+    pub fn lasting_fall(&self, patience: usize) -> Option<Collapse> {
+        let finding = self.metrics.diagnosis.collapse(patience)?;
+        Some(Collapse { after_step: finding.since.saturating_sub(1), evidence: finding.evidence })
+    }
+
+    /// The best of `steps`: on the held-out tasks if there are any, and else in training. It is 0 if
+    /// the starting adapter was the best on the held-out tasks.
+    pub fn best_of(&self, steps: &[u64]) -> Option<u64> {
+        self.metrics.ratings.best(steps)
+    }
+
+    /// The best of `steps` on the held-out tasks, or else the last one whose training reward was at
+    /// least halfway from the lowest to the best.
+    pub fn healthy_of(&self, steps: &[u64]) -> Option<u64> {
+        let ratings = &self.metrics.ratings;
+        let on_held_out = ratings.best_held_out(steps).filter(|step| *step > 0);
+        on_held_out.or_else(|| ratings.best_and_healthy(steps).map(|[_, healthy]| healthy))
+    }
+
+    /// Makes the adapter of that step's checkpoint the stage's own.
+    pub fn publish_step(&self, step: u64) -> Result<()> {
+        self.checkpoints.publish(step)
+    }
+
+    pub fn recorded_collapses(&self) -> Result<Vec<CollapseRecord>> {
+        let lines = read_lines(&self.checkpoints.folder().join(COLLAPSES))?;
+        Ok(lines.iter().flat_map(CollapseRecord::deserialize).collect())
+    }
+
+    pub fn record_collapse(&self, record: &CollapseRecord) -> Result<()> {
+        let path = self.checkpoints.folder().join(COLLAPSES);
+        self.run.open_log(&path)?.append(&serde_json::to_value(record)?)
+    }
+}
