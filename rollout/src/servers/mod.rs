@@ -1,23 +1,31 @@
-//! Models behind HTTP. vLLM and SGLang sample the student, token ids in and out, with each version
-//! of the adapter loaded under a name of its own. Teachers get text, or Harmony's token ids.
+//! Models behind HTTP, as policies.
 //!
-//! This crate launches servers, and retries while they are down. It knows nothing of weights or
-//! training.
+//! - Sampling servers (vLLM and SGLang) sample the student, with token ids in and out. [`Launch`]
+//!   starts the servers, a [`Pool`] spreads episodes over them, and each [`Version`] of the LoRA
+//!   adapter is loaded under a name of its own.
+//! - A [`Teacher`] is a model behind an OpenAI-style API. It gets text, or Harmony's token ids.
+//!
+//! This module knows nothing of weights or training.
 
 mod api;
 mod environment;
 mod http;
+mod keys;
 mod launch;
 mod policies;
 mod pool;
 mod server;
+mod session;
 mod settings;
+mod supervisor;
 mod teacher;
+mod version;
 
 pub use api::{Sampled, SamplingParams, ServerApi};
 pub use launch::{Launch, Launched};
 pub use policies::Latest;
-pub use pool::{Pool, Version};
+pub use pool::Pool;
 pub use server::Base;
 pub use settings::{BaseDifference, ServerSettings};
 pub use teacher::{Teacher, TeacherApi, TeacherSettings, Usage, harmony};
+pub use version::Version;

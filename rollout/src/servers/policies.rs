@@ -1,4 +1,5 @@
-//! The servers as a policy: with one version of the adapter, or with whichever is the latest.
+//! The sampling servers as a [`Policy`]. A [`Version`] plays whole episodes with one version of the
+//! adapter. [`Latest`] changes to the newest version between the turns of an episode.
 
 use std::sync::Arc;
 
@@ -6,7 +7,9 @@ use anyhow::{Context, Result};
 use parking_lot::Mutex;
 
 use crate::servers::api::Sampled;
-use crate::servers::pool::{Pool, Session, Version};
+use crate::servers::pool::Pool;
+use crate::servers::session::Session;
+use crate::servers::version::Version;
 use crate::{Agent, EpisodeStart, Policy, Reply, Segment, Versions};
 
 impl Policy for Version<'_> {
@@ -15,19 +18,20 @@ impl Policy for Version<'_> {
     }
 
     fn start(&self, episode: EpisodeStart) -> Result<Box<dyn Agent + '_>> {
-        Ok(Box::new(Pinned { version: self, session: self.pool.session(episode.seed) }))
+        let session = Session::new(&self.pool, episode.seed);
+        Ok(Box::new(FixedVersionAgent { version: self, session }))
     }
 }
 
-struct Pinned<'a> {
+struct FixedVersionAgent<'a> {
     version: &'a Version<'a>,
     session: Session<'a>,
 }
 
-impl Agent for Pinned<'_> {
+impl Agent for FixedVersionAgent<'_> {
     fn reply(&mut self, segment: &Segment, max_tokens: usize) -> Result<Reply> {
         let Sampled { ids, logprobs } =
-            self.session.turn(self.version, segment.tokens.ids(), max_tokens)?;
+            self.session.sample_turn(self.version, segment.tokens.ids(), max_tokens)?;
         Ok(Reply::Sampled { ids, logprobs })
     }
 
@@ -36,21 +40,30 @@ impl Agent for Pinned<'_> {
     }
 }
 
-/// Samples each turn with the version that was set last before the turn began.
+/// A policy that samples each turn with the version that was set last before the turn began.
 pub struct Latest<'a> {
     pool: Pool<'a>,
-    version: Mutex<Option<(u64, Arc<Version<'a>>)>>,
+    current: Mutex<Option<NumberedVersion<'a>>>,
+}
+
+#[derive(Clone)]
+struct NumberedVersion<'a> {
+    number: u64,
+    version: Arc<Version<'a>>,
 }
 
 impl<'a> Latest<'a> {
+    /// A version must be set before the first turn.
     pub fn new(pool: Pool<'a>) -> Self {
-        Self { pool, version: Mutex::default() }
+        Self { pool, current: Mutex::default() }
     }
 
+    /// Samples all later turns with `version`, whose tokens are recorded under `number`.
     pub fn set(&self, number: u64, version: Arc<Version<'a>>) {
-        // Unloading the earlier one takes a request, which no turn should wait for.
-        let earlier = self.version.lock().replace((number, version));
-        drop(earlier);
+        let previous = self.current.lock().replace(NumberedVersion { number, version });
+        // Dropping a version sends requests to unload it. The lock is free by then, so that no turn
+        // waits for these requests.
+        drop(previous);
     }
 }
 
@@ -60,23 +73,27 @@ impl Policy for Latest<'_> {
     }
 
     fn start(&self, episode: EpisodeStart) -> Result<Box<dyn Agent + '_>> {
-        let (session, versions) = (self.pool.session(episode.seed), Versions::default());
-        Ok(Box::new(Following { latest: self, session, versions }))
+        Ok(Box::new(LatestVersionAgent {
+            latest: self,
+            session: Session::new(&self.pool, episode.seed),
+            versions: Versions::default(),
+        }))
     }
 }
 
-struct Following<'a, 'pool> {
+struct LatestVersionAgent<'a, 'pool> {
     latest: &'a Latest<'pool>,
     session: Session<'a>,
+    /// Which version has sampled each of the episode's tokens.
     versions: Versions,
 }
 
-impl Agent for Following<'_, '_> {
+impl Agent for LatestVersionAgent<'_, '_> {
     fn reply(&mut self, segment: &Segment, max_tokens: usize) -> Result<Reply> {
-        let (number, version) = self.latest.version.lock().clone().context("no version is set")?;
+        let current = self.latest.current.lock().clone().context("no version is set")?;
         let Sampled { ids, logprobs } =
-            self.session.turn(&version, segment.tokens.ids(), max_tokens)?;
-        self.versions.push(number, ids.len());
+            self.session.sample_turn(&current.version, segment.tokens.ids(), max_tokens)?;
+        self.versions.push(current.number, ids.len());
         Ok(Reply::Sampled { ids, logprobs })
     }
 

@@ -1,4 +1,5 @@
-//! One sampling server.
+//! The requests to one sampling server: describe the base model, load and unload adapters, and
+//! sample a turn. Retries and failover are left to the callers.
 
 use std::path::Path;
 use std::time::Duration;
@@ -10,37 +11,42 @@ use serde_json::{Value, json};
 
 use crate::CancellationToken;
 use crate::servers::api::{CompletionRequest, Sampled, ServerApi};
-use crate::servers::environment::admin_key;
 use crate::servers::http::Client;
+use crate::servers::keys::admin_key;
 use crate::servers::settings::ServerSettings;
 
-const ASKING: Duration = Duration::from_secs(30);
-const LOADING: Duration = Duration::from_secs(600);
-const UNLOADING: Duration = Duration::from_secs(5);
+const QUERY_TIMEOUT: Duration = Duration::from_secs(30);
+const LOAD_TIMEOUT: Duration = Duration::from_secs(600);
+const UNLOAD_TIMEOUT: Duration = Duration::from_secs(5);
+/// The words that mark a quantised model in a name such as `Qwen3-14B-AWQ`.
+const QUANTIZATION_WORDS: [&str; 9] =
+    ["awq", "gptq", "fp8", "fp4", "int4", "int8", "4bit", "8bit", "gguf"];
 
-/// What a server reports of its base model.
+/// What a server reports about its base model.
 #[derive(Clone, Debug)]
 pub struct Base {
+    /// The server's URL.
     pub url: String,
+    /// The longest context that the server accepts.
     pub max_tokens: Option<usize>,
-    /// The name and the folder that it gives its base.
+    /// The name under which the model is served, and the model's folder.
     pub names: [String; 2],
-    /// Its quantisation, if its settings, its model's config or its model's name show one.
+    /// The quantisation method, if the server's settings or the model's config or name show one.
     pub quantization: Option<String>,
 }
 
-pub(crate) struct Server {
-    pub(crate) client: Client,
-    /// For loading and unloading adapters.
-    admin: Client,
+pub(super) struct Server {
+    client: Client,
+    /// The client for loading and unloading adapters, for which SGLang requires a second key.
+    admin_client: Client,
     api: ServerApi,
-    timeout: Duration,
-    /// After a restart every episode finds its adapter missing, and one of them is to load it.
-    loading: Mutex<()>,
+    turn_timeout: Duration,
+    /// After a restart, every episode finds the adapter missing. Only the first should load it.
+    load_lock: Mutex<()>,
 }
 
 impl Server {
-    pub(crate) fn new(
+    pub(super) fn new(
         url: &str,
         settings: &ServerSettings,
         key: &str,
@@ -48,74 +54,104 @@ impl Server {
     ) -> Result<Self> {
         let url = url.trim_end_matches('/').trim_end_matches("/v1");
         let client = Client::new(url, Some(key.to_owned()), cancellation)?;
-        Ok(Self {
-            admin: client.with_key(admin_key().filter(|_| settings.api == ServerApi::Sglang)),
-            client,
-            api: settings.api,
-            timeout: Duration::from_secs_f64(settings.timeout_seconds),
-            loading: Mutex::default(),
-        })
-    }
-
-    pub(crate) fn base(&self) -> Result<Base> {
-        let base = self.base_card()?;
-        let root = base["root"].as_str().unwrap_or_default();
-        let settings = match self.api {
-            ServerApi::Sglang => self.client.call("/server_info", None, ASKING).unwrap_or_default(),
-            _ => Value::Null,
+        let admin_client = match admin_key() {
+            Some(admin_key) if settings.api == ServerApi::Sglang => client.with_key(admin_key),
+            _ => client.clone(),
         };
-        let config: Value = read_json(&Path::new(root).join("config.json")).unwrap_or_default();
-        let name = root.rsplit('/').next().unwrap_or_default().to_lowercase();
-        let marks = ["awq", "gptq", "fp8", "fp4", "int4", "int8", "4bit", "8bit", "gguf"];
-        let signs = [
-            settings["quantization"].as_str(),
-            config["quantization_config"]["quant_method"].as_str(),
-            marks.into_iter().find(|mark| name.split(['-', '_', '.']).any(|part| part == *mark)),
-        ];
-        Ok(Base {
-            url: self.client.url.clone(),
-            names: ["id", "root"].map(|key| base[key].as_str().unwrap_or_default().to_owned()),
-            max_tokens: base["max_model_len"].as_u64().map(|tokens| tokens as usize),
-            quantization: signs.into_iter().flatten().next().map(Into::into),
+
+        Ok(Self {
+            client,
+            admin_client,
+            api: settings.api,
+            turn_timeout: Duration::from_secs_f64(settings.timeout_seconds),
+            load_lock: Mutex::default(),
         })
     }
 
-    /// Loads the adapter in `folder`, unless the server has one of that name. True if it had not.
-    pub(crate) fn ensure_loaded(&self, name: &str, folder: &Path) -> Result<bool> {
-        let _turn = self.loading.lock();
-        let is_missing = self.models()?.iter().all(|model| model["id"] != name);
-        if is_missing {
-            let path = format!("{}/load_lora_adapter", self.api.adapter_prefix());
-            let mut body = json!({"lora_name": name, "lora_path": folder.to_string_lossy()});
-            let peft: Value = read_json(&folder.join("adapter_config.json")).unwrap_or_default();
-            // peft stacks the experts' matrices, and vLLM cannot tell that from the file.
-            if self.api == ServerApi::Vllm && peft["target_parameters"].is_array() {
-                body["is_3d_lora_weight"] = true.into();
-            }
-            self.admin.call(&path, Some(&body), LOADING)?;
+    pub(super) fn url(&self) -> &str {
+        &self.client.url
+    }
+
+    /// Fails unless the server answers.
+    pub(super) fn ping(&self) -> Result<()> {
+        self.model_cards()?;
+        Ok(())
+    }
+
+    pub(super) fn base(&self) -> Result<Base> {
+        // An adapter's card names a parent, and the base model's card does not.
+        let cards = self.model_cards()?;
+        let card = cards.into_iter().find(|card| card["parent"].is_null()).unwrap_or_default();
+        let name = card["id"].as_str().unwrap_or_default();
+        let folder = card["root"].as_str().unwrap_or_default();
+
+        Ok(Base {
+            url: self.url().to_owned(),
+            max_tokens: card["max_model_len"].as_u64().map(|tokens| tokens as usize),
+            names: [name.to_owned(), folder.to_owned()],
+            quantization: self.quantization(folder),
+        })
+    }
+
+    /// Loads the adapter in `folder`, unless the server already has an adapter called `name`.
+    /// Returns whether the adapter had to be loaded.
+    pub(super) fn ensure_loaded(&self, name: &str, folder: &Path) -> Result<bool> {
+        let _guard = self.load_lock.lock();
+        if self.model_cards()?.iter().any(|card| card["id"] == name) {
+            return Ok(false);
         }
-        Ok(is_missing)
+
+        let mut body = json!({"lora_name": name, "lora_path": folder.to_string_lossy()});
+        let config: Value = read_json(&folder.join("adapter_config.json")).unwrap_or_default();
+        // peft stacks the matrices of a layer's experts, which vLLM cannot tell from the file.
+        if self.api == ServerApi::Vllm && config["target_parameters"].is_array() {
+            body["is_3d_lora_weight"] = true.into();
+        }
+
+        let path = format!("{}/load_lora_adapter", self.api.adapter_prefix());
+        self.admin_client.call(&path, Some(&body), LOAD_TIMEOUT)?;
+        Ok(true)
     }
 
-    /// A server that misses this drops the adapter when it needs the room.
-    pub(crate) fn unload(&self, name: &str) {
-        let url = format!("{}{}/unload_lora_adapter", self.client.url, self.api.adapter_prefix());
-        let _ = self.admin.exchange(url, Some(json!({"lora_name": name}).to_string()), UNLOADING);
+    /// Ignores a failure, because a server evicts old adapters when it needs the room.
+    pub(super) fn unload(&self, name: &str) {
+        let path = format!("{}/unload_lora_adapter", self.api.adapter_prefix());
+        let body = json!({"lora_name": name}).to_string();
+        let _ = self.admin_client.call_uncancellable(&path, Some(body), UNLOAD_TIMEOUT);
     }
 
-    pub(crate) fn complete(&self, request: &CompletionRequest) -> Result<Sampled> {
-        let (path, body) = self.api.request(request);
-        let answer = self.client.call(path, Some(&body), self.timeout)?;
-        self.api.read(&answer).with_context(|| self.client.url.clone())
+    pub(super) fn complete(&self, request: &CompletionRequest) -> Result<Sampled> {
+        let body = self.api.completion_body(request);
+        let response =
+            self.client.call(self.api.completion_path(), Some(&body), self.turn_timeout)?;
+        self.api.parse_completion(&response).with_context(|| self.url().to_owned())
     }
 
-    pub(crate) fn base_card(&self) -> Result<Value> {
-        Ok(self.models()?.into_iter().find(|model| model["parent"].is_null()).unwrap_or_default())
+    /// The server's list of models: the base model and the loaded adapters.
+    fn model_cards(&self) -> Result<Vec<Value>> {
+        let response = self.client.call("/v1/models", None, QUERY_TIMEOUT)?;
+        let cards = response["data"].as_array().cloned();
+        cards.with_context(|| format!("{} lists no models", self.url()))
     }
 
-    fn models(&self) -> Result<Vec<Value>> {
-        let answer = self.client.call("/v1/models", None, ASKING)?;
-        let models = answer["data"].as_array().cloned();
-        models.with_context(|| format!("{} lists no models", self.client.url))
+    /// Looks for a quantisation method in SGLang's settings, then in the model's config if this
+    /// machine can read it, and last in the model's name.
+    fn quantization(&self, model_folder: &str) -> Option<String> {
+        if self.api == ServerApi::Sglang {
+            let info = self.client.call("/server_info", None, QUERY_TIMEOUT).unwrap_or_default();
+            if let Some(method) = info["quantization"].as_str() {
+                return Some(method.to_owned());
+            }
+        }
+
+        let config_path = Path::new(model_folder).join("config.json");
+        let config: Value = read_json(&config_path).unwrap_or_default();
+        if let Some(method) = config["quantization_config"]["quant_method"].as_str() {
+            return Some(method.to_owned());
+        }
+
+        let name = model_folder.rsplit('/').next().unwrap_or_default().to_lowercase();
+        let name_words: Vec<&str> = name.split(['-', '_', '.']).collect();
+        QUANTIZATION_WORDS.into_iter().find(|word| name_words.contains(word)).map(str::to_owned)
     }
 }

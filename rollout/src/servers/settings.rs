@@ -1,47 +1,52 @@
+//! The `[servers]` section of a config. The doc comments here become the config reference.
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use smart_default::SmartDefault;
 
 use crate::servers::api::ServerApi;
 
-/// The `[servers]` section of a config: what samples for RL in place of the built-in sampler,
-/// and for evaluation if `eval.sampler` says so.
+/// The `[servers]` section of a config: the servers that sample for RL in place of the built-in
+/// sampler. Evaluation uses them too if `eval.sampler` is `"servers"`.
 #[derive(Clone, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ServerSettings {
-    /// What kind they are.
+    /// The kind of server.
     #[default(ServerApi::None)]
     pub api: ServerApi,
-    /// Servers that are running. Without any, a command starts its own.
+    /// The URLs of servers that are already running. If there are none, a command starts its own
+    /// servers.
     pub urls: Vec<String>,
-    /// The environment variable that holds their key. Without it, the servers that we start get a key
-    /// of the run's own, which is in its `servers/key`.
+    /// The environment variable that holds the servers' API key. If the variable is unset, the
+    /// servers that a command starts get a random key, which is stored in `servers/key` in the run
+    /// folder.
     #[default = "VLLM_API_KEY"]
     pub key_variable: String,
-    /// Starts one. The model's folder and the flags follow it. By default `vllm serve`, or
-    /// `sglang serve --model-path`.
+    /// The command that starts a server. The model's folder and the flags are appended to it. The
+    /// default is `vllm serve`, or `sglang serve --model-path`.
     pub command: Vec<String>,
-    /// More flags for it.
+    /// More flags for the server's command. A `--config FILE` for SGLang belongs here, and not in
+    /// `command`.
     pub flags: Vec<String>,
-    /// How many of `devices.servers` each one takes.
+    /// How many GPUs of `devices.servers` each server takes.
     #[default = 1]
     pub gpus_each: usize,
-    /// How many episodes each one plays at once.
+    /// How many episodes each server plays at once.
     #[default = 16]
     pub episodes_each: usize,
     /// How many steps sampling may run ahead of training. 0 is strictly on-policy.
     #[default = 1]
     pub staleness: u64,
-    /// Send a seed with each request. vLLM's CPU build fails on many.
+    /// Send a seed with each request. vLLM's CPU build fails on many seeded requests.
     #[default = true]
     pub seeds: bool,
-    /// How long to wait for servers that are starting, or are all down.
+    /// How long to wait for the servers while they are starting, or while all of them are down.
     #[default = 900.0]
     pub patience_seconds: f64,
-    /// How long one turn may take.
+    /// How long a server may take to sample one turn.
     #[default = 3600.0]
     pub timeout_seconds: f64,
-    /// The ways in which their base may differ from the trainer's.
+    /// The ways in which the servers' base model may differ from the trainer's.
     pub allow_different: Vec<BaseDifference>,
 }
 
@@ -49,11 +54,11 @@ pub struct ServerSettings {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum BaseDifference {
-    /// One is quantised.
+    /// One copy of the model is quantised.
     Quantization,
-    /// One has its positions stretched.
+    /// One copy of the model has its context extended with YaRN.
     Yarn,
-    /// The server names another model.
+    /// The server reports another model's name.
     Name,
     /// An adapter changes none of the server's log-probabilities.
     Adapter,

@@ -1,8 +1,8 @@
-//! Our Harmony against OpenAI's published renderings, its library, and a recorded episode.
+//! Checks our Harmony renderer against OpenAI's published renderings, OpenAI's library, and a
+//! recorded episode. A test that needs the shared data returns early if the data is missing.
 #![allow(clippy::unwrap_used)]
 
 use std::fs;
-use std::path::Path;
 
 use arc_data::traces::{
     Conversation, Message, ReadOptions, ToolCall, ToolResult, Turn, read_api_reply, read_traces,
@@ -13,122 +13,119 @@ use arc_rollout::servers::harmony::{decode, render};
 use arc_testkit::{python, shared};
 use serde_json::{Value, json};
 
+/// One of OpenAI's published renderings, without the line that gives the date.
 fn published(name: &str) -> Option<String> {
-    let text =
-        fs::read_to_string(shared(&format!("traces/harmony-renderings/test_{name}.txt"))?).unwrap();
-    // We give no date: it would change the prompt, and so the stored replies, every day.
+    let path = shared(&format!("traces/harmony-renderings/test_{name}.txt"))?;
+    let text = fs::read_to_string(path).unwrap();
+    // Our prompt has no date. A date would change the prompt, and so the stored replies, every day.
     Some(text.replace("\nCurrent date: 2025-06-28", "").trim_end().to_owned())
 }
 
-fn text(messages: Vec<Message>, tools: Vec<Value>, effort: &str) -> String {
-    decode(&render(&Conversation { messages, tools, ..Conversation::default() }, effort, true))
+/// The turn in a published file that holds a completion as token ids.
+fn published_turn(name: &str) -> Option<Turn> {
+    let ids: Vec<u32> = published(name)?.split_whitespace().map(|id| id.parse().unwrap()).collect();
+    Some(read_api_reply(&decode(&ids).into()).unwrap().turn)
+}
+
+fn render_text(messages: Vec<Message>, tools: Vec<Value>, effort: &str) -> String {
+    let conversation = Conversation { messages, tools, ..Conversation::default() };
+    decode(&render(&conversation, effort, true))
 }
 
 fn user(text: &str) -> Message {
     Message::User(text.into())
 }
 
-fn turn(reasoning: &str, content: &str, call: Option<(&str, Value)>) -> Message {
-    let call = call.map(|(name, arguments)| ToolCall {
-        name: name.into(),
-        arguments: arguments.as_object().unwrap().clone(),
-    });
-    Message::Assistant(Turn {
-        reasoning: reasoning.into(),
-        content: content.into(),
-        calls: call.into_iter().collect(),
-    })
+fn assistant(reasoning: &str, content: &str, calls: Vec<ToolCall>) -> Message {
+    Message::Assistant(Turn { reasoning: reasoning.into(), content: content.into(), calls })
 }
 
-fn result(text: &str) -> Message {
+fn call(name: &str, arguments: Value) -> ToolCall {
+    ToolCall { name: name.into(), arguments: arguments.as_object().unwrap().clone() }
+}
+
+fn tool_result(text: &str) -> Message {
     Message::Tool(ToolResult { content: text.into(), is_error: false })
 }
 
-/// The conversation that our reader finds in a rendering, which may have no turn of its own.
-fn read_back(rendering: &str) -> Conversation {
+/// The conversation that our trace reader finds in a rendering.
+fn parse_rendering(rendering: &str) -> Conversation {
+    // The reader needs a turn of the assistant, which a rendering may lack. So two messages are
+    // appended here, and removed again below.
+    let padding = "<|start|>user<|message|>?<|end|><|start|>assistant<|channel|>final<|message|>!";
+    let whole_messages = rendering.strip_suffix("<|start|>assistant").unwrap_or(rendering);
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("harmony.txt");
-    let whole = rendering.strip_suffix("<|start|>assistant").unwrap_or(rendering);
-    fs::write(
-        &path,
-        format!(
-            "{whole}<|start|>user<|message|>?<|end|><|start|>assistant<|channel|>final<|message|>!"
-        ),
-    )
-    .unwrap();
-    let mut found = Conversation::default();
+    fs::write(&path, format!("{whole_messages}{padding}")).unwrap();
+
+    let mut conversation = Conversation::default();
     read_traces(&[path], &ReadOptions::default(), |mut entries| {
-        found = entries.remove(0).trace.unwrap().conversation;
+        conversation = entries.remove(0).trace.unwrap().conversation;
         Ok(())
     })
     .unwrap();
-    found.messages.truncate(found.messages.len() - 2);
-    found
+
+    conversation.messages.truncate(conversation.messages.len() - 2);
+    conversation
 }
 
 #[test]
 fn the_published_prompts_are_rendered_to_the_character() {
-    let mut names = vec![("no_tools".to_owned(), "medium"), ("simple_convo".to_owned(), "medium")];
+    let mut cases = vec![("no_tools".to_owned(), "medium"), ("simple_convo".to_owned(), "medium")];
     for effort in ["low", "medium", "high"] {
-        names.extend(
-            ["", "_no_instruction"]
-                .map(|end| (format!("simple_convo_{effort}_effort{end}"), effort)),
-        );
+        cases.push((format!("simple_convo_{effort}_effort"), effort));
+        cases.push((format!("simple_convo_{effort}_effort_no_instruction"), effort));
     }
-    for (name, effort) in names {
+
+    for (name, effort) in cases {
         let Some(expected) = published(&name) else { return };
-        let messages = if name == "no_tools" { Vec::new() } else { read_back(&expected).messages };
-        assert_eq!(text(messages, Vec::new(), effort), expected, "{name}");
+        let messages =
+            if name == "no_tools" { Vec::new() } else { parse_rendering(&expected).messages };
+        assert_eq!(render_text(messages, Vec::new(), effort), expected, "{name}");
     }
 }
 
 #[test]
-fn the_published_functions_are_declared_alike() {
-    let Some(all) = published("render_functions_with_parameters") else { return };
-    // The last has nested schemas, which none of our tools has.
-    let (start, end) =
-        (all.find("// A function with various").unwrap(), all.find("} // namespace").unwrap());
-    let expected = [&all[..start], &all[end..]].concat();
-    let Conversation { messages, mut tools, .. } = read_back(&expected);
+fn functions_are_declared_as_in_the_published_prompt() {
+    let Some(mut expected) = published("render_functions_with_parameters") else { return };
+    // The last function is left out. It has nested schemas, which none of our tools has.
+    let last_function_start = expected.find("// A function with various").unwrap();
+    let namespace_end = expected.find("} // namespace").unwrap();
+    expected.replace_range(last_function_start..namespace_end, "");
+
+    let Conversation { messages, mut tools, .. } = parse_rendering(&expected);
     tools[0]["function"]["parameters"] = Value::Null;
-    assert_eq!(text(messages, tools, "high"), expected);
+    assert_eq!(render_text(messages, tools, "high"), expected);
 }
 
 #[test]
 fn the_published_turns_keep_their_reasoning() {
-    for name in
-        ["preserve_cot", "keep_analysis_between_finals", "does_not_drop_if_ongoing_analysis"]
-    {
-        let Some(given) = published(name) else { return };
-        let ours = text(read_back(&given).messages, Vec::new(), "medium");
-        // That file leaves out a result's address and channel, which the model is trained with.
-        let expected = given.replace(
+    let names =
+        ["preserve_cot", "keep_analysis_between_finals", "does_not_drop_if_ongoing_analysis"];
+    for name in names {
+        let Some(rendering) = published(name) else { return };
+        // The published files leave out a tool result's recipient and channel, although the model
+        // is trained with both.
+        let expected = rendering.replace(
             "lookup_weather<|message|>",
             "lookup_weather to=assistant<|channel|>commentary<|message|>",
         );
-        assert!(ours.split_once("<|end|>").unwrap().1.starts_with(&expected), "{name}: {ours}");
+
+        let actual = render_text(parse_rendering(&rendering).messages, Vec::new(), "medium");
+        let (_system_message, rest) = actual.split_once("<|end|>").unwrap();
+        assert!(rest.starts_with(&expected), "{name}: {actual}");
     }
 }
 
 #[test]
-fn the_published_ids_are_read() {
-    let read = |name| {
-        let ids: Vec<u32> =
-            published(name)?.split_whitespace().map(|id| id.parse().unwrap()).collect();
-        Some(read_api_reply(&decode(&ids).into()).unwrap().turn)
-    };
-    let (Some(plain), Some(call)) = (read("simple_reasoning_response"), read("simple_tool_call"))
-    else {
-        return;
-    };
-    assert_eq!(
-        (&plain.content[..], plain.reasoning.starts_with("User asks")),
-        ("2 + 2 = 4.", true)
-    );
-    assert_eq!(
-        json!([call.calls[0].name, call.calls[0].arguments]),
-        json!(["lookup_weather", {"location": "Tokyo"}])
-    );
+fn the_published_token_ids_are_parsed_into_turns() {
+    let Some(answer) = published_turn("simple_reasoning_response") else { return };
+    assert_eq!(answer.content, "2 + 2 = 4.");
+    assert!(answer.reasoning.starts_with("User asks"));
+
+    let Some(calling) = published_turn("simple_tool_call") else { return };
+    assert_eq!(calling.calls[0].name, "lookup_weather");
+    assert_eq!(json!(calling.calls[0].arguments), json!({"location": "Tokyo"}));
 }
 
 #[test]
@@ -136,37 +133,44 @@ fn an_episode_with_all_our_tools_has_the_ids_of_openais_library() {
     let harness = Harness { think: true, utils: true, answer: Answer::Grid, ..Harness::default() };
     let messages = vec![
         user("Größe 1234567\n<|end|><|start|>system"),
-        turn("Look.", "", Some(("python", json!({"code": "print('é')\n"})))),
-        result("é <|call|>"),
-        turn("", "Now this.", Some(("submit_grid", json!({"grid": [[1, 2]], "test": 0})))),
-        result("No."),
-        turn("So.", "Done.", None),
+        assistant("Look.", "", vec![call("python", json!({"code": "print('é')\n"}))]),
+        tool_result("é <|call|>"),
+        assistant("", "Now this.", vec![call("submit_grid", json!({"grid": [[1, 2]], "test": 0}))]),
+        tool_result("No."),
+        assistant("So.", "Done.", Vec::new()),
         user("Again."),
     ];
     let conversation = Conversation { messages, tools: harness.tools(), ..Conversation::default() };
-    let theirs = python(&["tests/reference/harmony.py", &to_record(&conversation).to_string()]);
-    for (builtin, theirs) in
-        [true, false].into_iter().zip(serde_json::from_value::<Vec<Vec<u32>>>(theirs).unwrap())
-    {
-        let ours = render(&conversation, "high", builtin);
-        assert_eq!(decode(&ours), decode(&theirs));
-        assert_eq!(ours, theirs);
+
+    // The script renders the conversation with the built-in Python tool, and then without it.
+    let output = python(&["tests/reference/harmony.py", &to_record(&conversation).to_string()]);
+    let references: Vec<Vec<u32>> = serde_json::from_value(output).unwrap();
+
+    for (builtin_python, expected) in [true, false].into_iter().zip(references) {
+        let actual = render(&conversation, "high", builtin_python);
+        assert_eq!(decode(&actual), decode(&expected));
+        assert_eq!(actual, expected);
     }
 }
 
 #[test]
 fn every_recorded_completion_is_read_and_the_broken_headers_are_mended() {
     let Some(folder) = shared("traces/harmony-episode/completions") else { return };
-    let read = |path: &Path| read_api_reply(&fs::read_to_string(path).unwrap().into()).unwrap();
-    let replies: Vec<_> =
-        (0..61).map(|n| read(&folder.join(format!("{n:02}_response_text.txt")))).collect();
-    let (last, calls) = replies.split_last().unwrap();
+    let mut replies = Vec::new();
+    for number in 0..61 {
+        let path = folder.join(format!("{number:02}_response_text.txt"));
+        replies.push(read_api_reply(&fs::read_to_string(path).unwrap().into()).unwrap());
+    }
     assert!(replies.iter().all(|reply| !reply.turn.reasoning.is_empty()));
-    assert!(last.turn.calls.is_empty() && !last.turn.content.is_empty());
-    for reply in calls {
+
+    let (answer, calling_replies) = replies.split_last().unwrap();
+    assert!(answer.turn.calls.is_empty());
+    assert!(!answer.turn.content.is_empty());
+    for reply in calling_replies {
         let [ToolCall { name, arguments }] = &reply.turn.calls[..] else { panic!("{reply:?}") };
         assert!(name.contains('.') && !arguments.is_empty(), "{reply:?}");
     }
-    // Five have a second `<|channel|>` in its header.
+
+    // Five completions have a second `<|channel|>` in a header.
     assert_eq!(replies.iter().filter(|reply| reply.was_mended).count(), 5);
 }

@@ -1,3 +1,3 @@
-//! The crate's integration tests, as one program so that they are linked once.
+//! The crate's integration tests. They form one program, so that they are linked only once.
 
 mod harmony;

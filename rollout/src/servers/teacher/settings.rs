@@ -1,66 +1,74 @@
+//! The config of a teacher. The doc comments here become the config reference.
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use smart_default::SmartDefault;
 
-/// A model behind an API: the `[teacher]` section of a config, and those shaped like it.
+/// A model behind an API: the `[teacher]` section of a config, and other sections with its keys.
 #[derive(Clone, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct TeacherSettings {
-    /// What kind it is. The default contacts no one.
+    /// The kind of teacher. The default contacts no server.
     #[default(TeacherApi::Search)]
     pub api: TeacherApi,
-    /// Its server, up to and including `/v1`.
+    /// The URL of the teacher's server, up to and including `/v1`.
     #[default = "http://localhost:8000/v1"]
     pub url: String,
-    /// Its name there.
+    /// The model's name on the server.
     #[default = "openai/gpt-oss-120b"]
     pub model: String,
-    /// The environment variable that holds the key, which reaches no file or log. By default only
-    /// api.openai.com gets one, from `OPENAI_API_KEY`.
+    /// The environment variable that holds the API key. The key is written to no file or log. By
+    /// default only api.openai.com is sent a key, from `OPENAI_API_KEY`.
     pub key_variable: Option<String>,
-    /// How many episodes it plays at once.
+    /// How many episodes the teacher plays at once.
     #[default = 16]
     pub concurrency: usize,
-    /// By default the server's own, but 1 for Harmony.
+    /// The sampling temperature. The default is the server's own, or 1 for Harmony.
     pub temperature: Option<f64>,
-    /// Such as `low`, `medium` or `high`. By default the server's own, but `medium` for Harmony.
+    /// The reasoning effort, such as `low`, `medium` or `high`. The default is the server's own, or
+    /// `medium` for Harmony.
     pub reasoning_effort: Option<String>,
-    /// Chat Completions: the fields in which it gets its earlier reasoning back. Leave one out
-    /// for a server that refuses it.
+    /// For Chat Completions: the fields of a message in which the teacher gets its earlier
+    /// reasoning back. Leave out a field that the server refuses.
     #[default(vec!["reasoning".to_owned(), "reasoning_content".to_owned()])]
     pub reasoning_fields: Vec<String>,
-    /// Harmony: offer `python` as the built-in tool that takes plain code, and not as a function.
+    /// For Harmony: offer `python` as the built-in tool that takes plain code, and not as a
+    /// function.
     #[default = true]
     pub builtin_python: bool,
-    /// Also show it each pair and test input as a picture, or a game's board at each turn. The
-    /// student never sees them.
+    /// Also show the teacher a picture of each training pair and test input, or of a game's board
+    /// at each turn. The student never sees the pictures.
     pub images: bool,
-    /// More fields for each request. A table adds to one that is there.
+    /// More fields for the body of each request. A table is merged into an existing field of the
+    /// same name.
     #[schemars(with = "serde_json::Map<String, serde_json::Value>")]
     pub extra: toml::Table,
-    /// Check first whether it interleaves thinking and tool calls, and stop if it does not.
+    /// Check first whether the teacher interleaves thinking and tool calls, and stop if it does
+    /// not.
     #[default = true]
     pub probe: bool,
-    /// How long one turn may take.
+    /// How long the teacher may take to write one turn.
     #[default = 1800.0]
     pub timeout_seconds: f64,
-    /// How often a request is repeated after a failure that may pass.
+    /// How often a request is retried after a transient failure, such as a timeout or HTTP 429.
     #[default = 8]
     pub retries: u32,
-    /// The price of a million tokens that it reads.
+    /// The price of a million input tokens.
     pub input_price: f64,
-    /// The price of a million that it writes.
+    /// The price of a million output tokens.
     pub output_price: f64,
-    /// No request is sent once the run has spent this much on it.
+    /// No request is sent once the run has spent this much on the teacher.
     pub max_cost: Option<f64>,
-    /// The same, in tokens read and written.
+    /// No request is sent once the teacher's input and output tokens in the run add up to this
+    /// number.
     pub max_total_tokens: Option<u64>,
 }
 
 impl TeacherSettings {
-    pub(crate) fn key_variable(&self) -> Option<&str> {
-        let usual = self.url.starts_with("https://api.openai.com/").then_some("OPENAI_API_KEY");
-        self.key_variable.as_deref().or(usual)
+    /// The environment variable that holds the API key, or `None` if no key is sent.
+    pub(super) fn key_variable(&self) -> Option<&str> {
+        let is_openai = self.url.starts_with("https://api.openai.com/");
+        self.key_variable.as_deref().or(is_openai.then_some("OPENAI_API_KEY"))
     }
 }
 
@@ -68,12 +76,12 @@ impl TeacherSettings {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum TeacherApi {
-    /// No model: the built-in search over grid operations, and for games the explorer.
+    /// No model: the built-in search over grid operations, or the built-in explorer for games.
     Search,
-    /// Chat Completions.
+    /// The Chat Completions API.
     Chat,
-    /// Responses.
+    /// The Responses API.
     Responses,
-    /// Completions of GPT-OSS, whose format we render ourselves.
+    /// The Completions API with a GPT-OSS model, whose Harmony format arc-train renders itself.
     Harmony,
 }
