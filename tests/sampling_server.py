@@ -1,10 +1,15 @@
-"""Stands in for vLLM and SGLang where a test needs a fault: transformers and peft behind their
-routes. As a program, it takes the command line that `rl` starts a server with."""
+"""A stand-in for vLLM and SGLang, with transformers and peft behind the routes of both.
+
+A test injects faults by overriding `route`. Run as a program, this file takes the command line with
+which `rl` starts a server, and records each start in starts.jsonl.
+"""
 
 import json
 import os
 import sys
 import threading
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -12,80 +17,133 @@ from http_server import JsonServer
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
+RECORDED_VARIABLES = ("PATH", "PYTORCH_ALLOC_CONF", "SGLANG_ADMIN_API_KEY")
+
 
 class SamplingServer(JsonServer):
-    # One for all servers. transformers patches its classes while it loads, and two loads at once
-    # can leave every later model of this process without tied weights.
+    """Serves the model in the folder `model`.
+
+    `card` overrides what the server reports about that model. With `ignores_adapters`, the server
+    accepts adapters but samples from the base model.
+    """
+
+    # All servers share this lock. transformers patches its classes while it loads a model, and two
+    # loads at once can leave every later model of this process without tied weights.
     lock = threading.Lock()
 
     def __init__(self, model, port=0, card=None, ignores_adapters=False):
         super().__init__(port)
-        self.base, self.ignores_adapters = model, ignores_adapters
+        self.model_folder = model
+        self.ignores_adapters = ignores_adapters
         self.card = {"id": "base", "root": str(model), "max_model_len": 4096, **(card or {})}
+        # A merged model for each loaded adapter, by the adapter's name.
         self.models = {}
+
+    @cached_property
+    def base_model(self):
+        return AutoModelForCausalLM.from_pretrained(self.model_folder)
 
     def answer(self, path, body):
         with self.lock:
             return self.route(path.removeprefix("/v1"), body)
 
     def route(self, path, body):
+        """The status and body of the response. `path` has no `/v1` in front."""
         if path == "/models":
-            return 200, {"data": [self.card, *({"id": n, "parent": "base"} for n in self.models)]}
+            adapters = [{"id": name, "parent": "base"} for name in self.models]
+            return 200, {"data": [self.card, *adapters]}
         if path == "/server_info":
             return 200, {"quantization": None}
         if path == "/load_lora_adapter":
-            model = AutoModelForCausalLM.from_pretrained(self.base)
-            if not self.ignores_adapters:
-                model = PeftModel.from_pretrained(model, body["lora_path"]).merge_and_unload()
-            self.models[body["lora_name"]] = model
+            self.models[body["lora_name"]] = self.model_with_adapter(body["lora_path"])
             return 200, "Success"
         if path == "/unload_lora_adapter":
             self.models.pop(body["lora_name"], None)
             return 200, "Success"
-        name = body.get("model") or body.get("lora_path")
-        model = self.models.get(name) if name else AutoModelForCausalLM.from_pretrained(self.base)
+
+        adapter_name = body.get("model") or body.get("lora_path")
+        model = self.models.get(adapter_name) if adapter_name else self.base_model
         if model is None:
             return 404, {"error": {"message": "no such adapter"}}
         if path == "/generate":
-            settings = body["sampling_params"]
-            ids, logprobs, reason = sample(
-                model, body["input_ids"], settings, "max_new_tokens", "sampling_seed"
-            )
-            triples = [[logprob, id, None] for logprob, id in zip(logprobs, ids, strict=True)]
-            return 200, {
-                "meta_info": {"output_token_logprobs": triples, "finish_reason": {"type": reason}}
-            }
-        ids, logprobs, reason = sample(model, body["prompt"], body, "max_tokens", "seed")
-        choice = {"token_ids": ids, "logprobs": {"token_logprobs": logprobs}}
-        return 200, {"choices": [{**choice, "finish_reason": reason}]}
+            return 200, sglang_response(model, body)
+        return 200, vllm_response(model, body)
+
+    def model_with_adapter(self, adapter_folder):
+        if self.ignores_adapters:
+            return self.base_model
+        # Merging changes the weights in place, so each adapter needs a model of its own.
+        model = AutoModelForCausalLM.from_pretrained(self.model_folder)
+        return PeftModel.from_pretrained(model, adapter_folder).merge_and_unload()
+
+
+def sglang_response(model, request):
+    settings = request["sampling_params"]
+    turn = sample(
+        model, request["input_ids"], settings, settings["max_new_tokens"], settings["sampling_seed"]
+    )
+    rows = [[logprob, token, None] for logprob, token in zip(turn.logprobs, turn.ids, strict=True)]
+    finish_reason = {"type": turn.finish_reason}
+    return {"meta_info": {"output_token_logprobs": rows, "finish_reason": finish_reason}}
+
+
+def vllm_response(model, request):
+    turn = sample(model, request["prompt"], request, request["max_tokens"], request["seed"])
+    choice = {
+        "token_ids": turn.ids,
+        "logprobs": {"token_logprobs": turn.logprobs},
+        "finish_reason": turn.finish_reason,
+    }
+    return {"choices": [choice]}
+
+
+@dataclass
+class SampledTurn:
+    ids: list
+    logprobs: list
+    finish_reason: str
 
 
 @torch.inference_mode()
-def sample(model, new, settings, limit_key, seed_key):
-    random = torch.Generator().manual_seed(settings[seed_key] or 0)
-    ids, logprobs, cache = [], [], None
-    while len(ids) < settings[limit_key]:
-        output = model(torch.tensor([new]), cache=cache)
-        every, cache = output.logits[0, -1].log_softmax(-1), output.past_key_values
-        drawn = torch.multinomial(every.exp(), 1, generator=random)
-        new = [int(drawn if settings["temperature"] else every.argmax())]
-        ids += new
-        logprobs.append(every[new[0]].item())
-        if new[0] in settings["stop_token_ids"]:
-            return ids, logprobs, "stop"
-    return ids, logprobs, "length"
+def sample(model, prompt_ids, settings, max_tokens, seed):
+    """Samples greedily if the temperature in `settings` is 0, and otherwise at temperature 1."""
+    generator = torch.Generator().manual_seed(seed or 0)
+    ids = []
+    logprobs = []
+    kv_cache = None
+    input_ids = prompt_ids
+
+    while len(ids) < max_tokens:
+        output = model(torch.tensor([input_ids]), cache=kv_cache)
+        kv_cache = output.past_key_values
+        next_logprobs = output.logits[0, -1].log_softmax(-1)  # [vocabulary]
+        drawn = torch.multinomial(next_logprobs.exp(), 1, generator=generator)  # [1]
+        token = int(drawn if settings["temperature"] else next_logprobs.argmax())
+
+        ids.append(token)
+        logprobs.append(next_logprobs[token].item())
+        if token in settings["stop_token_ids"]:
+            return SampledTurn(ids, logprobs, "stop")
+        input_ids = [token]
+
+    return SampledTurn(ids, logprobs, "length")
+
+
+def main():
+    model, *flags = sys.argv[1:]
+    start = {
+        "pid": os.getpid(),
+        "flags": flags,
+        "allows_lora_updates": os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING"),
+        "env": {name: os.environ.get(name) for name in RECORDED_VARIABLES},
+    }
+    with Path("starts.jsonl").open("a") as log:
+        print(json.dumps(start), file=log)
+
+    port = int(flags[flags.index("--port") + 1])
+    with SamplingServer(model, port):
+        threading.Event().wait()
 
 
 if __name__ == "__main__":
-    loads = os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING")
-    env = {
-        name: os.environ.get(name)
-        for name in ("PATH", "PYTORCH_ALLOC_CONF", "SGLANG_ADMIN_API_KEY")
-    }
-    with Path("starts.jsonl").open("a") as log:
-        print(
-            json.dumps({"pid": os.getpid(), "flags": sys.argv[2:], "loads": loads, "env": env}),
-            file=log,
-        )
-    with SamplingServer(sys.argv[1], int(sys.argv[sys.argv.index("--port") + 1])):
-        threading.Event().wait()
+    main()

@@ -1,4 +1,7 @@
-"""A teacher that calls the tool twice and then answers, behind each of the three APIs."""
+"""A stand-in teacher that calls the Python tool twice and then answers, and a run that uses it.
+
+The teacher speaks all three APIs: Chat Completions, Responses, and Completions with Harmony.
+"""
 
 import json
 
@@ -6,93 +9,130 @@ from conftest import options
 from http_server import JsonServer
 from records import FLIP, KEEP, flip_task, read_lines, write_lines
 
+# The id of Harmony's `<|call|>` token.
 HARMONY_CALL = 200_012
-USAGE = {"prompt_tokens": 1000, "completion_tokens": 100}
+# The code of the teacher's first and second tool call.
+CELLS = ["x = 6", "x * 7"]
+INPUT_TOKENS = 1000
+OUTPUT_TOKENS = 100
 
 
 class ScriptedTeacher(JsonServer):
-    """It is wrong about tasks whose first grid holds a 9. `fault` may answer in its place."""
+    """Solves every flip task, except for a task whose first grid holds a 9.
+
+    `field` is the field of a chat message that carries reasoning. With `None`, the teacher ignores
+    the earlier reasoning that it is sent.
+
+    `fault` is called with each request's number, from 1, and its body. If `fault` returns a
+    response, that response is sent in place of the teacher's.
+    """
 
     def __init__(self, field="reasoning", fault=None):
         super().__init__()
-        self.field, self.fault = field, fault
+        self.field = field
+        self.fault = fault
+        # The bodies of the requests that the teacher has answered itself, as JSON text.
         self.paid = []
 
     def answer(self, path, body):
         if body is None:
+            # The client asks for the list of models to see whether the server is up.
             return 200, {"data": []}
-        if self.fault and (answer := self.fault(len(self.requests), body)):
-            return answer
+        if self.fault and (response := self.fault(len(self.requests), body)):
+            return response
+
         self.paid.append(json.dumps(body))
-        api = {"/v1/chat/completions": self.chat, "/v1/responses": self.responses}
-        return 200, api.get(path, self.harmony)(body)
+        if path == "/v1/chat/completions":
+            return 200, self.chat(body)
+        if path == "/v1/responses":
+            return 200, self.responses(body)
+        return 200, self.harmony(body)
 
     def say(self, prompt, thoughts):
-        """Its thought, code and answer. Each thought counts the earlier ones that it got back."""
-        thought = f"I recall {sum(bool(each) for each in thoughts)} thoughts."
-        if len(thoughts) < 2:
-            return thought, ["x = 6", "x * 7"][len(thoughts)], ""
-        return thought, None, KEEP if "1x2\n9" in prompt else FLIP
+        """The next turn's thought, code and answer.
+
+        `thoughts` holds the reasoning that came back with each earlier turn. The new thought says
+        how many of these are not empty.
+        """
+        recalled = sum(bool(thought) for thought in thoughts)
+        thought = f"I recall {recalled} thoughts."
+        if len(thoughts) < len(CELLS):
+            return thought, CELLS[len(thoughts)], ""
+
+        answer = KEEP if "1x2\n9" in prompt else FLIP
+        return thought, None, answer
 
     def chat(self, body):
-        turns = [each for each in body["messages"] if each["role"] == "assistant"]
+        messages = body["messages"]
+        turns = [message for message in messages if message["role"] == "assistant"]
+        call_ids = [call["id"] for turn in turns for call in turn.get("tool_calls", [])]
+        result_ids = [message["tool_call_id"] for message in messages if message["role"] == "tool"]
+        assert result_ids == call_ids
+
+        content = messages[0]["content"]
+        prompt = content if isinstance(content, str) else content[0]["text"]
         thoughts = [turn.get(self.field) for turn in turns]
-        results = [each["tool_call_id"] for each in body["messages"] if each["role"] == "tool"]
-        assert results == [call["id"] for turn in turns for call in turn.get("tool_calls", [])]
-        prompt = body["messages"][0]["content"]
-        thought, code, answer = self.say(
-            prompt if isinstance(prompt, str) else prompt[0]["text"], thoughts
-        )
-        message = {
-            "role": "assistant",
-            self.field or "reasoning": thought,
-            "content": answer or None,
-        }
+        thought, code, answer = self.say(prompt, thoughts)
+
+        reply = {"role": "assistant", self.field or "reasoning": thought, "content": answer or None}
         if code:
             function = {"name": "python", "arguments": json.dumps({"code": code})}
-            message["tool_calls"] = [
-                {"id": f"own-{len(turns)}", "type": "function", "function": function}
-            ]
-        usage = {
-            **USAGE,
-            "prompt_tokens": 1000 + 10 * (len(" ".join(filter(None, thoughts))) // 100),
-        }
-        return {"choices": [{"message": message, "finish_reason": "stop"}], "usage": usage}
+            call = {"id": f"own-{len(turns)}", "type": "function", "function": function}
+            reply["tool_calls"] = [call]
+
+        # Long reasoning raises the count, as the probe requires. The usual short thoughts do not.
+        reasoning_length = len(" ".join(filter(None, thoughts)))
+        input_tokens = INPUT_TOKENS + 10 * (reasoning_length // 100)
+        usage = {"prompt_tokens": input_tokens, "completion_tokens": OUTPUT_TOKENS}
+        return {"choices": [{"message": reply, "finish_reason": "stop"}], "usage": usage}
 
     def responses(self, body):
-        items = body["input"]
-        reasoning = [item for item in items if item.get("type") == "reasoning"]
+        def items_of_type(item_type):
+            return [item for item in body["input"] if item.get("type") == item_type]
+
+        call_ids = [item["call_id"] for item in items_of_type("function_call")]
+        result_ids = [item["call_id"] for item in items_of_type("function_call_output")]
+        assert result_ids == call_ids
+        assert body["tools"][0]["name"] == "python"
+
+        prompt = body["input"][0]["content"][0]["text"]
+        reasoning = items_of_type("reasoning")
         thoughts = [item.get("encrypted_content") for item in reasoning]
-        calls, results = (
-            [item["call_id"] for item in items if item.get("type") == kind]
-            for kind in ("function_call", "function_call_output")
-        )
-        assert calls == results and body["tools"][0]["name"] == "python"
-        thought, code, answer = self.say(items[0]["content"][0]["text"], thoughts)
+        thought, code, answer = self.say(prompt, thoughts)
+
         summary = [{"type": "summary_text", "text": thought}]
         output = [{"type": "reasoning", "summary": summary, "encrypted_content": "sealed"}]
         if code:
-            call = {"type": "function_call", "call_id": f"own-{len(calls)}", "name": "python"}
+            call = {"type": "function_call", "call_id": f"own-{len(call_ids)}", "name": "python"}
             output.append({**call, "arguments": json.dumps({"code": code})})
         else:
             content = [{"type": "output_text", "text": answer}]
             output.append({"type": "message", "role": "assistant", "content": content})
-        usage = {"input_tokens": 1000 + len(json.dumps(reasoning)) // 6, "output_tokens": 100}
+
+        input_tokens = INPUT_TOKENS + len(json.dumps(reasoning)) // 6
+        usage = {"input_tokens": input_tokens, "output_tokens": OUTPUT_TOKENS}
         return {"status": "completed", "output": output, "usage": usage}
 
     def harmony(self, body):
-        """As real completions do, it leaves out the stop token. Its second header is broken."""
-        calls = body["prompt"].count(HARMONY_CALL)
-        thought, code, answer = self.say("", [True] * calls)
-        headers = [
+        """The text lacks the stop token, as a real completion does.
+
+        The teacher cannot decode the prompt's ids, and so gives the flip as its answer to any task.
+        """
+        earlier_calls = body["prompt"].count(HARMONY_CALL)
+        thought, code, answer = self.say("", [True] * earlier_calls)
+
+        # The second call's header is broken on purpose.
+        call_headers = [
             " to=python<|channel|>analysis code",
             "<|channel|>python<|channel|>analysis code",
         ]
-        last = (
-            f"{headers[calls]}<|message|>{code}" if code else f"<|channel|>final<|message|>{answer}"
-        )
-        text = f"<|channel|>analysis<|message|>{thought}<|end|><|start|>assistant{last}"
-        usage = {**USAGE, "prompt_tokens": len(body["prompt"])}
+        if code:
+            ending = f"{call_headers[earlier_calls]}<|message|>{code}"
+        else:
+            ending = f"<|channel|>final<|message|>{answer}"
+
+        text = f"<|channel|>analysis<|message|>{thought}<|end|><|start|>assistant{ending}"
+        usage = {"prompt_tokens": len(body["prompt"]), "completion_tokens": OUTPUT_TOKENS}
         return {"choices": [{"text": text, "finish_reason": "stop"}], "usage": usage}
 
 
@@ -106,13 +146,14 @@ eval = {{ tasks = "tasks.jsonl", overlaps = "allow", samples = 1 }}
 
 
 def set_up(folder, model):
-    """Six tasks, of which the scripted teacher solves five."""
+    """Writes a config and six tasks, of which the scripted teacher solves all but `t9`."""
     (folder / "run.toml").write_text(CONFIG.format(model=model))
-    tasks = [{"id": f"t{a}", **flip_task(a, 8)} for a in (1, 2, 3, 4, 5, 9)]
+    tasks = [{"id": f"t{colour}", **flip_task(colour, 8)} for colour in (1, 2, 3, 4, 5, 9)]
     write_lines(folder / "tasks.jsonl", tasks)
 
 
 def command(server, name="distill", **settings):
+    """The arguments of a command with `server` as its teacher. `settings` go into `[teacher]`."""
     return [name, "run.toml", *options(teacher={"url": f"{server.url}/v1", **settings})]
 
 

@@ -1,7 +1,7 @@
-"""A real vLLM as the sampler and as a teacher, and RL against its recorded answers.
+"""A real vLLM as the sampler and as a teacher, and RL against a recording of vLLM's responses.
 
-The real one runs if ARC_TRAIN_VLLM holds a command that starts it, up to the model's name, as in
-"vllm serve". ARC_TRAIN_RECORD=1 then also renews the recording.
+The tests that need a real vLLM run only if ARC_TRAIN_VLLM holds the command that starts it, up to
+the model's name, as in "vllm serve". With ARC_TRAIN_RECORD=1 they also renew the recording.
 """
 
 import json
@@ -14,6 +14,7 @@ import socket
 import urllib.error
 import urllib.request
 from pathlib import Path
+from typing import NamedTuple
 
 import any_model
 import psutil
@@ -21,7 +22,7 @@ import pytest
 import tiny_models
 import torch
 from coin_flip import set_up
-from conftest import options, wait_for
+from conftest import Command, options, wait_for
 from http_server import JsonServer
 from peft import PeftModel
 from records import read_lines, write_lines
@@ -29,43 +30,87 @@ from records import read_lines, write_lines
 RECORDING = Path(__file__).with_name("recordings") / "vllm.jsonl"
 VLLM = shlex.split(os.environ.get("ARC_TRAIN_VLLM", ""))
 needs_vllm = pytest.mark.skipif(not VLLM, reason="ARC_TRAIN_VLLM names no vLLM")
-# vLLM has LoRA only in 16 bits, and its CPU build fails on many seeded requests.
-SERVER = options(
+
+# vLLM supports LoRA only in 16 bits, and its CPU build fails on many seeded requests.
+WITH_VLLM = options(
     model={"dtype": "bf16"},
     servers={"api": "vllm", "command": VLLM, "flags": "--enforce-eager", "seeds": False},
 )
-ONE_STEP = options(rl={"steps": 1, "groups": 1}, servers={"api": "vllm", "seeds": False})
+# The fields of a request that hold the adapter's name or folder, which no two runs share.
+ADAPTER_FIELDS = ("model", "lora_name", "lora_path")
 
 
-def ask(url, body=None):
+class Response(NamedTuple):
+    status: int
+    text: str
+
+
+def send(url, body):
+    """POSTs `body` as JSON, or GETs `url` if `body` is None. No proxy is used."""
     data = body and json.dumps(body).encode()
     request = urllib.request.Request(url, data, {"content-type": "application/json"})
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
-        response = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request)
+        response = opener.open(request)
     except urllib.error.HTTPError as error:
         response = error
-    return response.status, response.read().decode()
+    return Response(response.status, response.read().decode())
 
 
-def general(body):
-    """A request without the adapter's name and folder, which no two runs share."""
-    return {k: v for k, v in (body or {}).items() if k not in ("model", "lora_name", "lora_path")}
+def without_adapter_fields(body):
+    return {key: value for key, value in (body or {}).items() if key not in ADAPTER_FIELDS}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def serve_command():
+    return ["serve", "run.toml", "--port", free_port(), *WITH_VLLM]
+
+
+def served_url(job):
+    """Waits until `serve` prints the URL of its server."""
+    return job.stdout.readline().strip()
+
+
+def terminate(job):
+    """Returns the exit status."""
+    job.send_signal(signal.SIGTERM)
+    return job.wait()
+
+
+def run_recorded_step(arc, server):
+    """Runs the RL step of the recording. Its episodes play one at a time, in a fixed order."""
+    servers = {"api": "vllm", "seeds": False, "urls": server.url, "episodes_each": 1}
+    arc("rl", *options(rl={"steps": 1, "groups": 1}, servers=servers))
 
 
 class Recorder(JsonServer):
-    def __init__(self, target, private):
+    """A proxy that records its exchanges with `target_url`, leaving out the text `local_path`."""
+
+    def __init__(self, target_url, local_path):
         super().__init__()
-        self.target, self.private, self.exchanges = target, private, []
+        self.target_url = target_url
+        self.local_path = local_path
+        self.exchanges = []
 
     def answer(self, path, body):
-        status, text = ask(self.target + path, body)
-        kept = text.replace(self.private, "")
-        self.exchanges.append({"path": path, "body": general(body), "status": status, "text": kept})
-        return status, text
+        response = send(self.target_url + path, body)
+        self.exchanges.append(
+            {
+                "path": path,
+                "body": without_adapter_fields(body),
+                "status": response.status,
+                "text": response.text.replace(self.local_path, ""),
+            }
+        )
+        return response
 
 
 class Replay(JsonServer):
-    """Gives each recorded answer once, and only to the very request that it was given to."""
+    """Gives each recorded response once, and only to a request that equals the recorded request."""
 
     def __init__(self):
         super().__init__()
@@ -73,202 +118,235 @@ class Replay(JsonServer):
 
     def answer(self, path, body):
         for exchange in self.unused:
-            if (exchange["path"], exchange["body"]) == (path, general(body)):
+            if exchange["path"] == path and exchange["body"] == without_adapter_fields(body):
                 self.unused.remove(exchange)
-                name = "".join(each["lora_name"] for each in self.bodies("/load_lora_adapter"))
-                return exchange["status"], re.sub(r"step-1-\w{16}", name, exchange["text"])
+                return exchange["status"], self.with_current_adapter_name(exchange["text"])
         return 400, {"message": "this request was not recorded"}
+
+    def with_current_adapter_name(self, text):
+        # The run loads at most one adapter.
+        name = "".join(body["lora_name"] for body in self.bodies("/load_lora_adapter"))
+        return re.sub(r"step-1-\w{16}", name, text)
 
 
 def test_rl_trains_on_the_recorded_answers_of_vllm(after_sft):
     with Replay() as server:
-        after_sft("rl", *ONE_STEP, *options(servers={"urls": server.url, "episodes_each": 1}))
+        run_recorded_step(after_sft, server)
     assert server.unused == []
-    (line,) = read_lines(after_sft.folder / "run/rl/metrics.jsonl")
-    turns = [json.loads(e["text"]) for e in read_lines(RECORDING) if e["path"] == "/v1/completions"]
-    # The first is the probe.
-    assert line["sampled_tokens"] == sum(turn["usage"]["completion_tokens"] for turn in turns[1:])
-    assert 0 < line["reward"] < 1 and line["grad_norm"] > 0 and line["sampler_gap"] < 0.05
+
+    _probe, *turns = [
+        json.loads(exchange["text"])
+        for exchange in read_lines(RECORDING)
+        if exchange["path"] == "/v1/completions"
+    ]
+    (step,) = read_lines(after_sft.folder / "run/rl/metrics.jsonl")
+    assert step["sampled_tokens"] == sum(turn["usage"]["completion_tokens"] for turn in turns)
+    assert 0 < step["reward"] < 1
+    assert step["grad_norm"] > 0
+    assert step["sampler_gap"] < 0.05
 
 
 @needs_vllm
 def test_rl_starts_vllm_and_learns_through_a_restart_of_it(after_sft, tiny):
     arc = after_sft
-    # What a server would sample with, if it were left to itself.
+    # vLLM would sample with these settings if the requests did not override them.
     model = shutil.copytree(tiny, arc.folder / "model")
     (model / "generation_config.json").write_text('{"temperature": 0.6, "top_p": 0.3, "top_k": 1}')
-    with arc.background("rl", *SERVER, *options(model={"name": "model"})) as job:
+
+    with arc.background("rl", *WITH_VLLM, *options(model={"name": "model"})) as job:
         wait_for(lambda: arc.steps("rl") >= 2, job)
-        family = psutil.Process(job.pid).children()
-        (server,) = [child for child in family if "--enable-lora" in child.cmdline()]
+        children = psutil.Process(job.pid).children()
+        (server,) = [child for child in children if "--enable-lora" in child.cmdline()]
         server.kill()
+
         wait_for(lambda: arc.steps("rl") >= 7, job)
-        family = psutil.Process(job.pid).children(recursive=True)
-        text = job.communicate()[1]
-    assert job.returncode == 0 and "is back" in text, text
-    assert all(not each.is_running() or each.status() == "zombie" for each in family)
+        descendants = psutil.Process(job.pid).children(recursive=True)
+        _, stderr = job.communicate()
+
+    assert job.returncode == 0, stderr
+    assert "is back" in stderr
+    assert all(not process.is_running() or process.status() == "zombie" for process in descendants)
+
     metrics = read_lines(arc.folder / "run/rl/metrics.jsonl")
-    print(text, *metrics, sep="\n")
+    print(stderr, *metrics, sep="\n")
     assert all(line["failed_episodes"] == 0 and line["sampler_gap"] < 0.1 for line in metrics)
-    assert metrics[0]["mixed_groups"] > 0 and metrics[-1]["reward"] > 0.8
+    assert metrics[0]["mixed_groups"] > 0
+    assert metrics[-1]["reward"] > 0.8
 
 
 @needs_vllm
 def test_eval_starts_vllm_and_its_greedy_episodes_are_the_built_in_samplers(trained, tmp_path):
-    arc = type(trained)(shutil.copytree(trained.folder, tmp_path / "copy"))
+    arc = Command(shutil.copytree(trained.folder, tmp_path / "copy"))
     shutil.rmtree(arc.folder / "run/eval", ignore_errors=True)
-    greedy = [
-        "eval",
-        "run.toml",
-        "--checkpoint=rl",
-        *options(eval={"temperature": 0, "samples": 1, "logprobs": True}),
-    ]
-    arc(*greedy)
-    text = arc(*greedy, *SERVER, *options(eval={"sampler": "servers"})).stderr
-    assert all("tasks overlap" in line for line in text.splitlines() if "warning" in line)
-    lines = read_lines(arc.folder / "run/eval/rl/episodes.jsonl")
-    ours, theirs = (sorted(half, key=lambda e: e["input_ids"]) for half in (lines[:2], lines[2:]))
-    for own, other in zip(ours, theirs, strict=True):
-        assert own["input_ids"] == other["input_ids"] and len(own["trained_spans"]) == 2
-        assert own["sampler_logprobs"] == pytest.approx(other["sampler_logprobs"], abs=0.1)
+    evaluate = ["eval", "run.toml", "--checkpoint=rl"]
+    evaluate += options(eval={"temperature": 0, "samples": 1, "logprobs": True})
+
+    arc(*evaluate)
+    stderr = arc(*evaluate, *WITH_VLLM, *options(eval={"sampler": "servers"})).stderr
+    assert all("tasks overlap" in line for line in stderr.splitlines() if "warning" in line)
+
+    episodes = read_lines(arc.folder / "run/eval/rl/episodes.jsonl")
+    built_in_episodes = sorted(episodes[:2], key=lambda episode: episode["input_ids"])
+    vllm_episodes = sorted(episodes[2:], key=lambda episode: episode["input_ids"])
+    for built_in, vllm in zip(built_in_episodes, vllm_episodes, strict=True):
+        assert built_in["input_ids"] == vllm["input_ids"]
+        assert len(built_in["trained_spans"]) == 2
+        assert built_in["sampler_logprobs"] == pytest.approx(vllm["sampler_logprobs"], abs=0.1)
+
+
+def greedy_ids(url, model, **fields):
+    request = {"model": model, "temperature": 0, "max_tokens": 99, "return_token_ids": True}
+    response = send(url, request | fields)
+    assert response.status == 200, response.text
+    return json.loads(response.text)["choices"][0]["token_ids"]
 
 
 @needs_vllm
 def test_vllm_serves_a_merged_export_and_an_exported_adapter(after_sft):
     arc = after_sft
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     arc("export", "run.toml", "--out", "adapter")
     arc("export", "run.toml", "--out", "merged", "--merge")
-    prompt = read_lines(arc.folder / "traces.jsonl")[0]["messages"][:1]
-    first_turn = arc.json("mask", "traces.jsonl", "--model", "merged")[0]
 
-    def assert_plays(url, model, **extra):
-        status, text = ask(
-            url,
-            {"model": model, "temperature": 0, "max_tokens": 99, "return_token_ids": True, **extra},
-        )
-        assert status == 200, text
-        start = first_turn["trained"].index(1)
-        expected = first_turn["input_ids"][start : first_turn["trained"].index(0, start)]
-        assert json.loads(text)["choices"][0]["token_ids"] == expected
+    # Both exports should reproduce the first turn of a trace that they were trained on.
+    prompt_messages = read_lines(arc.folder / "traces.jsonl")[0]["messages"][:1]
+    masked = arc.json("mask", "traces.jsonl", "--model", "merged")[0]
+    turn_start = masked["trained"].index(1)
+    turn_end = masked["trained"].index(0, turn_start)
+    prompt_ids = masked["input_ids"][:turn_start]
+    expected_ids = masked["input_ids"][turn_start:turn_end]
+    stop_ids = masked["input_ids"][-2:-1]
 
-    serve = ["serve", "run.toml", "--port", port, *SERVER]
-    with arc.background(*serve, *options(model={"name": "merged"})) as job:
-        url = job.stdout.readline().strip()
-        assert_plays(f"{url}/v1/chat/completions", str(arc.folder / "merged"), messages=prompt)
-        job.send_signal(signal.SIGTERM)
-        assert job.wait() == 0
+    with arc.background(*serve_command(), *options(model={"name": "merged"})) as job:
+        url = served_url(job)
+        merged = str(arc.folder / "merged")
+        ids = greedy_ids(f"{url}/v1/chat/completions", merged, messages=prompt_messages)
+        assert ids == expected_ids
+        assert terminate(job) == 0
 
-    with arc.background(*serve) as job:
-        url = job.stdout.readline().strip()
-        ask(
-            f"{url}/v1/load_lora_adapter",
-            {"lora_name": "a", "lora_path": str(arc.folder / "adapter")},
-        )
-        ids = first_turn["input_ids"][: first_turn["trained"].index(1)]
-        stop = first_turn["input_ids"][-2:-1]
-        assert_plays(f"{url}/v1/completions", "a", prompt=ids, stop_token_ids=stop)
-        ask(f"{url}/v1/unload_lora_adapter", {"lora_name": "a"})
+    with arc.background(*serve_command()) as job:
+        url = served_url(job)
+        adapter = {"lora_name": "a", "lora_path": str(arc.folder / "adapter")}
+        send(f"{url}/v1/load_lora_adapter", adapter)
+        ids = greedy_ids(f"{url}/v1/completions", "a", prompt=prompt_ids, stop_token_ids=stop_ids)
+        assert ids == expected_ids
+        send(f"{url}/v1/unload_lora_adapter", {"lora_name": "a"})
+
+        # The running server also gives the recording that `Replay` uses.
         with Recorder(url, str(arc.folder.parent)) as recorder:
-            arc("rl", *ONE_STEP, *options(servers={"urls": recorder.url, "episodes_each": 1}))
-        job.send_signal(signal.SIGTERM)
-        job.wait()
+            run_recorded_step(arc, recorder)
+        terminate(job)
+
     if "ARC_TRAIN_RECORD" in os.environ:
         write_lines(RECORDING, recorder.exchanges)
 
 
 @needs_vllm
 def test_vllms_key_does_not_guard_every_route_to_sampling_and_adapters(after_sft, monkeypatch):
-    """That is why docs/clusters.md asks for a private network."""
+    """The unguarded routes are why docs/gpus.md asks for a private network."""
     monkeypatch.setenv("VLLM_API_KEY", "secret")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    with after_sft.background("serve", "run.toml", "--port", port, *SERVER) as job:
-        url, path = job.stdout.readline().strip(), str(after_sft.folder / "run/sft/adapter")
-        sample = {"prompt": [1, 2], "max_tokens": 1}
+    adapter = str(after_sft.folder / "run/sft/adapter")
+    sample = {"prompt": [1, 2], "max_tokens": 1}
+
+    with after_sft.background(*serve_command()) as job:
+        url = served_url(job)
         guarded = [
-            ask(f"{url}/v1/completions", sample),
-            ask(f"{url}/v1/load_lora_adapter", {"lora_name": "a", "lora_path": path}),
+            send(f"{url}/v1/completions", sample),
+            send(f"{url}/v1/load_lora_adapter", {"lora_name": "a", "lora_path": adapter}),
         ]
-        others = [
-            ask(f"{url}/invocations", sample),
-            ask(f"{url}/adapters", {"name": "a", "src": path}),
+        unguarded = [
+            send(f"{url}/invocations", sample),
+            send(f"{url}/adapters", {"name": "a", "src": adapter}),
         ]
-        job.send_signal(signal.SIGTERM)
-        job.wait()
-    assert [status for status, _ in guarded + others] == [401, 401, 200, 200], others
+        terminate(job)
+
+    assert [response.status for response in guarded] == [401, 401], guarded
+    assert [response.status for response in unguarded] == [200, 200], unguarded
+
+
+def export_coin_flip_teacher(arc, full_prompt):
+    """Trains the tiny model on the coin flip under the full prompt, and exports it to teacher/."""
+    # The search teacher's traces supply the full prompt and the tools of each task.
+    search = options(teacher={"api": "search"}, distill={"out": "found.jsonl"})
+    arc("distill", "run.toml", *full_prompt, *search)
+    found = sorted(read_lines(arc.folder / "found.jsonl"), key=lambda trace: trace["task_id"])
+
+    # The coin flip has two traces for each task.
+    traces = read_lines(arc.folder / "traces.jsonl")
+    for index, trace in enumerate(traces):
+        trace["messages"][0] = found[index // 2]["messages"][0]
+        trace["tools"] = found[0]["tools"]
+        trace["messages"][-1]["reasoning_content"] = "Look."
+    write_lines(arc.folder / "traces.jsonl", traces)
+
+    arc("sft", "run.toml", *full_prompt)
+    arc("export", "run.toml", *full_prompt, "--merge", "--out", "teacher")
 
 
 @needs_vllm
 def test_a_model_in_vllm_teaches_through_chat_and_through_responses(arc, tiny):
-    """The teacher is the tiny model, once it has learnt the coin flip under the full prompt."""
     set_up(arc.folder, tiny)
-    full = options(
+    full_prompt = options(
         harness={"prompt": "full"}, episode={"max_tokens": 3000}, distill={"tasks": "tasks.jsonl"}
     )
-    arc(
-        "distill",
-        "run.toml",
-        *full,
-        *options(teacher={"api": "search"}, distill={"out": "found.jsonl"}),
-    )
-    openings = sorted(read_lines(arc.folder / "found.jsonl"), key=lambda each: each["task_id"])
-    flips = read_lines(arc.folder / "traces.jsonl")
-    for index, flip in enumerate(flips):
-        flip["messages"][0], flip["tools"] = (
-            openings[index // 2]["messages"][0],
-            openings[0]["tools"],
-        )
-        flip["messages"][-1]["reasoning_content"] = "Look."
-    write_lines(arc.folder / "traces.jsonl", flips)
-    arc("sft", "run.toml", *full)
-    arc("export", "run.toml", *full, "--merge", "--out", "teacher")
+    export_coin_flip_teacher(arc, full_prompt)
 
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     flags = ["--enforce-eager", "--served-model-name=tiny", "--reasoning-parser=qwen3"]
     flags += ["--enable-auto-tool-choice", "--tool-call-parser=hermes"]
-    serve = options(model={"name": "teacher"}, servers={"flags": flags})
-    with arc.background("serve", "run.toml", "--port", port, *SERVER, *full, *serve) as job:
-        url = job.stdout.readline().strip()
+    as_teacher = options(model={"name": "teacher"}, servers={"flags": flags})
+    with arc.background(*serve_command(), *full_prompt, *as_teacher) as job:
+        url = served_url(job)
         for api in ("chat", "responses"):
-            teacher = options(teacher={"api": api, "url": f"{url}/v1", "model": "tiny"})
-            teacher += options(run={"dir": api}, distill={"attempts": 12}, eval={"samples": 16})
-            text = arc("distill", "run.toml", *full, *teacher).stderr
-            (score,) = arc.json("eval", "run.toml", "--checkpoint", "teacher", *full, *teacher)
-            print(api, text, score)
-            assert "earlier reasoning" not in text and 0.1 < score["pass_at_1"] < 0.9
+            settings = full_prompt + options(
+                teacher={"api": api, "url": f"{url}/v1", "model": "tiny"},
+                run={"dir": api},
+                distill={"attempts": 12},
+                eval={"samples": 16},
+            )
+            stderr = arc("distill", "run.toml", *settings).stderr
+            (score,) = arc.json("eval", "run.toml", "--checkpoint", "teacher", *settings)
+            print(api, stderr, score)
+            assert "earlier reasoning" not in stderr
+            assert 0.1 < score["pass_at_1"] < 0.9
+
             traces = read_lines(arc.folder / api / "traces.jsonl")
             assert len(traces) == 2
-            for _, first, result, last in (trace["messages"] for trace in traces):
-                assert (
-                    first["reasoning_content"].strip()
-                    == last["reasoning_content"].strip()
-                    == "Look."
-                )
+            for trace in traces:
+                _prompt, call, result, answer = trace["messages"]
+                assert call["reasoning_content"].strip() == "Look."
                 assert result["content"] == "42"
-        job.send_signal(signal.SIGTERM)
-        job.wait()
+                assert answer["reasoning_content"].strip() == "Look."
+        terminate(job)
+
+
+def adapter_effect(model_folder, adapter_folder):
+    """The expected absolute change that the adapter makes to a token's log-probability."""
+    ids = torch.arange(40, 140)[None]  # [1, tokens]
+    base = tiny_models.load(model_folder)
+    base_logprobs = base(input_ids=ids).logits.log_softmax(-1)  # [1, tokens, vocabulary]
+
+    adapted = PeftModel.from_pretrained(base, adapter_folder)
+    logits = adapted(input_ids=ids).logits  # [1, tokens, vocabulary]
+    change = (logits.log_softmax(-1) - base_logprobs).abs()
+    return (logits.softmax(-1) * change).sum(-1).mean()
 
 
 @needs_vllm
 @pytest.mark.parametrize("architecture", ["granite", "qwen3_5"])
 def test_vllm_serves_the_adapters_of_the_transformers_back_end(arc, architecture):
-    # vLLM's CPU kernel for recurrent layers refuses small heads.
-    heads = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
-    sizes = heads if architecture == "qwen3_5" else {}
+    sizes = {}
+    flags = ["--enforce-eager"]
+    if architecture == "qwen3_5":
+        # vLLM's CPU kernel for recurrent layers refuses small heads.
+        sizes = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+        flags.append("--language-model-only")
     any_model.set_up(arc.folder, tiny_models.make(architecture, arc.folder / "model", **sizes))
-    flags = ["--enforce-eager", *["--language-model-only"] * (architecture == "qwen3_5")]
+
     arc("sft", "run.toml", *options(sft={"steps": 10, "learning_rate": 3e-2}))
-    text = arc("rl", *SERVER, *any_model.SHORT, *options(servers={"flags": flags})).stderr
+    stderr = arc("rl", *WITH_VLLM, *any_model.SHORT, *options(servers={"flags": flags})).stderr
     metrics = read_lines(arc.folder / "run/rl/metrics.jsonl")
-    print(text, *metrics, sep="\n")
-    assert "the back end is transformers" in text
+    print(stderr, *metrics, sep="\n")
+    assert "the back end is transformers" in stderr
     assert all(line["grad_norm"] > 0 and line["sampler_gap"] < 0.1 for line in metrics)
 
-    # A server that ignored the adapter would be far off.
-    base, ids = tiny_models.load(arc.folder / "model"), torch.arange(40, 140)[None]
-    before = base(input_ids=ids).logits.log_softmax(-1)
-    after = PeftModel.from_pretrained(base, arc.folder / "run/sft/adapter")(input_ids=ids).logits
-    assert (after.softmax(-1) * (after.log_softmax(-1) - before).abs()).sum(-1).mean() > 0.5
+    # A server that ignored the adapter would have had a far larger gap.
+    assert adapter_effect(arc.folder / "model", arc.folder / "run/sft/adapter") > 0.5
