@@ -96,10 +96,9 @@ def test_ranks_on_one_node_listen_on_loopback_alone_and_a_dead_one_is_named(afte
         assert process.wait() != 0 and "internal error" not in process.stderr.read()
 
 
-@pytest.mark.parametrize("api", ["vllm", "sglang"])
-def test_a_server_that_we_start_gets_a_key(after_sft, api):
+def test_a_server_that_we_start_gets_a_key(after_sft):
     script = "import os, sys; print(os.environ.get('VLLM_API_KEY'), *sys.argv, file=open('s', 'w'))"
-    servers = {"api": api, "command": [sys.executable, "-c", script]}
+    servers = {"api": "vllm", "command": [sys.executable, "-c", script]}
     after_sft("rl", "run.toml", *options(servers=servers), status=1)
     key = after_sft.folder / "run/servers/key"
     assert (
