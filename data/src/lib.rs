@@ -1,5 +1,5 @@
 //! The data that every other crate reads and writes: files as users save them, ARC puzzles, and
-//! conversations. This crate knows nothing of tokens, models or Python.
+//! traces of conversations. This crate knows nothing of tokens, models or Python.
 
 pub mod files;
 pub mod puzzles;

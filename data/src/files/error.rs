@@ -3,7 +3,11 @@
 use std::io;
 use std::path::Path;
 
+/// Separates the message from the hint when an error is passed around as text.
 const HINT_LINE: &str = "\nhint: ";
+
+/// The Jaro-Winkler similarity from which a known name is suggested as the correction of a typo.
+const MIN_TYPO_SIMILARITY: f64 = 0.75;
 
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
@@ -13,21 +17,23 @@ struct HintedError {
     is_bad_input: bool,
 }
 
-/// A mistake in a file, a key or an argument, which `message` names. The command exits with status 2.
+/// The error for a user's mistake in a file, a config key or an argument. `message` names the
+/// mistake, and `hint` says how to fix it. The command exits with status 2.
 pub fn bad_input(message: impl Into<String>, hint: impl Into<String>) -> anyhow::Error {
     HintedError { message: message.into(), hint: hint.into(), is_bad_input: true }.into()
 }
 
-/// Any other failure for which there is advice. The command exits with status 1.
+/// The error for a failure that is not bad input but has a hint. The command exits with status 1.
 pub fn failure(message: impl Into<String>, hint: impl Into<String>) -> anyhow::Error {
     HintedError { message: message.into(), hint: hint.into(), is_bad_input: false }.into()
 }
 
-/// Whether the error came from [`bad_input`], whatever context it has gained since.
+/// Whether the error came from [`bad_input`], even if context was added to the error later.
 pub fn is_bad_input(error: &anyhow::Error) -> bool {
     error.downcast_ref::<HintedError>().is_some_and(|hinted| hinted.is_bad_input)
 }
 
+/// The hint of an error that came from [`bad_input`] or [`failure`].
 pub fn hint_of(error: &anyhow::Error) -> Option<&str> {
     error.downcast_ref::<HintedError>().map(|hinted| hinted.hint.as_str())
 }
@@ -45,26 +51,45 @@ pub fn failure_from_text(text: &str) -> Option<anyhow::Error> {
     text.split_once(HINT_LINE).map(|(message, hint)| failure(message, hint))
 }
 
-/// A hint for an unknown name: the nearest known one, or all of them when none is near.
+/// The hint for an unknown name. It suggests the most similar known name, or lists all known names
+/// if none is similar.
 pub fn suggest<'a>(unknown: &str, known: impl IntoIterator<Item = &'a str>) -> String {
     let known: Vec<&str> = known.into_iter().collect();
     let unknown = unknown.to_lowercase();
-    let likeness = |name: &&str| strsim::jaro_winkler(&unknown, name);
-    match known.iter().copied().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
-        Some(nearest) if likeness(&nearest) >= 0.75 => format!("did you mean `{nearest}`?"),
+    let similarity = |name: &str| strsim::jaro_winkler(&unknown, name);
+
+    let nearest = known.iter().copied().max_by(|a, b| similarity(a).total_cmp(&similarity(b)));
+    match nearest {
+        Some(name) if similarity(name) >= MIN_TYPO_SIMILARITY => format!("did you mean `{name}`?"),
         _ => format!("choose from: {}", known.join(", ")),
     }
 }
 
+/// The error for a file or folder that cannot be opened or read.
 pub(crate) fn unreadable(path: &Path, error: &io::Error) -> anyhow::Error {
-    let (cause, hint) = match error.kind() {
+    let message = |cause: &str| format!("cannot read {}: {cause}", path.display());
+    match error.kind() {
         io::ErrorKind::NotFound => {
-            ("no such file".to_owned(), "relative paths start at the working directory")
+            bad_input(message("no such file"), "relative paths start at the working directory")
         }
-        io::ErrorKind::IsADirectory => ("it is a folder".to_owned(), "name a file inside it"),
-        _ => (error.to_string(), "check that the file is whole and that you may read it"),
-    };
-    bad_input(format!("cannot read {}: {cause}", path.display()), hint)
+        io::ErrorKind::IsADirectory => bad_input(message("it is a folder"), "name a file inside it"),
+        _ => bad_input(
+            message(&error.to_string()),
+            "check that the file is complete and that you have permission to read it",
+        ),
+    }
+}
+
+/// The error for a file or folder that cannot be created.
+pub(crate) fn unwritable(path: &Path, error: &io::Error) -> anyhow::Error {
+    let message = format!("cannot write {}: {error}", path.display());
+    bad_input(message, "choose a location that you can write to and that has free space")
+}
+
+/// The error for data in a format, such as CSV, that has to be converted first.
+pub(crate) fn unsupported_format(path: &Path, format: &str) -> anyhow::Error {
+    let message = format!("{} is in the {format} format, which is not supported", path.display());
+    bad_input(message, "save it as JSON Lines or Parquet, as `datasets` does with `to_parquet`")
 }
 
 #[cfg(test)]
@@ -72,7 +97,7 @@ mod tests {
     use super::suggest;
 
     #[test]
-    fn a_typo_gets_the_nearest_name_and_a_stranger_gets_the_list() {
+    fn a_typo_gets_the_nearest_name_and_an_unrelated_name_gets_the_list() {
         let known = ["epochs", "learning_rate", "batch_size"];
         assert_eq!(suggest("learnig_rate", known), "did you mean `learning_rate`?");
         assert_eq!(suggest("zzz", known), "choose from: epochs, learning_rate, batch_size");

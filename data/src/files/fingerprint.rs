@@ -1,7 +1,10 @@
+//! Short, stable digests, which identify data and derive seeds.
+
 use sha2::{Digest, Sha256};
 
-/// A short digest of a sequence of byte strings. Runs store these, so the method is fixed:
-/// the first 8 bytes of SHA-256 over each part's length (64 bits, little-endian) and bytes.
+/// A short digest of a sequence of byte strings. Runs store fingerprints, so the method must not
+/// change. A fingerprint is the first 8 bytes of the SHA-256 over each part's length (64 bits,
+/// little-endian) followed by the part's bytes.
 #[derive(Default)]
 pub struct Fingerprint(Sha256);
 
@@ -15,6 +18,7 @@ impl Fingerprint {
         fingerprint.hex()
     }
 
+    /// Appends one part to the sequence.
     pub fn add(&mut self, part: impl AsRef<[u8]>) -> &mut Self {
         let part = part.as_ref();
         self.0.update((part.len() as u64).to_le_bytes());
@@ -22,9 +26,10 @@ impl Fingerprint {
         self
     }
 
-    /// The digest so far, as a number. It also serves to derive one seed from several values.
+    /// The digest so far, as a number. Callers also use this to derive one seed from several values.
     pub fn number(&self) -> u64 {
-        self.0.clone().finalize().iter().take(8).fold(0, |n, &byte| n << 8 | u64::from(byte))
+        let digest = self.0.clone().finalize();
+        u64::from_be_bytes(std::array::from_fn(|index| digest[index]))
     }
 
     /// The digest so far, as 16 hexadecimal digits.

@@ -1,150 +1,188 @@
-//! Cuts a stream of JSON text into records without parsing them, so that parsing can be
-//! spread over cores and a broken record costs only itself. Streaming parsers such as serde_json's
-//! stop for good at the first error, and have no limit on a record's size.
+//! Cuts a stream of JSON text into records without parsing them, so that parsing can be spread
+//! over cores and a broken record does not affect the others. Streaming parsers such as
+//! serde_json's stop for good at the first error, and have no limit on a record's size.
 
 use std::io::{self, BufRead, Cursor, Read};
 
-use crate::files::text::{MAX_RECORD_BYTES, Text};
+use crate::files::nesting::Nesting;
+use crate::files::text::{MAX_RECORD_BYTES, TextReader};
 
-/// A record's text, or the reason why it has none.
-pub(crate) type Bytes = Result<Vec<u8>, String>;
+/// How much of the start of a file is searched for the first line, which shows the layout.
+const LAYOUT_PROBE_BYTES: u64 = 1 << 16;
 
-/// Follows the brackets and strings of JSON text, a byte at a time.
-#[derive(Default)]
-pub(crate) struct Nesting {
-    pub(crate) depth: usize,
-    pub(crate) in_string: bool,
-    escaped: bool,
+/// One record as its file has it.
+pub(crate) struct RawRecord {
+    /// The line on which the record starts, or its row in a Parquet file. Both count from 1.
+    pub(crate) line: u64,
+    /// The record's JSON text, or the reason why the record could not be read.
+    pub(crate) bytes: Result<Vec<u8>, String>,
 }
 
-impl Nesting {
-    pub(crate) fn feed(&mut self, byte: u8) {
-        match byte {
-            // JSON strings hold no raw newline, so a lost quote does no harm past its line.
-            b'\n' => (self.in_string, self.escaped) = (false, false),
-            _ if self.escaped => self.escaped = false,
-            b'\\' if self.in_string => self.escaped = true,
-            b'"' => self.in_string = !self.in_string,
-            _ if self.in_string => {}
-            b'[' | b'{' => self.depth += 1,
-            b']' | b'}' => self.depth = self.depth.saturating_sub(1),
-            _ => {}
-        }
+impl RawRecord {
+    /// Stands in for a record of more than [`MAX_RECORD_BYTES`].
+    pub(crate) fn too_large(line: u64) -> Self {
+        let cause = format!("the record is larger than {} MiB", MAX_RECORD_BYTES >> 20);
+        Self { line, bytes: Err(cause) }
     }
 }
 
+/// How the records of a file are arranged.
 #[derive(Clone, Copy, PartialEq)]
 enum Layout {
+    /// JSON Lines: each line is a record.
     Lines,
-    /// Records that span lines, one after another.
+    /// One or more top-level values, each of which may span several lines.
     Values,
+    /// A top-level list, whose elements are the records.
     List,
 }
 
+impl Layout {
+    /// A first line such as `[1, 2]` could be a whole list or one record of JSON Lines.
+    /// `named_as_lines`, which the file's extension gives, decides such cases.
+    fn from_first_line(first_line: &[u8], named_as_lines: bool) -> Self {
+        let mut nesting = Nesting::default();
+        for &byte in first_line {
+            nesting.feed(byte);
+        }
+
+        match first_line {
+            b"[" | b"[{" => Self::List,
+            b"{" => Self::Values,
+            _ if named_as_lines => Self::Lines,
+            [b'[', ..] => Self::List,
+            [b'{', ..] if nesting.depth > 0 => Self::Values,
+            _ => Self::Lines,
+        }
+    }
+}
+
+/// Reads the records of a JSON or JSON Lines file one at a time.
 pub(crate) struct Splitter {
-    text: Text,
+    text: TextReader,
     layout: Layout,
+    /// The line of the next unread byte, from 1.
     line: u64,
-    after_return: bool,
+    /// Whether the reader is between the brackets of a top-level list.
     in_list: bool,
-    /// The rest of an oversized record is skipped only once that record has been reported.
-    unfinished: Option<Nesting>,
+    /// The nesting at the point where an oversized record was abandoned. The rest of that record
+    /// is skipped only after the record has been reported.
+    abandoned: Option<Nesting>,
 }
 
 impl Splitter {
-    /// `named_as_lines` settles the one ambiguous case: a first line that starts a list.
-    pub(crate) fn new(mut text: Text, named_as_lines: bool) -> io::Result<Self> {
-        // One read may give as little as three bytes.
+    /// `named_as_lines` says whether the file has the extension of JSON Lines.
+    pub(crate) fn new(mut text: TextReader, named_as_lines: bool) -> io::Result<Self> {
+        // `fill_buf` would not do here, because one read may give as little as three bytes.
         let mut start = Vec::new();
-        text.by_ref().take(1 << 16).read_to_end(&mut start)?;
-        let mut lines = start.trim_ascii_start().split(|&byte| byte == b'\n' || byte == b'\r');
+        text.by_ref().take(LAYOUT_PROBE_BYTES).read_to_end(&mut start)?;
+
+        let mut lines = start.trim_ascii_start().split(|&byte| byte == b'\n');
         let first_line = lines.next().unwrap_or_default().trim_ascii_end();
-        let mut nesting = Nesting::default();
-        first_line.iter().for_each(|&byte| nesting.feed(byte));
-        let layout = match first_line {
-            b"[" | b"[{" => Layout::List,
-            b"{" => Layout::Values,
-            _ if named_as_lines => Layout::Lines,
-            [b'[', ..] => Layout::List,
-            [b'{', ..] if nesting.depth > 0 => Layout::Values,
-            _ => Layout::Lines,
-        };
+        let layout = Layout::from_first_line(first_line, named_as_lines);
+
         let text = Box::new(Cursor::new(start).chain(text));
-        Ok(Self { text, layout, line: 1, after_return: false, in_list: false, unfinished: None })
+        Ok(Self { text, layout, line: 1, in_list: false, abandoned: None })
     }
 
-    /// The next record's first line, and its text.
-    pub(crate) fn next(&mut self) -> io::Result<Option<(u64, Bytes)>> {
-        if let Some(mut nesting) = self.unfinished.take() {
-            while !self.read_on(&mut nesting, &mut Vec::new())? {}
+    /// The next record, or `None` at the end of the file.
+    pub(crate) fn next(&mut self) -> io::Result<Option<RawRecord>> {
+        if let Some(mut nesting) = self.abandoned.take() {
+            while !self.read_chunk(&mut nesting, &mut Vec::new())? {}
         }
-        if !self.skip_to_record()? {
-            let unclosed = std::mem::take(&mut self.in_list);
-            let cause = || "the file ends before its list is closed".to_owned();
-            return Ok(unclosed.then(|| (self.line, Err(cause()))));
+
+        if self.skip_to_record()? {
+            return self.read_record().map(Some);
         }
-        let line = self.line;
-        let mut nesting = Nesting::default();
-        let mut bytes = Vec::new();
-        loop {
-            let ended = self.read_on(&mut nesting, &mut bytes)?;
-            if bytes.len() > MAX_RECORD_BYTES {
-                self.unfinished = (!ended).then_some(nesting);
-                let cause = format!("the record is larger than {} MiB", MAX_RECORD_BYTES >> 20);
-                return Ok(Some((line, Err(cause))));
-            }
-            if ended {
-                // A list that was cut inside a record is reported once, by that record.
-                self.in_list &= nesting.depth == 0;
-                return Ok(Some((line, Ok(bytes))));
-            }
+
+        if self.in_list {
+            self.in_list = false;
+            let cause = "the file ends before its list is closed".to_owned();
+            return Ok(Some(RawRecord { line: self.line, bytes: Err(cause) }));
         }
+        Ok(None)
     }
 
-    /// Passes over what stands between records. False at the end of the file.
+    /// Skips whitespace, commas and the brackets of a top-level list. Returns false at the end of
+    /// the file.
     fn skip_to_record(&mut self) -> io::Result<bool> {
         while let Some(&byte) = self.text.fill_buf()?.first() {
             match byte {
                 b'[' if self.layout == Layout::List && !self.in_list => self.in_list = true,
                 b']' if self.in_list => self.in_list = false,
-                // Joined files leave byte-order marks between records; DOS ends a file with 0x1a.
-                b' ' | b'\t' | b'\r' | b'\n' | b',' | 0xef | 0xbb | 0xbf | 0x1a => {}
+                b'\n' => self.line += 1,
+                b' ' | b'\t' | b'\r' | b',' => {}
                 _ => return Ok(true),
             }
-            self.count_line(byte);
             self.text.consume(1);
         }
         Ok(false)
     }
 
-    /// Moves one buffer's worth of the current record into `bytes`. True once the record has ended.
-    fn read_on(&mut self, nesting: &mut Nesting, bytes: &mut Vec<u8>) -> io::Result<bool> {
-        let buffer = self.text.fill_buf()?;
-        let end = if self.layout == Layout::Lines {
-            buffer.iter().position(|&byte| byte == b'\n' || byte == b'\r')
-        } else {
-            let in_list = self.in_list;
-            buffer.iter().position(|&byte| {
-                let outside = nesting.depth == 0 && !nesting.in_string;
-                let ends = outside && (matches!(byte, b',' | b'\n') || (in_list && byte == b']'));
-                nesting.feed(byte);
-                ends
-            })
-        };
-        let taken = end.unwrap_or(buffer.len());
-        let ended = end.is_some() || buffer.is_empty();
-        bytes.extend_from_slice(&buffer[..taken]);
-        self.text.consume(taken);
-        if self.layout == Layout::Lines {
-            self.after_return = false;
-        } else {
-            bytes[bytes.len() - taken..].iter().for_each(|&byte| self.count_line(byte));
+    /// Reads the record that starts at the next byte.
+    fn read_record(&mut self) -> io::Result<RawRecord> {
+        let line = self.line;
+        let mut nesting = Nesting::default();
+        let mut bytes = Vec::new();
+
+        loop {
+            let has_ended = self.read_chunk(&mut nesting, &mut bytes)?;
+            if bytes.len() > MAX_RECORD_BYTES {
+                if !has_ended {
+                    self.abandoned = Some(nesting);
+                }
+                return Ok(RawRecord::too_large(line));
+            }
+            if has_ended {
+                break;
+            }
         }
-        Ok(ended)
+
+        // If the file ends inside a record, that record fails to parse. The unclosed list around
+        // the record is not reported as a second error.
+        if nesting.depth > 0 {
+            self.in_list = false;
+        }
+        // The carriage return of a CRLF line ending is not part of the record.
+        if self.layout == Layout::Lines {
+            bytes.pop_if(|byte| *byte == b'\r');
+        }
+        Ok(RawRecord { line, bytes: Ok(bytes) })
     }
 
-    fn count_line(&mut self, byte: u8) {
-        self.line += u64::from(byte == b'\r' || (byte == b'\n' && !self.after_return));
-        self.after_return = byte == b'\r';
+    /// Moves up to one buffer of the current record into `bytes`. Returns true once the record has
+    /// ended.
+    fn read_chunk(&mut self, nesting: &mut Nesting, bytes: &mut Vec<u8>) -> io::Result<bool> {
+        let buffer = self.text.fill_buf()?;
+        let end = if self.layout == Layout::Lines {
+            buffer.iter().position(|&byte| byte == b'\n')
+        } else {
+            end_of_value(buffer, nesting, self.in_list)
+        };
+        let has_ended = end.is_some() || buffer.is_empty();
+
+        let length = end.unwrap_or(buffer.len());
+        let chunk = &buffer[..length];
+        bytes.extend_from_slice(chunk);
+        if self.layout != Layout::Lines {
+            self.line += chunk.iter().filter(|&&byte| byte == b'\n').count() as u64;
+        }
+
+        self.text.consume(length);
+        Ok(has_ended)
     }
+}
+
+/// The offset of the separator that follows the current JSON value, if `buffer` contains it.
+/// Advances `nesting` over the bytes that were examined.
+fn end_of_value(buffer: &[u8], nesting: &mut Nesting, in_list: bool) -> Option<usize> {
+    for (offset, &byte) in buffer.iter().enumerate() {
+        let is_outside_value = nesting.depth == 0 && !nesting.in_string;
+        let is_separator = matches!(byte, b',' | b'\n') || (in_list && byte == b']');
+        nesting.feed(byte);
+        if is_outside_value && is_separator {
+            return Some(offset);
+        }
+    }
+    None
 }

@@ -1,4 +1,4 @@
-//! Augmented copies of a task: turned, mirrored, recoloured and reordered.
+//! Augmented copies of a task: rotated, mirrored, recoloured, and with the examples reordered.
 
 use rand::SeedableRng;
 use rand::seq::SliceRandom;
@@ -8,67 +8,88 @@ use crate::files::Fingerprint;
 use crate::puzzles::grid::Grid;
 use crate::puzzles::task::{Pair, Problem, Puzzle};
 
-/// One of the eight ways to turn or mirror a grid, and a new colour for each colour.
+/// An invertible transformation of grids: one of the eight symmetries of a square, and a
+/// permutation of the colours.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Augmentation {
-    /// Whether it is mirrored from left to right first.
+    /// Whether the grid is mirrored from left to right before it is rotated.
     pub mirrored: bool,
-    /// The right angles by which it is turned anticlockwise.
+    /// The number of quarter turns anticlockwise.
     pub quarters: usize,
-    /// What each colour becomes. A permutation of 0 to 9.
+    /// The new colour for each old colour. This is a permutation of 0 to 9.
     pub colours: [u8; 10],
 }
 
 impl Augmentation {
-    /// The eight symmetries, with the colours as they are. The first changes nothing.
+    /// The eight symmetries, without recolouring. The first is the identity.
     pub fn symmetries() -> [Self; 8] {
         let colours = std::array::from_fn(|colour| colour as u8);
-        std::array::from_fn(|n| Self { mirrored: n >= 4, quarters: n % 4, colours })
+        std::array::from_fn(|index| Self { mirrored: index >= 4, quarters: index % 4, colours })
     }
 
+    /// Applies the augmentation to one grid.
     pub fn grid(&self, grid: &Grid) -> Grid {
-        let (mut height, mut width) = (grid.height(), grid.width());
-        let (last_row, last_column) = (height - 1, width - 1);
-        if self.quarters % 2 == 1 {
-            (height, width) = (width, height);
-        }
-        Grid::from_fn(height, width, |r, c| {
-            let (row, column) = match self.quarters % 4 {
-                0 => (r, c),
-                1 => (c, last_column - r),
-                2 => (last_row - r, last_column - c),
-                _ => (last_row - c, r),
+        let last_row = grid.height() - 1;
+        let last_column = grid.width() - 1;
+
+        // Finds the source of a cell of the result by undoing the rotation and then the mirroring.
+        let colour_at = |row: usize, column: usize| {
+            let (source_row, source_column) = match self.quarters % 4 {
+                0 => (row, column),
+                1 => (column, last_column - row),
+                2 => (last_row - row, last_column - column),
+                _ => (last_row - column, row),
             };
-            let column = if self.mirrored { last_column - column } else { column };
-            self.colours[usize::from(grid.at(row, column))]
-        })
+            let source_column =
+                if self.mirrored { last_column - source_column } else { source_column };
+            self.colours[usize::from(grid.at(source_row, source_column))]
+        };
+
+        let swaps_sides = self.quarters % 2 == 1;
+        if swaps_sides {
+            Grid::from_fn(grid.width(), grid.height(), colour_at)
+        } else {
+            Grid::from_fn(grid.height(), grid.width(), colour_at)
+        }
     }
 
-    /// The one that undoes it.
+    /// The augmentation that undoes `self`.
     pub fn inverse(&self) -> Self {
         let mut colours = [0; 10];
-        (0..).zip(self.colours).for_each(|(old, new)| colours[usize::from(new)] = old);
-        // A mirror and any turn together are a reflection, which is its own inverse.
-        let quarters = if self.mirrored { self.quarters } else { 4 - self.quarters % 4 } % 4;
+        for (old, new) in (0..).zip(self.colours) {
+            colours[usize::from(new)] = old;
+        }
+
+        // Mirroring followed by any rotation is a reflection, and a reflection is its own inverse.
+        let quarters = self.quarters % 4;
+        let quarters = if self.mirrored { quarters } else { (4 - quarters) % 4 };
         Self { mirrored: self.mirrored, quarters, colours }
     }
 
-    /// Applies it to every grid of a task. The id stays.
+    /// Applies the augmentation to every grid of a task. The id stays the same.
     pub fn task(&self, task: &Problem) -> Problem {
-        let all = |grids: &Vec<Grid>| grids.iter().map(|grid| self.grid(grid)).collect();
-        let pair =
-            |pair: &Pair| Pair { input: self.grid(&pair.input), output: self.grid(&pair.output) };
-        let train = task.puzzle.train.iter().map(pair).collect();
-        let puzzle = Puzzle { train, test_inputs: all(&task.puzzle.test_inputs) };
-        Problem { id: task.id.clone(), puzzle, answers: task.answers.as_ref().map(all) }
+        let train = task.puzzle.train.iter().map(|pair| self.pair(pair)).collect();
+        let test_inputs = self.grids(&task.puzzle.test_inputs);
+        let answers = task.answers.as_ref().map(|answers| self.grids(answers));
+        Problem { id: task.id.clone(), puzzle: Puzzle { train, test_inputs }, answers }
+    }
+
+    fn pair(&self, pair: &Pair) -> Pair {
+        Pair { input: self.grid(&pair.input), output: self.grid(&pair.output) }
+    }
+
+    fn grids(&self, grids: &[Grid]) -> Vec<Grid> {
+        grids.iter().map(|grid| self.grid(grid)).collect()
     }
 }
 
-/// What is drawn at random for a copy of a task, beside its symmetry.
+/// The settings for making numbered, randomly augmented copies of a task.
 #[derive(Clone, Copy, Debug)]
 pub struct Variation {
-    /// The colours from this one up are permuted. Many tasks take 0 as their background.
+    /// The lowest colour that is permuted. The default of 1 keeps colour 0, which is the background
+    /// of many tasks.
     pub first_recoloured: usize,
+    /// Whether the train pairs are shuffled.
     pub reorder: bool,
 }
 
@@ -79,32 +100,43 @@ impl Default for Variation {
 }
 
 impl Variation {
-    /// The copy of that number, which takes the symmetries in turn. Its id ends in `+number`.
+    /// Makes copy `number` of a task, with the id `<id>+<number>`. Successive numbers cycle through
+    /// the eight symmetries. The colours and the order depend only on the copy's id and on `seed`.
     pub fn copy(&self, task: &Problem, number: usize, seed: u64) -> Problem {
-        let (id, augmentation, mut random) = self.draw(&task.id, number, seed);
-        let mut copy = augmentation.task(task);
+        let id = id_of_copy(&task.id, number);
+        let mut rng = rng_of_copy(&id, seed);
+
+        let mut copy = self.draw_augmentation(number, &mut rng).task(task);
         if self.reorder {
-            copy.puzzle.train.shuffle(&mut random);
+            copy.puzzle.train.shuffle(&mut rng);
         }
         Problem { id, ..copy }
     }
 
-    /// What [`Variation::copy`] does to the grids of the task with that id.
+    /// The augmentation that [`Variation::copy`] applies to the task `id`, given the same `number`
+    /// and `seed`.
     pub fn augmentation(&self, id: &str, number: usize, seed: u64) -> Augmentation {
-        self.draw(id, number, seed).1
+        let mut rng = rng_of_copy(&id_of_copy(id, number), seed);
+        self.draw_augmentation(number, &mut rng)
     }
 
-    fn draw(&self, id: &str, number: usize, seed: u64) -> (String, Augmentation, ChaCha8Rng) {
-        let id = format!("{id}+{number}");
-        let seed = Fingerprint::default().add(seed.to_le_bytes()).add(&id).number();
-        let mut random = ChaCha8Rng::seed_from_u64(seed);
+    fn draw_augmentation(&self, number: usize, rng: &mut ChaCha8Rng) -> Augmentation {
         let mut augmentation = Augmentation::symmetries()[number % 8];
-        augmentation.colours[self.first_recoloured..].shuffle(&mut random);
-        (id, augmentation, random)
+        augmentation.colours[self.first_recoloured..].shuffle(rng);
+        augmentation
     }
 }
 
-/// The id of the task that a [`Variation::copy`] was made from. Any other id stays as it is.
+fn id_of_copy(id: &str, number: usize) -> String {
+    format!("{id}+{number}")
+}
+
+fn rng_of_copy(copy_id: &str, seed: u64) -> ChaCha8Rng {
+    let copy_seed = Fingerprint::default().add(seed.to_le_bytes()).add(copy_id).number();
+    ChaCha8Rng::seed_from_u64(copy_seed)
+}
+
+/// Strips every `+<number>` that [`Variation::copy`] appended to an id. Other ids are unchanged.
 pub fn original_id(id: &str) -> &str {
     match id.rsplit_once('+') {
         Some((original, number)) if number.parse::<usize>().is_ok() => original_id(original),
@@ -117,8 +149,8 @@ mod tests {
     use super::{Augmentation, Grid, Problem, Puzzle, Variation};
 
     #[test]
-    fn a_symmetry_is_a_mirror_and_then_turns() {
-        let grid = Grid::from_fn(2, 3, |r, c| (3 * r + c) as u8);
+    fn a_symmetry_mirrors_first_and_then_rotates() {
+        let grid = Grid::from_fn(2, 3, |row, column| (3 * row + column) as u8);
         for symmetry in Augmentation::symmetries() {
             let start = if symmetry.mirrored { grid.flip_lr() } else { grid.clone() };
             assert_eq!(symmetry.grid(&grid), start.rotate(symmetry.quarters));
@@ -126,11 +158,12 @@ mod tests {
     }
 
     #[test]
-    fn every_copy_is_turned_back_by_the_inverse_of_its_augmentation() {
-        let grid = Grid::from_fn(2, 5, |r, c| (5 * r + c) as u8);
+    fn every_copy_is_restored_by_the_inverse_of_its_augmentation() {
+        let grid = Grid::from_fn(2, 5, |row, column| (5 * row + column) as u8);
         let puzzle = Puzzle { train: Vec::new(), test_inputs: vec![grid.clone()] };
-        let (task, variation) =
-            (Problem { id: "t".into(), puzzle, answers: None }, Variation::default());
+        let task = Problem { id: "t".into(), puzzle, answers: None };
+        let variation = Variation::default();
+
         for number in 0..24 {
             let shown = &variation.copy(&task, number, 7).puzzle.test_inputs[0];
             assert_ne!(*shown, grid);

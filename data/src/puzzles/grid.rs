@@ -1,9 +1,11 @@
+//! The grid of colours that ARC tasks are made of. In JSON, a grid is a list of rows.
+
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::Value;
 
-/// The longest side in ARC-AGI, which generated puzzles keep to.
+/// The longest side of a grid in ARC-AGI. Generated puzzles stay within this size.
 pub const MAX_SIDE: usize = 30;
-/// The longest side of any grid. Other datasets, such as 1D-ARC, go past ARC-AGI's.
+/// The longest side of any [`Grid`]. Other datasets, such as 1D-ARC, exceed [`MAX_SIDE`].
 const SIDE_LIMIT: usize = 100;
 
 /// A rectangle of colours from 0 to 9, with sides from 1 to 100.
@@ -11,6 +13,7 @@ const SIDE_LIMIT: usize = 100;
 #[serde(try_from = "Value")]
 pub struct Grid {
     width: usize,
+    /// The colours row by row, of shape [height * width].
     cells: Vec<u8>,
 }
 
@@ -25,37 +28,37 @@ impl Grid {
         mut colour: impl FnMut(usize, usize) -> u8,
     ) -> Self {
         assert!((1..=SIDE_LIMIT).contains(&height) && (1..=SIDE_LIMIT).contains(&width));
-        let cells: Vec<u8> = (0..height * width).map(|i| colour(i / width, i % width)).collect();
+        let cells: Vec<u8> =
+            (0..height * width).map(|index| colour(index / width, index % width)).collect();
         assert!(cells.iter().all(|&cell| cell <= 9));
         Self { width, cells }
     }
 
-    /// Reads a list of rows, or says what is wrong with it. `3.0` counts as a whole number.
+    /// Parses a list of rows. The error says what is wrong with the grid. A float such as `3.0`
+    /// counts as a whole number.
     pub fn from_json(value: &Value) -> Result<Self, String> {
         let rows = value.as_array().ok_or("the grid is not a list of rows")?;
-        let mut width = 0;
+        let height = rows.len();
+        let width = rows.first().and_then(Value::as_array).map_or(0, Vec::len);
+
         let mut cells = Vec::new();
-        for (r, row) in rows.iter().enumerate() {
-            let row = row.as_array().ok_or_else(|| format!("row {r} is not a list"))?;
-            if r == 0 {
-                width = row.len();
-            }
+        for (row_index, row) in rows.iter().enumerate() {
+            let row = row.as_array().ok_or_else(|| format!("row {row_index} is not a list"))?;
             if row.len() != width {
-                let found = row.len();
-                return Err(format!("ragged grid: row {r} has {found} cells, row 0 has {width}"));
+                let length = row.len();
+                return Err(format!(
+                    "ragged grid: row {row_index} has {length} cells, row 0 has {width}"
+                ));
             }
-            if rows.len().max(width) > SIDE_LIMIT {
-                let height = rows.len();
-                return Err(format!("the grid is {height}x{width}; no side may pass {SIDE_LIMIT}"));
+            if height.max(width) > SIDE_LIMIT {
+                return Err(format!("the grid is {height}x{width}; no side may exceed {SIDE_LIMIT}"));
             }
-            for (c, cell) in row.iter().enumerate() {
-                let colour = cell.as_f64().filter(|n| n.fract() == 0.0 && (0.0..=9.0).contains(n));
-                cells.push(colour.ok_or_else(|| {
-                    let cell = cell.to_string();
-                    format!("row {r}, column {c} holds {cell:.20}, not a whole number from 0 to 9")
-                })? as u8);
+
+            for (column, cell) in row.iter().enumerate() {
+                cells.push(parse_colour(cell, row_index, column)?);
             }
         }
+
         if cells.is_empty() {
             return Err("the grid is empty".to_owned());
         }
@@ -84,21 +87,40 @@ impl Grid {
         &self.cells
     }
 
+    /// The grid mirrored from left to right.
     pub fn flip_lr(&self) -> Self {
-        Self::from_fn(self.height(), self.width, |r, c| self.at(r, self.width - 1 - c))
+        let last_column = self.width - 1;
+        Self::from_fn(self.height(), self.width, |row, column| self.at(row, last_column - column))
     }
 
+    /// The grid mirrored from top to bottom.
     pub fn flip_ud(&self) -> Self {
-        Self::from_fn(self.height(), self.width, |r, c| self.at(self.height() - 1 - r, c))
+        let last_row = self.height() - 1;
+        Self::from_fn(self.height(), self.width, |row, column| self.at(last_row - row, column))
     }
 
     pub fn transpose(&self) -> Self {
-        Self::from_fn(self.width, self.height(), |r, c| self.at(c, r))
+        Self::from_fn(self.width, self.height(), |row, column| self.at(column, row))
     }
 
-    /// Turned anticlockwise by `quarters` right angles.
+    /// The grid rotated anticlockwise by `quarters` quarter turns.
     pub fn rotate(&self, quarters: usize) -> Self {
-        (0..quarters % 4).fold(self.clone(), |grid, _| grid.transpose().flip_ud())
+        let mut grid = self.clone();
+        for _ in 0..quarters % 4 {
+            grid = grid.transpose().flip_ud();
+        }
+        grid
+    }
+}
+
+/// Parses one cell. `row` and `column` are used only in the error message.
+fn parse_colour(cell: &Value, row: usize, column: usize) -> Result<u8, String> {
+    match cell.as_f64() {
+        Some(number) if number.fract() == 0.0 && (0.0..=9.0).contains(&number) => Ok(number as u8),
+        _ => {
+            let cell = cell.to_string();
+            Err(format!("row {row}, column {column} holds {cell:.20}, not a whole number from 0 to 9"))
+        }
     }
 }
 

@@ -1,16 +1,19 @@
-//! ARC grids and tasks, the readers of the layouts they are published in, and their overlaps.
+//! ARC grids and tasks: reading them in their published layouts, augmenting them, drawing them, and
+//! finding overlaps between sets of tasks.
 //!
-//! A [`Puzzle`] is what a solver may see. A [`Task`] adds the id and the answers. This crate
-//! knows nothing of prompts, models or Python.
+//! A [`Puzzle`] is what a solver may see. A [`Task`] adds the id and the answers. A [`Problem`] is a
+//! task whose answers may be unknown. This module knows nothing of prompts, models or Python.
 
 mod augment;
 mod catalog;
 mod grid;
 mod in_text;
 mod overlap;
+mod overlap_keys;
 mod picture;
 mod read;
 mod task;
+mod task_json;
 
 pub use augment::{Augmentation, Variation, original_id};
 pub use catalog::{Catalog, Challenges};

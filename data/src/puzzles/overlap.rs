@@ -1,171 +1,159 @@
-//! Finds the same task under another id, with its pairs reordered or edited, mirrored, turned or
-//! recoloured.
+//! Finds the same task under another id, even if its pairs are reordered or edited, or its grids are
+//! mirrored, rotated or recoloured.
 //!
-//! Each pair is reduced to a key that none of those changes. Two tasks overlap if the pairs that
-//! they share say too much for chance, or if one is the other as a whole, however small.
+//! Each pair is reduced to a key that is the same under all symmetries and recolourings. Two tasks
+//! overlap in either of two cases:
+//!
+//! - The pairs that they share carry too much information to be shared by chance.
+//! - One puzzle is an augmented copy of the whole other puzzle, however small the puzzles are.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 
-use crate::files::Fingerprint;
-use crate::puzzles::augment::Augmentation;
-use crate::puzzles::grid::Grid;
-use crate::puzzles::task::{Problem, Puzzle};
+use crate::puzzles::overlap_keys::{pair_keys, puzzle_key};
+use crate::puzzles::task::Problem;
 
-/// The evidence, in bits, that chance does not explain. One 5x5 input in two even colours has 27,
-/// and one 3x3 input in three has 10.
-const ENOUGH: f64 = 24.0;
+/// The evidence, in bits, from which shared pairs are not put down to chance. One 5x5 input with two
+/// equally frequent colours has 27 bits, and one 3x3 input with three colours has 10.
+const MIN_EVIDENCE_BITS: f64 = 24.0;
 
-/// A set of tasks, ready to be compared with others.
+/// A set of tasks, indexed so that other tasks can be checked for overlap with them.
 #[derive(Default)]
 pub struct TaskIndex {
+    /// The id of each task. The maps below refer to a task by its position in this list.
     ids: Vec<String>,
+    /// For each pair key, the tasks that have the pair, in ascending order.
     by_pair: HashMap<u64, Vec<usize>>,
-    by_whole: HashMap<u64, Vec<usize>>,
+    /// For each puzzle key, the tasks that have the puzzle, in ascending order.
+    by_puzzle: HashMap<u64, Vec<usize>>,
 }
 
-/// A task of the index that another one overlaps.
+/// A task of the index that overlaps the task being checked.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Overlap<'a> {
+    /// The id of the indexed task.
     pub id: &'a str,
     pub shared_pairs: usize,
+}
+
+/// A pair of the task being checked that also occurs in the index.
+struct SharedPair<'a> {
+    /// The indexed tasks that have the pair, in ascending order.
+    tasks: &'a [usize],
+    evidence_bits: f64,
 }
 
 impl TaskIndex {
     pub fn of<'a>(tasks: impl IntoIterator<Item = &'a Problem>) -> Self {
         let mut index = Self::default();
-        tasks.into_iter().for_each(|task| index.add(task));
+        for task in tasks {
+            index.add(task);
+        }
         index
     }
 
     pub fn add(&mut self, task: &Problem) {
-        self.insert(&task.id, whole_key(&task.puzzle), pair_keys(task).into_keys());
+        self.insert(&task.id, puzzle_key(&task.puzzle), pair_keys(task).into_keys());
     }
 
-    /// All that an index needs of a task, as text: the key of the whole, and then each pair's.
+    /// All that an index needs to know of a task, as text that can be stored: the puzzle's key and
+    /// then each pair's key, in hexadecimal and separated by spaces.
     pub fn keys_of(task: &Problem) -> String {
-        let keys = [whole_key(&task.puzzle)].into_iter().chain(pair_keys(task).into_keys());
-        keys.map(|key| format!("{key:016x}")).collect::<Vec<_>>().join(" ")
+        let mut keys = vec![puzzle_key(&task.puzzle)];
+        keys.extend(pair_keys(task).into_keys());
+
+        let words: Vec<String> = keys.iter().map(|key| format!("{key:016x}")).collect();
+        words.join(" ")
     }
 
-    /// Adds a task without an id, by its [`TaskIndex::keys_of`].
+    /// Adds a task from the text that [`TaskIndex::keys_of`] gave. The task gets an empty id.
     pub fn add_keys(&mut self, keys: &str) {
-        let mut keys = keys.split(' ').flat_map(|key| u64::from_str_radix(key, 16));
-        if let Some(whole) = keys.next() {
-            self.insert("", whole, keys);
+        let mut keys = keys.split(' ').filter_map(|key| u64::from_str_radix(key, 16).ok());
+        if let Some(puzzle_key) = keys.next() {
+            self.insert("", puzzle_key, keys);
         }
     }
 
-    fn insert(&mut self, id: &str, whole: u64, pairs: impl Iterator<Item = u64>) {
-        for key in pairs {
-            self.by_pair.entry(key).or_default().push(self.ids.len());
-        }
-        self.by_whole.entry(whole).or_default().push(self.ids.len());
+    fn insert(&mut self, id: &str, puzzle_key: u64, pair_keys: impl Iterator<Item = u64>) {
+        let position = self.ids.len();
         self.ids.push(id.to_owned());
+
+        self.by_puzzle.entry(puzzle_key).or_default().push(position);
+        for key in pair_keys {
+            self.by_pair.entry(key).or_default().push(position);
+        }
     }
 
-    /// The tasks that `task` overlaps, in the order in which they were added.
+    /// The indexed tasks that overlap `task`, in the order in which they were added.
     pub fn overlaps(&self, task: &Problem) -> Vec<Overlap<'_>> {
         self.each_overlap(task).collect()
     }
 
-    /// The same one by one. The first few come at once, however many there are.
+    /// The lazy form of [`TaskIndex::overlaps`]. Taking the first few overlaps is fast, however many
+    /// there are in all.
     pub fn each_overlap<'a>(
         &'a self,
         task: &Problem,
     ) -> impl Iterator<Item = Overlap<'a>> + use<'a> {
-        let holders = |(key, bits)| Some((&self.by_pair.get(&key)?[..], bits));
-        let mut pairs: Vec<(&[usize], f64)> =
-            pair_keys(task).into_iter().filter_map(holders).collect();
-        let twins = self.by_whole.get(&whole_key(&task.puzzle)).map_or(&[][..], Vec::as_slice);
-        // The commonest pairs, as long as they are too little evidence together, name no candidate.
-        pairs.sort_by_key(|(holders, _)| Reverse(holders.len()));
-        let mut evidence = 0.0;
-        let telling = pairs.iter().skip_while(|(_, bits)| {
-            evidence += bits;
-            evidence < ENOUGH
-        });
-        let mut lists: Vec<&[usize]> =
-            telling.map(|(holders, _)| *holders).chain([twins]).collect();
-        let candidates = std::iter::from_fn(move || {
-            let next = *lists.iter().filter_map(|list| list.first()).min()?;
-            lists.iter_mut().for_each(|list| *list = list.strip_prefix(&[next]).unwrap_or(list));
-            Some(next)
-        });
-        candidates.filter_map(move |other| {
-            let shared = pairs.iter().filter(|(holders, _)| holders.binary_search(&other).is_ok());
-            let is_sure = shared.clone().map(|(_, bits)| bits).sum::<f64>() >= ENOUGH
-                || twins.binary_search(&other).is_ok();
-            is_sure.then(|| Overlap { id: &self.ids[other], shared_pairs: shared.count() })
+        let pairs = self.shared_pairs(task);
+        let copies = self.by_puzzle.get(&puzzle_key(&task.puzzle)).map_or(&[][..], Vec::as_slice);
+
+        let mut candidate_lists = candidate_lists(&pairs);
+        candidate_lists.push(copies);
+
+        sorted_union(candidate_lists).filter_map(move |candidate| {
+            let mut shared_pairs = 0;
+            let mut evidence_bits = 0.0;
+            for pair in &pairs {
+                if pair.tasks.binary_search(&candidate).is_ok() {
+                    shared_pairs += 1;
+                    evidence_bits += pair.evidence_bits;
+                }
+            }
+
+            let overlaps =
+                evidence_bits >= MIN_EVIDENCE_BITS || copies.binary_search(&candidate).is_ok();
+            overlaps.then(|| Overlap { id: &self.ids[candidate], shared_pairs })
         })
     }
-}
 
-/// The key of each pair whose output is known, and the evidence that sharing it is.
-fn pair_keys(task: &Problem) -> BTreeMap<u64, f64> {
-    let train = task.puzzle.train.iter().map(|pair| [&pair.input, &pair.output]);
-    let test = task.puzzle.test_inputs.iter().zip(task.answers.iter().flatten());
-    let key = |pair: [&Grid; 2]| {
-        let keys = Augmentation::symmetries().map(|symmetry| relabel(&pair, &symmetry).0);
-        (keys.into_iter().fold(u64::MAX, u64::min), evidence(pair))
-    };
-    train.chain(test.map(<[&Grid; 2]>::from)).map(key).collect()
-}
-
-/// One key for a puzzle under a single symmetry and a single recolouring, in any order of pairs.
-fn whole_key(puzzle: &Puzzle) -> u64 {
-    let train = puzzle.train.iter().map(|pair| vec![&pair.input, &pair.output]);
-    let parts: Vec<Vec<&Grid>> =
-        train.chain(puzzle.test_inputs.iter().map(|input| vec![input])).collect();
-    let key = |symmetry| {
-        let relabelled: Vec<_> = parts.iter().map(|grids| relabel(grids, &symmetry)).collect();
-        // A colour is known by the label that it has in each part.
-        let mut colours: [Vec<_>; 10] = std::array::from_fn(|colour| {
-            relabelled.iter().map(|(key, labels)| (*key, labels[colour])).collect()
-        });
-        colours.iter_mut().for_each(|uses| uses.sort_unstable());
-        colours.sort_unstable();
-        let uses = colours.iter().flatten();
-        hash(&Vec::from_iter(
-            uses.flat_map(|(key, label)| key.to_le_bytes().into_iter().chain([*label])),
-        ))
-    };
-    Augmentation::symmetries().map(key).into_iter().fold(u64::MAX, u64::min)
-}
-
-/// Numbers the colours from 1 as they first appear. Returns a hash of the result, and the numbers.
-fn relabel(grids: &[&Grid], symmetry: &Augmentation) -> (u64, [u8; 10]) {
-    let (mut labels, mut used, mut bytes) = ([0; 10], 0, Vec::new());
-    for grid in grids.iter().map(|grid| symmetry.grid(grid)) {
-        bytes.extend([grid.height() as u8, grid.width() as u8]);
-        for &colour in grid.cells() {
-            let label = &mut labels[usize::from(colour)];
-            if *label == 0 {
-                used += 1;
-                *label = used;
+    /// The pairs of `task` that occur in the index, with the most common pair first.
+    fn shared_pairs(&self, task: &Problem) -> Vec<SharedPair<'_>> {
+        let mut pairs = Vec::new();
+        for (key, evidence_bits) in pair_keys(task) {
+            if let Some(tasks) = self.by_pair.get(&key) {
+                pairs.push(SharedPair { tasks, evidence_bits });
             }
-            bytes.push(*label);
+        }
+        pairs.sort_by_key(|pair| Reverse(pair.tasks.len()));
+        pairs
+    }
+}
+
+/// Lists of tasks that together contain every task with enough evidence from `pairs`.
+///
+/// The most common pairs come first in `pairs` and have the longest lists. Their lists are left out
+/// as long as their total evidence is too little: an overlapping task must also have a later pair.
+fn candidate_lists<'a>(pairs: &[SharedPair<'a>]) -> Vec<&'a [usize]> {
+    let mut evidence_bits = 0.0;
+    for (position, pair) in pairs.iter().enumerate() {
+        evidence_bits += pair.evidence_bits;
+        if evidence_bits >= MIN_EVIDENCE_BITS {
+            return pairs[position..].iter().map(|pair| pair.tasks).collect();
         }
     }
-    (hash(&bytes), labels)
+    Vec::new()
 }
 
-/// The bits that it takes to lay out the input's cells, given how many there are of each colour
-/// and not caring which colour is which. The output adds none, as a simple rule may settle it.
-/// Size adds a quarter of a bit a cell: tasks seldom share a large grid, even a nearly empty one.
-fn evidence([input, output]: [&Grid; 2]) -> f64 {
-    let is_blank = |grid: &Grid| grid.cells().iter().all(|&colour| colour == grid.at(0, 0));
-    if is_blank(input) && is_blank(output) {
-        return 0.0;
-    }
-    let orders = |count: usize| (2..=count).map(|n| (n as f64).log2()).sum::<f64>();
-    let mut counts = [0; 10];
-    input.cells().iter().for_each(|&colour| counts[usize::from(colour)] += 1);
-    let (cells, colours) = (input.cells().len(), counts.iter().filter(|count| **count > 0).count());
-    orders(cells) - counts.map(orders).iter().sum::<f64>() - orders(colours) + cells as f64 / 4.0
-}
-
-/// Adapters store these keys, so the method is fixed.
-fn hash(bytes: &[u8]) -> u64 {
-    Fingerprint::default().add(bytes).number()
+/// Lazily merges ascending lists into one ascending sequence without duplicates.
+fn sorted_union(mut lists: Vec<&[usize]>) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let smallest = *lists.iter().filter_map(|list| list.first()).min()?;
+        for list in &mut lists {
+            if list.first() == Some(&smallest) {
+                *list = &list[1..];
+            }
+        }
+        Some(smallest)
+    })
 }

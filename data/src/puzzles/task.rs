@@ -1,3 +1,5 @@
+//! The types for an ARC task, its fingerprint, and the JSON that tasks are written as.
+
 use std::io::Write;
 use std::path::Path;
 
@@ -11,19 +13,21 @@ use crate::puzzles::grid::Grid;
 /// The version of the JSON Lines that [`write_tasks`] writes.
 pub(crate) const FORMAT_VERSION: u64 = 1;
 
+/// One example of a task's rule: an input, and the output that the rule gives.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Pair {
     pub input: Grid,
     pub output: Grid,
 }
 
-/// All that a solver may see. It has no id either, as an id can name the rule.
+/// All that a solver may see. The id is left out like the answers, because an id can name the rule.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Puzzle {
     pub train: Vec<Pair>,
     pub test_inputs: Vec<Grid>,
 }
 
+/// A puzzle with its id and its answers.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Task {
     /// Unique within a set of tasks.
@@ -33,13 +37,13 @@ pub struct Task {
     pub answers: Vec<Grid>,
 }
 
-/// A task whose answers may be withheld, as those of a competition are.
+/// A task whose answers may be withheld, as they are in a competition.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Problem {
     /// Unique within a set of tasks.
     pub id: String,
     pub puzzle: Puzzle,
-    /// The output of each test input, if they are known.
+    /// The output of each test input, if the outputs are known.
     pub answers: Option<Vec<Grid>>,
 }
 
@@ -50,6 +54,7 @@ impl From<&Task> for Problem {
     }
 }
 
+// Lets `fingerprint` and `write_tasks` take borrowed problems as well as borrowed tasks.
 impl From<&Problem> for Problem {
     fn from(task: &Problem) -> Self {
         task.clone()
@@ -57,7 +62,7 @@ impl From<&Problem> for Problem {
 }
 
 impl Problem {
-    /// In ARC's own layout, with an `id` added.
+    /// The task in ARC's own JSON layout, with an `id` added.
     pub fn to_json(&self) -> Value {
         let mut test: Vec<Value> =
             self.puzzle.test_inputs.iter().map(|input| json!({"input": input})).collect();
@@ -68,15 +73,20 @@ impl Problem {
     }
 }
 
-/// Identifies a set of tasks by ids and grids, whatever their order and the layout they came in.
+/// Identifies a set of tasks by their ids and grids. Neither the order of the tasks nor the layout
+/// of their files affects the result.
 pub fn fingerprint(tasks: impl IntoIterator<Item = impl Into<Problem>>) -> String {
-    let each = tasks.into_iter().map(|task| Fingerprint::of([task.into().to_json().to_string()]));
-    let mut each: Vec<String> = each.collect();
-    each.sort();
-    Fingerprint::of(each)
+    let mut fingerprints = Vec::new();
+    for task in tasks {
+        let json = task.into().to_json().to_string();
+        fingerprints.push(Fingerprint::of([json]));
+    }
+
+    fingerprints.sort();
+    Fingerprint::of(fingerprints)
 }
 
-/// Writes JSON Lines: a task a line, in ARC's own layout with an `id` added.
+/// Writes tasks as JSON Lines. Each line is [`Problem::to_json`] with a `format_version` added.
 pub fn write_tasks(path: &Path, tasks: impl IntoIterator<Item = impl Into<Problem>>) -> Result<()> {
     let mut file = AtomicFile::create(path)?;
     for task in tasks {

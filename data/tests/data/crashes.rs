@@ -1,4 +1,4 @@
-//! What a failure in the middle of writing, or of a download, leaves behind.
+//! Tests of what is left behind when a write or a download fails partway.
 #![allow(clippy::unwrap_used)]
 
 use std::fs;
@@ -12,22 +12,35 @@ use serde_json::json;
 #[test]
 fn an_unfinished_file_or_folder_leaves_the_old_one_and_nothing_else() {
     let folder = tempfile::tempdir().unwrap();
-    let (inner, file) = (folder.path().join("adapter"), folder.path().join("adapter/weights"));
-    write_folder(&inner, |draft| write_file(&draft.join("weights"), "old")).unwrap();
-    AtomicFile::create(&file).unwrap().write_all(b"new").unwrap();
-    let failed = write_folder(&inner, |draft| {
+    let adapter = folder.path().join("adapter");
+    let weights = adapter.join("weights");
+    write_folder(&adapter, |draft| write_file(&draft.join("weights"), "old")).unwrap();
+
+    // The file is dropped without being committed.
+    AtomicFile::create(&weights).unwrap().write_all(b"new").unwrap();
+    let result = write_folder(&adapter, |draft| {
         write_file(&draft.join("weights"), "new")?;
         bail!("the disk is full")
     });
-    assert!(failed.is_err());
-    assert_eq!(fs::read_to_string(&file).unwrap(), "old");
-    assert_eq!([folder.path(), &inner].map(|path| fs::read_dir(path).unwrap().count()), [1, 1]);
+
+    assert!(result.is_err());
+    assert_eq!(fs::read_to_string(&weights).unwrap(), "old");
+    assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
+    assert_eq!(fs::read_dir(&adapter).unwrap().count(), 1);
 }
 
 #[test]
-fn a_log_loses_only_a_line_that_was_cut() {
+fn a_log_loses_only_a_truncated_line() {
     let file = tempfile::NamedTempFile::new().unwrap();
-    for (before, after) in [("{}\n{\"a\": [", "{}\n1\n"), ("{}\n{}", "{}\n{}\n1\n"), ("", "1\n")] {
+    let cases = [
+        // The last line is truncated.
+        ("{}\n{\"a\": [", "{}\n1\n"),
+        // The last line lacks only its newline.
+        ("{}\n{}", "{}\n{}\n1\n"),
+        ("", "1\n"),
+    ];
+
+    for (before, after) in cases {
         fs::write(&file, before).unwrap();
         JsonLog::open(file.path()).unwrap().append(&1).unwrap();
         assert_eq!(fs::read_to_string(&file).unwrap(), after);
@@ -35,21 +48,30 @@ fn a_log_loses_only_a_line_that_was_cut() {
 }
 
 #[test]
-fn no_changed_byte_of_a_line_with_a_checksum_gives_another_value() {
+fn no_flipped_bit_in_a_line_with_a_checksum_gives_another_value() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("log.jsonl");
     let mut log = JsonLog::open(&path).unwrap();
     log.append_with_checksum(&json!({"reward": 1})).unwrap();
+
     // printf '\013\0\0\0\0\0\0\0{"reward":1' | sha256sum
     let line = "{\"reward\":1,\"line_checksum\":\"d90c4ebbc1b6b70f\"}\n";
     assert_eq!(fs::read_to_string(&path).unwrap(), line);
-    for (place, bit) in (1..line.len()).flat_map(|place| (0..8).map(move |bit| (place, bit))) {
-        let mut changed = line.as_bytes().to_vec();
-        changed[place] ^= 1 << bit;
-        fs::write(&path, [line.as_bytes(), &changed].concat()).unwrap();
-        JsonLog::open(&path).unwrap();
-        let lines: Vec<_> = read_records(&path).unwrap().flat_map(|r| r.parse_strict()).collect();
-        assert!(!lines.is_empty() && lines.iter().all(|line| line["reward"] == 1), "{lines:?}");
+
+    for offset in 1..line.len() {
+        for bit in 0..8 {
+            let mut damaged = line.as_bytes().to_vec();
+            damaged[offset] ^= 1 << bit;
+            fs::write(&path, [line.as_bytes(), &damaged].concat()).unwrap();
+
+            // Opening the log repairs it.
+            JsonLog::open(&path).unwrap();
+
+            let records = read_records(&path).unwrap();
+            let values: Vec<_> = records.filter_map(|record| record.parse_strict().ok()).collect();
+            assert!(!values.is_empty());
+            assert!(values.iter().all(|value| value["reward"] == 1), "{values:?}");
+        }
     }
 }
 
@@ -58,25 +80,38 @@ fn a_folder_that_is_being_replaced_is_never_missing() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("adapter");
     write_folder(&path, |_| Ok(())).unwrap();
+
     std::thread::scope(|scope| {
-        let writer = scope.spawn(|| (0..300).try_for_each(|_| write_folder(&path, |_| Ok(()))));
+        let writer = scope.spawn(|| {
+            for _ in 0..300 {
+                write_folder(&path, |_| Ok(())).unwrap();
+            }
+        });
         while !writer.is_finished() {
             assert!(path.is_dir());
         }
-        writer.join().unwrap().unwrap();
+        writer.join().unwrap();
     });
 }
 
 #[test]
-fn a_file_that_was_cut_ends_with_a_broken_record() {
-    let mut packed = GzEncoder::new(Vec::new(), flate2::Compression::none());
-    packed.write_all("{\"a\": 1}\n".repeat(50_000).as_bytes()).unwrap();
-    let packed = packed.finish().unwrap();
+fn a_truncated_file_ends_with_a_broken_record() {
+    let mut encoder = GzEncoder::new(Vec::new(), flate2::Compression::none());
+    encoder.write_all("{\"a\": 1}\n".repeat(50_000).as_bytes()).unwrap();
+    let gzipped = encoder.finish().unwrap();
+
+    let half_of_gzip = &gzipped[..gzipped.len() / 2];
+    let cut_inside_record = b"[\n{\"a\": 1},\n{\"a\"";
+    let cut_between_records = b"[\n{\"a\": 1},\n";
+
     let file = tempfile::NamedTempFile::new().unwrap();
-    for cut in [&packed[..packed.len() / 2], b"[\n{\"a\": 1},\n{\"a\"", b"[\n{\"a\": 1},\n"] {
-        fs::write(&file, cut).unwrap();
-        let mut records: Vec<_> = read_records(file.path()).unwrap().map(|r| r.parse()).collect();
-        assert!(records.pop().unwrap().is_err());
-        assert!(!records.is_empty() && records.iter().all(Result::is_ok));
+    for truncated in [half_of_gzip, cut_inside_record, cut_between_records] {
+        fs::write(&file, truncated).unwrap();
+        let records = read_records(file.path()).unwrap();
+        let mut values: Vec<_> = records.map(|record| record.parse()).collect();
+
+        assert!(values.pop().unwrap().is_err());
+        assert!(!values.is_empty());
+        assert!(values.iter().all(Result::is_ok));
     }
 }

@@ -1,4 +1,4 @@
-//! The crate's integration tests, as one program so that they are linked once.
+//! The crate's integration tests, built as one program so that linking happens only once.
 
 mod crashes;
 mod reading_puzzles;
