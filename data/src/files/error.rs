@@ -72,7 +72,9 @@ pub(crate) fn unreadable(path: &Path, error: &io::Error) -> anyhow::Error {
         io::ErrorKind::NotFound => {
             bad_input(message("no such file"), "relative paths start at the working directory")
         }
-        io::ErrorKind::IsADirectory => bad_input(message("it is a folder"), "name a file inside it"),
+        io::ErrorKind::IsADirectory => {
+            bad_input(message("it is a folder"), "name a file inside it")
+        }
         _ => bad_input(
             message(&error.to_string()),
             "check that the file is complete and that you have permission to read it",

@@ -26,7 +26,8 @@ impl Fingerprint {
         self
     }
 
-    /// The digest so far, as a number. Callers also use this to derive one seed from several values.
+    /// The digest so far, as a number. Callers also use this to derive one seed from several
+    /// values.
     pub fn number(&self) -> u64 {
         let digest = self.0.clone().finalize();
         u64::from_be_bytes(std::array::from_fn(|index| digest[index]))

@@ -50,8 +50,8 @@ pub(crate) fn invalid_json(error: serde_json::Error) -> String {
     format!("invalid JSON: {error}").replace(" at line 1 column", " at column")
 }
 
-/// Enforces [`MAX_NESTING`] and [`MAX_VALUES`] before any value is allocated. Returns the offsets at
-/// which one of [`NON_FINITE_WORDS`] may start: those of each `N` and `I` outside strings.
+/// Enforces [`MAX_NESTING`] and [`MAX_VALUES`] before any value is allocated. Returns the offsets
+/// at which one of [`NON_FINITE_WORDS`] may start: those of each `N` and `I` outside strings.
 fn scan(bytes: &[u8]) -> Result<Vec<usize>, String> {
     let mut nesting = Nesting::default();
     let mut value_count = 0;
@@ -80,8 +80,8 @@ fn scan(bytes: &[u8]) -> Result<Vec<usize>, String> {
     Ok(non_finite_offsets)
 }
 
-/// Writes `null` in place of each of [`NON_FINITE_WORDS`] that starts at one of `offsets`. The minus
-/// sign of `-Infinity` is removed too.
+/// Writes `null` in place of each of [`NON_FINITE_WORDS`] that starts at one of `offsets`. The
+/// minus sign of `-Infinity` is removed too.
 fn replace_non_finite_with_null(text: &str, offsets: &[usize]) -> String {
     let mut replaced = String::with_capacity(text.len());
     let mut copied_up_to = 0;

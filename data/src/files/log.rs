@@ -133,7 +133,9 @@ fn starts_like_a_log(path: &Path) -> io::Result<bool> {
 }
 
 /// The lines of a file. Each line includes its newline, if the line has one.
-fn lines_with_endings(path: &Path) -> io::Result<impl Iterator<Item = io::Result<Vec<u8>>> + use<>> {
+fn lines_with_endings(
+    path: &Path,
+) -> io::Result<impl Iterator<Item = io::Result<Vec<u8>>> + use<>> {
     let mut file = BufReader::new(File::open(path)?);
     Ok(std::iter::from_fn(move || {
         let mut line = Vec::new();

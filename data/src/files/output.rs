@@ -9,8 +9,8 @@ use rustix::fs::{XattrFlags, getxattr, setxattr};
 use crate::files::checksums::sha256_of;
 use crate::files::error::bad_input;
 
-/// The extended attribute that holds a file's mark: the command that wrote the file, followed by the
-/// file's checksum.
+/// The extended attribute that holds a file's mark: the command that wrote the file, followed by
+/// the file's checksum.
 const MARK_ATTRIBUTE: &str = "user.arc-train";
 
 /// A file that the user named as the output of a command.

@@ -25,8 +25,11 @@ pub(crate) type TextReader = Box<dyn BufRead + Send>;
 /// that it is UTF-16. Invalid UTF-8 is passed on, so that it breaks one record and not the file.
 pub(crate) fn decode(mut file: BufReader<File>) -> io::Result<TextReader> {
     let is_gzipped = file.fill_buf()?.starts_with(GZIP_MAGIC);
-    let bytes: Box<dyn Read + Send> =
-        if is_gzipped { Box::new(BufReader::new(MultiGzDecoder::new(file))) } else { Box::new(file) };
+    let bytes: Box<dyn Read + Send> = if is_gzipped {
+        Box::new(BufReader::new(MultiGzDecoder::new(file)))
+    } else {
+        Box::new(file)
+    };
 
     let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes);
     Ok(Box::new(BufReader::with_capacity(1 << 16, text)))

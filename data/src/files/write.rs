@@ -126,8 +126,8 @@ pub fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
     write_file(path, serde_json::to_string_pretty(value)? + "\n")
 }
 
-/// Lets `fill` write into a hidden draft folder, which then replaces `path` in one step. Drafts that
-/// a killed process left for the same path are removed.
+/// Lets `fill` write into a hidden draft folder, which then replaces `path` in one step. Drafts
+/// that a killed process left for the same path are removed.
 pub fn write_folder(path: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
     let path = resolve_links(path);
     let parent = create_parent_folder(&path)?;

@@ -56,9 +56,9 @@ impl Catalog {
         Self { arckit_data }
     }
 
-    /// Loads tasks that all have answers. `source` is a name such as `arc-agi-2/evaluation`, a folder
-    /// of task files, one task file, a Kaggle challenges file, JSON Lines or Parquet. An existing
-    /// path takes precedence over a name.
+    /// Loads tasks that all have answers. `source` is a name such as `arc-agi-2/evaluation`, a
+    /// folder of task files, one task file, a Kaggle challenges file, JSON Lines or Parquet. An
+    /// existing path takes precedence over a name.
     pub fn tasks(&self, source: &str) -> Result<Vec<Task>> {
         let reader = self.read(source, Mode::Strict)?;
         reader.entries.into_iter().map(Entry::into_task).collect()
@@ -70,7 +70,8 @@ impl Catalog {
         Ok(reader.entries.into_iter().map(|entry| entry.problem).collect())
     }
 
-    /// Like [`Catalog::tasks`], but reads no answers, and lists bad tasks instead of failing on them.
+    /// Like [`Catalog::tasks`], but reads no answers, and lists bad tasks instead of failing on
+    /// them.
     pub fn without_answers(&self, source: &str) -> Result<Challenges> {
         let reader = self.read(source, Mode::Submission)?;
         let problems = reader.entries.into_iter().map(|entry| entry.problem);
@@ -91,7 +92,8 @@ impl Catalog {
 
     fn read(&self, source: &str, mode: Mode) -> Result<Reader> {
         let path = Path::new(source);
-        let looks_like_name = path.extension().is_none() && source.to_lowercase().starts_with("arc");
+        let looks_like_name =
+            path.extension().is_none() && source.to_lowercase().starts_with("arc");
 
         let mut reader = Reader::new(mode);
         if looks_like_name && !path.exists() {

@@ -51,7 +51,9 @@ impl Grid {
                 ));
             }
             if height.max(width) > SIDE_LIMIT {
-                return Err(format!("the grid is {height}x{width}; no side may exceed {SIDE_LIMIT}"));
+                return Err(format!(
+                    "the grid is {height}x{width}; no side may exceed {SIDE_LIMIT}"
+                ));
             }
 
             for (column, cell) in row.iter().enumerate() {
@@ -119,7 +121,9 @@ fn parse_colour(cell: &Value, row: usize, column: usize) -> Result<u8, String> {
         Some(number) if number.fract() == 0.0 && (0.0..=9.0).contains(&number) => Ok(number as u8),
         _ => {
             let cell = cell.to_string();
-            Err(format!("row {row}, column {column} holds {cell:.20}, not a whole number from 0 to 9"))
+            Err(format!(
+                "row {row}, column {column} holds {cell:.20}, not a whole number from 0 to 9"
+            ))
         }
     }
 }

@@ -1,7 +1,8 @@
-//! Finds the known puzzle that a prompt shows, in any notation that lists a grid's cells row by row.
+//! Finds the known puzzle that a prompt shows, in any notation that lists a grid's cells row by
+//! row.
 //!
-//! All characters except digits are dropped from the prompt. A puzzle is found if the digits of each
-//! of its example grids occur in the rest.
+//! All characters except digits are dropped from the prompt. A puzzle is found if the digits of
+//! each of its example grids occur in the rest.
 
 use std::collections::{BTreeSet, HashMap};
 

@@ -1,8 +1,8 @@
 //! ARC grids and tasks: reading them in their published layouts, augmenting them, drawing them, and
 //! finding overlaps between sets of tasks.
 //!
-//! A [`Puzzle`] is what a solver may see. A [`Task`] adds the id and the answers. A [`Problem`] is a
-//! task whose answers may be unknown. This module knows nothing of prompts, models or Python.
+//! A [`Puzzle`] is what a solver may see. A [`Task`] adds the id and the answers. A [`Problem`] is
+//! a task whose answers may be unknown. This module knows nothing of prompts, models or Python.
 
 mod augment;
 mod catalog;

@@ -1,5 +1,5 @@
-//! Finds the same task under another id, even if its pairs are reordered or edited, or its grids are
-//! mirrored, rotated or recoloured.
+//! Finds the same task under another id, even if its pairs are reordered or edited, or its grids
+//! are mirrored, rotated or recoloured.
 //!
 //! Each pair is reduced to a key that is the same under all symmetries and recolourings. Two tasks
 //! overlap in either of two cases:
@@ -13,8 +13,8 @@ use std::collections::HashMap;
 use crate::puzzles::overlap_keys::{pair_keys, puzzle_key};
 use crate::puzzles::task::Problem;
 
-/// The evidence, in bits, from which shared pairs are not put down to chance. One 5x5 input with two
-/// equally frequent colours has 27 bits, and one 3x3 input with three colours has 10.
+/// The evidence, in bits, from which shared pairs are not put down to chance. One 5x5 input with
+/// two equally frequent colours has 27 bits, and one 3x3 input with three colours has 10.
 const MIN_EVIDENCE_BITS: f64 = 24.0;
 
 /// A set of tasks, indexed so that other tasks can be checked for overlap with them.
@@ -89,8 +89,8 @@ impl TaskIndex {
         self.each_overlap(task).collect()
     }
 
-    /// The lazy form of [`TaskIndex::overlaps`]. Taking the first few overlaps is fast, however many
-    /// there are in all.
+    /// The lazy form of [`TaskIndex::overlaps`]. Taking the first few overlaps is fast, however
+    /// many there are in all.
     pub fn each_overlap<'a>(
         &'a self,
         task: &Problem,

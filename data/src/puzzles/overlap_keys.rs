@@ -1,8 +1,8 @@
 //! The keys by which tasks are compared for overlap.
 //!
-//! A key is the same for all augmented copies of a pair or puzzle. Numbering the colours in order of
-//! appearance cancels recolouring, and taking the smallest hash over the eight symmetries cancels
-//! mirroring and rotation. Adapters store these keys, so the method must not change.
+//! A key is the same for all augmented copies of a pair or puzzle. Numbering the colours in order
+//! of appearance cancels recolouring, and taking the smallest hash over the eight symmetries
+//! cancels mirroring and rotation. Adapters store these keys, so the method must not change.
 
 use std::collections::BTreeMap;
 
@@ -97,10 +97,10 @@ fn relabel(grids: &[&Grid], symmetry: &Augmentation) -> Relabelled {
 
 /// How unlikely it is, in bits, that two unrelated tasks share a pair.
 ///
-/// The main term is the number of bits needed to arrange the input's cells, given how many cells each
-/// colour has, and ignoring which colour is which. The output adds nothing, because a simple rule may
-/// determine it. Size adds a quarter of a bit per cell, because tasks seldom share a large grid, even
-/// a nearly empty grid.
+/// The main term is the number of bits needed to arrange the input's cells, given how many cells
+/// each colour has, and ignoring which colour is which. The output adds nothing, because a simple
+/// rule may determine it. Size adds a quarter of a bit per cell, because tasks seldom share a large
+/// grid, even a nearly empty grid.
 fn evidence_bits(input: &Grid, output: &Grid) -> f64 {
     if has_one_colour(input) && has_one_colour(output) {
         return 0.0;

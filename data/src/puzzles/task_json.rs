@@ -126,7 +126,8 @@ fn parse_solutions(solutions: &Value, test_inputs: usize) -> Result<Vec<Grid>, S
 
     let mut grids = Vec::new();
     for (index, solution) in solutions.iter().enumerate() {
-        let grid = Grid::from_json(solution).map_err(|cause| format!("solution {index}: {cause}"))?;
+        let grid =
+            Grid::from_json(solution).map_err(|cause| format!("solution {index}: {cause}"))?;
         grids.push(grid);
     }
     Ok(grids)
