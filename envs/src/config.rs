@@ -10,7 +10,8 @@ use serde_json::{Value, json};
 
 use crate::games::GameSettings;
 use crate::harness::{Harness, PythonTool};
-use crate::kind::EnvKind;
+use crate::kinds::EnvKind;
+use crate::resources::TaskSettings;
 use crate::settings::EnvSettings;
 use crate::task::Task;
 use crate::template::fill;
@@ -53,6 +54,10 @@ impl EnvConfig {
 
     pub fn kind(&self) -> EnvKind {
         self.settings.kind
+    }
+
+    pub fn task_settings(&self) -> TaskSettings<'_> {
+        TaskSettings { harness: &self.harness, games: &self.games }
     }
 
     pub fn has_puzzles(&self) -> bool {
@@ -131,8 +136,8 @@ impl EnvConfig {
 
     /// A task's opening messages with the system prompt and the template applied, but without what
     /// the environment's `reset` adds. The last message is the user's.
-    pub fn opening_messages(&self, task: &(impl Task + ?Sized)) -> Result<Vec<Message>> {
-        let mut messages = task.prompt(self);
+    pub fn opening_messages(&self, task: &dyn Task) -> Result<Vec<Message>> {
+        let mut messages = task.prompt(self.task_settings());
         let mut request = match messages.pop_if(|last| matches!(last, Message::User(_))) {
             Some(Message::User(text)) => text,
             _ => String::new(),
@@ -154,13 +159,8 @@ impl EnvConfig {
         Ok(messages)
     }
 
-    fn fill_template(
-        &self,
-        template: &str,
-        prompt: &str,
-        task: &(impl Task + ?Sized),
-    ) -> Result<String> {
-        let mut fields = task.template_fields(self);
+    fn fill_template(&self, template: &str, prompt: &str, task: &dyn Task) -> Result<String> {
+        let mut fields = task.template_fields(self.task_settings());
         fields.retain(|(name, _)| name != "prompt");
         if !prompt.is_empty() {
             fields.insert(0, ("prompt".to_owned(), prompt.to_owned()));

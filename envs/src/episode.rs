@@ -14,24 +14,36 @@ use arc_sandbox::excerpt;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use crate::config::EnvConfig;
 use crate::leaks::ROW_KEY;
-use crate::loaded::{EnvResources, LoadedEnv};
+use crate::resources::EnvResources;
 use crate::scoring::{Finished, Scores, score_group};
 use crate::task::Task;
-use crate::workers::Lease;
+use crate::workers::{Lease, WorkerPool};
 
 /// More than any context holds. The middle of a longer text is left out before it is tokenized.
 const MOST_TEXT_BYTES: usize = 1 << 20;
 
+/// What the user's config and code add to a task's built-in environment.
+#[derive(Clone, Copy)]
+pub(crate) struct UserParts<'a> {
+    pub(crate) config: &'a EnvConfig,
+    /// `None` if the config names no code.
+    pub(crate) workers: Option<&'a WorkerPool>,
+    /// The schemas of the built-in tools, and then those of the user's.
+    pub(crate) tools: &'a [Value],
+}
+
 pub(crate) struct TaskEnvBuilder<'a> {
     task: Arc<dyn Task>,
+    user_parts: UserParts<'a>,
     resources: EnvResources<'a>,
     built_in: Box<dyn EnvBuilder + 'a>,
 }
 
 struct TaskEnv<'a> {
     task: &'a dyn Task,
-    loaded: &'a LoadedEnv,
+    user_parts: UserParts<'a>,
     start: EnvStart,
     /// Has the built-in tools, and the reward of a puzzle or a game.
     built_in: Box<dyn Env + 'a>,
@@ -51,9 +63,13 @@ struct Said {
 }
 
 impl<'a> TaskEnvBuilder<'a> {
-    pub(crate) fn new(task: Arc<dyn Task>, resources: EnvResources<'a>) -> Result<Self> {
+    pub(crate) fn new(
+        task: Arc<dyn Task>,
+        user_parts: UserParts<'a>,
+        resources: EnvResources<'a>,
+    ) -> Result<Self> {
         let built_in = task.environment(resources)?;
-        Ok(Self { task, resources, built_in })
+        Ok(Self { task, user_parts, resources, built_in })
     }
 }
 
@@ -65,7 +81,7 @@ impl EnvBuilder for TaskEnvBuilder<'_> {
     fn build(&self, start: EnvStart) -> Box<dyn Env + '_> {
         Box::new(TaskEnv {
             task: &*self.task,
-            loaded: self.resources.loaded,
+            user_parts: self.user_parts,
             start,
             built_in: self.built_in.build(start),
             worker: None,
@@ -74,8 +90,8 @@ impl EnvBuilder for TaskEnvBuilder<'_> {
     }
 
     fn score(&self, group: &[&Trajectory], format: &ChatFormat) -> Result<Vec<Result<Outcome>>> {
-        let LoadedEnv { config, workers, tools, .. } = self.resources.loaded;
-        let workers = workers.as_ref().context("reward functions need a worker")?;
+        let UserParts { config, workers, tools } = self.user_parts;
+        let workers = workers.context("reward functions need a worker")?;
         score_group(self, config, workers, !tools.is_empty(), group, format)
     }
 
@@ -85,7 +101,7 @@ impl EnvBuilder for TaskEnvBuilder<'_> {
 
     fn augmented(&self, seed: u64) -> Result<Option<Arc<dyn EnvBuilder + '_>>> {
         let Some(variation) = self.task.augmented(seed) else { return Ok(None) };
-        Ok(Some(Arc::new(TaskEnvBuilder::new(variation, self.resources)?)))
+        Ok(Some(Arc::new(TaskEnvBuilder::new(variation, self.user_parts, self.resources)?)))
     }
 
     fn answers(&self) -> usize {
@@ -96,7 +112,7 @@ impl EnvBuilder for TaskEnvBuilder<'_> {
 impl TaskEnv<'_> {
     /// Calls the `reset` of the user's class or server, and returns what it adds to the prompt.
     fn reset_worker(&mut self) -> Result<String> {
-        let Some(workers) = &self.loaded.workers else { return Ok(String::new()) };
+        let Some(workers) = self.user_parts.workers else { return Ok(String::new()) };
         let request = json!({
             "do": "reset",
             "row": self.task.to_json(),
@@ -112,7 +128,7 @@ impl TaskEnv<'_> {
 
 impl Env for TaskEnv<'_> {
     fn reset(&mut self) -> Result<Conversation> {
-        let LoadedEnv { config, tools, .. } = self.loaded;
+        let UserParts { config, tools, .. } = self.user_parts;
         let mut opening = Conversation {
             messages: config.opening_messages(self.task)?,
             tools: config.harness.announced(tools),
@@ -160,7 +176,7 @@ impl Env for TaskEnv<'_> {
     }
 
     fn call(&mut self, call: &ToolCall) -> Result<ToolResult> {
-        let LoadedEnv { config, tools, .. } = self.loaded;
+        let UserParts { config, tools, .. } = self.user_parts;
         let Some(place) = tools.iter().position(|tool| tool_name(tool) == call.name) else {
             return Ok(unknown_tool(&call.name, tools));
         };
@@ -195,8 +211,8 @@ impl Env for TaskEnv<'_> {
     }
 
     fn finish(self: Box<Self>, segments: &[Segment], ending: Ending) -> Result<Outcome> {
-        let Self { task, loaded, start, built_in, worker, .. } = *self;
-        let config = &loaded.config;
+        let Self { task, user_parts, start, built_in, worker, .. } = *self;
+        let config = user_parts.config;
         let mut outcome = built_in.finish(segments, ending)?;
         outcome.info.extend(config.name.iter().map(|name| ("env".to_owned(), name.clone().into())));
         let has_no_answers = config.has_puzzles() && outcome.reward.is_none();

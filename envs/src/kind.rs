@@ -1,30 +1,15 @@
-//! The kinds of task that `env.kind` can name.
-//!
-//! To add one, write a module that implements [`TaskKind`] and [`Task`], and name it in `KINDS`.
-//! Every command can then read, play, train on and evaluate such tasks.
+//! What a kind of task implements, beside [`Task`] for each of its tasks. `kinds.rs` lists the kinds.
 
-use std::borrow::Cow;
-use std::fmt;
-use std::ops::Deref;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use anyhow::Result;
 use arc_data::files::bad_input;
 use arc_data::puzzles::Catalog;
-use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
-use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use crate::config::EnvConfig;
+use crate::resources::TaskSettings;
 use crate::source::{PUZZLES, TaskSource};
 use crate::task::Task;
-
-const KINDS: &[&dyn TaskKind] = &[
-    &crate::puzzles::Puzzles,
-    &crate::games::Games,
-    &crate::rows::PythonRows,
-    &crate::rows::OpenEnvRows,
-];
 
 /// What all tasks of one kind have in common.
 pub trait TaskKind: Sync {
@@ -50,7 +35,7 @@ pub trait TaskKind: Sync {
 
     /// The name of the reward that the built-in environment gives. Without one, the user's class,
     /// server or functions must give the reward.
-    fn reward_name(&self, _config: &EnvConfig) -> Option<&'static str> {
+    fn reward_name(&self, _settings: TaskSettings) -> Option<&'static str> {
         None
     }
 
@@ -76,7 +61,7 @@ pub trait TaskKind: Sync {
 
     /// The values of its own settings that decide episodes and rewards. A stored episode is played
     /// again once one of them has changed.
-    fn deciding_settings(&self, _config: &EnvConfig) -> Vec<Value> {
+    fn deciding_settings(&self, _settings: TaskSettings) -> Vec<Value> {
         Vec::new()
     }
 }
@@ -88,72 +73,4 @@ pub struct TaskReading<'a> {
     pub catalog: &'a Catalog,
     /// Training refuses a task without answers. Evaluation can still write a submission for it.
     pub needs_answers: bool,
-}
-
-/// The value of `env.kind`.
-#[derive(Clone, Copy)]
-pub struct EnvKind(pub &'static dyn TaskKind);
-
-impl EnvKind {
-    pub const PUZZLES: Self = Self(&crate::puzzles::Puzzles);
-    pub const GAMES: Self = Self(&crate::games::Games);
-    pub const PYTHON: Self = Self(&crate::rows::PythonRows);
-    pub const OPENENV: Self = Self(&crate::rows::OpenEnvRows);
-}
-
-impl Default for EnvKind {
-    fn default() -> Self {
-        Self::PUZZLES
-    }
-}
-
-impl Deref for EnvKind {
-    type Target = dyn TaskKind;
-
-    fn deref(&self) -> &Self::Target {
-        self.0
-    }
-}
-
-impl PartialEq for EnvKind {
-    fn eq(&self, other: &Self) -> bool {
-        self.name() == other.name()
-    }
-}
-
-impl fmt::Debug for EnvKind {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str(self.name())
-    }
-}
-
-impl Serialize for EnvKind {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(self.name())
-    }
-}
-
-impl<'de> Deserialize<'de> for EnvKind {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        static NAMES: LazyLock<Vec<&str>> =
-            LazyLock::new(|| KINDS.iter().map(|kind| kind.name()).collect());
-
-        let name = String::deserialize(deserializer)?;
-        match KINDS.iter().find(|kind| kind.name() == name) {
-            Some(kind) => Ok(Self(*kind)),
-            None => Err(de::Error::unknown_variant(&name, &NAMES)),
-        }
-    }
-}
-
-impl JsonSchema for EnvKind {
-    fn schema_name() -> Cow<'static, str> {
-        "EnvKind".into()
-    }
-
-    fn json_schema(_: &mut SchemaGenerator) -> Schema {
-        let choice = |kind: &&dyn TaskKind| json!({"type": "string", "const": kind.name(), "description": kind.description()});
-        let choices: Vec<Value> = KINDS.iter().map(choice).collect();
-        json_schema!({"oneOf": choices})
-    }
 }

@@ -29,10 +29,16 @@ pub struct PromptIndex {
 impl PromptIndex {
     pub fn add(&mut self, task: &EnvTask, env: &EnvConfig) -> Result<()> {
         let place = self.rows.len();
-        let key = task.overlap_key().unwrap_or_else(|| task.id().to_owned());
-        let prompts = task.identifying_prompts(env)?;
-        let prompts: Vec<String> =
-            prompts.iter().filter_map(|messages| prompt_key(messages)).collect();
+        let overlap_key = task.overlap_key();
+        let mut prompts = Vec::new();
+        if task.has_distinct_prompt() {
+            prompts.extend(prompt_key(&env.opening_messages(&**task)?));
+            // A trace from elsewhere has a row's own prompt, without this config's template.
+            if overlap_key.is_some() {
+                prompts.extend(prompt_key(&task.prompt(env.task_settings())));
+            }
+        }
+        let key = overlap_key.unwrap_or_else(|| task.id().to_owned());
         for prompt in &prompts {
             let first = self.by_prompt.entry(prompt.clone()).or_insert(Some(place));
             first.take_if(|first| env.has_state() && *first != place && self.rows[*first].1 != key);

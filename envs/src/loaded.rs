@@ -1,44 +1,32 @@
 //! An environment whose code has been imported and checked.
 
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
+use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::Result;
 use arc_data::files::{bad_input, is_bad_input, suggest};
 use arc_data::traces::Conversation;
 use arc_rollout::{CancellationToken, EnvBuilder, tool_name};
-use arc_sandbox::{Isolation, Sandbox};
+use arc_sandbox::Sandbox;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::config::EnvConfig;
-use crate::episode::TaskEnvBuilder;
-use crate::games::{Engine, Watcher};
+use crate::episode::{TaskEnvBuilder, UserParts};
+use crate::games::Watcher;
+use crate::resources::{EnvResources, LazyEngine};
 use crate::settings::EnvSettings;
 use crate::task::Task;
 use crate::workers::{Warn, WorkerPool};
 
 pub struct LoadedEnv {
     pub config: EnvConfig,
-    pub(crate) workers: Option<WorkerPool>,
+    workers: Option<WorkerPool>,
     code: Description,
     /// The schemas of the built-in tools, and then those of the user's.
-    pub(crate) tools: Vec<Value>,
-    python: PathBuf,
-    /// Started for the first game.
-    engine: OnceLock<Engine>,
-}
-
-/// What the built-in environment of a task can use.
-#[derive(Clone, Copy)]
-pub struct EnvResources<'a> {
-    pub config: &'a EnvConfig,
-    /// Where the model's code runs. It is there if [`EnvConfig::needs_sandbox`].
-    pub sandbox: Option<&'a Sandbox>,
-    /// Is shown each step of a game.
-    pub watcher: Option<Watcher<'a>>,
-    pub(crate) loaded: &'a LoadedEnv,
+    tools: Vec<Value>,
+    game_engine: LazyEngine,
 }
 
 /// What a worker finds in the user's code.
@@ -62,7 +50,8 @@ impl LoadedEnv {
         let start = || WorkerPool::start(&config, python, cancellation, warn);
         let workers = config.needs_workers().then(start).transpose()?;
         let code = workers.as_ref().map(describe).transpose()?.unwrap_or_default();
-        let has_own_reward = config.kind().reward_name(&config).is_some() || code.has_reward;
+        let has_own_reward =
+            config.kind().reward_name(config.task_settings()).is_some() || code.has_reward;
         if !has_own_reward && config.settings.rewards.is_empty() {
             let (class, section) =
                 (config.settings.class.as_deref().unwrap_or_default(), config.section());
@@ -74,14 +63,7 @@ impl LoadedEnv {
         if let Some(name) = tools.iter().map(tool_name).find(|name| !names.insert(*name)) {
             return Err(bad_input(format!("two tools are called `{name}`"), "rename one"));
         }
-        Ok(Self {
-            config,
-            workers,
-            code,
-            tools,
-            python: python.to_owned(),
-            engine: OnceLock::new(),
-        })
+        Ok(Self { config, workers, code, tools, game_engine: LazyEngine::new(python.to_owned()) })
     }
 
     /// An episode's first messages, without what `reset` adds. Fails for a task that the code or
@@ -118,8 +100,11 @@ impl LoadedEnv {
         sandbox: Option<&'a Sandbox>,
         watcher: Option<Watcher<'a>>,
     ) -> Result<Arc<dyn EnvBuilder + 'a>> {
-        let resources = EnvResources { config: &self.config, sandbox, watcher, loaded: self };
-        Ok(Arc::new(TaskEnvBuilder::new(task, resources)?))
+        let settings = self.config.task_settings();
+        let resources = EnvResources { settings, sandbox, watcher, game_engine: &self.game_engine };
+        let user_parts =
+            UserParts { config: &self.config, workers: self.workers.as_ref(), tools: &self.tools };
+        Ok(Arc::new(TaskEnvBuilder::new(task, user_parts, resources)?))
     }
 
     /// What decides its episodes and their rewards, or `None` if the harness's options say it all.
@@ -133,22 +118,11 @@ impl LoadedEnv {
         if !rewards.is_empty() || url.is_some() {
             facts = json!([facts, "whole groups", self.config.settings.sum_rewards]);
         }
-        let of_kind = self.config.kind().deciding_settings(&self.config);
+        let of_kind = self.config.kind().deciding_settings(self.config.task_settings());
         if !of_kind.is_empty() {
             facts = [facts].into_iter().chain(of_kind).collect();
         }
         (!self.config.is_plain()).then_some(facts)
-    }
-}
-
-impl<'a> EnvResources<'a> {
-    /// The process that games run in, which is started for the first game.
-    pub(crate) fn game_engine(&self, isolation: Isolation) -> Result<&'a Engine> {
-        if let Some(engine) = self.loaded.engine.get() {
-            return Ok(engine);
-        }
-        let started = Engine::start(&self.config.games, isolation, &self.loaded.python)?;
-        Ok(self.loaded.engine.get_or_init(|| started))
     }
 }
 

@@ -143,7 +143,7 @@ impl Scores {
         config: &EnvConfig,
     ) -> Result<Outcome> {
         let (settings, exact) = (&config.settings, outcome.reward.filter(|_| config.has_puzzles()));
-        let name = config.kind().reward_name(config).unwrap_or_default();
+        let name = config.kind().reward_name(config.task_settings()).unwrap_or_default();
         let own = outcome.reward.map(|reward| (name.to_owned(), Some(reward))).or(own);
         let weights = settings.reward_weights.iter().copied().chain(std::iter::repeat(1.0));
         let own = own.into_iter().zip([settings.own_reward_weight]);

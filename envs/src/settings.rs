@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use smart_default::SmartDefault;
 
-use crate::kind::EnvKind;
+use crate::kinds::EnvKind;
 
 /// The `[env]` section of a config, or one of `[envs]`.
 #[derive(Clone, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -11,8 +11,7 @@ use arc_data::traces::{Message, python_json};
 use arc_rollout::EnvBuilder;
 use serde_json::Value;
 
-use crate::config::EnvConfig;
-use crate::loaded::EnvResources;
+use crate::resources::{EnvResources, TaskSettings};
 
 /// A puzzle, a game, a row of a dataset, or a task of any other [`crate::TaskKind`].
 pub trait Task: Debug + Send + Sync {
@@ -27,7 +26,7 @@ pub trait Task: Debug + Send + Sync {
     fn to_json(&self) -> Value;
 
     /// The opening messages, before the config's system prompt and template are applied.
-    fn prompt(&self, config: &EnvConfig) -> Vec<Message>;
+    fn prompt(&self, settings: TaskSettings) -> Vec<Message>;
 
     /// The built-in part of the task's environment: its tools, and its reward if it has one. The
     /// user's tools and reward functions are added around it.
@@ -45,9 +44,9 @@ pub trait Task: Debug + Send + Sync {
         parts
     }
 
-    /// The prompts by which a trace can be recognised as one of this task.
-    fn identifying_prompts(&self, config: &EnvConfig) -> Result<Vec<Vec<Message>>> {
-        Ok(vec![config.opening_messages(self)?, self.prompt(config)])
+    /// Whether the prompt tells this task from others, so that a trace of it can be recognised.
+    fn has_distinct_prompt(&self) -> bool {
+        true
     }
 
     /// What error messages call the task.
@@ -64,7 +63,7 @@ pub trait Task: Debug + Send + Sync {
     }
 
     /// Each name that `harness.template` can use as `{{NAME}}` beside `prompt`, with its text.
-    fn template_fields(&self, _config: &EnvConfig) -> Vec<(String, String)> {
+    fn template_fields(&self, _settings: TaskSettings) -> Vec<(String, String)> {
         let Value::Object(fields) = self.to_json() else { return Vec::new() };
         let as_text = |(name, value): (String, Value)| match value {
             Value::Null => None,

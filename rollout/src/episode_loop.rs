@@ -9,7 +9,7 @@ use crate::cancellation::CancellationToken;
 use crate::contexts::{Contexts, Limits, Segmenting};
 use crate::env::{Env, EpisodeSpec};
 use crate::policy::{Agent, EpisodeStart, Policy, Reply};
-use crate::pool::score_group;
+use crate::scoring::score_group;
 use crate::segment::Segment;
 use crate::tool_errors::{NO_CALLS_LEFT, UNREADABLE_CALL};
 use crate::trajectory::{Ending, Trajectory};

@@ -20,6 +20,7 @@ mod pool;
 mod python_tool;
 mod record;
 pub mod retry;
+mod scoring;
 mod segment;
 pub mod servers;
 mod tool_errors;

@@ -6,17 +6,17 @@
 mod action;
 mod board_text;
 mod catalog;
-mod engine;
+pub(crate) mod engine;
 mod env;
 mod frame;
-mod game;
+pub(crate) mod game;
 mod objects;
 pub mod players;
 mod prompt;
 mod replay;
 mod score;
-mod settings;
-mod task;
+pub(crate) mod settings;
+pub(crate) mod task;
 mod tool;
 
 pub use action::Action;
@@ -29,5 +29,5 @@ pub use game::{Game, GameResult, Step, Watcher};
 pub use objects::{Object, find_objects, landmarks, moves, regions};
 
 pub use settings::{GameReward, GameSettings};
-pub(crate) use task::Games;
+
 pub use task::{GameTask, games_of};

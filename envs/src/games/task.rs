@@ -7,14 +7,13 @@ use arc_data::traces::Message;
 use arc_rollout::EnvBuilder;
 use serde_json::{Value, json};
 
-use crate::config::EnvConfig;
 use crate::games::catalog::{GameSpec, find_games, generate_games};
 use crate::games::env::GameEnvBuilder;
 use crate::games::prompt::{instructions, wording_digest};
 use crate::harness::PythonTool;
 use crate::kind::{TaskKind, TaskReading};
-use crate::loaded::EnvResources;
 use crate::puzzles::generators::Generation;
+use crate::resources::{EnvResources, TaskSettings};
 use crate::rows::key_of_fields;
 use crate::source::TaskSource;
 use crate::task::Task;
@@ -61,8 +60,8 @@ impl TaskKind for Games {
         "name a folder of games there, or add `generate = {}`"
     }
 
-    fn reward_name(&self, config: &EnvConfig) -> Option<&'static str> {
-        Some(config.games.reward.name())
+    fn reward_name(&self, settings: TaskSettings) -> Option<&'static str> {
+        Some(settings.games.reward.name())
     }
 
     fn has_python_tool(&self) -> bool {
@@ -82,8 +81,8 @@ impl TaskKind for Games {
         Some(wording_digest())
     }
 
-    fn deciding_settings(&self, config: &EnvConfig) -> Vec<Value> {
-        let games = &config.games;
+    fn deciding_settings(&self, settings: TaskSettings) -> Vec<Value> {
+        let games = settings.games;
         vec![json!(games.max_actions), json!(games.reward), json!(games.predictor)]
     }
 }
@@ -107,18 +106,18 @@ impl Task for GameTask {
         self.spec.facts.clone()
     }
 
-    fn prompt(&self, config: &EnvConfig) -> Vec<Message> {
-        vec![Message::User(instructions(config.harness.prompt).to_owned())]
+    fn prompt(&self, settings: TaskSettings) -> Vec<Message> {
+        vec![Message::User(instructions(settings.harness.prompt).to_owned())]
     }
 
     fn environment<'a>(&self, resources: EnvResources<'a>) -> Result<Box<dyn EnvBuilder + 'a>> {
         let sandbox = resources.sandbox.context("a game needs a sandbox")?;
         Ok(Box::new(GameEnvBuilder {
             spec: self.spec.clone(),
-            settings: &resources.config.games,
-            engine: resources.game_engine(sandbox.isolation())?,
+            settings: resources.settings.games,
+            engine: resources.game_engine.get(resources.settings.games, sandbox.isolation())?,
             sandbox,
-            is_stateful: resources.config.harness.python == PythonTool::Stateful,
+            is_stateful: resources.settings.harness.python == PythonTool::Stateful,
             watcher: resources.watcher,
         }))
     }
@@ -129,8 +128,8 @@ impl Task for GameTask {
     }
 
     /// All games have the same prompt.
-    fn identifying_prompts(&self, _: &EnvConfig) -> Result<Vec<Vec<Message>>> {
-        Ok(Vec::new())
+    fn has_distinct_prompt(&self) -> bool {
+        false
     }
 
     fn opens_with_observation(&self) -> bool {

@@ -3,19 +3,20 @@
 mod assignment;
 mod env;
 pub mod generators;
-mod grid_format;
+pub(crate) mod grid_format;
 mod prompt;
 mod runner;
 mod search;
-mod task;
+pub(crate) mod task;
 mod tools;
 mod wording;
 
-pub use crate::harness::{Answer, Harness, Prompt, PythonTool, harness_difference};
+pub use crate::harness::{Answer, Harness, Prompt, PythonTool};
+pub use crate::harness_record::harness_difference;
 pub use assignment::Review;
 pub use env::{PuzzleEnvBuilder, attempt_of};
 pub use grid_format::GridFormat;
 pub use runner::PuzzleRunner;
-pub(crate) use task::Puzzles;
+
 pub use tools::submitted;
 pub use wording::is_rejection;

@@ -9,9 +9,8 @@ use arc_rollout::EnvBuilder;
 use serde_json::{Value, json};
 
 use super::env::PuzzleEnvBuilder;
-use crate::config::EnvConfig;
 use crate::kind::{TaskKind, TaskReading};
-use crate::loaded::EnvResources;
+use crate::resources::{EnvResources, TaskSettings};
 use crate::source::TaskSource;
 use crate::task::Task;
 
@@ -48,7 +47,7 @@ impl TaskKind for Puzzles {
         Ok(())
     }
 
-    fn reward_name(&self, _: &EnvConfig) -> Option<&'static str> {
+    fn reward_name(&self, _: TaskSettings) -> Option<&'static str> {
         Some("exact_match")
     }
 
@@ -74,14 +73,14 @@ impl Task for Problem {
         Problem::to_json(self)
     }
 
-    fn prompt(&self, config: &EnvConfig) -> Vec<Message> {
-        vec![Message::User(config.harness.request(&self.puzzle))]
+    fn prompt(&self, settings: TaskSettings) -> Vec<Message> {
+        vec![Message::User(settings.harness.request(&self.puzzle))]
     }
 
     fn environment<'a>(&self, resources: EnvResources<'a>) -> Result<Box<dyn EnvBuilder + 'a>> {
         Ok(Box::new(PuzzleEnvBuilder {
             problem: self.clone(),
-            harness: resources.config.harness.clone(),
+            harness: resources.settings.harness.clone(),
             sandbox: resources.sandbox.context("a puzzle needs a sandbox")?,
         }))
     }
@@ -94,10 +93,6 @@ impl Task for Problem {
         vec![self.to_json().to_string()]
     }
 
-    fn identifying_prompts(&self, config: &EnvConfig) -> Result<Vec<Vec<Message>>> {
-        Ok(vec![config.opening_messages(self)?])
-    }
-
     fn title(&self) -> String {
         "a puzzle".to_owned()
     }
@@ -106,8 +101,8 @@ impl Task for Problem {
         ["id", "train", "test", "attempt"].map(str::to_owned).into()
     }
 
-    fn template_fields(&self, config: &EnvConfig) -> Vec<(String, String)> {
-        vec![("grids".to_owned(), config.harness.grids(&self.puzzle))]
+    fn template_fields(&self, settings: TaskSettings) -> Vec<(String, String)> {
+        vec![("grids".to_owned(), settings.harness.grids(&self.puzzle))]
     }
 
     fn for_tools(&self) -> Value {

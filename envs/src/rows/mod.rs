@@ -15,10 +15,9 @@ use serde_json::Value;
 pub use self::reading::Row;
 pub(crate) use self::reading::key_of_fields;
 use self::reading::read_rows;
-use crate::config::EnvConfig;
 use crate::harness::PythonTool;
 use crate::kind::{TaskKind, TaskReading};
-use crate::loaded::EnvResources;
+use crate::resources::{EnvResources, TaskSettings};
 use crate::source::TaskSource;
 use crate::task::Task;
 
@@ -82,7 +81,7 @@ impl Task for Row {
         self.fields.clone().into()
     }
 
-    fn prompt(&self, _: &EnvConfig) -> Vec<Message> {
+    fn prompt(&self, _: TaskSettings) -> Vec<Message> {
         self.prompt.clone()
     }
 
@@ -90,7 +89,7 @@ impl Task for Row {
         Ok(Box::new(RowEnvBuilder {
             id: self.id.clone(),
             sandbox: resources.sandbox,
-            is_stateful: resources.config.harness.python == PythonTool::Stateful,
+            is_stateful: resources.settings.harness.python == PythonTool::Stateful,
         }))
     }
 

@@ -2,12 +2,7 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Result, anyhow};
-use arc_masking::ChatFormat;
-
-use super::queue::Ticket;
-use crate::env::EnvBuilder;
-use crate::retry::is_final;
+use super::queue::{RewardGroup, Ticket};
 use crate::trajectory::Trajectory;
 
 /// An episode that has been played, and awaits its reward.
@@ -31,7 +26,7 @@ impl<'a> OpenGroups<'a> {
     /// group's last episode, returns all that await their rewards, in the group's order.
     pub(super) fn add(
         &mut self,
-        group: Option<super::RewardGroup>,
+        group: Option<RewardGroup>,
         unscored: Option<Unscored<'a>>,
     ) -> Vec<Unscored<'a>> {
         let Some(group) = group else { return unscored.into_iter().collect() };
@@ -46,22 +41,4 @@ impl<'a> OpenGroups<'a> {
         whole.sort_by_key(|unscored| unscored.ticket.group().map(|group| group.position));
         whole
     }
-}
-
-/// Gives the unscored episodes of one group their rewards. If the reward functions fail, each episode
-/// gets that error. The outer error ends the job.
-pub(crate) fn score_group(
-    task: &dyn EnvBuilder,
-    episodes: Vec<Trajectory>,
-    format: &ChatFormat,
-) -> Result<Vec<Result<Trajectory>>> {
-    let outcomes = match task.score(&Vec::from_iter(&episodes), format) {
-        Ok(outcomes) => outcomes,
-        Err(error) if is_final(&error) => return Err(error),
-        Err(error) => episodes.iter().map(|_| Err(anyhow!("{error:#}"))).collect(),
-    };
-    assert_eq!(outcomes.len(), episodes.len(), "each episode has a result");
-
-    let scored = episodes.into_iter().zip(outcomes);
-    Ok(scored.map(|(episode, outcome)| Ok(Trajectory { outcome: outcome?, ..episode })).collect())
 }

@@ -19,7 +19,6 @@ use std::time::Duration;
 use anyhow::{Error, Result, anyhow};
 use parking_lot::{Condvar, Mutex};
 
-pub(crate) use self::groups::score_group;
 use self::groups::{OpenGroups, Unscored};
 pub use self::list::EpisodeList;
 pub use self::queue::{EpisodeQueue, FailureWeight, RewardGroup, Ticket};
@@ -28,6 +27,7 @@ use crate::escalation::Escalation;
 use crate::failures::FailureShare;
 use crate::policy::Policy;
 use crate::retry::is_final;
+use crate::scoring::score_group;
 use crate::trajectory::Trajectory;
 
 /// How often a waiting caller looks whether the job has been cancelled.

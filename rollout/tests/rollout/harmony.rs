@@ -140,7 +140,8 @@ fn an_episode_with_all_our_tools_has_the_ids_of_openais_library() {
         assistant("So.", "Done.", Vec::new()),
         user("Again."),
     ];
-    let conversation = Conversation { messages, tools: harness.built_in_tools(), ..Conversation::default() };
+    let conversation =
+        Conversation { messages, tools: harness.built_in_tools(), ..Conversation::default() };
 
     // The script renders the conversation with the built-in Python tool, and then without it.
     let output = python(&["tests/reference/harmony.py", &to_record(&conversation).to_string()]);

@@ -1,13 +1,10 @@
 //! The harness: how a task is put to a model, and which tools the model has.
 
-mod record;
-
 use arc_rollout::Persona;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub use self::record::harness_difference;
-use crate::puzzles::GridFormat;
+use crate::puzzles::grid_format::GridFormat;
 
 /// The `[harness]` section of a config. Every option is off by default, because what a model learns
 /// under a simple harness carries over better.

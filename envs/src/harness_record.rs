@@ -6,7 +6,7 @@ use arc_data::files::Fingerprint;
 use arc_sandbox::excerpt;
 use serde_json::{Map, Value, json};
 
-use super::Harness;
+use crate::harness::Harness;
 
 /// How much of a differing value a message shows.
 const MAX_SHOWN_BYTES: usize = 160;
