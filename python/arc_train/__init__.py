@@ -1,5 +1,8 @@
-"""arc-train's stages, and its tasks, traces, masks, sandbox and scores for use in other trainers.
-They are the Rust code that the `arc-train` command runs. Only the names below are public."""
+"""The Python API of arc-train. Only the names in `__all__` are public.
+
+`Run` runs the stages of training. The other names offer arc-train's tasks, traces, loss masks,
+sandbox and scoring for use in another trainer. All call the same Rust code as the command line.
+"""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -29,7 +32,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """The Rust module needs libtorch, and `Run` tqdm. Each is loaded when it is first used."""
+        """Imports a name on first use, since the Rust module loads libtorch and `Run` tqdm."""
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         if name == "Run":

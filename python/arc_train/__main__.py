@@ -1,3 +1,5 @@
+"""Makes `python -m arc_train` run the `arc-train` command."""
+
 import sys
 
 from arc_train.launcher import main

@@ -1,3 +1,8 @@
+"""Type hints for the Rust extension module. Structured data crosses as JSON text.
+
+`arc_train.api` wraps these functions for users.
+"""
+
 import os
 from collections.abc import Sequence
 

@@ -1,7 +1,8 @@
-"""Runs the `arc-train` command for a Python caller, and shows its progress.
+"""Runs the `arc-train` command in a subprocess for a Python caller, and shows its progress.
 
-A process of its own gives its GPU memory back when it ends, can start ranks, and cannot take a
-notebook's kernel down with it. `cli/src/events.rs` describes what it reports.
+A subprocess frees its GPU memory when it ends, can start several ranks, and cannot crash a
+notebook's kernel. It prints its results on stdout, and reports progress and errors as events on
+stderr. `cli/src/events.rs` describes the events.
 """
 
 import io
@@ -21,69 +22,77 @@ from arc_train.records import Metrics
 
 OnStep = Callable[[Metrics], object]
 
-EVENT = "\x1e"
-BAD_INPUT = 2
+# On stderr, the rest of a line after this character is an event in JSON.
+EVENT_SEPARATOR = "\x1e"
+BAD_INPUT_STATUS = 2
 
 
 def run_command(arguments: list[str], on_step: OnStep | None = None) -> list[Any]:
-    """The lines of JSON that it prints."""
-    line, display = [sys.executable, "-P", "-m", "arc_train", *arguments], _Display()
+    """Runs the command to its end, and returns the JSON value of each line on its stdout."""
+    command = [sys.executable, "-P", "-m", "arc_train", *arguments]
+    monitor = _Monitor()
     with (
-        tempfile.TemporaryFile() as printed,
-        # In a session of its own, Ctrl-C reaches it only through us, and so only once.
+        tempfile.TemporaryFile() as stdout,
         subprocess.Popen(
-            line,
+            command,
             env=os.environ | {"ARC_TRAIN_EVENTS": "1"},
             stdin=subprocess.DEVNULL,
-            stdout=printed,
+            stdout=stdout,
             stderr=subprocess.PIPE,
+            # The terminal's Ctrl-C then reaches only us, so the subprocess gets a single signal.
             start_new_session=True,
         ) as process,
     ):
         assert process.stderr
-        log = io.TextIOWrapper(process.stderr, "utf-8", errors="replace", newline="")
+        stderr = io.TextIOWrapper(process.stderr, "utf-8", errors="replace", newline="")
         try:
-            display.follow(log, on_step)
+            monitor.follow(stderr, on_step)
         except BaseException:
-            _stop(process, lambda: display.follow(log, None))
+            _stop(process, monitor, stderr)
             raise
         finally:
-            display.close_bar()
+            monitor.close_bar()
+
         if status := process.wait():
-            raise display.failure(status)
-        printed.seek(0)
-        return [json.loads(each) for each in printed]
+            raise monitor.exception_for(status)
+        stdout.seek(0)
+        return [json.loads(line) for line in stdout]
 
 
-def _stop(process: subprocess.Popen[bytes], follow: Callable[[], None]) -> None:
-    """Lets it save. A second Ctrl-C ends it at once."""
+def _stop(process: subprocess.Popen[bytes], monitor: "_Monitor", stderr: Iterable[str]) -> None:
+    """Asks the process to save and exit, and waits. A second Ctrl-C kills it at once."""
     try:
         process.terminate()
-        follow()
+        monitor.follow(stderr, on_step=None)
         process.wait()
     finally:
         process.kill()
 
 
-class _Display:
+class _Monitor:
+    """Reads the subprocess's stderr. Draws a progress bar, and remembers the cause of a failure."""
+
     def __init__(self) -> None:
         self.bar: Any = None
-        self.error: dict[str, Any] | None = None
+        self.first_error: dict[str, Any] | None = None
         self.last_lines: deque[str] = deque(maxlen=5)
 
-    def follow(self, log: Iterable[str], on_step: OnStep | None) -> None:
-        for line in log:
-            text, _, data = line.partition(EVENT)
+    def follow(self, stderr: Iterable[str], on_step: OnStep | None) -> None:
+        """Passes ordinary text through and handles events, until stderr is closed."""
+        for line in stderr:
+            text, _, event_json = line.partition(EVENT_SEPARATOR)
             if text:
                 self.last_lines.append(text)
                 tqdm.write(text, sys.stderr, end="")
+
             # A process that is killed may leave half an event.
-            if data.endswith("}\n"):
-                self.show(event := json.loads(data))
+            if event_json.endswith("}\n"):
+                event = json.loads(event_json)
+                self.handle(event)
                 if on_step and event.get("metrics"):
                     on_step(event["metrics"])
 
-    def show(self, event: dict[str, Any]) -> None:
+    def handle(self, event: dict[str, Any]) -> None:
         match event["event"]:
             case "begin":
                 self.close_bar()
@@ -94,23 +103,26 @@ class _Display:
             case "end":
                 self.close_bar()
             case "error":
-                # Among ranks, the first to fail has the cause.
-                self.error = self.error or event
+                # If several ranks fail, the first error is the cause of the others.
+                self.first_error = self.first_error or event
 
     def close_bar(self) -> None:
         if self.bar is not None:
             self.bar.close()
             self.bar = None
 
-    def failure(self, status: int) -> Exception:
-        said = "".join(self.last_lines).rstrip()
-        if self.error is None and status == BAD_INPUT:
-            # The parser of arguments reports for itself.
-            cause = said.removeprefix("error: ").partition("\n")[0]
+    def exception_for(self, status: int) -> Exception:
+        """The exception to raise for a non-zero exit status."""
+        if self.first_error is not None:
+            cause = self.first_error["cause"]
+            hint = self.first_error["hint"]
+            if status == BAD_INPUT_STATUS:
+                return BadInput(cause, hint or "")
+            return RuntimeError(f"{cause}\nhint: {hint}" if hint else cause)
+
+        last_output = "".join(self.last_lines).rstrip()
+        if status == BAD_INPUT_STATUS:
+            # The argument parser prints its errors as text, without an event.
+            cause = last_output.removeprefix("error: ").partition("\n")[0]
             return BadInput(cause, "`arc-train reference commands` describes the flags")
-        if self.error is None:
-            return RuntimeError(f"arc-train ended with status {status}, after:\n{said}")
-        cause, hint = self.error["cause"], self.error["hint"]
-        if status == BAD_INPUT:
-            return BadInput(cause, hint or "")
-        return RuntimeError(f"{cause}\nhint: {hint}" if hint else cause)
+        return RuntimeError(f"arc-train ended with status {status}, after:\n{last_output}")

@@ -1,5 +1,7 @@
-"""Loads the function that `sft.convert` names. It is the user's own code, and runs in the process
-that reads the traces."""
+"""Loads the user's function that `sft.convert` names, which converts a record into a trace.
+
+The function runs outside the sandbox, in the process that reads the traces.
+"""
 
 import contextlib
 import json
@@ -9,19 +11,20 @@ from collections.abc import Callable
 from arc_train import user_code
 from arc_train.errors import BadInput
 
-KEY = "sft.convert"
+CONFIG_KEY = "sft.convert"
 
 
 def load(name: str) -> Callable[[str], str]:
-    """The function, as one from JSON to JSON."""
-    function, _ = user_code.load(KEY, name)
+    """Imports the function `name`, and wraps it to take and return JSON text."""
+    function, _ = user_code.load(CONFIG_KEY, name)
 
     def convert(record: str) -> str:
         try:
-            # What it prints must not mix with the data on stdout.
+            # Anything that the function prints must not mix with the command's data on stdout.
             with contextlib.redirect_stdout(sys.stderr):
                 return json.dumps(function(json.loads(record)))
         except (Exception, SystemExit) as error:
-            raise BadInput(f"{name} failed: {user_code.account(error)}", "mend it") from error
+            cause = f"{name} failed: {user_code.account(error)}"
+            raise BadInput(cause, f"fix the function that `{CONFIG_KEY}` names") from error
 
     return convert

@@ -1,8 +1,8 @@
-"""The error that crosses between Python and Rust."""
+"""The exception for bad input, which both the Python and the Rust code raise and recognise."""
 
 
 class BadInput(ValueError):
-    """A failure that the user can mend. Its arguments are the cause and a hint."""
+    """An error that the user can fix. Its arguments are the cause and a hint."""
 
     def __init__(self, cause: str, hint: str) -> None:
         super().__init__(cause, hint)

@@ -1,4 +1,4 @@
-"""Starts the `arc-train` command."""
+"""The entry point of the `arc-train` command. It loads libtorch, and then runs the Rust code."""
 
 import os
 import signal
@@ -9,11 +9,13 @@ from arc_train import libtorch
 
 
 def main() -> int:
-    # A deadline counts from here, also in the ranks that this process starts.
+    # A time limit counts from this moment, also in the ranks, which inherit the variable.
     os.environ.setdefault("ARC_TRAIN_STARTED", str(time.time_ns()))
-    # Python would only note Ctrl-C until the Rust code returns.
+
+    # Python's own handler would postpone Ctrl-C until the Rust code returns.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
+
     try:
         libtorch.load_cpu()
         from arc_train import _native

@@ -1,5 +1,7 @@
-"""Loads the libraries that the Rust module links to, without `import torch` where possible: that
-takes seconds."""
+"""Loads the torch libraries that the Rust module links to, and reports on GPUs and memory.
+
+`import torch` takes seconds, so it is avoided wherever possible.
+"""
 
 import contextlib
 import ctypes
@@ -11,29 +13,36 @@ from pathlib import Path
 from arc_train import packages
 from arc_train.errors import BadInput
 
-# By the major version of CUDA.
+# The oldest NVIDIA driver that supports each major version of CUDA.
 OLDEST_DRIVERS = {12: 525, 13: 580}
-USE_THE_CPU = 'to use the CPU instead, set CUDA_VISIBLE_DEVICES=""'
+# The file with the memory limit, by controller. In cgroup v2 the controller has no name.
+CGROUP_LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}
+CPU_HINT = 'to use the CPU instead, set CUDA_VISIBLE_DEVICES=""'
 
 
 def load_cpu() -> None:
-    # By default OpenMP's threads spin for milliseconds after each operator. Beside another busy
-    # process they then keep the core from the very thread that they wait for.
+    """Loads libtorch's CPU library. This must happen before the Rust module is imported."""
+    # By default OpenMP's threads spin for milliseconds after each operator. When another process is
+    # busy too, the spinning threads take the core from the very thread that they are waiting for.
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+
     folder = packages.libtorch()
     if folder is None:
         raise ImportError("torch is not installed")
-    if not _loads(str(folder / "libtorch_cpu.so")):
-        # torch knows where its own dependencies are, in layouts that the loader does not.
+    if not _try_load(str(folder / "libtorch_cpu.so")):
+        # In some installations only torch itself can find the libraries that it depends on.
         importlib.import_module("torch")
 
 
 def gpu_count() -> int:
-    """It neither starts CUDA nor needs a driver that is new enough for that."""
-    if not (_loads("libcuda.so.1") or Path("/dev/nvidiactl").exists() or Path("/dev/kfd").exists()):
+    """The number of GPUs. This neither initialises CUDA nor needs a driver new enough for that."""
+    has_nvidia_driver = _try_load("libcuda.so.1") or Path("/dev/nvidiactl").exists()
+    has_amd_driver = Path("/dev/kfd").exists()
+    if not (has_nvidia_driver or has_amd_driver):
         return 0
-    # Episodes of every length would otherwise leave memory in pieces too small to use.
+
+    # Episodes of varying length would otherwise fragment the GPU's memory.
     if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     # Importing torch registers its GPU kernels.
@@ -41,29 +50,31 @@ def gpu_count() -> int:
 
 
 def gpu_memory(gpu: int) -> int:
-    """That GPU's size. This starts CUDA, but creates no context."""
+    """The GPU's total memory in bytes. This initialises CUDA, but creates no context."""
     torch = importlib.import_module("torch")
     try:
         return int(torch.cuda.get_device_properties(gpu).total_memory)
     except RuntimeError as error:
         _check_driver(torch.version.cuda)
         cause = f"CUDA does not start: {str(error).splitlines()[0]}"
-        raise BadInput(cause, f"see what `nvidia-smi` says; {USE_THE_CPU}") from error
+        raise BadInput(cause, f"see what `nvidia-smi` says; {CPU_HINT}") from error
 
 
 def claim_gpu(gpu: int) -> None:
-    """Makes that GPU the calling thread's, which creates a context there."""
+    """Makes `gpu` the calling thread's current device, which creates a CUDA context on it."""
     torch = importlib.import_module("torch")
     torch.cuda.set_device(gpu)
-    # torch would choose cuDNN's attention on its own, which builds a plan for each new shape and
-    # has no fallback. Training calls it by name, after a trial and with few shapes.
+    # Left to itself, torch would choose cuDNN's attention, which builds a plan for each new shape
+    # and has no fallback. Training calls that kernel explicitly, after a trial and with few shapes.
     torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def _check_driver(cuda: str | None) -> None:
     """Refuses a driver that is too old for torch's version of CUDA, such as "13.0"."""
-    if cuda is None or not _loads("libcuda.so.1"):
+    if cuda is None or not _try_load("libcuda.so.1"):
         return
+
+    # The driver reports the newest CUDA that it supports, as 1000 * major + 10 * minor.
     supported = ctypes.c_int()
     ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(supported))
     major, minor = divmod(supported.value // 10, 100)
@@ -71,41 +82,58 @@ def _check_driver(cuda: str | None) -> None:
     if 0 < major < needed:
         raise BadInput(
             f"the NVIDIA driver supports CUDA {major}.{minor}, and torch needs CUDA {needed}",
-            f"install driver {OLDEST_DRIVERS.get(needed, 'for that')} or later; {USE_THE_CPU}",
+            f"install driver {OLDEST_DRIVERS.get(needed, 'for that')} or later; {CPU_HINT}",
         )
 
 
 def host_memory(root: Path = Path("/")) -> int:
-    """The machine's memory, or less where a container or Slurm limits this process's."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    listing = root / "proc/self/cgroup"
-    for line in listing.read_text().splitlines() if listing.exists() else []:
-        _, controller, name = line.split(":", 2)
-        limit = {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controller)
-        for group in [Path(name), *Path(name).parents] if limit else []:
-            with contextlib.suppress(OSError, ValueError):  # no limit there
-                path = root / f"sys/fs/cgroup/{controller}/{group}/{limit}"
+    """The machine's memory in bytes, or a lower limit that a container or Slurm has set."""
+    physical_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([physical_memory, *_cgroup_memory_limits(root)])
+
+
+def _cgroup_memory_limits(root: Path) -> list[int]:
+    """The memory limits of this process's cgroups, and of their ancestors."""
+    membership_file = root / "proc/self/cgroup"
+    if not membership_file.exists():
+        return []
+
+    limits = []
+    for line in membership_file.read_text().splitlines():
+        _, controller, cgroup = line.split(":", 2)
+        limit_file = CGROUP_LIMIT_FILES.get(controller)
+        if limit_file is None:
+            continue
+        for group in [Path(cgroup), *Path(cgroup).parents]:
+            path = root / f"sys/fs/cgroup/{controller}/{group}/{limit_file}"
+            # A group without a limit has no such file, or the word "max" in it.
+            with contextlib.suppress(OSError, ValueError):
                 limits.append(int(path.read_text()))
-    return min(limits)
+    return limits
 
 
 def free_gpu_memory() -> int | None:
-    """What is free of this thread's GPU, or held by torch for us."""
+    """The bytes of this thread's GPU that are free or reserved by torch. `None` without CUDA."""
     torch = sys.modules.get("torch")
     if torch and torch.cuda.is_initialized():
-        return int(torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved())
+        free_bytes, _ = torch.cuda.mem_get_info()
+        return int(free_bytes + torch.cuda.memory_reserved())
     return None
 
 
 def peak_memory() -> int:
-    """The most that torch has reserved on this thread's GPU, or else the most resident memory."""
+    """The peak bytes reserved on this thread's GPU, or without CUDA the peak resident memory."""
     torch = sys.modules.get("torch")
     if torch and torch.cuda.is_initialized():
         return int(torch.cuda.max_memory_reserved())
-    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+
+    status = Path("/proc/self/status").read_text()
+    peak_kib = int(status.split("VmHWM:")[1].split()[0])
+    return peak_kib * 1024
 
 
-def _loads(library: str) -> bool:
+def _try_load(library: str) -> bool:
+    """Loads a shared library into the process, and returns whether that worked."""
     try:
         ctypes.CDLL(library)
     except OSError:

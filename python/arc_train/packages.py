@@ -1,4 +1,4 @@
-"""Files inside other packages, found without the seconds that importing those would take."""
+"""Finds files inside other packages without importing them, which would take seconds."""
 
 import importlib.util
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The data of the API: plain dictionaries, with the keys that the commands print as JSON."""
+"""Types of the API's data, which are plain dictionaries with the keys of the commands' JSON."""
 
 from typing import Any, NotRequired, TypedDict
 
@@ -8,60 +8,76 @@ Trace = dict[str, Any]
 
 
 class Pair(TypedDict):
+    """An input grid and its output grid."""
+
     input: Grid
     output: NotRequired[Grid]
-    """Missing where a test's answer is withheld."""
+    """Absent if a test pair's output is withheld."""
 
 
 class Task(TypedDict):
+    """An ARC puzzle: example pairs, and test pairs to solve."""
+
     id: str
     train: list[Pair]
     test: list[Pair]
 
 
 class Span(TypedDict):
+    """A run of tokens with one role, such as `thinking`. `end` is exclusive."""
+
     role: str
     start: int
     end: int
 
 
 class Masked(TypedDict):
+    """A tokenized trace with its loss mask."""
+
     input_ids: list[int]
     trained: list[int]
-    """1 for each token that is a target of the loss, and else 0. It is not shifted."""
+    """1 for each token that is a target of the loss, and otherwise 0. The list is not shifted."""
     spans: list[Span]
     earlier_segments: NotRequired[list["Masked"]]
-    """Of a trace with several contexts. Each is a sample of its own."""
+    """The earlier contexts of a trace that has several. Each is a separate training sample."""
 
 
 class Outcome(TypedDict):
+    """The result of running code in a sandbox session."""
+
     printed: str
     error: str | None
-    """A traceback, or an account of a crash or a timeout."""
+    """A traceback, or a description of a crash or a timeout."""
     variables_lost: bool
+    """Whether the interpreter has ended, so that the next call starts without its variables."""
 
 
 class Grade(TypedDict):
+    """The result of running a model's program on a puzzle."""
+
     reward: float
     """The share of the test outputs that are exactly right."""
     train_fit: bool
+    """Whether the program reproduces every example pair."""
     error: str | None
     predictions: list[Grid | None]
 
 
 class Score(TypedDict):
+    """The official ARC score of a submission."""
+
     score: float
     score_interval: list[float]
     tasks: int
     solved: int
     missing: list[str]
-    """Tasks that the submission lacks. They count 0."""
+    """The ids of tasks that the submission lacks. They score 0."""
     unknown: list[str]
-    """Its ids that are no task's."""
+    """The ids in the submission that match no task."""
     miscounted: list[str]
-    """Tasks for which it has another number of entries than they have test inputs."""
+    """The ids of tasks whose number of entries differs from their number of test inputs."""
     flaws: list[str]
-    """Attempts that are no grids. They count as wrong."""
+    """A message for each attempt that is not a valid grid. Such attempts count as wrong."""
 
 
 Metrics = dict[str, float]
@@ -69,6 +85,8 @@ Metrics = dict[str, float]
 
 
 class Plan(TypedDict):
+    """The token lengths, memory and time that a config is expected to need."""
+
     parameters: int
     backend: str
     backend_reason: str
@@ -85,26 +103,35 @@ class Plan(TypedDict):
     time: dict[str, Any]
     tasks: list[dict[str, Any]]
     sft: dict[str, Any] | None
-    """`None` while `distill` has still to write the traces."""
+    """`None` if `distill` has not yet written the traces."""
 
 
 class Yield(TypedDict):
+    """What distillation has produced, including earlier invocations."""
+
     traces: int
     solved: int
+    """The number of tasks that have a trace."""
     episodes: int
     wrong: int
     unfinished: int
+    """The number of episodes that did not fit their budget."""
     failed: int
+    """The number of episodes lost to an error that was not the model's. A rerun plays them."""
 
 
 class Submitted(TypedDict):
-    """Counts of tasks, and then of episodes and tokens. They include earlier starts."""
+    """Counts of a submission's tasks, episodes and tokens, including earlier invocations."""
 
     tasks: int
     answered: int
+    """The number of tasks with a grid for each test input."""
     fitting: int
+    """The number of tasks answered by a program that fits the example pairs."""
     decided: int
+    """The number of tasks on which `submit.agreement` such programs agree."""
     tuned: int
+    """The number of tasks for which test-time training changed the adapter."""
     prompt_too_long: int
     unreadable: int
     episodes: int
@@ -116,7 +143,7 @@ class Submitted(TypedDict):
 
 
 class Evaluation(TypedDict):
-    """Scores are `None` if no task has answers."""
+    """The scores of one checkpoint. They are `None` if no task has test outputs."""
 
     checkpoint: str
     complete: bool
@@ -127,7 +154,7 @@ class Evaluation(TypedDict):
     pass_at_1_interval: list[float] | None
     pass_at_k: dict[str, float]
     reward: NotRequired[dict[str, float]]
-    """Its `mean`, `low` and `high`, where rewards have a scale of their own."""
+    """The reward's `mean` and its interval, `low` to `high`, if rewards have their own scale."""
     tasks: int
     without_answers: int
     solved: int
@@ -141,6 +168,6 @@ class Evaluation(TypedDict):
     prompt_too_long: int
     failed: int
     versus: dict[str, Any] | None
-    """The paired difference from the checkpoint before it."""
+    """The paired difference from the previous checkpoint in the list."""
     sets: list[dict[str, Any]]
     format_version: int
