@@ -1,3 +1,5 @@
+//! GRPO's advantages: each rollout's reward relative to the other rollouts of the same task.
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -5,38 +7,47 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Scaling {
-    /// Nothing. Dividing would give the easiest and the hardest tasks the most weight.
+    /// No scaling. Scaling by the standard deviation gives the easiest and the hardest tasks the
+    /// most weight.
     #[default]
     None,
-    /// Their sample standard deviation, as in the original GRPO.
+    /// The sample standard deviation of the group's rewards, as in the original GRPO.
     Deviation,
 }
 
-/// Rewards this close are equal: `0.1 + 0.2` is `0.3`. The first bound is a share of their size, and
-/// the second is for sums that cancel.
-const RELATIVE_ROUNDING: f64 = 1e-12;
-const ABSOLUTE_ROUNDING: f64 = 1e-15;
+/// Rewards that differ by at most this share of their size count as equal, like `0.1 + 0.2` and
+/// `0.3`.
+const RELATIVE_TOLERANCE: f64 = 1e-12;
+/// The tolerance near zero, for sums that cancel, like `0.1 + 0.2 - 0.3`.
+const ABSOLUTE_TOLERANCE: f64 = 1e-15;
 
-/// Whether any two of the rewards differ by more than rounding.
+/// Whether any two of the rewards differ by more than rounding error.
 pub fn differ(rewards: &[f64]) -> bool {
     let lowest = rewards.iter().copied().fold(f64::INFINITY, f64::min);
     let highest = rewards.iter().copied().fold(f64::NEG_INFINITY, f64::max);
-    highest - lowest > RELATIVE_ROUNDING * highest.abs().max(lowest.abs()) + ABSOLUTE_ROUNDING
+    let magnitude = highest.abs().max(lowest.abs());
+    highest - lowest > RELATIVE_TOLERANCE * magnitude + ABSOLUTE_TOLERANCE
 }
 
-/// Each reward minus the group's mean. Equal rewards give exactly 0, whatever rounding would say.
+/// Each reward minus the group's mean, divided as `scaling` says. If the rewards are equal up to
+/// rounding error, every advantage is exactly 0.
 pub fn advantages(rewards: &[f64], scaling: Scaling) -> Vec<f64> {
     if !differ(rewards) {
         return vec![0.0; rewards.len()];
     }
+
     let count = rewards.len() as f64;
     let mean = rewards.iter().sum::<f64>() / count;
-    let centred = rewards.iter().map(|reward| reward - mean);
+    let centred: Vec<f64> = rewards.iter().map(|reward| reward - mean).collect();
+
     let divisor = match scaling {
         Scaling::None => 1.0,
-        Scaling::Deviation => (centred.clone().map(|x| x * x).sum::<f64>() / (count - 1.0)).sqrt(),
+        Scaling::Deviation => {
+            let sum_of_squares: f64 = centred.iter().map(|value| value * value).sum();
+            (sum_of_squares / (count - 1.0)).sqrt()
+        }
     };
-    centred.map(|x| x / divisor).collect()
+    centred.iter().map(|value| value / divisor).collect()
 }
 
 #[cfg(test)]

@@ -1,8 +1,9 @@
-//! From an answer to a number: the program in it, its reward, advantages, the official score, and
-//! how sure a score is.
+//! Turns a model's answer to an ARC puzzle into numbers. This crate extracts the program from the
+//! answer, runs and grades it, and computes GRPO advantages, the official ARC score, pass@k and
+//! confidence intervals.
 //!
-//! Programs run in the sandbox and grids are compared here, so the answers never meet the
-//! model's code. This crate knows nothing of tokens or of how an answer came about.
+//! A program runs in the sandbox, but its grids are compared with the test outputs here, so the
+//! test outputs never reach the model's code. This crate knows nothing of tokens or of sampling.
 
 mod advantage;
 mod answer;

@@ -1,11 +1,12 @@
-//! Means over tasks with 95% intervals. Tasks are the unit, as episodes of one task are alike.
+//! Means over tasks, with 95% confidence intervals. Each task is one observation, because the
+//! episodes of a task are correlated.
 
 use serde::Serialize;
 
 /// The normal distribution's 97.5th percentile.
 const Z: f64 = 1.959_963_984_540_054;
 
-/// A mean, and the 95% interval of what other tasks of the same kind would give.
+/// A mean over tasks, and its 95% confidence interval.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Estimate {
     pub mean: f64,
@@ -14,36 +15,48 @@ pub struct Estimate {
 }
 
 impl Estimate {
-    /// Of scores from 0 to 1, by Wilson's interval. Unlike a bootstrap, it does not shrink to a
-    /// point when no task is solved. Scores between 0 and 1 vary less than it assumes.
+    /// The mean of scores from 0 to 1, with Wilson's interval. Unlike a bootstrap interval,
+    /// Wilson's does not shrink to a point when no task is solved. It assumes that each score is 0
+    /// or 1, and so is conservative for scores in between.
     pub fn of_scores(scores: &[f64]) -> Self {
-        let (count, mean) = (scores.len() as f64, mean(scores));
+        let count = scores.len() as f64;
+        let mean = mean(scores);
+
         let centre = (count * mean + Z * Z / 2.0) / (count + Z * Z);
-        let reach = Z * (count * mean * (1.0 - mean) + Z * Z / 4.0).sqrt() / (count + Z * Z);
-        let (low, high) = ((centre - reach).clamp(0.0, mean), (centre + reach).clamp(mean, 1.0));
+        let half_width = Z * (count * mean * (1.0 - mean) + Z * Z / 4.0).sqrt() / (count + Z * Z);
+        let low = (centre - half_width).clamp(0.0, mean);
+        let high = (centre + half_width).clamp(mean, 1.0);
         Self { mean, low, high }
     }
 
-    /// Of values on any scale, by the normal interval. Fewer than two have none.
+    /// The mean of values on any scale, with the normal interval. For fewer than two values, the
+    /// interval is just the mean.
     pub fn of_values(values: &[f64]) -> Self {
-        let (count, mean) = (values.len() as f64, mean(values));
-        let squares: f64 = values.iter().map(|value| (value - mean).powi(2)).sum();
-        let reach = if count > 1.0 { Z * (squares / (count - 1.0) / count).sqrt() } else { 0.0 };
-        Self { mean, low: mean - reach, high: mean + reach }
+        let count = values.len() as f64;
+        let mean = mean(values);
+
+        let sum_of_squares: f64 = values.iter().map(|value| (value - mean).powi(2)).sum();
+        let half_width =
+            if count > 1.0 { Z * (sum_of_squares / (count - 1.0) / count).sqrt() } else { 0.0 };
+        Self { mean, low: mean - half_width, high: mean + half_width }
     }
 
-    /// Of each task's difference between two scores, by Bonett and Price's interval: the normal
-    /// one after adding a task that was gained and one that was lost.
+    /// The mean of paired differences between two scores, one for each task, with Bonett and
+    /// Price's interval. That is the normal interval after adding one gained task and one lost
+    /// task.
     pub fn of_differences(differences: &[f64]) -> Self {
         let padded = [differences, &[1.0, -1.0]].concat();
         let centre = mean(&padded);
         let squares: Vec<f64> = padded.iter().map(|value| (value - centre).powi(2)).collect();
-        let reach = Z * (mean(&squares) / padded.len() as f64).sqrt();
-        let (low, high) = ((centre - reach).max(-1.0), (centre + reach).min(1.0));
+        let half_width = Z * (mean(&squares) / padded.len() as f64).sqrt();
+
+        let low = (centre - half_width).max(-1.0);
+        let high = (centre + half_width).min(1.0);
         Self { mean: mean(differences), low, high }
     }
 }
 
+/// 0 for no values.
 fn mean(values: &[f64]) -> f64 {
     values.iter().fold(0.0, |sum, value| sum + value) / values.len().max(1) as f64
 }
@@ -61,32 +74,45 @@ mod tests {
         for (solved, [low, high]) in [0, 7, 120].into_iter().zip(expected) {
             let scores: Vec<f64> = (0..120).map(|task| f64::from(task < solved)).collect();
             let estimate = Estimate::of_scores(&scores);
-            assert!((estimate.low - low).abs() < 1e-9 && (estimate.high - high).abs() < 1e-9);
+            assert!((estimate.low - low).abs() < 1e-9);
+            assert!((estimate.high - high).abs() < 1e-9);
         }
     }
 
-    /// Sums over every outcome of 60 tasks, each gained, lost or neither, by its probability.
     #[test]
     fn the_interval_of_a_difference_holds_the_truth_95_times_in_100() {
-        let factorial = |n: i32| (1..=n).map(f64::from).product::<f64>();
         for (gain, loss) in [(0.02, 0.0), (0.1, 0.1), (0.3, 0.05), (0.45, 0.45)] {
-            let mut coverage = 0.0;
-            for (gained, lost) in (0..=60).flat_map(|g| (0..=60 - g).map(move |l| (g, l))) {
-                let parts = [
-                    (gained, gain, 1.0),
-                    (lost, loss, -1.0),
-                    (60 - gained - lost, 1.0 - gain - loss, 0.0),
-                ];
-                let chance =
-                    parts.map(|(n, p, _)| f64::powi(p, n) / factorial(n)).iter().product::<f64>();
-                let Estimate { low, high, .. } = Estimate::of_differences(
-                    &parts.map(|(n, _, value)| vec![value; n as usize]).concat(),
-                );
-                coverage +=
-                    factorial(60) * chance * f64::from((low..=high).contains(&(gain - loss)));
-            }
-            let most = if gain < 0.1 { 1.0 + 1e-9 } else { 0.97 };
-            assert!((0.94..=most).contains(&coverage), "{gain}, {loss}: {coverage}");
+            let coverage = exact_coverage(gain, loss);
+            let highest = if gain < 0.1 { 1.0 + 1e-9 } else { 0.97 };
+            assert!((0.94..=highest).contains(&coverage), "{gain}, {loss}: {coverage}");
         }
+    }
+
+    /// The probability that the interval holds the true difference, if each of 60 tasks is gained
+    /// with probability `gain` and lost with probability `loss`. Sums over every possible outcome.
+    fn exact_coverage(gain: f64, loss: f64) -> f64 {
+        const TASKS: i32 = 60;
+        let factorial = |n: i32| (1..=n).map(f64::from).product::<f64>();
+        let multinomial_term = |probability: f64, n: i32| probability.powi(n) / factorial(n);
+
+        let mut coverage = 0.0;
+        for gained in 0..=TASKS {
+            for lost in 0..=TASKS - gained {
+                let unchanged = TASKS - gained - lost;
+                let probability = factorial(TASKS)
+                    * multinomial_term(gain, gained)
+                    * multinomial_term(loss, lost)
+                    * multinomial_term(1.0 - gain - loss, unchanged);
+
+                let mut differences = vec![1.0; gained as usize];
+                differences.extend(vec![-1.0; lost as usize]);
+                differences.extend(vec![0.0; unchanged as usize]);
+                let Estimate { low, high, .. } = Estimate::of_differences(&differences);
+                if (low..=high).contains(&(gain - loss)) {
+                    coverage += probability;
+                }
+            }
+        }
+        coverage
     }
 }
