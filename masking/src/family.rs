@@ -1,3 +1,5 @@
+//! The supported chat formats, under the names that `model.chat_format` takes.
+
 use std::fmt;
 use std::str::FromStr;
 
@@ -32,13 +34,13 @@ impl ChatFamily {
     pub(crate) const ALL: [Self; 6] =
         [Self::Qwen3, Self::Qwen3_5, Self::Qwen2_5, Self::Llama3, Self::Harmony, Self::Gemma4];
 
-    /// Whether its official template has a place for thinking.
-    pub(crate) fn thinks(self) -> bool {
+    /// Whether the family's official template has a place for thinking.
+    pub(crate) fn has_thinking(self) -> bool {
         !matches!(self, Self::Qwen2_5 | Self::Llama3)
     }
 
-    /// Whether a tool's result bears the name of the call that it answers.
-    pub(crate) fn names_results(self) -> bool {
+    /// Whether a tool result is written with the name of the tool that was called.
+    pub(crate) fn names_tool_results(self) -> bool {
         matches!(self, Self::Harmony | Self::Gemma4)
     }
 }

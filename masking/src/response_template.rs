@@ -1,5 +1,5 @@
-//! How transformers reads a turn of each family: the `response_template` of a tokenizer, which
-//! `parse_response` follows. We read turns with the families' own code, and only export this.
+//! Each family's `response_template`, which tells transformers' `parse_response` how to parse a
+//! turn. These templates are only exported with a tokenizer. Our own parsers are in `families`.
 
 use serde_json::{Value, json};
 
@@ -8,29 +8,49 @@ use crate::ChatFamily;
 const CHATML_HEADER: &str = "<|im_start|>assistant\n";
 
 pub(crate) fn response_template(family: ChatFamily) -> Value {
-    let (header, fields) = match family {
-        ChatFamily::Qwen3 | ChatFamily::Qwen2_5 => (json!(CHATML_HEADER), chatml(json_calls())),
-        ChatFamily::Qwen3_5 => (json!(CHATML_HEADER), chatml(xml_calls())),
-        ChatFamily::Llama3 => {
-            (json!("<|start_header_id|>assistant<|end_header_id|>\n\n"), llama3())
-        }
-        ChatFamily::Harmony => (json!("<|start|>assistant"), harmony()),
-        ChatFamily::Gemma4 => (json!(["<|turn>model\n", "<tool_response|>"]), gemma4()),
-    };
-    json!({"defaults": {"role": "assistant"}, "start_anchor": header, "fields": fields})
+    json!({
+        "defaults": {"role": "assistant"},
+        "start_anchor": start_anchor(family),
+        "fields": fields(family),
+    })
 }
 
-fn chatml(calls: Value) -> Value {
-    json!({"reasoning_content": think_block(), "tool_calls": calls, "content": words("<|im_end|>")})
+/// The text after which a turn starts, or a list of such texts.
+fn start_anchor(family: ChatFamily) -> Value {
+    match family {
+        ChatFamily::Qwen3 | ChatFamily::Qwen2_5 | ChatFamily::Qwen3_5 => json!(CHATML_HEADER),
+        ChatFamily::Llama3 => json!("<|start_header_id|>assistant<|end_header_id|>\n\n"),
+        ChatFamily::Harmony => json!("<|start|>assistant"),
+        ChatFamily::Gemma4 => json!(["<|turn>model\n", "<tool_response|>"]),
+    }
+}
+
+/// How to find the thinking, the tool calls and the content in a turn.
+fn fields(family: ChatFamily) -> Value {
+    match family {
+        ChatFamily::Qwen3 | ChatFamily::Qwen2_5 => chatml_fields(json_calls()),
+        ChatFamily::Qwen3_5 => chatml_fields(xml_calls()),
+        ChatFamily::Llama3 => llama3_fields(),
+        ChatFamily::Harmony => harmony_fields(),
+        ChatFamily::Gemma4 => gemma4_fields(),
+    }
+}
+
+fn chatml_fields(calls: Value) -> Value {
+    json!({
+        "reasoning_content": think_block(),
+        "tool_calls": calls,
+        "content": content_until("<|im_end|>"),
+    })
 }
 
 fn think_block() -> Value {
     json!({"open": "<think>", "close": "</think>"})
 }
 
-/// What the turn says outside its other fields.
-fn words(end: impl Into<Value>) -> Value {
-    json!({"close": end.into(), "repeats": true, "join": ""})
+/// The field for all text outside the other fields, up to `stop`, which is a tag or a list of tags.
+fn content_until(stop: impl Into<Value>) -> Value {
+    json!({"close": stop.into(), "repeats": true, "join": ""})
 }
 
 fn json_calls() -> Value {
@@ -43,7 +63,8 @@ fn json_calls() -> Value {
     })
 }
 
-/// Calls whose opening holds the group `name`, and whose body holds the arguments.
+/// The field for tool calls. The regex `opening` captures the tool's name in the group `name`, and
+/// `parser` names the transformers parser that reads the arguments.
 fn named_calls(opening: &str, closing: &str, parser: &str) -> Value {
     json!({
         "open_pattern": opening,
@@ -54,7 +75,7 @@ fn named_calls(opening: &str, closing: &str, parser: &str) -> Value {
     })
 }
 
-/// The values stay text, with their own white space, until the tool's schema gives them a type.
+/// An argument stays text, with its whitespace, until the tool's schema gives it a type.
 fn xml_calls() -> Value {
     let opening = r"<tool_call>\n<function=(?P<name>[^>]+)>";
     let mut calls = named_calls(opening, r"</function>\n</tool_call>", "xml-inline");
@@ -63,14 +84,15 @@ fn xml_calls() -> Value {
     calls
 }
 
-fn llama3() -> Value {
+fn llama3_fields() -> Value {
     let opening = r#"(?:; )?\{"name": "(?P<name>[^"]+)", "parameters": "#;
-    let calls = named_calls(opening, r#"\}(?=; \{"name": |<\|eot_id\|>|<\|eom_id\|>)"#, "json");
-    let content = words(["<|eot_id|>", "<|eom_id|>"]);
+    let closing = r#"\}(?=; \{"name": |<\|eot_id\|>|<\|eom_id\|>)"#;
+    let calls = named_calls(opening, closing, "json");
+    let content = content_until(["<|eot_id|>", "<|eom_id|>"]);
     json!({"reasoning_content": think_block(), "tool_calls": calls, "content": content})
 }
 
-fn harmony() -> Value {
+fn harmony_fields() -> Value {
     let opening = r" to=functions\.(?P<name>[^<\s]+)<\|channel\|>commentary json<\|message\|>";
     json!({
         "thinking": {"open": "<|channel|>analysis<|message|>", "close": "<|end|>"},
@@ -82,13 +104,13 @@ fn harmony() -> Value {
     })
 }
 
-fn gemma4() -> Value {
-    let mut calls =
-        named_calls(r"<\|tool_call>call:(?P<name>[^{]+)(?=\{)", r"<tool_call\|>", "json");
+fn gemma4_fields() -> Value {
+    let opening = r"<\|tool_call>call:(?P<name>[^{]+)(?=\{)";
+    let mut calls = named_calls(opening, r"<tool_call\|>", "json");
     calls["content_args"] = json!({"unquoted_keys": true, "string_delims": [["<|\"|>", "<|\"|>"]]});
     json!({
         "reasoning_content": {"open": "<|channel>thought\n", "close": "<channel|>"},
         "tool_calls": calls,
-        "content": words(["<turn|>", "<|tool_response>"]),
+        "content": content_until(["<turn|>", "<|tool_response>"]),
     })
 }

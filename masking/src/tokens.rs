@@ -1,3 +1,5 @@
+//! Token ids with a role for each. The roles give the loss mask.
+
 use std::ops::Range;
 
 /// Where a token came from, which decides whether it is trained.
@@ -9,7 +11,7 @@ pub enum Role {
     System,
     User,
     ToolResult,
-    /// An assistant's turn that is part of the prompt.
+    /// An assistant turn that is part of the prompt, such as a few-shot example.
     Example,
     /// The thinking block, with its tags.
     Thinking,
@@ -23,6 +25,7 @@ pub enum Role {
 }
 
 impl Role {
+    /// The role's name in JSON output.
     pub fn name(self) -> &'static str {
         match self {
             Self::Frame => "frame",
@@ -44,6 +47,7 @@ impl Role {
     }
 }
 
+/// A sequence of token ids, with one role for each id.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Tokens {
     ids: Vec<u32>,
@@ -51,6 +55,7 @@ pub struct Tokens {
 }
 
 impl Tokens {
+    /// Ids that a sampler wrote. All of them are trained.
     pub fn sampled(ids: Vec<u32>) -> Self {
         Self { roles: vec![Role::Sampled; ids.len()], ids }
     }
@@ -63,7 +68,7 @@ impl Tokens {
         &self.roles
     }
 
-    /// For each id, whether it is a target of the loss.
+    /// The loss mask: for each id, whether it is a target of the loss. The mask is not shifted.
     pub fn trained(&self) -> impl Iterator<Item = bool> {
         self.roles.iter().map(|role| role.is_trained())
     }
@@ -76,11 +81,13 @@ impl Tokens {
         self.ids.is_empty()
     }
 
-    /// The stretches of one role, in order.
+    /// Each run of tokens with the same role, in order.
     pub fn spans(&self) -> impl Iterator<Item = (Role, Range<usize>)> {
-        self.roles.chunk_by(PartialEq::eq).scan(0, |end, span| {
-            *end += span.len();
-            Some((span[0], *end - span.len()..*end))
+        let mut end = 0;
+        self.roles.chunk_by(PartialEq::eq).map(move |run| {
+            let start = end;
+            end += run.len();
+            (run[0], start..end)
         })
     }
 
@@ -94,16 +101,32 @@ impl Tokens {
         self.roles.truncate(len);
     }
 
-    /// The ids of the turn that these end with. Empty if they end with context.
+    /// The ids of the final turn. Empty if the sequence ends with context.
     pub(crate) fn last_turn(&self) -> &[u32] {
-        let context = self.roles.iter().rposition(|role| !role.is_trained());
-        &self.ids[context.map_or(0, |at| at + 1)..]
+        let last_untrained = self.roles.iter().rposition(|role| !role.is_trained());
+        let start = last_untrained.map_or(0, |index| index + 1);
+        &self.ids[start..]
     }
 
-    /// Makes context of the first `count` turns.
+    /// The ids of each trained turn, in order.
+    pub(crate) fn trained_turns(&self) -> Vec<&[u32]> {
+        let mut turns = Vec::new();
+        let mut start = 0;
+        for run in self.roles.chunk_by(|a, b| a.is_trained() == b.is_trained()) {
+            let end = start + run.len();
+            if run[0].is_trained() {
+                turns.push(&self.ids[start..end]);
+            }
+            start = end;
+        }
+        turns
+    }
+
+    /// Masks the first `count` turns out of the loss, by giving them the role [`Role::Example`].
     pub(crate) fn with_given_turns(mut self, count: usize) -> Self {
-        let stretches = self.roles.chunk_by_mut(|a, b| a.is_trained() == b.is_trained());
-        for turn in stretches.filter(|stretch| stretch[0].is_trained()).take(count) {
+        let runs = self.roles.chunk_by_mut(|a, b| a.is_trained() == b.is_trained());
+        let turns = runs.filter(|run| run[0].is_trained());
+        for turn in turns.take(count) {
             turn.fill(Role::Example);
         }
         self

@@ -1,5 +1,6 @@
 //! Harmony, the format of gpt-oss. A turn is a series of messages, each on a channel: thinking on
-//! `analysis`, calls and the words before them on `commentary`, and the answer on `final`.
+//! `analysis`, tool calls and the text before them on `commentary`, and the answer on `final`.
+//! A message is written as `<|start|>AUTHOR<|channel|>CHANNEL<|message|>BODY<|end|>`.
 
 use arc_data::files::parse_json;
 use arc_data::traces::{Message, ToolCall, Turn, python_json};
@@ -7,11 +8,12 @@ use serde_json::{Map, Value};
 
 use super::harmony_tools::declare_tools;
 use super::{Syntax, TurnContext, UNKNOWN_TOOL, split_system};
+use crate::builder::TokenBuilder;
 use crate::family::ChatFamily;
 use crate::jinja::assignment;
-use crate::parse::{Attempt, Parsed, Piece, pieces, spell, split_at};
+use crate::parse::{CallAttempt, Parsed, Piece, decode_pieces, join_pieces, split_at_tag};
 use crate::tokens::Role;
-use crate::vocabulary::{Builder, Vocabulary};
+use crate::vocabulary::Vocabulary;
 
 const START: &str = "<|start|>";
 const CHANNEL: &str = "<|channel|>";
@@ -30,7 +32,8 @@ const TOOLS_CHANNEL: &str =
     "\nCalls to these tools must go to the commentary channel: 'functions'.";
 
 pub(crate) struct Harmony {
-    /// OpenAI's template writes a tool's result as a JSON string, and Unsloth's as it is.
+    /// Whether a tool result is written as a JSON string, as OpenAI's template does. Unsloth's
+    /// template writes the result unchanged.
     pub(crate) quotes_results: bool,
 }
 
@@ -39,11 +42,11 @@ impl Syntax for Harmony {
         ChatFamily::Harmony
     }
 
-    fn markers(&self) -> &'static [&'static str] {
+    fn required_tags(&self) -> &'static [&'static str] {
         TAGS
     }
 
-    fn stops(&self) -> &'static [&'static str] {
+    fn stop_tags(&self) -> &'static [&'static str] {
         &[RETURN, CALL]
     }
 
@@ -56,150 +59,200 @@ impl Syntax for Harmony {
         variables.concat() + include_str!("../../templates/harmony.jinja")
     }
 
-    fn preamble<'a>(
+    fn write_preamble<'a>(
         &self,
-        text: &mut Builder,
+        out: &mut TokenBuilder,
         messages: &'a [Message],
         tools: &[Value],
     ) -> &'a [Message] {
-        text.markup("<|start|>system<|message|>", Role::Frame)
-            .text(SYSTEM, Role::System)
-            .text(if tools.is_empty() { "" } else { TOOLS_CHANNEL }, Role::System)
-            .tag(END, Role::Frame);
+        out.markup("<|start|>system<|message|>", Role::Frame).text(SYSTEM, Role::System);
+        if !tools.is_empty() {
+            out.text(TOOLS_CHANNEL, Role::System);
+        }
+        out.tag(END, Role::Frame);
+
+        // The conversation's own system prompt and its tools go into a developer message.
         let (instructions, rest) = split_system(messages);
-        let instructions = instructions.filter(|instructions| !instructions.is_empty());
-        let mut developer =
-            instructions.map_or(String::new(), |text| format!("# Instructions\n\n{text}\n\n"));
+        let mut developer = String::new();
+        if let Some(instructions) = instructions.filter(|text| !text.is_empty()) {
+            developer += &format!("# Instructions\n\n{instructions}\n\n");
+        }
         if !tools.is_empty() {
             developer += &declare_tools(tools);
         }
         if !developer.is_empty() {
-            self.context(text, &[], &[Message::System(developer)]);
+            self.write_context(out, &[], &[Message::System(developer)]);
         }
         rest
     }
 
-    fn context(&self, text: &mut Builder, last_turn: &[u32], messages: &[Message]) {
-        // From the ids, as a call that could not be read is answered too.
-        let pieces = pieces(text.vocabulary(), last_turn, TAGS);
-        let mut recipients = split_messages(&pieces).filter_map(|sampled| sampled.recipient());
+    fn write_context(&self, out: &mut TokenBuilder, last_turn: &[u32], messages: &[Message]) {
+        // The names of the tools come from the ids, because a malformed call gets a result too.
+        let pieces = decode_pieces(out.vocabulary(), last_turn, TAGS);
+        let mut called_tools = split_messages(&pieces).filter_map(|sampled| sampled.recipient());
+
         for message in messages {
             match message {
-                Message::System(system) => text
-                    .markup("<|start|>developer<|message|>", Role::Frame)
-                    .text(system, Role::System),
+                Message::System(system) => {
+                    out.markup("<|start|>developer<|message|>", Role::Frame)
+                        .text(system, Role::System);
+                }
                 Message::User(user) => {
-                    text.markup("<|start|>user<|message|>", Role::Frame).text(user, Role::User)
+                    out.markup("<|start|>user<|message|>", Role::Frame).text(user, Role::User);
                 }
                 Message::Tool(result) => {
-                    let unknown = format!("functions.{UNKNOWN_TOOL}");
-                    let content = if self.quotes_results {
-                        python_json(&result.content)
-                    } else {
-                        result.content.clone()
-                    };
-                    text.tag(START, Role::Frame)
-                        .text(recipients.next().unwrap_or(&unknown), Role::Frame)
-                        .markup(" to=assistant<|channel|>commentary<|message|>", Role::Frame)
-                        .text(&content, Role::ToolResult)
+                    self.write_result(out, called_tools.next(), &result.content);
                 }
-                Message::Assistant(_) => unreachable!("turns are split off before"),
+                Message::Assistant(_) => unreachable!("context holds no assistant turn"),
             }
-            .tag(END, Role::Frame);
+            out.tag(END, Role::Frame);
         }
     }
 
-    fn header(&self, text: &mut Builder, _: TurnContext) {
-        text.markup("<|start|>assistant", Role::Frame);
+    fn write_header(&self, out: &mut TokenBuilder, _context: TurnContext) {
+        out.markup("<|start|>assistant", Role::Frame);
     }
 
-    fn turn(&self, text: &mut Builder, turn: &Turn, _: TurnContext) {
-        let mut write_before_more = |channel, body: &str, role| {
-            if !body.is_empty() {
-                text.markup(channel, role)
-                    .text(body, role)
-                    .markup("<|end|><|start|>assistant", role);
-            }
-        };
-        write_before_more("<|channel|>analysis<|message|>", &turn.reasoning, Role::Thinking);
+    fn write_turn(&self, out: &mut TokenBuilder, turn: &Turn, _context: TurnContext) {
+        write_non_final_message(
+            out,
+            "<|channel|>analysis<|message|>",
+            &turn.reasoning,
+            Role::Thinking,
+        );
+
         if turn.calls.is_empty() {
-            text.markup("<|channel|>final<|message|>", Role::Answer)
-                .text(&turn.content, Role::Answer);
-            text.tag(RETURN, Role::Stop);
+            out.markup("<|channel|>final<|message|>", Role::Answer)
+                .text(&turn.content, Role::Answer)
+                .tag(RETURN, Role::Stop);
             return;
         }
-        write_before_more("<|channel|>commentary<|message|>", &turn.content, Role::Answer);
+
+        write_non_final_message(
+            out,
+            "<|channel|>commentary<|message|>",
+            &turn.content,
+            Role::Answer,
+        );
         for (index, call) in turn.calls.iter().enumerate() {
-            text.markup(if index > 0 { "<|call|><|start|>assistant" } else { "" }, Role::ToolCall)
-                .text(&format!(" to=functions.{}", call.name), Role::ToolCall)
+            if index > 0 {
+                out.markup("<|call|><|start|>assistant", Role::ToolCall);
+            }
+            out.text(&format!(" to=functions.{}", call.name), Role::ToolCall)
                 .markup("<|channel|>commentary json<|message|>", Role::ToolCall)
                 .text(&python_json(&call.arguments), Role::ToolCall);
         }
-        text.tag(CALL, Role::Stop);
+        out.tag(CALL, Role::Stop);
     }
 
-    fn parse(
+    fn parse_turn(
         &self,
         vocabulary: &Vocabulary,
         ids: &[u32],
-        stop: Option<u32>,
-        _: TurnContext,
+        stop_id: Option<u32>,
+        _context: TurnContext,
     ) -> Parsed {
-        let pieces = pieces(vocabulary, ids, TAGS);
-        let (mut thinking, mut content, mut attempts) = (Vec::new(), Vec::new(), Vec::new());
+        let pieces = decode_pieces(vocabulary, ids, TAGS);
+        let mut thinking = Vec::new();
+        let mut content = Vec::new();
+        let mut attempts = Vec::new();
         for message in split_messages(&pieces) {
-            let body = spell(message.body);
-            match message.recipient().map(|recipient| read_call(recipient, &body)) {
-                Some(attempt) => {
-                    content.extend(attempt.is_err().then_some(body));
-                    attempts.push(attempt);
+            let body = join_pieces(message.body);
+            if let Some(recipient) = message.recipient() {
+                let attempt = parse_call(recipient, &body);
+                if attempt.is_err() {
+                    content.push(body);
                 }
-                None if message.channel() == Some("analysis") => thinking.push(body),
-                None => content.push(body),
+                attempts.push(attempt);
+            } else if message.channel() == Some("analysis") {
+                thinking.push(body);
+            } else {
+                content.push(body);
             }
         }
-        if attempts.is_empty() && stop == vocabulary.control(CALL) {
+
+        if attempts.is_empty() && stop_id == vocabulary.control_id(CALL) {
             attempts.push(Err("a call needs `to=functions.NAME` in its header".to_owned()));
         }
         Parsed::new(&thinking.join("\n\n"), &content.join("\n\n"), attempts)
     }
 }
 
+impl Harmony {
+    /// Writes a tool result, without its `<|end|>`. `tool` is the recipient of the call, if known.
+    fn write_result(&self, out: &mut TokenBuilder, tool: Option<&str>, content: &str) {
+        let unknown_tool = format!("functions.{UNKNOWN_TOOL}");
+        out.tag(START, Role::Frame)
+            .text(tool.unwrap_or(&unknown_tool), Role::Frame)
+            .markup(" to=assistant<|channel|>commentary<|message|>", Role::Frame);
+        if self.quotes_results {
+            out.text(&python_json(&content), Role::ToolResult);
+        } else {
+            out.text(content, Role::ToolResult);
+        }
+    }
+}
+
+/// Writes a message of a turn and starts the next message. An empty `body` writes nothing.
+fn write_non_final_message(out: &mut TokenBuilder, header: &'static str, body: &str, role: Role) {
+    if !body.is_empty() {
+        out.markup(header, role).text(body, role).markup("<|end|><|start|>assistant", role);
+    }
+}
+
+/// One message of a sampled turn, split at `<|message|>`.
 struct SampledMessage<'a> {
     header: &'a [Piece],
     body: &'a [Piece],
 }
 
 impl<'a> SampledMessage<'a> {
-    /// The models write it after the channel, and their template writes it before.
+    /// `None` for a message that was truncated within its header.
+    fn parse(pieces: &'a [Piece]) -> Option<Self> {
+        if let Some((header, body)) = split_at_tag(pieces, MESSAGE) {
+            return Some(Self { header, body });
+        }
+        match pieces {
+            // Text without any header is kept as content.
+            [Piece::Text(text)] if !text.starts_with(" to=") => {
+                Some(Self { header: &[], body: pieces })
+            }
+            _ => None,
+        }
+    }
+
+    /// The tool after `to=`, anywhere in the header: the models write it after the channel, and
+    /// their template writes it before.
     fn recipient(&self) -> Option<&'a str> {
         let mut words = self.header.iter().flat_map(|piece| piece.as_str().split_whitespace());
         words.find_map(|word| word.strip_prefix("to="))
     }
 
     fn channel(&self) -> Option<&'a str> {
-        split_at(self.header, CHANNEL)?.1.first()?.as_str().split_whitespace().next()
+        let (_, after_tag) = split_at_tag(self.header, CHANNEL)?;
+        after_tag.first()?.as_str().split_whitespace().next()
     }
 }
 
-/// Stops at a message in another's name: a model that plays the user or a tool has no more to say.
+/// The messages of a sampled turn. If the model writes a message in the name of the user or a tool,
+/// that message and all later ones are dropped.
 fn split_messages(pieces: &[Piece]) -> impl Iterator<Item = SampledMessage<'_>> {
-    let is_own = |message: &&[Piece]| match message {
-        [start, author, ..] if start.is(START) => author.as_str().starts_with("assistant"),
-        _ => true,
-    };
-    let messages = pieces.split(|piece| [END, CALL, RETURN].iter().any(|end| piece.is(end)));
-    messages.take_while(is_own).filter_map(|message| match (split_at(message, MESSAGE), message) {
-        (Some((header, body)), _) => Some(SampledMessage { header, body }),
-        // Words without any header are kept as content. A header that was cut off says nothing.
-        (None, [Piece::Text(text)]) if !text.starts_with(" to=") => {
-            Some(SampledMessage { header: &[], body: message })
-        }
-        (None, _) => None,
-    })
+    let ends_message = |piece: &Piece| [END, CALL, RETURN].iter().any(|tag| piece.is_tag(tag));
+    pieces
+        .split(ends_message)
+        .take_while(|message| is_from_assistant(message))
+        .filter_map(SampledMessage::parse)
 }
 
-fn read_call(recipient: &str, body: &str) -> Attempt {
+fn is_from_assistant(message: &[Piece]) -> bool {
+    match message {
+        [start, author, ..] if start.is_tag(START) => author.as_str().starts_with("assistant"),
+        // The first message has no author, since `<|start|>assistant` is part of the prompt.
+        _ => true,
+    }
+}
+
+fn parse_call(recipient: &str, body: &str) -> CallAttempt {
     let arguments = match parse_json(body.as_bytes()) {
         Ok(Value::Object(arguments)) => arguments,
         // The models were trained with a built-in tool of this name, which takes plain code.

@@ -1,5 +1,6 @@
-//! Llama 3: the tools stand in the first user message, and a call is bare JSON. Its models do not
-//! think, so a turn has a thinking block only if it has thinking to keep.
+//! Llama 3's format: the tool schemas go into the first user message, and a tool call is JSON
+//! without any tags. These models do not think, so a turn gets a thinking block only if it has
+//! reasoning.
 
 use arc_data::files::parse_json;
 use arc_data::traces::{Message, ToolCall, Turn, python_json};
@@ -8,16 +9,20 @@ use serde_json::{Deserializer, Value};
 
 use super::chatml::{THINK, write_thinking};
 use super::{Syntax, TurnContext, split_system};
+use crate::builder::TokenBuilder;
 use crate::family::ChatFamily;
 use crate::jinja::{DATE, assignment, indented_json, trim};
-use crate::parse::{Attempt, Parsed, ThinkingStart, pieces, spell, split_at, split_thinking};
+use crate::parse::{
+    Block, CallAttempt, Parsed, ThinkingStart, decode_pieces, join_pieces, split_at_tag,
+    split_thinking,
+};
 use crate::tokens::Role;
-use crate::vocabulary::{Builder, Vocabulary};
+use crate::vocabulary::Vocabulary;
 
 const BEGIN: &str = "<|begin_of_text|>";
-const HEADER: [&str; 2] = ["<|start_header_id|>", "<|end_header_id|>"];
+const HEADER: Block = Block { open: "<|start_header_id|>", close: "<|end_header_id|>" };
 const EOT: &str = "<|eot_id|>";
-/// The models often start a call with it, though their template does not.
+/// The models often start a tool call with this tag, though their template does not.
 const PYTHON_TAG: &str = "<|python_tag|>";
 
 // The wording of Llama 3.1's template, which its models were trained on.
@@ -28,7 +33,8 @@ const BEFORE_TOOLS: &str = "Given the following functions, please respond with a
     Do not use variables.\n\n";
 
 pub(crate) struct Llama3 {
-    /// From 3.1 on, every conversation starts with a system message that gives dates.
+    /// Whether every conversation starts with a system message that gives the knowledge cutoff and
+    /// today's date, as it does from Llama 3.1 on.
     pub(crate) is_dated: bool,
 }
 
@@ -37,11 +43,11 @@ impl Syntax for Llama3 {
         ChatFamily::Llama3
     }
 
-    fn markers(&self) -> &'static [&'static str] {
-        &[BEGIN, HEADER[0], HEADER[1], EOT]
+    fn required_tags(&self) -> &'static [&'static str] {
+        &[BEGIN, HEADER.open, HEADER.close, EOT]
     }
 
-    fn stops(&self) -> &'static [&'static str] {
+    fn stop_tags(&self) -> &'static [&'static str] {
         &[EOT, "<|eom_id|>", "<|end_of_text|>"]
     }
 
@@ -54,134 +60,192 @@ impl Syntax for Llama3 {
         variables.concat() + include_str!("../../templates/llama3.jinja")
     }
 
-    fn preamble<'a>(
+    fn write_preamble<'a>(
         &self,
-        text: &mut Builder,
+        out: &mut TokenBuilder,
         messages: &'a [Message],
         tools: &[Value],
     ) -> &'a [Message] {
-        text.tag(BEGIN, Role::Frame);
+        out.tag(BEGIN, Role::Frame);
         if !self.is_dated && tools.is_empty() {
             return messages;
         }
-        let (system, mut rest) = split_system(messages);
-        open(text, "system")
-            .text(if tools.is_empty() { "" } else { "Environment: ipython\n" }, Role::System)
-            .text(&dates(), Role::System)
+
+        let (system, rest) = split_system(messages);
+        open_message(out, "system");
+        if !tools.is_empty() {
+            out.text("Environment: ipython\n", Role::System);
+        }
+        out.text(&dates(), Role::System)
             .text(trim(system.unwrap_or_default()), Role::System)
             .tag(EOT, Role::Frame);
-        if !tools.is_empty() {
-            open(text, "user").text(BEFORE_TOOLS, Role::System);
-            for tool in tools {
-                text.text(&indented_json(tool, 4), Role::System).text("\n\n", Role::System);
-            }
-            if let [Message::User(user), after @ ..] = rest {
-                text.text(trim(user), Role::User);
-                rest = after;
-            }
-            text.tag(EOT, Role::Frame);
-        }
-        rest
+
+        if tools.is_empty() { rest } else { write_tools_message(out, tools, rest) }
     }
 
-    fn context(&self, text: &mut Builder, _: &[u32], messages: &[Message]) {
+    fn write_context(&self, out: &mut TokenBuilder, _last_turn: &[u32], messages: &[Message]) {
         for message in messages {
             match message {
-                Message::System(system) => open(text, "system").text(trim(system), Role::System),
-                Message::User(user) => open(text, "user").text(trim(user), Role::User),
-                Message::Tool(result) => {
-                    open(text, "ipython").text(&python_json(&result.content), Role::ToolResult)
+                Message::System(system) => {
+                    open_message(out, "system").text(trim(system), Role::System)
                 }
-                Message::Assistant(_) => unreachable!("turns are split off before"),
-            }
-            .tag(EOT, Role::Frame);
+                Message::User(user) => open_message(out, "user").text(trim(user), Role::User),
+                Message::Tool(result) => open_message(out, "ipython")
+                    .text(&python_json(&result.content), Role::ToolResult),
+                Message::Assistant(_) => unreachable!("context holds no assistant turn"),
+            };
+            out.tag(EOT, Role::Frame);
         }
     }
 
-    fn header(&self, text: &mut Builder, _: TurnContext) {
-        open(text, "assistant");
+    fn write_header(&self, out: &mut TokenBuilder, _context: TurnContext) {
+        open_message(out, "assistant");
     }
 
-    fn turn(&self, text: &mut Builder, turn: &Turn, _: TurnContext) {
+    fn write_turn(&self, out: &mut TokenBuilder, turn: &Turn, _context: TurnContext) {
         if !turn.reasoning.is_empty() {
-            write_thinking(text, &turn.reasoning);
+            write_thinking(out, &turn.reasoning);
         }
         let content = trim(&turn.content);
-        text.text(content, Role::Answer);
-        let mut gap = if content.is_empty() { "" } else { "\n" };
+        out.text(content, Role::Answer);
+
+        let mut separator = if content.is_empty() { "" } else { "\n" };
         for call in &turn.calls {
-            let (name, arguments) = (python_json(&call.name), python_json(&call.arguments));
-            text.text(
-                &format!("{gap}{{\"name\": {name}, \"parameters\": {arguments}}}"),
-                Role::ToolCall,
-            );
-            gap = "; ";
+            let name = python_json(&call.name);
+            let arguments = python_json(&call.arguments);
+            let text = format!("{separator}{{\"name\": {name}, \"parameters\": {arguments}}}");
+            out.text(&text, Role::ToolCall);
+            separator = "; ";
         }
-        text.tag(EOT, Role::Stop);
+        out.tag(EOT, Role::Stop);
     }
 
-    fn parse(
+    fn parse_turn(
         &self,
         vocabulary: &Vocabulary,
         ids: &[u32],
-        _: Option<u32>,
-        _: TurnContext,
+        _stop_id: Option<u32>,
+        _context: TurnContext,
     ) -> Parsed {
-        let pieces = pieces(vocabulary, ids, &[THINK[0], THINK[1], PYTHON_TAG]);
+        let pieces = decode_pieces(vocabulary, ids, &[THINK.open, THINK.close, PYTHON_TAG]);
         let (thinking, rest) = split_thinking(&pieces, THINK, ThinkingStart::OpeningTag);
-        let (thinking, whole) = (thinking.trim_matches('\n'), spell(rest));
-        let found = match split_at(rest, PYTHON_TAG) {
-            Some((before, calls)) => Some((spell(before), read_calls(&spell(calls)))),
-            None => find_calls(trim(&whole)),
+        let thinking = thinking.trim_matches('\n');
+        let text = join_pieces(rest);
+        let text = trim(&text);
+
+        let found = match split_at_tag(rest, PYTHON_TAG) {
+            Some((before, after)) => Some(FoundCalls {
+                content: join_pieces(before),
+                calls: parse_calls(&join_pieces(after)),
+            }),
+            None => find_untagged_calls(text),
         };
-        match found {
-            Some((content, Ok(calls))) => {
-                Parsed::new(thinking, trim(&content), calls.into_iter().map(Ok).collect())
+        let Some(found) = found else {
+            return Parsed::new(thinking, text, Vec::new());
+        };
+        match found.calls {
+            Ok(calls) => {
+                Parsed::new(thinking, trim(&found.content), calls.into_iter().map(Ok).collect())
             }
-            Some((_, Err(cause))) => Parsed::new(thinking, trim(&whole), vec![Err(cause)]),
-            None => Parsed::new(thinking, trim(&whole), Vec::new()),
+            Err(cause) => Parsed::new(thinking, text, vec![Err(cause)]),
         }
     }
 }
 
+/// The lines of the system message that give the knowledge cutoff and today's date.
 fn dates() -> String {
     format!("{BEFORE_DATE}{DATE}\n\n")
 }
 
-fn open<'a, 'b>(text: &'a mut Builder<'b>, author: &str) -> &'a mut Builder<'b> {
-    text.tag(HEADER[0], Role::Frame).text(author, Role::Frame);
-    text.tag(HEADER[1], Role::Frame).text("\n\n", Role::Frame)
+fn open_message<'a, 'b>(out: &'a mut TokenBuilder<'b>, author: &str) -> &'a mut TokenBuilder<'b> {
+    out.tag(HEADER.open, Role::Frame)
+        .text(author, Role::Frame)
+        .tag(HEADER.close, Role::Frame)
+        .text("\n\n", Role::Frame)
 }
 
-/// No token marks a call, so it is known by its shape, as the whole text or as its last line.
-/// Returns the content before it too.
-fn find_calls(text: &str) -> Option<(String, Result<Vec<ToolCall>, String>)> {
-    let read = |content: &str, calls: &str| {
-        let first_key = calls.strip_prefix('{')?.trim_start();
-        let is_call = ["\"name\"", "\"type\""].iter().any(|key| first_key.starts_with(key))
-            && calls.contains("\"name\"")
-            && ["\"parameters\"", "\"arguments\""].iter().any(|key| calls.contains(key));
-        is_call.then(|| (content.to_owned(), read_calls(calls)))
-    };
-    let last_line = text.rsplit_once('\n').and_then(|(content, line)| read(content, line));
-    read("", text).into_iter().chain(last_line).min_by_key(|(_, calls)| calls.is_err())
-}
-
-fn read_calls(mut rest: &str) -> Result<Vec<ToolCall>, String> {
-    let mut calls = Vec::new();
-    while calls.is_empty() || !rest.is_empty() {
-        let mut values = Deserializer::from_str(rest).into_iter::<IgnoredAny>();
-        let is_whole = matches!(values.next(), Some(Ok(_)));
-        let (call, after) = rest.split_at(if is_whole { values.byte_offset() } else { rest.len() });
-        calls.push(read_call(call)?);
-        rest = after.trim_start_matches(|c: char| c == ';' || c.is_whitespace());
+/// Writes a user message that lists the tools. If `messages` starts with a user message, its text
+/// goes after the tools. Returns the messages still to be written.
+fn write_tools_message<'a>(
+    out: &mut TokenBuilder,
+    tools: &[Value],
+    messages: &'a [Message],
+) -> &'a [Message] {
+    open_message(out, "user").text(BEFORE_TOOLS, Role::System);
+    for tool in tools {
+        out.text(&indented_json(tool, 4), Role::System).text("\n\n", Role::System);
     }
-    Ok(calls)
+
+    let mut rest = messages;
+    if let [Message::User(user), after @ ..] = messages {
+        out.text(trim(user), Role::User);
+        rest = after;
+    }
+    out.tag(EOT, Role::Frame);
+    rest
 }
 
-fn read_call(text: &str) -> Attempt {
+/// The end of a turn that seems to hold tool calls.
+struct FoundCalls {
+    /// The text before the calls.
+    content: String,
+    /// The calls, or what is wrong with the first malformed call.
+    calls: Result<Vec<ToolCall>, String>,
+}
+
+/// Finds calls that no tag marks, by their shape. They are either the whole text or its last line.
+fn find_untagged_calls(text: &str) -> Option<FoundCalls> {
+    let mut candidates = Vec::new();
+    if looks_like_call(text) {
+        candidates.push(FoundCalls { content: String::new(), calls: parse_calls(text) });
+    }
+    if let Some((content, last_line)) = text.rsplit_once('\n')
+        && looks_like_call(last_line)
+    {
+        candidates.push(FoundCalls { content: content.to_owned(), calls: parse_calls(last_line) });
+    }
+    // The first candidate that parses wins, or else the first of all.
+    candidates.into_iter().min_by_key(|found| found.calls.is_err())
+}
+
+/// Whether `text` starts like the JSON of a tool call and has its keys. The JSON may be malformed.
+fn looks_like_call(text: &str) -> bool {
+    let Some(after_brace) = text.strip_prefix('{') else {
+        return false;
+    };
+    let first_key = after_brace.trim_start();
+    let starts_like_call = first_key.starts_with("\"name\"") || first_key.starts_with("\"type\"");
+    starts_like_call
+        && text.contains("\"name\"")
+        && (text.contains("\"parameters\"") || text.contains("\"arguments\""))
+}
+
+/// Parses one or more calls, which are separated by semicolons or whitespace.
+fn parse_calls(text: &str) -> Result<Vec<ToolCall>, String> {
+    let mut calls = Vec::new();
+    let mut rest = text;
+    loop {
+        let (call, after) = rest.split_at(first_json_length(rest));
+        calls.push(parse_call(call)?);
+        rest = after.trim_start_matches(|c: char| c == ';' || c.is_whitespace());
+        if rest.is_empty() {
+            return Ok(calls);
+        }
+    }
+}
+
+/// The length of the JSON value at the start of `text`, or of all `text` if the JSON is malformed.
+fn first_json_length(text: &str) -> usize {
+    let mut values = Deserializer::from_str(text).into_iter::<IgnoredAny>();
+    match values.next() {
+        Some(Ok(_)) => values.byte_offset(),
+        _ => text.len(),
+    }
+}
+
+fn parse_call(text: &str) -> CallAttempt {
     let call = parse_json(text.as_bytes())?;
-    // The models also use the key that most other formats have.
+    // The models sometimes write `arguments`, as most other formats do.
     let arguments = call.get("parameters").unwrap_or(&call["arguments"]);
     match (&call["name"], arguments) {
         (Value::String(name), Value::Object(arguments)) => {

@@ -1,15 +1,19 @@
-//! Qwen3.5 to 3.8: ChatML whose prompt opens the thinking block, with calls in XML.
+//! The format of Qwen3.5 to 3.8: ChatML in which the generation prompt opens the `<think>` block,
+//! and each tool call is XML inside `<tool_call>`.
 
 use arc_data::traces::{Message, ToolCall, Turn, Untyped, python_json};
 use serde_json::Value;
 
 use super::chatml::{self, IM_END, TAGS, THINK, TOOL_CALL};
 use super::{Syntax, TurnContext, split_system};
+use crate::builder::TokenBuilder;
 use crate::family::ChatFamily;
 use crate::jinja::{assignment, text_or_json, trim};
-use crate::parse::{Parsed, ThinkingStart, pieces, spell, split_calls, split_thinking};
+use crate::parse::{
+    Parsed, ThinkingStart, decode_pieces, join_pieces, split_calls, split_thinking,
+};
 use crate::tokens::Role;
-use crate::vocabulary::{Builder, Vocabulary};
+use crate::vocabulary::Vocabulary;
 
 // The wording of Qwen3.5's template, which its models were trained on.
 const BEFORE_TOOLS: &str = "# Tools\n\nYou have access to the following functions:\n\n<tools>";
@@ -24,15 +28,11 @@ const AFTER_TOOLS: &str = "\n</tools>\n\nIf you choose to call a function ONLY r
     NOT after\n- If there is no function call available, answer the question like normal with \
     your current knowledge and do not tell the user about function calls\n</IMPORTANT>";
 
-const PARAMETER: &str = "<parameter=";
-const PARAMETER_END: &str = "</parameter>";
-const PYTHON_SCALARS: [(Value, &str); 3] =
-    [(Value::Bool(true), "True"), (Value::Bool(false), "False"), (Value::Null, "None")];
-
 pub(crate) struct Qwen3_5 {
-    /// The sentences on reasoning effort that start 3.8's system message. Empty for none.
+    /// The sentences on reasoning effort that start Qwen3.8's system message. Empty for none.
     pub(crate) effort: String,
-    /// 3.5 writes an argument as `True` or `None`, where its successors write JSON.
+    /// Whether arguments are written as `True`, `False` and `None`, as Qwen3.5 does. Its successors
+    /// write JSON.
     pub(crate) python_scalars: bool,
 }
 
@@ -41,11 +41,11 @@ impl Syntax for Qwen3_5 {
         ChatFamily::Qwen3_5
     }
 
-    fn markers(&self) -> &'static [&'static str] {
-        chatml::MARKERS
+    fn required_tags(&self) -> &'static [&'static str] {
+        chatml::REQUIRED_TAGS
     }
 
-    fn stops(&self) -> &'static [&'static str] {
+    fn stop_tags(&self) -> &'static [&'static str] {
         &[IM_END]
     }
 
@@ -59,9 +59,9 @@ impl Syntax for Qwen3_5 {
         variables.concat() + include_str!("../../templates/qwen3_5.jinja")
     }
 
-    fn preamble<'a>(
+    fn write_preamble<'a>(
         &self,
-        text: &mut Builder,
+        out: &mut TokenBuilder,
         messages: &'a [Message],
         tools: &[Value],
     ) -> &'a [Message] {
@@ -69,72 +69,81 @@ impl Syntax for Qwen3_5 {
         if system.is_none() && tools.is_empty() && self.effort.is_empty() {
             return rest;
         }
-        chatml::open(text, "system\n").text(&self.effort, Role::System);
-        let mut gap = if self.effort.is_empty() { "" } else { "\n\n" };
+
+        chatml::open_message(out, "system\n").text(&self.effort, Role::System);
+        let mut separator = if self.effort.is_empty() { "" } else { "\n\n" };
         if !tools.is_empty() {
-            text.text(gap, Role::System).markup(BEFORE_TOOLS, Role::System);
+            out.text(separator, Role::System).markup(BEFORE_TOOLS, Role::System);
             for tool in tools {
-                text.text("\n", Role::System).text(&python_json(tool), Role::System);
+                out.text("\n", Role::System).text(&python_json(tool), Role::System);
             }
-            text.markup(AFTER_TOOLS, Role::System);
-            gap = "\n\n";
+            out.markup(AFTER_TOOLS, Role::System);
+            separator = "\n\n";
         }
         if let Some(system) = system.map(trim).filter(|system| !system.is_empty()) {
-            text.text(gap, Role::System).text(system, Role::System);
+            out.text(separator, Role::System).text(system, Role::System);
         }
-        chatml::close(text);
+        chatml::close_message(out);
         rest
     }
 
-    fn context(&self, text: &mut Builder, last_turn: &[u32], messages: &[Message]) {
-        chatml::write_context(text, last_turn, messages, trim);
+    fn write_context(&self, out: &mut TokenBuilder, last_turn: &[u32], messages: &[Message]) {
+        chatml::write_context(out, last_turn, messages, trim);
     }
 
-    fn header(&self, text: &mut Builder, _: TurnContext) {
-        chatml::open(text, "assistant\n").markup("<think>\n", Role::Frame);
+    fn write_header(&self, out: &mut TokenBuilder, _context: TurnContext) {
+        chatml::open_message(out, "assistant\n").markup("<think>\n", Role::Frame);
     }
 
-    fn turn(&self, text: &mut Builder, turn: &Turn, _: TurnContext) {
+    fn write_turn(&self, out: &mut TokenBuilder, turn: &Turn, _context: TurnContext) {
         let content = trim(&turn.content);
-        text.text(trim(&turn.reasoning), Role::Thinking)
+        out.text(trim(&turn.reasoning), Role::Thinking)
             .markup("\n</think>\n\n", Role::Thinking)
             .text(content, Role::Answer);
-        let mut gap = if content.is_empty() { "" } else { "\n\n" };
+
+        let mut separator = if content.is_empty() { "" } else { "\n\n" };
         for call in &turn.calls {
-            text.text(gap, Role::ToolCall).tag(TOOL_CALL[0], Role::ToolCall);
-            text.text(&self.spell_call(call), Role::ToolCall).tag(TOOL_CALL[1], Role::ToolCall);
-            gap = "\n";
+            out.text(separator, Role::ToolCall)
+                .tag(TOOL_CALL.open, Role::ToolCall)
+                .text(&self.call_xml(call), Role::ToolCall)
+                .tag(TOOL_CALL.close, Role::ToolCall);
+            separator = "\n";
         }
-        text.tag(IM_END, Role::Stop);
+        out.tag(IM_END, Role::Stop);
     }
 
-    fn parse(
+    fn parse_turn(
         &self,
         vocabulary: &Vocabulary,
         ids: &[u32],
-        _: Option<u32>,
+        _stop_id: Option<u32>,
         context: TurnContext,
     ) -> Parsed {
-        let pieces = pieces(vocabulary, ids, TAGS);
+        let pieces = decode_pieces(vocabulary, ids, TAGS);
         let (thinking, rest) = split_thinking(&pieces, THINK, ThinkingStart::Prefilled);
         let (content, attempts) = split_calls(rest, TOOL_CALL, |call| {
-            ToolCall::from_xml_text(&spell(call), context.tools, Untyped::Data)
+            ToolCall::from_xml_text(&join_pieces(call), context.tools, Untyped::Data)
         });
         Parsed::new(trim(&thinking), trim(&content), attempts)
     }
 }
 
 impl Qwen3_5 {
-    fn spell_call(&self, call: &ToolCall) -> String {
-        let parameter = |(key, value): (&String, &Value)| {
-            let scalar = PYTHON_SCALARS.into_iter().find(|(scalar, _)| scalar == value);
-            let value = match scalar {
-                Some((_, spelling)) if self.python_scalars => spelling.to_owned(),
-                _ => text_or_json(value),
-            };
-            format!("{PARAMETER}{key}>\n{value}\n{PARAMETER_END}\n")
-        };
-        let parameters: String = call.arguments.iter().map(parameter).collect();
-        format!("\n<function={}>\n{parameters}</function>\n", call.name)
+    /// The text between the `<tool_call>` tags.
+    fn call_xml(&self, call: &ToolCall) -> String {
+        let mut xml = format!("\n<function={}>\n", call.name);
+        for (key, value) in &call.arguments {
+            xml += &format!("<parameter={key}>\n{}\n</parameter>\n", self.argument_text(value));
+        }
+        xml + "</function>\n"
+    }
+
+    fn argument_text(&self, value: &Value) -> String {
+        match value {
+            Value::Bool(true) if self.python_scalars => "True".to_owned(),
+            Value::Bool(false) if self.python_scalars => "False".to_owned(),
+            Value::Null if self.python_scalars => "None".to_owned(),
+            _ => text_or_json(value),
+        }
     }
 }
