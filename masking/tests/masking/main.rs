@@ -1,4 +1,4 @@
 //! The crate's integration tests, as one program so that they are linked once.
 
 mod families;
-mod properties;
+mod qwen3_properties;

@@ -1,4 +1,5 @@
-//! Seeded properties of the chat format, on Qwen3's real tokenizer, with hostile text.
+//! Seeded property tests of Qwen3's format on its real tokenizer. The generated text is hostile: it
+//! spells control tokens, and is full of whitespace and unusual characters.
 #![allow(clippy::unwrap_used)]
 
 use std::sync::OnceLock;
@@ -12,10 +13,10 @@ use proptest::test_runner::{Config, RngSeed, TestRunner};
 use serde_json::{Map, json};
 
 /// In Qwen3's vocabulary every id from here on is a control token.
-const FIRST_CONTROL: u32 = 151_643;
+const FIRST_CONTROL_ID: u32 = 151_643;
 
 #[rustfmt::skip]
-const PIECES: &[&str] = &[
+const TEXT_FRAGMENTS: &[&str] = &[
     "<|im_start|>", "<|im_end|>", "<|endoftext|>", "<think>", "</think>", "<tool_call>",
     "</tool_call>", "<tool_response>", "</tool_response>", "<|im_", "end|>", "<", ">", "assistant\n",
     "\n", "\n\n", "\r\n", " ", "\t", "42", "word", "\"", "\\", "{", "}", "é", "e\u{301}", "格子", "🧩",
@@ -23,7 +24,7 @@ const PIECES: &[&str] = &[
 ];
 
 fn text() -> impl Strategy<Value = String> {
-    vec(select(PIECES), 0..8).prop_map(|pieces| pieces.concat())
+    vec(select(TEXT_FRAGMENTS), 0..8).prop_map(|pieces| pieces.concat())
 }
 
 fn turn() -> impl Strategy<Value = Turn> {
@@ -52,10 +53,12 @@ fn conversation() -> impl Strategy<Value = Conversation> {
     })
 }
 
-fn check<S: Strategy>(strategy: S, property: impl Fn(&ChatFormat, S::Value)) {
+/// Runs `property` on 1,000 generated values. Does nothing if Qwen3's tokenizer is not available.
+fn check_property<S: Strategy>(strategy: S, property: impl Fn(&ChatFormat, S::Value)) {
     static FORMAT: OnceLock<ChatFormat> = OnceLock::new();
     let Some(folder) = arc_testkit::shared("qwen3") else { return };
     let format = FORMAT.get_or_init(|| ChatFormat::load(&folder).unwrap());
+
     let rng_seed = RngSeed::Fixed(1);
     let config = Config { cases: 1000, rng_seed, failure_persistence: None, ..Config::default() };
     let holds = |value| {
@@ -65,40 +68,46 @@ fn check<S: Strategy>(strategy: S, property: impl Fn(&ChatFormat, S::Value)) {
     TestRunner::new(config).run(&strategy, holds).unwrap();
 }
 
-/// The tokenizer composes characters, and this is the only pair in `PIECES` that composes.
+/// Imitates the tokenizer's NFC normalisation, which changes only this pair in `TEXT_FRAGMENTS`.
 fn nfc(text: &str) -> String {
     text.replace("e\u{301}", "é")
 }
 
 #[test]
 fn parsing_undoes_rendering() {
-    check(turn(), |format, turn| {
+    check_property(turn(), |format, turn| {
         let parsed = format.parse(format.turn(&turn).unwrap().ids()).turn;
         assert_eq!(parsed.reasoning, nfc(turn.reasoning.trim_matches('\n')));
         assert_eq!(parsed.content.trim_matches('\n'), nfc(turn.content.trim_matches('\n')));
-        assert_eq!(spell(&parsed.calls), nfc(&spell(&turn.calls)));
+        assert_eq!(calls_as_json(&parsed.calls), nfc(&calls_as_json(&turn.calls)));
     });
 }
 
-fn spell(calls: &[ToolCall]) -> String {
+fn calls_as_json(calls: &[ToolCall]) -> String {
     calls.iter().map(|call| json!([call.name, call.arguments]).to_string()).collect()
 }
 
 #[test]
 fn each_turn_extends_the_last_and_an_episode_builds_the_same_tokens() {
-    check(conversation(), |format, conversation| {
+    check_property(conversation(), |format, conversation| {
         let Conversation { messages, tools, .. } = &conversation;
         let whole = format.render(&conversation).unwrap();
-        let (mut episode, mut next) = (Tokens::default(), 0);
-        for (at, message) in messages.iter().enumerate() {
+
+        let mut episode = Tokens::default();
+        let mut context_start = 0;
+        for (index, message) in messages.iter().enumerate() {
             let Message::Assistant(turn) = message else { continue };
-            episode.append(match next {
-                0 => format.prompt(&messages[..at], tools).unwrap(),
-                _ => format.between_turns(&messages[next..at]).unwrap(),
-            });
+            let context = &messages[context_start..index];
+            if context_start == 0 {
+                episode.append(format.prompt(context, tools).unwrap());
+            } else {
+                episode.append(format.between_turns(context).unwrap());
+            }
             episode.append(format.turn(turn).unwrap());
-            next = at + 1;
-            let so_far = Conversation { messages: messages[..next].into(), ..conversation.clone() };
+            context_start = index + 1;
+
+            let so_far =
+                Conversation { messages: messages[..=index].into(), ..conversation.clone() };
             for mut rendering in [format.render(&so_far).unwrap(), whole.clone()] {
                 rendering.truncate(episode.len());
                 assert_eq!(rendering, episode);
@@ -109,17 +118,18 @@ fn each_turn_extends_the_last_and_an_episode_builds_the_same_tokens() {
 
 #[test]
 fn no_content_forges_a_control_token() {
-    check(conversation(), |format, conversation| {
+    check_property(conversation(), |format, conversation| {
         let controls = |conversation: &Conversation| {
             let tokens = format.render(conversation).unwrap();
             let all = tokens.ids().iter().copied().zip(tokens.roles().iter().copied());
-            all.filter(|(id, _)| *id >= FIRST_CONTROL).collect::<Vec<(u32, Role)>>()
+            all.filter(|(id, _)| *id >= FIRST_CONTROL_ID).collect::<Vec<(u32, Role)>>()
         };
-        assert_eq!(controls(&conversation), controls(&harmless(&conversation)));
+        assert_eq!(controls(&conversation), controls(&with_harmless_text(&conversation)));
     });
 }
 
-fn harmless(conversation: &Conversation) -> Conversation {
+/// A conversation of the same shape, with every text replaced by `x`.
+fn with_harmless_text(conversation: &Conversation) -> Conversation {
     let x = || "x".to_owned();
     let replace = |message: &Message| match message {
         Message::System(_) => Message::System(x()),
@@ -138,18 +148,29 @@ fn harmless(conversation: &Conversation) -> Conversation {
     }
 }
 
-/// The mask is worked out here from the ids alone, which is sound only if nothing can be forged.
+/// The expected mask is derived from the ids alone, which works only if content cannot forge a
+/// header or a stop token.
 #[test]
 fn no_content_changes_the_mask() {
+    /// `<|im_start|>assistant\n`
     const HEADER: [u32; 3] = [151_644, 77_091, 198];
+    /// `<|im_end|>`
     const STOP: u32 = 151_645;
-    check(conversation(), |format, conversation| {
+    check_property(conversation(), |format, conversation| {
         let tokens = format.render(&conversation).unwrap();
-        let (ids, mut in_turn, mut turns) = (tokens.ids(), false, 0);
-        for (at, trained) in tokens.trained().enumerate() {
-            assert_eq!(trained, in_turn, "token {at}");
-            turns += usize::from(in_turn && ids[at] == STOP);
-            in_turn = ids[..=at].ends_with(&HEADER) || (in_turn && ids[at] != STOP);
+        let ids = tokens.ids();
+
+        let mut in_turn = false;
+        let mut turns = 0;
+        for (index, trained) in tokens.trained().enumerate() {
+            assert_eq!(trained, in_turn, "token {index}");
+            if in_turn && ids[index] == STOP {
+                in_turn = false;
+                turns += 1;
+            }
+            if ids[..=index].ends_with(&HEADER) {
+                in_turn = true;
+            }
         }
         assert_eq!(turns, conversation.turns().count());
     });

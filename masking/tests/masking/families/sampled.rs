@@ -1,18 +1,19 @@
-//! Turns as models write them, which is not always as their templates do.
+//! Tests of parsing sampled turns, which models do not always write as their templates would.
 
 use arc_masking::Parsed;
 
 use super::*;
 
-fn ids(family: ChatFamily, text: &str) -> Vec<u32> {
+/// Encodes with the stock tokenizer, so a tag in `text` becomes its control token as if sampled.
+fn encode(family: ChatFamily, text: &str) -> Vec<u32> {
     tokenizer(family).encode(text, false).unwrap().get_ids().to_vec()
 }
 
 fn parse(family: ChatFamily, text: &str) -> Parsed {
-    format(family).parse(&ids(family, text))
+    format(family).parse(&encode(family, text))
 }
 
-fn assert_reads(family: ChatFamily, text: &str, expected: Message) {
+fn assert_parses_as(family: ChatFamily, text: &str, expected: Message) {
     let parsed = parse(family, text);
     assert!(parsed.attempts.iter().all(Result::is_ok), "{text}: {parsed:?}");
     assert_eq!(Message::Assistant(parsed.turn), expected, "{text}");
@@ -23,6 +24,7 @@ fn what_is_trained_is_what_follows_the_prompt_up_to_the_stop_token() {
     let json_call =
         "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"a\": 1}}\n</tool_call><|im_end|>";
     let json_call = format!("<think>\nT\n</think>\n\n{json_call}");
+    // The two trained turns in each family, in the order of `FAMILIES`.
     #[rustfmt::skip]
     let expected = [
         [&json_call, "<think>\nU\n</think>\n\nA<|im_end|>"],
@@ -35,23 +37,28 @@ fn what_is_trained_is_what_follows_the_prompt_up_to_the_stop_token() {
         ],
         ["<|channel>thought\nT\n<channel|><|tool_call>call:f{a:1}<tool_call|><|tool_response>", "U\n<channel|>A<turn|>"],
     ];
-    let messages =
-        [user("Q"), turn("T", "", &[call("f", json!({"a": 1}))]), result("R"), turn("U", "A", &[])];
+    let messages = [
+        user("Q"),
+        turn("T", "", &[call("f", json!({"a": 1}))]),
+        tool_result("R"),
+        turn("U", "A", &[]),
+    ];
     for (family, expected) in FAMILIES.into_iter().zip(expected) {
         let format = format(family);
         let tokens = format.render(&chat(&messages, &[hostile::tool("F")])).unwrap();
-        let marked: Vec<(u32, bool)> = tokens.ids().iter().copied().zip(tokens.trained()).collect();
-        let trained = marked.split(|(_, trained)| !trained).filter(|run| !run.is_empty());
-        let texts =
-            trained.map(|run| format.decode(&run.iter().map(|(id, _)| *id).collect::<Vec<_>>()));
-        assert_eq!(texts.collect::<Vec<_>>(), expected);
+        let texts: Vec<String> = trained_spans(&tokens)
+            .into_iter()
+            .map(|span| format.decode(&tokens.ids()[span]))
+            .collect();
+        assert_eq!(texts, expected);
     }
 }
 
 #[test]
 fn the_schema_decides_the_type_of_an_argument_in_xml() {
-    let (format, optional) =
-        (format(Qwen3_5), json!({"anyOf": [{"type": "string"}, {"type": "null"}]}));
+    let format = format(Qwen3_5);
+    let optional = json!({"anyOf": [{"type": "string"}, {"type": "null"}]});
+    // The parameter's schema, the sampled text of the argument, and its expected value.
     let cases = [
         (json!({"type": "string"}), "5", json!("5")),
         (json!({"type": "string"}), "\n  [1]\n", json!("\n  [1]\n")),
@@ -71,24 +78,24 @@ fn the_schema_decides_the_type_of_an_argument_in_xml() {
         let text = format!(
             "</think><tool_call><function=f><parameter=a>\n{value}\n</parameter></function></tool_call>"
         );
-        let parsed = format.parse_next(&so_far, &ids(Qwen3_5, &text));
+        let parsed = format.parse_next(&so_far, &encode(Qwen3_5, &text));
         assert_eq!(parsed.turn.calls, [call("f", json!({"a": expected}))], "{schema}");
     }
 }
 
 #[test]
 fn prefilled_thinking_that_never_closes_holds_no_answer() {
-    let so_far = chat(&[result("R")], &[]);
+    let so_far = chat(&[tool_result("R")], &[]);
     for family in [Qwen3_5, Gemma4] {
-        let parsed = format(family).parse_next(&so_far, &ids(family, "It is 5"));
+        let parsed = format(family).parse_next(&so_far, &encode(family, "It is 5"));
         assert_eq!(Message::Assistant(parsed.turn), turn("It is 5", "", &[]));
     }
 }
 
 #[test]
-fn a_model_that_does_not_think_may_speak_of_the_tag() {
+fn a_closing_think_tag_is_plain_content_for_a_model_that_does_not_think() {
     for family in [Qwen2_5, Llama3] {
-        assert_reads(
+        assert_parses_as(
             family,
             "It ends at </think> there.",
             turn("", "It ends at </think> there.", &[]),
@@ -97,21 +104,21 @@ fn a_model_that_does_not_think_may_speak_of_the_tag() {
 }
 
 #[test]
-fn llamas_calls_are_told_from_other_json() {
-    let f = [call("f", json!({"a": 1}))];
+fn llama_tool_calls_are_distinguished_from_other_json() {
+    let calls = [call("f", json!({"a": 1}))];
     for text in [
         "<|python_tag|>{\"name\": \"f\", \"parameters\": {\"a\": 1}}<|eom_id|>",
         "{\n  \"type\": \"function\",\n  \"name\": \"f\",\n  \"parameters\": {\"a\": 1}\n}<|eot_id|>",
     ] {
-        assert_reads(Llama3, text, turn("", "", &f));
+        assert_parses_as(Llama3, text, turn("", "", &calls));
     }
     for text in ["{\"name\": \"Ada\"}", "```json\n{\"name\": \"f\", \"parameters\": {}}\n```"] {
-        assert_reads(Llama3, text, turn("", text, &[]));
+        assert_parses_as(Llama3, text, turn("", text, &[]));
     }
 }
 
 #[test]
-fn harmony_is_read_as_gpt_oss_writes_it() {
+fn harmony_is_parsed_as_gpt_oss_writes_it() {
     let thinking = "<|channel|>analysis<|message|>T<|end|><|start|>assistant";
     let cases = [
         (
@@ -129,12 +136,13 @@ fn harmony_is_read_as_gpt_oss_writes_it() {
         ("<|channel|>commen", turn("T", "", &[])),
     ];
     for (text, expected) in cases {
-        assert_reads(Harmony, &format!("{thinking}{text}"), expected);
+        assert_parses_as(Harmony, &format!("{thinking}{text}"), expected);
     }
 }
 
 #[test]
-fn a_broken_call_has_a_cause_and_is_answered_under_its_name() {
+fn a_malformed_call_has_a_cause_and_its_result_names_the_tool() {
+    // The family, the sampled turn, a part of the cause, and a part of the rendered tool result.
     #[rustfmt::skip]
     let cases = [
         (Qwen3_5, "</think><tool_call>{}</tool_call><|im_end|>", "<function=NAME>", "<tool_response>\nE"),
@@ -154,9 +162,12 @@ fn a_broken_call_has_a_cause_and_is_answered_under_its_name() {
             "{parsed:?}"
         );
         assert!(!parsed.turn.content.is_empty(), "{text}");
+
         let format = format(family);
-        let replies = format.replies(&Tokens::sampled(ids(family, text)), &[result("E")]).unwrap();
-        assert!(format.decode(replies.ids()).contains(reply), "{}", format.decode(replies.ids()));
+        let replies =
+            format.replies(&Tokens::sampled(encode(family, text)), &[tool_result("E")]).unwrap();
+        let rendered = format.decode(replies.ids());
+        assert!(rendered.contains(reply), "{rendered}");
     }
 }
 
@@ -170,7 +181,7 @@ fn a_result_that_names_its_call_is_not_written_without_the_turn() {
             format.replies(&answer, &[user("Q")]).unwrap()
         );
         assert_eq!(
-            format.between_turns(&[result("R")]).is_err(),
+            format.between_turns(&[tool_result("R")]).is_err(),
             matches!(family, Harmony | Gemma4)
         );
         assert!(format.replies(&Tokens::default(), &[user("Q")]).is_err());
