@@ -49,7 +49,7 @@ def test_several_nodes_train_on_all_gpus_and_rl_serves_on_all_but_the_first_node
     assert three["rl"]["assumes"].endswith("to update on 4 devices")
     assert three["eval"]["assumes"].endswith("on 12 devices")
 
-    # As docs/clusters.md starts it, with as many GPUs a node as the preset's other lists need.
+    # As docs/gpus.md starts it, with as many GPUs a node as the preset's other lists need.
     (two,) = arc.json(*line, "--gpu=h100", "--nodes=2", "--set=devices.sft=[]")
     assert stages(two)["sft"]["assumes"].endswith("on 16 devices")
 
