@@ -2,7 +2,7 @@
 
 fn main() {
     println!("cargo:rerun-if-changed=src/libtorch.cpp");
-    // It is not set under `tch/doc-only`, which links nothing.
+    // torch-sys does not set this variable under `tch/doc-only`, which links nothing.
     let Ok(libraries) = std::env::var("DEP_TCH_LIBTORCH_LIB") else { return };
     cc::Build::new()
         .cpp(true)

@@ -1,3 +1,5 @@
+//! The cosines and sines of the rotary position embedding (RoPE).
+
 use std::cell::OnceCell;
 
 use tch::{Kind, Tensor};
@@ -6,32 +8,41 @@ use tch::{Kind, Tensor};
 pub struct Angles {
     /// fp32 `[T, D / 2]`
     pub(crate) cos: Tensor,
+    /// fp32 `[T, D / 2]`
     pub(crate) sin: Tensor,
+    /// The dtype of the heads that will be rotated.
     kind: Kind,
+    /// Built on first use. The Triton kernels read `cos` and `sin` directly.
     tables: OnceCell<Tables>,
 }
 
-/// `[T, 1, D]` in the model's number type, to multiply whole heads by.
+/// The angles in a form that multiplies whole heads: each table is `[T, 1, D]` in the model's dtype.
 pub(crate) struct Tables {
+    /// `[cos, cos]`
     pub(crate) cos: Tensor,
-    /// With its first half negated.
+    /// `[-sin, sin]`
     pub(crate) sin: Tensor,
-    /// The negative of `sin`, which turns the other way.
-    pub(crate) sin_back: Tensor,
+    /// `[sin, -sin]`, which rotates the other way, for the backward pass.
+    pub(crate) sin_backward: Tensor,
 }
 
 impl Angles {
-    /// From fp32 `[T, D / 2]` cosines and sines, for heads of that number type.
+    /// `cos` and `sin` are fp32 `[T, D / 2]`, and `kind` is the dtype of the heads to rotate.
     pub fn new(cos: Tensor, sin: Tensor, kind: Kind) -> Self {
         Self { cos, sin, kind, tables: OnceCell::new() }
     }
 
     pub(crate) fn tables(&self) -> &Tables {
         self.tables.get_or_init(|| {
-            let table =
-                |halves: [&Tensor; 2]| Tensor::cat(&halves, 1).to_kind(self.kind).unsqueeze(1);
-            let sin = table([&-&self.sin, &self.sin]);
-            Tables { cos: table([&self.cos, &self.cos]), sin_back: -&sin, sin }
+            let sin = self.table_from_halves(&-&self.sin, &self.sin);
+            let cos = self.table_from_halves(&self.cos, &self.cos);
+            let sin_backward = -&sin;
+            Tables { cos, sin, sin_backward }
         })
+    }
+
+    /// Joins two `[T, D / 2]` halves into `[T, 1, D]`.
+    fn table_from_halves(&self, first: &Tensor, second: &Tensor) -> Tensor {
+        Tensor::cat(&[first, second], 1).to_kind(self.kind).unsqueeze(1)
     }
 }

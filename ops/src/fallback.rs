@@ -1,4 +1,5 @@
-//! Fused operations, with plain twins in the place of those that failed their trial.
+//! An [`Ops`] that runs fused operations, but falls back to the plain twin of each operation that
+//! failed its trial at start-up.
 
 use anyhow::Result;
 use tch::Tensor;
@@ -12,16 +13,18 @@ use crate::ops::{AdamWStep, Logprobs, Norm, Ops, PackedMatrix, Softmax};
 use crate::plain::Plain;
 use crate::trials::Operation;
 
-/// What fused operations are compared with, and replaced by.
+/// The reference implementation: fused operations are compared with it, and fall back to it.
 pub(crate) const TWIN: Plain = Plain(AttentionBackend::Unfused);
 
 #[derive(Debug)]
 pub(crate) struct WithFallbacks {
     pub(crate) fused: Box<dyn Ops>,
+    /// The operations that run on [`TWIN`] instead of `fused`.
     pub(crate) replaced: Vec<Operation>,
 }
 
-/// Implements each method by the fused operation or by its twin.
+/// For each line `Operation: method(arguments) -> Result;`, writes a method that calls [`TWIN`] if
+/// the operation is replaced, and the fused implementation otherwise.
 macro_rules! route {
     ($($operation:ident: $method:ident($($argument:ident: $type:ty),*) -> $result:ty;)*) => {$(
         fn $method(&self, $($argument: $type),*) -> $result {

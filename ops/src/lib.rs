@@ -1,10 +1,14 @@
-//! The operations that a decoder is made of, each with its gradient, behind one trait: [`Ops`].
+//! The operations that a decoder is made of, each with a hand-written gradient, behind one trait:
+//! [`Ops`]. This crate knows nothing of layers or adapters.
 //!
-//! [`Plain`] is libtorch's own operators, and runs everywhere. [`Cpu`] and [`Triton`] fuse them, and
-//! [`verified`] holds either to the plain twins on the real device. This crate knows nothing of
-//! layers or adapters.
+//! [`Plain`] implements the trait with libtorch's own operators, and runs everywhere. [`Cpu`] and
+//! [`Triton`] implement it with fused kernels. The [`Plain`] version of a fused operation is called
+//! its *plain twin*. At start-up, [`verified`] compares each fused operation with its twin on the
+//! real device, and falls back to the twin if the two differ.
 //!
 //! Shapes in comments: `T` tokens, `K` keys, `H` query heads, `G` key/value heads, `D` head size.
+//! In grouped-query attention, a *group* is one key/value head with the `H / G` query heads that
+//! share it.
 
 mod angles;
 mod attention;

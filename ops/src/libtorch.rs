@@ -1,21 +1,24 @@
-//! libtorch's dispatcher and streams, which tch does not expose. A failure panics, as in tch.
+//! Bindings to libtorch's dispatcher and streams, which tch does not expose. `libtorch.cpp` has the
+//! C++ side. A failure panics, as in tch.
 
 use std::ffi::{CStr, c_char};
 
 use tch::Tensor;
 use torch_sys::C_tensor;
 
+/// One argument of an operator.
 #[derive(Clone, Copy)]
 pub(crate) enum Argument<'a> {
     None,
     Tensor(&'a Tensor),
-    /// The tensor's number type.
+    /// Passes the tensor's dtype, and not the tensor.
     KindOf(&'a Tensor),
     Int(i64),
     Float(f64),
     Bool(bool),
 }
 
+/// An [`Argument`] in the layout of `Argument` in `libtorch.cpp`.
 #[repr(C, i32)]
 #[expect(dead_code, reason = "the C++ side reads the fields")]
 enum RawArgument {
@@ -35,9 +38,22 @@ unsafe extern "C" {
         results: *const *mut C_tensor,
         result_count: usize,
     ) -> *const c_char;
-    fn arc_streams(near: *const C_tensor, current: *mut i64, other: *mut i64) -> *const c_char;
-    fn arc_set_stream(near: *const C_tensor, id: i64) -> *const c_char;
-    fn arc_wait_stream(near: *const C_tensor, waiting: i64, awaited: i64) -> *const c_char;
+    fn arc_streams(on_device: *const C_tensor, current: *mut i64, other: *mut i64) -> *const c_char;
+    fn arc_set_stream(on_device: *const C_tensor, id: i64) -> *const c_char;
+    fn arc_wait_stream(on_device: *const C_tensor, waiting: i64, awaited: i64) -> *const c_char;
+}
+
+impl Argument<'_> {
+    fn to_raw(self) -> RawArgument {
+        match self {
+            Self::None => RawArgument::None,
+            Self::Tensor(tensor) => RawArgument::Tensor(tensor.as_ptr()),
+            Self::KindOf(tensor) => RawArgument::KindOf(tensor.as_ptr()),
+            Self::Int(number) => RawArgument::Int(number),
+            Self::Float(number) => RawArgument::Float(number),
+            Self::Bool(flag) => RawArgument::Bool(flag),
+        }
+    }
 }
 
 impl<'a> From<&'a Tensor> for Argument<'a> {
@@ -70,7 +86,8 @@ impl<T: Into<Self>> From<Option<T>> for Argument<'_> {
     }
 }
 
-/// [`call_operator`], with each argument converted.
+/// Calls [`call_operator`], converting each argument to an [`Argument`]. The pattern on the left
+/// sets the number of results: `let [out] = call!(..)` takes one, and `let [] = call!(..)` none.
 macro_rules! call {
     ($name:expr, $($argument:expr),+ $(,)?) => {
         $crate::libtorch::call_operator($name, &[$($argument.into()),+])
@@ -78,67 +95,65 @@ macro_rules! call {
 }
 pub(crate) use call;
 
-/// The first `N` results of an operator of libtorch's, or of one that Python has registered.
+/// Calls an operator by name, and returns its first `N` results. The operator may be libtorch's own
+/// or one that Python has registered. The first argument must be a tensor, and selects the device.
 pub(crate) fn call_operator<const N: usize>(name: &CStr, arguments: &[Argument]) -> [Tensor; N] {
-    let raw = |argument: &Argument| match *argument {
-        Argument::None => RawArgument::None,
-        Argument::Tensor(tensor) => RawArgument::Tensor(tensor.as_ptr()),
-        Argument::KindOf(tensor) => RawArgument::KindOf(tensor.as_ptr()),
-        Argument::Int(number) => RawArgument::Int(number),
-        Argument::Float(number) => RawArgument::Float(number),
-        Argument::Bool(flag) => RawArgument::Bool(flag),
-    };
-    let raw: Vec<RawArgument> = arguments.iter().map(raw).collect();
-    let mut results = [(); N].map(|()| Tensor::new());
-    let slots = results.each_mut().map(Tensor::as_mut_ptr);
-    // SAFETY: all the tensors outlive the call, and the counts are those of the two arrays.
-    unsafe { check(arc_call(name.as_ptr(), raw.as_ptr(), raw.len(), slots.as_ptr(), N)) };
+    let raw: Vec<RawArgument> = arguments.iter().copied().map(Argument::to_raw).collect();
+    let mut results: [Tensor; N] = std::array::from_fn(|_| Tensor::new());
+    let result_pointers = results.each_mut().map(Tensor::as_mut_ptr);
+    // SAFETY: all the tensors outlive the call, and the two counts are the lengths of the arrays.
+    unsafe { check(arc_call(name.as_ptr(), raw.as_ptr(), raw.len(), result_pointers.as_ptr(), N)) };
     results
 }
 
-/// `sum += scale * addend` in one launch, and in the number type of `sum`.
+/// `sum += scale * addend` in one kernel launch, and in the dtype of `sum`.
 pub fn add_scaled(sum: &mut Tensor, addend: &Tensor, scale: f64) {
     let [] = call!(c"aten::add_.Tensor", &*sum, addend, scale);
 }
 
-/// A queue of work on a device.
+/// A queue of work on a device, such as a CUDA stream.
 pub(crate) struct Stream {
-    /// Names the device.
-    near: Tensor,
+    /// An empty tensor, which tells the C++ side the stream's device.
+    on_device: Tensor,
     id: i64,
 }
 
 impl Stream {
-    /// This thread's stream on the tensor's device, and another. On a CPU they are the same.
+    /// This thread's current stream on the tensor's device, and a second stream. On a CPU both are
+    /// the same stream.
     pub(crate) fn current_and_other(tensor: &Tensor) -> [Self; 2] {
-        let (mut current, mut other) = (0, 0);
+        let mut current = 0;
+let mut other = 0;
         // SAFETY: the three pointers are valid for the call.
         unsafe { check(arc_streams(tensor.as_ptr(), &raw mut current, &raw mut other)) };
-        [current, other].map(|id| Self { near: tensor.new_empty(0, options_of(tensor)), id })
+        [current, other].map(|id| Self { on_device: tensor.new_empty(0, options_of(tensor)), id })
     }
 
-    /// Sends this thread's later operators here.
+    /// Queues this thread's later operators on this stream.
     pub(crate) fn make_current(&self) {
         // SAFETY: libtorch gave this id for this device, and never destroys its streams.
-        unsafe { check(arc_set_stream(self.near.as_ptr(), self.id)) };
+        unsafe { check(arc_set_stream(self.on_device.as_ptr(), self.id)) };
     }
 
-    /// Later work here starts after the work that `other` has now.
+    /// Makes later work on this stream start after all the work already queued on `other`.
     pub(crate) fn wait_for(&self, other: &Self) {
-        // SAFETY: as in `make_current`.
-        unsafe { check(arc_wait_stream(self.near.as_ptr(), self.id, other.id)) };
+        // SAFETY: libtorch gave both ids for this device, and never destroys its streams.
+        unsafe { check(arc_wait_stream(self.on_device.as_ptr(), self.id, other.id)) };
     }
 }
 
+/// A tensor's dtype and device, as tch's constructors take them.
 pub(crate) fn options_of(tensor: &Tensor) -> (tch::Kind, tch::Device) {
     (tensor.kind(), tensor.device())
 }
 
+/// Panics with the message `error`, unless the pointer is null.
+///
 /// # Safety
 /// `error` must be what a function of `libtorch.cpp` has just returned on this thread.
 unsafe fn check(error: *const c_char) {
     if !error.is_null() {
-        // SAFETY: it is a C string until the thread's next call.
+        // SAFETY: `error` is a valid C string until the thread's next call.
         panic!("{}", unsafe { CStr::from_ptr(error) }.to_string_lossy());
     }
 }

@@ -1,7 +1,7 @@
 //! NF4, the 4-bit format of QLoRA. Each block of 64 weights is divided by its largest magnitude,
 //! and each weight becomes the nearest of 16 levels.
 //!
-//! A matrix is expanded for each product, and held expanded no longer.
+//! A matrix is dequantised ("expanded") for each product, and the expanded copy is then freed.
 
 use anyhow::Result;
 use tch::{Device, Kind, Tensor};
@@ -9,7 +9,7 @@ use tch::{Device, Kind, Tensor};
 use crate::upload::upload;
 
 const BLOCK: i64 = Nf4::BLOCK;
-/// Bounds the indices that expanding needs.
+/// Expanding works through this many blocks at a time, which bounds the memory of its indices.
 const BLOCKS_AT_ONCE: i64 = 1 << 16;
 
 /// Quantiles of the normal distribution, scaled to reach -1 and 1, with an exact zero.
@@ -32,65 +32,86 @@ const LEVELS: [f32; 16] = [
     1.0,
 ];
 
+/// A quantised matrix, stored as a flat list of blocks.
 pub struct Nf4 {
     pub(crate) columns: i64,
-    /// `[blocks, 32]` bytes, the first weight of each pair in the high half.
+    /// `[blocks, 32]` bytes. A byte holds two indices into [`LEVELS`], the first in its high half.
     pub(crate) codes: Tensor,
-    /// `[blocks, 1]`
+    /// `[blocks, 1]`: each block's largest magnitude, in the model's dtype.
     pub(crate) scales: Tensor,
-    /// [`LEVELS`] in the model's number type.
+    /// `[16]`: [`LEVELS`] in the model's dtype.
     pub(crate) levels: Tensor,
-    /// For each byte, its two levels read as one integer.
-    pairs: Tensor,
+    /// `[256]`: the two levels that each byte stands for, reinterpreted as one wider integer.
+    level_pairs: Tensor,
 }
 
 impl Nf4 {
-    /// The weights that share a scale.
+    /// The number of weights that share a scale.
     pub const BLOCK: i64 = 64;
 
+    /// Another handle to the same storage.
     pub fn shallow_clone(&self) -> Self {
-        let [codes, scales, levels, pairs] =
-            [&self.codes, &self.scales, &self.levels, &self.pairs].map(Tensor::shallow_clone);
-        Self { columns: self.columns, codes, scales, levels, pairs }
+        Self {
+            columns: self.columns,
+            codes: self.codes.shallow_clone(),
+            scales: self.scales.shallow_clone(),
+            levels: self.levels.shallow_clone(),
+            level_pairs: self.level_pairs.shallow_clone(),
+        }
     }
 
-    /// Room for a matrix whose size is a multiple of the block.
+    /// Allocates an uninitialised matrix, for [`Nf4::fill`] to write. `rows * columns` must be a
+    /// multiple of [`Nf4::BLOCK`].
     pub fn empty([rows, columns]: [i64; 2], (kind, device): (Kind, Device)) -> Result<Self> {
         let blocks = rows * columns / BLOCK;
-        let pairs: Vec<f32> = (0..256).flat_map(|b| [LEVELS[b >> 4], LEVELS[b & 15]]).collect();
-        let pairs = upload(&Tensor::from_slice(&pairs), device).to_kind(kind);
-        let whole = if kind == Kind::Float { Kind::Int64 } else { Kind::Int };
+
+        let levels_of_byte = |byte: usize| [LEVELS[byte >> 4], LEVELS[byte & 15]];
+        let level_pairs: Vec<f32> = (0..256).flat_map(levels_of_byte).collect();
+        let level_pairs = upload(&Tensor::from_slice(&level_pairs), device).to_kind(kind); // [512]
+        let pair_kind = if kind == Kind::Float { Kind::Int64 } else { Kind::Int };
+
         Ok(Self {
             columns,
             codes: Tensor::f_empty([blocks, BLOCK / 2], (Kind::Uint8, device))?,
             scales: Tensor::f_empty([blocks, 1], (kind, device))?,
             levels: upload(&Tensor::from_slice(&LEVELS), device).to_kind(kind),
-            pairs: pairs.view_dtype(whole),
+            level_pairs: level_pairs.view_dtype(pair_kind),
         })
     }
 
-    /// Quantises whole blocks, which begin with the matrix's weight number `start`.
+    /// Quantises `weights`, which must be whole blocks, into the flattened matrix from index
+    /// `start` on.
     pub fn fill(&mut self, start: i64, weights: &Tensor) {
         let blocks = weights.to(self.codes.device()).to_kind(Kind::Float).view([-1, BLOCK]);
-        let scales = blocks.abs().amax(1, true);
+        let scales = blocks.abs().amax(1, true); // [blocks, 1]
+
+        // The midpoints between neighbouring levels are the borders of each level's bucket.
         let borders: Vec<f32> = LEVELS.windows(2).map(|pair| (pair[0] + pair[1]) / 2.0).collect();
         let borders = upload(&Tensor::from_slice(&borders), blocks.device());
-        let levels = (blocks / scales.clamp_min(1e-30)).bucketize(&borders, true, false);
-        let levels = levels.to_kind(Kind::Uint8).view([-1, BLOCK / 2, 2]);
-        let (first, count) = (start / BLOCK, scales.size()[0]);
-        self.codes.narrow(0, first, count).copy_(&(levels.select(2, 0) * 16 + levels.select(2, 1)));
-        self.scales.narrow(0, first, count).copy_(&scales);
+        let indices = (blocks / scales.clamp_min(1e-30)).bucketize(&borders, true, false);
+        let pairs = indices.to_kind(Kind::Uint8).view([-1, BLOCK / 2, 2]); // [blocks, 32, 2]
+
+        let first_block = start / BLOCK;
+        let count = scales.size()[0];
+        let mut codes = self.codes.narrow(0, first_block, count);
+        codes.copy_(&(pairs.select(2, 0) * 16 + pairs.select(2, 1)));
+        self.scales.narrow(0, first_block, count).copy_(&scales);
     }
 
-    /// The matrix in the model's number type, with one table look-up for every two weights.
+    /// Dequantises to `[rows, columns]` in the model's dtype, with one table look-up for every two
+    /// weights.
     pub(crate) fn expand(&self) -> Tensor {
-        let (kind, blocks) = (self.scales.kind(), self.scales.size()[0]);
+        let kind = self.scales.kind();
+        let blocks = self.scales.size()[0];
         let matrix = Tensor::empty([blocks, BLOCK], (kind, self.scales.device()));
-        let [parts, codes, scales] =
-            [&matrix, &self.codes, &self.scales].map(|all| all.split(BLOCKS_AT_ONCE, 0));
-        for ((part, codes), scales) in parts.iter().zip(codes).zip(scales) {
-            let levels = self.pairs.index_select(0, &codes.view(-1).to_kind(Kind::Int));
-            let _ = levels.view_dtype(kind).view([-1, BLOCK]).mul_out(part, &scales);
+
+        let out_chunks = matrix.split(BLOCKS_AT_ONCE, 0);
+        let code_chunks = self.codes.split(BLOCKS_AT_ONCE, 0);
+        let scale_chunks = self.scales.split(BLOCKS_AT_ONCE, 0);
+        for ((out, codes), scales) in out_chunks.iter().zip(code_chunks).zip(scale_chunks) {
+            let pairs = self.level_pairs.index_select(0, &codes.view(-1).to_kind(Kind::Int));
+            let levels = pairs.view_dtype(kind).view([-1, BLOCK]);
+            let _ = levels.mul_out(out, &scales);
         }
         matrix.view([-1, self.columns])
     }

@@ -1,3 +1,5 @@
+//! The [`Ops`] trait, and the types of its arguments and results.
+
 use std::fmt::Debug;
 use std::panic::RefUnwindSafe;
 
@@ -10,19 +12,23 @@ use crate::fp8::Fp8;
 use crate::kv_cache::{CacheShape, KvCache};
 use crate::nf4::Nf4;
 
-/// The operations of a decoder. Tensors are in the model's number type unless a method says
-/// otherwise, and a method may overwrite one that it takes by value. A failure panics, as in tch.
+/// The operations of a decoder, and their backward passes. Autograd is not involved.
+///
+/// Tensors are in the model's dtype unless a method says otherwise. A method may overwrite a tensor
+/// that it takes by value. A failure panics, as in tch.
 pub trait Ops: Debug + Send + Sync + RefUnwindSafe {
-    /// Whether the operations between products keep no temporaries, for estimates of memory.
+    /// Whether the operations between matrix products allocate no temporaries. Memory estimates
+    /// depend on this.
     fn is_fused(&self) -> bool;
 
     /// RMSNorm over the last dimension of `[T, width]`.
     fn rms_norm(&self, x: &Tensor, norm: Norm) -> Tensor;
 
-    /// `x + residual`, and its RMSNorm.
+    /// Returns `x + residual`, and the RMSNorm of that sum.
     fn add_rms_norm(&self, x: Tensor, residual: &Tensor, norm: Norm) -> (Tensor, Tensor);
 
-    /// The gradient of the norm's input, plus that which reaches the input around the norm.
+    /// The gradient of the norm's input `x`. `grad_residual`, the gradient that reaches `x` through
+    /// the residual connection, is added to the result.
     fn rms_norm_backward(
         &self,
         x: &Tensor,
@@ -31,23 +37,25 @@ pub trait Ops: Debug + Send + Sync + RefUnwindSafe {
         grad_residual: Option<&Tensor>,
     ) -> Tensor;
 
-    /// The rotary embedding of `[T, heads, D]`, after a norm of each head if there is one. `x` may
-    /// be some of the heads of a wider tensor.
+    /// The rotary embedding of `[T, heads, D]`. If `norm` is given, each head is normalised first.
+    /// `x` may be a view of some of the heads of a wider tensor.
     fn rope(&self, x: &Tensor, norm: Option<Norm>, angles: &Angles) -> Tensor;
 
-    /// Overwrites `x` with its gradient.
+    /// The backward pass of [`Ops::rope`]. Overwrites the input `x` with its gradient.
     fn rope_backward(&self, x: &mut Tensor, norm: Option<Norm>, angles: &Angles, grad_out: &Tensor);
 
     /// `silu(gate) * up`, from `[T, 2 * inner]` to `[T, inner]`.
     fn swiglu(&self, gate_up: &Tensor) -> Tensor;
 
-    /// The gradient of `gate_up`, and the forward result again, so that it need not be kept.
+    /// Returns the gradient of `gate_up`, and the recomputed result of [`Ops::swiglu`], which the
+    /// caller therefore need not keep from the forward pass.
     fn swiglu_backward(&self, gate_up: Tensor, grad_out: Tensor) -> (Tensor, Tensor);
 
+    /// Causal attention over packed sequences, which may share a prefix.
     fn attention(&self, sequences: Sequences) -> Attention;
 
-    /// The gradients of the queries, and of the sequences' own keys and values. Those of the
-    /// prefix's are added to `grad_prefix`, in fp32.
+    /// Returns the gradients of the queries, and of the sequences' own keys and values. The
+    /// gradients of the prefix's keys and values are added to `grad_prefix`, which is fp32.
     fn attention_backward(
         &self,
         sequences: Sequences,
@@ -56,67 +64,76 @@ pub trait Ops: Debug + Send + Sync + RefUnwindSafe {
         grad_prefix: Option<&mut KeysValues>,
     ) -> (Tensor, KeysValues);
 
-    /// The log-probability of each row's target under `[N, vocabulary]` logits, which are
-    /// overwritten: with their gradient, if that is asked for.
+    /// The log-probability of each row's target, `[N]`, under `[N, vocabulary]` logits. The logits
+    /// may be overwritten in any case, and hold their own gradient if `softmax.gradient` is set.
     fn logprobs(&self, logits: &mut Tensor, targets: &Tensor, softmax: Softmax) -> Logprobs;
 
-    /// `x @ matrix.T`, added to `onto` if that is given.
+    /// `x @ matrix.T`, plus `onto` if it is given.
     fn linear(&self, x: &Tensor, matrix: &Tensor, onto: Option<Tensor>) -> Tensor;
 
+    /// Dequantises an NF4 matrix to the model's dtype.
     fn expand_nf4(&self, matrix: &Nf4) -> Tensor;
 
     /// `x @ matrix.T`, with each row of `x` rounded to FP8.
     fn fp8_linear(&self, x: &Tensor, matrix: &Fp8) -> Tensor;
 
-    /// `grad_out @ matrix`, likewise.
+    /// `grad_out @ matrix`, with each row of `grad_out` rounded to FP8.
     fn fp8_linear_backward(&self, grad_out: &Tensor, matrix: &Fp8) -> Tensor;
 
-    /// Updates the values and both running means in place. All four are flat and fp32.
+    /// One AdamW step, in place. `means` holds the running means of the gradient and of its square
+    /// (the first and second moments). All four tensors are flat and fp32.
     fn adamw(&self, values: &Tensor, gradient: &Tensor, means: [&Tensor; 2], step: AdamWStep);
 
-    /// For each row of logits, the token at which the cumulative probability passes its `uniform`
-    /// number, and that token's log-probability. A temperature of 0 takes the likeliest token.
+    /// Samples one token from each row of `[N, vocabulary]` logits, and returns its id and
+    /// log-probability. The token is the one at which the cumulative probability passes the row's
+    /// `uniform` number. A temperature of 0 takes the likeliest token.
     fn sample(&self, logits: &Tensor, temperature: f64, uniform: &[f32]) -> Vec<(u32, f32)>;
 
-    /// A copy of a matrix that is quicker to apply to a few rows, if there is such a layout.
+    /// Copies a matrix into a layout that multiplies a few rows faster, as decoding needs. Returns
+    /// `None` if the implementation has no such layout.
     fn pack_matrix(&self, matrix: &Tensor) -> Option<Box<dyn PackedMatrix>>;
 
+    /// Allocates a paged KV cache for the sampler.
     fn kv_cache(&self, shape: CacheShape) -> Result<Box<dyn KvCache>>;
 }
 
+/// A weight matrix from [`Ops::pack_matrix`].
 pub trait PackedMatrix: Send {
-    /// As [`Ops::linear`].
+    /// `x @ matrix.T`, plus `onto` if it is given.
     fn apply(&self, x: &Tensor, onto: Option<Tensor>) -> Tensor;
 }
 
+/// The parameters of an RMSNorm.
 #[derive(Clone, Copy)]
 pub struct Norm<'a> {
     pub weight: &'a Tensor,
     pub eps: f64,
 }
 
+/// The options of [`Ops::logprobs`].
 #[derive(Clone, Copy, Default)]
 pub struct Softmax<'a> {
     /// Logits first become `cap * tanh(logit / cap)`.
     pub soft_cap: Option<f64>,
+    /// Also return each row's entropy.
     pub entropy: bool,
     /// Overwrite the logits with the gradient of the log-probabilities.
     pub gradient: bool,
-    /// fp32 `[N, 2]`. The gradient is then that of each row's log-probability and entropy, summed
-    /// under these weights.
+    /// fp32 `[N, 2]`. If given, each row's gradient is that of
+    /// `weights[0] * log-probability + weights[1] * entropy`.
     pub weights: Option<&'a Tensor>,
 }
 
-/// fp32 `[N]` each.
+/// The result of [`Ops::logprobs`]. Both tensors are fp32 `[N]`.
 pub struct Logprobs {
     pub logprobs: Tensor,
     pub entropy: Option<Tensor>,
 }
 
-/// The numbers of one AdamW step, as it applies them.
+/// The scalars of AdamW's step number `t`, in the form in which the update uses them.
 #[derive(Clone, Copy, Debug)]
 pub struct AdamWStep {
-    /// Scales the gradient.
+    /// The factor by which gradient clipping scales the gradient.
     pub clip: f64,
     /// `1 - beta1`
     pub mean_rate: f64,

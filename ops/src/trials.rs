@@ -1,4 +1,6 @@
-//! A small, seeded use of each operation at a model's own widths, forward and backward.
+//! The trials of the start-up check. A trial runs one operation, forward and backward, on a few
+//! seeded random tokens at the model's own widths. `verify.rs` compares the results of two
+//! implementations.
 
 use std::fmt;
 
@@ -9,16 +11,18 @@ use tch::{Device, Kind, Tensor};
 use crate::angles::Angles;
 use crate::attention::{KeysValues, Sequences};
 use crate::fp8::Fp8;
-use crate::kv_cache::{CacheShape, Span};
+use crate::kv_cache::{CacheShape, KvCache, Span};
 use crate::nf4::Nf4;
 use crate::ops::{AdamWStep, Norm, Ops, Softmax};
 
-/// No multiple of any tile.
+/// The tokens in a trial. No kernel's tile size divides this number.
 const TOKENS: i64 = 19;
 const EPS: f64 = 1e-2;
 
+/// What the trials need to know about a model.
 #[derive(Clone, Copy, Debug)]
 pub struct Shapes {
+    /// The hidden size.
     pub hidden: i64,
     /// The MLP's intermediate size.
     pub inner: i64,
@@ -27,12 +31,15 @@ pub struct Shapes {
     /// Whether queries and keys have a norm for each head.
     pub head_norms: bool,
     pub vocabulary: i64,
+    /// Whether the model has weights in NF4.
     pub nf4: bool,
+    /// Whether the model has weights in FP8.
     pub fp8: bool,
+    /// The model's dtype and device.
     pub options: (Kind, Device),
 }
 
-/// Methods of [`Ops`] that are verified, and replaced, together.
+/// A set of [`Ops`] methods that share one trial, and that fall back to their plain twins together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Operation {
     RmsNorm,
@@ -49,6 +56,7 @@ pub(crate) enum Operation {
 }
 
 impl Shapes {
+    /// The operations that the model uses.
     pub(crate) fn operations(&self) -> impl Iterator<Item = Operation> {
         use Operation::*;
         [RmsNorm, Rope, SwiGlu, Attention, Logprobs, Linear, AdamW, Sample, KvCache]
@@ -77,17 +85,20 @@ impl fmt::Display for Operation {
 }
 
 impl Operation {
-    /// Its results, from inputs that are the same each time. Those in fp32 must agree closely.
-    pub(crate) fn run(self, ops: &dyn Ops, shapes: &Shapes) -> Vec<Tensor> {
+    /// Runs the operation on `ops`, with the same inputs in every call, and returns all its results.
+    /// A result in fp32 is held to a tighter tolerance than a result in any other dtype.
+    pub(crate) fn run_trial(self, ops: &dyn Ops, shapes: &Shapes) -> Vec<Tensor> {
         let mut inputs = Inputs::new(shapes);
         match self {
             Self::RmsNorm => inputs.rms_norm(ops),
             Self::Rope => inputs.rope(ops),
             Self::SwiGlu => inputs.swiglu(ops),
             Self::Attention => {
-                // On a GPU, one sequence is long enough for cuDNN.
-                let long = if shapes.options.1.is_cuda() { 1100 } else { 70 };
-                AttentionTrial::new(shapes, &[long, 1, TOKENS], 45).run(ops)
+                // On a GPU, the first sequence is long enough to go to cuDNN.
+                let (_, device) = shapes.options;
+                let longest = if device.is_cuda() { 1100 } else { 70 };
+                let prefix_length = 45;
+                AttentionTrial::new(shapes, &[longest, 1, TOKENS], prefix_length).run(ops)
             }
             Self::Logprobs => inputs.logprobs(ops),
             Self::Linear => inputs.linear(ops),
@@ -100,159 +111,218 @@ impl Operation {
     }
 }
 
+/// The inputs of attention's trial. They are kept so that backends can also be timed on them.
 pub(crate) struct AttentionTrial {
+    /// `[T, H, D]`
     queries: Tensor,
     own: KeysValues,
     lengths: Vec<i64>,
     prefix: Option<KeysValues>,
+    /// `[T, H, D]`
     grad_out: Tensor,
 }
 
 impl AttentionTrial {
-    pub(crate) fn new(shapes: &Shapes, lengths: &[i64], prefix: i64) -> Self {
-        let (mut inputs, tokens) = (Inputs::new(shapes), lengths.iter().sum());
-        let (queries, own) = inputs.projected(tokens);
-        let prefix = (prefix > 0).then(|| inputs.projected(prefix).1);
+    /// Sequences of the given `lengths`, which share a prefix unless `prefix_length` is 0.
+    pub(crate) fn new(shapes: &Shapes, lengths: &[i64], prefix_length: i64) -> Self {
+        let mut inputs = Inputs::new(shapes);
+        let (queries, own) = inputs.draw_qkv(lengths.iter().sum());
+        let prefix = (prefix_length > 0).then(|| inputs.draw_qkv(prefix_length).1);
         let grad_out = inputs.draw(&queries.size());
         Self { queries: queries.contiguous(), own, lengths: lengths.to_vec(), prefix, grad_out }
     }
 
+    /// Returns the output and all gradients, in the model's dtype.
     pub(crate) fn run(&self, ops: &dyn Ops) -> Vec<Tensor> {
         let Self { queries, own, lengths, prefix, grad_out } = self;
         let sequences = Sequences { queries, own, lengths, prefix: prefix.as_ref() };
-        let zeros = |x: &Tensor| x.zeros_like().to_kind(Kind::Float);
-        let mut grad_prefix = prefix.as_ref().map(|prefix| prefix.map(zeros));
+        let fp32_zeros = |x: &Tensor| x.zeros_like().to_kind(Kind::Float);
+        let mut grad_prefix = prefix.as_ref().map(|prefix| prefix.map(fp32_zeros));
+
         let forward = ops.attention(sequences);
         let (grad_queries, grad_own) =
             ops.attention_backward(sequences, &forward, grad_out, grad_prefix.as_mut());
-        let rest = grad_prefix.into_iter().chain([grad_own]).flat_map(|x| [x.keys, x.values]);
-        let all = [forward.output, grad_queries].into_iter().chain(rest);
-        all.map(|x| x.to_kind(queries.kind())).collect()
+
+        let mut results = vec![forward.output, grad_queries];
+        if let Some(grad_prefix) = grad_prefix {
+            results.extend([grad_prefix.keys, grad_prefix.values]);
+        }
+        results.extend([grad_own.keys, grad_own.values]);
+        results.into_iter().map(|result| result.to_kind(queries.kind())).collect()
     }
 }
 
+/// A seeded source of random inputs. Each method that takes `ops` is one operation's trial.
 struct Inputs<'a> {
     shapes: &'a Shapes,
+    kind: Kind,
+    device: Device,
     random: ChaCha8Rng,
 }
 
 impl<'a> Inputs<'a> {
     fn new(shapes: &'a Shapes) -> Self {
-        Self { shapes, random: ChaCha8Rng::seed_from_u64(0) }
+        let (kind, device) = shapes.options;
+        Self { shapes, kind, device, random: ChaCha8Rng::seed_from_u64(0) }
     }
 
-    /// Uniform from -2 to 2, in fp32.
+    /// Uniform numbers from -2 to 2, in fp32.
     fn draw_fp32(&mut self, shape: &[i64]) -> Tensor {
         let count = shape.iter().product();
         let numbers: Vec<f32> = (0..count).map(|_| self.random.random_range(-2.0..2.0)).collect();
-        Tensor::from_slice(&numbers).view(shape).to(self.shapes.options.1)
+        Tensor::from_slice(&numbers).view(shape).to(self.device)
     }
 
+    /// Uniform numbers from -2 to 2, in the model's dtype.
     fn draw(&mut self, shape: &[i64]) -> Tensor {
-        self.draw_fp32(shape).to_kind(self.shapes.options.0)
+        self.draw_fp32(shape).to_kind(self.kind)
     }
 
-    /// Queries, keys and values as views into one projection, as a block has them.
-    fn projected(&mut self, tokens: i64) -> (Tensor, KeysValues) {
-        let [heads, groups, size] = self.shapes.heads;
-        let all = self.draw(&[tokens, heads + 2 * groups, size]);
-        let [keys, values] = [heads, heads + groups].map(|first| all.narrow(1, first, groups));
-        (all.narrow(1, 0, heads), KeysValues { keys, values })
+    /// Queries, keys and values as views into one fused projection, as a decoder block has them.
+    fn draw_qkv(&mut self, tokens: i64) -> (Tensor, KeysValues) {
+        let [heads, groups, head_size] = self.shapes.heads;
+        let projection = self.draw(&[tokens, heads + 2 * groups, head_size]);
+        let keys = projection.narrow(1, heads, groups);
+        let values = projection.narrow(1, heads + groups, groups);
+        let queries = projection.narrow(1, 0, heads);
+        (queries, KeysValues { keys, values })
     }
 
-    /// A few likely tokens in each row, as a trained model has.
-    fn logits(&mut self, rows: i64) -> Tensor {
+    /// `[rows, vocabulary]` logits with a few likely tokens in each row, as a trained model gives.
+    fn draw_logits(&mut self, rows: i64) -> Tensor {
         let logits = self.draw_fp32(&[rows, self.shapes.vocabulary]);
         let stride = (self.shapes.vocabulary / 7).max(1);
         let _ = logits.slice(1, 0, None, stride).g_add_scalar_(18.0);
-        logits.to_kind(self.shapes.options.0)
+        logits.to_kind(self.kind)
+    }
+
+    /// An FP8 matrix whose rows have different scales.
+    fn draw_fp8(&mut self, rows: i64, columns: i64) -> Fp8 {
+        Fp8::quantize(&(self.draw(&[rows, columns]) * self.draw(&[rows, 1])))
     }
 
     fn rms_norm(&mut self, ops: &dyn Ops) -> Vec<Tensor> {
-        let [x, residual, noise] = [(); 3].map(|()| self.draw(&[TOKENS, self.shapes.hidden]));
-        let norm = Norm { weight: &self.draw(&[self.shapes.hidden]), eps: EPS };
-        // Partly along the result, where the norm's own share of the gradient shows.
+        let shape = [TOKENS, self.shapes.hidden];
+        let x = self.draw(&shape);
+        let residual = self.draw(&shape);
+        let noise = self.draw(&shape);
+        let weight = self.draw(&[self.shapes.hidden]);
+        let norm = Norm { weight: &weight, eps: EPS };
+        // The gradient partly points along the output. A purely random one would hide an error in
+        // the term that comes from the normalisation itself.
         let grad_out = noise + &x * norm.weight;
-        let (sum, normed) = ops.add_rms_norm(x.copy(), &residual, norm);
-        let grads =
-            [None, Some(&residual)].map(|more| ops.rms_norm_backward(&x, norm, &grad_out, more));
-        [sum, normed, ops.rms_norm(&x, norm)].into_iter().chain(grads).collect()
+
+        let (sum, normed_sum) = ops.add_rms_norm(x.copy(), &residual, norm);
+        let grad = ops.rms_norm_backward(&x, norm, &grad_out, None);
+        let grad_with_residual = ops.rms_norm_backward(&x, norm, &grad_out, Some(&residual));
+        let normed = ops.rms_norm(&x, norm);
+        vec![sum, normed_sum, normed, grad, grad_with_residual]
     }
 
     fn rope(&mut self, ops: &dyn Ops) -> Vec<Tensor> {
-        let size = self.shapes.heads[2];
-        let (turns, weight) = (self.draw_fp32(&[TOKENS, size / 2]), self.draw(&[size]));
-        let angles = Angles::new(turns.cos(), turns.sin(), self.shapes.options.0);
+        let [_, _, head_size] = self.shapes.heads;
+        let radians = self.draw_fp32(&[TOKENS, head_size / 2]);
+        let weight = self.draw(&[head_size]);
+        let angles = Angles::new(radians.cos(), radians.sin(), self.kind);
         let norm = self.shapes.head_norms.then_some(Norm { weight: &weight, eps: EPS });
-        let (queries, own) = self.projected(TOKENS);
-        let both_ways = |mut x: Tensor| {
+        let (queries, own) = self.draw_qkv(TOKENS);
+
+        let mut results = Vec::new();
+        for mut x in [queries, own.keys] {
             let out = ops.rope(&x, norm, &angles);
-            ops.rope_backward(&mut x, norm, &angles, &(self.draw(&out.size()) + &out));
-            [out, x]
-        };
-        // The values lie beside them, and must stay as they are.
-        [queries, own.keys].into_iter().flat_map(both_ways).chain([own.values]).collect()
+            let grad_out = self.draw(&out.size()) + &out;
+            ops.rope_backward(&mut x, norm, &angles, &grad_out);
+            results.extend([out, x]);
+        }
+        // The values share a buffer with the queries and keys, and must not have been overwritten.
+        results.push(own.values);
+        results
     }
 
     fn swiglu(&mut self, ops: &dyn Ops) -> Vec<Tensor> {
         let gate_up = self.draw(&[TOKENS, 2 * self.shapes.inner]) * 3.0;
         let out = ops.swiglu(&gate_up);
-        let (grad, again) = ops.swiglu_backward(gate_up, self.draw(&out.size()));
-        vec![out, grad, again]
+        let (grad, recomputed) = ops.swiglu_backward(gate_up, self.draw(&out.size()));
+        vec![out, grad, recomputed]
     }
 
     fn logprobs(&mut self, ops: &dyn Ops) -> Vec<Tensor> {
-        let (logits, weights) = (self.logits(3), self.draw_fp32(&[3, 2]));
-        let last = self.shapes.vocabulary - 1;
-        let targets = Tensor::from_slice(&[0, last / 2, last]).to(logits.device());
-        let training = Softmax { gradient: true, ..Softmax::default() };
-        let rl = Softmax { entropy: true, ..training };
-        let weighted = Softmax { weights: Some(&weights), ..rl };
-        let all = [Softmax::default(), training, rl, weighted];
-        let results = |softmax: Softmax| {
+        let logits = self.draw_logits(3);
+        let weights = self.draw_fp32(&[3, 2]);
+        let last_id = self.shapes.vocabulary - 1;
+        let targets = Tensor::from_slice(&[0, last_id / 2, last_id]).to(logits.device());
+
+        let forward_only = Softmax::default();
+        let with_gradient = Softmax { gradient: true, ..forward_only };
+        let with_entropy = Softmax { entropy: true, ..with_gradient };
+        let weighted = Softmax { weights: Some(&weights), ..with_entropy };
+        let soft_capped = Softmax { soft_cap: Some(30.0), ..weighted };
+
+        let mut results = Vec::new();
+        for softmax in [forward_only, with_gradient, with_entropy, weighted, soft_capped] {
             let mut logits = logits.copy();
-            let found = ops.logprobs(&mut logits, &targets, softmax);
-            [Some(found.logprobs), found.entropy, softmax.gradient.then_some(logits)]
-        };
-        let capped = Softmax { soft_cap: Some(30.0), ..weighted };
-        all.into_iter().chain([capped]).flat_map(results).flatten().collect()
+            let output = ops.logprobs(&mut logits, &targets, softmax);
+            results.push(output.logprobs);
+            results.extend(output.entropy);
+            if softmax.gradient {
+                results.push(logits);
+            }
+        }
+        results
     }
 
     fn linear(&mut self, ops: &dyn Ops) -> Vec<Tensor> {
-        let [x, matrix] = [TOKENS, 64].map(|rows| self.draw(&[rows, self.shapes.hidden]));
-        let (packed, onto) = (ops.pack_matrix(&matrix), self.draw(&[TOKENS, 64]) * 20.0);
-        let both_layouts = |onto: Option<&Tensor>| {
-            let packed = packed.as_ref().map(|packed| packed.apply(&x, onto.map(Tensor::copy)));
-            let dense = ops.linear(&x, &matrix, onto.map(Tensor::copy));
-            [packed.unwrap_or_else(|| dense.copy()), dense]
-        };
-        [None, Some(&onto)].into_iter().flat_map(both_layouts).collect()
+        let x = self.draw(&[TOKENS, self.shapes.hidden]);
+        let matrix = self.draw(&[64, self.shapes.hidden]);
+        let packed = ops.pack_matrix(&matrix);
+        let addend = self.draw(&[TOKENS, 64]) * 20.0;
+
+        let mut results = Vec::new();
+        for onto in [None, Some(&addend)] {
+            let from_packed = packed.as_ref().map(|packed| packed.apply(&x, onto.map(Tensor::copy)));
+            let from_dense = ops.linear(&x, &matrix, onto.map(Tensor::copy));
+            // Without a packed layout the dense result stands in, so that all lists line up.
+            results.push(from_packed.unwrap_or_else(|| from_dense.copy()));
+            results.push(from_dense);
+        }
+        results
     }
 
     fn nf4(&mut self, ops: &dyn Ops) -> Vec<Tensor> {
         let shape = [TOKENS, 5 * Nf4::BLOCK];
-        let mut matrix = Nf4::empty(shape, self.shapes.options).expect("it is small");
+        let mut matrix =
+            Nf4::empty(shape, self.shapes.options).expect("the trial's small matrix fits in memory");
         matrix.fill(0, &self.draw(&shape));
         vec![ops.expand_nf4(&matrix)]
     }
 
     fn fp8(&mut self, ops: &dyn Ops) -> Vec<Tensor> {
-        let Shapes { hidden, inner, heads: [heads, groups, size], .. } = *self.shapes;
+        let Shapes { hidden, inner, heads: [heads, groups, head_size], .. } = *self.shapes;
+        let input_widths = [hidden, heads * head_size, inner];
+        let output_widths = [hidden, (heads + 2 * groups) * head_size, 2 * inner];
+
         let mut results = Vec::new();
-        for width in [hidden, heads * size, inner] {
-            let matrix = Fp8::quantize(&(self.draw(&[64, width]) * self.draw(&[64, 1])));
+        for width in input_widths {
+            let matrix = self.draw_fp8(64, width);
             results.push(ops.fp8_linear(&self.draw(&[TOKENS, width]), &matrix));
         }
-        for width in [hidden, (heads + 2 * groups) * size, 2 * inner] {
-            let matrix = Fp8::quantize(&(self.draw(&[width, 64]) * self.draw(&[width, 1])));
+        for width in output_widths {
+            let matrix = self.draw_fp8(width, 64);
             results.push(ops.fp8_linear_backward(&self.draw(&[TOKENS, width]), &matrix));
         }
-        // A number halfway between two FP8 values may go either way, so fp32's bound cannot hold.
-        results.iter().map(|x| x.to_kind(Kind::BFloat16)).collect()
+
+        // A number halfway between two FP8 values may round either way, which fp32's tolerance does
+        // not allow for. The cast selects bf16's tolerance.
+        results.iter().map(|result| result.to_kind(Kind::BFloat16)).collect()
     }
 
     fn adamw(&mut self, ops: &dyn Ops) -> Vec<Tensor> {
-        let [values, gradient, mean, root] = [(); 4].map(|()| self.draw_fp32(&[5003]));
+        let shape = [5003];
+        let values = self.draw_fp32(&shape);
+        let gradient = self.draw_fp32(&shape);
+        let mean = self.draw_fp32(&shape);
+        let root = self.draw_fp32(&shape);
+        let square = root.square();
         let step = AdamWStep {
             clip: 0.7,
             mean_rate: 0.1,
@@ -262,37 +332,43 @@ impl<'a> Inputs<'a> {
             decay: 0.9,
             step_size: 0.5,
         };
-        let square = root.square();
+
         ops.adamw(&values, &gradient, [&mean, &square], step);
         vec![values, mean, square]
     }
 
     fn sample(&mut self, ops: &dyn Ops) -> Vec<Tensor> {
-        let drawn = ops.sample(&self.logits(3), 0.7, &[0.1, 0.5, 0.9]);
-        let (ids, logprobs): (Vec<_>, Vec<_>) = drawn.iter().map(|&(id, x)| (id as f32, x)).unzip();
+        let sampled = ops.sample(&self.draw_logits(3), 0.7, &[0.1, 0.5, 0.9]);
+        let ids: Vec<f32> = sampled.iter().map(|&(id, _)| id as f32).collect();
+        let logprobs: Vec<f32> = sampled.iter().map(|&(_, logprob)| logprob).collect();
+        // Adding 1 keeps the relative error defined even if every id is 0.
         vec![Tensor::from_slice(&ids) + 1.0, Tensor::from_slice(&logprobs)]
     }
 
-    /// A prompt, and then sequences that share one, two and none of its pages.
+    /// Prefills a prompt, and then decodes it beside sequences that share none, one and two of its
+    /// pages.
     fn kv_cache(&mut self, ops: &dyn Ops) -> Vec<Tensor> {
         let Shapes { heads, options, .. } = *self.shapes;
         let shape = CacheShape { layers: 1, heads, pages: 7, options };
-        let mut cache = ops.kv_cache(shape).expect("it is small");
-        let span = |pages: &[u32], before, tokens| Span { pages: pages.to_vec(), before, tokens };
-        let prefill = vec![span(&[4, 0, 2], 0, 130)];
-        let decode = vec![
-            span(&[4, 0, 2], 130, 1),
-            span(&[3], 0, 2),
-            span(&[4, 1, 6], 126, 3),
-            span(&[4, 0, 5], 128, 1),
+        let mut cache = ops.kv_cache(shape).expect("the trial's small cache fits in memory");
+
+        let prefill = [Span { pages: vec![4, 0, 2], before: 0, tokens: 130 }];
+        let decode = [
+            Span { pages: vec![4, 0, 2], before: 130, tokens: 1 },
+            Span { pages: vec![3], before: 0, tokens: 2 },
+            Span { pages: vec![4, 1, 6], before: 126, tokens: 3 },
+            Span { pages: vec![4, 0, 5], before: 128, tokens: 1 },
         ];
-        let step = |spans: Vec<Span>| {
-            let (queries, own) = self.projected(spans.iter().map(|span| span.tokens as i64).sum());
-            cache.begin_step(&spans);
-            let attended = cache.attend(0, &queries.contiguous(), &own);
-            cache.copy_page(0, 1);
-            attended
-        };
-        [prefill, decode].map(step).into()
+        vec![self.cache_step(&mut *cache, &prefill), self.cache_step(&mut *cache, &decode)]
+    }
+
+    /// Attends one step, and then copies page 0 to page 1, which the decoding step reads.
+    fn cache_step(&mut self, cache: &mut dyn KvCache, spans: &[Span]) -> Tensor {
+        let tokens = spans.iter().map(|span| span.tokens as i64).sum();
+        let (queries, own) = self.draw_qkv(tokens);
+        cache.begin_step(spans);
+        let attended = cache.attend(0, &queries.contiguous(), &own);
+        cache.copy_page(0, 1);
+        attended
     }
 }

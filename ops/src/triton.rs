@@ -1,4 +1,5 @@
-//! Triton kernels, which `python/arc_train/kernels` registers as torch operators.
+//! [`Ops`] for GPUs. `python/arc_train/kernels` registers Triton kernels as torch operators named
+//! `arc_train::*`, and this file calls them by name through libtorch's dispatcher.
 
 use anyhow::Result;
 use tch::Tensor;
@@ -12,8 +13,8 @@ use crate::nf4::Nf4;
 use crate::ops::{AdamWStep, Logprobs, Norm, Ops, PackedMatrix, Softmax};
 use crate::plain::Plain;
 
-/// [`Ops`] from Triton kernels, which Python must have loaded. Products, sampling and the attention
-/// of training are libtorch's.
+/// [`Ops`] from Triton kernels, which Python must have loaded. Matrix products, sampling and
+/// training's attention are delegated to the [`Plain`] inside.
 #[derive(Clone, Copy, Debug)]
 pub struct Triton(pub Plain);
 
@@ -45,7 +46,7 @@ impl Ops for Triton {
     }
 
     fn rope(&self, x: &Tensor, norm: Option<Norm>, angles: &Angles) -> Tensor {
-        let (weight, eps) = optional(norm);
+        let (weight, eps) = norm_arguments(norm);
         let [out] = call!(c"arc_train::rope", x, weight, eps, &angles.cos, &angles.sin);
         out
     }
@@ -57,7 +58,8 @@ impl Ops for Triton {
         angles: &Angles,
         grad_out: &Tensor,
     ) {
-        let ((weight, eps), Angles { cos, sin, .. }) = (optional(norm), angles);
+        let (weight, eps) = norm_arguments(norm);
+let Angles { cos, sin, .. } = angles;
         let [] = call!(c"arc_train::rope_backward", &*x, weight, eps, cos, sin, grad_out);
     }
 
@@ -67,7 +69,8 @@ impl Ops for Triton {
     }
 
     fn swiglu_backward(&self, gate_up: Tensor, grad_out: Tensor) -> (Tensor, Tensor) {
-        let [] = call!(c"arc_train::swiglu_backward", &gate_up, &grad_out);
+        // The kernel overwrites `gate_up` with its gradient, and `grad_out` with the forward result.
+let [] = call!(c"arc_train::swiglu_backward", &gate_up, &grad_out);
         (gate_up, grad_out)
     }
 
@@ -107,8 +110,8 @@ impl Ops for Triton {
     }
 
     fn fp8_linear_backward(&self, grad_out: &Tensor, matrix: &Fp8) -> Tensor {
-        // The product takes its right side column by column. Transposing it for each use costs
-        // less than the activations that a second copy would displace.
+        // cuBLAS's FP8 product needs a column-major right factor. Transposing the matrix for each
+        // use costs less than a second copy would, since that copy would displace activations.
         let [transposed] = call!(c"arc_train::transpose_fp8", &matrix.values);
         let options = (matrix.scales.kind(), matrix.scales.device());
         let ones = Tensor::ones([1, transposed.size()[0]], options);
@@ -116,10 +119,11 @@ impl Ops for Triton {
     }
 
     fn adamw(&self, values: &Tensor, gradient: &Tensor, means: [&Tensor; 2], step: AdamWStep) {
-        let AdamWStep { clip, eps, decay, step_size, .. } = step;
+        let [mean, square] = means;
+let AdamWStep { clip, mean_rate, square_rate, square_correction, eps, decay, step_size } = step;
         let [] = call! {
-            c"arc_train::adamw", values, gradient, means[0], means[1],
-            clip, step.mean_rate, step.square_rate, step.square_correction, eps, decay, step_size
+            c"arc_train::adamw", values, gradient, mean, square,
+            clip, mean_rate, square_rate, square_correction, eps, decay, step_size
         };
     }
 
@@ -136,21 +140,29 @@ impl Ops for Triton {
     }
 }
 
-fn optional(norm: Option<Norm<'_>>) -> (Option<&Tensor>, f64) {
-    norm.map_or((None, 0.0), |norm| (Some(norm.weight), norm.eps))
+/// The weight and epsilon that the RoPE kernels take. Without a weight, they skip the norm.
+fn norm_arguments(norm: Option<Norm<'_>>) -> (Option<&Tensor>, f64) {
+    match norm {
+        Some(norm) => (Some(norm.weight), norm.eps),
+        None => (None, 0.0),
+    }
 }
 
-/// `(x * x_columns) @ (right * right_columns)`, where `right` is FP8 and `x` is rounded to it.
+/// `(x * x_column_scales) @ (right * right_column_scales)` in the dtype of `x`. `right` is already
+/// FP8, and the left factor is quantised to FP8 here.
 fn scaled_mm(
     x: &Tensor,
-    x_columns: Option<&Tensor>,
+    x_column_scales: Option<&Tensor>,
     right: &Tensor,
-    right_columns: &Tensor,
+    right_column_scales: &Tensor,
 ) -> Tensor {
-    let [left, left_rows] = call!(c"arc_train::quantize_fp8", x, x_columns);
-    // No bias, and no scale of the result.
-    let (none, kind) = (None::<&Tensor>, Argument::KindOf(x));
-    let [out] =
-        call!(c"aten::_scaled_mm", &left, right, &left_rows, right_columns, none, none, kind);
+    let [left, left_row_scales] = call!(c"arc_train::quantize_fp8", x, x_column_scales);
+
+    let bias = Argument::None;
+    let result_scale = Argument::None;
+    let out_dtype = Argument::KindOf(x);
+    let [out] = call!(
+        c"aten::_scaled_mm", &left, right, &left_row_scales, right_column_scales, bias, result_scale, out_dtype
+    );
     out
 }

@@ -1,28 +1,34 @@
-//! The paged cache under the CPU kernels.
+//! The sampler's paged KV cache on the CPU kernels, in bf16 and in fp32.
 
 use anyhow::Result;
 use tch::Tensor;
 
-use super::slices::{filled, filled_with_floats, floats, numbers};
+use super::slices::{new_bf16, new_f32, f32_slice, bf16_slice};
 use crate::attention::KeysValues;
 use crate::kernels::{Fp32Kernels, Heads, Kernels, PageTile, Pages};
-use crate::kv_cache::{CacheShape, KvCache, PlainCache, Span, TileLimits, placed, slots, tiles};
+use crate::kv_cache::{CacheShape, KvCache, PlainCache, Span, TileLimits, place_spans, plan_tiles, slots};
 
-/// A few cores need no run of pages to be split.
-const LIMITS: TileLimits = TileLimits { tokens: 16, wanted: 1 };
-/// In fp32, libtorch attends a span of this many tokens faster than the kernels do.
+/// A CPU has few cores to keep busy, so no run of pages is split.
+const LIMITS: TileLimits = TileLimits { max_tokens: 16, target_tiles: 1 };
+/// In fp32, libtorch attends a span of at least this many tokens faster than the kernels do.
 const LONG_SPAN: usize = 16;
 
+/// Keeps its pages in the kernels' own layout, and attends every span with the kernels.
 pub(super) struct Bf16Cache {
     kernels: Kernels,
     layers: Vec<Pages>,
+    /// The slot of each token of the current step.
     slots: Vec<usize>,
+    /// The tiles of the current step.
     tiles: Vec<PageTile>,
 }
 
+/// Keeps its pages in a [`PlainCache`], which also attends the long spans. The kernels attend the
+/// short spans.
 pub(super) struct Fp32Cache {
     kernels: Fp32Kernels,
     plain: PlainCache,
+    /// The tiles of the current step's short spans.
     tiles: Vec<PageTile>,
 }
 
@@ -35,19 +41,22 @@ impl Bf16Cache {
 
 impl KvCache for Bf16Cache {
     fn copy_page(&mut self, from: u32, to: u32) {
-        self.layers.iter_mut().for_each(|pages| pages.copy(from as usize, to as usize));
+        for pages in &mut self.layers { pages.copy(from as usize, to as usize); }
     }
 
     fn begin_step(&mut self, spans: &[Span]) -> bool {
-        (self.slots, self.tiles) = (slots(spans).collect(), tiles(placed(spans), LIMITS));
+        self.slots = slots(spans).collect();
+self.tiles = plan_tiles(place_spans(spans), LIMITS);
         false
     }
 
     fn attend(&mut self, layer: usize, queries: &Tensor, own: &KeysValues) -> Tensor {
-        let (pages, own) = (&mut self.layers[layer], own.map(Tensor::contiguous));
-        pages.store(&self.slots, numbers(&own.keys), numbers(&own.values));
-        filled(&queries.size(), |out| {
-            self.kernels.attend_pages(pages, &self.tiles, numbers(&queries.contiguous()), out);
+        let pages = &mut self.layers[layer];
+let own = own.map(Tensor::contiguous);
+        pages.store(&self.slots, bf16_slice(&own.keys), bf16_slice(&own.values));
+
+        new_bf16(&queries.size(), |out| {
+            self.kernels.attend_pages(pages, &self.tiles, bf16_slice(&queries.contiguous()), out);
         })
     }
 }
@@ -65,17 +74,22 @@ impl KvCache for Fp32Cache {
 
     fn begin_step(&mut self, spans: &[Span]) -> bool {
         self.plain.plan(spans, LONG_SPAN);
-        self.tiles = tiles(placed(spans).filter(|(_, span)| span.tokens < LONG_SPAN), LIMITS);
+        let short_spans = place_spans(spans).filter(|placed| placed.span.tokens < LONG_SPAN);
+self.tiles = plan_tiles(short_spans, LIMITS);
         false
     }
 
     fn attend(&mut self, layer: usize, queries: &Tensor, own: &KeysValues) -> Tensor {
         self.plain.store(layer, own);
-        let (shape, cache) =
-            (heads_of(self.plain.tensors.shape), &self.plain.tensors.layers[layer]);
-        let (cache, queries) = ([floats(&cache.keys), floats(&cache.values)], queries.contiguous());
-        let mut out = filled_with_floats(&queries.size(), |out| {
-            self.kernels.attend_pages(shape, cache, &self.tiles, floats(&queries), out);
+        
+let shape = heads_of(self.plain.tensors.shape);
+let pages = &self.plain.tensors.layers[layer];
+let keys_and_values = [f32_slice(&pages.keys), f32_slice(&pages.values)];
+let queries = queries.contiguous();
+
+// The kernels write zeros for the tokens of long spans, and the plain cache then fills those in.
+        let mut out = new_f32(&queries.size(), |out| {
+            self.kernels.attend_pages(shape, keys_and_values, &self.tiles, f32_slice(&queries), out);
         });
         self.plain.attend_into(layer, &queries, &mut out);
         out
@@ -83,6 +97,6 @@ impl KvCache for Fp32Cache {
 }
 
 fn heads_of(shape: CacheShape) -> Heads {
-    let [heads, groups, size] = shape.heads.map(|count| count as usize);
-    Heads { heads, groups, size }
+    let [heads, groups, size] = shape.heads;
+Heads { heads: heads as usize, groups: groups as usize, size: size as usize }
 }

@@ -1,4 +1,5 @@
-//! The kernels of `arc_kernels`, wherever the CPU, the number type and the width allow them.
+//! [`Ops`] for CPUs. Each method uses a kernel from [`crate::kernels`] if the CPU, the dtype and the
+//! tensor's width allow one, and otherwise calls the plain twin.
 
 mod attention;
 mod kv_cache;
@@ -8,7 +9,7 @@ use anyhow::Result;
 use tch::{Kind, Tensor};
 
 use self::kv_cache::{Bf16Cache, Fp32Cache};
-use self::slices::{filled, filled_with_floats, floats, numbers, numbers_mut};
+use self::slices::{new_bf16, new_f32, f32_slice, bf16_slice, bf16_slice_mut};
 use crate::angles::Angles;
 use crate::attention::{Attention, KeysValues, Sequences};
 use crate::fp8::Fp8;
@@ -18,10 +19,11 @@ use crate::nf4::Nf4;
 use crate::ops::{AdamWStep, Logprobs, Norm, Ops, PackedMatrix, Softmax};
 use crate::plain::Plain;
 
-/// With more rows, MKL repays its copy of the weights.
+/// The most rows for which the fp32 product kernel is used. MKL copies the weights for each product,
+/// and with more rows than this the copy pays off.
 const FEW_ROWS: i64 = 96;
 
-/// [`Ops`] from our own kernels for some CPUs, and from [`Plain`] for what they do not cover.
+/// [`Ops`] from this crate's CPU kernels, and from [`Plain`] for whatever the kernels do not cover.
 #[derive(Clone, Copy, Debug)]
 pub struct Cpu {
     plain: Plain,
@@ -30,19 +32,20 @@ pub struct Cpu {
 }
 
 impl Cpu {
-    /// `None` if this CPU has no kernels for that number type.
+    /// Returns `None` if this CPU has no kernels for the dtype `kind`.
     pub fn detect(kind: Kind, plain: Plain) -> Option<Self> {
         let bf16 = Kernels::detect().filter(|_| kind == Kind::BFloat16);
         let fp32 = Fp32Kernels::detect().filter(|_| kind == Kind::Float);
         (bf16.is_some() || fp32.is_some()).then_some(Self { plain, bf16, fp32 })
     }
 
-    /// The bf16 kernels, if they take rows of that width.
-    fn bf16(&self, width: i64) -> Option<Kernels> {
+    /// The bf16 kernels, if they are available and accept rows of `width` elements.
+fn bf16_kernels(&self, width: i64) -> Option<Kernels> {
         self.bf16.filter(|_| (width as usize).is_multiple_of(WIDTH_STEP))
     }
 
-    fn fp32(&self, width: i64) -> Option<Fp32Kernels> {
+    /// The fp32 kernels, if they are available and accept rows of `width` elements.
+fn fp32_kernels(&self, width: i64) -> Option<Fp32Kernels> {
         self.fp32.filter(|_| (width as usize).is_multiple_of(WIDTH_STEP))
     }
 }
@@ -53,9 +56,9 @@ impl Ops for Cpu {
     }
 
     fn rms_norm(&self, x: &Tensor, norm: Norm) -> Tensor {
-        let Some(kernels) = self.bf16(width(x)) else { return self.plain.rms_norm(x, norm) };
-        filled(&x.size(), |out| {
-            kernels.norm(numbers(&x.contiguous()), numbers(norm.weight), norm.eps as f32, out);
+        let Some(kernels) = self.bf16_kernels(width(x)) else { return self.plain.rms_norm(x, norm) };
+        new_bf16(&x.size(), |out| {
+            kernels.norm(bf16_slice(&x.contiguous()), bf16_slice(norm.weight), norm.eps as f32, out);
         })
     }
 
@@ -71,12 +74,16 @@ impl Ops for Cpu {
         grad_out: &Tensor,
         grad_residual: Option<&Tensor>,
     ) -> Tensor {
-        let Some(kernels) = self.bf16(width(x)) else {
+        let Some(kernels) = self.bf16_kernels(width(x)) else {
             return self.plain.rms_norm_backward(x, norm, grad_out, grad_residual);
         };
-        let (x, grad_out, eps) = (x.contiguous(), grad_out.contiguous(), norm.eps as f32);
-        let mut grad = filled(&x.size(), |out| {
-            kernels.norm_gradient(numbers(&x), numbers(norm.weight), eps, numbers(&grad_out), out);
+        
+let x = x.contiguous();
+let grad_out = grad_out.contiguous();
+let eps = norm.eps as f32;
+        let mut grad = new_bf16(&x.size(), |out| {
+            let weight = bf16_slice(norm.weight);
+kernels.norm_gradient(bf16_slice(&x), weight, eps, bf16_slice(&grad_out), out);
         });
         if let Some(grad_residual) = grad_residual {
             grad += grad_residual;
@@ -85,9 +92,10 @@ impl Ops for Cpu {
     }
 
     fn rope(&self, x: &Tensor, norm: Option<Norm>, angles: &Angles) -> Tensor {
-        let Some(kernels) = self.bf16(width(x)) else { return self.plain.rope(x, norm, angles) };
+        let Some(kernels) = self.bf16_kernels(width(x)) else { return self.plain.rope(x, norm, angles) };
         let normed = norm.map(|norm| self.rms_norm(x, norm));
-        rotate(kernels, normed.as_ref().unwrap_or(x), [&angles.tables().cos, &angles.tables().sin])
+        let tables = angles.tables();
+rotate(kernels, normed.as_ref().unwrap_or(x), &tables.cos, &tables.sin)
     }
 
     fn rope_backward(
@@ -97,10 +105,12 @@ impl Ops for Cpu {
         angles: &Angles,
         grad_out: &Tensor,
     ) {
-        let Some(kernels) = self.bf16(width(x)) else {
+        let Some(kernels) = self.bf16_kernels(width(x)) else {
             return self.plain.rope_backward(x, norm, angles, grad_out);
         };
-        let mut grad = rotate(kernels, grad_out, [&angles.tables().cos, &angles.tables().sin_back]);
+        
+let tables = angles.tables();
+let mut grad = rotate(kernels, grad_out, &tables.cos, &tables.sin_backward);
         if let Some(norm) = norm {
             grad = self.rms_norm_backward(x, norm, &grad, None);
         }
@@ -109,26 +119,28 @@ impl Ops for Cpu {
 
     fn swiglu(&self, gate_up: &Tensor) -> Tensor {
         let inner = width(gate_up) / 2;
-        let Some(kernels) = self.bf16(inner) else { return self.plain.swiglu(gate_up) };
-        filled(&[gate_up.size()[0], inner], |out| {
-            kernels.gate(numbers(gate_up), inner as usize, out);
+        let Some(kernels) = self.bf16_kernels(inner) else { return self.plain.swiglu(gate_up) };
+        new_bf16(&[gate_up.size()[0], inner], |out| {
+            kernels.gate(bf16_slice(gate_up), inner as usize, out);
         })
     }
 
     fn swiglu_backward(&self, gate_up: Tensor, mut grad_out: Tensor) -> (Tensor, Tensor) {
         let inner = width(&grad_out);
-        let Some(kernels) = self.bf16(inner) else {
+        let Some(kernels) = self.bf16_kernels(inner) else {
             return self.plain.swiglu_backward(gate_up, grad_out);
         };
-        let grad = filled(&gate_up.size(), |out| {
-            kernels.gate_gradient(numbers(&gate_up), inner as usize, numbers(&grad_out), out);
+        
+let grad = new_bf16(&gate_up.size(), |out| {
+            kernels.gate_gradient(bf16_slice(&gate_up), inner as usize, bf16_slice(&grad_out), out);
         });
-        kernels.gate(numbers(&gate_up), inner as usize, numbers_mut(&mut grad_out));
+        // `grad_out` has been used, so its buffer takes the recomputed forward result.
+kernels.gate(bf16_slice(&gate_up), inner as usize, bf16_slice_mut(&mut grad_out));
         (grad, grad_out)
     }
 
     fn attention(&self, sequences: Sequences) -> Attention {
-        match self.bf16(width(sequences.queries)) {
+        match self.bf16_kernels(width(sequences.queries)) {
             Some(kernels) => attention::forward(kernels, sequences),
             None => self.plain.attention(sequences),
         }
@@ -141,7 +153,7 @@ impl Ops for Cpu {
         grad_out: &Tensor,
         grad_prefix: Option<&mut KeysValues>,
     ) -> (Tensor, KeysValues) {
-        match self.bf16(width(sequences.queries)) {
+        match self.bf16_kernels(width(sequences.queries)) {
             Some(kernels) => {
                 attention::backward(kernels, sequences, forward, grad_out, grad_prefix)
             }
@@ -150,32 +162,40 @@ impl Ops for Cpu {
     }
 
     fn logprobs(&self, logits: &mut Tensor, targets: &Tensor, softmax: Softmax) -> Logprobs {
-        let Some(kernels) = self.bf16(width(logits)).filter(|_| softmax.soft_cap.is_none()) else {
+        // The kernels have no soft cap.
+let kernels = self.bf16_kernels(width(logits)).filter(|_| softmax.soft_cap.is_none());
+let Some(kernels) = kernels else {
             return self.plain.logprobs(logits, targets, softmax);
         };
-        let targets = Vec::<i64>::try_from(targets).expect("they are a list of ids");
-        let (rows, logits) = (targets.len() as i64, numbers_mut(logits));
+        let targets = Vec::<i64>::try_from(targets).expect("the targets are a flat tensor of ids");
+let rows = targets.len() as i64;
+let logits = bf16_slice_mut(logits);
+
         if !softmax.entropy && softmax.weights.is_none() {
-            let logprobs = filled_with_floats(&[rows], |out| kernels.score(logits, &targets, out));
+            let logprobs = new_f32(&[rows], |out| kernels.score(logits, &targets, out));
             return Logprobs { logprobs, entropy: None };
         }
-        let usual = || Tensor::from_slice(&[1.0_f32, 0.0]).repeat([rows]);
-        let weights = softmax.weights.map_or_else(usual, Tensor::contiguous);
-        let scores = filled_with_floats(&[rows, 2], |out| {
-            kernels.score_with_entropy(logits, &targets, floats(&weights), out);
+        
+// By default, the gradient is that of the log-probability alone.
+let default_weights = || Tensor::from_slice(&[1.0_f32, 0.0]).repeat([rows]);
+let weights = softmax.weights.map_or_else(default_weights, Tensor::contiguous);
+        let scores = new_f32(&[rows, 2], |out| {
+            kernels.score_with_entropy(logits, &targets, f32_slice(&weights), out);
         });
-        let column = |at| scores.select(1, at).contiguous();
+        let column = |index| scores.select(1, index).contiguous();
         Logprobs { logprobs: column(0), entropy: softmax.entropy.then(|| column(1)) }
     }
 
     fn linear(&self, x: &Tensor, matrix: &Tensor, onto: Option<Tensor>) -> Tensor {
-        let (rows, inputs) = (x.size()[0], width(x));
-        let is_quicker = |own: &Fp32Kernels| !own.is_outdone() && (1..=FEW_ROWS).contains(&rows);
-        let Some(kernels) = self.fp32(inputs).filter(is_quicker) else {
-            return self.plain.linear(x, matrix, onto);
-        };
-        let mut product = filled_with_floats(&[rows, matrix.size()[0]], |out| {
-            kernels.apply(floats(matrix), inputs as usize, floats(&x.contiguous()), out);
+        let rows = x.size()[0];
+let inputs = width(x);
+let beats_mkl = |kernels: &Fp32Kernels| !kernels.is_outdone() && (1..=FEW_ROWS).contains(&rows);
+let Some(kernels) = self.fp32_kernels(inputs).filter(beats_mkl) else {
+    return self.plain.linear(x, matrix, onto);
+};
+
+        let mut product = new_f32(&[rows, matrix.size()[0]], |out| {
+            kernels.apply(f32_slice(matrix), inputs as usize, f32_slice(&x.contiguous()), out);
         });
         if let Some(onto) = onto {
             product += onto;
@@ -200,43 +220,58 @@ impl Ops for Cpu {
     }
 
     fn sample(&self, logits: &Tensor, temperature: f64, uniform: &[f32]) -> Vec<(u32, f32)> {
-        match self.bf16(width(logits)).filter(|_| temperature != 0.0) {
-            Some(kernels) => kernels.draw(numbers(logits), temperature as f32, uniform),
+        // The kernel does not do greedy decoding.
+match self.bf16_kernels(width(logits)).filter(|_| temperature != 0.0) {
+            Some(kernels) => kernels.draw(bf16_slice(logits), temperature as f32, uniform),
             None => self.plain.sample(logits, temperature, uniform),
         }
     }
 
     fn pack_matrix(&self, matrix: &Tensor) -> Option<Box<dyn PackedMatrix>> {
-        let kernels = self.bf16(matrix.size()[0]).and(self.bf16(width(matrix)))?;
-        Some(Box::new(Packed(kernels, kernels.matrix(numbers(matrix), width(matrix) as usize))))
+        let outputs = matrix.size()[0];
+        let inputs = width(matrix);
+        let kernels = self.bf16_kernels(outputs).and(self.bf16_kernels(inputs))?;
+        let matrix = kernels.matrix(bf16_slice(matrix), inputs as usize);
+        Some(Box::new(Packed { kernels, matrix }))
     }
 
     fn kv_cache(&self, shape: CacheShape) -> Result<Box<dyn KvCache>> {
-        match (self.bf16(shape.heads[2]), self.fp32(shape.heads[2])) {
-            (Some(kernels), _) => Ok(Box::new(Bf16Cache::new(kernels, shape))),
-            (_, Some(kernels)) => Ok(Box::new(Fp32Cache::new(kernels, shape)?)),
-            _ => self.plain.kv_cache(shape),
+        let [_, _, head_size] = shape.heads;
+        if let Some(kernels) = self.bf16_kernels(head_size) {
+            Ok(Box::new(Bf16Cache::new(kernels, shape)))
+        } else if let Some(kernels) = self.fp32_kernels(head_size) {
+            Ok(Box::new(Fp32Cache::new(kernels, shape)?))
+        } else {
+            self.plain.kv_cache(shape)
         }
     }
 }
 
-struct Packed(Kernels, Matrix);
+/// A bf16 weight matrix in the layout of the kernels' product.
+struct Packed {
+    kernels: Kernels,
+    matrix: Matrix,
+}
 
 impl PackedMatrix for Packed {
     fn apply(&self, x: &Tensor, onto: Option<Tensor>) -> Tensor {
-        let Self(kernels, matrix) = self;
-        filled(&[x.size()[0], matrix.outputs() as i64], |out| {
-            kernels.apply_onto(matrix, numbers(x), onto.as_ref().map_or(&[], numbers), out);
+        let Self { kernels, matrix } = self;
+        new_bf16(&[x.size()[0], matrix.outputs() as i64], |out| {
+            let addend = onto.as_ref().map_or(&[][..], bf16_slice);
+            kernels.apply_onto(matrix, bf16_slice(x), addend, out);
         })
     }
 }
 
+/// The size of the last dimension.
 fn width(x: &Tensor) -> i64 {
     x.size()[x.dim() - 1]
 }
 
-fn rotate(kernels: Kernels, x: &Tensor, tables: [&Tensor; 2]) -> Tensor {
-    filled(&x.size(), |out| {
-        kernels.rotate(numbers(&x.contiguous()), tables.map(numbers), width(x) as usize, out);
+/// The rotary embedding of `[T, heads, D]`, from tables of `[T, 1, D]`.
+fn rotate(kernels: Kernels, x: &Tensor, cos: &Tensor, signed_sin: &Tensor) -> Tensor {
+    new_bf16(&x.size(), |out| {
+        let tables = [bf16_slice(cos), bf16_slice(signed_sin)];
+        kernels.rotate(bf16_slice(&x.contiguous()), tables, width(x) as usize, out);
     })
 }

@@ -1,4 +1,4 @@
-//! What every kind of cache offers, and how a step is described to it.
+//! The [`KvCache`] trait, and the spans that describe one forward pass (a step) to a cache.
 
 use std::ops::Range;
 
@@ -7,21 +7,25 @@ use tch::{Device, Kind, Tensor};
 use crate::attention::KeysValues;
 use crate::kernels::PAGE_TOKENS;
 
-/// A step of more tokens is never replayable.
+/// The most tokens in a step that a CUDA graph can replay.
 pub const MOST_REPLAYED_TOKENS: usize = 256;
 
+/// A paged KV cache for all layers. For each step, call [`KvCache::begin_step`] once, and then
+/// [`KvCache::attend`] for each layer.
 pub trait KvCache {
+    /// Copies one page to another, in every layer.
     fn copy_page(&mut self, from: u32, to: u32);
 
-    /// Prepares what all layers of a step need, and says whether the step is replayable: whether
-    /// [`KvCache::attend`] will make the very calls, on the very buffers, of every other
-    /// replayable step of as many tokens.
+    /// Prepares what all layers of a step need, and returns whether a CUDA graph can replay the
+    /// step. In all replayable steps with the same number of tokens, [`KvCache::attend`] makes
+    /// exactly the same calls on exactly the same buffers.
     fn begin_step(&mut self, spans: &[Span]) -> bool;
 
-    /// Stores the step's keys and values in one layer, and attends its queries `[T, H, D]`.
+    /// Stores the step's keys and values `own` in one layer, and returns the attention of the step's
+    /// `queries`. Both `queries` and the result are `[T, H, D]`.
     fn attend(&mut self, layer: usize, queries: &Tensor, own: &KeysValues) -> Tensor;
 
-    /// Whether any step can be replayable.
+    /// Whether any step of this cache can be replayable.
     fn has_fixed_buffers(&self) -> bool {
         false
     }
@@ -32,36 +36,62 @@ pub struct CacheShape {
     pub layers: i64,
     /// `[H, G, D]`
     pub heads: [i64; 3],
+    /// The number of pages in each layer. A page holds [`PAGE_TOKENS`] tokens.
     pub pages: usize,
+    /// The dtype and the device.
     pub options: (Kind, Device),
 }
 
-/// Tokens that one step adds to a sequence.
+/// The tokens that one step adds to one sequence.
 #[derive(Clone, Debug)]
 pub struct Span {
-    /// The sequence's pages up to the last new token. No other span has a page that this one writes.
+    /// The sequence's pages, up to the page of its last new token. A page that this span writes must
+    /// not appear in any other span.
     pub pages: Vec<u32>,
-    /// Its length so far.
+    /// The sequence's length before the step.
     pub before: usize,
+    /// The number of new tokens.
     pub tokens: usize,
 }
 
 impl Span {
+    /// The positions of the new tokens in their sequence.
     pub fn positions(&self) -> Range<usize> {
         self.before..self.before + self.tokens
     }
+
+    /// Where the cache stores the token at `position`: `page * PAGE_TOKENS + offset`.
+    fn slot(&self, position: usize) -> usize {
+        let page = self.pages[position / PAGE_TOKENS] as usize;
+        page * PAGE_TOKENS + position % PAGE_TOKENS
+    }
 }
 
-/// Where each token of a step is stored, counting the tokens of all pages.
+/// A span, and where its tokens lie among the `T` tokens of the step.
+#[derive(Clone, Copy)]
+pub(crate) struct PlacedSpan<'a> {
+    pub(crate) span: &'a Span,
+    first_token: usize,
+}
+
+impl PlacedSpan<'_> {
+    /// The indices of the span's tokens in the step.
+    pub(crate) fn token_indices(&self) -> Range<usize> {
+        self.first_token..self.first_token + self.span.tokens
+    }
+}
+
+/// The slot of each token of a step.
 pub(crate) fn slots(spans: &[Span]) -> impl Iterator<Item = usize> {
-    spans.iter().flat_map(|span| {
-        let slot =
-            |at: usize| span.pages[at / PAGE_TOKENS] as usize * PAGE_TOKENS + at % PAGE_TOKENS;
-        span.positions().map(slot)
-    })
+    spans.iter().flat_map(|span| span.positions().map(|position| span.slot(position)))
 }
 
-/// Each span with the place of its first token in the step.
-pub(crate) fn placed(spans: &[Span]) -> impl Iterator<Item = (usize, &Span)> + Clone {
-    spans.iter().scan(0, |next, span| Some((std::mem::replace(next, *next + span.tokens), span)))
+/// Lays a step's spans end to end.
+pub(crate) fn place_spans(spans: &[Span]) -> impl Iterator<Item = PlacedSpan<'_>> {
+    let mut next_token = 0;
+    spans.iter().map(move |span| {
+        let first_token = next_token;
+        next_token += span.tokens;
+        PlacedSpan { span, first_token }
+    })
 }

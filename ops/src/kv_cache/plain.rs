@@ -1,74 +1,35 @@
-//! Pages in tensors, and libtorch's attention over a gathered copy of them.
+//! The plain twin of paged attention: gathers each sequence's pages into a dense copy, and calls
+//! libtorch's `scaled_dot_product_attention` with a mask.
+
+use std::cmp::Reverse;
 
 use anyhow::Result;
 use tch::{Device, Tensor};
 
-use super::cache::{CacheShape, KvCache, Span, placed, slots};
+use super::cache::{CacheShape, KvCache, PlacedSpan, Span, place_spans, slots};
+use super::page_tensors::PageTensors;
 use crate::attention::KeysValues;
 use crate::kernels::PAGE_TOKENS;
 use crate::upload::upload;
 
-/// Bounds the gathered copy, unless one sequence is longer.
+/// The most pages that one batch gathers, unless a single sequence has more.
 const PAGES_AT_ONCE: usize = 512;
-
-pub(crate) struct PageTensors {
-    pub(crate) shape: CacheShape,
-    /// `[G, pages, PAGE_TOKENS, D]` each.
-    pub(crate) layers: Vec<KeysValues>,
-    /// A masked key is still multiplied, so a page is zeroed before its first use. On a CPU the
-    /// pages from this one on have not been, and so take no memory yet.
-    zeroed: usize,
-}
 
 pub(crate) struct PlainCache {
     pub(crate) tensors: PageTensors,
+    /// `[T]`: the slot of each token of the current step.
     slots: Tensor,
     batches: Vec<Batch>,
 }
 
-/// Spans of as many tokens, which one call attends.
+/// Spans with the same number of new tokens, which one call attends together.
 struct Batch {
-    /// Their tokens' places in the step.
-    places: Tensor,
-    /// Each span's pages, padded to the same number.
+    /// `[spans * tokens]`: the indices of the spans' tokens in the step.
+    token_indices: Tensor,
+    /// `[spans * pages]`: each span's pages, padded to the same number by repeating them.
     pages: Tensor,
-    /// `[spans, 1, H/G * tokens, keys]`: what each query sees.
+    /// `[spans, 1, H/G * tokens, keys]`: zero where a query sees a key, and minus infinity elsewhere.
     mask: Tensor,
-}
-
-impl PageTensors {
-    pub(crate) fn new(shape: CacheShape) -> Result<Self> {
-        let CacheShape { layers, heads: [_, groups, size], pages, options } = shape;
-        let empty = || Tensor::f_empty([groups, pages as i64, PAGE_TOKENS as i64, size], options);
-        let layers = (0..layers).map(|_| Ok(KeysValues { keys: empty()?, values: empty()? }));
-        let mut tensors = Self { shape, layers: layers.collect::<Result<_>>()?, zeroed: 0 };
-        tensors.zero_up_to(if options.1.is_cuda() { pages } else { 0 });
-        Ok(tensors)
-    }
-
-    pub(crate) fn copy_page(&mut self, from: u32, to: u32) {
-        self.zero_up_to(to as usize + 1);
-        for all in self.all() {
-            all.select(1, to.into()).copy_(&all.select(1, from.into()).copy());
-        }
-    }
-
-    pub(crate) fn prepare(&mut self, spans: &[Span]) {
-        let last = spans.iter().flat_map(|span| &span.pages).max();
-        self.zero_up_to(last.map_or(0, |last| *last as usize + 1));
-    }
-
-    fn zero_up_to(&mut self, end: usize) {
-        if end > self.zeroed {
-            self.all()
-                .for_each(|all| drop(all.slice(1, self.zeroed as i64, end as i64, 1).zero_()));
-            self.zeroed = end;
-        }
-    }
-
-    fn all(&self) -> impl Iterator<Item = &Tensor> {
-        self.layers.iter().flat_map(|layer| [&layer.keys, &layer.values])
-    }
 }
 
 impl PlainCache {
@@ -76,33 +37,44 @@ impl PlainCache {
         Ok(Self { tensors: PageTensors::new(shape)?, slots: Tensor::new(), batches: Vec::new() })
     }
 
-    /// [`KvCache::begin_step`], where only the spans of at least `fewest` tokens will be attended.
-    pub(crate) fn plan(&mut self, spans: &[Span], fewest: usize) {
+    /// Prepares a step. All spans will be stored, but only spans of at least `min_tokens` tokens
+    /// will be attended.
+    pub(crate) fn plan(&mut self, spans: &[Span], min_tokens: usize) {
         let shape = self.tensors.shape;
-        self.tensors.prepare(spans);
-        self.slots = indices(slots(spans), shape.options.1);
-        let mut spans: Vec<_> = placed(spans).filter(|(_, span)| span.tokens >= fewest).collect();
-        spans.sort_by_key(|(_, span)| std::cmp::Reverse((span.tokens, span.pages.len())));
+        let (_, device) = shape.options;
+        self.tensors.zero_new_pages(spans);
+        self.slots = index_tensor(slots(spans), device);
+
+        let mut spans: Vec<PlacedSpan> =
+            place_spans(spans).filter(|placed| placed.span.tokens >= min_tokens).collect();
+        spans.sort_by_key(|placed| Reverse((placed.span.tokens, placed.span.pages.len())));
+
         self.batches.clear();
-        for alike in spans.chunk_by(|a, b| a.1.tokens == b.1.tokens) {
-            let at_once = (PAGES_AT_ONCE / alike[0].1.pages.len()).max(1);
-            self.batches.extend(alike.chunks(at_once).map(|spans| Batch::new(shape, spans)));
+        for same_length in spans.chunk_by(|a, b| a.span.tokens == b.span.tokens) {
+            let most_pages = same_length[0].span.pages.len();
+            let spans_per_batch = (PAGES_AT_ONCE / most_pages).max(1);
+            for batch_spans in same_length.chunks(spans_per_batch) {
+                self.batches.push(Batch::new(shape, batch_spans));
+            }
         }
     }
 
+    /// Writes the step's keys and values, `[T, G, D]` each, to their slots in one layer.
     pub(crate) fn store(&mut self, layer: usize, own: &KeysValues) {
         let cache = &self.tensors.layers[layer];
-        for (all, new) in [(&cache.keys, &own.keys), (&cache.values, &own.values)] {
-            let _ = all.flatten(1, 2).index_copy_(1, &self.slots, &new.transpose(0, 1));
+        for (pages, new) in [(&cache.keys, &own.keys), (&cache.values, &own.values)] {
+            let mut by_slot = pages.flatten(1, 2); // [G, slots, D]
+            let _ = by_slot.index_copy_(1, &self.slots, &new.transpose(0, 1));
         }
     }
 
-    /// Sets the rows of `out` that the plan has batches for.
+    /// Attends the spans that [`PlainCache::plan`] selected, and writes their rows of `out`,
+    /// `[T, H, D]`. The other rows stay as they are.
     pub(crate) fn attend_into(&self, layer: usize, queries: &Tensor, out: &mut Tensor) {
         for batch in &self.batches {
-            let own = queries.index_select(0, &batch.places);
-            let _ =
-                out.index_copy_(0, &batch.places, &batch.attend(&own, &self.tensors.layers[layer]));
+            let batch_queries = queries.index_select(0, &batch.token_indices);
+            let attended = batch.attend(&batch_queries, &self.tensors.layers[layer]);
+            let _ = out.index_copy_(0, &batch.token_indices, &attended);
         }
     }
 }
@@ -126,42 +98,54 @@ impl KvCache for PlainCache {
 }
 
 impl Batch {
-    /// The first span has the most pages.
-    fn new(shape: CacheShape, spans: &[(usize, &Span)]) -> Self {
-        let CacheShape { heads: [heads, groups, _], options: (kind, device), .. } = shape;
-        let width = spans[0].1.pages.len();
-        let pages = spans.iter().flat_map(|(_, span)| span.pages.iter().cycle().take(width));
-        let places = spans.iter().flat_map(|&(place, span)| place..place + span.tokens);
-        let positions = indices(spans.iter().flat_map(|(_, span)| span.positions()), device);
-        let positions =
+    /// The first of `spans` must have the most pages.
+    fn new(shape: CacheShape, spans: &[PlacedSpan]) -> Self {
+        let [heads, groups, _] = shape.heads;
+        let (kind, device) = shape.options;
+        let page_count = spans[0].span.pages.len();
+
+        let pages = spans.iter().flat_map(|placed| placed.span.pages.iter().cycle().take(page_count));
+        let token_indices = spans.iter().flat_map(PlacedSpan::token_indices);
+        let positions = index_tensor(spans.iter().flat_map(|placed| placed.span.positions()), device);
+
+        // [spans, 1, H/G * tokens, 1]
+        let query_positions =
             positions.view([spans.len() as i64, 1, -1, 1]).repeat([1, 1, heads / groups, 1]);
-        let is_later = indices(0..width * PAGE_TOKENS, device).gt_tensor(&positions);
+        // The padding pages come after every query, so this masks them too.
+        let is_later = index_tensor(0..page_count * PAGE_TOKENS, device).gt_tensor(&query_positions);
+
         Self {
-            places: indices(places, device),
-            pages: indices(pages.map(|page| *page as usize), device),
+            token_indices: index_tensor(token_indices, device),
+            pages: index_tensor(pages.map(|page| *page as usize), device),
             mask: is_later.to_kind(kind).masked_fill_(&is_later, f64::NEG_INFINITY),
         }
     }
 
-    /// `[spans * tokens, H, D]` to the same.
+    /// Both `queries` and the result are `[spans * tokens, H, D]`.
     fn attend(&self, queries: &Tensor, cache: &KeysValues) -> Tensor {
-        let (spans, groups) = (self.mask.size()[0], cache.keys.size()[0]);
-        let (heads, size) = (queries.size()[1], queries.size()[2]);
-        let seen = cache.map(|all| {
-            all.index_select(1, &self.pages).view([groups, spans, -1, size]).transpose(0, 1)
+        let spans = self.mask.size()[0];
+        let groups = cache.keys.size()[0];
+        let heads = queries.size()[1];
+        let head_size = queries.size()[2];
+
+        // [spans, G, keys, D]
+        let KeysValues { keys, values } = &cache.map(|pages| {
+            pages.index_select(1, &self.pages).view([groups, spans, -1, head_size]).transpose(0, 1)
         });
         // The heads that share keys become more queries, so the keys are never repeated.
-        let q = queries.view([spans, -1, heads, size]).transpose(1, 2);
-        let q = q.reshape([spans, groups, -1, size]);
-        let (k, v, mask) = (&seen.keys, &seen.values, Some(&self.mask));
-        Tensor::scaled_dot_product_attention(&q, k, v, mask, 0.0, false, None, false)
-            .reshape([spans, heads, -1, size])
+        let by_head = queries.view([spans, -1, heads, head_size]).transpose(1, 2);
+        let grouped = by_head.reshape([spans, groups, -1, head_size]); // [spans, G, H/G * tokens, D]
+
+        let mask = Some(&self.mask);
+        Tensor::scaled_dot_product_attention(&grouped, keys, values, mask, 0.0, false, None, false)
+            .reshape([spans, heads, -1, head_size])
             .transpose(1, 2)
-            .reshape([-1, heads, size])
+            .reshape([-1, heads, head_size])
     }
 }
 
-fn indices(numbers: impl Iterator<Item = usize>, device: Device) -> Tensor {
-    let numbers: Vec<i64> = numbers.map(|number| number as i64).collect();
-    upload(&Tensor::from_slice(&numbers), device)
+/// A flat int64 tensor on `device`.
+fn index_tensor(indices: impl Iterator<Item = usize>, device: Device) -> Tensor {
+    let indices: Vec<i64> = indices.map(|index| index as i64).collect();
+    upload(&Tensor::from_slice(&indices), device)
 }

@@ -1,12 +1,15 @@
-//! Pages under the kernels of `python/arc_train/kernels/paged_attention.py`, which describes the
-//! tables. All that varies from step to step is in one buffer, which a CUDA graph can hold.
+//! The paged KV cache for GPUs, on the kernels of `python/arc_train/kernels/paged_attention.py`.
+//!
+//! The host describes each step in four int32 [`Tables`], whose format the Python file documents.
+//! Everything that varies from step to step is in those tables. They share one buffer at a fixed
+//! address whenever they fit, so that a CUDA graph can replay the step.
 
 use anyhow::Result;
 use tch::{Kind, Tensor};
 
-use super::cache::{CacheShape, KvCache, MOST_REPLAYED_TOKENS, Span, placed, slots};
-use super::plain::PageTensors;
-use super::tiles::{TileLimits, tiles};
+use super::cache::{CacheShape, KvCache, MOST_REPLAYED_TOKENS, Span, place_spans, slots};
+use super::page_tensors::PageTensors;
+use super::tiles::{TileLimits, plan_tiles};
 use crate::attention::KeysValues;
 use crate::kernels::PageTile;
 use crate::libtorch::call;
@@ -14,90 +17,168 @@ use crate::upload::upload_into;
 
 /// The query rows of a tile: its tokens, times the heads that share keys.
 const TILE_ROWS: usize = 64;
-/// With eight key heads, some eight programs for each of an H100's multiprocessors.
+/// With eight key heads, this gives about eight programs for each of an H100's multiprocessors.
 const TILES_ON_GPU: usize = 128;
-/// Triton's interpreter runs one program at a time.
+/// Triton's interpreter runs one program at a time, so more tiles would gain nothing.
 const TILES_ON_CPU: usize = 4;
-/// Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes.
+/// Each table starts at a multiple of this many int32s. Triton would compile a kernel again for a
+/// pointer that is not a multiple of 16 bytes.
 const ALIGNMENT: usize = 4;
+/// Marks an unused entry of a table.
+const UNUSED: i32 = -1;
 
 pub(crate) struct TritonCache {
     tensors: PageTensors,
     limits: TileLimits,
-    /// Holds the tables of replayable steps.
-    fixed: Tensor,
-    /// The step's slots, first parts, tiles and pages.
-    tables: [Tensor; 4],
+    /// The buffer that holds the tables of every replayable step.
+    fixed_buffer: Tensor,
+    /// The current step's tables, as views into one buffer.
+    tables: Tables<Tensor>,
+    /// The number of parts to allocate in the current step.
     parts: usize,
 }
 
-/// The sizes of a step's tables.
+/// One value for each of a step's tables, in the order in which the tables lie in their buffer.
+///
+/// A *part* is one token's attention over one tile. A token's parts are merged into its result.
+#[derive(Default)]
+struct Tables<T> {
+    /// `[T]`: where each token's key and value are stored.
+    slots: T,
+    /// `[T + 1]`: the parts of token `t` are `first_parts[t]..first_parts[t + 1]`.
+    first_parts: T,
+    /// `[tiles, tile_width]`: a row for each tile.
+    tiles: T,
+    /// The pages of all tiles, end to end.
+    pages: T,
+}
+
+/// How many tiles, parts and entries of the page table a step needs, or has room for.
 #[derive(Clone, Copy)]
-struct Sizes {
+struct Counts {
     tiles: usize,
     parts: usize,
     pages: usize,
 }
 
+impl Counts {
+    fn fits_in(self, capacity: Self) -> bool {
+        self.tiles <= capacity.tiles && self.parts <= capacity.parts && self.pages <= capacity.pages
+    }
+}
+
+impl Tables<usize> {
+    /// Given the tables' lengths, the offset of each table in the buffer.
+    fn offsets(&self) -> Self {
+        let first_parts = self.slots.next_multiple_of(ALIGNMENT);
+        let tiles = first_parts + self.first_parts.next_multiple_of(ALIGNMENT);
+        let pages = tiles + self.tiles.next_multiple_of(ALIGNMENT);
+        Self { slots: 0, first_parts, tiles, pages }
+    }
+
+    /// Given the tables' lengths, the length of a buffer that holds them all.
+    fn buffer_length(&self) -> usize {
+        self.offsets().pages + self.pages.next_multiple_of(ALIGNMENT)
+    }
+}
+
+impl Tables<Vec<i32>> {
+    /// Joins the tables at their `offsets`, and fills the gaps with [`UNUSED`]. The last table is
+    /// not padded, since the kernels never read its padding.
+    fn join(self, offsets: &Tables<usize>) -> Vec<i32> {
+        let mut joined = self.slots;
+        joined.resize(offsets.first_parts, UNUSED);
+        joined.extend(self.first_parts);
+        joined.resize(offsets.tiles, UNUSED);
+        joined.extend(self.tiles);
+        joined.resize(offsets.pages, UNUSED);
+        joined.extend(self.pages);
+        joined
+    }
+}
+
 impl TritonCache {
     pub(crate) fn new(shape: CacheShape) -> Result<Self> {
-        let CacheShape { heads: [heads, groups, _], options: (_, device), .. } = shape;
-        let tokens = (TILE_ROWS / (heads / groups) as usize).max(1);
-        let wanted = if device.is_cuda() { TILES_ON_GPU } else { TILES_ON_CPU };
+        let [heads, groups, _] = shape.heads;
+        let (_, device) = shape.options;
+        let limits = TileLimits {
+            max_tokens: (TILE_ROWS / (heads / groups) as usize).max(1),
+            target_tiles: if device.is_cuda() { TILES_ON_GPU } else { TILES_ON_CPU },
+        };
         let mut cache = Self {
             tensors: PageTensors::new(shape)?,
-            limits: TileLimits { tokens, wanted },
-            fixed: Tensor::new(),
-            tables: Default::default(),
+            limits,
+            fixed_buffer: Tensor::new(),
+            tables: Tables::default(),
             parts: 0,
         };
-        let lengths = cache.lengths(MOST_REPLAYED_TOKENS, cache.fixed_sizes(MOST_REPLAYED_TOKENS));
-        let numbers: usize = lengths.iter().map(|length| length.next_multiple_of(ALIGNMENT)).sum();
-        cache.fixed = Tensor::f_zeros([numbers as i64], (Kind::Int, device))?;
+
+        let capacity = cache.replay_capacity(MOST_REPLAYED_TOKENS);
+        let length = cache.table_lengths(MOST_REPLAYED_TOKENS, capacity).buffer_length();
+        cache.fixed_buffer = Tensor::f_zeros([length as i64], (Kind::Int, device))?;
         Ok(cache)
     }
 
-    /// Room for a step of so many tokens, unless its prefixes are nested unusually deep.
-    fn fixed_sizes(&self, tokens: usize) -> Sizes {
-        let TileLimits { tokens: each, wanted } = self.limits;
-        Sizes {
-            tiles: 3 * tokens + wanted,
-            parts: 8 * tokens + wanted * each,
-            pages: self.tensors.shape.pages * tokens.div_ceil(each),
+    /// The room that every replayable step of `tokens` tokens is given. A step needs more only if
+    /// its shared prefixes are nested unusually deep.
+    fn replay_capacity(&self, tokens: usize) -> Counts {
+        let TileLimits { max_tokens, target_tiles } = self.limits;
+        Counts {
+            tiles: 3 * tokens + target_tiles,
+            parts: 8 * tokens + target_tiles * max_tokens,
+            pages: self.tensors.shape.pages * tokens.div_ceil(max_tokens),
         }
     }
 
-    fn lengths(&self, tokens: usize, sizes: Sizes) -> [usize; 4] {
-        [tokens, tokens + 1, sizes.tiles * self.tile_width(), sizes.pages]
+    fn table_lengths(&self, tokens: usize, counts: Counts) -> Tables<usize> {
+        Tables {
+            slots: tokens,
+            first_parts: tokens + 1,
+            tiles: counts.tiles * self.tile_width(),
+            pages: counts.pages,
+        }
     }
 
+    /// The length of a tile's row: three entries for its pages, and three for each token.
     fn tile_width(&self) -> usize {
-        3 + 3 * self.limits.tokens
+        3 + 3 * self.limits.max_tokens
     }
 
-    /// The first parts, the tiles and the pages.
-    fn encode(&self, tokens: usize, tiles: &[PageTile]) -> [Vec<i32>; 3] {
-        let mut first_parts = vec![0; tokens + 1];
-        tiles
-            .iter()
-            .flat_map(|tile| &tile.tokens)
-            .for_each(|(token, _)| first_parts[token + 1] += 1);
-        (0..tokens).for_each(|token| first_parts[token + 1] += first_parts[token]);
-        let (mut next_parts, mut rows, mut pages) = (first_parts.clone(), Vec::new(), Vec::new());
+    /// Builds a step's tables on the host.
+    fn encode(&self, spans: &[Span], tiles: &[PageTile]) -> Tables<Vec<i32>> {
+        let slots: Vec<i32> = slots(spans).map(|slot| slot as i32).collect();
+        let first_parts = first_parts(slots.len(), tiles);
+
+        let mut next_parts = first_parts.clone();
+        let mut rows = Vec::new();
+        let mut pages = Vec::new();
         for tile in tiles {
-            let end = rows.len() + self.tile_width();
-            rows.extend(
-                [pages.len(), tile.pages.len(), tile.first_key].map(|number| number as i32),
-            );
+            let row_end = rows.len() + self.tile_width();
+            rows.extend([pages.len() as i32, tile.pages.len() as i32, tile.first_key as i32]);
             for &(token, position) in &tile.tokens {
                 rows.extend([token as i32, position as i32, next_parts[token]]);
                 next_parts[token] += 1;
             }
-            rows.resize(end, -1);
+            rows.resize(row_end, UNUSED);
             pages.extend(tile.pages.iter().map(|page| *page as i32));
         }
-        [first_parts, rows, pages]
+        Tables { slots, first_parts, tiles: rows, pages }
     }
+}
+
+/// The running total of the tokens' parts, `[tokens + 1]`. A token has one part for each tile that
+/// it is in.
+fn first_parts(tokens: usize, tiles: &[PageTile]) -> Vec<i32> {
+    let mut first_parts = vec![0; tokens + 1];
+    for tile in tiles {
+        for &(token, _) in &tile.tokens {
+            first_parts[token + 1] += 1;
+        }
+    }
+    for token in 0..tokens {
+        first_parts[token + 1] += first_parts[token];
+    }
+    first_parts
 }
 
 impl KvCache for TritonCache {
@@ -106,50 +187,54 @@ impl KvCache for TritonCache {
     }
 
     fn begin_step(&mut self, spans: &[Span]) -> bool {
-        self.tensors.prepare(spans);
-        let slots: Vec<i32> = slots(spans).map(|slot| slot as i32).collect();
-        let (tokens, tiles) = (slots.len(), tiles(placed(spans), self.limits));
-        let [first_parts, rows, pages] = self.encode(tokens, &tiles);
-        let needed =
-            Sizes { tiles: tiles.len(), parts: first_parts[tokens] as usize, pages: pages.len() };
-        let room = self.fixed_sizes(tokens);
-        let is_replayable = tokens <= MOST_REPLAYED_TOKENS
-            && needed.tiles <= room.tiles
-            && needed.parts <= room.parts
-            && needed.pages <= room.pages;
-        let sizes = if is_replayable { room } else { needed };
+        self.tensors.zero_new_pages(spans);
+        let tiles = plan_tiles(place_spans(spans), self.limits);
+        let host_tables = self.encode(spans, &tiles);
+        let tokens = host_tables.slots.len();
 
-        // Each table is padded with -1, but for the last, whose padding is never read.
-        let lengths = self.lengths(tokens, sizes);
-        let (mut numbers, mut starts) = (Vec::new(), [0; 4]);
-        for (index, table) in [slots, first_parts, rows, pages].into_iter().enumerate() {
-            if index > 0 {
-                starts[index] =
-                    (starts[index - 1] + lengths[index - 1]).next_multiple_of(ALIGNMENT);
-            }
-            numbers.resize(starts[index], -1);
-            numbers.extend(table);
-        }
-        let count = numbers.len() as i64;
-        let buffer = match is_replayable {
-            true => self.fixed.shallow_clone(),
-            false => Tensor::empty([count], (Kind::Int, self.fixed.device())),
+        // A replayable step pads its tables to sizes that depend only on its number of tokens.
+        let needed = Counts {
+            tiles: tiles.len(),
+            parts: host_tables.first_parts[tokens] as usize,
+            pages: host_tables.pages.len(),
         };
-        upload_into(&buffer.narrow(0, 0, count), &Tensor::from_slice(&numbers));
-        self.tables =
-            std::array::from_fn(|at| buffer.narrow(0, starts[at] as i64, lengths[at] as i64));
-        self.tables[2] = self.tables[2].view([-1, self.tile_width() as i64]);
-        self.parts = sizes.parts;
+        let capacity = self.replay_capacity(tokens);
+        let is_replayable = tokens <= MOST_REPLAYED_TOKENS && needed.fits_in(capacity);
+        let counts = if is_replayable { capacity } else { needed };
+        let lengths = self.table_lengths(tokens, counts);
+        let offsets = lengths.offsets();
+
+        // All four tables reach the device in one copy.
+        let joined = host_tables.join(&offsets);
+        let joined_length = joined.len() as i64;
+        let buffer = if is_replayable {
+            self.fixed_buffer.shallow_clone()
+        } else {
+            Tensor::empty([joined_length], (Kind::Int, self.fixed_buffer.device()))
+        };
+        upload_into(&buffer.narrow(0, 0, joined_length), &Tensor::from_slice(&joined));
+
+        let table = |offset: usize, length: usize| buffer.narrow(0, offset as i64, length as i64);
+        self.tables = Tables {
+            slots: table(offsets.slots, lengths.slots),
+            first_parts: table(offsets.first_parts, lengths.first_parts),
+            tiles: table(offsets.tiles, lengths.tiles).view([-1, self.tile_width() as i64]),
+            pages: table(offsets.pages, lengths.pages),
+        };
+        self.parts = counts.parts;
         is_replayable
     }
 
     fn attend(&mut self, layer: usize, queries: &Tensor, own: &KeysValues) -> Tensor {
         let KeysValues { keys, values } = &self.tensors.layers[layer];
-        let ([slots, first_parts, tiles, pages], parts) = (&self.tables, self.parts as i64);
+        let Tables { slots, first_parts, tiles, pages } = &self.tables;
+        let parts = self.parts as i64;
+
         let [] = call!(c"arc_train::store_pages", keys, values, &own.keys, &own.values, slots);
-        let [sums, log_sums] =
+        // [parts, H, D] and [parts, H]
+        let [partials, log_sums] =
             call!(c"arc_train::attend_pages", queries, keys, values, tiles, pages, parts);
-        let [out] = call!(c"arc_train::merge_parts", queries, &sums, &log_sums, first_parts);
+        let [out] = call!(c"arc_train::merge_parts", queries, &partials, &log_sums, first_parts);
         out
     }
 
