@@ -1,19 +1,23 @@
+//! Buffers that start at a cache line, since a vector load across two lines costs twice as much.
+
 use std::ops::{Deref, DerefMut};
 
-const LINE: usize = 64;
+const CACHE_LINE_BYTES: usize = 64;
 
-/// Zeros that begin at a cache line. A load across two lines costs twice as much.
+/// A fixed-length buffer whose first element is aligned to a cache line. It dereferences to a slice.
 pub(crate) struct Aligned<T> {
-    numbers: Vec<T>,
+    storage: Vec<T>,
+    /// The index in `storage` of the first aligned element.
     start: usize,
 }
 
 impl<T: Copy + Default> Aligned<T> {
     pub(crate) fn zeros(count: usize) -> Self {
-        let mut numbers = vec![T::default(); count + LINE];
-        let start = numbers.as_ptr().align_offset(LINE).min(LINE);
-        numbers.truncate(start + count);
-        Self { numbers, start }
+        // The spare elements leave room to skip ahead to an aligned address.
+let mut storage = vec![T::default(); count + CACHE_LINE_BYTES];
+        let start = storage.as_ptr().align_offset(CACHE_LINE_BYTES).min(CACHE_LINE_BYTES);
+        storage.truncate(start + count);
+        Self { storage, start }
     }
 }
 
@@ -30,13 +34,13 @@ impl<T> Deref for Aligned<T> {
 
     #[inline(always)]
     fn deref(&self) -> &[T] {
-        &self.numbers[self.start..]
+        &self.storage[self.start..]
     }
 }
 
 impl<T> DerefMut for Aligned<T> {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut [T] {
-        &mut self.numbers[self.start..]
+        &mut self.storage[self.start..]
     }
 }

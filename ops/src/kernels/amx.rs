@@ -1,24 +1,30 @@
-//! The product on Intel's matrix units, whose CPUs are slow at AVX-512's bf16 instructions. Rust's
-//! intrinsics for them are unstable, and the compiler never uses the tile registers itself.
+//! The bf16 matrix product on AMX, Intel's matrix units. CPUs that have AMX are slow at AVX-512's
+//! bf16 instructions.
+//!
+//! The code is inline assembly because Rust's AMX intrinsics are unstable. The compiler never uses
+//! the tile registers itself, so they keep their contents from one `asm!` block to the next.
 
 use std::arch::asm;
 use std::arch::x86_64::__cpuid_count;
 use std::sync::LazyLock;
 
 use crate::kernels::cpu::Bf16;
+use crate::kernels::layout::{Paired, Strided, StridedMut};
 
-/// A tile has up to 16 rows of 64 bytes: 16 sums, or 32 numbers in bf16.
+/// A tile register has up to 16 rows of 64 bytes.
 const TILE_ROWS: usize = 16;
+/// The fp32 sums in one row of a tile.
 const TILE_COLUMNS: usize = 16;
+/// The bf16 numbers in one row of a tile.
 pub(crate) const TILE_DEPTH: usize = 32;
 
-/// Proof that this process may use them.
+/// Proof that the CPU has AMX, and that this process may use it.
 #[derive(Clone, Copy)]
 pub(crate) struct Amx(());
 
-/// What `ldtilecfg` reads.
+/// The shapes of the tile registers, in the layout that `ldtilecfg` reads.
 #[repr(C, align(64))]
-struct Shapes {
+struct TileConfig {
     palette: [u8; 16],
     row_bytes: [u16; 16],
     rows: [u8; 16],
@@ -27,42 +33,44 @@ struct Shapes {
 impl Amx {
     #[inline(always)]
     pub(crate) fn detect() -> Option<Self> {
-        static IS_THERE: LazyLock<bool> = LazyLock::new(|| {
-            const BF16_AND_TILE: u32 = 1 << 22 | 1 << 24;
-            const REQUEST_PERMISSION: libc::c_long = 0x1023;
-            const TILE_DATA: libc::c_long = 18;
-            __cpuid_count(7, 0).edx & BF16_AND_TILE == BF16_AND_TILE
-                // SAFETY: it only has Linux save these registers for the process's threads.
-                && unsafe { libc::syscall(libc::SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) } == 0
-        });
-        IS_THERE.then_some(Self(()))
+        static IS_AVAILABLE: LazyLock<bool> = LazyLock::new(|| cpu_has_amx() && request_permission());
+        IS_AVAILABLE.then_some(Self(()))
     }
 
-    /// As `product::multiply`, for a depth in whole tiles and a width in pairs of them.
+    /// Sets `rows` rows of `out` to `left @ right`, or with `ADD` adds the product to them. The
+    /// depth must be a whole number of tiles, and the width a whole number of pairs of tiles.
     pub(crate) fn multiply<const ADD: bool>(
         self,
         rows: usize,
-        (out, out_stride): (&mut [f32], usize),
-        (left, left_stride): (&[Bf16], usize),
-        (right, width): (&[Bf16], usize),
+        out: StridedMut,
+        left: Strided,
+        right: Paired,
     ) {
-        let depth = right.len() / width;
+        let width = right.width;
+        let depth = right.data.len() / width;
         assert!(depth.is_multiple_of(TILE_DEPTH) && width.is_multiple_of(2 * TILE_COLUMNS));
-        let Some(last) = rows.checked_sub(1) else { return };
-        assert!(last * out_stride + width <= out.len() && last * left_stride + depth <= left.len());
-        let mut configured = 0;
+        let Some(last_row) = rows.checked_sub(1) else { return };
+        assert!(last_row * out.stride + width <= out.data.len());
+        assert!(last_row * left.stride + depth <= left.data.len());
+
+        let mut configured_height = 0;
         for row in (0..rows).step_by(TILE_ROWS) {
             let height = TILE_ROWS.min(rows - row);
-            if std::mem::replace(&mut configured, height) != height {
+            if height != configured_height {
                 self.configure(height as u8);
+                configured_height = height;
             }
             for column in (0..width).step_by(2 * TILE_COLUMNS) {
-                // SAFETY: the tiles have `height` rows, and by the assertions all lie in the slices.
+                // SAFETY: the tiles have `height` rows, and by the assertions above all those rows
+                // lie inside the slices.
                 unsafe {
-                    two_tiles::<ADD>(
-                        (out.as_mut_ptr().add(row * out_stride + column), out_stride),
-                        (left.as_ptr().add(row * left_stride), left_stride),
-                        (right.as_ptr().add(2 * column), width),
+                    multiply_two_tiles::<ADD>(
+                        out.data.as_mut_ptr().add(row * out.stride + column),
+                        out.stride,
+                        left.data.as_ptr().add(row * left.stride),
+                        left.stride,
+                        right.data.as_ptr().add(2 * column),
+                        width,
                         depth,
                     );
                 }
@@ -72,31 +80,48 @@ impl Amx {
         unsafe { asm!("tilerelease", options(nostack, nomem)) };
     }
 
-    /// Tiles 0 and 1 hold sums, 2 the left factor, and 3 and 4 the right. libtorch uses them too,
-    /// so no shapes last from one product to the next.
+    /// Sets the shapes of the tiles: tiles 0 and 1 hold sums, tile 2 the left factor, and tiles 3
+    /// and 4 the right factor. libtorch uses the tiles too, so every product must configure them.
     fn configure(self, height: u8) {
-        let mut shapes = Shapes { palette: [0; 16], row_bytes: [0; 16], rows: [0; 16] };
-        shapes.palette[0] = 1;
-        shapes.row_bytes[..5].fill(64);
-        shapes.rows[..3].fill(height);
-        shapes.rows[3..5].fill(TILE_ROWS as u8);
-        // SAFETY: these are valid shapes, and `self` is the proof that the CPU has the instruction.
-        unsafe { asm!("ldtilecfg [{}]", in(reg) &shapes, options(nostack, readonly)) };
+        let mut config = TileConfig { palette: [0; 16], row_bytes: [0; 16], rows: [0; 16] };
+        config.palette[0] = 1;
+        config.row_bytes[..5].fill(64);
+        config.rows[..3].fill(height);
+        config.rows[3..5].fill(TILE_ROWS as u8);
+        // SAFETY: the shapes are valid, and `self` is the proof that the CPU has the instruction.
+        unsafe { asm!("ldtilecfg [{}]", in(reg) &config, options(nostack, readonly)) };
     }
 }
 
-/// Two tiles of sums side by side.
+fn cpu_has_amx() -> bool {
+    const AMX_BF16_AND_AMX_TILE: u32 = 1 << 22 | 1 << 24;
+    __cpuid_count(7, 0).edx & AMX_BF16_AND_AMX_TILE == AMX_BF16_AND_AMX_TILE
+}
+
+/// Asks Linux to let this process use the tile registers, and returns whether it may.
+fn request_permission() -> bool {
+    const REQUEST_PERMISSION: libc::c_long = 0x1023;
+    const TILE_DATA: libc::c_long = 18;
+    // SAFETY: the call only makes Linux save the tile registers for this process's threads.
+    unsafe { libc::syscall(libc::SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0 }
+}
+
+/// Computes two tiles of the result side by side, over the whole depth. `right` points into a
+/// [`Paired`] matrix that is `width` wide.
 ///
 /// # Safety
 /// The tiles must be configured, and every row that they read or write must be valid.
 #[inline(always)]
-unsafe fn two_tiles<const ADD: bool>(
-    (out, out_stride): (*mut f32, usize),
-    (left, left_stride): (*const Bf16, usize),
-    (right, width): (*const Bf16, usize),
+unsafe fn multiply_two_tiles<const ADD: bool>(
+    out: *mut f32,
+    out_stride: usize,
+    left: *const Bf16,
+    left_stride: usize,
+    right: *const Bf16,
+    width: usize,
     depth: usize,
 ) {
-    // SAFETY: by the caller's promise.
+    // SAFETY: the caller guarantees the configuration and the pointers.
     unsafe {
         if ADD {
             asm!(
@@ -109,16 +134,16 @@ unsafe fn two_tiles<const ADD: bool>(
         } else {
             asm!("tilezero tmm0", "tilezero tmm1", options(nostack, nomem));
         }
-        for at in (0..depth).step_by(TILE_DEPTH) {
+        for offset in (0..depth).step_by(TILE_DEPTH) {
             asm!(
                 "tileloadd tmm2, [{left} + {stride} * 2]",
                 "tileloadd tmm3, [{right} + {width} * 4]",
                 "tdpbf16ps tmm0, tmm2, tmm3",
                 "tileloadd tmm4, [{right} + {width} * 4 + 64]",
                 "tdpbf16ps tmm1, tmm2, tmm4",
-                left = in(reg) left.add(at),
+                left = in(reg) left.add(offset),
                 stride = in(reg) left_stride,
-                right = in(reg) right.add(at * width),
+                right = in(reg) right.add(offset * width),
                 width = in(reg) width,
                 options(nostack, readonly),
             );

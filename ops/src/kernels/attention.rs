@@ -1,143 +1,197 @@
-//! Causal attention that never holds more than a tile of scores. The heads that share keys are
-//! rows of one product.
+//! Causal attention in the style of FlashAttention: an online softmax that holds the scores of only
+//! a few queries and keys at a time.
+//!
+//! The query heads that share keys become rows of one matrix product. Scores are scaled by `log2(e)`,
+//! so all exponentials and logarithms are to the base 2.
 
 use std::f32::consts::LOG2_E;
 
 use crate::kernels::aligned::Aligned;
 use crate::kernels::cpu::{Bf16, Kernels};
-use crate::kernels::lanes::{Lanes, starts};
-use crate::kernels::memory::{BLOCK, Memory};
-use crate::kernels::product::{Paired, ROW_STEP, multiply};
-use crate::kernels::threads::each;
+use crate::kernels::lanes::{Lanes, lane_offsets};
+use crate::kernels::layout::{Strided, StridedMut};
+use crate::kernels::memory::{BLOCK, KvBlock, Memory};
+use crate::kernels::product::{ROW_STEP, multiply};
+use crate::kernels::threads::parallel_for;
 
+/// The most query tokens in a tile.
 const TILE_TOKENS: usize = 8;
-/// The keys whose scores are held at once.
-const SPAN: usize = 4 * BLOCK;
+/// The number of keys whose scores are held at once.
+const CHUNK_KEYS: usize = 4 * BLOCK;
 
+/// The shape of grouped-query attention.
 #[derive(Clone, Copy, Debug)]
 pub struct Heads {
-    /// Query heads, `H`.
+    /// The number of query heads, `H`.
     pub heads: usize,
-    /// Key and value heads, `G`.
+    /// The number of key/value heads, `G`.
     pub groups: usize,
-    /// The size of each, `D`.
+    /// The size of a head, `D`.
     pub size: usize,
 }
 
-/// The last tokens of a sequence.
+/// One sequence to attend. Its queries are its last `tokens` tokens.
 #[derive(Clone, Copy)]
 pub struct Queries<'a> {
     pub tokens: usize,
-    /// The whole sequence, with these.
+    /// The keys and values of the whole sequence, including the query tokens.
     pub memory: &'a Memory,
 }
 
-/// Some tokens' heads of one group, as the rows of a matrix.
+/// Some consecutive query tokens, and one group of their heads. A tile is treated as a matrix with
+/// a row for each head of each token.
 #[derive(Clone, Copy)]
 pub(crate) struct Tile {
     pub(crate) shape: Heads,
     pub(crate) group: usize,
     pub(crate) tokens: usize,
-    /// The place of the first in its sequence.
-    pub(crate) first: usize,
+    /// The position of the tile's first token in its sequence.
+    pub(crate) first_position: usize,
 }
 
-/// Attention of some rows over some of their keys, before it is normalised.
+/// The attention of some rows over some of their keys, before it is normalised.
 pub(crate) struct Partial {
     /// `[rows, D]`: the weighted sums of the values.
     pub(crate) sums: Aligned<f32>,
-    /// For each row, the largest exponent of 2, and the sum of the weights under it.
-    pub(crate) state: Vec<(f32, f32)>,
+    /// `[rows]`
+    pub(crate) states: Vec<SoftmaxState>,
+}
+
+/// One row's running state in an online softmax. A key's weight is `2^(scaled score - max)`.
+#[derive(Clone, Copy)]
+pub(crate) struct SoftmaxState {
+    /// The largest scaled score so far.
+    pub(crate) max: f32,
+    /// The sum of the weights so far.
+    pub(crate) total: f32,
+}
+
+/// One thread's piece of work: all heads of some consecutive tokens.
+struct Piece<'a> {
+    memory: &'a Memory,
+    tokens: usize,
+    first_position: usize,
+    /// `[tokens, H, D]`
+    queries: &'a [Bf16],
+    /// `[tokens, H, D]`
+    out: &'a mut [Bf16],
+    /// `[tokens, H]`
+    log_sums: &'a mut [f32],
 }
 
 impl Partial {
     #[inline(always)]
-    pub(crate) fn new(rows: usize, size: usize) -> Self {
-        Self { sums: Aligned::zeros(rows * size), state: vec![(f32::MIN, 0.0); rows] }
+    pub(crate) fn new(rows: usize, head_size: usize) -> Self {
+        let no_keys_yet = SoftmaxState { max: f32::MIN, total: 0.0 };
+        Self { sums: Aligned::zeros(rows * head_size), states: vec![no_keys_yet; rows] }
     }
 }
 
 impl Heads {
-    /// What makes a dot product an exponent of 2.
+    /// `log2(e) / sqrt(D)`, which turns the dot product of a query and a key into an exponent of 2.
     #[inline(always)]
     pub(crate) fn scale(&self) -> f32 {
         LOG2_E / (self.size as f32).sqrt()
+    }
+
+    /// `H / G`, the number of query heads that share one key/value head.
+    #[inline(always)]
+    pub(crate) fn heads_per_group(&self) -> usize {
+        self.heads / self.groups
     }
 }
 
 impl Tile {
     #[inline(always)]
     pub(crate) fn rows(&self) -> usize {
-        self.tokens * (self.shape.heads / self.shape.groups)
+        self.tokens * self.shape.heads_per_group()
     }
 
+    /// The number of rows, rounded up to what the matrix product accepts.
     #[inline(always)]
     pub(crate) fn padded_rows(&self) -> usize {
         self.rows().next_multiple_of(ROW_STEP)
     }
 
-    /// A row's place among the tokens' `[T, H]`.
+    /// The index of a row in the flattened `[tokens, H]`.
     #[inline(always)]
-    pub(crate) fn head(&self, row: usize) -> usize {
-        let shared = self.shape.heads / self.shape.groups;
-        row / shared * self.shape.heads + self.group * shared + row % shared
+    pub(crate) fn head_index(&self, row: usize) -> usize {
+        let per_group = self.shape.heads_per_group();
+        let token = row / per_group;
+        token * self.shape.heads + self.group * per_group + row % per_group
     }
 
-    /// How many keys a row sees.
+    /// How many keys a row sees. A padding row sees none.
     #[inline(always)]
-    pub(crate) fn sight(&self, row: usize) -> usize {
+    pub(crate) fn visible_keys(&self, row: usize) -> usize {
         if row < self.rows() {
-            self.first + row / (self.shape.heads / self.shape.groups) + 1
+            self.first_position + row / self.shape.heads_per_group() + 1
         } else {
             0
         }
     }
 
-    /// Its rows of `[T, H, D]`.
+    /// The number of blocks of keys that the tile's last token sees.
     #[inline(always)]
-    pub(crate) fn gather(&self, all: &[Bf16]) -> Aligned<Bf16> {
+    pub(crate) fn visible_blocks(&self) -> usize {
+        (self.first_position + self.tokens).div_ceil(BLOCK)
+    }
+
+    /// Copies the tile's rows out of `[tokens, H, D]`, as `[padded rows, D]`.
+    #[inline(always)]
+    pub(crate) fn gather(&self, all_heads: &[Bf16]) -> Aligned<Bf16> {
         let size = self.shape.size;
         let mut rows = Aligned::zeros(self.padded_rows() * size);
         for row in 0..self.rows() {
-            rows[row * size..][..size].copy_from_slice(&all[self.head(row) * size..][..size]);
+            let head = &all_heads[self.head_index(row) * size..][..size];
+            rows[row * size..][..size].copy_from_slice(head);
         }
         rows
     }
 }
 
 impl Kernels {
-    /// Attends the `queries` of several sequences, `[T, H, D]` together, into `out`. `log_sums`
-    /// gets `[T, H]`, from which the gradient finds the weights again.
+    /// Attends the packed `queries` of several sequences, `[T, H, D]`, into `out` of the same shape.
+    /// `log_sums`, `[T, H]`, gets the base-2 log-sum-exps, from which the backward pass recomputes
+    /// the softmax.
     pub fn attend(
         self,
         shape: Heads,
         sequences: &[Queries],
-        queries: &[Bf16],
-        out: &mut [Bf16],
-        log_sums: &mut [f32],
+        mut queries: &[Bf16],
+        mut out: &mut [Bf16],
+        mut log_sums: &mut [f32],
     ) {
+        const TOO_SHORT: &str = "the buffers must have a row for every query token";
         let width = shape.heads * shape.size;
-        let (mut pieces, mut rest) = (Vec::new(), (queries, out, log_sums));
-        for &Queries { tokens, memory } in sequences {
-            for start in (0..tokens).step_by(TILE_TOKENS) {
-                let count = TILE_TOKENS.min(tokens - start);
-                let first = memory.tokens() - tokens + start;
-                let tile = Tile { shape, group: 0, tokens: count, first };
-                let (queries, out, log_sums);
-                (queries, rest.0) = rest.0.split_at(count * width);
-                (out, rest.1) = rest.1.split_at_mut(count * width);
-                (log_sums, rest.2) = rest.2.split_at_mut(count * shape.heads);
-                pieces.push((tile, memory, queries, out, log_sums));
+
+        let mut pieces = Vec::new();
+        for sequence in sequences {
+            let first_query = sequence.memory.tokens() - sequence.tokens;
+            for start in (0..sequence.tokens).step_by(TILE_TOKENS) {
+                let tokens = TILE_TOKENS.min(sequence.tokens - start);
+                pieces.push(Piece {
+                    memory: sequence.memory,
+                    tokens,
+                    first_position: first_query + start,
+                    queries: queries.split_off(..tokens * width).expect(TOO_SHORT),
+                    out: out.split_off_mut(..tokens * width).expect(TOO_SHORT),
+                    log_sums: log_sums.split_off_mut(..tokens * shape.heads).expect(TOO_SHORT),
+                });
             }
         }
-        each!(self, pieces.into_iter(), |(tile, memory, queries, out, log_sums)| {
+
+        parallel_for!(self, pieces.into_iter(), |piece| {
+            let Piece { memory, tokens, first_position, queries, out, log_sums } = piece;
             for group in 0..shape.groups {
-                attend_tile(Tile { group, ..tile }, memory, queries, out, log_sums);
+                let tile = Tile { shape, group, tokens, first_position };
+                attend_tile(tile, memory, queries, out, log_sums);
             }
         });
     }
 }
 
+/// Attends one tile, and writes its rows of `out` and `log_sums`.
 #[inline(always)]
 fn attend_tile(
     tile: Tile,
@@ -146,65 +200,99 @@ fn attend_tile(
     out: &mut [Bf16],
     log_sums: &mut [f32],
 ) {
-    let (size, blocks) = (tile.shape.size, (tile.first + tile.tokens).div_ceil(BLOCK));
-    let blocks: Vec<_> = (0..blocks).map(|block| memory.block(block, tile.group)).collect();
-    let sights: Vec<usize> = (0..tile.rows()).map(|row| tile.sight(row)).collect();
-    let Partial { sums, state } =
-        attend_blocks(tile.shape, &tile.gather(queries), &sights, &blocks);
-    for (row, &(peak, total)) in state.iter().enumerate().take(tile.rows()) {
-        let head = tile.head(row);
-        log_sums[head] = peak + total.log2();
-        for at in starts(size) {
-            (Lanes::load(&sums[row * size + at..]) / Lanes::all(total))
-                .narrow(&mut out[head * size + at..]);
+    let size = tile.shape.size;
+    let blocks: Vec<KvBlock> =
+        (0..tile.visible_blocks()).map(|block| memory.block(block, tile.group)).collect();
+    let visible_keys: Vec<usize> = (0..tile.rows()).map(|row| tile.visible_keys(row)).collect();
+    let Partial { sums, states } =
+        attend_blocks(tile.shape, &tile.gather(queries), &visible_keys, &blocks);
+
+    for (row, state) in states.iter().enumerate().take(tile.rows()) {
+        let head = tile.head_index(row);
+        log_sums[head] = state.max + state.total.log2();
+        for i in lane_offsets(size) {
+            let normalised = Lanes::load(&sums[row * size + i..]) / Lanes::splat(state.total);
+            normalised.store_bf16(&mut out[head * size + i..]);
         }
     }
 }
 
-/// Each row of `queries`, which are padded to [`ROW_STEP`], sees as many keys as its sight says.
+/// Attends `queries`, `[rows, D]` with the rows padded to [`ROW_STEP`], to the keys of `blocks`. Row
+/// `i` sees only the first `visible_keys[i]` keys. The padding rows have no entry in `visible_keys`.
 #[inline(always)]
 pub(crate) fn attend_blocks(
     shape: Heads,
     queries: &[Bf16],
-    sights: &[usize],
-    blocks: &[(Paired, Paired)],
+    visible_keys: &[usize],
+    blocks: &[KvBlock],
 ) -> Partial {
-    let (rows, size, scale) = (queries.len() / shape.size, shape.size, shape.scale());
-    let (mut scores, mut weights) = (Aligned::zeros(rows * SPAN), Aligned::zeros(rows * SPAN));
-    let Partial { mut sums, mut state } = Partial::new(rows, size);
+    let size = shape.size;
+    let rows = queries.len() / size;
+    let scale = shape.scale();
+    let queries = Strided { data: queries, stride: size };
+    let mut scores = Aligned::<f32>::zeros(rows * CHUNK_KEYS);
+    let mut weights = Aligned::<Bf16>::zeros(rows * CHUNK_KEYS);
+    let Partial { mut sums, mut states } = Partial::new(rows, size);
 
-    for (start, blocks) in (0..).step_by(SPAN).zip(blocks.chunks(SPAN / BLOCK)) {
-        for (block, &(keys, _)) in blocks.iter().enumerate() {
-            multiply::<false>(rows, (&mut scores[block * BLOCK..], SPAN), (queries, size), keys);
+    for (chunk_index, chunk) in blocks.chunks(CHUNK_KEYS / BLOCK).enumerate() {
+        let first_key = chunk_index * CHUNK_KEYS;
+
+        // scores = queries @ keys.T
+        for (index, block) in chunk.iter().enumerate() {
+            let block_scores = StridedMut { data: &mut scores[index * BLOCK..], stride: CHUNK_KEYS };
+            multiply::<false>(rows, block_scores, queries, block.keys);
         }
-        for (row, ((peak, total), sight)) in state.iter_mut().zip(sights).enumerate() {
-            let seen = sight.saturating_sub(start).min(SPAN);
-            let (scores, weights) = (&scores[row * SPAN..], &mut weights[row * SPAN..][..SPAN]);
-            let mut largest = Lanes::all(f32::MIN);
-            for at in starts(seen) {
-                largest = largest.max(Lanes::load(&scores[at..]).first(seen - at, f32::MIN));
-            }
-            let new_peak = peak.max(largest.largest() * scale);
-            let mut added = Lanes::all(0.0);
-            for at in starts(blocks.len() * BLOCK) {
-                let exponent =
-                    Lanes::load(&scores[at..]).mul_add(Lanes::all(scale), Lanes::all(-new_peak));
-                let weight = exponent.exp2().first(seen.saturating_sub(at), 0.0);
-                weight.narrow(&mut weights[at..]);
-                added = added + weight;
-            }
-            if new_peak > *peak && start > 0 {
-                let fading = (*peak - new_peak).exp2();
-                *total *= fading;
+
+        // weights = 2^(scores * scale - max)
+        for (row, (state, visible)) in states.iter_mut().zip(visible_keys).enumerate() {
+            let visible = visible.saturating_sub(first_key).min(CHUNK_KEYS);
+            let row_scores = &scores[row * CHUNK_KEYS..];
+            let row_weights = &mut weights[row * CHUNK_KEYS..][..chunk.len() * BLOCK];
+            let new_max = state.max.max(max_of_first(row_scores, visible) * scale);
+            let chunk_total = write_weights(row_scores, visible, scale, new_max, row_weights);
+
+            // The earlier chunks were weighted relative to the old maximum.
+            if new_max > state.max && first_key > 0 {
+                let rescale = (state.max - new_max).exp2();
+                state.total *= rescale;
                 for sum in &mut sums[row * size..][..size] {
-                    *sum *= fading;
+                    *sum *= rescale;
                 }
             }
-            (*peak, *total) = (new_peak, *total + added.sum());
+            state.max = new_max;
+            state.total += chunk_total;
         }
-        for (block, &(_, values)) in blocks.iter().enumerate() {
-            multiply::<true>(rows, (&mut sums, size), (&weights[block * BLOCK..], SPAN), values);
+
+        // sums += weights @ values
+        for (index, block) in chunk.iter().enumerate() {
+            let block_weights = Strided { data: &weights[index * BLOCK..], stride: CHUNK_KEYS };
+            let out = StridedMut { data: &mut sums, stride: size };
+            multiply::<true>(rows, out, block_weights, block.values);
         }
     }
-    Partial { sums, state }
+    Partial { sums, states }
+}
+
+/// The largest of the first `count` scores, or `f32::MIN` if `count` is 0.
+#[inline(always)]
+fn max_of_first(scores: &[f32], count: usize) -> f32 {
+    let mut max = Lanes::splat(f32::MIN);
+    for i in lane_offsets(count) {
+        max = max.max(Lanes::load(&scores[i..]).keep_first(count - i, f32::MIN));
+    }
+    max.reduce_max()
+}
+
+/// Sets the first `visible` of `weights` to `2^(score * scale - max)`, and the rest to zero. Returns
+/// the sum of the weights before they are rounded to bf16.
+#[inline(always)]
+fn write_weights(scores: &[f32], visible: usize, scale: f32, max: f32, weights: &mut [Bf16]) -> f32 {
+    let mut total = Lanes::splat(0.0);
+    for i in lane_offsets(weights.len()) {
+        let exponent = Lanes::load(&scores[i..]).mul_add(Lanes::splat(scale), Lanes::splat(-max));
+        let weight = exponent.exp2().keep_first(visible.saturating_sub(i), 0.0);
+        weight.store_bf16(&mut weights[i..]);
+        total = total + weight;
+    }
+    total.reduce_sum()
 }

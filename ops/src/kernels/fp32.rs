@@ -1,5 +1,7 @@
-//! A sampler's step in fp32, for CPUs with AVX2. MKL copies the weights for each product, which
-//! for a few rows takes several times as long as reading them. These read them once, in place.
+//! The matrix product and the attention of a sampler's step in fp32, for CPUs with AVX2.
+//!
+//! MKL copies the weights for each product. For a few rows, the copy takes several times as long as
+//! reading the weights does. These kernels read the weights once, in place.
 
 use std::array::from_fn;
 use std::f32::consts::LOG2_E;
@@ -8,11 +10,13 @@ use crate::kernels::attention::Partial;
 use crate::kernels::cpu::WIDTH_STEP;
 use crate::kernels::threads::in_parallel;
 
+/// The `f32`s in an AVX2 register.
 const LANES: usize = 8;
-/// Three rows by four outputs fill twelve of the sixteen registers.
+/// The product works on tiles of `ROWS` by `OUTPUTS` sums, which fill twelve of the sixteen
+/// registers.
 const ROWS: usize = 3;
 const OUTPUTS: usize = 4;
-/// The outputs that a thread takes at a time.
+/// The number of outputs that a thread takes at a time.
 const PANEL: usize = 64;
 
 type Lanes = [f32; LANES];
@@ -22,7 +26,7 @@ type Lanes = [f32; LANES];
 pub struct Fp32Kernels(());
 
 impl Fp32Kernels {
-    /// `None` on a CPU without the instructions.
+    /// Returns `None` on a CPU without the instructions.
     pub fn detect() -> Option<Self> {
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
@@ -39,107 +43,146 @@ impl Fp32Kernels {
         false
     }
 
-    /// Sets `out`, `[T, outputs]`, to `x`, `[T, inputs]`, times the transpose of `weights`.
-    /// A row's result does not depend on the other rows.
+    /// Sets `out`, `[T, outputs]`, to `x @ weights.T`, where `x` is `[T, inputs]` and `weights` is
+    /// `[outputs, inputs]`. A row's result does not depend on the other rows.
     pub fn apply(self, weights: &[f32], inputs: usize, x: &[f32], out: &mut [f32]) {
-        let (rows, outputs) = (x.len() / inputs, weights.len() / inputs);
+        let rows = x.len() / inputs;
+        let outputs = weights.len() / inputs;
+
+        // Each thread needs a contiguous result, so the results go to `[panels, T, PANEL]` first.
+        // The last panel may be narrower.
         let mut panels = vec![0.0; out.len()];
         let pieces = panels.chunks_mut(rows * PANEL).zip(weights.chunks(PANEL * inputs));
         // SAFETY: `self` is the proof that the CPU has the instructions.
-        in_parallel(pieces, |(panel, weights)| unsafe { dots(x, weights, inputs, panel) });
-        for (first, panel) in (0..).step_by(PANEL).zip(panels.chunks(rows * PANEL)) {
-            for (out, row) in out.chunks_mut(outputs).zip(panel.chunks(panel.len() / rows)) {
-                out[first..][..row.len()].copy_from_slice(row);
+        in_parallel(pieces, |(panel, weights)| unsafe { dot_products(x, weights, inputs, panel) });
+
+        for (panel_index, panel) in panels.chunks(rows * PANEL).enumerate() {
+            let panel_width = panel.len() / rows;
+            for (out_row, panel_row) in out.chunks_mut(outputs).zip(panel.chunks(panel_width)) {
+                out_row[panel_index * PANEL..][..panel_width].copy_from_slice(panel_row);
             }
         }
     }
 
-    /// Each row of `queries` sees as many keys as its sight says, of blocks of keys and values
-    /// that are `[count, size]` each.
+    /// Attends `queries`, `[rows, D]`, to blocks of keys and values that are `[count, D]` each. Row
+    /// `i` sees only the first `visible_keys[i]` keys.
     pub(crate) fn attend_blocks<'a>(
         self,
-        size: usize,
+        head_size: usize,
         queries: &[f32],
-        sights: &[usize],
+        visible_keys: &[usize],
         blocks: impl Iterator<Item = [&'a [f32]; 2]>,
     ) -> Partial {
-        let (mut partial, mut start) = (Partial::new(sights.len(), size), 0);
-        for block in blocks {
-            let seen = sights.iter().map(|sight| sight.saturating_sub(start));
-            // SAFETY: as above.
-            unsafe { attend_block(size, queries, seen, block, &mut partial) };
-            start += block[0].len() / size;
+        let mut partial = Partial::new(visible_keys.len(), head_size);
+        let mut first_key = 0;
+        for [keys, values] in blocks {
+            let visible_here = visible_keys.iter().map(|visible| visible.saturating_sub(first_key));
+            // SAFETY: `self` is the proof that the CPU has the instructions.
+            unsafe { attend_block(head_size, queries, visible_here, keys, values, &mut partial) };
+            first_key += keys.len() / head_size;
         }
         partial
     }
 }
 
+/// One step of the online softmax: adds one block of keys and values to `partial`.
+///
+/// # Safety
+/// The CPU must have AVX2 and FMA.
 #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,fma"))]
 unsafe fn attend_block(
-    size: usize,
+    head_size: usize,
     queries: &[f32],
-    sights: impl Iterator<Item = usize>,
-    [keys, values]: [&[f32]; 2],
-    Partial { sums, state }: &mut Partial,
+    visible_keys: impl Iterator<Item = usize>,
+    keys: &[f32],
+    values: &[f32],
+    partial: &mut Partial,
 ) {
-    let (count, scale) = (keys.len() / size, LOG2_E / (size as f32).sqrt());
-    let mut scores = vec![0.0; queries.len() / size * count];
-    // SAFETY: it needs the instructions that this function has.
-    unsafe { dots(queries, keys, size, &mut scores) };
-    let rows = scores.chunks_mut(count).zip(sights).zip(sums.chunks_mut(size).zip(state));
-    for ((scores, sight), (sums, (peak, total))) in rows {
-        let scores = &mut scores[..sight.min(count)];
-        let highest = scores.iter().fold(*peak, |a, &b| if b * scale > a { b * scale } else { a });
-        scores.iter_mut().for_each(|score| *score = (*score * scale - highest).exp2());
-        let fading = (*peak - highest).exp2();
-        (*peak, *total) = (highest, *total * fading + scores.iter().sum::<f32>());
-        for (part, out) in sums.as_chunks_mut::<WIDTH_STEP>().0.iter_mut().enumerate() {
-            let mut sums: [f32; WIDTH_STEP] = from_fn(|at| out[at] * fading);
-            for (score, row) in scores.iter().zip(values.chunks_exact(size)) {
-                let row: &[f32; WIDTH_STEP] = &row.as_chunks().0[part];
-                sums = from_fn(|at| score.mul_add(row[at], sums[at]));
+    let key_count = keys.len() / head_size;
+    let scale = LOG2_E / (head_size as f32).sqrt();
+    let mut scores = vec![0.0; queries.len() / head_size * key_count]; // [rows, key_count]
+    // SAFETY: `dot_products` needs the same instructions as this function.
+    unsafe { dot_products(queries, keys, head_size, &mut scores) };
+
+    let score_rows = scores.chunks_mut(key_count).zip(visible_keys);
+    let partial_rows = partial.sums.chunks_mut(head_size).zip(&mut partial.states);
+    for ((scores, visible), (row_sums, state)) in score_rows.zip(partial_rows) {
+        let scores = &mut scores[..visible.min(key_count)];
+        let mut new_max = state.max;
+        for &score in scores.iter() {
+            if score * scale > new_max {
+                new_max = score * scale;
+            }
+        }
+
+        // The scores become softmax weights in place.
+        let weights = scores;
+        for weight in weights.iter_mut() {
+            *weight = (*weight * scale - new_max).exp2();
+        }
+        let rescale = (state.max - new_max).exp2();
+        state.total = state.total * rescale + weights.iter().sum::<f32>();
+        state.max = new_max;
+
+        // The row is summed in chunks, each of which stays in registers over all the values.
+        for (chunk, out) in row_sums.as_chunks_mut::<WIDTH_STEP>().0.iter_mut().enumerate() {
+            let mut sums: [f32; WIDTH_STEP] = from_fn(|i| out[i] * rescale);
+            for (weight, value) in weights.iter().zip(values.chunks_exact(head_size)) {
+                let value: &[f32; WIDTH_STEP] = &value.as_chunks().0[chunk];
+                sums = from_fn(|i| weight.mul_add(value[i], sums[i]));
             }
             *out = sums;
         }
     }
 }
 
-/// Sets `out`, `[rows of a, rows of b]`, to the dot products of rows of that width.
+/// Sets `out`, `[m, n]`, to `left @ right.T`, where `left` is `[m, width]` and `right` is
+/// `[n, width]`.
+///
+/// # Safety
+/// The CPU must have AVX2 and FMA.
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2,fma")]
-unsafe fn dots(a: &[f32], b: &[f32], width: usize, out: &mut [f32]) {
+unsafe fn dot_products(left: &[f32], right: &[f32], width: usize, out: &mut [f32]) {
     use std::arch::x86_64::*;
     use std::mem::transmute;
 
-    // SAFETY: both types are eight numbers.
-    let load = |lanes: Lanes| unsafe { transmute::<Lanes, __m256>(lanes) };
-    let (count, tiles) = (b.len() / width, (a.len() / width).div_ceil(ROWS));
-    // The next rows of `b` come from memory while these are used, a share in each step.
-    let stride = (OUTPUTS * LANES).div_ceil(tiles);
-    for (first, b) in (0..).step_by(OUTPUTS).zip(b.chunks(OUTPUTS * width)) {
-        let (mut ahead, b) = (b.as_ptr_range().end, rows_of::<OUTPUTS>(b, width));
-        for (a, out) in a.chunks(ROWS * width).zip(out.chunks_mut(ROWS * count)) {
-            let a = rows_of::<ROWS>(a, width);
+    // SAFETY: both types are eight `f32`s.
+    let to_register = |lanes: Lanes| unsafe { transmute::<Lanes, __m256>(lanes) };
+    let out_width = right.len() / width;
+    // While some rows of `right` are in use, each step prefetches a share of the next rows.
+    let left_tiles = (left.len() / width).div_ceil(ROWS);
+    let prefetch_stride = (OUTPUTS * LANES).div_ceil(left_tiles);
+
+    for (first_output, right) in (0..).step_by(OUTPUTS).zip(right.chunks(OUTPUTS * width)) {
+        let mut prefetch = right.as_ptr_range().end;
+        let right_rows = rows_of::<OUTPUTS>(right, width);
+
+        for (left, out) in left.chunks(ROWS * width).zip(out.chunks_mut(ROWS * out_width)) {
+            let left_rows = rows_of::<ROWS>(left, width);
             let mut sums = [[_mm256_setzero_ps(); OUTPUTS]; ROWS];
             for step in 0..width / LANES {
-                _mm_prefetch::<_MM_HINT_T0>(ahead.cast());
-                ahead = ahead.wrapping_add(stride);
-                // SAFETY: every row has `width` numbers.
-                let at = |row: &[Lanes]| load(unsafe { *row.get_unchecked(step) });
-                let own = [at(a[0]), at(a[1]), at(a[2])];
+                _mm_prefetch::<_MM_HINT_T0>(prefetch.cast());
+                prefetch = prefetch.wrapping_add(prefetch_stride);
+                // SAFETY: every row has `width / LANES` groups of lanes.
+                let load = |row: &[Lanes]| to_register(unsafe { *row.get_unchecked(step) });
+                let lefts = [load(left_rows[0]), load(left_rows[1]), load(left_rows[2])];
                 for output in 0..OUTPUTS {
-                    let other = at(b[output]);
+                    let right = load(right_rows[output]);
                     for row in 0..ROWS {
-                        sums[row][output] = _mm256_fmadd_ps(own[row], other, sums[row][output]);
+                        sums[row][output] = _mm256_fmadd_ps(lefts[row], right, sums[row][output]);
                     }
                 }
             }
-            for (out, [p, q, r, s]) in out.chunks_mut(count).zip(sums) {
-                let halves = _mm256_hadd_ps(_mm256_hadd_ps(p, q), _mm256_hadd_ps(r, s));
-                // SAFETY: as for `load`.
+
+            // Sum each register's lanes. Two horizontal adds leave half of output `i` in lane `i`,
+            // and the other half in lane `i + OUTPUTS`.
+            for (out_row, [a, b, c, d]) in out.chunks_mut(out_width).zip(sums) {
+                let halves = _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
+                // SAFETY: both types are eight `f32`s.
                 let halves = unsafe { transmute::<__m256, Lanes>(halves) };
-                for (at, out) in out[first..].iter_mut().take(OUTPUTS).enumerate() {
-                    *out = halves[at] + halves[at + OUTPUTS];
+                for (i, out) in out_row[first_output..].iter_mut().take(OUTPUTS).enumerate() {
+                    *out = halves[i] + halves[i + OUTPUTS];
                 }
             }
         }
@@ -147,12 +190,15 @@ unsafe fn dots(a: &[f32], b: &[f32], width: usize, out: &mut [f32]) {
 }
 
 #[cfg(not(target_arch = "x86_64"))]
-unsafe fn dots(_: &[f32], _: &[f32], _: usize, _: &mut [f32]) {
+unsafe fn dot_products(_: &[f32], _: &[f32], _: usize, _: &mut [f32]) {
     unreachable!("there are no kernels for this CPU");
 }
 
-/// The last row stands in for any that are missing.
+/// The first `N` rows of a matrix. If the matrix has fewer rows, its last row is repeated.
 #[inline(always)]
-fn rows_of<const N: usize>(numbers: &[f32], width: usize) -> [&[Lanes]; N] {
-    from_fn(|row| numbers[(row * width).min(numbers.len() - width)..][..width].as_chunks().0)
+fn rows_of<const N: usize>(matrix: &[f32], width: usize) -> [&[Lanes]; N] {
+    from_fn(|row| {
+        let start = (row * width).min(matrix.len() - width);
+        matrix[start..][..width].as_chunks().0
+    })
 }

@@ -1,18 +1,20 @@
-//! Attention over a paged KV cache. Each tile of query tokens reads a run of pages once, and a
-//! token's results from its tiles are then merged by their log-sums.
+//! Attention over a paged KV cache. Each tile of query tokens reads a run of pages once, which gives
+//! a partial result. A token may be in several tiles, and its partial results are then merged.
 
 use crate::kernels::aligned::Aligned;
 use crate::kernels::attention::{Heads, Partial, attend_blocks};
 use crate::kernels::cpu::{Bf16, Kernels, WIDTH_STEP};
 use crate::kernels::fp32::Fp32Kernels;
-use crate::kernels::lanes::{Lanes, starts};
-use crate::kernels::memory::{BLOCK, read_block, write_token};
+use crate::kernels::lanes::{Lanes, lane_offsets};
+use crate::kernels::memory::{BLOCK, new_block, read_block, write_token};
 use crate::kernels::product::ROW_STEP;
-use crate::kernels::threads::{each, in_parallel};
+use crate::kernels::threads::{in_parallel, parallel_for};
 
+/// The number of tokens in a page of the KV cache.
 pub const PAGE_TOKENS: usize = BLOCK;
 
-/// One layer's pages in bf16, laid out for the products. A page is allocated when first written.
+/// One layer's pages in bf16. A page has the layout of a block in `memory.rs`. Pages are allocated on
+/// demand, up to the last page that has been written.
 pub struct Pages {
     shape: Heads,
     pages: Vec<Aligned<Bf16>>,
@@ -22,64 +24,82 @@ pub struct Pages {
 #[derive(Clone, Debug)]
 pub struct PageTile {
     pub pages: Vec<u32>,
-    /// The position of the first key in them.
+    /// The position, in the sequences, of the first key of `pages`.
     pub first_key: usize,
-    /// Each token's place in the step, and its position in its sequence.
+    /// For each token, its index among the step's `T` tokens and its position in its sequence.
     pub tokens: Vec<(usize, usize)>,
 }
 
 impl Pages {
+    /// The head size must be a multiple of [`WIDTH_STEP`].
     pub fn new(shape: Heads) -> Self {
         assert!(shape.size.is_multiple_of(WIDTH_STEP));
         Self { shape, pages: Vec::new() }
     }
 
-    /// Stores tokens, each `[G, D]`, at slots that count the tokens of all pages.
+    /// Stores `[T, G, D]` keys and values. A token's slot is `page * PAGE_TOKENS + offset`.
     pub fn store(&mut self, slots: &[usize], keys: &[Bf16], values: &[Bf16]) {
         let Heads { groups, size, .. } = self.shape;
         let tokens = keys.chunks(groups * size).zip(values.chunks(groups * size));
         for (slot, (keys, values)) in slots.iter().zip(tokens) {
-            write_token(self.page_mut(slot / BLOCK), slot % BLOCK, size, keys, values);
+            let page = self.page_mut(slot / PAGE_TOKENS);
+            write_token(page, slot % PAGE_TOKENS, size, keys, values);
         }
     }
 
+    /// Copies the page `from` over the page `to`.
     pub fn copy(&mut self, from: usize, to: usize) {
         *self.page_mut(to) = self.pages[from].clone();
     }
 
     fn page_mut(&mut self, page: usize) -> &mut Aligned<Bf16> {
         while self.pages.len() <= page {
-            self.pages.push(Aligned::zeros(2 * self.shape.groups * self.shape.size * BLOCK));
+            self.pages.push(new_block(self.shape.groups, self.shape.size));
         }
         &mut self.pages[page]
     }
 }
 
 impl PageTile {
-    /// The rows of one group's heads, padded with zeros to `step`, and how many keys each sees.
+    /// Copies one group's heads of the tile's tokens out of `queries`, `[T, H, D]`. The result is
+    /// `[rows, D]`, padded with zeros to a multiple of `row_step` rows.
     #[inline(always)]
-    fn rows<T: Copy + Default>(
+    fn gather<T: Copy + Default>(
         &self,
         shape: Heads,
         group: usize,
         queries: &[T],
-        step: usize,
-    ) -> (Aligned<T>, Vec<usize>) {
-        let (shared, size) = (shape.heads / shape.groups, shape.size);
-        let mut rows = Aligned::zeros((self.tokens.len() * shared).next_multiple_of(step) * size);
-        let mut sights = Vec::with_capacity(self.tokens.len() * shared);
-        for (rows, &(token, position)) in rows.chunks_mut(shared * size).zip(&self.tokens) {
-            let first = (token * shape.heads + group * shared) * size;
-            rows.copy_from_slice(&queries[first..][..shared * size]);
-            let sight = (position + 1).saturating_sub(self.first_key).min(self.pages.len() * BLOCK);
-            sights.extend(std::iter::repeat_n(sight, shared));
+        row_step: usize,
+    ) -> Aligned<T> {
+        let per_group = shape.heads_per_group();
+        let padded_rows = (self.tokens.len() * per_group).next_multiple_of(row_step);
+        let token_width = per_group * shape.size;
+
+        let mut rows = Aligned::zeros(padded_rows * shape.size);
+        for (token_rows, &(token, _)) in rows.chunks_mut(token_width).zip(&self.tokens) {
+            let start = (token * shape.heads + group * per_group) * shape.size;
+            token_rows.copy_from_slice(&queries[start..][..token_width]);
         }
-        (rows, sights)
+        rows
+    }
+
+    /// How many of the tile's keys each unpadded row of [`PageTile::gather`] sees.
+    #[inline(always)]
+    fn visible_keys(&self, shape: Heads) -> Vec<usize> {
+        let per_group = shape.heads_per_group();
+        let tile_keys = self.pages.len() * PAGE_TOKENS;
+
+        let mut visible_keys = Vec::with_capacity(self.tokens.len() * per_group);
+        for &(_, position) in &self.tokens {
+            let visible = (position + 1).saturating_sub(self.first_key).min(tile_keys);
+            visible_keys.extend(std::iter::repeat_n(visible, per_group));
+        }
+        visible_keys
     }
 }
 
 impl Kernels {
-    /// Attends `queries`, `[T, H, D]`, into `out`.
+    /// Attends `queries`, `[T, H, D]`, into `out` of the same shape.
     pub fn attend_pages(
         self,
         pages: &Pages,
@@ -88,100 +108,127 @@ impl Kernels {
         out: &mut [Bf16],
     ) {
         let shape = pages.shape;
-        let mut partials = Partials::new(shape, tiles, queries.len());
-        each!(self, partials.pieces(tiles), |(tile, group, partial)| {
-            let block = |page: &u32| read_block(&pages.pages[*page as usize], group, shape.size);
-            let blocks: Vec<_> = tile.pages.iter().map(block).collect();
-            let (rows, sights) = tile.rows(shape, group, queries, ROW_STEP);
-            *partial = Some(attend_blocks(shape, &rows, &sights, &blocks));
+        let token_width = shape.heads * shape.size;
+
+        let mut partials = Partials::new(shape, tiles, queries.len() / token_width);
+        parallel_for!(self, partials.pieces(tiles), |piece| {
+            let Piece { tile, group, result } = piece;
+            let read_page = |page: &u32| read_block(&pages.pages[*page as usize], group, shape.size);
+            let blocks: Vec<_> = tile.pages.iter().map(read_page).collect();
+            let rows = tile.gather(shape, group, queries, ROW_STEP);
+            *result = Some(attend_blocks(shape, &rows, &tile.visible_keys(shape), &blocks));
         });
-        each!(self, out.chunks_mut(shape.heads * shape.size).enumerate(), |(token, out)| {
+
+        parallel_for!(self, out.chunks_mut(token_width).enumerate(), |(token, out)| {
             let mut merged = vec![0.0; out.len()];
             partials.merge(token, &mut merged);
-            for at in starts(out.len()) {
-                Lanes::load(&merged[at..]).narrow(&mut out[at..]);
+            for i in lane_offsets(out.len()) {
+                Lanes::load(&merged[i..]).store_bf16(&mut out[i..]);
             }
         });
     }
 }
 
 impl Fp32Kernels {
-    /// The same over keys and values that are `[G, pages, PAGE_TOKENS, D]` each. A token that is
-    /// in no tile gets zeros.
+    /// Attends `queries`, `[T, H, D]`, into `out` of the same shape. The keys and the values are
+    /// `[G, pages, PAGE_TOKENS, D]` each. A token that is in no tile gets zeros.
     pub fn attend_pages(
         self,
         shape: Heads,
-        keys_and_values: [&[f32]; 2],
+        [keys, values]: [&[f32]; 2],
         tiles: &[PageTile],
         queries: &[f32],
         out: &mut [f32],
     ) {
-        let (per_group, per_page) = (keys_and_values[0].len() / shape.groups, BLOCK * shape.size);
-        let mut partials = Partials::new(shape, tiles, queries.len());
-        in_parallel(partials.pieces(tiles), |(tile, group, partial)| {
-            let block = |page: &u32| {
-                let first = group * per_group + *page as usize * per_page;
-                keys_and_values.map(|all| &all[first..][..per_page])
-            };
-            let (rows, sights) = tile.rows(shape, group, queries, 1);
-            let blocks = tile.pages.iter().map(block);
-            *partial = Some(self.attend_blocks(shape.size, &rows, &sights, blocks));
+        let token_width = shape.heads * shape.size;
+        let group_length = keys.len() / shape.groups;
+        let page_length = PAGE_TOKENS * shape.size;
+
+        let mut partials = Partials::new(shape, tiles, queries.len() / token_width);
+        in_parallel(partials.pieces(tiles), |Piece { tile, group, result }| {
+            let blocks = tile.pages.iter().map(|&page| {
+                let start = group * group_length + page as usize * page_length;
+                [&keys[start..][..page_length], &values[start..][..page_length]]
+            });
+            let rows = tile.gather(shape, group, queries, 1);
+            *result = Some(self.attend_blocks(shape.size, &rows, &tile.visible_keys(shape), blocks));
         });
-        for (token, out) in out.chunks_mut(shape.heads * shape.size).enumerate() {
+
+        for (token, out) in out.chunks_mut(token_width).enumerate() {
             partials.merge(token, out);
         }
     }
 }
 
-/// The results of a step's tiles.
+/// The partial results of a step's tiles.
 struct Partials {
     shape: Heads,
-    /// By tile and group.
-    all: Vec<Option<Partial>>,
-    /// For each token, its tiles and its place in each.
-    places: Vec<Vec<(usize, usize)>>,
+    /// `[tiles, G]`. An entry is `None` until its piece of work is done.
+    results: Vec<Option<Partial>>,
+    /// For each token of the step, where it appears in the tiles.
+    appearances: Vec<Vec<Appearance>>,
+}
+
+/// Says that a token is `tiles[tile].tokens[index]`.
+#[derive(Clone, Copy)]
+struct Appearance {
+    tile: usize,
+    index: usize,
+}
+
+/// One thread's piece of work: one group of heads in one tile.
+struct Piece<'a> {
+    tile: &'a PageTile,
+    group: usize,
+    result: &'a mut Option<Partial>,
 }
 
 impl Partials {
-    fn new(shape: Heads, tiles: &[PageTile], numbers: usize) -> Self {
-        let mut places = vec![Vec::new(); numbers / (shape.heads * shape.size)];
-        for (index, tile) in tiles.iter().enumerate() {
-            for (place, &(token, _)) in tile.tokens.iter().enumerate() {
-                places[token].push((index, place));
+    fn new(shape: Heads, tiles: &[PageTile], tokens: usize) -> Self {
+        let mut appearances = vec![Vec::new(); tokens];
+        for (tile_index, tile) in tiles.iter().enumerate() {
+            for (index, &(token, _)) in tile.tokens.iter().enumerate() {
+                appearances[token].push(Appearance { tile: tile_index, index });
             }
         }
-        Self { shape, all: (0..tiles.len() * shape.groups).map(|_| None).collect(), places }
+        let results = (0..tiles.len() * shape.groups).map(|_| None).collect();
+        Self { shape, results, appearances }
     }
 
-    fn pieces<'a>(
-        &'a mut self,
-        tiles: &'a [PageTile],
-    ) -> impl Iterator<Item = (&'a PageTile, usize, &'a mut Option<Partial>)> + Send {
+    fn pieces<'a>(&'a mut self, tiles: &'a [PageTile]) -> impl Iterator<Item = Piece<'a>> + Send {
         let groups = self.shape.groups;
-        self.all
-            .iter_mut()
-            .enumerate()
-            .map(move |(at, own)| (&tiles[at / groups], at % groups, own))
+        self.results.iter_mut().enumerate().map(move |(index, result)| Piece {
+            tile: &tiles[index / groups],
+            group: index % groups,
+            result,
+        })
     }
 
-    /// Sets `out`, `[H, D]`, to the token's attention.
+    /// Merges a token's partial results, and writes its attention to `out`, `[H, D]`.
     #[inline(always)]
     fn merge(&self, token: usize, out: &mut [f32]) {
-        let Heads { heads, groups, size } = self.shape;
-        let shared = heads / groups;
-        for (head, out) in out.chunks_mut(size).enumerate() {
-            let parts = self.places[token].iter().filter_map(|&(tile, place)| {
-                let partial = self.all[tile * groups + head / shared].as_ref()?;
-                let row = place * shared + head % shared;
-                Some((partial.state[row], &partial.sums[row * size..][..size]))
+        let Heads { groups, size, .. } = self.shape;
+        let per_group = self.shape.heads_per_group();
+
+        for (head, head_out) in out.chunks_mut(size).enumerate() {
+            // The head's softmax state and weighted sums in each of the token's tiles.
+            let parts = self.appearances[token].iter().filter_map(|&Appearance { tile, index }| {
+                let partial = self.results[tile * groups + head / per_group].as_ref()?;
+                let row = index * per_group + head % per_group;
+                Some((partial.states[row], &partial.sums[row * size..][..size]))
             });
-            let peak = parts.clone().map(|((peak, _), _)| peak).fold(f32::MIN, f32::max);
-            let total: f32 =
-                parts.clone().map(|((own, total), _)| total * (own - peak).exp2()).sum();
-            out.fill(0.0);
-            for ((own, _), sums) in parts {
-                let weight = (own - peak).exp2() / total;
-                out.iter_mut().zip(sums).for_each(|(out, sum)| *out += weight * sum);
+
+            // Each part's weights are relative to its own maximum, so bring them to a common one.
+            let states = parts.clone().map(|(state, _)| state);
+            let max = states.clone().map(|state| state.max).fold(f32::MIN, f32::max);
+            let total: f32 = states.map(|state| state.total * (state.max - max).exp2()).sum();
+
+            head_out.fill(0.0);
+            for (state, sums) in parts {
+                let weight = (state.max - max).exp2() / total;
+                for (out, sum) in head_out.iter_mut().zip(sums) {
+                    *out += weight * sum;
+                }
             }
         }
     }

@@ -1,94 +1,86 @@
-//! The one matrix product that all kernels use: bf16 in, fp32 out.
+//! The one matrix product that all bf16 kernels use. Its factors are bf16, and its result is fp32.
 
 #[cfg(target_arch = "x86_64")]
 use crate::kernels::amx::{Amx, TILE_DEPTH};
-use crate::kernels::cpu::Bf16;
 use crate::kernels::lanes::{LANES, Lanes};
+use crate::kernels::layout::{Paired, Strided, StridedMut};
 
-/// The number of rows must be a multiple of this.
+/// The number of rows in a product must be a multiple of this.
 pub(crate) const ROW_STEP: usize = 4;
 
-/// `[depth, width]`, in which each two rows are interleaved: `[depth / 2, width, 2]`.
-#[derive(Clone, Copy)]
-pub(crate) struct Paired<'a> {
-    pub(crate) numbers: &'a [Bf16],
-    pub(crate) width: usize,
-}
-
+/// Sets `out`, `[rows, width]`, to `left @ right`, where `left` is `[rows, depth]` and `right` is
+/// `[depth, width]`. With `ADD`, the product is added to `out` instead.
+///
+/// The product runs on AMX if the CPU has it and the depth allows, and otherwise on AVX-512.
 #[inline(always)]
-pub(crate) fn paired_place(row: usize, column: usize, width: usize) -> usize {
-    (row / 2 * width + column) * 2 + row % 2
-}
-
-/// Sets `out` to `left` times `right`, or with `ADD` adds that. Each comes with the distance from
-/// one of its rows to the next.
-#[inline(always)]
-pub(crate) fn multiply<const ADD: bool>(
-    rows: usize,
-    (out, out_stride): (&mut [f32], usize),
-    (left, left_stride): (&[Bf16], usize),
-    right: Paired,
-) {
+pub(crate) fn multiply<const ADD: bool>(rows: usize, out: StridedMut, left: Strided, right: Paired) {
     #[cfg(target_arch = "x86_64")]
     if let Some(amx) = Amx::detect()
-        && right.numbers.len().is_multiple_of(TILE_DEPTH * right.width)
+        && right.data.len().is_multiple_of(TILE_DEPTH * right.width)
     {
-        let right = (right.numbers, right.width);
-        return amx.multiply::<ADD>(rows, (out, out_stride), (left, left_stride), right);
+        return amx.multiply::<ADD>(rows, out, left, right);
     }
+
     for row in (0..rows).step_by(ROW_STEP) {
-        let (left, mut column) = (&left[row * left_stride..], 0);
+        let left_rows = Strided { data: &left.data[row * left.stride..], stride: left.stride };
+        let mut column = 0;
         while column < right.width {
-            let out = (&mut out[row * out_stride + column..], out_stride);
+            let start = row * out.stride + column;
+            let out_tile = StridedMut { data: &mut out.data[start..], stride: out.stride };
+            // The width is a multiple of two vectors, so two vectors are all that can be left over.
             if right.width - column >= 4 * LANES {
-                tile::<ADD, 4>(out, (left, left_stride), right, column);
+                multiply_tile::<ADD, 4>(out_tile, left_rows, right, column);
             } else {
-                tile::<ADD, 2>(out, (left, left_stride), right, column);
+                multiply_tile::<ADD, 2>(out_tile, left_rows, right, column);
             }
             column += 4 * LANES;
         }
     }
 }
 
-/// Four rows by `RUNS` runs of sixteen columns, which stay in registers throughout.
+/// Computes [`ROW_STEP`] rows by `VECTORS * LANES` columns of the result, from `first_column` of
+/// `right` on. The sums stay in registers over the whole depth.
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "the loops must unroll")]
-fn tile<const ADD: bool, const RUNS: usize>(
-    (out, out_stride): (&mut [f32], usize),
-    (left, left_stride): (&[Bf16], usize),
+fn multiply_tile<const ADD: bool, const VECTORS: usize>(
+    out: StridedMut,
+    left: Strided,
     right: Paired,
-    column: usize,
+    first_column: usize,
 ) {
-    let pairs = right.numbers.len() / (2 * right.width);
-    assert!(
-        column + RUNS * LANES <= right.width
-            && (ROW_STEP - 1) * left_stride + 2 * pairs <= left.len()
-    );
-    let mut sums = [[Lanes::all(0.0); RUNS]; ROW_STEP];
-    for row in 0..if ADD { ROW_STEP } else { 0 } {
-        for run in 0..RUNS {
-            sums[row][run] = Lanes::load(&out[row * out_stride + run * LANES..]);
-        }
-    }
-    for pair in 0..pairs {
-        let mut columns = [Lanes::all(0.0); RUNS];
-        for run in 0..RUNS {
-            let place = 2 * (pair * right.width + column + run * LANES);
-            // SAFETY: within `right`, by the assertion above.
-            columns[run] = unsafe { Lanes::pairs(right.numbers.as_ptr().add(place)) };
-        }
+    let pairs = right.data.len() / (2 * right.width); // depth / 2
+    assert!(first_column + VECTORS * LANES <= right.width);
+    assert!((ROW_STEP - 1) * left.stride + 2 * pairs <= left.data.len());
+
+    let mut sums = [[Lanes::splat(0.0); VECTORS]; ROW_STEP];
+    if ADD {
         for row in 0..ROW_STEP {
-            // SAFETY: within `left`, by the assertion above.
-            let factor =
-                unsafe { Lanes::one_pair(left.as_ptr().add(row * left_stride + 2 * pair)) };
-            for run in 0..RUNS {
-                sums[row][run] = sums[row][run].add_products(columns[run], factor);
+            for vector in 0..VECTORS {
+                sums[row][vector] = Lanes::load(&out.data[row * out.stride + vector * LANES..]);
             }
         }
     }
+
+    for pair in 0..pairs {
+        let mut right_pairs = [Lanes::splat(0.0); VECTORS];
+        for vector in 0..VECTORS {
+            let index = 2 * (pair * right.width + first_column + vector * LANES);
+            // SAFETY: by the first assertion, the sixteen pairs lie inside `right`.
+            right_pairs[vector] = unsafe { Lanes::load_pairs(right.data.as_ptr().add(index)) };
+        }
+        for row in 0..ROW_STEP {
+            let index = row * left.stride + 2 * pair;
+            // SAFETY: by the second assertion, the pair lies inside `left`.
+            let left_pair = unsafe { Lanes::splat_pair(left.data.as_ptr().add(index)) };
+            for vector in 0..VECTORS {
+                sums[row][vector] = sums[row][vector].add_dot_products(right_pairs[vector], left_pair);
+            }
+        }
+    }
+
     for row in 0..ROW_STEP {
-        for run in 0..RUNS {
-            sums[row][run].store(&mut out[row * out_stride + run * LANES..]);
+        for vector in 0..VECTORS {
+            sums[row][vector].store(&mut out.data[row * out.stride + vector * LANES..]);
         }
     }
 }

@@ -1,4 +1,6 @@
 //! The crate's integration tests, as one program so that they are linked once.
 
-mod device;
+mod offload;
+mod packed_matrix;
 mod plain;
+mod verify;
