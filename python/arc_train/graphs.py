@@ -1,4 +1,5 @@
-"""Captures the torch operators that this thread calls as a CUDA graph."""
+"""Records the torch operators that this thread calls into a CUDA graph, so that the sampler can
+replay a decoding step with a single launch."""
 
 import contextlib
 import functools
@@ -9,23 +10,23 @@ import torch
 
 Replay = Callable[[], None]
 
-# They share a memory pool, which ends with the last of them.
+# The live graphs. They share one memory pool, which is released when the last graph is dropped.
 _GRAPHS: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
 
 
 @contextlib.contextmanager
 def capture() -> Iterator[Replay]:
-    """Gives the function that runs the captured operators again, on the same buffers."""
-    pool = next((other.pool() for other in _GRAPHS), None)
+    """Captures the `with` block. Yields a function that replays the block on the same buffers."""
+    pool = next((live_graph.pool() for live_graph in _GRAPHS), None)
     torch.cuda.synchronize()
     if pool is None:
-        # The allocator keeps the memory of a pool that has ended, and cannot free any during a
-        # capture. Each RL step has a new pool, so the ended ones would fill the GPU.
+        # The allocator caches the memory of a released pool, and cannot free any memory during a
+        # capture. Each RL step makes a new pool, so the released pools would fill the GPU.
         torch.cuda.empty_cache()
 
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.stream(_capture_stream()):
-        # NCCL's watchdog calls CUDA from a thread of its own meanwhile.
+        # NCCL's watchdog thread calls CUDA during the capture. "thread_local" allows those calls.
         graph.capture_begin(pool=pool, capture_error_mode="thread_local")
         try:
             yield graph.replay
@@ -36,5 +37,5 @@ def capture() -> Iterator[Replay]:
 
 @functools.cache
 def _capture_stream() -> torch.cuda.Stream:
-    """Always the same one, as cuBLAS keeps a workspace for each."""
+    """One stream for all captures, because cuBLAS keeps a workspace for every stream."""
     return torch.cuda.Stream()

@@ -1,7 +1,10 @@
 """Triton kernels, registered as torch operators that Rust calls by name (`ops/src/triton.rs`).
 
-Each kernel computes in fp32 and takes any width. Widths are compile-time constants and token counts
-never are, so a model compiles each kernel once. Offsets that grow with the tokens are 64-bit.
+Each kernel computes in fp32 and accepts any width. Widths are compile-time constants and token
+counts never are, so each kernel is compiled once for a model. Offsets that grow with the number of
+tokens are 64-bit.
+
+Shapes in comments: `T` tokens, `H` query heads, `G` key/value heads, `D` head size.
 """
 
 import importlib
@@ -11,14 +14,16 @@ _MODULES = ["adamw", "fp8", "logprobs", "nf4", "norm", "paged_attention", "rope"
 
 
 def load(interpret: bool) -> None:
-    """Registers the operators, for GPU tensors or for CPU tensors in Triton's interpreter."""
+    """Registers the operators. With `interpret`, Triton's interpreter runs them on the CPU."""
     # Triton warns if this is left to its default, which is due to change.
     os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
-    # Triton reads this while it is imported. Servers that we start later must not inherit it.
+
+    # Triton reads this variable on import. Servers that start later must not inherit the variable.
     os.environ["TRITON_INTERPRET"] = str(int(interpret))
     try:
         importlib.import_module("triton").knobs.runtime.interpret = interpret
     finally:
         del os.environ["TRITON_INTERPRET"]
+
     for name in _MODULES:
         importlib.import_module(f"{__name__}.{name}")

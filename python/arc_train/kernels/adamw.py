@@ -14,16 +14,19 @@ def _adamw(
     decay: Scalar, step_size: Scalar,
     COUNT: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    at = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
-    mask = at < COUNT
-    gradient = tl.load(gradients + at, mask, 0.0) * clip
-    mean, square = tl.load(means + at, mask, 0.0), tl.load(squares + at, mask, 0.0)
+    offsets = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+    mask = offsets < COUNT
+    gradient = tl.load(gradients + offsets, mask, 0.0) * clip
+    mean = tl.load(means + offsets, mask, 0.0)
+    square = tl.load(squares + offsets, mask, 0.0)
+
     mean += (gradient - mean) * mean_rate
     square += (gradient * gradient - square) * square_rate
     step = mean / (tl.sqrt_rn(square / square_correction) + eps) * step_size
-    tl.store(values + at, tl.load(values + at, mask, 0.0) * decay - step, mask)
-    tl.store(means + at, mean, mask)
-    tl.store(squares + at, square, mask)
+
+    tl.store(values + offsets, tl.load(values + offsets, mask, 0.0) * decay - step, mask)
+    tl.store(means + offsets, mean, mask)
+    tl.store(squares + offsets, square, mask)
 
 
 @operator("values", "means", "squares")
@@ -40,8 +43,12 @@ def adamw(
     decay: float,
     step_size: float,
 ) -> None:
-    """The numbers are those of `AdamWStep` in `ops/src/ops.rs`."""
-    _adamw[(triton.cdiv(len(values), TILE),)](
+    """Updates `values` and the two moments, `means` and `squares`, in place.
+
+    `AdamWStep` in `ops/src/ops.rs` defines the scalars.
+    """
+    grid = (triton.cdiv(len(values), TILE),)
+    _adamw[grid](
         values, gradients, means, squares,
         clip, mean_rate, square_rate, square_correction, eps, decay, step_size,
         len(values), TILE, num_warps=8,

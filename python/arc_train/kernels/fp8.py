@@ -1,4 +1,4 @@
-"""What surrounds cuBLAS's FP8 product: quantising its input, and transposing its weights."""
+"""Prepares the factors of cuBLAS's FP8 product: quantises activations, and transposes weights."""
 
 import functools
 
@@ -9,15 +9,17 @@ from torch import Tensor
 
 from .launch import Pointer, Scalar, Tile, load_fp32, operator, program_rows, tiling
 
-WIDEST = 4096
+# A wider row is processed in several tiles.
+MAX_COLUMNS = 4096
+# The side of the square tile that one program transposes.
 SQUARE = 128
 
 
 @triton.jit
 def _load_scaled(
-    first: Pointer, column_scales: Pointer, used: Tile, column: Tile, WIDTH: tl.constexpr
+    row_start: Pointer, column_scales: Pointer, row_mask: Tile, column: Tile, WIDTH: tl.constexpr
 ) -> Tile:
-    values = load_fp32(first + column, used & (column < WIDTH))
+    values = load_fp32(row_start + column, row_mask & (column < WIDTH))
     if column_scales is not None:
         values *= load_fp32(column_scales + column, column < WIDTH)
     return values
@@ -25,9 +27,12 @@ def _load_scaled(
 
 @triton.jit
 def _round_to_e4m3(values: Tile) -> Tile:
-    """To nearest, ties to even. A GPU's cast does this itself, but the interpreter's does not."""
+    """Rounds fp32 to the nearest E4M3 number, ties to even. A GPU's cast rounds this way by itself,
+    but the interpreter's cast does not."""
+    # The exponent bits alone give the power of two at or below the magnitude.
     power = (values.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
-    # Adding this pushes all but three bits of the fraction out of an fp32 number.
+    # Adding `shift` pushes all but three fraction bits out of an fp32 number. 1 / 64 is E4M3's
+    # smallest normal number, below which its spacing stays the same.
     shift = tl.maximum(power, 1 / 64) * (1.5 * 2**20)
     return (values + shift) - shift
 
@@ -39,47 +44,59 @@ def _quantize_fp8(
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     row = program_rows(ROWS)
-    used, first = row < tokens, x + row * WIDTH
+    row_mask = row < tokens
+    row_start = x + row * WIDTH
+
+    # First pass: scale each row so that its largest magnitude becomes 448, E4M3's maximum.
     largest = tl.zeros([ROWS, COLUMNS], tl.float32)
     for start in range(0, WIDTH, COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :]
-        values = _load_scaled(first, column_scales, used, column, WIDTH)
+        values = _load_scaled(row_start, column_scales, row_mask, column, WIDTH)
         largest = tl.maximum(largest, tl.abs(values))
-    scale = tl.maximum(tl.max(largest, 1)[:, None], 1e-30) / 448
-    tl.store(scales + row, scale, used)
+    scale = tl.maximum(tl.max(largest, 1)[:, None], 1e-30) / 448  # [ROWS, 1]
+    tl.store(scales + row, scale, row_mask)
+
+    # Second pass: round and store.
     for start in range(0, WIDTH, COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :]
-        values = _round_to_e4m3(_load_scaled(first, column_scales, used, column, WIDTH) / scale)
-        tl.store(out + row * WIDTH + column, values.to(tl.float8e4nv), used & (column < WIDTH))
+        values = _load_scaled(row_start, column_scales, row_mask, column, WIDTH)
+        rounded = _round_to_e4m3(values / scale)
+        tl.store(out + row * WIDTH + column, rounded.to(tl.float8e4nv), row_mask & (column < WIDTH))
 
 
 @triton.jit
 def _transpose_fp8(
     x: Pointer, out: Pointer, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, SQUARE: tl.constexpr
 ) -> None:
-    row, column = program_rows(SQUARE), tl.program_id(1) * SQUARE + tl.arange(0, SQUARE)[None, :]
+    row = program_rows(SQUARE)
+    column = tl.program_id(1) * SQUARE + tl.arange(0, SQUARE)[None, :]
     mask = (row < HEIGHT) & (column < WIDTH)
-    tl.store(
-        out + column.to(tl.int64) * HEIGHT + row, tl.load(x + row * WIDTH + column, mask), mask
-    )
+    target = out + column.to(tl.int64) * HEIGHT + row
+    tl.store(target, tl.load(x + row * WIDTH + column, mask), mask)
 
 
 @functools.cache
 def _check_has_fp8(device: torch.device) -> None:
-    if device.type == "cuda" and (capability := torch.cuda.get_device_capability(device)) < (8, 9):
-        own = "sm_{}{}".format(*capability)
+    if device.type != "cuda":
+        return
+    major, minor = torch.cuda.get_device_capability(device)
+    if (major, minor) < (8, 9):
         raise RuntimeError(
-            f"FP8 products need sm_89 or later, as in an L4 or an H100, and this is {own}"
+            "FP8 products need sm_89 or later, as in an L4 or an H100, "
+            f"and this is sm_{major}{minor}"
         )
 
 
 @operator()
 def quantize_fp8(x: Tensor, column_scales: Tensor | None) -> tuple[Tensor, Tensor]:
-    """`x * column_scales` as E4M3 values, and an fp32 scale for each row."""
+    """Quantises `x * column_scales`. Returns E4M3 values, `[T, width]`, and fp32 row scales,
+    `[T, 1]`."""
     _check_has_fp8(x.device)
-    (tokens, width), tile = x.shape, tiling(x.shape[1], WIDEST)
+    tokens, width = x.shape
     out = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
     scales = x.new_empty(tokens, 1, dtype=torch.float32)
+
+    tile = tiling(width, MAX_COLUMNS)
     grid = (triton.cdiv(tokens, tile["ROWS"]),)
     _quantize_fp8[grid](x.contiguous(), column_scales, out, scales, tokens, width, **tile)
     return out, scales
@@ -87,9 +104,12 @@ def quantize_fp8(x: Tensor, column_scales: Tensor | None) -> tuple[Tensor, Tenso
 
 @operator()
 def transpose_fp8(x: Tensor) -> Tensor:
+    """A contiguous copy of `x.T`. The kernel moves the FP8 values as plain bytes."""
     height, width = x.shape
     out = x.new_empty(width, height)
+    source = x.contiguous().view(torch.uint8)
+    target = out.view(torch.uint8)
+
     grid = (triton.cdiv(height, SQUARE), triton.cdiv(width, SQUARE))
-    source, target = x.contiguous().view(torch.uint8), out.view(torch.uint8)
     _transpose_fp8[grid](source, target, height, width, SQUARE, num_warps=8)
     return out

@@ -1,4 +1,4 @@
-"""What the kernels share: their registration, and the division of rows among programs."""
+"""Registers kernels as torch operators, and divides a matrix's rows among a kernel's programs."""
 
 import functools
 from collections.abc import Callable
@@ -11,17 +11,20 @@ import triton.language as tl
 _LIBRARY = torch.library.Library("arc_train", "DEF")
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
-# What a kernel's arguments are. The pointer of an optional tensor may be `None`.
+# Annotations that say what a kernel's argument holds. An optional tensor's `Pointer` may be `None`.
 Pointer: TypeAlias = tl.tensor
 Scalar: TypeAlias = tl.tensor
 Tile: TypeAlias = tl.tensor
 
-# The elements that one program holds of each input: 16 for each thread of 8 warps.
+# The number of elements that one program holds of each input: 16 for each thread of 8 warps.
 TILE = 4096
 
 
 def operator(*mutated: str) -> Callable[[_Function], _Function]:
-    """Registers a function as `arc_train::<its name>`. It overwrites the arguments named."""
+    """A decorator that registers a function as the torch operator `arc_train::<function name>`.
+
+    `mutated` names the arguments that the function overwrites.
+    """
 
     def register(function: _Function) -> _Function:
         schema = torch.library.infer_schema(function, mutates_args=mutated)
@@ -33,7 +36,8 @@ def operator(*mutated: str) -> Callable[[_Function], _Function]:
 
 
 def _with_plain_errors(function: Callable[..., object]) -> Callable[..., object]:
-    """Users see an error's first line. That of Triton's compiler has only a place in the source."""
+    """Moves the cause of a compilation error into the error's first line, the only line that users
+    see. Triton's own first line gives only a place in the source."""
 
     @functools.wraps(function)
     def call(*arguments: object) -> object:
@@ -49,20 +53,26 @@ def _with_plain_errors(function: Callable[..., object]) -> Callable[..., object]
     return call
 
 
-def tiling(width: int, widest: int | None = None) -> dict[str, int]:
-    """Launch options for tiles of `ROWS` by `COLUMNS`, which hold whole rows up to `widest`."""
-    columns = triton.next_power_of_2(min(width, widest or width))
+def tiling(width: int, max_columns: int | None = None) -> dict[str, int]:
+    """Launch options for a kernel whose programs each hold a tile of `ROWS` by `COLUMNS`.
+
+    A tile spans whole rows, unless `width` is more than `max_columns`.
+    """
+    columns = triton.next_power_of_2(min(width, max_columns or width))
     rows = max(1, TILE // columns)
-    return {"ROWS": rows, "COLUMNS": columns, "num_warps": min(32, rows * columns // 512)}
+    elements_per_warp = 32 * 16
+    warps = min(32, rows * columns // elements_per_warp)
+    return {"ROWS": rows, "COLUMNS": columns, "num_warps": warps}
 
 
 @triton.jit
 def program_rows(ROWS: tl.constexpr) -> Tile:
-    """This program's row numbers, `[ROWS, 1]`. In 32 bits, Qwen3-14B's offsets would overflow
-    past 61,680 tokens."""
+    """This program's row indices, `[ROWS, 1]`. They are 64-bit because 32-bit offsets would
+    overflow past 61,680 tokens of Qwen3-14B."""
     return tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
 
 
 @triton.jit
 def load_fp32(pointers: Pointer, mask: Tile) -> Tile:
+    """Loads a tile as fp32, with zeros where `mask` is false."""
     return tl.load(pointers, mask, 0.0).to(tl.float32)

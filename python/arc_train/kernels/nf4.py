@@ -1,4 +1,4 @@
-"""Expands NF4 weights. A row of a tile is one block of 64 weights."""
+"""Dequantises NF4 weights (QLoRA's 4-bit format). A row of a tile is one block of 64 weights."""
 
 import triton
 import triton.language as tl
@@ -14,18 +14,24 @@ def _expand_nf4(
     ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     row = program_rows(ROWS)
-    used = row < blocks
-    byte = tl.load(codes + row * 32 + tl.arange(0, 32)[None, :], used, 0).to(tl.int32)
-    scale = load_fp32(scales + row, used)
+    row_mask = row < blocks
+    byte = tl.load(codes + row * 32 + tl.arange(0, 32)[None, :], row_mask, 0).to(tl.int32)
+    scale = load_fp32(scales + row, row_mask)
+
+    # A byte holds the level indices of two weights, the first weight's in its high half.
     first = tl.load(levels + (byte >> 4)).to(tl.float32) * scale
     second = tl.load(levels + (byte & 15)).to(tl.float32) * scale
-    tl.store(out + row * 64 + tl.arange(0, 64)[None, :], tl.interleave(first, second), used)
+    tl.store(out + row * 64 + tl.arange(0, 64)[None, :], tl.interleave(first, second), row_mask)
 
 
 @operator()
 def expand_nf4(codes: Tensor, scales: Tensor, levels: Tensor) -> Tensor:
-    """`[blocks, 32]` bytes, a scale for each block and 16 levels, to `[blocks, 64]`."""
-    blocks, rows = len(codes), TILE // 64
+    """Turns `[blocks, 32]` bytes, a scale for each block and the 16 levels into `[blocks, 64]`
+    weights in the dtype of `scales`."""
+    blocks = len(codes)
     out = scales.new_empty(blocks, 64)
-    _expand_nf4[(triton.cdiv(blocks, rows),)](codes, scales, levels, out, blocks, rows, num_warps=8)
+
+    rows = TILE // 64
+    grid = (triton.cdiv(blocks, rows),)
+    _expand_nf4[grid](codes, scales, levels, out, blocks, rows, num_warps=8)
     return out

@@ -1,4 +1,4 @@
-"""RMSNorm of `[T, width]`, with the residual connection that comes before it."""
+"""RMSNorm of `[T, width]`, optionally fused with the residual addition that comes before it."""
 
 import torch
 import triton
@@ -14,16 +14,21 @@ def _rms_norm(
     tokens: Scalar, eps: Scalar,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, column = program_rows(ROWS), tl.arange(0, COLUMNS)[None, :]
-    at, mask = row * WIDTH + column, (row < tokens) & (column < WIDTH)
-    values = load_fp32(x + at, mask)
+    row = program_rows(ROWS)
+    column = tl.arange(0, COLUMNS)[None, :]
+    offsets = row * WIDTH + column
+    mask = (row < tokens) & (column < WIDTH)
+
+    values = load_fp32(x + offsets, mask)
     if residual is not None:
-        # The rounded sum is normalised, so that recomputing from it gives the same bits.
-        rounded = (values + load_fp32(residual + at, mask)).to(summed.dtype.element_ty)
-        tl.store(summed + at, rounded, mask)
+        # The sum is rounded first, so that recomputing the norm from `summed` gives the same bits.
+        rounded = (values + load_fp32(residual + offsets, mask)).to(summed.dtype.element_ty)
+        tl.store(summed + offsets, rounded, mask)
         values = rounded.to(tl.float32)
+
     inverse_rms = tl.rsqrt(tl.sum(values * values, 1)[:, None] / WIDTH + eps)
-    tl.store(out + at, values * inverse_rms * load_fp32(weight + column, column < WIDTH), mask)
+    target = out + offsets
+    tl.store(target, values * inverse_rms * load_fp32(weight + column, column < WIDTH), mask)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -32,22 +37,30 @@ def _rms_norm_backward(
     tokens: Scalar, eps: Scalar,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, column = program_rows(ROWS), tl.arange(0, COLUMNS)[None, :]
-    at, mask = row * WIDTH + column, (row < tokens) & (column < WIDTH)
-    values = load_fp32(x + at, mask)
-    grad = load_fp32(grad_out + at, mask) * load_fp32(weight + column, column < WIDTH)
+    row = program_rows(ROWS)
+    column = tl.arange(0, COLUMNS)[None, :]
+    offsets = row * WIDTH + column
+    mask = (row < tokens) & (column < WIDTH)
+
+    # With g = grad_out * weight, the gradient is (g - x * mean(g * x) / rms^2) / rms.
+    values = load_fp32(x + offsets, mask)
+    grad = load_fp32(grad_out + offsets, mask) * load_fp32(weight + column, column < WIDTH)
     inverse_rms = tl.rsqrt(tl.sum(values * values, 1)[:, None] / WIDTH + eps)
-    along = inverse_rms * inverse_rms * tl.sum(grad * values, 1)[:, None] / WIDTH
-    grad = (grad - values * along) * inverse_rms
+    x_coefficient = inverse_rms * inverse_rms * tl.sum(grad * values, 1)[:, None] / WIDTH
+    grad = (grad - values * x_coefficient) * inverse_rms
+
     if grad_residual is not None:
-        grad += load_fp32(grad_residual + at, mask)
-    tl.store(grad_x + at, grad, mask)
+        grad += load_fp32(grad_residual + offsets, mask)
+    tl.store(grad_x + offsets, grad, mask)
 
 
 def _forward(
     x: Tensor, residual: Tensor | None, weight: Tensor, summed: Tensor | None, eps: float
 ) -> Tensor:
-    (tokens, width), out = x.shape, torch.empty_like(x)
+    """Returns the norm of `x`, or of `x + residual`, and writes that sum to `summed`."""
+    tokens, width = x.shape
+    out = torch.empty_like(x)
+
     tile = tiling(width)
     grid = (triton.cdiv(tokens, tile["ROWS"]),)
     _rms_norm[grid](x, residual, weight, summed, out, tokens, eps, width, **tile)
@@ -61,7 +74,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 @operator()
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """The sum, and its norm."""
+    """Returns `x + residual`, and the RMSNorm of that sum."""
     summed = x.new_empty(x.shape)
     return summed, _forward(x.contiguous(), residual.contiguous(), weight, summed, eps)
 
@@ -70,12 +83,16 @@ def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tup
 def rms_norm_backward(
     x: Tensor, weight: Tensor, eps: float, grad_out: Tensor, grad_residual: Tensor | None
 ) -> Tensor:
-    """The gradient of `x`, plus that which reaches it around the norm."""
-    (tokens, width), grad_x = x.shape, x.new_empty(x.shape)
+    """The gradient of `x`. `grad_residual`, the gradient that reaches `x` through the residual
+    connection, is added to the result."""
+    tokens, width = x.shape
+    grad_x = x.new_empty(x.shape)
     if grad_residual is not None:
         grad_residual = grad_residual.contiguous()
+
     tile = tiling(width)
-    _rms_norm_backward[(triton.cdiv(tokens, tile["ROWS"]),)](
+    grid = (triton.cdiv(tokens, tile["ROWS"]),)
+    _rms_norm_backward[grid](
         x.contiguous(), weight, grad_out.contiguous(), grad_residual, grad_x, tokens, eps,
         width, **tile,
     )  # fmt: skip

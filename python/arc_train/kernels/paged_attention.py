@@ -1,13 +1,20 @@
 """Attention over a paged KV cache, whose keys and values are `[G, pages, PAGE, D]` each.
 
-`ops/src/kv_cache` divides a step into tiles. A tile is some query tokens, of one sequence or of
-several that share a prefix, and a run of pages. Its row in `tiles` is:
+`ops/src/kv_cache` divides a step into *tiles*. A tile is some query tokens and a run of pages that
+they attend to. The tokens may be from one sequence, or from several that share a prefix. One
+token's attention over one tile is a *part*. `attend_pages` computes the parts, and `merge_parts`
+merges each token's parts by their log-sum-exps.
 
-    its start in `pages`, its number of pages, the position of its first key,
-    and for each token: its place in the step, its position, the part that gets its result
+Four int32 tables describe a step, with -1 in unused entries:
 
-with -1 for what is unused. A token's parts lie together, from `first_parts[token]` on, and are
-merged by their log-sums. No launch depends on what the tables hold, so a CUDA graph can replay it.
+- `slots`: where each token's key and value are stored, as `page * PAGE + offset`.
+- `pages`: the pages of all tiles, end to end.
+- `tiles`: a row for each tile. The row starts with the tile's offset in `pages`, its number of
+  pages and the position of its first key. Three entries for each token follow: the token's index in
+  the step, its position in its sequence, and the part that receives its result.
+- `first_parts`: the parts of token `t` are those from `first_parts[t]` up to `first_parts[t + 1]`.
+
+No launch depends on the contents of the tables, so a CUDA graph can replay a step.
 """
 
 import math
@@ -19,10 +26,11 @@ from torch import Tensor
 
 from .launch import Pointer, Scalar, load_fp32, operator, program_rows, tiling
 
-# `tl.dot` takes no side shorter than this.
-SHORTEST = 16
-# The numbers that one program merges. A decoding step has few, and should still fill the GPU.
-MERGED = 1024
+# `tl.dot` accepts no dimension smaller than this.
+MIN_DOT_SIZE = 16
+# The elements that one program merges. A decoding step has few elements in all, so programs must be
+# small to fill the GPU.
+MERGE_TILE = 1024
 
 
 @triton.jit(do_not_specialize=["tokens", "capacity"])
@@ -32,76 +40,110 @@ def _store_pages(
     KEY_STRIDE: tl.constexpr, VALUE_STRIDE: tl.constexpr, GROUPS: tl.constexpr, SIZE: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, column = program_rows(ROWS), tl.arange(0, COLUMNS)[None, :]
-    token, group = row // GROUPS, row % GROUPS
-    mask, within = (token < tokens) & (column < SIZE), group * SIZE + column
-    to = (group * capacity + tl.load(slots + token, token < tokens, 0)) * SIZE + column
-    tl.store(keys + to, tl.load(new_keys + token * KEY_STRIDE + within, mask), mask)
-    tl.store(values + to, tl.load(new_values + token * VALUE_STRIDE + within, mask), mask)
+    """A row is one key/value head of one token. `capacity` is the number of slots in the cache."""
+    row = program_rows(ROWS)
+    column = tl.arange(0, COLUMNS)[None, :]
+    token = row // GROUPS
+    group = row % GROUPS
+    mask = (token < tokens) & (column < SIZE)
+
+    in_token = group * SIZE + column
+    in_cache = (group * capacity + tl.load(slots + token, token < tokens, 0)) * SIZE + column
+    tl.store(keys + in_cache, tl.load(new_keys + token * KEY_STRIDE + in_token, mask), mask)
+    tl.store(values + in_cache, tl.load(new_values + token * VALUE_STRIDE + in_token, mask), mask)
 
 
 @triton.jit(do_not_specialize=["page_count"])
 def _attend_pages(
     queries: Pointer, keys: Pointer, values: Pointer, tiles: Pointer, pages: Pointer,
-    sums: Pointer, log_sums: Pointer, page_count: Scalar,
-    SCALE: tl.constexpr, HEADS: tl.constexpr, SHARED: tl.constexpr, SIZE: tl.constexpr,
+    partials: Pointer, log_sums: Pointer, page_count: Scalar,
+    SCALE: tl.constexpr, HEADS: tl.constexpr, PER_GROUP: tl.constexpr, SIZE: tl.constexpr,
     PAGE: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    tile, group = tiles + tl.program_id(0).to(tl.int64) * (3 + 3 * TOKENS), tl.program_id(1)
-    count = tl.load(tile + 1)
-    if count > 0:
-        run, first_key = pages + tl.load(tile), tl.load(tile + 2)
-        row, column = tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
-        entry, is_entry = tile + 3 + 3 * (row // SHARED), row < TOKENS * SHARED
-        token, position = tl.load(entry, is_entry, -1), tl.load(entry + 1, is_entry, -1)
-        head, mask = group * SHARED + row % SHARED, (token >= 0)[:, None] & (column < SIZE)
-        q = tl.load(
-            queries + (token.to(tl.int64) * HEADS + head)[:, None] * SIZE + column, mask, 0.0
-        )
+    """A program attends one tile with one key/value head. A row is one of the `PER_GROUP` query
+    heads that share that head, for one of the tile's tokens."""
+    tile = tiles + tl.program_id(0).to(tl.int64) * (3 + 3 * TOKENS)
+    group = tl.program_id(1)
+    tile_page_count = tl.load(tile + 1)
 
+    # The rows that pad the table have a count of -1.
+    if tile_page_count > 0:
+        tile_pages = pages + tl.load(tile)
+        first_key = tl.load(tile + 2)
+
+        # Read each row's entry in the table, and then its query.
+        row = tl.arange(0, ROWS)
+        column = tl.arange(0, COLUMNS)[None, :]
+        entry = tile + 3 + 3 * (row // PER_GROUP)
+        has_entry = row < TOKENS * PER_GROUP
+        token = tl.load(entry, has_entry, -1)  # [ROWS]
+        position = tl.load(entry + 1, has_entry, -1)  # [ROWS]
+        head = group * PER_GROUP + row % PER_GROUP  # [ROWS]
+        mask = (token >= 0)[:, None] & (column < SIZE)
+        query_start = queries + (token.to(tl.int64) * HEADS + head)[:, None] * SIZE
+        q = tl.load(query_start + column, mask, 0.0)  # [ROWS, COLUMNS]
+
+        # An online softmax to the base 2, one page at a time.
         key = tl.arange(0, PAGE)
-        within = key[:, None] * SIZE + column
-        peak, total = tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
+        in_page = key[:, None] * SIZE + column
+        row_max = tl.full([ROWS], -1e30, tl.float32)
+        total = tl.zeros([ROWS], tl.float32)
         weighted = tl.zeros([ROWS, COLUMNS], tl.float32)
-        for index in range(count):
-            page = (group.to(tl.int64) * page_count + tl.load(run + index)) * (PAGE * SIZE)
-            k = tl.load(keys + page + within, column < SIZE, 0.0)
-            v = tl.load(values + page + within, column < SIZE, 0.0)
-            scores = tl.dot(q, tl.trans(k), input_precision="ieee") * SCALE
-            is_seen = (first_key + index * PAGE + key)[None, :] <= position[:, None]
-            scores = tl.where(is_seen, scores, float("-inf"))
-            new_peak = tl.maximum(peak, tl.max(scores, 1))
-            weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-            weighted *= fade[:, None]
-            weighted = tl.dot(weights.to(v.dtype), v, weighted, input_precision="ieee")
-            peak, total = new_peak, total * fade + tl.sum(weights, 1)
+        for index in range(tile_page_count):
+            page = group.to(tl.int64) * page_count + tl.load(tile_pages + index)
+            page_start = page * (PAGE * SIZE)
+            k = tl.load(keys + page_start + in_page, column < SIZE, 0.0)  # [PAGE, COLUMNS]
+            v = tl.load(values + page_start + in_page, column < SIZE, 0.0)  # [PAGE, COLUMNS]
 
-        # A token may see no key of its tile, and its part then weighs nothing.
+            scores = tl.dot(q, tl.trans(k), input_precision="ieee") * SCALE  # [ROWS, PAGE]
+            is_visible = (first_key + index * PAGE + key)[None, :] <= position[:, None]
+            scores = tl.where(is_visible, scores, float("-inf"))
+
+            new_max = tl.maximum(row_max, tl.max(scores, 1))
+            weights = tl.exp2(scores - new_max[:, None])
+            rescale = tl.exp2(row_max - new_max)
+            weighted *= rescale[:, None]
+            weighted = tl.dot(weights.to(v.dtype), v, weighted, input_precision="ieee")
+            row_max = new_max
+            total = total * rescale + tl.sum(weights, 1)
+
+        # A token may see no key of this tile. Its part then gets no weight in the merge.
         total = tl.maximum(total, 1e-30)
-        part = tl.load(entry + 2, is_entry, -1).to(tl.int64) * HEADS + head
-        tl.store(sums + part[:, None] * SIZE + column, weighted / total[:, None], mask)
-        tl.store(log_sums + part, peak + tl.log2(total), token >= 0)
+        part_head = tl.load(entry + 2, has_entry, -1).to(tl.int64) * HEADS + head
+        tl.store(partials + part_head[:, None] * SIZE + column, weighted / total[:, None], mask)
+        tl.store(log_sums + part_head, row_max + tl.log2(total), token >= 0)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _merge_parts(
-    sums: Pointer, log_sums: Pointer, first_parts: Pointer, out: Pointer, tokens: Scalar,
+    partials: Pointer, log_sums: Pointer, first_parts: Pointer, out: Pointer, tokens: Scalar,
     HEADS: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, column = program_rows(ROWS), tl.arange(0, COLUMNS)[None, :]
-    token, head = row // HEADS, row % HEADS
-    first = tl.load(first_parts + token, token < tokens, 0)
-    count = tl.load(first_parts + token + 1, token < tokens, 0) - first
-    peak, total = tl.full([ROWS, 1], -1e30, tl.float32), tl.zeros([ROWS, 1], tl.float32)
+    """A row is one head of one token."""
+    row = program_rows(ROWS)
+    column = tl.arange(0, COLUMNS)[None, :]
+    token = row // HEADS
+    head = row % HEADS
+    first_part = tl.load(first_parts + token, token < tokens, 0)
+    part_count = tl.load(first_parts + token + 1, token < tokens, 0) - first_part
+
+    # An online softmax over the parts, whose scores are their log-sum-exps.
+    row_max = tl.full([ROWS, 1], -1e30, tl.float32)
+    total = tl.zeros([ROWS, 1], tl.float32)
     weighted = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for index in range(tl.max(count)):
-        part, is_part = (first + index).to(tl.int64) * HEADS + head, index < count
-        log_sum = tl.load(log_sums + part, is_part, float("-inf"))
-        new_peak = tl.maximum(peak, log_sum)
-        weight, fade = tl.exp2(log_sum - new_peak), tl.exp2(peak - new_peak)
-        own = load_fp32(sums + part * SIZE + column, is_part & (column < SIZE))
-        weighted = weighted * fade + weight * own
-        peak, total = new_peak, total * fade + weight
+    for index in range(tl.max(part_count)):
+        part_head = (first_part + index).to(tl.int64) * HEADS + head
+        has_part = index < part_count
+        log_sum = tl.load(log_sums + part_head, has_part, float("-inf"))
+
+        new_max = tl.maximum(row_max, log_sum)
+        weight = tl.exp2(log_sum - new_max)
+        rescale = tl.exp2(row_max - new_max)
+        partial = load_fp32(partials + part_head * SIZE + column, has_part & (column < SIZE))
+        weighted = weighted * rescale + weight * partial
+        row_max = new_max
+        total = total * rescale + weight
+
     merged = weighted / tl.maximum(total, 1e-30)
     tl.store(out + row * SIZE + column, merged, (token < tokens) & (column < SIZE))
 
@@ -110,14 +152,17 @@ def _merge_parts(
 def store_pages(
     keys: Tensor, values: Tensor, new_keys: Tensor, new_values: Tensor, slots: Tensor
 ) -> None:
-    """Stores `[T, G, D]` of each at `slots`, which count the tokens of all pages."""
-    groups, pages, page, size = keys.shape
+    """Writes `new_keys` and `new_values`, `[T, G, D]` each, into the cache at `slots`."""
+    groups, page_count, page_tokens, head_size = keys.shape
     if not (new_keys[0].is_contiguous() and new_values[0].is_contiguous()):
-        raise ValueError("the heads of a token must lie side by side")
-    tile = tiling(size)
-    _store_pages[(triton.cdiv(len(slots) * groups, tile["ROWS"]),)](
-        keys, values, new_keys, new_values, slots, len(slots), pages * page,
-        new_keys.stride(0), new_values.stride(0), groups, size, **tile,
+        raise ValueError("each token's heads must be contiguous in memory")
+
+    tokens = len(slots)
+    tile = tiling(head_size)
+    grid = (triton.cdiv(tokens * groups, tile["ROWS"]),)
+    _store_pages[grid](
+        keys, values, new_keys, new_values, slots, tokens, page_count * page_tokens,
+        new_keys.stride(0), new_values.stride(0), groups, head_size, **tile,
     )  # fmt: skip
 
 
@@ -125,29 +170,41 @@ def store_pages(
 def attend_pages(
     queries: Tensor, keys: Tensor, values: Tensor, tiles: Tensor, pages: Tensor, parts: int
 ) -> tuple[Tensor, Tensor]:
-    """Each part's attention, `[parts, H, D]`, and its log-sum to the base 2."""
-    heads, (groups, page_count, page, size) = queries.shape[1], keys.shape
-    tokens, shared = tiles.shape[1] // 3 - 1, heads // groups
-    rows, columns = (max(SHORTEST, triton.next_power_of_2(n)) for n in (tokens * shared, size))
-    sums = queries.new_empty(parts, heads, size, dtype=torch.float32)
-    log_sums = sums.new_empty(parts, heads)
-    # Each stage holds a page of keys and one of values in shared memory.
+    """Attends `queries`, `[T, H, D]`, tile by tile. Returns each part's attention,
+    `[parts, H, D]`, and its log-sum-exp to the base 2, `[parts, H]`. Both are fp32."""
+    heads = queries.shape[1]
+    groups, page_count, page_tokens, head_size = keys.shape
+    partials = queries.new_empty(parts, heads, head_size, dtype=torch.float32)
+    log_sums = partials.new_empty(parts, heads)
+
+    tile_tokens = tiles.shape[1] // 3 - 1
+    heads_per_group = heads // groups
+    rows = max(MIN_DOT_SIZE, triton.next_power_of_2(tile_tokens * heads_per_group))
+    columns = max(MIN_DOT_SIZE, triton.next_power_of_2(head_size))
+    scale = math.log2(math.e) / math.sqrt(head_size)
+    # Each pipeline stage holds a page of keys and a page of values in shared memory.
     stages = 3 if columns * keys.element_size() <= 256 else 1
-    _attend_pages[(len(tiles), groups)](
-        queries.contiguous(), keys, values, tiles, pages, sums, log_sums, page_count,
-        math.log2(math.e) / math.sqrt(size), heads, shared, size, page, tokens, rows, columns,
+
+    grid = (len(tiles), groups)
+    _attend_pages[grid](
+        queries.contiguous(), keys, values, tiles, pages, partials, log_sums, page_count,
+        scale, heads, heads_per_group, head_size, page_tokens, tile_tokens, rows, columns,
         num_stages=stages,
     )  # fmt: skip
-    return sums, log_sums
+    return partials, log_sums
 
 
 @operator()
-def merge_parts(queries: Tensor, sums: Tensor, log_sums: Tensor, first_parts: Tensor) -> Tensor:
-    """The result of `attend_pages` for each token, in the shape and type of `queries`."""
-    (tokens, heads, size), out = queries.shape, queries.new_empty(queries.shape)
-    columns = triton.next_power_of_2(size)
-    rows = max(1, MERGED // columns)
-    _merge_parts[(triton.cdiv(tokens * heads, rows),)](
-        sums, log_sums, first_parts, out, tokens, heads, size, rows, columns
+def merge_parts(queries: Tensor, partials: Tensor, log_sums: Tensor, first_parts: Tensor) -> Tensor:
+    """Merges the results of `attend_pages` for each token. `queries` gives only the shape and the
+    dtype of the result."""
+    tokens, heads, head_size = queries.shape
+    out = queries.new_empty(queries.shape)
+
+    columns = triton.next_power_of_2(head_size)
+    rows = max(1, MERGE_TILE // columns)
+    grid = (triton.cdiv(tokens * heads, rows),)
+    _merge_parts[grid](
+        partials, log_sums, first_parts, out, tokens, heads, head_size, rows, columns
     )
     return out

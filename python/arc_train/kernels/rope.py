@@ -1,7 +1,8 @@
-"""The rotary embedding, after an optional RMSNorm of each head.
+"""The rotary position embedding (RoPE), after an optional RMSNorm of each head.
 
-Inputs are `[T, heads, D]` views into the fused projection, so tokens are `STRIDE` apart. A row of a
-tile is one head of one token. `cos` and `sin` are fp32 `[T, D / 2]`.
+Inputs are `[T, heads, D]` views into the fused QKV projection, so tokens are `STRIDE` apart. A row
+of a tile is one head of one token. `x1` and `x2` are the two halves of a head, which
+are rotated against each other. `cos` and `sin` are fp32 `[T, D / 2]`.
 """
 
 import triton
@@ -23,19 +24,23 @@ def _rope(
     STRIDE: tl.constexpr, HEADS: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, column = program_rows(ROWS), tl.arange(0, COLUMNS)[None, :]
+    row = program_rows(ROWS)
+    column = tl.arange(0, COLUMNS)[None, :]
     token = row // HEADS
     mask = (token < tokens) & (column < HALF)
-    a, b = _load_halves(x + token * STRIDE + row % HEADS * (2 * HALF) + column, mask, HALF)
+
+    x1, x2 = _load_halves(x + token * STRIDE + row % HEADS * (2 * HALF) + column, mask, HALF)
     if weight is not None:
-        inverse_rms = tl.rsqrt(tl.sum(a * a + b * b, 1)[:, None] / (2 * HALF) + eps)
-        weight_a, weight_b = _load_halves(weight + column, column < HALF, HALF)
-        a, b = a * inverse_rms * weight_a, b * inverse_rms * weight_b
-    c = load_fp32(cos + token * HALF + column, mask)
-    s = load_fp32(sin + token * HALF + column, mask)
-    to = out + row * (2 * HALF) + column
-    tl.store(to, a * c - b * s, mask)
-    tl.store(to + HALF, b * c + a * s, mask)
+        inverse_rms = tl.rsqrt(tl.sum(x1 * x1 + x2 * x2, 1)[:, None] / (2 * HALF) + eps)
+        weight1, weight2 = _load_halves(weight + column, column < HALF, HALF)
+        x1 = x1 * inverse_rms * weight1
+        x2 = x2 * inverse_rms * weight2
+
+    cosine = load_fp32(cos + token * HALF + column, mask)
+    sine = load_fp32(sin + token * HALF + column, mask)
+    target = out + row * (2 * HALF) + column
+    tl.store(target, x1 * cosine - x2 * sine, mask)
+    tl.store(target + HALF, x2 * cosine + x1 * sine, mask)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -45,37 +50,55 @@ def _rope_backward(
     STRIDE: tl.constexpr, HEADS: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, column = program_rows(ROWS), tl.arange(0, COLUMNS)[None, :]
+    row = program_rows(ROWS)
+    column = tl.arange(0, COLUMNS)[None, :]
     token = row // HEADS
     mask = (token < tokens) & (column < HALF)
-    u, v = _load_halves(grad_out + row * (2 * HALF) + column, mask, HALF)
-    c = load_fp32(cos + token * HALF + column, mask)
-    s = load_fp32(sin + token * HALF + column, mask)
-    grad_a, grad_b = u * c + v * s, v * c - u * s
-    at = x + token * STRIDE + row % HEADS * (2 * HALF) + column
+
+    # The gradient of a rotation is the opposite rotation.
+    grad_out1, grad_out2 = _load_halves(grad_out + row * (2 * HALF) + column, mask, HALF)
+    cosine = load_fp32(cos + token * HALF + column, mask)
+    sine = load_fp32(sin + token * HALF + column, mask)
+    grad1 = grad_out1 * cosine + grad_out2 * sine
+    grad2 = grad_out2 * cosine - grad_out1 * sine
+
+    head = x + token * STRIDE + row % HEADS * (2 * HALF) + column
     if weight is not None:
-        a, b = _load_halves(at, mask, HALF)
-        weight_a, weight_b = _load_halves(weight + column, column < HALF, HALF)
-        grad_a, grad_b = grad_a * weight_a, grad_b * weight_b
-        inverse_rms = tl.rsqrt(tl.sum(a * a + b * b, 1)[:, None] / (2 * HALF) + eps)
-        along = inverse_rms * inverse_rms * tl.sum(grad_a * a + grad_b * b, 1)[:, None] / (2 * HALF)
-        grad_a, grad_b = (grad_a - a * along) * inverse_rms, (grad_b - b * along) * inverse_rms
-    tl.store(at, grad_a, mask)
-    tl.store(at + HALF, grad_b, mask)
+        # With g = grad * weight, the norm's gradient is (g - x * mean(g * x) / rms^2) / rms.
+        x1, x2 = _load_halves(head, mask, HALF)
+        weight1, weight2 = _load_halves(weight + column, column < HALF, HALF)
+        grad1 = grad1 * weight1
+        grad2 = grad2 * weight2
+        inverse_rms = tl.rsqrt(tl.sum(x1 * x1 + x2 * x2, 1)[:, None] / (2 * HALF) + eps)
+        x_coefficient = (
+            inverse_rms * inverse_rms * tl.sum(grad1 * x1 + grad2 * x2, 1)[:, None] / (2 * HALF)
+        )
+        grad1 = (grad1 - x1 * x_coefficient) * inverse_rms
+        grad2 = (grad2 - x2 * x_coefficient) * inverse_rms
+
+    tl.store(head, grad1, mask)
+    tl.store(head + HALF, grad2, mask)
 
 
-def _launch(kernel: triton.JITFunction, x: Tensor, others: list[Tensor | None], eps: float) -> None:
-    tokens, heads, size = x.shape
+def _launch(
+    kernel: triton.JITFunction, x: Tensor, other_tensors: list[Tensor | None], eps: float
+) -> None:
+    """Launches either kernel. `other_tensors` are the kernel's tensor arguments after `x`."""
+    tokens, heads, head_size = x.shape
     if not x[0].is_contiguous():
-        raise ValueError("the heads of a token must lie side by side")
-    # A program holds both halves of its heads.
-    tile = tiling(size) | {"COLUMNS": triton.next_power_of_2(size // 2)}
+        raise ValueError("each token's heads must be contiguous in memory")
+
+    # A program holds both halves of its heads: the rows are counted for whole heads, but the
+    # columns span one half.
+    half = head_size // 2
+    tile = tiling(head_size) | {"COLUMNS": triton.next_power_of_2(half)}
     grid = (triton.cdiv(tokens * heads, tile["ROWS"]),)
-    kernel[grid](x, *others, tokens, eps, x.stride(0), heads, size // 2, **tile)
+    kernel[grid](x, *other_tensors, tokens, eps, x.stride(0), heads, half, **tile)
 
 
 @operator()
 def rope(x: Tensor, weight: Tensor | None, eps: float, cos: Tensor, sin: Tensor) -> Tensor:
+    """Returns the rotated heads. They are normalised first if the norm's `weight` is given."""
     out = x.new_empty(x.shape)
     _launch(_rope, x, [weight, cos, sin, out], eps)
     return out

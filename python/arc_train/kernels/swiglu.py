@@ -1,4 +1,5 @@
-"""`silu(gate) * up`, from contiguous rows that hold the gate and then the up projection."""
+"""SwiGLU, `silu(gate) * up`. Each row of the contiguous input `gate_up`, `[T, 2 * width]`, holds
+the gate and then the up projection."""
 
 import triton
 import triton.language as tl
@@ -6,7 +7,8 @@ from torch import Tensor
 
 from .launch import Pointer, Scalar, load_fp32, operator, program_rows, tiling
 
-WIDEST = 1024
+# A wider row is divided among several programs.
+MAX_COLUMNS = 1024
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -15,9 +17,13 @@ def _swiglu(
     tokens: Scalar,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, column = program_rows(ROWS), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    at, mask = gate_up + row * (2 * WIDTH) + column, (row < tokens) & (column < WIDTH)
-    gate, up = load_fp32(at, mask), load_fp32(at + WIDTH, mask)
+    row = program_rows(ROWS)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    gate_pointers = gate_up + row * (2 * WIDTH) + column
+    mask = (row < tokens) & (column < WIDTH)
+
+    gate = load_fp32(gate_pointers, mask)
+    up = load_fp32(gate_pointers + WIDTH, mask)
     tl.store(out + row * WIDTH + column, gate * tl.sigmoid(gate) * up, mask)
 
 
@@ -27,21 +33,31 @@ def _swiglu_backward(
     tokens: Scalar,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, column = program_rows(ROWS), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    at, mask = gate_up + row * (2 * WIDTH) + column, (row < tokens) & (column < WIDTH)
-    gate, up = load_fp32(at, mask), load_fp32(at + WIDTH, mask)
-    grad, sigmoid = load_fp32(grad_out + row * WIDTH + column, mask), tl.sigmoid(gate)
-    tl.store(at, grad * up * sigmoid * (1 + gate * (1 - sigmoid)), mask)
-    tl.store(at + WIDTH, grad * gate * sigmoid, mask)
+    row = program_rows(ROWS)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    gate_pointers = gate_up + row * (2 * WIDTH) + column
+    mask = (row < tokens) & (column < WIDTH)
+
+    gate = load_fp32(gate_pointers, mask)
+    up = load_fp32(gate_pointers + WIDTH, mask)
+    grad = load_fp32(grad_out + row * WIDTH + column, mask)
+    sigmoid = tl.sigmoid(gate)
+
+    # The gate's gradient, the up projection's gradient, and the recomputed forward result.
+    tl.store(gate_pointers, grad * up * sigmoid * (1 + gate * (1 - sigmoid)), mask)
+    tl.store(gate_pointers + WIDTH, grad * gate * sigmoid, mask)
     tl.store(grad_out + row * WIDTH + column, gate * sigmoid * up, mask)
 
 
-def _launch(kernel: triton.JITFunction, gate_up: Tensor, other: Tensor) -> None:
-    (tokens, width), tile = other.shape, tiling(other.shape[1], WIDEST)
-    if not (gate_up.is_contiguous() and other.is_contiguous()):
+def _launch(kernel: triton.JITFunction, gate_up: Tensor, out_or_grad: Tensor) -> None:
+    """Launches either kernel. `out_or_grad`, `[T, width]`, is the output or its gradient."""
+    tokens, width = out_or_grad.shape
+    if not (gate_up.is_contiguous() and out_or_grad.is_contiguous()):
         raise ValueError("SwiGLU takes contiguous tensors")
+
+    tile = tiling(width, MAX_COLUMNS)
     grid = (triton.cdiv(tokens, tile["ROWS"]), triton.cdiv(width, tile["COLUMNS"]))
-    kernel[grid](gate_up, other, tokens, width, **tile)
+    kernel[grid](gate_up, out_or_grad, tokens, width, **tile)
 
 
 @operator()
