@@ -16,7 +16,8 @@ pub struct Angles {
     tables: OnceCell<Tables>,
 }
 
-/// The angles in a form that multiplies whole heads: each table is `[T, 1, D]` in the model's dtype.
+/// The angles in a form that multiplies whole heads: each table is `[T, 1, D]` in the model's
+/// dtype.
 pub(crate) struct Tables {
     /// `[cos, cos]`
     pub(crate) cos: Tensor,

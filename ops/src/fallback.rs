@@ -63,7 +63,9 @@ impl Ops for WithFallbacks {
         Nf4: expand_nf4(matrix: &Nf4) -> Tensor;
         Fp8: fp8_linear(x: &Tensor, matrix: &Fp8) -> Tensor;
         Fp8: fp8_linear_backward(grad_out: &Tensor, matrix: &Fp8) -> Tensor;
-        AdamW: adamw(values: &Tensor, gradient: &Tensor, means: [&Tensor; 2], step: AdamWStep) -> ();
+        AdamW: adamw(
+            values: &Tensor, gradient: &Tensor, means: [&Tensor; 2], step: AdamWStep
+        ) -> ();
         Sample: sample(logits: &Tensor, temperature: f64, uniform: &[f32]) -> Vec<(u32, f32)>;
         KvCache: kv_cache(shape: CacheShape) -> Result<Box<dyn KvCache>>;
     }

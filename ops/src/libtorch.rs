@@ -38,7 +38,8 @@ unsafe extern "C" {
         results: *const *mut C_tensor,
         result_count: usize,
     ) -> *const c_char;
-    fn arc_streams(on_device: *const C_tensor, current: *mut i64, other: *mut i64) -> *const c_char;
+    fn arc_streams(on_device: *const C_tensor, current: *mut i64, other: *mut i64)
+    -> *const c_char;
     fn arc_set_stream(on_device: *const C_tensor, id: i64) -> *const c_char;
     fn arc_wait_stream(on_device: *const C_tensor, waiting: i64, awaited: i64) -> *const c_char;
 }
@@ -123,7 +124,7 @@ impl Stream {
     /// the same stream.
     pub(crate) fn current_and_other(tensor: &Tensor) -> [Self; 2] {
         let mut current = 0;
-let mut other = 0;
+        let mut other = 0;
         // SAFETY: the three pointers are valid for the call.
         unsafe { check(arc_streams(tensor.as_ptr(), &raw mut current, &raw mut other)) };
         [current, other].map(|id| Self { on_device: tensor.new_empty(0, options_of(tensor)), id })

@@ -63,7 +63,8 @@ impl Offloader {
         }
     }
 
-    /// Splits a flat device tensor into pieces, and calls `copy` on them with the copy stream current.
+    /// Splits a flat device tensor into pieces, and calls `copy` on them with the copy stream
+    /// current.
     fn on_copy_stream<T>(&mut self, flat: Tensor, copy: impl FnOnce(&[Tensor]) -> T) -> T {
         let piece_length = PINNED_PIECE_BYTES / flat.kind().elt_size_in_bytes();
         let pieces = flat.split(piece_length as i64, 0);
@@ -81,7 +82,8 @@ impl Drop for Offloader {
     /// An offloader is also dropped when memory runs out in the middle of a pass. The retry reuses
     /// the memory of the tensors in flight, so it must not start before their copies have ended.
     fn drop(&mut self) {
-        // If the device itself has failed, a second panic would abort the process before the job saves.
+        // If the device itself has failed, a second panic would abort the process before the job
+        // saves.
         let _ = catch_failure(|| {
             self.compute.make_current();
             self.wait();

@@ -59,7 +59,7 @@ impl Ops for Plain {
     fn rope(&self, x: &Tensor, norm: Option<Norm>, angles: &Angles) -> Tensor {
         let normed = norm.map(|norm| self.rms_norm(x, norm));
         let tables = angles.tables();
- rotate(normed.as_ref().unwrap_or(x), &tables.cos, &tables.sin)
+        rotate(normed.as_ref().unwrap_or(x), &tables.cos, &tables.sin)
     }
 
     fn rope_backward(
@@ -70,7 +70,7 @@ impl Ops for Plain {
         grad_out: &Tensor,
     ) {
         let tables = angles.tables();
- let mut grad = rotate(grad_out, &tables.cos, &tables.sin_backward);
+        let mut grad = rotate(grad_out, &tables.cos, &tables.sin_backward);
         if let Some(norm) = norm {
             grad = self.rms_norm_backward(x, norm, &grad, None);
         }
@@ -80,8 +80,8 @@ impl Ops for Plain {
     fn swiglu(&self, gate_up: &Tensor) -> Tensor {
         let halves = gate_up.chunk(2, 1);
         let gate = &halves[0];
-let up = &halves[1];
-gate.silu().g_mul_(up)
+        let up = &halves[1];
+        gate.silu().g_mul_(up)
     }
 
     fn swiglu_backward(&self, gate_up: Tensor, grad_out: Tensor) -> (Tensor, Tensor) {
@@ -113,7 +113,7 @@ gate.silu().g_mul_(up)
 
     fn logprobs(&self, logits: &mut Tensor, targets: &Tensor, softmax: Softmax) -> Logprobs {
         let Softmax { soft_cap, entropy, gradient, weights } = softmax;
-        
+
         let tanh = soft_cap.map(|cap| (logits.to_kind(Kind::Float) / cap).tanh());
         let capped = tanh.as_ref().zip(soft_cap).map(|(tanh, cap)| tanh * cap);
         // [N, vocabulary]
@@ -123,7 +123,8 @@ gate.silu().g_mul_(up)
         let logprobs = log_p.gather(1, &targets, false).squeeze_dim(1); // [N]
         let needs_entropy = entropy || weights.is_some();
         // [N, 1]
-        let entropies = needs_entropy.then(|| -(log_p.exp() * &log_p).sum_dim_intlist(1, true, None));
+        let entropies =
+            needs_entropy.then(|| -(log_p.exp() * &log_p).sum_dim_intlist(1, true, None));
 
         if gradient {
             // The entropy's gradient is -p * (log p + entropy).
@@ -178,7 +179,8 @@ gate.silu().g_mul_(up)
         let mean_chunks = means[0].split(ADAMW_CHUNK, 0);
         let square_chunks = means[1].split(ADAMW_CHUNK, 0);
 
-        let chunks = value_chunks.into_iter().zip(gradient_chunks).zip(mean_chunks).zip(square_chunks);
+        let chunks =
+            value_chunks.into_iter().zip(gradient_chunks).zip(mean_chunks).zip(square_chunks);
         for (((mut values, gradient), mut mean), mut square) in chunks {
             let gradient = gradient * step.clip;
             let _ = mean.lerp_(&gradient, step.mean_rate);
@@ -195,7 +197,7 @@ gate.silu().g_mul_(up)
         let divisor = if greedy { 1.0 } else { temperature };
         let logprobs = (logits.to_kind(Kind::Float) / divisor).log_softmax(-1, None);
         let ids = if greedy { logprobs.argmax(-1, true) } else { invert_cdf(&logprobs, uniform) };
-        
+
         // Ids and log-probabilities leave the device in one transfer, as `[N, 2]`. fp32 holds ids
         // below 2^24 exactly.
         let pairs = Tensor::cat(&[ids.to_kind(Kind::Float), logprobs.gather(1, &ids, false)], 1);

@@ -85,8 +85,8 @@ impl fmt::Display for Operation {
 }
 
 impl Operation {
-    /// Runs the operation on `ops`, with the same inputs in every call, and returns all its results.
-    /// A result in fp32 is held to a tighter tolerance than a result in any other dtype.
+    /// Runs the operation on `ops`, with the same inputs in every call, and returns all its
+    /// results. A result in fp32 is held to a tighter tolerance than a result in any other dtype.
     pub(crate) fn run_trial(self, ops: &dyn Ops, shapes: &Shapes) -> Vec<Tensor> {
         let mut inputs = Inputs::new(shapes);
         match self {
@@ -279,7 +279,8 @@ impl<'a> Inputs<'a> {
 
         let mut results = Vec::new();
         for onto in [None, Some(&addend)] {
-            let from_packed = packed.as_ref().map(|packed| packed.apply(&x, onto.map(Tensor::copy)));
+            let from_packed =
+                packed.as_ref().map(|packed| packed.apply(&x, onto.map(Tensor::copy)));
             let from_dense = ops.linear(&x, &matrix, onto.map(Tensor::copy));
             // Without a packed layout the dense result stands in, so that all lists line up.
             results.push(from_packed.unwrap_or_else(|| from_dense.copy()));
@@ -290,8 +291,8 @@ impl<'a> Inputs<'a> {
 
     fn nf4(&mut self, ops: &dyn Ops) -> Vec<Tensor> {
         let shape = [TOKENS, 5 * Nf4::BLOCK];
-        let mut matrix =
-            Nf4::empty(shape, self.shapes.options).expect("the trial's small matrix fits in memory");
+        let mut matrix = Nf4::empty(shape, self.shapes.options)
+            .expect("the trial's small matrix fits in memory");
         matrix.fill(0, &self.draw(&shape));
         vec![ops.expand_nf4(&matrix)]
     }

@@ -59,7 +59,7 @@ impl Ops for Triton {
         grad_out: &Tensor,
     ) {
         let (weight, eps) = norm_arguments(norm);
-let Angles { cos, sin, .. } = angles;
+        let Angles { cos, sin, .. } = angles;
         let [] = call!(c"arc_train::rope_backward", &*x, weight, eps, cos, sin, grad_out);
     }
 
@@ -69,8 +69,9 @@ let Angles { cos, sin, .. } = angles;
     }
 
     fn swiglu_backward(&self, gate_up: Tensor, grad_out: Tensor) -> (Tensor, Tensor) {
-        // The kernel overwrites `gate_up` with its gradient, and `grad_out` with the forward result.
-let [] = call!(c"arc_train::swiglu_backward", &gate_up, &grad_out);
+        // The kernel overwrites `gate_up` with its gradient, and `grad_out` with the forward
+        // result.
+        let [] = call!(c"arc_train::swiglu_backward", &gate_up, &grad_out);
         (gate_up, grad_out)
     }
 
@@ -120,7 +121,8 @@ let [] = call!(c"arc_train::swiglu_backward", &gate_up, &grad_out);
 
     fn adamw(&self, values: &Tensor, gradient: &Tensor, means: [&Tensor; 2], step: AdamWStep) {
         let [mean, square] = means;
-let AdamWStep { clip, mean_rate, square_rate, square_correction, eps, decay, step_size } = step;
+        let AdamWStep { clip, mean_rate, square_rate, square_correction, eps, decay, step_size } =
+            step;
         let [] = call! {
             c"arc_train::adamw", values, gradient, mean, square,
             clip, mean_rate, square_rate, square_correction, eps, decay, step_size
@@ -162,7 +164,14 @@ fn scaled_mm(
     let result_scale = Argument::None;
     let out_dtype = Argument::KindOf(x);
     let [out] = call!(
-        c"aten::_scaled_mm", &left, right, &left_row_scales, right_column_scales, bias, result_scale, out_dtype
+        c"aten::_scaled_mm",
+        &left,
+        right,
+        &left_row_scales,
+        right_column_scales,
+        bias,
+        result_scale,
+        out_dtype
     );
     out
 }

@@ -135,7 +135,7 @@ fn from_batch(x: &Tensor, unpadded: &Tensor) -> Tensor {
 /// Rounds a length up to the next of the lengths that cuDNN is given.
 fn padded_length(length: i64) -> i64 {
     let power_of_two = 1 << length.ilog2();
-let step = (power_of_two / LENGTHS_PER_DOUBLING).max(1);
+    let step = (power_of_two / LENGTHS_PER_DOUBLING).max(1);
     (length + step - 1) / step * step
 }
 

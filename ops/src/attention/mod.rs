@@ -55,8 +55,8 @@ pub enum AttentionBackend {
 
 impl KeysValues {
     /// Applies `transform` to the keys and to the values.
-pub fn map(&self, transform: impl Fn(&Tensor) -> Tensor) -> Self {
-Self { keys: transform(&self.keys), values: transform(&self.values) }
+    pub fn map(&self, transform: impl Fn(&Tensor) -> Tensor) -> Self {
+        Self { keys: transform(&self.keys), values: transform(&self.values) }
     }
 }
 
@@ -75,7 +75,7 @@ impl AttentionBackend {
 
     pub(crate) fn forward(self, sequences: Sequences) -> Attention {
         let Sequences { queries, own, lengths, prefix } = sequences;
-        
+
         let attend_to_itself = |[queries, keys, values]: [Tensor; 3]| {
             let call = Call { queries: &queries, keys: &keys, values: &values, is_causal: true };
             let Attention { output, log_sums } = self.forward_call(call);
@@ -103,12 +103,14 @@ impl AttentionBackend {
         grad_prefix: Option<&mut KeysValues>,
     ) -> (Tensor, KeysValues) {
         let Sequences { queries, own, lengths, prefix } = sequences;
-        
-let sequence_gradients = |[queries, keys, values, output, log_sums, grad_out]: [Tensor; 6]| {
+
+        let sequence_gradients = |[queries, keys, values, output, log_sums, grad_out]: [Tensor;
+                                      6]| {
             let call = Call { queries: &queries, keys: &keys, values: &values, is_causal: true };
             self.backward_call(call, &Attention { output, log_sums }, &grad_out)
         };
-        let packed = [queries, &own.keys, &own.values, &forward.output, &forward.log_sums, grad_out];
+        let packed =
+            [queries, &own.keys, &own.values, &forward.output, &forward.log_sums, grad_out];
         let [mut grad_queries, grad_keys, grad_values] =
             concatenate(split_sequences(packed, lengths).map(sequence_gradients));
 

@@ -15,8 +15,8 @@ pub(crate) fn split_sequences<const N: usize>(
     })
 }
 
-/// The inverse of [`split_sequences`]: result `i` concatenates tensor `i` of every part. The results
-/// are contiguous. If there is only one part, its contiguous tensors are not copied.
+/// The inverse of [`split_sequences`]: result `i` concatenates tensor `i` of every part. The
+/// results are contiguous. If there is only one part, its contiguous tensors are not copied.
 pub(crate) fn concatenate<const N: usize>(
     parts: impl IntoIterator<Item = [impl Borrow<Tensor>; N]>,
 ) -> [Tensor; N] {

@@ -3,10 +3,12 @@
 use anyhow::Result;
 use tch::Tensor;
 
-use super::slices::{new_bf16, new_f32, f32_slice, bf16_slice};
+use super::slices::{bf16_slice, f32_slice, new_bf16, new_f32};
 use crate::attention::KeysValues;
 use crate::kernels::{Fp32Kernels, Heads, Kernels, PageTile, Pages};
-use crate::kv_cache::{CacheShape, KvCache, PlainCache, Span, TileLimits, place_spans, plan_tiles, slots};
+use crate::kv_cache::{
+    CacheShape, KvCache, PlainCache, Span, TileLimits, place_spans, plan_tiles, slots,
+};
 
 /// A CPU has few cores to keep busy, so no run of pages is split.
 const LIMITS: TileLimits = TileLimits { max_tokens: 16, target_tiles: 1 };
@@ -41,18 +43,20 @@ impl Bf16Cache {
 
 impl KvCache for Bf16Cache {
     fn copy_page(&mut self, from: u32, to: u32) {
-        for pages in &mut self.layers { pages.copy(from as usize, to as usize); }
+        for pages in &mut self.layers {
+            pages.copy(from as usize, to as usize);
+        }
     }
 
     fn begin_step(&mut self, spans: &[Span]) -> bool {
         self.slots = slots(spans).collect();
-self.tiles = plan_tiles(place_spans(spans), LIMITS);
+        self.tiles = plan_tiles(place_spans(spans), LIMITS);
         false
     }
 
     fn attend(&mut self, layer: usize, queries: &Tensor, own: &KeysValues) -> Tensor {
         let pages = &mut self.layers[layer];
-let own = own.map(Tensor::contiguous);
+        let own = own.map(Tensor::contiguous);
         pages.store(&self.slots, bf16_slice(&own.keys), bf16_slice(&own.values));
 
         new_bf16(&queries.size(), |out| {
@@ -75,21 +79,28 @@ impl KvCache for Fp32Cache {
     fn begin_step(&mut self, spans: &[Span]) -> bool {
         self.plain.plan(spans, LONG_SPAN);
         let short_spans = place_spans(spans).filter(|placed| placed.span.tokens < LONG_SPAN);
-self.tiles = plan_tiles(short_spans, LIMITS);
+        self.tiles = plan_tiles(short_spans, LIMITS);
         false
     }
 
     fn attend(&mut self, layer: usize, queries: &Tensor, own: &KeysValues) -> Tensor {
         self.plain.store(layer, own);
-        
-let shape = heads_of(self.plain.tensors.shape);
-let pages = &self.plain.tensors.layers[layer];
-let keys_and_values = [f32_slice(&pages.keys), f32_slice(&pages.values)];
-let queries = queries.contiguous();
 
-// The kernels write zeros for the tokens of long spans, and the plain cache then fills those in.
+        let shape = heads_of(self.plain.tensors.shape);
+        let pages = &self.plain.tensors.layers[layer];
+        let keys_and_values = [f32_slice(&pages.keys), f32_slice(&pages.values)];
+        let queries = queries.contiguous();
+
+        // The kernels write zeros for the tokens of long spans, and the plain cache then fills
+        // those in.
         let mut out = new_f32(&queries.size(), |out| {
-            self.kernels.attend_pages(shape, keys_and_values, &self.tiles, f32_slice(&queries), out);
+            self.kernels.attend_pages(
+                shape,
+                keys_and_values,
+                &self.tiles,
+                f32_slice(&queries),
+                out,
+            );
         });
         self.plain.attend_into(layer, &queries, &mut out);
         out
@@ -98,5 +109,5 @@ let queries = queries.contiguous();
 
 fn heads_of(shape: CacheShape) -> Heads {
     let [heads, groups, size] = shape.heads;
-Heads { heads: heads as usize, groups: groups as usize, size: size as usize }
+    Heads { heads: heads as usize, groups: groups as usize, size: size as usize }
 }

@@ -1,5 +1,5 @@
-//! [`Ops`] for CPUs. Each method uses a kernel from [`crate::kernels`] if the CPU, the dtype and the
-//! tensor's width allow one, and otherwise calls the plain twin.
+//! [`Ops`] for CPUs. Each method uses a kernel from [`crate::kernels`] if the CPU, the dtype and
+//! the tensor's width allow one, and otherwise calls the plain twin.
 
 mod attention;
 mod kv_cache;
@@ -9,7 +9,7 @@ use anyhow::Result;
 use tch::{Kind, Tensor};
 
 use self::kv_cache::{Bf16Cache, Fp32Cache};
-use self::slices::{new_bf16, new_f32, f32_slice, bf16_slice, bf16_slice_mut};
+use self::slices::{bf16_slice, bf16_slice_mut, f32_slice, new_bf16, new_f32};
 use crate::angles::Angles;
 use crate::attention::{Attention, KeysValues, Sequences};
 use crate::fp8::Fp8;
@@ -19,8 +19,8 @@ use crate::nf4::Nf4;
 use crate::ops::{AdamWStep, Logprobs, Norm, Ops, PackedMatrix, Softmax};
 use crate::plain::Plain;
 
-/// The most rows for which the fp32 product kernel is used. MKL copies the weights for each product,
-/// and with more rows than this the copy pays off.
+/// The most rows for which the fp32 product kernel is used. MKL copies the weights for each
+/// product, and with more rows than this the copy pays off.
 const FEW_ROWS: i64 = 96;
 
 /// [`Ops`] from this crate's CPU kernels, and from [`Plain`] for whatever the kernels do not cover.
@@ -40,12 +40,12 @@ impl Cpu {
     }
 
     /// The bf16 kernels, if they are available and accept rows of `width` elements.
-fn bf16_kernels(&self, width: i64) -> Option<Kernels> {
+    fn bf16_kernels(&self, width: i64) -> Option<Kernels> {
         self.bf16.filter(|_| (width as usize).is_multiple_of(WIDTH_STEP))
     }
 
     /// The fp32 kernels, if they are available and accept rows of `width` elements.
-fn fp32_kernels(&self, width: i64) -> Option<Fp32Kernels> {
+    fn fp32_kernels(&self, width: i64) -> Option<Fp32Kernels> {
         self.fp32.filter(|_| (width as usize).is_multiple_of(WIDTH_STEP))
     }
 }
@@ -56,9 +56,16 @@ impl Ops for Cpu {
     }
 
     fn rms_norm(&self, x: &Tensor, norm: Norm) -> Tensor {
-        let Some(kernels) = self.bf16_kernels(width(x)) else { return self.plain.rms_norm(x, norm) };
+        let Some(kernels) = self.bf16_kernels(width(x)) else {
+            return self.plain.rms_norm(x, norm);
+        };
         new_bf16(&x.size(), |out| {
-            kernels.norm(bf16_slice(&x.contiguous()), bf16_slice(norm.weight), norm.eps as f32, out);
+            kernels.norm(
+                bf16_slice(&x.contiguous()),
+                bf16_slice(norm.weight),
+                norm.eps as f32,
+                out,
+            );
         })
     }
 
@@ -77,13 +84,13 @@ impl Ops for Cpu {
         let Some(kernels) = self.bf16_kernels(width(x)) else {
             return self.plain.rms_norm_backward(x, norm, grad_out, grad_residual);
         };
-        
-let x = x.contiguous();
-let grad_out = grad_out.contiguous();
-let eps = norm.eps as f32;
+
+        let x = x.contiguous();
+        let grad_out = grad_out.contiguous();
+        let eps = norm.eps as f32;
         let mut grad = new_bf16(&x.size(), |out| {
             let weight = bf16_slice(norm.weight);
-kernels.norm_gradient(bf16_slice(&x), weight, eps, bf16_slice(&grad_out), out);
+            kernels.norm_gradient(bf16_slice(&x), weight, eps, bf16_slice(&grad_out), out);
         });
         if let Some(grad_residual) = grad_residual {
             grad += grad_residual;
@@ -92,10 +99,12 @@ kernels.norm_gradient(bf16_slice(&x), weight, eps, bf16_slice(&grad_out), out);
     }
 
     fn rope(&self, x: &Tensor, norm: Option<Norm>, angles: &Angles) -> Tensor {
-        let Some(kernels) = self.bf16_kernels(width(x)) else { return self.plain.rope(x, norm, angles) };
+        let Some(kernels) = self.bf16_kernels(width(x)) else {
+            return self.plain.rope(x, norm, angles);
+        };
         let normed = norm.map(|norm| self.rms_norm(x, norm));
         let tables = angles.tables();
-rotate(kernels, normed.as_ref().unwrap_or(x), &tables.cos, &tables.sin)
+        rotate(kernels, normed.as_ref().unwrap_or(x), &tables.cos, &tables.sin)
     }
 
     fn rope_backward(
@@ -108,9 +117,9 @@ rotate(kernels, normed.as_ref().unwrap_or(x), &tables.cos, &tables.sin)
         let Some(kernels) = self.bf16_kernels(width(x)) else {
             return self.plain.rope_backward(x, norm, angles, grad_out);
         };
-        
-let tables = angles.tables();
-let mut grad = rotate(kernels, grad_out, &tables.cos, &tables.sin_backward);
+
+        let tables = angles.tables();
+        let mut grad = rotate(kernels, grad_out, &tables.cos, &tables.sin_backward);
         if let Some(norm) = norm {
             grad = self.rms_norm_backward(x, norm, &grad, None);
         }
@@ -130,12 +139,12 @@ let mut grad = rotate(kernels, grad_out, &tables.cos, &tables.sin_backward);
         let Some(kernels) = self.bf16_kernels(inner) else {
             return self.plain.swiglu_backward(gate_up, grad_out);
         };
-        
-let grad = new_bf16(&gate_up.size(), |out| {
+
+        let grad = new_bf16(&gate_up.size(), |out| {
             kernels.gate_gradient(bf16_slice(&gate_up), inner as usize, bf16_slice(&grad_out), out);
         });
         // `grad_out` has been used, so its buffer takes the recomputed forward result.
-kernels.gate(bf16_slice(&gate_up), inner as usize, bf16_slice_mut(&mut grad_out));
+        kernels.gate(bf16_slice(&gate_up), inner as usize, bf16_slice_mut(&mut grad_out));
         (grad, grad_out)
     }
 
@@ -163,22 +172,22 @@ kernels.gate(bf16_slice(&gate_up), inner as usize, bf16_slice_mut(&mut grad_out)
 
     fn logprobs(&self, logits: &mut Tensor, targets: &Tensor, softmax: Softmax) -> Logprobs {
         // The kernels have no soft cap.
-let kernels = self.bf16_kernels(width(logits)).filter(|_| softmax.soft_cap.is_none());
-let Some(kernels) = kernels else {
+        let kernels = self.bf16_kernels(width(logits)).filter(|_| softmax.soft_cap.is_none());
+        let Some(kernels) = kernels else {
             return self.plain.logprobs(logits, targets, softmax);
         };
         let targets = Vec::<i64>::try_from(targets).expect("the targets are a flat tensor of ids");
-let rows = targets.len() as i64;
-let logits = bf16_slice_mut(logits);
+        let rows = targets.len() as i64;
+        let logits = bf16_slice_mut(logits);
 
         if !softmax.entropy && softmax.weights.is_none() {
             let logprobs = new_f32(&[rows], |out| kernels.score(logits, &targets, out));
             return Logprobs { logprobs, entropy: None };
         }
-        
-// By default, the gradient is that of the log-probability alone.
-let default_weights = || Tensor::from_slice(&[1.0_f32, 0.0]).repeat([rows]);
-let weights = softmax.weights.map_or_else(default_weights, Tensor::contiguous);
+
+        // By default, the gradient is that of the log-probability alone.
+        let default_weights = || Tensor::from_slice(&[1.0_f32, 0.0]).repeat([rows]);
+        let weights = softmax.weights.map_or_else(default_weights, Tensor::contiguous);
         let scores = new_f32(&[rows, 2], |out| {
             kernels.score_with_entropy(logits, &targets, f32_slice(&weights), out);
         });
@@ -188,11 +197,12 @@ let weights = softmax.weights.map_or_else(default_weights, Tensor::contiguous);
 
     fn linear(&self, x: &Tensor, matrix: &Tensor, onto: Option<Tensor>) -> Tensor {
         let rows = x.size()[0];
-let inputs = width(x);
-let beats_mkl = |kernels: &Fp32Kernels| !kernels.is_outdone() && (1..=FEW_ROWS).contains(&rows);
-let Some(kernels) = self.fp32_kernels(inputs).filter(beats_mkl) else {
-    return self.plain.linear(x, matrix, onto);
-};
+        let inputs = width(x);
+        let beats_mkl =
+            |kernels: &Fp32Kernels| !kernels.is_outdone() && (1..=FEW_ROWS).contains(&rows);
+        let Some(kernels) = self.fp32_kernels(inputs).filter(beats_mkl) else {
+            return self.plain.linear(x, matrix, onto);
+        };
 
         let mut product = new_f32(&[rows, matrix.size()[0]], |out| {
             kernels.apply(f32_slice(matrix), inputs as usize, f32_slice(&x.contiguous()), out);
@@ -221,7 +231,7 @@ let Some(kernels) = self.fp32_kernels(inputs).filter(beats_mkl) else {
 
     fn sample(&self, logits: &Tensor, temperature: f64, uniform: &[f32]) -> Vec<(u32, f32)> {
         // The kernel does not do greedy decoding.
-match self.bf16_kernels(width(logits)).filter(|_| temperature != 0.0) {
+        match self.bf16_kernels(width(logits)).filter(|_| temperature != 0.0) {
             Some(kernels) => kernels.draw(bf16_slice(logits), temperature as f32, uniform),
             None => self.plain.sample(logits, temperature, uniform),
         }

@@ -1,5 +1,5 @@
-//! Views of CPU tensors as the slices that [`crate::kernels`] takes. A tensor must be contiguous, on
-//! the CPU and of the expected dtype, or the view panics.
+//! Views of CPU tensors as the slices that [`crate::kernels`] takes. A tensor must be contiguous,
+//! on the CPU and of the expected dtype, or the view panics.
 
 use tch::{Device, Kind, Tensor};
 

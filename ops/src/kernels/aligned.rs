@@ -4,7 +4,8 @@ use std::ops::{Deref, DerefMut};
 
 const CACHE_LINE_BYTES: usize = 64;
 
-/// A fixed-length buffer whose first element is aligned to a cache line. It dereferences to a slice.
+/// A fixed-length buffer whose first element is aligned to a cache line. It dereferences to a
+/// slice.
 pub(crate) struct Aligned<T> {
     storage: Vec<T>,
     /// The index in `storage` of the first aligned element.
@@ -14,7 +15,7 @@ pub(crate) struct Aligned<T> {
 impl<T: Copy + Default> Aligned<T> {
     pub(crate) fn zeros(count: usize) -> Self {
         // The spare elements leave room to skip ahead to an aligned address.
-let mut storage = vec![T::default(); count + CACHE_LINE_BYTES];
+        let mut storage = vec![T::default(); count + CACHE_LINE_BYTES];
         let start = storage.as_ptr().align_offset(CACHE_LINE_BYTES).min(CACHE_LINE_BYTES);
         storage.truncate(start + count);
         Self { storage, start }

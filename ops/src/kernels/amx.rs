@@ -33,7 +33,8 @@ struct TileConfig {
 impl Amx {
     #[inline(always)]
     pub(crate) fn detect() -> Option<Self> {
-        static IS_AVAILABLE: LazyLock<bool> = LazyLock::new(|| cpu_has_amx() && request_permission());
+        static IS_AVAILABLE: LazyLock<bool> =
+            LazyLock::new(|| cpu_has_amx() && request_permission());
         IS_AVAILABLE.then_some(Self(()))
     }
 

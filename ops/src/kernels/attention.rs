@@ -1,8 +1,8 @@
 //! Causal attention in the style of FlashAttention: an online softmax that holds the scores of only
 //! a few queries and keys at a time.
 //!
-//! The query heads that share keys become rows of one matrix product. Scores are scaled by `log2(e)`,
-//! so all exponentials and logarithms are to the base 2.
+//! The query heads that share keys become rows of one matrix product. Scores are scaled by
+//! `log2(e)`, so all exponentials and logarithms are to the base 2.
 
 use std::f32::consts::LOG2_E;
 
@@ -151,9 +151,9 @@ impl Tile {
 }
 
 impl Kernels {
-    /// Attends the packed `queries` of several sequences, `[T, H, D]`, into `out` of the same shape.
-    /// `log_sums`, `[T, H]`, gets the base-2 log-sum-exps, from which the backward pass recomputes
-    /// the softmax.
+    /// Attends the packed `queries` of several sequences, `[T, H, D]`, into `out` of the same
+    /// shape. `log_sums`, `[T, H]`, gets the base-2 log-sum-exps, from which the backward pass
+    /// recomputes the softmax.
     pub fn attend(
         self,
         shape: Heads,
@@ -217,8 +217,9 @@ fn attend_tile(
     }
 }
 
-/// Attends `queries`, `[rows, D]` with the rows padded to [`ROW_STEP`], to the keys of `blocks`. Row
-/// `i` sees only the first `visible_keys[i]` keys. The padding rows have no entry in `visible_keys`.
+/// Attends `queries`, `[rows, D]` with the rows padded to [`ROW_STEP`], to the keys of `blocks`.
+/// Row `i` sees only the first `visible_keys[i]` keys. The padding rows have no entry in
+/// `visible_keys`.
 #[inline(always)]
 pub(crate) fn attend_blocks(
     shape: Heads,
@@ -239,7 +240,8 @@ pub(crate) fn attend_blocks(
 
         // scores = queries @ keys.T
         for (index, block) in chunk.iter().enumerate() {
-            let block_scores = StridedMut { data: &mut scores[index * BLOCK..], stride: CHUNK_KEYS };
+            let block_scores =
+                StridedMut { data: &mut scores[index * BLOCK..], stride: CHUNK_KEYS };
             multiply::<false>(rows, block_scores, queries, block.keys);
         }
 
@@ -283,10 +285,16 @@ fn max_of_first(scores: &[f32], count: usize) -> f32 {
     max.reduce_max()
 }
 
-/// Sets the first `visible` of `weights` to `2^(score * scale - max)`, and the rest to zero. Returns
-/// the sum of the weights before they are rounded to bf16.
+/// Sets the first `visible` of `weights` to `2^(score * scale - max)`, and the rest to zero.
+/// Returns the sum of the weights before they are rounded to bf16.
 #[inline(always)]
-fn write_weights(scores: &[f32], visible: usize, scale: f32, max: f32, weights: &mut [Bf16]) -> f32 {
+fn write_weights(
+    scores: &[f32],
+    visible: usize,
+    scale: f32,
+    max: f32,
+    weights: &mut [Bf16],
+) -> f32 {
     let mut total = Lanes::splat(0.0);
     for i in lane_offsets(weights.len()) {
         let exponent = Lanes::load(&scores[i..]).mul_add(Lanes::splat(scale), Lanes::splat(-max));

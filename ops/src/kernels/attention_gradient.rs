@@ -62,8 +62,8 @@ struct Sequence<'a> {
 /// One thread's share of the query tokens.
 struct Worker<'a> {
     runs: Vec<QueryRun<'a>>,
-    /// `[blocks, G, 2, D, BLOCK]`: what these queries add to the gradients of the keys (0) and of the
-    /// values (1), with each block transposed.
+    /// `[blocks, G, 2, D, BLOCK]`: what these queries add to the gradients of the keys (0) and of
+    /// the values (1), with each block transposed.
     grad_kv: Aligned<f32>,
 }
 
@@ -105,8 +105,8 @@ struct SoftmaxBackward {
 }
 
 impl Kernels {
-    /// Fills `gradient` from `grad_out`, the gradient of `attended.out`. The result is the same, bit
-    /// for bit, in every run with the same number of threads.
+    /// Fills `gradient` from `grad_out`, the gradient of `attended.out`. The result is the same,
+    /// bit for bit, in every run with the same number of threads.
     pub fn attention_gradient(
         self,
         shape: Heads,
@@ -144,8 +144,8 @@ fn grad_kv_block_length(shape: Heads) -> usize {
     shape.groups * 2 * shape.size * BLOCK
 }
 
-/// Assigns runs of query tokens to the workers in turn. The assignment is fixed, so the order of the
-/// sums does not depend on which thread is faster.
+/// Assigns runs of query tokens to the workers in turn. The assignment is fixed, so the order of
+/// the sums does not depend on which thread is faster.
 fn divide_queries<'a>(
     shape: Heads,
     sequence: &Sequence,
@@ -211,8 +211,8 @@ impl<'a> Sequence<'a> {
         Self { attended, grad_out, memory, swapped_memory, first_query }
     }
 
-    /// Writes the tile's rows of `grad_queries`, `[tile tokens, H, D]`, and adds the tile's share to
-    /// `grad_kv`, which is a [`Worker::grad_kv`].
+    /// Writes the tile's rows of `grad_queries`, `[tile tokens, H, D]`, and adds the tile's share
+    /// to `grad_kv`, which is a [`Worker::grad_kv`].
     #[inline(always)]
     fn tile_gradient(&self, tile: Tile, grad_queries: &mut [Bf16], grad_kv: &mut [f32]) {
         let Heads { heads, groups, size } = tile.shape;
@@ -351,7 +351,8 @@ impl SoftmaxBackward {
         let grad_weight = Lanes::load(&self.grad_weights[strip_row * BLOCK + column..]);
 
         let exponent = score.mul_add(self.score_scale, Lanes::splat(-log_sum));
-        let weight = exponent.exp2().keep_first(visible_keys.saturating_sub(first_key + column), 0.0);
+        let weight =
+            exponent.exp2().keep_first(visible_keys.saturating_sub(first_key + column), 0.0);
         let grad_score = weight * self.grad_scale * (grad_weight - Lanes::splat(delta));
         (weight, grad_score)
     }

@@ -21,15 +21,17 @@ type Raw = ();
 macro_rules! x86 {
     ($($code:tt)*) => {{
         #[cfg(target_arch = "x86_64")]
-        // SAFETY: the CPU has the instructions, since this code is reached only through a `Kernels`.
-        // Each pointer is to a slice whose length has just been checked, or the caller vouches for it.
+        // SAFETY: the CPU has the instructions, since this code is reached only through a
+        // `Kernels`. Each pointer is to a slice whose length has just been checked, or the caller
+        // vouches for it.
         unsafe { $($code)* }
         #[cfg(not(target_arch = "x86_64"))]
         unreachable!("no other CPU has kernels")
     }};
 }
 
-/// Sixteen `f32`s. As a factor of [`Lanes::add_dot_products`], it holds sixteen pairs of bf16 instead.
+/// Sixteen `f32`s. As a factor of [`Lanes::add_dot_products`], it holds sixteen pairs of bf16
+/// instead.
 ///
 /// Loads and stores use the start of their slice, and panic if the slice is too short.
 #[derive(Clone, Copy)]
@@ -37,8 +39,8 @@ pub(crate) struct Lanes(Raw);
 
 impl Lanes {
     /// The same value in every lane.
-#[inline(always)]
-pub(crate) fn splat(value: f32) -> Self {
+    #[inline(always)]
+    pub(crate) fn splat(value: f32) -> Self {
         x86!(Self(_mm512_set1_ps(value)))
     }
 
@@ -53,8 +55,8 @@ pub(crate) fn splat(value: f32) -> Self {
     }
 
     /// Loads sixteen bf16 numbers as `f32`s.
-#[inline(always)]
-pub(crate) fn load_bf16(from: &[Bf16]) -> Self {
+    #[inline(always)]
+    pub(crate) fn load_bf16(from: &[Bf16]) -> Self {
         x86!(
             let halves = _mm512_cvtepu16_epi32(_mm256_loadu_si256(from[..LANES].as_ptr().cast()));
             Self(_mm512_castsi512_ps(_mm512_slli_epi32::<16>(halves)))
@@ -74,7 +76,7 @@ pub(crate) fn load_bf16(from: &[Bf16]) -> Self {
     pub(crate) fn store_bf16_interleaved(self, second: Self, to: &mut [Bf16]) {
         const ORDER: [u16; 32] = {
             let mut order = [0; 32];
-let mut i = 0;
+            let mut i = 0;
             while i < 32 {
                 order[i] = (i / 2 + i % 2 * LANES) as u16;
                 i += 1;
@@ -91,9 +93,9 @@ let mut i = 0;
     }
 
     /// Loads sixteen pairs of bf16, as they are.
-///
-/// # Safety
-/// There must be 32 numbers at `from`.
+    ///
+    /// # Safety
+    /// There must be 32 numbers at `from`.
     #[inline(always)]
     pub(crate) unsafe fn load_pairs(from: *const Bf16) -> Self {
         x86!(Self(_mm512_loadu_ps(from.cast())))
@@ -127,8 +129,9 @@ let mut i = 0;
     /// Two to the power of each lane, with a relative error of at most three millionths.
     #[inline(always)]
     pub(crate) fn exp2(self) -> Self {
-        // 2^x = 2^fraction * 2^floor(x). A polynomial gives the first factor, and `scalef` the second.
-let fraction: Self = x86!(Self(_mm512_reduce_ps::<{ _MM_FROUND_TO_NEG_INF }>(self.0)));
+        // 2^x = 2^fraction * 2^floor(x). A polynomial gives the first factor, and `scalef` the
+        // second.
+        let fraction: Self = x86!(Self(_mm512_reduce_ps::<{ _MM_FROUND_TO_NEG_INF }>(self.0)));
         let mut power = Self::splat(0.013_534_2);
         for coefficient in [0.052_011_5, 0.241_442_8, 0.693_003_8, 1.000_002_6] {
             power = power.mul_add(fraction, Self::splat(coefficient));
@@ -149,14 +152,14 @@ let fraction: Self = x86!(Self(_mm512_reduce_ps::<{ _MM_FROUND_TO_NEG_INF }>(sel
     }
 
     /// The sum of all lanes.
-#[inline(always)]
-pub(crate) fn reduce_sum(self) -> f32 {
+    #[inline(always)]
+    pub(crate) fn reduce_sum(self) -> f32 {
         x86!(_mm512_reduce_add_ps(self.0))
     }
 
     /// The largest of all lanes.
-#[inline(always)]
-pub(crate) fn reduce_max(self) -> f32 {
+    #[inline(always)]
+    pub(crate) fn reduce_max(self) -> f32 {
         x86!(_mm512_reduce_max_ps(self.0))
     }
 }

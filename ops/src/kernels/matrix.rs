@@ -1,6 +1,6 @@
-//! Linear layers whose weights are packed once into the layout of the matrix product. libtorch packs
-//! the weights again in every call, and for the few rows of a sampler's step the packing takes
-//! longer than the product.
+//! Linear layers whose weights are packed once into the layout of the matrix product. libtorch
+//! packs the weights again in every call, and for the few rows of a sampler's step the packing
+//! takes longer than the product.
 
 use crate::kernels::aligned::Aligned;
 use crate::kernels::cpu::{Bf16, Kernels, WIDTH_STEP};
@@ -43,8 +43,8 @@ impl Kernels {
         Matrix { inputs, outputs, panels }
     }
 
-    /// Sets `out`, `[T, outputs]`, to `x @ matrix.T`, where `x` is `[T, inputs]`. A row's result does
-    /// not depend on the other rows.
+    /// Sets `out`, `[T, outputs]`, to `x @ matrix.T`, where `x` is `[T, inputs]`. A row's result
+    /// does not depend on the other rows.
     pub fn apply(self, matrix: &Matrix, x: &[Bf16], out: &mut [Bf16]) {
         self.apply_onto(matrix, x, &[], out);
     }
@@ -57,7 +57,8 @@ impl Kernels {
         let mut padded_x = Aligned::zeros(rows * inputs);
         padded_x[..x.len()].copy_from_slice(x);
 
-        // Each thread needs a contiguous result, so the results go to `[panels, rows, PANEL]` first.
+        // Each thread needs a contiguous result, so the results go to `[panels, rows, PANEL]`
+        // first.
         let mut results = vec![0; rows * outputs.next_multiple_of(PANEL)];
         parallel_for!(self, results.chunks_mut(rows * PANEL).enumerate(), |(panel, results)| {
             matrix.apply_panel(panel, &padded_x, onto, results);

@@ -12,8 +12,8 @@ use crate::kernels::layout::{Paired, paired_index};
 /// The number of tokens in a block.
 pub(crate) const BLOCK: usize = 64;
 
-/// One sequence's keys and values in one layer. A clone shares all its blocks, and a shared block is
-/// copied when it is written to.
+/// One sequence's keys and values in one layer. A clone shares all its blocks, and a shared block
+/// is copied when it is written to.
 #[derive(Clone)]
 pub struct Memory {
     groups: usize,
@@ -47,7 +47,8 @@ impl Memory {
             if offset == 0 {
                 self.blocks.push(Arc::new(new_block(self.groups, self.head_size)));
             }
-            let last_block = self.blocks.last_mut().expect("a block has been pushed for this token");
+            let last_block =
+                self.blocks.last_mut().expect("a block has been pushed for this token");
             let block: &mut Aligned<Bf16> = Arc::make_mut(last_block);
             write_token(block, offset, self.head_size, keys, values);
             self.tokens += 1;

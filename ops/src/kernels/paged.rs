@@ -1,5 +1,6 @@
-//! Attention over a paged KV cache. Each tile of query tokens reads a run of pages once, which gives
-//! a partial result. A token may be in several tiles, and its partial results are then merged.
+//! Attention over a paged KV cache. Each tile of query tokens reads a run of pages once, which
+//! gives a partial result. A token may be in several tiles, and its partial results are then
+//! merged.
 
 use crate::kernels::aligned::Aligned;
 use crate::kernels::attention::{Heads, Partial, attend_blocks};
@@ -13,8 +14,8 @@ use crate::kernels::threads::{in_parallel, parallel_for};
 /// The number of tokens in a page of the KV cache.
 pub const PAGE_TOKENS: usize = BLOCK;
 
-/// One layer's pages in bf16. A page has the layout of a block in `memory.rs`. Pages are allocated on
-/// demand, up to the last page that has been written.
+/// One layer's pages in bf16. A page has the layout of a block in `memory.rs`. Pages are allocated
+/// on demand, up to the last page that has been written.
 pub struct Pages {
     shape: Heads,
     pages: Vec<Aligned<Bf16>>,
@@ -113,7 +114,8 @@ impl Kernels {
         let mut partials = Partials::new(shape, tiles, queries.len() / token_width);
         parallel_for!(self, partials.pieces(tiles), |piece| {
             let Piece { tile, group, result } = piece;
-            let read_page = |page: &u32| read_block(&pages.pages[*page as usize], group, shape.size);
+            let read_page =
+                |page: &u32| read_block(&pages.pages[*page as usize], group, shape.size);
             let blocks: Vec<_> = tile.pages.iter().map(read_page).collect();
             let rows = tile.gather(shape, group, queries, ROW_STEP);
             *result = Some(attend_blocks(shape, &rows, &tile.visible_keys(shape), &blocks));
@@ -151,7 +153,8 @@ impl Fp32Kernels {
                 [&keys[start..][..page_length], &values[start..][..page_length]]
             });
             let rows = tile.gather(shape, group, queries, 1);
-            *result = Some(self.attend_blocks(shape.size, &rows, &tile.visible_keys(shape), blocks));
+            *result =
+                Some(self.attend_blocks(shape.size, &rows, &tile.visible_keys(shape), blocks));
         });
 
         for (token, out) in out.chunks_mut(token_width).enumerate() {

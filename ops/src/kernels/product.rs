@@ -13,7 +13,12 @@ pub(crate) const ROW_STEP: usize = 4;
 ///
 /// The product runs on AMX if the CPU has it and the depth allows, and otherwise on AVX-512.
 #[inline(always)]
-pub(crate) fn multiply<const ADD: bool>(rows: usize, out: StridedMut, left: Strided, right: Paired) {
+pub(crate) fn multiply<const ADD: bool>(
+    rows: usize,
+    out: StridedMut,
+    left: Strided,
+    right: Paired,
+) {
     #[cfg(target_arch = "x86_64")]
     if let Some(amx) = Amx::detect()
         && right.data.len().is_multiple_of(TILE_DEPTH * right.width)
@@ -73,7 +78,8 @@ fn multiply_tile<const ADD: bool, const VECTORS: usize>(
             // SAFETY: by the second assertion, the pair lies inside `left`.
             let left_pair = unsafe { Lanes::splat_pair(left.data.as_ptr().add(index)) };
             for vector in 0..VECTORS {
-                sums[row][vector] = sums[row][vector].add_dot_products(right_pairs[vector], left_pair);
+                sums[row][vector] =
+                    sums[row][vector].add_dot_products(right_pairs[vector], left_pair);
             }
         }
     }

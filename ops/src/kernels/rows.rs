@@ -11,7 +11,8 @@ use crate::kernels::threads::parallel_for;
 /// A thread takes whole rows, with about this many elements in all, at a time.
 const PIECE_ELEMENTS: usize = 1 << 14;
 
-/// Runs the block in parallel for each row of `$matrix`, with the row's index and its mutable slice.
+/// Runs the block in parallel for each row of `$matrix`, with the row's index and its mutable
+/// slice.
 macro_rules! for_each_row {
     ($kernels:expr, $matrix:expr, $width:expr, |$row:ident, $out:ident| $work:block) => {
         let width = $width;
@@ -126,8 +127,10 @@ impl Kernels {
             for (head, out) in x[token * width..].chunks(head_size).zip(out.chunks_mut(head_size)) {
                 for i in lane_offsets(head_size) {
                     let partner = if i < half { i + half } else { i - half };
-                    let sin_term = Lanes::load_bf16(&head[partner..]) * Lanes::load_bf16(&signed_sin[i..]);
-                    let rotated = Lanes::load_bf16(&head[i..]).mul_add(Lanes::load_bf16(&cos[i..]), sin_term);
+                    let sin_term =
+                        Lanes::load_bf16(&head[partner..]) * Lanes::load_bf16(&signed_sin[i..]);
+                    let rotated =
+                        Lanes::load_bf16(&head[i..]).mul_add(Lanes::load_bf16(&cos[i..]), sin_term);
                     rotated.store_bf16(&mut out[i..]);
                 }
             }

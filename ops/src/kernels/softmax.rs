@@ -49,7 +49,8 @@ impl Kernels {
         let inputs = logits.chunks_mut(vocabulary).zip(targets);
         let rows = inputs.zip(weights.chunks(2)).zip(scores.chunks_mut(2));
         parallel_for!(self, rows, |(((logits, &target), weights), scores)| {
-            let row_scores = score_row_with_entropy(logits, target as usize, weights[0], weights[1]);
+            let row_scores =
+                score_row_with_entropy(logits, target as usize, weights[0], weights[1]);
             scores.copy_from_slice(&row_scores);
         });
     }
@@ -88,8 +89,8 @@ fn score_row(logits: &mut [Bf16], target: usize) -> f32 {
     logprob
 }
 
-/// Returns the target's log-probability and the entropy, and overwrites the logits with the gradient
-/// of their weighted sum.
+/// Returns the target's log-probability and the entropy, and overwrites the logits with the
+/// gradient of their weighted sum.
 #[inline(always)]
 fn score_row_with_entropy(
     logits: &mut [Bf16],
@@ -167,9 +168,9 @@ fn normaliser(logits: &[Bf16], scale: f32, chunk_totals: &mut [f32]) -> Normalis
     Normaliser { max, total }
 }
 
-/// Lays `weights` end to end, and returns the index of the weight that contains `point`, and how far
-/// into that weight the point lies. If rounding has pushed the point past all weights, the result is
-/// the middle of the heaviest weight.
+/// Lays `weights` end to end, and returns the index of the weight that contains `point`, and how
+/// far into that weight the point lies. If rounding has pushed the point past all weights, the
+/// result is the middle of the heaviest weight.
 fn locate(weights: impl Iterator<Item = f32>, mut point: f32) -> (usize, f32) {
     let mut heaviest_index = 0;
     let mut heaviest_weight = 0.0;

@@ -75,7 +75,8 @@ macro_rules! parallel_for {
 pub(crate) use parallel_for;
 
 impl Kernels {
-    /// Like [`in_parallel`], but calls `work` from a function that is compiled with AVX-512 enabled.
+    /// Like [`in_parallel`], but calls `work` from a function that is compiled with AVX-512
+    /// enabled.
     pub(crate) fn parallel_for<T>(
         self,
         pieces: impl Iterator<Item = T> + Send,
@@ -124,7 +125,8 @@ pub(crate) fn in_parallel<T>(pieces: impl Iterator<Item = T> + Send, work: impl 
 }
 
 extern "C" fn run_body(data: *mut c_void) {
-    // SAFETY: only `in_parallel` passes this function to OpenMP, with a pointer to such a reference.
+    // SAFETY: only `in_parallel` passes this function to OpenMP, with a pointer to such a
+    // reference.
     let body = unsafe { *data.cast::<&(dyn Fn() + Sync)>() };
     body();
 }

@@ -21,8 +21,8 @@ pub trait KvCache {
     /// exactly the same calls on exactly the same buffers.
     fn begin_step(&mut self, spans: &[Span]) -> bool;
 
-    /// Stores the step's keys and values `own` in one layer, and returns the attention of the step's
-    /// `queries`. Both `queries` and the result are `[T, H, D]`.
+    /// Stores the step's keys and values `own` in one layer, and returns the attention of the
+    /// step's `queries`. Both `queries` and the result are `[T, H, D]`.
     fn attend(&mut self, layer: usize, queries: &Tensor, own: &KeysValues) -> Tensor;
 
     /// Whether any step of this cache can be replayable.
@@ -45,8 +45,8 @@ pub struct CacheShape {
 /// The tokens that one step adds to one sequence.
 #[derive(Clone, Debug)]
 pub struct Span {
-    /// The sequence's pages, up to the page of its last new token. A page that this span writes must
-    /// not appear in any other span.
+    /// The sequence's pages, up to the page of its last new token. A page that this span writes
+    /// must not appear in any other span.
     pub pages: Vec<u32>,
     /// The sequence's length before the step.
     pub before: usize,

@@ -28,7 +28,8 @@ struct Batch {
     token_indices: Tensor,
     /// `[spans * pages]`: each span's pages, padded to the same number by repeating them.
     pages: Tensor,
-    /// `[spans, 1, H/G * tokens, keys]`: zero where a query sees a key, and minus infinity elsewhere.
+    /// `[spans, 1, H/G * tokens, keys]`: zero where a query sees a key, and minus infinity
+    /// elsewhere.
     mask: Tensor,
 }
 
@@ -104,15 +105,18 @@ impl Batch {
         let (kind, device) = shape.options;
         let page_count = spans[0].span.pages.len();
 
-        let pages = spans.iter().flat_map(|placed| placed.span.pages.iter().cycle().take(page_count));
+        let pages =
+            spans.iter().flat_map(|placed| placed.span.pages.iter().cycle().take(page_count));
         let token_indices = spans.iter().flat_map(PlacedSpan::token_indices);
-        let positions = index_tensor(spans.iter().flat_map(|placed| placed.span.positions()), device);
+        let positions =
+            index_tensor(spans.iter().flat_map(|placed| placed.span.positions()), device);
 
         // [spans, 1, H/G * tokens, 1]
         let query_positions =
             positions.view([spans.len() as i64, 1, -1, 1]).repeat([1, 1, heads / groups, 1]);
         // The padding pages come after every query, so this masks them too.
-        let is_later = index_tensor(0..page_count * PAGE_TOKENS, device).gt_tensor(&query_positions);
+        let is_later =
+            index_tensor(0..page_count * PAGE_TOKENS, device).gt_tensor(&query_positions);
 
         Self {
             token_indices: index_tensor(token_indices, device),
@@ -134,7 +138,8 @@ impl Batch {
         });
         // The heads that share keys become more queries, so the keys are never repeated.
         let by_head = queries.view([spans, -1, heads, head_size]).transpose(1, 2);
-        let grouped = by_head.reshape([spans, groups, -1, head_size]); // [spans, G, H/G * tokens, D]
+        // [spans, G, H/G * tokens, D]
+        let grouped = by_head.reshape([spans, groups, -1, head_size]);
 
         let mask = Some(&self.mask);
         Tensor::scaled_dot_product_attention(&grouped, keys, values, mask, 0.0, false, None, false)

@@ -111,7 +111,8 @@ mod tests {
             }
         }
 
-        let tiles = plan_tiles(place_spans(&spans), TileLimits { max_tokens: 12, target_tiles: 128 });
+        let tiles =
+            plan_tiles(place_spans(&spans), TileLimits { max_tokens: 12, target_tiles: 128 });
 
         let mut pages_read: Vec<u32> = tiles.iter().flat_map(|tile| tile.pages.clone()).collect();
         pages_read.sort_unstable();

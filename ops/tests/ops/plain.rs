@@ -121,8 +121,8 @@ fn logprobs_and_entropies_match_autograd_with_and_without_a_soft_cap() {
     }
 }
 
-/// The additive mask, `[T, prefix + T]`, under which each packed sequence sees the prefix and its own
-/// past.
+/// The additive mask, `[T, prefix + T]`, under which each packed sequence sees the prefix and its
+/// own past.
 fn packed_mask(lengths: [i64; 3], prefix_length: i64) -> Tensor {
     let ones = |rows, columns| Tensor::ones([rows, columns], (Kind::Double, Device::Cpu));
     let sees_prefix = ones(lengths.iter().sum(), prefix_length);
@@ -153,9 +153,10 @@ fn each_backend_attends_as_one_masked_softmax_does_with_and_without_a_prefix() {
             values: random(&[prefix_length + tokens, 2, 8], 3),
         };
         let mask = packed_mask(lengths, prefix_length);
-        let (expected, gradients) = autograd([&queries, &all.keys, &all.values], &grad_out, |inputs| {
-            textbook_attention(inputs, &mask)
-        });
+        let (expected, gradients) =
+            autograd([&queries, &all.keys, &all.values], &grad_out, |inputs| {
+                textbook_attention(inputs, &mask)
+            });
 
         let prefix = (prefix_length > 0).then(|| all.map(|x| x.narrow(0, 0, prefix_length)));
         let own = &all.map(|x| x.narrow(0, prefix_length, tokens));
@@ -178,8 +179,8 @@ fn each_backend_attends_as_one_masked_softmax_does_with_and_without_a_prefix() {
     }
 }
 
-/// E4M3's three fraction bits round a number by at most 1/16 of itself, and by about 2.6% on average.
-/// A product of two rounded factors is off by about 3.7%.
+/// E4M3's three fraction bits round a number by at most 1/16 of itself, and by about 2.6% on
+/// average. A product of two rounded factors is off by about 3.7%.
 #[test]
 fn fp8_is_as_near_as_its_three_bits_allow_however_the_rows_differ_in_size() {
     let row_scales = |rows: i64| (random(&[rows, 1], 0) * 3.0).exp();
