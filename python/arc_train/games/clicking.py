@@ -1,24 +1,32 @@
-"""Games of tiles that are clicked. They have too many states to search, so each has a formula for
-its shortest solution."""
+"""Games in which the player clicks tiles.
+
+These games have too many states to search, so each one computes its shortest solution directly.
+"""
 
 from abc import abstractmethod
 from random import Random
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
-from .rules import BLACK, BLUE, CLICK, DARK, GREEN, ORANGE, RED, YELLOW, Board, Move, Rules
+from .rules import BLACK, BLUE, CLICK, DARK, GREEN, ORANGE, RED, YELLOW, Board, Cell, Move, Rules
 
+# The state of a level: the colour of each tile, in reading order.
 Colours = tuple[int, ...]
-MOST_TILES_A_SIDE = 6
+
+MAX_TILES_PER_SIDE = 6
 
 
 class Tiles(Rules[Colours]):
-    """Tiles with gaps between them. The state is their colours, in reading order."""
+    """A square of tiles, with a gap of one cell around each. A tile is known by its index."""
 
     actions: ClassVar[list[int]] = [CLICK]
 
     def __init__(self, random: Random, side: int, grade: int) -> None:
-        self.side, self.grade = min(side, MOST_TILES_A_SIDE), grade
-        self.cells = [(2 * r + 1, 2 * c + 1) for r in range(self.side) for c in range(self.side)]
+        self.side = min(side, MAX_TILES_PER_SIDE)
+        self.grade = grade
+        # The cell of each tile.
+        self.cells = [
+            (2 * row + 1, 2 * column + 1) for row in range(self.side) for column in range(self.side)
+        ]
 
     def step(self, state: Colours, move: Move) -> Colours | None:
         if isinstance(move, tuple) and move in self.cells:
@@ -26,99 +34,141 @@ class Tiles(Rules[Colours]):
         return state
 
     @abstractmethod
-    def click(self, state: Colours, tile: int) -> Colours | None: ...
+    def click(self, state: Colours, tile: int) -> Colours | None:
+        """The state after a click on the tile, or None if the click loses the level."""
 
     def draw(self, state: Colours) -> Board:
-        colours, cells = dict(zip(self.cells, state, strict=True)), range(2 * self.side + 1)
-        return [[colours.get((row, column), BLACK) for column in cells] for row in cells]
+        colours = dict(zip(self.cells, state, strict=True))
+        indices = range(2 * self.side + 1)
+        return [[colours.get((row, column), BLACK) for column in indices] for row in indices]
+
+
+class Combination(NamedTuple):
+    """A set of clicks, and the tiles that they toggle together. Bit `i` stands for tile `i`."""
+
+    clicks: int
+    toggled: int
 
 
 class Toggles(Tiles):
-    """Light every tile. A click toggles its tile, from grade 2 those beside it too, and at grade 3
-    also those above and below."""
+    """Light every tile. A click toggles its tile. From grade 2 it also toggles the tiles to the
+    left and right, and at grade 3 the tiles above and below too."""
 
     def __init__(self, random: Random, side: int, grade: int) -> None:
         super().__init__(random, side, grade)
-        reach = [(0, 0), (0, 2), (2, 0)][:grade]
-        self.effects = [
-            sum(
-                1 << tile
-                for tile, (row, column) in enumerate(self.cells)
-                if (abs(row - clicked[0]), abs(column - clicked[1])) in reach
-            )
-            for clicked in self.cells
-        ]
+        # For each tile, a bit mask of the tiles that a click on it toggles.
+        self.toggle_masks = [self.toggle_mask(cell) for cell in self.cells]
+
+        # Scrambling the won state by clicks guarantees a solution.
         self.start = (YELLOW,) * len(self.cells)
         for tile in random.sample(range(len(self.cells)), grade * self.side // 2):
             self.start = self.click(self.start, tile)
 
+    def toggle_mask(self, clicked: Cell) -> int:
+        # Distances in rows and columns. Neighbouring tiles are two cells apart.
+        reached_distances = [(0, 0), (0, 2), (2, 0)][: self.grade]
+        mask = 0
+        for tile, (row, column) in enumerate(self.cells):
+            if (abs(row - clicked[0]), abs(column - clicked[1])) in reached_distances:
+                mask |= 1 << tile
+        return mask
+
     def click(self, state: Colours, tile: int) -> Colours:
-        flips = self.effects[tile]
-        return tuple(YELLOW + DARK - c if flips >> at & 1 else c for at, c in enumerate(state))
+        mask = self.toggle_masks[tile]
+        opposite = {YELLOW: DARK, DARK: YELLOW}
+        return tuple(
+            opposite[colour] if has_bit(mask, index) else colour
+            for index, colour in enumerate(state)
+        )
 
     def is_won(self, state: Colours) -> bool:
         return DARK not in state
 
     def solve(self) -> list[Move] | None:
-        """Elimination over GF(2). Every solution is one plus a set of clicks that does nothing."""
-        pivots: list[tuple[int, int]] = []
-
-        def eliminate(effect: int, clicks: int) -> tuple[int, int]:
-            for other, its_clicks in pivots:
-                if effect ^ other < effect:
-                    effect, clicks = effect ^ other, clicks ^ its_clicks
-            return effect, clicks
-
-        idle = [0]
-        for tile, own in enumerate(self.effects):
-            effect, clicks = eliminate(own, 1 << tile)
-            if effect:
-                pivots.append((effect, clicks))
+        """Gaussian elimination over GF(2) finds one solution. Every other solution differs from it
+        by a set of clicks that toggles nothing, so trying all such sets finds the shortest."""
+        pivots: list[Combination] = []
+        neutral_click_sets = [0]
+        for tile, mask in enumerate(self.toggle_masks):
+            reduced = eliminate(Combination(clicks=1 << tile, toggled=mask), pivots)
+            if reduced.toggled:
+                pivots.append(reduced)
             else:
-                idle += [each ^ clicks for each in idle]
-        _, clicks = eliminate(sum(1 << at for at, c in enumerate(self.start) if c == DARK), 0)
-        fewest = min((clicks ^ each for each in idle), key=int.bit_count)
-        return [cell for tile, cell in enumerate(self.cells) if fewest >> tile & 1]
+                neutral_click_sets += [clicks ^ reduced.clicks for clicks in neutral_click_sets]
+
+        dark_tiles = sum(1 << tile for tile, colour in enumerate(self.start) if colour == DARK)
+        one_solution = eliminate(Combination(clicks=0, toggled=dark_tiles), pivots).clicks
+        solutions = (one_solution ^ clicks for clicks in neutral_click_sets)
+        shortest = min(solutions, key=int.bit_count)
+        return [cell for tile, cell in enumerate(self.cells) if has_bit(shortest, tile)]
 
 
 class Matching(Tiles):
-    """Make the lower tiles a copy of the upper ones. A click gives a lower tile its next colour."""
+    """Make the lower tiles a copy of the upper tiles. A click gives a lower tile the next colour of
+    a cycle."""
 
     def __init__(self, random: Random, side: int, grade: int) -> None:
         super().__init__(random, side, grade)
-        self.cycle = [RED, BLUE, GREEN][: 2 if grade < 3 else 3]
-        self.half = self.side * (1 if grade == 1 else self.side // 2)
-        self.cells = self.cells[: self.half] + self.cells[-self.half :]
+        self.cycle = [RED, BLUE] if grade < 3 else [RED, BLUE, GREEN]
+
+        # Only the top and the bottom rows have tiles.
+        rows_per_half = 1 if grade == 1 else self.side // 2
+        self.tiles_per_half = self.side * rows_per_half
+        self.cells = self.cells[: self.tiles_per_half] + self.cells[-self.tiles_per_half :]
         self.start = tuple(random.choice(self.cycle) for _ in self.cells)
 
     def click(self, state: Colours, tile: int) -> Colours:
-        following = self.cycle[(self.cycle.index(state[tile]) + 1) % len(self.cycle)]
-        return state if tile < self.half else (*state[:tile], following, *state[tile + 1 :])
+        if tile < self.tiles_per_half:
+            return state
+        next_position = (self.cycle.index(state[tile]) + 1) % len(self.cycle)
+        return recolour(state, tile, self.cycle[next_position])
 
     def is_won(self, state: Colours) -> bool:
-        return state[: self.half] == state[self.half :]
+        return state[: self.tiles_per_half] == state[self.tiles_per_half :]
 
     def solve(self) -> list[Move]:
-        places = [self.cycle.index(colour) for colour in self.start]
-        tiles = zip(self.cells[self.half :], places, places[self.half :], strict=False)
-        return [cell for cell, goal, own in tiles for _ in range((goal - own) % len(self.cycle))]
+        positions = [self.cycle.index(colour) for colour in self.start]
+        moves: list[Move] = []
+        for upper_tile in range(self.tiles_per_half):
+            lower_tile = upper_tile + self.tiles_per_half
+            clicks = (positions[upper_tile] - positions[lower_tile]) % len(self.cycle)
+            moves += [self.cells[lower_tile]] * clicks
+        return moves
 
 
 class Sweep(Tiles):
-    """Click away the orange tiles. From grade 2, a click on a red one loses the level."""
+    """Click away the orange tiles. From grade 2 there are red tiles, and a click on one loses."""
 
     def __init__(self, random: Random, side: int, grade: int) -> None:
         super().__init__(random, side, grade)
         colours = [ORANGE] * (grade + 1) + [RED] * (2 * grade - 2)
-        self.start = tuple(
-            random.sample(colours + [DARK] * (len(self.cells) - len(colours)), len(self.cells))
-        )
+        colours += [DARK] * (len(self.cells) - len(colours))
+        self.start = tuple(random.sample(colours, len(self.cells)))
 
     def click(self, state: Colours, tile: int) -> Colours | None:
-        return None if state[tile] == RED else (*state[:tile], DARK, *state[tile + 1 :])
+        return None if state[tile] == RED else recolour(state, tile, DARK)
 
     def is_won(self, state: Colours) -> bool:
         return ORANGE not in state
 
     def solve(self) -> list[Move]:
-        return [cell for cell, c in zip(self.cells, self.start, strict=True) if c == ORANGE]
+        tiles = zip(self.cells, self.start, strict=True)
+        return [cell for cell, colour in tiles if colour == ORANGE]
+
+
+def recolour(state: Colours, tile: int, colour: int) -> Colours:
+    return (*state[:tile], colour, *state[tile + 1 :])
+
+
+def has_bit(mask: int, index: int) -> bool:
+    return bool(mask >> index & 1)
+
+
+def eliminate(combination: Combination, pivots: list[Combination]) -> Combination:
+    """Adds each pivot whose highest bit is among the toggled tiles, which clears that bit."""
+    clicks, toggled = combination
+    for pivot in pivots:
+        if toggled ^ pivot.toggled < toggled:
+            clicks ^= pivot.clicks
+            toggled ^= pivot.toggled
+    return Combination(clicks, toggled)

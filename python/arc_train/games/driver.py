@@ -1,4 +1,7 @@
-"""Loads one game and takes its actions, as `arc-agi` does offline, but with none of its client."""
+"""Loads one game and carries out its actions, for `envs/src/games/engine.rs`.
+
+It behaves as the `arc-agi` package does offline, but needs only `arcengine`.
+"""
 
 import inspect
 import os
@@ -11,46 +14,62 @@ from arcengine import ActionInput, ARCBaseGame, GameAction
 
 from .generated import GeneratedGame
 
-# A reply holds at most 1 MB, so a longer animation loses its start.
-MOST_FRAMES = 128
-DIGITS = np.frombuffer(b"0123456789abcdef", np.uint8)
+# A sandbox's reply holds at most 1 MB, so an animation with more frames than this loses its start.
+MAX_FRAMES = 128
+RESET_ACTION = 0
+HEX_DIGITS = np.frombuffer(b"0123456789abcdef", np.uint8)
 
 
 class Driver:
     game: ARCBaseGame
 
     def start(self, request: dict[str, Any]) -> dict[str, Any]:
-        is_ours = "family" in request
-        self.game = GeneratedGame(**request) if is_ours else load(request)
-        observation = self.step({"id": 0, "data": {}})
-        # Else a reset at a level's start would throw the completed levels away.
+        """`request` holds either the arguments of `GeneratedGame`, or a game file's `source` and
+        the name of its `class`."""
+        is_generated = "family" in request
+        if is_generated:
+            self.game = GeneratedGame(**request)
+        else:
+            self.game = load_game(request["source"], request["class"])
+
+        observation = self.step({"id": RESET_ACTION, "data": {}})
+        # Without this, a reset at the start of a level would throw the completed levels away.
         os.environ["ONLY_RESET_LEVELS"] = "true"
-        baseline = [len(each) for each in self.game.solutions] if is_ours else None
+
+        baseline = [len(solution) for solution in self.game.solutions] if is_generated else None
         return {"observation": observation, "baseline": baseline}
 
     def step(self, request: dict[str, Any]) -> dict[str, Any]:
+        """Carries out one action, and returns what the player sees."""
         action = ActionInput(id=GameAction.from_id(request["id"]), data=request["data"])
-        seen = self.game.perform_action(action, raw=True)
-        *animation, frame = map(spell, seen.frame[-MOST_FRAMES:])
+        result = self.game.perform_action(action, raw=True)
+
+        *animation, frame = map(frame_as_hex, result.frame[-MAX_FRAMES:])
         return {
             "frame": frame,
             "animation": animation,
-            "state": seen.state.value,
-            "levels_completed": seen.levels_completed,
-            "levels": seen.win_levels,
-            "available_actions": list(seen.available_actions),
+            "state": result.state.value,
+            "levels_completed": result.levels_completed,
+            "levels": result.win_levels,
+            "available_actions": list(result.available_actions),
         }
 
 
-def load(request: dict[str, str]) -> ARCBaseGame:
-    module = sys.modules["game"] = types.ModuleType("game")
-    exec(compile(request["source"], "<game>", "exec"), vars(module))
-    kind = getattr(module, request["class"], None)
-    if not (isinstance(kind, type) and issubclass(kind, ARCBaseGame)):
-        raise TypeError(f"its file has no subclass of ARCBaseGame called {request['class']}")
-    return kind(**({"seed": 0} if "seed" in inspect.signature(kind).parameters else {}))
+def load_game(source: str, class_name: str) -> ARCBaseGame:
+    module = types.ModuleType("game")
+    sys.modules["game"] = module
+    exec(compile(source, "<game>", "exec"), vars(module))
+
+    game_class = getattr(module, class_name, None)
+    if not (isinstance(game_class, type) and issubclass(game_class, ARCBaseGame)):
+        raise TypeError(f"its file has no subclass of ARCBaseGame called {class_name}")
+    if "seed" in inspect.signature(game_class).parameters:
+        return game_class(seed=0)
+    return game_class()
 
 
-def spell(frame: object) -> str:
-    """The engine lets a colour outside 0 to 15 through. It counts by its last four bits."""
-    return str(DIGITS[np.asarray(frame) & 15].tobytes(), "ascii")
+def frame_as_hex(frame: object) -> str:
+    """One hex digit for each cell, in reading order. The engine lets colours outside 0 to 15
+    through, and only their lowest four bits count."""
+    colours = np.asarray(frame) & 15  # [64, 64]
+    return str(HEX_DIGITS[colours].tobytes(), "ascii")

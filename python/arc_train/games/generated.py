@@ -1,4 +1,4 @@
-"""A seeded game of one of our families, on `arcengine`."""
+"""Generates a game of one of our families from a seed, and runs it on `arcengine`."""
 
 from random import Random
 from typing import Any
@@ -9,6 +9,7 @@ from .clicking import Matching, Sweep, Toggles
 from .rules import BLACK, Move, Rules
 from .walking import Boxes, Coins, Gates, Ice, Keys, Lava, Maze
 
+# `envs/src/games/catalog.rs` lists the same names.
 FAMILIES: dict[str, type[Rules[Any]]] = {
     "maze": Maze,
     "lava": Lava,
@@ -21,28 +22,42 @@ FAMILIES: dict[str, type[Rules[Any]]] = {
     "colours": Matching,
     "sweep": Sweep,
 }
+COLOUR_COUNT = 16
 
 
 class GeneratedGame(ARCBaseGame):  # type: ignore[misc]
-    """It has a level for each grade. With one of grade 3, it has colours of its own."""
+    """A game with one level for each of `grades`. If any grade is 3, the colours are shuffled."""
 
     def __init__(self, family: str, seed: str, side: int, grades: list[int]) -> None:
         random = Random(seed)
-        drawn = [solvable(FAMILIES[family], random, side, grade) for grade in grades]
-        self.rules = [rules for rules, _ in drawn]
-        self.solutions = [solution for _, solution in drawn]
-        self.palette = random.sample(range(16), 16) if 3 in grades else list(range(16))
-        sides = [len(rules.draw(rules.start)) for rules in self.rules]
-        levels = [Level(grid_size=(each, each)) for each in sides]
+
+        # For each level, its rules and a shortest solution.
+        self.rules: list[Rules[Any]] = []
+        self.solutions: list[list[Move]] = []
+        for grade in grades:
+            rules, solution = generate_level(FAMILIES[family], random, side, grade)
+            self.rules.append(rules)
+            self.solutions.append(solution)
+
+        self.palette = list(range(COLOUR_COUNT))
+        if 3 in grades:
+            self.palette = random.sample(range(COLOUR_COUNT), COLOUR_COUNT)
+
+        board_sides = [len(rules.draw(rules.start)) for rules in self.rules]
+        levels = [Level(grid_size=(board_side, board_side)) for board_side in board_sides]
         camera = Camera(letter_box=self.palette[BLACK])
         super().__init__(seed, levels, camera, available_actions=FAMILIES[family].actions)
 
     def on_set_level(self, level: Level) -> None:
+        """The engine calls this when a level starts or is reset."""
         self.show(self.rules[self.level_index].start)
 
     def step(self) -> None:
-        rules, move = self.rules[self.level_index], self.move()
+        """The engine calls this to carry out `self.action`."""
+        rules = self.rules[self.level_index]
+        move = self.move()
         state = self.state if move is None else rules.step(self.state, move)
+
         if state is None:
             self.lose()
         else:
@@ -52,21 +67,32 @@ class GeneratedGame(ARCBaseGame):  # type: ignore[misc]
         self.complete_action()
 
     def move(self) -> Move | None:
-        if self.action.id == GameAction.ACTION6:
-            cell = self.camera.display_to_grid(self.action.data["x"], self.action.data["y"])
-            return None if cell is None else (cell[1], cell[0])
-        return None if self.action.id == GameAction.RESET else int(self.action.id.value)
+        """The current action as a move. None for a reset, or for a click outside the board."""
+        if self.action.id == GameAction.RESET:
+            return None
+        is_click = self.action.id == GameAction.ACTION6
+        if not is_click:
+            return int(self.action.id.value)
+
+        point = self.camera.display_to_grid(self.action.data["x"], self.action.data["y"])
+        if point is None:
+            return None
+        column, row = point
+        return row, column
 
     def show(self, state: object) -> None:
+        """Makes `state` the current state, and draws the whole board as one sprite."""
         self.state = state
         board = self.rules[self.level_index].draw(state)
+        pixels = [[self.palette[colour] for colour in row] for row in board]
         self.current_level.remove_all_sprites()
-        self.current_level.add_sprite(Sprite([[self.palette[c] for c in row] for row in board]))
+        self.current_level.add_sprite(Sprite(pixels))
 
 
-def solvable(
+def generate_level(
     family: type[Rules[Any]], random: Random, side: int, grade: int
 ) -> tuple[Rules[Any], list[Move]]:
+    """Generates levels until one is solvable and interesting. Returns it with its solution."""
     while True:
         rules = family(random, side, grade)
         solution = rules.solve()

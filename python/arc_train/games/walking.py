@@ -1,4 +1,7 @@
-"""Games in which the arrow keys move a blue piece among walls."""
+"""Games in which the arrow keys move a blue piece among walls.
+
+`Maze` is the plainest of them. The others override the parts of it that they change.
+"""
 
 from random import Random
 from typing import ClassVar, NamedTuple
@@ -24,170 +27,219 @@ from .rules import (
     Rules,
 )
 
-STEPS: dict[Move, Cell] = {UP: (-1, 0), DOWN: (1, 0), LEFT: (0, -1), RIGHT: (0, 1)}
+# The change of row and column for each arrow key.
+OFFSETS: dict[Move, Cell] = {UP: (-1, 0), DOWN: (1, 0), LEFT: (0, -1), RIGHT: (0, 1)}
 
 
-class Place(NamedTuple):
-    at: Cell
+class Position(NamedTuple):
+    """The state of a level: everything that moves can change."""
+
+    player: Cell
     # The coins, keys, boxes or closed gates that are on the board.
-    things: frozenset[Cell] = frozenset()
+    items: frozenset[Cell] = frozenset()
 
 
-class Maze(Rules[Place]):
+class Maze(Rules[Position]):
     """Reach the green goal."""
 
     actions: ClassVar[list[int]] = [UP, DOWN, LEFT, RIGHT]
-    floor, wall_colour, thing_colour = WHITE, DARK, YELLOW
-    # The share of the cells that are walls, for each grade.
-    density = 0.11
+    floor_colour = WHITE
+    wall_colour = DARK
+    item_colour = YELLOW
+    # This share of the unused cells, times the grade, becomes walls.
+    wall_density = 0.11
 
     def __init__(self, random: Random, side: int, grade: int) -> None:
-        self.side, self.grade = side, grade
-        self.free = [(row, column) for row in range(side) for column in range(side)]
-        random.shuffle(self.free)
+        self.side = side
+        self.grade = grade
+        # Shuffled, so that taking the last cell takes a random cell.
+        self.unused_cells = [(row, column) for row in range(side) for column in range(side)]
+        random.shuffle(self.unused_cells)
+
         self.goals = set[Cell]()
-        self.marks: dict[Cell, int] = {}
-        self.start = self.furnish(random)
-        self.walls = self.take(round(self.density * grade * len(self.free)))
+        # The colours of a family's own fixed objects, such as a door or a lever.
+        self.fixtures: dict[Cell, int] = {}
+        self.start = self.place_objects(random)
+        self.walls = self.take_cells(round(self.wall_density * grade * len(self.unused_cells)))
 
-    def furnish(self, random: Random) -> Place:
-        """Places all but the walls."""
-        self.goals = set(self.take(1))
-        return Place(self.free.pop())
+    def place_objects(self, random: Random) -> Position:
+        """Places everything but the walls, and returns the starting position."""
+        self.goals = set(self.take_cells(1))
+        return Position(self.take_cell())
 
-    def take(self, count: int) -> frozenset[Cell]:
-        return frozenset(self.free.pop() for _ in range(count))
+    def take_cell(self) -> Cell:
+        return self.unused_cells.pop()
+
+    def take_cells(self, count: int) -> frozenset[Cell]:
+        return frozenset(self.take_cell() for _ in range(count))
 
     def take_line(self, random: Random) -> list[Cell]:
-        """A whole row or column, off the edge."""
-        axis, place = random.randrange(2), random.randrange(1, self.side - 1)
-        line = [cell for cell in self.free if cell[axis] == place]
-        self.free = [cell for cell in self.free if cell not in line]
+        """Takes a whole row or column that is not on the edge. Its cells come in random order."""
+        axis = random.randrange(2)
+        index = random.randrange(1, self.side - 1)
+        line = [cell for cell in self.unused_cells if cell[axis] == index]
+        self.unused_cells = [cell for cell in self.unused_cells if cell not in line]
         return line
 
     def is_open(self, cell: Cell) -> bool:
+        """Whether the cell is on the board, and is not a wall."""
         return min(cell) >= 0 and max(cell) < self.side and cell not in self.walls
 
-    def step(self, state: Place, move: Move) -> Place | None:
-        ahead = beside(state.at, move)
+    def step(self, state: Position, move: Move) -> Position | None:
+        ahead = neighbour(state.player, move)
         return self.enter(state, ahead, move) if self.is_open(ahead) else state
 
-    def enter(self, state: Place, cell: Cell, move: Move) -> Place | None:
-        return Place(cell, state.things)
+    def enter(self, state: Position, cell: Cell, move: Move) -> Position | None:
+        """The position after the player tries to step onto an open cell."""
+        return Position(cell, state.items)
 
-    def is_won(self, state: Place) -> bool:
-        return state.at in self.goals
+    def is_won(self, state: Position) -> bool:
+        return state.player in self.goals
 
     def is_interesting(self, solution: list[Move]) -> bool:
         return len(solution) > self.grade
 
-    def draw(self, state: Place) -> Board:
-        colours = dict.fromkeys(self.walls, self.wall_colour) | self.marks
-        colours |= dict.fromkeys(self.goals, GREEN) | dict.fromkeys(state.things, self.thing_colour)
-        colours[state.at] = BLUE
-        cells = range(self.side)
-        return [[colours.get((row, column), self.floor) for column in cells] for row in cells]
+    def draw(self, state: Position) -> Board:
+        # Each layer is drawn over the layers before it.
+        colours = dict.fromkeys(self.walls, self.wall_colour)
+        colours |= self.fixtures
+        colours |= dict.fromkeys(self.goals, GREEN)
+        colours |= dict.fromkeys(state.items, self.item_colour)
+        colours[state.player] = BLUE
+
+        indices = range(self.side)
+        return [
+            [colours.get((row, column), self.floor_colour) for column in indices] for row in indices
+        ]
 
 
 class Lava(Maze):
-    """Reach the goal. A step onto red loses the level."""
+    """Reach the goal. The walls are red lava, and a step onto lava loses the level."""
 
     wall_colour = RED
 
-    def step(self, state: Place, move: Move) -> Place | None:
-        return None if beside(state.at, move) in self.walls else super().step(state, move)
+    def step(self, state: Position, move: Move) -> Position | None:
+        if neighbour(state.player, move) in self.walls:
+            return None
+        return super().step(state, move)
 
 
 class Coins(Maze):
     """Collect every yellow coin."""
 
-    def furnish(self, random: Random) -> Place:
-        return Place(self.free.pop(), self.take(self.grade + 1))
+    def place_objects(self, random: Random) -> Position:
+        player = self.take_cell()
+        coins = self.take_cells(self.grade + 1)
+        return Position(player, coins)
 
-    def enter(self, state: Place, cell: Cell, move: Move) -> Place:
-        return Place(cell, state.things - {cell})
+    def enter(self, state: Position, cell: Cell, move: Move) -> Position:
+        return Position(cell, state.items - {cell})
 
-    def is_won(self, state: Place) -> bool:
-        return not state.things
+    def is_won(self, state: Position) -> bool:
+        return not state.items
 
 
 class Keys(Maze):
-    """An orange door before the goal opens once every yellow key is collected."""
+    """Reach the goal behind a fence. Its orange door opens once every yellow key is collected."""
 
-    density = 0.05
+    wall_density = 0.05
 
-    def furnish(self, random: Random) -> Place:
+    def place_objects(self, random: Random) -> Position:
         self.door, *fence = self.take_line(random)
-        self.marks = dict.fromkeys(fence, DARK) | {self.door: ORANGE}
-        return super().furnish(random)._replace(things=self.take((self.grade + 1) // 2))
+        self.fixtures = dict.fromkeys(fence, DARK) | {self.door: ORANGE}
 
-    def enter(self, state: Place, cell: Cell, move: Move) -> Place:
-        is_barred = cell in self.marks and (cell != self.door or bool(state.things))
-        return state if is_barred else Place(cell, state.things - {cell})
+        player = super().place_objects(random).player
+        keys = self.take_cells((self.grade + 1) // 2)
+        return Position(player, keys)
+
+    def enter(self, state: Position, cell: Cell, move: Move) -> Position:
+        is_open_door = cell == self.door and not state.items
+        if cell in self.fixtures and not is_open_door:
+            return state
+        return Position(cell, state.items - {cell})
 
     def is_interesting(self, solution: list[Move]) -> bool:
-        return self.door in path(self, solution)
+        return self.door in visited_cells(self, solution)
 
 
 class Ice(Maze):
-    """Each move slides until something is in the way. Come to rest on the goal."""
+    """Each move slides the player until something is in the way. Come to rest on the goal."""
 
-    floor, density = SKY, 0.08
+    floor_colour = SKY
+    wall_density = 0.08
 
-    def enter(self, state: Place, cell: Cell, move: Move) -> Place:
-        while self.is_open(beside(cell, move)):
-            cell = beside(cell, move)
-        return Place(cell)
+    def enter(self, state: Position, cell: Cell, move: Move) -> Position:
+        while self.is_open(neighbour(cell, move)):
+            cell = neighbour(cell, move)
+        return Position(cell)
 
 
 class Boxes(Maze):
     """Push every orange box onto a goal."""
 
-    thing_colour, density = ORANGE, 0.05
+    item_colour = ORANGE
+    wall_density = 0.05
 
-    def furnish(self, random: Random) -> Place:
+    def place_objects(self, random: Random) -> Position:
         # Two boxes on a larger board have more states than the search allows.
-        count = 2 if self.grade == 3 and self.side <= 6 else 1
-        self.goals = set(self.take(count))
-        return Place(self.free.pop(), self.take(count))
+        box_count = 2 if self.grade == 3 and self.side <= 6 else 1
+        self.goals = set(self.take_cells(box_count))
+        player = self.take_cell()
+        boxes = self.take_cells(box_count)
+        return Position(player, boxes)
 
-    def enter(self, state: Place, cell: Cell, move: Move) -> Place:
-        if cell not in state.things:
-            return Place(cell, state.things)
-        beyond = beside(cell, move)
-        is_stuck = not self.is_open(beyond) or beyond in state.things
-        return state if is_stuck else Place(cell, state.things - {cell} | {beyond})
+    def enter(self, state: Position, cell: Cell, move: Move) -> Position:
+        if cell not in state.items:
+            return Position(cell, state.items)
 
-    def is_won(self, state: Place) -> bool:
-        return state.things == self.goals
+        behind_box = neighbour(cell, move)
+        if not self.is_open(behind_box) or behind_box in state.items:
+            return state
+        return Position(cell, (state.items - {cell}) | {behind_box})
+
+    def is_won(self, state: Position) -> bool:
+        return state.items == self.goals
 
 
 class Gates(Maze):
-    """Interacting on the yellow lever opens or closes the magenta gates before the goal."""
+    """Reach the goal behind magenta gates. Interacting on the yellow lever opens or closes them."""
 
     actions: ClassVar[list[int]] = [UP, DOWN, LEFT, RIGHT, INTERACT]
-    thing_colour, density = MAGENTA, 0.08
+    item_colour = MAGENTA
+    wall_density = 0.08
 
-    def furnish(self, random: Random) -> Place:
+    def place_objects(self, random: Random) -> Position:
         self.gates = frozenset(self.take_line(random))
-        self.marks = {self.free.pop(): YELLOW}
-        return super().furnish(random)._replace(things=self.gates)
+        self.lever = self.take_cell()
+        self.fixtures = {self.lever: YELLOW}
 
-    def step(self, state: Place, move: Move) -> Place | None:
+        player = super().place_objects(random).player
+        return Position(player, self.gates)
+
+    def step(self, state: Position, move: Move) -> Position | None:
         if move == INTERACT:
-            return Place(state.at, state.things ^ self.gates) if state.at in self.marks else state
-        return state if beside(state.at, move) in state.things else super().step(state, move)
+            if state.player != self.lever:
+                return state
+            return Position(state.player, state.items ^ self.gates)
+
+        if neighbour(state.player, move) in state.items:
+            return state
+        return super().step(state, move)
 
     def is_interesting(self, solution: list[Move]) -> bool:
         return INTERACT in solution
 
 
-def beside(cell: Cell, move: Move) -> Cell:
-    return cell[0] + STEPS[move][0], cell[1] + STEPS[move][1]
+def neighbour(cell: Cell, move: Move) -> Cell:
+    row_offset, column_offset = OFFSETS[move]
+    return cell[0] + row_offset, cell[1] + column_offset
 
 
-def path(level: Maze, moves: list[Move]) -> list[Cell]:
-    states = [level.start]
+def visited_cells(level: Maze, moves: list[Move]) -> list[Cell]:
+    """The player's cell at the start and after each move."""
+    state = level.start
+    cells = [state.player]
     for move in moves:
-        states.append(level.step(states[-1], move) or states[-1])
-    return [state.at for state in states]
+        state = level.step(state, move) or state
+        cells.append(state.player)
+    return cells
