@@ -1,64 +1,117 @@
-//! For kernels without Landlock: the warm parent runs in a read-only view of just the files that
-//! sessions may read. Each session then mounts a scratch folder that only it has.
+//! Isolation by bubblewrap, for kernels without Landlock.
+//!
+//! The warm parent runs in a read-only file system that holds only the files of the [`View`]. Each
+//! session then mounts a private scratch folder.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow};
 
-use crate::filesystem::View;
-use crate::interpreter::{Interpreter, bare_command, locate};
+use crate::interpreter::{Interpreter, bare_command};
+use crate::view::View;
 
+/// Where a session mounts its scratch folder.
 pub(crate) const SCRATCH: &str = "/scratch";
 
-/// The command that runs the interpreter in the view, and takes the interpreter's arguments next.
+/// Maps the path by which Python reaches a file to that file's path with links resolved.
+type RealPaths = BTreeMap<PathBuf, PathBuf>;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Visibility {
+    Shown,
+    Hidden,
+}
+
+/// The command that runs the interpreter inside the view. Append the interpreter's arguments.
 pub(crate) fn command(interpreter: &Interpreter, view: &View) -> Result<Command> {
-    let program = locate(Path::new("bwrap"))?;
-    ensure!(program.is_file(), "bwrap is not on the path");
-    let mut command = bare_command(program);
-    // Process ids stay ours, so that sessions can be stopped. Without /proc they show nothing.
+    let bwrap = which::which("bwrap").map_err(|_| anyhow!("bwrap is not on the path"))?;
+    let mut command = bare_command(std::path::absolute(bwrap)?);
+
+    // The process ids are not unshared, because we stop sessions by their ids. A session learns
+    // nothing from an id, as the view has no /proc.
     command.args(["--unshare-user", "--unshare-net", "--unshare-ipc"]);
-    // The one capability holds only in that namespace, and a session drops it after its mount.
+    // A session needs CAP_SYS_ADMIN to mount its scratch folder, and then drops it. The capability
+    // holds only inside the new user namespace.
     command.args(["--cap-drop", "ALL", "--cap-add", "CAP_SYS_ADMIN", "--dir", SCRATCH]);
 
-    let start = [interpreter.executable.clone(), interpreter.prefix.join("pyvenv.cfg")];
-    let real = |path: &PathBuf| Some((path.clone(), path.canonicalize().ok()?));
-    let named: BTreeMap<PathBuf, PathBuf> =
-        view.named.iter().chain(&start).filter_map(real).collect();
-    let is_in_view = |path: &&PathBuf| view.roots.iter().any(|root| path.starts_with(root));
-    let hidden = view.hidden.iter().filter(is_in_view).map(|path| (path, false));
-    // In this order a folder comes before what is inside it, so the innermost rule holds.
-    let mounts: BTreeMap<&PathBuf, bool> =
-        named.values().map(|path| (path, true)).chain(hidden).collect();
-    let mut covers = Vec::new();
-    for (&path, &is_shown) in &mounts {
-        let above = path.ancestors().skip(1).find_map(|folder| mounts.get(&folder.to_owned()));
-        match (is_shown, above == Some(&true)) {
-            (true, false) if path.starts_with("/dev") => {
-                command.arg("--dev-bind").args([path, path])
-            }
-            (true, false) => command.arg("--ro-bind").args([path, path]),
-            (false, true) if path.is_dir() => {
-                covers.push(path);
-                command.arg("--tmpfs").arg(path)
-            }
-            // A device cannot be opened through this kind of mount.
-            (false, true) => command.args(["--ro-bind", "/dev/null"]).arg(path),
-            _ => continue,
-        };
-    }
-    for (path, target) in named.iter().filter(|(path, target)| path != target) {
-        let is_there = |(other, real): (&PathBuf, &PathBuf)| {
-            (other != path && path.starts_with(other)) || path.starts_with(real)
-        };
-        if !named.iter().any(is_there) {
-            command.arg("--symlink").args([target, path]);
-        }
-    }
-    for folder in covers.into_iter().map(PathBuf::as_path).chain([Path::new("/")]) {
+    let real_paths = real_paths(interpreter, view);
+    let covered_folders = add_mounts(&mut command, &real_paths, view);
+    add_symlinks(&mut command, &real_paths);
+
+    // Folders become read-only last, since the mounts and links above are created inside them.
+    for folder in covered_folders {
         command.arg("--remount-ro").arg(folder);
     }
+    command.args(["--remount-ro", "/"]);
+
     command.arg(&interpreter.executable);
     Ok(command)
+}
+
+/// Resolves the view's readable paths, and the files that Python needs to start. Missing paths are
+/// left out.
+fn real_paths(interpreter: &Interpreter, view: &View) -> RealPaths {
+    let startup_files = [interpreter.executable.clone(), interpreter.prefix.join("pyvenv.cfg")];
+    let paths = view.readable.iter().chain(&startup_files);
+    paths.filter_map(|path| Some((path.clone(), path.canonicalize().ok()?))).collect()
+}
+
+/// Mounts the readable paths, and covers the hidden paths inside them. Returns the hidden folders,
+/// each of which is covered by an empty tmpfs.
+fn add_mounts(command: &mut Command, real_paths: &RealPaths, view: &View) -> Vec<PathBuf> {
+    // The map is sorted, so a folder is mounted before its contents and the innermost rule wins.
+    let mut mounts: BTreeMap<&Path, Visibility> = BTreeMap::new();
+    for path in real_paths.values() {
+        mounts.insert(path, Visibility::Shown);
+    }
+    for path in &view.hidden {
+        if view.roots.iter().any(|root| path.starts_with(root)) {
+            mounts.insert(path, Visibility::Hidden);
+        }
+    }
+
+    let mut covered_folders = Vec::new();
+    for (&path, &visibility) in &mounts {
+        let enclosing = path.ancestors().skip(1).find_map(|folder| mounts.get(folder));
+        let inherited = enclosing.copied().unwrap_or(Visibility::Hidden);
+        if visibility == inherited {
+            continue;
+        }
+
+        match visibility {
+            Visibility::Shown if path.starts_with("/dev") => {
+                command.arg("--dev-bind").args([path, path]);
+            }
+            Visibility::Shown => {
+                command.arg("--ro-bind").args([path, path]);
+            }
+            Visibility::Hidden if path.is_dir() => {
+                command.arg("--tmpfs").arg(path);
+                covered_folders.push(path.to_owned());
+            }
+            // `--ro-bind` forbids devices, so opening the covered file fails.
+            Visibility::Hidden => {
+                command.args(["--ro-bind", "/dev/null"]).arg(path);
+            }
+        }
+    }
+    covered_folders
+}
+
+/// Recreates the links through which Python reaches its files, unless a mount or another link
+/// already provides them.
+fn add_symlinks(command: &mut Command, real_paths: &RealPaths) {
+    for (link, target) in real_paths {
+        if link == target {
+            continue;
+        }
+        let is_provided = real_paths.iter().any(|(other, other_target)| {
+            (other != link && link.starts_with(other)) || link.starts_with(other_target)
+        });
+        if !is_provided {
+            command.arg("--symlink").args([target, link]);
+        }
+    }
 }

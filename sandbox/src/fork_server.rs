@@ -1,5 +1,7 @@
-//! A Python process that forks others on request, so that they start with its imports done. Each
-//! request and reply is a message of JSON on the socket that is its stdin.
+//! The client of a fork server: a Python process that does its slow imports once, and then forks a
+//! child on each request. The sandbox's sessions and the environment workers both start this way.
+//!
+//! `python/arc_train/fork_server.py` is the server, and describes the messages.
 
 use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
@@ -20,74 +22,95 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 /// Long enough to import numpy or torch from a slow network disk.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(120);
+pub(crate) const STARTUP_TIMEOUT: Duration = Duration::from_secs(120);
 
-pub struct ForkServer(Mutex<(OwnedFd, Child)>);
+/// These two limits equal those of `fork_server.py`.
+const MAX_MESSAGE_BYTES: usize = 1 << 16;
+const MAX_DESCRIPTORS: usize = 3;
+
+/// A running fork server. Dropping it ends the server and all of its children.
+pub struct ForkServer(Mutex<Connection>);
+
+struct Connection {
+    socket: OwnedFd,
+    process: Child,
+}
 
 impl ForkServer {
-    /// The process must exit when its socket closes, as Ctrl-C does not reach it.
+    /// Runs `command` with the control socket as its stdin. The server gets its own process group,
+    /// so Ctrl-C does not reach it: it must exit when the socket closes.
     pub fn spawn(mut command: Command) -> io::Result<Self> {
-        let (ours, theirs) =
+        let (socket, server_socket) =
             socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
-        set_socket_timeout(&ours, Timeout::Recv, Some(PATIENCE))?;
-        let child = command.stdin(theirs).process_group(0).spawn()?;
-        Ok(Self(Mutex::new((ours, child))))
+        set_socket_timeout(&socket, Timeout::Recv, Some(STARTUP_TIMEOUT))?;
+        let process = command.stdin(server_socket).process_group(0).spawn()?;
+        Ok(Self(Mutex::new(Connection { socket, process })))
     }
 
-    /// Waits for the message with which it says that it is ready.
+    /// Waits for the server's first message, which it sends when its imports are done.
     pub fn greeting<T: DeserializeOwned>(&self) -> Result<T> {
-        self.exchange(|_| Ok(0))
+        let mut connection = self.0.lock();
+        connection.receive().inspect_err(|_| connection.kill())
     }
 
     pub fn is_alive(&self) -> bool {
-        matches!(self.0.lock().1.try_wait(), Ok(None))
+        matches!(self.0.lock().process.try_wait(), Ok(None))
     }
 
-    /// Forks a process that gets up to three descriptors, and returns its id.
-    pub fn fork(&self, request: &Value, fds: &[BorrowedFd]) -> Result<i32> {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
-        let mut attached = SendAncillaryBuffer::new(&mut space);
-        if !fds.is_empty() {
-            attached.push(SendAncillaryMessage::ScmRights(fds));
-        }
-        let request = request.to_string();
-        let message = [IoSlice::new(request.as_bytes())];
-        self.exchange(|socket| sendmsg(socket, &message, &mut attached, SendFlags::NOSIGNAL))
-            .context("the parent of the Python processes has died")
+    /// Forks a child that gets `arguments` and up to three descriptors. Returns its process id.
+    pub fn fork(&self, arguments: &Value, descriptors: &[BorrowedFd]) -> Result<i32> {
+        self.request(&json!({"fork": arguments}), descriptors)
     }
 
-    /// Ends a process. Returns its exit status, or minus the signal that ended it.
+    /// Kills a child and its process group. Returns the child's exit status, or minus the number of
+    /// the signal that ended it.
     pub fn reap(&self, pid: i32) -> Result<i32> {
-        self.fork(&json!({"reap": pid}), &[])
+        self.request(&json!({"reap": pid}), &[])
     }
 
-    fn exchange<T: DeserializeOwned>(
-        &self,
-        mut send: impl FnMut(&OwnedFd) -> rustix::io::Result<usize>,
-    ) -> Result<T> {
-        let (socket, child) = &mut *self.0.lock();
-        let sent = retry_on_intr(|| send(socket));
-        let reply = sent.map_err(anyhow::Error::from).and_then(|_| receive(socket));
+    fn request(&self, request: &Value, descriptors: &[BorrowedFd]) -> Result<i32> {
+        let message = request.to_string();
+        let mut connection = self.0.lock();
+        let reply = connection.send(&message, descriptors).and_then(|()| connection.receive());
         if reply.is_err() {
-            // A late reply would be mistaken for the next one.
-            let _ = shutdown(&socket, Shutdown::Both);
-            let _ = child.kill().and_then(|()| child.wait());
+            // A late reply would be mistaken for the reply to the next request.
+            connection.kill();
         }
-        reply
+        reply.context("the parent of the Python processes has died")
     }
 }
 
-impl Drop for ForkServer {
+impl Connection {
+    fn send(&self, message: &str, descriptors: &[BorrowedFd]) -> Result<()> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+        let mut attachments = SendAncillaryBuffer::new(&mut space);
+        if !descriptors.is_empty() {
+            attachments.push(SendAncillaryMessage::ScmRights(descriptors));
+        }
+
+        let parts = [IoSlice::new(message.as_bytes())];
+        retry_on_intr(|| sendmsg(&self.socket, &parts, &mut attachments, SendFlags::NOSIGNAL))?;
+        Ok(())
+    }
+
+    fn receive<T: DeserializeOwned>(&self) -> Result<T> {
+        let mut message = vec![0; MAX_MESSAGE_BYTES];
+        let (length, _) =
+            retry_on_intr(|| recv(&self.socket, &mut message[..], RecvFlags::empty()))?;
+        ensure!(length > 0, "it closed its socket");
+        Ok(serde_json::from_slice(&message[..length])?)
+    }
+
+    fn kill(&mut self) {
+        let _ = shutdown(&self.socket, Shutdown::Both);
+        let _ = self.process.kill().and_then(|()| self.process.wait());
+    }
+}
+
+impl Drop for Connection {
+    /// Closing the socket tells the server to end its children and exit.
     fn drop(&mut self) {
-        let (socket, child) = self.0.get_mut();
-        let _ = shutdown(socket, Shutdown::Both);
-        let _ = child.wait();
+        let _ = shutdown(&self.socket, Shutdown::Both);
+        let _ = self.process.wait();
     }
-}
-
-fn receive<T: DeserializeOwned>(socket: &OwnedFd) -> Result<T> {
-    let mut message = vec![0; 1 << 16];
-    let (length, _) = retry_on_intr(|| recv(socket, &mut message[..], RecvFlags::empty()))?;
-    ensure!(length > 0, "it closed its socket");
-    Ok(serde_json::from_slice(&message[..length])?)
 }

@@ -1,18 +1,21 @@
-//! The Python that sessions run in, and where its files are.
+//! Finds the Python that sessions run in, and asks it where its files are.
 
 use std::ffi::OsStr;
+use std::io;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::{Command, Output, Stdio};
 
 use anyhow::Result;
 use arc_data::files::bad_input;
 use serde::Deserialize;
 
-const DESCRIBE: &str = "import json, site, sys
+/// Prints an [`Interpreter`] as JSON.
+const DESCRIBE_SCRIPT: &str = "import json, site, sys
 folders = [*filter(None, sys.path), *site.getsitepackages(), sys.base_prefix + '/lib']
 print(json.dumps({'executable': sys.executable, 'prefix': sys.prefix, 'folders': folders}))";
 
-/// A session's whole environment. Libraries get one thread, as sessions cannot start any.
+/// The environment variables of a session. Numerical libraries are held to one thread, because
+/// sessions cannot start threads.
 const ENVIRONMENT: [(&str, &str); 7] = [
     ("PYTHONHASHSEED", "0"),
     ("PYTHONUTF8", "1"),
@@ -25,44 +28,50 @@ const ENVIRONMENT: [(&str, &str); 7] = [
 
 #[derive(Deserialize)]
 pub(crate) struct Interpreter {
-    /// Links stay as they are: Python finds its environment from where its link stands.
+    /// `sys.executable`. A link is not resolved, because Python finds its virtual environment from
+    /// the link's location.
     pub(crate) executable: PathBuf,
+    /// `sys.prefix`.
     pub(crate) prefix: PathBuf,
-    /// Where it imports from.
+    /// The folders that the interpreter imports from.
     pub(crate) folders: Vec<PathBuf>,
 }
 
 impl Interpreter {
-    pub(crate) fn ask(python: &Path) -> Result<Self> {
-        let asked = bare_command(locate(python)?)
-            .args(["-s", "-c", DESCRIBE])
-            .stdin(Stdio::null())
-            .output();
-        let output = asked.map_err(|error| cannot_start(python, &error.to_string()))?;
-        serde_json::from_slice(&output.stdout)
-            .map_err(|_| cannot_start(python, last_line(&String::from_utf8_lossy(&output.stderr))))
+    /// Runs `python` once to learn its paths. A bare name is looked up on our `PATH`.
+    pub(crate) fn inspect(python: &Path) -> Result<Self> {
+        let output = run_describe_script(python)
+            .map_err(|error| cannot_start(python, &error.to_string()))?;
+        serde_json::from_slice(&output.stdout).map_err(|_| {
+            let stderr = String::from_utf8_lossy(&output.stderr);
+            cannot_start(python, last_error_line(&stderr))
+        })
     }
 }
 
-/// A command with nothing of our environment or working directory.
+fn run_describe_script(python: &Path) -> io::Result<Output> {
+    // A program that is not found is run all the same, so that the system's error says why it fails.
+    let program = which::which(python).unwrap_or_else(|_| python.to_owned());
+    let mut command = bare_command(std::path::absolute(program)?);
+    command.args(["-s", "-c", DESCRIBE_SCRIPT]).stdin(Stdio::null()).output()
+}
+
+/// A command that inherits neither our environment variables nor our working directory. `program`
+/// must therefore be an absolute path.
 pub(crate) fn bare_command(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
     command.current_dir("/").env_clear().envs(ENVIRONMENT);
-    // Where environment modules provide Python, it finds its own libraries by this.
-    command.envs(std::env::var_os("LD_LIBRARY_PATH").map(|path| ("LD_LIBRARY_PATH", path)));
+
+    // A Python from a cluster's environment modules needs this variable to find its own libraries.
+    if let Some(library_path) = std::env::var_os("LD_LIBRARY_PATH") {
+        command.env("LD_LIBRARY_PATH", library_path);
+    }
     command
 }
 
-/// A program's absolute path, by our `PATH` if it is a bare name.
-pub(crate) fn locate(program: &Path) -> Result<PathBuf> {
-    let folders = std::env::var_os("PATH").filter(|_| program.components().count() == 1);
-    let mut on_path = folders.iter().flat_map(std::env::split_paths).map(|path| path.join(program));
-    let found = on_path.find(|path| path.is_file()).unwrap_or(program.to_owned());
-    std::path::absolute(found).map_err(|error| cannot_start(program, &error.to_string()))
-}
-
-pub(crate) fn last_line(errors: &str) -> &str {
-    errors.lines().last().unwrap_or("it did not answer")
+/// The last line of a failed Python's stderr, which names the exception.
+pub(crate) fn last_error_line(stderr: &str) -> &str {
+    stderr.lines().last().unwrap_or("it did not answer")
 }
 
 pub(crate) fn cannot_start(program: &Path, cause: &str) -> anyhow::Error {

@@ -1,47 +1,35 @@
-use std::path::Path;
-use std::sync::Arc;
+//! A session: a confined Python interpreter whose variables last from one call to the next.
+//!
+//! If the code crashes or has to be killed, the call's [`Outcome`] says so, and the next call gets a
+//! new process.
+
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
-use arc_data::files::bad_input;
-use parking_lot::Mutex;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use anyhow::{Result, bail};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use crate::contents::Contents;
 use crate::excerpt::{Excerpt, excerpt};
-use crate::interpreter::Interpreter;
-use crate::parent::Parent;
-use crate::process::{Loss, Process, Reply};
-use crate::settings::{Isolation, SandboxSettings};
-use crate::turns::Turns;
-use crate::{landlock_rules, syscalls};
+use crate::process::{Fault, Process, Reply};
+use crate::semaphore::Semaphore;
+use crate::settings::SandboxSettings;
+use crate::spawner::Spawner;
 
-/// After the time limit, how long code gets to stop by itself and so keep its variables.
-const GRACE: Duration = Duration::from_secs(2);
+/// At the timeout, Python interrupts the code and the session keeps its variables. A process that
+/// has still not replied this much later is killed.
+const GRACE_PERIOD: Duration = Duration::from_secs(2);
 
-/// Confined code can send no signal, and no fault of its own raises these.
-const FROM_OUTSIDE: [i32; 3] = [libc::SIGKILL, libc::SIGTERM, libc::SIGHUP];
+/// Signals that must have come from outside the sandbox. Confined code can send no signal, and none
+/// of its own errors raises one of these.
+const EXTERNAL_SIGNALS: [i32; 3] = [libc::SIGKILL, libc::SIGTERM, libc::SIGHUP];
 
-const UNCONFINED: &str = "use Linux 5.13 or later with Landlock on, or bubblewrap with user \
-    namespaces; only where the whole machine is disposable, set `sandbox.isolation = \"none\"`";
+/// Takes a question that the running code passed to `_ask`, and returns the answer.
+type QuestionHandler<'a> = &'a mut dyn FnMut(Value) -> Result<Option<Value>>;
 
-type Answer<'a> = &'a mut dyn FnMut(Value) -> Result<Option<Value>>;
-
-/// Opens sessions. One serves all the threads of a job.
-pub struct Sandbox {
-    settings: SandboxSettings,
-    interpreter: Interpreter,
-    contents: Contents,
-    seccomp: Vec<u64>,
-    parent: Mutex<Arc<Parent>>,
-    turns: Turns,
-}
-
-/// What a session holds before it runs anything, and again after a crash.
+/// The state of a session before it runs anything, and again after a crash.
 #[derive(Clone, Debug, Serialize)]
 pub struct Start {
+    /// The global variables.
     pub variables: Map<String, Value>,
     /// Seeds `random` and `numpy.random`.
     pub seed: u64,
@@ -55,173 +43,149 @@ impl Default for Start {
     }
 }
 
+/// What happened in one call of a session.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Outcome {
-    /// What it printed, on either stream, within the limit.
+    /// What the code printed to stdout and stderr, shortened to `output_bytes`.
     pub printed: String,
-    /// What a called function returned (null for a cell), or a traceback or account of a crash.
+    /// On success, the value that a called function returned, or null for a cell. On failure, a
+    /// traceback or a description of the crash.
     pub result: Result<Value, String>,
-    /// Whether the interpreter was lost. The next call gets a new one.
+    /// Whether the process was lost, so that the next call begins again from the [`Start`].
     pub variables_lost: bool,
-}
-
-impl Sandbox {
-    /// Starts the warm parent, and checks that a session can be confined.
-    ///
-    /// Sessions read only the interpreter's and the system's libraries.
-    pub fn start(settings: &SandboxSettings, contents: Contents) -> Result<Self> {
-        // Each session holds three descriptors, and the usual soft limit is 1,024.
-        let most = getrlimit(Resource::Nofile).maximum;
-        let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
-        let interpreter =
-            Interpreter::ask(settings.python.as_deref().unwrap_or(Path::new("python3")))?;
-        let isolation = match (settings.isolation, landlock_rules::is_available()) {
-            (Isolation::Auto, true) => Isolation::Landlock,
-            (Isolation::Auto, false) => Isolation::Bubblewrap,
-            (Isolation::Landlock, false) => {
-                return Err(bad_input("this kernel has no Landlock", UNCONFINED));
-            }
-            (named, _) => named,
-        };
-        let confined = Self::confined(
-            SandboxSettings { isolation, ..settings.clone() },
-            interpreter,
-            contents,
-        );
-        confined.map_err(|error| match (settings.isolation, isolation) {
-            (Isolation::Auto, Isolation::Bubblewrap) => bad_input(
-                format!("this kernel has no Landlock, and bubblewrap fails: {error:#}"),
-                UNCONFINED,
-            ),
-            (_, Isolation::Bubblewrap) => {
-                bad_input(format!("bubblewrap fails: {error:#}"), UNCONFINED)
-            }
-            _ => error,
-        })
-    }
-
-    fn confined(
-        settings: SandboxSettings,
-        interpreter: Interpreter,
-        contents: Contents,
-    ) -> Result<Self> {
-        let parent =
-            Mutex::new(Arc::new(Parent::start(&interpreter, &contents, settings.isolation)?));
-        let is_confined = settings.isolation != Isolation::None;
-        let seccomp = if is_confined { syscalls::filter()? } else { Vec::new() };
-        let sandbox =
-            Self { parent, seccomp, settings, interpreter, contents, turns: Turns::new() };
-        sandbox.fork(&Start::default())?;
-        Ok(sandbox)
-    }
-
-    /// What confines its sessions. Never [`Isolation::Auto`].
-    pub fn isolation(&self) -> Isolation {
-        self.settings.isolation
-    }
-
-    /// A session. Its process is forked when it first runs something and ends when it is dropped.
-    pub fn session(&self, start: Start) -> Session<'_> {
-        Session { sandbox: self, start, process: None }
-    }
-
-    fn fork(&self, start: &Start) -> Result<Process> {
-        let mut parent = self.parent.lock();
-        if !parent.server.is_alive() {
-            *parent = Arc::new(Parent::start(&self.interpreter, &self.contents, self.isolation())?);
-        }
-        let living = Arc::clone(&parent);
-        drop(parent);
-        Process::start(living, &self.settings, &self.seccomp, &serde_json::to_value(start)?)
-    }
 }
 
 /// An interpreter whose variables last from one call to the next.
 pub struct Session<'a> {
-    sandbox: &'a Sandbox,
+    spawner: &'a Spawner,
+    running_calls: &'a Semaphore,
     start: Start,
+    /// `None` before the first call, and after a crash.
     process: Option<Process>,
 }
 
-impl Session<'_> {
-    /// Runs a cell, and prints the value of its last expression as a notebook does.
-    pub fn run(&mut self, code: &str) -> Result<Outcome> {
-        self.run_answering(code, &mut |_| Ok(None))
+impl<'a> Session<'a> {
+    pub(crate) fn new(spawner: &'a Spawner, running_calls: &'a Semaphore, start: Start) -> Self {
+        Self { spawner, running_calls, start, process: None }
     }
 
-    /// The same for code that calls `_ask`. `answer` gets each question, and its time is not
-    /// charged. It must bound their number: `None` ends the interpreter.
-    pub fn run_answering(&mut self, code: &str, answer: Answer) -> Result<Outcome> {
+    /// Runs a cell, and prints the value of its last expression as a notebook does.
+    pub fn run(&mut self, code: &str) -> Result<Outcome> {
+        self.request(json!({"code": code}), &mut refuse_question)
+    }
+
+    /// Runs a cell that may call `_ask`. `answer` gets each question, and the time that it takes
+    /// does not count against the timeout. It must therefore bound the number of questions, by
+    /// returning `None`, which kills the interpreter.
+    pub fn run_answering(&mut self, code: &str, answer: QuestionHandler) -> Result<Outcome> {
         self.request(json!({"code": code}), answer)
     }
 
-    /// Runs code of ours among the session's variables. It is in no traceback, and has the
-    /// function `_ask`, which takes and returns plain data.
+    /// Runs the caller's own helper code among the session's variables. Its frames appear in no
+    /// traceback, and it can use the function `_ask`, which takes and returns JSON data.
     pub fn load(&mut self, source: &str) -> Result<Outcome> {
-        self.request(json!({"source": source}), &mut |_| Ok(None))
+        self.request(json!({"source": source}), &mut refuse_question)
     }
 
-    /// Calls a function that a cell defined. Its result must be plain data or numpy arrays.
+    /// Calls a function that a cell defined. Its result must be JSON data or numpy arrays.
     pub fn call(&mut self, function: &str, argument: &impl Serialize) -> Result<Outcome> {
-        self.request(json!({"function": function, "argument": argument}), &mut |_| Ok(None))
+        self.request(json!({"function": function, "argument": argument}), &mut refuse_question)
     }
 
-    fn request(&mut self, mut request: Value, answer: Answer) -> Result<Outcome> {
-        let settings = &self.sandbox.settings;
+    fn request(&mut self, mut request: Value, answer: QuestionHandler) -> Result<Outcome> {
+        let settings = &self.spawner.settings;
         request["seconds"] = settings.timeout_seconds.into();
-        let mut left = Duration::try_from_secs_f64(settings.timeout_seconds)? + GRACE;
-        let _turn = self.sandbox.turns.wait();
+        let time_limit = Duration::try_from_secs_f64(settings.timeout_seconds)? + GRACE_PERIOD;
+
+        let _permit = self.running_calls.acquire();
         let mut process = match self.process.take() {
             Some(process) => process,
-            None => self.sandbox.fork(&self.start)?,
+            None => self.spawner.spawn(&serde_json::to_value(&self.start)?)?,
         };
+
         let mut printed = Excerpt::new(settings.output_bytes);
-        let reply = loop {
-            match process.exchange(format!("{request}\n").as_bytes(), &mut left, &mut printed)? {
-                Ok(Reply { ask: Some(_), .. }) if left.is_zero() => break Err(Loss::TimedOut),
-                Ok(Reply { ask: Some(question), .. }) => match answer(question)? {
-                    Some(answer) => request = answer,
-                    None => break Err(Loss::Refused),
-                },
-                reply => break reply,
-            }
-        };
+        let reply = run_to_completion(&mut process, request, time_limit, &mut printed, answer)?;
         let result = match reply {
             Ok(reply) => {
                 self.process = Some(process);
-                reply.error.map_or(Ok(reply.value), |e| Err(excerpt(&e, settings.output_bytes)))
+                match reply.error {
+                    Some(traceback) => Err(excerpt(&traceback, settings.output_bytes)),
+                    None => Ok(reply.value),
+                }
             }
-            Err(loss) => {
-                let (has_died, status) =
-                    (matches!(loss, Loss::Ended) && process.has_died(), process.end()?);
-                ensure!(
-                    !has_died || !FROM_OUTSIDE.contains(&-status),
-                    "a session was ended from outside by signal {}, as for want of memory",
-                    -status
-                );
-                Err(account(&loss, status, settings))
+            Err(fault) => {
+                let status = end_after_fault(process, &fault)?;
+                Err(describe_fault(&fault, status, settings))
             }
         };
         Ok(Outcome { printed: printed.text(), result, variables_lost: self.process.is_none() })
     }
 }
 
-fn account(loss: &Loss, status: i32, settings: &SandboxSettings) -> String {
+fn refuse_question(_question: Value) -> Result<Option<Value>> {
+    Ok(None)
+}
+
+/// Sends the request, and answers the code's questions until its final reply comes.
+fn run_to_completion(
+    process: &mut Process,
+    request: Value,
+    mut time_left: Duration,
+    printed: &mut Excerpt,
+    answer: QuestionHandler,
+) -> Result<Result<Reply, Fault>> {
+    let mut message = request;
+    loop {
+        let line = format!("{message}\n");
+        let question = match process.exchange(line.as_bytes(), &mut time_left, printed)? {
+            Ok(Reply { ask: Some(question), .. }) => question,
+            final_reply => return Ok(final_reply),
+        };
+
+        if time_left.is_zero() {
+            return Ok(Err(Fault::TimedOut));
+        }
+        match answer(question)? {
+            Some(response) => message = response,
+            None => return Ok(Err(Fault::QuestionRefused)),
+        }
+    }
+}
+
+/// Kills the process, and returns its exit status or minus the signal that ended it. Fails if
+/// something outside the sandbox killed the process first, because the code is then not to blame.
+fn end_after_fault(mut process: Process, fault: &Fault) -> Result<i32> {
+    let was_already_dead = matches!(fault, Fault::ChannelClosed) && process.has_died();
+    let status = process.end()?;
+
+    let signal = -status;
+    if was_already_dead && EXTERNAL_SIGNALS.contains(&signal) {
+        bail!(
+            "a session was ended from outside by signal {signal}; the machine may be out of memory"
+        );
+    }
+    Ok(status)
+}
+
+/// The model reads these texts as the result of its tool call.
+fn describe_fault(fault: &Fault, status: i32, settings: &SandboxSettings) -> String {
     let SandboxSettings { timeout_seconds, scratch_mb, .. } = settings;
-    match loss {
-        Loss::TimedOut => {
+    match fault {
+        Fault::TimedOut => {
             format!(
                 "TimeoutError: the code ran for more than {timeout_seconds} seconds and was killed"
             )
         }
-        Loss::ScratchFull => format!("The code wrote more than {scratch_mb} MB and was killed"),
-        Loss::ReplyTooLarge => "The result is too large".to_owned(),
-        Loss::Garbled => "The code broke the interpreter's connection".to_owned(),
-        Loss::Refused => "The code asked for what it may not, and was killed".to_owned(),
-        Loss::Ended if status >= 0 => format!("The interpreter exited with status {status}"),
-        Loss::Ended if status == -libc::SIGSEGV => {
+        Fault::ScratchFull => format!("The code wrote more than {scratch_mb} MB and was killed"),
+        Fault::ReplyTooLarge => "The result is too large".to_owned(),
+        Fault::GarbledReply => "The code broke the interpreter's connection".to_owned(),
+        Fault::QuestionRefused => "The code asked for what it may not, and was killed".to_owned(),
+        Fault::ChannelClosed if status >= 0 => {
+            format!("The interpreter exited with status {status}")
+        }
+        Fault::ChannelClosed if status == -libc::SIGSEGV => {
             "The interpreter crashed with a segmentation fault".to_owned()
         }
-        Loss::Ended => format!("The interpreter was ended by signal {}", -status),
+        Fault::ChannelClosed => format!("The interpreter was ended by signal {}", -status),
     }
 }

@@ -1,3 +1,5 @@
+//! The user's settings for the sandbox.
+
 use std::path::PathBuf;
 
 use schemars::JsonSchema;
@@ -8,42 +10,43 @@ use smart_default::SmartDefault;
 #[derive(Clone, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct SandboxSettings {
-    /// What confines the code.
+    /// How model-written code is isolated from the machine.
     #[default(Isolation::Auto)]
     pub isolation: Isolation,
-    /// The interpreter, which needs Python 3.11 and numpy. By default the one that runs arc-train.
+    /// The Python interpreter, version 3.11 or later with numpy. The default is the interpreter that
+    /// runs arc-train.
     pub python: Option<PathBuf>,
-    /// The longest that one call may compute or sleep. Waiting for a core does not count.
+    /// How long one call may compute or sleep. Time spent waiting for a core does not count.
     #[default = 10.0]
     pub timeout_seconds: f64,
-    /// The address space of a session, the interpreter's own included.
+    /// The limit on a session's address space, including what the interpreter itself uses.
     #[default = 2048]
     pub memory_mb: u64,
-    /// What a session may keep in its scratch folder.
+    /// How much a session may store in its scratch folder.
     #[default = 64]
     pub scratch_mb: u64,
-    /// The most that one call may print. The middle of longer output is left out.
+    /// How much of one call's printed output is kept. The middle of longer output is left out.
     #[default = 4000]
     pub output_bytes: usize,
 }
 
-/// What keeps a session from the machine's files. The first three also filter system calls.
+/// How a session is kept away from the machine's files. All but `none` also filter system calls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Isolation {
-    /// Landlock where the kernel has it, and else bubblewrap. With neither, nothing runs.
+    /// Landlock if the kernel has it, and otherwise bubblewrap. If neither works, no code is run.
     Auto,
-    /// Landlock.
+    /// The kernel's Landlock rules.
     Landlock,
-    /// bubblewrap's namespaces.
+    /// Namespaces, set up by the `bwrap` program.
     Bubblewrap,
-    /// Nothing but the limits on time, memory and output. The code can read the answers.
+    /// No isolation, only the limits on time, memory and output. The code can read the answers.
     #[serde(alias = "off")]
     None,
 }
 
 impl SandboxSettings {
-    /// The same settings, with `python` as the interpreter unless they name one.
+    /// Makes `python` the interpreter, unless the settings already name an interpreter.
     pub fn or_python(self, python: PathBuf) -> Self {
         Self { python: self.python.or(Some(python)), ..self }
     }

@@ -1,8 +1,13 @@
-//! The system calls that a session may make. All others fail with `EPERM`.
+//! The seccomp filter, which lists the system calls that a session may make. Every other call fails
+//! with `EPERM`.
 //!
-//! Missing on purpose: sockets; new processes, threads and programs; signals to others and
-//! `ptrace`; `prctl` and setting limits; shared memory, keyrings and file locks, which would carry
-//! data between sessions; `chmod`, `chown`, `utime` and `xattr`, which Landlock does not govern.
+//! These are missing on purpose:
+//! - sockets
+//! - new processes, threads and programs
+//! - signals to other processes, and `ptrace`
+//! - `prctl`, and changing resource limits
+//! - shared memory, keyrings and file locks, which could carry data between sessions
+//! - `chmod`, `chown`, `utime` and `xattr`, which Landlock does not govern
 
 use std::collections::BTreeMap;
 
@@ -12,6 +17,7 @@ use seccompiler::SeccompCmpArgLen::{Dword, Qword};
 use seccompiler::SeccompCmpOp::{Eq, MaskedEq};
 use seccompiler::{BpfProgram, SeccompAction, SeccompCondition, SeccompFilter, SeccompRule};
 
+/// The calls that are allowed with any arguments.
 #[rustfmt::skip]
 const ALLOWED: &[c_long] = &[
     // Memory
@@ -20,7 +26,7 @@ const ALLOWED: &[c_long] = &[
     SYS_read, SYS_readv, SYS_pread64, SYS_write, SYS_writev, SYS_pwrite64, SYS_lseek, SYS_close,
     SYS_close_range, SYS_dup, SYS_dup3, SYS_pipe2, SYS_fstat, SYS_ftruncate, SYS_getdents64,
     SYS_ppoll, SYS_pselect6, SYS_fsync,
-    // Paths, under Landlock
+    // Paths, which Landlock or bubblewrap restricts
     SYS_newfstatat, SYS_statx, SYS_faccessat, SYS_faccessat2, SYS_readlinkat, SYS_getcwd,
     SYS_chdir, SYS_mkdirat, SYS_unlinkat, SYS_renameat2,
     // Time
@@ -33,46 +39,77 @@ const ALLOWED: &[c_long] = &[
     SYS_exit, SYS_exit_group,
 ];
 
-/// Older spellings of the calls above.
+/// Older forms of the calls in [`ALLOWED`], which newer architectures lack.
 #[cfg(target_arch = "x86_64")]
 #[rustfmt::skip]
-const ALLOWED_HERE: &[c_long] = &[
+const ALLOWED_LEGACY: &[c_long] = &[
     SYS_stat, SYS_lstat, SYS_access, SYS_readlink, SYS_mkdir, SYS_rmdir, SYS_unlink, SYS_rename,
     SYS_renameat, SYS_dup2, SYS_pipe, SYS_poll, SYS_select, SYS_alarm, SYS_time,
 ];
 #[cfg(not(target_arch = "x86_64"))]
-const ALLOWED_HERE: &[c_long] = &[];
+const ALLOWED_LEGACY: &[c_long] = &[];
 
-/// The filter as BPF, each instruction packed into one little-endian number.
+/// The filter as a BPF program, with each instruction packed into one little-endian number.
 pub(crate) fn filter() -> Result<Vec<u64>> {
+    // A call with no rules is always allowed. A call with rules is allowed if any rule matches.
     let mut rules: BTreeMap<i64, Vec<SeccompRule>> =
-        ALLOWED.iter().chain(ALLOWED_HERE).map(|&call| (call, Vec::new())).collect();
-    let any_of = |argument: u8, values: &[u64]| -> Result<Vec<SeccompRule>> {
-        let rule =
-            |&value| SeccompRule::new(vec![SeccompCondition::new(argument, Dword, Eq, value)?]);
-        Ok(values.iter().map(rule).collect::<Result<_, _>>()?)
-    };
-    // Not F_SETOWN, which would have the kernel signal another process, and no locks.
-    let commands = [F_GETFD, F_SETFD, F_GETFL, F_SETFL, F_DUPFD_CLOEXEC].map(|c| c as u64);
-    rules.insert(SYS_fcntl, any_of(1, &commands)?);
-    rules.insert(SYS_ioctl, any_of(1, &[FIOCLEX, FIONCLEX, FIONBIO, TCGETS])?);
-    // Limits can be read: the third argument holds the new ones.
-    let reads_limits = SeccompCondition::new(2, Qword, Eq, 0)?;
-    rules.insert(SYS_prlimit64, vec![SeccompRule::new(vec![reads_limits])?]);
-    // Before Linux 6.2, Landlock lets O_TRUNC empty a file that is opened only for reading.
-    let flags = |mask: c_int, value: c_int| {
-        let condition = SeccompCondition::new(2, Dword, MaskedEq(mask as u64), value as u64)?;
-        SeccompRule::new(vec![condition])
-    };
-    let opens = [flags(O_TRUNC, 0)?, flags(O_ACCMODE, O_WRONLY)?, flags(O_ACCMODE, O_RDWR)?];
-    rules.insert(SYS_openat, opens.into());
+        ALLOWED.iter().chain(ALLOWED_LEGACY).map(|&call| (call, Vec::new())).collect();
+    rules.insert(SYS_fcntl, fcntl_rules()?);
+    rules.insert(SYS_ioctl, command_rules(&[FIOCLEX, FIONCLEX, FIONBIO, TCGETS])?);
+    rules.insert(SYS_prlimit64, prlimit_rules()?);
+    rules.insert(SYS_openat, openat_rules()?);
 
     let refuse = SeccompAction::Errno(EPERM as u32);
     let architecture = std::env::consts::ARCH.try_into()?;
-    let program: BpfProgram =
-        SeccompFilter::new(rules, refuse, SeccompAction::Allow, architecture)?.try_into()?;
-    let pack = |i: &seccompiler::sock_filter| {
-        u64::from(i.code) | u64::from(i.jt) << 16 | u64::from(i.jf) << 24 | u64::from(i.k) << 32
+    let filter = SeccompFilter::new(rules, refuse, SeccompAction::Allow, architecture)?;
+    let program: BpfProgram = filter.try_into()?;
+    Ok(program.iter().map(pack_instruction).collect())
+}
+
+/// Leaves out file locks, and `F_SETOWN`, which would make the kernel signal another process.
+fn fcntl_rules() -> Result<Vec<SeccompRule>> {
+    let commands = [F_GETFD, F_SETFD, F_GETFL, F_SETFL, F_DUPFD_CLOEXEC];
+    command_rules(&commands.map(|command| command as u64))
+}
+
+/// Allows `fcntl` or `ioctl` with one of these commands.
+fn command_rules(commands: &[u64]) -> Result<Vec<SeccompRule>> {
+    const COMMAND_ARGUMENT: u8 = 1;
+    let mut rules = Vec::new();
+    for &command in commands {
+        let is_command = SeccompCondition::new(COMMAND_ARGUMENT, Dword, Eq, command)?;
+        rules.push(SeccompRule::new(vec![is_command])?);
+    }
+    Ok(rules)
+}
+
+/// Allows reading a resource limit, but not setting one: the pointer to the new limit must be null.
+fn prlimit_rules() -> Result<Vec<SeccompRule>> {
+    const NEW_LIMIT_ARGUMENT: u8 = 2;
+    let only_reads = SeccompCondition::new(NEW_LIMIT_ARGUMENT, Qword, Eq, 0)?;
+    Ok(vec![SeccompRule::new(vec![only_reads])?])
+}
+
+/// Allows `O_TRUNC` only when a file is opened for writing. Before Linux 6.2, Landlock lets that
+/// flag empty a file that is opened only for reading.
+fn openat_rules() -> Result<Vec<SeccompRule>> {
+    const FLAGS_ARGUMENT: u8 = 2;
+    let masked_flags_equal = |mask: c_int, value: c_int| {
+        let comparison = MaskedEq(mask as u64);
+        let condition = SeccompCondition::new(FLAGS_ARGUMENT, Dword, comparison, value as u64)?;
+        SeccompRule::new(vec![condition])
     };
-    Ok(program.iter().map(pack).collect())
+    Ok(vec![
+        masked_flags_equal(O_TRUNC, 0)?,
+        masked_flags_equal(O_ACCMODE, O_WRONLY)?,
+        masked_flags_equal(O_ACCMODE, O_RDWR)?,
+    ])
+}
+
+/// The bytes of the kernel's `struct sock_filter`, as one number.
+fn pack_instruction(instruction: &seccompiler::sock_filter) -> u64 {
+    u64::from(instruction.code)
+        | u64::from(instruction.jt) << 16
+        | u64::from(instruction.jf) << 24
+        | u64::from(instruction.k) << 32
 }

@@ -1,1 +1,2 @@
-"""The Python side of the crate `envs`: the processes that run a user's class, tools and rewards."""
+"""The Python half of the `envs` crate: the worker processes that run a user's environment class,
+tools, reward functions and shaping function. `__main__.py` is the entry point."""

@@ -1,96 +1,93 @@
-"""The fork server. It imports the user's modules once, and forks a worker on each request.
+"""The parent of the workers: a fork server that `envs/src/workers/process.rs` starts.
 
-Its stdin is the socket of `sandbox/src/fork_server.rs`. When that closes, it ends all workers.
+Its one argument is JSON that says what the workers run: either the arguments of `EnvCode`, or
+`{"shaping": name}`. Each worker gets a socket, and answers each line of JSON on it with another.
 """
 
 import contextlib
 import ctypes
+import functools
 import json
 import os
-import signal
 import socket
 import sys
 import traceback
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn, Protocol
 
-from arc_train.envs.worker import Code, Worker, encode, failure
+from arc_train.envs.loading import EnvCode
+from arc_train.envs.shaping import ShapingWorker
+from arc_train.envs.worker import EnvWorker, error_reply
 from arc_train.errors import BadInput
+from arc_train.fork_server import ForkServer, kill_and_wait
 
 PR_SET_CHILD_SUBREAPER = 36
 
 
+class Worker(Protocol):
+    def answer(self, request: dict[str, Any]) -> Mapping[str, object]: ...
+
+
 def main() -> NoReturn:
-    control = socket.socket(fileno=os.dup(0))
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    # A process that a tool has detached then becomes a child of this one, and so can be ended.
+    server = ForkServer()
+    # A process that the user's code detaches then becomes our child, so that we can end it.
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)
-    workers: set[int] = set()
+
     try:
-        code = Code(**json.loads(sys.argv[1]))
-        control.send(b"{}")
-        with contextlib.suppress(OSError):
-            serve(control, code, workers)
+        make_worker = load(json.loads(sys.argv[1]))
     except BadInput as error:
-        control.send(encode(failure(error)))
-    for pid in workers:
-        end(pid)
-    while orphans := children():
-        for pid in orphans:
-            end(pid)
-    # Threads that the user's modules started must not keep it alive.
+        server.send(error_reply(error))
+    else:
+        server.serve(functools.partial(run_worker, make_worker))
+
+    end_detached_processes()
+    # A normal exit would wait for any threads that the user's modules have started.
     os._exit(0)
 
 
-def serve(control: socket.socket, code: Code, workers: set[int]) -> None:
-    while True:
-        request, fds, _, _ = socket.recv_fds(control, 1024, 1)
-        if not request:
-            return
-        if not fds:
-            workers.remove(pid := json.loads(request)["reap"])
-            control.send(encode(end(pid)))
-            continue
-        with socket.socket(fileno=fds[0]) as channel:
-            if (pid := os.fork()) == 0:
-                control.close()
-                work(channel, code)
-        workers.add(pid)
-        # In a group of its own, whatever it starts ends with it.
-        with contextlib.suppress(OSError):
-            os.setpgid(pid, pid)
-        control.send(encode(pid))
+def load(description: dict[str, Any]) -> Callable[[], Worker]:
+    """Imports the code that all workers share. Returns what makes a worker, after the fork."""
+    if "shaping" in description:
+        return lambda: ShapingWorker(description["shaping"])
+
+    code = EnvCode(**description)
+    return lambda: EnvWorker(code)
 
 
-def work(channel: socket.socket, code: Code) -> NoReturn:
+def run_worker(make_worker: Callable[[], Worker], _: object, descriptors: list[int]) -> None:
+    channel = socket.socket(fileno=descriptors[0])
+    channel.set_inheritable(False)
     try:
-        channel.set_inheritable(False)
-        worker = Worker(code)
+        worker = make_worker()
         for line in channel.makefile("rb"):
-            channel.sendall(encode(worker.answer(json.loads(line))) + b"\n")
+            reply = json.dumps(worker.answer(json.loads(line)), ensure_ascii=False)
+            channel.sendall(reply.encode(errors="replace") + b"\n")
     except ConnectionError:
         pass
     except BaseException:
         traceback.print_exc()
     finally:
+        # Exit with the socket still open. Rust kills a worker as soon as its socket closes, and
+        # would then report its own signal in place of this status.
         os._exit(1)
 
 
-def children() -> list[int]:
-    found = []
-    for status in Path("/proc").glob("[0-9]*/status"):
-        with contextlib.suppress(OSError):
-            if f"\nPPid:\t{os.getpid()}\n".encode() in status.read_bytes():
-                found.append(int(status.parent.name))
-    return found
+def end_detached_processes() -> None:
+    # Killing a process makes its own children ours, so this repeats until none is left.
+    while pids := child_pids():
+        for pid in pids:
+            kill_and_wait(pid)
 
 
-def end(pid: int) -> int:
-    """Returns its exit status, or minus the signal that ended it."""
-    for kill in (os.killpg, os.kill):
+def child_pids() -> list[int]:
+    parent_line = f"\nPPid:\t{os.getpid()}\n".encode()
+    pids = []
+    for status_file in Path("/proc").glob("[0-9]*/status"):
         with contextlib.suppress(OSError):
-            kill(pid, signal.SIGKILL)
-    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+            if parent_line in status_file.read_bytes():
+                pids.append(int(status_file.parent.name))
+    return pids
 
 
 if __name__ == "__main__":

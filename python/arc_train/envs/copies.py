@@ -1,29 +1,35 @@
-"""Copies of an episode's objects, for the worker that scores its whole group."""
+"""Pickled copies of an episode's objects.
+
+A group's episodes are played in different workers, and then scored together in one. The objects
+that reward functions read therefore travel between workers, through Rust, as base64 text.
+"""
 
 import base64
 import io
 import pickle
 from typing import Any
 
-# For one attribute. A larger one, such as a dataset, is no state of an episode.
-MOST_BYTES = 1 << 20
+# The limit for one object. A larger attribute, such as a dataset, is not the state of an episode.
+MAX_PICKLE_BYTES = 1 << 20
 
 
-class _Bounded(io.BytesIO):
+class _BoundedBuffer(io.BytesIO):
+    """Stops pickling as soon as the limit is passed."""
+
     def write(self, data: Any, /) -> int:  # noqa: ANN401
-        if self.tell() + len(data) > MOST_BYTES:
+        if self.tell() + len(data) > MAX_PICKLE_BYTES:
             raise OverflowError
         return super().write(data)
 
 
 def pack(value: object) -> str | None:
-    """None for what is too large, or cannot be pickled."""
-    file = _Bounded()
+    """Returns None if the value is too large or cannot be pickled."""
+    buffer = _BoundedBuffer()
     try:
-        pickle.dump(value, file)
+        pickle.dump(value, buffer)
     except Exception:
         return None
-    return base64.b64encode(file.getvalue()).decode()
+    return base64.b64encode(buffer.getvalue()).decode()
 
 
 def unpack(packed: str) -> Any:  # noqa: ANN401
@@ -31,16 +37,22 @@ def unpack(packed: str) -> Any:  # noqa: ANN401
 
 
 def pack_attributes(instance: object) -> dict[str, str | None]:
-    """One by one, so that a connection or a lock does not cost the others."""
+    """Packs each attribute separately. One that cannot be pickled, such as a connection or a lock,
+    then does not prevent copying the others."""
     state: Any = object.__getstate__(instance)
-    # With `__slots__`, it is a pair of the usual attributes and the slots.
-    parts = state if isinstance(state, tuple) else [state]
-    return {name: pack(value) for part in parts if part for name, value in part.items()}
+    # For a class with `__slots__`, the state is a pair: the ordinary attributes and the slots.
+    namespaces = state if isinstance(state, tuple) else [state]
+
+    packed = {}
+    for namespace in namespaces:
+        for name, value in (namespace or {}).items():
+            packed[name] = pack(value)
+    return packed
 
 
-def with_attributes(kind: type, attributes: dict[str, str | None]) -> object:
-    """An instance whose `__init__` has not run. It lacks the attributes that were not packed."""
-    instance: object = object.__new__(kind)
+def rebuild_instance(cls: type, attributes: dict[str, str | None]) -> object:
+    """Makes an instance without running `__init__`. It lacks the attributes that `pack` refused."""
+    instance: object = object.__new__(cls)
     for name, packed in attributes.items():
         if packed is not None:
             object.__setattr__(instance, name, unpack(packed))

@@ -1,86 +1,103 @@
-"""Calls a user's function, sync or async, with those of the arguments on offer that it takes."""
+"""Wrappers that call a user's functions and tools, whether they are sync or async."""
 
 import asyncio
 import functools
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, NotRequired, TypedDict
+from inspect import Parameter
+from typing import Any
 
-from arc_train.envs.schemas import TASK, name_of, schema_of
-
-
-class Said(TypedDict):
-    """What an environment answers to `reset` or a call."""
-
-    text: str
-    is_error: NotRequired[bool]
-    is_done: NotRequired[bool]
-    # The result itself if it is a list, which reward functions get as it is.
-    listed: NotRequired[list[object]]
+from arc_train.envs.environment import Json, Observation
+from arc_train.envs.schemas import TASK_PARAMETER, name_of, schema_of
 
 
 class Function:
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function, self.name = function, name_of(function)
-        parameters = inspect.signature(function).parameters.values()
-        named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
-        self.names = {each.name for each in named}
-        self.required = [each.name for each in named if each.default is each.empty]
-        self.takes_any = any(each.kind == each.VAR_KEYWORD for each in parameters)
+    """A function that is passed only the keyword arguments that its signature accepts."""
 
-    def __call__(self, offered: Mapping[str, object]) -> object:
-        taken = {k: v for k, v in offered.items() if self.takes_any or k in self.names}
-        return finished(self.function(**taken))
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.name = name_of(function)
+
+        self.accepted: set[str] = set()
+        self.required: list[str] = []
+        self.accepts_any_keyword = False
+        for parameter in inspect.signature(function).parameters.values():
+            if parameter.kind == Parameter.VAR_KEYWORD:
+                self.accepts_any_keyword = True
+            elif parameter.kind != Parameter.VAR_POSITIONAL:
+                self.accepted.add(parameter.name)
+                if parameter.default is Parameter.empty:
+                    self.required.append(parameter.name)
+
+    def __call__(self, available: Mapping[str, object]) -> object:
+        arguments = {
+            name: value
+            for name, value in available.items()
+            if self.accepts_any_keyword or name in self.accepted
+        }
+        return _await_if_needed(self.function(**arguments))
 
 
 class Tool:
-    """With `takes_task`, a keyword-only parameter `task` is ours to fill, and not the model's."""
+    """A function that the model can call.
 
-    def __init__(self, function: Callable[..., Any], *, takes_task: bool = False) -> None:
-        task = inspect.signature(function).parameters.get(TASK) if takes_task else None
-        self.function, self.name = function, name_of(function)
-        self.takes_task = task is not None and task.kind == task.KEYWORD_ONLY
+    With `may_take_task`, a keyword-only parameter `task` is hidden from the model, and receives the
+    episode's task.
+    """
+
+    def __init__(self, function: Callable[..., Any], *, may_take_task: bool = False) -> None:
+        self.function = function
+        self.name = name_of(function)
+        self.takes_task = may_take_task and _has_task_parameter(function)
         self.schema = schema_of(function, without_task=self.takes_task)
 
-    def __call__(self, arguments: dict[str, Any], task: object) -> Said:
-        """An exception is the model's to read, in the words that TRL has for it."""
+    def __call__(self, arguments: Json, task: object) -> Observation:
+        """If the tool raises an exception, the model reads it in the form that TRL gives it."""
+        if self.takes_task:
+            arguments = arguments | {TASK_PARAMETER: task}
         try:
-            result = finished(
-                self.function(**arguments | ({TASK: task} if self.takes_task else {}))
-            )
+            result = _await_if_needed(self.function(**arguments))
         except Exception as error:
             return {"text": str({"error": str(error)}), "is_error": True}
-        said: Said = {"text": as_text(result)}
+
+        observation: Observation = {"text": as_text(result)}
         if isinstance(result, list):
-            said["listed"] = result
-        return said
+            observation["list_result"] = result
+        return observation
 
 
 def as_text(result: object) -> str:
-    """TRL also takes a list of content blocks."""
-    if isinstance(result, list) and result and all(_is_block(each) for each in result):
+    """The text that the model reads. As in TRL, a result may be a list of content blocks."""
+    if isinstance(result, list) and result and all(_is_content_block(item) for item in result):
         if any(block["type"] != "text" for block in result):
             raise TypeError("it returned a picture, and models are given only text")
         return "".join(block["text"] for block in result)
     return str(result)
 
 
-def finished(result: object) -> object:
-    async def wait(pending: Awaitable[object]) -> object:
-        return await pending
-
-    return _loop().run_until_complete(wait(result)) if inspect.isawaitable(result) else result
-
-
-@functools.cache
-def _loop() -> asyncio.AbstractEventLoop:
-    """One for the worker's life, as clients are tied to the loop that they were first used in."""
-    return asyncio.new_event_loop()
-
-
-def _is_block(value: object) -> bool:
+def _is_content_block(value: object) -> bool:
     return (
         isinstance(value, dict)
         and value.get("type") in ("text", "image")
         and value["type"] in value
     )
+
+
+def _has_task_parameter(function: Callable[..., Any]) -> bool:
+    parameter = inspect.signature(function).parameters.get(TASK_PARAMETER)
+    return parameter is not None and parameter.kind == Parameter.KEYWORD_ONLY
+
+
+def _await_if_needed(result: object) -> object:
+    async def wait(pending: Awaitable[object]) -> object:
+        return await pending
+
+    if inspect.isawaitable(result):
+        return _event_loop().run_until_complete(wait(result))
+    return result
+
+
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """A worker keeps one loop, because async clients are tied to the loop of their first use."""
+    return asyncio.new_event_loop()

@@ -1,143 +1,178 @@
-"""An episode on an OpenEnv server, over its WebSocket protocol.
+"""An environment on an OpenEnv server, played over the server's WebSocket protocol.
 
-The tools of an MCP environment are offered as they are. Any other has one tool, `step`, whose
-arguments are its action. The episode's reward is the last that a step gave, as in OpenEnv's own
-harness, or else their sum.
+The tools of an MCP environment are offered to the model as they are. Any other environment gets
+one tool, `step`, whose arguments are the environment's action.
+
+As in OpenEnv's own harness, an episode's reward is the last reward that a step gave. With
+`sum_rewards` it is the sum of the steps' rewards.
 """
 
 import contextlib
 import json
 import time
 import urllib.request
-from typing import Any
 
 from websockets.exceptions import ConnectionClosed, WebSocketException
 from websockets.sync.client import ClientConnection, connect
 
-from arc_train.envs.functions import Said
+from arc_train.envs.environment import Json, Observation
 from arc_train.errors import BadInput
 
-Json = dict[str, Any]
-
-STEP = "step"
-# The error of an action that does not fit the schema. Any other is a failure of the server.
-OF_ACTIONS = "VALIDATION_ERROR"
-PAUSE_SECONDS = 0.05
+STEP_TOOL = "step"
+# The error code for an action that does not fit the schema, which is the model's mistake.
+INVALID_ACTION = "VALIDATION_ERROR"
+# The error code of a server that has no session free. Any further code is a failure of the server.
+SERVER_FULL = "CAPACITY_REACHED"
+RETRY_PAUSE_SECONDS = 0.05
 
 
 class OpenEnv:
-    name, has_reward, instance = "openenv", True, None
+    name = "openenv"
+    has_reward = True
+    instance = None
 
-    def __init__(self, url: str, section: str, timeout_seconds: float, sums: bool) -> None:
-        self.needs: list[tuple[str, str]] = []
-        self._url, self._section = url.rstrip("/"), section
-        # A little less, so that the reason is told and not only that time ran out.
-        self._patience = 0.9 * timeout_seconds
+    def __init__(self, url: str, section: str, timeout_seconds: float, sum_rewards: bool) -> None:
+        self.required_fields: list[tuple[str, str]] = []
+        self._url = url.rstrip("/")
+        self._section = section
+        self._sum_rewards = sum_rewards
+        # Shorter than Rust's timeout, so that the user learns the reason and not only of a timeout.
+        self._timeout_seconds = 0.9 * timeout_seconds
         self._socket: ClientConnection | None = None
-        self._sums = sums
-        self._rewards: list[float | None] = []
+        self._step_rewards: list[float | None] = []
+
         try:
             if not url.startswith(("http://", "https://")):
                 raise ValueError("it does not start with http:// or https://")
-            with urllib.request.urlopen(f"{self._url}/schema", timeout=self._patience) as reply:
-                action = json.load(reply)["action"]
-            self._is_mcp = {"tool_name", "arguments"} <= set(action["properties"])
-            self.schemas = self._mcp_tools() if self._is_mcp else [_step_tool(action)]
+            action_schema = self._fetch_action_schema()
+            self._is_mcp = {"tool_name", "arguments"} <= set(action_schema["properties"])
+            self.schemas = self._list_mcp_tools() if self._is_mcp else [_step_tool(action_schema)]
         except BadInput:
+            # `BadInput` is a `ValueError`, and must keep its own message.
             raise
         except (OSError, ValueError, KeyError, TypeError, WebSocketException) as error:
             cause = f"`{section}.url`: {url} does not answer as an OpenEnv server: {error}"
-            raise BadInput(
-                cause, "start the server, and give its address without a path"
-            ) from error
+            hint = "start the server, and give its address without a path"
+            raise BadInput(cause, hint) from error
 
-    def reset(self, row: Json, seed: int) -> Said:
-        """The server passes on the fields that its `reset` takes. A row's own seed wins."""
+    def reset(self, row: Json, seed: int) -> Observation:
+        """Sends the row's fields, of which the server uses those that its `reset` takes. A field
+        called `seed` wins over our seed."""
         fields = {key: value for key, value in row.items() if value is not None}
-        reply = self._open({"type": "reset", "data": {"seed": seed % 2**31} | fields})
-        self._rewards = []
-        text = _as_text(self._checked(reply)["observation"])
-        return {"text": f"\n\n{text}" if text and row.get("prompt") else text}
+        reply = self._open_session({"type": "reset", "data": {"seed": seed % 2**31} | fields})
+        self._step_rewards = []
 
-    def call(self, name: str, arguments: Json) -> Said:
-        mcp = {"type": "call_tool", "tool_name": name, "arguments": arguments}
-        reply = self._ask({"type": STEP, "data": mcp if self._is_mcp else arguments})
-        if reply["type"] == "error" and reply["data"].get("code") == OF_ACTIONS:
-            return {"text": _refusal(reply["data"]), "is_error": True}
-        step = self._checked(reply)
-        self._rewards.append(step["reward"])
-        said = (
-            _mcp_result(step["observation"])
-            if self._is_mcp
-            else Said(text=_as_text(step["observation"]))
-        )
-        said["is_done"] = bool(step["done"])
-        return said
+        text = _observation_text(self._data_of(reply)["observation"])
+        # The text is appended to the row's prompt.
+        if text and row.get("prompt"):
+            text = f"\n\n{text}"
+        return {"text": text}
+
+    def call(self, name: str, arguments: Json) -> Observation:
+        action = arguments
+        if self._is_mcp:
+            action = {"type": "call_tool", "tool_name": name, "arguments": arguments}
+        reply = self._exchange({"type": "step", "data": action})
+        if _is_error(reply, INVALID_ACTION):
+            return {"text": _error_text(reply["data"]), "is_error": True}
+
+        step = self._data_of(reply)
+        self._step_rewards.append(step["reward"])
+        if self._is_mcp:
+            observation = _mcp_observation(step["observation"])
+        else:
+            observation = Observation(text=_observation_text(step["observation"]))
+        observation["is_done"] = bool(step["done"])
+        return observation
 
     def finish(self) -> object:
-        """An episode without a step earns 0. One whose steps gave no reward has none."""
-        self._close()
-        given = [reward for reward in self._rewards if reward is not None]
-        if not given:
-            return None if self._rewards else 0.0
-        return sum(given) if self._sums else given[-1]
+        """An episode without any step earns 0. If its steps gave no reward, it has none."""
+        self._close_session()
+        if not self._step_rewards:
+            return 0.0
 
-    def _mcp_tools(self) -> list[Json]:
-        listed = self._checked(self._open({"type": STEP, "data": {"type": "list_tools"}}))
-        self._close()
-        tools = listed["observation"]["tools"]
-        return [_tool(each["name"], each["description"], each["input_schema"]) for each in tools]
+        rewards = [reward for reward in self._step_rewards if reward is not None]
+        if not rewards:
+            return None
+        return sum(rewards) if self._sum_rewards else rewards[-1]
 
-    def _open(self, first: Json) -> Json:
-        """Starts a session with that message, and waits while the server has none free."""
-        deadline = time.monotonic() + self._patience
+    def _fetch_action_schema(self) -> Json:
+        with urllib.request.urlopen(f"{self._url}/schema", timeout=self._timeout_seconds) as reply:
+            action_schema: Json = json.load(reply)["action"]
+        return action_schema
+
+    def _list_mcp_tools(self) -> list[Json]:
+        reply = self._open_session({"type": "step", "data": {"type": "list_tools"}})
+        listing = self._data_of(reply)
+        self._close_session()
+        return [
+            _tool_schema(tool["name"], tool["description"], tool["input_schema"])
+            for tool in listing["observation"]["tools"]
+        ]
+
+    def _open_session(self, first_message: Json) -> Json:
+        """Connects, and returns the reply to `first_message`. Retries while the server is full."""
+        deadline = time.monotonic() + self._timeout_seconds
+        address = f"ws{self._url.removeprefix('http')}/ws"
         while True:
-            self._close()
-            address = f"ws{self._url.removeprefix('http')}/ws"
-            # A step may block the server's loop for longer than a ping allows.
+            self._close_session()
+            # No pings: a step may block the server's event loop for longer than a ping's timeout.
             self._socket = connect(address, max_size=None, ping_interval=None)
-            reply = self._ask(first)
-            if reply["type"] != "error" or reply["data"].get("code") != "CAPACITY_REACHED":
+            reply = self._exchange(first_message)
+            if not _is_error(reply, SERVER_FULL):
                 return reply
+
             if time.monotonic() > deadline:
                 hint = f"set `{self._section}.concurrency` to its `max_concurrent_envs`"
                 raise BadInput(f"{self._url} has no session free; {hint}", hint)
-            time.sleep(PAUSE_SECONDS)
+            time.sleep(RETRY_PAUSE_SECONDS)
 
-    def _ask(self, message: Json) -> Json:
+    def _exchange(self, message: Json) -> Json:
         assert self._socket
-        # A server that is full says so and closes at once.
+        # A full server sends its error and closes at once. The error can still be received.
         with contextlib.suppress(ConnectionClosed):
             self._socket.send(json.dumps(message))
         reply: Json = json.loads(self._socket.recv())
         return reply
 
-    def _checked(self, reply: Json) -> Json:
+    def _data_of(self, reply: Json) -> Json:
+        """Raises if the reply is an error."""
         if reply["type"] == "error":
-            raise BadInput(f"{self._url} failed: {_refusal(reply['data'])}", "read its log")
+            raise BadInput(f"{self._url} failed: {_error_text(reply['data'])}", "read its log")
         data: Json = reply["data"]
         return data
 
-    def _close(self) -> None:
+    def _close_session(self) -> None:
         if self._socket:
             self._socket.close()
         self._socket = None
 
 
-def _tool(name: str, description: str, parameters: Json) -> Json:
+def _is_error(reply: Json, code: str) -> bool:
+    return bool(reply["type"] == "error" and reply["data"].get("code") == code)
+
+
+def _tool_schema(name: str, description: str, parameters: Json) -> Json:
     function = {"name": name, "description": description, "parameters": parameters}
     return {"type": "function", "function": function}
 
 
-def _step_tool(action: Json) -> Json:
-    fields = {name: each for name, each in action["properties"].items() if name != "metadata"}
-    kept = {key: action[key] for key in ("required", "$defs") if key in action}
-    description = action.get("description", "Takes an action.")
-    return _tool(STEP, description, {"type": "object", "properties": fields} | kept)
+def _step_tool(action_schema: Json) -> Json:
+    """The schema of the tool `step`, whose parameters are the action's fields."""
+    fields = action_schema["properties"]
+    properties = {name: schema for name, schema in fields.items() if name != "metadata"}
+    parameters = {"type": "object", "properties": properties}
+    for key in ("required", "$defs"):
+        if key in action_schema:
+            parameters[key] = action_schema[key]
+
+    description = action_schema.get("description", "Takes an action.")
+    return _tool_schema(STEP_TOOL, description, parameters)
 
 
-def _as_text(observation: Json) -> str:
-    """Its only field if that is text, and else JSON. `metadata` is not for the model."""
+def _observation_text(observation: Json) -> str:
+    """An observation with a single text field is shown as that text, and any other as JSON. The
+    model never sees `metadata`."""
     shown = {key: value for key, value in observation.items() if key != "metadata"}
     match list(shown.values()):
         case []:
@@ -147,18 +182,23 @@ def _as_text(observation: Json) -> str:
     return json.dumps(shown, ensure_ascii=False)
 
 
-def _mcp_result(observation: Json) -> Said:
+def _mcp_observation(observation: Json) -> Observation:
     if error := observation.get("error"):
         return {"text": f"Error: {error['message']}", "is_error": True}
+
     result = observation.get("result")
-    if isinstance(result, dict) and isinstance(blocks := result.get("content"), list):
-        text = "\n".join(block.get("text", "") for block in blocks)
+    if isinstance(result, dict) and isinstance(result.get("content"), list):
+        text = "\n".join(block.get("text", "") for block in result["content"])
         return {"text": text, "is_error": bool(result.get("is_error"))}
-    return {"text": result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)}
+    if isinstance(result, str):
+        return {"text": result}
+    return {"text": json.dumps(result, ensure_ascii=False)}
 
 
-def _refusal(error: Json) -> str:
-    faults = [
-        f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.get("errors", [])
-    ]
-    return f"Error: {'; '.join(faults) or error['message']}"
+def _error_text(error: Json) -> str:
+    """Lists the fields that failed validation, or else gives the error's message."""
+    problems = []
+    for problem in error.get("errors", []):
+        field = ".".join(map(str, problem["loc"]))
+        problems.append(f"{field}: {problem['msg']}")
+    return f"Error: {'; '.join(problems) or error['message']}"

@@ -2,69 +2,90 @@
 
 import math
 import re
+from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from arc_train.envs import copies
+from arc_train.envs.environment import Json
 from arc_train.envs.functions import Function
 from arc_train.errors import BadInput
 
-Json = dict[str, Any]
+# What a reward function can take beside the row's fields. All but `ending` are TRL's.
+BUILT_IN_ARGUMENTS = {
+    "prompts",
+    "completions",
+    "completion_ids",
+    "environments",
+    "trainer_state",
+    "log_metric",
+    "log_extra",
+    "ending",
+}
 
-# What a reward function gets beside the row's fields. `ending` is ours, and the others are TRL's.
-GIVEN = {"prompts", "completions", "completion_ids", "environments", "trainer_state"}
-GIVEN |= {"log_metric", "log_extra", "ending"}
-
-# TRL gives a text prompt no chat format, so its completion lacks the empty block that ours ask for.
+# Our chat formats make a completion open with a thinking block, even an empty one. TRL applies no
+# chat format to a text prompt, so its reward functions do not expect the empty block.
 EMPTY_THINKING = re.compile(r"\A(<think>)?\s*</think>\s*")
 
 
+class ListResult(NamedTuple):
+    """A tool's result that was a list. The model read `text`, and reward functions get the list."""
+
+    tool_name: str
+    text: str
+    packed_list: str
+
+
 class Group:
-    """`episodes` are as `envs/src/scoring.rs` describes them. `kind` is the environments' class."""
+    """The episodes of one row, each as `envs/src/scoring.rs` describes it."""
 
     def __init__(
-        self, row: Json, episodes: list[Json], kind: type | None, state: SimpleNamespace
+        self,
+        row: Json,
+        episodes: list[Json],
+        env_class: type | None,
+        trainer_state: SimpleNamespace,
     ) -> None:
-        self.arguments = [_arguments(row, episode, kind) for episode in episodes]
-        self.state = state
+        self.trainer_state = trainer_state
+        self.episode_arguments = [_arguments_of(row, episode, env_class) for episode in episodes]
+        # For each episode, what the functions have passed to `log_metric` and `log_extra`.
         self.logged: list[Json] = [{} for _ in episodes]
-        attributes = [episode["copy"]["attributes"] for episode in episodes]
-        self.uncopied = {name for each in attributes for name in each if each[name] is None}
+        self.uncopied_attributes = {
+            name
+            for episode in episodes
+            for name, packed in episode["copy"]["attributes"].items()
+            if packed is None
+        }
 
     def scores(self, functions: list[Function]) -> list[Json]:
-        rewards = [self._rewards(function) for function in functions]
-        names = [function.name for function in functions]
-        return [
-            {"functions": list(zip(names, own, strict=True)), "logged": logged}
-            for own, logged in zip(zip(*rewards, strict=True), self.logged, strict=True)
-        ]
+        """For each episode, every function's name and reward, and what the functions logged."""
+        scores: list[Json] = [{"functions": [], "logged": logged} for logged in self.logged]
+        for function in functions:
+            for score, reward in zip(scores, self._rewards(function), strict=True):
+                score["functions"].append((function.name, reward))
+        return scores
 
     def _rewards(self, function: Function) -> list[float | None]:
-        places = range(len(self.arguments))
-        rewards = self._call(function, places)
-        if len(rewards) == 1 < len(places):
-            # It scores one episode at a time.
-            rewards = [reward for at in places for reward in self._call(function, places[at:][:1])]
-        if len(rewards) != len(places):
-            raise _no_list(function, rewards)
-        return [as_number(reward, function.name) for reward in rewards]
+        """One reward for each episode."""
+        group_size = len(self.episode_arguments)
+        rewards = self._call(function, range(group_size))
 
-    def _call(self, function: Function, places: range) -> list[object]:
-        def log_metric(name: str, value: object) -> None:
-            for at in places:
-                self.logged[at][str(name)] = as_number(value, name)
+        # A function that returns one reward for a whole group scores only one episode at a time.
+        if len(rewards) == 1 and group_size > 1:
+            rewards = []
+            for index in range(group_size):
+                rewards += self._call(function, [index])
 
-        def log_extra(name: str, values: list[object]) -> None:
-            for at, value in zip(places, values, strict=False):
-                self.logged[at][str(name)] = str(value)
+        if len(rewards) != group_size:
+            raise _wrong_shape_error(function, rewards)
+        return [as_reward(reward, function.name) for reward in rewards]
 
-        batch = [self.arguments[at] for at in places]
-        offered: Json = {key: [each.get(key) for each in batch] for key in batch[0]}
-        offered |= {"trainer_state": self.state, "log_metric": log_metric, "log_extra": log_extra}
+    def _call(self, function: Function, indices: Sequence[int]) -> list[object]:
+        """Calls the function on the episodes at `indices`, as one batch."""
         try:
-            rewards: Any = function(offered)
+            rewards: Any = function(self._batch_arguments(indices))
         except AttributeError as error:
-            if error.name not in self.uncopied:
+            if error.name not in self.uncopied_attributes:
                 raise
             cause = (
                 f"`{function.name}` reads the environment's `{error.name}`, which is too large to "
@@ -72,53 +93,97 @@ class Group:
             )
             hint = "use it in `get_reward`, or keep what the reward needs in a plain attribute"
             raise BadInput(cause, hint) from error
+
         try:
             return list(rewards)
         except TypeError:
-            raise _no_list(function, rewards) from None
+            raise _wrong_shape_error(function, rewards) from None
+
+    def _batch_arguments(self, indices: Sequence[int]) -> Json:
+        """As in TRL, each argument is a list with one entry for each episode of the batch."""
+
+        def log_metric(name: str, value: object) -> None:
+            for index in indices:
+                self.logged[index][str(name)] = as_reward(value, name)
+
+        def log_extra(name: str, values: list[object]) -> None:
+            for index, value in zip(indices, values, strict=False):
+                self.logged[index][str(name)] = str(value)
+
+        batch = [self.episode_arguments[index] for index in indices]
+        columns: Json = {key: [episode.get(key) for episode in batch] for key in batch[0]}
+        return columns | {
+            "trainer_state": self.trainer_state,
+            "log_metric": log_metric,
+            "log_extra": log_extra,
+        }
 
 
-def as_number(value: Any, name: str) -> float | None:  # noqa: ANN401
-    """None and NaN abstain."""
+def as_reward(value: Any, source_name: str) -> float | None:  # noqa: ANN401
+    """A finite number, or None if the source abstains by giving None or NaN."""
+    if value is None:
+        return None
+
     try:
-        number = math.nan if value is None else float(value)
+        number = float(value)
     except (TypeError, ValueError):
-        number = math.inf
-    if math.isinf(number):
-        raise BadInput(f"`{name}` gave {value!r:.80}, which is no finite number", "mend it")
+        number = None
+    if number is None or math.isinf(number):
+        cause = f"`{source_name}` gave {value!r:.80}, which is no finite number"
+        raise BadInput(cause, "give a finite number, or None to abstain")
     return None if math.isnan(number) else number
 
 
-def _arguments(row: Json, episode: Json, kind: type | None) -> Json:
-    """As in TRL, a text prompt has a text completion, and a tool's list stays a list."""
+def _arguments_of(row: Json, episode: Json, env_class: type | None) -> Json:
+    """One episode's entry in each argument. A row's own field `ending` wins over ours."""
     prompt = episode["prompt"]
-    completion = episode["completion"] or [{"role": "assistant", "content": episode["text"]}]
-    for name, text, packed in episode["copy"]["lists"]:
-        for message in completion:
-            if (message.get("name"), message["content"]) == (name, text):
-                message["content"] = copies.unpack(packed)
+    messages = episode["completion"] or [{"role": "assistant", "content": episode["text"]}]
+    _restore_lists(messages, [ListResult(*result) for result in episode["copy"]["lists"]])
+
+    # As in TRL, a row whose prompt is text gets its completion as text too.
+    completion: object = messages
     if isinstance(row.get("prompt"), str):
-        said = [_with_thinking(each) for each in completion if each["role"] == "assistant"]
         prompt = prompt[-1]["content"]
-        completion = EMPTY_THINKING.sub("", "\n".join(filter(None, said)))
+        completion = _completion_text(messages)
+
+    environment = None
+    if env_class is not None:
+        environment = copies.rebuild_instance(env_class, episode["copy"]["attributes"])
 
     arguments = {"ending": episode["ending"]} | row
-    arguments |= {"attempt": episode["attempt"]} if episode["attempt"] else {}
+    if episode["attempt"]:
+        arguments["attempt"] = episode["attempt"]
     return arguments | {
         "prompts": prompt,
         "completions": completion,
         "completion_ids": episode["completion_ids"],
-        "environments": kind and copies.with_attributes(kind, episode["copy"]["attributes"]),
+        "environments": environment,
     }
 
 
-def _with_thinking(turn: Json) -> str:
+def _restore_lists(messages: list[Json], results: list[ListResult]) -> None:
+    """As in TRL, a tool's result that was a list stays a list in the completion."""
+    for result in results:
+        for message in messages:
+            if message.get("name") == result.tool_name and message["content"] == result.text:
+                message["content"] = copies.unpack(result.packed_list)
+
+
+def _completion_text(messages: list[Json]) -> str:
+    turns = [_turn_text(message) for message in messages if message["role"] == "assistant"]
+    text = "\n".join(turn for turn in turns if turn)
+    return EMPTY_THINKING.sub("", text)
+
+
+def _turn_text(turn: Json) -> str:
     thinking = turn.get("reasoning_content")
-    block = f"<think>\n{thinking}\n</think>\n\n" if thinking else ""
-    return f"{block}{turn['content']}"
+    thinking_block = f"<think>\n{thinking}\n</think>\n\n" if thinking else ""
+    return f"{thinking_block}{turn['content']}"
 
 
-def _no_list(function: Function, returned: object) -> BadInput:
-    cause = f"`{function.name}` returned {returned!r:.80}"
-    cause += ", and not a list with a reward for each completion"
+def _wrong_shape_error(function: Function, returned: object) -> BadInput:
+    cause = (
+        f"`{function.name}` returned {returned!r:.80}, and not a list with a reward for each "
+        "completion"
+    )
     return BadInput(cause, "return a list, as for TRL")

@@ -1,162 +1,138 @@
-"""A worker's answers to the requests of `envs/src/episode.rs`, for one episode after another."""
+"""An environment worker, which plays one episode after another.
 
-import hashlib
-import importlib
-import json
+`envs/src/episode.rs`, `loaded.rs` and `scoring.rs` send the requests. A request's key `do` names
+a method of `EnvWorker`, and its other keys are that method's arguments.
+"""
+
 import random
 import sys
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 from types import SimpleNamespace
-from typing import Any, Protocol
 
 from arc_train import user_code
 from arc_train.envs import copies
-from arc_train.envs.classes import ClassEnv
-from arc_train.envs.functions import Function, Said, Tool
-from arc_train.envs.rewards import GIVEN, Group, as_number
+from arc_train.envs.environment import Environment, Json, Observation
+from arc_train.envs.loading import EnvCode
+from arc_train.envs.rewards import BUILT_IN_ARGUMENTS, Group, ListResult, as_reward
 from arc_train.errors import BadInput
 
-Json = dict[str, Any]
-
-# These come from a mistake in the code. Any other exception may be an outage, and pass.
-MISTAKES = (
-    *(LookupError, ValueError, TypeError, AttributeError, ArithmeticError, AssertionError),
-    *(NameError, ImportError, SyntaxError, RecursionError, NotImplementedError, StopIteration),
-    *(FileNotFoundError, SystemExit),
+# Exceptions that point to a bug in the user's code. Any other exception may come from an outage,
+# such as that of an LLM judge, and so is retried for longer.
+BUG_EXCEPTIONS = (
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    FileNotFoundError,
+    ImportError,
+    LookupError,
+    NameError,
+    NotImplementedError,
+    RecursionError,
+    StopIteration,
+    SyntaxError,
+    SystemExit,
+    TypeError,
+    ValueError,
 )
-# A fork server's message has to hold it.
-MOST_ERROR_CHARACTERS = 8000
+# An import error is sent as the fork server's greeting, and must fit in one of its messages.
+MAX_ERROR_CHARACTERS = 8000
 
 
-class Environment(Protocol):
-    name: str
-    has_reward: bool
-    schemas: list[Json]
-    needs: list[tuple[str, str]]
-
-    @property
-    def instance(self) -> object: ...
-    def reset(self, row: Json, seed: int) -> Said: ...
-    def call(self, name: str, arguments: Json) -> Said: ...
-    def finish(self) -> object:
-        """Ends the episode, and returns the environment's own reward."""
-
-
-class Code:
-    """What a section of the config names, imported, and checked as far as needs no instance."""
-
-    def __init__(self, section: str, env: Json, tools: list[str]) -> None:
-        self._digest = hashlib.sha256()
-        found = [self._load("harness.tools", name) for name in tools]
-        self.tools = [Tool(function, takes_task=True) for function in found]
-        self.rewards = [Function(self._load(f"{section}.rewards", name)) for name in env["rewards"]]
-        names = [function.name for function in self.rewards]
-        if twice := next((name for name in names if names.count(name) > 1), None):
-            raise BadInput(f"two of `{section}.rewards` are called `{twice}`", "rename one")
-        self.make: Callable[[], Environment | None] = lambda: None
-        if env["class"]:
-            factory = Function(self._load(f"{section}.class", env["class"]))
-            if factory.required:
-                cause = (
-                    f"`{section}.class`: {factory.name} needs the argument `{factory.required[0]}`"
-                )
-                raise BadInput(cause, "it is called without any; a row's fields go to `reset`")
-            self.make = lambda: ClassEnv(factory({}))
-        elif env["url"]:
-            try:
-                client = importlib.import_module("arc_train.envs.openenv_client")
-            except ImportError as error:
-                raise BadInput(
-                    f"OpenEnv needs a package: {error}", "pip install websockets"
-                ) from error
-            sums = env["sum_rewards"]
-            self.make = lambda: client.OpenEnv(env["url"], section, env["timeout_seconds"], sums)
-        self.digest = self._digest.hexdigest()
-
-    def _load(self, key: str, name: str) -> Callable[..., Any]:
-        known = set(sys.modules)
-        found, module = user_code.load(key, name)
-        if (file := getattr(module, "__file__", None)) and Path(file).is_file():
-            self._digest.update(Path(file).read_bytes())
-        new = [each for key, each in sys.modules.items() if key not in known and each is not module]
-        for imported in user_code.own_files(new):
-            self._digest.update(imported.read_bytes())
-        return found
-
-
-class Worker:
-    def __init__(self, code: Code) -> None:
-        self.code, self.tools = code, {tool.name: tool for tool in code.tools}
+class EnvWorker:
+    def __init__(self, code: EnvCode) -> None:
+        self.code = code
+        self.harness_tools = {tool.name: tool for tool in code.tools}
+        # Made for the first request, and then reused. It stays None without a class or a server.
         self.env: Environment | None = None
+
+        # The state of the current episode.
         self.task: object = None
-        # Of this episode's results that were lists: the tool, the text, and a copy of the list.
-        self.lists: list[tuple[str, str, str]] = []
+        self.list_results: list[ListResult] = []
 
     def answer(self, request: Json) -> Mapping[str, object]:
         try:
-            self.env = self.env or self.code.make()
-            reply: Mapping[str, object] = getattr(self, request.pop("do"))(**request)
+            self.env = self.env or self.code.make_environment()
+            method = getattr(self, request.pop("do"))
+            reply: Mapping[str, object] = method(**request)
         except BadInput as error:
-            return failure(error) | {"may_pass": isinstance(error.__cause__, OSError)}
+            return error_reply(error, may_be_outage=isinstance(error.__cause__, OSError))
         except (Exception, SystemExit) as error:
             cause = f"the environment failed: {user_code.account(error)}"
-            may_pass = not isinstance(error, MISTAKES)
-            return failure(BadInput(cause, "mend it")) | {"may_pass": may_pass}
+            failure = BadInput(cause, "fix the error that the traceback shows")
+            return error_reply(failure, may_be_outage=not isinstance(error, BUG_EXCEPTIONS))
         return reply
 
     def describe(self) -> Json:
-        env, rewards = self.env, self.code.rewards
-        needs = [(f"`{f.name}`", name) for f in rewards for name in f.required if name not in GIVEN]
+        """What Rust checks before any episode is played."""
+        schemas = [tool.schema for tool in self.code.tools]
+        required_fields = [
+            (f"`{reward.name}`", parameter)
+            for reward in self.code.rewards
+            for parameter in reward.required
+            if parameter not in BUILT_IN_ARGUMENTS
+        ]
+        if self.env:
+            schemas += self.env.schemas
+            required_fields += self.env.required_fields
+
         return {
-            "tools": [tool.schema for tool in self.code.tools] + (env.schemas if env else []),
-            "needs": needs + (env.needs if env else []),
-            "has_reward": bool(env and env.has_reward),
+            "tools": schemas,
+            "needs": required_fields,
+            "has_reward": bool(self.env and self.env.has_reward),
             "digest": self.code.digest,
         }
 
-    def reset(self, row: Json, puzzle: Json | None, seed: int) -> Said:
+    def reset(self, row: Json, puzzle: Json | None, seed: int) -> Observation:
+        """Starts an episode. `puzzle` is a puzzle without its answers, and None for other tasks."""
         self.task = puzzle or row
-        self.lists = []
-        _seed(seed)
+        self.list_results = []
+        _seed_generators(seed)
         return self.env.reset(row, seed) if self.env else {"text": ""}
 
-    def call(self, name: str, arguments: Json) -> Said:
-        if name in self.tools:
-            said = self.tools[name](arguments, self.task)
+    def call(self, name: str, arguments: Json) -> Observation:
+        """Runs one of the model's tool calls."""
+        if name in self.harness_tools:
+            observation = self.harness_tools[name](arguments, self.task)
         else:
             assert self.env
-            said = self.env.call(name, arguments)
-        if (listed := said.pop("listed", None)) is not None and (packed := copies.pack(listed)):
-            self.lists.append((name, said["text"], packed))
-        return said
+            observation = self.env.call(name, arguments)
+
+        list_result = observation.pop("list_result", None)
+        packed = None if list_result is None else copies.pack(list_result)
+        if packed:
+            self.list_results.append(ListResult(name, observation["text"], packed))
+        return observation
 
     def finish(self) -> Json:
-        env = self.env
-        own = (env.name, as_number(env.finish(), "get_reward")) if env and env.has_reward else None
-        instance = env.instance if env and self.code.rewards else None
+        """Ends the episode. Returns the environment's own reward with its name, and the copies that
+        the reward functions will need."""
+        own_reward = None
+        if self.env and self.env.has_reward:
+            own_reward = (self.env.name, as_reward(self.env.finish(), "get_reward"))
+
+        instance = self.env.instance if self.env and self.code.rewards else None
         attributes = {} if instance is None else copies.pack_attributes(instance)
-        return {"own": own, "copy": {"attributes": attributes, "lists": self.lists}}
+        return {"own": own_reward, "copy": {"attributes": attributes, "lists": self.list_results}}
 
     def score(self, row: Json, episodes: list[Json], seed: int, step: int, max_steps: int) -> Json:
-        """Any worker can score any group, whichever played its episodes."""
+        """Calls the reward functions on a group. Its episodes may come from other workers."""
         instance = self.env.instance if self.env else None
-        state = SimpleNamespace(global_step=step, max_steps=max_steps)
-        _seed(seed)
-        group = Group(row, episodes, None if instance is None else type(instance), state)
+        env_class = None if instance is None else type(instance)
+        trainer_state = SimpleNamespace(global_step=step, max_steps=max_steps)
+
+        _seed_generators(seed)
+        group = Group(row, episodes, env_class, trainer_state)
         return {"episodes": group.scores(self.code.rewards)}
 
 
-def _seed(seed: int) -> None:
+def error_reply(error: BadInput, *, may_be_outage: bool = False) -> Json:
+    """The reply that `envs/src/workers/process.rs` reads as an exception of the user's code."""
+    cause, hint = error.args
+    return {"error": [cause[-MAX_ERROR_CHARACTERS:], hint], "may_pass": may_be_outage}
+
+
+def _seed_generators(seed: int) -> None:
     random.seed(seed)
+    # numpy is slow to import, so it is seeded only if the user's code has imported it.
     if numpy := sys.modules.get("numpy"):
         numpy.random.seed(seed % 2**32)
-
-
-def failure(error: BadInput) -> Json:
-    cause, hint = error.args
-    return {"error": [cause[-MOST_ERROR_CHARACTERS:], hint]}
-
-
-def encode(reply: object) -> bytes:
-    return json.dumps(reply, ensure_ascii=False).encode(errors="replace")

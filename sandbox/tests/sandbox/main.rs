@@ -1,4 +1,4 @@
-//! Real sessions, under Landlock and under bubblewrap.
+//! Tests of real sessions, under Landlock and under bubblewrap. This file has their shared helpers.
 #![allow(clippy::unwrap_used)]
 
 mod guards;
@@ -8,37 +8,39 @@ mod starting;
 use std::process::Command;
 use std::sync::LazyLock;
 
-use arc_sandbox::{Isolation, Outcome, Sandbox, SandboxSettings, Session, Start};
+use arc_sandbox::{Contents, Isolation, Outcome, Sandbox, SandboxSettings, Session, Start};
 
 fn has_bubblewrap() -> bool {
-    arc_testkit::requires(Command::new("bwrap").arg("--version").output().is_ok(), "bubblewrap")
+    let is_installed = Command::new("bwrap").arg("--version").output().is_ok();
+    arc_testkit::requires(is_installed, "bubblewrap")
 }
 
+/// One sandbox for each kind of isolation, shared by all tests.
 fn sandboxes() -> &'static [Sandbox] {
-    static ALL: LazyLock<Vec<Sandbox>> = LazyLock::new(|| {
-        let isolations = [Isolation::Landlock]
-            .into_iter()
-            .chain(has_bubblewrap().then_some(Isolation::Bubblewrap));
-        isolations
-            .map(|isolation| start(SandboxSettings { isolation, ..Default::default() }))
-            .collect()
+    static SANDBOXES: LazyLock<Vec<Sandbox>> = LazyLock::new(|| {
+        let mut sandboxes = vec![start(settings_with(Isolation::Landlock))];
+        if has_bubblewrap() {
+            sandboxes.push(start(settings_with(Isolation::Bubblewrap)));
+        }
+        sandboxes
     });
-    &ALL
+    &SANDBOXES
 }
 
-/// The default settings, with the isolation of `sandbox`.
-fn like(sandbox: &Sandbox) -> SandboxSettings {
-    SandboxSettings { isolation: sandbox.isolation(), ..Default::default() }
+fn settings_with(isolation: Isolation) -> SandboxSettings {
+    SandboxSettings { isolation, ..SandboxSettings::default() }
 }
 
 fn start(settings: SandboxSettings) -> Sandbox {
-    Sandbox::start(&settings, Default::default()).unwrap()
+    Sandbox::start(&settings, Contents::default()).unwrap()
 }
 
+/// Runs one cell in a new session.
 fn run(sandbox: &Sandbox, code: &str) -> Outcome {
     sandbox.session(Start::default()).run(code).unwrap()
 }
 
+/// Runs a cell that must succeed, and returns its output without the final newline.
 fn printed(session: &mut Session, code: &str) -> String {
     let outcome = session.run(code).unwrap();
     assert!(outcome.result.is_ok(), "{outcome:?}");
