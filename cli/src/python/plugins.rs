@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Result, anyhow};
 use arc_data::files::bad_input;
 use arc_data::traces::{Converter, Rejection};
-use arc_jobs::{Plugins, Shaper};
+use arc_jobs::Plugins;
 use arc_settings::Config;
 use pyo3::prelude::*;
 use serde_json::{Map, Value};
@@ -14,7 +14,6 @@ use serde_json::{Map, Value};
 use crate::python::{backbone, graphs, host};
 
 pub(crate) const IN_PYTHON: Plugins = Plugins {
-    shaper,
     load_triton: host::load_triton,
     capture: graphs::capture,
     transformers: backbone::new,
@@ -22,13 +21,7 @@ pub(crate) const IN_PYTHON: Plugins = Plugins {
     wandb,
 };
 
-fn shaper(name: &str) -> Result<Shaper> {
-    let function =
-        python(|py| Ok(py.import("arc_train.shaping")?.call_method1("load", (name,))?.unbind()))?;
-    Ok(Box::new(move |episode| {
-        python(|py| function.call1(py, (episode.to_string(),))?.extract(py))
-    }))
-}
+
 
 /// The function of `sft.convert`. A record on which it fails is broken.
 pub(crate) fn converter(name: &str) -> Result<Converter> {
