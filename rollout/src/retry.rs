@@ -48,9 +48,9 @@ pub enum Setback {
     /// The failure may pass, and the server has said in a `Retry-After` header how long to wait.
     /// This wait replaces the policy's wait.
     RetryAfter(anyhow::Error, Duration),
-    /// The attempt has removed the cause of its failure, for example by moving to another server.
-    /// The next attempt follows at once, and does not count as a retry.
-    Corrected,
+    /// The next attempt follows at once, and does not count as a retry. This is for an attempt that
+    /// has removed the cause of its failure, for example by moving to another server.
+    Immediate,
 }
 
 impl<E: Into<anyhow::Error>> From<E> for Setback {
@@ -152,12 +152,12 @@ impl FailedAttempt {
     }
 }
 
-/// Calls `attempt` until its outcome is anything but [`Setback::Corrected`].
+/// Calls `attempt` until its outcome is anything but [`Setback::Immediate`].
 fn counted_attempt<T>(mut attempt: impl FnMut() -> Result<T, Setback>) -> Result<T, FailedAttempt> {
     loop {
         return match attempt() {
             Ok(value) => Ok(value),
-            Err(Setback::Corrected) => continue,
+            Err(Setback::Immediate) => continue,
             Err(Setback::Permanent(error)) => Err(FailedAttempt::permanent(error)),
             Err(Setback::Transient(error)) => Err(FailedAttempt::transient(error, None)),
             Err(Setback::RetryAfter(error, wait)) => {
@@ -218,9 +218,9 @@ mod tests {
     }
 
     #[test]
-    fn a_corrected_attempt_does_not_count_as_a_retry() {
+    fn an_immediate_attempt_does_not_count_as_a_retry() {
         let setback = |attempt| match attempt {
-            1 | 3 | 4 => Setback::Corrected,
+            1 | 3 | 4 => Setback::Immediate,
             _ => Setback::Transient(anyhow!("busy")),
         };
         assert_eq!(count_attempts(RetryPolicy::immediate().max_retries(1), setback), 5);

@@ -2,6 +2,7 @@
 //!
 //! A worker holds one episode at a time. It is reused only if that episode ended well.
 
+use arc_rollout::retry::{RetryPolicy, Setback};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -133,28 +134,28 @@ impl Lease<'_> {
         let pool = self.pool;
         let started = Instant::now();
         let mut failed_tries = 0;
-        loop {
+        let policy = RetryPolicy::exponential(FIRST_BACKOFF, MAX_BACKOFF);
+        let result = policy.run(&pool.cancellation, || {
             let exception = match self.call(what, request, episodes)? {
-                Ok(result) => {
-                    if failed_tries >= IMMEDIATE_TRIES {
-                        pool.outage_is_reported.store(false, Ordering::Relaxed);
-                    }
-                    return Ok(result);
-                }
+                Ok(result) => return Ok(result),
                 Err(exception) => exception,
             };
 
             failed_tries += 1;
             if failed_tries < IMMEDIATE_TRIES {
-                continue;
+                return Err(Setback::Immediate);
             }
             if !exception.may_be_outage || started.elapsed() >= pool.patience {
-                return Err(exception.into_error().context(FatalError(context())));
+                return Err(Setback::Permanent(exception.into_error().context(FatalError(context()))));
             }
-
             pool.report_outage(what, &exception.cause);
-            pool.cancellation.sleep(backoff(failed_tries - IMMEDIATE_TRIES))?;
+            Err(Setback::Transient(exception.into_error()))
+        })?;
+
+        if failed_tries >= IMMEDIATE_TRIES {
+            pool.outage_is_reported.store(false, Ordering::Relaxed);
         }
+        Ok(result)
     }
 
     /// Returns the worker to the pool, for another episode.
@@ -194,8 +195,3 @@ impl Drop for Lease<'_> {
     }
 }
 
-fn backoff(earlier_pauses: u32) -> Duration {
-    // The exponent is capped so that the shift cannot overflow.
-    let factor = 1 << earlier_pauses.min(16);
-    FIRST_BACKOFF.saturating_mul(factor).min(MAX_BACKOFF)
-}

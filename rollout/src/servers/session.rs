@@ -50,7 +50,7 @@ impl<'a> Session<'a> {
             }
             // The next attempt takes a new slot, on a server that is up if any such has room.
             self.slot = None;
-            Err(Setback::Corrected)
+            Err(Setback::Immediate)
         })
     }
 

@@ -144,10 +144,10 @@ impl<'a> Endpoint<'a> {
             _ => match self.dialect.drop_refused_feature(features, message) {
                 None => Setback::Permanent(error),
                 // `max_tokens` only repeats another field, so the user loses nothing.
-                Some(Feature::MaxTokens) => Setback::Corrected,
+                Some(Feature::MaxTokens) => Setback::Immediate,
                 Some(_) => {
                     (self.warn)(format!("{error}; going on without that"));
-                    Setback::Corrected
+                    Setback::Immediate
                 }
             },
         }
