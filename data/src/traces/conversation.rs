@@ -1,22 +1,27 @@
+//! The normal form of a conversation. Every trace format is read into these types, and the rest of
+//! the project works only with them.
+
 use serde_json::{Map, Value};
 
 use crate::files::parse_json;
 use crate::traces::python_json::python_json;
 
-/// The most text of one conversation that is tokenized: half a million tokens or more. A tokenizer
-/// takes about 200 bytes of memory for each.
+/// The limit on the text of one conversation that is tokenized, which is half a million tokens or
+/// more. A tokenizer takes about 200 bytes of memory for each token.
 pub const MAX_TEXT_BYTES: usize = 2 << 20;
-/// In the metadata: how many of the first turns belong to the prompt, as a few-shot prompt's examples do.
+
+/// The metadata key that counts the leading assistant turns that belong to the prompt, such as the
+/// examples of a few-shot prompt.
 pub const GIVEN_TURNS: &str = "given_turns";
 
 /// A conversation in one normal form, whichever format it came from.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Conversation {
-    /// In order. The results that follow a turn stand in the order of its calls.
+    /// The tool results that follow a turn are in the order of the turn's calls.
     pub messages: Vec<Message>,
-    /// The tools on offer, as OpenAI function schemas in their own key order.
+    /// The available tools, as OpenAI function schemas with the source's key order.
     pub tools: Vec<Value>,
-    /// What is known about it, such as `task_id`, `teacher`, `reward` and `harness`.
+    /// Facts about the conversation, such as `task_id`, `teacher`, `reward` and `harness`.
     pub metadata: Map<String, Value>,
 }
 
@@ -28,10 +33,10 @@ pub enum Message {
     Tool(ToolResult),
 }
 
-/// All that the model writes before it stops.
+/// One assistant message: everything that the model writes before it stops.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Turn {
-    /// Its thinking, without tags. Empty if there is none.
+    /// The model's thinking, without tags. Empty if the turn has no thinking.
     pub reasoning: String,
     pub content: String,
     pub calls: Vec<ToolCall>,
@@ -40,36 +45,36 @@ pub struct Turn {
 #[derive(Clone, Debug, PartialEq)]
 pub struct ToolCall {
     pub name: String,
-    /// Its arguments, in the order in which they were written.
+    /// The keys keep the order in which they were written.
     pub arguments: Map<String, Value>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ToolResult {
-    /// What the model is shown.
+    /// The text that the model is shown.
     pub content: String,
-    /// Whether the source marks the call as failed. The model is not shown this.
+    /// Whether the source marks the call as failed. The model is not shown this flag.
     pub is_error: bool,
 }
 
 impl Turn {
-    /// The size of its text and calls.
+    /// The size of the turn's thinking, content and tool calls together.
     pub fn bytes(&self) -> usize {
-        let calls =
-            self.calls.iter().map(|call| call.name.len() + python_json(&call.arguments).len());
-        self.reasoning.len() + self.content.len() + calls.sum::<usize>()
+        let call_bytes = |call: &ToolCall| call.name.len() + python_json(&call.arguments).len();
+        self.reasoning.len() + self.content.len() + self.calls.iter().map(call_bytes).sum::<usize>()
     }
 }
 
 impl ToolResult {
-    /// Tells the model why its call was not run.
+    /// A result that tells the model why its call was not run.
     pub fn error(cause: &str) -> Self {
         Self { content: format!("Error: {cause}"), is_error: true }
     }
 }
 
 impl ToolCall {
-    /// Reads `{"name": ..., "arguments": {...}}` strictly, or says what is wrong with it.
+    /// Reads `{"name": ..., "arguments": {...}}` strictly. The error says what is wrong with the
+    /// text.
     pub fn from_json_text(text: &str) -> Result<Self, String> {
         let call = parse_json(text.trim().as_bytes())?;
         match (&call["name"], &call["arguments"]) {
@@ -82,6 +87,7 @@ impl ToolCall {
 }
 
 impl Conversation {
+    /// The assistant's turns, in order.
     pub fn turns(&self) -> impl DoubleEndedIterator<Item = &Turn> {
         self.messages.iter().filter_map(|message| match message {
             Message::Assistant(turn) => Some(turn),
@@ -89,25 +95,26 @@ impl Conversation {
         })
     }
 
-    /// How many of its first turns the model did not write.
+    /// The number of leading assistant turns that belong to the prompt. The model did not write them.
     pub fn given_turns(&self) -> usize {
         self.metadata.get(GIVEN_TURNS).and_then(Value::as_u64).unwrap_or(0) as usize
     }
 
-    /// The messages before the first turn that the model wrote, and those from there on.
+    /// Splits the messages just before the first turn that the model wrote.
     pub fn prompt_and_completion(&self) -> (&[Message], &[Message]) {
-        let is_turn = |at: &usize| matches!(self.messages[*at], Message::Assistant(_));
-        let first = (0..self.messages.len()).filter(is_turn).nth(self.given_turns());
-        self.messages.split_at(first.unwrap_or(self.messages.len()))
+        let is_turn = |index: &usize| matches!(self.messages[*index], Message::Assistant(_));
+        let completion_start = (0..self.messages.len()).filter(is_turn).nth(self.given_turns());
+        self.messages.split_at(completion_start.unwrap_or(self.messages.len()))
     }
 
-    /// The last turn, if it says something and calls no tool.
+    /// The last turn, if that turn has text and calls no tool.
     pub fn answer(&self) -> Option<&Turn> {
-        let last = self.turns().next_back();
-        last.filter(|turn| turn.calls.is_empty() && !turn.content.trim().is_empty())
+        let last_turn = self.turns().next_back();
+        last_turn.filter(|turn| turn.calls.is_empty() && !turn.content.trim().is_empty())
     }
 
-    /// Whether it ends with an answer, in words or by `submit_grid`, or is known to have passed.
+    /// Whether the conversation ends with an answer, in words or by a call to `submit_grid`, or is
+    /// recorded as passed.
     pub fn is_answered(&self) -> bool {
         let last_call = self.turns().next_back().and_then(|turn| turn.calls.last());
         self.answer().is_some()
@@ -115,20 +122,25 @@ impl Conversation {
             || last_call.is_some_and(|call| call.name == "submit_grid")
     }
 
-    /// Whether its metadata says that it failed: no reward, or for one of our episodes not all of it.
+    /// Whether the metadata records a failure. `passed` decides if it is present. Otherwise a reward
+    /// of 0 or less is a failure, and for an episode that arc-train played, so is any reward below 1.
     pub fn has_failed(&self) -> bool {
-        let reward = self.metadata.get("reward").and_then(Value::as_f64);
-        let is_low =
-            |reward| reward <= 0.0 || (reward < 1.0 && self.metadata.contains_key("ending"));
-        self.passed().map_or(reward.is_some_and(is_low), |passed| !passed)
+        if let Some(passed) = self.passed() {
+            return !passed;
+        }
+        let Some(reward) = self.metadata.get("reward").and_then(Value::as_f64) else {
+            return false;
+        };
+        let is_own_episode = self.metadata.contains_key("ending");
+        reward <= 0.0 || (reward < 1.0 && is_own_episode)
     }
 
-    /// An environment whose rewards have a scale of their own records this.
+    /// The `passed` flag, which an environment records if its rewards have a scale of their own.
     fn passed(&self) -> Option<bool> {
         self.metadata.get("passed")?.as_bool()
     }
 
-    /// The task that the conversation is about, if its metadata says.
+    /// The id of the conversation's task, if the metadata has one.
     pub fn task_id(&self) -> Option<String> {
         match self.metadata.get("task_id")? {
             Value::String(id) => Some(id.clone()),

@@ -1,7 +1,10 @@
 //! Conversations, and the formats that teachers, logs and datasets store them in.
 //!
-//! Whatever is read becomes one [`Conversation`] type or a [`Rejection`] with a true reason.
-//! This crate knows nothing of tokens or ARC.
+//! Every record that is read becomes either a [`Conversation`] or a [`Rejection`] that gives the
+//! true reason. `formats` converts a single record, `reading` streams files and joins the records
+//! that belong together, and `write` stores conversations in arc-train's own format.
+//!
+//! This module knows nothing of tokens or ARC.
 
 mod conversation;
 mod formats;

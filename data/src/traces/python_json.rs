@@ -1,5 +1,5 @@
 //! JSON spelled as Python's `json.dumps(value, ensure_ascii=False)` spells it. Chat templates
-//! are run by Python, so this is the spelling that models were trained on.
+//! are run by Python, so models were trained on Python's spelling.
 
 use std::io::{self, Write};
 
@@ -10,14 +10,15 @@ use serde_json::ser::{Formatter, Serializer};
 pub fn python_json(value: &impl Serialize) -> String {
     let mut text = Vec::new();
     value
-        .serialize(&mut Serializer::with_formatter(&mut text, Python))
+        .serialize(&mut Serializer::with_formatter(&mut text, PythonFormatter))
         .expect("JSON data can always be written to memory");
     String::from_utf8_lossy(&text).into_owned()
 }
 
-struct Python;
+/// Puts a space after each comma and colon, and writes numbers as Python does.
+struct PythonFormatter;
 
-impl Formatter for Python {
+impl Formatter for PythonFormatter {
     fn begin_array_value<W: Write + ?Sized>(&mut self, out: &mut W, first: bool) -> io::Result<()> {
         out.write_all(if first { b"" } else { b", " })
     }
@@ -33,7 +34,7 @@ impl Formatter for Python {
     fn write_number_str<W: Write + ?Sized>(&mut self, out: &mut W, text: &str) -> io::Result<()> {
         match text.parse::<f64>() {
             Ok(number) if text.contains(['.', 'e', 'E']) && number.is_finite() => {
-                out.write_all(float(number).as_bytes())
+                out.write_all(python_float(number).as_bytes())
             }
             _ if text == "-0" => out.write_all(b"0"),
             _ => out.write_all(text.as_bytes()),
@@ -41,13 +42,16 @@ impl Formatter for Python {
     }
 }
 
-/// Rust's `{:?}` picks the same digits and the same notation as Python, but for the exponent.
-fn float(number: f64) -> String {
+/// Rust's `{:?}` picks the same digits and the same notation as Python. Only the exponent differs:
+/// Python gives it a sign and at least two digits.
+fn python_float(number: f64) -> String {
     let text = format!("{number:?}");
-    match text.split_once('e').map(|(digits, exponent)| (digits, exponent.parse::<i32>())) {
-        Some((digits, Ok(exponent))) => format!("{digits}e{exponent:+03}"),
-        _ => text,
+    if let Some((digits, exponent)) = text.split_once('e')
+        && let Ok(exponent) = exponent.parse::<i32>()
+    {
+        return format!("{digits}e{exponent:+03}");
     }
+    text
 }
 
 #[cfg(test)]

@@ -1,5 +1,7 @@
-//! An episode with several contexts is one record: its last segment, with the earlier ones as
-//! records of their own in its metadata.
+//! Episodes whose context was restarted, for example after a summary. Each context is a *segment*.
+//!
+//! Such an episode is stored as one record. The record's messages are the last segment, and its
+//! metadata holds each earlier segment as a record of its own.
 
 use serde_json::Value;
 
@@ -8,13 +10,15 @@ use crate::traces::formats::read_record;
 use crate::traces::trace::Rejection;
 use crate::traces::write::to_record;
 
+/// The metadata key of the list of earlier segments.
 pub const EARLIER_SEGMENTS: &str = "earlier_segments";
-/// In the metadata of a student's own trace: by their number, the ids of those turns that it sampled
-/// otherwise than the format would write them.
+
+/// The metadata key, in a trace that the student sampled, of a map from turn numbers to token ids.
+/// The map has only the turns whose sampled ids differ from the ids that the chat format gives them.
 pub const SAMPLED_TURNS: &str = "sampled_turns";
 
 impl Conversation {
-    /// The contexts that came before this one, in order. Most episodes have none.
+    /// The segments that came before this conversation, in order. Most episodes have none.
     pub fn earlier_segments(&self) -> Result<Vec<Self>, Rejection> {
         let read = |record| read_record(record, None).trace.map(|trace| trace.conversation);
         match self.metadata.get(EARLIER_SEGMENTS) {
@@ -24,25 +28,30 @@ impl Conversation {
         }
     }
 
+    /// Stores `segments` in the metadata. An empty list changes nothing.
     pub fn set_earlier_segments(&mut self, segments: &[Self]) {
         if !segments.is_empty() {
-            let records = segments.iter().map(|segment| to_record(&segment.without_metadata()));
+            let records = segments.iter().map(|segment| to_record(&segment.with_minimal_metadata()));
             self.metadata.insert(EARLIER_SEGMENTS.to_owned(), records.collect());
         }
     }
 
-    /// The first one's prompt and every one's completion. It is for grading, as no model saw it.
+    /// The first segment's prompt, followed by the completions of all segments. No model saw this
+    /// conversation, so it serves only for grading.
     pub fn joined<'a>(segments: impl IntoIterator<Item = &'a Self>) -> Self {
         let mut segments = segments.into_iter();
-        let mut whole = segments.next().map(Self::without_metadata).unwrap_or_default();
-        segments.for_each(|next| whole.messages.extend_from_slice(next.prompt_and_completion().1));
-        whole
+        let mut joined = segments.next().map(Self::with_minimal_metadata).unwrap_or_default();
+        for segment in segments {
+            let (_prompt, completion) = segment.prompt_and_completion();
+            joined.messages.extend_from_slice(completion);
+        }
+        joined
     }
 
-    /// But for what decides its tokens.
-    fn without_metadata(&self) -> Self {
+    /// A copy that keeps only the metadata that affects how the conversation is tokenized.
+    fn with_minimal_metadata(&self) -> Self {
         let mut metadata = self.metadata.clone();
-        metadata.retain(|key, _| [SAMPLED_TURNS, GIVEN_TURNS].contains(&&key[..]));
+        metadata.retain(|key, _| key == SAMPLED_TURNS || key == GIVEN_TURNS);
         Self { messages: self.messages.clone(), tools: self.tools.clone(), metadata }
     }
 }

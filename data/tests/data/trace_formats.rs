@@ -1,4 +1,5 @@
-//! One conversation, written in each format, must come out the same.
+//! Reading traces. Most tests write one conversation in several formats and expect the same messages:
+//! a question, thinking with a call to `python`, the call's result, and thinking with an answer.
 #![allow(clippy::unwrap_used)]
 
 use arc_data::traces::{
@@ -7,11 +8,13 @@ use arc_data::traces::{
 };
 use serde_json::{Value, json};
 
+/// Writes `records` to a JSON Lines file, and reads the file's traces.
 fn read(records: &[Value]) -> Vec<Result<Trace, Rejection>> {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("traces.jsonl");
-    std::fs::write(&path, records.iter().map(|record| format!("{record}\n")).collect::<String>())
-        .unwrap();
+    let lines: String = records.iter().map(|record| format!("{record}\n")).collect();
+    std::fs::write(&path, lines).unwrap();
+
     let mut traces = Vec::new();
     read_traces(&[path], &ReadOptions::default(), |entries| {
         traces.extend(entries.into_iter().map(|entry| entry.trace));
@@ -21,10 +24,14 @@ fn read(records: &[Value]) -> Vec<Result<Trace, Rejection>> {
     traces
 }
 
+/// Reads `records`, which must give exactly one trace.
 fn read_one(records: &[Value]) -> Trace {
-    <[_; 1]>::try_from(read(records)).map(|[trace]| trace).unwrap().unwrap()
+    let mut traces = read(records);
+    assert_eq!(traces.len(), 1, "{traces:?}");
+    traces.remove(0).unwrap()
 }
 
+/// The conversation in its normal form.
 fn expected(question: &str) -> Vec<Message> {
     let arguments = json!({"code": "6*7"}).as_object().unwrap().clone();
     let calls = vec![ToolCall { name: "python".into(), arguments }];
@@ -36,18 +43,20 @@ fn expected(question: &str) -> Vec<Message> {
     ]
 }
 
-fn chat(question: &str, reasoning: &str) -> Vec<Value> {
+/// The conversation as OpenAI chat messages, with the thinking under `reasoning_key`.
+fn chat(question: &str, reasoning_key: &str) -> Vec<Value> {
     let call =
         json!({"id": "c", "function": {"name": "python", "arguments": "{\"code\":\"6*7\"}"}});
     vec![
         json!({"role": "user", "content": question}),
-        json!({"role": "assistant", reasoning: "T1", "content": null, "tool_calls": [call]}),
+        json!({"role": "assistant", reasoning_key: "T1", "content": null, "tool_calls": [call]}),
         json!({"role": "tool", "tool_call_id": "c", "content": "42"}),
-        json!({"role": "assistant", reasoning: "T2", "content": "A"}),
+        json!({"role": "assistant", reasoning_key: "T2", "content": "A"}),
     ]
 }
 
-fn items() -> Vec<Value> {
+/// The conversation as items of the Responses API.
+fn responses_items() -> Vec<Value> {
     vec![
         json!({"role": "user", "content": [{"type": "input_text", "text": "Q"}]}),
         json!({"type": "reasoning", "summary": [{"type": "summary_text", "text": "T1"}]}),
@@ -58,7 +67,8 @@ fn items() -> Vec<Value> {
     ]
 }
 
-fn anthropic() -> Vec<Value> {
+/// The conversation as messages of Anthropic's API.
+fn anthropic_messages() -> Vec<Value> {
     let thinking = |text| json!({"type": "thinking", "thinking": text, "signature": "s"});
     let call = json!({"type": "tool_use", "id": "c", "name": "python", "input": {"code": "6*7"}});
     vec![
@@ -72,7 +82,7 @@ fn anthropic() -> Vec<Value> {
 #[test]
 fn every_format_of_messages_gives_the_same_conversation() {
     let call = r#"{"name": "python", "arguments": {"code": "6*7"}}"#;
-    let said = |from, value: &str| json!({"from": from, "value": value});
+    let sharegpt = |from, value: &str| json!({"from": from, "value": value});
     let typed = |role, blocks: &[(&str, &str)]| {
         let blocks: Vec<_> =
             blocks.iter().map(|(kind, value)| json!({"type": kind, "value": value})).collect();
@@ -83,29 +93,30 @@ fn every_format_of_messages_gives_the_same_conversation() {
         <|start|>python to=assistant<|channel|>analysis<|message|>42<|end|>\
         <|start|>assistant<|channel|>analysis<|message|>T2<|end|>\
         <|start|>assistant<|channel|>final<|message|>A<|return|>";
+
     let cases = [
         ("openai-chat", json!({"messages": chat("Q", "reasoning_content")})),
         ("openai-chat", json!({"messages": chat("Q", "reasoning")})),
         ("openai-chat", json!(chat("Q", "thinking"))),
-        ("responses", json!({"input": items()})),
-        ("anthropic", json!({"messages": anthropic()})),
+        ("responses", json!({"input": responses_items()})),
+        ("anthropic", json!({"messages": anthropic_messages()})),
         ("harmony", json!({"text": harmony})),
         (
             "sharegpt",
             json!({"conversations": [
-                said("human", "Q"),
-                said("function_call", &format!("<think>T1</think>{call}")),
-                said("observation", "42"),
-                said("gpt", "<think>\nT2\n</think>\n\nA"),
+                sharegpt("human", "Q"),
+                sharegpt("function_call", &format!("<think>T1</think>{call}")),
+                sharegpt("observation", "42"),
+                sharegpt("gpt", "<think>\nT2\n</think>\n\nA"),
             ]}),
         ),
         (
             "hermes",
             json!({"conversations": [
-                said("human", "Q"),
-                said("gpt", &format!("<think>T1</think>\n<tool_call>\n{}\n</tool_call>", call.replace('"', "'"))),
-                said("tool", "<tool_response>\n42\n</tool_response>"),
-                said("gpt", "T2</think>A"),
+                sharegpt("human", "Q"),
+                sharegpt("gpt", &format!("<think>T1</think>\n<tool_call>\n{}\n</tool_call>", call.replace('"', "'"))),
+                sharegpt("tool", "<tool_response>\n42\n</tool_response>"),
+                sharegpt("gpt", "T2</think>A"),
             ]}),
         ),
         (
@@ -120,40 +131,53 @@ fn every_format_of_messages_gives_the_same_conversation() {
     ];
     for (format, record) in cases {
         let trace = read_one(std::slice::from_ref(&record));
-        assert_eq!(
-            (trace.format.name(), trace.conversation.messages),
-            (format, expected("Q")),
-            "{record}"
-        );
+        assert_eq!(trace.format.name(), format, "{record}");
+        assert_eq!(trace.conversation.messages, expected("Q"), "{record}");
     }
 }
 
-/// The two calls of a client that does not send thinking back, as requests and responses.
-fn chat_calls(question: &str) -> [(Value, Value); 2] {
-    let mut messages = chat(question, "reasoning");
-    let responses = [1, 3].map(|turn| json!({"choices": [{"message": messages[turn]}]}));
-    messages[1]["reasoning"].take();
-    let [first, second] = responses;
-    [(json!({"messages": messages[..1]}), first), (json!({"messages": messages[..3]}), second)]
+struct ApiCall {
+    request: Value,
+    response: Value,
+}
+
+/// A log with a record for each call.
+fn paired_log(calls: &[ApiCall]) -> Vec<Value> {
+    calls.iter().map(|call| json!({"request": call.request, "response": call.response})).collect()
+}
+
+/// A log with a record for each request, followed by a record for the response.
+fn alternating_log(calls: &[ApiCall]) -> Vec<Value> {
+    calls.iter().flat_map(|call| [call.request.clone(), call.response.clone()]).collect()
+}
+
+/// The conversation as two calls to the chat API, by a client that does not send thinking back.
+fn chat_calls(question: &str) -> [ApiCall; 2] {
+    let messages = chat(question, "reasoning");
+    let mut history = messages.clone();
+    history[1]["reasoning"] = Value::Null;
+    [1, 3].map(|turn| ApiCall {
+        request: json!({"messages": history[..turn]}),
+        response: json!({"choices": [{"message": messages[turn]}]}),
+    })
 }
 
 #[test]
 fn a_log_of_calls_is_one_conversation_with_all_its_thinking() {
-    let (items, blocks) = (items(), anthropic());
-    let apis = [
-        chat_calls("Q"),
-        [(1, 3), (4, 6)].map(|(from, to)| {
-            (json!({"input": items[..from]}), json!({"output": items[from..to]}))
-        }),
-        [1, 3].map(|turn| (json!({"messages": blocks[..turn]}), blocks[turn].clone())),
-    ];
-    for calls in apis {
-        let paired = calls
-            .clone()
-            .map(|(request, response)| json!({"request": request, "response": response}));
-        let alternating = calls.map(<[Value; 2]>::from).concat();
-        for log in [&paired[..], &alternating] {
-            let trace = read_one(log);
+    let items = responses_items();
+    let responses_calls = [1..3, 4..6].map(|output| ApiCall {
+        request: json!({"input": items[..output.start]}),
+        response: json!({"output": items[output]}),
+    });
+    let messages = anthropic_messages();
+    let anthropic_calls = [1, 3].map(|turn| ApiCall {
+        request: json!({"messages": messages[..turn]}),
+        response: messages[turn].clone(),
+    });
+
+    for calls in [chat_calls("Q"), responses_calls, anthropic_calls] {
+        for log in [paired_log(&calls), alternating_log(&calls)] {
+            let trace = read_one(&log);
             assert_eq!(trace.conversation.messages, expected("Q"));
             assert_eq!(trace.notes[&Note::JoinedCall], 1);
         }
@@ -162,8 +186,10 @@ fn a_log_of_calls_is_one_conversation_with_all_its_thinking() {
 
 #[test]
 fn interleaved_conversations_in_a_log_stay_apart() {
-    let ([a1, a2], [b1, b2]) = (chat_calls("a"), chat_calls("b"));
-    let traces = read(&[a1, b1, a2, b2].map(<[Value; 2]>::from).concat());
+    let [a_first, a_second] = chat_calls("a");
+    let [b_first, b_second] = chat_calls("b");
+    let traces = read(&alternating_log(&[a_first, b_first, a_second, b_second]));
+
     let messages: Vec<_> =
         traces.into_iter().map(|trace| trace.unwrap().conversation.messages).collect();
     assert_eq!(messages, [expected("a"), expected("b")]);
@@ -173,9 +199,10 @@ fn interleaved_conversations_in_a_log_stay_apart() {
 fn a_reused_call_id_belongs_to_the_turn_before_its_result() {
     let mut messages = [chat("Q", "reasoning"), chat("Q", "reasoning")].concat();
     messages[6]["content"] = "43".into();
-    let read = read_one(&[json!({"messages": messages})]).conversation.messages;
-    assert_eq!(read[..4], expected("Q"));
-    assert!(matches!(&read[6], Message::Tool(result) if result.content == "43"));
+    
+    let messages = read_one(&[json!({"messages": messages})]).conversation.messages;
+    assert_eq!(messages[..4], expected("Q"));
+    assert!(matches!(&messages[6], Message::Tool(result) if result.content == "43"));
 }
 
 #[test]
@@ -184,7 +211,9 @@ fn what_would_teach_the_wrong_thing_is_rejected_with_its_reason() {
     let picture =
         json!({"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]});
     let cut_call = call.to_string().replace("7\\\"}", "").parse::<Value>().unwrap();
+    let nameless_call = call.to_string().replace("python", "").parse::<Value>().unwrap();
     let cut_off = json!({"choices": [{"message": answer, "finish_reason": "length"}]});
+
     let cases = [
         ("no assistant turn", json!({"messages": [user]})),
         ("no prompt", json!({"messages": [call, result, answer]})),
@@ -193,7 +222,7 @@ fn what_would_teach_the_wrong_thing_is_rejected_with_its_reason() {
         ("broken record", json!({"format_version": 2, "messages": [user, answer]})),
         (
             "broken record",
-            json!({"messages": [user, call.to_string().replace("python", "").parse::<Value>().unwrap()]}),
+            json!({"messages": [user, nameless_call]}),
         ),
         ("cut off", json!({"request": {"messages": [user]}, "response": cut_off})),
     ];
@@ -204,28 +233,31 @@ fn what_would_teach_the_wrong_thing_is_rejected_with_its_reason() {
 
 #[test]
 fn a_harmony_reply_ends_at_its_call_or_answer_however_its_markers_go_wrong() {
-    let thinks = "<|channel|>analysis<|message|>T1<|end|>";
-    let calls = "<|channel|>analysis to=python<|message|>6*7";
-    let invents = "<|start|>assistant<|channel|>final<|message|>42<|return|>";
+    let thinking = "<|channel|>analysis<|message|>T1<|end|>";
+    let call = "<|channel|>analysis to=python<|message|>6*7";
+    let invented_answer = "<|start|>assistant<|channel|>final<|message|>42<|return|>";
     let Message::Assistant(turn) = expected("Q").remove(1) else { unreachable!() };
-    for text in [
-        format!("{thinks}<|start|>assistant{calls}<|call|>commentary<|message|>42<|end|>{invents}"),
-        format!("{thinks}<|start|>assistant{calls}<|call|>{invents}"),
-        format!("{thinks}<|start|>assistant{calls}<|end|>{invents}"),
-        format!("{thinks}assistant{calls}"),
-        format!("{thinks}{calls}"),
-        format!("<|channel|>analysis<|message|>T1<|start|>assistant{calls}"),
-        format!("Sure, e.g.{thinks}<|start|>assistant{calls}"),
-        format!("<|channel|>analysis?\n<|message|>T1<|end|><|start|>assistant{calls}"),
-    ] {
+
+    let repairable = [
+        format!("{thinking}<|start|>assistant{call}<|call|>commentary<|message|>42<|end|>{invented_answer}"),
+        format!("{thinking}<|start|>assistant{call}<|call|>{invented_answer}"),
+        format!("{thinking}<|start|>assistant{call}<|end|>{invented_answer}"),
+        format!("{thinking}assistant{call}"),
+        format!("{thinking}{call}"),
+        format!("<|channel|>analysis<|message|>T1<|start|>assistant{call}"),
+        format!("Sure, e.g.{thinking}<|start|>assistant{call}"),
+        format!("<|channel|>analysis?\n<|message|>T1<|end|><|start|>assistant{call}"),
+    ];
+    for text in repairable {
         assert_eq!(read_api_reply(&json!(text)).unwrap().turn, turn, "{text}");
         if text.starts_with("<|") {
             let unparsed = json!({"role": "assistant", "content": text});
             assert_eq!(read_api_reply(&unparsed).unwrap().turn, turn, "{text}");
         }
     }
-    for text in
-        ["<|channel|>thoughts<|message|>T1", "T1", "<|channel|>final<|message|>A<|message|>B"]
+    
+    let unreadable = ["<|channel|>thoughts<|message|>T1", "T1", "<|channel|>final<|message|>A<|message|>B"];
+    for text in unreadable
     {
         assert!(read_api_reply(&json!(text)).is_err(), "{text}");
     }

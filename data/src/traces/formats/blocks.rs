@@ -1,140 +1,150 @@
-//! A message's content: plain text, or a list of typed blocks in any provider's dialect.
+//! Reads a message's content, which is plain text or a list of typed blocks in any provider's dialect.
 
 use serde_json::Value;
 
-use super::assembler::{Address, Assembler, join};
-use super::fields::{field, text_field};
+use super::assembler::{Assembler, CallReference, append_paragraph};
+use super::fields::{field, one_or_many, text_field};
+use super::media::check_block_is_not_media;
 use crate::traces::conversation::ToolResult;
 use crate::traces::python_json::python_json;
 use crate::traces::trace::{Format, Note, Rejection};
 
-const MEDIA: [&str; 5] = ["image", "audio", "video", "file", "document"];
+/// The keys under which a message may hold its thinking as a list of parts.
+const REASONING_LIST_KEYS: [&str; 2] = ["reasoning_details", "thinking_blocks"];
 
 pub(super) enum Block<'a> {
     Text(String),
     Reasoning(String),
+    /// One or more tool calls, which have not been read yet.
     Calls(&'a Value),
-    Result(Address<'a>, ToolResult),
+    Result(CallReference<'a>, ToolResult),
 }
 
-pub(super) fn blocks<'a>(
-    out: &mut Assembler,
+/// Classifies each block of `content`. Adds nothing to the conversation but notes and its format.
+pub(super) fn read_blocks<'a>(
+    assembler: &mut Assembler,
     content: &'a Value,
 ) -> Result<Vec<Block<'a>>, Rejection> {
-    let each = match content {
-        Value::Null => &[],
-        Value::Array(blocks) => blocks.as_slice(),
-        single => std::slice::from_ref(single),
-    };
-    each.iter().map(|value| block(out, value)).collect()
+    if content.is_null() {
+        return Ok(Vec::new());
+    }
+    one_or_many(content).iter().map(|block| read_block(assembler, block)).collect()
 }
 
-fn block<'a>(out: &mut Assembler, block: &'a Value) -> Result<Block<'a>, Rejection> {
+fn read_block<'a>(assembler: &mut Assembler, block: &'a Value) -> Result<Block<'a>, Rejection> {
     if let Some(text) = text_of(block) {
         if block.get("value").is_some() {
-            out.saw(Format::TypedBlocks);
+            assembler.saw_format(Format::TypedBlocks);
         }
         return Ok(Block::Text(text));
     }
-    let kind = kind_of(block)?;
-    Ok(match kind.as_str() {
+
+    let kind = type_of(block);
+    check_block_is_not_media(block, &kind)?;
+    match kind.as_str() {
         "reasoning" | "thinking" | "redacted_thinking" | "reasoning_text" => {
-            let keys = ["thinking", "reasoning", "text", "value", "content", "summary"];
-            // Inspect then has a signature or ciphertext in the place of the thinking.
-            let is_redacted = block["redacted"] == true;
-            let text = reasoning_of(out, block, if is_redacted { &["summary"] } else { &keys });
-            if is_redacted && text.is_none() && block.get("signature").is_none_or(Value::is_null) {
-                out.note(Note::EncryptedThinking);
-            }
-            Block::Reasoning(text.unwrap_or_default())
+            Ok(Block::Reasoning(read_reasoning_block(assembler, block)))
         }
-        "tool_call" | "function_call" => Block::Calls(field(block, &["value"]).unwrap_or(block)),
-        // Anthropic's own servers run some tools, whose blocks have a prefix.
+        "tool_call" | "function_call" => Ok(Block::Calls(field(block, &["value"]).unwrap_or(block))),
+        // Anthropic runs some tools on its own servers, and their blocks' types have a prefix.
         _ if kind.ends_with("tool_use") => {
-            out.saw(Format::Anthropic);
-            Block::Calls(block)
+            assembler.saw_format(Format::Anthropic);
+            Ok(Block::Calls(block))
         }
         _ if kind.ends_with("tool_result") => {
+            let reference = CallReference { id: text_field(block, &["tool_use_id"]), name: None };
             let content = field(block, &["content", "value"]).unwrap_or(&Value::Null);
-            let address = Address { id: text_field(block, &["tool_use_id"]), name: None };
-            let is_error = block["is_error"] == true;
-            Block::Result(address, ToolResult { content: plain_text(out, content)?, is_error })
+            let content = plain_text(assembler, content)?;
+            Ok(Block::Result(reference, ToolResult { content, is_error: block["is_error"] == true }))
         }
-        _ => return Err(Rejection::unsupported(format!("a block of the unknown type `{kind}`"))),
-    })
+        _ => Err(Rejection::unsupported(format!("a block of the unknown type `{kind}`"))),
+    }
 }
 
+fn read_reasoning_block(assembler: &mut Assembler, block: &Value) -> String {
+    if block["redacted"] != true {
+        let keys = ["thinking", "reasoning", "text", "value", "content", "summary"];
+        return find_reasoning(assembler, block, &keys).unwrap_or_default();
+    }
+
+    // In a redacted block, Inspect has a signature or ciphertext in the place of the thinking, so only
+    // the summary is readable. `find_reasoning` counts the loss itself if the block has a signature.
+    let summary = find_reasoning(assembler, block, &["summary"]);
+    if summary.is_none() && block["signature"].is_null() {
+        assembler.note(Note::EncryptedThinking);
+    }
+    summary.unwrap_or_default()
+}
+
+/// A block's `type` in lower case. Empty if the block has no type.
+fn type_of(block: &Value) -> String {
+    text_field(block, &["type"]).unwrap_or_default().to_lowercase()
+}
+
+/// The text of a scalar or of a text block. `None` for any other block.
 fn text_of(block: &Value) -> Option<String> {
     match block {
         Value::String(text) => Some(text.clone()),
         Value::Number(_) | Value::Bool(_) => Some(block.to_string()),
-        _ => {
-            let kind = text_field(block, &["type"])?.to_lowercase();
-            let is_text =
-                matches!(kind.as_str(), "text" | "input_text" | "output_text" | "refusal");
+        _ if matches!(type_of(block).as_str(), "text" | "input_text" | "output_text" | "refusal") => {
             let text = text_field(block, &["text", "value", "content", "refusal"]);
-            is_text.then(|| text.unwrap_or_default().to_owned())
+            Some(text.unwrap_or_default().to_owned())
         }
+        _ => None,
     }
 }
 
-/// Refuses what is not text: without its picture, a conversation would teach guessing.
-fn kind_of(block: &Value) -> Result<String, Rejection> {
-    let kind = text_field(block, &["type"]).unwrap_or_default().to_lowercase();
-    let media = kind.trim_start_matches("input_").trim_end_matches("_url");
-    let has_payload =
-        field(block, &["source", "data", "file_id", "file_data", "value", &kind, "image_url"]);
-    if MEDIA.contains(&media) && (has_payload.is_some() || media != "file") {
-        return Err(Rejection::unsupported(format!(
-            "it holds `{kind}` content, which is not text"
-        )));
-    }
-    Ok(kind)
-}
-
-/// Content as the text that a model is shown. Data, such as a tool's result, becomes JSON.
-pub(super) fn plain_text(out: &mut Assembler, content: &Value) -> Result<String, Rejection> {
+/// Turns content into the text that a model is shown. Data, such as a tool's result, becomes JSON.
+pub(super) fn plain_text(assembler: &mut Assembler, content: &Value) -> Result<String, Rejection> {
     let is_block = |block: &Value| block["type"].is_string();
     let blocks = match content {
         Value::Null => return Ok(String::new()),
         Value::Array(blocks) if !blocks.is_empty() && blocks.iter().all(is_block) => blocks,
         other => return Ok(text_of(other).unwrap_or_else(|| python_json(other))),
     };
+
     let mut texts = Vec::new();
     for block in blocks {
-        kind_of(block)?;
-        texts.push(text_of(block).unwrap_or_else(|| {
-            let mut data = block.as_object().cloned().unwrap_or_default();
-            if data.shift_remove("encrypted_content").is_some() {
-                out.note(Note::EncryptedResult);
-            }
-            python_json(&data)
-        }));
+        check_block_is_not_media(block, &type_of(block))?;
+        if let Some(text) = text_of(block) {
+            texts.push(text);
+            continue;
+        }
+        let mut data = block.as_object().cloned().unwrap_or_default();
+        if data.shift_remove("encrypted_content").is_some() {
+            assembler.note(Note::EncryptedResult);
+        }
+        texts.push(python_json(&data));
     }
     Ok(texts.join("\n"))
 }
 
-/// The first of `keys` that holds thinking, as text or as a list of parts. Thinking that is only
-/// there in encrypted form is counted as lost.
-pub(super) fn reasoning_of(out: &mut Assembler, holder: &Value, keys: &[&str]) -> Option<String> {
-    let lists = ["reasoning_details", "thinking_blocks"];
-    let parts = |key: &&str| match &holder[key] {
-        Value::Array(parts) => parts.as_slice(),
-        single => std::slice::from_ref(single),
-    };
-    let found = keys.iter().chain(&lists).find_map(|key| {
-        let mut text = String::new();
-        for part in parts(key) {
-            let inner = text_field(part, &["text", "thinking", "summary", "content"]);
-            join(&mut text, part.as_str().or(inner).unwrap_or_default());
+/// The thinking under the first of `keys`, or else of [`REASONING_LIST_KEYS`], that has any. A key may
+/// hold text or a list of parts. Thinking that is present only in encrypted form is noted as lost.
+pub(super) fn find_reasoning(
+    assembler: &mut Assembler,
+    holder: &Value,
+    keys: &[&str],
+) -> Option<String> {
+    for key in keys.iter().chain(&REASONING_LIST_KEYS) {
+        let mut reasoning = String::new();
+        for part in one_or_many(&holder[key]) {
+            let nested_text = text_field(part, &["text", "thinking", "summary", "content"]);
+            append_paragraph(&mut reasoning, part.as_str().or(nested_text).unwrap_or_default());
         }
-        (!text.is_empty()).then_some(text)
-    });
-    let is_sealed = |part: &Value| {
-        text_field(part, &["encrypted_content", "data", "signature"]).is_some_and(|s| !s.is_empty())
-    };
-    if found.is_none() && (is_sealed(holder) || lists.iter().flat_map(parts).any(is_sealed)) {
-        out.note(Note::EncryptedThinking);
+        if !reasoning.is_empty() {
+            return Some(reasoning);
+        }
     }
-    found
+
+    let mut listed_parts = REASONING_LIST_KEYS.iter().flat_map(|key| one_or_many(&holder[key]));
+    if is_encrypted(holder) || listed_parts.any(is_encrypted) {
+        assembler.note(Note::EncryptedThinking);
+    }
+    None
+}
+
+fn is_encrypted(part: &Value) -> bool {
+    let ciphertext = text_field(part, &["encrypted_content", "data", "signature"]);
+    ciphertext.is_some_and(|ciphertext| !ciphertext.is_empty())
 }

@@ -1,98 +1,91 @@
-//! One element of a list of messages: a chat message in any dialect, or a Responses item.
+//! Reads one element of a list of messages: a chat message in any dialect, or a Responses item.
 
 use serde_json::Value;
 
-use super::assembler::{Address, Assembler};
-use super::blocks::{Block, blocks, plain_text, reasoning_of};
+use super::assembler::{Assembler, CallReference};
+use super::blocks::{Block, find_reasoning, plain_text, read_blocks};
 use super::calls::add_calls;
-use super::endings::sign_of_cut;
+use super::columns::messages_from_pair;
+use super::endings::cut_off_sign;
 use super::fields::{field, text_field};
 use super::harmony::{is_harmony, read_completion};
-use super::inline::{
+use super::inline_tags::{
     split_calls, split_execution_result, split_results, split_thinking, with_bare_calls_tagged,
     without_think_tags,
 };
-use super::items::read_item;
-use super::layouts::from_pair;
-use super::marks::{check_media, check_turn};
+use super::media::check_no_media_field;
 use super::python_literal::unpacked;
+use super::responses_items::read_item;
 use super::tools::{extract_from_prompt, find_tools};
+use super::training_flags::check_turn_flags;
 use crate::traces::conversation::{Message, ToolResult};
 use crate::traces::trace::{Format, Rejection};
 
+/// OpenAI's and ShareGPT's keys for a message's role.
 pub(super) const ROLE_KEYS: [&str; 2] = ["role", "from"];
 const REASONING_KEYS: [&str; 3] = ["reasoning_content", "reasoning", "thinking"];
 
-pub(super) fn read_message(out: &mut Assembler, message: &Value) -> Result<(), Rejection> {
+pub(super) fn read_message(assembler: &mut Assembler, message: &Value) -> Result<(), Rejection> {
     let Some(role) = text_field(message, &ROLE_KEYS) else {
-        return match from_pair(message) {
-            Some(pair) => pair.iter().try_for_each(|message| read_message(out, message)),
-            None => read_item(out, message),
+        let Some([query, reply]) = messages_from_pair(message) else {
+            return read_item(assembler, message);
         };
+        read_message(assembler, &query)?;
+        return read_message(assembler, &reply);
     };
-    check_media(message)?;
+    check_no_media_field(message)?;
     if message.get("role").is_none() {
-        out.saw(Format::ShareGpt);
+        assembler.saw_format(Format::ShareGpt);
     }
+
     let content = field(message, &["content", "value", "refusal"]).unwrap_or(&Value::Null);
     match role.trim().to_lowercase().as_str() {
         "system" | "developer" => {
-            if out.tools.is_empty() {
-                out.tools = find_tools(&[message])?;
+            if assembler.tools.is_empty() {
+                assembler.tools = find_tools(&[message])?;
             }
-            read_system(out, content)
+            read_system(assembler, content)
         }
-        "user" | "human" => read_user(out, content),
-        "assistant" | "gpt" | "model" | "ai" | "bot" => read_assistant(out, message, content),
-        "function_call" | "tool_call" => {
-            check_turn(out, message)?;
-            let Some(text) = content.as_str() else { return add_calls(out, content) };
-            let (thinking, calls) = split_thinking(out, text, true);
-            if !calls.trim_start().starts_with(['{', '[']) && calls.contains("<tool_call>") {
-                return read_text(out, text, false);
-            }
-            out.reasoning(thinking)?;
-            add_calls(out, &calls.into())
-        }
+        "user" | "human" => read_user(assembler, content),
+        "assistant" | "gpt" | "model" | "ai" | "bot" => read_assistant(assembler, message, content),
+        "function_call" | "tool_call" => read_call_message(assembler, message, content),
         "tool" | "function" | "observation" | "ipython" | "tool_response" => {
-            let text = plain_text(out, content)?;
-            let id = text_field(message, &["tool_call_id", "call_id"]);
-            let address = Address { id, name: text_field(message, &["name"]) };
-            if !add_tagged_results(out, &text) {
-                let is_error = message["is_error"] == true;
-                out.result(address, ToolResult { content: text, is_error });
-            }
-            Ok(())
+            read_tool_result(assembler, message, content)
         }
         other => Err(Rejection::broken(format!("unknown role `{other}`"))),
     }
 }
 
-pub(super) fn read_system(out: &mut Assembler, content: &Value) -> Result<(), Rejection> {
-    let mut text = plain_text(out, content)?;
-    // Beside schemas in a field of their own, only ShareGPT's are known to be a copy.
-    let may_hold_tools = !out.verbatim && (out.tools.is_empty() || out.format >= Format::ShareGpt);
-    if let Some((rest, tools)) = extract_from_prompt(&text).filter(|_| may_hold_tools) {
-        if out.tools.is_empty() {
-            out.tools = tools;
+/// Adds a system prompt, without the tool schemas that may be written into its text.
+pub(super) fn read_system(assembler: &mut Assembler, content: &Value) -> Result<(), Rejection> {
+    let mut text = plain_text(assembler, content)?;
+
+    // If the record also has schemas in a separate field, the schemas in the prompt are known to be a
+    // copy only in ShareGPT data. In other data they stay in the prompt.
+    let may_extract_tools = !assembler.is_own_format
+        && (assembler.tools.is_empty() || assembler.format >= Format::ShareGpt);
+    if may_extract_tools && let Some((remaining_text, tools)) = extract_from_prompt(&text) {
+        if assembler.tools.is_empty() {
+            assembler.tools = tools;
         }
-        if rest.is_empty() {
+        if remaining_text.is_empty() {
             return Ok(());
         }
-        text = rest;
+        text = remaining_text;
     }
-    out.push(Message::System(text))
+    assembler.add_message(Message::System(text))
 }
 
-fn read_user(out: &mut Assembler, content: &Value) -> Result<(), Rejection> {
+/// Reads a user message. Several formats deliver tool results in such a message.
+fn read_user(assembler: &mut Assembler, content: &Value) -> Result<(), Rejection> {
     let mut texts = Vec::new();
-    let mut has_results = false;
-    for block in blocks(out, content)? {
+    let mut has_result_blocks = false;
+    for block in read_blocks(assembler, content)? {
         match block {
             Block::Text(text) => texts.push(text),
-            Block::Result(address, result) => {
-                out.result(address, result);
-                has_results = true;
+            Block::Result(reference, result) => {
+                assembler.add_result(reference, result);
+                has_result_blocks = true;
             }
             Block::Reasoning(_) | Block::Calls(_) => {
                 return Err(Rejection::broken("a user message holds thinking or a tool call"));
@@ -100,107 +93,191 @@ fn read_user(out: &mut Assembler, content: &Value) -> Result<(), Rejection> {
         }
     }
     let text = texts.join("\n");
-    let has_call = out.open_turn().is_some_and(|turn| !turn.calls.is_empty());
-    if let Some((name, result)) =
-        split_execution_result(&text).filter(|_| has_call && !out.verbatim)
+
+    if assembler.awaits_result()
+        && !assembler.is_own_format
+        && let Some((tool, output)) = split_execution_result(&text)
     {
-        let result = ToolResult { content: result.to_owned(), is_error: false };
-        out.result(Address { id: None, name: Some(name) }, result);
+        let result = ToolResult { content: output.to_owned(), is_error: false };
+        assembler.add_result(CallReference { id: None, name: Some(tool) }, result);
         return Ok(());
     }
-    if (has_results && text.is_empty()) || add_tagged_results(out, &text) {
+    if (has_result_blocks && text.is_empty()) || add_tagged_results(assembler, &text) {
         return Ok(());
     }
-    out.push(Message::User(text))
+    assembler.add_message(Message::User(text))
 }
 
-/// Tags in a result are only unwrapped where the calls were tags too. Elsewhere they are content.
-fn add_tagged_results(out: &mut Assembler, text: &str) -> bool {
-    let results = split_results(text).filter(|_| out.format >= Format::ShareGpt);
-    for content in results.iter().flatten() {
-        let result = ToolResult { content: (*content).to_owned(), is_error: false };
-        out.result(Address::default(), result);
-    }
-    results.is_some()
-}
-
-fn read_assistant(out: &mut Assembler, message: &Value, content: &Value) -> Result<(), Rejection> {
-    check_turn(out, message)?;
-    out.cut_off(sign_of_cut(message));
-    let calls = field(message, &["tool_calls", "function_call"]).map(unpacked);
-    let calls =
-        calls.filter(|calls| calls.as_array().is_none_or(|c| !c.is_empty()) && **calls != "");
-    match (&message["reasoning_content"], content) {
-        (Value::String(reasoning), Value::String(content)) if out.verbatim => {
-            out.new_turn()?;
-            if let Some(turn) = out.open_turn() {
-                (turn.reasoning, turn.content) = (reasoning.clone(), content.clone());
-            }
-        }
-        _ => read_foreign_turn(out, message, content, calls.is_some())?,
-    }
-    calls.map_or(Ok(()), |calls| add_calls(out, &calls))
-}
-
-fn read_foreign_turn(
-    out: &mut Assembler,
+fn read_tool_result(
+    assembler: &mut Assembler,
     message: &Value,
     content: &Value,
-    has_calls: bool,
 ) -> Result<(), Rejection> {
-    let mut all = blocks(out, content)?;
-    let reasoning = reasoning_of(out, message, &REASONING_KEYS);
-    all.splice(..0, reasoning.map(Block::Reasoning));
-    let has_calls = has_calls || all.iter().any(|block| matches!(block, Block::Calls(_)));
-
-    // Sources split one turn over several messages, but two messages that both speak are two turns.
-    let speaks = |block: &Block| match block {
-        Block::Text(text) | Block::Reasoning(text) => !text.trim().is_empty(),
-        _ => false,
-    };
-    let is_item = out.format == Format::Responses;
-    let continues = out.open_turn().is_some_and(|turn| {
-        is_item || !all.iter().any(speaks) || (turn.content.is_empty() && turn.calls.is_empty())
-    });
-    if !continues && !matches!(all.first(), Some(Block::Result(..))) {
-        out.new_turn()?;
+    let text = plain_text(assembler, content)?;
+    if add_tagged_results(assembler, &text) {
+        return Ok(());
     }
-    // Adjacent text blocks are one text: citations cut sentences into them.
+
+    let reference = CallReference {
+        id: text_field(message, &["tool_call_id", "call_id"]),
+        name: text_field(message, &["name"]),
+    };
+    let result = ToolResult { content: text, is_error: message["is_error"] == true };
+    assembler.add_result(reference, result);
+    Ok(())
+}
+
+/// If `text` consists of `<tool_response>` blocks, adds each block as a result and returns true.
+///
+/// The tags are unwrapped only in the formats that write calls as tags too. In any other format they
+/// are part of the content.
+fn add_tagged_results(assembler: &mut Assembler, text: &str) -> bool {
+    if assembler.format < Format::ShareGpt {
+        return false;
+    }
+    let Some(outputs) = split_results(text) else { return false };
+    for output in outputs {
+        let result = ToolResult { content: output.to_owned(), is_error: false };
+        assembler.add_result(CallReference::default(), result);
+    }
+    true
+}
+
+/// Reads a message whose role says that it is a tool call. Thinking may come before the call.
+fn read_call_message(
+    assembler: &mut Assembler,
+    message: &Value,
+    content: &Value,
+) -> Result<(), Rejection> {
+    check_turn_flags(assembler, message)?;
+    let Some(text) = content.as_str() else { return add_calls(assembler, content) };
+
+    let (thinking, calls) = split_thinking(assembler, text, true);
+    let is_json = calls.trim_start().starts_with(['{', '[']);
+    if !is_json && calls.contains("<tool_call>") {
+        return read_assistant_text(assembler, text, false);
+    }
+    assembler.add_reasoning(thinking)?;
+    add_calls(assembler, &calls.into())
+}
+
+fn read_assistant(
+    assembler: &mut Assembler,
+    message: &Value,
+    content: &Value,
+) -> Result<(), Rejection> {
+    check_turn_flags(assembler, message)?;
+    assembler.mark_cut_off(cut_off_sign(message));
+    let calls = field(message, &["tool_calls", "function_call"])
+        .map(unpacked)
+        .filter(|calls| !is_empty_list_or_text(calls));
+
+    if assembler.is_own_format
+        && let Value::String(reasoning) = &message["reasoning_content"]
+        && let Value::String(content) = content
+    {
+        // The text of arc-train's own format is copied exactly, with any tags and white space.
+        assembler.start_turn()?;
+        if let Some(turn) = assembler.open_turn() {
+            turn.reasoning.clone_from(reasoning);
+            turn.content.clone_from(content);
+        }
+    } else {
+        read_foreign_turn(assembler, message, content, calls.is_some())?;
+    }
+
+    if let Some(calls) = calls {
+        add_calls(assembler, &calls)?;
+    }
+    Ok(())
+}
+
+fn is_empty_list_or_text(value: &Value) -> bool {
+    value.as_array().is_some_and(Vec::is_empty) || value == ""
+}
+
+/// Reads the thinking and the content of an assistant message that arc-train did not write.
+fn read_foreign_turn(
+    assembler: &mut Assembler,
+    message: &Value,
+    content: &Value,
+    has_calls_field: bool,
+) -> Result<(), Rejection> {
+    let mut blocks = read_blocks(assembler, content)?;
+    if let Some(reasoning) = find_reasoning(assembler, message, &REASONING_KEYS) {
+        blocks.insert(0, Block::Reasoning(reasoning));
+    }
+    let has_structured_calls =
+        has_calls_field || blocks.iter().any(|block| matches!(block, Block::Calls(_)));
+
+    let starts_with_result = matches!(blocks.first(), Some(Block::Result(..)));
+    if !continues_open_turn(assembler, &blocks) && !starts_with_result {
+        assembler.start_turn()?;
+    }
+
+    // Adjacent text blocks are read as one text, because citations cut sentences into several blocks.
     let mut text = String::new();
-    for block in all {
-        if let Block::Text(more) = &block {
-            text += more;
+    for block in blocks {
+        if let Block::Text(more_text) = &block {
+            text += more_text;
             continue;
         }
-        read_text(out, &std::mem::take(&mut text), has_calls)?;
+        read_assistant_text(assembler, &std::mem::take(&mut text), has_structured_calls)?;
         match block {
-            Block::Reasoning(reasoning) => out.reasoning(without_think_tags(&reasoning))?,
-            Block::Calls(calls) => add_calls(out, calls)?,
-            Block::Result(address, result) => out.result(address, result),
+            Block::Reasoning(reasoning) => assembler.add_reasoning(without_think_tags(&reasoning))?,
+            Block::Calls(calls) => add_calls(assembler, calls)?,
+            Block::Result(reference, result) => assembler.add_result(reference, result),
             Block::Text(_) => {}
         }
     }
-    read_text(out, &text, has_calls)
+    read_assistant_text(assembler, &text, has_structured_calls)
 }
 
-fn read_text(out: &mut Assembler, text: &str, has_calls: bool) -> Result<(), Rejection> {
+/// Sources may split one turn over several messages, and the Responses API always does. Outside that
+/// API, a message with text starts a new turn if the open turn already has content or a call.
+fn continues_open_turn(assembler: &mut Assembler, blocks: &[Block]) -> bool {
+    let is_responses_api = assembler.format == Format::Responses;
+    let Some(turn) = assembler.open_turn() else { return false };
+
+    let turn_has_only_thinking = turn.content.is_empty() && turn.calls.is_empty();
+    let message_has_text = blocks.iter().any(|block| match block {
+        Block::Text(text) | Block::Reasoning(text) => !text.trim().is_empty(),
+        Block::Calls(_) | Block::Result(..) => false,
+    });
+    is_responses_api || turn_has_only_thinking || !message_has_text
+}
+
+/// Reads an assistant's text, which may hold thinking and calls in tags. If the message has calls in
+/// a field or a block, anything in the text that looks like a call stays text.
+fn read_assistant_text(
+    assembler: &mut Assembler,
+    text: &str,
+    has_structured_calls: bool,
+) -> Result<(), Rejection> {
     if text.is_empty() {
         return Ok(());
     }
-    // A server without a parser for it leaves GPT-OSS's markers in the content.
-    if is_harmony(text) && !has_calls {
-        return read_completion(out, text);
+    // A server without a Harmony parser leaves GPT-OSS's markers in the content.
+    if is_harmony(text) && !has_structured_calls {
+        return read_completion(assembler, text);
     }
-    let has_reasoning = out.open_turn().is_some_and(|turn| !turn.reasoning.is_empty());
-    let (thinking, rest) = split_thinking(out, text, has_reasoning);
-    if out.open_turn().is_none_or(|turn| turn.reasoning.trim() != thinking.trim()) {
-        out.reasoning(thinking)?;
+
+    let has_reasoning = assembler.open_turn().is_some_and(|turn| !turn.reasoning.is_empty());
+    let (thinking, rest) = split_thinking(assembler, text, has_reasoning);
+    let repeats_reasoning_field =
+        assembler.open_turn().is_some_and(|turn| turn.reasoning.trim() == thinking.trim());
+    if !repeats_reasoning_field {
+        assembler.add_reasoning(thinking)?;
     }
-    let (content, calls) = if has_calls {
-        (rest.to_owned(), Vec::new())
-    } else {
-        split_calls(out, &with_bare_calls_tagged(rest, &out.tools))?
-    };
-    out.content(&content)?;
-    calls.into_iter().try_for_each(|call| out.call(None, call))
+
+    if has_structured_calls {
+        return assembler.add_content(rest);
+    }
+    let tagged = with_bare_calls_tagged(rest, &assembler.tools);
+    let (content, calls) = split_calls(assembler, &tagged)?;
+    assembler.add_content(&content)?;
+    for call in calls {
+        assembler.add_call(None, call)?;
+    }
+    Ok(())
 }

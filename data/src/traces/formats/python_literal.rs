@@ -1,4 +1,4 @@
-//! Reads data that was written with Python's `repr` where JSON was meant.
+//! Parses data that is stored as text: JSON, or Python's `repr` where JSON was meant.
 
 use std::borrow::Cow;
 use std::iter::Peekable;
@@ -8,48 +8,71 @@ use serde_json::Value;
 
 use crate::files::parse_json;
 
-/// Parses JSON or, failing that, a Python literal. The flag says whether it was the latter.
-pub(super) fn parse_leniently(text: &str) -> Result<(Value, bool), String> {
-    parse_json(text.as_bytes()).map(|value| (value, false)).or_else(|cause| {
-        let value = respell(text).and_then(|json| parse_json(json.as_bytes()).ok());
-        value.map(|value| (value, true)).ok_or(cause)
-    })
+/// The notation in which a text turned out to be written.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Syntax {
+    Json,
+    Python,
 }
 
-/// Tables and some datasets hold lists and objects as text. Gives the data in either case.
+/// Parses JSON or, failing that, a Python literal. If both fail, the error is the JSON parser's.
+pub(super) fn parse_leniently(text: &str) -> Result<(Value, Syntax), String> {
+    let json_error = match parse_json(text.as_bytes()) {
+        Ok(value) => return Ok((value, Syntax::Json)),
+        Err(cause) => cause,
+    };
+    if let Some(json) = python_to_json(text)
+        && let Ok(value) = parse_json(json.as_bytes())
+    {
+        return Ok((value, Syntax::Python));
+    }
+    Err(json_error)
+}
+
+/// [`parse_leniently`] for callers that need neither the syntax nor the error.
+pub(super) fn parse_data(text: &str) -> Option<Value> {
+    parse_leniently(text).ok().map(|(value, _)| value)
+}
+
+/// Tables and some datasets hold lists and objects as text. This parses such a text, and returns any
+/// other value as it is.
 pub(super) fn unpacked(value: &Value) -> Cow<'_, Value> {
-    let text = value.as_str().filter(|text| text.trim_start().starts_with(['[', '{']));
-    let parsed = text.and_then(|text| parse_leniently(text).ok());
-    parsed.map_or(Cow::Borrowed(value), |(value, _)| Cow::Owned(value))
+    if let Value::String(text) = value
+        && text.trim_start().starts_with(['[', '{'])
+        && let Some(parsed) = parse_data(text)
+    {
+        return Cow::Owned(parsed);
+    }
+    Cow::Borrowed(value)
 }
 
-/// Spells a Python literal as JSON, whose parser then checks it and enforces the limits.
-fn respell(text: &str) -> Option<String> {
+/// Rewrites a Python literal as JSON. The JSON parser then checks the syntax and enforces the limits.
+fn python_to_json(text: &str) -> Option<String> {
     let mut json = String::with_capacity(text.len());
     let mut chars = text.chars().peekable();
     while let Some(c) = chars.next() {
         match c {
-            '\'' | '"' => json += &Value::from(string(&mut chars, c)?).to_string(),
+            '\'' | '"' => json += &Value::from(read_string(&mut chars, c)?).to_string(),
+            // A tuple becomes a list.
             '(' => json.push('['),
             ')' | ']' | '}' => {
+                // JSON allows no trailing comma.
                 if json.ends_with(',') {
                     json.pop();
                 }
-                json.push(if c == '}' { c } else { ']' });
+                json.push(if c == '}' { '}' } else { ']' });
             }
+            // White space after a comma is dropped, so that the arm above sees a trailing comma.
             _ if c.is_whitespace() && json.ends_with(',') => {}
             _ if c.is_alphanumeric() || c == '-' => {
-                let mut word = String::from(c);
-                word.extend(std::iter::from_fn(|| {
-                    chars.next_if(|c| c.is_alphanumeric() || matches!(c, '.' | '+' | '-'))
-                }));
+                let word = read_word(&mut chars, c);
+                let is_key = chars.peek() == Some(&':');
                 match word.as_str() {
-                    "True" | "False" => json += &word.to_lowercase(),
+                    "True" => json += "true",
+                    "False" => json += "false",
                     "None" => json += "null",
-                    // Python allows numbers as keys.
-                    _ if chars.peek() == Some(&':') && word.parse::<i64>().is_ok() => {
-                        json += &format!("\"{word}\"");
-                    }
+                    // Python allows integers as keys, and JSON needs quotes around them.
+                    _ if is_key && word.parse::<i64>().is_ok() => json += &format!("\"{word}\""),
                     _ => json += &word,
                 }
             }
@@ -59,7 +82,17 @@ fn respell(text: &str) -> Option<String> {
     Some(json)
 }
 
-fn string(chars: &mut Peekable<Chars>, quote: char) -> Option<String> {
+/// Reads the rest of a name or a number that starts with `first`.
+fn read_word(chars: &mut Peekable<Chars>, first: char) -> String {
+    let mut word = String::from(first);
+    while let Some(c) = chars.next_if(|c| c.is_alphanumeric() || matches!(c, '.' | '+' | '-')) {
+        word.push(c);
+    }
+    word
+}
+
+/// Reads a string literal after its opening `quote`, and resolves its escapes.
+fn read_string(chars: &mut Peekable<Chars>, quote: char) -> Option<String> {
     let mut text = String::new();
     loop {
         match chars.next()? {
@@ -82,26 +115,28 @@ fn string(chars: &mut Peekable<Chars>, quote: char) -> Option<String> {
     }
 }
 
+/// Reads the hexadecimal digits of an escape as a character.
 fn code_point(chars: &mut Peekable<Chars>, digits: usize) -> Option<char> {
-    char::from_u32(u32::from_str_radix(&chars.take(digits).collect::<String>(), 16).ok()?)
+    let hexadecimal: String = chars.take(digits).collect();
+    char::from_u32(u32::from_str_radix(&hexadecimal, 16).ok()?)
 }
 
 #[cfg(test)]
 mod tests {
     use serde_json::json;
 
-    use super::parse_leniently;
+    use super::{Syntax, parse_leniently};
+    use crate::traces::python_json;
 
     #[test]
     fn literals_get_the_values_that_python_gives_them() {
         let literal = r#"{'a': (1, -2.5e-3,), "it's": 'say "True"\n\x41\d\'', 3: [None, False], }"#;
         let expected =
             json!({"a": [1, -2.5e-3], "it's": "say \"True\"\nA\\d'", "3": [null, false]});
-        let (value, was_python) = parse_leniently(literal).unwrap();
-        assert_eq!(
-            (crate::traces::python_json(&value), was_python),
-            (crate::traces::python_json(&expected), true)
-        );
+        let (value, syntax) = parse_leniently(literal).unwrap();
+        assert_eq!(python_json(&value), python_json(&expected));
+        assert_eq!(syntax, Syntax::Python);
+
         for not_a_literal in ["print(1)", "{'a': b}", "{'a': 'cut", "[1 2]"] {
             assert!(parse_leniently(not_a_literal).is_err(), "{not_a_literal}");
         }

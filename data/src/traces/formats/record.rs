@@ -1,310 +1,245 @@
-//! Finds the messages, tools and metadata in a record.
+//! Reads one record as a conversation: its tools, its messages, the reply that may be stored apart
+//! from the messages, and its metadata.
 
 use std::borrow::Cow;
 
-use serde_json::{Map, Value};
+use serde_json::{Value, json};
 
-use super::agent_logs::from_atif;
+use super::api_calls::{MESSAGE_LIST_KEYS, request_of, response_messages, response_of};
 use super::assembler::{Assembler, NO_TURN};
-use super::endings::{sign_of_cut, sign_of_cut_response};
-use super::fields::{field, text_field};
+use super::atif::from_atif;
+use super::columns::messages_from_columns;
+use super::endings::{cut_off_sign, response_cut_off_sign};
+use super::fields::{elements, field, text_field};
 use super::harmony::{is_harmony, read_harmony};
-use super::layouts::{from_columns, target_key, without_padding};
-use super::marks::check_record;
-use super::messages::{ROLE_KEYS, read_message, read_system};
-use super::python_literal::{parse_leniently, unpacked};
+use super::media::check_no_media_field;
+use super::message_search::{
+    NO_MESSAGES, find_messages, is_list_of_messages, is_message, keys_of_message_lists,
+};
+use super::messages::{read_message, read_system};
+use super::metadata::{foreign_metadata, own_metadata};
+use super::null_padding::without_padding;
+use super::python_literal::unpacked;
 use super::tools::find_tools;
+use super::training_flags::check_record_flags;
 use crate::traces::conversation::{GIVEN_TURNS, Message};
 use crate::traces::trace::{Format, Rejection, Trace};
 use crate::traces::write::FORMAT_VERSION;
 
-const MESSAGE_KEYS: [&str; 4] = ["messages", "conversations", "conversation", "input"];
-const REQUEST_KEYS: [&str; 3] = ["request", "responses_create_params", "request_body"];
-const RESPONSE_KEYS: [&str; 2] = ["response", "response_body"];
-/// Of a preference, the better reply is trained.
+/// The fields in which a dataset keeps the reply to its prompt. Of a preference pair, the chosen
+/// reply is trained.
 const REPLY_KEYS: [&str; 3] = ["completion", "response", "chosen"];
-const NO_MESSAGES: &str = "it has no list of messages; name one with --messages-field";
-/// Loggers put what went over the wire under one of these.
-const ENVELOPE_KEYS: [&str; 3] = ["body", "data", "payload"];
-/// What is kept of a record that is not ours.
-const METADATA_KEYS: [&str; 5] = ["id", "task_id", "teacher", "reward", "harness"];
 
-/// What a record is on its own, which decides how it joins its neighbours.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Shape {
-    /// A conversation, or a request whose response is the next record.
-    Conversation,
-    /// A request with its response.
-    Exchange,
-    Response,
-    /// One message of a conversation that is spread over the file.
-    Message,
-}
+/// The fields that mark a prompt set for RL. Most hold the ground truth for a reward function.
+const RL_PROMPT_KEYS: [&str; 5] =
+    ["reward_model", "ground_truth", "answer", "expected_answer", "responses_create_params"];
 
-pub(crate) fn shape_of(record: &Value) -> Shape {
-    let response = part(record, &RESPONSE_KEYS);
-    let has_request = field(&part(record, &REQUEST_KEYS), &MESSAGE_KEYS).is_some();
-    match (has_request, replies(&response).is_some()) {
-        (true, true) => Shape::Exchange,
-        (false, true) if field(record, &["prompt"]).is_none() => Shape::Response,
-        (false, false) if is_message(record) && lists_of_messages(record).is_empty() => {
-            Shape::Message
-        }
-        _ => Shape::Conversation,
-    }
-}
-
-/// What a record gives.
-pub(crate) struct Read {
+pub(crate) struct ReadOutcome {
     pub(crate) trace: Result<Trace, Rejection>,
-    /// The messages before a rejection.
-    pub(crate) partial: Vec<Message>,
+    /// If the record was rejected, the messages that had been read until then.
+    pub(crate) partial_messages: Vec<Message>,
 }
 
-/// `messages_field` is a path of keys joined by dots.
-pub(crate) fn read_record(record: &Value, messages_field: Option<&str>) -> Read {
-    let mut out = Assembler::default();
-    let trace = assemble(&mut out, record, messages_field).map_err(|rejection| {
-        let has_no_reply = rejection.reason == NO_TURN || rejection.detail == NO_MESSAGES;
-        let Some(key) = target_key(record).filter(|_| has_no_reply) else { return rejection };
+/// Reads a record in any known format. `messages_field` is the path of keys to the messages, joined
+/// by dots. Without a path, the messages are searched for.
+pub(crate) fn read_record(record: &Value, messages_field: Option<&str>) -> ReadOutcome {
+    let mut assembler = Assembler::default();
+    let trace = assemble(&mut assembler, record, messages_field)
+        .map_err(|rejection| explain_rl_prompt(record, rejection));
+    ReadOutcome { trace, partial_messages: assembler.messages }
+}
+
+/// Gives a clearer rejection if a record has no reply because it belongs to a prompt set for RL.
+fn explain_rl_prompt(record: &Value, rejection: Rejection) -> Rejection {
+    let has_no_reply = rejection.reason == NO_TURN || rejection.detail == NO_MESSAGES;
+    let rl_key = RL_PROMPT_KEYS.into_iter().find(|key| !record[key].is_null());
+    if has_no_reply && let Some(key) = rl_key {
         let detail = format!(
-            "it has `{key}` and no reply: this is a prompt set for RL, and SFT needs traces"
+            "the record has `{key}` and no reply: this is a prompt set for RL, and SFT needs traces"
         );
-        Rejection::new("prompt for RL", detail)
-    });
-    Read { trace, partial: out.messages }
+        return Rejection::new("prompt for RL", detail);
+    }
+    rejection
 }
 
 fn assemble(
-    out: &mut Assembler,
+    assembler: &mut Assembler,
     record: &Value,
     messages_field: Option<&str>,
 ) -> Result<Trace, Rejection> {
     let version = record["format_version"].as_u64();
     if version.is_some_and(|version| version > FORMAT_VERSION) {
-        return Err(Rejection::broken("it was written by a newer arc-train; upgrade to read it"));
+        let detail = "the record was written by a newer arc-train; upgrade to read it";
+        return Err(Rejection::broken(detail));
     }
-    if let Some(converted) = from_atif(record) {
-        return assemble(out, &converted?, None);
-    }
-    out.verbatim = version.is_some();
-    let record = &*if out.verbatim { Cow::Borrowed(record) } else { without_padding(record) };
-    let (request, response) = request_and_response(record);
-    if field(&request, &["previous_response_id"]).is_some() {
-        return Err(Rejection::unsupported(
-            "its history is on the server (`previous_response_id`)",
-        ));
-    }
-    out.tools = find_tools(&[&request, record, &response])?;
-    if !out.verbatim {
-        check_record(out, record)?;
-        out.cut_off(sign_of_cut(record));
+    if let Some(converted) = from_atif(record)? {
+        return assemble(assembler, &converted, None);
     }
 
-    let is_bare = messages_field.is_none() && field(&request, &MESSAGE_KEYS[..3]).is_none();
-    let columns = from_columns(record).filter(|_| is_bare && lists_of_messages(record).is_empty());
-    let has_reply = columns.is_some();
-    let found = columns
-        .map(Cow::Owned)
-        .map_or_else(|| find_messages(record, &request, messages_field), Ok)?;
-    match &*found {
-        Value::String(text) if is_harmony(text) => {
-            let completion = text_field(record, &["completion", "response"]).unwrap_or_default();
-            read_harmony(out, &format!("{text}{completion}"))?;
-        }
-        found => {
-            let system = field(&request, &["system", "system_prompt", "instructions"]);
-            // Some datasets repeat their first message in such a column.
-            if let Some(system) =
-                system.filter(|text| **text != "" && **text != found[0]["content"])
-            {
-                read_system(out, system)?;
-            }
-            read_messages(out, found)?;
-        }
-    }
-    let is_prompt = found.is_array()
-        && *found == *unpacked(&record["prompt"])
-        && field(record, &REPLY_KEYS).is_some();
-    let is_turn = |message: &&Message| matches!(message, Message::Assistant(_));
-    let given_turns = out.messages.iter().filter(is_turn).count();
-    if !has_reply {
-        read_reply(out, record, &response, &found)?;
-    }
-    let mut metadata = metadata(record, out.verbatim, &[&response, &request]);
-    // As in TRL, only the completion is trained.
-    if is_prompt && !out.verbatim && given_turns > 0 {
+    let is_own_format = version.is_some();
+    assembler.is_own_format = is_own_format;
+    let record = if is_own_format { Cow::Borrowed(record) } else { without_padding(record) };
+    let parts = RecordParts::new(&record);
+    parts.read_tools_and_flags(assembler)?;
+    let given_turns = parts.read_conversation(assembler, messages_field)?;
+
+    let mut metadata = if is_own_format {
+        own_metadata(&record)
+    } else {
+        foreign_metadata(&record, &parts.request, &parts.response)
+    };
+    if !is_own_format && given_turns > 0 {
         metadata.insert(GIVEN_TURNS.to_owned(), given_turns.into());
     }
-    let trace = out.finish(metadata)?;
-    if trace.conversation.prompt_and_completion().1.is_empty() {
-        return Err(Rejection::new(NO_TURN, "all of its assistant's turns belong to its prompt"));
+
+    let trace = assembler.finish(metadata)?;
+    let (_prompt, completion) = trace.conversation.prompt_and_completion();
+    if completion.is_empty() {
+        return Err(Rejection::new(NO_TURN, "all of the assistant's turns belong to the prompt"));
     }
     Ok(trace)
 }
 
-fn read_messages(out: &mut Assembler, messages: &Value) -> Result<(), Rejection> {
-    match messages {
-        Value::String(text) => out.push(Message::User(text.clone())),
-        Value::Array(messages) => messages.iter().try_for_each(|m| read_message(out, &unpacked(m))),
-        _ => Err(Rejection::broken("the messages are not a list")),
-    }
-}
-
-/// Adds an API's response, or the completion of a dataset, unless that is what `messages` are.
-fn read_reply(
-    out: &mut Assembler,
-    record: &Value,
-    response: &Value,
-    messages: &Value,
-) -> Result<(), Rejection> {
-    if let Some(replies) = replies(response) {
-        out.cut_off(sign_of_cut_response(response));
-        if response["output"].is_array() {
-            out.saw(Format::Responses);
-        }
-        return replies.into_iter().try_for_each(|reply| read_message(out, reply));
-    }
-    match field(record, &REPLY_KEYS).map(unpacked).as_deref().filter(|reply| *reply != messages) {
-        Some(reply) if is_list_of_messages(reply) => {
-            // A preference set may repeat its prompt at the start of each reply.
-            let (reply, prompt) =
-                (reply.as_array().map_or(&[][..], Vec::as_slice), messages.as_array());
-            let own = prompt.and_then(|prompt| reply.strip_prefix(&prompt[..])).unwrap_or(reply);
-            let repeats_text = *messages == reply[0]["content"] && reply[0]["role"] == "user";
-            own.iter()
-                .skip(usize::from(repeats_text))
-                .try_for_each(|each| read_message(out, &unpacked(each)))
-        }
-        Some(reply) if is_message(reply) => read_message(out, reply),
-        Some(Value::String(text)) if out.format != Format::Harmony && out.open_turn().is_none() => {
-            read_message(out, &serde_json::json!({"role": "assistant", "content": text}))
-        }
-        _ => Ok(()),
-    }
-}
-
-pub(super) fn request_and_response(record: &Value) -> (Cow<'_, Value>, Cow<'_, Value>) {
-    (part(record, &REQUEST_KEYS), part(record, &RESPONSE_KEYS))
-}
-
-/// What is under one of `keys`, or else the record itself, without a logger's envelope.
-fn part<'a>(record: &'a Value, keys: &[&str]) -> Cow<'a, Value> {
-    fn inner<'a>(outer: &'a Value, keys: &[&str]) -> Option<Cow<'a, Value>> {
-        field(outer, keys).map(unpacked).filter(|inner| inner.is_object())
-    }
-    let part = inner(record, keys).unwrap_or(Cow::Borrowed(record));
-    if field(&part, &MESSAGE_KEYS).is_some() {
-        return part;
-    }
-    let body = inner(&part, &ENVELOPE_KEYS).map(Cow::into_owned);
-    body.map_or(part, Cow::Owned)
-}
-
-/// The new messages in a response of any of the three APIs.
-fn replies(response: &Value) -> Option<Vec<&Value>> {
-    if let Some(message) = response["choices"][0].get("message") {
-        return Some(vec![message]);
-    }
-    if response["role"] == "assistant" && response.get("stop_reason").is_some() {
-        return Some(vec![response]);
-    }
-    let mut items: Vec<&Value> = Vec::new();
-    for entry in response["output"].as_array()? {
-        match entry {
-            // NeMo Gym has a list for each step, which may repeat those before it.
-            Value::Array(step) => {
-                let repeats = step.iter().take(items.len()).eq(items.iter().copied());
-                items.extend(step.iter().skip(if repeats { items.len() } else { 0 }));
-            }
-            item => items.push(item),
-        }
-    }
-    items.iter().all(|item| item["type"].is_string() || item["role"].is_string()).then_some(items)
-}
-
-fn find_messages<'a>(
+/// A record with its request and its response. If the record is not a logged API call, both of those
+/// are the record itself.
+struct RecordParts<'a> {
     record: &'a Value,
-    request: &'a Value,
-    messages_field: Option<&str>,
-) -> Result<Cow<'a, Value>, Rejection> {
-    if let Some(path) = messages_field {
-        let found = path.split('.').try_fold(record, |value, key| field(value, &[key]));
-        let found = found.or_else(|| field(request, &[path])).map(unpacked);
-        return found.ok_or_else(|| Rejection::broken(format!("it has no field `{path}`")));
+    request: Cow<'a, Value>,
+    response: Cow<'a, Value>,
+}
+
+impl<'a> RecordParts<'a> {
+    fn new(record: &'a Value) -> Self {
+        Self { record, request: request_of(record), response: response_of(record) }
     }
-    if record.is_array() || record.as_str().is_some_and(is_harmony) {
-        return Ok(Cow::Borrowed(record));
+
+    /// Reads the tool schemas, and checks the fields beside the messages that rule out training.
+    fn read_tools_and_flags(&self, assembler: &mut Assembler) -> Result<(), Rejection> {
+        if field(&self.request, &["previous_response_id"]).is_some() {
+            let detail = "the request's history is on the server (`previous_response_id`)";
+            return Err(Rejection::unsupported(detail));
+        }
+        assembler.tools = find_tools(&[&self.request, self.record, &self.response])?;
+
+        if !assembler.is_own_format {
+            check_record_flags(assembler, self.record)?;
+            check_no_media_field(self.record)?;
+            assembler.mark_cut_off(cut_off_sign(self.record));
+        }
+        Ok(())
     }
-    // An `input` may be the text of a request, or just some column beside the messages.
-    let lists = lists_of_messages(record);
-    let named = field(request, &MESSAGE_KEYS[..3])
-        .or(field(request, &["input"])
-            .filter(|input| lists.is_empty() || is_list_of_messages(input)));
-    if let Some(messages) = named {
-        let cause = messages.as_str().filter(|text| text.starts_with("[{")).map(parse_leniently);
-        return match cause {
-            Some(Err(cause)) => Err(Rejection::broken(format!("its messages are {cause}"))),
-            Some(Ok((messages, _))) => Ok(Cow::Owned(messages)),
-            None => Ok(unpacked(messages)),
+
+    /// Reads the messages and the reply. Returns how many assistant turns belong to the prompt.
+    fn read_conversation(
+        &self,
+        assembler: &mut Assembler,
+        messages_field: Option<&str>,
+    ) -> Result<usize, Rejection> {
+        let columns = if messages_field.is_none() { self.messages_in_columns() } else { None };
+        let includes_reply = columns.is_some();
+        let messages = match columns {
+            Some(messages) => Cow::Owned(messages),
+            None => find_messages(self.record, &self.request, messages_field)?,
         };
+        self.read_messages(assembler, &messages)?;
+
+        // As in TRL, only the completion of a prompt-completion record is trained.
+        let given_turns = if self.is_prompt_of_a_completion(&messages) {
+            let is_turn = |message: &&Message| matches!(message, Message::Assistant(_));
+            assembler.messages.iter().filter(is_turn).count()
+        } else {
+            0
+        };
+
+        if !includes_reply {
+            self.read_reply(assembler, &messages)?;
+        }
+        Ok(given_turns)
     }
-    let mut values = record.as_object().into_iter().flat_map(Map::values);
-    let harmony =
-        values.find(|value| value.as_str().is_some_and(|text| text.starts_with("<|start|>")));
-    match (&lists[..], harmony.or(field(record, &["prompt"]))) {
-        ([] | ["completion" | "chosen"], Some(text)) => Ok(unpacked(text)),
-        (
-            [key]
-            | [key @ "prompt", "completion" | "chosen"]
-            | ["completion" | "chosen", key @ "prompt"],
-            _,
-        ) => Ok(unpacked(&record[key])),
-        ([], None) => Err(Rejection::broken(NO_MESSAGES)),
-        (keys, _) => {
-            let keys = keys.join("`, `");
-            Err(Rejection::broken(format!(
-                "`{keys}` all hold messages; choose with --messages-field"
-            )))
+
+    /// The messages of a record that has its query and reply in columns, and no list of messages.
+    fn messages_in_columns(&self) -> Option<Value> {
+        let messages = messages_from_columns(self.record)?;
+        let has_list = field(&self.request, &MESSAGE_LIST_KEYS).is_some()
+            || !keys_of_message_lists(self.record).is_empty();
+        if has_list { None } else { Some(messages) }
+    }
+
+    /// Whether `messages` are the `prompt` of a record that has its reply in another field.
+    fn is_prompt_of_a_completion(&self, messages: &Value) -> bool {
+        messages.is_array()
+            && *messages == *unpacked(&self.record["prompt"])
+            && field(self.record, &REPLY_KEYS).is_some()
+    }
+
+    /// Reads `messages`, after any system prompt that the request has in a separate field.
+    fn read_messages(&self, assembler: &mut Assembler, messages: &Value) -> Result<(), Rejection> {
+        if let Value::String(text) = messages
+            && is_harmony(text)
+        {
+            let completion = text_field(self.record, &["completion", "response"]).unwrap_or_default();
+            return read_harmony(assembler, &format!("{text}{completion}"));
+        }
+
+        // Some datasets repeat their first message in such a field.
+        if let Some(system) = field(&self.request, &["system", "system_prompt", "instructions"])
+            && *system != ""
+            && *system != messages[0]["content"]
+        {
+            read_system(assembler, system)?;
+        }
+
+        match messages {
+            Value::String(text) => assembler.add_message(Message::User(text.clone())),
+            Value::Array(messages) => read_message_list(assembler, messages),
+            _ => Err(Rejection::broken("the messages are not a list")),
+        }
+    }
+
+    /// Reads the reply to `messages`: an API's response, or a dataset's completion.
+    fn read_reply(&self, assembler: &mut Assembler, messages: &Value) -> Result<(), Rejection> {
+        if let Some(new_messages) = response_messages(&self.response) {
+            assembler.mark_cut_off(response_cut_off_sign(&self.response));
+            if self.response["output"].is_array() {
+                assembler.saw_format(Format::Responses);
+            }
+            for message in new_messages {
+                read_message(assembler, message)?;
+            }
+            return Ok(());
+        }
+
+        let Some(reply) = field(self.record, &REPLY_KEYS).map(unpacked) else { return Ok(()) };
+        if *reply == *messages {
+            // The reply's field held the whole conversation, which has been read already.
+            Ok(())
+        } else if is_list_of_messages(&reply) {
+            read_message_list(assembler, without_repeated_prompt(elements(&reply), messages))
+        } else if is_message(&reply) {
+            read_message(assembler, &reply)
+        } else if reply.is_string()
+            && assembler.format != Format::Harmony
+            && assembler.open_turn().is_none()
+        {
+            read_message(assembler, &json!({"role": "assistant", "content": reply}))
+        } else {
+            Ok(())
         }
     }
 }
 
-fn is_message(value: &Value) -> bool {
-    let is_item = |kind: &str| kind == "reasoning" || kind.starts_with("function_call");
-    text_field(value, &ROLE_KEYS).is_some() || text_field(value, &["type"]).is_some_and(is_item)
-}
-
-fn is_list_of_messages(value: &Value) -> bool {
-    text_field(&value[0], &ROLE_KEYS).is_some()
-}
-
-fn lists_of_messages(record: &Value) -> Vec<&str> {
-    let fields = record.as_object().into_iter().flatten();
-    let lists = fields.filter(|(key, value)| {
-        !key.starts_with("rejected") && is_list_of_messages(&unpacked(value))
-    });
-    lists.map(|(key, _)| &key[..]).collect()
-}
-
-fn metadata(record: &Value, is_ours: bool, exchange: &[&Value]) -> Map<String, Value> {
-    let nested = unpacked(&record["metadata"]);
-    if is_ours {
-        // In Parquet it is one column of JSON text.
-        let source =
-            if record["metadata"].is_string() && nested.is_object() { &nested } else { record };
-        let mut all = source.as_object().cloned().unwrap_or_default();
-        all.retain(|key, _| !matches!(key.as_str(), "format_version" | "messages" | "tools"));
-        return all;
+/// Each message may be stored as data or as text.
+fn read_message_list(assembler: &mut Assembler, messages: &[Value]) -> Result<(), Rejection> {
+    for message in messages {
+        read_message(assembler, &unpacked(message))?;
     }
-    let mut kept = Map::new();
-    for key in METADATA_KEYS {
-        let model = || {
-            exchange.iter().find_map(|part| field(part, &["model"])).filter(|_| key == "teacher")
-        };
-        if let Some(value) = field(record, &[key]).or(field(&nested, &[key])).or_else(model) {
-            kept.insert(key.to_owned(), unpacked(value).into_owned());
-        }
-    }
-    kept
+    Ok(())
+}
+
+/// A preference dataset may repeat the prompt at the start of each reply. `prompt` is a list of
+/// messages or a user's text, and `reply` is not empty.
+fn without_repeated_prompt<'a>(reply: &'a [Value], prompt: &Value) -> &'a [Value] {
+    let after_messages = reply.strip_prefix(elements(prompt)).unwrap_or(reply);
+    let repeats_text = reply[0]["role"] == "user" && reply[0]["content"] == *prompt;
+    if repeats_text { after_messages.get(1..).unwrap_or_default() } else { after_messages }
 }

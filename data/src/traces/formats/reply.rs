@@ -1,4 +1,4 @@
-//! One live reply of a model's API, read as a stored one would be.
+//! Reads one reply of a running model's API, with the same code that reads stored traces.
 
 use serde_json::Value;
 
@@ -8,9 +8,10 @@ use super::messages::read_message;
 use crate::traces::conversation::{Message, Turn};
 use crate::traces::trace::{Note, Rejection};
 
+/// The assistant's turn in an API's reply.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ApiReply {
-    /// A call whose arguments cannot be read has none.
+    /// A call whose arguments could not be read is kept, with no arguments.
     pub turn: Turn,
     /// Whether a call's header or arguments were broken.
     pub was_mended: bool,
@@ -18,18 +19,24 @@ pub struct ApiReply {
 
 /// Reads a chat message, a list of Responses items, or a string with a Harmony completion.
 pub fn read_api_reply(reply: &Value) -> Result<ApiReply, Rejection> {
-    let mut out = Assembler::default();
-    out.is_live = true;
+    let mut assembler = Assembler::default();
+    assembler.is_live = true;
     match reply {
-        Value::String(text) => read_completion(&mut out, text)?,
-        Value::Array(items) => items.iter().try_for_each(|item| read_message(&mut out, item))?,
-        message => read_message(&mut out, message)?,
+        Value::String(text) => read_completion(&mut assembler, text)?,
+        Value::Array(items) => {
+            for item in items {
+                read_message(&mut assembler, item)?;
+            }
+        }
+        message => read_message(&mut assembler, message)?,
     }
-    // Whatever follows is made up: a server that misses a stop token lets the model play the tool.
-    let turn = match out.messages.first() {
+
+    // Only the first turn is real. A server that misses a stop token lets the model go on and invent
+    // tool results.
+    let turn = match assembler.messages.first() {
         Some(Message::Assistant(turn)) => turn.clone(),
-        Some(_) => return Err(Rejection::broken("it is not the assistant's")),
+        Some(_) => return Err(Rejection::broken("the reply is not the assistant's")),
         None => Turn::default(),
     };
-    Ok(ApiReply { turn, was_mended: out.notes.contains_key(&Note::MendedCall) })
+    Ok(ApiReply { turn, was_mended: assembler.notes.contains_key(&Note::MendedCall) })
 }

@@ -1,52 +1,80 @@
-//! Tool schemas, brought into OpenAI's nested shape. One that has it already is left as it is,
-//! since its key order reaches the tokens.
+//! Finds a record's tool schemas and brings them into OpenAI's nested shape,
+//! `{"type": "function", "function": {...}}`. A schema that already has this shape is not rebuilt,
+//! because its key order affects the tokens of the prompt.
 
 use serde_json::{Map, Value, json};
 
 use super::fields::{field, text_field};
-use super::python_literal::{parse_leniently, unpacked};
+use super::python_literal::{parse_data, unpacked};
 use crate::traces::trace::Rejection;
 
-/// Keys that are options of a provider's server, and are not shown to the model.
-const FOR_THE_SERVER: [&str; 3] = ["type", "cache_control", "defer_loading"];
+/// Keys of a schema that are options for the provider's server, and are not shown to the model.
+const SERVER_OPTION_KEYS: [&str; 3] = ["type", "cache_control", "defer_loading"];
 
 const TOOL_KEYS: [&str; 6] =
     ["tools", "functions", "tool_defs", "oai_tools", "available_tools", "tool_schemas"];
-/// Columns in which verifiers, verl and TRL keep a record's extras.
-const EXTRAS: [&str; 4] = ["info", "extra_info", "metadata", "chat_template_kwargs"];
 
-/// The first schemas that any of `holders` has, or has among its extras.
+/// The columns in which verifiers, verl and TRL keep a record's extra data.
+const EXTRA_COLUMNS: [&str; 4] = ["info", "extra_info", "metadata", "chat_template_kwargs"];
+
+/// The first list of schemas in any of `holders`, or else in the extra data of any of `holders`.
 pub(super) fn find_tools(holders: &[&Value]) -> Result<Vec<Value>, Rejection> {
-    for tools in
-        holders.iter().flat_map(|holder| TOOL_KEYS.map(|key| field(holder, &[key]))).flatten()
-    {
-        match read_tools(tools)? {
-            tools if tools.is_empty() => {}
-            tools => return Ok(tools),
+    for holder in holders {
+        for key in TOOL_KEYS {
+            let Some(value) = field(holder, &[key]) else { continue };
+            let tools = read_tools(value)?;
+            if !tools.is_empty() {
+                return Ok(tools);
+            }
         }
     }
-    // An extra of such a name may be anything, so one that holds no schemas is no fault.
-    let in_extra = |extra: &Value| read_tools(field(&unpacked(extra), &TOOL_KEYS)?).ok();
-    let mut extras = holders.iter().flat_map(|holder| EXTRAS.map(|key| &holder[key]));
-    Ok(extras.find_map(in_extra).unwrap_or_default())
+
+    // In extra data, a key such as `tools` may mean anything, so a value without schemas is no error.
+    for holder in holders {
+        for column in EXTRA_COLUMNS {
+            let extra_data = unpacked(&holder[column]);
+            if let Some(value) = field(&extra_data, &TOOL_KEYS)
+                && let Ok(tools) = read_tools(value)
+            {
+                return Ok(tools);
+            }
+        }
+    }
+    Ok(Vec::new())
+}
+
+pub(super) fn declares_tool(tools: &[Value], name: &str) -> bool {
+    tools.iter().any(|tool| tool["function"]["name"] == name)
+}
+
+/// The schemas of a tool's parameters, by parameter name. Null if the tool is not declared.
+pub(super) fn parameter_schemas<'a>(tools: &'a [Value], tool_name: &str) -> &'a Value {
+    match tools.iter().find(|tool| tool["function"]["name"] == tool_name) {
+        Some(tool) => &tool["function"]["parameters"]["properties"],
+        None => &Value::Null,
+    }
 }
 
 /// The type that a tool's schema gives one of its parameters.
-pub(super) fn parameter_type<'a>(tools: &'a [Value], tool: &str, key: &str) -> Option<&'a Value> {
-    let tool = tools.iter().find(|schema| schema["function"]["name"] == tool)?;
-    tool["function"]["parameters"]["properties"][key].get("type")
+pub(super) fn parameter_type<'a>(
+    tools: &'a [Value],
+    tool_name: &str,
+    parameter: &str,
+) -> Option<&'a Value> {
+    parameter_schemas(tools, tool_name)[parameter].get("type")
 }
 
+/// Reads a list of schemas or a single schema, given as data or as text.
 fn read_tools(tools: &Value) -> Result<Vec<Value>, Rejection> {
     match &*unpacked(tools) {
-        Value::Array(tools) => tools.iter().map(|tool| schema(&unpacked(tool))).collect(),
-        tool @ Value::Object(_) => Ok(vec![schema(tool)?]),
+        Value::Array(tools) => tools.iter().map(|tool| nested_schema(&unpacked(tool))).collect(),
+        tool @ Value::Object(_) => Ok(vec![nested_schema(tool)?]),
         Value::String(text) if matches!(text.trim(), "" | "null") => Ok(Vec::new()),
         _ => Err(Rejection::broken("`tools` is not a list of tools")),
     }
 }
 
-fn schema(tool: &Value) -> Result<Value, Rejection> {
+fn nested_schema(tool: &Value) -> Result<Value, Rejection> {
     if tool["function"].is_object() {
         let mut tool = tool.clone();
         if let Some(parameters) = tool["function"].get_mut("parameters") {
@@ -54,19 +82,24 @@ fn schema(tool: &Value) -> Result<Value, Rejection> {
         }
         return Ok(tool);
     }
-    let name = text_field(tool, &["name", "type"]);
-    let (Some(name), Some(fields)) = (name, tool.as_object()) else {
+
+    // A provider's built-in tool has a type in the place of a name.
+    let Some(name) = text_field(tool, &["name", "type"]) else {
         return Err(Rejection::broken("a tool has no name"));
     };
     if name == "code_interpreter" {
         return Ok(python_tool());
     }
+
+    // The name and the description come first, and the other keys keep the source's order.
     let mut function = Map::from_iter([("name".to_owned(), name.into())]);
-    function.extend(fields.get("description").map(|text| ("description".to_owned(), text.clone())));
-    for (key, value) in fields {
+    if let Some(description) = tool.get("description") {
+        function.insert("description".to_owned(), description.clone());
+    }
+    for (key, value) in tool.as_object().into_iter().flatten() {
         if matches!(key.as_str(), "parameters" | "input_schema") {
             function.insert("parameters".to_owned(), unpacked(value).into_owned());
-        } else if !FOR_THE_SERVER.contains(&key.as_str()) {
+        } else if !SERVER_OPTION_KEYS.contains(&key.as_str()) {
             function.insert(key.clone(), value.clone());
         }
     }
@@ -74,7 +107,7 @@ fn schema(tool: &Value) -> Result<Value, Rejection> {
     Ok(json!({"type": "function", "function": function}))
 }
 
-/// What stands for a provider's built-in interpreter, which has no schema.
+/// The schema that stands in for a provider's built-in interpreter, which has no schema of its own.
 pub(super) fn python_tool() -> Value {
     let parameters =
         json!({"type": "object", "properties": {"code": {"type": "string"}}, "required": ["code"]});
@@ -83,16 +116,29 @@ pub(super) fn python_tool() -> Value {
     json!({"type": "function", "function": function})
 }
 
-/// Takes the schemas between `<tools>` tags out of a system prompt, with the instructions on how
-/// to write a call. The student's chat format brings its own of both.
+/// Takes the schemas between `<tools>` tags out of a system prompt. Returns the rest of the prompt,
+/// and the schemas.
+///
+/// The instructions on how to write a call are removed too, because the student's chat format writes
+/// both the schemas and such instructions in its own way.
 pub(super) fn extract_from_prompt(prompt: &str) -> Option<(String, Vec<Value>)> {
-    // The prose before the schemas usually mentions the tags too.
+    // The prose before the schemas usually mentions the tags too, so the last opening tag counts.
     let (before, rest) = prompt.rsplit_once("<tools>")?;
     let (block, after) = rest.split_once("</tools>")?;
-    let parse = |text: &str| parse_leniently(text.trim()).ok().map(|(value, _)| value);
-    let each_line = || block.trim().lines().map(parse).collect::<Option<Value>>();
-    let tools = read_tools(&parse(block).or_else(each_line)?).ok().filter(|t| !t.is_empty())?;
-    let before = before.split_once("# Tools\n").map_or(before, |(own, _)| own);
-    let after = after.rsplit_once("</tool_call>").map_or(after, |(_, own)| own);
-    Some((format!("{}\n\n{}", before.trim(), after.trim()).trim().to_owned(), tools))
+
+    // The block is one JSON value, or has one schema on each line.
+    let schemas = match parse_data(block.trim()) {
+        Some(schemas) => schemas,
+        None => block.trim().lines().map(|line| parse_data(line.trim())).collect::<Option<Value>>()?,
+    };
+    let tools = read_tools(&schemas).ok()?;
+    if tools.is_empty() {
+        return None;
+    }
+
+    // The instructions reach from the `# Tools` heading to the end of the last example call.
+    let before = before.split_once("# Tools\n").map_or(before, |(kept, _)| kept);
+    let after = after.rsplit_once("</tool_call>").map_or(after, |(_, kept)| kept);
+    let remaining_text = format!("{}\n\n{}", before.trim(), after.trim());
+    Some((remaining_text.trim().to_owned(), tools))
 }
