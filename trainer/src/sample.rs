@@ -1,41 +1,53 @@
+//! One training sequence, as the trainer takes it for both SFT and RL.
+
 use arc_model::Row;
 use serde::{Deserialize, Serialize};
 
+/// A sequence of tokens. Its *targets* are the tokens that are trained: every token whose weight is
+/// not 0, apart from the first token, which nothing predicts.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Sample {
     pub ids: Vec<u32>,
-    /// Each token's weight in the loss. A token with weight 0 is only read.
+    /// Each token's weight in the loss. A token with weight 0 is only context.
     pub weights: Vec<f32>,
-    /// For RL. Without it, the weighted tokens are imitated.
+    /// Present for RL. A sample without this field is trained with cross-entropy.
     pub reinforcement: Option<Reinforcement>,
 }
 
-/// What RL adds to a sample. The lists have an entry for each token whose weight is not 0.
+/// What RL adds to a sample. Each list has an entry for each target.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Reinforcement {
-    /// How much better the episode was than the others of its group.
+    /// How much better the episode was than the other episodes of its group.
     pub advantage: f32,
+    /// The log-probabilities that the sampler reported during the rollout.
     pub sampler_logprobs: Vec<f32>,
-    /// The trainer's own, before any update on this batch. `None` if this update is the first.
+    /// The trainer's log-probabilities before any update on this batch. `None` for the first update,
+    /// where they equal the current log-probabilities.
     pub old_logprobs: Option<Vec<f32>>,
-    /// Those of the policy that a KL term holds this one near, if there is such a term.
+    /// The reference policy's log-probabilities, if the loss has a KL term.
     pub reference_logprobs: Option<Vec<f32>>,
 }
 
 impl Sample {
-    /// The places of the tokens that are trained.
+    /// The positions of the targets in `ids`.
     pub(crate) fn targets(&self) -> impl DoubleEndedIterator<Item = usize> {
-        (1..self.ids.len()).filter(|&place| self.weights[place] != 0.0)
+        (1..self.ids.len()).filter(|&position| self.weights[position] != 0.0)
     }
 
     /// The sum of the targets' weights.
-    pub(crate) fn weight(&self) -> f64 {
-        self.targets().map(|place| f64::from(self.weights[place])).sum()
+    pub(crate) fn total_weight(&self) -> f64 {
+        self.targets().map(|position| f64::from(self.weights[position])).sum()
     }
 
-    /// The part from `start` to the last target. What follows that cannot affect the loss.
+    /// The model's input, from position `start` to the last target. Later tokens cannot affect the loss.
     pub(crate) fn row(&self, start: usize) -> Row<'_> {
-        let end = self.targets().next_back().map_or(start, |last| last + 1);
-        Row { ids: &self.ids[start..end], targets: self.targets().map(|t| t - start).collect() }
+        let end = self.targets().next_back().map_or(start, |last_target| last_target + 1);
+        let targets = self.targets().map(|position| position - start).collect();
+        Row { ids: &self.ids[start..end], targets }
     }
+}
+
+/// The number of targets in all of `samples`.
+pub(crate) fn count_targets(samples: &[Sample]) -> usize {
+    samples.iter().map(|sample| sample.targets().count()).sum()
 }

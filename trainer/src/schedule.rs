@@ -1,3 +1,5 @@
+//! The learning rate schedule: a linear warm-up, followed by an optional decay.
+
 use std::f64::consts::PI;
 
 use schemars::JsonSchema;
@@ -7,39 +9,40 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Decay {
-    /// It stays at its peak.
+    /// The learning rate stays at its peak.
     None,
-    /// Along a straight line to 0.
+    /// The learning rate falls to 0 along a straight line.
     Linear,
-    /// Along half a cosine to 0.
+    /// The learning rate falls to 0 along half a cosine.
     Cosine,
 }
 
 /// The learning rate of every step of a stage.
 #[derive(Clone, Copy, Debug)]
 pub struct Schedule {
-    /// The peak.
+    /// The peak learning rate.
     pub learning_rate: f64,
-    /// The share of the steps over which it rises to the peak.
+    /// The fraction of the steps over which the learning rate rises to its peak.
     pub warmup: f64,
     pub decay: Decay,
     pub steps: u64,
 }
 
 impl Schedule {
-    /// The rate of a step from 1 to `steps`. No step gets 0, so none is wasted.
+    /// The learning rate of a step from 1 to `steps`. No step gets a rate of 0, which would waste the step.
     pub fn at(&self, step: u64) -> f64 {
-        let warmup = (self.warmup * self.steps as f64).round() as u64;
-        if step <= warmup {
-            return self.learning_rate * step as f64 / warmup as f64;
+        let warmup_steps = (self.warmup * self.steps as f64).round() as u64;
+        if step <= warmup_steps {
+            return self.learning_rate * step as f64 / warmup_steps as f64;
         }
-        let progress = (step - warmup - 1) as f64 / (self.steps - warmup) as f64;
-        self.learning_rate
-            * match self.decay {
-                Decay::None => 1.0,
-                Decay::Linear => 1.0 - progress,
-                Decay::Cosine => 0.5 * (1.0 + (PI * progress).cos()),
-            }
+
+        let progress = (step - warmup_steps - 1) as f64 / (self.steps - warmup_steps) as f64;
+        let factor = match self.decay {
+            Decay::None => 1.0,
+            Decay::Linear => 1.0 - progress,
+            Decay::Cosine => 0.5 * (1.0 + (PI * progress).cos()),
+        };
+        self.learning_rate * factor
     }
 }
 

@@ -1,7 +1,12 @@
-use arc_data::files::failure;
+//! The trainer, which owns an adapter, its gradient and its optimiser.
+//!
+//! An update has two halves. [`Trainer::forward_backward`] computes the gradient, and
+//! [`Trainer::apply`] takes the optimiser step.
+
 use std::path::Path;
 
 use anyhow::{Result, ensure};
+use arc_data::files::failure;
 use arc_model::{Adapter, Decoder};
 use serde::Serialize;
 use tch::{Device, Kind, Tensor};
@@ -9,35 +14,40 @@ use tch::{Device, Kind, Tensor};
 use crate::loss::{LossConfig, StepLoss};
 use crate::optimizer::{AdamW, OptimizerSettings};
 use crate::passes::{Passes, Totals, TrainerSettings};
-use crate::sample::Sample;
+use crate::sample::{Sample, count_targets};
 
 const OPTIMIZER_STATE: &str = "optimizer.safetensors";
-/// A CPU sums the gradient's norm over pieces of this length, so that no temporary is as large.
-const PIECE: i64 = 1 << 22;
 
-/// Training has diverged. The adapter that gave this is not worth saving.
+/// On a CPU, the gradient's norm is summed over chunks of this length, so that no temporary tensor is as
+/// large as the gradient.
+const NORM_CHUNK_LENGTH: i64 = 1 << 22;
+
+/// Marks the error for a loss or gradient that is NaN or infinite. The adapter that caused the error is
+/// not worth saving.
 #[derive(Debug, thiserror::Error)]
 #[error("training has diverged")]
 pub struct NotFinite;
 
+/// The metrics of one update.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 pub struct Update {
     /// The loss per unit of weight, before the update.
     pub loss: f64,
     /// The gradient's norm before clipping.
     pub grad_norm: f64,
-    /// The tokens that were targets. If there were none, nothing has changed.
+    /// The number of targets. An update without targets changes nothing.
     pub trained_tokens: usize,
     /// RL: the mean absolute difference between the sampler's and the trainer's log-probabilities.
     pub sampler_gap: f64,
-    /// RL: the share of targets whose ratio was clipped.
+    /// RL: the fraction of targets whose ratio was clipped.
     pub clipped: f64,
-    /// RL: the estimate of the KL divergence from the reference, if the loss has such a term.
+    /// RL: the estimate of the KL divergence from the reference policy, if the loss has a KL term.
     pub kl: f64,
 }
 
 impl Update {
-    /// Several updates as one, each weighted by its trained tokens.
+    /// Averages the metrics of several updates, each weighted by its trained tokens. The token counts
+    /// are summed.
     pub fn mean(updates: &[Self]) -> Self {
         let trained_tokens: usize = updates.iter().map(|update| update.trained_tokens).sum();
         let mean = |of: fn(&Self) -> f64| {
@@ -57,10 +67,12 @@ impl Update {
     }
 }
 
+/// Trains a LoRA adapter on a frozen model.
 pub struct Trainer<'a> {
     passes: Passes<'a>,
     adapter: Adapter,
     optimizer: AdamW,
+    /// `[parameters]`, in the same layout as the adapter's values.
     gradient: Tensor,
     retries: u64,
 }
@@ -74,36 +86,40 @@ impl<'a> Trainer<'a> {
         optimizer: OptimizerSettings,
     ) -> Self {
         let optimizer = AdamW::new(optimizer, adapter.values());
-        let passes = Passes { decoder, settings };
-        Self { passes, gradient: adapter.values().zeros_like(), adapter, optimizer, retries: 0 }
+        let gradient = adapter.values().zeros_like();
+        Self { passes: Passes { decoder, settings }, adapter, optimizer, gradient, retries: 0 }
     }
 
     pub fn adapter(&self) -> &Adapter {
         &self.adapter
     }
 
-    /// How many updates have changed the adapter, those before a resume included.
+    /// The number of updates that have changed the adapter, including the updates before a resume.
     pub fn updates(&self) -> u64 {
         self.optimizer.updates
     }
 
-    /// How often a rank has run out of memory, and got through with less kept.
+    /// How often a rank has run out of memory and then succeeded with the smallest settings.
     pub fn retries(&self) -> u64 {
         self.retries
     }
 
-    /// If `updates` fails, the adapter and the optimiser are put back as they were. Their copies
-    /// are held in the host's memory.
+    /// Runs `updates`. If that function fails, the adapter and the optimiser are restored to their
+    /// earlier state, from backups in the host's memory.
     pub fn all_or_nothing<T>(&mut self, updates: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         let [mean, mean_square] = self.optimizer.moments();
-        let mut tensors = [self.adapter.values(), mean, mean_square].map(Tensor::shallow_clone);
-        let copies =
-            tensors.each_ref().map(|own| own.to_device_(Device::Cpu, Kind::Float, false, true));
-        let count = self.optimizer.updates;
-        updates(self).inspect_err(|_| {
-            tensors.iter_mut().zip(&copies).for_each(|(own, copy)| own.copy_(copy));
-            self.optimizer.updates = count;
-        })
+        let mut state = [self.adapter.values(), mean, mean_square].map(Tensor::shallow_clone);
+        let backups = state.each_ref().map(copy_to_host);
+        let update_count = self.optimizer.updates;
+
+        let result = updates(self);
+        if result.is_err() {
+            for (tensor, backup) in state.iter_mut().zip(&backups) {
+                tensor.copy_(backup);
+            }
+            self.optimizer.updates = update_count;
+        }
+        result
     }
 
     /// The gradient of the last update, before clipping.
@@ -113,36 +129,42 @@ impl<'a> Trainer<'a> {
 
     /// One optimiser step in this process alone: [`Trainer::forward_backward`], then
     /// [`Trainer::apply`].
-    pub fn update(&mut self, samples: &[Sample], config: LossConfig, rate: f64) -> Result<Update> {
+    pub fn update(&mut self, samples: &[Sample], config: LossConfig, learning_rate: f64) -> Result<Update> {
         let passes = self.passes;
         let update = self.forward_backward(samples, config, |adapter, loss, gradient| {
-            Ok(passes.forward_backward(adapter, samples, loss, gradient, &|| Ok(()))?.totals)
+            let measured = passes.forward_backward(adapter, samples, loss, gradient, &|| Ok(()))?;
+Ok(measured.totals)
         })?;
-        self.apply(&update, rate);
+        self.apply(&update, learning_rate);
         Ok(update)
     }
 
-    /// Finds the gradient of the samples' loss, and changes nothing else. `accumulate` does what
-    /// [`Passes::forward_backward`] does, in one process or in many. It is given the loss of all the
-    /// samples together, so that no division of them changes the gradient.
+    /// Computes the gradient of the samples' loss, and leaves the adapter unchanged.
+    ///
+    /// `accumulate` must do what [`Passes::forward_backward`] does, in one process or in many. It is given
+    /// a loss that is normalised over all the samples, so it may divide the samples in any way.
     pub fn forward_backward(
         &mut self,
         samples: &[Sample],
         config: LossConfig,
         accumulate: impl FnOnce(&Adapter, &StepLoss, &Tensor) -> Result<Totals>,
     ) -> Result<Update> {
-        samples.iter().try_for_each(|sample| self.check(sample))?;
-        let trained_tokens: usize = samples.iter().map(|sample| sample.targets().count()).sum();
+        for sample in samples {
+            self.validate(sample)?;
+        }
+        let trained_tokens = count_targets(samples);
         let _ = self.gradient.zero_();
         if trained_tokens == 0 {
             return Ok(Update::default());
         }
-        let loss = config.over(samples);
+
+let loss = config.over(samples);
         let totals = accumulate(&self.adapter, &loss, &self.gradient)?;
         self.retries += totals.retries;
-        let update = Update {
+
+let update = Update {
             loss: totals.loss / loss.divisor,
-            grad_norm: norm(&self.gradient),
+            grad_norm: l2_norm(&self.gradient),
             trained_tokens,
             sampler_gap: totals.sampler_gap / trained_tokens as f64,
             clipped: totals.clipped / trained_tokens as f64,
@@ -156,11 +178,13 @@ impl<'a> Trainer<'a> {
         Ok(update)
     }
 
-    /// Steps along the gradient that was last measured, if that had any targets.
-    pub fn apply(&mut self, measured: &Update, rate: f64) {
-        if measured.trained_tokens > 0 {
-            let (ops, values) = (self.passes.decoder.runtime().ops(), self.adapter.values());
-            self.optimizer.update(ops, values, &self.gradient, measured.grad_norm, rate);
+    /// Takes an optimiser step with the gradient of the last [`Trainer::forward_backward`], whose result
+    /// is `update`. Does nothing if that call had no targets.
+    pub fn apply(&mut self, update: &Update, learning_rate: f64) {
+        if update.trained_tokens > 0 {
+            let ops = self.passes.decoder.runtime().ops();
+            let parameters = self.adapter.values();
+            self.optimizer.update(ops, parameters, &self.gradient, update.grad_norm, learning_rate);
         }
     }
 
@@ -174,28 +198,43 @@ impl<'a> Trainer<'a> {
         self.optimizer.load(&folder.join(OPTIMIZER_STATE))
     }
 
-    fn check(&self, sample: &Sample) -> Result<()> {
+    fn validate(&self, sample: &Sample) -> Result<()> {
         ensure!(sample.weights.len() == sample.ids.len(), "each token needs one weight");
+
         let vocabulary = self.passes.decoder.config().vocabulary();
-        let known = sample.ids.iter().all(|&id| (id as usize) < vocabulary);
-        ensure!(known, "a token id lies past the model's {vocabulary} embeddings");
-        if let Some(rl) = &sample.reinforcement {
+        let ids_are_known = sample.ids.iter().all(|&id| (id as usize) < vocabulary);
+        ensure!(ids_are_known, "a token id lies past the model's {vocabulary} embeddings");
+
+        if let Some(reinforcement) = &sample.reinforcement {
             let targets = sample.targets().count();
-            let optional = rl.old_logprobs.iter().chain(&rl.reference_logprobs);
-            let mut lists = optional.chain([&rl.sampler_logprobs]);
-            let is_complete = lists.all(|list| list.len() == targets);
-            ensure!(is_complete, "each target needs one log-probability");
+            let lists = [
+                Some(&reinforcement.sampler_logprobs),
+                reinforcement.old_logprobs.as_ref(),
+                reinforcement.reference_logprobs.as_ref(),
+            ];
+            for logprobs in lists.into_iter().flatten() {
+                ensure!(logprobs.len() == targets, "each target needs one log-probability");
+            }
         }
         Ok(())
     }
 }
 
-/// A GPU sums as a tree, in one launch. In fp32 a CPU's running sum over millions of squares drifts.
-fn norm(flat: &Tensor) -> f64 {
+/// Makes a copy even if the tensor is already in the host's memory.
+fn copy_to_host(tensor: &Tensor) -> Tensor {
+    let non_blocking = false;
+    let always_copy = true;
+    tensor.to_device_(Device::Cpu, Kind::Float, non_blocking, always_copy)
+}
+
+/// A GPU sums the squares as a tree, which is accurate and takes one kernel launch. A CPU's running sum
+/// over millions of squares drifts in fp32, so on a CPU the sum is taken in fp64.
+fn l2_norm(flat: &Tensor) -> f64 {
     if flat.device().is_cuda() {
         return flat.norm().double_value(&[]);
     }
-    let squares = flat.split(PIECE, 0).into_iter().map(|x| x.square().sum(Kind::Double));
-    let squares = Tensor::stack(&squares.collect::<Vec<_>>(), 0).sum(Kind::Double);
-    squares.double_value(&[]).sqrt()
+    let chunks = flat.split(NORM_CHUNK_LENGTH, 0);
+    let chunk_sums: Vec<Tensor> = chunks.iter().map(|chunk| chunk.square().sum(Kind::Double)).collect();
+    let sum_of_squares = Tensor::stack(&chunk_sums, 0).sum(Kind::Double);
+    sum_of_squares.double_value(&[]).sqrt()
 }

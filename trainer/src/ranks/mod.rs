@@ -1,18 +1,22 @@
-//! One model on several processes. Rank 0 leads: it alone has the data, the optimiser and the run
-//! folder. The others hold the frozen model and carry out its commands, each of which brings the
-//! adapter along. So replicas cannot drift apart, and a run resumes on any number of ranks.
+//! Data-parallel training and sampling with one model on several processes, called ranks.
 //!
-//! A process that is alone runs the same code, with no followers. This crate knows
-//! nothing of ARC or chat, nor of how bytes travel: that is the [`Collective`]'s.
+//! Rank 0 is the *leader*: it alone has the data, the optimiser and the run folder. The other ranks are
+//! *followers*, which hold the frozen model and carry out the leader's commands. The leader sends the
+//! adapter along with each piece of work, so replicas cannot drift apart, and a run can resume on any
+//! number of ranks.
+//!
+//! A process that runs alone uses the same code, with no followers. This module does not know how bytes
+//! travel between ranks, which is the job of a [`Collective`].
 
 mod collective;
 mod commands;
 mod follow;
+mod followers;
 mod samplers;
 mod worker_group;
 
 pub use collective::{Collective, RankFailure};
-pub use commands::Followers;
 pub use follow::follow_leader;
+pub use followers::Followers;
 pub use samplers::{EngineGroup, Samplers};
 pub use worker_group::WorkerGroup;

@@ -1,5 +1,7 @@
-//! The built-in samplers of all ranks as one. Only token ids travel: episodes and their
-//! sandboxes stay with the leader, and a rank that is free takes the next one.
+//! Presents the built-in samplers of all ranks as one sampler.
+//!
+//! Only token ids travel between ranks. Episodes and their sandboxes stay with the leader, and a rank
+//! with a free slot takes the next episode.
 
 use std::collections::HashMap;
 use std::sync::mpsc::Sender;
@@ -10,28 +12,18 @@ use arc_model::{
 };
 use parking_lot::Mutex;
 
-use crate::ranks::commands::{Command, Followers, Response};
+use crate::ranks::commands::{Command, LEADER, Response};
+use crate::ranks::followers::Followers;
 
-/// Who waits for each slot of each rank. `None` once any rank is lost.
-type Waiting = Option<HashMap<(usize, usize), Sender<Completion>>>;
-
-/// As a [`Sampler`]. Neighbouring slots are on one rank, so that a group shares its prompt.
-pub struct Samplers<'a> {
-    own: &'a Sampler,
-    followers: &'a Followers,
-    slots_each: usize,
-    waiting: Mutex<Waiting>,
-}
-
-/// An [`Engine`] on each rank.
+/// An [`Engine`] on each rank, controlled by the leader.
 pub struct EngineGroup<'a> {
-    own: Engine<'a>,
+    leader_engine: Engine<'a>,
     followers: &'a Followers,
     warn: &'a dyn Fn(String),
 }
 
 impl<'a> EngineGroup<'a> {
-    /// Each rank gets these settings. The followers must have loaded their models.
+    /// Starts an engine with `settings` on each rank. The followers must have loaded their models.
     pub fn new(
         decoder: &Decoder,
         followers: &'a Followers,
@@ -39,118 +31,180 @@ impl<'a> EngineGroup<'a> {
         warn: &'a dyn Fn(String),
     ) -> Result<Self> {
         followers.exchange(|| followers.send_to_all(&Command::StartEngine(settings)))?;
-        Ok(Self { own: Engine::new(decoder, settings, warn), followers, warn })
+        Ok(Self { leader_engine: Engine::new(decoder, settings, warn), followers, warn })
     }
 
-    /// Of all ranks together.
+    /// The number of slots on all ranks together.
     pub fn slots(&self) -> usize {
-        self.own.settings().slots * self.followers.ranks()
+        self.leader_engine.settings().slots * self.followers.ranks()
     }
 
-    /// Those of rank 0.
+    /// The statistics of the leader's engine alone.
     pub fn stats(&self) -> EngineStats {
-        self.own.stats()
+        self.leader_engine.stats()
     }
 
+    /// Calls [`Engine::publish`] on every rank.
     pub fn publish(&mut self, adapter: Option<&Adapter>) -> Result<()> {
         self.followers.exchange(|| {
             self.followers.broadcast_adapter(adapter)?;
             self.followers.send_to_all(&Command::Publish)
         })?;
-        self.own.publish(adapter);
+        self.leader_engine.publish(adapter);
         Ok(())
     }
 
+    /// Calls [`Engine::sleep`] on every rank.
     pub fn sleep(&mut self) -> Result<()> {
-        self.own.sleep();
+        self.leader_engine.sleep();
         self.followers.exchange(|| self.followers.send_to_all(&Command::Sleep))
     }
 
-    /// As [`Engine::serve`], with the slots divided among the ranks.
+    /// Like [`Engine::serve`], with the slots divided among the ranks.
     pub fn serve<T: Send>(
         &mut self,
         slots: usize,
         work: impl FnOnce(&Samplers) -> Result<T> + Send,
     ) -> Result<T> {
-        let (followers, slots_each) = (self.followers, slots.div_ceil(self.followers.ranks()));
-        let of_rank = |rank: usize| slots.saturating_sub(rank * slots_each).min(slots_each);
-        let serving: Vec<usize> =
-            (1..followers.ranks()).filter(|&rank| of_rank(rank) > 0).collect();
+        let followers = self.followers;
+        let slots_per_rank = slots.div_ceil(followers.ranks());
+        // The last ranks may get fewer slots, or no slots at all.
+        let slots_of = |rank: usize| slots.saturating_sub(rank * slots_per_rank).min(slots_per_rank);
+        let serving_ranks: Vec<usize> =
+            followers.follower_ranks().filter(|&rank| slots_of(rank) > 0).collect();
+
+        // An error from `work` leaves the ranks in step, so it must not fail the exchange. The outer
+        // result is therefore the exchange's, and the inner result is the work's.
         let mut warnings = Vec::new();
-        // The outer result is the exchange's, and the inner one the work's.
         let result = followers.exchange(|| {
-            serving
-                .iter()
-                .try_for_each(|&rank| followers.send_to(rank, &Command::Serve(of_rank(rank))))?;
-            self.own.serve(of_rank(0), |own| {
+            for &rank in &serving_ranks {
+                followers.send_to(rank, &Command::Serve { slots: slots_of(rank) })?;
+            }
+            self.leader_engine.serve(slots_of(LEADER), |leader_sampler| {
                 let waiting = Mutex::new(Some(HashMap::new()));
-                let samplers = &Samplers { own, followers, slots_each, waiting };
-                std::thread::scope(|scope| {
-                    let listen = |&rank: &usize| (rank, scope.spawn(move || samplers.listen(rank)));
-                    let listeners: Vec<_> = serving.iter().map(listen).collect();
-                    let rest = StopServing(followers, &serving);
-                    let result = work(samplers);
-                    drop(rest);
-                    for (rank, listener) in listeners {
-                        let theirs = listener
-                            .join()
-                            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
-                        warnings.extend(theirs.iter().map(|text| format!("rank {rank}: {text}")));
-                    }
-                    Ok(result)
-                })
+                let samplers = Samplers { leader_sampler, followers, slots_per_rank, waiting };
+                samplers.run_with_listeners(&serving_ranks, &mut warnings, work)
             })
         });
-        warnings.into_iter().for_each(self.warn);
+
+        for warning in warnings {
+            (self.warn)(warning);
+        }
         result?
     }
 }
 
-/// Ends the ranks' serving, also after a panic. Their listeners report a rank that is gone.
-struct StopServing<'a>(&'a Followers, &'a [usize]);
+/// Works like one [`Sampler`] that has the slots of all ranks. Adjacent slots are on the same rank, so
+/// that the rollouts of a group can share their prompt's KV cache.
+pub struct Samplers<'a> {
+    leader_sampler: &'a Sampler,
+    followers: &'a Followers,
+    slots_per_rank: usize,
+    /// Where to send the completion of each request that a follower is working on. `None` once any
+    /// rank is lost, which also drops the senders and so wakes everyone who waits.
+    waiting: Mutex<Option<HashMap<RankSlot, Sender<Completion>>>>,
+}
 
-impl Drop for StopServing<'_> {
-    fn drop(&mut self) {
-        self.1.iter().for_each(|&rank| drop(self.0.send_to(rank, &Command::StopServing)));
-    }
+/// A slot, in the numbering of the rank that has it.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct RankSlot {
+    rank: usize,
+    slot: usize,
 }
 
 impl Samplers<'_> {
+    /// Like [`Sampler::submit`], on the rank that has the request's slot.
     pub fn submit(&self, request: Request, reply: Sender<Completion>) -> Result<()> {
-        let (rank, slot) = (request.slot / self.slots_each, request.slot % self.slots_each);
-        let mut waiting = self.waiting.lock();
-        let by_slot = waiting.as_mut().context("a rank is lost")?;
-        if rank == 0 {
-            return self.own.submit(request, reply);
+        let local = self.locate(request.slot);
+        let mut guard = self.waiting.lock();
+        let waiting = guard.as_mut().context("the connection to a rank is lost")?;
+        if local.rank == LEADER {
+            return self.leader_sampler.submit(request, reply);
         }
-        by_slot.insert((rank, slot), reply);
-        drop(waiting);
-        self.followers.send_to(rank, &Command::Complete(Request { slot, ..request }))
+
+        waiting.insert(local, reply);
+        drop(guard);
+        let request = Request { slot: local.slot, ..request };
+        self.followers.send_to(local.rank, &Command::Complete(request))
     }
 
+    /// Like [`Sampler::close`], on the rank that has the slot.
     pub fn close(&self, slot: usize) {
-        match slot / self.slots_each {
-            0 => self.own.close(slot),
-            rank => drop(self.followers.send_to(rank, &Command::Close(slot % self.slots_each))),
+        let RankSlot { rank, slot } = self.locate(slot);
+        if rank == LEADER {
+            self.leader_sampler.close(slot);
+        } else {
+            // If the rank is lost, its listener reports the error.
+            let _ = self.followers.send_to(rank, &Command::Close { slot });
         }
     }
 
-    /// Returns the rank's warnings once it has stopped serving.
+    fn locate(&self, global_slot: usize) -> RankSlot {
+        RankSlot { rank: global_slot / self.slots_per_rank, slot: global_slot % self.slots_per_rank }
+    }
+
+    /// Runs `work` while a thread listens to each of `serving_ranks`. Then stops those ranks, and adds
+    /// their warnings to `warnings`. Fails only if a listener has failed.
+    fn run_with_listeners<T>(
+        &self,
+        serving_ranks: &[usize],
+        warnings: &mut Vec<String>,
+        work: impl FnOnce(&Samplers) -> T,
+    ) -> Result<T> {
+        std::thread::scope(|scope| {
+            let listeners: Vec<_> =
+                serving_ranks.iter().map(|&rank| scope.spawn(move || self.listen(rank))).collect();
+
+            let stop_serving = StopServingOnDrop { followers: self.followers, serving_ranks };
+            let output = work(self);
+            drop(stop_serving);
+
+            for (rank, listener) in serving_ranks.iter().zip(listeners) {
+                let rank_warnings =
+                    listener.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+                warnings.extend(rank_warnings.iter().map(|text| format!("rank {rank}: {text}")));
+            }
+            Ok(output)
+        })
+    }
+
+    /// Delivers a follower's completions until the follower stops serving. Returns its warnings.
     fn listen(&self, rank: usize) -> Result<Vec<String>> {
         loop {
-            let report =
-                self.followers.receive_from(rank).inspect_err(|_| *self.waiting.lock() = None)?;
-            let completion = match report {
-                Response::Completed(completion) => completion,
-                Response::Served(warnings) => return Ok(warnings),
-                _ => bail!("rank {rank} answered out of turn"),
-            };
-            let reply =
-                self.waiting.lock().as_mut().and_then(|all| all.remove(&(rank, completion.slot)));
-            if let Some(reply) = reply {
-                let slot = rank * self.slots_each + completion.slot;
-                let _ = reply.send(Completion { slot, ..completion });
+            match self.followers.receive_from(rank) {
+                Ok(Response::Completed(completion)) => self.deliver(rank, completion),
+                Ok(Response::Served { warnings }) => return Ok(warnings),
+                Ok(_) => bail!("rank {rank} sent an unexpected response"),
+                Err(error) => {
+                    *self.waiting.lock() = None;
+                    return Err(error);
+                }
             }
+        }
+    }
+
+    /// Hands a follower's completion to the caller that waits for it, under the global slot number.
+    fn deliver(&self, rank: usize, completion: Completion) {
+        let local = RankSlot { rank, slot: completion.slot };
+        let reply = self.waiting.lock().as_mut().and_then(|waiting| waiting.remove(&local));
+        if let Some(reply) = reply {
+            let global_slot = rank * self.slots_per_rank + completion.slot;
+            let _ = reply.send(Completion { slot: global_slot, ..completion });
+        }
+    }
+}
+
+/// Tells the ranks to stop serving, even after a panic.
+struct StopServingOnDrop<'a> {
+    followers: &'a Followers,
+    serving_ranks: &'a [usize],
+}
+
+impl Drop for StopServingOnDrop<'_> {
+    fn drop(&mut self) {
+        for &rank in self.serving_ranks {
+            // If the rank is lost, its listener reports the error.
+            let _ = self.followers.send_to(rank, &Command::StopServing);
         }
     }
 }

@@ -1,33 +1,36 @@
-//! How samples are divided between ranks.
+//! How samples are divided among ranks.
 
 use arc_model::{Flops, ModelConfig};
 use arc_trainer::{Sample, balance_by_flops};
 
-fn sample(prompt: usize, salt: u32, answer: usize) -> Sample {
-    let weights = [vec![0.0; prompt], vec![1.0; answer]].concat();
-    Sample { ids: vec![salt; prompt + answer], weights, reinforcement: None }
+/// A sample that repeats the token `id`. Samples with the same `id` and prompt length share a prompt.
+fn sample(prompt_tokens: usize, id: u32, answer_tokens: usize) -> Sample {
+    let weights = [vec![0.0; prompt_tokens], vec![1.0; answer_tokens]].concat();
+    Sample { ids: vec![id; prompt_tokens + answer_tokens], weights, reinforcement: None }
+}
+
+/// The FLOP counts of Qwen3-14B, or `None` if its config is not available.
+fn flops_of_qwen3() -> Option<Flops> {
+    let folder = arc_testkit::shared("qwen3")?;
+    let config = ModelConfig::load(&folder).expect("Qwen3's published config is valid");
+    Some(Flops::new(&config, None))
 }
 
 /// In Qwen3-14B, the FLOPs of a short sample are nearly in proportion to its tokens.
-fn flops_of_qwen3() -> Option<Flops> {
-    let folder = arc_testkit::shared("qwen3")?;
-    Some(Flops::new(&ModelConfig::load(&folder).expect("it is real"), None))
-}
-
 #[test]
 fn ranks_get_equal_tokens_and_not_equal_counts() {
     let Some(flops) = flops_of_qwen3() else { return };
-    let samples = [99, 99, 399, 99, 99].map(|answer| sample(1, 0, answer));
+    let samples = [99, 99, 399, 99, 99].map(|answer_tokens| sample(1, 0, answer_tokens));
     assert_eq!(balance_by_flops(&samples, 2, flops), [vec![2], vec![0, 1, 3, 4]]);
     assert_eq!(balance_by_flops(&samples[..1], 3, flops), [vec![0], vec![], vec![]]);
 }
 
-/// In Qwen3-14B, a token costs 105 GFLOP among 40,000 others, and 65 among 8,000.
+/// In Qwen3-14B, a token costs 105 GFLOP in a sample of 40,000 tokens, and 65 in a sample of 8,000.
 #[test]
 fn attention_makes_one_long_sample_worth_more_than_as_many_tokens_of_short_ones() {
     let Some(flops) = flops_of_qwen3() else { return };
-    let samples = [&[40_000][..], &[8000; 8]].concat();
-    let samples: Vec<_> = samples.into_iter().map(|answer| sample(1, 0, answer)).collect();
+    let mut samples = vec![sample(1, 0, 40_000)];
+    samples.extend(vec![sample(1, 0, 8000); 8]);
     assert_eq!(balance_by_flops(&samples, 2, flops), [vec![0], (1..9).collect()]);
 }
 
