@@ -14,11 +14,11 @@ pub fn training_flops(samples: &[Sample], flops: Flops) -> f64 {
     group_by_prompt(samples).iter().map(|group| costs.group(group) as f64).sum()
 }
 
-/// Divides the samples among `ranks` ranks, and returns each rank's sample indices in ascending order.
-/// Samples without targets go to no rank.
+/// Divides the samples among `ranks` ranks, and returns each rank's sample indices in ascending
+/// order. Samples without targets go to no rank.
 ///
-/// Every rank that has a sample of a group must run the group's prompt. So a group stays on one rank,
-/// unless that would put the rank more than 5% over an equal share.
+/// Every rank that has a sample of a group must run the group's prompt. So a group stays on one
+/// rank, unless that would put the rank more than 5% over an equal share.
 pub fn balance_by_flops(samples: &[Sample], ranks: usize, flops: Flops) -> Vec<Vec<usize>> {
     let costs = Costs { samples, flops };
     let mut groups = group_by_prompt(samples);

@@ -20,7 +20,8 @@ impl MicroBatchGroup<'_> {
     pub(crate) fn micro_batches<'a>(&'a self, samples: &'a [Sample]) -> Vec<MicroBatch<'a>> {
         let prefix_tokens = self.prefix.len();
         let micro_batch = |sample_indices: &'a Vec<usize>| {
-            let rows = sample_indices.iter().map(|&index| samples[index].row(prefix_tokens)).collect();
+            let rows =
+                sample_indices.iter().map(|&index| samples[index].row(prefix_tokens)).collect();
             MicroBatch { sample_indices, rows, prefix_tokens }
         };
         self.micro_batches.iter().map(micro_batch).collect()
@@ -68,7 +69,8 @@ pub(crate) fn divide<'a>(
 /// together, so that at most an eighth of a row is padding.
 fn padded(samples: &[Sample], max_tokens: usize) -> Vec<MicroBatchGroup<'_>> {
     let lengths: Vec<usize> = samples.iter().map(|sample| sample.row(0).ids.len()).collect();
-    let mut longest_first: Vec<usize> = (0..samples.len()).filter(|&index| lengths[index] > 0).collect();
+    let mut longest_first: Vec<usize> =
+        (0..samples.len()).filter(|&index| lengths[index] > 0).collect();
     longest_first.sort_by_key(|&index| Reverse(lengths[index]));
 
     let has_room = |micro_batch: &[usize], length: usize| {
@@ -85,8 +87,8 @@ fn padded(samples: &[Sample], max_tokens: usize) -> Vec<MicroBatchGroup<'_>> {
     vec![MicroBatchGroup { prefix: &[], micro_batches }]
 }
 
-/// For a model that packs rows end to end. Adjacent samples with the same prompt, such as an RL group,
-/// share the prompt. All other samples form a last group, which has no prefix.
+/// For a model that packs rows end to end. Adjacent samples with the same prompt, such as an RL
+/// group, share the prompt. All other samples form a last group, which has no prefix.
 fn packed(samples: &[Sample], max_tokens: usize) -> Vec<MicroBatchGroup<'_>> {
     let mut groups = Vec::new();
     let mut unshared = Vec::new();
@@ -101,7 +103,8 @@ fn packed(samples: &[Sample], max_tokens: usize) -> Vec<MicroBatchGroup<'_>> {
     groups
 }
 
-/// Puts each sample into the first micro-batch that has room for the sample's tokens after `prefix`.
+/// Puts each sample into the first micro-batch that has room for the sample's tokens after
+/// `prefix`.
 fn pack_first_fit<'a>(
     samples: &[Sample],
     prefix: &'a [u32],

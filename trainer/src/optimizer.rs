@@ -1,5 +1,5 @@
-//! AdamW with gradient clipping, over one flat fp32 buffer of parameters. The optimisers of tch are not
-//! used because they cannot save their state.
+//! AdamW with gradient clipping, over one flat fp32 buffer of parameters. The optimisers of tch are
+//! not used because they cannot save their state.
 
 use std::path::Path;
 
@@ -43,7 +43,12 @@ pub(crate) struct AdamW {
 
 impl AdamW {
     pub(crate) fn new(settings: OptimizerSettings, parameters: &Tensor) -> Self {
-        Self { settings, mean: parameters.zeros_like(), mean_square: parameters.zeros_like(), updates: 0 }
+        Self {
+            settings,
+            mean: parameters.zeros_like(),
+            mean_square: parameters.zeros_like(),
+            updates: 0,
+        }
     }
 
     /// Updates `parameters` in place. `grad_norm` is the norm of `gradient`, before clipping.

@@ -16,8 +16,8 @@ use crate::loss::{SampleSums, StepLoss};
 use crate::micro_batches::{MicroBatch, divide};
 use crate::sample::Sample;
 
-/// The `[trainer]` section of a config. These settings trade memory for speed, and do not change the
-/// gradient.
+/// The `[trainer]` section of a config. These settings trade memory for speed, and do not change
+/// the gradient.
 #[derive(Clone, Copy, Debug, SmartDefault, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct TrainerSettings {
@@ -61,7 +61,8 @@ impl TrainerSettings {
     }
 }
 
-/// The loss and the metrics, summed over the targets of some samples. The totals of several ranks add up.
+/// The loss and the metrics, summed over the targets of some samples. The totals of several ranks
+/// add up.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Totals {
     pub(crate) loss: f64,
@@ -154,7 +155,8 @@ impl Passes<'_> {
         let first = Attempt { decoder, settings: self.settings, is_retry: false };
         match decoder.in_step(with_backward, || work(first)) {
             Err(error) if error.is::<OutOfMemory>() => {
-                let retry = Attempt { settings: TrainerSettings::LEAST_MEMORY, is_retry: true, ..first };
+                let retry =
+                    Attempt { settings: TrainerSettings::LEAST_MEMORY, is_retry: true, ..first };
                 decoder.in_step(with_backward, || work(retry))
             }
             result => result,
@@ -188,8 +190,8 @@ impl Attempt<'_> {
         for group in divide(samples, self.settings.micro_batch_tokens, self.decoder.config()) {
             let micro_batches = group.micro_batches(samples);
 
-            // The prefix's activations stay in memory while all of the group's micro-batches run, so
-            // the prefix must leave room for the largest micro-batch.
+            // The prefix's activations stay in memory while all of the group's micro-batches run,
+            // so the prefix must leave room for the largest micro-batch.
             let workloads = micro_batches.iter().map(|micro_batch| micro_batch.workload(keep));
             let Some(largest) = workloads.max_by_key(|workload| workload.tokens) else { continue };
             let prefix_plan = self.memory_plan(adapter, &largest, None);
@@ -200,12 +202,18 @@ impl Attempt<'_> {
                 before_pass()?;
                 let workload = micro_batch.workload(keep);
                 backprop.set_plan(self.memory_plan(adapter, &workload, Some(prefix_plan)));
-                backprop.accumulate(&micro_batch.rows, prefix.as_mut(), entropy_use, |logprobs, entropies| {
-                    accumulator.add_micro_batch(micro_batch, logprobs, entropies)
-                });
+                backprop.accumulate(
+                    &micro_batch.rows,
+                    prefix.as_mut(),
+                    entropy_use,
+                    |logprobs, entropies| {
+                        accumulator.add_micro_batch(micro_batch, logprobs, entropies)
+                    },
+                );
             }
 
-            // The backward pass through the prefix runs once, for the gradients of all micro-batches.
+            // The backward pass through the prefix runs once, for the gradients of all
+            // micro-batches.
             if let Some(prefix) = prefix {
                 backprop.finish(prefix);
             }
@@ -216,8 +224,8 @@ impl Attempt<'_> {
         Ok(measured)
     }
 
-    /// Chooses the layers that recompute or offload. A retry ignores the runtime's memory budget, and
-    /// does both in all layers.
+    /// Chooses the layers that recompute or offload. A retry ignores the runtime's memory budget,
+    /// and does both in all layers.
     fn memory_plan(
         &self,
         adapter: &Adapter,
@@ -280,8 +288,8 @@ impl<'a> LossAccumulator<'a> {
         Self { samples, step_loss, totals, scores: Vec::new() }
     }
 
-    /// Returns the micro-batch's part of the step's loss, as a scalar. `logprobs` and `entropies` are
-    /// `[targets of all rows]`.
+    /// Returns the micro-batch's part of the step's loss, as a scalar. `logprobs` and `entropies`
+    /// are `[targets of all rows]`.
     fn add_micro_batch(
         &mut self,
         micro_batch: &MicroBatch,
@@ -289,7 +297,8 @@ impl<'a> LossAccumulator<'a> {
         entropies: Option<&Tensor>,
     ) -> Tensor {
         let target_counts = micro_batch.target_counts();
-        let entropies_by_row = entropies.map(|entropies| entropies.split_with_sizes(&target_counts, 0));
+        let entropies_by_row =
+            entropies.map(|entropies| entropies.split_with_sizes(&target_counts, 0));
         let logprobs_by_row = logprobs.split_with_sizes(&target_counts, 0);
 
         let mut losses = Vec::new();
@@ -303,7 +312,12 @@ impl<'a> LossAccumulator<'a> {
             losses.push(loss);
             if let Some(entropies) = entropies {
                 let entropy = entropies.detach().sum(Kind::Float);
-                self.scores.push(DeviceScores { sample_index, logprobs: logprobs.detach(), entropy, masked });
+                self.scores.push(DeviceScores {
+                    sample_index,
+                    logprobs: logprobs.detach(),
+                    entropy,
+                    masked,
+                });
             }
         }
         Tensor::stack(&losses, 0).sum(Kind::Float) / self.step_loss.divisor

@@ -21,8 +21,8 @@ pub struct Reinforcement {
     pub advantage: f32,
     /// The log-probabilities that the sampler reported during the rollout.
     pub sampler_logprobs: Vec<f32>,
-    /// The trainer's log-probabilities before any update on this batch. `None` for the first update,
-    /// where they equal the current log-probabilities.
+    /// The trainer's log-probabilities before any update on this batch. `None` for the first
+    /// update, where they equal the current log-probabilities.
     pub old_logprobs: Option<Vec<f32>>,
     /// The reference policy's log-probabilities, if the loss has a KL term.
     pub reference_logprobs: Option<Vec<f32>>,
@@ -39,7 +39,8 @@ impl Sample {
         self.targets().map(|position| f64::from(self.weights[position])).sum()
     }
 
-    /// The model's input, from position `start` to the last target. Later tokens cannot affect the loss.
+    /// The model's input, from position `start` to the last target. Later tokens cannot affect the
+    /// loss.
     pub(crate) fn row(&self, start: usize) -> Row<'_> {
         let end = self.targets().next_back().map_or(start, |last_target| last_target + 1);
         let targets = self.targets().map(|position| position - start).collect();

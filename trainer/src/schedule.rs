@@ -29,7 +29,8 @@ pub struct Schedule {
 }
 
 impl Schedule {
-    /// The learning rate of a step from 1 to `steps`. No step gets a rate of 0, which would waste the step.
+    /// The learning rate of a step from 1 to `steps`. No step gets a rate of 0, which would waste
+    /// the step.
     pub fn at(&self, step: u64) -> f64 {
         let warmup_steps = (self.warmup * self.steps as f64).round() as u64;
         if step <= warmup_steps {

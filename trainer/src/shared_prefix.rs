@@ -1,5 +1,5 @@
-//! Finds the samples that start with the same prompt, such as the rollouts of an RL group. The model
-//! then runs the prompt once for all of them.
+//! Finds the samples that start with the same prompt, such as the rollouts of an RL group. The
+//! model then runs the prompt once for all of them.
 
 use crate::sample::Sample;
 

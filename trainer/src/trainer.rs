@@ -18,12 +18,12 @@ use crate::sample::{Sample, count_targets};
 
 const OPTIMIZER_STATE: &str = "optimizer.safetensors";
 
-/// On a CPU, the gradient's norm is summed over chunks of this length, so that no temporary tensor is as
-/// large as the gradient.
+/// On a CPU, the gradient's norm is summed over chunks of this length, so that no temporary tensor
+/// is as large as the gradient.
 const NORM_CHUNK_LENGTH: i64 = 1 << 22;
 
-/// Marks the error for a loss or gradient that is NaN or infinite. The adapter that caused the error is
-/// not worth saving.
+/// Marks the error for a loss or gradient that is NaN or infinite. The adapter that caused the
+/// error is not worth saving.
 #[derive(Debug, thiserror::Error)]
 #[error("training has diverged")]
 pub struct NotFinite;
@@ -46,14 +46,15 @@ pub struct Update {
 }
 
 impl Update {
-    /// Averages the metrics of several updates, each weighted by its trained tokens. The token counts
-    /// are summed.
+    /// Averages the metrics of several updates, each weighted by its trained tokens. The token
+    /// counts are summed.
     pub fn mean(updates: &[Self]) -> Self {
         let trained_tokens: usize = updates.iter().map(|update| update.trained_tokens).sum();
-        let mean = |of: fn(&Self) -> f64| {
-            let sum = updates
-                .iter()
-                .fold(0.0, |sum, update| sum + of(update) * update.trained_tokens as f64);
+        let mean = |metric: fn(&Self) -> f64| {
+            let mut sum = 0.0;
+            for update in updates {
+                sum += metric(update) * update.trained_tokens as f64;
+            }
             sum / trained_tokens.max(1) as f64
         };
         Self {
@@ -129,11 +130,16 @@ impl<'a> Trainer<'a> {
 
     /// One optimiser step in this process alone: [`Trainer::forward_backward`], then
     /// [`Trainer::apply`].
-    pub fn update(&mut self, samples: &[Sample], config: LossConfig, learning_rate: f64) -> Result<Update> {
+    pub fn update(
+        &mut self,
+        samples: &[Sample],
+        config: LossConfig,
+        learning_rate: f64,
+    ) -> Result<Update> {
         let passes = self.passes;
         let update = self.forward_backward(samples, config, |adapter, loss, gradient| {
             let measured = passes.forward_backward(adapter, samples, loss, gradient, &|| Ok(()))?;
-Ok(measured.totals)
+            Ok(measured.totals)
         })?;
         self.apply(&update, learning_rate);
         Ok(update)
@@ -141,8 +147,9 @@ Ok(measured.totals)
 
     /// Computes the gradient of the samples' loss, and leaves the adapter unchanged.
     ///
-    /// `accumulate` must do what [`Passes::forward_backward`] does, in one process or in many. It is given
-    /// a loss that is normalised over all the samples, so it may divide the samples in any way.
+    /// `accumulate` must do what [`Passes::forward_backward`] does, in one process or in many. It
+    /// is given a loss that is normalised over all the samples, so it may divide the samples in any
+    /// way.
     pub fn forward_backward(
         &mut self,
         samples: &[Sample],
@@ -158,11 +165,11 @@ Ok(measured.totals)
             return Ok(Update::default());
         }
 
-let loss = config.over(samples);
+        let loss = config.over(samples);
         let totals = accumulate(&self.adapter, &loss, &self.gradient)?;
         self.retries += totals.retries;
 
-let update = Update {
+        let update = Update {
             loss: totals.loss / loss.divisor,
             grad_norm: l2_norm(&self.gradient),
             trained_tokens,
@@ -178,8 +185,8 @@ let update = Update {
         Ok(update)
     }
 
-    /// Takes an optimiser step with the gradient of the last [`Trainer::forward_backward`], whose result
-    /// is `update`. Does nothing if that call had no targets.
+    /// Takes an optimiser step with the gradient of the last [`Trainer::forward_backward`], whose
+    /// result is `update`. Does nothing if that call had no targets.
     pub fn apply(&mut self, update: &Update, learning_rate: f64) {
         if update.trained_tokens > 0 {
             let ops = self.passes.decoder.runtime().ops();
@@ -227,14 +234,15 @@ fn copy_to_host(tensor: &Tensor) -> Tensor {
     tensor.to_device_(Device::Cpu, Kind::Float, non_blocking, always_copy)
 }
 
-/// A GPU sums the squares as a tree, which is accurate and takes one kernel launch. A CPU's running sum
-/// over millions of squares drifts in fp32, so on a CPU the sum is taken in fp64.
+/// A GPU sums the squares as a tree, which is accurate and takes one kernel launch. A CPU's running
+/// sum over millions of squares drifts in fp32, so on a CPU the sum is taken in fp64.
 fn l2_norm(flat: &Tensor) -> f64 {
     if flat.device().is_cuda() {
         return flat.norm().double_value(&[]);
     }
     let chunks = flat.split(NORM_CHUNK_LENGTH, 0);
-    let chunk_sums: Vec<Tensor> = chunks.iter().map(|chunk| chunk.square().sum(Kind::Double)).collect();
+    let chunk_sums: Vec<Tensor> =
+        chunks.iter().map(|chunk| chunk.square().sum(Kind::Double)).collect();
     let sum_of_squares = Tensor::stack(&chunk_sums, 0).sum(Kind::Double);
     sum_of_squares.double_value(&[]).sqrt()
 }

@@ -95,7 +95,8 @@ impl Conversation {
         })
     }
 
-    /// The number of leading assistant turns that belong to the prompt. The model did not write them.
+    /// The number of leading assistant turns that belong to the prompt. The model did not write
+    /// them.
     pub fn given_turns(&self) -> usize {
         self.metadata.get(GIVEN_TURNS).and_then(Value::as_u64).unwrap_or(0) as usize
     }
@@ -122,8 +123,9 @@ impl Conversation {
             || last_call.is_some_and(|call| call.name == "submit_grid")
     }
 
-    /// Whether the metadata records a failure. `passed` decides if it is present. Otherwise a reward
-    /// of 0 or less is a failure, and for an episode that arc-train played, so is any reward below 1.
+    /// Whether the metadata records a failure. `passed` decides if it is present. Otherwise a
+    /// reward of 0 or less is a failure, and for an episode that arc-train played, so is any reward
+    /// below 1.
     pub fn has_failed(&self) -> bool {
         if let Some(passed) = self.passed() {
             return !passed;

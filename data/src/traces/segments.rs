@@ -14,7 +14,8 @@ use crate::traces::write::to_record;
 pub const EARLIER_SEGMENTS: &str = "earlier_segments";
 
 /// The metadata key, in a trace that the student sampled, of a map from turn numbers to token ids.
-/// The map has only the turns whose sampled ids differ from the ids that the chat format gives them.
+/// The map has only the turns whose sampled ids differ from the ids that the chat format gives
+/// them.
 pub const SAMPLED_TURNS: &str = "sampled_turns";
 
 impl Conversation {
@@ -31,7 +32,8 @@ impl Conversation {
     /// Stores `segments` in the metadata. An empty list changes nothing.
     pub fn set_earlier_segments(&mut self, segments: &[Self]) {
         if !segments.is_empty() {
-            let records = segments.iter().map(|segment| to_record(&segment.with_minimal_metadata()));
+            let records =
+                segments.iter().map(|segment| to_record(&segment.with_minimal_metadata()));
             self.metadata.insert(EARLIER_SEGMENTS.to_owned(), records.collect());
         }
     }

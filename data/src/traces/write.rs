@@ -27,7 +27,8 @@ const ROW_GROUP_BYTES: usize = 8 << 20;
 /// The conversation as one record of arc-train's JSON Lines format.
 ///
 /// A call's arguments are JSON text, as in OpenAI's API, and are spelled as a chat template would
-/// spell them. Calls get new ids, numbered through the conversation, since sources reuse and omit ids.
+/// spell them. Calls get new ids, numbered through the conversation, since sources reuse and omit
+/// ids.
 pub fn to_record(conversation: &Conversation) -> Value {
     // The numbers of the last turn's calls that have no result yet.
     let mut unanswered = 0..0;
@@ -44,7 +45,7 @@ pub fn to_record(conversation: &Conversation) -> Value {
         });
     }
 
-    let mut record =  Map::from_iter([("format_version".to_owned(), FORMAT_VERSION.into())]);
+    let mut record = Map::from_iter([("format_version".to_owned(), FORMAT_VERSION.into())]);
     record.extend(conversation.metadata.clone());
     record.insert("messages".to_owned(), messages.into());
     if !conversation.tools.is_empty() {
@@ -96,7 +97,8 @@ enum Sink {
 impl TraceWriter {
     /// The extension of `path` chooses the format: `.jsonl` or `.parquet`.
     pub fn create(path: &Path) -> Result<Self> {
-        let extension = path.extension().map(|extension| extension.to_string_lossy().to_lowercase());
+        let extension =
+            path.extension().map(|extension| extension.to_string_lossy().to_lowercase());
         let sink = match extension.as_deref() {
             Some("jsonl") => Sink::Lines(AtomicFile::create(path)?),
             Some("parquet") => {
@@ -108,9 +110,9 @@ impl TraceWriter {
             _ => {
                 let message = format!("cannot tell which format {} should have", path.display());
                 return Err(bad_input(message, "end its name in .jsonl or .parquet"));
-}
-};
-Ok(Self(sink))
+            }
+        };
+        Ok(Self(sink))
     }
 
     pub fn write(&mut self, conversation: &Conversation) -> Result<()> {
@@ -140,7 +142,8 @@ Ok(Self(sink))
 }
 
 /// One row of the Parquet table. Tools and metadata have no fixed shape, so they are stored as JSON
-/// text. `task_id`, `teacher` and `reward` repeat parts of the metadata for people who query the table.
+/// text. `task_id`, `teacher` and `reward` repeat parts of the metadata for people who query the
+/// table.
 fn to_parquet_row(conversation: &Conversation) -> Value {
     let metadata = &conversation.metadata;
     json!({

@@ -1,5 +1,6 @@
-//! Reading traces. Most tests write one conversation in several formats and expect the same messages:
-//! a question, thinking with a call to `python`, the call's result, and thinking with an answer.
+//! Reading traces. Most tests write one conversation in several formats and expect the same
+//! messages: a question, thinking with a call to `python`, the call's result, and thinking with an
+//! answer.
 #![allow(clippy::unwrap_used)]
 
 use arc_data::traces::{
@@ -199,7 +200,7 @@ fn interleaved_conversations_in_a_log_stay_apart() {
 fn a_reused_call_id_belongs_to_the_turn_before_its_result() {
     let mut messages = [chat("Q", "reasoning"), chat("Q", "reasoning")].concat();
     messages[6]["content"] = "43".into();
-    
+
     let messages = read_one(&[json!({"messages": messages})]).conversation.messages;
     assert_eq!(messages[..4], expected("Q"));
     assert!(matches!(&messages[6], Message::Tool(result) if result.content == "43"));
@@ -220,10 +221,7 @@ fn what_would_teach_the_wrong_thing_is_rejected_with_its_reason() {
         ("unsupported content", json!({"messages": [picture, answer]})),
         ("broken record", json!({"messages": [user, cut_call]})),
         ("broken record", json!({"format_version": 2, "messages": [user, answer]})),
-        (
-            "broken record",
-            json!({"messages": [user, nameless_call]}),
-        ),
+        ("broken record", json!({"messages": [user, nameless_call]})),
         ("cut off", json!({"request": {"messages": [user]}, "response": cut_off})),
     ];
     for (reason, record) in cases {
@@ -239,7 +237,9 @@ fn a_harmony_reply_ends_at_its_call_or_answer_however_its_markers_go_wrong() {
     let Message::Assistant(turn) = expected("Q").remove(1) else { unreachable!() };
 
     let repairable = [
-        format!("{thinking}<|start|>assistant{call}<|call|>commentary<|message|>42<|end|>{invented_answer}"),
+        format!(
+            "{thinking}<|start|>assistant{call}<|call|>commentary<|message|>42<|end|>{invented_answer}"
+        ),
         format!("{thinking}<|start|>assistant{call}<|call|>{invented_answer}"),
         format!("{thinking}<|start|>assistant{call}<|end|>{invented_answer}"),
         format!("{thinking}assistant{call}"),
@@ -255,10 +255,10 @@ fn a_harmony_reply_ends_at_its_call_or_answer_however_its_markers_go_wrong() {
             assert_eq!(read_api_reply(&unparsed).unwrap().turn, turn, "{text}");
         }
     }
-    
-    let unreadable = ["<|channel|>thoughts<|message|>T1", "T1", "<|channel|>final<|message|>A<|message|>B"];
-    for text in unreadable
-    {
+
+    let unreadable =
+        ["<|channel|>thoughts<|message|>T1", "T1", "<|channel|>final<|message|>A<|message|>B"];
+    for text in unreadable {
         assert!(read_api_reply(&json!(text)).is_err(), "{text}");
     }
 }

@@ -1,5 +1,5 @@
-//! CISPO: each token's log-probability is weighted by its clipped probability ratio. The weight is a
-//! constant, so a clipped token still gets a gradient.
+//! CISPO: each token's log-probability is weighted by its clipped probability ratio. The weight is
+//! a constant, so a clipped token still gets a gradient.
 
 use super::ratios::{Gain, Ratios};
 

@@ -1,7 +1,7 @@
 //! The loss: cross-entropy for SFT, and a policy loss with optional KL and entropy terms for RL.
 //!
-//! The loss of each sample is a sum over its targets. The trainer divides these sums by one divisor for
-//! the whole step, so the gradient does not depend on micro-batches or on the number of ranks.
+//! The loss of each sample is a sum over its targets. The trainer divides these sums by one divisor
+//! for the whole step, so the gradient does not depend on micro-batches or on the number of ranks.
 
 mod cispo;
 mod grpo;
@@ -19,8 +19,9 @@ use crate::sample::{Reinforcement, Sample, count_targets};
 
 pub use self::ratios::Clipping;
 
-/// A release that changes what a loss computes raises this number, so that a stage that resumes under
-/// the new release can tell the user. In version 1, a masked token kept most of its gradient under GSPO.
+/// A release that changes what a loss computes raises this number, so that a stage that resumes
+/// under the new release can tell the user. In version 1, a masked token kept most of its gradient
+/// under GSPO.
 pub const LOSS_VERSION: u64 = 2;
 
 /// The policy loss. Each loss uses a token's probability ratio: its probability under the current
@@ -33,13 +34,13 @@ pub enum Loss {
     Grpo,
     /// Every token keeps its gradient, weighted by its clipped ratio.
     Cispo,
-    /// GRPO with one ratio for each episode, the geometric mean of its tokens' ratios. All episodes have
-    /// the same weight.
+    /// GRPO with one ratio for each episode, the geometric mean of its tokens' ratios. All episodes
+    /// have the same weight.
     Gspo,
 }
 
-/// What an update minimises. SFT uses the default, under which a sample without a [`Reinforcement`] is
-/// trained with plain cross-entropy.
+/// What an update minimises. SFT uses the default, under which a sample without a [`Reinforcement`]
+/// is trained with plain cross-entropy.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct LossConfig {
     pub loss: Loss,
@@ -49,12 +50,13 @@ pub struct LossConfig {
     /// DPPO's mask: a token gets no policy gradient once its probability has moved more than this
     /// threshold away from the sampler's probability, in the direction of its advantage.
     pub token_mask: Option<f64>,
-    /// The entropy bonus: this coefficient times the targets' mean entropy is subtracted from the loss.
+    /// The entropy bonus: this coefficient times the targets' mean entropy is subtracted from the
+    /// loss.
     pub entropy_coef: f64,
 }
 
-/// A [`LossConfig`] together with the normalisation for one update. Every micro-batch and every rank uses
-/// the same value, so the division of the samples does not change the gradient.
+/// A [`LossConfig`] together with the normalisation for one update. Every micro-batch and every
+/// rank uses the same value, so the division of the samples does not change the gradient.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct StepLoss {
     config: LossConfig,
@@ -168,7 +170,8 @@ impl StepLoss {
             None => log_ratio.shallow_clone(),
         };
 
-        let ratios = Ratios { logprobs, log_ratio: &policy_log_ratio, weights, advantage, clipping };
+        let ratios =
+            Ratios { logprobs, log_ratio: &policy_log_ratio, weights, advantage, clipping };
         let Gain { values: gain, is_clipped } = match self.config.loss {
             Loss::Grpo => grpo::gain(ratios),
             Loss::Cispo => cispo::gain(ratios),
@@ -205,8 +208,8 @@ impl StepLoss {
         }
     }
 
-    /// `[targets]` of booleans: the tokens that [`LossConfig::token_mask`] leaves out. `None` if the mask
-    /// is switched off, or if the advantage is 0 and so has no direction.
+    /// `[targets]` of booleans: the tokens that [`LossConfig::token_mask`] leaves out. `None` if
+    /// the mask is switched off, or if the advantage is 0 and so has no direction.
     fn token_mask(
         &self,
         logprobs: &Tensor,
@@ -222,8 +225,9 @@ impl StepLoss {
     }
 }
 
-/// Each target's estimate of the KL divergence from the reference policy. This is the "k3" estimator,
-/// `exp(x) - 1 - x`, which is never negative. The probability ratio makes its gradient unbiased too.
+/// Each target's estimate of the KL divergence from the reference policy. This is the "k3"
+/// estimator, `exp(x) - 1 - x`, which is never negative. The probability ratio makes its gradient
+/// unbiased too.
 fn kl_estimate(logprobs: &Tensor, reference_logprobs: Tensor, log_ratio: &Tensor) -> Tensor {
     let difference = reference_logprobs - logprobs;
     (difference.expm1() - difference) * log_ratio.exp()
@@ -247,8 +251,8 @@ mod tests {
     #[test]
     fn a_masked_token_gets_no_gradient_under_any_loss() {
         for loss in [Loss::Grpo, Loss::Cispo, Loss::Gspo] {
-            // Every target has probability 0.5. Compared with the sampler, target 1 has risen by 0.3 and
-            // target 2 has fallen by 0.3.
+            // Every target has probability 0.5. Compared with the sampler, target 1 has risen by
+            // 0.3 and target 2 has fallen by 0.3.
             for (advantage, masked_target) in [(1.0, 1), (-1.0, 2)] {
                 let sample = Sample {
                     ids: vec![0; 5],

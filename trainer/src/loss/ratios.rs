@@ -9,14 +9,15 @@ use tch::Tensor;
 #[derive(Clone, Copy, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Clipping {
-    /// The probability ratio's lower bound is 1 minus this value. By default 0.2 for GRPO, 1 for CISPO
-    /// and 0.0003 for GSPO.
+    /// The probability ratio's lower bound is 1 minus this value. By default 0.2 for GRPO, 1 for
+    /// CISPO and 0.0003 for GSPO.
     pub low: Option<f64>,
-    /// The probability ratio's upper bound is 1 plus this value. By default 0.28 for GRPO, 4 for CISPO
-    /// and 0.0004 for GSPO.
+    /// The probability ratio's upper bound is 1 plus this value. By default 0.28 for GRPO, 4 for
+    /// CISPO and 0.0004 for GSPO.
     pub high: Option<f64>,
-    /// The cap of truncated importance sampling. Each token is weighted by the trainer's probability
-    /// over the sampler's, up to this cap, which corrects for the sampler's rounding and staleness.
+    /// The cap of truncated importance sampling. Each token is weighted by the trainer's
+    /// probability over the sampler's, up to this cap, which corrects for the sampler's rounding
+    /// and staleness.
     #[default = 2.0]
     pub sampler_weight: f64,
 }
@@ -57,11 +58,14 @@ impl Ratios<'_> {
         }
     }
 
-    /// PPO's `min(ratio * A, clip(ratio) * A)`, without the factor `A`. Only one bound can act, and the
-    /// sign of the advantage `A` says which.
+    /// PPO's `min(ratio * A, clip(ratio) * A)`, without the factor `A`. Only one bound can act, and
+    /// the sign of the advantage `A` says which.
     pub(super) fn ppo_clip(&self, ratio: Tensor, bounds: Bounds) -> Gain {
-        let values =
-            if self.advantage > 0.0 { ratio.clamp_max(bounds.upper) } else { ratio.clamp_min(bounds.lower) };
+        let values = if self.advantage > 0.0 {
+            ratio.clamp_max(bounds.upper)
+        } else {
+            ratio.clamp_min(bounds.lower)
+        };
         let is_clipped = values.ne_tensor(&ratio);
         Gain { values, is_clipped }
     }

@@ -12,15 +12,16 @@ pub struct RankFailure(pub String);
 
 /// The transport between ranks. It carries two kinds of traffic:
 ///
-/// - Messages go from one rank to another. A rank may wait days for a message, and the wait fails only
-///   if the other rank has died or fallen silent.
-/// - Reductions and broadcasts act on a buffer on each rank, the *bucket*. They may time out, so ranks
-///   start them only after a message has told them to.
+/// - Messages go from one rank to another. A rank may wait days for a message, and the wait fails
+///   only if the other rank has died or fallen silent.
+/// - Reductions and broadcasts act on a buffer on each rank, the *bucket*. They may time out, so
+///   ranks start them only after a message has told them to.
 ///
 /// # Safety
 ///
-/// [`Collective::bucket`] must return memory on the model's device that lives as long as `self`. The
-/// implementation may use that memory only in [`Collective::reduce`] and [`Collective::broadcast`].
+/// [`Collective::bucket`] must return memory on the model's device that lives as long as `self`.
+/// The implementation may use that memory only in [`Collective::reduce`] and
+/// [`Collective::broadcast`].
 pub unsafe trait Collective: Sync {
     /// This process's rank.
     fn rank(&self) -> usize;
@@ -43,9 +44,9 @@ pub unsafe trait Collective: Sync {
     /// Copies the first `count` numbers of rank 0's bucket into the other ranks' buckets.
     fn broadcast(&self, count: usize) -> Result<()>;
 
-    /// Makes whatever rank 0 is waiting for fail with `cause`, and returns once rank 0 has ended. The
-    /// failed rank stays alive until then, because a launcher leaves the other ranks little time to save
-    /// after one rank has exited.
+    /// Makes whatever rank 0 is waiting for fail with `cause`, and returns once rank 0 has ended.
+    /// The failed rank stays alive until then, because a launcher leaves the other ranks little
+    /// time to save after one rank has exited.
     fn report_failure(&self, _cause: &str) {}
 
     /// Fails at once if a rank has given no sign of life within the last `timeout`.
@@ -66,13 +67,13 @@ impl dyn Collective + '_ {
         self.through_bucket(flat, |count| self.broadcast(count))
     }
 
-    /// Copies each chunk of `flat` into the bucket, runs `operation` with the chunk's length, and copies
-    /// the result back.
+    /// Copies each chunk of `flat` into the bucket, runs `operation` with the chunk's length, and
+    /// copies the result back.
     fn through_bucket(&self, flat: &Tensor, operation: impl Fn(usize) -> Result<()>) -> Result<()> {
         let (address, length) = self.bucket();
         for mut chunk in flat.split(length as i64, 0) {
-            // SAFETY: the trait guarantees that the bucket is valid memory on this device, and the chunk
-            // is no longer than the bucket.
+            // SAFETY: the trait guarantees that the bucket is valid memory on this device, and the
+            // chunk is no longer than the bucket.
             let mut bucket = unsafe {
                 Tensor::f_from_blob(address as _, &chunk.size(), &[1], Kind::Float, flat.device())
             }?;

@@ -16,12 +16,17 @@ pub(crate) const LEADER: usize = 0;
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Command {
     /// Load the model, or this rank's shard of the model, and respond with `Ready`.
-    Load { sharded: bool },
-    /// Use an adapter with these settings, whose values are broadcast next. With `None`, use the base
-    /// model.
+    Load {
+        sharded: bool,
+    },
+    /// Use an adapter with these settings, whose values are broadcast next. With `None`, use the
+    /// base model.
     SetAdapter(Option<LoraSettings>),
     /// Run the forward and backward passes, respond with `Measured`, and keep the gradient.
-    Accumulate { samples: Vec<Sample>, loss: StepLoss },
+    Accumulate {
+        samples: Vec<Sample>,
+        loss: StepLoss,
+    },
     /// Take part in summing the ranks' gradients.
     Reduce,
     /// Respond with the samples' `Logprobs`.
@@ -33,11 +38,15 @@ pub(crate) enum Command {
     /// Put the engine to sleep.
     Sleep,
     /// Take `Complete` and `Close` commands until `StopServing`, and then respond with `Served`.
-    Serve { slots: usize },
+    Serve {
+        slots: usize,
+    },
     /// Sample a turn, and respond with `Completed` when the turn is finished.
     Complete(Request),
     /// Close a slot of the sampler.
-    Close { slot: usize },
+    Close {
+        slot: usize,
+    },
     StopServing,
     Shutdown,
 }

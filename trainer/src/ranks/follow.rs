@@ -16,8 +16,8 @@ const NO_ENGINE: &str = "the leader has not started a sampler";
 /// Carries out the leader's commands until the leader ends, and reports any failure to the leader.
 ///
 /// `load` is called if the leader needs a model. Its argument says whether the weights are sharded
-/// across the ranks. `signal` returns the number of the signal that this process has received, or 0.
-/// The number goes to the leader with each response, and the leader decides what to do.
+/// across the ranks. `signal` returns the number of the signal that this process has received, or
+/// 0. The number goes to the leader with each response, and the leader decides what to do.
 pub fn follow_leader(
     collective: &dyn Collective,
     settings: TrainerSettings,
@@ -34,7 +34,8 @@ fn run_commands(
     load: impl FnOnce(bool) -> Result<Decoder>,
     signal: impl Fn() -> usize + Sync,
 ) -> Result<()> {
-    let respond = |response| collective.send_to(LEADER, &FollowerMessage { response, signal: signal() });
+    let respond =
+        |response| collective.send_to(LEADER, &FollowerMessage { response, signal: signal() });
 
     // A leader that needs no model sends `Shutdown` as its first command.
     let Command::Load { sharded } = collective.receive_from(LEADER)? else { return Ok(()) };
@@ -51,7 +52,8 @@ fn run_commands(
     loop {
         match collective.receive_from(LEADER)? {
             Command::SetAdapter(lora) => {
-                adapter = lora.map(|lora| Adapter::zeros(decoder.config(), decoder.runtime(), lora));
+                adapter =
+                    lora.map(|lora| Adapter::zeros(decoder.config(), decoder.runtime(), lora));
                 if let Some(adapter) = &adapter {
                     collective.broadcast_tensor(adapter.values())?;
                 }
@@ -59,7 +61,8 @@ fn run_commands(
             Command::Accumulate { samples, loss } => {
                 let adapter = adapter.as_ref().context("there is no adapter to train")?;
                 let gradient = gradient.insert(adapter.values().zeros_like());
-                let measured = passes.forward_backward(adapter, &samples, &loss, gradient, before_pass)?;
+                let measured =
+                    passes.forward_backward(adapter, &samples, &loss, gradient, before_pass)?;
                 respond(Response::Measured(measured))?;
             }
             Command::Reduce => {

@@ -23,8 +23,8 @@ pub struct Followers {
     collective: Option<Box<dyn Collective>>,
     /// A lock for each rank, because only one thread at a time may send to a rank.
     send_locks: Vec<Mutex<()>>,
-    /// Set during an exchange. After a failure the flag stays set, because the followers may no longer
-    /// be listening for commands.
+    /// Set during an exchange. After a failure the flag stays set, because the followers may no
+    /// longer be listening for commands.
     in_exchange: AtomicBool,
     /// Receives the number of the first signal that any follower reports.
     signal: Arc<AtomicUsize>,
@@ -49,8 +49,8 @@ impl Followers {
         self.send_locks.len().max(1)
     }
 
-    /// Stores the number of any signal that a follower reports in `cell`, as long as `cell` is still 0.
-    /// Followers pass their signals on because only the leader can act on a signal.
+    /// Stores the number of any signal that a follower reports in `cell`, as long as `cell` is
+    /// still 0. Followers pass their signals on because only the leader can act on a signal.
     pub fn forward_signals_to(&mut self, cell: Arc<AtomicUsize>) {
         self.signal = cell;
     }
@@ -60,8 +60,8 @@ impl Followers {
         Arc::clone(&self.sigterm)
     }
 
-    /// Loads the model on every follower while `load` runs on the leader. `sharded` tells the followers
-    /// whether the weights are sharded across the ranks.
+    /// Loads the model on every follower while `load` runs on the leader. `sharded` tells the
+    /// followers whether the weights are sharded across the ranks.
     pub fn load<T>(&self, sharded: bool, load: impl FnOnce() -> Result<T>) -> Result<T> {
         self.exchange(|| {
             self.send_to_all(&Command::Load { sharded })?;
@@ -80,8 +80,9 @@ impl Followers {
 
     /// Fails if the leader has received SIGTERM and a follower has fallen silent.
     ///
-    /// When a rank dies, torchrun and Slurm send the other ranks SIGTERM, and kill them 30 seconds later.
-    /// The leader needs that time to save, and must not spend it on an update that cannot be finished.
+    /// When a rank dies, torchrun and Slurm send the other ranks SIGTERM, and kill them 30 seconds
+    /// later. The leader needs that time to save, and must not spend it on an update that cannot be
+    /// finished.
     pub(crate) fn check_after_sigterm(&self) -> Result<()> {
         if self.sigterm.load(Ordering::Relaxed)
             && let Some(collective) = self.collective()
@@ -91,8 +92,8 @@ impl Followers {
         Ok(())
     }
 
-    /// Runs a sequence of commands and responses. If the sequence fails, the followers are in an unknown
-    /// state, so every later exchange fails too.
+    /// Runs a sequence of commands and responses. If the sequence fails, the followers are in an
+    /// unknown state, so every later exchange fails too.
     pub(crate) fn exchange<T>(&self, sequence: impl FnOnce() -> Result<T>) -> Result<T> {
         let previous_failed = self.in_exchange.swap(true, Ordering::Relaxed);
         if previous_failed && self.ranks() > 1 {

@@ -1,7 +1,7 @@
 //! Presents the built-in samplers of all ranks as one sampler.
 //!
-//! Only token ids travel between ranks. Episodes and their sandboxes stay with the leader, and a rank
-//! with a free slot takes the next episode.
+//! Only token ids travel between ranks. Episodes and their sandboxes stay with the leader, and a
+//! rank with a free slot takes the next episode.
 
 use std::collections::HashMap;
 use std::sync::mpsc::Sender;
@@ -69,12 +69,13 @@ impl<'a> EngineGroup<'a> {
         let followers = self.followers;
         let slots_per_rank = slots.div_ceil(followers.ranks());
         // The last ranks may get fewer slots, or no slots at all.
-        let slots_of = |rank: usize| slots.saturating_sub(rank * slots_per_rank).min(slots_per_rank);
+        let slots_of =
+            |rank: usize| slots.saturating_sub(rank * slots_per_rank).min(slots_per_rank);
         let serving_ranks: Vec<usize> =
             followers.follower_ranks().filter(|&rank| slots_of(rank) > 0).collect();
 
-        // An error from `work` leaves the ranks in step, so it must not fail the exchange. The outer
-        // result is therefore the exchange's, and the inner result is the work's.
+        // An error from `work` leaves the ranks in step, so it must not fail the exchange. The
+        // outer result is therefore the exchange's, and the inner result is the work's.
         let mut warnings = Vec::new();
         let result = followers.exchange(|| {
             for &rank in &serving_ranks {
@@ -94,14 +95,14 @@ impl<'a> EngineGroup<'a> {
     }
 }
 
-/// Works like one [`Sampler`] that has the slots of all ranks. Adjacent slots are on the same rank, so
-/// that the rollouts of a group can share their prompt's KV cache.
+/// Works like one [`Sampler`] that has the slots of all ranks. Adjacent slots are on the same rank,
+/// so that the rollouts of a group can share their prompt's KV cache.
 pub struct Samplers<'a> {
     leader_sampler: &'a Sampler,
     followers: &'a Followers,
     slots_per_rank: usize,
     /// Where to send the completion of each request that a follower is working on. `None` once any
-    /// rank is lost, which also drops the senders and so wakes everyone who waits.
+    /// rank is lost, which drops the senders of all those requests.
     waiting: Mutex<Option<HashMap<RankSlot, Sender<Completion>>>>,
 }
 
@@ -140,11 +141,14 @@ impl Samplers<'_> {
     }
 
     fn locate(&self, global_slot: usize) -> RankSlot {
-        RankSlot { rank: global_slot / self.slots_per_rank, slot: global_slot % self.slots_per_rank }
+        RankSlot {
+            rank: global_slot / self.slots_per_rank,
+            slot: global_slot % self.slots_per_rank,
+        }
     }
 
-    /// Runs `work` while a thread listens to each of `serving_ranks`. Then stops those ranks, and adds
-    /// their warnings to `warnings`. Fails only if a listener has failed.
+    /// Runs `work` while a thread listens to each of `serving_ranks`. Then stops those ranks, and
+    /// adds their warnings to `warnings`. Fails only if a listener has failed.
     fn run_with_listeners<T>(
         &self,
         serving_ranks: &[usize],

@@ -63,7 +63,8 @@ impl WorkerGroup<'_> {
         })
     }
 
-    /// Runs each rank's share forward and backward, and sums all gradients into the leader's `gradient`.
+    /// Runs each rank's share forward and backward, and sums all gradients into the leader's
+    /// `gradient`.
     fn accumulate_on_all_ranks(
         &self,
         adapter: &Adapter,
@@ -102,14 +103,16 @@ impl WorkerGroup<'_> {
         balance_by_flops(samples, self.followers.ranks(), flops)
     }
 
-    /// Sends each follower a command with its share, which may be empty. Returns the leader's share.
+    /// Sends each follower a command with its share, which may be empty. Returns the leader's
+    /// share.
     fn scatter(
         &self,
         samples: &[Sample],
         shares: &[Vec<usize>],
         command: impl Fn(Vec<Sample>) -> Command,
     ) -> Result<Vec<Sample>> {
-        let samples_of = |rank: usize| shares[rank].iter().map(|&index| samples[index].clone()).collect();
+        let samples_of =
+            |rank: usize| shares[rank].iter().map(|&index| samples[index].clone()).collect();
         for rank in self.followers.follower_ranks() {
             self.followers.send_to(rank, &command(samples_of(rank)))?;
         }
@@ -117,8 +120,8 @@ impl WorkerGroup<'_> {
     }
 }
 
-/// Reorders results that are listed rank by rank into the order of the samples. A sample that is in no
-/// share, because it has no targets, gets the default value.
+/// Reorders results that are listed rank by rank into the order of the samples. A sample that is in
+/// no share, because it has no targets, gets the default value.
 fn in_sample_order<T: Clone + Default>(
     results_by_rank: Vec<T>,
     shares: &[Vec<usize>],

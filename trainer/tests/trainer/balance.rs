@@ -3,7 +3,8 @@
 use arc_model::{Flops, ModelConfig};
 use arc_trainer::{Sample, balance_by_flops};
 
-/// A sample that repeats the token `id`. Samples with the same `id` and prompt length share a prompt.
+/// A sample that repeats the token `id`. Samples with the same `id` and prompt length share a
+/// prompt.
 fn sample(prompt_tokens: usize, id: u32, answer_tokens: usize) -> Sample {
     let weights = [vec![0.0; prompt_tokens], vec![1.0; answer_tokens]].concat();
     Sample { ids: vec![id; prompt_tokens + answer_tokens], weights, reinforcement: None }

@@ -28,8 +28,8 @@ fn assert_no_budget_changes_the_gradient(precision: Precision) {
         Workload { tokens: longest, targets: 732, longest, prefix: 0, keep: SavedTensors::Input };
     let bytes_per_number = Runtime::new(precision, None).bytes_per_number() as u64;
 
-    // The budget grows until no layer recomputes. The size at which that happens depends on the CPU's
-    // kernels. A plan is noted as `(without_products, without_attention)`.
+    // The budget grows until no layer recomputes. The size at which that happens depends on the
+    // CPU's kernels. A plan is noted as `(without_products, without_attention)`.
     let mut gradients = Vec::new();
     let mut plans = BTreeSet::new();
     for increments in 0..100 {
@@ -63,7 +63,9 @@ fn no_choice_of_layers_that_recompute_or_offload_changes_a_bit_of_the_gradient()
         backprop.set_plan(plan);
         let mut prefix = backprop.prefix(&ids[..50]);
         let rows = [Row { ids: &ids[50..], targets: vec![7, 39] }];
-        backprop.accumulate(&rows, Some(&mut prefix), EntropyUse::None, |logprobs, _| logprobs.sum(None));
+        backprop.accumulate(&rows, Some(&mut prefix), EntropyUse::None, |logprobs, _| {
+            logprobs.sum(None)
+        });
         backprop.finish(prefix);
         gradient
     };

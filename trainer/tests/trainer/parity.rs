@@ -1,4 +1,5 @@
-//! Log-probabilities, losses, gradients and optimiser steps against transformers, peft, TRL and torch.
+//! Log-probabilities, losses, gradients and optimiser steps against transformers, peft, TRL and
+//! torch.
 #![allow(clippy::unwrap_used)]
 
 use arc_model::{ADAPTER_WEIGHTS, Adapter, Decoder, LoraSettings, Precision, Quantization, Yarn};
@@ -6,8 +7,8 @@ use arc_testkit::{max_difference, python};
 use arc_trainer::{Loss, LossConfig, Passes, Sample, Trainer, TrainerSettings};
 
 use crate::reference::{
-    QWEN3, SMOLLM2, TOLERANCE, VARIANTS, list, micro_batches_of, packed_logprobs, relative_error, step,
-    variant_loss,
+    QWEN3, SMOLLM2, TOLERANCE, VARIANTS, list, micro_batches_of, packed_logprobs, relative_error,
+    step, variant_loss,
 };
 
 /// Micro-batch sizes that pack all samples together, and that run each sample alone.
@@ -70,7 +71,11 @@ fn every_gradient_matrix_equals_pefts_however_the_batch_is_divided() {
 
                 let update = step(&mut trainer, &samples, 0.0);
                 let expected = reference.values[format!("{loss_name}_loss")].as_f64().unwrap();
-                assert!((update.loss - expected).abs() < TOLERANCE, "{} and {expected}", update.loss);
+                assert!(
+                    (update.loss - expected).abs() < TOLERANCE,
+                    "{} and {expected}",
+                    update.loss
+                );
                 assert_eq!(update.clipped > 0.0, loss_name == "grpo");
 
                 let error = reference.worst_matrix_error(loss_name, &trainer);
@@ -126,15 +131,22 @@ fn peft_loads_an_adapter_that_we_trained_and_gives_our_logprobs() {
         trainer.adapter().save(folder.path(), reference.model()).unwrap();
         let adapter_path = folder.path().to_str().unwrap();
         let ids = format!("{:?}", sample.ids);
-        let peft_logprobs = list(&python(&["tests/reference/peft_logprobs.py", adapter_path, &ids]));
+        let peft_logprobs =
+            list(&python(&["tests/reference/peft_logprobs.py", adapter_path, &ids]));
         let difference = max_difference(&after, &peft_logprobs);
         eprintln!("{}: peft differs by {difference:.1e}", reference.model());
         assert!(f64::from(difference) < TOLERANCE);
     }
 }
 
-/// Compares the loss and the gradient of [`Trainer::update`] with the named variant of `variants.py`.
-fn assert_update_matches_variant(name: &str, decoder: &Decoder, config: LossConfig, samples: &[Sample]) {
+/// Compares the loss and the gradient of [`Trainer::update`] with the named variant of
+/// `variants.py`.
+fn assert_update_matches_variant(
+    name: &str,
+    decoder: &Decoder,
+    config: LossConfig,
+    samples: &[Sample],
+) {
     let expected_loss = variant_loss(name);
     for micro_batch_tokens in [PACKED, ALONE] {
         let mut trainer = QWEN3.trainer(decoder, micro_batches_of(micro_batch_tokens));
@@ -142,7 +154,9 @@ fn assert_update_matches_variant(name: &str, decoder: &Decoder, config: LossConf
 
         let loss_error = update.loss - expected_loss;
         let gradient_error = QWEN3.worst_matrix_error(name, &trainer);
-        eprintln!("{name}: the loss differs by {loss_error:.1e}, gradients by {gradient_error:.1e}");
+        eprintln!(
+            "{name}: the loss differs by {loss_error:.1e}, gradients by {gradient_error:.1e}"
+        );
         assert!(loss_error.abs() < TOLERANCE);
         assert!(gradient_error < TOLERANCE);
         assert_eq!(update.clipped > 0.0, samples[0].reinforcement.is_some());

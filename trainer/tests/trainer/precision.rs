@@ -26,7 +26,8 @@ fn nf4_in_bf16_stays_near_nf4_in_fp32() {
     assert!(QWEN3.gradient_error("nf4", &trainer) < 0.1);
 }
 
-/// The reference rounds as the trainer does in the forward pass, and not at all in the backward pass.
+/// The reference rounds as the trainer does in the forward pass, and not at all in the backward
+/// pass.
 #[test]
 fn fp8_follows_torchs_rounding() {
     let decoder = QWEN3.varied_decoder(Precision::Fp32, Quantization::Fp8, None);
@@ -61,7 +62,9 @@ fn with_our_cpu_kernels_bf16_is_as_near_to_fp32_as_without_them() {
     let plain_error = gradient_error(runtime.without_kernels(), true);
     for recompute in [true, false] {
         let kernel_error = gradient_error(runtime, recompute);
-        eprintln!("bf16 gradients differ by {kernel_error:.3} with kernels, and by {plain_error:.3} without");
+        eprintln!(
+            "bf16 gradients differ by {kernel_error:.3} with kernels, and by {plain_error:.3} without"
+        );
         assert!(kernel_error < 1.5 * plain_error);
         assert!(kernel_error < 0.2);
     }

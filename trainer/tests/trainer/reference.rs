@@ -1,5 +1,6 @@
-//! The expected values of the tests. The scripts in `tests/reference` compute them with transformers,
-//! peft, TRL and torch, and write an adapter, samples, losses and gradients into a folder.
+//! The expected values of the tests. The scripts in `tests/reference` compute them with
+//! transformers, peft, TRL and torch, and write an adapter, samples, losses and gradients into a
+//! folder.
 #![allow(clippy::unwrap_used)]
 
 use std::path::{Path, PathBuf};
@@ -67,14 +68,18 @@ impl Reference {
     }
 
     /// A trainer with the reference's adapter and optimiser settings.
-    pub(crate) fn trainer<'a>(&self, decoder: &'a Decoder, settings: TrainerSettings) -> Trainer<'a> {
+    pub(crate) fn trainer<'a>(
+        &self,
+        decoder: &'a Decoder,
+        settings: TrainerSettings,
+    ) -> Trainer<'a> {
         let optimizer =
             OptimizerSettings { weight_decay: 0.1, max_grad_norm: 0.5, ..Default::default() };
         Trainer::new(decoder, self.adapter(decoder), settings, optimizer)
     }
 
-    /// The samples for the named loss. Every loss but `sft` gets RL's fields, and a loss whose name ends
-    /// in `kl` gets reference log-probabilities too.
+    /// The samples for the named loss. Every loss but `sft` gets RL's fields, and a loss whose name
+    /// ends in `kl` gets reference log-probabilities too.
     pub(crate) fn samples(&self, loss_name: &str) -> Vec<Sample> {
         let mut samples = Vec::new();
         for sample in self.values["samples"].as_array().unwrap() {
@@ -82,9 +87,15 @@ impl Reference {
                 advantage: sample["advantage"].as_f64().unwrap() as f32,
                 sampler_logprobs: list(&sample["sampler_logprobs"]),
                 old_logprobs: Some(list(&sample["old_logprobs"])),
-                reference_logprobs: loss_name.ends_with("kl").then(|| list(&sample["base_logprobs"])),
+                reference_logprobs: loss_name
+                    .ends_with("kl")
+                    .then(|| list(&sample["base_logprobs"])),
             });
-            samples.push(Sample { ids: list(&sample["ids"]), weights: list(&sample["weights"]), reinforcement });
+            samples.push(Sample {
+                ids: list(&sample["ids"]),
+                weights: list(&sample["weights"]),
+                reinforcement,
+            });
         }
         samples
     }

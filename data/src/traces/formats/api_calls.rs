@@ -12,8 +12,8 @@ const REQUEST_KEYS: [&str; 3] = ["request", "responses_create_params", "request_
 const RESPONSE_KEYS: [&str; 2] = ["response", "response_body"];
 /// Loggers put the body of an HTTP message under one of these keys.
 const ENVELOPE_KEYS: [&str; 3] = ["body", "data", "payload"];
-/// The keys that can only hold a request's messages. The Responses API uses `input`, which is also a
-/// common name for other columns.
+/// The keys that can only hold a request's messages. The Responses API uses `input`, which is also
+/// a common name for other columns.
 pub(super) const MESSAGE_LIST_KEYS: [&str; 3] = ["messages", "conversations", "conversation"];
 
 /// The request in a logged call. For any other record, the record itself.

@@ -29,7 +29,8 @@ pub(super) struct Assembler {
     pub(super) messages: Vec<Message>,
     pub(super) tools: Vec<Value>,
     pub(super) format: Format,
-    /// Set if arc-train wrote the record. Its text is then exactly what was meant, and is not repaired.
+    /// Set if arc-train wrote the record. Its text is then exactly what was meant, and is not
+    /// repaired.
     pub(super) is_own_format: bool,
     /// Set for the reply of a running model. A call with unreadable arguments is then kept without
     /// arguments, so that the tool can tell the model about its mistake.
@@ -47,8 +48,9 @@ impl Assembler {
         *self.notes.entry(note).or_default() += 1;
     }
 
-    /// Makes [`Assembler::finish`] reject the record as cut off, unless `sign` is `None`. Reading goes
-    /// on until then, because a log needs all of a call's messages to find the call's conversation.
+    /// Makes [`Assembler::finish`] reject the record as cut off, unless `sign` is `None`. Reading
+    /// goes on until then, because a log needs all of a call's messages to find the call's
+    /// conversation.
     pub(super) fn mark_cut_off(&mut self, sign: impl Into<Option<String>>) {
         if self.cut_off_sign.is_none() {
             self.cut_off_sign = sign.into();
@@ -124,8 +126,11 @@ impl Assembler {
             let names = take(&mut self.unread_fields).into_iter().collect();
             metadata.insert(UNREAD_FIELDS.to_owned(), names);
         }
-        let conversation =
-            Conversation { messages: take(&mut self.messages), tools: take(&mut self.tools), metadata };
+        let conversation = Conversation {
+            messages: take(&mut self.messages),
+            tools: take(&mut self.tools),
+            metadata,
+        };
         Ok(Trace { conversation, format: self.format, notes: take(&mut self.notes) })
     }
 
@@ -176,8 +181,8 @@ impl Assembler {
     }
 }
 
-/// The last turn's calls, and the results that have arrived for them. Call ids repeat across turns in
-/// real data, so a result is only ever matched within the turn before it.
+/// The last turn's calls, and the results that have arrived for them. Call ids repeat across turns
+/// in real data, so a result is only ever matched within the turn before it.
 #[derive(Default)]
 struct PendingResults {
     /// An entry for each call, in the order of the calls.

@@ -1,4 +1,5 @@
-//! Reads a message's content, which is plain text or a list of typed blocks in any provider's dialect.
+//! Reads a message's content, which is plain text or a list of typed blocks in any provider's
+//! dialect.
 
 use serde_json::Value;
 
@@ -45,7 +46,9 @@ fn read_block<'a>(assembler: &mut Assembler, block: &'a Value) -> Result<Block<'
         "reasoning" | "thinking" | "redacted_thinking" | "reasoning_text" => {
             Ok(Block::Reasoning(read_reasoning_block(assembler, block)))
         }
-        "tool_call" | "function_call" => Ok(Block::Calls(field(block, &["value"]).unwrap_or(block))),
+        "tool_call" | "function_call" => {
+            Ok(Block::Calls(field(block, &["value"]).unwrap_or(block)))
+        }
         // Anthropic runs some tools on its own servers, and their blocks' types have a prefix.
         _ if kind.ends_with("tool_use") => {
             assembler.saw_format(Format::Anthropic);
@@ -55,7 +58,10 @@ fn read_block<'a>(assembler: &mut Assembler, block: &'a Value) -> Result<Block<'
             let reference = CallReference { id: text_field(block, &["tool_use_id"]), name: None };
             let content = field(block, &["content", "value"]).unwrap_or(&Value::Null);
             let content = plain_text(assembler, content)?;
-            Ok(Block::Result(reference, ToolResult { content, is_error: block["is_error"] == true }))
+            Ok(Block::Result(
+                reference,
+                ToolResult { content, is_error: block["is_error"] == true },
+            ))
         }
         _ => Err(Rejection::unsupported(format!("a block of the unknown type `{kind}`"))),
     }
@@ -67,8 +73,9 @@ fn read_reasoning_block(assembler: &mut Assembler, block: &Value) -> String {
         return find_reasoning(assembler, block, &keys).unwrap_or_default();
     }
 
-    // In a redacted block, Inspect has a signature or ciphertext in the place of the thinking, so only
-    // the summary is readable. `find_reasoning` counts the loss itself if the block has a signature.
+    // In a redacted block, Inspect has a signature or ciphertext in the place of the thinking, so
+    // only the summary is readable. `find_reasoning` counts the loss itself if the block has a
+    // signature.
     let summary = find_reasoning(assembler, block, &["summary"]);
     if summary.is_none() && block["signature"].is_null() {
         assembler.note(Note::EncryptedThinking);
@@ -86,7 +93,11 @@ fn text_of(block: &Value) -> Option<String> {
     match block {
         Value::String(text) => Some(text.clone()),
         Value::Number(_) | Value::Bool(_) => Some(block.to_string()),
-        _ if matches!(type_of(block).as_str(), "text" | "input_text" | "output_text" | "refusal") => {
+        _ if matches!(
+            type_of(block).as_str(),
+            "text" | "input_text" | "output_text" | "refusal"
+        ) =>
+        {
             let text = text_field(block, &["text", "value", "content", "refusal"]);
             Some(text.unwrap_or_default().to_owned())
         }
@@ -119,8 +130,9 @@ pub(super) fn plain_text(assembler: &mut Assembler, content: &Value) -> Result<S
     Ok(texts.join("\n"))
 }
 
-/// The thinking under the first of `keys`, or else of [`REASONING_LIST_KEYS`], that has any. A key may
-/// hold text or a list of parts. Thinking that is present only in encrypted form is noted as lost.
+/// The thinking under the first of `keys`, or else of [`REASONING_LIST_KEYS`], that has any. A key
+/// may hold text or a list of parts. Thinking that is present only in encrypted form is noted as
+/// lost.
 pub(super) fn find_reasoning(
     assembler: &mut Assembler,
     holder: &Value,

@@ -28,7 +28,10 @@ fn add_parsed_calls(assembler: &mut Assembler, calls: &Value) -> Result<(), Reje
 }
 
 /// Reads the text between a pair of `<tool_call>` tags.
-pub(super) fn read_tagged_call(assembler: &mut Assembler, text: &str) -> Result<ToolCall, Rejection> {
+pub(super) fn read_tagged_call(
+    assembler: &mut Assembler,
+    text: &str,
+) -> Result<ToolCall, Rejection> {
     // Some datasets were escaped twice, which left the two characters `\n` around the call.
     let text = text.trim().trim_start_matches("\\n").trim_end_matches("\\n");
     let call = if is_xml_call(text) {
@@ -127,8 +130,8 @@ fn strip_harmony_header<'a>(assembler: &mut Assembler, raw_name: &'a str) -> &'a
     name
 }
 
-/// pandas turns the whole numbers of a column with gaps into floats. This turns them back, where the
-/// tool's schema asks for an integer.
+/// pandas turns the whole numbers of a column with gaps into floats. This turns them back, where
+/// the tool's schema asks for an integer.
 fn restore_integers(
     tools: &[Value],
     tool_name: &str,

@@ -7,7 +7,8 @@ use super::fields::{elements, field, text_field};
 use super::harmony::is_harmony;
 use super::python_literal::unpacked;
 
-/// The columns of the user's text and of the reply, as Alpaca, LLaMA-Factory and ms-swift name them.
+/// The columns of the user's text and of the reply, as Alpaca, LLaMA-Factory and ms-swift name
+/// them.
 const QUERY_COLUMNS: [&str; 5] = ["instruction", "query", "question", "problem", "input"];
 const REPLY_COLUMNS: [&str; 4] = ["output", "response", "solution", "chosen"];
 

@@ -1,4 +1,5 @@
-//! Recognises a reply that was cut off, from the fields in which APIs and trainers record how it ended.
+//! Recognises a reply that was cut off, from the fields in which APIs and trainers record how it
+//! ended.
 
 use serde_json::Value;
 

@@ -1,7 +1,7 @@
 //! Reads raw Harmony text, the format that GPT-OSS reads and writes.
 //!
-//! A message is `<|start|>HEADER<|message|>BODY<|end|>`, and a tool call ends in `<|call|>` instead.
-//! The header names the author, the channel and, for a call, the recipient:
+//! A message is `<|start|>HEADER<|message|>BODY<|end|>`, and a tool call ends in `<|call|>`
+//! instead. The header names the author, the channel and, for a call, the recipient:
 //! `assistant<|channel|>commentary to=functions.search`. The `analysis` channel holds thinking, and
 //! the `final` channel holds the answer.
 
@@ -46,7 +46,8 @@ pub(super) fn read_harmony(assembler: &mut Assembler, text: &str) -> Result<(), 
             }
             return Err(Rejection::broken(format!("a Harmony message has no body: {message}")));
         };
-        let without_end = END_MARKERS.iter().find_map(|marker| body.trim_end().strip_suffix(marker));
+        let without_end =
+            END_MARKERS.iter().find_map(|marker| body.trim_end().strip_suffix(marker));
         let body = without_end.unwrap_or(body);
 
         let author = header.split([' ', '<']).next().unwrap_or_default();
@@ -93,7 +94,8 @@ pub(super) fn read_completion(assembler: &mut Assembler, text: &str) -> Result<(
             return Err(Rejection::broken(detail));
         }
 
-        // A well-formed message is followed by an end marker, and the next message by a start marker.
+        // A well-formed message is followed by an end marker, and the next message by a start
+        // marker.
         let after_end = strip_end_marker(after_body);
         let after_start = after_end.and_then(|next| next.trim_start().strip_prefix(START));
         let lacks_marker = after_start.is_none() && after_body.contains(MESSAGE);
@@ -128,8 +130,8 @@ fn strip_end_marker(text: &str) -> Option<&str> {
     END_MARKERS.iter().find_map(|marker| text.strip_prefix(marker))
 }
 
-/// Splits a conversation into messages, each without its start marker and with its end marker. An end
-/// marker that is not followed by another message is ordinary text of the body.
+/// Splits a conversation into messages, each without its start marker and with its end marker. An
+/// end marker that is not followed by another message is ordinary text of the body.
 fn split_messages(text: &str) -> Vec<&str> {
     let text = text.strip_prefix(START).unwrap_or(text);
     let mut messages = Vec::new();
@@ -146,8 +148,8 @@ fn split_messages(text: &str) -> Vec<&str> {
     messages
 }
 
-/// If `text` opens a message, returns the text from that message's header on. Models sometimes leave
-/// out the start marker, so a bare assistant header counts too.
+/// If `text` opens a message, returns the text from that message's header on. Models sometimes
+/// leave out the start marker, so a bare assistant header counts too.
 fn start_of_message(text: &str) -> Option<&str> {
     let text = text.trim_start();
     let after_author = text.strip_prefix("assistant").unwrap_or(text);

@@ -14,8 +14,8 @@ use crate::traces::trace::{Format, Note, Rejection};
 const THINKING_TAGS: [(&str, &str); 3] =
     [("<think>", "</think>"), ("<thinking>", "</thinking>"), ("<thought>", "</thought>")];
 
-/// Splits an assistant's text into `(thinking, rest)`. `has_reasoning` says whether the turn already
-/// has thinking from a separate field.
+/// Splits an assistant's text into `(thinking, rest)`. `has_reasoning` says whether the turn
+/// already has thinking from a separate field.
 pub(super) fn split_thinking<'a>(
     assembler: &mut Assembler,
     text: &'a str,
@@ -81,7 +81,8 @@ pub(super) fn split_calls(
             calls.push(read_tagged_call(assembler, call_text)?);
             remaining = rest;
         } else {
-            // A server that stops at the closing tag leaves the tag out, so the call may be complete.
+            // A server that stops at the closing tag leaves the tag out, so the call may be
+            // complete.
             let call = read_tagged_call(assembler, after)
                 .map_err(|_| Rejection::cut_off("a turn ends inside a tool call"))?;
             calls.push(call);
@@ -98,9 +99,9 @@ pub(super) fn split_calls(
     Ok((content, calls))
 }
 
-/// Wraps each bare `<function=NAME>` block in `<tool_call>` tags. OpenHands has models without native
-/// tool calling write such blocks. Only a declared tool counts, and only if it is called at the start
-/// of a line.
+/// Wraps each bare `<function=NAME>` block in `<tool_call>` tags. OpenHands has models without
+/// native tool calling write such blocks. Only a declared tool counts, and only if it is called at
+/// the start of a line.
 pub(super) fn with_bare_calls_tagged<'a>(text: &'a str, tools: &[Value]) -> Cow<'a, str> {
     let opening_tags: Vec<String> = tools
         .iter()
@@ -119,13 +120,14 @@ pub(super) fn with_bare_calls_tagged<'a>(text: &'a str, tools: &[Value]) -> Cow<
     Cow::Owned(tagged)
 }
 
-/// Reads `(tool name, result)` from the user message in which OpenHands reports a tool's result to a
-/// model without native tool calling.
+/// Reads `(tool name, result)` from the user message in which OpenHands reports a tool's result to
+/// a model without native tool calling.
 pub(super) fn split_execution_result(text: &str) -> Option<(&str, &str)> {
     text.strip_prefix("EXECUTION RESULT of [")?.split_once("]:\n")
 }
 
-/// The results in a text that consists of `<tool_response>` blocks. `None` if the text has anything else.
+/// The results in a text that consists of `<tool_response>` blocks. `None` if the text has anything
+/// else.
 pub(super) fn split_results(text: &str) -> Option<Vec<&str>> {
     let without_last_tag = text.trim().strip_suffix("</tool_response>")?;
     let mut results = Vec::new();

@@ -31,7 +31,9 @@ fn is_empty(value: &Value) -> bool {
 /// Rejects a record or a message that has media in one of its fields.
 pub(super) fn check_no_media_field(holder: &Value) -> Result<(), Rejection> {
     match media_field(holder) {
-        Some(key) => Err(Rejection::unsupported(format!("the record has `{key}`, which is not text"))),
+        Some(key) => {
+            Err(Rejection::unsupported(format!("the record has `{key}`, which is not text")))
+        }
         None => Ok(()),
     }
 }

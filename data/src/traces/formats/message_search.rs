@@ -31,8 +31,8 @@ pub(super) fn find_messages<'a>(
 
     let list_keys = keys_of_message_lists(record);
     // An `input` may be the text of a request, or just some column beside the messages.
-    let input =
-        field(request, &["input"]).filter(|input| list_keys.is_empty() || is_list_of_messages(input));
+    let input = field(request, &["input"])
+        .filter(|input| list_keys.is_empty() || is_list_of_messages(input));
     match field(request, &MESSAGE_LIST_KEYS).or(input) {
         Some(messages) => parse_if_text(messages),
         None => find_by_content(record, &list_keys),
@@ -52,7 +52,8 @@ fn find_by_path<'a>(
     }
 }
 
-/// Text that starts like a list of messages must parse. It would otherwise pass for a user's prompt.
+/// Text that starts like a list of messages must parse. It would otherwise pass for a user's
+/// prompt.
 fn parse_if_text(messages: &Value) -> Result<Cow<'_, Value>, Rejection> {
     match messages.as_str() {
         Some(text) if text.starts_with("[{") => match parse_leniently(text) {
@@ -63,7 +64,8 @@ fn parse_if_text(messages: &Value) -> Result<Cow<'_, Value>, Rejection> {
     }
 }
 
-/// Searches a record that has none of the usual keys. `list_keys` are its fields that hold messages.
+/// Searches a record that has none of the usual keys. `list_keys` are its fields that hold
+/// messages.
 fn find_by_content<'a>(record: &'a Value, list_keys: &[&str]) -> Result<Cow<'a, Value>, Rejection> {
     // If no list exists, or the only list is the reply, the conversation starts with a text.
     if matches!(list_keys, [] | ["completion" | "chosen"]) {
@@ -83,7 +85,9 @@ fn find_by_content<'a>(record: &'a Value, list_keys: &[&str]) -> Result<Cow<'a, 
         }
         _ => {
             let keys = list_keys.join("`, `");
-            Err(Rejection::broken(format!("`{keys}` all hold messages; choose with --messages-field")))
+            Err(Rejection::broken(format!(
+                "`{keys}` all hold messages; choose with --messages-field"
+            )))
         }
     }
 }
@@ -91,7 +95,9 @@ fn find_by_content<'a>(record: &'a Value, list_keys: &[&str]) -> Result<Cow<'a, 
 /// Whether `value` is a chat message, or a Responses item with thinking, a call or a result.
 pub(super) fn is_message(value: &Value) -> bool {
     let kind = text_field(value, &["type"]).unwrap_or_default();
-    text_field(value, &ROLE_KEYS).is_some() || kind == "reasoning" || kind.starts_with("function_call")
+    text_field(value, &ROLE_KEYS).is_some()
+        || kind == "reasoning"
+        || kind.starts_with("function_call")
 }
 
 /// Whether `value` is a list whose first element has a role.
@@ -99,11 +105,14 @@ pub(super) fn is_list_of_messages(value: &Value) -> bool {
     text_field(&value[0], &ROLE_KEYS).is_some()
 }
 
-/// The record's fields that hold lists of messages, apart from the rejected reply of a preference pair.
+/// The record's fields that hold lists of messages, apart from the rejected reply of a preference
+/// pair.
 pub(super) fn keys_of_message_lists(record: &Value) -> Vec<&str> {
     let fields = record.as_object().into_iter().flatten();
     fields
-        .filter(|(key, value)| !key.starts_with("rejected") && is_list_of_messages(&unpacked(value)))
+        .filter(|(key, value)| {
+            !key.starts_with("rejected") && is_list_of_messages(&unpacked(value))
+        })
         .map(|(key, _)| key.as_str())
         .collect()
 }

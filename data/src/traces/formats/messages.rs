@@ -60,8 +60,8 @@ pub(super) fn read_message(assembler: &mut Assembler, message: &Value) -> Result
 pub(super) fn read_system(assembler: &mut Assembler, content: &Value) -> Result<(), Rejection> {
     let mut text = plain_text(assembler, content)?;
 
-    // If the record also has schemas in a separate field, the schemas in the prompt are known to be a
-    // copy only in ShareGPT data. In other data they stay in the prompt.
+    // If the record also has schemas in a separate field, the schemas in the prompt are known to be
+    // a copy only in ShareGPT data. In other data they stay in the prompt.
     let may_extract_tools = !assembler.is_own_format
         && (assembler.tools.is_empty() || assembler.format >= Format::ShareGpt);
     if may_extract_tools && let Some((remaining_text, tools)) = extract_from_prompt(&text) {
@@ -129,8 +129,8 @@ fn read_tool_result(
 
 /// If `text` consists of `<tool_response>` blocks, adds each block as a result and returns true.
 ///
-/// The tags are unwrapped only in the formats that write calls as tags too. In any other format they
-/// are part of the content.
+/// The tags are unwrapped only in the formats that write calls as tags too. In any other format
+/// they are part of the content.
 fn add_tagged_results(assembler: &mut Assembler, text: &str) -> bool {
     if assembler.format < Format::ShareGpt {
         return false;
@@ -215,7 +215,8 @@ fn read_foreign_turn(
         assembler.start_turn()?;
     }
 
-    // Adjacent text blocks are read as one text, because citations cut sentences into several blocks.
+    // Adjacent text blocks are read as one text, because citations cut sentences into several
+    // blocks.
     let mut text = String::new();
     for block in blocks {
         if let Block::Text(more_text) = &block {
@@ -224,7 +225,9 @@ fn read_foreign_turn(
         }
         read_assistant_text(assembler, &std::mem::take(&mut text), has_structured_calls)?;
         match block {
-            Block::Reasoning(reasoning) => assembler.add_reasoning(without_think_tags(&reasoning))?,
+            Block::Reasoning(reasoning) => {
+                assembler.add_reasoning(without_think_tags(&reasoning))?;
+            }
             Block::Calls(calls) => add_calls(assembler, calls)?,
             Block::Result(reference, result) => assembler.add_result(reference, result),
             Block::Text(_) => {}
@@ -233,8 +236,8 @@ fn read_foreign_turn(
     read_assistant_text(assembler, &text, has_structured_calls)
 }
 
-/// Sources may split one turn over several messages, and the Responses API always does. Outside that
-/// API, a message with text starts a new turn if the open turn already has content or a call.
+/// Sources may split one turn over several messages, and the Responses API always does. Outside
+/// that API, a message with text starts a new turn if the open turn already has content or a call.
 fn continues_open_turn(assembler: &mut Assembler, blocks: &[Block]) -> bool {
     let is_responses_api = assembler.format == Format::Responses;
     let Some(turn) = assembler.open_turn() else { return false };
@@ -247,8 +250,8 @@ fn continues_open_turn(assembler: &mut Assembler, blocks: &[Block]) -> bool {
     is_responses_api || turn_has_only_thinking || !message_has_text
 }
 
-/// Reads an assistant's text, which may hold thinking and calls in tags. If the message has calls in
-/// a field or a block, anything in the text that looks like a call stays text.
+/// Reads an assistant's text, which may hold thinking and calls in tags. If the message has calls
+/// in a field or a block, anything in the text that looks like a call stays text.
 fn read_assistant_text(
     assembler: &mut Assembler,
     text: &str,

@@ -10,7 +10,8 @@ const FOREIGN_METADATA_KEYS: [&str; 5] = ["id", "task_id", "teacher", "reward", 
 
 /// All the metadata of a record in arc-train's own format.
 pub(super) fn own_metadata(record: &Value) -> Map<String, Value> {
-    // In Parquet, the metadata is one column of JSON text. In JSON Lines, it is the record's other keys.
+    // In Parquet, the metadata is one column of JSON text. In JSON Lines, it is the record's other
+    // keys.
     let column = unpacked(&record["metadata"]);
     let is_parquet_row = record["metadata"].is_string() && column.is_object();
     let source = if is_parquet_row { &column } else { record };
@@ -20,9 +21,13 @@ pub(super) fn own_metadata(record: &Value) -> Map<String, Value> {
     metadata
 }
 
-/// The known keys of a foreign record, from its top level or from its `metadata` field. If no teacher
-/// is named, the `model` of the API call is the teacher.
-pub(super) fn foreign_metadata(record: &Value, request: &Value, response: &Value) -> Map<String, Value> {
+/// The known keys of a foreign record, from its top level or from its `metadata` field. If no
+/// teacher is named, the `model` of the API call is the teacher.
+pub(super) fn foreign_metadata(
+    record: &Value,
+    request: &Value,
+    response: &Value,
+) -> Map<String, Value> {
     let nested = unpacked(&record["metadata"]);
     let model = field(response, &["model"]).or(field(request, &["model"]));
 

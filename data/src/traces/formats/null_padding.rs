@@ -21,7 +21,8 @@ pub(super) fn without_padding(record: &Value) -> Cow<'_, Value> {
     Cow::Owned(record)
 }
 
-/// Whether `entry` is a tool schema with a null parameter, or a user message with null `tool_calls`.
+/// Whether `entry` is a tool schema with a null parameter, or a user message with null
+/// `tool_calls`.
 fn is_padded(entry: &Value) -> bool {
     let function = entry.get("function").unwrap_or(entry);
     let parameters = function["parameters"]["properties"].as_object();

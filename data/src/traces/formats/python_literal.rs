@@ -34,8 +34,8 @@ pub(super) fn parse_data(text: &str) -> Option<Value> {
     parse_leniently(text).ok().map(|(value, _)| value)
 }
 
-/// Tables and some datasets hold lists and objects as text. This parses such a text, and returns any
-/// other value as it is.
+/// Tables and some datasets hold lists and objects as text. This parses such a text, and returns
+/// any other value as it is.
 pub(super) fn unpacked(value: &Value) -> Cow<'_, Value> {
     if let Value::String(text) = value
         && text.trim_start().starts_with(['[', '{'])
@@ -46,7 +46,8 @@ pub(super) fn unpacked(value: &Value) -> Cow<'_, Value> {
     Cow::Borrowed(value)
 }
 
-/// Rewrites a Python literal as JSON. The JSON parser then checks the syntax and enforces the limits.
+/// Rewrites a Python literal as JSON. The JSON parser then checks the syntax and enforces the
+/// limits.
 fn python_to_json(text: &str) -> Option<String> {
     let mut json = String::with_capacity(text.len());
     let mut chars = text.chars().peekable();

@@ -100,8 +100,8 @@ fn assemble(
     Ok(trace)
 }
 
-/// A record with its request and its response. If the record is not a logged API call, both of those
-/// are the record itself.
+/// A record with its request and its response. If the record is not a logged API call, both of
+/// those are the record itself.
 struct RecordParts<'a> {
     record: &'a Value,
     request: Cow<'a, Value>,
@@ -177,7 +177,8 @@ impl<'a> RecordParts<'a> {
         if let Value::String(text) = messages
             && is_harmony(text)
         {
-            let completion = text_field(self.record, &["completion", "response"]).unwrap_or_default();
+            let completion =
+                text_field(self.record, &["completion", "response"]).unwrap_or_default();
             return read_harmony(assembler, &format!("{text}{completion}"));
         }
 

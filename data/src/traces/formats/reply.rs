@@ -31,8 +31,8 @@ pub fn read_api_reply(reply: &Value) -> Result<ApiReply, Rejection> {
         message => read_message(&mut assembler, message)?,
     }
 
-    // Only the first turn is real. A server that misses a stop token lets the model go on and invent
-    // tool results.
+    // Only the first turn is real. A server that misses a stop token lets the model go on and
+    // invent tool results.
     let turn = match assembler.messages.first() {
         Some(Message::Assistant(turn)) => turn.clone(),
         Some(_) => return Err(Rejection::broken("the reply is not the assistant's")),

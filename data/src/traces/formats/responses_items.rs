@@ -1,4 +1,5 @@
-//! Reads the items of OpenAI's Responses API that are not messages: thinking, tool calls and results.
+//! Reads the items of OpenAI's Responses API that are not messages: thinking, tool calls and
+//! results.
 
 use serde_json::{Value, json};
 
@@ -40,7 +41,8 @@ pub(super) fn read_item(assembler: &mut Assembler, item: &Value) -> Result<(), R
         "function_call_output" | "custom_tool_call_output" => {
             add_output(assembler, item, &item["output"])
         }
-        // The server ran the next two kinds of call itself, so one item holds the call and its result.
+        // The server ran the next two kinds of call itself, so one item holds the call and its
+        // result.
         "mcp_call" => {
             add_calls(assembler, item)?;
             add_output(assembler, item, field(item, &["output", "error"]).unwrap_or(&Value::Null))

@@ -1,5 +1,5 @@
-//! A Responses request with `previous_response_id` leaves its history on the server. This module puts
-//! the history back into the request, from the earlier calls of the same log.
+//! A Responses request with `previous_response_id` leaves its history on the server. This module
+//! puts the history back into the request, from the earlier calls of the same log.
 
 use std::collections::{HashMap, VecDeque};
 
@@ -25,10 +25,11 @@ pub(crate) struct ServerHistories {
 }
 
 impl ServerHistories {
-    /// Restores the history in `exchange`, a request with its response, and remembers the exchange for
-    /// later requests. Takes the size of the exchange, and returns its size with the history.
+    /// Restores the history in `exchange`, a request with its response, and remembers the exchange
+    /// for later requests. Takes the size of the exchange, and returns its size with the history.
     ///
-    /// If the history is unknown, the request keeps its `previous_response_id` and is rejected later.
+    /// If the history is unknown, the request keeps its `previous_response_id` and is rejected
+    /// later.
     pub(crate) fn restore(&mut self, exchange: &mut Value, mut size: usize) -> usize {
         let request = request_of(exchange);
         let response = response_of(exchange);

@@ -44,8 +44,9 @@ impl SessionLog {
         }
 
         // Cursor puts the role beside the message, and not inside it.
-        let is_cursor =
-            line["role"].is_string() && line.get("content").is_none() && line["message"].is_object();
+        let is_cursor = line["role"].is_string()
+            && line.get("content").is_none()
+            && line["message"].is_object();
         if is_cursor {
             let mut message = line["message"].take();
             message["role"] = line["role"].take();
@@ -66,8 +67,9 @@ impl SessionLog {
             return LogLine::Skipped;
         }
 
-        // A line whose parent is not the previous line shows that the user rewound the session. Tool
-        // results are exempt, since the results of parallel calls each have their own call as parent.
+        // A line whose parent is not the previous line shows that the user rewound the session.
+        // Tool results are exempt, since the results of parallel calls each have their own call as
+        // parent.
         let is_user_prompt =
             line_type == "user" && line["message"]["content"][0]["type"] != "tool_result";
         if is_user_prompt && previous_uuid.is_some_and(|uuid| uuid != line["parentUuid"]) {
@@ -91,7 +93,8 @@ fn compacted() -> LogLine {
     LogLine::Broken(Rejection::unsupported("the session's history was replaced by a summary"))
 }
 
-/// If `record` is an evaluation log of Inspect, takes out its list of samples. Each sample is a record.
+/// If `record` is an evaluation log of Inspect, takes out its list of samples. Each sample is a
+/// record.
 pub(crate) fn take_inspect_samples(record: &mut Value) -> Option<Value> {
     let is_inspect_log = record["eval"].is_object() && record["samples"][0].is_object();
     is_inspect_log.then(|| record["samples"].take())

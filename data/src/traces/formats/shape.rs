@@ -1,5 +1,5 @@
-//! Classifies a record as a whole conversation or as a part of one. The shape decides how the record
-//! is joined with its neighbours in the file.
+//! Classifies a record as a whole conversation or as a part of one. The shape decides how the
+//! record is joined with its neighbours in the file.
 
 use serde_json::Value;
 

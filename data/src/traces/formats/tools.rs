@@ -29,7 +29,8 @@ pub(super) fn find_tools(holders: &[&Value]) -> Result<Vec<Value>, Rejection> {
         }
     }
 
-    // In extra data, a key such as `tools` may mean anything, so a value without schemas is no error.
+    // In extra data, a key such as `tools` may mean anything, so a value without schemas is no
+    // error.
     for holder in holders {
         for column in EXTRA_COLUMNS {
             let extra_data = unpacked(&holder[column]);
@@ -119,8 +120,8 @@ pub(super) fn python_tool() -> Value {
 /// Takes the schemas between `<tools>` tags out of a system prompt. Returns the rest of the prompt,
 /// and the schemas.
 ///
-/// The instructions on how to write a call are removed too, because the student's chat format writes
-/// both the schemas and such instructions in its own way.
+/// The instructions on how to write a call are removed too, because the student's chat format
+/// writes both the schemas and such instructions in its own way.
 pub(super) fn extract_from_prompt(prompt: &str) -> Option<(String, Vec<Value>)> {
     // The prose before the schemas usually mentions the tags too, so the last opening tag counts.
     let (before, rest) = prompt.rsplit_once("<tools>")?;
@@ -129,7 +130,9 @@ pub(super) fn extract_from_prompt(prompt: &str) -> Option<(String, Vec<Value>)> 
     // The block is one JSON value, or has one schema on each line.
     let schemas = match parse_data(block.trim()) {
         Some(schemas) => schemas,
-        None => block.trim().lines().map(|line| parse_data(line.trim())).collect::<Option<Value>>()?,
+        None => {
+            block.trim().lines().map(|line| parse_data(line.trim())).collect::<Option<Value>>()?
+        }
     };
     let tools = read_tools(&schemas).ok()?;
     if tools.is_empty() {

@@ -1,4 +1,5 @@
-//! Checks the fields with which other trainers decide what is trained, such as `weight` and `loss_mask`.
+//! Checks the fields with which other trainers decide what is trained, such as `weight` and
+//! `loss_mask`.
 //!
 //! arc-train trains every assistant turn, so a record that excludes a turn, or itself, is rejected.
 //! An unknown field with a similar name is noted, so that the user can decide about it.
@@ -44,8 +45,9 @@ pub(super) fn check_turn_flags(assembler: &mut Assembler, turn: &Value) -> Resul
         let switched_off = TURN_FLAGS.into_iter().find(|key| is_off(&part[key]));
         let masked = INVERTED_TURN_FLAGS.into_iter().find(|key| part[key] == true);
         if let Some(key) = switched_off.or(masked) {
-            let detail =
-                format!("`{key}` marks a turn as not to be trained, but arc-train trains all turns");
+            let detail = format!(
+                "`{key}` marks a turn as not to be trained, but arc-train trains all turns"
+            );
             return Err(Rejection::unsupported(detail));
         }
     }
@@ -54,9 +56,14 @@ pub(super) fn check_turn_flags(assembler: &mut Assembler, turn: &Value) -> Resul
 }
 
 /// Checks the fields at the top of a record.
-pub(super) fn check_record_flags(assembler: &mut Assembler, record: &Value) -> Result<(), Rejection> {
+pub(super) fn check_record_flags(
+    assembler: &mut Assembler,
+    record: &Value,
+) -> Result<(), Rejection> {
     if let Some(key) = RECORD_FLAGS.into_iter().find(|key| is_off(&record[key])) {
-        return Err(Rejection::unsupported(format!("`{key}` marks the record as not to be trained")));
+        return Err(Rejection::unsupported(format!(
+            "`{key}` marks the record as not to be trained"
+        )));
     }
     note_suspect_fields(assembler, record);
     Ok(())
@@ -81,7 +88,8 @@ fn note_suspect_fields(assembler: &mut Assembler, holder: &Value) {
     }
 }
 
-/// Null and a weight of 1 change nothing. A boolean is harmless only in a field whose meaning is known.
+/// Null and a weight of 1 change nothing. A boolean is harmless only in a field whose meaning is
+/// known.
 fn is_harmless(key: &str, value: &Value) -> bool {
     if value.is_boolean() {
         return TURN_FLAGS.contains(&key) || RECORD_FLAGS.contains(&key) || key == "masked";

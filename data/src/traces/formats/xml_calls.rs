@@ -18,8 +18,8 @@ const PARAMETER_END: &str = "</parameter>";
 pub enum Untyped {
     /// As a string.
     Text,
-    /// As JSON or a Python literal if the text parses, and otherwise as a string. This suits a prompt
-    /// that announces no tools, and so has no schemas.
+    /// As JSON or a Python literal if the text parses, and otherwise as a string. This suits a
+    /// prompt that announces no tools, and so has no schemas.
     Data,
 }
 
@@ -60,7 +60,8 @@ fn split_function_tag(text: &str) -> Option<(&str, &str)> {
     text.trim().strip_prefix("<function=")?.strip_suffix("</function>")?.split_once('>')
 }
 
-/// Reads a call in either notation. `None` if a tag is missing, or other text stands between the tags.
+/// Reads a call in either notation. `None` if a tag is missing, or other text stands between the
+/// tags.
 pub(super) fn read_xml_call(text: &str, tools: &[Value]) -> Option<ToolCall> {
     if text.starts_with("<function=") {
         ToolCall::from_xml_text(text, tools, Untyped::Text).ok()
@@ -103,8 +104,8 @@ fn end_of_value(text: &str, schemas: &Value) -> Option<usize> {
     if text[..end].lines().any(opens_known_parameter) { None } else { Some(end) }
 }
 
-/// Gives an argument its type. Strings have no quotes in these notations, so only the schema tells `5`
-/// from `"5"`.
+/// Gives an argument its type. Strings have no quotes in these notations, so only the schema tells
+/// `5` from `"5"`.
 fn read_value(text: &str, schema: &Value, untyped: Untyped) -> Value {
     if schema.is_null() && untyped == Untyped::Text {
         return text.into();
@@ -117,8 +118,8 @@ fn read_value(text: &str, schema: &Value, untyped: Untyped) -> Value {
     loose_scalar(text.trim(), schema).unwrap_or_else(|| text.into())
 }
 
-/// Whether an argument that parses as `data` is meant as that data. The argument is a string instead
-/// if the schema allows a string and does not allow the data's type.
+/// Whether an argument that parses as `data` is meant as that data. The argument is a string
+/// instead if the schema allows a string and does not allow the data's type.
 fn is_meant_as_data(data: &Value, schema: &Value) -> bool {
     let type_is_allowed = match data {
         // Quotes are part of the string's text.
@@ -132,8 +133,8 @@ fn is_meant_as_data(data: &Value, schema: &Value) -> bool {
     type_is_allowed || !allows(schema, "string")
 }
 
-/// Reads a scalar that is not valid JSON, such as `007`, `.5` or `FALSE`, if the schema leaves no doubt
-/// about its type.
+/// Reads a scalar that is not valid JSON, such as `007`, `.5` or `FALSE`, if the schema leaves no
+/// doubt about its type.
 fn loose_scalar(text: &str, schema: &Value) -> Option<Value> {
     if allows(schema, "string") {
         return None;

@@ -5,9 +5,9 @@
 //! thinking is restored from the earlier responses. Conversations may be interleaved, as in a
 //! server's log, and each call may have a file of its own, in any order.
 //!
-//! Calls are matched by *turn keys*. The key of an assistant turn is a hash of all messages up to and
-//! including that turn. A call continues an earlier call if its history has the key of the earlier
-//! call's response.
+//! Calls are matched by *turn keys*. The key of an assistant turn is a hash of all messages up to
+//! and including that turn. A call continues an earlier call if its history has the key of the
+//! earlier call's response.
 //!
 //! A conversation is kept whole or not at all. If a call fails and no retry takes its place, the
 //! turns before the failed call are dropped too.
@@ -34,8 +34,8 @@ pub(super) struct Link {
 }
 
 impl Link {
-    /// The keys leave out what clients drop or trim when they resend a history: the thinking, and the
-    /// white space around a turn's content.
+    /// The keys leave out what clients drop or trim when they resend a history: the thinking, and
+    /// the white space around a turn's content.
     pub(super) fn new(messages: &[Message], size: usize, is_api_call: bool) -> Self {
         let mut hasher = DefaultHasher::new();
         let mut turn_keys = Vec::new();
@@ -69,11 +69,11 @@ struct OpenChain {
     response_key: u64,
     /// The keys of the turns before that response.
     history_keys: Vec<u64>,
-    /// Set if a call that continued this conversation failed. Unless a retry follows, the conversation
-    /// is rejected for this reason.
+    /// Set if a call that continued this conversation failed. Unless a retry follows, the
+    /// conversation is rejected for this reason.
     failure: Option<Rejection>,
-    /// Set if this chain holds a failed call whose failure is stored in another chain. Only the other
-    /// chain is handed out, so that the conversation is counted once.
+    /// Set if this chain holds a failed call whose failure is stored in another chain. Only the
+    /// other chain is handed out, so that the conversation is counted once.
     is_reported_elsewhere: bool,
 }
 
@@ -112,7 +112,8 @@ impl CallChains {
     /// Takes a record that is a whole trace, or a request that has no response.
     fn push_other_record(&mut self, entry: Entry, link: &Link, finished: &mut Vec<Entry>) {
         // A file of whole traces ends the logs before it, so traces keep the order of their files.
-        let continues_a_chain = link.turn_keys.iter().any(|key| self.times_by_key.contains_key(key));
+        let continues_a_chain =
+            link.turn_keys.iter().any(|key| self.times_by_key.contains_key(key));
         let is_whole_trace = entry.trace.is_ok() && !continues_a_chain;
         let last_log = self.open.last_key_value().map(|(_, chain)| &chain.entry.place.path);
         if is_whole_trace && last_log.is_some_and(|path| *path != entry.place.path) {
@@ -144,8 +145,8 @@ impl CallChains {
         let is_reported_elsewhere = match &entry.trace {
             Ok(_) => self.continue_chain(&mut entry, &history_keys),
             Err(rejection) => {
-                // Reading may have stopped inside the history. The last turn that was read is then not
-                // this call's response, but the response of an open chain.
+                // Reading may have stopped inside the history. The last turn that was read is then
+                // not this call's response, but the response of an open chain.
                 let all_keys = [&history_keys[..], response_key.as_slice()].concat();
                 self.mark_failed(&all_keys, rejection.clone())
             }
@@ -195,8 +196,8 @@ impl CallChains {
         chain.is_reported_elsewhere
     }
 
-    /// Handles files that are out of order. If a later call of the same conversation has already been
-    /// read from another file, merges `call` into that later call and returns true.
+    /// Handles files that are out of order. If a later call of the same conversation has already
+    /// been read from another file, merges `call` into that later call and returns true.
     fn merge_into_later_call(&mut self, response_key: u64, call: &Entry) -> bool {
         let later_chain = self.open.values_mut().rev().find(|chain| {
             chain.history_keys.contains(&response_key) && chain.entry.place.path != call.place.path
@@ -260,7 +261,8 @@ impl CallChains {
     }
 }
 
-/// Gives a later call what only an earlier call of its conversation has: thinking, metadata and notes.
+/// Gives a later call what only an earlier call of its conversation has: thinking, metadata and
+/// notes.
 fn inherit(later: &mut Trace, earlier: Trace) {
     for pair in later.conversation.messages.iter_mut().zip(earlier.conversation.messages) {
         if let (Message::Assistant(resent), Message::Assistant(original)) = pair

@@ -1,7 +1,8 @@
 //! Streams files into traces.
 //!
 //! Records are read in batches, so memory use depends on the batch and not on the file. The
-//! `pipeline` parses and converts a batch on all cores. Only the steps that join records run in order.
+//! `pipeline` parses and converts a batch on all cores. Only the steps that join records run in
+//! order.
 
 mod call_chains;
 mod neighbours;

@@ -88,11 +88,13 @@ impl Neighbours {
     /// The session log of `file`. Each file starts with a fresh state.
     fn session_of(&mut self, file: &Arc<Path>) -> &mut SessionLog {
         self.session.take_if(|(previous_file, _)| previous_file != file);
-        let (_, session) = self.session.get_or_insert_with(|| (file.clone(), SessionLog::default()));
+        let (_, session) =
+            self.session.get_or_insert_with(|| (file.clone(), SessionLog::default()));
         session
     }
 
-    /// Adds a message to the conversation that its file is building up, or starts that conversation.
+    /// Adds a message to the conversation that its file is building up, or starts that
+    /// conversation.
     fn push_message(
         &mut self,
         place: Place,
@@ -138,8 +140,8 @@ impl Neighbours {
         self.hold(JoinedRecord { place, size, shape: Shape::Response, value }, finished);
     }
 
-    /// Takes a value that is a whole conversation or exchange, or a list of records such as one line
-    /// of JSON Lines may hold.
+    /// Takes a value that is a whole conversation or exchange, or a list of records such as one
+    /// line of JSON Lines may hold.
     fn push_conversations(
         &mut self,
         place: Place,

@@ -94,7 +94,8 @@ impl<'a> Pipeline<'a> {
 }
 
 fn read_entry(record: JoinedRecord, options: &ReadOptions) -> (Entry, Link) {
-    let is_own_format = record.value.as_ref().is_ok_and(|value| value.get("format_version").is_some());
+    let is_own_format =
+        record.value.as_ref().is_ok_and(|value| value.get("format_version").is_some());
     let ReadOutcome { mut trace, partial_messages } = match record.value {
         Ok(value) => read_record(&value, options.messages_field.as_deref()),
         Err(rejection) => ReadOutcome { trace: Err(rejection), partial_messages: Vec::new() },
