@@ -1,5 +1,5 @@
-//! The processes in which games run. A game is others' code, so it is confined like a model's,
-//! and what it says is checked.
+//! Runs games in sandboxed Python processes. A game is third-party code, so it is confined like a
+//! model's code, and its replies are validated.
 
 use std::path::{Path, PathBuf};
 
@@ -14,6 +14,7 @@ use crate::games::action::Action;
 use crate::games::frame::Frame;
 use crate::games::settings::GameSettings;
 
+/// Embeds one of the games' Python files, as a pair of the module's name and its source.
 macro_rules! module {
     ($file:literal) => {
         (
@@ -32,7 +33,7 @@ const MODULES: [(&str, &str); 6] = [
     module!("driver"),
 ];
 
-/// Starts games. One serves all the threads of a job.
+/// Starts games. All the threads of a job share one engine.
 pub struct Engine {
     sandbox: Sandbox,
 }
@@ -42,39 +43,42 @@ pub struct Engine {
 pub enum State {
     NotFinished,
     Win,
-    /// The level is lost, and only a reset goes on.
+    /// The level is lost, and the only legal action is a reset.
     GameOver,
 }
 
-/// All that a player is told.
+/// Everything that a player is told after an action.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Observation {
     /// The board as the action has left it.
     pub frame: Frame,
-    /// The frames before that one, if the action was animated.
+    /// The frames that came before `frame`, if the action was animated.
     pub animation: Vec<Frame>,
     pub state: State,
     pub levels_completed: usize,
     pub levels: usize,
-    /// By [`Action::id`], without the reset.
+    /// The [`Action::id`] of each action that the game offers, without the reset.
     pub available_actions: Vec<u8>,
 }
 
 impl Observation {
+    /// Whether the action is legal. A reset always is.
     pub fn allows(&self, action: Action) -> bool {
         let is_offered = self.available_actions.contains(&action.id());
         action == Action::Reset || (is_offered && self.state == State::NotFinished)
     }
 }
 
+/// The driver's reply when a game has started.
 #[derive(Deserialize)]
 pub(crate) struct Started {
     pub(crate) observation: Observation,
-    /// Of a game of ours: the length of each level's shortest solution.
+    /// For a generated game, the length of each level's shortest solution.
     pub(crate) baseline: Option<Vec<usize>>,
 }
 
-/// One game. The inner errors are the game's own, and the outer ones ours.
+/// The process of one running game. Its methods return nested results: the outer error is a failure
+/// of the sandbox, and the inner error is a failure of the game's code.
 pub(crate) struct GameProcess<'a>(Session<'a>);
 
 impl Engine {
@@ -88,14 +92,14 @@ impl Engine {
             ..SandboxSettings::default()
         };
         let contents = Contents { modules: MODULES.into(), ..Contents::default() };
-        let reword = |error: anyhow::Error| match hint_of(&error) {
+        let blame_games_setting = |error: anyhow::Error| match hint_of(&error) {
             Some(hint) if hint.contains("`sandbox.python`") => bad_input(
                 format!("games cannot run: {}", error.root_cause()),
                 "`games.python` must name Python 3.12 or later, with `pip install arcengine`",
             ),
             _ => error,
         };
-        Ok(Self { sandbox: Sandbox::start(&confinement, contents).map_err(reword)? })
+        Ok(Self { sandbox: Sandbox::start(&confinement, contents).map_err(blame_games_setting)? })
     }
 
     pub(crate) fn open(&self) -> GameProcess<'_> {
@@ -103,9 +107,11 @@ impl Engine {
     }
 }
 
-fn default_python(own: &Path) -> PathBuf {
-    let beside = own.ancestors().nth(2).map(|environment| environment.join("games/bin/python"));
-    beside.filter(|python| python.exists()).unwrap_or(own.to_owned())
+/// Prefers the interpreter that `scripts/setup-games` installs inside arc-train's virtual environment.
+fn default_python(own_python: &Path) -> PathBuf {
+    let environment = own_python.ancestors().nth(2);
+    let games_python = environment.map(|folder| folder.join("games/bin/python"));
+    games_python.filter(|python| python.exists()).unwrap_or(own_python.to_owned())
 }
 
 impl GameProcess<'_> {
@@ -122,8 +128,8 @@ impl GameProcess<'_> {
         self.call("driver.step", &json!({"id": action.id(), "data": data}))
     }
 
-    fn call<T: DeserializeOwned>(&mut self, name: &str, with: &Value) -> Result<Result<T, String>> {
-        let read = |value| serde_json::from_value(value).map_err(|error| error.to_string());
-        Ok(self.0.call(name, with)?.result.and_then(read))
+    fn call<T: DeserializeOwned>(&mut self, function: &str, argument: &Value) -> Result<Result<T, String>> {
+        let reply = self.0.call(function, argument)?.result;
+        Ok(reply.and_then(|value| serde_json::from_value(value).map_err(|error| error.to_string())))
     }
 }

@@ -1,112 +1,151 @@
-//! Connected components of a frame, and those that have moved between two frames.
+//! Finds the objects (connected components) of a frame, and those that moved between two frames.
 
 use std::collections::HashSet;
 
 use crate::games::frame::{Frame, PIXELS, SIDE};
 
-/// Above this area a component is a floor or a wall. Its holes are other things, and no part of
-/// its shape.
-const LARGEST_SHAPE: usize = PIXELS / 8;
-const MOST_LANDMARKS_OF_A_COLOUR: usize = 4;
+/// An object with a larger area is a floor or a wall. Its holes are other objects that lie on it, so
+/// its exact shape is ignored.
+const MAX_SHAPE_AREA: usize = PIXELS / 8;
+const MAX_LANDMARKS_PER_COLOUR: usize = 4;
 
 /// Pixels of one colour that are joined by their sides.
 #[derive(Clone, Debug)]
 pub struct Object {
     pub colour: u8,
-    /// Indices, in order.
+    /// The pixels' indices, in ascending order.
     pub pixels: Vec<usize>,
+    /// The left edge of the bounding box.
     pub x: usize,
+    /// The top edge of the bounding box.
     pub y: usize,
     pub width: usize,
     pub height: usize,
-    /// The same for objects that differ only in their place.
+    /// A hash of the colour and shape. Objects that differ only in position have the same kind.
     pub kind: u64,
 }
 
 impl Object {
-    /// `pixels` are at least one, in order.
+    /// `pixels` must be in ascending order, and not empty.
     pub fn new(colour: u8, pixels: Vec<usize>) -> Self {
         let columns = || pixels.iter().map(|index| index % SIDE);
-        let (x, y) = (columns().min().unwrap_or(0), pixels[0] / SIDE);
+        let x = columns().min().unwrap_or(0);
+        let y = pixels[0] / SIDE;
         let width = columns().max().unwrap_or(0) + 1 - x;
         let height = pixels[pixels.len() - 1] / SIDE + 1 - y;
-        let shape = pixels.iter().filter(|_| pixels.len() <= LARGEST_SHAPE);
-        let parts = [colour.into(), width, height, pixels.len()]
-            .into_iter()
-            .chain(shape.map(|index| index - SIDE * y - x));
-        // FNV-1a
-        let mix = |hash: u64, part: usize| (hash ^ part as u64).wrapping_mul(0x100_0000_01b3);
-        Self { colour, x, y, width, height, kind: parts.fold(0xcbf2_9ce4_8422_2325, mix), pixels }
+
+        let shape = if pixels.len() <= MAX_SHAPE_AREA { &pixels[..] } else { &[] };
+        let offsets = shape.iter().map(|index| index - SIDE * y - x);
+        let kind = fnv1a([colour.into(), width, height, pixels.len()].into_iter().chain(offsets));
+        Self { colour, pixels, x, y, width, height, kind }
     }
 
-    /// The index of its pixel that is nearest to the middle of its box.
+    /// The index of the object's pixel that is nearest to the middle of its bounding box.
     pub fn centre(&self) -> usize {
-        let (x, y) = (self.x + self.width / 2, self.y + self.height / 2);
-        let distance = |index: &&usize| (*index % SIDE).abs_diff(x) + (*index / SIDE).abs_diff(y);
-        *self.pixels.iter().min_by_key(distance).unwrap_or(&0)
+        let middle_x = self.x + self.width / 2;
+        let middle_y = self.y + self.height / 2;
+        let distance =
+            |index: usize| (index % SIDE).abs_diff(middle_x) + (index / SIDE).abs_diff(middle_y);
+        self.pixels.iter().copied().min_by_key(|&index| distance(index)).unwrap_or(0)
     }
 }
 
-/// The groups of pixels that have the same label and are joined by their sides, in reading order.
-pub fn regions<T: PartialEq>(label: impl Fn(usize) -> Option<T>) -> Vec<(T, Vec<usize>)> {
-    let (mut seen, mut found) = ([false; PIXELS], Vec::new());
+/// The FNV-1a hash, taken over whole numbers instead of bytes.
+fn fnv1a(numbers: impl Iterator<Item = usize>) -> u64 {
+    const OFFSET_BASIS: u64 = 0xcbf2_9ce4_8422_2325;
+    const PRIME: u64 = 0x100_0000_01b3;
+    numbers.fold(OFFSET_BASIS, |hash, number| (hash ^ number as u64).wrapping_mul(PRIME))
+}
+
+/// Groups the pixels that have the same label and are joined by their sides. Returns each region's
+/// label and sorted pixels, in reading order. A pixel without a label belongs to no region.
+pub fn regions<T: PartialEq>(label_of: impl Fn(usize) -> Option<T>) -> Vec<(T, Vec<usize>)> {
+    let mut is_visited = [false; PIXELS];
+    let mut regions = Vec::new();
     for first in 0..PIXELS {
-        let Some(own) = label(first).filter(|_| !seen[first]) else { continue };
-        let (mut pixels, mut done) = (vec![first], 0);
-        seen[first] = true;
-        while let Some(&index) = pixels.get(done) {
-            let (x, y) = (index % SIDE, index / SIDE);
-            let sides = [(x > 0, -1), (x < SIDE - 1, 1), (y > 0, -64), (y < SIDE - 1, 64)];
-            for (_, step) in sides.into_iter().filter(|(is_inside, _)| *is_inside) {
-                let next = index.wrapping_add_signed(step);
-                if !seen[next] && label(next).as_ref() == Some(&own) {
-                    seen[next] = true;
-                    pixels.push(next);
+        if is_visited[first] {
+            continue;
+        }
+        let Some(label) = label_of(first) else { continue };
+
+        // A breadth-first flood fill, in which `pixels` is also the queue.
+        let mut pixels = vec![first];
+        let mut expanded = 0;
+        is_visited[first] = true;
+        while let Some(&index) = pixels.get(expanded) {
+            for neighbour in neighbours(index) {
+                if !is_visited[neighbour] && label_of(neighbour).as_ref() == Some(&label) {
+                    is_visited[neighbour] = true;
+                    pixels.push(neighbour);
                 }
             }
-            done += 1;
+            expanded += 1;
         }
+
         pixels.sort_unstable();
-        found.push((own, pixels));
+        regions.push((label, pixels));
     }
-    found
+    regions
 }
 
-/// Every pixel is in one, unless it `is_ignored`.
+/// The pixels that share a side with the pixel at `index`.
+fn neighbours(index: usize) -> impl Iterator<Item = usize> {
+    let x = index % SIDE;
+    let y = index / SIDE;
+    let left = (x > 0).then(|| index - 1);
+    let right = (x < SIDE - 1).then_some(index + 1);
+    let above = (y > 0).then(|| index - SIDE);
+    let below = (y < SIDE - 1).then_some(index + SIDE);
+    [left, right, above, below].into_iter().flatten()
+}
+
+/// Splits a frame into objects. Every pixel belongs to exactly one object, unless it `is_ignored`.
 pub fn find_objects(frame: &Frame, is_ignored: impl Fn(usize) -> bool) -> Vec<Object> {
-    let found = regions(|index| (!is_ignored(index)).then(|| frame.pixels()[index]));
-    found.into_iter().map(|(colour, pixels)| Object::new(colour, pixels)).collect()
+    let regions = regions(|index| (!is_ignored(index)).then(|| frame.pixels()[index]));
+    regions.into_iter().map(|(colour, pixels)| Object::new(colour, pixels)).collect()
 }
 
-/// Those that stand out: their colour has few objects, and covers little of the board. The frame
-/// around a board is none.
+/// The objects that stand out, because their colour has few objects and covers little of the board.
+/// An object that spans the whole frame, such as a border, is not a landmark.
 pub fn landmarks(objects: &[Object]) -> impl Iterator<Item = &Object> {
-    let mut totals = [(0, 0); 16];
+    let mut count_by_colour = [0; 16];
+    let mut area_by_colour = [0; 16];
     for object in objects {
-        let (count, area) = &mut totals[usize::from(object.colour)];
-        (*count, *area) = (*count + 1, *area + object.pixels.len());
+        let colour = usize::from(object.colour);
+        count_by_colour[colour] += 1;
+        area_by_colour[colour] += object.pixels.len();
     }
+
     objects.iter().filter(move |object| {
-        let (count, area) = totals[usize::from(object.colour)];
-        count <= MOST_LANDMARKS_OF_A_COLOUR
-            && area <= LARGEST_SHAPE
+        let colour = usize::from(object.colour);
+        count_by_colour[colour] <= MAX_LANDMARKS_PER_COLOUR
+            && area_by_colour[colour] <= MAX_SHAPE_AREA
             && object.width.max(object.height) < SIDE
     })
 }
 
-/// Each object that has left its place, with the nearest of its kind that is in a new place.
+/// Pairs each object that has left its position with the nearest object of the same kind that has
+/// appeared in a new position.
 pub fn moves<'a>(before: &'a [Object], after: &'a [Object]) -> Vec<(&'a Object, &'a Object)> {
-    let only_in = |own: &'a [Object], other: &[Object]| -> Vec<&'a Object> {
-        let places: HashSet<_> = other.iter().map(|each| (each.kind, each.x, each.y)).collect();
-        let is_new = |each: &&Object| !places.contains(&(each.kind, each.x, each.y));
-        own.iter().filter(|each| each.pixels.len() <= LARGEST_SHAPE).filter(is_new).collect()
-    };
-    let mut arrivals = only_in(after, before);
-    let pair = |from: &'a Object| {
-        let alike = arrivals.iter().enumerate().filter(|(_, to)| to.kind == from.kind);
-        let (place, _) =
-            alike.min_by_key(|(_, to)| to.x.abs_diff(from.x) + to.y.abs_diff(from.y))?;
-        Some((from, arrivals.remove(place)))
-    };
-    only_in(before, after).into_iter().filter_map(pair).collect()
+    let mut arrivals = missing_from(before, after);
+    let mut pairs = Vec::new();
+    for from in missing_from(after, before) {
+        let same_kind = arrivals.iter().enumerate().filter(|(_, to)| to.kind == from.kind);
+        let nearest = same_kind.min_by_key(|(_, to)| to.x.abs_diff(from.x) + to.y.abs_diff(from.y));
+        if let Some((index, _)) = nearest {
+            pairs.push((from, arrivals.remove(index)));
+        }
+    }
+    pairs
+}
+
+/// The `objects` that `others` does not have at the same position, except floors and walls.
+fn missing_from<'a>(others: &[Object], objects: &'a [Object]) -> Vec<&'a Object> {
+    let placement = |object: &Object| (object.kind, object.x, object.y);
+    let other_placements: HashSet<_> = others.iter().map(placement).collect();
+    objects
+        .iter()
+        .filter(|object| object.pixels.len() <= MAX_SHAPE_AREA)
+        .filter(|object| !other_placements.contains(&placement(object)))
+        .collect()
 }

@@ -1,4 +1,4 @@
-//! What the harness says to a model, from `prompts/game.md`.
+//! The fixed texts that a model reads in a game. They are the sections of `prompts/game.md`.
 
 use arc_data::files::Fingerprint;
 use arc_rollout::section;
@@ -11,12 +11,12 @@ pub(crate) fn wording(name: &str) -> &'static str {
     section(WORDING, name)
 }
 
-/// The user's message, up to the first board.
+/// The part of the first user message that comes before the board.
 pub fn instructions(prompt: Prompt) -> &'static str {
     wording(if prompt == Prompt::Full { "full" } else { "brief" })
 }
 
-/// Changes with any edit of what the harness says.
+/// A fingerprint that changes with any edit of the texts.
 pub fn wording_digest() -> String {
     Fingerprint::of([WORDING])
 }

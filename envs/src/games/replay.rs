@@ -1,4 +1,4 @@
-//! A game's frames as they are stored: for each action, the runs of pixels that it changed.
+//! Stores a game's frames compactly: each step holds only the runs of pixels that its action changed.
 
 use serde_json::{Value, json};
 
@@ -6,8 +6,8 @@ use crate::games::action::Action;
 use crate::games::engine::{Observation, State};
 use crate::games::frame::{Frame, PIXELS, hex};
 
-/// A run goes on over so many unchanged pixels, which take less room than a new run.
-const LONGEST_GAP: usize = 8;
+/// A run continues across up to this many unchanged pixels, which take less space than a new run.
+const MAX_GAP: usize = 8;
 
 #[derive(Default)]
 pub(crate) struct Replay {
@@ -15,28 +15,42 @@ pub(crate) struct Replay {
 }
 
 impl Replay {
-    /// The first has no action, and no frame `before`. `turn` counts the model's turns from 1.
+    /// Appends a step. The first step has no action and no frame `before`. `turn` counts the model's
+    /// turns from 1, and is 0 if no turn has begun.
     pub(crate) fn add(
         &mut self,
         before: Option<&Frame>,
         action: Option<Action>,
-        seen: &Observation,
+        observation: &Observation,
         turn: usize,
     ) {
-        let pixels = seen.frame.pixels();
-        let has_changed = |at: &usize| before.is_none_or(|old| old.pixels()[*at] != pixels[*at]);
-        let changed: Vec<usize> = (0..PIXELS).filter(has_changed).collect();
-        let run = |run: &[usize]| json!([run[0], hex(&pixels[run[0]..=run[run.len() - 1]])]);
-        let runs: Value = changed.chunk_by(|a, b| b - a <= LONGEST_GAP + 1).map(run).collect();
-        let action = action.map(|action| action.to_string());
-        let mut step =
-            json!({"action": action, "levels_completed": seen.levels_completed, "pixels": runs});
-        if seen.state != State::NotFinished {
-            step["state"] = json!(seen.state);
+        let mut step = json!({
+            "action": action.map(|action| action.to_string()),
+            "levels_completed": observation.levels_completed,
+            "pixels": changed_runs(before, &observation.frame),
+        });
+        if observation.state != State::NotFinished {
+            step["state"] = json!(observation.state);
         }
         if turn > 0 {
             step["turn"] = turn.into();
         }
         self.steps.push(step);
     }
+}
+
+/// Each run is the index of its first pixel, and a string with a hexadecimal digit for each pixel.
+fn changed_runs(before: Option<&Frame>, after: &Frame) -> Vec<Value> {
+    let pixels = after.pixels();
+    let changed: Vec<usize> = (0..PIXELS)
+        .filter(|&index| before.is_none_or(|before| before.pixels()[index] != pixels[index]))
+        .collect();
+
+    let mut runs = Vec::new();
+    for run in changed.chunk_by(|previous, next| next - previous <= MAX_GAP + 1) {
+        let first = run[0];
+        let last = run[run.len() - 1];
+        runs.push(json!([first, hex(&pixels[first..=last])]));
+    }
+    runs
 }

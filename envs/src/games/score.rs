@@ -1,22 +1,31 @@
 //! ARC-AGI-3's official score of one game.
 
-/// The most that one level can earn, by beating its baseline.
-const CAP: f64 = 1.15;
+/// The most that one level can earn by beating its baseline.
+const MAX_LEVEL_SCORE: f64 = 1.15;
 
-/// From 0 to 1. `actions` has those of each completed level, and `baseline` one for every level.
+/// Scores a game from 0 to 1. `actions` has the number of actions taken in each completed level, and
+/// `baseline` has a human's number for every level.
+///
+/// A level earns `(baseline / actions)^2`, weighted by the level's number. The total is capped at the
+/// weight of the completed levels, so speed cannot make up for a level that was not completed.
 pub(crate) fn official_score(actions: &[usize], baseline: &[usize]) -> f64 {
-    // The official scorecard gives 0 for these too.
+    // The official scorecard also gives 0 in these cases.
     if baseline.is_empty() || actions.len() > baseline.len() {
         return 0.0;
     }
-    let (mut earned, mut most) = (0.0, 0.0);
-    for ((&taken, &human), level) in actions.iter().zip(baseline).zip(1..) {
+
+    let mut earned = 0.0;
+    let mut completed_weight = 0.0;
+    for (level, (&taken, &human)) in actions.iter().zip(baseline).enumerate() {
         if taken > 0 && human > 0 {
-            earned += f64::from(level) * (human as f64 / taken as f64).powi(2).min(CAP);
-            most += f64::from(level);
+            let weight = (level + 1) as f64;
+            earned += weight * (human as f64 / taken as f64).powi(2).min(MAX_LEVEL_SCORE);
+            completed_weight += weight;
         }
     }
-    f64::min(earned, most) / (baseline.len() * (baseline.len() + 1) / 2) as f64
+
+    let total_weight = baseline.len() * (baseline.len() + 1) / 2;
+    f64::min(earned, completed_weight) / total_weight as f64
 }
 
 #[cfg(test)]

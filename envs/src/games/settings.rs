@@ -1,3 +1,5 @@
+//! The settings for playing games.
+
 use std::path::PathBuf;
 
 use schemars::JsonSchema;
@@ -8,15 +10,15 @@ use smart_default::SmartDefault;
 #[derive(Clone, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct GameSettings {
-    /// The games' interpreter, which needs Python 3.12 and `arcengine`. By default the one that
-    /// `scripts/setup-games` made, or else the one that runs arc-train.
+    /// The interpreter that runs games. It must be Python 3.12 or later, with `arcengine` installed.
+    /// The default is the interpreter that `scripts/setup-games` installed, or else arc-train's own.
     pub python: Option<PathBuf>,
-    /// The most actions in one game, resets included.
+    /// The maximum number of actions in one game, including resets.
     #[default = 4000]
     pub max_actions: usize,
-    /// What an episode earns.
+    /// How an episode's reward is computed.
     pub reward: GameReward,
-    /// The longest that a game may compute to start, or for one action. It has then crashed.
+    /// The timeout for starting a game, and for each action. A game that exceeds it counts as crashed.
     #[default = 20.0]
     pub timeout_seconds: f64,
     /// Whether the explorer ranks its actions with a network that it trains as it plays.
@@ -36,7 +38,7 @@ pub enum GameReward {
 }
 
 impl GameReward {
-    /// Its name among an episode's reward parts.
+    /// The key of this reward in an episode's `reward_parts`.
     pub fn name(self) -> &'static str {
         if self == Self::Score { "score" } else { "levels" }
     }
