@@ -1,22 +1,30 @@
-//! Foresees which untried actions lead to states that are known. Those need no try, and serve as
-//! short cuts.
+//! Forecasts which untried actions lead to states that are already known. Such actions are hardly
+//! worth trying, and can serve as shortcuts in routes.
+//!
+//! A forecast names its resulting state by a hash, either of all pixels or of the small objects'
+//! positions. If no known state has that hash, the forecast waits until such a state is found.
 
 use std::collections::{HashMap, HashSet};
 
-use crate::games::players::movement::{ARROWS, Shift, Shifts};
+use crate::games::players::graph::RouteStep;
+use crate::games::players::movement::{Shift, Shifts, direction_of, opposite_arrow};
 use crate::games::{Action, Frame, Object, PIXELS, moves};
 
-/// What a forecast rests on.
+/// Larger objects are left out of a state's layout.
+const MAX_SMALL_OBJECT_AREA: usize = PIXELS / 16;
+
+/// The evidence on which a forecast rests.
 #[derive(Clone, Copy)]
 pub(crate) enum Basis {
-    /// The action has changed these very pixels in another state.
+    /// In another state, the action changed these same pixels.
     Repeat,
     /// The opposite arrow has made the opposite change.
     Reverse,
-    /// The pieces move as they have before.
+    /// The pieces will move as they have moved before.
     Shift,
 }
 
+/// A forecast that an action leads from one known state to another.
 #[derive(Clone, Copy)]
 pub(crate) struct Link {
     pub(crate) from: usize,
@@ -25,142 +33,208 @@ pub(crate) struct Link {
     pub(crate) basis: Basis,
 }
 
-/// Pixels with their colours before, and what changing them adds to a frame's key.
-struct Change {
-    before: Vec<(usize, u8)>,
-    key: u64,
+/// A forecast without its resulting state.
+#[derive(Clone, Copy)]
+struct Forecast {
+    from: usize,
+    action: Action,
     basis: Basis,
+}
+
+/// A change of pixels that an action is expected to make wherever it can.
+struct Change {
+    /// The index of each changed pixel, with its colour before the change.
+    old_pixels: Vec<(usize, u8)>,
+    /// The XOR of the frame's hashes before and after the change.
+    hash_difference: u64,
+    basis: Basis,
+}
+
+struct KnownState {
+    frame: Frame,
+    frame_hash: u64,
+    small_objects: Vec<Object>,
 }
 
 #[derive(Default)]
 pub(crate) struct Forecasts {
-    /// Each state's frame, key and objects.
-    states: Vec<(Frame, u64, Vec<Object>)>,
+    /// Indexed by the states' numbers in the graph.
+    states: Vec<KnownState>,
     changes: HashMap<Action, Vec<Change>>,
-    seen_changes: HashSet<(Action, u64)>,
-    /// States by their frames' keys and by their layouts, and the forecasts that wait for one.
-    known: HashMap<u64, usize>,
-    waiting: HashMap<u64, Vec<(usize, Action, Basis)>>,
-    /// Those that have not been taken yet.
-    pub(crate) links: Vec<Link>,
+    /// Identifies each entry of `changes`, so that none is stored twice.
+    change_ids: HashSet<(Action, u64)>,
+    /// Each state appears under both its frame's hash and its layout's hash.
+    state_by_hash: HashMap<u64, usize>,
+    /// The forecasts whose resulting state has not been seen yet, by that state's hash.
+    waiting: HashMap<u64, Vec<Forecast>>,
+    new_links: Vec<Link>,
 }
 
 impl Forecasts {
-    /// Adds the next state of the graph, with its actions and the step that led there.
-    pub(crate) fn add(
+    /// Adds the graph's next state, and forecasts each of its `actions`. `arrival` is the step that
+    /// led to the state.
+    pub(crate) fn add_state(
         &mut self,
-        (frame, mut objects): (Frame, Vec<Object>),
+        frame: Frame,
+        mut objects: Vec<Object>,
         actions: impl Iterator<Item = Action>,
-        arrival: Option<(usize, Action)>,
+        arrival: Option<RouteStep>,
         shifts: &Shifts,
     ) {
-        objects.retain(|each| each.pixels.len() <= PIXELS / 16);
+        objects.retain(|object| object.pixels.len() <= MAX_SMALL_OBJECT_AREA);
         let state = self.states.len();
-        let pixels = frame.pixels().iter().enumerate();
-        let key = pixels.fold(0, |key, (at, &colour)| key ^ pixel_key(at, colour));
-        for own in [key, layout(&objects, |_| None)] {
-            self.known.insert(own, state);
-            let waiting = self.waiting.remove(&own).into_iter().flatten();
-            self.links.extend(waiting.map(|(from, action, basis)| Link {
-                from,
-                action,
-                to: state,
-                basis,
-            }));
-        }
-        let moved = arrival.map_or(Vec::new(), |(from, _)| moves(&self.states[from].2, &objects));
+        let frame_hash = frame_hash(&frame);
+        self.register(state, frame_hash);
+        self.register(state, layout_hash(&objects, |_| None));
+
+        let last_moves = match arrival {
+            Some(step) => moves(&self.states[step.from].small_objects, &objects),
+            None => Vec::new(),
+        };
+        // Each forecast, with the hash of the state that it expects.
         let mut forecasts = Vec::new();
         for action in actions {
-            let changes = self.changes.get(&action).into_iter().flatten();
-            let fitting = changes.filter(|change| change.fits(&frame));
-            forecasts.extend(fitting.map(|change| (action, key ^ change.key, change.basis)));
-            let by_kind = |each: &Object| shifts.get(&(each.kind, action)).copied();
-            let as_last = |each: &Object| {
-                let (from, to) = moved.iter().find(|(_, to)| to.pixels[0] == each.pixels[0])?;
-                turned(
-                    (to.x as i32 - from.x as i32, to.y as i32 - from.y as i32),
-                    arrival?.1,
-                    action,
-                )
-            };
-            for shift in [&by_kind as &dyn Fn(&Object) -> _, &as_last] {
-                if objects.iter().any(|each| shift(each).is_some()) {
-                    forecasts.push((action, layout(&objects, shift), Basis::Shift));
+            for change in self.changes.get(&action).into_iter().flatten() {
+                if change.applies_to(&frame) {
+                    let forecast = Forecast { from: state, action, basis: change.basis };
+                    forecasts.push((forecast, frame_hash ^ change.hash_difference));
                 }
             }
+
+            let usual_shift = |object: &Object| shifts.get(&(object.kind, action)).copied();
+            let shift_from_last_move = |object: &Object| {
+                let (from, to) = last_moves.iter().find(|(_, to)| to.pixels[0] == object.pixels[0])?;
+                extrapolate_shift(Shift::between(from, to), arrival?.action, action)
+            };
+            let layouts = [
+                shifted_layout_hash(&objects, usual_shift),
+                shifted_layout_hash(&objects, shift_from_last_move),
+            ];
+            for hash in layouts.into_iter().flatten() {
+                forecasts.push((Forecast { from: state, action, basis: Basis::Shift }, hash));
+            }
         }
-        forecasts
-            .into_iter()
-            .for_each(|(action, key, basis)| self.expect((state, action, basis), key));
-        self.states.push((frame, key, objects));
+
+        for (forecast, hash) in forecasts {
+            self.link_or_wait(forecast, hash);
+        }
+        self.states.push(KnownState { frame, frame_hash, small_objects: objects });
     }
 
-    /// Takes a step between two different states.
+    /// Learns from a step between two different states.
     pub(crate) fn learn(&mut self, from: usize, action: Action, to: usize) {
-        self.add_change((from, to), action, Basis::Repeat);
-        if let Some(place) = ARROWS.iter().position(|(arrow, _)| *arrow == action) {
-            self.add_change((to, from), ARROWS[place ^ 1].0, Basis::Reverse);
+        self.add_change(Link { from, action, to, basis: Basis::Repeat });
+        if let Some(opposite) = opposite_arrow(action) {
+            self.add_change(Link { from: to, action: opposite, to: from, basis: Basis::Reverse });
         }
     }
 
-    fn add_change(&mut self, (from, to): (usize, usize), action: Action, basis: Basis) {
-        let ((old, old_key, _), (new, new_key, _)) = (&self.states[from], &self.states[to]);
-        let key = old_key ^ new_key;
-        let pixels = old.pixels().iter().copied().enumerate();
-        let before: Vec<_> = pixels.filter(|&(at, colour)| colour != new.pixels()[at]).collect();
-        // A change and its reverse have the same key.
-        if !self.seen_changes.insert((action, key.wrapping_add(before[0].1.into()))) {
+    /// Returns the links that have been found since the previous call.
+    pub(crate) fn take_new_links(&mut self) -> Vec<Link> {
+        std::mem::take(&mut self.new_links)
+    }
+
+    /// Files a state under a hash, and completes the forecasts that were waiting for that hash.
+    fn register(&mut self, state: usize, hash: u64) {
+        self.state_by_hash.insert(hash, state);
+        for forecast in self.waiting.remove(&hash).into_iter().flatten() {
+            self.new_links.push(forecast.leading_to(state));
+        }
+    }
+
+    /// Stores the change of pixels along `link`, and forecasts the same change in every known state
+    /// to which it applies.
+    fn add_change(&mut self, link: Link) {
+        let Link { from, action, to, basis } = link;
+        let old = &self.states[from];
+        let new = &self.states[to];
+        let hash_difference = old.frame_hash ^ new.frame_hash;
+        let pixels = old.frame.pixels().iter().copied().enumerate();
+        let old_pixels: Vec<(usize, u8)> =
+            pixels.filter(|&(index, colour)| colour != new.frame.pixels()[index]).collect();
+
+        // A change and its reverse have the same hash difference, so one old colour tells them apart.
+        let (_, first_old_colour) = old_pixels[0];
+        let id = hash_difference.wrapping_add(first_old_colour.into());
+        if !self.change_ids.insert((action, id)) {
             return;
         }
-        let change = Change { before, key, basis };
+
+        let change = Change { old_pixels, hash_difference, basis };
         for state in 0..self.states.len() {
-            if change.fits(&self.states[state].0) {
-                self.expect((state, action, basis), self.states[state].1 ^ key);
+            if change.applies_to(&self.states[state].frame) {
+                let expected_hash = self.states[state].frame_hash ^ hash_difference;
+                self.link_or_wait(Forecast { from: state, action, basis }, expected_hash);
             }
         }
         self.changes.entry(action).or_default().push(change);
     }
 
-    fn expect(&mut self, (from, action, basis): (usize, Action, Basis), key: u64) {
-        match self.known.get(&key) {
-            Some(&to) => self.links.push(Link { from, action, to, basis }),
-            None => self.waiting.entry(key).or_default().push((from, action, basis)),
+    fn link_or_wait(&mut self, forecast: Forecast, expected_hash: u64) {
+        match self.state_by_hash.get(&expected_hash) {
+            Some(&state) => self.new_links.push(forecast.leading_to(state)),
+            None => self.waiting.entry(expected_hash).or_default().push(forecast),
         }
     }
 }
 
-impl Change {
-    fn fits(&self, frame: &Frame) -> bool {
-        self.before.iter().all(|&(at, colour)| frame.pixels()[at] == colour)
+impl Forecast {
+    fn leading_to(self, state: usize) -> Link {
+        Link { from: self.from, action: self.action, to: state, basis: self.basis }
     }
 }
 
-/// What `next` does to an object that `last` has shifted so. A mirror image stays one.
-fn turned((x, y): Shift, last: Action, next: Action) -> Option<Shift> {
-    let direction = |action| ARROWS.iter().find(|(arrow, _)| *arrow == action).map(|each| each.1);
-    let (last, next) = direction(last).zip(direction(next))?;
-    Some(match last.0 * next.0 + last.1 * next.1 {
-        0 => (next.0 * (x.abs() + y.abs()), next.1 * (x.abs() + y.abs())),
-        sign => (sign * x, sign * y),
-    })
+impl Change {
+    fn applies_to(&self, frame: &Frame) -> bool {
+        self.old_pixels.iter().all(|&(index, colour)| frame.pixels()[index] == colour)
+    }
 }
 
-/// Tells states apart by their small objects, each shifted so.
-fn layout(objects: &[Object], shift: impl Fn(&Object) -> Option<Shift>) -> u64 {
-    let placed = |each: &Object| {
-        let (right, down) = shift(each).unwrap_or((0, 0));
-        scramble(each.kind ^ (1000 * (each.y as i32 + down) + each.x as i32 + right) as u64)
-    };
-    objects.iter().map(placed).fold(0, u64::wrapping_add)
+/// Guesses how `next_arrow` will shift an object, given that `last_arrow` shifted it by `last_shift`.
+/// An object that moved against the arrow, like a mirror image, keeps doing so on that axis.
+fn extrapolate_shift(last_shift: Shift, last_arrow: Action, next_arrow: Action) -> Option<Shift> {
+    let last = direction_of(last_arrow)?;
+    let next = direction_of(next_arrow)?;
+    // 1 for the same arrow, -1 for the opposite arrow, and 0 for an arrow at a right angle.
+    let alignment = last.right * next.right + last.down * next.down;
+    if alignment == 0 {
+        Some(next.times(last_shift.manhattan_length()))
+    } else {
+        Some(last_shift.times(alignment))
+    }
 }
 
-fn pixel_key(at: usize, colour: u8) -> u64 {
-    scramble(16 * at as u64 + u64::from(colour) + 1)
+/// The layout's hash after the objects have shifted, or `None` if no object shifts.
+fn shifted_layout_hash(objects: &[Object], shift_of: impl Fn(&Object) -> Option<Shift>) -> Option<u64> {
+    let any_shifts = objects.iter().any(|object| shift_of(object).is_some());
+    any_shifts.then(|| layout_hash(objects, shift_of))
+}
+
+/// Hashes the kinds and positions of the objects, in any order, after moving each by its shift.
+fn layout_hash(objects: &[Object], shift_of: impl Fn(&Object) -> Option<Shift>) -> u64 {
+    let mut hash: u64 = 0;
+    for object in objects {
+        let shift = shift_of(object).unwrap_or(Shift::ZERO);
+        let x = object.x as i32 + shift.right;
+        let y = object.y as i32 + shift.down;
+        hash = hash.wrapping_add(scramble(object.kind ^ (1000 * y + x) as u64));
+    }
+    hash
+}
+
+/// A Zobrist hash: the XOR of one number for each pixel and its colour. The same change of pixels
+/// therefore flips the same bits in any frame's hash.
+fn frame_hash(frame: &Frame) -> u64 {
+    let mut hash = 0;
+    for (index, &colour) in frame.pixels().iter().enumerate() {
+        hash ^= scramble(16 * index as u64 + u64::from(colour) + 1);
+    }
+    hash
 }
 
 /// SplitMix64's finaliser.
 fn scramble(value: u64) -> u64 {
-    let value = (value ^ value >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    let value = (value ^ value >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-    value ^ value >> 31
+    let value = (value ^ (value >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let value = (value ^ (value >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    value ^ (value >> 31)
 }

@@ -1,50 +1,64 @@
-//! Linear equations modulo a prime.
+//! Solves linear systems modulo a prime, by Gauss-Jordan elimination.
 
-/// With more free unknowns than give so many solutions, the rest stay 0.
-const MOST_SOLUTIONS: usize = 1 << 12;
+/// The most solutions that are compared. Free unknowns that would give more solutions stay 0.
+const MAX_SOLUTIONS: usize = 1 << 12;
 
-/// How often to add each of `columns` to get `target`, with as few additions as can be found.
+/// Finds how many times to add each of `columns` so that the sum is `target`, modulo `prime`. Among the
+/// solutions that are compared, returns the one with the fewest additions.
 pub(crate) fn solve(columns: &[Vec<usize>], target: &[usize], prime: usize) -> Option<Vec<usize>> {
     let unknowns = columns.len();
-    let row = |at: usize| columns.iter().map(|column| column[at]).chain([target[at]]).collect();
-    let mut rows: Vec<Vec<usize>> = (0..target.len()).map(row).collect();
-    let (mut pivots, mut free) = (Vec::new(), Vec::new());
-    for unknown in 0..unknowns {
-        let rank = pivots.len();
-        let Some(found) = (rank..rows.len()).find(|&at| rows[at][unknown] != 0) else {
-            free.push(unknown);
-            continue;
-        };
-        rows.swap(rank, found);
-        let inverse = (1..prime).find(|factor| factor * rows[rank][unknown] % prime == 1)?;
-        let pivot: Vec<usize> = rows[rank].iter().map(|value| value * inverse % prime).collect();
-        for row in &mut rows {
-            let factor = prime - row[unknown];
-            row.iter_mut()
-                .zip(&pivot)
-                .for_each(|(value, own)| *value = (*value + factor * own) % prime);
-        }
-        rows[rank] = pivot;
-        pivots.push(unknown);
-    }
-    if rows[pivots.len()..].iter().any(|row| row[unknowns] != 0) {
+    // The augmented matrix, `[equations, unknowns + 1]`, whose last column is the target.
+    let mut rows: Vec<Vec<usize>> = (0..target.len())
+        .map(|row| columns.iter().map(|column| column[row]).chain([target[row]]).collect())
+        .collect();
+
+    let pivots = eliminate(&mut rows, unknowns, prime)?;
+    let is_contradictory = rows[pivots.len()..].iter().any(|row| row[unknowns] != 0);
+    if is_contradictory {
         return None;
     }
-    free.truncate(MOST_SOLUTIONS.ilog(prime) as usize);
-    let solution = |mut digits: usize| {
+
+    let mut free: Vec<usize> = (0..unknowns).filter(|unknown| !pivots.contains(unknown)).collect();
+    free.truncate(MAX_SOLUTIONS.ilog(prime) as usize);
+
+    // A solution's number, written in base `prime`, has one digit for each free unknown.
+    let solution = |mut number: usize| {
         let mut counts = vec![0; unknowns];
         for &unknown in &free {
-            (counts[unknown], digits) = (digits % prime, digits / prime);
+            counts[unknown] = number % prime;
+            number /= prime;
         }
         for (row, &unknown) in rows.iter().zip(&pivots) {
-            let given: usize = free.iter().map(|&other| row[other] * counts[other]).sum();
-            counts[unknown] = (row[unknowns] + (prime - 1) * given) % prime;
+            let from_free: usize = free.iter().map(|&other| row[other] * counts[other]).sum();
+            // Multiplying by `prime - 1` negates.
+            counts[unknown] = (row[unknowns] + (prime - 1) * from_free) % prime;
         }
         counts
     };
-    (0..prime.pow(free.len() as u32))
-        .map(solution)
-        .min_by_key(|counts| counts.iter().sum::<usize>())
+    let solution_count = prime.pow(free.len() as u32);
+    (0..solution_count).map(solution).min_by_key(|counts| counts.iter().sum::<usize>())
+}
+
+/// Brings `rows` into reduced row echelon form, and returns the unknown of each pivot row.
+fn eliminate(rows: &mut [Vec<usize>], unknowns: usize, prime: usize) -> Option<Vec<usize>> {
+    let mut pivots = Vec::new();
+    for unknown in 0..unknowns {
+        let rank = pivots.len();
+        let Some(found) = (rank..rows.len()).find(|&row| rows[row][unknown] != 0) else { continue };
+        rows.swap(rank, found);
+
+        let inverse = (1..prime).find(|factor| factor * rows[rank][unknown] % prime == 1)?;
+        let pivot_row: Vec<usize> = rows[rank].iter().map(|value| value * inverse % prime).collect();
+        for row in rows.iter_mut() {
+            let factor = prime - row[unknown];
+            for (value, pivot_value) in row.iter_mut().zip(&pivot_row) {
+                *value = (*value + factor * pivot_value) % prime;
+            }
+        }
+        rows[rank] = pivot_row;
+        pivots.push(unknown);
+    }
+    Some(pivots)
 }
 
 #[cfg(test)]
@@ -54,22 +68,32 @@ mod tests {
 
     use super::solve;
 
+    fn random_vector(modulus: usize, rng: &mut ChaCha8Rng) -> Vec<usize> {
+        (0..4).map(|_| rng.random_range(0..modulus)).collect()
+    }
+
     #[test]
-    fn it_finds_as_few_clicks_as_trying_every_set_does() {
-        let mut random = ChaCha8Rng::seed_from_u64(0);
+    fn the_solution_has_as_few_additions_as_a_brute_force_search_finds() {
+        let mut rng = ChaCha8Rng::seed_from_u64(0);
         for prime in [2, 3, 5].repeat(60) {
-            let mut vector = |most| Vec::from_iter((0..4).map(|_| random.random_range(0..most)));
-            let (columns, target) = ([(); 4].map(|()| vector(2)), vector(prime));
-            let fits = |counts: &Vec<usize>| {
-                let sum = |at: usize| (0..4).map(|i| counts[i] * columns[i][at]).sum::<usize>();
-                (0..4).all(|at| sum(at) % prime == target[at])
+            let columns: Vec<_> = (0..4).map(|_| random_vector(2, &mut rng)).collect();
+            let target = random_vector(prime, &mut rng);
+            let is_solution = |counts: &Vec<usize>| {
+                (0..4).all(|row| {
+                    let sum: usize = (0..4).map(|column| counts[column] * columns[column][row]).sum();
+                    sum % prime == target[row]
+                })
             };
-            let counts = |n: usize| Vec::from_iter((0..4).map(|i| n / prime.pow(i) % prime));
-            let total = |counts: Vec<usize>| counts.iter().sum::<usize>();
-            let fewest = (0..prime.pow(4)).map(counts).filter(fits).map(total).min();
+            let digits_of = |number: usize| -> Vec<usize> {
+                (0..4).map(|position| number / prime.pow(position) % prime).collect()
+            };
+            let additions = |counts: Vec<usize>| counts.iter().sum::<usize>();
+            let fewest = (0..prime.pow(4)).map(digits_of).filter(is_solution).map(additions).min();
+
             let found = solve(&columns, &target, prime);
-            assert!(found.iter().all(fits));
-            assert_eq!(found.map(total), fewest);
+
+            assert!(found.iter().all(is_solution));
+            assert_eq!(found.map(additions), fewest);
         }
     }
 }

@@ -1,11 +1,13 @@
+//! The interface of a built-in player, and the loop that lets a player play a game.
+
 use anyhow::{Result, bail};
 
 use crate::games::{Action, Game, Observation, Step};
 
-/// Actions to take in a row: at least one.
+/// One or more actions to take in a row.
 pub struct Plan {
     pub actions: Vec<Action>,
-    /// Becomes the thinking of a teacher's turn.
+    /// Why the player takes the actions. A teacher's turn has this text as its reasoning.
     pub reason: String,
 }
 
@@ -16,11 +18,12 @@ impl Plan {
 }
 
 pub trait Player {
-    /// Gets every step, the game's start too. False if the rest of its plan no longer holds.
+    /// Receives every step, including the game's start. Returns false if the rest of the current plan
+    /// should be dropped.
     fn observe(&mut self, step: &Step) -> bool;
 
-    /// `seen` is that of the last step.
-    fn plan(&mut self, seen: &Observation) -> Plan;
+    /// Chooses the next actions. `observation` belongs to the latest step.
+    fn plan(&mut self, observation: &Observation) -> Plan;
 }
 
 /// Plays until the game is over.
@@ -28,11 +31,12 @@ pub fn play(player: &mut dyn Player, game: &mut Game) -> Result<()> {
     let Some(mut last) = game.last().cloned() else { return Ok(()) };
     player.observe(&last);
     while !game.is_over() {
-        for (place, action) in player.plan(&last.observation).actions.into_iter().enumerate() {
+        let plan = player.plan(&last.observation);
+for (index, action) in plan.actions.into_iter().enumerate() {
             match game.act(action)? {
                 Ok(step) => last = step,
                 // An earlier action of the plan may have changed what is legal.
-                Err(_) if place > 0 || game.is_over() => break,
+                Err(_) if index > 0 || game.is_over() => break,
                 Err(cause) => bail!("the player took the illegal action `{action}`: {cause}"),
             }
             if !player.observe(&last) {

@@ -1,3 +1,5 @@
+//! The random baseline.
+
 use rand::seq::IteratorRandom;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -5,12 +7,15 @@ use rand_chacha::ChaCha8Rng;
 use crate::games::players::player::{Plan, Player};
 use crate::games::{Action, Observation, PIXELS, Step};
 
-/// Takes each available action alike, and clicks anywhere. It resets only when it must.
-pub struct RandomPlayer(ChaCha8Rng);
+/// Chooses uniformly among the available actions, and clicks on a uniformly chosen pixel. It resets
+/// only when no other action is legal.
+pub struct RandomPlayer {
+rng: ChaCha8Rng,
+}
 
 impl RandomPlayer {
     pub fn new(seed: u64) -> Self {
-        Self(ChaCha8Rng::seed_from_u64(seed))
+        Self { rng: ChaCha8Rng::seed_from_u64(seed) }
     }
 }
 
@@ -19,9 +24,10 @@ impl Player for RandomPlayer {
         true
     }
 
-    fn plan(&mut self, seen: &Observation) -> Plan {
-        let click = Action::click(self.0.random_range(0..PIXELS));
-        let legal = Action::KEYS.into_iter().chain([click]).filter(|&action| seen.allows(action));
-        Plan::new(vec![legal.choose(&mut self.0).unwrap_or(Action::Reset)], "Try anything.")
+    fn plan(&mut self, observation: &Observation) -> Plan {
+        let click = Action::click(self.rng.random_range(0..PIXELS));
+        let legal = Action::KEYS.into_iter().chain([click]).filter(|&action| observation.allows(action));
+        let action = legal.choose(&mut self.rng).unwrap_or(Action::Reset);
+        Plan::new(vec![action], "Try anything.")
     }
 }
