@@ -1,59 +1,36 @@
+//! The ways in which a prompt can write a grid as text.
+
 use std::cmp::Reverse;
 
 use arc_data::puzzles::Grid;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-/// How a prompt spells a grid.
+/// How a prompt writes a grid.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum GridFormat {
-    /// A row a line. Bare digits cost a third of the tokens that JSON does.
+    /// One line of digits for each row. This takes a third as many tokens as JSON.
     #[default]
     Digits,
-    /// With spaces, which keep a tokenizer from joining digits.
+    /// Digits separated by spaces, which keep a tokenizer from merging them.
     Spaced,
-    /// With the numbers of the rows and columns too.
+    /// Digits separated by spaces, with the numbers of the rows and columns.
     Indexed,
-    /// The commonest colour, and the places of each other one.
+    /// The commonest colour as the background, and the coordinates of every other colour's cells.
     Coordinates,
 }
 
 impl GridFormat {
-    /// The grid under a line with its name and size. Every line ends in a newline.
+    /// Writes the grid below a heading with its name and size. Every line ends in a newline.
     pub fn spell(self, name: &str, grid: &Grid) -> String {
-        let joined =
-            |row: &[u8], between| row.iter().map(u8::to_string).collect::<Vec<_>>().join(between);
-        let padded = |cells: &mut dyn Iterator<Item = usize>| {
-            cells.map(|n| format!("{n:>3}")).collect::<String>()
+        let lines = match self {
+            Self::Digits => digit_lines(grid, ""),
+            Self::Spaced => digit_lines(grid, " "),
+            Self::Indexed => indexed_lines(grid),
+            Self::Coordinates => coordinate_lines(grid),
         };
-        let mut lines = vec![format!("{name} {}x{}", grid.height(), grid.width())];
-        match self {
-            Self::Digits => lines.extend(grid.rows().map(|row| joined(row, ""))),
-            Self::Spaced => lines.extend(grid.rows().map(|row| joined(row, " "))),
-            Self::Indexed => {
-                lines.push(format!("   {}", padded(&mut (0..grid.width()))));
-                let cells = |row: &[u8]| padded(&mut row.iter().map(|&colour| colour.into()));
-                lines.extend(
-                    grid.rows().enumerate().map(|(r, row)| format!("{r:>2}:{}", cells(row))),
-                );
-            }
-            Self::Coordinates => {
-                let mut places: [Vec<String>; 10] = Default::default();
-                for (at, &colour) in grid.cells().iter().enumerate() {
-                    let (row, column) = (at / grid.width(), at % grid.width());
-                    places[usize::from(colour)].push(format!("({row},{column})"));
-                }
-                let commonest =
-                    (0..10).min_by_key(|&colour| Reverse(places[colour].len())).unwrap_or(0);
-                lines.push(format!("background {commonest}"));
-                let others =
-                    (0..10).filter(|&colour| colour != commonest && !places[colour].is_empty());
-                lines
-                    .extend(others.map(|colour| format!("{colour}: {}", places[colour].join(" "))));
-            }
-        }
-        lines.join("\n") + "\n"
+        format!("{name} {}x{}\n{}\n", grid.height(), grid.width(), lines.join("\n"))
     }
 
     pub(crate) fn name(self) -> &'static str {
@@ -66,13 +43,47 @@ impl GridFormat {
     }
 }
 
+fn digit_lines(grid: &Grid, separator: &str) -> Vec<String> {
+    let line = |row: &[u8]| row.iter().map(u8::to_string).collect::<Vec<_>>().join(separator);
+    grid.rows().map(line).collect()
+}
+
+fn indexed_lines(grid: &Grid) -> Vec<String> {
+    let column_numbers: String = (0..grid.width()).map(|column| format!("{column:>3}")).collect();
+    let mut lines = vec![format!("   {column_numbers}")];
+    for (row_number, row) in grid.rows().enumerate() {
+        let cells: String = row.iter().map(|colour| format!("{colour:>3}")).collect();
+        lines.push(format!("{row_number:>2}:{cells}"));
+    }
+    lines
+}
+
+fn coordinate_lines(grid: &Grid) -> Vec<String> {
+    let mut cells_by_colour: [Vec<String>; 10] = Default::default();
+    for (row, colours) in grid.rows().enumerate() {
+        for (column, &colour) in colours.iter().enumerate() {
+            cells_by_colour[usize::from(colour)].push(format!("({row},{column})"));
+        }
+    }
+
+    // In a tie, the lowest colour is the background.
+    let background = (0..10).min_by_key(|&colour| Reverse(cells_by_colour[colour].len())).unwrap_or(0);
+    let mut lines = vec![format!("background {background}")];
+    for (colour, cells) in cells_by_colour.iter().enumerate() {
+        if colour != background && !cells.is_empty() {
+            lines.push(format!("{colour}: {}", cells.join(" ")));
+        }
+    }
+    lines
+}
+
 #[cfg(test)]
 mod tests {
     use super::{Grid, GridFormat};
 
     #[test]
     fn each_format_spells_rows_before_columns() {
-        let grid = Grid::from_fn(2, 3, |r, c| [[7, 7, 1], [0, 7, 1]][r][c]);
+        let grid = Grid::from_fn(2, 3, |row, column| [[7, 7, 1], [0, 7, 1]][row][column]);
         for (format, expected) in [
             (GridFormat::Digits, "771\n071\n"),
             (GridFormat::Spaced, "7 7 1\n0 7 1\n"),

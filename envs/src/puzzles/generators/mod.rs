@@ -1,5 +1,6 @@
 //! Makes new puzzles: from built-in families, from generator programs, and from a model's ideas.
 
+mod fairness;
 mod families;
 mod generate;
 mod programs;

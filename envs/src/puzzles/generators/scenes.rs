@@ -1,5 +1,6 @@
-//! Scenes of simple objects, each with a description that is true because the scene is drawn
-//! from it. They teach a model in text what it would see at a glance in a picture.
+//! Generates SFT samples in which a model describes a grid of simple objects. The grid is drawn from the
+//! same objects that the description lists, so the description is always true. The samples teach a model
+//! to read from text what it would see at a glance in a picture.
 
 use arc_data::files::Fingerprint;
 use arc_data::puzzles::{COLOUR_NAMES, Grid};
@@ -11,86 +12,120 @@ use rand_chacha::ChaCha8Rng;
 use crate::puzzles::GridFormat;
 
 const REQUEST: &str = include_str!("../../../prompts/describe.md");
+const REASONING: &str = "I take the commonest colour as the background, and the objects by their top rows.";
 pub const MIN_SCENE_SIDE: usize = 6;
+const MAX_OBJECT_SIDE: usize = 10;
+/// How many random objects are tried for one scene.
+const PLACEMENT_TRIES: usize = 60;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Shape {
     Solid,
     Frame,
     Plus,
-    /// Two sides of its box: the bottom or else the top, and the right or else the left.
-    Corner(bool, bool),
-    Diagonal(bool),
+    /// An L along two sides of its bounding box. The fields say where the two sides meet.
+    Corner { at_bottom: bool, at_right: bool },
+    /// A falling diagonal runs from the top left to the bottom right.
+    Diagonal { is_falling: bool },
 }
 
-struct Object {
-    shape: Shape,
-    colour: u8,
+#[derive(Clone, Copy)]
+struct Rectangle {
     top: usize,
     left: usize,
     height: usize,
     width: usize,
 }
 
-/// The sample of that number. Its grid has sides from [`MIN_SCENE_SIDE`] to `max_side`.
+struct Object {
+    shape: Shape,
+    colour: u8,
+    bounds: Rectangle,
+}
+
+struct Scene {
+    grid: Grid,
+    background: u8,
+    objects: Vec<Object>,
+}
+
+/// Generates the sample with this seed and number: a request to describe a grid, and the answer. The
+/// grid's sides range from [`MIN_SCENE_SIDE`] to `max_side`.
 pub fn describe(seed: u64, number: usize, max_side: usize, format: GridFormat) -> Conversation {
     let id = format!("scene-{seed}-{number}");
-    let mut random = ChaCha8Rng::seed_from_u64(Fingerprint::default().add(&id).number());
-    let [height, width] = [(); 2].map(|()| random.random_range(MIN_SCENE_SIDE..=max_side));
-    let (grid, background, objects) = loop {
-        let background = if random.random_bool(0.7) { 0 } else { random.random_range(1..10) };
-        let objects = place(height, width, background, &mut random);
-        let colour = |r, c| {
-            objects.iter().find(|object| object.covers(r, c)).map_or(background, |o| o.colour)
-        };
-        let grid = Grid::from_fn(height, width, colour);
-        if 2 * grid.cells().iter().filter(|cell| **cell == background).count() > height * width {
-            break (grid, background, objects);
-        }
-    };
+    let mut rng = ChaCha8Rng::seed_from_u64(Fingerprint::default().add(&id).number());
+    let scene = Scene::random(max_side, &mut rng);
 
-    let count = if objects.len() == 1 {
-        "1 object".to_owned()
-    } else {
-        format!("{} objects", objects.len())
-    };
-    let mut lines = vec![format!("The background is {}. On it: {count}.", colour_name(background))];
-    for (index, object) in objects.iter().enumerate() {
-        let around = objects.iter().enumerate().filter(|(_, frame)| frame.encloses(object));
-        let nearest = around.min_by_key(|(_, frame)| frame.height);
-        let inside =
-            nearest.map_or(String::new(), |(frame, _)| format!(", inside object {}", frame + 1));
-        lines.push(format!("{}. {}{inside}.", index + 1, object.account()));
-    }
-    let reasoning =
-        "I take the commonest colour as the background, and the objects by their top rows.";
-    let turn =
-        Turn { reasoning: reasoning.to_owned(), content: lines.join("\n"), calls: Vec::new() };
-    let request = REQUEST.replace("{grid}", format.spell("grid", &grid).trim_end());
-    let messages = vec![Message::User(request.trim_end().to_owned()), Message::Assistant(turn)];
+    let request = REQUEST.replace("{grid}", format.spell("grid", &scene.grid).trim_end());
+    let answer = Turn { reasoning: REASONING.to_owned(), content: scene.description(), calls: Vec::new() };
+    let messages = vec![Message::User(request.trim_end().to_owned()), Message::Assistant(answer)];
     let metadata = [("id".to_owned(), id.into()), ("teacher".to_owned(), "scene".into())];
     Conversation { messages, tools: Vec::new(), metadata: metadata.into_iter().collect() }
 }
 
-/// Objects that do not touch, not even at a corner, in reading order.
-fn place(height: usize, width: usize, background: u8, random: &mut ChaCha8Rng) -> Vec<Object> {
-    let (mut objects, wanted) = (Vec::<Object>::new(), random.random_range(2..=7));
-    for _ in 0..60 {
-        // Left to chance, nothing would land in a frame.
-        let roomy =
-            objects.iter().filter(|o| o.shape == Shape::Frame && o.height.min(o.width) >= 5);
-        let room =
-            match roomy.collect::<Vec<_>>().choose(random).filter(|_| random.random_bool(0.5)) {
-                Some(frame) => [frame.top + 2, frame.left + 2, frame.height - 4, frame.width - 4],
-                None => [0, 0, height, width],
+impl Scene {
+    /// Draws scenes until the background covers more than half of the grid.
+    fn random(max_side: usize, rng: &mut ChaCha8Rng) -> Self {
+        let height = rng.random_range(MIN_SCENE_SIDE..=max_side);
+        let width = rng.random_range(MIN_SCENE_SIDE..=max_side);
+        loop {
+            let background = if rng.random_bool(0.7) { 0 } else { rng.random_range(1..10) };
+            let objects = random_objects(Rectangle { top: 0, left: 0, height, width }, background, rng);
+            let grid = Grid::from_fn(height, width, |row, column| {
+                let object = objects.iter().find(|object| object.covers(row, column));
+                object.map_or(background, |object| object.colour)
+            });
+
+            let background_cells = grid.cells().iter().filter(|&&cell| cell == background).count();
+            if 2 * background_cells > height * width {
+                return Self { grid, background, objects };
+            }
+        }
+    }
+
+    fn description(&self) -> String {
+        let count = match self.objects.len() {
+            1 => "1 object".to_owned(),
+            count => format!("{count} objects"),
+        };
+        let background = colour_name(self.background);
+        let mut lines = vec![format!("The background is {background}. On it: {count}.")];
+
+        for (index, object) in self.objects.iter().enumerate() {
+            let inside = match self.innermost_frame_around(object) {
+                Some(frame_index) => format!(", inside object {}", frame_index + 1),
+                None => String::new(),
             };
-        let colour = (background + random.random_range(1..10)) % 10;
-        let new = Object::random(room, colour, random);
-        if objects.len() < wanted && objects.iter().all(|old| old.is_clear_of(&new)) {
+            lines.push(format!("{}. {}{inside}.", index + 1, object.description()));
+        }
+        lines.join("\n")
+    }
+
+    /// The index of the smallest frame that encloses the object.
+    fn innermost_frame_around(&self, object: &Object) -> Option<usize> {
+        let frames = self.objects.iter().enumerate().filter(|(_, frame)| frame.encloses(object));
+        frames.min_by_key(|(_, frame)| frame.bounds.height).map(|(index, _)| index)
+    }
+}
+
+/// Up to seven objects that do not touch, not even at a corner, in reading order.
+fn random_objects(whole_grid: Rectangle, background: u8, rng: &mut ChaCha8Rng) -> Vec<Object> {
+    let wanted_count = rng.random_range(2..=7);
+    let mut objects: Vec<Object> = Vec::new();
+    for _ in 0..PLACEMENT_TRIES {
+        // Hardly any object would land inside a frame by chance, so half of the tries aim for a frame.
+        let interiors: Vec<Rectangle> = objects.iter().filter_map(Object::interior).collect();
+        let area = match interiors.choose(rng) {
+            Some(&interior) if rng.random_bool(0.5) => interior,
+            _ => whole_grid,
+        };
+        let colour = (background + rng.random_range(1..10)) % 10;
+        let new = Object::random(area, colour, rng);
+        if objects.len() < wanted_count && objects.iter().all(|old| old.is_clear_of(&new)) {
             objects.push(new);
         }
     }
-    objects.sort_by_key(|object| (object.top, object.left));
+    objects.sort_by_key(|object| (object.bounds.top, object.bounds.left));
     objects
 }
 
@@ -98,84 +133,119 @@ fn colour_name(colour: u8) -> String {
     format!("{} ({colour})", COLOUR_NAMES[usize::from(colour)])
 }
 
+impl Rectangle {
+    fn contains(self, other: Self) -> bool {
+        self.top <= other.top
+            && self.left <= other.left
+            && other.top + other.height <= self.top + self.height
+            && other.left + other.width <= self.left + self.width
+    }
+
+    /// Whether this rectangle lies above `other` or to its left, with a gap of at least one cell.
+    fn ends_before(self, other: Self) -> bool {
+        self.top + self.height < other.top || self.left + self.width < other.left
+    }
+}
+
 impl Object {
-    fn random([top, left, rows, columns]: [usize; 4], colour: u8, random: &mut ChaCha8Rng) -> Self {
-        let (mut height, mut width) =
-            (random.random_range(1..=rows.min(10)), random.random_range(1..=columns.min(10)));
-        let side = height.min(width);
-        let shape = match random.random_range(0..6) {
+    /// A random object that lies within `area`.
+    fn random(area: Rectangle, colour: u8, rng: &mut ChaCha8Rng) -> Self {
+        let max_height = rng.random_range(1..=area.height.min(MAX_OBJECT_SIDE));
+        let max_width = rng.random_range(1..=area.width.min(MAX_OBJECT_SIDE));
+        let side = max_height.min(max_width);
+        let shape = match rng.random_range(0..6) {
             0 | 1 if side >= 3 => Shape::Frame,
             2 if side >= 3 => Shape::Plus,
-            3 if side >= 2 => Shape::Corner(random.random(), random.random()),
-            4 if side >= 2 => Shape::Diagonal(random.random()),
+            3 if side >= 2 => Shape::Corner { at_bottom: rng.random(), at_right: rng.random() },
+            4 if side >= 2 => Shape::Diagonal { is_falling: rng.random() },
             _ => Shape::Solid,
         };
-        (height, width) = match shape {
-            Shape::Plus => ((side - 1) | 1, (side - 1) | 1),
-            Shape::Diagonal(_) => (side, side),
-            Shape::Solid => (height.div_ceil(2), width.div_ceil(2)),
-            _ => (height, width),
-        };
-        let top = top + random.random_range(0..=rows - height);
-        let left = left + random.random_range(0..=columns - width);
-        Self { shape, colour, top, left, height, width }
-    }
 
-    fn covers(&self, row: usize, column: usize) -> bool {
-        let (r, c) = (row.wrapping_sub(self.top), column.wrapping_sub(self.left));
-        let (last_row, last_column) = (self.height - 1, self.width - 1);
-        r <= last_row
-            && c <= last_column
-            && match self.shape {
-                Shape::Solid => true,
-                Shape::Frame => r % last_row == 0 || c % last_column == 0,
-                Shape::Plus => 2 * r == last_row || 2 * c == last_column,
-                Shape::Corner(bottom, right) => {
-                    r == last_row * usize::from(bottom) || c == last_column * usize::from(right)
-                }
-                Shape::Diagonal(falling) => c == if falling { r } else { last_row - r },
+        let (height, width) = match shape {
+            Shape::Plus => {
+                let odd_side = if side % 2 == 1 { side } else { side - 1 };
+                (odd_side, odd_side)
             }
-    }
-
-    /// With a cell of background between them.
-    fn encloses(&self, other: &Self) -> bool {
-        self.shape == Shape::Frame
-            && (self.top + 2 <= other.top && other.top + other.height + 2 <= self.top + self.height)
-            && (self.left + 2 <= other.left
-                && other.left + other.width + 2 <= self.left + self.width)
-    }
-
-    fn is_clear_of(&self, other: &Self) -> bool {
-        let is_before = |a: &Self, b: &Self| {
-            a.top + a.height < b.top || a.left + a.width < b.left || a.encloses(b)
+            Shape::Diagonal { .. } => (side, side),
+            Shape::Solid => (max_height.div_ceil(2), max_width.div_ceil(2)),
+            Shape::Frame | Shape::Corner { .. } => (max_height, max_width),
         };
-        is_before(self, other) || is_before(other, self)
+        let top = area.top + rng.random_range(0..=area.height - height);
+        let left = area.left + rng.random_range(0..=area.width - width);
+        Self { shape, colour, bounds: Rectangle { top, left, height, width } }
     }
 
-    fn account(&self) -> String {
-        let Self { top, left, height, width, .. } = *self;
-        let form = if height == width { "square" } else { "rectangle" };
-        let shape = match (self.shape, height, width) {
-            (Shape::Solid, 1, 1) => "single cell".to_owned(),
-            (Shape::Solid, 1, _) => "horizontal line".to_owned(),
-            (Shape::Solid, _, 1) => "vertical line".to_owned(),
-            (Shape::Solid, ..) => format!("solid {form}"),
-            (Shape::Frame, ..) => format!("hollow {form}"),
-            (Shape::Plus, ..) => "plus".to_owned(),
-            (Shape::Corner(bottom, right), ..) => {
-                let (row, column) =
-                    (["top", "bottom"][usize::from(bottom)], ["left", "right"][usize::from(right)]);
+    fn covers(&self, grid_row: usize, grid_column: usize) -> bool {
+        if !self.bounds.contains(Rectangle { top: grid_row, left: grid_column, height: 1, width: 1 }) {
+            return false;
+        }
+        let row = grid_row - self.bounds.top;
+        let column = grid_column - self.bounds.left;
+        let last_row = self.bounds.height - 1;
+        let last_column = self.bounds.width - 1;
+        match self.shape {
+            Shape::Solid => true,
+            Shape::Frame => row == 0 || row == last_row || column == 0 || column == last_column,
+            Shape::Plus => 2 * row == last_row || 2 * column == last_column,
+            Shape::Corner { at_bottom, at_right } => {
+                let corner_row = if at_bottom { last_row } else { 0 };
+                let corner_column = if at_right { last_column } else { 0 };
+                row == corner_row || column == corner_column
+            }
+            Shape::Diagonal { is_falling } => column == if is_falling { row } else { last_row - row },
+        }
+    }
+
+    /// The area inside a frame in which another object does not touch the frame. `None` for other shapes,
+    /// and for a frame that is too small to have such an area.
+    fn interior(&self) -> Option<Rectangle> {
+        let Rectangle { top, left, height, width } = self.bounds;
+        if self.shape != Shape::Frame || height.min(width) < 5 {
+            return None;
+        }
+        Some(Rectangle { top: top + 2, left: left + 2, height: height - 4, width: width - 4 })
+    }
+
+    fn encloses(&self, other: &Self) -> bool {
+        self.interior().is_some_and(|interior| interior.contains(other.bounds))
+    }
+
+    /// Whether there is background between the two objects.
+    fn is_clear_of(&self, other: &Self) -> bool {
+        self.bounds.ends_before(other.bounds)
+            || other.bounds.ends_before(self.bounds)
+            || self.encloses(other)
+            || other.encloses(self)
+    }
+
+    fn description(&self) -> String {
+        let span = |unit: &str, first: usize, count: usize| match count {
+            1 => format!("{unit} {first}"),
+            _ => format!("{unit}s {first} to {}", first + count - 1),
+        };
+        let rows = span("row", self.bounds.top, self.bounds.height);
+        let columns = span("column", self.bounds.left, self.bounds.width);
+        format!("{} {}, in {rows} and {columns}", colour_name(self.colour), self.shape_name())
+    }
+
+    fn shape_name(&self) -> String {
+        let Rectangle { height, width, .. } = self.bounds;
+        let outline = if height == width { "square" } else { "rectangle" };
+        match self.shape {
+            Shape::Solid if height == 1 && width == 1 => "single cell".to_owned(),
+            Shape::Solid if height == 1 => "horizontal line".to_owned(),
+            Shape::Solid if width == 1 => "vertical line".to_owned(),
+            Shape::Solid => format!("solid {outline}"),
+            Shape::Frame => format!("hollow {outline}"),
+            Shape::Plus => "plus".to_owned(),
+            Shape::Corner { at_bottom, at_right } => {
+                let row = if at_bottom { "bottom" } else { "top" };
+                let column = if at_right { "right" } else { "left" };
                 format!("L with its corner at the {row} {column}")
             }
-            (Shape::Diagonal(falling), ..) => {
-                format!("{} diagonal", if falling { "falling" } else { "rising" })
+            Shape::Diagonal { is_falling } => {
+                format!("{} diagonal", if is_falling { "falling" } else { "rising" })
             }
-        };
-        let span = |what: &str, first: usize, count: usize| match count {
-            1 => format!("{what} {first}"),
-            _ => format!("{what}s {first} to {}", first + count - 1),
-        };
-        let (rows, columns) = (span("row", top, height), span("column", left, width));
-        format!("{} {shape}, in {rows} and {columns}", colour_name(self.colour))
+        }
     }
 }

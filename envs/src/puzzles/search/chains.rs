@@ -1,58 +1,78 @@
-//! The search teacher's second way: a cell defines some operations, and searches for one or two
-//! in a row that fit, with a table of colours after them. The cells are in `prompts/search.md`.
+//! The search teacher's second phase. In each round, a Python cell defines some grid operations, and
+//! searches for a chain of one or two that fits the examples when a table of colours is applied after it.
 //!
-//! There, an operation paints with colours from 10 up where only the examples can say which is
-//! meant, and the table then says it. A definition may use those above it.
+//! The cells are in `prompts/search.md`. Where only the examples can tell which colour an operation should
+//! paint with, the operation uses a placeholder from 10 up, and the table maps it to the real colour. A
+//! definition in that file may use the definitions above it.
 
 use crate::puzzles::search::hypotheses::recoloured;
 
 const SCRIPT: &str = include_str!("../../../prompts/search.md");
 
+/// One tool call of the search.
 pub(crate) struct Round {
+    /// The reasoning that comes before the call.
     pub(crate) idea: &'static str,
+    /// The Python code of the call.
     pub(crate) cell: &'static str,
 }
 
+/// The Python code for a chain of operations.
+pub(crate) struct ChainCode {
+    /// The functions and imports that the expression needs.
+    pub(crate) definitions: String,
+    /// An expression over the input array `g`.
+    pub(crate) expression: String,
+}
+
 pub(crate) fn rounds() -> Vec<Round> {
-    let round = |section: &'static str| {
+    let parse_round = |section: &'static str| {
         let (idea, cell) = section.split_once("\n```python\n")?;
         Some(Round { idea: idea.trim(), cell })
     };
-    SCRIPT.split("\n```\n").filter_map(round).collect()
+    SCRIPT.split("\n```\n").filter_map(parse_round).collect()
 }
 
-/// The definitions and the expression over `g` for what a search printed, as in `crop flip_lr {}`.
-pub(crate) fn program(printed: &str) -> Option<(String, String)> {
+/// Turns what a round printed into code. A successful round prints the names of the operations and the
+/// table of colours, such as `crop flip_lr {}`. Any other output gives `None`.
+pub(crate) fn code_for(printed: &str) -> Option<ChainCode> {
     let (names, table) = printed.split_at(printed.find(" {")?);
     let blocks: Vec<&str> = rounds().iter().flat_map(|round| round.cell.split("\n\n")).collect();
+
     let mut expression = "g".to_owned();
     for name in names.split(' ') {
-        blocks.iter().find(|block| name_of(block) == Some(name))?;
+        if !blocks.iter().any(|block| defined_name(block) == Some(name)) {
+            return None;
+        }
         expression = format!("{name}({expression})");
     }
+
+    // A block can use only earlier blocks, so one backward pass finds every block that is needed.
     let mut definitions = String::new();
     for block in blocks.iter().rev() {
-        let uses = |name| {
-            [&expression, &definitions]
-                .iter()
-                .any(|text| text.split(ends_word).any(|word| word == name))
-        };
-        if name_of(block).is_some_and(uses) {
+        let is_needed = defined_name(block)
+            .is_some_and(|name| mentions(&expression, name) || mentions(&definitions, name));
+        if is_needed {
             definitions = format!("{block}\n{definitions}");
         }
     }
+
     if table != " {}" {
         expression = recoloured(table.trim(), &expression);
     }
-    Some((definitions, expression))
+    Some(ChainCode { definitions, expression })
 }
 
-/// The function that a block defines, or the module that it imports.
-fn name_of(block: &str) -> Option<&str> {
+/// The name of the function that a block defines, or of the module that it imports.
+fn defined_name(block: &str) -> Option<&str> {
     let rest = block.strip_prefix("def ").or_else(|| block.strip_prefix("from scipy import "))?;
-    rest.split(ends_word).next()
+    rest.split(ends_identifier).next()
 }
 
-fn ends_word(letter: char) -> bool {
-    !letter.is_alphanumeric() && letter != '_'
+fn mentions(code: &str, identifier: &str) -> bool {
+    code.split(ends_identifier).any(|word| word == identifier)
+}
+
+fn ends_identifier(character: char) -> bool {
+    !character.is_alphanumeric() && character != '_'
 }

@@ -1,15 +1,18 @@
-//! What the search teacher tries first, one at a time and simplest first.
+//! The search teacher's first phase: hypotheses about the whole grid, which it tests one at a time,
+//! simplest first.
 
 use std::collections::BTreeMap;
 
 use arc_data::puzzles::Pair;
 
 pub(crate) struct Hypothesis {
+    /// The hypothesis in words, for the teacher's reasoning.
     pub(crate) idea: &'static str,
     /// A numpy expression over the array `g`.
     pub(crate) expression: String,
 }
 
+// Each entry of these tables is a hypothesis's idea and expression.
 const SAME_AREA: &[(&str, &str)] = &[
     ("a flip from left to right", "np.fliplr(g)"),
     ("a flip from top to bottom", "np.flipud(g)"),
@@ -32,30 +35,42 @@ const FOUR_TIMES_THE_AREA: &[(&str, &str)] = &[
     ("four turned copies", "np.block([[g, np.rot90(g, -1)], [np.rot90(g), np.rot90(g, 2)]])"),
 ];
 
-/// A remark on how the area grows, and the hypotheses that this allows. `growth` is the set of
-/// ratios as Python prints it. Whether a hypothesis fits is left for the sandbox to say.
-pub(crate) fn candidates(growth: &str, pairs: &[Pair]) -> (&'static str, Vec<Hypothesis>) {
-    let (remark, operations, last) = match growth {
-        "{1.0}" => ("The area stays.", SAME_AREA, Some(recolouring(pairs))),
-        "{2.0}" => ("The area doubles.", TWICE_THE_AREA, None),
-        "{4.0}" => ("Four times the area.", FOUR_TIMES_THE_AREA, None),
-        _ => ("The area changes otherwise.", &[][..], None),
-    };
-    let fixed = operations.iter().map(|&(idea, code)| Hypothesis { idea, expression: code.into() });
-    (remark, fixed.chain(last).collect())
+/// Returns a remark on how the area grows, and the hypotheses that agree with that growth. `area_ratios`
+/// is the set of ratios of output area to input area, as Python prints it. Whether a hypothesis fits the
+/// examples is left for the sandbox to say.
+pub(crate) fn candidates(area_ratios: &str, pairs: &[Pair]) -> (&'static str, Vec<Hypothesis>) {
+    match area_ratios {
+        "{1.0}" => {
+            let mut hypotheses = from_table(SAME_AREA);
+            hypotheses.push(recolouring(pairs));
+            ("The area stays.", hypotheses)
+        }
+        "{2.0}" => ("The area doubles.", from_table(TWICE_THE_AREA)),
+        "{4.0}" => ("Four times the area.", from_table(FOUR_TIMES_THE_AREA)),
+        _ => ("The area changes otherwise.", Vec::new()),
+    }
 }
 
-/// Gives each colour what it first becomes.
+fn from_table(table: &[(&'static str, &str)]) -> Vec<Hypothesis> {
+    table.iter().map(|&(idea, expression)| Hypothesis { idea, expression: expression.into() }).collect()
+}
+
+/// The hypothesis that each colour always becomes what it becomes the first time it appears.
 fn recolouring(pairs: &[Pair]) -> Hypothesis {
     let mut table = BTreeMap::new();
-    for (before, after) in pairs.iter().flat_map(|p| p.input.cells().iter().zip(p.output.cells())) {
-        table.entry(before).or_insert(after);
+    for pair in pairs {
+        for (before, after) in pair.input.cells().iter().zip(pair.output.cells()) {
+            table.entry(before).or_insert(after);
+        }
     }
     table.retain(|before, after| before != after);
-    Hypothesis { idea: "replacing colours", expression: recoloured(&format!("{table:?}"), "g") }
+
+    // The debug form of a map of numbers is also a Python dictionary.
+    let dictionary = format!("{table:?}");
+    Hypothesis { idea: "replacing colours", expression: recoloured(&dictionary, "g") }
 }
 
-/// The expression that applies a Python dictionary of colours to another expression.
+/// Wraps the expression `grid` in code that replaces its colours by the Python dictionary `table`.
 pub(crate) fn recoloured(table: &str, grid: &str) -> String {
     format!("np.vectorize(lambda c: {table}.get(c, c))({grid})")
 }

@@ -1,89 +1,124 @@
-//! Rules that look at objects: cells other than black that are joined by their sides.
+//! The families' rules that work on objects. An object is a set of cells of any colours but black that
+//! are joined by their sides.
 
 use std::cmp::Reverse;
 use std::collections::HashSet;
 
 use arc_data::puzzles::{Grid, MAX_SIDE};
 
-use super::rules::{Cell, clear_winner, neighbours, repaint};
+use super::rules::{BLACK, Cell, clear_winner, paint, repaint, side_neighbours};
 
-/// The connected regions of the cells whose colour belongs.
-fn regions(g: &Grid, belongs: fn(u8) -> bool) -> Vec<Vec<Cell>> {
-    let (mut regions, mut seen) = (Vec::new(), HashSet::new());
-    let mut claim = |&(r, c): &Cell| belongs(g.at(r, c)) && seen.insert((r, c));
-    for start in (0..g.cells().len()).map(|at| (at / g.width(), at % g.width())) {
-        let (mut region, mut done) = (Vec::from_iter(Some(start).filter(&mut claim)), 0);
-        while let Some(&cell) = region.get(done) {
-            region.extend(neighbours(g, cell, false).filter(&mut claim));
-            done += 1;
+/// The connected regions of the cells whose colour satisfies `belongs`, in reading order.
+fn regions(grid: &Grid, belongs: fn(u8) -> bool) -> Vec<Vec<Cell>> {
+    let mut visited = HashSet::new();
+    // True the first time that it is called for a cell which belongs to some region.
+    let mut claim = |(row, column): Cell| belongs(grid.at(row, column)) && visited.insert((row, column));
+
+    let mut regions = Vec::new();
+    for index in 0..grid.cells().len() {
+        let start = (index / grid.width(), index % grid.width());
+        if !claim(start) {
+            continue;
         }
-        regions.extend((done > 0).then_some(region));
+        // A breadth-first flood fill, in which `region` is also the queue.
+        let mut region = vec![start];
+        let mut expanded = 0;
+        while let Some(&cell) = region.get(expanded) {
+            for neighbour in side_neighbours(grid, cell) {
+                if claim(neighbour) {
+                    region.push(neighbour);
+                }
+            }
+            expanded += 1;
+        }
+        regions.push(region);
     }
     regions
 }
 
-fn objects(g: &Grid) -> Vec<Vec<Cell>> {
-    regions(g, |colour| colour != 0)
+fn objects(grid: &Grid) -> Vec<Vec<Cell>> {
+    regions(grid, |colour| colour != BLACK)
 }
 
-/// The smallest rectangle around the cells.
-fn cut_out(g: &Grid, cells: &[Cell]) -> Option<Grid> {
-    let (rows, columns) = (cells.iter().map(|cell| cell.0), cells.iter().map(|cell| cell.1));
-    let (top, left) = (rows.clone().min()?, columns.clone().min()?);
-    let (height, width) = (rows.max()? + 1 - top, columns.max()? + 1 - left);
-    Some(Grid::from_fn(height, width, |r, c| g.at(top + r, left + c)))
+/// The part of the grid inside the cells' bounding box.
+fn cut_out(grid: &Grid, cells: &[Cell]) -> Option<Grid> {
+    let rows = || cells.iter().map(|&(row, _)| row);
+    let columns = || cells.iter().map(|&(_, column)| column);
+    let top = rows().min()?;
+    let left = columns().min()?;
+    let height = rows().max()? + 1 - top;
+    let width = columns().max()? + 1 - left;
+    Some(Grid::from_fn(height, width, |row, column| grid.at(top + row, left + column)))
 }
 
-fn paint(g: &Grid, cells: &[Cell], colour: u8) -> Grid {
-    repaint(g, |r, c| if cells.contains(&(r, c)) { colour } else { g.at(r, c) })
+/// Removes the black margin around all objects.
+pub(super) fn crop(grid: &Grid) -> Option<Grid> {
+    cut_out(grid, &objects(grid).concat())
 }
 
-pub(super) fn crop(g: &Grid) -> Option<Grid> {
-    cut_out(g, &objects(g).concat())
+/// Cuts out the object with the most cells.
+pub(super) fn largest(grid: &Grid) -> Option<Grid> {
+    let object = clear_winner(objects(grid), Vec::len)?;
+    cut_out(grid, &object)
 }
 
-pub(super) fn largest(g: &Grid) -> Option<Grid> {
-    cut_out(g, &clear_winner(objects(g), Vec::len)?)
+/// Cuts out the object with the fewest cells.
+pub(super) fn smallest(grid: &Grid) -> Option<Grid> {
+    let object = clear_winner(objects(grid), |cells| Reverse(cells.len()))?;
+    cut_out(grid, &object)
 }
 
-pub(super) fn smallest(g: &Grid) -> Option<Grid> {
-    cut_out(g, &clear_winner(objects(g), |cells| Reverse(cells.len()))?)
+/// Paints the object with the most cells.
+pub(super) fn mark_largest(grid: &Grid, ink: u8) -> Option<Grid> {
+    let object = clear_winner(objects(grid), Vec::len)?;
+    Some(paint(grid, &object, ink))
 }
 
-pub(super) fn mark_largest(g: &Grid, ink: u8) -> Option<Grid> {
-    Some(paint(g, &clear_winner(objects(g), Vec::len)?, ink))
+/// Erases the objects that consist of a single cell.
+pub(super) fn denoise(grid: &Grid) -> Grid {
+    let lone_cells: Vec<Cell> = objects(grid).into_iter().filter(|cells| cells.len() == 1).flatten().collect();
+    paint(grid, &lone_cells, BLACK)
 }
 
-pub(super) fn denoise(g: &Grid) -> Grid {
-    let lone = objects(g).into_iter().filter(|cells| cells.len() == 1);
-    paint(g, &lone.flatten().collect::<Vec<_>>(), 0)
-}
-
-/// A diagonal with a cell for each object.
-pub(super) fn count(g: &Grid, ink: u8) -> Option<Grid> {
-    let n = objects(g).len();
-    (1..=MAX_SIDE).contains(&n).then(|| Grid::from_fn(n, n, |r, c| if r == c { ink } else { 0 }))
-}
-
-pub(super) fn fill_enclosed(g: &Grid, ink: u8) -> Grid {
-    let is_inner = |cell: &Cell| neighbours(g, *cell, false).count() == 4;
-    let holes = regions(g, |colour| colour == 0).into_iter().filter(|it| it.iter().all(is_inner));
-    paint(g, &holes.flatten().collect::<Vec<_>>(), ink)
-}
-
-/// Each object falls as a whole, until it rests on the floor or on another.
-pub(super) fn settle(g: &Grid) -> Grid {
-    let (mut now, mut all) = (g.clone(), objects(g));
-    loop {
-        let can_fall = |cells: &&mut Vec<Cell>| {
-            cells.iter().all(|&(r, c)| {
-                r + 1 < now.height() && (now.at(r + 1, c) == 0 || cells.contains(&(r + 1, c)))
-            })
-        };
-        let Some(cells) = all.iter_mut().find(can_fall) else { return now };
-        let rest = paint(&now, cells, 0);
-        cells.iter_mut().for_each(|cell| cell.0 += 1);
-        let lowered = |r, c| if cells.contains(&(r, c)) { now.at(r - 1, c) } else { rest.at(r, c) };
-        now = repaint(g, lowered);
+/// Draws a diagonal with one cell for each object.
+pub(super) fn count(grid: &Grid, ink: u8) -> Option<Grid> {
+    let side = objects(grid).len();
+    if !(1..=MAX_SIDE).contains(&side) {
+        return None;
     }
+    Some(Grid::from_fn(side, side, |row, column| if row == column { ink } else { BLACK }))
+}
+
+/// Paints the black regions that do not reach the grid's edge.
+pub(super) fn fill_enclosed(grid: &Grid, ink: u8) -> Grid {
+    let is_off_edge = |cell: &Cell| side_neighbours(grid, *cell).count() == 4;
+    let enclosed_cells: Vec<Cell> = regions(grid, |colour| colour == BLACK)
+        .into_iter()
+        .filter(|region| region.iter().all(is_off_edge))
+        .flatten()
+        .collect();
+    paint(grid, &enclosed_cells, ink)
+}
+
+/// Lets each object fall as a whole, until it rests on the floor or on another object.
+pub(super) fn settle(start: &Grid) -> Grid {
+    let mut grid = start.clone();
+    let mut objects = objects(start);
+    while let Some(object) = objects.iter_mut().find(|object| can_fall(&grid, object)) {
+        let without_object = paint(&grid, object, BLACK);
+        for (row, _) in object.iter_mut() {
+            *row += 1;
+        }
+        grid = repaint(start, |row, column| {
+            if object.contains(&(row, column)) { grid.at(row - 1, column) } else { without_object.at(row, column) }
+        });
+    }
+    grid
+}
+
+fn can_fall(grid: &Grid, object: &[Cell]) -> bool {
+    object.iter().all(|&(row, column)| {
+        let below = row + 1;
+        below < grid.height() && (grid.at(below, column) == BLACK || object.contains(&(below, column)))
+    })
 }

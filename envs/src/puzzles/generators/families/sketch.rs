@@ -1,4 +1,4 @@
-//! Random inputs for the rules that need something to work on.
+//! Draws random inputs for the rules that need particular things to work on, such as objects or frames.
 
 use std::ops::RangeInclusive;
 
@@ -7,28 +7,34 @@ use rand::seq::SliceRandom;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use super::rules::{Cell, neighbours, repaint};
+use super::rules::{BLACK, Cell, neighbours, paint, repaint};
 
-/// How often a free place is looked for, before a shape is left out.
-const TRIES: usize = 20;
+/// How many random positions are tried for a shape before the shape is left out.
+const PLACEMENT_TRIES: usize = 20;
 
-/// A black grid that is being drawn on.
+#[derive(Clone, Copy)]
+pub(crate) struct Size {
+    pub(crate) height: usize,
+    pub(crate) width: usize,
+}
+
+/// A grid that starts out black and is being drawn on.
 pub(crate) struct Sketch {
     grid: Grid,
-    /// In random order, without black and the puzzle's ink.
+    /// The colours to draw with, in random order. Black and the puzzle's ink are left out.
     colours: Vec<u8>,
-    random: ChaCha8Rng,
+    rng: ChaCha8Rng,
 }
 
 impl Sketch {
-    pub(crate) fn new(height: usize, width: usize, ink: u8, random: &mut ChaCha8Rng) -> Self {
+    pub(crate) fn new(size: Size, ink: u8, rng: &mut ChaCha8Rng) -> Self {
         let mut colours: Vec<u8> = (1..10).filter(|&colour| colour != ink).collect();
-        colours.shuffle(random);
-        let grid = Grid::from_fn(height, width, |_, _| 0);
-        Self { grid, colours, random: ChaCha8Rng::from_rng(random) }
+        colours.shuffle(rng);
+        let grid = Grid::from_fn(size.height, size.width, |_, _| BLACK);
+        Self { grid, colours, rng: ChaCha8Rng::from_rng(rng) }
     }
 
-    /// Loose cells in three colours.
+    /// Scattered cells in three colours.
     pub(super) fn specks(mut self) -> Grid {
         self.noise(self.size(), 0.3, 3)
     }
@@ -36,167 +42,208 @@ impl Sketch {
     /// Up to nine cells of one colour.
     pub(super) fn few_cells(mut self) -> Grid {
         let mut cells = rectangle(self.size());
-        cells.shuffle(&mut self.random);
+        cells.shuffle(&mut self.rng);
         cells.truncate(self.between(1..=9));
         self.paint(&cells, self.colours[0]);
         self.grid
     }
 
-    /// Three colours, and no black.
+    /// Noise in three colours, with no black.
     pub(super) fn mosaic(mut self) -> Grid {
         self.noise(self.size(), 1.0, 3)
     }
 
-    /// Small enough to be tiled with itself.
+    /// A pattern that is small enough to be tiled with itself.
     pub(super) fn motif(mut self) -> Grid {
-        let (height, width) = self.size();
-        self.noise((height.min(3), width.min(3)), 0.6, 2)
+        let Size { height, width } = self.size();
+        self.noise(Size { height: height.min(3), width: width.min(3) }, 0.6, 2)
     }
 
-    /// A pattern that is symmetric from left to right, with some cells of either side missing.
+    /// A pattern that is symmetric from left to right, except that some cells on each side are missing.
     pub(super) fn lopsided(mut self) -> Grid {
-        let (height, width) = self.size();
-        let all = self.noise((height, width), 0.6, 3);
-        repaint(&all, |r, c| {
-            if self.random.random_bool(0.7) { all.at(r, c.min(width - 1 - c)) } else { 0 }
+        let width = self.grid.width();
+        let pattern = self.noise(self.size(), 0.6, 3);
+        repaint(&pattern, |row, column| {
+            let is_kept = self.rng.random_bool(0.7);
+            if is_kept { pattern.at(row, column.min(width - 1 - column)) } else { BLACK }
         })
     }
 
+    /// One small patch of noise at a random position.
     pub(super) fn patch(mut self) -> Grid {
-        let size = (self.between(2..=3), self.between(2..=4));
-        let (pattern, (top, left)) = (self.noise(size, 0.75, 2), self.corner(size));
-        for (r, c) in rectangle(size) {
-            self.paint(&[(top + r, left + c)], pattern.at(r, c));
+        let size = self.random_size(2..=3, 2..=4);
+        let pattern = self.noise(size, 0.75, 2);
+        let (top, left) = self.random_corner(size);
+        for (row, column) in rectangle(size) {
+            self.paint(&[(top + row, left + column)], pattern.at(row, column));
         }
         self.grid
     }
 
     /// Up to five irregular objects that do not touch.
     pub(super) fn blobs(mut self) -> Grid {
-        self.scatter(2..=5, Self::blob);
+        self.scatter(2..=5, Self::blob_shape);
         self.grid
     }
 
+    /// One or two irregular objects among lone dots.
     pub(super) fn noisy_blobs(mut self) -> Grid {
-        self.scatter(1..=2, Self::blob);
-        self.with_dots()
+        self.scatter(1..=2, Self::blob_shape);
+        self.finish_with_dots()
     }
 
+    /// Solid rectangles among lone dots.
     pub(super) fn blocks(mut self) -> Grid {
-        self.scatter(1..=3, |own| rectangle((own.between(3..=5), own.between(3..=5))));
-        self.with_dots()
+        self.scatter(1..=3, |sketch| rectangle(sketch.random_size(3..=5, 3..=5)));
+        self.finish_with_dots()
     }
 
-    /// The borders of rectangles, some of them with a gap.
+    /// The borders of rectangles, some of them with a gap, among lone dots.
     pub(super) fn frames(mut self) -> Grid {
-        self.scatter(1..=4, |own| {
-            let (height, width) = (own.between(3..=5), own.between(3..=5));
-            let mut cells = rectangle((height, width));
-            cells.retain(|&(r, c)| r % (height - 1) == 0 || c % (width - 1) == 0);
-            if own.random.random_bool(0.3) {
-                cells.remove(own.between(0..=cells.len() - 1));
-            }
-            cells
-        });
-        self.with_dots()
+        self.scatter(1..=4, Self::frame_shape);
+        self.finish_with_dots()
     }
 
-    /// Rows with two dots, which mostly have the same colour.
+    /// About half of the rows have two dots, which usually have the same colour.
     pub(super) fn dot_pairs(mut self) -> Grid {
-        let (height, width) = self.size();
+        let Size { height, width } = self.size();
         for row in 0..height {
-            if self.random.random_bool(0.5) {
+            if self.rng.random_bool(0.5) {
                 let left = self.between(0..=width - 3);
                 let right = self.between(left + 2..=width - 1);
-                let other = usize::from(self.random.random_bool(0.25));
+                let colours_differ = self.rng.random_bool(0.25);
                 self.colours.rotate_left(1);
                 self.paint(&[(row, left)], self.colours[0]);
-                self.paint(&[(row, right)], self.colours[other]);
+                self.paint(&[(row, right)], self.colours[usize::from(colours_differ)]);
             }
         }
         self.grid
     }
 
-    /// A pattern that is symmetric both ways, with a black patch across each middle line, so that
-    /// neither mirror alone repairs it.
+    /// A pattern that is symmetric both ways, with a black patch across each middle line. Neither
+    /// mirror image alone can therefore repair the pattern.
     pub(super) fn damaged(mut self) -> Grid {
-        let (height, width) = self.size();
-        let all = self.noise((height, width), 1.0, 3);
-        self.grid = repaint(&all, |r, c| all.at(r.min(height - 1 - r), c.min(width - 1 - c)));
-        let across = |side: usize| ((side - 1) / 2, 2 + side % 2);
-        let ((left, wide), (top, tall)) = (across(width), across(height));
-        let (row, column) = (self.between(0..=height - 2), self.between(0..=width - 2));
-        self.paint(&moved(&rectangle((2, wide)), (row, left)), 0);
-        self.paint(&moved(&rectangle((tall, 2)), (top, column)), 0);
+        let Size { height, width } = self.size();
+        let pattern = self.noise(self.size(), 1.0, 3);
+        self.grid = repaint(&pattern, |row, column| {
+            pattern.at(row.min(height - 1 - row), column.min(width - 1 - column))
+        });
+
+        let row = self.between(0..=height - 2);
+        let across_vertical_line = rectangle(Size { height: 2, width: 2 + width % 2 });
+        self.paint(&translated(&across_vertical_line, (row, (width - 1) / 2)), BLACK);
+
+        let column = self.between(0..=width - 2);
+        let across_horizontal_line = rectangle(Size { height: 2 + height % 2, width: 2 });
+        self.paint(&translated(&across_horizontal_line, ((height - 1) / 2, column)), BLACK);
         self.grid
     }
 
-    /// Lone cells also keep scenes of a few plain shapes from repeating by chance.
-    fn with_dots(mut self) -> Grid {
+    /// Adds lone dots, which also keep scenes of a few plain shapes from repeating by chance.
+    fn finish_with_dots(mut self) -> Grid {
         self.scatter(3..=6, |_| vec![(0, 0)]);
         self.grid
     }
 
-    fn size(&self) -> Cell {
-        (self.grid.height(), self.grid.width())
+    fn size(&self) -> Size {
+        Size { height: self.grid.height(), width: self.grid.width() }
     }
 
     fn between(&mut self, range: RangeInclusive<usize>) -> usize {
-        self.random.random_range(range)
+        self.rng.random_range(range)
     }
 
-    /// Where something of that size can start.
-    fn corner(&mut self, (height, width): Cell) -> Cell {
-        (self.between(0..=self.grid.height() - height), self.between(0..=self.grid.width() - width))
+    fn random_size(&mut self, heights: RangeInclusive<usize>, widths: RangeInclusive<usize>) -> Size {
+        let height = self.between(heights);
+        let width = self.between(widths);
+        Size { height, width }
     }
 
-    fn noise(&mut self, (height, width): Cell, density: f64, colours: usize) -> Grid {
-        Grid::from_fn(height, width, |_, _| {
-            let colour = self.colours[self.random.random_range(0..colours)];
-            if self.random.random_bool(density) { colour } else { 0 }
+    /// A top left corner at which a shape of this size fits into the grid.
+    fn random_corner(&mut self, size: Size) -> Cell {
+        let top = self.between(0..=self.grid.height() - size.height);
+        let left = self.between(0..=self.grid.width() - size.width);
+        (top, left)
+    }
+
+    /// A grid in which each cell is coloured with the probability `density`.
+    fn noise(&mut self, size: Size, density: f64, colour_count: usize) -> Grid {
+        Grid::from_fn(size.height, size.width, |_, _| {
+            let colour = self.colours[self.rng.random_range(0..colour_count)];
+            if self.rng.random_bool(density) { colour } else { BLACK }
         })
     }
 
     fn paint(&mut self, cells: &[Cell], colour: u8) {
-        let old = &self.grid;
-        self.grid =
-            repaint(old, |r, c| if cells.contains(&(r, c)) { colour } else { old.at(r, c) });
+        self.grid = paint(&self.grid, cells, colour);
     }
 
-    /// Two to seven joined cells within three rows and columns.
-    fn blob(&mut self) -> Vec<Cell> {
-        let (size, mut cells) = (self.between(2..=7), vec![(1, 1)]);
-        while cells.len() < size {
-            let (r, c) = (self.between(0..=2), self.between(0..=2));
-            let joins = |&(row, column): &Cell| row.abs_diff(r) + column.abs_diff(c) == 1;
-            if cells.iter().any(joins) && !cells.contains(&(r, c)) {
-                cells.push((r, c));
+    /// Two to seven joined cells within a 3x3 box.
+    fn blob_shape(&mut self) -> Vec<Cell> {
+        let cell_count = self.between(2..=7);
+        let mut cells = vec![(1, 1)];
+        while cells.len() < cell_count {
+            let row = self.between(0..=2);
+            let column = self.between(0..=2);
+            let is_adjacent = |&(other_row, other_column): &Cell| {
+                other_row.abs_diff(row) + other_column.abs_diff(column) == 1
+            };
+            if cells.iter().any(is_adjacent) && !cells.contains(&(row, column)) {
+                cells.push((row, column));
             }
         }
         cells
     }
 
-    /// Draws shapes, each in the next colour, where they touch nothing.
-    fn scatter(&mut self, count: RangeInclusive<usize>, shape: fn(&mut Self) -> Vec<Cell>) {
-        for _ in 0..self.between(count) {
-            let cells = shape(self);
-            let size = cells.iter().fold((0, 0), |(h, w), (r, c)| (h.max(r + 1), w.max(c + 1)));
-            let place = (0..TRIES).find_map(|_| {
-                let cells = moved(&cells, self.corner(size));
-                let around = |&cell: &Cell| neighbours(&self.grid, cell, true).chain([cell]);
-                let is_free = cells.iter().flat_map(around).all(|(r, c)| self.grid.at(r, c) == 0);
-                is_free.then_some(cells)
-            });
-            self.colours.rotate_left(1);
-            self.paint(&place.unwrap_or_default(), self.colours[0]);
+    /// The border of a rectangle, sometimes with one cell missing.
+    fn frame_shape(&mut self) -> Vec<Cell> {
+        let size = self.random_size(3..=5, 3..=5);
+        let mut cells = rectangle(size);
+        cells.retain(|&(row, column)| {
+            row == 0 || row == size.height - 1 || column == 0 || column == size.width - 1
+        });
+        if self.rng.random_bool(0.3) {
+            cells.remove(self.between(0..=cells.len() - 1));
         }
+        cells
+    }
+
+    /// Draws a random number of shapes, each in the next colour, where they touch nothing else.
+    fn scatter(&mut self, count: RangeInclusive<usize>, random_shape: fn(&mut Self) -> Vec<Cell>) {
+        for _ in 0..self.between(count) {
+            let shape = random_shape(self);
+            self.colours.rotate_left(1);
+            if let Some(cells) = self.find_free_position(&shape) {
+                self.paint(&cells, self.colours[0]);
+            }
+        }
+    }
+
+    /// The shape's cells at a random position where they neither cover nor touch a coloured cell.
+    fn find_free_position(&mut self, shape: &[Cell]) -> Option<Vec<Cell>> {
+        let size = Size {
+            height: shape.iter().map(|(row, _)| row + 1).max().unwrap_or(0),
+            width: shape.iter().map(|(_, column)| column + 1).max().unwrap_or(0),
+        };
+        for _ in 0..PLACEMENT_TRIES {
+            let cells = translated(shape, self.random_corner(size));
+            let is_free = cells
+                .iter()
+                .flat_map(|&cell| neighbours(&self.grid, cell).chain([cell]))
+                .all(|(row, column)| self.grid.at(row, column) == BLACK);
+            if is_free {
+                return Some(cells);
+            }
+        }
+        None
     }
 }
 
-fn rectangle((height, width): Cell) -> Vec<Cell> {
-    (0..height * width).map(|at| (at / width, at % width)).collect()
+/// The cells of a rectangle at the origin, in reading order.
+fn rectangle(Size { height, width }: Size) -> Vec<Cell> {
+    (0..height * width).map(|index| (index / width, index % width)).collect()
 }
 
-fn moved(cells: &[Cell], (down, right): Cell) -> Vec<Cell> {
-    cells.iter().map(|(r, c)| (r + down, c + right)).collect()
+fn translated(cells: &[Cell], (down, right): Cell) -> Vec<Cell> {
+    cells.iter().map(|(row, column)| (row + down, column + right)).collect()
 }
