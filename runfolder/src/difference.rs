@@ -1,21 +1,23 @@
+//! A checkpoint's scores on single tasks, and the paired difference between two checkpoints.
+
 use arc_rewards::Estimate;
 use serde::{Deserialize, Serialize};
 
-/// How a checkpoint did on one task. Both are `None` without answers.
+/// How a checkpoint did on one task. `score` and `pass_at_1` are `None` if the task's answers are unknown.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct TaskScore {
-    /// The official one.
+    /// ARC-AGI's official score.
     pub score: Option<f64>,
-    /// `None` too if no episode was played.
+    /// The share of episodes that passed. Also `None` if no episode was played.
     pub pass_at_1: Option<f64>,
-    /// The mean, where rewards have a scale of their own.
+    /// The episodes' mean reward, in an environment whose rewards have a scale of their own.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reward: Option<f64>,
 }
 
 impl TaskScore {
-    /// The mean reward over tasks, if they have rewards. Where each is 0 or 1, it is a pass rate
-    /// and has that interval. Rewards from 0 to 1 never get an interval that reaches past those.
+    /// The mean reward over the tasks, or `None` if no task has a reward. If the rewards equal the pass
+    /// rates, the interval is that of a pass rate. If all rewards lie from 0 to 1, so does the interval.
     pub fn mean_reward(tasks: &[Self]) -> Option<Estimate> {
         let rewards: Vec<f64> = tasks.iter().filter_map(|task| task.reward).collect();
         if rewards.is_empty() {
@@ -24,7 +26,9 @@ impl TaskScore {
         if tasks.iter().all(|task| task.reward == task.pass_at_1) {
             return Some(Estimate::of_scores(&rewards));
         }
-        let mut estimate = Estimate::of_values(&rewards);
+        
+
+let mut estimate = Estimate::of_values(&rewards);
         if rewards.iter().all(|reward| (0.0..=1.0).contains(reward)) {
             estimate.low = estimate.low.max(0.0);
             estimate.high = estimate.high.min(1.0);
@@ -33,47 +37,63 @@ impl TaskScore {
     }
 }
 
+/// One checkpoint's scores minus another's, paired by task.
 #[derive(Clone, Debug, Serialize)]
 pub struct Difference {
-    /// The checkpoint that is subtracted.
+    /// The checkpoint whose scores are subtracted.
     pub checkpoint: String,
     pub score: Estimate,
     pub pass_at_1: Estimate,
-    /// Where rewards have a scale of their own.
+    /// The difference in mean reward, in an environment whose rewards have a scale of their own.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reward: Option<Estimate>,
     /// The tasks whose official score rose.
     pub gained: Vec<String>,
-    /// Those where it fell.
+    /// The tasks whose official score fell.
     pub lost: Vec<String>,
 }
 
 impl Difference {
-    /// From each task's id, its score, and its score under `checkpoint`. `None` without answers.
+    /// Each entry of `tasks` holds a task's id, its score under the checkpoint of interest, and its score
+    /// under `checkpoint`. Returns `None` if no task has both scores.
     pub fn paired(checkpoint: &str, tasks: &[(&str, TaskScore, TaskScore)]) -> Option<Self> {
-        let changes = |of: fn(&TaskScore) -> Option<f64>| {
-            tasks
-                .iter()
-                .filter_map(move |(id, after, before)| Some((*id, of(after)? - of(before)?)))
+        let changes_in = |metric: fn(&TaskScore) -> Option<f64>| -> Vec<f64> {
+            tasks.iter().filter_map(|(_, after, before)| Some(metric(after)? - metric(before)?)).collect()
         };
-        let estimate =
-            |of| Estimate::of_differences(&Vec::from_iter(changes(of).map(|(_, by)| by)));
-        let ids = |sign: f64| {
-            let moved = changes(|task| task.score).filter(|(_, change)| change * sign > 0.0);
-            moved.map(|(id, _)| id.to_owned()).collect()
+        let score_changes = changes_in(|task| task.score);
+        if score_changes.is_empty() {
+            return None;
+        }
+
+        let reward_changes = changes_in(|task| task.reward);
+        let rewards_are_pass_rates = tasks.iter().all(|(_, after, before)| {
+            after.reward == after.pass_at_1 && before.reward == before.pass_at_1
+        });
+        let reward = if reward_changes.is_empty() {
+            None
+        } else if rewards_are_pass_rates {
+            Some(Estimate::of_differences(&reward_changes))
+        } else {
+            Some(Estimate::of_values(&reward_changes))
         };
-        let rewards: Vec<f64> = changes(|task| task.reward).map(|(_, by)| by).collect();
-        let mut sides = tasks.iter().flat_map(|(_, after, before)| [after, before]);
-        let rewards_are_passes = sides.all(|task| task.reward == task.pass_at_1);
-        let of_rewards =
-            if rewards_are_passes { Estimate::of_differences } else { Estimate::of_values };
-        changes(|task| task.score).next().map(|_| Self {
+
+        let mut gained = Vec::new();
+        let mut lost = Vec::new();
+        for &(id, after, before) in tasks {
+            match (after.score, before.score) {
+                (Some(after), Some(before)) if after > before => gained.push(id.to_owned()),
+                (Some(after), Some(before)) if after < before => lost.push(id.to_owned()),
+                _ => {}
+            }
+        }
+
+        Some(Self {
             checkpoint: checkpoint.to_owned(),
-            score: estimate(|task| task.score),
-            pass_at_1: estimate(|task| task.pass_at_1),
-            reward: (!rewards.is_empty()).then(|| of_rewards(&rewards)),
-            gained: ids(1.0),
-            lost: ids(-1.0),
+            score: Estimate::of_differences(&score_changes),
+            pass_at_1: Estimate::of_differences(&changes_in(|task| task.pass_at_1)),
+            reward,
+            gained,
+            lost,
         })
     }
 }

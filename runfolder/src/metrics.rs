@@ -1,4 +1,5 @@
-//! Where a run's figures go: `metrics.jsonl`, which is the record, and the tools that draw curves.
+//! Records a stage's metrics. `metrics.jsonl` is the authoritative record. TensorBoard and Weights &
+//! Biases get copies, if the config asks for them.
 
 use std::path::Path;
 
@@ -13,6 +14,7 @@ use crate::ratings::Ratings;
 use crate::tensorboard::{EventFile, Scalar};
 use crate::tracker::Tracker;
 
+/// The metrics of one stage, with the ratings and the diagnosis that are derived from them.
 pub(crate) struct Metrics<'a> {
     run: RunFolder<'a>,
     stage: &'static str,
@@ -22,23 +24,31 @@ pub(crate) struct Metrics<'a> {
     pub(crate) diagnosis: Diagnosis,
 }
 
-/// The lines of a log that are whole. One that does not exist has none.
+/// Reads a JSON Lines file, skipping any line that cannot be parsed. A missing file has no lines.
 pub(crate) fn read_lines(path: &Path) -> Result<Vec<Value>> {
-    let records = path.exists().then(|| read_records(path)).transpose()?;
-    Ok(records.into_iter().flatten().flat_map(|line| line.parse_strict()).collect())
+    if !path.exists() {
+        return Ok(Vec::new());
+    }
+    Ok(read_records(path)?.into_iter().filter_map(|line| line.parse_strict().ok()).collect())
 }
 
 impl<'a> Metrics<'a> {
-    /// The steps after `step` will be taken again, so their lines are removed.
+    /// Opens the metrics of a stage that continues after `step`. Any later steps will be taken again, so
+    /// their lines are removed.
     pub(crate) fn of_stage(run: RunFolder<'a>, stage: &'static str, step: u64) -> Result<Self> {
         let path = run.dir().join(stage).join(METRICS);
-        // The file is replaced below, so this handle serves only to set torn lines aside.
+        // Opening the log sets aside any half-written lines. The handle is not kept, because the file is
+        // about to be replaced.
         drop(run.open_log(&path)?);
+
         let mut kept = read_lines(&path)?;
-        kept.retain(|line| line["step"].as_u64().is_some_and(|own| own <= step));
+        kept.retain(|line| line["step"].as_u64().is_some_and(|line_step| line_step <= step));
         write_file(&path, kept.iter().map(|line| format!("{line}\n")).collect::<String>())?;
-        let (log, curves) = (JsonLog::open(&path)?, Curves::open(run, stage, Some(step + 1))?);
-        let (mut ratings, mut diagnosis) = (Ratings::default(), Diagnosis::default());
+        let log = JsonLog::open(&path)?;
+        let curves = Curves::open(run, stage, Some(step + 1))?;
+
+        let mut ratings = Ratings::default();
+        let mut diagnosis = Diagnosis::default();
         for line in &kept {
             ratings.note(line);
             diagnosis.observe(line);
@@ -46,48 +56,60 @@ impl<'a> Metrics<'a> {
         Ok(Self { run, stage, log, curves, ratings, diagnosis })
     }
 
+    /// Stores one step's metrics, and warns of any new symptom.
     pub(crate) fn record(&mut self, line: &Value) -> Result<()> {
         self.log.append(line)?;
         self.ratings.note(line);
         for finding in self.diagnosis.observe(line) {
             self.run.progress.warn(finding.to_string());
         }
-        let mut figures = line.as_object().cloned().unwrap_or_default();
-        let step = figures.shift_remove("step").and_then(|step| step.as_u64()).unwrap_or(0);
-        self.curves.add(self.stage, step, &figures)
+        
+
+let mut metrics = line.as_object().cloned().unwrap_or_default();
+        let step = metrics.shift_remove("step").and_then(|step| step.as_u64()).unwrap_or(0);
+        self.curves.add(self.stage, step, &metrics)
     }
 }
 
-/// TensorBoard and Weights & Biases, as far as the config asks for them.
+/// Sends metrics to TensorBoard and to Weights & Biases, whichever the config enables.
 pub struct Curves<'a> {
     run: RunFolder<'a>,
-    events: Option<EventFile>,
+    tensorboard: Option<EventFile>,
     wandb: Option<Tracker>,
 }
 
 impl<'a> Curves<'a> {
-    /// `restart` is the step from which earlier points no longer count.
+    /// If `restart` is given, TensorBoard discards the points that were logged from that step on.
     pub fn open(run: RunFolder<'a>, stage: &str, restart: Option<u64>) -> Result<Self> {
-        let (config, tracking) = (run.config, &run.config.tracking);
-        let wandb = tracking.wandb_project.as_ref().map(|_| (run.start_tracker)(config, stage));
-        let wandb = wandb.transpose()?;
-        let folder = config.run.dir.join(stage).join("tensorboard");
-        let events = tracking.tensorboard.then(|| EventFile::create(&folder, restart));
-        Ok(Self { run, events: events.transpose()?, wandb })
+        let config = run.config;
+        let mut curves = Self { run, tensorboard: None, wandb: None };
+        if config.tracking.wandb_project.is_some() {
+            curves.wandb = Some((run.start_tracker)(config, stage)?);
+        }
+        if config.tracking.tensorboard {
+            let folder = config.run.dir.join(stage).join("tensorboard");
+            curves.tensorboard = Some(EventFile::create(&folder, restart)?);
+        }
+        Ok(curves)
     }
 
-    /// A service that fails later is given up, as the run matters more than its curves.
-    pub fn add(&mut self, section: &str, step: u64, all: &Map<String, Value>) -> Result<()> {
-        let mut figures = all.clone();
-        figures.retain(|_, value| value.is_number());
-        if let Some(Err(error)) = self.wandb.as_mut().map(|log| log(section, step, &figures)) {
+    /// Logs each numeric entry of `metrics` as `section/key`. If Weights & Biases fails, it is dropped with
+    /// a warning, because the run matters more than its curves.
+    pub fn add(&mut self, section: &str, step: u64, metrics: &Map<String, Value>) -> Result<()> {
+        let mut numbers = metrics.clone();
+        numbers.retain(|_, value| value.is_number());
+
+        if let Some(log_to_wandb) = &mut self.wandb && let Err(error) = log_to_wandb(section, step, &numbers) {
             self.run.progress.warn(format!("Weights & Biases gets no more metrics: {error:#}"));
             self.wandb = None;
         }
-        let scalars = figures.iter().map(|(key, value)| Scalar {
-            tag: format!("{section}/{key}"),
-            simple_value: value.as_f64().map(|value| value as f32),
-        });
-        self.events.as_mut().map_or(Ok(()), |events| events.add(step, scalars.collect()))
+        if let Some(tensorboard) = &mut self.tensorboard {
+            let scalars = numbers.iter().map(|(key, value)| Scalar {
+                tag: format!("{section}/{key}"),
+                simple_value: value.as_f64().map(|value| value as f32),
+            });
+            tensorboard.add(step, scalars.collect())?;
+        }
+        Ok(())
     }
 }

@@ -1,4 +1,5 @@
-//! How well each of a stage's adapters has done, and so which checkpoint is the best.
+//! Rates a stage's checkpoints by the rewards in its metrics, to decide which checkpoint is the best and
+//! which ones must be kept. A checkpoint is identified by the number of steps that its adapter had taken.
 
 use std::collections::BTreeMap;
 
@@ -7,65 +8,93 @@ use serde_json::Value;
 use crate::divergence::Divergence;
 use crate::reward_range::RewardRange;
 
-/// Mean rewards, by the number of steps that the adapter had taken.
 #[derive(Default)]
 pub(crate) struct Ratings {
-    /// Of the training episodes that it played.
-    trained: BTreeMap<u64, f64>,
+    /// The mean reward of training episodes, by the step of the adapter that sampled them.
+    training_rewards: BTreeMap<u64, f64>,
+    /// The mean reward on held-out tasks, by the step of the adapter that was checked.
     pub(crate) held_out: BTreeMap<u64, f64>,
     pub(crate) range: RewardRange,
-    /// Each step of RL with its mean reward, and whether any of its groups was mixed.
+    /// For each RL step: its number, its mean reward, and whether any of its groups had differing rewards.
     pub(crate) rewards: Vec<(u64, f64, bool)>,
-    /// Each step of SFT with its loss.
+    /// For each SFT step: its number and its loss.
     losses: Vec<(u64, f64)>,
 }
 
+/// A checkpoint's step, with its mean reward.
+#[derive(Clone, Copy)]
+struct Rated {
+    step: u64,
+    reward: f64,
+}
+
 impl Ratings {
-    /// Takes in a line of the metrics.
+    /// Adds one line of `metrics.jsonl`.
     pub(crate) fn note(&mut self, line: &Value) {
-        let Some((step, reward)) = line["step"].as_u64().zip(line["reward"].as_f64()) else {
-            self.losses.extend(line["step"].as_u64().zip(line["loss"].as_f64()));
-            return;
-        };
-        let age = line["mean_staleness"].as_f64().or(line["staleness"].as_f64()).unwrap_or(0.0);
-        self.trained.insert(step.saturating_sub(1 + age.round() as u64), reward);
-        self.range.widen(line);
-        self.rewards.push((step, reward, line["mixed_groups"] != 0));
-        let checks =
-            [(step.saturating_sub(1), "validation_reward_before"), (step, "validation_reward")];
-        self.held_out
-            .extend(checks.iter().filter_map(|(at, key)| Some((*at, line[key].as_f64()?))));
+        let Some(step) = line["step"].as_u64() else { return };
+        if let Some(reward) = line["reward"].as_f64() {
+            self.note_rl_step(step, reward, line);
+        } else if let Some(loss) = line["loss"].as_f64() {
+            self.losses.push((step, loss));
+        }
     }
 
+    fn note_rl_step(&mut self, step: u64, reward: f64, line: &Value) {
+        // A step trains on episodes from the previous step's adapter, or from an older one if they are stale.
+        let staleness = line["mean_staleness"].as_f64().or(line["staleness"].as_f64()).unwrap_or(0.0);
+        let sampler_step = step.saturating_sub(1 + staleness.round() as u64);
+        self.training_rewards.insert(sampler_step, reward);
+
+        self.range.widen(line);
+        self.rewards.push((step, reward, line["mixed_groups"] != 0));
+
+        if let Some(reward) = line["validation_reward_before"].as_f64() {
+            self.held_out.insert(step.saturating_sub(1), reward);
+        }
+        if let Some(reward) = line["validation_reward"].as_f64() {
+            self.held_out.insert(step, reward);
+        }
+    }
+
+    /// Whether, and where, the SFT loss has diverged.
     pub(crate) fn divergence(&self) -> Option<Divergence> {
         Divergence::find(&self.losses)
     }
 
-    /// Episodes that outlive updates are trained on some steps after their adapter's checkpoint.
+    /// Whether the checkpoint at `step` has yet to be rated. With stale rollouts, an adapter's episodes are
+    /// trained on, and logged, several steps after its checkpoint was saved.
     pub(crate) fn awaits(&self, step: u64) -> bool {
-        self.trained.last_key_value().is_some_and(|(last, _)| step > *last)
+        self.training_rewards.last_key_value().is_some_and(|(last_rated, _)| step > *last_rated)
     }
 
-    /// Of `steps`, or 0 for the starting adapter, the best on held-out tasks. The later wins a tie.
+    /// The checkpoint with the highest held-out reward, among `steps` and step 0, the starting adapter. The
+    /// later checkpoint wins a tie.
     pub(crate) fn best_held_out(&self, steps: &[u64]) -> Option<u64> {
         let checked = self.held_out.iter().filter(|(step, _)| **step == 0 || steps.contains(step));
-        checked.max_by(|a, b| a.1.total_cmp(b.1)).map(|(step, _)| *step)
+        checked.max_by(|(_, a), (_, b)| a.total_cmp(b)).map(|(step, _)| *step)
     }
 
-    /// The one with the highest training reward, and the last that is at least halfway up to that
-    /// from the lowest reward.
+    /// Returns two of `steps`: the checkpoint with the highest training reward, and the last healthy one. A
+    /// checkpoint is healthy if its reward is at least halfway from the lowest reward to the best's.
     pub(crate) fn best_and_healthy(&self, steps: &[u64]) -> Option<[u64; 2]> {
-        let rated =
-            || steps.iter().filter_map(|step| Some((*step, *self.trained.range(step..).next()?.1)));
-        let floor = self.range.lowest;
-        let (best, most) = rated()
-            .max_by(|a, b| a.1.total_cmp(&b.1))
-            .filter(|(_, most)| self.range.is_above_lowest(*most))?;
-        Some([best, rated().rfind(|(_, reward)| *reward >= floor.midpoint(most))?.0])
+        let rated: Vec<Rated> = steps.iter().filter_map(|&step| self.rate_by_training(step)).collect();
+        let best = rated.iter().max_by(|a, b| a.reward.total_cmp(&b.reward))?;
+        if !self.range.is_above_lowest(best.reward) {
+            return None;
+        }
+        let healthy_reward = self.range.lowest.midpoint(best.reward);
+        let last_healthy = rated.iter().rfind(|checkpoint| checkpoint.reward >= healthy_reward)?;
+        Some([best.step, last_healthy.step])
     }
 
-    /// On held-out tasks if there are any, and else in training.
+    /// The best of `steps` by held-out reward or, without held-out checks, by training reward.
     pub(crate) fn best(&self, steps: &[u64]) -> Option<u64> {
-        self.best_held_out(steps).or_else(|| Some(self.best_and_healthy(steps)?[0]))
+        self.best_held_out(steps).or_else(|| self.best_and_healthy(steps).map(|[best, _]| best))
+    }
+
+    /// Rates a checkpoint by its own episodes, or else by those of the next adapter that sampled any.
+    fn rate_by_training(&self, step: u64) -> Option<Rated> {
+        let (_, &reward) = self.training_rewards.range(step..).next()?;
+        Some(Rated { step, reward })
     }
 }

@@ -1,5 +1,5 @@
-//! The yardstick of RL's guards. They judge a reward by where it lies between the lowest and the
-//! highest that any episode has had, so that no shift or scaling of the rewards changes a verdict.
+//! The lowest and the highest reward that any episode of a run has had. RL's health checks judge a
+//! reward by its position in this range, so shifting or scaling all rewards does not change a verdict.
 
 use serde_json::Value;
 
@@ -16,19 +16,21 @@ impl Default for RewardRange {
 }
 
 impl RewardRange {
-    /// Takes in a step's metrics. Those of earlier releases have only the mean, and are taken to
-    /// span at least 0 to 1.
+    /// Widens the range to include a step's rewards. Metrics from earlier releases hold only the mean
+    /// reward, and their rewards are assumed to span at least 0 to 1.
     pub(crate) fn widen(&mut self, line: &Value) {
         let Some(mean) = line["reward"].as_f64() else { return };
-        self.lowest = self.lowest.min(line["lowest_reward"].as_f64().unwrap_or(mean.min(0.0)));
-        self.highest = self.highest.max(line["highest_reward"].as_f64().unwrap_or(mean.max(1.0)));
+        let lowest = line["lowest_reward"].as_f64().unwrap_or(mean.min(0.0));
+        let highest = line["highest_reward"].as_f64().unwrap_or(mean.max(1.0));
+        self.lowest = self.lowest.min(lowest);
+        self.highest = self.highest.max(highest);
     }
 
     pub(crate) fn width(self) -> f64 {
         self.highest - self.lowest
     }
 
-    /// Whether a mean is above the lowest reward by more than its rounding.
+    /// Whether a mean reward exceeds the lowest reward by more than a rounding error.
     pub(crate) fn is_above_lowest(self, mean: f64) -> bool {
         mean > self.lowest && arc_rewards::differ(&[mean, self.lowest])
     }

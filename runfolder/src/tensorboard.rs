@@ -1,4 +1,4 @@
-//! TensorBoard's event files, for scalars only: protocol buffers in TFRecord frames.
+//! Writes scalars to TensorBoard's event files, which are protocol buffers in TFRecord frames.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -10,10 +10,11 @@ use crc::{CRC_32_ISCSI, Crc};
 use prost::Message;
 
 const CRC: Crc<u32> = Crc::<u32>::new(&CRC_32_ISCSI);
-/// The status of a `SessionLog`.
-const START: i32 = 1;
+/// The status of a `SessionLog` that marks a start or a restart of training.
+const SESSION_START: i32 = 1;
 
-/// The fields that we use of TensorBoard's `event.proto` and `summary.proto`.
+/// This and the next two messages hold the fields that we need from TensorBoard's `event.proto` and
+/// `summary.proto`.
 #[derive(Message)]
 struct Event {
     #[prost(double, tag = 1)]
@@ -24,7 +25,8 @@ struct Event {
     file_version: String,
     #[prost(message, tag = 5)]
     summary: Option<Summary>,
-    /// A `SessionLog`, whose first field is its status, is encoded as a wrapped `int32` is.
+    /// Stands in for a `SessionLog`. Its first field is the status, so it has the same encoding as a
+    /// wrapped `int32`.
     #[prost(message, tag = 7)]
     session_status: Option<i32>,
 }
@@ -49,24 +51,29 @@ pub(crate) struct EventFile {
 }
 
 impl EventFile {
-    /// A new file, whose name sorts after those before it. With `restart`, TensorBoard forgets
-    /// what they hold from that step on.
+    /// Creates a file whose name sorts after the folder's earlier files. If `restart` is given, TensorBoard
+    /// discards the earlier files' points from that step on.
     pub(crate) fn create(folder: &Path, restart: Option<u64>) -> Result<Self> {
-        let (time, process) = (SystemTime::UNIX_EPOCH.elapsed()?, std::process::id());
-        let (seconds, micros) = (time.as_secs(), time.subsec_micros());
+        let time = SystemTime::UNIX_EPOCH.elapsed()?;
+        let seconds = time.as_secs();
+        let micros = time.subsec_micros();
+        let process = std::process::id();
         let path = folder.join(format!("events.out.tfevents.{seconds}.{micros:06}.{process}"));
         let file = fs::create_dir_all(folder).and_then(|()| File::create(&path));
         let file = file.with_context(|| format!("cannot write {}", path.display()))?;
-        let mut events = Self { file, path };
+        
+
+let mut events = Self { file, path };
         events.write(Event { file_version: "brain.Event:2".to_owned(), ..Event::default() })?;
         if let Some(step) = restart {
-            events.write(Event { step, session_status: Some(START), ..Event::default() })?;
+            events.write(Event { step, session_status: Some(SESSION_START), ..Event::default() })?;
         }
         Ok(events)
     }
 
-    pub(crate) fn add(&mut self, step: u64, value: Vec<Scalar>) -> Result<()> {
-        self.write(Event { step, summary: Some(Summary { value }), ..Event::default() })
+    pub(crate) fn add(&mut self, step: u64, scalars: Vec<Scalar>) -> Result<()> {
+let summary = Some(Summary { value: scalars });
+self.write(Event { step, summary, ..Event::default() })
     }
 
     fn write(&mut self, event: Event) -> Result<()> {
@@ -78,7 +85,7 @@ impl EventFile {
     }
 }
 
-/// TFRecord masks its checksums in this way.
+/// TFRecord's masked CRC-32C.
 fn checksum(bytes: &[u8]) -> [u8; 4] {
     CRC.checksum(bytes).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes()
 }
