@@ -1,102 +1,170 @@
-// A chart is a title, a key of the metrics, and perhaps a key to divide it by.
-const CHARTS = {
+// Decides which charts each training stage gets, and draws them. A stage's metrics come as columns: an
+// object that maps each metric's key to an array with one entry for each step.
+
+// A chart shows the metric `key`, divided by the metric `divisor` if there is one.
+const MAIN_CHARTS = {
   sft: [
-    ["Loss", "loss"],
-    ["Validation loss", "validation_loss"],
-    ["Gradient norm", "grad_norm"],
-    ["Learning rate", "learning_rate"],
-    ["Tokens a second", "tokens", "seconds"],
-    ["Share of peak FLOPs", "mfu"],
+    { title: "Loss", key: "loss" },
+    { title: "Validation loss", key: "validation_loss" },
+    { title: "Gradient norm", key: "grad_norm" },
+    { title: "Learning rate", key: "learning_rate" },
+    { title: "Tokens a second", key: "tokens", divisor: "seconds" },
+    { title: "Share of peak FLOPs", key: "mfu" },
   ],
   rl: [
-    ["Reward", "reward"],
-    ["Held-out reward", "validation_reward"],
-    ["Pass rate", "pass_rate"],
-    ["Shaping", "shaping"],
-    ["Groups with signal", "mixed_groups", "groups"],
-    ["Loss", "loss"],
-    ["Entropy", "entropy"],
-    ["Sampler gap", "sampler_gap"],
-    ["KL", "kl"],
-    ["Episode tokens", "episode_tokens"],
-    ["Tool errors an episode", "tool_errors"],
-    ["Sampled tokens a second", "sampled_tokens", "seconds"],
-    ["Share of peak FLOPs in updates", "mfu"],
+    { title: "Reward", key: "reward" },
+    { title: "Held-out reward", key: "validation_reward" },
+    { title: "Pass rate", key: "pass_rate" },
+    { title: "Shaping", key: "shaping" },
+    { title: "Groups with signal", key: "mixed_groups", divisor: "groups" },
+    { title: "Loss", key: "loss" },
+    { title: "Entropy", key: "entropy" },
+    { title: "Sampler gap", key: "sampler_gap" },
+    { title: "KL", key: "kl" },
+    { title: "Episode tokens", key: "episode_tokens" },
+    { title: "Tool errors an episode", key: "tool_errors" },
+    { title: "Sampled tokens a second", key: "sampled_tokens", divisor: "seconds" },
+    { title: "Share of peak FLOPs in updates", key: "mfu" },
   ],
 };
-const OPTIONAL = ["shaping", "kl"];
-const STABILITY = [
-  ["KL of a step's updates", "update_kl"],
-  ["Sampler gap, 95th percentile", "sampler_gap_p95"],
-  ["Masked tokens", "masked_tokens"],
-  ["Masked episodes", "masked_episodes"],
-  ["Entropy at trained tokens", "policy_entropy"],
-  ["Entropy coefficient", "entropy_coef"],
-];
-const TIME = { sampling: "Waiting for episodes", update: "Updates", validation: "Held-out checks", recording: "Storing episodes" };
 
-function pointsOf(columns = {}, key, divisor) {
-  const points = (columns[key] ?? []).map((value, at) => [columns.step?.[at], (value ?? NaN) / (divisor ? columns[divisor]?.[at] : 1)]);
-  // A check of the adapter that a step began with belongs to the step before.
-  const before = key === "validation_reward" ? pointsOf(columns, `${key}_before`).map(([step, value]) => [step - 1, value]) : [];
-  return [...before, ...points].filter((point) => point.every(Number.isFinite)).sort(([a], [b]) => a - b);
+// These main charts are hidden if their metric is always 0.
+const OPTIONAL_METRICS = ["shaping", "kl"];
+
+const STABILITY_CHARTS = [
+  { title: "KL of a step's updates", key: "update_kl" },
+  { title: "Sampler gap, 95th percentile", key: "sampler_gap_p95" },
+  { title: "Masked tokens", key: "masked_tokens" },
+  { title: "Masked episodes", key: "masked_episodes" },
+  { title: "Entropy at trained tokens", key: "policy_entropy" },
+  { title: "Entropy coefficient", key: "entropy_coef" },
+];
+
+// The phases of an RL step. The duration of each is the metric `${phase}_seconds`.
+const STEP_PHASES = {
+  sampling: "Waiting for episodes",
+  update: "Updates",
+  validation: "Held-out checks",
+  recording: "Storing episodes",
+};
+
+// A metric's finite values in one run, as points in the order of their steps.
+function metricPoints(columns = {}, key, divisor) {
+  const points = [];
+  if (key === "validation_reward") {
+    // A check that was made before a step's update belongs to the previous step.
+    for (const { step, value } of metricPoints(columns, "validation_reward_before")) {
+      points.push({ step: step - 1, value });
+    }
+  }
+  for (const [index, value] of (columns[key] ?? []).entries()) {
+    const denominator = divisor ? columns[divisor]?.[index] : 1;
+    points.push({ step: columns.step?.[index], value: (value ?? NaN) / denominator });
+  }
+  const finite = points.filter(({ step, value }) => Number.isFinite(step) && Number.isFinite(value));
+  return finite.sort((a, b) => a.step - b.step);
+}
+
+// Draws the charts of one stage, and keeps track of the metrics that do not have a chart yet.
+class StageCharts {
+  // An entry of `columnsByRun` is undefined if that run lacks the stage.
+  constructor(columnsByRun) {
+    this.columnsByRun = columnsByRun;
+    this.remainingKeys = new Set(columnsByRun.flatMap((columns) => Object.keys(columns ?? {})));
+    this.remainingKeys.delete("step");
+    this.remainingKeys.delete("validation_reward_before");
+    this.alwaysZeroKeys = [];
+  }
+
+  // A chart, titled by its key, for each remaining metric whose key passes `isWanted`.
+  remainingCharts(isWanted = () => true) {
+    const keys = [...this.remainingKeys].filter(isWanted).sort();
+    return keys.map((key) => ({ title: key, key }));
+  }
+
+  // A grid of the charts that have something to show, or null if none has.
+  drawGrid(id, charts, hidesIfAlwaysZero = () => true) {
+    const figures = [];
+    for (const { title, key, divisor } of charts) {
+      // A ratio does not show the metric itself, which therefore still needs a chart.
+      if (!divisor) this.remainingKeys.delete(key);
+
+      const pointsByRun = this.columnsByRun.map((columns) => metricPoints(columns, key, divisor));
+      const points = pointsByRun.flat();
+      if (points.length === 0) continue;
+      if (hidesIfAlwaysZero(key) && points.every((point) => point.value === 0)) {
+        this.alwaysZeroKeys.push(key);
+      } else {
+        figures.push(new LineChart(title, pointsByRun).draw());
+      }
+    }
+    return figures.length > 0 ? html("div", { class: "charts", id }, figures) : null;
+  }
 }
 
 function drawCurves(runs) {
   if (runs.length > 1) {
-    const names = runs.map(({ name }, at) => html("span", { class: `run ${colourOf(at)}` }, name));
+    const names = runs.map((run, index) => colouredText(index, run.name));
     byId("curves").append(html("p", { class: "row legend" }, names));
   }
-  for (const stage of Object.keys(CHARTS).filter((own) => runs.some((run) => run.curves[own]))) {
-    const all = runs.map((run) => run.curves[stage]);
-    const left = new Set(all.flatMap((columns) => Object.keys(columns ?? {})));
-    ["step", "validation_reward_before"].forEach((key) => left.delete(key));
-    const zeros = [];
-    const charts = (id, listed, hidesZeros) => {
-      const drawn = listed.map(([title, key, divisor]) => {
-        if (!divisor) left.delete(key);
-        const lines = all.map((columns) => pointsOf(columns, key, divisor));
-        if (lines.flat().length === 0) return false;
-        if (!hidesZeros(key) || lines.flat().some(([, value]) => value !== 0)) return chart(title, lines);
-        zeros.push(key);
-        return false;
-      });
-      return drawn.some(Boolean) && html("div", { class: "charts", id }, drawn);
-    };
-    const part = (title, name, listed) => {
-      const drawn = charts(`${stage}-${name}`, listed, () => true);
-      return drawn && [html("h3", {}, title), drawn];
-    };
-    const folded = (drawn) => drawn && html("details", {}, html("summary", { class: "faint" }, "Other metrics"), drawn);
-    const byKey = (wanted) => [...left].filter(wanted).sort().map((key) => [key, key]);
-    const isError = (key) => key.startsWith("tool_errors/");
-    // Each reward function, each environment, and whatever the functions logged.
-    const named = byKey((key) => key.includes("/") && !isError(key));
-    const steps = html("span", { class: "faint" }, ` ${all.map((columns) => columns?.step?.at(-1) ?? 0).join(", ")} steps`);
-    fill(byId("curves"), {}, [
-      html("h2", {}, stage.toUpperCase(), steps),
-      charts(stage, [...CHARTS[stage], ...named], (key) => OPTIONAL.includes(key)),
-      part("Trust region and entropy", "stability", STABILITY),
-      part("Tool errors an episode, by kind", "errors", byKey(isError).map(([key]) => [key.split("/")[1], key])),
-      stage === "rl" && drawTime(runs.filter((run) => run.curves.rl?.update_seconds)),
-      folded(charts(`${stage}-other`, byKey(() => true), () => true)),
-    ]);
-    if (zeros.length > 0) byId("curves").append(html("p", { class: "faint", id: `${stage}-zeros` }, `Always 0: ${zeros.join(", ")}`));
+  for (const stage of Object.keys(MAIN_CHARTS)) {
+    if (runs.some((run) => run.curves[stage])) fill(byId("curves"), {}, drawStage(stage, runs));
   }
 }
 
-// A bar for each run, over the steps that have their time split.
-function drawTime(runs) {
-  const bar = ({ name, curves: { rl } }) => {
-    const steps = rl.update_seconds.flatMap((seconds, at) => (seconds === null ? [] : [at]));
-    const mean = (key) => steps.reduce((sum, at) => sum + (rl[key]?.[at] ?? 0), 0) / steps.length;
-    const parts = Object.entries(TIME).map(([key, title]) => [title, mean(`${key}_seconds`)]);
-    const share = (seconds) => `${Math.round((100 * seconds) / mean("seconds"))}%`;
-    const label = ([title, seconds], at) => seconds > 0 && html("span", { class: `run ${colourOf(at)}` }, `${title} ${figure(seconds)} s (${share(seconds)})`);
-    return [
-      html("div", { class: "time" }, parts.map(([, seconds], at) => html("i", { class: colourOf(at), style: `flex: ${seconds / mean("seconds")}` }))),
-      html("p", { class: "row" }, runs.length > 1 && html("b", {}, name), parts.map(label)),
-    ];
+function drawStage(stage, runs) {
+  const columnsByRun = runs.map((run) => run.curves[stage]);
+  const charts = new StageCharts(columnsByRun);
+  const isToolError = (key) => key.startsWith("tool_errors/");
+
+  // The other keys with a slash come from reward functions, environments, and values that they logged.
+  const userCharts = charts.remainingCharts((key) => key.includes("/") && !isToolError(key));
+  const isOptional = (key) => OPTIONAL_METRICS.includes(key);
+  const main = charts.drawGrid(stage, [...MAIN_CHARTS[stage], ...userCharts], isOptional);
+  const stability = charts.drawGrid(`${stage}-stability`, STABILITY_CHARTS);
+  const errorCharts = charts.remainingCharts(isToolError).map(({ key }) => ({ title: key.split("/")[1], key }));
+  const errors = charts.drawGrid(`${stage}-errors`, errorCharts);
+  const other = charts.drawGrid(`${stage}-other`, charts.remainingCharts());
+
+  const lastSteps = columnsByRun.map((columns) => columns?.step?.at(-1) ?? 0);
+  const zeros = charts.alwaysZeroKeys;
+  return [
+    html("h2", {}, stage.toUpperCase(), html("span", { class: "faint" }, ` ${lastSteps.join(", ")} steps`)),
+    main,
+    stability && [html("h3", {}, "Trust region and entropy"), stability],
+    errors && [html("h3", {}, "Tool errors an episode, by kind"), errors],
+    stage === "rl" && drawTimeBreakdown(runs),
+    other && collapsible("Other metrics", {}, other),
+    zeros.length > 0 && html("p", { class: "faint", id: `${stage}-zeros` }, `Always 0: ${zeros.join(", ")}`),
+  ];
+}
+
+// A bar for each run that shows how an average RL step divides its time.
+function drawTimeBreakdown(runs) {
+  const timedRuns = runs.filter((run) => run.curves.rl?.update_seconds);
+  if (timedRuns.length === 0) return null;
+  const bars = timedRuns.map((run) => drawTimeBar(run.curves.rl, timedRuns.length > 1 && html("b", {}, run.name)));
+  return [html("h3", {}, "Where a step's time goes"), html("div", { id: "time" }, bars)];
+}
+
+function drawTimeBar(columns, runLabel) {
+  // Only the steps that recorded the durations of their phases count.
+  const timedSteps = [...columns.update_seconds.keys()].filter((index) => columns.update_seconds[index] !== null);
+  const meanOf = (key) => {
+    const total = timedSteps.reduce((sum, index) => sum + (columns[key]?.[index] ?? 0), 0);
+    return total / timedSteps.length;
   };
-  return runs.length > 0 && [html("h3", {}, "Where a step's time goes"), html("div", { id: "time" }, runs.map(bar))];
+  const stepSeconds = meanOf("seconds");
+
+  const slices = [];
+  const labels = [];
+  for (const [index, [phase, title]] of Object.entries(STEP_PHASES).entries()) {
+    const seconds = meanOf(`${phase}_seconds`);
+    slices.push(html("i", { class: colourClass(index), style: `flex: ${seconds / stepSeconds}` }));
+    if (seconds > 0) {
+      const percent = Math.round((100 * seconds) / stepSeconds);
+      labels.push(colouredText(index, `${title} ${formatShort(seconds)} s (${percent}%)`));
+    }
+  }
+  return [html("div", { class: "time" }, slices), html("p", { class: "row" }, runLabel, labels)];
 }

@@ -1,126 +1,232 @@
-const sizeOf = (grid) => `${grid.length}×${grid[0].length}`;
+// Draws one episode: its puzzle's grids, its figures, and its conversation as turns or as exact tokens.
+//
+// `row` is the episode's short entry in the list, and `episode` is its full record. A segment is one
+// context window: a long episode continues in a new segment after a summary.
 
-// With `answer`, the cells that differ from it are crossed out.
+const MAX_CELL_PIXELS = 18;
+const MAX_GRID_PIXELS = 210;
+
+// What the highlighted text is, by the stage that trains on the episode.
+const HIGHLIGHT_LEGENDS = { rl: "what the loss covered", sft: "what SFT would train" };
+
+function gridSize(grid) {
+  return `${grid.length}×${grid[0].length}`;
+}
+
+// An SVG path with a square for each cell.
+function squaresPath(cells) {
+  return cells.map(({ x, y }) => `M${x} ${y}h1v1h-1z`).join("");
+}
+
+function drawCross({ x, y }) {
+  return svg("path", { class: "wrong", d: `M${x + 0.25} ${y + 0.25}l.5 .5m0 -.5l-.5 .5` });
+}
+
+// If `answer` is given, the cells that differ from it are crossed out.
 function drawGrid(name, grid, answer) {
-  const [height, width] = [grid.length, grid[0].length];
-  const cells = grid.flatMap((row, r) => row.map((colour, c) => ({ r, c, colour })));
-  const wrong = answer ? cells.filter(({ r, c, colour }) => answer[r]?.[c] !== colour) : [];
-  const squares = (own) => own.map(({ r, c }) => `M${c} ${r}h1v1h-1z`).join("");
-  const scale = Math.min(18, 210 / Math.max(height, width));
-  const picture = svg(
-    "svg",
-    { viewBox: `0 0 ${width} ${height}`, width: width * scale, height: height * scale, role: "img", "aria-label": name },
-    PALETTE.map((rgb, colour) => svg("path", { fill: `rgb(${rgb})`, d: squares(cells.filter((cell) => cell.colour === colour)) })),
-    svg("path", { class: "lines", d: squares(cells) }),
-    wrong.map(({ r, c }) => svg("path", { class: "wrong", d: `M${c + 0.25} ${r + 0.25}l.5 .5m0 -.5l-.5 .5` })),
-  );
-  const fault = answer && sizeOf(answer) !== sizeOf(grid) ? ", wrong size" : wrong.length > 0 && `, ${wrong.length} wrong`;
-  const caption = html("figcaption", {}, `${name} ${sizeOf(grid)}`, fault && html("span", { class: "bad" }, fault));
+  const height = grid.length;
+  const width = grid[0].length;
+  const cells = grid.flatMap((colours, y) => colours.map((colour, x) => ({ x, y, colour })));
+  const wrongCells = answer ? cells.filter(({ x, y, colour }) => answer[y]?.[x] !== colour) : [];
+
+  const fills = PALETTE.map((rgb, colour) => {
+    const cellsOfColour = cells.filter((cell) => cell.colour === colour);
+    return svg("path", { fill: `rgb(${rgb})`, d: squaresPath(cellsOfColour) });
+  });
+  const lines = svg("path", { class: "lines", d: squaresPath(cells) });
+  const scale = Math.min(MAX_CELL_PIXELS, MAX_GRID_PIXELS / Math.max(height, width));
+  const attributes = {
+    viewBox: `0 0 ${width} ${height}`,
+    width: width * scale,
+    height: height * scale,
+    role: "img",
+    "aria-label": name,
+  };
+  const picture = svg("svg", attributes, fills, lines, wrongCells.map(drawCross));
+
+  const caption = html("figcaption", {}, `${name} ${gridSize(grid)}`);
+  if (answer && gridSize(answer) !== gridSize(grid)) {
+    caption.append(html("span", { class: "bad" }, ", wrong size"));
+  } else if (wrongCells.length > 0) {
+    caption.append(html("span", { class: "bad" }, `, ${wrongCells.length} wrong`));
+  }
   return html("figure", {}, caption, picture);
 }
 
-function drawTask({ task, attempt }) {
-  const pair = (...grids) => html("div", { class: "pair" }, grids);
-  const train = task.train.map(({ input, output }) => pair(drawGrid("input", input), drawGrid("output", output)));
-  const test = task.test.map(({ input, output }, at) => {
-    const prediction = attempt?.predictions[at];
-    return pair(drawGrid("test", input), prediction && drawGrid("prediction", prediction, output), output && drawGrid("answer", output));
+// The puzzle's training pairs, and each test input with the model's prediction and the right answer.
+function drawPuzzle({ task, attempt }) {
+  const sideBySide = (...grids) => html("div", { class: "pair" }, grids);
+  const train = task.train.map(({ input, output }) => sideBySide(drawGrid("input", input), drawGrid("output", output)));
+  const test = task.test.map(({ input, output }, index) => {
+    const prediction = attempt?.predictions[index];
+    return sideBySide(
+      drawGrid("test", input),
+      prediction && drawGrid("prediction", prediction, output),
+      output && drawGrid("answer", output),
+    );
   });
   return html("div", { class: "grids" }, train, test);
 }
 
-const part = (name, text, kind = "") => text && html("div", { class: "part" }, html("span", {}, name), html("pre", { class: kind }, text));
-
-function drawFields(title, fields) {
-  const field = ([name, value]) => part(name, typeof value === "string" ? value : JSON.stringify(value));
-  return html("details", { class: "fields" }, html("summary", { class: "faint" }, title), Object.entries(fields).map(field));
+// A block of text with a label beside it, or null if there is no text.
+function labelledText(label, text, textClass = "") {
+  if (!text) return null;
+  return html("div", { class: "part" }, html("span", {}, label), html("pre", { class: textClass }, text));
 }
 
-// `kind` is the class of the turns that the model wrote. The given ones are part of the prompt.
-function drawTurns({ messages, given_turns: given }, kind) {
-  const examples = messages.filter(({ role }) => role === "assistant").slice(0, given ?? 0);
-  const call = ({ function: { name, arguments: text } }) => {
-    const values = typeof text === "string" ? JSON.parse(text) : text;
-    const isCode = typeof values.code === "string" && Object.keys(values).length === 1;
-    return part(name, isCode ? values.code : JSON.stringify(values), kind);
-  };
-  return messages.map(({ role, content, reasoning_content, tool_calls, is_error }, at) => {
-    if (role === "tool") return part(is_error ? "error" : "result", content || " ", is_error ? "bad" : "");
-    if (role === "assistant") {
-      const own = examples.includes(messages[at]) ? "" : kind;
-      return [part("thinking", reasoning_content, own), part("says", content, own), tool_calls?.map(call)];
-    }
-    return at === 0 ? html("details", {}, html("summary", { class: "faint" }, "The prompt"), part(role, content)) : part(role, content);
+function drawFields(title, fields) {
+  const blocks = Object.entries(fields).map(([name, value]) =>
+    labelledText(name, typeof value === "string" ? value : JSON.stringify(value)),
+  );
+  return collapsible(title, { class: "fields" }, blocks);
+}
+
+// A call whose only argument is `code` is shown as that code, and any other call as JSON.
+function drawToolCall(call, textClass) {
+  const stored = call.function.arguments;
+  const values = typeof stored === "string" ? JSON.parse(stored) : stored;
+  const isOnlyCode = typeof values.code === "string" && Object.keys(values).length === 1;
+  return labelledText(call.function.name, isOnlyCode ? values.code : JSON.stringify(values), textClass);
+}
+
+function drawAssistantTurn(message, textClass) {
+  return [
+    labelledText("thinking", message.reasoning_content, textClass),
+    labelledText("says", message.content, textClass),
+    message.tool_calls?.map((call) => drawToolCall(call, textClass)),
+  ];
+}
+
+// The turns that the model wrote get the class `highlight`. The segment's first `given_turns` assistant turns
+// do not, because they are part of the prompt.
+function drawTurns(segment, highlight) {
+  const assistantTurns = segment.messages.filter(({ role }) => role === "assistant");
+  const givenTurns = assistantTurns.slice(0, segment.given_turns ?? 0);
+
+  return segment.messages.map((message, index) => {
+    const { role, content, is_error: isError } = message;
+    if (role === "tool") return labelledText(isError ? "error" : "result", content || " ", isError ? "bad" : "");
+    if (role === "assistant") return drawAssistantTurn(message, givenTurns.includes(message) ? "" : highlight);
+    const block = labelledText(role, content);
+    return index === 0 ? collapsible("The prompt", {}, block) : block;
   });
 }
 
+// A span is a run of tokens. It is `own` if the model wrote it, and `trained` if the loss covers it.
 function drawTokens(spans) {
-  const span = ({ trained, own, tokens, text }) =>
-    html(trained ? "mark" : "span", { class: trained ? "trained" : own ? "own" : "", title: `${tokens} tokens` }, text);
-  return html("pre", {}, spans.map(span));
+  const drawSpan = ({ trained, own, tokens, text }) => {
+    const title = `${tokens} tokens`;
+    if (trained) return html("mark", { class: "trained", title }, text);
+    return html("span", { class: own ? "own" : "", title }, text);
+  };
+  return html("pre", {}, spans.map(drawSpan));
 }
 
-const LEGENDS = { rl: "what the loss covered", sft: "what SFT would train" };
+// The CSS class of the text that the model wrote.
+function highlightClass(episode) {
+  return episode.trained_by ? "trained" : "own";
+}
 
-// A game ends as won or lost, whatever made the model stop.
-function endingOf({ ending, won }) {
-  const stop = ending.replaceAll("_", " ");
-  if (won === null) return stop;
+// Why the model stopped. For a game, this begins with whether the game was won.
+function describeEnding({ ending, won }) {
+  const reason = ending.replaceAll("_", " ");
+  if (won === null) return reason;
   const outcome = won ? "won" : "lost";
-  return ending === "answered" ? outcome : `${outcome} · ${stop}`;
+  return ending === "answered" ? outcome : `${outcome} · ${reason}`;
 }
 
-// `address` leads to the episode itself.
-function drawExtreme(title, row, episode, address) {
-  const facts = ` reward ${figure(row.reward)} · advantage ${figure(row.advantage)} · ${endingOf(row)}`;
-  const own = episode.trained_by ? "trained" : "own";
+// A group's best or worst episode, as one half of a comparison. `link` is the URL that opens the episode.
+function drawExtreme(title, row, episode, link) {
+  const facts = ` reward ${formatShort(row.reward)} · advantage ${formatShort(row.advantage)} · ${describeEnding(row)}`;
   return html(
     "article",
     {},
     html("h3", {}, title, html("span", { class: "faint" }, facts)),
-    html("a", { href: address }, `${row.task} · ${origin(row)}`),
-    episode.task && drawTask(episode),
+    html("a", { href: link }, `${row.task} · ${originOf(row)}`),
+    episode.task && drawPuzzle(episode),
     episode.row && drawFields("The row", episode.row),
-    episode.segments.map((segment) => drawTurns(segment, own)),
+    episode.segments.map((segment) => drawTurns(segment, highlightClass(episode))),
   );
 }
 
-// `choose` is told whether the reader wants the tokens. `compare` shows the group's extremes, if it has any.
-function drawEpisode(row, episode, prefersTokens, choose, compare) {
-  const { segments, advantage, shaping, trained_by } = episode;
-  const spans = segments.every((segment) => segment.spans) ? segments.flatMap((segment) => segment.spans) : null;
-  const own = trained_by ? "trained" : "own";
-  const trained = spans?.reduce((sum, span) => sum + (span.trained ? span.tokens : 0), 0);
-  const facts = [
-    row.reward !== null && `reward ${figure(row.reward)}`,
-    ...Object.entries(episode.reward_parts ?? {}).map(([name, value]) => `${name} ${figure(value)}`),
-    episode.env && `in ${episode.env}`,
-    shaping && `shaping ${figure(shaping)}`,
-    advantage === null ? "left out of the loss" : advantage !== undefined && `advantage ${figure(advantage)}`,
-    endingOf(row),
-    row.fits && "fits the examples",
-    spans && `${trained} of ${row.tokens} tokens are targets`,
-  ];
+// Whether the record has the exact tokens, which needs the model's tokenizer when the report is written.
+function hasTokens(episode) {
+  return episode.segments.every((segment) => segment.spans);
+}
+
+// The line of figures below an episode's title.
+function episodeFacts(row, episode) {
+  const facts = [];
+  if (row.reward !== null) facts.push(`reward ${formatShort(row.reward)}`);
+  for (const [name, value] of Object.entries(episode.reward_parts ?? {})) {
+    facts.push(`${name} ${formatShort(value)}`);
+  }
+  if (episode.env) facts.push(`in ${episode.env}`);
+  if (episode.shaping) facts.push(`shaping ${formatShort(episode.shaping)}`);
+
+  // The advantage is absent outside RL, and null for an episode that RL did not train on.
+  if (episode.advantage === null) {
+    facts.push("left out of the loss");
+  } else if (episode.advantage !== undefined) {
+    facts.push(`advantage ${formatShort(episode.advantage)}`);
+  }
+
+  const ending = describeEnding(row);
+  if (ending) facts.push(ending);
+  if (row.fits) facts.push("fits the examples");
+  if (hasTokens(episode)) {
+    const trainedSpans = episode.segments.flatMap((segment) => segment.spans).filter((span) => span.trained);
+    const trainedTokens = trainedSpans.reduce((sum, span) => sum + span.tokens, 0);
+    facts.push(`${trainedTokens} of ${row.tokens} tokens are targets`);
+  }
+  return facts.join(" · ");
+}
+
+// The buttons that switch between turns and tokens, and the legend for the highlighting.
+function drawViewSwitch(episode, showsTokens, onChooseView) {
+  const button = (name, isTokenView) => {
+    const click = () => onChooseView(isTokenView);
+    return html("button", { class: "link", "aria-pressed": showsTokens === isTokenView, click }, name);
+  };
+  const legend = HIGHLIGHT_LEGENDS[episode.trained_by] ?? "what the model wrote; not trained";
+  return html(
+    "p",
+    { class: "row" },
+    button("Turns", false),
+    hasTokens(episode) && button("Exact tokens", true),
+    html("mark", { class: highlightClass(episode) }, legend),
+  );
+}
+
+function drawSegments(episode, showsTokens) {
+  const count = episode.segments.length;
+  const segments = episode.segments.map((segment, index) => [
+    count > 1 && html("h4", {}, `Segment ${index + 1} of ${count}`),
+    showsTokens ? drawTokens(segment.spans) : drawTurns(segment, highlightClass(episode)),
+  ]);
+  return html("div", { id: showsTokens ? "tokens" : "turns" }, segments);
+}
+
+// Fills the episode panel. `onChooseView` is told whether the reader wants the tokens. `onCompare` handles a
+// click on the link to the group's best and worst episodes, and is null if there is nothing to compare.
+function drawEpisode(row, episode, { prefersTokens, onChooseView, onCompare }) {
+  const showsTokens = prefersTokens && hasTokens(episode);
   const error = episode.attempt?.error ?? episode.game?.error ?? episode.error;
-  const showsTokens = prefersTokens && Boolean(spans);
-  const choice = (name, isTokens) =>
-    html("button", { class: "link", "aria-pressed": showsTokens === isTokens, click: () => choose(isTokens) }, name);
-  const drawSegment = (segment, at) => [
-    segments.length > 1 && html("h4", {}, `Segment ${at + 1} of ${segments.length}`),
-    showsTokens ? drawTokens(segment.spans) : drawTurns(segment, own),
-  ];
+  const compareLink =
+    onCompare &&
+    html("a", { href: "#extremes", id: "compare", click: onCompare }, "Its group's best and worst, side by side");
+
   byId("episode").replaceChildren();
   fill(byId("episode"), {}, [
-    html("h3", {}, row.task, html("span", { class: "faint" }, ` ${origin(row)}`)),
-    html("div", { class: "faint", id: "facts" }, facts.filter(Boolean).join(" · ")),
-    episode.task && drawTask(episode),
-    episode.game && drawReplay(episode.game, segments),
+    html("h3", {}, row.task, html("span", { class: "faint" }, ` ${originOf(row)}`)),
+    html("div", { class: "faint", id: "facts" }, episodeFacts(row, episode)),
+    episode.task && drawPuzzle(episode),
+    episode.game && drawReplay(episode.game, episode.segments),
     episode.row && drawFields("The row", episode.row),
     episode.logged && drawFields("What the reward functions logged", episode.logged),
     error && html("pre", { class: "bad" }, error),
-    html("p", { class: "row" }, choice("Turns", false), spans && choice("Exact tokens", true), html("mark", { class: own }, LEGENDS[trained_by] ?? "what the model wrote; not trained")),
-    compare && html("p", {}, html("a", { href: "#extremes", id: "compare", click: compare }, "Its group's best and worst, side by side")),
-    html("div", { id: showsTokens ? "tokens" : "turns" }, segments.map(drawSegment)),
+    drawViewSwitch(episode, showsTokens, onChooseView),
+    compareLink && html("p", {}, compareLink),
+    drawSegments(episode, showsTokens),
   ]);
 }
-

@@ -1,63 +1,107 @@
-const FRAMES_A_SECOND = 8;
+// Replays an ARC-AGI-3 game: shows the board after each action, beside the model's turn that took the action.
 
-// A step holds only the pixels that it changed, so going back paints from the start again.
-function painter(canvas, steps) {
-  const image = new ImageData(64, 64);
-  let painted = -1;
-  return (wanted) => {
-    for (const { pixels } of steps.slice(wanted < painted ? 0 : painted + 1, wanted + 1)) {
-      for (const [first, digits] of pixels) {
-        for (let at = 0; at < digits.length; at++) image.data.set([...GAME_PALETTE[parseInt(digits[at], 16)], 255], 4 * (first + at));
-      }
+const BOARD_SIDE = 64;
+const FRAMES_PER_SECOND = 8;
+const GAME_ENDINGS = { WIN: "won", GAME_OVER: "lost" };
+
+// Returns a function that paints the board as it was at a step. A step holds only the pixels that it
+// changed, so going back means painting from the first step again.
+function boardPainter(canvas, steps) {
+  const image = new ImageData(BOARD_SIDE, BOARD_SIDE);
+  let paintedIndex = -1;
+  return (wantedIndex) => {
+    const firstIndex = wantedIndex < paintedIndex ? 0 : paintedIndex + 1;
+    for (const step of steps.slice(firstIndex, wantedIndex + 1)) {
+      paintRuns(image, step.pixels);
     }
-    painted = wanted;
+    paintedIndex = wantedIndex;
     canvas.getContext("2d").putImageData(image, 0, 0);
   };
 }
 
-// A ring around the cell that an action clicked, if it is a click.
-function clickMarks(action) {
-  const click = action?.match(/^click (\d+),(\d+)$/);
-  if (!click) return [];
-  return [svg("circle", { class: "click", cx: Number(click[1]) + 0.5, cy: Number(click[2]) + 0.5, r: 2.5 })];
+// Each run is the index of its first pixel, and a string with a hexadecimal digit for each pixel's colour.
+function paintRuns(image, runs) {
+  for (const [firstPixel, digits] of runs) {
+    for (let offset = 0; offset < digits.length; offset++) {
+      const [red, green, blue] = GAME_PALETTE[parseInt(digits[offset], 16)];
+      image.data.set([red, green, blue, 255], 4 * (firstPixel + offset));
+    }
+  }
 }
 
-// The board after each action, beside the turn that took it.
-function drawReplay({ replay: steps, levels, levels_completed, actions }, segments) {
-  if (steps.length === 0) return false;
+// A ring around the pixel that an action clicked. Other actions have no marks.
+function clickMarks(action) {
+  const match = action?.match(/^click (\d+),(\d+)$/);
+  if (!match) return [];
+  const [, x, y] = match;
+  return [svg("circle", { class: "click", cx: Number(x) + 0.5, cy: Number(y) + 0.5, r: 2.5 })];
+}
+
+function stepCaption(step, index, levels) {
+  const level = Math.min(step.levels_completed + 1, levels);
+  const facts = [step.action ? `action ${index}: ${step.action}` : "the start", `level ${level} of ${levels}`];
+  const ending = GAME_ENDINGS[step.state];
+  if (ending) facts.push(ending);
+  return facts.join(" · ");
+}
+
+function drawReplay(game, segments) {
+  const steps = game.replay;
+  if (steps.length === 0) return null;
   const turns = segments.flatMap(({ messages }) => messages.filter(({ role }) => role === "assistant"));
-  const canvas = html("canvas", { width: 64, height: 64, role: "img", "aria-label": "The board" });
-  const marks = svg("svg", { viewBox: "0 0 64 64" });
+
+  const canvas = html("canvas", { width: BOARD_SIDE, height: BOARD_SIDE, role: "img", "aria-label": "The board" });
+  const paintBoard = boardPainter(canvas, steps);
+  const marks = svg("svg", { viewBox: `0 0 ${BOARD_SIDE} ${BOARD_SIDE}` });
   const caption = html("figcaption");
-  const beside = html("div", { id: "thinking" });
-  const paint = painter(canvas, steps);
-  const slider = html("input", { type: "range", min: 0, max: steps.length - 1, value: 0, "aria-label": "Action", input: () => move(0) });
-  const toggle = html("button", { click: () => run(!timer) }, "Play");
+  const turnPanel = html("div", { id: "thinking" });
+
+  // The slider's value is the index of the step that is shown.
+  const slider = html("input", {
+    type: "range",
+    min: 0,
+    max: steps.length - 1,
+    value: 0,
+    "aria-label": "Action",
+    input: showCurrentStep,
+  });
   let timer = null;
+  const playButton = html("button", { click: () => setPlaying(!timer) }, "Play");
 
-  function move(by) {
-    slider.valueAsNumber += by;
-    const at = slider.valueAsNumber;
-    const { action, state, turn, levels_completed: done } = steps[at];
-    const ending = { WIN: "won", GAME_OVER: "lost" }[state];
-    const facts = [action ? `action ${at}: ${action}` : "the start", `level ${Math.min(done + 1, levels)} of ${levels}`, ending];
-    caption.textContent = facts.filter(Boolean).join(" · ");
-    paint(at);
-    marks.replaceChildren(...clickMarks(action));
-    beside.replaceChildren();
-    fill(beside, {}, drawTurns({ messages: turns[turn - 1] ? [turns[turn - 1]] : [] }, "own"));
-    if (timer && (at === steps.length - 1 || !canvas.isConnected)) run(false);
+  function showCurrentStep() {
+    const index = slider.valueAsNumber;
+    const step = steps[index];
+    caption.textContent = stepCaption(step, index, game.levels);
+    paintBoard(index);
+    marks.replaceChildren(...clickMarks(step.action));
+
+    // Turns are numbered from 1. The game's start has no turn.
+    const turn = turns[step.turn - 1];
+    turnPanel.replaceChildren();
+    if (turn) fill(turnPanel, {}, drawAssistantTurn(turn, "own"));
+
+    // Playback stops at the last step, or once another episode has replaced this one on the page.
+    if (timer && (index === steps.length - 1 || !canvas.isConnected)) setPlaying(false);
   }
 
-  function run(isOn) {
+  function moveBy(stepCount) {
+    slider.valueAsNumber += stepCount;
+    showCurrentStep();
+  }
+
+  function setPlaying(isPlaying) {
     clearInterval(timer);
-    timer = isOn ? setInterval(() => move(1), 1000 / FRAMES_A_SECOND) : null;
-    toggle.textContent = isOn ? "Pause" : "Play";
+    timer = isPlaying ? setInterval(() => moveBy(1), 1000 / FRAMES_PER_SECOND) : null;
+    playButton.textContent = isPlaying ? "Pause" : "Play";
   }
 
-  move(0);
-  const step = (name, sign, by) => html("button", { "aria-label": name, click: () => move(by) }, sign);
-  const controls = html("p", { class: "pager" }, step("Previous action", "‹", -1), step("Next action", "›", 1), toggle, slider);
-  const result = html("p", { class: "faint" }, `${levels_completed} of ${levels} levels in ${actions} actions`);
-  return html("div", { id: "replay" }, html("figure", {}, caption, html("div", { class: "board" }, canvas, marks), controls, result), beside);
+  showCurrentStep();
+
+  const previous = html("button", { "aria-label": "Previous action", click: () => moveBy(-1) }, "‹");
+  const next = html("button", { "aria-label": "Next action", click: () => moveBy(1) }, "›");
+  const controls = html("p", { class: "pager" }, previous, next, playButton, slider);
+  const board = html("div", { class: "board" }, canvas, marks);
+  const result = `${game.levels_completed} of ${game.levels} levels in ${game.actions} actions`;
+  const player = html("figure", {}, caption, board, controls, html("p", { class: "faint" }, result));
+  return html("div", { id: "replay" }, player, turnPanel);
 }

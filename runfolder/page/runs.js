@@ -1,30 +1,62 @@
+// Lists what went wrong in each run, and compares several runs' settings and scores in a table.
+
+// Matches the names of a run's own checkpoints, as opposed to other models that it has evaluated.
+const OWN_CHECKPOINT = /^(base|sft|rl)(\/step-\d+)?$/;
+
 function drawFindings(runs) {
-  for (const { name, findings, collapses } of runs) {
-    const entry = (title, text) => html("li", {}, runs.length > 1 && `${name}: `, html("b", {}, title), text);
-    const symptom = ({ symptom: what, since, evidence, remedy }) => entry(`${what[0].toUpperCase()}${what.slice(1)} since step ${since}`, `: ${evidence}. To try: ${remedy}.`);
-    const collapse = ({ after_step, evidence, back_to }) => {
-      const sequel = back_to === null ? "It stopped. To try: `rl --from-step` with a lower `rl.learning_rate`." : `It went back to step ${back_to}, at half the learning rate.`;
-      return entry(`Collapsed after step ${after_step}`, `: ${evidence}. ${sequel}`);
-    };
-    fill(byId("findings"), {}, [collapses.map(collapse), findings.map(symptom)]);
+  for (const run of runs) {
+    const problems = [...run.collapses.map(describeCollapse), ...run.findings.map(describeFinding)];
+    for (const { title, details } of problems) {
+      const runName = runs.length > 1 && `${run.name}: `;
+      byId("findings").append(html("li", {}, runName, html("b", {}, title), `: ${details}`));
+    }
   }
 }
 
-// The settings that differ, and each run's last score on each set.
-function drawRuns(runs, settings) {
-  if (runs.length < 2) return;
-  const row = (title, cells) => html("tr", {}, html("td", {}, title), cells.map((cell) => html("td", {}, cell ?? "–")));
-  const isOwn = ({ checkpoint }) => /^(base|sft|rl)(\/step-\d+)?$/.test(checkpoint);
-  const sets = new Map(runs.flatMap((run) => run.sets).map((set) => [keyOf(set), set.label]));
-  const score = (run, key) => {
-    const last = run.sets.find((set) => keyOf(set) === key)?.rows.findLast(isOwn);
-    return last && `${estimate(last.pass_at_1, last.pass_at_1_interval)}, ${checkpointName(last)}`;
-  };
-  const head = html("tr", {}, html("th"), runs.map(({ name }, at) => html("th", { class: `run ${colourOf(at)}` }, name)));
-  const scores = [...sets].map(([key, label]) => row(`pass@1 on ${label}`, runs.map((run) => score(run, key))));
-  const table = html("table", {}, html("thead", {}, head), html("tbody", {}, Object.entries(settings).map(([key, values]) => row(key, values)), scores));
-  byId("runs").append(html("h2", {}, "Runs"), html("div", { class: "scroll" }, table));
+function describeFinding({ symptom, since, evidence, remedy }) {
+  const capitalised = symptom[0].toUpperCase() + symptom.slice(1);
+  return { title: `${capitalised} since step ${since}`, details: `${evidence}. To try: ${remedy}.` };
 }
 
-const keyOf = ({ label, rows: [{ fingerprint, max_calls }] }) => JSON.stringify([label, fingerprint, max_calls]);
+function describeCollapse({ after_step: step, evidence, back_to: rollbackStep }) {
+  const outcome =
+    rollbackStep === null
+      ? "It stopped. To try: `rl --from-step` with a lower `rl.learning_rate`."
+      : `It went back to step ${rollbackStep}, at half the learning rate.`;
+  return { title: `Collapsed after step ${step}`, details: `${evidence}. ${outcome}` };
+}
 
+// A column for each run, with the settings that differ and the run's last score on each set of tasks.
+function drawRunComparison(runs, differingSettings) {
+  if (runs.length < 2) return;
+
+  const rows = Object.entries(differingSettings).map(([key, values]) => comparisonRow(key, values));
+  const allSets = runs.flatMap((run) => run.sets);
+  const labelsByKey = new Map(allSets.map((set) => [setKey(set), set.label]));
+  for (const [key, label] of labelsByKey) {
+    const scores = runs.map((run) => lastScore(run, key));
+    rows.push(comparisonRow(`pass@1 on ${label}`, scores));
+  }
+
+  const names = runs.map((run, index) => html("th", { class: `run ${colourClass(index)}` }, run.name));
+  byId("runs").append(html("h2", {}, "Runs"), scrollingTable([html("th"), names], rows));
+}
+
+function comparisonRow(title, values) {
+  const cells = values.map((value) => html("td", {}, value ?? "–"));
+  return html("tr", {}, html("td", {}, title), cells);
+}
+
+// Two runs' scores are comparable if their sets of tasks have the same key.
+function setKey(set) {
+  const [firstRow] = set.rows;
+  return JSON.stringify([set.label, firstRow.fingerprint, firstRow.max_calls]);
+}
+
+// The pass@1 of the run's last own checkpoint on a set, or null if it has none.
+function lastScore(run, key) {
+  const set = run.sets.find((candidate) => setKey(candidate) === key);
+  const row = set?.rows.findLast(({ checkpoint }) => OWN_CHECKPOINT.test(checkpoint));
+  if (!row) return null;
+  return `${formatEstimate(row.pass_at_1, row.pass_at_1_interval)}, ${checkpointName(row)}`;
+}

@@ -1,41 +1,68 @@
-// What the page opens with: whether training helped, by how much, and which checkpoint is best.
+// Draws the summary at the top of the page: whether training helped, by how much, and which checkpoint is
+// the best. Each paragraph is built as an array of texts and elements.
+
 function drawVerdicts(runs) {
-  for (const { prefix, sets, best } of runs) {
-    const judged = sets.filter(({ verdict }) => verdict?.change);
-    const unknown = judged.length === 0 && [
-      html("b", {}, "Whether training helped is not known yet."),
-      " It takes complete scores of two checkpoints on the same tasks, under the same settings: run arc-train eval.",
-    ];
-    const sentences = [...judged.map(verdictOn), unknown, best && bestOfRl(best)].filter(Boolean);
-    fill(byId("verdict"), {}, sentences.map((sentence) => html("p", {}, prefix, sentence)));
+  for (const run of runs) {
+    const paragraphs = run.sets.filter((set) => set.verdict?.change).map(verdictOnSet);
+    if (paragraphs.length === 0) {
+      paragraphs.push([
+        html("b", {}, "Whether training helped is not known yet."),
+        " It takes complete scores of two checkpoints on the same tasks, under the same settings:" +
+          " run arc-train eval.",
+      ]);
+    }
+    if (run.best) paragraphs.push(describeBestOfRl(run.best));
+
+    for (const paragraph of paragraphs) {
+      byId("verdict").append(html("p", {}, run.prefix, paragraph));
+    }
   }
 }
 
-function verdictOn({ label, rows, verdict: { first, last, change, highest } }) {
-  const rowOf = (name) => rows.find((row) => row.checkpoint === name);
-  const isReward = Boolean(change.reward) && change.reward.mean !== change.pass_at_1.mean;
-  const { mean, low, high } = isReward ? change.reward : change.pass_at_1;
-  const level = (name) => (isReward ? figure(rowOf(name).reward.mean) : `${percent(rowOf(name).pass_at_1)}%`);
-  const signed = isReward ? (value) => (value < 0 ? "" : "+") + figure(value) : points;
+// Compares the first and the last checkpoint on one set of tasks. The measure is the mean reward if that
+// differs from pass@1, and otherwise pass@1.
+function verdictOnSet({ label, rows, verdict }) {
+  const { first, last, change, highest } = verdict;
+  const rowOf = (checkpoint) => rows.find((row) => row.checkpoint === checkpoint);
 
-  let headline = html("b", {}, "Training made no clear difference");
-  if (low > 0) headline = html("b", { class: "good" }, "Training helped");
-  if (high < 0) headline = html("b", { class: "bad" }, "Training did harm");
-  const leaks = rowOf(last).trained_on;
+  const usesReward = Boolean(change.reward) && change.reward.mean !== change.pass_at_1.mean;
+  const measure = usesReward ? "the mean reward" : "pass@1";
+  const unit = usesReward ? "" : " points";
+  const { mean, low, high } = usesReward ? change.reward : change.pass_at_1;
+  const signed = usesReward ? formatSignedReward : formatSignedPercent;
+  const scoreOf = (checkpoint) => {
+    const row = rowOf(checkpoint);
+    return usesReward ? formatShort(row.reward.mean) : `${formatPercent(row.pass_at_1)}%`;
+  };
+
+  const leakedTasks = rowOf(last).trained_on;
   return [
-    headline,
-    ` on ${label}: ${isReward ? "the mean reward" : "pass@1"} went from ${level(first)} (${first}) to ${level(last)} (${last}),`,
-    ` a change of ${signed(mean)}${isReward ? "" : " points"} (95% interval ${signed(low)} to ${signed(high)}).`,
+    verdictHeadline(low, high),
+    ` on ${label}: ${measure} went from ${scoreOf(first)} (${first}) to ${scoreOf(last)} (${last}),`,
+    ` a change of ${signed(mean)}${unit} (95% interval ${signed(low)} to ${signed(high)}).`,
     " The highest score is that of ",
     html("b", {}, highest),
-    `, ${level(highest)}.`,
-    leaks > 0 && html("span", { class: "bad" }, ` ${leaks} of these tasks were trained on.`),
+    `, ${scoreOf(highest)}.`,
+    leakedTasks > 0 && html("span", { class: "bad" }, ` ${leakedTasks} of these tasks were trained on.`),
   ];
 }
 
-function bestOfRl({ checkpoint, held_out: reward, held_out_at_start: atStart }) {
-  const name = html("b", {}, checkpoint ?? "the adapter that it began with");
-  if (reward === null) return ["RL's best checkpoint is ", name, " by the reward in training, as no tasks were held out."];
-  const start = checkpoint && atStart !== null && `, from ${figure(atStart)} at the start`;
-  return ["RL's best checkpoint is ", name, `, with a held-out reward of ${figure(reward)}`, start, "."];
+// A change counts only if its whole interval lies on one side of zero.
+function verdictHeadline(low, high) {
+  if (high < 0) return html("b", { class: "bad" }, "Training did harm");
+  if (low > 0) return html("b", { class: "good" }, "Training helped");
+  return html("b", {}, "Training made no clear difference");
+}
+
+function formatSignedReward(value) {
+  return (value < 0 ? "" : "+") + formatShort(value);
+}
+
+// `checkpoint` is null if no checkpoint beat the adapter with which RL began.
+function describeBestOfRl({ checkpoint, held_out: reward, held_out_at_start: rewardAtStart }) {
+  const opening = ["RL's best checkpoint is ", html("b", {}, checkpoint ?? "the adapter that it began with")];
+  if (reward === null) return [opening, " by the reward in training, as no tasks were held out."];
+
+  const comparison = checkpoint && rewardAtStart !== null && `, from ${formatShort(rewardAtStart)} at the start`;
+  return [opening, `, with a held-out reward of ${formatShort(reward)}`, comparison, "."];
 }

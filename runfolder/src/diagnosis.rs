@@ -37,7 +37,12 @@ pub(crate) struct Finding {
 
 impl Finding {
     /// A finding whose evidence is a change in the metric `key`.
-    fn from_change(symptom: &'static str, key: &str, change: &Change, remedy: &'static str) -> Self {
+    fn from_change(
+        symptom: &'static str,
+        key: &str,
+        change: &Change,
+        remedy: &'static str,
+    ) -> Self {
         let Change { since, before, now } = *change;
         let evidence = format!("`{key}` went from {before:.3} to {now:.3}");
         Self { symptom, since, evidence, remedy }
@@ -142,7 +147,11 @@ impl Diagnosis {
         let metric = |key: &str| line[key].as_f64();
 
         // This check was made before the step's update, so it belongs to the previous step.
-        self.add_point("validation_reward", step.saturating_sub(1), metric("validation_reward_before"));
+        self.add_point(
+            "validation_reward",
+            step.saturating_sub(1),
+            metric("validation_reward_before"),
+        );
         for key in ["reward", "entropy", "validation_reward", "out_of_tokens"] {
             self.add_point(key, step, metric(key));
         }
@@ -180,7 +189,8 @@ impl Diagnosis {
 
     /// Whether a reward has dropped by more than `share` of its distance to the lowest reward.
     fn has_fallen(&self, share: f64, before: f64, now: f64) -> bool {
-        before - now > share * (before - self.reward_range.lowest) && arc_rewards::differ(&[before, now])
+        before - now > share * (before - self.reward_range.lowest)
+            && arc_rewards::differ(&[before, now])
     }
 
     fn reward_fall(&self, share: f64, min_steps: usize) -> Option<Finding> {
@@ -203,7 +213,8 @@ impl Diagnosis {
         // large in absolute terms.
         let min_fall = MIN_HELD_OUT_FALL * self.reward_range.width();
         let is_low = |reward: f64| self.has_fallen(share, best, reward) && best - reward > min_fall;
-        let low_checks: Vec<_> = checks.iter().rev().take_while(|check| is_low(check.value)).collect();
+        let low_checks: Vec<_> =
+            checks.iter().rev().take_while(|check| is_low(check.value)).collect();
         if low_checks.len() < min_checks {
             return None;
         }
@@ -211,7 +222,12 @@ impl Diagnosis {
         let since = low_checks.last()?.step;
         let change = Change { since, before: best, now: previous.value.midpoint(latest.value) };
         let remedy = "go back to the best checkpoint with a lower `rl.learning_rate`, or add tasks";
-        Some(Finding::from_change("a falling held-out reward", "validation_reward", &change, remedy))
+        Some(Finding::from_change(
+            "a falling held-out reward",
+            "validation_reward",
+            &change,
+            remedy,
+        ))
     }
 
     /// Reports an entropy that has halved, unless the policy solves nearly every task and so has no need
@@ -227,8 +243,8 @@ impl Diagnosis {
 
     fn rise(&self, check: &RiseCheck) -> Option<Finding> {
         let change = self.series.get(check.key)?.change(Worse::Higher, MIN_STEPS)?;
-        let is_large =
-            change.now > check.min_factor * change.before && change.now > change.before + check.min_increase;
+        let is_large = change.now > check.min_factor * change.before
+            && change.now > change.before + check.min_increase;
         is_large.then(|| Finding::from_change(check.symptom, check.key, &change, check.remedy))
     }
 
@@ -267,7 +283,9 @@ impl Diagnosis {
         (mixed_share.mean < MIN_MIXED_SHARE).then(|| Finding {
             symptom,
             since: mixed_share.since,
-            evidence: format!("{percent:.0}% of groups are mixed, at a pass rate of {solve_rate:.2}"),
+            evidence: format!(
+                "{percent:.0}% of groups are mixed, at a pass rate of {solve_rate:.2}"
+            ),
             remedy,
         })
     }

@@ -25,7 +25,8 @@ impl SimulatedRun {
 /// Diagnoses a healthy run whose steps have the noise of 8 groups. `alter` may edit each step's metrics.
 fn simulate(seed: u64, steps: u64, alter: impl Fn(u64, &mut Value)) -> SimulatedRun {
     let mut rng = ChaCha8Rng::seed_from_u64(seed);
-    let mut noisy_share = |probability: f64| (0..8).filter(|_| rng.random_bool(probability)).count() as f64 / 8.0;
+    let mut noisy_share =
+        |probability: f64| (0..8).filter(|_| rng.random_bool(probability)).count() as f64 / 8.0;
 
     let mut diagnosis = Diagnosis::default();
     let mut findings = Vec::new();

@@ -26,9 +26,8 @@ impl TaskScore {
         if tasks.iter().all(|task| task.reward == task.pass_at_1) {
             return Some(Estimate::of_scores(&rewards));
         }
-        
 
-let mut estimate = Estimate::of_values(&rewards);
+        let mut estimate = Estimate::of_values(&rewards);
         if rewards.iter().all(|reward| (0.0..=1.0).contains(reward)) {
             estimate.low = estimate.low.max(0.0);
             estimate.high = estimate.high.min(1.0);
@@ -58,7 +57,10 @@ impl Difference {
     /// under `checkpoint`. Returns `None` if no task has both scores.
     pub fn paired(checkpoint: &str, tasks: &[(&str, TaskScore, TaskScore)]) -> Option<Self> {
         let changes_in = |metric: fn(&TaskScore) -> Option<f64>| -> Vec<f64> {
-            tasks.iter().filter_map(|(_, after, before)| Some(metric(after)? - metric(before)?)).collect()
+            tasks
+                .iter()
+                .filter_map(|(_, after, before)| Some(metric(after)? - metric(before)?))
+                .collect()
         };
         let score_changes = changes_in(|task| task.score);
         if score_changes.is_empty() {

@@ -37,7 +37,8 @@ impl RunFolder<'_> {
         log.lock().write(&format!("arc-train {version} starts, as process {}", std::process::id()));
 
         let listener = Arc::clone(&log);
-        let result = self.progress.tee(move |event| listener.lock().record(event), || catch_failure(work));
+        let result =
+            self.progress.tee(move |event| listener.lock().record(event), || catch_failure(work));
 
         match &result {
             Ok(_) => log.lock().write("done"),

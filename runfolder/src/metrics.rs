@@ -29,7 +29,7 @@ pub(crate) fn read_lines(path: &Path) -> Result<Vec<Value>> {
     if !path.exists() {
         return Ok(Vec::new());
     }
-    Ok(read_records(path)?.into_iter().filter_map(|line| line.parse_strict().ok()).collect())
+    Ok(read_records(path)?.filter_map(|line| line.parse_strict().ok()).collect())
 }
 
 impl<'a> Metrics<'a> {
@@ -63,9 +63,8 @@ impl<'a> Metrics<'a> {
         for finding in self.diagnosis.observe(line) {
             self.run.progress.warn(finding.to_string());
         }
-        
 
-let mut metrics = line.as_object().cloned().unwrap_or_default();
+        let mut metrics = line.as_object().cloned().unwrap_or_default();
         let step = metrics.shift_remove("step").and_then(|step| step.as_u64()).unwrap_or(0);
         self.curves.add(self.stage, step, &metrics)
     }
@@ -99,7 +98,9 @@ impl<'a> Curves<'a> {
         let mut numbers = metrics.clone();
         numbers.retain(|_, value| value.is_number());
 
-        if let Some(log_to_wandb) = &mut self.wandb && let Err(error) = log_to_wandb(section, step, &numbers) {
+        if let Some(log_to_wandb) = &mut self.wandb
+            && let Err(error) = log_to_wandb(section, step, &numbers)
+        {
             self.run.progress.warn(format!("Weights & Biases gets no more metrics: {error:#}"));
             self.wandb = None;
         }

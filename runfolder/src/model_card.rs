@@ -3,7 +3,6 @@
 
 use std::fs;
 
-
 use arc_data::files::printable;
 use serde_json::{Value, json};
 
@@ -43,7 +42,8 @@ impl RunFolder<'_> {
 
         let format = self.model.format.family();
         let results_folder = self.results_of(checkpoint);
-        let checkpoint_name = code(&results_folder.file_name().unwrap_or_default().to_string_lossy());
+        let checkpoint_name =
+            code(&results_folder.file_name().unwrap_or_default().to_string_lossy());
         let serving = self.serving_section(rank, merged.is_some());
         let scores = self.scores_section(sha256, identity);
         let recipe = recipe_section(identity);
@@ -64,7 +64,8 @@ impl RunFolder<'_> {
 
     /// The command names the chat template, because vLLM does not look for one in an adapter's folder.
     fn serving_section(&self, rank: u32, is_merged: bool) -> String {
-        let base = if self.base_is_from_hub() { self.model.name() } else { "BASE_MODEL".to_owned() };
+        let base =
+            if self.base_is_from_hub() { self.model.name() } else { "BASE_MODEL".to_owned() };
         let model = if is_merged {
             ".".to_owned()
         } else {
@@ -74,9 +75,8 @@ impl RunFolder<'_> {
         let mut text = format!(
             "In this folder:\n\n```sh\nvllm serve {model} --chat-template chat_template.jinja\n```\n"
         );
-        
 
-let variation = self.model.variation();
+        let variation = self.model.variation();
         if !is_merged && (variation["quantization"] != "none" || !variation["yarn"].is_null()) {
             text += &format!(
                 "\nThe adapter was trained on a base with `{variation}`, and needs the same.\n"
@@ -88,12 +88,17 @@ let variation = self.model.variation();
     /// The best evaluation of exactly these weights, with the base model's scores under the same settings.
     fn scores_section(&self, sha256: &str, identity: &Identity) -> String {
         let results = self.stored_eval_results();
-        let harness_difference = |result: &Value| identity.harness_difference(result.get("harness")?);
+        let harness_difference =
+            |result: &Value| identity.harness_difference(result.get("harness")?);
 
         // Prefer an evaluation with the harness of training, then a complete one, then the largest.
         let of_these_weights = results.iter().filter(|result| result["adapter_sha256"] == sha256);
         let best = of_these_weights.max_by_key(|result| {
-            (harness_difference(result).is_none(), result["failed"] == 0, result["episodes"].as_u64())
+            (
+                harness_difference(result).is_none(),
+                result["failed"] == 0,
+                result["episodes"].as_u64(),
+            )
         });
         let Some(result) = best else {
             return "These weights have not been evaluated.\n".to_owned();
@@ -116,7 +121,10 @@ let variation = self.model.variation();
     /// Every readable result in the run's `eval` folder.
     fn stored_eval_results(&self) -> Vec<Value> {
         let Ok(entries) = fs::read_dir(self.dir().join("eval")) else { return Vec::new() };
-        entries.flatten().filter_map(|entry| read_versioned(&entry.path().join(RESULT)).ok()).collect()
+        entries
+            .flatten()
+            .filter_map(|entry| read_versioned(&entry.path().join(RESULT)).ok())
+            .collect()
     }
 }
 

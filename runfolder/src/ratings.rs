@@ -41,7 +41,8 @@ impl Ratings {
 
     fn note_rl_step(&mut self, step: u64, reward: f64, line: &Value) {
         // A step trains on episodes from the previous step's adapter, or from an older one if they are stale.
-        let staleness = line["mean_staleness"].as_f64().or(line["staleness"].as_f64()).unwrap_or(0.0);
+        let staleness =
+            line["mean_staleness"].as_f64().or(line["staleness"].as_f64()).unwrap_or(0.0);
         let sampler_step = step.saturating_sub(1 + staleness.round() as u64);
         self.training_rewards.insert(sampler_step, reward);
 
@@ -77,7 +78,8 @@ impl Ratings {
     /// Returns two of `steps`: the checkpoint with the highest training reward, and the last healthy one. A
     /// checkpoint is healthy if its reward is at least halfway from the lowest reward to the best's.
     pub(crate) fn best_and_healthy(&self, steps: &[u64]) -> Option<[u64; 2]> {
-        let rated: Vec<Rated> = steps.iter().filter_map(|&step| self.rate_by_training(step)).collect();
+        let rated: Vec<Rated> =
+            steps.iter().filter_map(|&step| self.rate_by_training(step)).collect();
         let best = rated.iter().max_by(|a, b| a.reward.total_cmp(&b.reward))?;
         if !self.range.is_above_lowest(best.reward) {
             return None;

@@ -61,19 +61,22 @@ impl EventFile {
         let path = folder.join(format!("events.out.tfevents.{seconds}.{micros:06}.{process}"));
         let file = fs::create_dir_all(folder).and_then(|()| File::create(&path));
         let file = file.with_context(|| format!("cannot write {}", path.display()))?;
-        
 
-let mut events = Self { file, path };
+        let mut events = Self { file, path };
         events.write(Event { file_version: "brain.Event:2".to_owned(), ..Event::default() })?;
         if let Some(step) = restart {
-            events.write(Event { step, session_status: Some(SESSION_START), ..Event::default() })?;
+            events.write(Event {
+                step,
+                session_status: Some(SESSION_START),
+                ..Event::default()
+            })?;
         }
         Ok(events)
     }
 
     pub(crate) fn add(&mut self, step: u64, scalars: Vec<Scalar>) -> Result<()> {
-let summary = Some(Summary { value: scalars });
-self.write(Event { step, summary, ..Event::default() })
+        let summary = Some(Summary { value: scalars });
+        self.write(Event { step, summary, ..Event::default() })
     }
 
     fn write(&mut self, event: Event) -> Result<()> {

@@ -99,8 +99,8 @@ impl Series {
 fn t_statistic(before: &[f64], after: &[f64]) -> f64 {
     let count_before = before.len() as f64;
     let count_after = after.len() as f64;
-    let pooled_variance =
-        (squared_deviations(before) + squared_deviations(after)) / (count_before + count_after - 2.0);
+    let pooled_variance = (squared_deviations(before) + squared_deviations(after))
+        / (count_before + count_after - 2.0);
     let standard_error = (pooled_variance * (1.0 / count_before + 1.0 / count_after)).sqrt();
 
     // Constant series have no standard error. With this floor, a difference that is due to rounding stays

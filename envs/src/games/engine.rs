@@ -128,7 +128,11 @@ impl GameProcess<'_> {
         self.call("driver.step", &json!({"id": action.id(), "data": data}))
     }
 
-    fn call<T: DeserializeOwned>(&mut self, function: &str, argument: &Value) -> Result<Result<T, String>> {
+    fn call<T: DeserializeOwned>(
+        &mut self,
+        function: &str,
+        argument: &Value,
+    ) -> Result<Result<T, String>> {
         let reply = self.0.call(function, argument)?.result;
         Ok(reply.and_then(|value| serde_json::from_value(value).map_err(|error| error.to_string())))
     }

@@ -92,7 +92,7 @@ impl<'a> Game<'a> {
         match started {
             Ok(started) => {
                 let is_generated = spec.facts["family"].is_string();
- if is_generated {
+                if is_generated {
                     game.result.baseline_actions = started.baseline.unwrap_or_default();
                 }
                 if game.result.levels == 0 {
@@ -129,15 +129,14 @@ impl<'a> Game<'a> {
         if let Some(refusal) = self.refusal(action) {
             return Ok(Err(refusal));
         }
-        
 
-self.result.actions += 1;
+        self.result.actions += 1;
         self.result.resets += usize::from(action == Action::Reset);
         match self.process.step(action)? {
             Ok(observation) => {
                 let step = Step { action: Some(action), observation };
                 self.record(step.clone())?;
-Ok(Ok(step))
+                Ok(Ok(step))
             }
             Err(cause) => {
                 self.fail(&format!("crashed at `{action}`"), &cause);

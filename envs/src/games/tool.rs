@@ -34,9 +34,9 @@ impl<'a> GameTool<'a> {
         steps: &mut Vec<Step>,
     ) -> Result<ToolResult> {
         let mut session = match self.session.take() {
-Some(session) => session,
-None => self.open(game)?,
-};
+            Some(session) => session,
+            None => self.open(game)?,
+        };
 
         let mut refusals = 0;
         let outcome = session.run_answering(code, &mut |arguments| {
@@ -65,8 +65,8 @@ None => self.open(game)?,
     fn open(&self, game: &Game) -> Result<Session<'a>> {
         let mut session = self.sandbox.session(Start { seed: self.seed, ..Start::default() });
         let loaded = session.load(HARNESS)?;
-let shown = session.call("_show", &harness_variables(game))?;
-for outcome in [loaded, shown] {
+        let shown = session.call("_show", &harness_variables(game))?;
+        for outcome in [loaded, shown] {
             ensure!(outcome.result.is_ok(), "the game's harness fails: {:?}", outcome.result);
         }
         Ok(session)

@@ -67,7 +67,8 @@ fn coordinate_lines(grid: &Grid) -> Vec<String> {
     }
 
     // In a tie, the lowest colour is the background.
-    let background = (0..10).min_by_key(|&colour| Reverse(cells_by_colour[colour].len())).unwrap_or(0);
+    let background =
+        (0..10).min_by_key(|&colour| Reverse(cells_by_colour[colour].len())).unwrap_or(0);
     let mut lines = vec![format!("background {background}")];
     for (colour, cells) in cells_by_colour.iter().enumerate() {
         if colour != background && !cells.is_empty() {

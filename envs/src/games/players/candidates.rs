@@ -94,7 +94,8 @@ impl Scene<'_> {
     }
 
     fn key_press(&self, action: Action) -> Candidate {
-        let pieces: Vec<&Object> = self.objects.iter().filter(|object| self.is_piece(object)).collect();
+        let pieces: Vec<&Object> =
+            self.objects.iter().filter(|object| self.is_piece(object)).collect();
         let main_piece = pieces.iter().max_by_key(|piece| piece.pixels.len());
         let shift = main_piece.and_then(|piece| self.shifts.get(&(piece.kind, action)).copied());
 
@@ -109,7 +110,9 @@ impl Scene<'_> {
         let class = match (main_piece, shift) {
             (Some(piece), Some(shift)) => hash(colours_under(self.frame, piece, shift)),
             // The key may act on whatever the piece covers, which was visible in the first frame.
-            (Some(piece), None) => hash((action, colours_under(self.first_frame, piece, Shift::ZERO))),
+            (Some(piece), None) => {
+                hash((action, colours_under(self.first_frame, piece, Shift::ZERO)))
+            }
             (None, _) => hash(action),
         };
         let placements: Vec<u64> = pieces.iter().map(|piece| placement_hash(piece)).collect();
@@ -143,7 +146,8 @@ impl Scene<'_> {
         let mut targets = Vec::new();
         for landmark in landmarks(self.objects).filter(|object| !self.is_piece(object)) {
             let centre = landmark.centre();
-            let pixels_away = x.abs_diff((centre % SIDE) as i32) + y.abs_diff((centre / SIDE) as i32);
+            let pixels_away =
+                x.abs_diff((centre % SIDE) as i32) + y.abs_diff((centre / SIDE) as i32);
             let distance = pixels_away as f32 / shift.stride() as f32;
             targets.push(Target { colour: landmark.colour, centre, piece_centre, distance });
         }

@@ -208,7 +208,13 @@ impl ClusterSolver {
 
     /// The clicks that turn the board into `goal`. `None` if there are no such clicks, or if the board
     /// already matches the goal.
-    fn plan_to_reach(&self, goal: &Goal, tiles: &[usize], cycle: &[u8], frame: &Frame) -> Option<Plan> {
+    fn plan_to_reach(
+        &self,
+        goal: &Goal,
+        tiles: &[usize],
+        cycle: &[u8],
+        frame: &Frame,
+    ) -> Option<Plan> {
         // The right-hand side: how far each tile must advance through the cycle.
         let position_in_cycle = |colour: u8| cycle.iter().position(|&other| other == colour);
         let mut advances = Vec::new();

@@ -67,7 +67,11 @@ pub(crate) struct Counters {
 impl Line {
     /// The index of the pixel at a position along this line.
     fn pixel(self, position: usize) -> usize {
-        if self.is_row { SIDE * self.coordinate + position } else { SIDE * position + self.coordinate }
+        if self.is_row {
+            SIDE * self.coordinate + position
+        } else {
+            SIDE * position + self.coordinate
+        }
     }
 
     fn is_near_edge(self) -> bool {

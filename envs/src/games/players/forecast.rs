@@ -103,7 +103,8 @@ impl Forecasts {
 
             let usual_shift = |object: &Object| shifts.get(&(object.kind, action)).copied();
             let shift_from_last_move = |object: &Object| {
-                let (from, to) = last_moves.iter().find(|(_, to)| to.pixels[0] == object.pixels[0])?;
+                let (from, to) =
+                    last_moves.iter().find(|(_, to)| to.pixels[0] == object.pixels[0])?;
                 extrapolate_shift(Shift::between(from, to), arrival?.action, action)
             };
             let layouts = [
@@ -205,7 +206,10 @@ fn extrapolate_shift(last_shift: Shift, last_arrow: Action, next_arrow: Action) 
 }
 
 /// The layout's hash after the objects have shifted, or `None` if no object shifts.
-fn shifted_layout_hash(objects: &[Object], shift_of: impl Fn(&Object) -> Option<Shift>) -> Option<u64> {
+fn shifted_layout_hash(
+    objects: &[Object],
+    shift_of: impl Fn(&Object) -> Option<Shift>,
+) -> Option<u64> {
     let any_shifts = objects.iter().any(|object| shift_of(object).is_some());
     any_shifts.then(|| layout_hash(objects, shift_of))
 }

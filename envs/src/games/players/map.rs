@@ -44,10 +44,17 @@ impl Map {
 
     /// Adds the level's next step. If the step's action was untried, returns a training example for
     /// the predictor.
-    pub(crate) fn add(&mut self, step: &Step, counters: &Counters, rng: &mut ChaCha8Rng) -> Option<Example> {
+    pub(crate) fn add(
+        &mut self,
+        step: &Step,
+        counters: &Counters,
+        rng: &mut ChaCha8Rng,
+    ) -> Option<Example> {
         let from = self.current_state;
         let action = step.action.filter(|action| *action != Action::Reset);
-        if let Some(action) = action && step.observation.state == State::GameOver {
+        if let Some(action) = action
+            && step.observation.state == State::GameOver
+        {
             return self.record_loss(action);
         }
 
@@ -75,7 +82,13 @@ impl Map {
             self.forecasts.learn(from, action, to);
         }
 
-        let gain = if is_new { 1.0 } else if has_effect { 0.5 } else { 0.0 };
+        let gain = if is_new {
+            1.0
+        } else if has_effect {
+            0.5
+        } else {
+            0.0
+        };
         let input = self.ranking.record_try(from, action, gain);
         self.apply_new_forecasts();
         input.map(|input| Example { input, has_effect })
@@ -91,7 +104,8 @@ impl Map {
         rng: &mut ChaCha8Rng,
     ) {
         let keys_and_click = Action::KEYS.into_iter().chain([Action::click(0)]);
-        let available: Vec<Action> = keys_and_click.filter(|&action| observation.allows(action)).collect();
+        let available: Vec<Action> =
+            keys_and_click.filter(|&action| observation.allows(action)).collect();
         let objects = find_objects(&board, |pixel| counters.mask[pixel]);
         self.ranking.add_state(&board, &objects, &available, &self.shifts, rng);
 
@@ -105,7 +119,9 @@ impl Map {
         for link in self.forecasts.take_new_links() {
             let is_trusted = self.ranking.forecast_error_rate(link.basis) < MAX_TRUSTED_ERROR_RATE;
             let choice = self.ranking.untried_choice(link.from, link.action);
-            if let Some(choice) = choice && choice.forecast.is_none() {
+            if let Some(choice) = choice
+                && choice.forecast.is_none()
+            {
                 choice.forecast = Some(link);
                 if is_trusted {
                     self.graph.connect(link.from, link.action, link.to);

@@ -48,7 +48,8 @@ fn eliminate(rows: &mut [Vec<usize>], unknowns: usize, prime: usize) -> Option<V
         rows.swap(rank, found);
 
         let inverse = (1..prime).find(|factor| factor * rows[rank][unknown] % prime == 1)?;
-        let pivot_row: Vec<usize> = rows[rank].iter().map(|value| value * inverse % prime).collect();
+        let pivot_row: Vec<usize> =
+            rows[rank].iter().map(|value| value * inverse % prime).collect();
         for row in rows.iter_mut() {
             let factor = prime - row[unknown];
             for (value, pivot_value) in row.iter_mut().zip(&pivot_row) {
@@ -80,7 +81,8 @@ mod tests {
             let target = random_vector(prime, &mut rng);
             let is_solution = |counts: &Vec<usize>| {
                 (0..4).all(|row| {
-                    let sum: usize = (0..4).map(|column| counts[column] * columns[column][row]).sum();
+                    let sum: usize =
+                        (0..4).map(|column| counts[column] * columns[column][row]).sum();
                     sum % prime == target[row]
                 })
             };

@@ -32,7 +32,7 @@ pub fn play(player: &mut dyn Player, game: &mut Game) -> Result<()> {
     player.observe(&last);
     while !game.is_over() {
         let plan = player.plan(&last.observation);
-for (index, action) in plan.actions.into_iter().enumerate() {
+        for (index, action) in plan.actions.into_iter().enumerate() {
             match game.act(action)? {
                 Ok(step) => last = step,
                 // An earlier action of the plan may have changed what is legal.

@@ -54,7 +54,8 @@ impl Input {
     /// Samples every `stride`th pixel around the pixel `centre`.
     pub(crate) fn new(frame: &Frame, centre: usize, stride: usize, action: Action) -> Self {
         let board_coordinate = |middle: usize, window_coordinate: usize| {
-            let coordinate = (middle + window_coordinate * stride).checked_sub(WINDOW_SIDE / 2 * stride)?;
+            let coordinate =
+                (middle + window_coordinate * stride).checked_sub(WINDOW_SIDE / 2 * stride)?;
             (coordinate < SIDE).then_some(coordinate)
         };
         let window = std::array::from_fn(|index| {
@@ -81,7 +82,8 @@ impl Predictor {
     /// The filters start out random, and the heads at zero.
     pub(crate) fn new(seed: u64) -> Self {
         let mut rng = ChaCha8Rng::seed_from_u64(seed);
-        let mut weights: Vec<f32> = (0..FILTER_WEIGHTS).map(|_| rng.random_range(-0.2..0.25)).collect();
+        let mut weights: Vec<f32> =
+            (0..FILTER_WEIGHTS).map(|_| rng.random_range(-0.2..0.25)).collect();
         weights.resize(FILTER_WEIGHTS + ACTIONS * HEAD_WEIGHTS, 0.0);
         Self { weights, replay_buffer: Vec::new(), rng }
     }
@@ -122,7 +124,8 @@ impl Predictor {
         hidden[HEAD_WEIGHTS - 1] = 1.0;
 
         let head = &self.weights[FILTER_WEIGHTS + input.action_id * HEAD_WEIGHTS..];
-        let logit: f32 = hidden.iter().zip(head).map(|(activation, weight)| activation * weight).sum();
+        let logit: f32 =
+            hidden.iter().zip(head).map(|(activation, weight)| activation * weight).sum();
         (hidden, 1.0 / (1.0 + (-logit).exp()))
     }
 
@@ -168,7 +171,10 @@ mod tests {
         let frame = Frame::from_fn(|_| 3 * u8::from(rng.random_bool(0.4)));
         let moves = [(Action::Left, middle - 1), (Action::Up, middle - 64)];
         let (action, pixel_ahead) = moves[rng.random_range(0..2)];
-        Example { input: Input::new(&frame, middle, 1, action), has_effect: frame.pixels()[pixel_ahead] == 0 }
+        Example {
+            input: Input::new(&frame, middle, 1, action),
+            has_effect: frame.pixels()[pixel_ahead] == 0,
+        }
     }
 
     #[test]
@@ -181,7 +187,9 @@ mod tests {
 
         let correct = (0..200)
             .map(|_| random_example(&mut rng))
-            .filter(|example| predictor.predict(&example.input).round() == f32::from(example.has_effect))
+            .filter(|example| {
+                predictor.predict(&example.input).round() == f32::from(example.has_effect)
+            })
             .count();
         assert!(correct >= 190);
     }

@@ -10,7 +10,7 @@ use crate::games::{Action, Observation, PIXELS, Step};
 /// Chooses uniformly among the available actions, and clicks on a uniformly chosen pixel. It resets
 /// only when no other action is legal.
 pub struct RandomPlayer {
-rng: ChaCha8Rng,
+    rng: ChaCha8Rng,
 }
 
 impl RandomPlayer {
@@ -26,7 +26,8 @@ impl Player for RandomPlayer {
 
     fn plan(&mut self, observation: &Observation) -> Plan {
         let click = Action::click(self.rng.random_range(0..PIXELS));
-        let legal = Action::KEYS.into_iter().chain([click]).filter(|&action| observation.allows(action));
+        let legal =
+            Action::KEYS.into_iter().chain([click]).filter(|&action| observation.allows(action));
         let action = legal.choose(&mut self.rng).unwrap_or(Action::Reset);
         Plan::new(vec![action], "Try anything.")
     }

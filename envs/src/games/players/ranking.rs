@@ -178,12 +178,14 @@ impl Ranking {
             self.first_frame = Some(frame.clone());
             self.first_object_keys = keys.clone();
         }
-        let features = keys.symmetric_difference(&self.first_object_keys).copied().chain([SHARED_FEATURE]);
+        let features =
+            keys.symmetric_difference(&self.first_object_keys).copied().chain([SHARED_FEATURE]);
         let feature_ids = features.map(|key| self.familiarity.find_or_add(key, || 0.0)).collect();
 
         let first_frame = self.first_frame.as_ref().unwrap_or(frame);
         let candidates = Scene { frame, objects, shifts, first_frame }.candidates(available);
-        let choices = candidates.into_iter().map(|candidate| self.new_choice(candidate, rng)).collect();
+        let choices =
+            candidates.into_iter().map(|candidate| self.new_choice(candidate, rng)).collect();
         self.states.push(RankedState { choices, feature_ids });
     }
 
@@ -211,7 +213,8 @@ impl Ranking {
     /// for the action, or `None` if the action was not an untried choice.
     pub(crate) fn record_try(&mut self, state: usize, action: Action, gain: f32) -> Option<Input> {
         let RankedState { choices, feature_ids } = &mut self.states[state];
-        let choice = choices.iter_mut().find(|choice| choice.action == action && !choice.is_tried)?;
+        let choice =
+            choices.iter_mut().find(|choice| choice.action == action && !choice.is_tried)?;
         choice.is_tried = true;
 
         for target in choice.targets.iter().filter(|target| target.distance < 1.0) {
@@ -248,9 +251,11 @@ impl Ranking {
                 continue;
             }
             let pull = self.strongest_target(choice).map_or(0.0, |(_, pull)| pull);
-            let forecast_factor = choice.forecast.map_or(1.0, |link| self.forecast_error_rate(link.basis));
+            let forecast_factor =
+                choice.forecast.map_or(1.0, |link| self.forecast_error_rate(link.basis));
             // The remaining factors are at most 1, so this bound can save a call of the predictor.
-            let upper_bound = novelty * choice.weight * (1.0 + LANDMARK_BONUS * pull) * forecast_factor;
+            let upper_bound =
+                novelty * choice.weight * (1.0 + LANDMARK_BONUS * pull) * forecast_factor;
             if upper_bound <= value_to_beat {
                 continue;
             }
@@ -260,7 +265,8 @@ impl Ranking {
             let prediction = predictor.map_or(0.5, |predictor| spot.predict(predictor));
             let class_gain = self.class_gains.rows[spot.class_id].with_prior(prediction);
             let expected_gain = spot.gain.with_prior(class_gain);
-            let value = upper_bound * expected_gain / (1.0 + REPEAT_PENALTY * spot.gain.count).sqrt();
+            let value =
+                upper_bound * expected_gain / (1.0 + REPEAT_PENALTY * spot.gain.count).sqrt();
             if value > value_to_beat {
                 best = Some((ChoiceId { state, index }, value));
                 value_to_beat = value;
@@ -271,7 +277,8 @@ impl Ranking {
 
     /// A state is as novel as its least familiar feature, on a scale from 0 to 1.
     fn novelty(&self, state: usize) -> f32 {
-        let familiarities = self.states[state].feature_ids.iter().map(|&id| self.familiarity.rows[id]);
+        let familiarities =
+            self.states[state].feature_ids.iter().map(|&id| self.familiarity.rows[id]);
         let lowest = familiarities.fold(f32::MAX, f32::min);
         (1.0 + lowest / FAMILIARITY_SCALE).powf(-1.5)
     }

@@ -61,14 +61,18 @@ impl Player for Router {
         };
 
         let key = step.action.filter(|action| Action::KEYS.contains(action));
-        if let Some(key) = key && !self.keys_have_effect {
+        if let Some(key) = key
+            && !self.keys_have_effect
+        {
             self.tried_keys.push(key);
             let board_before = self.explorer.without_counters(&previous.frame);
             let board_after = self.explorer.without_counters(&observation.frame);
             self.keys_have_effect = board_before != board_after;
         }
 
-        if observation.state == State::GameOver && let Some(solver) = &mut self.solver {
+        if observation.state == State::GameOver
+            && let Some(solver) = &mut self.solver
+        {
             solver.note_lost_level();
         }
         if previous.levels_completed != observation.levels_completed {

@@ -30,13 +30,14 @@ impl GameTeacher {
         let observation = self.last_observation.as_ref().context("the game has shown nothing")?;
 
         if segment.is_forced || segment.wants_summary() {
-            let content =
-                format!("{} of {} levels are complete.", observation.levels_completed, observation.levels);
+            let content = format!(
+                "{} of {} levels are complete.",
+                observation.levels_completed, observation.levels
+            );
             return Ok(Turn { content, ..Turn::default() });
         }
-        
 
-let Plan { actions, reason } = self.router.plan(observation);
+        let Plan { actions, reason } = self.router.plan(observation);
         let lines: Vec<String> = actions.into_iter().map(Action::code).collect();
         let code = lines.join("\n");
         let arguments = Map::from_iter([("code".to_owned(), code.into())]);

@@ -76,7 +76,8 @@ impl Generation {
     }
 
     fn allows(&self, family: &Family) -> bool {
-        family.least_side <= self.max_side && (self.grades.is_empty() || self.grades.contains(&family.grade))
+        family.least_side <= self.max_side
+            && (self.grades.is_empty() || self.grades.contains(&family.grade))
     }
 
     /// Draws puzzles until one is fair.

@@ -30,12 +30,19 @@ impl Program {
     /// that start with `.` or `_` are skipped.
     pub fn read_all(path: &Path) -> Result<Vec<Self>> {
         let mut files: Vec<PathBuf> = match fs::read_dir(path) {
-            Ok(entries) => entries.flatten().map(|entry| entry.path()).filter(|file| is_program(file)).collect(),
+            Ok(entries) => entries
+                .flatten()
+                .map(|entry| entry.path())
+                .filter(|file| is_program(file))
+                .collect(),
             Err(_) => vec![path.to_owned()],
         };
         if files.is_empty() {
             let message = format!("{} has no .py file", path.display());
-            return Err(bad_input(message, "docs/puzzles.md shows how to write a generator program"));
+            return Err(bad_input(
+                message,
+                "docs/puzzles.md shows how to write a generator program",
+            ));
         }
         files.sort();
         files.iter().map(|file| Self::read(file)).collect()
@@ -94,7 +101,8 @@ impl Program {
     }
 
     fn load<'a>(&self, sandbox: &'a Sandbox, seed: u64) -> Result<Session<'a>, Fault> {
-        let mut session = sandbox.session(Start { seed, module_name: "puzzle", ..Start::default() });
+        let mut session =
+            sandbox.session(Start { seed, module_name: "puzzle", ..Start::default() });
         reject_if_raised(session.run(&self.source)?.result)?;
         Ok(session)
     }
@@ -114,7 +122,8 @@ fn check_not_trivial(train: &[Pair], test: &[Pair]) -> Result<(), Fault> {
     if train.iter().all(|pair| pair.output == train[0].output) {
         return reject("constant", "all training outputs are the same");
     }
-    let distinct_inputs: HashSet<&Grid> = train.iter().chain(test).map(|pair| &pair.input).collect();
+    let distinct_inputs: HashSet<&Grid> =
+        train.iter().chain(test).map(|pair| &pair.input).collect();
     if distinct_inputs.len() < train.len() + test.len() {
         return reject("duplicate", "two of its inputs are the same");
     }
@@ -169,13 +178,18 @@ fn generate_inputs(session: &mut Session) -> Result<Inputs, Fault> {
     Ok(Inputs { train, test })
 }
 
-fn generate_split(session: &mut Session, split: &str, min_inputs: usize) -> Result<Vec<Grid>, Fault> {
+fn generate_split(
+    session: &mut Session,
+    split: &str,
+    min_inputs: usize,
+) -> Result<Vec<Grid>, Fault> {
     let call = format!("`generate_inputs(\"{split}\")`");
     let value = reject_if_raised(session.call("generate_inputs", &split)?.result)?;
 
     let allowed_counts = min_inputs..=MAX_INPUTS_PER_SPLIT;
     let Some(items) = value.as_array().filter(|items| allowed_counts.contains(&items.len())) else {
-        let detail = format!("{call} must give a list of {min_inputs} to {MAX_INPUTS_PER_SPLIT} grids");
+        let detail =
+            format!("{call} must give a list of {min_inputs} to {MAX_INPUTS_PER_SPLIT} grids");
         return reject("invalid", detail);
     };
     let grids: Result<Vec<Grid>, String> = items.iter().map(Grid::from_json).collect();

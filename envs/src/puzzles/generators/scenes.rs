@@ -12,7 +12,8 @@ use rand_chacha::ChaCha8Rng;
 use crate::puzzles::GridFormat;
 
 const REQUEST: &str = include_str!("../../../prompts/describe.md");
-const REASONING: &str = "I take the commonest colour as the background, and the objects by their top rows.";
+const REASONING: &str =
+    "I take the commonest colour as the background, and the objects by their top rows.";
 pub const MIN_SCENE_SIDE: usize = 6;
 const MAX_OBJECT_SIDE: usize = 10;
 /// How many random objects are tried for one scene.
@@ -24,9 +25,14 @@ enum Shape {
     Frame,
     Plus,
     /// An L along two sides of its bounding box. The fields say where the two sides meet.
-    Corner { at_bottom: bool, at_right: bool },
+    Corner {
+        at_bottom: bool,
+        at_right: bool,
+    },
     /// A falling diagonal runs from the top left to the bottom right.
-    Diagonal { is_falling: bool },
+    Diagonal {
+        is_falling: bool,
+    },
 }
 
 #[derive(Clone, Copy)]
@@ -57,7 +63,8 @@ pub fn describe(seed: u64, number: usize, max_side: usize, format: GridFormat) -
     let scene = Scene::random(max_side, &mut rng);
 
     let request = REQUEST.replace("{grid}", format.spell("grid", &scene.grid).trim_end());
-    let answer = Turn { reasoning: REASONING.to_owned(), content: scene.description(), calls: Vec::new() };
+    let answer =
+        Turn { reasoning: REASONING.to_owned(), content: scene.description(), calls: Vec::new() };
     let messages = vec![Message::User(request.trim_end().to_owned()), Message::Assistant(answer)];
     let metadata = [("id".to_owned(), id.into()), ("teacher".to_owned(), "scene".into())];
     Conversation { messages, tools: Vec::new(), metadata: metadata.into_iter().collect() }
@@ -70,7 +77,8 @@ impl Scene {
         let width = rng.random_range(MIN_SCENE_SIDE..=max_side);
         loop {
             let background = if rng.random_bool(0.7) { 0 } else { rng.random_range(1..10) };
-            let objects = random_objects(Rectangle { top: 0, left: 0, height, width }, background, rng);
+            let objects =
+                random_objects(Rectangle { top: 0, left: 0, height, width }, background, rng);
             let grid = Grid::from_fn(height, width, |row, column| {
                 let object = objects.iter().find(|object| object.covers(row, column));
                 object.map_or(background, |object| object.colour)
@@ -176,7 +184,12 @@ impl Object {
     }
 
     fn covers(&self, grid_row: usize, grid_column: usize) -> bool {
-        if !self.bounds.contains(Rectangle { top: grid_row, left: grid_column, height: 1, width: 1 }) {
+        if !self.bounds.contains(Rectangle {
+            top: grid_row,
+            left: grid_column,
+            height: 1,
+            width: 1,
+        }) {
             return false;
         }
         let row = grid_row - self.bounds.top;
@@ -192,7 +205,9 @@ impl Object {
                 let corner_column = if at_right { last_column } else { 0 };
                 row == corner_row || column == corner_column
             }
-            Shape::Diagonal { is_falling } => column == if is_falling { row } else { last_row - row },
+            Shape::Diagonal { is_falling } => {
+                column == if is_falling { row } else { last_row - row }
+            }
         }
     }
 

@@ -52,7 +52,10 @@ pub(crate) fn candidates(area_ratios: &str, pairs: &[Pair]) -> (&'static str, Ve
 }
 
 fn from_table(table: &[(&'static str, &str)]) -> Vec<Hypothesis> {
-    table.iter().map(|&(idea, expression)| Hypothesis { idea, expression: expression.into() }).collect()
+    table
+        .iter()
+        .map(|&(idea, expression)| Hypothesis { idea, expression: expression.into() })
+        .collect()
 }
 
 /// The hypothesis that each colour always becomes what it becomes the first time it appears.

@@ -89,7 +89,9 @@ impl<'a> Search<'a> {
     fn guess(&self, remark: &str) -> Turn {
         let mut rng = ChaCha8Rng::seed_from_u64(self.seed);
         match self.untested_hypotheses.as_slice().choose(&mut rng) {
-            Some(Hypothesis { idea, expression }) => answer(&format!("{remark} Guess {idea}."), "", expression),
+            Some(Hypothesis { idea, expression }) => {
+                answer(&format!("{remark} Guess {idea}."), "", expression)
+            }
             None => give_up(),
         }
     }

@@ -44,7 +44,13 @@ const fn fixed(name: &'static str, rule: fn(&Grid) -> Grid) -> Family {
     Family { name, grade: 1, least_side: 2, rule: Rule::Fixed(rule) }
 }
 
-const fn scene(name: &'static str, grade: u8, least_side: usize, draw_input: DrawInput, transform: Transform) -> Family {
+const fn scene(
+    name: &'static str,
+    grade: u8,
+    least_side: usize,
+    draw_input: DrawInput,
+    transform: Transform,
+) -> Family {
     Family { name, grade, least_side, rule: Rule::Scene(draw_input, transform) }
 }
 
@@ -70,12 +76,16 @@ impl Family {
         scene("fall-left", 2, 3, Sketch::specks, |grid, _| Some(rules::fall(grid, Side::Left))),
         scene("fall-up", 2, 3, Sketch::specks, |grid, _| Some(rules::fall(grid, Side::Top))),
         scene("fall-right", 2, 3, Sketch::specks, |grid, _| Some(rules::fall(grid, Side::Right))),
-        scene("complete-mirror", 2, 4, Sketch::lopsided, |grid, _| Some(rules::complete_mirror(grid))),
+        scene("complete-mirror", 2, 4, Sketch::lopsided, |grid, _| {
+            Some(rules::complete_mirror(grid))
+        }),
         scene("crop", 2, 4, Sketch::patch, |grid, _| objects::crop(grid)),
         scene("denoise", 2, 6, Sketch::noisy_blobs, |grid, _| Some(objects::denoise(grid))),
         scene("outline", 2, 6, Sketch::blobs, |grid, ink| Some(rules::outline(grid, ink))),
         scene("hollow", 2, 7, Sketch::blocks, |grid, _| Some(rules::hollow(grid))),
-        scene("fill-enclosed", 2, 7, Sketch::frames, |grid, ink| Some(objects::fill_enclosed(grid, ink))),
+        scene("fill-enclosed", 2, 7, Sketch::frames, |grid, ink| {
+            Some(objects::fill_enclosed(grid, ink))
+        }),
         scene("join-dots", 2, 5, Sketch::dot_pairs, |grid, _| Some(rules::join_dots(grid))),
         scene("count-cells", 2, 3, Sketch::few_cells, |grid, _| rules::count_cells(grid)),
         scene("commonest-colour", 2, 3, Sketch::mosaic, |grid, _| rules::commonest_colour(grid)),
@@ -86,9 +96,13 @@ impl Family {
         scene("count-objects", 3, 7, Sketch::blobs, objects::count),
         scene("drop-objects", 3, 7, Sketch::blobs, |grid, _| Some(objects::settle(grid))),
         scene("repair-symmetry", 3, 6, Sketch::damaged, |grid, _| rules::repair_symmetry(grid)),
-        scene("crop-mirror", 3, 4, Sketch::patch, |grid, _| Some(mirror_right(&objects::crop(grid)?))),
+        scene("crop-mirror", 3, 4, Sketch::patch, |grid, _| {
+            Some(mirror_right(&objects::crop(grid)?))
+        }),
         scene("crop-upscale", 3, 4, Sketch::patch, |grid, _| Some(upscale(&objects::crop(grid)?))),
-        scene("crop-self-tile", 3, 4, Sketch::patch, |grid, _| rules::self_tile(&objects::crop(grid)?)),
+        scene("crop-self-tile", 3, 4, Sketch::patch, |grid, _| {
+            rules::self_tile(&objects::crop(grid)?)
+        }),
     ];
 
     pub fn named(name: &str) -> Result<Self> {

@@ -12,7 +12,8 @@ use super::rules::{BLACK, Cell, clear_winner, paint, repaint, side_neighbours};
 fn regions(grid: &Grid, belongs: fn(u8) -> bool) -> Vec<Vec<Cell>> {
     let mut visited = HashSet::new();
     // True the first time that it is called for a cell which belongs to some region.
-    let mut claim = |(row, column): Cell| belongs(grid.at(row, column)) && visited.insert((row, column));
+    let mut claim =
+        |(row, column): Cell| belongs(grid.at(row, column)) && visited.insert((row, column));
 
     let mut regions = Vec::new();
     for index in 0..grid.cells().len() {
@@ -76,7 +77,8 @@ pub(super) fn mark_largest(grid: &Grid, ink: u8) -> Option<Grid> {
 
 /// Erases the objects that consist of a single cell.
 pub(super) fn denoise(grid: &Grid) -> Grid {
-    let lone_cells: Vec<Cell> = objects(grid).into_iter().filter(|cells| cells.len() == 1).flatten().collect();
+    let lone_cells: Vec<Cell> =
+        objects(grid).into_iter().filter(|cells| cells.len() == 1).flatten().collect();
     paint(grid, &lone_cells, BLACK)
 }
 
@@ -110,7 +112,11 @@ pub(super) fn settle(start: &Grid) -> Grid {
             *row += 1;
         }
         grid = repaint(start, |row, column| {
-            if object.contains(&(row, column)) { grid.at(row - 1, column) } else { without_object.at(row, column) }
+            if object.contains(&(row, column)) {
+                grid.at(row - 1, column)
+            } else {
+                without_object.at(row, column)
+            }
         });
     }
     grid
@@ -119,6 +125,7 @@ pub(super) fn settle(start: &Grid) -> Grid {
 fn can_fall(grid: &Grid, object: &[Cell]) -> bool {
     object.iter().all(|&(row, column)| {
         let below = row + 1;
-        below < grid.height() && (grid.at(below, column) == BLACK || object.contains(&(below, column)))
+        below < grid.height()
+            && (grid.at(below, column) == BLACK || object.contains(&(below, column)))
     })
 }

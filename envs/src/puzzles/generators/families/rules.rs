@@ -36,7 +36,10 @@ pub(super) fn repaint(grid: &Grid, colour_at: impl FnMut(usize, usize) -> u8) ->
 }
 
 pub(super) fn paint(grid: &Grid, cells: &[Cell], colour: u8) -> Grid {
-    repaint(grid, |row, column| if cells.contains(&(row, column)) { colour } else { grid.at(row, column) })
+    repaint(
+        grid,
+        |row, column| if cells.contains(&(row, column)) { colour } else { grid.at(row, column) },
+    )
 }
 
 pub(super) fn beside(left: &Grid, right: &Grid) -> Grid {

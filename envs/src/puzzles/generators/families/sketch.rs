@@ -153,7 +153,11 @@ impl Sketch {
         self.rng.random_range(range)
     }
 
-    fn random_size(&mut self, heights: RangeInclusive<usize>, widths: RangeInclusive<usize>) -> Size {
+    fn random_size(
+        &mut self,
+        heights: RangeInclusive<usize>,
+        widths: RangeInclusive<usize>,
+    ) -> Size {
         let height = self.between(heights);
         let width = self.between(widths);
         Size { height, width }
