@@ -1,8 +1,10 @@
-// The episode browser: the filters, a paged list of episodes, and the panel that shows the selected episode.
+// The episode browser: the filters, a paged list of episodes, and the panel that shows the selected
+// episode.
 //
-// The list is built from rows, which are short summaries. An episode's full record is unpacked only when the
-// episode is opened. The URL's fragment holds the filters, the selected episode, the view, and whether the
-// group's best and worst episodes are shown, so that links and the Back button work.
+// The list is built from rows, which are short summaries. An episode's full record is unpacked only
+// when the episode is opened. The URL's fragment holds the filters, the selected episode, the view,
+// and whether the group's best and worst episodes are shown, so that links and the Back button
+// work.
 
 const ROWS_PER_PAGE = 25;
 
@@ -69,8 +71,8 @@ class EpisodeBrowser {
     byId("later").addEventListener("click", () => this.turnPage(1));
 
     addEventListener("popstate", () => this.restoreFromUrl());
-    // The page's height depends on the episode, so automatic restoration would scroll too early. Instead,
-    // each click stores the scroll position in the history entry that the click may leave.
+    // The page's height depends on the episode, so automatic restoration would scroll too early.
+    // Instead, each click stores the scroll position in the history entry that the click may leave.
     history.scrollRestoration = "manual";
     addEventListener("click", () => history.replaceState({ top: scrollY }, ""), { capture: true });
 
@@ -145,8 +147,8 @@ class EpisodeBrowser {
     if (savedScroll) scrollTo(0, savedScroll.top);
   }
 
-  // Updates the list, opens the first row that `isWanted`, and scrolls to its episode. If no row is wanted,
-  // opens the first row without scrolling.
+  // Updates the list, opens the first row that `isWanted`, and scrolls to its episode. If no row is
+  // wanted, opens the first row without scrolling.
   applyFilters(isWanted = () => false) {
     this.matchingRows = this.filterRows();
     const wanted = this.matchingRows.find(isWanted);
@@ -255,7 +257,8 @@ class EpisodeBrowser {
     });
   }
 
-  // The best and the worst episode in a row's GRPO group. Null without a group, or if all its advantages are 0.
+  // The best and the worst episode in a row's GRPO group. Null without a group, or if all its
+  // advantages are 0.
   extremesOf(row) {
     if (!row || row.group === null) return null;
     const isInGroup = (other) => other.group === row.group && originOf(other) === originOf(row);

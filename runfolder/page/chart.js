@@ -1,11 +1,12 @@
-// Draws one metric as an SVG line chart, with a line for each run. A point is a `{ step, value }`. The
-// pointer or the keyboard selects a step, whose exact values are shown in the caption.
+// Draws one metric as an SVG line chart, with a line for each run. A point is a `{ step, value }`.
+// The pointer or the keyboard selects a step, whose exact values are shown in the caption.
 
 // The size of the SVG, and the edges of the plotting area within it.
 const PLOT = { width: 280, height: 104, left: 48, right: 272, top: 8, bottom: 88 };
 const MAX_BINS = 200;
 
-// Merges neighbouring points into bins. A bin keeps its range besides its mean, so no spike is lost.
+// Merges neighbouring points into bins. A bin keeps its range besides its mean, so no spike is
+// lost.
 function binPoints(points) {
   const binSize = Math.ceil(points.length / MAX_BINS);
   const bins = [];
@@ -34,7 +35,8 @@ function axisTicks(low, high) {
 }
 
 class LineChart {
-  // `pointsByRun` has an array of points for each run. Some of the arrays may be empty, but not all.
+  // `pointsByRun` has an array of points for each run. Some of the arrays may be empty, but not
+  // all.
   constructor(title, pointsByRun) {
     this.title = title;
     this.pointsByRun = pointsByRun;

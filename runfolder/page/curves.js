@@ -1,5 +1,5 @@
-// Decides which charts each training stage gets, and draws them. A stage's metrics come as columns: an
-// object that maps each metric's key to an array with one entry for each step.
+// Decides which charts each training stage gets, and draws them. A stage's metrics come as columns:
+// an object that maps each metric's key to an array with one entry for each step.
 
 // A chart shows the metric `key`, divided by the metric `divisor` if there is one.
 const MAIN_CHARTS = {
@@ -117,7 +117,8 @@ function drawStage(stage, runs) {
   const charts = new StageCharts(columnsByRun);
   const isToolError = (key) => key.startsWith("tool_errors/");
 
-  // The other keys with a slash come from reward functions, environments, and values that they logged.
+  // The other keys with a slash come from reward functions, environments, and values that they
+  // logged.
   const userCharts = charts.remainingCharts((key) => key.includes("/") && !isToolError(key));
   const isOptional = (key) => OPTIONAL_METRICS.includes(key);
   const main = charts.drawGrid(stage, [...MAIN_CHARTS[stage], ...userCharts], isOptional);

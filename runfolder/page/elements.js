@@ -1,14 +1,14 @@
 // Helpers that build DOM elements, format numbers and read the page's embedded data.
 //
-// All the scripts in this folder are concatenated into one module, so they share one scope and need no
-// imports. Text from a run only ever becomes a text node, and so can never be read as markup.
+// All the scripts in this folder are concatenated into one module, so they share one scope and need
+// no imports. Text from a run only ever becomes a text node, and so can never be read as markup.
 
 // The number of `colour-N` classes in page.css.
 const COLOUR_COUNT = 6;
 
-// Sets a node's attributes and appends its children. An attribute whose value is a function becomes an
-// event listener. Children may be nested arrays. A child that is null, undefined or false is skipped, so
-// `condition && child` adds an optional child.
+// Sets a node's attributes and appends its children. An attribute whose value is a function becomes
+// an event listener. Children may be nested arrays. A child that is null, undefined or false is
+// skipped, so `condition && child` adds an optional child.
 function fill(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
     if (typeof value === "function") {

@@ -1,7 +1,8 @@
-// Draws one episode: its puzzle's grids, its figures, and its conversation as turns or as exact tokens.
+// Draws one episode: its puzzle's grids, its figures, and its conversation as turns or as exact
+// tokens.
 //
-// `row` is the episode's short entry in the list, and `episode` is its full record. A segment is one
-// context window: a long episode continues in a new segment after a summary.
+// `row` is the episode's short entry in the list, and `episode` is its full record. A segment is
+// one context window: a long episode continues in a new segment after a summary.
 
 const MAX_CELL_PIXELS = 18;
 const MAX_GRID_PIXELS = 210;
@@ -53,7 +54,8 @@ function drawGrid(name, grid, answer) {
   return html("figure", {}, caption, picture);
 }
 
-// The puzzle's training pairs, and each test input with the model's prediction and the right answer.
+// The puzzle's training pairs, and each test input with the model's prediction and the right
+// answer.
 function drawPuzzle({ task, attempt }) {
   const sideBySide = (...grids) => html("div", { class: "pair" }, grids);
   const train = task.train.map(({ input, output }) => sideBySide(drawGrid("input", input), drawGrid("output", output)));
@@ -97,8 +99,8 @@ function drawAssistantTurn(message, textClass) {
   ];
 }
 
-// The turns that the model wrote get the class `highlight`. The segment's first `given_turns` assistant turns
-// do not, because they are part of the prompt.
+// The turns that the model wrote get the class `highlight`. The segment's first `given_turns`
+// assistant turns do not, because they are part of the prompt.
 function drawTurns(segment, highlight) {
   const assistantTurns = segment.messages.filter(({ role }) => role === "assistant");
   const givenTurns = assistantTurns.slice(0, segment.given_turns ?? 0);
@@ -112,7 +114,8 @@ function drawTurns(segment, highlight) {
   });
 }
 
-// A span is a run of tokens. It is `own` if the model wrote it, and `trained` if the loss covers it.
+// A span is a run of tokens. It is `own` if the model wrote it, and `trained` if the loss covers
+// it.
 function drawTokens(spans) {
   const drawSpan = ({ trained, own, tokens, text }) => {
     const title = `${tokens} tokens`;
@@ -135,7 +138,8 @@ function describeEnding({ ending, won }) {
   return ending === "answered" ? outcome : `${outcome} · ${reason}`;
 }
 
-// A group's best or worst episode, as one half of a comparison. `link` is the URL that opens the episode.
+// A group's best or worst episode, as one half of a comparison. `link` is the URL that opens the
+// episode.
 function drawExtreme(title, row, episode, link) {
   const facts = ` reward ${formatShort(row.reward)} · advantage ${formatShort(row.advantage)} · ${describeEnding(row)}`;
   return html(
@@ -149,7 +153,8 @@ function drawExtreme(title, row, episode, link) {
   );
 }
 
-// Whether the record has the exact tokens, which needs the model's tokenizer when the report is written.
+// Whether the record has the exact tokens, which needs the model's tokenizer when the report is
+// written.
 function hasTokens(episode) {
   return episode.segments.every((segment) => segment.spans);
 }
@@ -207,8 +212,9 @@ function drawSegments(episode, showsTokens) {
   return html("div", { id: showsTokens ? "tokens" : "turns" }, segments);
 }
 
-// Fills the episode panel. `onChooseView` is told whether the reader wants the tokens. `onCompare` handles a
-// click on the link to the group's best and worst episodes, and is null if there is nothing to compare.
+// Fills the episode panel. `onChooseView` is told whether the reader wants the tokens. `onCompare`
+// handles a click on the link to the group's best and worst episodes, and is null if there is
+// nothing to compare.
 function drawEpisode(row, episode, { prefersTokens, onChooseView, onCompare }) {
   const showsTokens = prefersTokens && hasTokens(episode);
   const error = episode.attempt?.error ?? episode.game?.error ?? episode.error;

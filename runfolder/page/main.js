@@ -1,4 +1,5 @@
-// The entry point, which comes last in the module: unpacks the report's data and draws each section.
+// The entry point, which comes last in the module: unpacks the report's data and draws each
+// section.
 
 const report = await unpack("run");
 const [firstRun] = report.runs;
@@ -17,7 +18,8 @@ drawCheckpoints(report.runs, (task, source) => episodeBrowser.showTask(task, sou
 // The episode browser may scroll to an episode, so it is created after every section above it.
 const episodeBrowser = new EpisodeBrowser(report.episodes);
 
-// The URL's fragment holds the episode browser's state, so the navigation links scroll without changing it.
+// The URL's fragment holds the episode browser's state, so the navigation links scroll without
+// changing it.
 for (const link of document.querySelectorAll("nav a")) {
   link.addEventListener("click", (event) => {
     event.preventDefault();

@@ -1,11 +1,12 @@
-// Replays an ARC-AGI-3 game: shows the board after each action, beside the model's turn that took the action.
+// Replays an ARC-AGI-3 game: shows the board after each action, beside the model's turn that took
+// the action.
 
 const BOARD_SIDE = 64;
 const FRAMES_PER_SECOND = 8;
 const GAME_ENDINGS = { WIN: "won", GAME_OVER: "lost" };
 
-// Returns a function that paints the board as it was at a step. A step holds only the pixels that it
-// changed, so going back means painting from the first step again.
+// Returns a function that paints the board as it was at a step. A step holds only the pixels that
+// it changed, so going back means painting from the first step again.
 function boardPainter(canvas, steps) {
   const image = new ImageData(BOARD_SIDE, BOARD_SIDE);
   let paintedIndex = -1;
@@ -19,7 +20,8 @@ function boardPainter(canvas, steps) {
   };
 }
 
-// Each run is the index of its first pixel, and a string with a hexadecimal digit for each pixel's colour.
+// Each run is the index of its first pixel, and a string with a hexadecimal digit for each pixel's
+// colour.
 function paintRuns(image, runs) {
   for (const [firstPixel, digits] of runs) {
     for (let offset = 0; offset < digits.length; offset++) {

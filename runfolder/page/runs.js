@@ -26,7 +26,8 @@ function describeCollapse({ after_step: step, evidence, back_to: rollbackStep })
   return { title: `Collapsed after step ${step}`, details: `${evidence}. ${outcome}` };
 }
 
-// A column for each run, with the settings that differ and the run's last score on each set of tasks.
+// A column for each run, with the settings that differ and the run's last score on each set of
+// tasks.
 function drawRunComparison(runs, differingSettings) {
   if (runs.length < 2) return;
 

@@ -1,5 +1,5 @@
-// Draws the summary at the top of the page: whether training helped, by how much, and which checkpoint is
-// the best. Each paragraph is built as an array of texts and elements.
+// Draws the summary at the top of the page: whether training helped, by how much, and which
+// checkpoint is the best. Each paragraph is built as an array of texts and elements.
 
 function drawVerdicts(runs) {
   for (const run of runs) {
@@ -19,8 +19,8 @@ function drawVerdicts(runs) {
   }
 }
 
-// Compares the first and the last checkpoint on one set of tasks. The measure is the mean reward if that
-// differs from pass@1, and otherwise pass@1.
+// Compares the first and the last checkpoint on one set of tasks. The measure is the mean reward if
+// that differs from pass@1, and otherwise pass@1.
 function verdictOnSet({ label, rows, verdict }) {
   const { first, last, change, highest } = verdict;
   const rowOf = (checkpoint) => rows.find((row) => row.checkpoint === checkpoint);

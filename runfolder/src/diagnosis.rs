@@ -1,5 +1,5 @@
-//! Watches the metrics of an RL run, step by step, and names what is going wrong. The terminal and the
-//! HTML report show the same findings.
+//! Watches the metrics of an RL run, step by step, and names what is going wrong. The terminal and
+//! the HTML report show the same findings.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -14,8 +14,8 @@ use crate::trend::{Change, Series, Worse};
 const MIN_STEPS: usize = 3;
 /// For how many checks the held-out reward must have been low before its fall is reported.
 const MIN_HELD_OUT_CHECKS: usize = 2;
-/// Over how many steps the share of mixed groups is averaged. A group is mixed if its rewards differ, and
-/// only mixed groups give a gradient.
+/// Over how many steps the share of mixed groups is averaged. A group is mixed if its rewards
+/// differ, and only mixed groups give a gradient.
 const MIXED_SHARE_STEPS: usize = 5;
 const MIN_MIXED_SHARE: f64 = 0.1;
 /// A reward has fallen once it has dropped by this share of its distance to the lowest reward.
@@ -113,8 +113,8 @@ pub(crate) struct Diagnosis {
 }
 
 impl Diagnosis {
-    /// Adds one line of `metrics.jsonl`, and returns the symptoms that have newly appeared. A line that is
-    /// not from an RL step is ignored.
+    /// Adds one line of `metrics.jsonl`, and returns the symptoms that have newly appeared. A line
+    /// that is not from an RL step is ignored.
     pub(crate) fn observe(&mut self, line: &Value) -> Vec<Finding> {
         let Some(step) = line["step"].as_u64().filter(|_| line["reward"].is_number()) else {
             return Vec::new();
@@ -133,8 +133,8 @@ impl Diagnosis {
         new_findings
     }
 
-    /// Reports a collapse if most of the held-out reward has been lost for `patience` checks. A run without
-    /// held-out checks is judged by its training reward over `patience` steps.
+    /// Reports a collapse if most of the held-out reward has been lost for `patience` checks. A run
+    /// without held-out checks is judged by its training reward over `patience` steps.
     pub(crate) fn collapse(&self, patience: usize) -> Option<Finding> {
         if self.series.contains_key("validation_reward") {
             self.held_out_fall(COLLAPSE_SHARE, patience.max(MIN_HELD_OUT_CHECKS))
@@ -201,16 +201,16 @@ impl Diagnosis {
             .then(|| Finding::from_change("a falling reward", "reward", &change, remedy))
     }
 
-    /// Held-out checks are too few for a statistical test. The latest checks are instead compared with
-    /// the best mean of two consecutive earlier checks.
+    /// Held-out checks are too few for a statistical test. The latest checks are instead compared
+    /// with the best mean of two consecutive earlier checks.
     fn held_out_fall(&self, share: f64, min_checks: usize) -> Option<Finding> {
         let checks = self.series.get("validation_reward")?.points();
         let (earlier, [previous, latest]) = checks.split_last_chunk()?;
         let pair_means = earlier.windows(2).map(|pair| pair[0].value.midpoint(pair[1].value));
         let best = pair_means.reduce(f64::max).or(earlier.first().map(|check| check.value))?;
 
-        // Noise alone can take any share of a reward that is near the lowest, so the fall must also be
-        // large in absolute terms.
+        // Noise alone can take any share of a reward that is near the lowest, so the fall must also
+        // be large in absolute terms.
         let min_fall = MIN_HELD_OUT_FALL * self.reward_range.width();
         let is_low = |reward: f64| self.has_fallen(share, best, reward) && best - reward > min_fall;
         let low_checks: Vec<_> =
@@ -230,8 +230,8 @@ impl Diagnosis {
         ))
     }
 
-    /// Reports an entropy that has halved, unless the policy solves nearly every task and so has no need
-    /// to explore.
+    /// Reports an entropy that has halved, unless the policy solves nearly every task and so has no
+    /// need to explore.
     fn entropy_fall(&self) -> Option<Finding> {
         let change = self.series.get("entropy")?.change(Worse::Lower, MIN_STEPS)?;
         let solve_rate = self.series.get("solve_rate")?.recent(MIN_STEPS)?.mean;

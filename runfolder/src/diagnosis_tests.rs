@@ -1,4 +1,5 @@
-//! Tests the diagnosis on simulated runs: noisy metrics of a healthy run, into which faults are injected.
+//! Tests the diagnosis on simulated runs: noisy metrics of a healthy run, into which faults are
+//! injected.
 
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -22,7 +23,8 @@ impl SimulatedRun {
     }
 }
 
-/// Diagnoses a healthy run whose steps have the noise of 8 groups. `alter` may edit each step's metrics.
+/// Diagnoses a healthy run whose steps have the noise of 8 groups. `alter` may edit each step's
+/// metrics.
 fn simulate(seed: u64, steps: u64, alter: impl Fn(u64, &mut Value)) -> SimulatedRun {
     let mut rng = ChaCha8Rng::seed_from_u64(seed);
     let mut noisy_share =

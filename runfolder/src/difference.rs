@@ -3,7 +3,8 @@
 use arc_rewards::Estimate;
 use serde::{Deserialize, Serialize};
 
-/// How a checkpoint did on one task. `score` and `pass_at_1` are `None` if the task's answers are unknown.
+/// How a checkpoint did on one task. `score` and `pass_at_1` are `None` if the task's answers are
+/// unknown.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct TaskScore {
     /// ARC-AGI's official score.
@@ -16,8 +17,9 @@ pub struct TaskScore {
 }
 
 impl TaskScore {
-    /// The mean reward over the tasks, or `None` if no task has a reward. If the rewards equal the pass
-    /// rates, the interval is that of a pass rate. If all rewards lie from 0 to 1, so does the interval.
+    /// The mean reward over the tasks, or `None` if no task has a reward. If the rewards equal the
+    /// pass rates, the interval is that of a pass rate. If all rewards lie from 0 to 1, so does the
+    /// interval.
     pub fn mean_reward(tasks: &[Self]) -> Option<Estimate> {
         let rewards: Vec<f64> = tasks.iter().filter_map(|task| task.reward).collect();
         if rewards.is_empty() {
@@ -53,8 +55,8 @@ pub struct Difference {
 }
 
 impl Difference {
-    /// Each entry of `tasks` holds a task's id, its score under the checkpoint of interest, and its score
-    /// under `checkpoint`. Returns `None` if no task has both scores.
+    /// Each entry of `tasks` holds a task's id, its score under the checkpoint of interest, and its
+    /// score under `checkpoint`. Returns `None` if no task has both scores.
     pub fn paired(checkpoint: &str, tasks: &[(&str, TaskScore, TaskScore)]) -> Option<Self> {
         let changes_in = |metric: fn(&TaskScore) -> Option<f64>| -> Vec<f64> {
             tasks

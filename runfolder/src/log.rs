@@ -1,4 +1,5 @@
-//! Writes `logs/STAGE.log` in the run folder: a command's messages with their times, and how it ended.
+//! Writes `logs/STAGE.log` in the run folder: a command's messages with their times, and how it
+//! ended.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -19,7 +20,8 @@ const PROGRESS_LINE_INTERVAL: Duration = Duration::from_secs(60);
 struct Log {
     run_dir: PathBuf,
     stage: &'static str,
-    /// Lines wait here until the run folder exists, so that a refused command does not create the folder.
+    /// Lines wait here until the run folder exists, so that a refused command does not create the
+    /// folder.
     unwritten: String,
     last_progress: Instant,
 }
@@ -64,7 +66,8 @@ impl Log {
         }
     }
 
-    /// Appends an entry. Errors are ignored, because a log that cannot be written should not stop a job.
+    /// Appends an entry. Errors are ignored, because a log that cannot be written should not stop a
+    /// job.
     fn write(&mut self, text: &str) {
         let time = httpdate::fmt_http_date(SystemTime::now());
         self.unwritten += &format!("{time}  {}\n", printable(text).replace('\n', "\n    "));

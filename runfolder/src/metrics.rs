@@ -1,5 +1,5 @@
-//! Records a stage's metrics. `metrics.jsonl` is the authoritative record. TensorBoard and Weights &
-//! Biases get copies, if the config asks for them.
+//! Records a stage's metrics. `metrics.jsonl` is the authoritative record. TensorBoard and Weights
+//! & Biases get copies, if the config asks for them.
 
 use std::path::Path;
 
@@ -33,12 +33,12 @@ pub(crate) fn read_lines(path: &Path) -> Result<Vec<Value>> {
 }
 
 impl<'a> Metrics<'a> {
-    /// Opens the metrics of a stage that continues after `step`. Any later steps will be taken again, so
-    /// their lines are removed.
+    /// Opens the metrics of a stage that continues after `step`. Any later steps will be taken
+    /// again, so their lines are removed.
     pub(crate) fn of_stage(run: RunFolder<'a>, stage: &'static str, step: u64) -> Result<Self> {
         let path = run.dir().join(stage).join(METRICS);
-        // Opening the log sets aside any half-written lines. The handle is not kept, because the file is
-        // about to be replaced.
+        // Opening the log sets aside any half-written lines. The handle is not kept, because the
+        // file is about to be replaced.
         drop(run.open_log(&path)?);
 
         let mut kept = read_lines(&path)?;
@@ -92,8 +92,8 @@ impl<'a> Curves<'a> {
         Ok(curves)
     }
 
-    /// Logs each numeric entry of `metrics` as `section/key`. If Weights & Biases fails, it is dropped with
-    /// a warning, because the run matters more than its curves.
+    /// Logs each numeric entry of `metrics` as `section/key`. If Weights & Biases fails, it is
+    /// dropped with a warning, because the run matters more than its curves.
     pub fn add(&mut self, section: &str, step: u64, metrics: &Map<String, Value>) -> Result<()> {
         let mut numbers = metrics.clone();
         numbers.retain(|_, value| value.is_number());

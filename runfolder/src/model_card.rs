@@ -1,5 +1,5 @@
-//! Writes the model card of an exported checkpoint: a README with its base model, a command to serve
-//! it, its scores, and the settings that it was trained with.
+//! Writes the model card of an exported checkpoint: a README with its base model, a command to
+//! serve it, its scores, and the settings that it was trained with.
 
 use std::fs;
 
@@ -11,8 +11,9 @@ use crate::identity::{Identity, Steps};
 use crate::layout::{RESULT, read_versioned};
 
 impl RunFolder<'_> {
-    /// The card for `checkpoint`, whose adapter has this checksum and LoRA rank. If the adapter has been
-    /// merged into the base model, `merged` is the share of the adapter's update that survived rounding.
+    /// The card for `checkpoint`, whose adapter has this checksum and LoRA rank. If the adapter has
+    /// been merged into the base model, `merged` is the share of the adapter's update that survived
+    /// rounding.
     pub fn model_card(
         &self,
         checkpoint: &str,
@@ -21,7 +22,8 @@ impl RunFolder<'_> {
         rank: u32,
         merged: Option<f64>,
     ) -> String {
-        // A local folder's path would mean nothing to a reader, and the hub refuses it as a `base_model`.
+        // A local folder's path would mean nothing to a reader, and the hub refuses it as a
+        // `base_model`.
         let model_name = self.model.name();
         let (base, base_model_field) = if self.base_is_from_hub() {
             (code(&model_name), format!("base_model: {}\n", json!(model_name)))
@@ -62,7 +64,8 @@ impl RunFolder<'_> {
         self.model.folder.revision.is_some()
     }
 
-    /// The command names the chat template, because vLLM does not look for one in an adapter's folder.
+    /// The command names the chat template, because vLLM does not look for one in an adapter's
+    /// folder.
     fn serving_section(&self, rank: u32, is_merged: bool) -> String {
         let base =
             if self.base_is_from_hub() { self.model.name() } else { "BASE_MODEL".to_owned() };
@@ -85,7 +88,8 @@ impl RunFolder<'_> {
         text
     }
 
-    /// The best evaluation of exactly these weights, with the base model's scores under the same settings.
+    /// The best evaluation of exactly these weights, with the base model's scores under the same
+    /// settings.
     fn scores_section(&self, sha256: &str, identity: &Identity) -> String {
         let results = self.stored_eval_results();
         let harness_difference =

@@ -1,5 +1,6 @@
-//! Rates a stage's checkpoints by the rewards in its metrics, to decide which checkpoint is the best and
-//! which ones must be kept. A checkpoint is identified by the number of steps that its adapter had taken.
+//! Rates a stage's checkpoints by the rewards in its metrics, to decide which checkpoint is the
+//! best and which ones must be kept. A checkpoint is identified by the number of steps that its
+//! adapter had taken.
 
 use std::collections::BTreeMap;
 
@@ -15,7 +16,8 @@ pub(crate) struct Ratings {
     /// The mean reward on held-out tasks, by the step of the adapter that was checked.
     pub(crate) held_out: BTreeMap<u64, f64>,
     pub(crate) range: RewardRange,
-    /// For each RL step: its number, its mean reward, and whether any of its groups had differing rewards.
+    /// For each RL step: its number, its mean reward, and whether any of its groups had differing
+    /// rewards.
     pub(crate) rewards: Vec<(u64, f64, bool)>,
     /// For each SFT step: its number and its loss.
     losses: Vec<(u64, f64)>,
@@ -40,7 +42,8 @@ impl Ratings {
     }
 
     fn note_rl_step(&mut self, step: u64, reward: f64, line: &Value) {
-        // A step trains on episodes from the previous step's adapter, or from an older one if they are stale.
+        // A step trains on episodes from the previous step's adapter, or from an older one if they
+        // are stale.
         let staleness =
             line["mean_staleness"].as_f64().or(line["staleness"].as_f64()).unwrap_or(0.0);
         let sampler_step = step.saturating_sub(1 + staleness.round() as u64);
@@ -62,21 +65,22 @@ impl Ratings {
         Divergence::find(&self.losses)
     }
 
-    /// Whether the checkpoint at `step` has yet to be rated. With stale rollouts, an adapter's episodes are
-    /// trained on, and logged, several steps after its checkpoint was saved.
+    /// Whether the checkpoint at `step` has yet to be rated. With stale rollouts, an adapter's
+    /// episodes are trained on, and logged, several steps after its checkpoint was saved.
     pub(crate) fn awaits(&self, step: u64) -> bool {
         self.training_rewards.last_key_value().is_some_and(|(last_rated, _)| step > *last_rated)
     }
 
-    /// The checkpoint with the highest held-out reward, among `steps` and step 0, the starting adapter. The
-    /// later checkpoint wins a tie.
+    /// The checkpoint with the highest held-out reward, among `steps` and step 0, the starting
+    /// adapter. The later checkpoint wins a tie.
     pub(crate) fn best_held_out(&self, steps: &[u64]) -> Option<u64> {
         let checked = self.held_out.iter().filter(|(step, _)| **step == 0 || steps.contains(step));
         checked.max_by(|(_, a), (_, b)| a.total_cmp(b)).map(|(step, _)| *step)
     }
 
-    /// Returns two of `steps`: the checkpoint with the highest training reward, and the last healthy one. A
-    /// checkpoint is healthy if its reward is at least halfway from the lowest reward to the best's.
+    /// Returns two of `steps`: the checkpoint with the highest training reward, and the last
+    /// healthy one. A checkpoint is healthy if its reward is at least halfway from the lowest
+    /// reward to the best's.
     pub(crate) fn best_and_healthy(&self, steps: &[u64]) -> Option<[u64; 2]> {
         let rated: Vec<Rated> =
             steps.iter().filter_map(|&step| self.rate_by_training(step)).collect();
@@ -94,7 +98,8 @@ impl Ratings {
         self.best_held_out(steps).or_else(|| self.best_and_healthy(steps).map(|[best, _]| best))
     }
 
-    /// Rates a checkpoint by its own episodes, or else by those of the next adapter that sampled any.
+    /// Rates a checkpoint by its own episodes, or else by those of the next adapter that sampled
+    /// any.
     fn rate_by_training(&self, step: u64) -> Option<Rated> {
         let (_, &reward) = self.training_rewards.range(step..).next()?;
         Some(Rated { step, reward })

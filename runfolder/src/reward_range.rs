@@ -1,5 +1,6 @@
 //! The lowest and the highest reward that any episode of a run has had. RL's health checks judge a
-//! reward by its position in this range, so shifting or scaling all rewards does not change a verdict.
+//! reward by its position in this range, so shifting or scaling all rewards does not change a
+//! verdict.
 
 use serde_json::Value;
 
@@ -16,8 +17,8 @@ impl Default for RewardRange {
 }
 
 impl RewardRange {
-    /// Widens the range to include a step's rewards. Metrics from earlier releases hold only the mean
-    /// reward, and their rewards are assumed to span at least 0 to 1.
+    /// Widens the range to include a step's rewards. Metrics from earlier releases hold only the
+    /// mean reward, and their rewards are assumed to span at least 0 to 1.
     pub(crate) fn widen(&mut self, line: &Value) {
         let Some(mean) = line["reward"].as_f64() else { return };
         let lowest = line["lowest_reward"].as_f64().unwrap_or(mean.min(0.0));

@@ -25,8 +25,8 @@ struct Event {
     file_version: String,
     #[prost(message, tag = 5)]
     summary: Option<Summary>,
-    /// Stands in for a `SessionLog`. Its first field is the status, so it has the same encoding as a
-    /// wrapped `int32`.
+    /// Stands in for a `SessionLog`. Its first field is the status, so it has the same encoding as
+    /// a wrapped `int32`.
     #[prost(message, tag = 7)]
     session_status: Option<i32>,
 }
@@ -51,8 +51,8 @@ pub(crate) struct EventFile {
 }
 
 impl EventFile {
-    /// Creates a file whose name sorts after the folder's earlier files. If `restart` is given, TensorBoard
-    /// discards the earlier files' points from that step on.
+    /// Creates a file whose name sorts after the folder's earlier files. If `restart` is given,
+    /// TensorBoard discards the earlier files' points from that step on.
     pub(crate) fn create(folder: &Path, restart: Option<u64>) -> Result<Self> {
         let time = SystemTime::UNIX_EPOCH.elapsed()?;
         let seconds = time.as_secs();

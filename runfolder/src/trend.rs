@@ -5,8 +5,8 @@ const WINDOW: usize = 200;
 /// The points after a possible change are compared with up to this many points before it.
 const MAX_BASELINE: usize = 50;
 const MIN_BASELINE: usize = 4;
-/// A change must amount to this many standard errors. The test is repeated at every step, so the usual
-/// threshold of 2 or 3 would soon be met by chance.
+/// A change must amount to this many standard errors. The test is repeated at every step, so the
+/// usual threshold of 2 or 3 would soon be met by chance.
 const MIN_T_STATISTIC: f64 = 5.0;
 
 /// The direction in which a metric gets worse.
@@ -49,8 +49,8 @@ impl Series {
         &self.0
     }
 
-    /// The likeliest change for the worse that has lasted at least `min_steps`, if it stands out from the
-    /// noise.
+    /// The likeliest change for the worse that has lasted at least `min_steps`, if it stands out
+    /// from the noise.
     pub(crate) fn change(&self, worse: Worse, min_steps: usize) -> Option<Change> {
         let points = &self.0[self.0.len().saturating_sub(WINDOW)..];
         // In `values`, higher is always worse.
@@ -103,8 +103,8 @@ fn t_statistic(before: &[f64], after: &[f64]) -> f64 {
         / (count_before + count_after - 2.0);
     let standard_error = (pooled_variance * (1.0 / count_before + 1.0 / count_after)).sqrt();
 
-    // Constant series have no standard error. With this floor, a difference that is due to rounding stays
-    // insignificant, while any real difference is highly significant.
+    // Constant series have no standard error. With this floor, a difference that is due to rounding
+    // stays insignificant, while any real difference is highly significant.
     let rounding_error = 1e-12 * mean(before).abs().max(mean(after).abs()) + f64::MIN_POSITIVE;
     (mean(after) - mean(before)) / standard_error.max(rounding_error)
 }

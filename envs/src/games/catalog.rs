@@ -28,7 +28,8 @@ pub struct GameSpec {
     /// How many actions a human takes for each level. Empty for a generated game, which computes
     /// its baseline when it starts.
     pub(crate) baseline: Vec<usize>,
-    /// The argument of the Python driver's `start`, or the reason why the game's files are unusable.
+    /// The argument of the Python driver's `start`, or the reason why the game's files are
+    /// unusable.
     pub(crate) request: Result<Value, String>,
 }
 
@@ -141,7 +142,8 @@ fn read_source(folder: &Path, class: &str) -> Result<String> {
 }
 
 /// Generates `count` games, cycling through `families`, or through all families if none is named.
-/// Each game has one level for each entry of `grades`, on a board of at most `max_side` cells a side.
+/// Each game has one level for each entry of `grades`, on a board of at most `max_side` cells a
+/// side.
 pub fn generate_games(
     families: &[String],
     grades: &[u8],

@@ -107,7 +107,8 @@ impl Engine {
     }
 }
 
-/// Prefers the interpreter that `scripts/setup-games` installs inside arc-train's virtual environment.
+/// Prefers the interpreter that `scripts/setup-games` installs inside arc-train's virtual
+/// environment.
 fn default_python(own_python: &Path) -> PathBuf {
     let environment = own_python.ancestors().nth(2);
     let games_python = environment.map(|folder| folder.join("games/bin/python"));

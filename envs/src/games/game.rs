@@ -1,4 +1,5 @@
-//! One playthrough of a game. It refuses illegal actions, counts the legal ones, and keeps the score.
+//! One playthrough of a game. It refuses illegal actions, counts the legal ones, and keeps the
+//! score.
 
 use anyhow::Result;
 use arc_sandbox::excerpt;
@@ -67,8 +68,8 @@ pub struct Game<'a> {
 }
 
 impl<'a> Game<'a> {
-    /// An `Err` is a failure of the sandbox or of the watcher. If the game's own code fails, the game
-    /// is returned as over, and its result says why.
+    /// An `Err` is a failure of the sandbox or of the watcher. If the game's own code fails, the
+    /// game is returned as over, and its result says why.
     pub fn start(
         engine: &'a Engine,
         spec: &GameSpec,

@@ -4,8 +4,8 @@ use std::collections::HashSet;
 
 use crate::games::frame::{Frame, PIXELS, SIDE};
 
-/// An object with a larger area is a floor or a wall. Its holes are other objects that lie on it, so
-/// its exact shape is ignored.
+/// An object with a larger area is a floor or a wall. Its holes are other objects that lie on it,
+/// so its exact shape is ignored.
 const MAX_SHAPE_AREA: usize = PIXELS / 8;
 const MAX_LANDMARKS_PER_COLOUR: usize = 4;
 

@@ -1,4 +1,5 @@
-//! Stores a game's frames compactly: each step holds only the runs of pixels that its action changed.
+//! Stores a game's frames compactly: each step holds only the runs of pixels that its action
+//! changed.
 
 use serde_json::{Value, json};
 
@@ -15,8 +16,8 @@ pub(crate) struct Replay {
 }
 
 impl Replay {
-    /// Appends a step. The first step has no action and no frame `before`. `turn` counts the model's
-    /// turns from 1, and is 0 if no turn has begun.
+    /// Appends a step. The first step has no action and no frame `before`. `turn` counts the
+    /// model's turns from 1, and is 0 if no turn has begun.
     pub(crate) fn add(
         &mut self,
         before: Option<&Frame>,

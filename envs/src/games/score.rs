@@ -3,11 +3,11 @@
 /// The most that one level can earn by beating its baseline.
 const MAX_LEVEL_SCORE: f64 = 1.15;
 
-/// Scores a game from 0 to 1. `actions` has the number of actions taken in each completed level, and
-/// `baseline` has a human's number for every level.
+/// Scores a game from 0 to 1. `actions` has the number of actions taken in each completed level,
+/// and `baseline` has a human's number for every level.
 ///
-/// A level earns `(baseline / actions)^2`, weighted by the level's number. The total is capped at the
-/// weight of the completed levels, so speed cannot make up for a level that was not completed.
+/// A level earns `(baseline / actions)^2`, weighted by the level's number. The total is capped at
+/// the weight of the completed levels, so speed cannot make up for a level that was not completed.
 pub(crate) fn official_score(actions: &[usize], baseline: &[usize]) -> f64 {
     // The official scorecard also gives 0 in these cases.
     if baseline.is_empty() || actions.len() > baseline.len() {

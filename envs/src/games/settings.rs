@@ -10,15 +10,17 @@ use smart_default::SmartDefault;
 #[derive(Clone, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct GameSettings {
-    /// The interpreter that runs games. It must be Python 3.12 or later, with `arcengine` installed.
-    /// The default is the interpreter that `scripts/setup-games` installed, or else arc-train's own.
+    /// The interpreter that runs games. It must be Python 3.12 or later, with `arcengine`
+    /// installed. The default is the interpreter that `scripts/setup-games` installed, or else
+    /// arc-train's own.
     pub python: Option<PathBuf>,
     /// The maximum number of actions in one game, including resets.
     #[default = 4000]
     pub max_actions: usize,
     /// How an episode's reward is computed.
     pub reward: GameReward,
-    /// The timeout for starting a game, and for each action. A game that exceeds it counts as crashed.
+    /// The timeout for starting a game, and for each action. A game that exceeds it counts as
+    /// crashed.
     #[default = 20.0]
     pub timeout_seconds: f64,
     /// Whether the explorer ranks its actions with a network that it trains as it plays.

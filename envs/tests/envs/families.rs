@@ -1,5 +1,5 @@
-//! Plays episodes in the chat format of each model family, with user replies, summaries and turns that
-//! are cut off.
+//! Plays episodes in the chat format of each model family, with user replies, summaries and turns
+//! that are cut off.
 
 use std::path::Path;
 use std::sync::Mutex;
@@ -20,7 +20,8 @@ static FORMATS: LazyLock<[ChatFormat; 6]> = LazyLock::new(|| {
         .map(|name| ChatFormat::open(&folder.join(name), None).unwrap())
 });
 
-/// An environment whose tool repeats a text, and whose user asks for more until the answer is "Done.".
+/// An environment whose tool repeats a text, and whose user asks for more until the answer is
+/// "Done.".
 #[derive(Clone, Copy)]
 struct Echo;
 
@@ -93,7 +94,8 @@ impl<F: FnMut(&Segment, usize) -> Reply> Agent for &Player<F> {
     }
 }
 
-/// Plays one episode of [`Echo`], and checks that each context is a prefix of its segment's final tokens.
+/// Plays one episode of [`Echo`], and checks that each context is a prefix of its segment's final
+/// tokens.
 fn play_echo(
     episodes: EpisodeLoop,
     reply: impl FnMut(&Segment, usize) -> Reply + Send,
@@ -113,8 +115,8 @@ fn episode_loop(format: &ChatFormat, room: usize) -> EpisodeLoop<'_> {
     EpisodeLoop::new(format, budget, &CANCELLATION)
 }
 
-/// A turn with `calls` calls of the tool. The text to repeat is "7", so only the tool's schema can tell a
-/// parser that the argument is a string.
+/// A turn with `calls` calls of the tool. The text to repeat is "7", so only the tool's schema can
+/// tell a parser that the argument is a string.
 fn echo_turn(times: usize, calls: usize) -> Turn {
     let arguments = Map::from_iter([("text".into(), "7".into()), ("times".into(), times.into())]);
     Turn { calls: vec![ToolCall { name: "echo".into(), arguments }; calls], ..Turn::default() }

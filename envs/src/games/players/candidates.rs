@@ -29,8 +29,9 @@ pub(crate) struct Candidate {
     pub(crate) weight: f32,
     /// The landmarks that are nearest to the piece after this action has moved it.
     pub(crate) targets: Vec<Target>,
-    /// Groups an action at one position, across all states. Clicks share a spot if they hit the same
-    /// kind of object at the same pixel. Presses of a key do if the pieces are in the same positions.
+    /// Groups an action at one position, across all states. Clicks share a spot if they hit the
+    /// same kind of object at the same pixel. Presses of a key do if the pieces are in the same
+    /// positions.
     pub(crate) spot: u64,
     /// Groups similar actions at any position. Clicks share a class if they hit the same kind of
     /// object. Key presses do if they move the piece onto the same colours.
@@ -75,7 +76,8 @@ impl Scene<'_> {
             pixels.push(object.centre());
         }
 
-        // A large object's shape changes with everything that lies on it, so its class is its colour.
+        // A large object's shape changes with everything that lies on it, so its class is its
+        // colour.
         let class = if is_large { u64::from(object.colour) } else { object.kind };
         let weight = if is_large { 0.5 } else { 1.0 };
         let stride = (object.width.max(object.height) / 2).clamp(1, 4);

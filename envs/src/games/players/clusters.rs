@@ -2,8 +2,8 @@
 //!
 //! The solver first clicks each cluster once, to see which clusters that click recolours. A cluster
 //! that some click recolours is called a tile. Clicks add up modulo the number of colours, so the
-//! clicks that produce a given board are the solution of a linear system. The level's goal is unknown,
-//! so the solver tries its guesses in turn.
+//! clicks that produce a given board are the solution of a linear system. The level's goal is
+//! unknown, so the solver tries its guesses in turn.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -35,7 +35,8 @@ pub(crate) struct ClusterSolver {
     effects: BTreeMap<usize, Vec<usize>>,
     /// The colour that each colour becomes when a tile is recoloured.
     next_colour: BTreeMap<u8, u8>,
-    /// The goals that have yet to be tried, with the next one last. `None` until probing is complete.
+    /// The goals that have yet to be tried, with the next one last. `None` until probing is
+    /// complete.
     goals: Option<Vec<Goal>>,
     /// The goal of the latest plan, unless that plan was already a retry.
     goal_to_retry: Option<Goal>,
@@ -53,7 +54,8 @@ impl ClusterSolver {
         let mut clusters = find_objects(frame, |_| false);
         clusters.retain(|cluster| (2..=MAX_CLUSTER_AREA).contains(&cluster.pixels.len()));
 
-        // Likely tiles are probed first: they are numerous, and larger than the details drawn on them.
+        // Likely tiles are probed first: they are numerous, and larger than the details drawn on
+        // them.
         let priority = |cluster: &Object| {
             let same_size = clusters
                 .iter()
@@ -147,8 +149,8 @@ impl ClusterSolver {
         frame.pixels()[self.clusters[cluster].pixels[0]]
     }
 
-    /// Records a probe's effect. Returns false if the effect contradicts an earlier probe, or if the
-    /// click did more than recolour clusters.
+    /// Records a probe's effect. Returns false if the effect contradicts an earlier probe, or if
+    /// the click did more than recolour clusters.
     fn learn(&mut self, probe: &Probe, after: &Frame) -> bool {
         let before = &probe.frame_before;
         let mut recoloured = Vec::new();
@@ -176,7 +178,8 @@ impl ClusterSolver {
         changed_pixels <= explained_pixels + MAX_UNEXPLAINED_PIXELS && matches_earlier_probe
     }
 
-    /// The colours in the order that clicks produce them, if they form a cycle of a supported length.
+    /// The colours in the order that clicks produce them, if they form a cycle of a supported
+    /// length.
     fn colour_cycle(&self) -> Option<Vec<u8>> {
         let length = self.next_colour.len();
         if !CYCLE_LENGTHS.contains(&length) {
@@ -206,8 +209,8 @@ impl ClusterSolver {
         [board.mark_goals(), single_colours, board.copy_goals()].concat()
     }
 
-    /// The clicks that turn the board into `goal`. `None` if there are no such clicks, or if the board
-    /// already matches the goal.
+    /// The clicks that turn the board into `goal`. `None` if there are no such clicks, or if the
+    /// board already matches the goal.
     fn plan_to_reach(
         &self,
         goal: &Goal,

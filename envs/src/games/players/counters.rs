@@ -2,8 +2,8 @@
 //! state would ever look like an earlier one.
 //!
 //! There are two kinds of counter. A progress bar advances in ticks: a few pixels change from one
-//! colour to another, next to the pixels of the previous tick. A clock is a set of pixels that change
-//! at every step, whatever the action.
+//! colour to another, next to the pixels of the previous tick. A clock is a set of pixels that
+//! change at every step, whatever the action.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -91,8 +91,8 @@ impl Bar {
         })
     }
 
-    /// The bar's pixels. Near the edge they are the whole line. Further in, they reach from the tick
-    /// in both directions, as far as the line has the bar's two colours.
+    /// The bar's pixels. Near the edge they are the whole line. Further in, they reach from the
+    /// tick in both directions, as far as the line has the bar's two colours.
     fn pixels(self, tick: Tick, frame: &Frame) -> Vec<usize> {
         let colours = [self.old_colour, self.new_colour];
         let is_in_bar =
@@ -118,7 +118,8 @@ impl Tick {
     }
 }
 
-/// Each row and column that crosses a patch's bounding box, with the part of it that the box covers.
+/// Each row and column that crosses a patch's bounding box, with the part of it that the box
+/// covers.
 fn lines_through(patch: &Object) -> impl Iterator<Item = (Line, Tick)> {
     let xs = Tick { first: patch.x, last: patch.x + patch.width - 1 };
     let ys = Tick { first: patch.y, last: patch.y + patch.height - 1 };
@@ -132,8 +133,8 @@ impl Counters {
         Self { mask: vec![false; PIXELS], chains: HashMap::new(), change_streaks: vec![0; PIXELS] }
     }
 
-    /// Learns from a step that stays within a level and is not a reset. Returns whether the step has
-    /// revealed a counter.
+    /// Learns from a step that stays within a level and is not a reset. Returns whether the step
+    /// has revealed a counter.
     pub(crate) fn learn(&mut self, before: &Frame, action: Action, after: &Frame) -> bool {
         let mut counter_pixels = self.track_bars(before, action, after);
         counter_pixels.extend(self.track_clocks(before, after));
@@ -161,8 +162,8 @@ impl Counters {
             let patch = Object::new(new_colour, pixels);
             for (line, tick) in lines_through(&patch) {
                 let bar = Bar { line, old_colour, new_colour };
-                // A moving piece also looks like a tick. Unlike a bar, it restores the colour that it
-                // has covered, either in the same step or when it leaves the line.
+                // A moving piece also looks like a tick. Unlike a bar, it restores the colour that
+                // it has covered, either in the same step or when it leaves the line.
                 self.chains.remove(&bar.reversed());
 
                 let thickness = patch.width * patch.height / tick.length();
@@ -197,7 +198,8 @@ impl Counters {
         is_bar
     }
 
-    /// Updates each pixel's streak of changes, and returns the pixels that have proved to be a clock.
+    /// Updates each pixel's streak of changes, and returns the pixels that have proved to be a
+    /// clock.
     fn track_clocks(&mut self, before: &Frame, after: &Frame) -> Vec<usize> {
         let mut clock_pixels = Vec::new();
         for (pixel, streak) in self.change_streaks.iter_mut().enumerate() {

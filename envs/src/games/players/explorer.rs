@@ -89,7 +89,8 @@ impl Explorer {
         self.is_map_outdated = false;
     }
 
-    /// Whether the latest step went where the plan expected. If not, the plan's destination is penalised.
+    /// Whether the latest step went where the plan expected. If not, the plan's destination is
+    /// penalised.
     fn check_route(&mut self, is_alive: bool) -> bool {
         let Some(expected) = self.expected_states.pop_front() else { return is_alive };
         let is_on_route = is_alive && expected == self.map.current_state;
@@ -99,8 +100,8 @@ impl Explorer {
         is_on_route
     }
 
-    /// Finds the untried action with the highest value for its cost, and the route to its state. The
-    /// route either starts from the current state or begins with a reset.
+    /// Finds the untried action with the highest value for its cost, and the route to its state.
+    /// The route either starts from the current state or begins with a reset.
     fn best_destination(&mut self) -> Option<(ChoiceId, Vec<RouteStep>)> {
         let map = &mut self.map;
         let from_here = map.graph.routes_from(map.current_state);
@@ -190,7 +191,8 @@ impl Player for Explorer {
             return Plan::new(vec![Action::Reset], "That lost the level.");
         }
 
-        // A rebuild replays the whole history, so it waits until the history has grown by an eighth.
+        // A rebuild replays the whole history, so it waits until the history has grown by an
+        // eighth.
         let steps_at_build = self.map.steps_at_build;
         if self.is_map_outdated && self.history.len() > steps_at_build + steps_at_build / 8 {
             self.rebuild_map();

@@ -154,7 +154,8 @@ impl Forecasts {
         let old_pixels: Vec<(usize, u8)> =
             pixels.filter(|&(index, colour)| colour != new.frame.pixels()[index]).collect();
 
-        // A change and its reverse have the same hash difference, so one old colour tells them apart.
+        // A change and its reverse have the same hash difference, so one old colour tells them
+        // apart.
         let (_, first_old_colour) = old_pixels[0];
         let id = hash_difference.wrapping_add(first_old_colour.into());
         if !self.change_ids.insert((action, id)) {
@@ -191,8 +192,9 @@ impl Change {
     }
 }
 
-/// Guesses how `next_arrow` will shift an object, given that `last_arrow` shifted it by `last_shift`.
-/// An object that moved against the arrow, like a mirror image, keeps doing so on that axis.
+/// Guesses how `next_arrow` will shift an object, given that `last_arrow` shifted it by
+/// `last_shift`. An object that moved against the arrow, like a mirror image, keeps doing so on
+/// that axis.
 fn extrapolate_shift(last_shift: Shift, last_arrow: Action, next_arrow: Action) -> Option<Shift> {
     let last = direction_of(last_arrow)?;
     let next = direction_of(next_arrow)?;

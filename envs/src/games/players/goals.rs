@@ -35,7 +35,8 @@ struct MarkLook {
 }
 
 impl Board<'_> {
-    /// One goal for each pattern of fixed objects that has the tiles' layout and colours: to copy it.
+    /// One goal for each pattern of fixed objects that has the tiles' layout and colours: to copy
+    /// it.
     pub(crate) fn copy_goals(&self) -> Vec<Goal> {
         let colour_by_first_pixel: BTreeMap<usize, u8> =
             self.fixed.iter().map(|object| (object.pixels[0], object.colour)).collect();
@@ -65,8 +66,8 @@ impl Board<'_> {
         self.cycle.iter().map(goal).collect()
     }
 
-    /// Every colouring in which tiles have the same colour if their nearest marks look alike. A mark
-    /// is a fixed object that is smaller than a tile.
+    /// Every colouring in which tiles have the same colour if their nearest marks look alike. A
+    /// mark is a fixed object that is smaller than a tile.
     pub(crate) fn mark_goals(&self) -> Vec<Goal> {
         let looks = self.nearest_mark_looks();
         let distinct_looks: BTreeSet<_> = looks.iter().collect();
@@ -132,7 +133,8 @@ mod tests {
 
     #[test]
     fn twenty_tiles_with_two_kinds_of_mark_have_four_colourings() {
-        // Two rows of ten tiles. Each tile has a dot below it, and every third dot has another colour.
+        // Two rows of ten tiles. Each tile has a dot below it, and every third dot has another
+        // colour.
         let frame = Frame::from_fn(|pixel| match (pixel % 64, pixel / 64) {
             (x @ ..60, 0..=3 | 10..=13) if x % 6 < 4 => 9,
             (x @ ..60, 5 | 15) if x % 6 == 1 => 2 + u8::from(x / 6 % 3 == 0),

@@ -1,5 +1,5 @@
-//! The states of one level, and the actions that are known to lead from one state to another. States
-//! are numbered in the order in which they are found.
+//! The states of one level, and the actions that are known to lead from one state to another.
+//! States are numbered in the order in which they are found.
 
 use std::collections::HashMap;
 
@@ -52,8 +52,8 @@ impl Graph {
         (state, is_new)
     }
 
-    /// Records where an action leads, replacing any earlier result. An action that has never left its
-    /// state gets no edge.
+    /// Records where an action leads, replacing any earlier result. An action that has never left
+    /// its state gets no edge.
     pub(crate) fn connect(&mut self, from: usize, action: Action, to: usize) {
         let edges = &mut self.edges[from];
         match edges.iter_mut().find(|edge| edge.action == action) {

@@ -1,5 +1,5 @@
-//! The explorer's knowledge of one level: the graph of states, the ranking of untried actions, and the
-//! forecasts of where those actions lead. [`Map::add`] keeps the three in step.
+//! The explorer's knowledge of one level: the graph of states, the ranking of untried actions, and
+//! the forecasts of where those actions lead. [`Map::add`] keeps the three in step.
 
 use rand_chacha::ChaCha8Rng;
 
@@ -13,7 +13,8 @@ use crate::games::{Action, Frame, Observation, State, Step, find_objects};
 
 /// A level that is lost after fewer actions than this is assumed not to have run out of actions.
 const MIN_ACTION_LIMIT: usize = 12;
-/// The factor on the weight of an action that has lost the level, but perhaps only by coming too late.
+/// The factor on the weight of an action that has lost the level, but perhaps only by coming too
+/// late.
 const LATE_LOSS_PENALTY: f32 = 0.3;
 /// Routes rely on a forecast only if forecasts with its basis are wrong less often than this.
 const MAX_TRUSTED_ERROR_RATE: f32 = 0.3;

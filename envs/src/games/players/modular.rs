@@ -3,8 +3,8 @@
 /// The most solutions that are compared. Free unknowns that would give more solutions stay 0.
 const MAX_SOLUTIONS: usize = 1 << 12;
 
-/// Finds how many times to add each of `columns` so that the sum is `target`, modulo `prime`. Among the
-/// solutions that are compared, returns the one with the fewest additions.
+/// Finds how many times to add each of `columns` so that the sum is `target`, modulo `prime`. Among
+/// the solutions that are compared, returns the one with the fewest additions.
 pub(crate) fn solve(columns: &[Vec<usize>], target: &[usize], prime: usize) -> Option<Vec<usize>> {
     let unknowns = columns.len();
     // The augmented matrix, `[equations, unknowns + 1]`, whose last column is the target.

@@ -108,9 +108,9 @@ impl Movement {
 
     /// Each piece's commonest shift for each arrow.
     ///
-    /// An object counts as a piece if it moves more often than it stands still, which excludes a box
-    /// that is pushed. Once one arrow has moved a piece in the arrow's own direction, the untried
-    /// arrows are assumed to move the piece equally far in theirs.
+    /// An object counts as a piece if it moves more often than it stands still, which excludes a
+    /// box that is pushed. Once one arrow has moved a piece in the arrow's own direction, the
+    /// untried arrows are assumed to move the piece equally far in theirs.
     pub(crate) fn shifts(&self) -> Shifts {
         let mut shifts = Shifts::new();
         for (&kind, evidence) in &self.evidence_by_kind {

@@ -18,8 +18,8 @@ impl Plan {
 }
 
 pub trait Player {
-    /// Receives every step, including the game's start. Returns false if the rest of the current plan
-    /// should be dropped.
+    /// Receives every step, including the game's start. Returns false if the rest of the current
+    /// plan should be dropped.
     fn observe(&mut self, step: &Step) -> bool;
 
     /// Chooses the next actions. `observation` belongs to the latest step.

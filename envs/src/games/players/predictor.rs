@@ -1,9 +1,9 @@
 //! A tiny convolutional network that predicts, from the pixels around an action, whether the action
 //! will change the board. It is trained online, during play.
 //!
-//! The layers are a 3x3 convolution over one-hot colours, a ReLU, and a logistic output for each type
-//! of action. The network has 2,800 weights and runs in microseconds, so it is written by hand: a call
-//! into libtorch would cost more than the arithmetic.
+//! The layers are a 3x3 convolution over one-hot colours, a ReLU, and a logistic output for each
+//! type of action. The network has 2,800 weights and runs in microseconds, so it is written by
+//! hand: a call into libtorch would cost more than the arithmetic.
 
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -25,7 +25,8 @@ const FILTER_WEIGHTS: usize = TAPS * COLOURS * CHANNELS;
 /// The weights of one action's head: `[MAP_SIDE, MAP_SIDE, CHANNELS]`, and then a bias.
 const HEAD_WEIGHTS: usize = MAP_SIDE * MAP_SIDE * CHANNELS + 1;
 const LEARNING_RATE: f32 = 0.02;
-/// How many examples are drawn from the replay buffer, and trained on again, after each new example.
+/// How many examples are drawn from the replay buffer, and trained on again, after each new
+/// example.
 const REPLAYS: usize = 4;
 
 /// The network's view of one action.
@@ -107,8 +108,8 @@ impl Predictor {
         }
     }
 
-    /// Returns the hidden activations and the probability. The activations have the layout of a head's
-    /// weights, with a constant 1 for the bias.
+    /// Returns the hidden activations and the probability. The activations have the layout of a
+    /// head's weights, with a constant 1 for the bias.
     fn forward(&self, input: &Input) -> ([f32; HEAD_WEIGHTS], f32) {
         let mut hidden = [0.0; HEAD_WEIGHTS];
         for (position, channels) in hidden.chunks_exact_mut(CHANNELS).enumerate() {
@@ -165,7 +166,8 @@ mod tests {
     use super::{Example, FILTER_WEIGHTS, Input, LEARNING_RATE, Predictor};
     use crate::games::{Action, Frame};
 
-    /// A move from the middle of a board of scattered walls. It has an effect unless a wall blocks it.
+    /// A move from the middle of a board of scattered walls. It has an effect unless a wall blocks
+    /// it.
     fn random_example(rng: &mut ChaCha8Rng) -> Example {
         let middle = 64 * 32 + 32;
         let frame = Frame::from_fn(|_| 3 * u8::from(rng.random_bool(0.4)));

@@ -7,7 +7,8 @@
 //! - its expected gain, estimated from the same action at the same spot, from its class of similar
 //!   actions, and from the predictor.
 //!
-//! An action's gain is 1 if it finds a new state, 0.5 if it leads to another known state, and else 0.
+//! An action's gain is 1 if it finds a new state, 0.5 if it leads to another known state, and else
+//! 0.
 
 use std::collections::{HashMap, HashSet};
 
@@ -209,8 +210,8 @@ impl Ranking {
         }
     }
 
-    /// Records the gain, from 0 to 1, of an action's first try in a state. Returns the predictor's input
-    /// for the action, or `None` if the action was not an untried choice.
+    /// Records the gain, from 0 to 1, of an action's first try in a state. Returns the predictor's
+    /// input for the action, or `None` if the action was not an untried choice.
     pub(crate) fn record_try(&mut self, state: usize, action: Action, gain: f32) -> Option<Input> {
         let RankedState { choices, feature_ids } = &mut self.states[state];
         let choice =
@@ -233,7 +234,8 @@ impl Ranking {
         Some(spot.input)
     }
 
-    /// The state's most promising untried choice and its value, if that value exceeds `value_to_beat`.
+    /// The state's most promising untried choice and its value, if that value exceeds
+    /// `value_to_beat`.
     pub(crate) fn best_choice(
         &mut self,
         state: usize,
@@ -289,8 +291,8 @@ impl Ranking {
         errors.with_prior(PRIOR_FORECAST_ERROR_RATE).max(MIN_FORECAST_ERROR_RATE)
     }
 
-    /// Compares an untried action's forecast with the state that it led to. This must be called before
-    /// [`Ranking::record_try`], which marks the action as tried.
+    /// Compares an untried action's forecast with the state that it led to. This must be called
+    /// before [`Ranking::record_try`], which marks the action as tried.
     pub(crate) fn check_forecast(&mut self, from: usize, action: Action, to: usize) {
         if let Some(link) = self.untried_choice(from, action).and_then(|choice| choice.forecast) {
             // An action that does nothing was not worth trying either, so its forecast did no harm.

@@ -1,18 +1,20 @@
-//! Chooses between the cluster solver and the graph explorer, based on which actions a game offers and
-//! what they do.
+//! Chooses between the cluster solver and the graph explorer, based on which actions a game offers
+//! and what they do.
 
 use crate::games::players::clusters::ClusterSolver;
 use crate::games::players::explorer::Explorer;
 use crate::games::players::player::{Plan, Player};
 use crate::games::{Action, Observation, State, Step};
 
-/// The built-in player. In a game where only clicks have an effect, the cluster solver gets the first
-/// try at each level. The explorer observes every step, and plays whenever the solver does not.
+/// The built-in player. In a game where only clicks have an effect, the cluster solver gets the
+/// first try at each level. The explorer observes every step, and plays whenever the solver does
+/// not.
 pub struct Router {
     explorer: Explorer,
     /// The solver for the current level, once it has been started.
     solver: Option<ClusterSolver>,
-    /// Whether the solver has given up. It may try the next level only if it could model this level.
+    /// Whether the solver has given up. It may try the next level only if it could model this
+    /// level.
     solver_gave_up: bool,
     tried_keys: Vec<Action>,
     /// Whether any key has changed the board.
@@ -32,7 +34,8 @@ impl Router {
         }
     }
 
-    /// Tries each key once, and then asks the cluster solver. `None` means that the explorer should play.
+    /// Tries each key once, and then asks the cluster solver. `None` means that the explorer should
+    /// play.
     fn plan_for_click_game(&mut self, observation: &Observation) -> Option<Plan> {
         if self.keys_have_effect || self.solver_gave_up || !observation.allows(Action::click(0)) {
             return None;

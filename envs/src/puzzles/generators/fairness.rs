@@ -5,8 +5,8 @@ use arc_data::puzzles::{Grid, Pair};
 use crate::puzzles::generators::families::{Family, Rule};
 
 /// A puzzle is fair if every output differs from its input, the test input is new, and no built-in
-/// family explains the training pairs with a different test output. A family of a higher grade than the
-/// puzzle's is ignored, because it is the more complicated explanation.
+/// family explains the training pairs with a different test output. A family of a higher grade than
+/// the puzzle's is ignored, because it is the more complicated explanation.
 pub(super) fn is_fair(train: &[Pair], test: &Pair, family: &Family) -> bool {
     let mut rivals = Family::ALL.iter().filter(|rival| rival.grade <= family.grade);
     train.iter().chain([test]).all(|pair| pair.input != pair.output)

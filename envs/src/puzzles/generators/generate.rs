@@ -41,7 +41,8 @@ pub struct Generation {
 }
 
 impl Generation {
-    /// The families that will be used. Naming a family that `grades` or `max_side` excludes is an error.
+    /// The families that will be used. Naming a family that `grades` or `max_side` excludes is an
+    /// error.
     pub fn chosen(&self) -> Result<Vec<Family>> {
         check_range("count", self.count, 1..=MOST_PUZZLES)?;
         check_range("max_side", self.max_side, MIN_INPUT_SIDE..=MAX_INPUT_SIDE)?;
@@ -119,7 +120,8 @@ fn draw_pairs(family: &Family, max_side: usize, rng: &mut ChaCha8Rng) -> Vec<Pai
                 let input = noise(&colours, &sizes, rng);
                 Pair { output: rule(&input), input }
             }
-            // All inputs use the same colours, so that the examples can show what each colour becomes.
+            // All inputs use the same colours, so that the examples can show what each colour
+            // becomes.
             Rule::Recolour => {
                 let input = noise(&colours, &sizes, rng);
                 let new_colour = |row, column| colour_table[usize::from(input.at(row, column))];

@@ -1,5 +1,5 @@
-//! Draws puzzles from generator programs, and rejects the faulty ones. A generator program is a Python
-//! file that defines `generate_inputs(split)` and `transform(grid)`. It runs in the sandbox.
+//! Draws puzzles from generator programs, and rejects the faulty ones. A generator program is a
+//! Python file that defines `generate_inputs(split)` and `transform(grid)`. It runs in the sandbox.
 
 use std::collections::HashSet;
 use std::fs;
@@ -26,8 +26,8 @@ pub struct Program {
 }
 
 impl Program {
-    /// Reads one file, or all `.py` files of a folder in the order of their names. In a folder, names
-    /// that start with `.` or `_` are skipped.
+    /// Reads one file, or all `.py` files of a folder in the order of their names. In a folder,
+    /// names that start with `.` or `_` are skipped.
     pub fn read_all(path: &Path) -> Result<Vec<Self>> {
         let mut files: Vec<PathBuf> = match fs::read_dir(path) {
             Ok(entries) => entries
@@ -89,8 +89,8 @@ impl Program {
             return reject("not deterministic", "the same seed gives other inputs");
         }
 
-        // `transform` must work as a solver's program would: without `generate_inputs` having run, with
-        // another seed, and on the inputs in another order.
+        // `transform` must work as a solver's program would: without `generate_inputs` having run,
+        // with another seed, and on the inputs in another order.
         let mut session = self.load(sandbox, !seed)?;
         for pair in pairs.iter().rev() {
             if !transform(&mut session, &pair.input).is_ok_and(|output| output == pair.output) {

@@ -1,6 +1,6 @@
-//! Generates SFT samples in which a model describes a grid of simple objects. The grid is drawn from the
-//! same objects that the description lists, so the description is always true. The samples teach a model
-//! to read from text what it would see at a glance in a picture.
+//! Generates SFT samples in which a model describes a grid of simple objects. The grid is drawn
+//! from the same objects that the description lists, so the description is always true. The samples
+//! teach a model to read from text what it would see at a glance in a picture.
 
 use arc_data::files::Fingerprint;
 use arc_data::puzzles::{COLOUR_NAMES, Grid};
@@ -55,8 +55,8 @@ struct Scene {
     objects: Vec<Object>,
 }
 
-/// Generates the sample with this seed and number: a request to describe a grid, and the answer. The
-/// grid's sides range from [`MIN_SCENE_SIDE`] to `max_side`.
+/// Generates the sample with this seed and number: a request to describe a grid, and the answer.
+/// The grid's sides range from [`MIN_SCENE_SIDE`] to `max_side`.
 pub fn describe(seed: u64, number: usize, max_side: usize, format: GridFormat) -> Conversation {
     let id = format!("scene-{seed}-{number}");
     let mut rng = ChaCha8Rng::seed_from_u64(Fingerprint::default().add(&id).number());
@@ -121,7 +121,8 @@ fn random_objects(whole_grid: Rectangle, background: u8, rng: &mut ChaCha8Rng) -
     let wanted_count = rng.random_range(2..=7);
     let mut objects: Vec<Object> = Vec::new();
     for _ in 0..PLACEMENT_TRIES {
-        // Hardly any object would land inside a frame by chance, so half of the tries aim for a frame.
+        // Hardly any object would land inside a frame by chance, so half of the tries aim for a
+        // frame.
         let interiors: Vec<Rectangle> = objects.iter().filter_map(Object::interior).collect();
         let area = match interiors.choose(rng) {
             Some(&interior) if rng.random_bool(0.5) => interior,
@@ -211,8 +212,8 @@ impl Object {
         }
     }
 
-    /// The area inside a frame in which another object does not touch the frame. `None` for other shapes,
-    /// and for a frame that is too small to have such an area.
+    /// The area inside a frame in which another object does not touch the frame. `None` for other
+    /// shapes, and for a frame that is too small to have such an area.
     fn interior(&self) -> Option<Rectangle> {
         let Rectangle { top, left, height, width } = self.bounds;
         if self.shape != Shape::Frame || height.min(width) < 5 {

@@ -1,9 +1,10 @@
-//! The search teacher's second phase. In each round, a Python cell defines some grid operations, and
-//! searches for a chain of one or two that fits the examples when a table of colours is applied after it.
+//! The search teacher's second phase. In each round, a Python cell defines some grid operations,
+//! and searches for a chain of one or two that fits the examples when a table of colours is applied
+//! after it.
 //!
-//! The cells are in `prompts/search.md`. Where only the examples can tell which colour an operation should
-//! paint with, the operation uses a placeholder from 10 up, and the table maps it to the real colour. A
-//! definition in that file may use the definitions above it.
+//! The cells are in `prompts/search.md`. Where only the examples can tell which colour an operation
+//! should paint with, the operation uses a placeholder from 10 up, and the table maps it to the
+//! real colour. A definition in that file may use the definitions above it.
 
 use crate::puzzles::search::hypotheses::recoloured;
 
@@ -33,8 +34,8 @@ pub(crate) fn rounds() -> Vec<Round> {
     SCRIPT.split("\n```\n").filter_map(parse_round).collect()
 }
 
-/// Turns what a round printed into code. A successful round prints the names of the operations and the
-/// table of colours, such as `crop flip_lr {}`. Any other output gives `None`.
+/// Turns what a round printed into code. A successful round prints the names of the operations and
+/// the table of colours, such as `crop flip_lr {}`. Any other output gives `None`.
 pub(crate) fn code_for(printed: &str) -> Option<ChainCode> {
     let (names, table) = printed.split_at(printed.find(" {")?);
     let blocks: Vec<&str> = rounds().iter().flat_map(|round| round.cell.split("\n\n")).collect();

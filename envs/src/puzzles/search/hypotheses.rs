@@ -35,9 +35,9 @@ const FOUR_TIMES_THE_AREA: &[(&str, &str)] = &[
     ("four turned copies", "np.block([[g, np.rot90(g, -1)], [np.rot90(g), np.rot90(g, 2)]])"),
 ];
 
-/// Returns a remark on how the area grows, and the hypotheses that agree with that growth. `area_ratios`
-/// is the set of ratios of output area to input area, as Python prints it. Whether a hypothesis fits the
-/// examples is left for the sandbox to say.
+/// Returns a remark on how the area grows, and the hypotheses that agree with that growth.
+/// `area_ratios` is the set of ratios of output area to input area, as Python prints it. Whether a
+/// hypothesis fits the examples is left for the sandbox to say.
 pub(crate) fn candidates(area_ratios: &str, pairs: &[Pair]) -> (&'static str, Vec<Hypothesis>) {
     match area_ratios {
         "{1.0}" => {

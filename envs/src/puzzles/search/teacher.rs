@@ -1,12 +1,12 @@
 //! A teacher that searches for a puzzle's rule, without a model.
 //!
-//! The teacher plays through the real episode loop. Each of its choices follows from a tool result that
-//! the student will also see, because a teacher that judged the grids by eye would teach a small student
-//! to guess. Its wrong turns stay in the trace, because a student that has seen only direct solutions
-//! never learns to recover.
+//! The teacher plays through the real episode loop. Each of its choices follows from a tool result
+//! that the student will also see, because a teacher that judged the grids by eye would teach a
+//! small student to guess. Its wrong turns stay in the trace, because a student that has seen only
+//! direct solutions never learns to recover.
 //!
-//! The teacher first tests hypotheses about the whole grid, one at a time, and then searches chains of
-//! operations. If the budget forces an answer early, it guesses one of the untested hypotheses.
+//! The teacher first tests hypotheses about the whole grid, one at a time, and then searches chains
+//! of operations. If the budget forces an answer early, it guesses one of the untested hypotheses.
 
 use std::vec::IntoIter;
 
@@ -21,7 +21,8 @@ use serde_json::Map;
 use crate::puzzles::search::chains::{self, Round};
 use crate::puzzles::search::hypotheses::{Hypothesis, candidates};
 
-/// Defines `pairs` and `fits` for the later cells, and prints the ratios of output area to input area.
+/// Defines `pairs` and `fits` for the later cells, and prints the ratios of output area to input
+/// area.
 const FIRST_CELL: &str = "import numpy as np\n\
     pairs = [(np.array(p['input']), np.array(p['output'])) for p in puzzle['train']]\n\
     fits = lambda f: all(np.array_equal(f(a), b) for a, b in pairs)\n\

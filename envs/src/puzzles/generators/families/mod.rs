@@ -1,5 +1,5 @@
-//! The built-in families of puzzles. Their rules are implemented in Rust, independently of the search
-//! teacher's operations in Python, so each implementation checks the other.
+//! The built-in families of puzzles. Their rules are implemented in Rust, independently of the
+//! search teacher's operations in Python, so each implementation checks the other.
 
 mod objects;
 mod rules;
@@ -17,8 +17,8 @@ pub(crate) use self::sketch::{Size, Sketch};
 #[derive(Clone, Copy, Debug)]
 pub struct Family {
     pub name: &'static str,
-    /// The difficulty. Grade 1 is one operation on the whole grid. Grade 2 is one operation that depends
-    /// on the grid's contents. Grade 3 compares or moves objects, or takes two steps.
+    /// The difficulty. Grade 1 is one operation on the whole grid. Grade 2 is one operation that
+    /// depends on the grid's contents. Grade 3 compares or moves objects, or takes two steps.
     pub grade: u8,
     /// The shortest side at which an input has room for what the rule needs.
     pub least_side: usize,
@@ -36,8 +36,8 @@ pub(crate) enum Rule {
 }
 
 type DrawInput = fn(Sketch) -> Grid;
-/// Takes an input and the puzzle's ink, which is the colour that the rule paints with. Returns `None`
-/// if the rule is ambiguous or undefined for that input.
+/// Takes an input and the puzzle's ink, which is the colour that the rule paints with. Returns
+/// `None` if the rule is ambiguous or undefined for that input.
 type Transform = fn(&Grid, u8) -> Option<Grid>;
 
 const fn fixed(name: &'static str, rule: fn(&Grid) -> Grid) -> Family {

@@ -1,5 +1,5 @@
-//! The families' rules that work on objects. An object is a set of cells of any colours but black that
-//! are joined by their sides.
+//! The families' rules that work on objects. An object is a set of cells of any colours but black
+//! that are joined by their sides.
 
 use std::cmp::Reverse;
 use std::collections::HashSet;

@@ -30,7 +30,8 @@ pub(super) fn side_neighbours(grid: &Grid, cell: Cell) -> impl Iterator<Item = C
     neighbours(grid, cell).filter(move |&(row, column)| row == cell.0 || column == cell.1)
 }
 
-/// A grid of the same size as `grid`, with the colours that `colour_at` gives for each row and column.
+/// A grid of the same size as `grid`, with the colours that `colour_at` gives for each row and
+/// column.
 pub(super) fn repaint(grid: &Grid, colour_at: impl FnMut(usize, usize) -> u8) -> Grid {
     Grid::from_fn(grid.height(), grid.width(), colour_at)
 }
@@ -113,7 +114,8 @@ pub(super) fn complete_mirror(grid: &Grid) -> Grid {
     })
 }
 
-/// Fills black cells from their mirror images across both middle lines. `None` if a black cell remains.
+/// Fills black cells from their mirror images across both middle lines. `None` if a black cell
+/// remains.
 pub(super) fn repair_symmetry(grid: &Grid) -> Option<Grid> {
     let mirrored_sideways = complete_mirror(grid);
     let repaired = complete_mirror(&mirrored_sideways.transpose()).transpose();
@@ -166,7 +168,8 @@ pub(super) fn commonest_colour(grid: &Grid) -> Option<Grid> {
     Some(repaint(grid, |_, _| colour))
 }
 
-/// The item with the greatest key. `None` if there is a tie for it, or if there are fewer than two items.
+/// The item with the greatest key. `None` if there is a tie for it, or if there are fewer than two
+/// items.
 pub(super) fn clear_winner<T, K: Ord>(mut items: Vec<T>, key: impl Fn(&T) -> K) -> Option<T> {
     items.sort_by_key(&key);
     let winner = items.pop()?;

@@ -1,4 +1,5 @@
-//! Draws random inputs for the rules that need particular things to work on, such as objects or frames.
+//! Draws random inputs for the rules that need particular things to work on, such as objects or
+//! frames.
 
 use std::ops::RangeInclusive;
 
@@ -59,7 +60,8 @@ impl Sketch {
         self.noise(Size { height: height.min(3), width: width.min(3) }, 0.6, 2)
     }
 
-    /// A pattern that is symmetric from left to right, except that some cells on each side are missing.
+    /// A pattern that is symmetric from left to right, except that some cells on each side are
+    /// missing.
     pub(super) fn lopsided(mut self) -> Grid {
         let width = self.grid.width();
         let pattern = self.noise(self.size(), 0.6, 3);
