@@ -1,3 +1,6 @@
+//! A LoRA adapter's values. All its matrices lie in one flat buffer, so that the optimiser and the
+//! exchange between ranks each handle a single tensor. `peft.rs` saves and loads adapters.
+
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use schemars::JsonSchema;
@@ -8,23 +11,27 @@ use tch::{Kind, Tensor};
 use crate::config::ModelConfig;
 use crate::runtime::Runtime;
 
-const LORA_A: &str = "lora_A.weight";
+/// How peft's name for an `A` matrix, `[rank, inputs]`, ends.
+pub(crate) const LORA_A: &str = "lora_A.weight";
+/// How peft's name for a `B` matrix, `[outputs, rank]`, ends.
+pub(crate) const LORA_B: &str = "lora_B.weight";
 
 /// The `[lora]` section of a config.
 #[derive(Clone, Copy, Debug, SmartDefault, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct LoraSettings {
-    /// The rank of each update.
+    /// The rank of the update to each adapted layer.
     #[default = 32]
     pub rank: u32,
-    /// Updates are scaled by `alpha / rank`.
+    /// Each layer's update is scaled by `alpha / rank`.
     #[default = 32]
     pub alpha: u32,
 }
 
 impl LoraSettings {
+    /// The number of parameters in an adapter with these settings.
     pub(crate) fn parameters(self, config: &ModelConfig) -> i64 {
-        i64::from(self.rank) * config.adapter_size()
+        i64::from(self.rank) * config.adapter_parameters_per_rank()
     }
 }
 
@@ -33,6 +40,7 @@ pub struct Adapter {
     pub(crate) settings: LoraSettings,
     pub(crate) config: ModelConfig,
     pub(crate) runtime: Runtime,
+    /// `[parameters]`, in the order of [`ModelConfig::rank_one_matrices`].
     values: Tensor,
 }
 
@@ -46,9 +54,11 @@ impl Adapter {
     ) -> Self {
         let adapter = Self::zeros(config, runtime, settings);
         let mut random = ChaCha8Rng::seed_from_u64(seed);
+
         for (name, mut matrix) in adapter.matrices(&adapter.values) {
             if name.ends_with(LORA_A) {
-                let bound = (matrix.size()[1] as f32).sqrt().recip();
+                let inputs = matrix.size()[1];
+                let bound = (inputs as f32).sqrt().recip();
                 let draws: Vec<f32> =
                     (0..matrix.numel()).map(|_| random.random_range(-bound..bound)).collect();
                 matrix.copy_(&Tensor::from_slice(&draws).view_as(&matrix));
@@ -57,20 +67,22 @@ impl Adapter {
         adapter
     }
 
+    /// An adapter whose `A`s are zero too, as a buffer to copy values into.
     pub fn zeros(config: &ModelConfig, runtime: Runtime, settings: LoraSettings) -> Self {
         let values = Tensor::zeros([settings.parameters(config)], (Kind::Float, runtime.device));
         Self { settings, config: config.clone(), runtime, values }
     }
 
+    /// `alpha / rank`
     pub(crate) fn scale(&self) -> f64 {
         f64::from(self.settings.alpha) / f64::from(self.settings.rank)
     }
 
     /// Whether every `B` is zero, as before the first update.
     pub fn changes_nothing(&self) -> bool {
-        let mut ups =
-            self.matrices(&self.values).into_iter().filter(|(name, _)| !name.ends_with(LORA_A));
-        ups.all(|(_, matrix)| matrix.count_nonzero(None).int64_value(&[]) == 0)
+        let matrices = self.matrices(&self.values);
+        let mut b_matrices = matrices.into_iter().filter(|(name, _)| !name.ends_with(LORA_A));
+        b_matrices.all(|(_, matrix)| matrix.count_nonzero(None).int64_value(&[]) == 0)
     }
 
     pub fn settings(&self) -> LoraSettings {
@@ -82,28 +94,27 @@ impl Adapter {
         &self.values
     }
 
-    /// Views of the values, or of a gradient for them, as matrices under peft's names.
+    /// Views of `flat` as matrices, under peft's names. `flat` is the adapter's values, or a
+    /// gradient with the same layout.
     pub fn matrices(&self, flat: &Tensor) -> Vec<(String, Tensor)> {
+        let rank = i64::from(self.settings.rank);
+        let mut matrices = Vec::new();
         let mut start = 0;
-        let view = |(name, [rows, columns]): (String, [i64; 2])| {
+
+        for (name, [mut rows, mut columns]) in self.config.rank_one_matrices() {
+            if name.ends_with(LORA_A) {
+                rows *= rank;
+            } else {
+                columns *= rank;
+            }
+            matrices.push((name, flat.narrow(0, start, rows * columns).view([rows, columns])));
             start += rows * columns;
-            (name, flat.narrow(0, start - rows * columns, rows * columns).view([rows, columns]))
-        };
-        shapes(&self.config, self.settings).into_iter().map(view).collect()
+        }
+        matrices
     }
 
-    /// The same on other memory.
+    /// A snapshot in a buffer of its own, which later updates do not reach.
     pub(crate) fn copy(&self) -> Self {
         Self { config: self.config.clone(), values: self.values.copy(), ..*self }
     }
-}
-
-/// The matrices under peft's names, in the buffer's order.
-fn shapes(config: &ModelConfig, settings: LoraSettings) -> Vec<(String, [i64; 2])> {
-    let rank = i64::from(settings.rank);
-    let with_rank = |(name, [rows, columns]): (String, [i64; 2])| match name.ends_with(LORA_A) {
-        true => (name, [rows * rank, columns]),
-        false => (name, [rows, columns * rank]),
-    };
-    config.adapter_matrices().into_iter().map(with_rank).collect()
 }

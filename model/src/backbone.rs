@@ -1,5 +1,7 @@
-//! The seam between a model's layers and all that lies above them: the output layer, losses and
-//! the optimiser. A failure panics, as in tch.
+//! The interface between a model's layers and all that lies above them: the output layer, losses
+//! and the optimiser. Each backend implements it. A failure panics, as in tch.
+//!
+//! "Final states" are the hidden states after the last layer and the final norm.
 
 use std::any::Any;
 
@@ -11,80 +13,93 @@ use crate::head::Head;
 use crate::memory_plan::MemoryPlan;
 use crate::sampler::generator::Generator;
 
-/// One sequence, or what follows its prefix.
+/// The `expect` message for the downcast of a [`Prefix`].
+pub(crate) const OWN_PREFIX: &str = "a prefix goes back to the backend that made it";
+
+/// One sequence of a micro-batch. If the micro-batch has a shared prefix, the row holds only the
+/// tokens after the prefix.
 pub struct Row<'a> {
     pub ids: &'a [u32],
-    /// The places in `ids` whose log-probabilities are wanted. The first token cannot be one.
+    /// The indices in `ids` of the tokens whose log-probabilities are wanted. Index 0 is not allowed.
     pub targets: Vec<usize>,
 }
 
-/// A prefix that needs no gradient.
-#[derive(Default)]
-pub struct Context {
-    pub(crate) ids: Vec<u32>,
-    /// By layer, if the back end has computed them.
-    pub(crate) shared: Vec<KeysValues>,
-}
-
-/// Tokens that several rows continue. Hand it to [`crate::Backprop::finish`] after them.
-#[must_use]
-pub struct Prefix(pub(crate) Box<dyn Any + Send>);
-
-/// A back end's own form of an adapter.
-pub(crate) type Prepared = Box<dyn Any + Send>;
-
-/// An adapter, and the buffer that passes add its gradient to.
-pub(crate) struct Trained<'a> {
-    pub(crate) adapter: &'a Adapter,
-    pub(crate) prepared: Prepared,
-    pub(crate) gradient: &'a Tensor,
-}
-
-/// Maps the final states that predict the targets, `[N, hidden]`, to their gradient.
-pub(crate) type ThroughHead<'a> = Box<dyn FnOnce(&Tensor) -> Tensor + 'a>;
-
-pub(crate) trait Backbone: Send {
-    fn context(&self, adapter: Option<&Adapter>, ids: &[u32]) -> Context;
-
-    /// The final states that predict the rows' targets, `[N, hidden]`.
-    fn states(&self, adapter: Option<&Adapter>, context: &Context, rows: &[Row]) -> Tensor;
-
-    /// Puts the adapter into the form that [`Backbone::passes`] take.
-    fn prepare(&self, adapter: &Adapter) -> Prepared;
-
-    fn passes<'a>(&'a self, trained: &'a Trained) -> Box<dyn Training + 'a>;
-
-    /// A sampler on the same weights.
-    fn generator(&self, head: &Head) -> Box<dyn Generator>;
-
-    /// Where ranks share the weights, makes dummy passes for as long as any other has real ones.
-    fn wait_for_others(&self, _with_backward: bool) {}
-
-    /// Frees what a pass held when memory ran out, and has any ranks that share the weights give
-    /// theirs up too.
-    fn abandon_pass(&self) {}
-}
-
-pub(crate) trait Training {
-    fn prefix(&self, ids: &[u32], plan: MemoryPlan) -> Prefix;
-
-    fn accumulate(
-        &self,
-        rows: &[Row],
-        prefix: Option<&mut Prefix>,
-        plan: MemoryPlan,
-        head: ThroughHead,
-    );
-
-    fn finish(&self, prefix: Prefix);
-}
-
 impl Row<'_> {
-    /// The places that predict the targets, if the row begins at `start`.
-    pub(crate) fn places(&self, start: usize) -> impl Iterator<Item = usize> {
+    /// For each target, the index of the token before it, whose final state predicts the target.
+    /// `start` is the index of the row's first token in the micro-batch.
+    pub(crate) fn predicting_indices(&self, start: usize) -> impl Iterator<Item = usize> {
         assert!(!self.targets.contains(&0), "nothing predicts a row's first token");
         self.targets.iter().map(move |target| start + target - 1)
     }
 }
 
-pub(crate) const OWN_PREFIX: &str = "a prefix goes back to the back end that made it";
+/// Tokens that several rows continue, in forward passes that need no gradient.
+#[derive(Default)]
+pub struct Context {
+    pub(crate) ids: Vec<u32>,
+    /// The tokens' keys and values in each layer. Empty if the backend does not share prefixes.
+    pub(crate) keys_values: Vec<KeysValues>,
+}
+
+/// Tokens that several rows continue, in training. After the last of those rows, hand the prefix to
+/// [`crate::Backprop::finish`], or its part of the gradient is lost.
+#[must_use]
+pub struct Prefix(pub(crate) Box<dyn Any + Send>);
+
+/// An adapter in the form that a backend computes with. Only that backend knows the type.
+pub(crate) type PreparedAdapter = Box<dyn Any + Send>;
+
+/// The adapter that is being trained.
+pub(crate) struct TrainedAdapter<'a> {
+    pub(crate) adapter: &'a Adapter,
+    pub(crate) prepared: PreparedAdapter,
+    /// The flat fp32 buffer that backward passes add the adapter's gradient to.
+    pub(crate) gradient: &'a Tensor,
+}
+
+/// Runs the output layer and the loss, forward and backward. It maps the final states that predict
+/// the targets, `[N, hidden]`, to the loss's gradient with respect to those states.
+pub(crate) type LossGradient<'a> = Box<dyn FnOnce(&Tensor) -> Tensor + 'a>;
+
+/// A model's embedding, blocks and final norm.
+pub(crate) trait Backbone: Send {
+    /// Takes tokens that later calls of [`Backbone::states`] continue.
+    fn context(&self, adapter: Option<&Adapter>, ids: &[u32]) -> Context;
+
+    /// The final states that predict the rows' targets, `[N, hidden]`, without gradients.
+    fn states(&self, adapter: Option<&Adapter>, context: &Context, rows: &[Row]) -> Tensor;
+
+    /// Converts the adapter into the form that [`Backbone::training`] takes.
+    fn prepare(&self, adapter: &Adapter) -> PreparedAdapter;
+
+    fn training<'a>(&'a self, trained: &'a TrainedAdapter) -> Box<dyn Training + 'a>;
+
+    /// The backend's part of a sampler. It shares this backbone's weights.
+    fn generator(&self, head: &Head) -> Box<dyn Generator>;
+
+    /// With sharded weights, every pass needs every rank. This makes dummy passes for as long as any
+    /// other rank has real ones.
+    fn wait_for_other_ranks(&self, _with_backward: bool) {}
+
+    /// Frees what a pass held when memory ran out. With sharded weights, the other ranks abandon
+    /// their passes too.
+    fn abandon_pass(&self) {}
+}
+
+/// Forward and backward passes that add to the gradient of one [`TrainedAdapter`].
+pub(crate) trait Training {
+    /// Takes tokens that later rows continue.
+    fn prefix(&self, ids: &[u32], plan: MemoryPlan) -> Prefix;
+
+    /// Runs one micro-batch forward and backward.
+    fn accumulate(
+        &self,
+        rows: &[Row],
+        prefix: Option<&mut Prefix>,
+        plan: MemoryPlan,
+        loss_gradient: LossGradient,
+    );
+
+    /// Runs the prefix's backward pass, unless each row has run the prefix by itself.
+    fn finish(&self, prefix: Prefix);
+}

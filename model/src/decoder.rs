@@ -1,3 +1,6 @@
+//! A loaded model, and its log-probabilities without gradients. `backprop.rs` has the gradients,
+//! and `sampler` the sampling.
+
 use std::path::Path;
 
 use anyhow::{Result, ensure};
@@ -8,11 +11,11 @@ use crate::adapter::{Adapter, LoraSettings};
 use crate::backbone::{Backbone, Context, Row};
 use crate::config::ModelConfig;
 use crate::head::Head;
-use crate::native::layers::Native;
+use crate::native::layers::NativeModel;
 use crate::runtime::Runtime;
 use crate::weights::TensorFiles;
 
-/// A frozen causal language model: the layers of either back end, under our output layer.
+/// A frozen causal language model: the layers of either backend, and this crate's output layer.
 pub struct Decoder {
     pub(crate) config: ModelConfig,
     pub(crate) runtime: Runtime,
@@ -21,17 +24,19 @@ pub struct Decoder {
 }
 
 impl Decoder {
-    /// Loads a model from a folder in transformers' layout, on the native back end.
+    /// Loads a model from a folder in transformers' layout, on the native backend.
     pub fn load(folder: &Path, runtime: Runtime) -> Result<Self> {
         Self::load_with_config(folder, ModelConfig::load(folder)?, runtime)
     }
 
-    /// The same, for the folder's config after [`ModelConfig::varied`].
+    /// As [`Decoder::load`], with a config that the caller has adjusted, as by
+    /// [`ModelConfig::varied`].
     pub fn load_with_config(folder: &Path, config: ModelConfig, runtime: Runtime) -> Result<Self> {
         ensure!(config.is_native(), "this config is for the transformers back end");
-        let (layers, head) =
-            Native::load(&TensorFiles::of_model(folder)?, config.clone(), runtime)?;
-        Ok(Self { config, runtime, backbone: Box::new(layers), head })
+
+        let files = TensorFiles::of_model(folder)?;
+        let (model, head) = NativeModel::load(&files, config.clone(), runtime)?;
+        Ok(Self { config, runtime, backbone: Box::new(model), head })
     }
 
     pub fn config(&self) -> &ModelConfig {
@@ -42,12 +47,12 @@ impl Decoder {
         self.runtime
     }
 
-    /// The log-probabilities of the rows' targets, in order.
+    /// The log-probabilities of the rows' targets, in order: fp32 `[N]`.
     pub fn logprobs(&self, adapter: Option<&Adapter>, rows: &[Row]) -> Tensor {
         self.logprobs_after(adapter, &Context::default(), rows)
     }
 
-    /// Takes tokens that later rows will continue. The native back end runs them only once.
+    /// Takes tokens that later rows will continue. The native backend runs them only once.
     pub fn context(&self, adapter: Option<&Adapter>, ids: &[u32]) -> Context {
         self.backbone.context(adapter, ids)
     }
@@ -63,17 +68,24 @@ impl Decoder {
         self.head.logprobs(&self.backbone.states(adapter, context, rows), &targets)
     }
 
-    /// How many other tokens have nearly the same row of the output layer. Tokens that pre-training
-    /// never saw do, and no adapter on the blocks can make the model tell them apart.
+    /// How many other tokens have nearly the same row in the output layer as `id`. Tokens that
+    /// pre-training never saw have such twins, and no adapter on the blocks can make the model tell
+    /// twins apart.
     pub fn twins_of(&self, id: u32) -> usize {
         self.head.twins_of(id)
     }
 
-    /// Runs a rank's passes, with failures as errors. Ranks that share the weights must all call
-    /// it. They then make equally many passes, and if one runs out of memory, all report that.
+    /// Runs one rank's `passes`, and turns their panics into errors.
+    ///
+    /// With sharded weights, all ranks must call this together. They then make equally many passes,
+    /// and if one rank runs out of memory, all of them return that error.
     pub fn in_step<T>(&self, with_backward: bool, passes: impl FnOnce() -> Result<T>) -> Result<T> {
-        let result =
-            catch_failure(|| passes().inspect(|_| self.backbone.wait_for_others(with_backward)));
+        let result = catch_failure(|| {
+            let output = passes()?;
+            self.backbone.wait_for_other_ranks(with_backward);
+            Ok(output)
+        });
+
         if result.as_ref().is_err_and(anyhow::Error::is::<OutOfMemory>) {
             catch_failure(|| {
                 self.backbone.abandon_pass();
@@ -83,8 +95,10 @@ impl Decoder {
         result
     }
 
+    /// The token id of each of the rows' targets, `[N]`.
     pub(crate) fn target_ids(&self, rows: &[Row]) -> Tensor {
-        self.runtime.indices(rows.iter().flat_map(|row| row.targets.iter().map(|&at| row.ids[at])))
+        let ids = rows.iter().flat_map(|row| row.targets.iter().map(|&index| row.ids[index]));
+        self.runtime.indices(ids)
     }
 }
 

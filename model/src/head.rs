@@ -1,4 +1,5 @@
-//! The output layer, over chunks of positions. Logits never exist for a whole sequence.
+//! The output layer (`lm_head`), for both backends. It scores positions in chunks, so the logits
+//! of a whole sequence never exist at once.
 
 use arc_ops::Softmax;
 use tch::{Kind, Tensor};
@@ -6,31 +7,51 @@ use tch::{Kind, Tensor};
 use crate::linear::Linear;
 use crate::runtime::Runtime;
 
-/// A GPU's products work in tiles of this many rows.
+/// A GPU's matrix multiplications work in tiles of this many rows.
 const TILE_ROWS: i64 = 128;
+const GPU_CHUNK_LOGITS: i64 = 1 << 27;
+/// A CPU's allocator reuses blocks below 32 MiB. It gets larger ones from the kernel, page by page.
+const CPU_CHUNK_BYTES: i64 = 31 << 20;
+/// Two tokens are twins if their rows are closer than this share of the mean row's norm.
+const TWIN_DISTANCE: f64 = 0.02;
 
 impl Runtime {
-    /// A CPU's allocator reuses what is below 32 MiB, and gets more from the kernel page by page.
-    pub(crate) fn logit_rows_at_once(&self, vocabulary: i64) -> i64 {
+    /// How many positions have their logits computed together.
+    pub(crate) fn logit_chunk_rows(&self, vocabulary: i64) -> i64 {
         if self.is_gpu() {
-            ((1 << 27) / vocabulary / TILE_ROWS).max(1) * TILE_ROWS
+            let tiles = (GPU_CHUNK_LOGITS / vocabulary / TILE_ROWS).max(1);
+            tiles * TILE_ROWS
         } else {
-            (31 << 20) / self.bytes_per_number() as i64 / vocabulary
+            CPU_CHUNK_BYTES / self.bytes_per_number() as i64 / vocabulary
         }
     }
 }
 
 pub(crate) struct Head {
+    /// `[vocabulary, hidden]`
     pub(crate) matrix: Linear,
+    /// `[vocabulary]`
     pub(crate) bias: Option<Tensor>,
-    /// Logits become `cap * tanh(logit / cap)`.
+    /// With a cap, logits become `cap * tanh(logit / cap)`.
     pub(crate) soft_cap: Option<f64>,
     vocabulary: i64,
     pub(crate) runtime: Runtime,
 }
 
+/// The result of [`Head::score`].
+pub(crate) struct Scores {
+    /// fp32 `[N]`
+    pub(crate) logprobs: Tensor,
+    /// fp32 `[N]`
+    pub(crate) entropies: Option<Tensor>,
+    /// `[N, hidden]`: the gradient of each position's log-probability with respect to its own state.
+    /// No other state affects that log-probability, so scaling these rows gives the gradient of any
+    /// loss over log-probabilities, even a loss that couples the tokens of a sequence.
+    pub(crate) gradients: Option<Tensor>,
+}
+
 impl Head {
-    /// From `[vocabulary, hidden]`.
+    /// `matrix` is `[vocabulary, hidden]`.
     pub(crate) fn new(matrix: Tensor, runtime: Runtime) -> Self {
         let vocabulary = matrix.size()[0];
         Self { matrix: Linear::Dense(matrix), bias: None, soft_cap: None, vocabulary, runtime }
@@ -41,68 +62,81 @@ impl Head {
         Self { matrix: self.matrix.shallow_clone(), bias, ..*self }
     }
 
-    /// `[N, vocabulary]`, for a sampler's few rows.
-    pub(crate) fn logits(&self, normed: &Tensor) -> Tensor {
-        let logits = self.uncapped(normed);
+    /// Maps final states `[N, hidden]` to `[N, vocabulary]` in one piece, for a sampler's few rows.
+    pub(crate) fn logits(&self, states: &Tensor) -> Tensor {
+        let logits = self.uncapped_logits(states);
         match self.soft_cap {
             Some(cap) => ((logits.to_kind(Kind::Float) / cap).tanh() * cap).to_kind(logits.kind()),
             None => logits,
         }
     }
 
-    fn uncapped(&self, normed: &Tensor) -> Tensor {
-        let mut logits = self.matrix.forward(self.runtime.ops(), normed, None);
+    /// The log-probability of each of `targets`, `[N]`, from final states `[N, hidden]`.
+    pub(crate) fn logprobs(&self, states: &Tensor, targets: &Tensor) -> Tensor {
+        self.score(states, targets, Softmax::default()).logprobs
+    }
+
+    /// As [`Head::logprobs`], with the entropies and gradients that `softmax` asks for.
+    pub(crate) fn score(&self, states: &Tensor, targets: &Tensor, softmax: Softmax) -> Scores {
+        let ops = self.runtime.ops();
+        let chunk_rows = self.runtime.logit_chunk_rows(self.vocabulary);
+        let weight_chunks = softmax.weights.map(|weights| weights.split(chunk_rows, 0));
+        let chunks = states.split(chunk_rows, 0).into_iter().zip(targets.split(chunk_rows, 0));
+
+        let mut logprobs = Vec::new();
+        let mut entropies = Vec::new();
+        let mut gradients = Vec::new();
+        for (index, (states, targets)) in chunks.enumerate() {
+            let weights = weight_chunks.as_ref().map(|chunks| &chunks[index]);
+            let softmax = Softmax { soft_cap: self.soft_cap, weights, ..softmax };
+
+            let mut logits = self.uncapped_logits(&states); // [chunk_rows, vocabulary]
+            let scored = ops.logprobs(&mut logits, &targets, softmax);
+            logprobs.push(scored.logprobs);
+            entropies.extend(scored.entropy);
+            if softmax.gradient {
+                // `ops.logprobs` has overwritten the logits with their gradient.
+                gradients.push(self.matrix.backward(ops, &logits, None));
+            }
+        }
+
+        Scores {
+            logprobs: Tensor::cat(&logprobs, 0),
+            entropies: concatenate_if_any(entropies),
+            gradients: concatenate_if_any(gradients),
+        }
+    }
+
+    /// See [`crate::Decoder::twins_of`].
+    pub(crate) fn twins_of(&self, id: u32) -> usize {
+        let matrix = self.matrix.matrix(self.runtime.ops());
+        let own_row = matrix.get(id.into()).to_kind(Kind::Float);
+
+        let threshold = row_distances(&matrix, &own_row.zeros_like()).mean(None) * TWIN_DISTANCE;
+        let near_rows =
+            row_distances(&matrix, &own_row).le_tensor(&threshold).sum(None).int64_value(&[]);
+        // The token's own row is among the near ones.
+        (near_rows as usize).saturating_sub(1)
+    }
+
+    fn uncapped_logits(&self, states: &Tensor) -> Tensor {
+        let mut logits = self.matrix.forward(self.runtime.ops(), states, None);
         if let Some(bias) = &self.bias {
             logits += bias;
         }
         logits
     }
-
-    pub(crate) fn twins_of(&self, id: u32) -> usize {
-        /// Of the rows' mean length.
-        const NEAR: f64 = 0.02;
-        let head = self.matrix.matrix(self.runtime.ops());
-        let own = head.get(id.into()).to_kind(Kind::Float);
-        let lengths = |from: &Tensor| {
-            let of = |rows: &Tensor| {
-                (rows.to_kind(Kind::Float) - from).square().sum_dim_intlist(1, false, None).sqrt()
-            };
-            Tensor::cat(&head.split(8 * TILE_ROWS, 0).iter().map(of).collect::<Vec<_>>(), 0)
-        };
-        let near = lengths(&own.zeros_like()).mean(None) * NEAR;
-        (lengths(&own).le_tensor(&near).sum(None).int64_value(&[]) as usize).saturating_sub(1)
-    }
-
-    /// The log-probability of each of `targets`, from normed states `[N, hidden]`.
-    pub(crate) fn logprobs(&self, normed: &Tensor, targets: &Tensor) -> Tensor {
-        self.score(normed, targets, Softmax::default()).logprobs
-    }
-
-    /// The same, with what else `softmax` asks for.
-    pub(crate) fn score(&self, normed: &Tensor, targets: &Tensor, softmax: Softmax) -> Scored {
-        let (ops, rows) = (self.runtime.ops(), self.runtime.logit_rows_at_once(self.vocabulary));
-        let all_weights = softmax.weights.map(|weights| weights.split(rows, 0));
-        let (mut logprobs, mut entropies, mut gradients) = (Vec::new(), Vec::new(), Vec::new());
-        let chunks = normed.split(rows, 0).into_iter().zip(targets.split(rows, 0));
-        for (chunk, (normed, targets)) in chunks.enumerate() {
-            let (weights, soft_cap) = (all_weights.as_ref().map(|all| &all[chunk]), self.soft_cap);
-            let mut logits = self.uncapped(&normed);
-            let found =
-                ops.logprobs(&mut logits, &targets, Softmax { soft_cap, weights, ..softmax });
-            logprobs.push(found.logprobs);
-            entropies.extend(found.entropy);
-            gradients.extend(softmax.gradient.then(|| self.matrix.backward(ops, &logits, None)));
-        }
-        let joined = |parts: Vec<Tensor>| (!parts.is_empty()).then(|| Tensor::cat(&parts, 0));
-        let logprobs = Tensor::cat(&logprobs, 0);
-        Scored { logprobs, entropies: joined(entropies), gradients: joined(gradients) }
-    }
 }
 
-pub(crate) struct Scored {
-    pub(crate) logprobs: Tensor,
-    pub(crate) entropies: Option<Tensor>,
-    /// `[N, hidden]`: that of each position by its own state. As it depends on no other, one pass
-    /// serves any loss over log-probabilities, even one that couples the tokens of a sequence.
-    pub(crate) gradients: Option<Tensor>,
+fn concatenate_if_any(parts: Vec<Tensor>) -> Option<Tensor> {
+    (!parts.is_empty()).then(|| Tensor::cat(&parts, 0))
+}
+
+/// The Euclidean distance of each row from `point`. Only a chunk of rows is ever held in fp32.
+fn row_distances(matrix: &Tensor, point: &Tensor) -> Tensor {
+    let distances = |rows: &Tensor| {
+        (rows.to_kind(Kind::Float) - point).square().sum_dim_intlist(1, false, None).sqrt()
+    };
+    let by_chunk: Vec<Tensor> = matrix.split(8 * TILE_ROWS, 0).iter().map(distances).collect();
+    Tensor::cat(&by_chunk, 0)
 }

@@ -1,15 +1,21 @@
-//! A causal language model with LoRA, its exact gradients and a sampler. Its layers are either our
-//! own on libtorch, or those of transformers.
+//! A causal language model with LoRA, its exact gradients and a sampler.
 //!
-//! It deals in token ids and log-probabilities, and knows nothing of chat, ARC or losses. One
-//! thread owns a [`Decoder`]; other threads reach it through a [`Sampler`].
+//! One of two backends runs the model's layers: the native one (`native`), which is written on
+//! libtorch, or Python's transformers (`transformers`). The output layer, the adapter's values and
+//! the sampler's loop are shared by both.
 //!
-//! Shapes in comments: `T` tokens, `K` keys, `H` query heads, `G` key/value heads, `D` head size.
+//! This crate deals in token ids and log-probabilities, and knows nothing of chat, ARC or losses.
+//! One thread owns a [`Decoder`]; other threads reach the decoder through a [`Sampler`].
+//!
+//! Shapes in comments: `T` tokens, `N` positions that are scored or sampled from, `H` query heads,
+//! `G` key/value heads, `D` head size.
 
 mod adapter;
 mod backbone;
+mod backends;
 mod backprop;
 mod config;
+mod config_json;
 mod decoder;
 mod flops;
 mod head;
@@ -21,6 +27,7 @@ mod native;
 mod peft;
 mod planner;
 mod positions;
+mod projections;
 mod runtime;
 mod sampler;
 mod targets;

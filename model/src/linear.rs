@@ -1,62 +1,88 @@
-//! The frozen weights of a group of projections, stacked into one matrix.
+//! A frozen linear layer, dense or quantised, forward and backward. Its matrix is the stacked
+//! weights of a [`ProjectionGroup`], or the output layer's.
 
 use anyhow::Result;
 use arc_data::files::bad_input;
 use arc_ops::{Fp8, Nf4, Ops, PackedMatrix};
 use tch::{Kind, Tensor};
 
-use crate::config::{Projection, Quantization};
+use crate::config::Quantization;
+use crate::projections::ProjectionGroup;
 use crate::runtime::Runtime;
 use crate::weights::TensorFiles;
 
+/// A frozen `[outputs, inputs]` matrix.
 pub(crate) enum Linear {
     Dense(Tensor),
     Nf4(Nf4),
     Fp8(Fp8),
-    /// The sampler's copy, which only goes forward.
+    /// The sampler's copy, laid out for few rows. It has only a forward pass.
     Packed(Box<dyn PackedMatrix>),
 }
 
-/// Two factors whose product is added to that with the frozen matrix.
-pub(crate) type Update<'a> = Option<(&'a Tensor, &'a Tensor)>;
+/// LoRA's part of a result, `left @ right`, which is added to the frozen matrix's part.
+#[derive(Clone, Copy)]
+pub(crate) struct LoraTerm<'a> {
+    /// `[T, rank]`
+    pub(crate) left: &'a Tensor,
+    /// `[rank, width of the result]`
+    pub(crate) right: &'a Tensor,
+}
 
 impl Linear {
-    /// Reads the `parts` of `layer`, which each have `inputs` columns.
+    /// Reads and stacks the weights of `group` in the block named `layer`, quantising on the way.
     pub(crate) fn load(
         files: &TensorFiles,
         layer: &str,
-        (inputs, parts): (i64, &[Projection]),
+        group: &ProjectionGroup,
         quantization: Quantization,
         runtime: Runtime,
     ) -> Result<Self> {
-        let shape = [parts.iter().map(|(_, rows)| rows).sum(), inputs];
+        let inputs = group.inputs;
+        let shape = [group.outputs(), inputs];
         let mut linear = match quantization {
             Quantization::None => Self::Dense(Tensor::f_empty(shape, runtime.options())?),
             Quantization::Nf4 => Self::Nf4(Nf4::empty(shape, runtime.options())?),
             Quantization::Fp8 => Self::Fp8(Fp8::empty(shape, runtime.device)?),
         };
-        let mut first = 0;
-        for &(part, rows) in parts {
-            let name = format!("{layer}.{part}.weight");
+
+        let mut first_row = 0;
+        for part in &group.parts {
+            let name = format!("{layer}.{}.weight", part.name);
+            let rows = part.outputs;
             match &mut linear {
-                Self::Dense(all) => files.read_into(&name, &mut all.narrow(0, first, rows))?,
-                Self::Nf4(all) => {
-                    require(rows * inputs % Nf4::BLOCK == 0, part, "blocks of 64 weights")?;
-                    let fill = |start, piece: &Tensor| all.fill(first * inputs + start, piece);
-                    files.read_pieces(&name, &[rows, inputs], runtime.device, fill)?;
+                Self::Dense(stacked) => {
+                    files.read_into(&name, &mut stacked.narrow(0, first_row, rows))?;
                 }
-                Self::Fp8(all) => {
-                    let divides = rows % Fp8::SIDE_STEP == 0 && inputs % Fp8::SIDE_STEP == 0;
-                    require(divides, part, "squares of 16 by 16 weights")?;
-                    let mut whole = Tensor::f_empty([rows, inputs], (Kind::Float, runtime.device))?;
-                    files.read_into(&name, &mut whole)?;
-                    all.fill(first, &whole);
+                Self::Nf4(stacked) => {
+                    if rows * inputs % Nf4::BLOCK != 0 {
+                        return Err(cannot_quantize(part.name, "blocks of 64 weights"));
+                    }
+                    files.read_pieces(&name, &[rows, inputs], runtime.device, |start, piece| {
+                        stacked.fill(first_row * inputs + start, piece);
+                    })?;
                 }
-                Self::Packed(_) => unreachable!("it was made above"),
+                Self::Fp8(stacked) => {
+                    if rows % Fp8::SIDE_STEP != 0 || inputs % Fp8::SIDE_STEP != 0 {
+                        return Err(cannot_quantize(part.name, "squares of 16 by 16 weights"));
+                    }
+                    let mut exact = Tensor::f_empty([rows, inputs], (Kind::Float, runtime.device))?;
+                    files.read_into(&name, &mut exact)?;
+                    stacked.fill(first_row, &exact);
+                }
+                Self::Packed(_) => unreachable!("no quantisation gives a packed matrix"),
             }
-            first += rows;
+            first_row += rows;
         }
         Ok(linear)
+    }
+
+    /// The layout of `matrix` that is fastest for the few rows of a sampler's step.
+    pub(crate) fn for_few_rows(ops: &dyn Ops, matrix: Tensor) -> Self {
+        match ops.pack_matrix(&matrix) {
+            Some(packed) => Self::Packed(packed),
+            None => Self::Dense(matrix),
+        }
     }
 
     pub(crate) fn shallow_clone(&self) -> Self {
@@ -68,31 +94,42 @@ impl Linear {
         }
     }
 
-    /// A matrix as the sampler's steps use it best.
-    pub(crate) fn for_few_rows(ops: &dyn Ops, matrix: Tensor) -> Self {
-        ops.pack_matrix(&matrix).map_or(Self::Dense(matrix), Self::Packed)
-    }
-
-    /// `[T, inputs]` to `[T, outputs]`.
-    pub(crate) fn forward(&self, ops: &dyn Ops, x: &Tensor, update: Update) -> Tensor {
+    /// Maps `[T, inputs]` to `[T, outputs]`.
+    ///
+    /// Where it can, LoRA's term is computed first and the frozen matmul accumulates onto it. The
+    /// large matmul then hides the time of reading that term, and the sum is rounded only once, so
+    /// that bf16 does not round a small update away. The backward pass does the same.
+    pub(crate) fn forward(&self, ops: &dyn Ops, x: &Tensor, lora: Option<LoraTerm>) -> Tensor {
         match self {
-            Self::Dense(_) | Self::Nf4(_) => ops.linear(x, &self.matrix(ops), product(update)),
-            Self::Fp8(matrix) => plus(ops.fp8_linear(x, matrix), update),
-            Self::Packed(matrix) => matrix.apply(x, product(update)),
+            Self::Dense(_) | Self::Nf4(_) => {
+                ops.linear(x, &self.matrix(ops), lora.map(LoraTerm::compute))
+            }
+            Self::Fp8(matrix) => with_lora_added(ops.fp8_linear(x, matrix), lora),
+            Self::Packed(matrix) => matrix.apply(x, lora.map(LoraTerm::compute)),
         }
     }
 
-    pub(crate) fn backward(&self, ops: &dyn Ops, grad_out: &Tensor, update: Update) -> Tensor {
+    /// Maps the gradient of the output, `[T, outputs]`, to the gradient of the input, `[T, inputs]`.
+    pub(crate) fn backward(
+        &self,
+        ops: &dyn Ops,
+        grad_out: &Tensor,
+        lora: Option<LoraTerm>,
+    ) -> Tensor {
         if let Self::Fp8(matrix) = self {
-            return plus(ops.fp8_linear_backward(grad_out, matrix), update);
+            return with_lora_added(ops.fp8_linear_backward(grad_out, matrix), lora);
         }
-        match product(update) {
-            Some(small) => plus(small, Some((grad_out, &self.matrix(ops)))),
-            None => grad_out.mm(&self.matrix(ops)),
-        }
+        let Some(lora) = lora else {
+            return grad_out.mm(&self.matrix(ops));
+        };
+
+        let mut grad_in = lora.compute();
+        let _ = grad_in.addmm_(grad_out, &self.matrix(ops));
+        grad_in
     }
 
-    /// `[outputs, inputs]`
+    /// The weights as a dense `[outputs, inputs]` tensor. A quantised matrix is expanded into new
+    /// memory on each call.
     pub(crate) fn matrix(&self, ops: &dyn Ops) -> Tensor {
         match self {
             Self::Dense(matrix) => matrix.shallow_clone(),
@@ -103,20 +140,20 @@ impl Linear {
     }
 }
 
-/// The small product goes first where it can. The large one then hides the reading of its result,
-/// and their sum is rounded once, so that bf16 does not round a small update away.
-fn product(update: Update) -> Option<Tensor> {
-    update.map(|(left, right)| left.mm(right))
-}
-
-fn plus(mut sum: Tensor, update: Update) -> Tensor {
-    if let Some((left, right)) = update {
-        let _ = sum.addmm_(left, right);
+impl LoraTerm<'_> {
+    fn compute(self) -> Tensor {
+        self.left.mm(self.right)
     }
-    sum
 }
 
-fn require(divides: bool, part: &str, pieces: &str) -> Result<()> {
-    let message = format!("{part} does not divide into {pieces}");
-    if divides { Ok(()) } else { Err(bad_input(message, "leave out `model.quantization`")) }
+fn with_lora_added(mut result: Tensor, lora: Option<LoraTerm>) -> Tensor {
+    if let Some(LoraTerm { left, right }) = lora {
+        let _ = result.addmm_(left, right);
+    }
+    result
+}
+
+fn cannot_quantize(projection: &str, pieces: &str) -> anyhow::Error {
+    let message = format!("{projection} does not divide into {pieces}");
+    bad_input(message, "leave out `model.quantization`")
 }

@@ -1,51 +1,59 @@
+//! Gradient checkpointing and activation offloading, as data. `planner.rs` chooses a plan, and each
+//! backend follows it.
+
 use serde::Serialize;
 
 use crate::config::ModelConfig;
 
-/// What every layer saves for the backward pass. All but the first are gradient checkpointing.
+/// What a layer saves for the backward pass. `Input` and `InputOnHost` are gradient checkpointing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SavedTensors {
-    /// The results of its products and of attention, so that none is recomputed.
+    /// The outputs of the layer's matmuls and of attention, so that neither is recomputed.
     Activations,
-    /// Its input, from which it runs again.
+    /// Only the layer's input, from which the backward pass runs the layer again.
     Input,
-    /// The same, in the host's memory.
+    /// Only the layer's input, offloaded to the host's memory.
     InputOnHost,
 }
 
-/// How many layers recompute or offload. They are always the first ones: the last layers go
-/// backward first, so their memory is free again by the time that recomputing needs room.
+/// How many layers recompute or offload. Each count is of the model's first layers: the backward
+/// pass starts with the last layers, so their memory is free by the time that recomputing needs it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct MemoryPlan {
-    /// These keep their input and attention's result, and recompute three of their four products.
+    /// The layers that drop the outputs of their matmuls, and recompute three of those four. They
+    /// keep their input and attention's output.
     pub without_products: usize,
-    /// Those of them that keep only their input, and so recompute attention too.
+    /// The layers, among `without_products`, that keep only their input and recompute attention too.
     pub without_attention: usize,
-    /// Those of them whose tensors wait in the host's memory.
+    /// The layers, among `without_products`, whose saved tensors wait in the host's memory.
     pub on_host: usize,
+}
+
+impl MemoryPlan {
+    /// The plan in which every layer saves `keep`.
+    pub fn uniform(keep: SavedTensors, config: &ModelConfig) -> Self {
+        let layers = config.num_hidden_layers as usize;
+        let checkpointed = Self { without_products: layers, without_attention: layers, on_host: 0 };
+        match keep {
+            SavedTensors::Activations => Self::default(),
+            SavedTensors::Input => checkpointed,
+            SavedTensors::InputOnHost => Self { on_host: layers, ..checkpointed },
+        }
+    }
 }
 
 /// The memory that training may fill.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MemoryBudget {
-    /// For activations and temporaries: the device's, less the weights and the optimiser's state.
+    /// For activations and temporaries: the device's memory, less the weights and the optimiser's
+    /// state.
     pub device_bytes: u64,
-    /// For offloaded activations.
+    /// For offloaded activations. With 0, nothing is offloaded.
     pub host_bytes: u64,
 }
 
 impl MemoryBudget {
-    /// With no `host_bytes`, nothing is offloaded.
     pub fn new(device_bytes: u64, host_bytes: u64) -> Self {
         Self { device_bytes, host_bytes }
-    }
-}
-
-impl MemoryPlan {
-    pub fn uniform(keep: SavedTensors, config: &ModelConfig) -> Self {
-        let all_if = |applies: bool| if applies { config.num_hidden_layers as usize } else { 0 };
-        let recomputed = all_if(keep != SavedTensors::Activations);
-        let on_host = all_if(keep == SavedTensors::InputOnHost);
-        Self { without_products: recomputed, without_attention: recomputed, on_host }
     }
 }

@@ -7,7 +7,7 @@ use anyhow::Result;
 use arc_data::files::{bad_input, read_json, write_json};
 use serde_json::{Value, json};
 
-use crate::adapter::{Adapter, LoraSettings};
+use crate::adapter::{Adapter, LORA_B, LoraSettings};
 use crate::config::ModelConfig;
 use crate::decoder::Decoder;
 use crate::runtime::Runtime;
@@ -16,9 +16,13 @@ use crate::weights::{TensorFiles, save_tensors};
 pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 pub const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
 
-/// The keys of peft's config that do not change what a whole set of matrices computes. Any other
-/// must be off, so that a variant which peft adds later is refused too.
-const HARMLESS: [&str; 20] = [
+/// The largest rank or alpha that a stored adapter may have.
+const LARGEST_SETTING: f64 = 4096.0;
+
+/// The keys of peft's config that may have any value: they are either read here, or do not change
+/// what a complete set of matrices computes. Every other key must be off, so that a variant of LoRA
+/// which peft adds later is refused too.
+const HARMLESS_KEYS: [&str; 20] = [
     "r",
     "use_rslora",
     "lora_alpha",
@@ -53,90 +57,123 @@ impl Adapter {
             "lora_dropout": 0.0,
             "bias": "none",
         });
-        self.config.peft_targets().into_iter().for_each(|(key, value)| config[key] = value);
+        for (key, value) in self.config.peft_targets() {
+            config[key] = value;
+        }
+
         write_json(&folder.join(ADAPTER_CONFIG), &config)?;
         save_tensors(&folder.join(ADAPTER_WEIGHTS), &self.matrices(self.values()))
     }
 
-    /// Reads a plain LoRA adapter on the model's target layers. Anything else is refused, since an
-    /// adapter that is applied in part gives wrong scores in silence.
+    /// Reads a plain LoRA adapter on the model's target layers. Any other adapter is refused, since
+    /// one that is only partly applied would silently give wrong scores.
     pub fn load(folder: &Path, decoder: &Decoder) -> Result<Self> {
         Self::read(folder, &decoder.config, decoder.runtime)
     }
 
-    /// The same, for a model that is not loaded.
+    /// As [`Adapter::load`], for a model that is not loaded.
     pub fn read(folder: &Path, config: &ModelConfig, runtime: Runtime) -> Result<Self> {
-        let (settings, scale) = stored_settings(folder)?;
-        let adapter = Self::zeros(config, runtime, settings);
+        let stored = StoredSettings::read(folder)?;
+        let adapter = Self::zeros(config, runtime, stored.settings);
         let files = TensorFiles::open(&folder.join(ADAPTER_WEIGHTS))?;
-        let mut unused = files.shapes();
+
+        let mut unread = files.shapes();
         for (name, mut matrix) in adapter.matrices(adapter.values()) {
-            unused.remove(&name).ok_or_else(|| refusal(folder, &format!("is missing {name}")))?;
+            if unread.remove(&name).is_none() {
+                return Err(refusal(folder, &format!("is missing {name}")));
+            }
             files.read_into(&name, &mut matrix)?;
-            // `lora.alpha` is a whole number, so `B` takes what is left of the stored scale.
-            if scale != adapter.scale() && name.ends_with("lora_B.weight") {
-                matrix *= scale / adapter.scale();
+            // `lora.alpha` is a whole number, so `B` absorbs the rest of the stored scale.
+            if stored.scale != adapter.scale() && name.ends_with(LORA_B) {
+                matrix *= stored.scale / adapter.scale();
             }
         }
-        match unused.keys().next() {
-            Some(name) => Err(refusal(folder, &format!("has the extra tensor {name}"))),
-            None => Ok(adapter),
+
+        if let Some(name) = unread.keys().next() {
+            return Err(refusal(folder, &format!("has the extra tensor {name}")));
         }
+        Ok(adapter)
     }
 }
 
 impl LoraSettings {
-    /// For rsLoRA or a fractional alpha, the alpha is the whole number that comes nearest in effect.
+    /// The settings of the adapter in `folder`. For rsLoRA or a fractional alpha, the alpha is the
+    /// whole number that gives the nearest scale.
     pub fn of_adapter(folder: &Path) -> Result<Self> {
-        Ok(stored_settings(folder)?.0)
+        Ok(StoredSettings::read(folder)?.settings)
     }
 }
 
-/// The settings, and the exact factor of the update.
-fn stored_settings(folder: &Path) -> Result<(LoraSettings, f64)> {
-    let config: Value = read_json(&folder.join(ADAPTER_CONFIG))?;
-    let mut settings = config.as_object().into_iter().flatten();
-    if let Some((key, value)) = settings.find(|(key, value)| !is_plain_lora(key, value)) {
-        let message = format!(
-            "the adapter in {} sets `{key}` to {:.60}",
-            folder.display(),
-            value.to_string()
-        );
-        let hint = "arc-train reads plain LoRA and rsLoRA; merge this one into its base with peft's \
-            `merge_and_unload`, and name the result as `model.name`";
-        return Err(bad_input(message, hint));
-    }
-    let number = |key: &str, is_usable: fn(f64) -> bool| {
-        let number = config[key].as_f64().filter(|&n| n > 0.0 && n <= 4096.0 && is_usable(n));
-        number.ok_or_else(|| refusal(folder, &format!("has no usable `{key}`")))
-    };
-    let rank = number("r", |rank| rank.fract() == 0.0)?;
-    let divisor = if config["use_rslora"] == true { rank.sqrt() } else { rank };
-    let scale = number("lora_alpha", |_| true)? / divisor;
-    let alpha = (scale * rank).round().max(1.0);
-    Ok((LoraSettings { rank: rank as u32, alpha: alpha as u32 }, scale))
+/// What an `adapter_config.json` says.
+struct StoredSettings {
+    settings: LoraSettings,
+    /// The exact factor of the update, which the whole numbers in `settings` may only approximate.
+    scale: f64,
 }
 
-/// The `lora.targets` of an adapter that is on only some of a Llama's seven projections.
+impl StoredSettings {
+    fn read(folder: &Path) -> Result<Self> {
+        let config: Value = read_json(&folder.join(ADAPTER_CONFIG))?;
+        refuse_other_variants(folder, &config)?;
+
+        let number = |key: &str| {
+            config[key].as_f64().filter(|&number| number > 0.0 && number <= LARGEST_SETTING)
+        };
+        let Some(rank) = number("r").filter(|rank| rank.fract() == 0.0) else {
+            return Err(refusal(folder, "has no usable `r`"));
+        };
+        let Some(stored_alpha) = number("lora_alpha") else {
+            return Err(refusal(folder, "has no usable `lora_alpha`"));
+        };
+
+        let divisor = if config["use_rslora"] == true { rank.sqrt() } else { rank };
+        let scale = stored_alpha / divisor;
+        let alpha = (scale * rank).round().max(1.0);
+        Ok(Self { settings: LoraSettings { rank: rank as u32, alpha: alpha as u32 }, scale })
+    }
+}
+
+/// The `lora.targets` of the adapter in `folder`, if it is on some but not all of a Llama's seven
+/// projections, and on nothing else.
 pub fn partial_targets(folder: &Path) -> Result<Option<Vec<String>>> {
-    const ALL: [&str; 7] =
+    const PROJECTIONS: [&str; 7] =
         ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"];
+
+    // A tensor's name ends like `.q_proj.lora_A.weight`.
     let tensors = TensorFiles::open(&folder.join(ADAPTER_WEIGHTS))?.shapes();
-    let layers: BTreeSet<&str> =
+    let adapted: BTreeSet<&str> =
         tensors.keys().filter_map(|name| name.rsplit('.').nth(2)).collect();
-    let is_partial = layers.len() < ALL.len() && layers.iter().all(|layer| ALL.contains(layer));
-    Ok(is_partial.then(|| layers.into_iter().map(str::to_owned).collect()))
+
+    let is_partial =
+        adapted.len() < PROJECTIONS.len() && adapted.iter().all(|name| PROJECTIONS.contains(name));
+    Ok(is_partial.then(|| adapted.into_iter().map(str::to_owned).collect()))
+}
+
+/// Refuses a config that turns on DoRA, trained biases or anything else beyond LoRA and rsLoRA.
+fn refuse_other_variants(folder: &Path, config: &Value) -> Result<()> {
+    for (key, value) in config.as_object().into_iter().flatten() {
+        if !is_plain_lora(key, value) {
+            let value = value.to_string();
+            let message =
+                format!("the adapter in {} sets `{key}` to {value:.60}", folder.display());
+            let hint = "arc-train reads plain LoRA and rsLoRA; merge this adapter into its base \
+                model with peft's `merge_and_unload`, and name the result as `model.name`";
+            return Err(bad_input(message, hint));
+        }
+    }
+    Ok(())
 }
 
 fn is_plain_lora(key: &str, value: &Value) -> bool {
-    let usual: &[Value] = match key {
+    let is_off = value.is_null() || *value == false;
+    let allowed: &[Value] = match key {
         "peft_type" => &[json!("LORA")],
         "bias" => &[json!("none")],
-        // PiSSA, OLoRA, CorDA and LoftQ change the base, and their matrices need that base.
+        // PiSSA, OLoRA, CorDA and LoftQ change the base model, and their matrices need that change.
         "init_lora_weights" => &[json!(true), json!("gaussian"), json!("orthogonal"), json!("eva")],
         _ => &[json!({}), json!([])],
     };
-    value.is_null() || *value == false || usual.contains(value) || HARMLESS.contains(&key)
+    is_off || allowed.contains(value) || HARMLESS_KEYS.contains(&key)
 }
 
 fn refusal(folder: &Path, cause: &str) -> anyhow::Error {

@@ -1,13 +1,15 @@
-//! Decides, for one pass, what each layer saves for the backward pass and where.
+//! Decides, for one micro-batch, what each layer saves for the backward pass and where.
 
 use crate::adapter::LoraSettings;
 use crate::memory::{Footprint, Workload};
 use crate::memory_plan::MemoryPlan;
 
 impl Footprint<'_> {
-    /// The plan that recomputes least within the runtime's budget, or the smallest if none fits.
-    /// Without a budget, every layer keeps `work.keep`. `prefix` is the plan of a prefix that has
-    /// run already; otherwise the result is for the prefix too.
+    /// The plan that recomputes least within the runtime's memory budget, or the plan that needs the
+    /// least memory if none fits. Without a budget, every layer saves `work.keep`.
+    ///
+    /// `prefix` is the plan of a prefix that has already run. Without it, the result is meant for
+    /// both the prefix and the rows.
     pub fn plan(
         &self,
         work: &Workload,
@@ -17,30 +19,47 @@ impl Footprint<'_> {
         let Some(budget) = self.runtime.memory_budget() else {
             return MemoryPlan::uniform(work.keep, self.config);
         };
-        let needs = |plan: MemoryPlan| self.pass(work, lora, [prefix.unwrap_or(plan), plan]);
+        let memory = |plan: MemoryPlan| self.pass(work, lora, [prefix.unwrap_or(plan), plan]);
+        let fits_host = |plan: MemoryPlan| memory(plan).on_host <= budget.host_bytes;
         let layers = self.config.num_hidden_layers as usize;
-        let plan = |without_products, without_attention, on_host| MemoryPlan {
-            without_products,
-            without_attention,
-            on_host,
-        };
-        // With as many layers on the host as it has room for.
-        let offloaded = |without_attention| {
-            let plans = (1..=layers).map(move |on_host| plan(layers, without_attention, on_host));
-            plans.take_while(|plan| needs(*plan).on_host <= budget.host_bytes)
-        };
-        // Copies overlap with computing, so offloading comes before recomputing attention.
-        let cheapest_first = (0..=layers).map(|count| plan(count, 0, 0)).chain(offloaded(0)).chain(
-            (1..=layers).map(|count| offloaded(count).last().unwrap_or(plan(layers, count, 0))),
-        );
-        let mut smallest = (u64::MAX, MemoryPlan::default());
-        for plan in cheapest_first {
-            let bytes = needs(plan).on_device();
+
+        let mut smallest = MemoryPlan::default();
+        let mut smallest_bytes = u64::MAX;
+        for plan in plans_from_fastest(layers, &fits_host) {
+            let bytes = memory(plan).on_device();
             if bytes <= budget.device_bytes {
                 return plan;
             }
-            smallest = std::cmp::min_by_key(smallest, (bytes, plan), |(bytes, _)| *bytes);
+            if bytes < smallest_bytes {
+                smallest = plan;
+                smallest_bytes = bytes;
+            }
         }
-        smallest.1
+        smallest
     }
+}
+
+/// The candidate plans, from the fastest to the slowest. First more and more layers recompute their
+/// matmuls, then more and more are offloaded, and last more and more recompute attention. Offloading
+/// comes before recomputing attention because its copies overlap with computing.
+fn plans_from_fastest(
+    layers: usize,
+    fits_host: &impl Fn(MemoryPlan) -> bool,
+) -> impl Iterator<Item = MemoryPlan> {
+    // `plan` with 1, 2, ... layers offloaded, for as long as the host has room.
+    let offloaded = move |plan: MemoryPlan| {
+        (1..=layers)
+            .map(move |on_host| MemoryPlan { on_host, ..plan })
+            .take_while(move |plan| fits_host(*plan))
+    };
+    let no_matmuls_saved = MemoryPlan { without_products: layers, ..MemoryPlan::default() };
+
+    let recomputing_matmuls = (0..=layers)
+        .map(|without_products| MemoryPlan { without_products, ..MemoryPlan::default() });
+    let offloading = offloaded(no_matmuls_saved);
+    let recomputing_attention = (1..=layers).map(move |without_attention| {
+        let plan = MemoryPlan { without_attention, ..no_matmuls_saved };
+        offloaded(plan).last().unwrap_or(plan)
+    });
+    recomputing_matmuls.chain(offloading).chain(recomputing_attention)
 }

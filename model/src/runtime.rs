@@ -1,3 +1,5 @@
+//! Where a model computes, in which dtype, and with which implementation of its operations.
+
 use std::fmt;
 
 use anyhow::Result;
@@ -10,7 +12,7 @@ use tch::{Device, Kind, Tensor};
 use crate::config::ModelConfig;
 use crate::memory_plan::MemoryBudget;
 
-/// The number type of the frozen weights and of activations. Adapters are always kept in fp32.
+/// The dtype of the frozen weights and of activations. Adapters are always kept in fp32.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Precision {
@@ -25,14 +27,29 @@ pub enum Precision {
     Fp32,
 }
 
-/// Which implementation of a decoder's operations runs.
+impl Precision {
+    /// The dtype in which merged weights are written. `Auto` is bf16 here on every machine.
+    pub(crate) fn kind_on_disk(self) -> Kind {
+        match self {
+            Self::Fp32 => Kind::Float,
+            Self::Auto | Self::Bf16 => Kind::BFloat16,
+        }
+    }
+}
+
+/// torch's name for one of the two dtypes that a model can have.
+pub(crate) fn dtype_name(kind: Kind) -> &'static str {
+    if kind == Kind::Float { "float32" } else { "bfloat16" }
+}
+
+/// Which kernels run the model's operations.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum KernelChoice {
-    /// Triton kernels on a GPU, and our own on the CPUs that they cover.
+    /// Triton kernels on a GPU, and arc-train's CPU kernels on a CPU that supports them.
     #[default]
     Auto,
-    /// libtorch's operators alone.
+    /// Only libtorch's own operators.
     Plain,
     /// Triton kernels. On a CPU they run in Triton's interpreter, which is slow and for tests.
     Triton,
@@ -44,18 +61,19 @@ pub type Capture = fn(&mut dyn FnMut()) -> Result<Replay>;
 /// Runs the captured operators again, on the same buffers.
 pub type Replay = Box<dyn Fn() -> Result<()>>;
 
-/// Where, and in which number type, a model computes.
+/// The device, dtype and kernels that a model computes with.
 #[derive(Clone, Copy, Debug)]
 pub struct Runtime {
     pub(crate) device: Device,
     pub(crate) kind: Kind,
     implementation: Implementation,
-    /// Leaked, so that a runtime stays `Copy`. It is a few bytes.
+    /// Leaked, so that a runtime stays `Copy`. The leak is a few bytes.
     ops: &'static dyn Ops,
     memory_budget: Option<MemoryBudget>,
     capture: Option<Capture>,
 }
 
+/// A [`KernelChoice`] that is resolved for a device.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Implementation {
     Plain,
@@ -64,12 +82,13 @@ enum Implementation {
 }
 
 impl Runtime {
+    /// The first GPU if there is one, and otherwise the CPU.
     pub fn detect(precision: Precision) -> Self {
         Self::new(precision, tch::Cuda::is_available().then_some(0))
     }
 
-    /// The GPU of that number among the visible ones, or the CPU for `None`. It uses no Triton
-    /// kernels, as those need Python.
+    /// `gpu` is an index among the visible GPUs, or `None` for the CPU. The new runtime uses no
+    /// Triton kernels, as those need Python.
     pub fn new(precision: Precision, gpu: Option<usize>) -> Self {
         let device = gpu.map_or(Device::Cpu, Device::Cuda);
         let kind = match precision {
@@ -80,14 +99,15 @@ impl Runtime {
         if device == Device::Cpu {
             keep_freed_memory();
         }
+
         let implementation =
             if device.is_cuda() { Implementation::Plain } else { Implementation::Cpu };
         let ops = Box::leak(implementation.ops(kind, AttentionBackend::usual((kind, device))));
         Self { device, kind, implementation, ops, memory_budget: None, capture: None }
     }
 
-    /// The same with those kernels. If it then [`Runtime::uses_triton`], Python must load them
-    /// before anything is computed.
+    /// Chooses the kernels. If the result [`Runtime::uses_triton`], Python must load the Triton
+    /// kernels before anything is computed.
     pub fn with_kernels(self, choice: KernelChoice) -> Self {
         let implementation = match choice {
             KernelChoice::Plain => Implementation::Plain,
@@ -102,21 +122,22 @@ impl Runtime {
         self.with_kernels(KernelChoice::Plain)
     }
 
-    /// The same, after trying each fused operation on the device at the model's widths. One that
-    /// fails or differs is replaced by its plain twin, and named to `warn`.
+    /// Tries each fused operation on the device, at the model's sizes. An operation that fails, or
+    /// differs from its plain version, is replaced by the plain version and reported to `warn`.
     pub fn verified(self, config: &ModelConfig, warn: &dyn Fn(String)) -> Self {
-        let shapes = config.shapes(self.options());
-        let fused = self.implementation.ops(self.kind, arc_ops::fastest_attention(&shapes, warn));
+        let shapes = config.kernel_shapes(self.options());
+        let attention = arc_ops::fastest_attention(&shapes, warn);
+        let fused = self.implementation.ops(self.kind, attention);
         Self { ops: Box::leak(arc_ops::verified(fused, &shapes, warn)), ..self }
     }
 
-    /// The same, where training keeps as many activations as fit the budget, whatever its settings
-    /// say of recomputing and offloading.
+    /// With a budget, training saves as many activations as fit, whatever the trainer's settings say
+    /// about recomputing and offloading.
     pub fn with_memory_budget(self, memory_budget: Option<MemoryBudget>) -> Self {
         Self { memory_budget, ..self }
     }
 
-    /// The same, where the sampler on a GPU captures CUDA graphs with that function.
+    /// Lets the sampler on a GPU capture CUDA graphs with `capture`.
     pub fn with_graphs(self, capture: Capture) -> Self {
         Self { capture: Some(capture), ..self }
     }
@@ -141,21 +162,26 @@ impl Runtime {
         self.device.is_cuda()
     }
 
+    /// The size of the model's dtype.
     pub fn bytes_per_number(&self) -> usize {
         self.kind.elt_size_in_bytes()
     }
 
+    /// The dtype and device, as tch's constructors of tensors take them.
     pub fn options(&self) -> (Kind, Device) {
         (self.kind, self.device)
     }
 
+    /// Uploads token ids or positions to the device, as a flat int64 tensor.
     pub(crate) fn indices<N: TryInto<i64>>(&self, numbers: impl IntoIterator<Item = N>) -> Tensor {
-        let numbers: Vec<i64> = numbers.into_iter().map(|n| n.try_into().unwrap_or(-1)).collect();
+        let numbers: Vec<i64> =
+            numbers.into_iter().map(|number| number.try_into().unwrap_or(-1)).collect();
         arc_ops::upload(&Tensor::from_slice(&numbers), self.device)
     }
 }
 
 impl Implementation {
+    /// A CPU that has no kernels for `kind` gets the plain operations.
     fn ops(self, kind: Kind, attention: AttentionBackend) -> Box<dyn Ops> {
         let plain = Plain(attention);
         match (self, Cpu::detect(kind, plain)) {
@@ -176,7 +202,8 @@ impl fmt::Display for Runtime {
     }
 }
 
-/// By default glibc returns each freed tensor to the kernel, which zeroes it again for the next.
+/// Has glibc keep freed memory for reuse. By default it returns each freed tensor's pages to the
+/// kernel, which then zeroes them again for the next tensor.
 fn keep_freed_memory() {
     #[cfg(target_env = "gnu")]
     // SAFETY: mallopt takes plain numbers, and may be called while other threads allocate.

@@ -6,31 +6,42 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use crate::adapter::{LORA_A, LORA_B};
 use crate::config::ModelConfig;
+use crate::projections::ProjectionGroup;
 
-/// The other key of `[lora]`. [`crate::LoraSettings`] is `Copy`, and so holds no text.
+/// The `targets` key of the `[lora]` section. It is apart from [`crate::LoraSettings`], which is
+/// `Copy` and so cannot hold strings.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct LoraTargets {
-    /// The layers that are adapted, by the ends of their names, such as `q_proj`. `experts` stands
-    /// for a mixture's experts. By default every linear layer of the blocks, but for routers.
+    /// The layers to adapt, each by the last part of its name, such as `q_proj`. `experts` stands for
+    /// the experts of a mixture-of-experts model. The default is every linear layer of the blocks,
+    /// except routers.
     pub targets: Vec<String>,
 }
 
+/// A matrix's name in peft, and its `[rows, columns]`.
+pub(crate) type NamedShape = (String, [i64; 2]);
+
 impl ModelConfig {
-    /// The same native model, whose adapters are on those layers alone. No names stand for all.
+    /// Restricts a native model's adapters to the named layers. An empty list stands for all layers.
     pub fn with_targets(self, targets: &[String]) -> Result<Self> {
-        let all = self.projection_names();
-        if let Some(unknown) = targets.iter().find(|it| !all.iter().any(|name| is_end(it, name))) {
-            let message =
-                format!("`lora.targets` names `{unknown}`, which the model does not have");
-            return Err(bad_input(message, suggest(unknown, all.into_iter().map(last_part))));
+        for target in targets {
+            if !self.projections().any(|part| names_projection(target, part.name)) {
+                let message =
+                    format!("`lora.targets` names `{target}`, which the model does not have");
+                let choices = self.projections().map(|part| short_name(part.name));
+                return Err(bad_input(message, suggest(target, choices)));
+            }
         }
         Ok(Self { targets: targets.into(), ..self })
     }
 
+    /// Whether adapters are on the projection with that name.
     pub(crate) fn is_target(&self, projection: &str) -> bool {
-        self.targets.is_empty() || self.targets.iter().any(|target| is_end(target, projection))
+        self.targets.is_empty()
+            || self.targets.iter().any(|target| names_projection(target, projection))
     }
 
     /// The keys of peft's config that choose the layers.
@@ -38,52 +49,69 @@ impl ModelConfig {
         if let Some(outline) = self.foreign_outline() {
             return outline.peft_targets.clone();
         }
-        let names = self.projection_names().into_iter().filter(|name| self.is_target(name));
-        Map::from_iter([("target_modules".to_owned(), names.map(last_part).collect())])
+
+        let targets = self.projections().filter(|part| self.is_target(part.name));
+        let modules: Value = targets.map(|part| short_name(part.name)).collect();
+        Map::from_iter([("target_modules".to_owned(), modules)])
     }
 
-    /// An adapter's matrices at rank 1, in the order of its buffer. Gradients and the optimiser's
-    /// stored state have the same order, so it cannot change, and is the same on both back ends.
+    /// The matrices of an adapter of rank 1, in the order of an adapter's buffer. Gradients and the
+    /// optimiser's stored state have the same order, so the order must never change, and it is the
+    /// same on both backends.
     ///
-    /// Layer follows layer. Within one, each group of projections has its `A`s and then its `B`s.
-    pub(crate) fn adapter_matrices(&self) -> Vec<(String, [i64; 2])> {
+    /// Layer follows layer. Within a layer, each group of projections has its `A`s and then its `B`s.
+    pub(crate) fn rank_one_matrices(&self) -> Vec<NamedShape> {
         if let Some(outline) = self.foreign_outline() {
             return outline.matrices.clone();
         }
+
+        let groups = self.target_groups();
         let mut matrices = Vec::new();
-        for layer in 0..self.num_hidden_layers {
-            let name = |part, half| format!("base_model.model.model.layers.{layer}.{part}.{half}");
-            for (inputs, mut parts) in self.projections() {
-                parts.retain(|(part, _)| self.is_target(part));
-                matrices.extend(parts.iter().map(|it| (name(it.0, "lora_A.weight"), [1, inputs])));
-                matrices.extend(parts.iter().map(|it| (name(it.0, "lora_B.weight"), [it.1, 1])));
+        for index in 0..self.num_hidden_layers {
+            let layer = format!("base_model.model.model.layers.{index}");
+            for group in &groups {
+                for part in &group.parts {
+                    matrices.push((format!("{layer}.{}.{LORA_A}", part.name), [1, group.inputs]));
+                }
+                for part in &group.parts {
+                    matrices.push((format!("{layer}.{}.{LORA_B}", part.name), [part.outputs, 1]));
+                }
             }
         }
         matrices
     }
 
-    /// The numbers in those matrices.
-    pub(crate) fn adapter_size(&self) -> i64 {
+    /// The number of parameters in [`ModelConfig::rank_one_matrices`].
+    pub(crate) fn adapter_parameters_per_rank(&self) -> i64 {
         if let Some(outline) = self.foreign_outline() {
             return outline.matrices.iter().map(|(_, [rows, columns])| rows * columns).sum();
         }
-        let mut size = 0;
-        for (inputs, parts) in self.projections() {
-            let targets = parts.iter().filter(|(part, _)| self.is_target(part));
-            size += targets.map(|(_, outputs)| inputs + outputs).sum::<i64>();
+
+        let mut per_layer = 0;
+        for group in self.target_groups() {
+            for part in &group.parts {
+                per_layer += group.inputs + part.outputs;
+            }
         }
-        self.num_hidden_layers * size
+        self.num_hidden_layers * per_layer
     }
 
-    fn projection_names(&self) -> Vec<&'static str> {
-        self.projections().into_iter().flat_map(|(_, parts)| parts).map(|(name, _)| name).collect()
+    /// A block's groups of projections, with only the parts that adapters are on.
+    fn target_groups(&self) -> [ProjectionGroup; 4] {
+        let mut groups = self.projection_groups();
+        for group in &mut groups {
+            group.parts.retain(|part| self.is_target(part.name));
+        }
+        groups
     }
 }
 
-fn is_end(target: &str, name: &str) -> bool {
-    target == name || target == last_part(name)
+/// Both `self_attn.q_proj` and `q_proj` name the projection `self_attn.q_proj`.
+fn names_projection(target: &str, projection: &str) -> bool {
+    target == projection || target == short_name(projection)
 }
 
-fn last_part(name: &str) -> &str {
+/// The part of a dotted name after its last dot.
+fn short_name(name: &str) -> &str {
     name.rsplit('.').next().unwrap_or(name)
 }

@@ -1,4 +1,5 @@
-//! safetensors files. They are read in pieces, so that loading holds no second copy of anything.
+//! Reads and writes safetensors files. Tensors move in pieces, so that neither loading nor saving
+//! holds a second copy of a whole tensor.
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -17,120 +18,137 @@ use safetensors::{Dtype, SafeTensors};
 use serde::Deserialize;
 use tch::{Device, Kind, Tensor};
 
-/// The numbers that a CPU reads or writes at once: a multiple of NF4's block.
-const PIECE: usize = 1 << 21;
-/// A piece for a GPU is read by several threads, which each take this much at a time.
+/// How many numbers a CPU reads or writes at once. It is a multiple of NF4's block size.
+const PIECE_LENGTH: usize = 1 << 21;
+/// Several threads read one piece. Each takes this many bytes at a time.
 const BYTES_PER_READ: usize = 4 << 20;
-/// The host waits for the GPU after so many pieces, which bounds the pinned memory in flight.
+/// The host waits for the GPU after this many pieces, which bounds the pinned memory in flight.
 const PIECES_IN_FLIGHT: usize = 8;
-/// With this key set to `random` in its header, a file stands for random weights and holds none.
-/// Speed checks use it to time a large model without writing or reading it.
+/// If a file's header sets this key to `random`, the file holds no data and stands for random
+/// weights. Speed checks use such a file to time a large model without writing or reading weights.
 const FILL_KEY: &str = "arc_train_fill";
-/// The `initializer_range` of transformers.
+/// The standard deviation of random weights: the `initializer_range` of transformers.
 const RANDOM_DEVIATION: f64 = 0.02;
 /// How much of each tensor a fingerprint covers.
-const SAMPLED_BYTES: usize = 4096;
+const FINGERPRINTED_BYTES: usize = 4096;
 
 pub(crate) const SHARD_INDEX: &str = "model.safetensors.index.json";
 
 /// The tensors of one or more safetensors files, by name.
 pub struct TensorFiles {
+    /// The file or folder that error messages name.
     origin: PathBuf,
     shards: Vec<Shard>,
     uploaded_pieces: Cell<usize>,
 }
 
+/// One open safetensors file.
 struct Shard {
     file: File,
+    /// The offset in the file at which the header ends and the tensors begin.
     data_start: usize,
     metadata: Metadata,
 }
 
+/// The contents of [`SHARD_INDEX`].
 #[derive(Deserialize)]
-struct Index {
+struct ShardIndex {
+    /// The file name of each tensor.
     weight_map: HashMap<String, String>,
 }
 
 impl TensorFiles {
+    /// Opens a single safetensors file.
     pub fn open(path: &Path) -> Result<Self> {
         Ok(Self::new(path, vec![Shard::open(path)?]))
+    }
+
+    /// Opens the weights in a model's folder, whether they are in one file or in several.
+    pub fn of_model(folder: &Path) -> Result<Self> {
+        let single_file = folder.join("model.safetensors");
+        if single_file.exists() {
+            return Self::open(&single_file);
+        }
+
+        let index_file = folder.join(SHARD_INDEX);
+        if !index_file.exists() {
+            let message = format!("{} has no weights", folder.display());
+            let hint = "it needs model.safetensors, or shards and their index";
+            return Err(bad_input(message, hint));
+        }
+        let index: ShardIndex = read_json(&index_file)?;
+        let names: BTreeSet<String> = index.weight_map.into_values().collect();
+        let shards = names.iter().map(|name| Shard::open(&folder.join(name)));
+        Ok(Self::new(folder, shards.collect::<Result<_>>()?))
     }
 
     fn new(origin: &Path, shards: Vec<Shard>) -> Self {
         Self { origin: origin.to_owned(), shards, uploaded_pieces: Cell::new(0) }
     }
 
-    /// Opens the weights in a model's folder, whether they are sharded or not.
-    pub fn of_model(folder: &Path) -> Result<Self> {
-        let (single, index) = (folder.join("model.safetensors"), folder.join(SHARD_INDEX));
-        if single.exists() {
-            return Self::open(&single);
-        }
-        if !index.exists() {
-            let message = format!("{} has no weights", folder.display());
-            let hint = "it needs model.safetensors, or shards and their index";
-            return Err(bad_input(message, hint));
-        }
-        let names: BTreeSet<String> =
-            read_json::<Index>(&index)?.weight_map.into_values().collect();
-        let shards = names.iter().map(|name| Shard::open(&folder.join(name)));
-        Ok(Self::new(folder, shards.collect::<Result<_>>()?))
-    }
-
-    /// Tells one model's weights from another's, however they are sharded and wherever they lie.
-    /// It covers each tensor's name and first 4 KiB, so it takes a moment at any size.
+    /// A hash that tells one model's weights from another's, however they are sharded and wherever
+    /// they lie. It covers only each tensor's name and first 4 KiB, so it is quick at any size.
     pub fn fingerprint(&self) -> Result<String> {
         let mut fingerprint = Fingerprint::default();
         for name in self.shapes().keys() {
             let (shard, info) = self.find(name)?;
             let (start, end) = info.data_offsets;
-            fingerprint.add(name).add(self.bytes(shard, start, SAMPLED_BYTES.min(end - start))?);
+            let first_bytes = self.read_bytes(shard, start, FINGERPRINTED_BYTES.min(end - start))?;
+            fingerprint.add(name).add(first_bytes);
         }
         Ok(fingerprint.hex())
     }
 
+    /// The shape of every tensor, by name.
     pub(crate) fn shapes(&self) -> BTreeMap<String, Vec<i64>> {
         let tensors = self.shards.iter().flat_map(|shard| shard.metadata.tensors());
         tensors.map(|(name, info)| (name, shape_of(info))).collect()
     }
 
-    /// Copies a tensor into `target`, which sets the device, number type and expected shape.
+    /// Copies a tensor into `target`, which sets the device, the dtype and the expected shape.
     pub fn read_into(&self, name: &str, target: &mut Tensor) -> Result<()> {
         self.read_pieces(name, &target.size(), target.device(), |start, piece| {
             target.view(-1).narrow(0, start, piece.size()[0]).copy_(piece);
         })
     }
 
-    /// Hands `take` the tensor's numbers in flat pieces on `device`, each with the place of its
-    /// first number. A GPU copies one piece while the next is read.
+    /// Hands the tensor to `consume` in flat pieces on `device`, each with the index of its first
+    /// number. The tensor must have `shape`. A GPU copies one piece while the next is read.
     pub(crate) fn read_pieces(
         &self,
         name: &str,
         shape: &[i64],
         device: Device,
-        mut take: impl FnMut(i64, &Tensor),
+        mut consume: impl FnMut(i64, &Tensor),
     ) -> Result<()> {
         let (shard, info) = self.find(name)?;
         if shape_of(info) != shape {
-            return Err(self.fault(name, &format!("has the shape {:?}, not {shape:?}", info.shape)));
+            let cause = format!("has the shape {:?}, not {shape:?}", info.shape);
+            return Err(self.tensor_error(name, &cause));
         }
         let kind = match info.dtype {
             Dtype::BF16 => Kind::BFloat16,
             Dtype::F16 => Kind::Half,
             Dtype::F32 => Kind::Float,
-            other => return Err(self.fault(name, &format!("has the unsupported type {other:?}"))),
+            other => {
+                return Err(self.tensor_error(name, &format!("has the unsupported type {other:?}")));
+            }
         };
-        let size = kind.elt_size_in_bytes();
-        let numbers = info.shape.iter().product();
-        let piece_length = if device.is_cuda() { PINNED_PIECE_BYTES / size } else { PIECE };
-        for start in (0..numbers).step_by(piece_length) {
-            let count = piece_length.min(numbers - start);
+
+        let (first_byte, _) = info.data_offsets;
+        let dtype_bytes = kind.elt_size_in_bytes();
+        let length = info.shape.iter().product();
+        let piece_length =
+            if device.is_cuda() { PINNED_PIECE_BYTES / dtype_bytes } else { PIECE_LENGTH };
+
+        for start in (0..length).step_by(piece_length) {
+            let count = piece_length.min(length - start);
             let piece = if shard.stands_for_random_weights() {
                 random_piece(count, shape, (kind, device))?
             } else {
-                self.read_piece(shard, info.data_offsets.0 + start * size, count, (kind, device))?
+                self.read_piece(shard, first_byte + start * dtype_bytes, count, (kind, device))?
             };
-            take(start as i64, &piece);
+            consume(start as i64, &piece);
         }
         Ok(())
     }
@@ -142,48 +160,64 @@ impl TensorFiles {
         count: usize,
         options: (Kind, Device),
     ) -> Result<Tensor> {
-        if let Device::Cuda(index) = options.1 {
+        if let (_, Device::Cuda(gpu)) = options {
             self.uploaded_pieces.update(|pieces| pieces + 1);
             if self.uploaded_pieces.get().is_multiple_of(PIECES_IN_FLIGHT) {
-                tch::Cuda::synchronize(index as i64);
+                tch::Cuda::synchronize(gpu as i64);
             }
         }
+
         upload_with(count, options, |bytes| {
-            let read = |(index, part)| shard.read(first_byte + index * BYTES_PER_READ, part);
-            let parts = bytes.par_chunks_mut(BYTES_PER_READ).enumerate();
-            parts.try_for_each(read).with_context(|| self.unreadable())
+            bytes
+                .par_chunks_mut(BYTES_PER_READ)
+                .enumerate()
+                .try_for_each(|(index, part)| shard.read(first_byte + index * BYTES_PER_READ, part))
+                .with_context(|| self.cannot_read_message())
         })
     }
 
-    /// Whether two tensors have the same bytes.
-    pub(crate) fn are_equal(&self, names: [String; 2]) -> Result<bool> {
-        let ((a, of_a), (b, of_b)) = (self.find(&names[0])?, self.find(&names[1])?);
-        let ((start_a, end_a), (start_b, end_b)) = (of_a.data_offsets, of_b.data_offsets);
-        let mut is_equal = end_a - start_a == end_b - start_b;
-        for at in (0..end_a - start_a).step_by(PIECE) {
-            let count = PIECE.min(end_a - start_a - at);
-            is_equal = is_equal
-                && self.bytes(a, start_a + at, count)? == self.bytes(b, start_b + at, count)?;
+    /// Compares two tensors' bytes, a piece at a time.
+    pub(crate) fn have_same_bytes(&self, name_a: &str, name_b: &str) -> Result<bool> {
+        let (shard_a, info_a) = self.find(name_a)?;
+        let (shard_b, info_b) = self.find(name_b)?;
+        let (start_a, end_a) = info_a.data_offsets;
+        let (start_b, end_b) = info_b.data_offsets;
+        let length = end_a - start_a;
+        if length != end_b - start_b {
+            return Ok(false);
         }
-        Ok(is_equal)
+
+        for offset in (0..length).step_by(PIECE_LENGTH) {
+            let count = PIECE_LENGTH.min(length - offset);
+            let bytes_a = self.read_bytes(shard_a, start_a + offset, count)?;
+            let bytes_b = self.read_bytes(shard_b, start_b + offset, count)?;
+            if bytes_a != bytes_b {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     fn find(&self, name: &str) -> Result<(&Shard, &TensorInfo)> {
-        let found = self.shards.iter().find_map(|shard| Some((shard, shard.metadata.info(name)?)));
-        found.ok_or_else(|| self.fault(name, "is missing"))
+        for shard in &self.shards {
+            if let Some(info) = shard.metadata.info(name) {
+                return Ok((shard, info));
+            }
+        }
+        Err(self.tensor_error(name, "is missing"))
     }
 
-    fn bytes(&self, shard: &Shard, start: usize, count: usize) -> Result<Vec<u8>> {
+    fn read_bytes(&self, shard: &Shard, start: usize, count: usize) -> Result<Vec<u8>> {
         let mut bytes = vec![0; count];
-        shard.read(start, &mut bytes).with_context(|| self.unreadable())?;
+        shard.read(start, &mut bytes).with_context(|| self.cannot_read_message())?;
         Ok(bytes)
     }
 
-    fn unreadable(&self) -> String {
+    fn cannot_read_message(&self) -> String {
         format!("cannot read {}", self.origin.display())
     }
 
-    fn fault(&self, name: &str, cause: &str) -> anyhow::Error {
+    fn tensor_error(&self, name: &str, cause: &str) -> anyhow::Error {
         let message = format!("{}: the tensor {name} {cause}", self.origin.display());
         bad_input(message, "the weights must belong to the configured model")
     }
@@ -193,13 +227,15 @@ fn shape_of(info: &TensorInfo) -> Vec<i64> {
     info.shape.iter().map(|&size| size as i64).collect()
 }
 
-/// Part of a new tensor of that shape: ones for a norm's weight, and else normal numbers.
+/// `count` numbers of a newly initialised tensor of that shape. A vector, such as a norm's weight,
+/// is all ones. A matrix is normally distributed.
 fn random_piece(count: usize, shape: &[i64], options: (Kind, Device)) -> Result<Tensor> {
     let mut piece = Tensor::f_empty([count as i64], options)?;
     Ok(if shape.len() == 1 { piece.fill_(1) } else { piece.normal_(0.0, RANDOM_DEVIATION) })
 }
 
 impl Shard {
+    /// `first_byte` counts from the end of the header, as a tensor's offsets do.
     fn read(&self, first_byte: usize, bytes: &mut [u8]) -> std::io::Result<()> {
         self.file.read_exact_at(bytes, (self.data_start + first_byte) as u64)
     }
@@ -210,34 +246,24 @@ impl Shard {
     }
 
     fn open(path: &Path) -> Result<Self> {
-        let open = || -> Result<Self> {
-            let file = File::open(path)?;
-            // SAFETY: the map is only read, and weights are replaced by renaming, not rewritten.
-            let bytes = unsafe { Mmap::map(&file) }?;
-            let (header_length, metadata) = SafeTensors::read_metadata(&bytes)?;
-            Ok(Self { file, data_start: size_of::<u64>() + header_length, metadata })
-        };
-        open().map_err(|cause| {
+        Self::read_header(path).map_err(|cause| {
             let message = format!("cannot read {}: {cause}", path.display());
             bad_input(message, "check that the file was written or downloaded to its end")
         })
     }
+
+    fn read_header(path: &Path) -> Result<Self> {
+        let file = File::open(path)?;
+        // SAFETY: the map is only read, and weights are replaced by renaming, not rewritten.
+        let bytes = unsafe { Mmap::map(&file) }?;
+        let (header_length, metadata) = SafeTensors::read_metadata(&bytes)?;
+        Ok(Self { file, data_start: size_of::<u64>() + header_length, metadata })
+    }
 }
 
-/// Writes fp32 or bf16 tensors atomically, a piece at a time.
+/// Writes fp32 or bf16 tensors into a safetensors file, atomically and a piece at a time.
 pub fn save_tensors(path: &Path, tensors: &[(String, Tensor)]) -> Result<()> {
-    let bytes_of = |tensor: &Tensor| tensor.numel() * tensor.kind().elt_size_in_bytes();
-    let (mut infos, mut end) = (Vec::new(), 0);
-    for (name, tensor) in tensors {
-        let shape = tensor.size().into_iter().map(|size| size as usize).collect();
-        let dtype = if tensor.kind() == Kind::BFloat16 { Dtype::BF16 } else { Dtype::F32 };
-        let data_offsets = (end, end + bytes_of(tensor));
-        infos.push((name.clone(), TensorInfo { dtype, shape, data_offsets }));
-        end = data_offsets.1;
-    }
-    let format = HashMap::from([("format".to_owned(), "pt".to_owned())]);
-    let mut header = serde_json::to_vec(&Metadata::new(Some(format), infos)?)?;
-    header.resize(header.len().next_multiple_of(8), b' ');
+    let header = safetensors_header(tensors)?;
 
     let mut file = AtomicFile::create(path)?;
     let mut write = |bytes: &[u8]| {
@@ -245,10 +271,35 @@ pub fn save_tensors(path: &Path, tensors: &[(String, Tensor)]) -> Result<()> {
     };
     write(&(header.len() as u64).to_le_bytes())?;
     write(&header)?;
-    for piece in tensors.iter().flat_map(|(_, tensor)| tensor.reshape(-1).split(PIECE as i64, 0)) {
-        let mut bytes = vec![0; bytes_of(&piece)];
-        piece.to(Device::Cpu).f_copy_data_u8(&mut bytes, piece.numel())?;
-        write(&bytes)?;
+
+    for (_, tensor) in tensors {
+        for piece in tensor.reshape(-1).split(PIECE_LENGTH as i64, 0) {
+            let mut bytes = vec![0; byte_size(&piece)];
+            piece.to(Device::Cpu).f_copy_data_u8(&mut bytes, piece.numel())?;
+            write(&bytes)?;
+        }
     }
     file.commit()
+}
+
+/// The JSON header for the tensors end to end, padded to a multiple of 8 bytes.
+fn safetensors_header(tensors: &[(String, Tensor)]) -> Result<Vec<u8>> {
+    let mut infos = Vec::new();
+    let mut start = 0;
+    for (name, tensor) in tensors {
+        let shape = tensor.size().into_iter().map(|size| size as usize).collect();
+        let dtype = if tensor.kind() == Kind::BFloat16 { Dtype::BF16 } else { Dtype::F32 };
+        let end = start + byte_size(tensor);
+        infos.push((name.clone(), TensorInfo { dtype, shape, data_offsets: (start, end) }));
+        start = end;
+    }
+
+    let format = HashMap::from([("format".to_owned(), "pt".to_owned())]);
+    let mut header = serde_json::to_vec(&Metadata::new(Some(format), infos)?)?;
+    header.resize(header.len().next_multiple_of(8), b' ');
+    Ok(header)
+}
+
+pub(crate) fn byte_size(tensor: &Tensor) -> usize {
+    tensor.numel() * tensor.kind().elt_size_in_bytes()
 }

@@ -1,73 +1,94 @@
-//! One block, forward and backward. The backward pass is written out, and not left to autograd: it
-//! then keeps only the results of products and of attention, recomputes whichever of those were
-//! dropped, and expands a quantised matrix only while it is used.
+//! One transformer block with LoRA, forward and backward:
+//!
+//! ```text
+//! middle = input  + o_proj(attention(rope(qkv_proj(norm(input)))))
+//! output = middle + down_proj(swiglu(gate_up_proj(norm(middle))))
+//! ```
+//!
+//! The backward pass is written out, and not left to autograd. It therefore needs only the outputs
+//! of the matmuls and of attention, recomputes whichever of those were dropped, and dequantises a
+//! matrix only while it is used.
+//!
+//! When each tensor is dropped decides the peak memory, which `memory.rs` predicts. A named binding
+//! lives to the end of its scope, so large intermediates are left unnamed on purpose.
 
 use arc_ops::{Angles, Attention, KeysValues, Norm, Ops};
 use tch::Tensor;
 
+use super::layers::Layer;
 use super::low_rank::LowRank;
 use crate::config::ModelConfig;
-use crate::linear::Linear;
+use crate::linear::LoraTerm;
+use crate::projections::{DOWN, GATE_UP, OUTPUT, QKV};
 
-/// The places of a block's products in [`crate::ModelConfig::projections`].
-const QKV: usize = 0;
-const OUTPUT: usize = 1;
-const GATE_UP: usize = 2;
-const DOWN: usize = 3;
-
-pub(crate) struct Layer {
-    pub(crate) input_layernorm: Tensor,
-    pub(crate) post_attention_layernorm: Tensor,
-    /// Qwen3's `q_norm` and `k_norm`.
-    pub(crate) head_norms: Option<[Tensor; 2]>,
-    /// Qwen2's, stacked.
-    pub(crate) qkv_bias: Option<Tensor>,
-    /// Stacked as [`ModelConfig::projections`] groups them.
-    pub(crate) linear: Vec<Linear>,
-}
-
-/// A layer, with its part of an adapter, over certain positions.
+/// A layer's weights, with its part of an adapter and the RoPE angles of the tokens that it runs on.
 #[derive(Clone, Copy)]
 pub(crate) struct Block<'a> {
     pub(crate) ops: &'a dyn Ops,
     pub(crate) config: &'a ModelConfig,
     pub(crate) layer: &'a Layer,
+    /// By group of projections.
     pub(crate) lora: Option<&'a [LowRank]>,
     pub(crate) angles: &'a Angles,
 }
 
-/// Hidden states `[T, hidden]`, as two terms that the next norm adds while it reads them.
+/// Hidden states `[T, hidden]`, as the sum `residual + branch`. The addition is left to the next
+/// norm, which fuses it.
 pub(crate) struct Hidden {
     residual: Tensor,
     branch: Option<Tensor>,
 }
 
-pub(crate) struct Activations {
-    pub(crate) input: Tensor,
-    /// Without it, attention is recomputed.
-    pub(crate) attention: Option<Attention>,
-    /// Without them, three of the four products are recomputed.
-    pub(crate) products: Option<Products>,
+/// Hidden states before and after an RMSNorm, `[T, hidden]` each.
+pub(crate) struct Normed {
+    pub(crate) states: Tensor,
+    pub(crate) normed: Tensor,
 }
 
-pub(crate) struct Products {
-    qkv: Product,
-    /// With the block's input added.
-    middle: Product,
-    gate_up: Product,
+/// What a block's forward pass saves for its backward pass.
+pub(crate) struct Activations {
+    /// `[T, hidden]`
+    pub(crate) input: Tensor,
+    /// If this is dropped, attention is recomputed.
+    pub(crate) attention: Option<Attention>,
+    /// If these are dropped, every matmul but `down_proj` is recomputed.
+    pub(crate) matmuls: Option<Matmuls>,
+}
+
+/// The outputs of a block's matmuls that the backward pass needs.
+pub(crate) struct Matmuls {
+    /// `[T, (H + 2 * G) * D]`
+    qkv: Projected,
+    /// The output of `o_proj` with the block's input added, `[T, hidden]`.
+    middle: Projected,
+    /// `[T, 2 * intermediate]`
+    gate_up: Projected,
+    /// [`Projected::low`] of `down_proj`, whose own output is not needed.
     down_low: Option<Tensor>,
 }
 
-struct Product {
+/// The result of one group of projections.
+struct Projected {
+    /// `[T, outputs]`
     out: Tensor,
-    /// The adapter's projection of the product's input.
+    /// With an adapter, the group's input after LoRA's `A`s: `[T, parts * rank]`.
     low: Option<Tensor>,
 }
 
+/// The gradients that flow back through one group of projections.
+struct ProjectionGradients {
+    /// `[T, inputs]`
+    input: Tensor,
+    /// The gradient of [`Projected::low`].
+    low: Tensor,
+}
+
+/// Attention in training. The implementation knows where sequences begin, and what prefix they have.
+/// `own` is the keys and values of the same tokens as the queries.
 pub(crate) trait Attend {
     fn forward(&mut self, queries: &Tensor, own: &KeysValues) -> Attention;
 
-    /// The gradients of the queries, and of the keys and values.
+    /// Returns the gradient of `queries`, and the gradients of `own`.
     fn backward(
         &mut self,
         queries: &Tensor,
@@ -82,184 +103,243 @@ impl Hidden {
         Self { residual: states, branch: None }
     }
 
-    pub(crate) fn select(self, places: &Tensor) -> Self {
-        let select = |all: Tensor| all.index_select(0, places);
+    /// Keeps only the tokens at `indices`.
+    pub(crate) fn select(self, indices: &Tensor) -> Self {
+        let select = |term: Tensor| term.index_select(0, indices);
         Self { residual: select(self.residual), branch: self.branch.map(select) }
     }
 
-    /// The states, and their norm.
-    pub(crate) fn normed(self, ops: &dyn Ops, norm: Norm) -> (Tensor, Tensor) {
+    pub(crate) fn add_and_norm(self, ops: &dyn Ops, norm: Norm) -> Normed {
         match self.branch {
-            Some(branch) => ops.add_rms_norm(branch, &self.residual, norm),
-            None => (self.residual.shallow_clone(), ops.rms_norm(&self.residual, norm)),
+            Some(branch) => {
+                let (states, normed) = ops.add_rms_norm(branch, &self.residual, norm);
+                Normed { states, normed }
+            }
+            None => {
+                let normed = ops.rms_norm(&self.residual, norm);
+                Normed { states: self.residual, normed }
+            }
         }
     }
 }
 
 impl Block<'_> {
-    /// A forward pass that keeps nothing. `attend` maps queries `[T, H, D]` and the tokens' own
-    /// keys and values to `[T, H, D]`.
+    /// A forward pass that saves nothing. `attend` maps queries `[T, H, D]` and the same tokens' keys
+    /// and values to attention's output, `[T, H, D]`.
     pub(crate) fn infer(
         &self,
         hidden: Hidden,
         attend: impl FnOnce(&Tensor, KeysValues) -> Tensor,
     ) -> Hidden {
-        let (input, normed) = hidden.normed(self.ops, self.input_norm());
-        let (queries, own) = self.rotated(&self.product(QKV, &normed).out);
-        let (middle, normed) = self.middle(&input, &attend(&queries, own));
-        let gated = self.ops.swiglu(&self.product(GATE_UP, &normed).out);
-        Hidden { residual: middle.out, branch: Some(self.product(DOWN, &gated).out) }
+        let Normed { states: input, normed } = hidden.add_and_norm(self.ops, self.input_norm());
+        let (queries, own) = self.split_and_rotate(&self.project(QKV, &normed).out);
+        let (middle, normed_middle) = self.after_attention(&input, &attend(&queries, own));
+
+        let gated = self.ops.swiglu(&self.project(GATE_UP, &normed_middle).out);
+        Hidden { residual: middle.out, branch: Some(self.project(DOWN, &gated).out) }
     }
 
-    /// A forward pass with all that [`Block::backward`] can use.
+    /// A forward pass that also returns all the activations that [`Block::backward`] can use.
     pub(crate) fn forward(
         &self,
         hidden: Hidden,
         attend: &mut impl Attend,
     ) -> (Hidden, Activations) {
-        let (input, normed) = hidden.normed(self.ops, self.input_norm());
-        let (attention, mut products) = self.up_to_gate(&input, normed, None, attend);
-        let down = self.product(DOWN, &self.ops.swiglu(&products.gate_up.out));
-        products.down_low = down.low;
-        let output =
-            Hidden { residual: products.middle.out.shallow_clone(), branch: Some(down.out) };
-        (output, Activations { input, attention: Some(attention), products: Some(products) })
+        let Normed { states: input, normed } = hidden.add_and_norm(self.ops, self.input_norm());
+        let (attention, mut matmuls) = self.forward_to_gate_up(&input, normed, None, attend);
+
+        let down = self.project(DOWN, &self.ops.swiglu(&matmuls.gate_up.out));
+        matmuls.down_low = down.low;
+
+        let output = Hidden { residual: matmuls.middle.out.shallow_clone(), branch: Some(down.out) };
+        (output, Activations { input, attention: Some(attention), matmuls: Some(matmuls) })
     }
 
-    /// The gradient of the input from that of the output. The adapter's is added to `sums`, a
-    /// tensor for each product. Each scope frees its tensors before the next makes more.
+    /// Maps the gradient of the block's output to the gradient of its input, `[T, hidden]` each. The
+    /// adapter's gradient is added to `lora_gradients`, which has a flat tensor for each group of
+    /// projections.
     pub(crate) fn backward(
         &self,
-        Activations { input, attention, products }: Activations,
+        Activations { input, attention, matmuls }: Activations,
         grad_out: &Tensor,
-        sums: &[Tensor],
+        lora_gradients: &[Tensor],
         attend: &mut impl Attend,
     ) -> Tensor {
-        let (ops, input_norm, middle_norm) = (self.ops, self.input_norm(), self.middle_norm());
-        let (attention, Products { qkv, middle, gate_up, down_low }) = match (attention, products) {
-            (Some(attention), Some(products)) => (attention, products),
-            (kept, _) => self.up_to_gate(&input, ops.rms_norm(&input, input_norm), kept, attend),
+        let ops = self.ops;
+        let input_norm = self.input_norm();
+        let middle_norm = self.middle_norm();
+
+        let (attention, matmuls) = match (attention, matmuls) {
+            (Some(attention), Some(matmuls)) => (attention, matmuls),
+            (saved_attention, _) => {
+                let normed = ops.rms_norm(&input, input_norm);
+                self.forward_to_gate_up(&input, normed, saved_attention, attend)
+            }
         };
-        let through = |product: usize, x: Tensor, low: Option<Tensor>, grad_out: &Tensor| {
-            let (grad_x, grad_low) = self.input_gradient(product, grad_out);
-            self.accumulate(product, sums, (x, low), (grad_out, grad_low));
-            grad_x
+        let Matmuls { qkv, middle, gate_up, down_low } = matmuls;
+
+        // Goes back through a group of projections, and returns the gradient of its input `x`.
+        let back_through = |group: usize, x: Tensor, low: Option<Tensor>, grad_out: &Tensor| {
+            let grad = self.project_backward(group, grad_out);
+            self.add_lora_gradient(group, lora_gradients, x, low, grad_out, grad.low);
+            grad.input
         };
 
+        // The MLP. This scope and the next each free their tensors before more are made.
         let grad_middle = {
-            let (grad_gated, grad_low) = self.input_gradient(DOWN, grad_out);
-            let (grad_gate_up, gated) = ops.swiglu_backward(gate_up.out, grad_gated);
-            self.accumulate(DOWN, sums, (gated, down_low), (grad_out, grad_low));
+            // The input of `down_proj` was not saved. SwiGLU's backward pass gives it again.
+            let grad = self.project_backward(DOWN, grad_out);
+            let (grad_gate_up, gated) = ops.swiglu_backward(gate_up.out, grad.input);
+            self.add_lora_gradient(DOWN, lora_gradients, gated, down_low, grad_out, grad.low);
+
             let normed = ops.rms_norm(&middle.out, middle_norm);
-            let grad_normed = through(GATE_UP, normed, gate_up.low, &grad_gate_up);
+            let grad_normed = back_through(GATE_UP, normed, gate_up.low, &grad_gate_up);
             ops.rms_norm_backward(&middle.out, middle_norm, &grad_normed, Some(grad_out))
         };
+
+        // `o_proj`, attention and RoPE.
         let grad_qkv = {
-            let attended = attention.output.flatten(1, 2);
-            let grad =
-                through(OUTPUT, attended, middle.low, &grad_middle).view_as(&attention.output);
-            let (queries, own) = self.rotated(&qkv.out);
-            self.rotated_backward(qkv.out, attend.backward(&queries, &own, &attention, &grad))
+            let attended = attention.output.flatten(1, 2); // [T, H * D]
+            let grad_attended =
+                back_through(OUTPUT, attended, middle.low, &grad_middle).view_as(&attention.output);
+
+            let (queries, own) = self.split_and_rotate(&qkv.out);
+            let (grad_queries, grad_own) =
+                attend.backward(&queries, &own, &attention, &grad_attended);
+            self.split_and_rotate_backward(qkv.out, grad_queries, grad_own)
         };
-        let grad_normed = through(QKV, ops.rms_norm(&input, input_norm), qkv.low, &grad_qkv);
+
+        let grad_normed = back_through(QKV, ops.rms_norm(&input, input_norm), qkv.low, &grad_qkv);
         ops.rms_norm_backward(&input, input_norm, &grad_normed, Some(&grad_middle))
     }
 
-    /// The first three products. Attention runs unless its result is given.
-    fn up_to_gate(
+    /// The forward pass from the normed input up to and including `gate_up`. Attention runs unless
+    /// its output is given as `saved_attention`.
+    fn forward_to_gate_up(
         &self,
         input: &Tensor,
         normed: Tensor,
-        attention: Option<Attention>,
+        saved_attention: Option<Attention>,
         attend: &mut impl Attend,
-    ) -> (Attention, Products) {
-        let qkv = self.product(QKV, &normed);
+    ) -> (Attention, Matmuls) {
+        let qkv = self.project(QKV, &normed);
         drop(normed);
-        let attention = attention.unwrap_or_else(|| {
-            let (queries, own) = self.rotated(&qkv.out);
+
+        let attention = saved_attention.unwrap_or_else(|| {
+            let (queries, own) = self.split_and_rotate(&qkv.out);
             attend.forward(&queries, &own)
         });
-        let (middle, normed) = self.middle(input, &attention.output);
-        let gate_up = self.product(GATE_UP, &normed);
-        (attention, Products { qkv, middle, gate_up, down_low: None })
+
+        let (middle, normed_middle) = self.after_attention(input, &attention.output);
+        let gate_up = self.project(GATE_UP, &normed_middle);
+        (attention, Matmuls { qkv, middle, gate_up, down_low: None })
     }
 
-    /// The states between attention and the MLP, and their norm.
-    fn middle(&self, input: &Tensor, attended: &Tensor) -> (Product, Tensor) {
-        let Product { out, low } = self.product(OUTPUT, &attended.flatten(1, 2));
-        let (out, normed) = self.ops.add_rms_norm(out, input, self.middle_norm());
-        (Product { out, low }, normed)
+    /// Applies `o_proj` to `attended`, `[T, H, D]`, and adds the block's input. Returns those middle
+    /// states, and their norm, which is the MLP's input.
+    fn after_attention(&self, input: &Tensor, attended: &Tensor) -> (Projected, Tensor) {
+        let Projected { out, low } = self.project(OUTPUT, &attended.flatten(1, 2));
+        let (middle, normed) = self.ops.add_rms_norm(out, input, self.middle_norm());
+        (Projected { out: middle, low }, normed)
     }
 
-    /// Queries, keys and values as attention takes them. The values stay a view.
-    fn rotated(&self, qkv: &Tensor) -> (Tensor, KeysValues) {
-        let [queries, keys, values] = self.split(qkv);
-        let keys = self.ops.rope(&keys, self.head_norm(1), self.angles);
-        (self.ops.rope(&queries, self.head_norm(0), self.angles), KeysValues { keys, values })
+    /// Splits `qkv` into queries, keys and values, and applies RoPE to the queries and keys. The
+    /// values stay a view of `qkv`.
+    fn split_and_rotate(&self, qkv: &Tensor) -> (Tensor, KeysValues) {
+        let [queries, keys, values] = self.split_heads(qkv);
+        let keys = self.ops.rope(&keys, self.key_norm(), self.angles);
+        let queries = self.ops.rope(&queries, self.query_norm(), self.angles);
+        (queries, KeysValues { keys, values })
     }
 
-    /// Turns `qkv` into its gradient.
-    fn rotated_backward(&self, qkv: Tensor, (grad_queries, grad): (Tensor, KeysValues)) -> Tensor {
-        let [mut queries, mut keys, mut values] = self.split(&qkv);
-        self.ops.rope_backward(&mut queries, self.head_norm(0), self.angles, &grad_queries);
-        self.ops.rope_backward(&mut keys, self.head_norm(1), self.angles, &grad.keys);
-        values.copy_(&grad.values);
+    /// The backward pass of [`Block::split_and_rotate`]. It overwrites `qkv` with its gradient.
+    fn split_and_rotate_backward(
+        &self,
+        qkv: Tensor,
+        grad_queries: Tensor,
+        grad_own: KeysValues,
+    ) -> Tensor {
+        let [mut queries, mut keys, mut values] = self.split_heads(&qkv);
+        self.ops.rope_backward(&mut queries, self.query_norm(), self.angles, &grad_queries);
+        self.ops.rope_backward(&mut keys, self.key_norm(), self.angles, &grad_own.keys);
+        values.copy_(&grad_own.values);
         qkv
     }
 
-    fn split(&self, qkv: &Tensor) -> [Tensor; 3] {
-        let [heads, groups, size] = self.config.heads();
-        let parts =
-            qkv.view([-1, heads + 2 * groups, size]).split_with_sizes([heads, groups, groups], 1);
+    /// Views of `qkv`: the queries `[T, H, D]`, the keys `[T, G, D]` and the values `[T, G, D]`.
+    fn split_heads(&self, qkv: &Tensor) -> [Tensor; 3] {
+        let [heads, kv_heads, head_dim] = self.config.heads();
+        let by_head = qkv.view([-1, heads + 2 * kv_heads, head_dim]);
+        let parts = by_head.split_with_sizes([heads, kv_heads, kv_heads], 1);
         parts.try_into().expect("there are three sizes")
     }
 
-    fn product(&self, product: usize, x: &Tensor) -> Product {
-        let low = self.lora.map(|lora| lora[product].project(x));
-        let up = self.lora.map(|lora| lora[product].up.tr());
-        let mut out =
-            self.layer.linear[product].forward(self.ops, x, low.as_ref().zip(up.as_ref()));
-        if let Some(bias) = self.layer.qkv_bias.as_ref().filter(|_| product == QKV) {
-            out += bias;
+    /// Applies a group of projections, with its LoRA update and its bias, to `x`: `[T, inputs]`.
+    fn project(&self, group: usize, x: &Tensor) -> Projected {
+        let linear = &self.layer.linear[group];
+        let mut projected = match self.lora {
+            Some(lora) => {
+                let low = lora[group].project(x);
+                let term = LoraTerm { left: &low, right: &lora[group].up.tr() };
+                Projected { out: linear.forward(self.ops, x, Some(term)), low: Some(low) }
+            }
+            None => Projected { out: linear.forward(self.ops, x, None), low: None },
+        };
+
+        if group == QKV
+            && let Some(bias) = &self.layer.qkv_bias
+        {
+            projected.out += bias;
         }
-        Product { out, low }
+        projected
     }
 
-    /// The gradient of a product's input, and the adapter's projection of that of its output.
-    fn input_gradient(&self, product: usize, grad_out: &Tensor) -> (Tensor, Tensor) {
-        let lora = self.trained(product);
-        let grad_low = lora.project_gradient(grad_out);
-        let update = Some((&grad_low, &lora.down));
-        (self.layer.linear[product].backward(self.ops, grad_out, update), grad_low)
+    /// The backward pass of [`Block::project`], without the gradient of the adapter itself.
+    fn project_backward(&self, group: usize, grad_out: &Tensor) -> ProjectionGradients {
+        let lora = self.trained_lora(group);
+        let low = lora.project_gradient(grad_out);
+        let term = LoraTerm { left: &low, right: &lora.down };
+        let input = self.layer.linear[group].backward(self.ops, grad_out, Some(term));
+        ProjectionGradients { input, low }
     }
 
-    fn accumulate(
+    /// Adds the gradient of a group's `A`s and `B`s, and frees the tensors that it takes by value.
+    /// `x` is the group's input. `low` is recomputed from `x` if it was not saved.
+    fn add_lora_gradient(
         &self,
-        product: usize,
-        sums: &[Tensor],
-        (x, low): (Tensor, Option<Tensor>),
-        (grad_out, grad_low): (&Tensor, Tensor),
+        group: usize,
+        lora_gradients: &[Tensor],
+        x: Tensor,
+        low: Option<Tensor>,
+        grad_out: &Tensor,
+        grad_low: Tensor,
     ) {
-        let lora = self.trained(product);
+        let lora = self.trained_lora(group);
         let low = low.unwrap_or_else(|| lora.project(&x));
-        lora.accumulate(&sums[product], [&x, &low], [grad_out, &grad_low]);
+        lora.add_gradient(&lora_gradients[group], &x, &low, grad_out, &grad_low);
     }
 
-    fn trained(&self, product: usize) -> &LowRank {
-        &self.lora.expect("only an adapter has a gradient")[product]
+    fn trained_lora(&self, group: usize) -> &LowRank {
+        &self.lora.expect("only an adapter has a gradient")[group]
     }
 
     fn input_norm(&self) -> Norm<'_> {
-        Norm { weight: &self.layer.input_layernorm, eps: self.config.rms_norm_eps }
+        self.norm(&self.layer.input_layernorm)
     }
 
     fn middle_norm(&self) -> Norm<'_> {
-        Norm { weight: &self.layer.post_attention_layernorm, eps: self.config.rms_norm_eps }
+        self.norm(&self.layer.post_attention_layernorm)
     }
 
-    /// Of the queries for 0, and of the keys for 1.
-    fn head_norm(&self, which: usize) -> Option<Norm<'_>> {
-        let weights = self.layer.head_norms.as_ref()?;
-        Some(Norm { weight: &weights[which], eps: self.config.rms_norm_eps })
+    fn query_norm(&self) -> Option<Norm<'_>> {
+        self.layer.q_norm.as_ref().map(|weight| self.norm(weight))
+    }
+
+    fn key_norm(&self) -> Option<Norm<'_>> {
+        self.layer.k_norm.as_ref().map(|weight| self.norm(weight))
+    }
+
+    fn norm<'w>(&self, weight: &'w Tensor) -> Norm<'w> {
+        Norm { weight, eps: self.config.rms_norm_eps }
     }
 }

@@ -1,3 +1,6 @@
+//! The angles of the rotary position embedding (RoPE), with YaRN or Llama 3's scaling.
+//! `positions.rs` describes the settings of both.
+
 use std::f64::consts::TAU;
 
 use tch::{Kind, Tensor};
@@ -6,37 +9,52 @@ use crate::config::ModelConfig;
 use crate::positions::{FAST_TURNS, SLOW_TURNS};
 use crate::runtime::Runtime;
 
-/// The rotary embedding of a run of tokens, `[T, D / 2]` each. It is fp32, as in transformers.
-pub(crate) fn cos_and_sin(
+/// The cosine and sine of each token's angle in each pair of a head's dimensions. Both are
+/// `[T, D / 2]`, and in fp32 as in transformers.
+pub(crate) struct Rotation {
+    pub(crate) cos: Tensor,
+    pub(crate) sin: Tensor,
+}
+
+pub(crate) fn rotation(
     config: &ModelConfig,
     runtime: Runtime,
     positions: impl IntoIterator<Item = usize>,
-) -> [Tensor; 2] {
-    let pairs = Tensor::arange(config.head_dim / 2, (Kind::Float, runtime.device));
+) -> Rotation {
+    let pairs = Tensor::arange(config.head_dim / 2, (Kind::Float, runtime.device)); // [D / 2]
     let exponents = &pairs * 2.0 / config.head_dim as f64;
     let mut frequencies = Tensor::pow_scalar(config.rope_theta, &exponents).reciprocal();
     let mut magnitude = 1.0;
+
     if let Some(yarn) = config.yarn {
-        let (slowed, share) = (&frequencies / yarn.factor, yarn_share(config, &pairs));
-        frequencies = frequencies.lerp_tensor(&slowed, &share);
+        let slowed = &frequencies / yarn.factor;
+        let slowed_share = yarn_ramp(config, &pairs);
+        frequencies = frequencies.lerp_tensor(&slowed, &slowed_share);
+        // YaRN's attention factor.
         magnitude += 0.1 * yarn.factor.ln();
     }
+
     if let Some(scaling) = config.llama3_scaling {
         let turns = &frequencies * (scaling.original_max_position_embeddings / TAU);
-        let (low, high) = (scaling.low_freq_factor, scaling.high_freq_factor);
-        let kept = ((turns - low) / (high - low)).clamp(0.0, 1.0);
-        frequencies = (&frequencies / scaling.factor).lerp_tensor(&frequencies, &kept);
+        let low = scaling.low_freq_factor;
+        let high = scaling.high_freq_factor;
+        let kept_share = ((turns - low) / (high - low)).clamp(0.0, 1.0);
+        frequencies = (&frequencies / scaling.factor).lerp_tensor(&frequencies, &kept_share);
     }
+
     let angles = runtime.indices(positions).to_kind(Kind::Float).unsqueeze(1) * frequencies;
-    [angles.cos() * magnitude, angles.sin() * magnitude]
+    Rotation { cos: angles.cos() * magnitude, sin: angles.sin() * magnitude }
 }
 
-/// How far each pair is slowed, from 0 to 1.
-fn yarn_share(config: &ModelConfig, pairs: &Tensor) -> Tensor {
-    let (size, original) = (config.head_dim as f64, config.original_positions() as f64);
+/// How far YaRN slows each pair, from 0 (not at all) to 1 (by the whole factor): `[D / 2]`.
+fn yarn_ramp(config: &ModelConfig, pairs: &Tensor) -> Tensor {
+    let head_dim = config.head_dim as f64;
+    let original_positions = config.original_positions() as f64;
+    // The index of the pair that makes `turns` full turns over the original positions.
     let pair_that_turns =
-        |turns: f64| size / 2.0 * (original / (turns * TAU)).log(config.rope_theta);
+        |turns: f64| head_dim / 2.0 * (original_positions / (turns * TAU)).log(config.rope_theta);
+
     let first = pair_that_turns(FAST_TURNS).floor().max(0.0);
-    let last = pair_that_turns(SLOW_TURNS).ceil().min(size - 1.0);
+    let last = pair_that_turns(SLOW_TURNS).ceil().min(head_dim - 1.0);
     ((pairs - first) / (last - first).max(1e-3)).clamp(0.0, 1.0)
 }

@@ -1,8 +1,8 @@
 //! The sampler's loop, on the model's thread. Requests join between steps, so one episode's tool
-//! call holds up no other.
+//! call holds up no other episode.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::sync::mpsc::{Receiver, TryRecvError, channel};
+use std::sync::mpsc::{Receiver, Sender, TryRecvError, channel};
 
 use anyhow::Result;
 use arc_ops::catch_failure;
@@ -15,26 +15,28 @@ use crate::adapter::Adapter;
 use crate::decoder::Decoder;
 use crate::memory::Footprint;
 
-/// A sampler that lasts a job. Its cache serves each [`Engine::serve`] until the adapter changes.
+/// A sampler that lasts a whole job. It shares the decoder's weights, and its KV cache lasts from one
+/// [`Engine::serve`] to the next, until the adapter changes.
 pub struct Engine<'a> {
-    /// It shares its tensors with the trainer's.
     generator: Box<dyn Generator>,
     state: EngineState<'a>,
 }
 
 impl Sampling {
-    /// The settings that sample from that model in the same way.
+    /// The settings with which an [`Engine`] samples from `decoder` in this way.
     pub fn for_engine(self, decoder: &Decoder) -> EngineSettings {
-        let Self { slots, max_tokens, temperature, stop_id, spare_bytes, lockstep } = self;
-        let size = Footprint { config: &decoder.config, runtime: decoder.runtime };
-        let (copy_weights, usual) =
-            (size.has_room_for_copy(spare_bytes), EngineSettings::new(slots, max_tokens, stop_id));
-        EngineSettings { temperature, copy_weights, lockstep, ..usual }
+        let footprint = Footprint { config: &decoder.config, runtime: decoder.runtime };
+        EngineSettings {
+            temperature: self.temperature,
+            copy_weights: footprint.has_room_for_copy(self.spare_bytes),
+            lockstep: self.lockstep,
+            ..EngineSettings::new(self.slots, self.max_tokens, self.stop_id)
+        }
     }
 }
 
 impl Decoder {
-    /// [`Engine::serve`] with an engine that lasts only this call.
+    /// [`Engine::serve`] with an engine that lasts only for this call.
     pub fn serve<T: Send>(
         &self,
         adapter: Option<&Adapter>,
@@ -48,12 +50,13 @@ impl Decoder {
 }
 
 impl<'a> Engine<'a> {
-    /// It allocates nothing yet. `warn` is told of each fallback.
+    /// The new engine allocates nothing yet. `warn` is told of each fallback, such as a smaller cache.
     pub fn new(decoder: &Decoder, settings: EngineSettings, warn: &'a dyn Fn(String)) -> Self {
         let state = EngineState { settings, stats: EngineStats::default(), warn };
         Self { generator: decoder.backbone.generator(&decoder.head), state }
     }
 
+    /// The settings in effect, after any fallback.
     pub fn settings(&self) -> EngineSettings {
         self.state.settings
     }
@@ -62,19 +65,20 @@ impl<'a> Engine<'a> {
         self.state.stats
     }
 
-    /// Samples from now on with the adapter as it is now, or with the base. No page is kept.
+    /// Sets the policy to sample from: the adapter's current values, or the base model for `None`.
+    /// This empties the KV cache and resets the statistics.
     pub fn publish(&mut self, adapter: Option<&Adapter>) {
         self.generator.publish(adapter, &self.state);
         self.state.stats = EngineStats::default();
     }
 
-    /// Gives back all its memory, for training to use, until the next [`Engine::publish`].
+    /// Frees all of the engine's memory for training to use, until the next [`Engine::publish`].
     pub fn sleep(&mut self) {
         self.generator.sleep();
     }
 
-    /// Runs `work` on another thread with so many slots, and samples for it on this one until it
-    /// returns.
+    /// Runs `work` on another thread, with a [`Sampler`] of up to `slots` slots. The calling thread
+    /// samples for `work` until `work` returns.
     pub fn serve<T: Send>(
         &mut self,
         slots: usize,
@@ -83,67 +87,61 @@ impl<'a> Engine<'a> {
         self.serve_or_report(slots, work, |_| {})
     }
 
-    /// The same for `work` that would not notice a failure of the sampler. `report` is told of one
-    /// before `work` is waited for.
+    /// As [`Engine::serve`], for `work` that would not notice a failure of the sampler by itself.
+    /// `report` is told of the failure before the engine waits for `work` to return.
     pub fn serve_or_report<T: Send>(
         &mut self,
         slots: usize,
         work: impl FnOnce(&Sampler) -> Result<T> + Send,
         report: impl FnOnce(&anyhow::Error),
     ) -> Result<T> {
-        let (messages, received) = channel();
-        let (slots, max_tokens) =
-            (slots.min(self.state.settings.slots), self.state.settings.max_tokens);
-        let sampler = Sampler { slots, max_tokens, messages };
+        let (sender, receiver) = channel();
+        let slots = slots.min(self.state.settings.slots);
+        let sampler =
+            Sampler { slots, max_tokens: self.state.settings.max_tokens, messages: sender };
         catch_failure(|| self.generator.start(&mut self.state))?;
+
         std::thread::scope(|scope| {
             let worker = scope.spawn(move || work(&sampler));
-            let served = catch_failure(|| self.run(slots, received)).inspect_err(report);
+            let served = catch_failure(|| self.run(slots, receiver)).inspect_err(report);
             self.generator.stop(served.is_err());
+
             let result = worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
             served.and(result)
         })
     }
 
-    /// Serves until the sender is gone.
+    /// Takes messages and runs steps in turn, until the [`Sampler`] is dropped.
     fn run(&mut self, slots: usize, messages: Receiver<Message>) -> Result<()> {
-        // By slot, so that the order of their coming changes nothing.
-        let mut arrived = BTreeMap::<usize, Vec<Message>>::new();
-        let mut replies = HashMap::new();
-        // The open slots that have no request.
-        let mut silent: BTreeSet<usize> = (0..slots).collect();
+        let mut inbox = Inbox {
+            messages,
+            arrived: BTreeMap::new(),
+            awaited_slots: (0..slots).collect(),
+        };
+        let mut replies: HashMap<usize, Sender<Completion>> = HashMap::new();
+
         loop {
-            let is_idle = arrived.is_empty() && self.generator.is_idle();
-            let message = match is_idle || (self.state.settings.lockstep && !silent.is_empty()) {
-                true => messages.recv().map_err(TryRecvError::from),
-                false => messages.try_recv(),
-            };
-            match message {
-                Ok(message) => {
-                    silent.remove(&message.slot());
-                    arrived.entry(message.slot()).or_default().push(message);
-                }
-                Err(cause) => {
-                    for message in std::mem::take(&mut arrived).into_values().flatten() {
-                        match message {
-                            Message::Close(slot) => self.generator.close(slot),
-                            Message::Request(request, reply) => {
-                                replies.insert(request.slot, reply);
-                                self.generator.submit(request);
-                            }
-                        }
-                    }
-                    let is_over = cause == TryRecvError::Disconnected;
-                    for completion in
-                        if is_over { self.generator.interrupt() } else { self.step()? }
-                    {
-                        silent.insert(completion.slot);
-                        replies.remove(&completion.slot).map(|reply| reply.send(completion));
-                    }
-                    if is_over {
-                        return Ok(());
+            let is_connected = inbox.receive(self.generator.is_idle(), self.state.settings.lockstep);
+            for message in inbox.take_arrived() {
+                match message {
+                    Message::Close(slot) => self.generator.close(slot),
+                    Message::Request(request, reply) => {
+                        replies.insert(request.slot, reply);
+                        self.generator.submit(request);
                     }
                 }
+            }
+
+            let completions = if is_connected { self.step()? } else { self.generator.interrupt() };
+            for completion in completions {
+                inbox.awaited_slots.insert(completion.slot);
+                if let Some(reply) = replies.remove(&completion.slot) {
+                    let _ = reply.send(completion);
+                }
+            }
+
+            if !is_connected {
+                return Ok(());
             }
         }
     }
@@ -153,5 +151,43 @@ impl<'a> Engine<'a> {
             return Ok(Vec::new());
         }
         self.generator.step(&mut self.state)
+    }
+}
+
+/// Collects the messages that arrive between two steps.
+struct Inbox {
+    messages: Receiver<Message>,
+    /// Sorted by slot, so that the order in which threads sent their messages changes nothing.
+    arrived: BTreeMap<usize, Vec<Message>>,
+    /// The open slots that have no request. In lockstep, the next step waits for all of them.
+    awaited_slots: BTreeSet<usize>,
+}
+
+impl Inbox {
+    /// Receives every message that has been sent. It blocks while the engine has nothing to do, or
+    /// while lockstep awaits a slot. Returns false if the [`Sampler`] has been dropped.
+    fn receive(&mut self, is_generator_idle: bool, lockstep: bool) -> bool {
+        loop {
+            let has_nothing_to_do = is_generator_idle && self.arrived.is_empty();
+            let awaits_slot = lockstep && !self.awaited_slots.is_empty();
+            let received = if has_nothing_to_do || awaits_slot {
+                self.messages.recv().map_err(TryRecvError::from)
+            } else {
+                self.messages.try_recv()
+            };
+
+            match received {
+                Ok(message) => {
+                    self.awaited_slots.remove(&message.slot());
+                    self.arrived.entry(message.slot()).or_default().push(message);
+                }
+                Err(TryRecvError::Empty) => return true,
+                Err(TryRecvError::Disconnected) => return false,
+            }
+        }
+    }
+
+    fn take_arrived(&mut self) -> impl Iterator<Item = Message> + use<> {
+        std::mem::take(&mut self.arrived).into_values().flatten()
     }
 }

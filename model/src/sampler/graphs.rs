@@ -1,5 +1,6 @@
-//! CUDA graphs of the layers, one for each of a few batch sizes. A size's first step captures its
-//! graph, and its second compares a replay on new inputs with the eager result.
+//! CUDA graphs of the model's layers, one for each of a few batch sizes. The first step of a size
+//! captures its graph. The second replays the graph on new inputs, and compares the result with an
+//! eager forward pass. Later steps only replay.
 
 use std::collections::HashMap;
 
@@ -7,27 +8,40 @@ use anyhow::{Result, anyhow};
 use arc_ops::{agrees, failure_of};
 use tch::Tensor;
 
+use crate::native::rope::Rotation;
 use crate::runtime::{Capture, Replay};
 
-/// The embedded tokens, and their cosines and sines.
-pub(super) type Inputs = [Tensor; 3];
+/// The tensors that enter the layers in one step.
+pub(super) struct StepInputs {
+    /// `[T, hidden]`
+    pub(super) embeddings: Tensor,
+    pub(super) rotation: Rotation,
+}
+
+pub(super) struct StepOutput {
+    /// The next step may overwrite this tensor.
+    pub(super) states: Tensor,
+    pub(super) was_replayed: bool,
+}
 
 pub(super) struct Graphs {
     capture: Capture,
-    /// By the number of tokens.
+    /// By the number of tokens in the step.
     graphs: HashMap<i64, Graph>,
 }
 
 struct Graph {
     replay: Replay,
-    inputs: Inputs,
+    /// The buffers that a replay reads.
+    inputs: StepInputs,
+    /// The buffer that a replay writes.
     output: Tensor,
     is_verified: bool,
 }
 
-/// The size of the batch that so many tokens are padded to: powers of two, and from 16 on the
-/// numbers halfway between them.
-pub(super) fn padded(tokens: usize) -> usize {
+/// The batch size that a step of `tokens` tokens is padded to. The sizes are the powers of two, and
+/// from 16 on also the numbers halfway between them.
+pub(super) fn padded_batch_size(tokens: usize) -> usize {
     let power = tokens.next_power_of_two();
     if power <= 16 { power } else { tokens.next_multiple_of(power / 4) }
 }
@@ -37,33 +51,58 @@ impl Graphs {
         Self { capture, graphs: HashMap::new() }
     }
 
-    /// The result of `forward`, valid until the next call, and whether it came from a replay.
-    /// After an error, a graph may have written anywhere in the cache.
+    /// Gives the result of `forward` on `inputs`, from a graph if there is one for that size.
+    ///
+    /// After an error, a graph may have written anywhere in the KV cache. The error's text completes
+    /// the sentence "the sampler goes on without CUDA graphs, as ...".
     pub(super) fn run(
         &mut self,
-        inputs: Inputs,
-        mut forward: impl FnMut(&Inputs) -> Tensor,
-    ) -> Result<(Tensor, bool)> {
-        let tokens = inputs[0].size()[0];
+        inputs: StepInputs,
+        mut forward: impl FnMut(&StepInputs) -> Tensor,
+    ) -> Result<StepOutput> {
+        let tokens = inputs.embeddings.size()[0];
         let Some(graph) = self.graphs.get_mut(&tokens) else {
-            // This also compiles the kernels, which a capture must not do.
+            // The eager pass also compiles the kernels, which must not happen during a capture.
             let eager = forward(&inputs);
-            let (mut output, mut captured) = (eager.empty_like(), Ok(()));
-            let replay = (self.capture)(&mut || {
-                captured = failure_of(|| output.copy_(&forward(&inputs)));
-            });
-            let replay = replay.map_err(|cause| anyhow!("their capture fails: {cause}"))?;
-            captured.map_err(|fault| anyhow!("their capture {fault}"))?;
-            self.graphs.insert(tokens, Graph { replay, inputs, output, is_verified: false });
-            return Ok((eager, false));
+            let graph = Graph::capture(self.capture, inputs, eager.empty_like(), forward)?;
+            self.graphs.insert(tokens, graph);
+            return Ok(StepOutput { states: eager, was_replayed: false });
         };
-        graph.inputs.iter_mut().zip(&inputs).for_each(|(fixed, new)| fixed.copy_(new));
+
+        graph.inputs.copy_from(&inputs);
         (graph.replay)().map_err(|cause| anyhow!("a replay fails: {cause}"))?;
+
         if !graph.is_verified {
             agrees(&graph.output, &forward(&inputs))
                 .map_err(|error| anyhow!("a replay differs from the eager step by {error:.1e}"))?;
             graph.is_verified = true;
         }
-        Ok((graph.output.shallow_clone(), true))
+        Ok(StepOutput { states: graph.output.shallow_clone(), was_replayed: true })
+    }
+}
+
+impl Graph {
+    fn capture(
+        capture: Capture,
+        inputs: StepInputs,
+        mut output: Tensor,
+        mut forward: impl FnMut(&StepInputs) -> Tensor,
+    ) -> Result<Self> {
+        let mut forward_result = Ok(());
+        let replay = capture(&mut || {
+            forward_result = failure_of(|| output.copy_(&forward(&inputs)));
+        });
+
+        let replay = replay.map_err(|cause| anyhow!("their capture fails: {cause}"))?;
+        forward_result.map_err(|fault| anyhow!("their capture {fault}"))?;
+        Ok(Self { replay, inputs, output, is_verified: false })
+    }
+}
+
+impl StepInputs {
+    fn copy_from(&mut self, source: &Self) {
+        self.embeddings.copy_(&source.embeddings);
+        self.rotation.cos.copy_(&source.rotation.cos);
+        self.rotation.sin.copy_(&source.rotation.sin);
     }
 }

@@ -1,45 +1,51 @@
-//! The engine, as the threads that play episodes see it.
+//! The engine, as the threads that run rollouts see it: requests go in, and completions come back.
 
 use std::sync::mpsc::Sender;
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
+/// Asks for one completion.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Request {
-    /// Keeps the context's keys and values for its next request. It takes one request at a time.
+    /// The episode's slot, which keeps the context's keys and values for the episode's next request.
+    /// A slot takes one request at a time.
     pub slot: usize,
-    /// With the context's length, this decides the random draws.
+    /// The seed and the context's length together decide the random draws.
     pub seed: u64,
+    /// The whole context.
     pub ids: Vec<u32>,
-    /// The completion ends after so many, if the stop token has not come.
+    /// The completion ends after this many tokens, unless a stop token comes first.
     pub max_tokens: usize,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Completion {
     pub slot: usize,
-    /// The ids. The stop token is the last, if it came.
+    /// The sampled tokens. If a stop token ended the completion, it is the last of them.
     pub ids: Vec<u32>,
-    /// Each id's log-probability in the distribution that it was drawn from. At a temperature of
-    /// 0, that is the whole one at 1.
+    /// Each token's log-probability in the distribution that it was drawn from. Greedy decoding
+    /// reports the untruncated distribution at temperature 1.
     pub logprobs: Vec<f32>,
 }
 
+/// What a [`Sampler`] sends to its engine.
 pub(super) enum Message {
     Request(Request, Sender<Completion>),
+    /// The episode in that slot is over.
     Close(usize),
 }
 
 impl Message {
     pub(super) fn slot(&self) -> usize {
         match self {
-            Self::Request(Request { slot, .. }, _) | Self::Close(slot) => *slot,
+            Self::Request(request, _) => request.slot,
+            Self::Close(slot) => *slot,
         }
     }
 }
 
-/// A model that is being served. Any thread may use it.
+/// A handle on a model that is being served. Any thread may use it.
 pub struct Sampler {
     pub(super) slots: usize,
     pub(super) max_tokens: usize,
@@ -47,18 +53,29 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    /// Has the completion sent to `reply`, which is dropped instead if the sampler fails. If the
-    /// serving ends first, the completion has the ids so far, which may be none.
+    /// Queues a request. Its completion is sent to `reply`, or `reply` is dropped if the sampler
+    /// fails. If the serving ends first, the completion has the tokens so far, which may be none.
     pub fn submit(&self, request: Request, reply: Sender<Completion>) -> Result<()> {
         let Request { slot, ids, max_tokens, .. } = &request;
-        ensure!(!ids.is_empty() && *max_tokens > 0, "nothing to continue, or no room to");
-        let fits = *slot < self.slots && ids.len().saturating_add(*max_tokens) <= self.max_tokens;
-        ensure!(fits, "the request does not fit the cache");
+        ensure!(!ids.is_empty(), "the request has no tokens to continue");
+        ensure!(*max_tokens > 0, "the request allows no new tokens");
+        ensure!(
+            *slot < self.slots,
+            "the request is for slot {slot}, but the sampler has {} slots",
+            self.slots
+        );
+        let length = ids.len().saturating_add(*max_tokens);
+        ensure!(
+            length <= self.max_tokens,
+            "the request does not fit the cache: it may reach {length} tokens, and the limit is {}",
+            self.max_tokens
+        );
+
         let _ = self.messages.send(Message::Request(request, reply));
         Ok(())
     }
 
-    /// Says that the episode in `slot` is over, and that no request is to be expected for it.
+    /// Says that the episode in `slot` is over, so that the engine expects no further request for it.
     pub fn close(&self, slot: usize) {
         if slot < self.slots {
             let _ = self.messages.send(Message::Close(slot));

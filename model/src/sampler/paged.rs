@@ -1,4 +1,4 @@
-//! The native back end's generator: continuous batching over a paged cache.
+//! The native backend's generator: continuous batching over a paged KV cache.
 
 use std::time::Instant;
 
@@ -9,96 +9,130 @@ use tch::{Kind, Tensor};
 use super::generator::{EngineState, Generator, UNPUBLISHED, draw};
 use super::handle::{Completion, Request};
 use super::runner::Runner;
-use super::scheduler::{Limits, Scheduler};
+use super::scheduler::{Scheduler, SchedulerLimits};
 use super::settings::EngineSettings;
-use super::weights::Weights;
+use super::weights::SamplerWeights;
 use crate::adapter::Adapter;
 use crate::head::Head;
 use crate::memory::{Footprint, PREFILL_TOKENS};
-use crate::native::layers::Native;
+use crate::native::layers::NativeModel;
 
-/// Up to about this many tokens, a step's time is that of reading the weights, and drafts are free.
+// Up to about this many tokens, a step's time goes into reading the weights, so drafts are free.
 const DRAFTED_BATCH_ON_GPU: usize = 128;
 const DRAFTED_BATCH_ON_CPU: usize = 16;
 
-pub(crate) struct Paged {
-    base: Native,
+pub(crate) struct PagedGenerator {
+    base: NativeModel,
     head: Head,
-    published: Option<Weights>,
-    /// Allocated when it is first needed.
-    cache: Option<(Scheduler, Runner)>,
+    published: Option<SamplerWeights>,
+    /// Allocated when serving starts, and freed by a sleep or a failure.
+    cache: Option<PagedCache>,
 }
 
-impl Paged {
-    pub(crate) fn new(base: Native, head: Head) -> Self {
+/// The two halves of the KV cache: the scheduler knows what each page holds, and the runner has the
+/// pages' tensors.
+struct PagedCache {
+    scheduler: Scheduler,
+    runner: Runner,
+}
+
+impl PagedGenerator {
+    pub(crate) fn new(base: NativeModel, head: Head) -> Self {
         Self { base, head, published: None, cache: None }
     }
 
     fn scheduler(&mut self) -> &mut Scheduler {
-        &mut self.cache.as_mut().expect("the generator has been started").0
+        &mut self.cache.as_mut().expect("the generator has been started").scheduler
     }
 
-    /// Holds the memory that a step needs beside the cache, if the device has it.
-    fn room_for_steps(&self, slots: usize, max_tokens: usize) -> Option<Tensor> {
-        let Native { config, runtime, .. } = &self.base;
-        let bytes = Footprint { config, runtime: *runtime }.sampling(slots, max_tokens, 0);
-        Tensor::f_empty([bytes as i64], (Kind::Uint8, runtime.device)).ok()
+    /// Allocates a cache of `planned_pages`. While that fails, it tries a quarter fewer, down to
+    /// `fewest_pages`. Returns the number of pages that the cache has.
+    fn allocate_cache(
+        &mut self,
+        settings: &EngineSettings,
+        planned_pages: usize,
+        fewest_pages: usize,
+    ) -> Result<usize> {
+        let mut pages = planned_pages;
+        loop {
+            // A cache that is cut to the free memory would leave none for a step's own tensors.
+            let _step_memory = (pages < planned_pages).then(|| self.hold_step_memory(settings));
+
+            match Runner::new(&self.base, pages) {
+                Ok(runner) => {
+                    let scheduler = Scheduler::new(self.limits(settings, pages));
+                    self.cache = Some(PagedCache { scheduler, runner });
+                    return Ok(pages);
+                }
+                Err(_) if pages > fewest_pages => pages = (pages * 3 / 4).max(fewest_pages),
+                Err(error) => return Err(error.context("cannot allocate the sampler's cache")),
+            }
+        }
     }
 
+    /// A tensor as large as the memory that a step needs beside the cache, if the device has room.
+    fn hold_step_memory(&self, settings: &EngineSettings) -> Option<Tensor> {
+        let footprint = Footprint { config: &self.base.config, runtime: self.base.runtime };
+        let bytes = footprint.sampling(settings.slots, settings.max_tokens, 0);
+        Tensor::f_empty([bytes as i64], (Kind::Uint8, self.base.runtime.device)).ok()
+    }
+
+    fn limits(&self, settings: &EngineSettings, pages: usize) -> SchedulerLimits {
+        let is_gpu = self.base.runtime.is_gpu();
+        SchedulerLimits {
+            slots: settings.slots,
+            pages,
+            page_tokens: PAGE_TOKENS,
+            prefill_tokens: PREFILL_TOKENS,
+            draft_tokens: settings.draft_tokens,
+            drafted_batch: if is_gpu { DRAFTED_BATCH_ON_GPU } else { DRAFTED_BATCH_ON_CPU },
+            stop_ids: settings.stop_ids,
+        }
+    }
+
+    /// Frees every page and drops the CUDA graphs. The cache's memory stays allocated.
     fn clear_cache(&mut self, settings: &EngineSettings) {
-        if let Some((scheduler, runner)) = &mut self.cache {
-            scheduler.clear_cache();
-            runner.reset_graphs(self.base.runtime.capture().filter(|_| settings.graphs));
+        if let Some(cache) = &mut self.cache {
+            let capture = if settings.graphs { self.base.runtime.capture() } else { None };
+            cache.scheduler.clear_cache();
+            cache.runner.reset_graphs(capture);
         }
     }
 }
 
-impl Generator for Paged {
+impl Generator for PagedGenerator {
     fn publish(&mut self, adapter: Option<&Adapter>, EngineState { settings, .. }: &EngineState) {
         self.clear_cache(settings);
-        drop(self.published.take());
-        self.published = Some(Weights::new(&self.base, &self.head, adapter, settings.copy_weights));
+        // The old weights are freed first, so that two copies never exist at once.
+        self.published = None;
+        self.published =
+            Some(SamplerWeights::new(&self.base, &self.head, adapter, settings.copy_weights));
     }
 
     fn sleep(&mut self) {
-        (self.cache, self.published) = (None, None);
+        self.cache = None;
+        self.published = None;
     }
 
-    /// If the device has less free than was planned, the cache is made smaller.
+    /// If the device has less free memory than was planned, the cache is made smaller.
     fn start(&mut self, EngineState { settings, warn, .. }: &mut EngineState) -> Result<()> {
-        let EngineSettings { slots, max_tokens, draft_tokens, stop_ids, .. } = *settings;
-        let fewest = max_tokens.div_ceil(PAGE_TOKENS);
-        let planned = (settings.cache_tokens / PAGE_TOKENS).min(slots * fewest).max(fewest);
-        let drafted_batch =
-            if self.base.runtime.is_gpu() { DRAFTED_BATCH_ON_GPU } else { DRAFTED_BATCH_ON_CPU };
-        let (page_tokens, prefill_tokens, mut pages) = (PAGE_TOKENS, PREFILL_TOKENS, planned);
-        while self.cache.is_none() {
-            let limits = Limits {
-                slots,
-                pages,
-                page_tokens,
-                prefill_tokens,
-                draft_tokens,
-                drafted_batch,
-                stop_ids,
-            };
-            // A cache that is cut to what is free would leave nothing for a step's own tensors.
-            let room_for_steps = (pages < planned).then(|| self.room_for_steps(slots, max_tokens));
-            match Runner::new(&self.base, pages) {
-                Ok(runner) => self.cache = Some((Scheduler::new(limits), runner)),
-                Err(_) if pages > fewest => pages = (pages * 3 / 4).max(fewest),
-                Err(error) => return Err(error.context("cannot allocate the sampler's cache")),
-            }
-            drop(room_for_steps);
-            self.clear_cache(settings);
+        if self.cache.is_some() {
+            return Ok(());
         }
-        if pages < planned {
-            settings.cache_tokens = pages * PAGE_TOKENS;
-            let tokens = [pages, planned].map(|pages| pages * PAGE_TOKENS);
-            warn(format!(
-                "memory is short: the KV cache has {} tokens, not {}",
-                tokens[0], tokens[1]
-            ));
+
+        let pages_per_sequence = settings.max_tokens.div_ceil(PAGE_TOKENS);
+        let planned_pages = (settings.cache_tokens / PAGE_TOKENS)
+            .min(settings.slots * pages_per_sequence)
+            .max(pages_per_sequence);
+        let pages = self.allocate_cache(settings, planned_pages, pages_per_sequence)?;
+        // This also turns the new runner's CUDA graphs on.
+        self.clear_cache(settings);
+
+        if pages < planned_pages {
+            let tokens = pages * PAGE_TOKENS;
+            let planned_tokens = planned_pages * PAGE_TOKENS;
+            settings.cache_tokens = tokens;
+            warn(format!("memory is short: the KV cache has {tokens} tokens, not {planned_tokens}"));
         }
         Ok(())
     }
@@ -112,30 +146,34 @@ impl Generator for Paged {
     }
 
     fn is_idle(&self) -> bool {
-        self.cache.as_ref().is_none_or(|(scheduler, _)| scheduler.is_idle())
+        self.cache.as_ref().is_none_or(|cache| cache.scheduler.is_idle())
     }
 
     fn step(&mut self, state: &mut EngineState) -> Result<Vec<Completion>> {
         let EngineState { settings, stats, warn } = state;
-        let Self { published: Some(weights), cache: Some((scheduler, runner)), .. } = self else {
+        let Self { published: Some(weights), cache: Some(cache), .. } = self else {
             bail!(UNPUBLISHED);
         };
-        let (started, before) = (Instant::now(), stats.sampled_tokens);
-        let step = scheduler.schedule(stats);
-        let normed = match runner.forward(weights, &step, stats) {
-            Ok(normed) => normed,
+        let started = Instant::now();
+        let sampled_before = stats.sampled_tokens;
+
+        let step = cache.scheduler.schedule(stats);
+        let states = match cache.runner.forward(weights, &step, stats) {
+            Ok(states) => states,
             Err(fault) => {
+                // The failed graph may have corrupted the cache, so every turn is prefilled again.
                 warn(format!("the sampler goes on without CUDA graphs, as {fault}"));
                 settings.graphs = false;
                 self.clear_cache(settings);
                 return Ok(Vec::new());
             }
         };
-        let drawn = draw(&weights.head, &normed, &step.uniform, settings)?;
-        let completions = scheduler.complete(&step, &drawn, stats);
+        let drawn = draw(&weights.head, &states, &step.uniforms, settings)?;
+        let completions = cache.scheduler.complete(&step, &drawn, stats);
+
         stats.steps += 1;
         if !step.has_prefill {
-            stats.decode_tokens += stats.sampled_tokens - before;
+            stats.decode_tokens += stats.sampled_tokens - sampled_before;
             stats.decode_seconds += started.elapsed().as_secs_f64();
         }
         Ok(completions)
@@ -146,9 +184,10 @@ impl Generator for Paged {
     }
 
     fn stop(&mut self, has_failed: bool) {
-        match has_failed {
-            true => self.cache = None,
-            false => self.scheduler().close_all(),
+        if has_failed {
+            self.cache = None;
+        } else {
+            self.scheduler().close_all();
         }
     }
 }

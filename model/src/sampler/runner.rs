@@ -1,87 +1,107 @@
-//! Computes the scheduler's steps. The host waits for the device once in each, for the drawn tokens.
+//! Computes the scheduler's steps on the device. The host waits for the device only once in a step,
+//! when it reads the drawn tokens.
 
 use anyhow::Result;
 use arc_ops::kernels::PAGE_TOKENS;
 use arc_ops::{Angles, CacheShape, KvCache, MOST_REPLAYED_TOKENS, Span};
 use tch::Tensor;
 
-use super::graphs::{Graphs, Inputs, padded};
+use super::graphs::{Graphs, StepInputs, padded_batch_size};
 use super::pages::PADDING_PAGE;
 use super::scheduler::Step;
 use super::stats::EngineStats;
-use super::weights::Weights;
+use super::weights::SamplerWeights;
 use crate::native::block::Hidden;
-use crate::native::layers::Native;
-use crate::native::rope;
+use crate::native::layers::NativeModel;
+use crate::native::rope::{self, Rotation};
 use crate::runtime::Capture;
 
 pub(super) struct Runner {
     cache: Box<dyn KvCache>,
-    /// They hold the addresses of the cache and of the weights.
+    /// The graphs hold the addresses of the cache and of the weights, so new weights need new graphs.
     graphs: Option<Graphs>,
 }
 
 impl Runner {
-    /// With so many pages for the scheduler.
-    pub(super) fn new(decoder: &Native, pages: usize) -> Result<Self> {
-        let (config, runtime) = (&decoder.config, decoder.runtime);
-        let (layers, heads) = (config.num_hidden_layers, config.heads());
-        let shape = CacheShape { layers, heads, pages: pages + 1, options: runtime.options() };
-        Ok(Self { cache: runtime.ops().kv_cache(shape)?, graphs: None })
+    /// Allocates a KV cache with `pages` pages for the scheduler, and one more for padding.
+    pub(super) fn new(model: &NativeModel, pages: usize) -> Result<Self> {
+        let shape = CacheShape {
+            layers: model.config.num_hidden_layers,
+            heads: model.config.heads(),
+            pages: pages + 1,
+            options: model.runtime.options(),
+        };
+        Ok(Self { cache: model.runtime.ops().kv_cache(shape)?, graphs: None })
     }
 
-    /// Drops the graphs. With `capture`, new ones are captured as they are needed.
+    /// Drops the CUDA graphs. With `capture`, new graphs are captured as they are needed.
     pub(super) fn reset_graphs(&mut self, capture: Option<Capture>) {
         self.graphs = capture.filter(|_| self.cache.has_fixed_buffers()).map(Graphs::new);
     }
 
-    /// The final norm at the step's rows. It fails only through a graph.
+    /// Runs the step's tokens, and writes their keys and values into the cache. Returns the final
+    /// states at the step's `draw_indices`, `[N, hidden]`. An error always comes from a CUDA graph.
     pub(super) fn forward(
         &mut self,
-        weights: &Weights,
+        weights: &SamplerWeights,
         step: &Step,
         stats: &mut EngineStats,
     ) -> Result<Tensor> {
-        let (decoder, cache) = (&weights.decoder, &mut *self.cache);
-        let (mut ids, mut spans) = (step.ids.clone(), step.spans.clone());
+        let model = &weights.model;
+        let cache = &mut *self.cache;
+
+        let mut ids = step.ids.clone();
+        let mut spans = step.spans.clone();
         if self.graphs.is_some() && ids.len() <= MOST_REPLAYED_TOKENS {
-            let tokens = padded(ids.len()) - ids.len();
-            debug_assert!(tokens <= PAGE_TOKENS);
-            ids.resize(ids.len() + tokens, 0);
-            spans.extend((tokens > 0).then(|| Span {
-                pages: vec![PADDING_PAGE],
-                before: 0,
-                tokens,
-            }));
+            pad_to_graph_size(&mut ids, &mut spans);
         }
+
         let positions = spans.iter().flat_map(Span::positions);
-        let [cos, sin] = rope::cos_and_sin(&decoder.config, decoder.runtime, positions);
-        let inputs = [decoder.embeddings(ids), cos, sin];
-        let rows = decoder.runtime.indices(step.rows.iter().copied());
-        step.copies.iter().for_each(|&[from, to]| cache.copy_page(from, to));
+        let rotation = rope::rotation(&model.config, model.runtime, positions);
+        let inputs = StepInputs { embeddings: model.embeddings(ids), rotation };
+        let draw_indices = model.runtime.indices(step.draw_indices.iter().copied());
+        for copy in &step.copies {
+            cache.copy_page(copy.from, copy.to);
+        }
 
         let is_replayable = cache.begin_step(&spans);
-        let Some(graphs) = self.graphs.as_mut().filter(|_| is_replayable) else {
-            let hidden = layers(weights, cache, &inputs);
-            return Ok(if step.rows.is_empty() {
-                rows
-            } else {
-                decoder.final_states(hidden, &rows).1
-            });
-        };
-        let (normed, was_replayed) = graphs.run(inputs, |inputs| {
-            layers(weights, cache, inputs).normed(decoder.runtime.ops(), decoder.final_norm()).1
-        })?;
-        stats.replayed_steps += usize::from(was_replayed);
-        Ok(normed.index_select(0, &rows))
+        if is_replayable && let Some(graphs) = &mut self.graphs {
+            let output = graphs.run(inputs, |inputs| {
+                let hidden = run_layers(weights, cache, inputs);
+                hidden.add_and_norm(model.runtime.ops(), model.final_norm()).normed
+            })?;
+            stats.replayed_steps += usize::from(output.was_replayed);
+            return Ok(output.states.index_select(0, &draw_indices));
+        }
+
+        let hidden = run_layers(weights, cache, &inputs);
+        if step.draw_indices.is_empty() {
+            // The step only prefills and draws nothing, so any empty tensor will do.
+            return Ok(draw_indices);
+        }
+        Ok(model.final_states(hidden, &draw_indices).normed)
     }
 }
 
-fn layers(weights: &Weights, cache: &mut dyn KvCache, [embedded, cos, sin]: &Inputs) -> Hidden {
-    let Weights { decoder, lora, .. } = weights;
-    let angles = Angles::new(cos.shallow_clone(), sin.shallow_clone(), decoder.runtime.kind);
-    (0..decoder.layers.len()).fold(Hidden::new(embedded.shallow_clone()), |hidden, layer| {
-        let attend = |queries: &Tensor, own| cache.attend(layer, queries, &own);
-        decoder.block(layer, lora, &angles).infer(hidden, attend)
-    })
+/// Adds dummy tokens until the step has one of the sizes that graphs are captured for.
+fn pad_to_graph_size(ids: &mut Vec<u32>, spans: &mut Vec<Span>) {
+    let padding = padded_batch_size(ids.len()) - ids.len();
+    debug_assert!(padding <= PAGE_TOKENS);
+    if padding > 0 {
+        ids.resize(ids.len() + padding, 0);
+        spans.push(Span { pages: vec![PADDING_PAGE], before: 0, tokens: padding });
+    }
+}
+
+fn run_layers(weights: &SamplerWeights, cache: &mut dyn KvCache, inputs: &StepInputs) -> Hidden {
+    let model = &weights.model;
+    let Rotation { cos, sin } = &inputs.rotation;
+    let angles = Angles::new(cos.shallow_clone(), sin.shallow_clone(), model.runtime.kind);
+
+    let mut hidden = Hidden::new(inputs.embeddings.shallow_clone());
+    for layer in 0..model.layers.len() {
+        let block = model.block(layer, &weights.lora, &angles);
+        hidden = block.infer(hidden, |queries, own| cache.attend(layer, queries, &own));
+    }
+    hidden
 }

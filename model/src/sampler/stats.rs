@@ -1,8 +1,11 @@
+//! The sampler's counters.
+
 use serde::Serialize;
 
 /// What an engine has done since its adapter was published.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 pub struct EngineStats {
+    /// Forward passes.
     pub steps: usize,
     /// The steps that a CUDA graph replayed.
     pub replayed_steps: usize,
@@ -11,14 +14,16 @@ pub struct EngineStats {
     pub prefilled_tokens: usize,
     /// The tokens that unfinished episodes lost from a full cache.
     pub evicted_tokens: usize,
+    /// The tokens that speculative decoding proposed.
     pub drafted_tokens: usize,
     /// The drafted tokens that were then sampled.
     pub accepted_tokens: usize,
     /// The most sequences in one step.
     pub peak_episodes: usize,
-    /// The most of the cache that was in use, in whole pages.
+    /// The most tokens of the KV cache that were in use at once, counted in whole pages.
     pub peak_cache_tokens: usize,
-    /// The tokens sampled in steps without any prefill, and the time of those steps.
+    /// The tokens sampled in steps without any prefill.
     pub decode_tokens: usize,
+    /// The time of the steps without any prefill.
     pub decode_seconds: f64,
 }

@@ -1,5 +1,7 @@
-//! Any causal language model of transformers, through peft. Python runs its layers. Batches, the
-//! output layer and the adapter's values stay here.
+//! The transformers backend: any causal language model of transformers, with peft's LoRA.
+//!
+//! Python (`arc_train.backbone`) runs the model's layers. Batching, the output layer and the
+//! adapter's values stay in Rust.
 
 mod backbone;
 pub(crate) mod loading;

@@ -1,3 +1,6 @@
+//! Calls into the Python half of the transformers backend. This crate does not link Python, so the
+//! program that embeds the crate implements [`PythonBackbone`].
+
 use std::panic::resume_unwind;
 use std::sync::Arc;
 
@@ -7,56 +10,69 @@ use tch::Tensor;
 
 use crate::adapter::Adapter;
 
-/// An `arc_train.backbone.Backbone` in the Python that runs this process.
+/// A Python error that contains any of these means that another rank has died.
+const SIGNS_OF_DEAD_RANK: [&str; 4] =
+    ["RankError", "Connection closed by peer", "Connection reset by peer", "ncclRemoteError"];
+
+/// An `arc_train.backbone.Backbone` object in the Python interpreter that runs this process.
 pub trait PythonBackbone: Send + Sync {
-    /// Calls a method with the tensors and then the keys of `arguments`. Tensors cross without a
-    /// copy, in both directions.
+    /// Calls a method with `tensors` as its positional arguments, and the JSON object `arguments` as
+    /// its keyword arguments. Tensors cross without a copy, in both directions.
     fn call(&self, method: &str, tensors: &[&Tensor], arguments: Value) -> Result<Answer>;
 }
 
-/// Makes one, and so imports transformers.
+/// Makes a [`PythonBackbone`]. Calling it imports transformers.
 pub type NewBackbone = fn() -> Result<Arc<dyn PythonBackbone>>;
 
-/// A method's tensors, and its other results.
+/// What a Python method returns: its tensors, and its other results as JSON.
 pub type Answer = (Vec<Tensor>, Value);
 
 impl dyn PythonBackbone {
-    /// A failure panics, as in tch, so that one for want of memory is tried again.
+    /// As [`PythonBackbone::call`], but a failure panics, as in tch. A pass that runs out of memory
+    /// in Python is then retried like a native pass.
     pub(crate) fn run(&self, method: &str, tensors: &[&Tensor], arguments: Value) -> Answer {
-        self.call(method, tensors, arguments).unwrap_or_else(|error| {
-            let cause = format!("{error:#}");
-            let signs = [
-                "RankError",
-                "Connection closed by peer",
-                "Connection reset by peer",
-                "ncclRemoteError",
-            ];
-            if signs.iter().any(|sign| cause.contains(sign)) {
-                // This skips the panic's hook, which would call it a fault of ours.
-                resume_unwind(Box::new(format!(
-                    "a rank that shares the weights has died: {cause}"
-                )));
-            }
-            panic!("{cause}")
-        })
+        let cause = match self.call(method, tensors, arguments) {
+            Ok(answer) => return answer,
+            Err(error) => format!("{error:#}"),
+        };
+
+        if SIGNS_OF_DEAD_RANK.iter().any(|sign| cause.contains(sign)) {
+            // `resume_unwind` skips the panic hook, which would report a bug in arc-train.
+            resume_unwind(Box::new(format!("a rank that shares the weights has died: {cause}")));
+        }
+        panic!("{cause}")
     }
 
-    pub(crate) fn tensor(&self, method: &str, tensors: &[&Tensor], arguments: Value) -> Tensor {
-        self.run(method, tensors, arguments).0.pop().expect("the method gives a tensor")
+    /// `run` for a method that returns one tensor.
+    pub(crate) fn run_for_tensor(
+        &self,
+        method: &str,
+        tensors: &[&Tensor],
+        arguments: Value,
+    ) -> Tensor {
+        let (mut results, _) = self.run(method, tensors, arguments);
+        results.pop().expect("the method returns a tensor")
     }
 
-    /// Later passes use the adapter as it is now, or the base.
+    /// Has later passes use the adapter's current values, or the base model for `None`.
     pub(crate) fn set_adapter(&self, adapter: Option<&Adapter>) {
         match adapter {
-            Some(adapter) => self.run("set_adapter", &[adapter.values()], description(adapter)),
+            Some(adapter) => {
+                self.run("set_adapter", &[adapter.values()], adapter_arguments(adapter))
+            }
             None => self.run("remove_adapter", &[], json!({})),
         };
     }
 }
 
-pub(crate) fn description(adapter: &Adapter) -> Value {
-    let names = adapter.config.adapter_matrices().into_iter().map(|(name, _)| name);
-    let (rank, alpha) = (adapter.settings.rank, adapter.settings.alpha);
-    let targets = adapter.config.peft_targets();
-    json!({"rank": rank, "alpha": alpha, "targets": targets, "names": Value::from_iter(names)})
+/// The keyword arguments that describe an adapter's flat buffer to Python's `set_adapter`.
+pub(crate) fn adapter_arguments(adapter: &Adapter) -> Value {
+    let matrices = adapter.config.rank_one_matrices();
+    let names: Vec<String> = matrices.into_iter().map(|(name, _)| name).collect();
+    json!({
+        "rank": adapter.settings.rank,
+        "alpha": adapter.settings.alpha,
+        "targets": adapter.config.peft_targets(),
+        "names": names,
+    })
 }
