@@ -93,7 +93,8 @@ impl TensorFiles {
         for name in self.shapes().keys() {
             let (shard, info) = self.find(name)?;
             let (start, end) = info.data_offsets;
-            let first_bytes = self.read_bytes(shard, start, FINGERPRINTED_BYTES.min(end - start))?;
+            let first_bytes =
+                self.read_bytes(shard, start, FINGERPRINTED_BYTES.min(end - start))?;
             fingerprint.add(name).add(first_bytes);
         }
         Ok(fingerprint.hex())

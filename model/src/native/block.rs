@@ -151,7 +151,8 @@ impl Block<'_> {
         let down = self.project(DOWN, &self.ops.swiglu(&matmuls.gate_up.out));
         matmuls.down_low = down.low;
 
-        let output = Hidden { residual: matmuls.middle.out.shallow_clone(), branch: Some(down.out) };
+        let output =
+            Hidden { residual: matmuls.middle.out.shallow_clone(), branch: Some(down.out) };
         (output, Activations { input, attention: Some(attention), matmuls: Some(matmuls) })
     }
 

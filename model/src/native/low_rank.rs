@@ -31,7 +31,8 @@ impl LowRank {
         let values_by_group =
             by_layer(adapter, adapter.values()).split_with_sizes(group_sizes(adapter), 1);
 
-        let mut layers: Vec<Vec<Self>> = (0..config.num_hidden_layers).map(|_| Vec::new()).collect();
+        let mut layers: Vec<Vec<Self>> =
+            (0..config.num_hidden_layers).map(|_| Vec::new()).collect();
         for (values, group) in values_by_group.iter().zip(config.projection_groups()) {
             let updates = Self::in_every_layer(adapter, values, &group);
             for (layer, update) in layers.iter_mut().zip(updates) {

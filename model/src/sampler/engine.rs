@@ -113,15 +113,13 @@ impl<'a> Engine<'a> {
 
     /// Takes messages and runs steps in turn, until the [`Sampler`] is dropped.
     fn run(&mut self, slots: usize, messages: Receiver<Message>) -> Result<()> {
-        let mut inbox = Inbox {
-            messages,
-            arrived: BTreeMap::new(),
-            awaited_slots: (0..slots).collect(),
-        };
+        let mut inbox =
+            Inbox { messages, arrived: BTreeMap::new(), awaited_slots: (0..slots).collect() };
         let mut replies: HashMap<usize, Sender<Completion>> = HashMap::new();
 
         loop {
-            let is_connected = inbox.receive(self.generator.is_idle(), self.state.settings.lockstep);
+            let is_connected =
+                inbox.receive(self.generator.is_idle(), self.state.settings.lockstep);
             for message in inbox.take_arrived() {
                 match message {
                     Message::Close(slot) => self.generator.close(slot),

@@ -132,7 +132,9 @@ impl Generator for PagedGenerator {
             let tokens = pages * PAGE_TOKENS;
             let planned_tokens = planned_pages * PAGE_TOKENS;
             settings.cache_tokens = tokens;
-            warn(format!("memory is short: the KV cache has {tokens} tokens, not {planned_tokens}"));
+            warn(format!(
+                "memory is short: the KV cache has {tokens} tokens, not {planned_tokens}"
+            ));
         }
         Ok(())
     }

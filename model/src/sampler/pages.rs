@@ -135,7 +135,8 @@ impl PagePool {
             }
             page.ids.extend(&page_ids[page.ids.len()..]);
 
-            let is_duplicate = |&other: &u32| other != own && self.pages[other as usize].ids == page_ids;
+            let is_duplicate =
+                |&other: &u32| other != own && self.pages[other as usize].ids == page_ids;
             if page_ids.len() == self.page_tokens
                 && let Some(duplicate) = siblings.iter().copied().find(is_duplicate)
             {

@@ -93,7 +93,7 @@ mod tests {
             let up = Tensor::ones([64, 1], (kind, Device::Cpu));
             survives(&LowRank { down, up, outputs: vec![64], ranks: vec![1], scale: 1.0 }, &matrix)
         };
-        
+
         assert!(is_merged(8.0 / 128.0, Kind::BFloat16));
         assert!(is_merged(0.0, Kind::BFloat16));
         assert!(!is_merged(0.6 / 128.0, Kind::BFloat16));

@@ -1,29 +1,44 @@
-//! Configs and weights, whole and broken.
+//! Loading configs and weights, both sound and broken.
 #![allow(clippy::unwrap_used)]
 
-use arc_data::files::is_bad_input;
 use std::fs;
+use std::path::Path;
 
-use arc_data::files::{read_json, write_json};
+use arc_data::files::{is_bad_input, read_json, write_json};
 use arc_model::{Decoder, ModelConfig, Precision, Runtime};
 use arc_testkit::{shared, smollm2};
 use serde_json::{Value, json};
 
-/// SmolLM2 with one key of its config changed, and the error that loading it gives.
-fn refusal(key: &str, value: Value) -> String {
+/// The cause with which loading the folder's model fails. The failure must count as bad input.
+fn refusal(folder: &Path) -> String {
+    let error = Decoder::load(folder, Runtime::detect(Precision::Bf16)).err().unwrap();
+    assert!(is_bad_input(&error));
+    error.root_cause().to_string()
+}
+
+/// The [`refusal`] of SmolLM2 with one key of its config changed.
+fn refusal_with_config_key(key: &str, value: Value) -> String {
     let folder = tempfile::tempdir().unwrap();
     let mut config: Value = read_json(&smollm2().join("config.json")).unwrap();
     config[key] = value;
     write_json(&folder.path().join("config.json"), &config).unwrap();
+
     let weights = folder.path().join("model.safetensors");
-    match key {
-        "no weights" => {}
-        "cut weights" => fs::write(weights, b"\x40\0\0\0\0\0\0\0{").unwrap(),
-        _ => std::os::unix::fs::symlink(smollm2().join("model.safetensors"), weights).unwrap(),
-    }
-    let error = Decoder::load(folder.path(), Runtime::detect(Precision::Bf16)).err().unwrap();
-    assert!(is_bad_input(&error));
-    error.root_cause().to_string()
+    std::os::unix::fs::symlink(smollm2().join("model.safetensors"), weights).unwrap();
+    refusal(folder.path())
+}
+
+#[test]
+fn missing_or_truncated_weights_are_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    fs::copy(smollm2().join("config.json"), folder.path().join("config.json")).unwrap();
+    let message = refusal(folder.path());
+    assert!(message.contains("has no weights"), "{message}");
+
+    // The file announces a header of 64 bytes, and ends after the first of them.
+    fs::write(folder.path().join("model.safetensors"), b"\x40\0\0\0\0\0\0\0{").unwrap();
+    let message = refusal(folder.path());
+    assert!(message.contains("cannot read"), "{message}");
 }
 
 #[test]
@@ -44,11 +59,9 @@ fn what_is_not_implemented_or_does_not_fit_is_refused_by_name() {
             "gate_proj.weight has the shape [1536, 576], not [100, 576]",
         ),
         ("tie_word_embeddings", json!(false), "lm_head.weight is missing"),
-        ("no weights", json!(0), "has no weights"),
-        ("cut weights", json!(0), "cannot read"),
     ];
     for (key, value, expected) in cases {
-        let message = refusal(key, value);
+        let message = refusal_with_config_key(key, value);
         assert!(message.contains(expected), "{key}: {message}");
     }
 }

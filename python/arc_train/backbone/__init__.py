@@ -1,7 +1,7 @@
-"""The transformers back end: it runs the layers of any causal language model, with peft's LoRA.
+"""The Python half of the transformers backend, which runs any causal language model with LoRA.
 
-Rust calls a `Backbone` through `mailbox.call`. It keeps the batches, the output layer, the losses,
-the optimiser and the adapter's values.
+Rust calls the methods of a `Backbone` through `mailbox.call`. Python runs only the model's layers.
+Batching, the output layer, the losses, the optimiser and the adapter's values stay in Rust.
 """
 
 from arc_train.errors import BadInput
