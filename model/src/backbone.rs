@@ -20,7 +20,8 @@ pub(crate) const OWN_PREFIX: &str = "a prefix goes back to the backend that made
 /// tokens after the prefix.
 pub struct Row<'a> {
     pub ids: &'a [u32],
-    /// The indices in `ids` of the tokens whose log-probabilities are wanted. Index 0 is not allowed.
+    /// The indices in `ids` of the tokens whose log-probabilities are wanted. Index 0 is not
+    /// allowed.
     pub targets: Vec<usize>,
 }
 
@@ -77,8 +78,8 @@ pub(crate) trait Backbone: Send {
     /// The backend's part of a sampler. It shares this backbone's weights.
     fn generator(&self, head: &Head) -> Box<dyn Generator>;
 
-    /// With sharded weights, every pass needs every rank. This makes dummy passes for as long as any
-    /// other rank has real ones.
+    /// With sharded weights, every pass needs every rank. This makes dummy passes for as long as
+    /// any other rank has real ones.
     fn wait_for_other_ranks(&self, _with_backward: bool) {}
 
     /// Frees what a pass held when memory ran out. With sharded weights, the other ranks abandon

@@ -24,7 +24,8 @@ impl ModelConfig {
         if self.is_native() { "native" } else { "transformers" }
     }
 
-    /// Whether a micro-batch's rows are packed end to end. Otherwise they are padded to the longest.
+    /// Whether a micro-batch's rows are packed end to end. Otherwise they are padded to the
+    /// longest.
     pub fn packs_sequences(&self) -> bool {
         self.is_native()
     }

@@ -54,8 +54,9 @@ impl Flops {
             + self.attention(earlier, tokens)
     }
 
-    /// A forward and a backward pass that recompute nothing. A frozen matrix costs twice its forward
-    /// pass, as it needs no gradient of its own. The adapter and attention cost three times theirs.
+    /// A forward and a backward pass that recompute nothing. A frozen matrix costs twice its
+    /// forward pass, as it needs no gradient of its own. The adapter and attention cost three times
+    /// theirs.
     pub fn training(&self, earlier: usize, tokens: usize, targets: usize) -> f64 {
         2.0 * self.forward(earlier, tokens, targets)
             + self.adapter_per_token * tokens as f64

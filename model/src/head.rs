@@ -44,9 +44,9 @@ pub(crate) struct Scores {
     pub(crate) logprobs: Tensor,
     /// fp32 `[N]`
     pub(crate) entropies: Option<Tensor>,
-    /// `[N, hidden]`: the gradient of each position's log-probability with respect to its own state.
-    /// No other state affects that log-probability, so scaling these rows gives the gradient of any
-    /// loss over log-probabilities, even a loss that couples the tokens of a sequence.
+    /// `[N, hidden]`: the gradient of each position's log-probability with respect to its own
+    /// state. No other state affects that log-probability, so scaling these rows gives the gradient
+    /// of any loss over log-probabilities, even a loss that couples the tokens of a sequence.
     pub(crate) gradients: Option<Tensor>,
 }
 

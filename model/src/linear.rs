@@ -109,7 +109,8 @@ impl Linear {
         }
     }
 
-    /// Maps the gradient of the output, `[T, outputs]`, to the gradient of the input, `[T, inputs]`.
+    /// Maps the gradient of the output, `[T, outputs]`, to the gradient of the input,
+    /// `[T, inputs]`.
     pub(crate) fn backward(
         &self,
         ops: &dyn Ops,

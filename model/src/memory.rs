@@ -160,9 +160,10 @@ impl Footprint<'_> {
         PassMemory { kept: kept as u64, working: working as u64, on_host: on_host as u64 }
     }
 
-    /// Fragmentation: what a GPU's allocator holds beyond its tensors, after passes of up to `tokens`
-    /// tokens. The largest tensors, `gate_up` and a dequantised matrix, cannot use the gaps that
-    /// smaller ones have left. The factor is fitted to what the allocator reserves on the null GPU.
+    /// Fragmentation: what a GPU's allocator holds beyond its tensors, after passes of up to
+    /// `tokens` tokens. The largest tensors, `gate_up` and a dequantised matrix, cannot use the
+    /// gaps that smaller ones have left. The factor is fitted to what the allocator reserves on the
+    /// null GPU.
     pub fn gaps(&self, tokens: usize) -> u64 {
         if !self.runtime.is_gpu() {
             return 0;
@@ -176,8 +177,8 @@ impl Footprint<'_> {
         (tokens * self.config.cached_per_token()) as u64 * self.dtype_bytes() as u64
     }
 
-    /// What a step of the sampler needs beside the weights and the KV cache. This includes a copy of
-    /// the weights, if [`Footprint::has_room_for_copy`] in `spare_bytes`.
+    /// What a step of the sampler needs beside the weights and the KV cache. This includes a copy
+    /// of the weights, if [`Footprint::has_room_for_copy`] in `spare_bytes`.
     pub fn sampling(&self, slots: usize, max_tokens: usize, spare_bytes: u64) -> u64 {
         let config = self.config;
         let logits = slots as i64 * config.vocab_size * SAMPLING_BYTES_PER_LOGIT;
@@ -282,8 +283,8 @@ impl Footprint<'_> {
     fn mlp_temporaries_per_token(&self) -> i64 {
         let inner = self.config.intermediate_size;
 
-        // Beside the gate's gradient, plain operators hold two temporaries, and a CPU's kernels hold
-        // a second `gate_up`. Triton's kernels work in place.
+        // Beside the gate's gradient, plain operators hold two temporaries, and a CPU's kernels
+        // hold a second `gate_up`. Triton's kernels work in place.
         let is_in_place = self.runtime.is_gpu() && self.runtime.ops().is_fused();
         let inner_tensors = if is_in_place { 1 } else { 3 };
         // FP8 rounds a copy of `gate_up`.
@@ -296,7 +297,8 @@ impl Footprint<'_> {
         (inner_tensors * inner + self.config.hidden_size) * self.dtype_bytes() + rounded_copy
     }
 
-    /// The temporaries of one layer's attention in a sampler's step, as numbers of the model's dtype.
+    /// The temporaries of one layer's attention in a sampler's step, as numbers of the model's
+    /// dtype.
     fn sampling_attention_numbers(&self, tokens: i64, max_tokens: i64) -> i64 {
         let config = self.config;
         if self.runtime.uses_triton() {

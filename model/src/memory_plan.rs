@@ -23,7 +23,8 @@ pub struct MemoryPlan {
     /// The layers that drop the outputs of their matmuls, and recompute three of those four. They
     /// keep their input and attention's output.
     pub without_products: usize,
-    /// The layers, among `without_products`, that keep only their input and recompute attention too.
+    /// The layers, among `without_products`, that keep only their input and recompute attention
+    /// too.
     pub without_attention: usize,
     /// The layers, among `without_products`, whose saved tensors wait in the host's memory.
     pub on_host: usize,

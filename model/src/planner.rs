@@ -5,8 +5,8 @@ use crate::memory::{Footprint, Workload};
 use crate::memory_plan::MemoryPlan;
 
 impl Footprint<'_> {
-    /// The plan that recomputes least within the runtime's memory budget, or the plan that needs the
-    /// least memory if none fits. Without a budget, every layer saves `work.keep`.
+    /// The plan that recomputes least within the runtime's memory budget, or the plan that needs
+    /// the least memory if none fits. Without a budget, every layer saves `work.keep`.
     ///
     /// `prefix` is the plan of a prefix that has already run. Without it, the result is meant for
     /// both the prefix and the rows.
@@ -40,8 +40,8 @@ impl Footprint<'_> {
 }
 
 /// The candidate plans, from the fastest to the slowest. First more and more layers recompute their
-/// matmuls, then more and more are offloaded, and last more and more recompute attention. Offloading
-/// comes before recomputing attention because its copies overlap with computing.
+/// matmuls, then more and more are offloaded, and last more and more recompute attention.
+/// Offloading comes before recomputing attention because its copies overlap with computing.
 fn plans_from_fastest(
     layers: usize,
     fits_host: &impl Fn(MemoryPlan) -> bool,

@@ -131,8 +131,8 @@ impl Runtime {
         Self { ops: Box::leak(arc_ops::verified(fused, &shapes, warn)), ..self }
     }
 
-    /// With a budget, training saves as many activations as fit, whatever the trainer's settings say
-    /// about recomputing and offloading.
+    /// With a budget, training saves as many activations as fit, whatever the trainer's settings
+    /// say about recomputing and offloading.
     pub fn with_memory_budget(self, memory_budget: Option<MemoryBudget>) -> Self {
         Self { memory_budget, ..self }
     }

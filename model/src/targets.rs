@@ -15,9 +15,9 @@ use crate::projections::ProjectionGroup;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct LoraTargets {
-    /// The layers to adapt, each by the last part of its name, such as `q_proj`. `experts` stands for
-    /// the experts of a mixture-of-experts model. The default is every linear layer of the blocks,
-    /// except routers.
+    /// The layers to adapt, each by the last part of its name, such as `q_proj`. `experts` stands
+    /// for the experts of a mixture-of-experts model. The default is every linear layer of the
+    /// blocks, except routers.
     pub targets: Vec<String>,
 }
 
@@ -25,7 +25,8 @@ pub struct LoraTargets {
 pub(crate) type NamedShape = (String, [i64; 2]);
 
 impl ModelConfig {
-    /// Restricts a native model's adapters to the named layers. An empty list stands for all layers.
+    /// Restricts a native model's adapters to the named layers. An empty list stands for all
+    /// layers.
     pub fn with_targets(self, targets: &[String]) -> Result<Self> {
         for target in targets {
             if !self.projections().any(|part| names_projection(target, part.name)) {
@@ -59,7 +60,8 @@ impl ModelConfig {
     /// optimiser's stored state have the same order, so the order must never change, and it is the
     /// same on both backends.
     ///
-    /// Layer follows layer. Within a layer, each group of projections has its `A`s and then its `B`s.
+    /// Layer follows layer. Within a layer, each group of projections has its `A`s and then its
+    /// `B`s.
     pub(crate) fn rank_one_matrices(&self) -> Vec<NamedShape> {
         if let Some(outline) = self.foreign_outline() {
             return outline.matrices.clone();

@@ -21,7 +21,8 @@ use crate::config::ModelConfig;
 use crate::linear::LoraTerm;
 use crate::projections::{DOWN, GATE_UP, OUTPUT, QKV};
 
-/// A layer's weights, with its part of an adapter and the RoPE angles of the tokens that it runs on.
+/// A layer's weights, with its part of an adapter and the RoPE angles of the tokens that it runs
+/// on.
 #[derive(Clone, Copy)]
 pub(crate) struct Block<'a> {
     pub(crate) ops: &'a dyn Ops,
@@ -83,8 +84,8 @@ struct ProjectionGradients {
     low: Tensor,
 }
 
-/// Attention in training. The implementation knows where sequences begin, and what prefix they have.
-/// `own` is the keys and values of the same tokens as the queries.
+/// Attention in training. The implementation knows where sequences begin, and what prefix they
+/// have. `own` is the keys and values of the same tokens as the queries.
 pub(crate) trait Attend {
     fn forward(&mut self, queries: &Tensor, own: &KeysValues) -> Attention;
 
@@ -124,8 +125,8 @@ impl Hidden {
 }
 
 impl Block<'_> {
-    /// A forward pass that saves nothing. `attend` maps queries `[T, H, D]` and the same tokens' keys
-    /// and values to attention's output, `[T, H, D]`.
+    /// A forward pass that saves nothing. `attend` maps queries `[T, H, D]` and the same tokens'
+    /// keys and values to attention's output, `[T, H, D]`.
     pub(crate) fn infer(
         &self,
         hidden: Hidden,
@@ -156,9 +157,9 @@ impl Block<'_> {
         (output, Activations { input, attention: Some(attention), matmuls: Some(matmuls) })
     }
 
-    /// Maps the gradient of the block's output to the gradient of its input, `[T, hidden]` each. The
-    /// adapter's gradient is added to `lora_gradients`, which has a flat tensor for each group of
-    /// projections.
+    /// Maps the gradient of the block's output to the gradient of its input, `[T, hidden]` each.
+    /// The adapter's gradient is added to `lora_gradients`, which has a flat tensor for each group
+    /// of projections.
     pub(crate) fn backward(
         &self,
         Activations { input, attention, matmuls }: Activations,
@@ -236,8 +237,8 @@ impl Block<'_> {
         (attention, Matmuls { qkv, middle, gate_up, down_low: None })
     }
 
-    /// Applies `o_proj` to `attended`, `[T, H, D]`, and adds the block's input. Returns those middle
-    /// states, and their norm, which is the MLP's input.
+    /// Applies `o_proj` to `attended`, `[T, H, D]`, and adds the block's input. Returns those
+    /// middle states, and their norm, which is the MLP's input.
     fn after_attention(&self, input: &Tensor, attended: &Tensor) -> (Projected, Tensor) {
         let Projected { out, low } = self.project(OUTPUT, &attended.flatten(1, 2));
         let (middle, normed) = self.ops.add_rms_norm(out, input, self.middle_norm());

@@ -90,8 +90,8 @@ impl NativeModel {
         Angles::new(cos, sin, self.runtime.kind)
     }
 
-    /// `lora` is an adapter as [`LowRank::from_adapter`] arranges it. The block runs without LoRA if
-    /// `lora` is empty, or if its entry for this layer is.
+    /// `lora` is an adapter as [`LowRank::from_adapter`] arranges it. The block runs without LoRA
+    /// if `lora` is empty, or if its entry for this layer is.
     pub(crate) fn block<'a>(
         &'a self,
         layer: usize,

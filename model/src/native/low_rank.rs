@@ -83,8 +83,8 @@ impl LowRank {
         matrix.addmm(&self.up, &self.down)
     }
 
-    /// Adds the gradient of the `A`s and `B`s to `gradient`, which is laid out as the group's values.
-    /// `low` is [`LowRank::project`] of the input `x`, and `grad_low` is
+    /// Adds the gradient of the `A`s and `B`s to `gradient`, which is laid out as the group's
+    /// values. `low` is [`LowRank::project`] of the input `x`, and `grad_low` is
     /// [`LowRank::project_gradient`] of `grad_out`.
     pub(crate) fn add_gradient(
         &self,
@@ -115,7 +115,8 @@ struct GroupMatrices {
 }
 
 impl GroupMatrices {
-    /// The values lie along the last dimension of `flat`. A dimension for the layers may come first.
+    /// The values lie along the last dimension of `flat`. A dimension for the layers may come
+    /// first.
     fn view(flat: &Tensor, inputs: i64, outputs: &[i64], ranks: &[i64]) -> Self {
         let mut start = 0;
         let mut next_matrix = |rows: i64, columns: i64| {
@@ -139,8 +140,8 @@ fn diagonal_blocks(matrix: &Tensor, outputs: &[i64], ranks: &[i64]) -> Vec<Tenso
     blocks
 }
 
-/// One layer's part of `flat`, as a flat view for each group of projections. `flat` is the adapter's
-/// values, or a gradient with the same layout.
+/// One layer's part of `flat`, as a flat view for each group of projections. `flat` is the
+/// adapter's values, or a gradient with the same layout.
 pub(super) fn layer_values_by_group(adapter: &Adapter, flat: &Tensor, layer: usize) -> Vec<Tensor> {
     by_layer(adapter, flat).get(layer as i64).split_with_sizes(group_sizes(adapter), 0)
 }

@@ -1,4 +1,5 @@
-//! Packed sequences, which lie end to end without padding, and their forward pass without gradients.
+//! Packed sequences, which lie end to end without padding, and their forward pass without
+//! gradients.
 
 use arc_ops::{Angles, KeysValues, Sequences};
 use tch::Tensor;

@@ -35,7 +35,8 @@ impl Tape {
         Self { plan, layers: Vec::new(), offloader: None, input_buffer: None }
     }
 
-    /// Saves the next layer's activations. A copy to the host runs while the layer after it computes.
+    /// Saves the next layer's activations. A copy to the host runs while the layer after it
+    /// computes.
     pub(crate) fn push(&mut self, Activations { mut input, attention, matmuls }: Activations) {
         let layer = self.layers.len();
         let attention = attention.filter(|_| layer >= self.plan.without_attention);

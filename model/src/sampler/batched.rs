@@ -1,7 +1,8 @@
 //! The transformers backend's generator: one left-padded batch, as in transformers' `generate`.
 //!
 //! The cache is the model's own and may be of any kind, so a row can leave the batch but none can
-//! join it. When more turns could join than are running, the batch is prefilled anew with all of them.
+//! join it. When more turns could join than are running, the batch is prefilled anew with all of
+//! them.
 
 use std::collections::VecDeque;
 use std::sync::Arc;

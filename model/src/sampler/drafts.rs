@@ -11,8 +11,8 @@ const NGRAM_LENGTHS: [usize; 3] = [16, 8, 4];
 /// The n-grams of a context that only grows.
 #[derive(Default)]
 pub(super) struct NgramIndex {
-    /// By an n-gram's hash, the index just after its last appearance. A collision only costs a wrong
-    /// draft.
+    /// By an n-gram's hash, the index just after its last appearance. A collision only costs a
+    /// wrong draft.
     ends: HashMap<u64, usize>,
     /// The context's length at the last call. The n-grams that end before that are in `ends`.
     indexed: usize,

@@ -15,8 +15,8 @@ use crate::adapter::Adapter;
 use crate::decoder::Decoder;
 use crate::memory::Footprint;
 
-/// A sampler that lasts a whole job. It shares the decoder's weights, and its KV cache lasts from one
-/// [`Engine::serve`] to the next, until the adapter changes.
+/// A sampler that lasts a whole job. It shares the decoder's weights, and its KV cache lasts from
+/// one [`Engine::serve`] to the next, until the adapter changes.
 pub struct Engine<'a> {
     generator: Box<dyn Generator>,
     state: EngineState<'a>,
@@ -50,7 +50,8 @@ impl Decoder {
 }
 
 impl<'a> Engine<'a> {
-    /// The new engine allocates nothing yet. `warn` is told of each fallback, such as a smaller cache.
+    /// The new engine allocates nothing yet. `warn` is told of each fallback, such as a smaller
+    /// cache.
     pub fn new(decoder: &Decoder, settings: EngineSettings, warn: &'a dyn Fn(String)) -> Self {
         let state = EngineState { settings, stats: EngineStats::default(), warn };
         Self { generator: decoder.backbone.generator(&decoder.head), state }

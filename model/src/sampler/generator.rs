@@ -1,4 +1,5 @@
-//! What an [`crate::Engine`] asks of a backend, and the drawing of tokens, which both backends share.
+//! What an [`crate::Engine`] asks of a backend, and the drawing of tokens, which both backends
+//! share.
 
 use anyhow::{Result, ensure};
 use rand::{RngExt, SeedableRng};
@@ -44,8 +45,8 @@ pub(crate) trait Generator {
     /// Whether no turn is running or waiting.
     fn is_idle(&self) -> bool;
 
-    /// Runs one step, and returns the completions of the turns that it ended. The generator must not
-    /// be idle.
+    /// Runs one step, and returns the completions of the turns that it ended. The generator must
+    /// not be idle.
     fn step(&mut self, state: &mut EngineState) -> Result<Vec<Completion>>;
 
     /// Ends the unfinished turns, and returns what each has sampled so far.
@@ -56,7 +57,8 @@ pub(crate) trait Generator {
     fn stop(&mut self, has_failed: bool);
 }
 
-/// A completion that is being sampled. The generator holds its token ids, after those of the context.
+/// A completion that is being sampled. The generator holds its token ids, after those of the
+/// context.
 pub(super) struct Turn {
     context_tokens: usize,
     max_tokens: usize,

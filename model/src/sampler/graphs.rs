@@ -53,8 +53,8 @@ impl Graphs {
 
     /// Gives the result of `forward` on `inputs`, from a graph if there is one for that size.
     ///
-    /// After an error, a graph may have written anywhere in the KV cache. The error's text completes
-    /// the sentence "the sampler goes on without CUDA graphs, as ...".
+    /// After an error, a graph may have written anywhere in the KV cache. The error's text
+    /// completes the sentence "the sampler goes on without CUDA graphs, as ...".
     pub(super) fn run(
         &mut self,
         inputs: StepInputs,

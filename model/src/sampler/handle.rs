@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 /// Asks for one completion.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Request {
-    /// The episode's slot, which keeps the context's keys and values for the episode's next request.
-    /// A slot takes one request at a time.
+    /// The episode's slot, which keeps the context's keys and values for the episode's next
+    /// request. A slot takes one request at a time.
     pub slot: usize,
     /// The seed and the context's length together decide the random draws.
     pub seed: u64,
@@ -75,7 +75,8 @@ impl Sampler {
         Ok(())
     }
 
-    /// Says that the episode in `slot` is over, so that the engine expects no further request for it.
+    /// Says that the episode in `slot` is over, so that the engine expects no further request for
+    /// it.
     pub fn close(&self, slot: usize) {
         if slot < self.slots {
             let _ = self.messages.send(Message::Close(slot));

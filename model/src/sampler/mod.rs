@@ -1,8 +1,8 @@
 //! The built-in sampler. An [`Engine`] on the model's thread serves the threads that run rollouts.
 //!
-//! Each backend brings a `generator`: the native backend has `paged`, and transformers has `batched`.
-//! Within `paged`, the `scheduler` chooses each step's tokens and touches no tensor, and the `runner`
-//! computes the step.
+//! Each backend brings a `generator`: the native backend has `paged`, and transformers has
+//! `batched`. Within `paged`, the `scheduler` chooses each step's tokens and touches no tensor, and
+//! the `runner` computes the step.
 //!
 //! A *slot* holds one episode's context from request to request. A *turn* is the sampling of one
 //! request's completion. A *step* is one forward pass over the turns that are running.

@@ -2,8 +2,9 @@
 //! how many sequences use it. It touches no tensor.
 //!
 //! The pages in use form a tree, in which a page's parent holds the tokens just before the page's
-//! own. A shared prefix is found by comparing token ids, so no hash can collide. Only a full page is
-//! shared, and a shared page is never written again. Part of a page is reused by copying the page.
+//! own. A shared prefix is found by comparing token ids, so no hash can collide. Only a full page
+//! is shared, and a shared page is never written again. Part of a page is reused by copying the
+//! page.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -77,8 +78,8 @@ impl PagePool {
         tokens.div_ceil(self.page_tokens).saturating_sub(table.pages.len())
     }
 
-    /// Reserves the pages that `table` needs to hold `tokens` tokens, or as many as are free. Returns
-    /// how many tokens the table then has room for.
+    /// Reserves the pages that `table` needs to hold `tokens` tokens, or as many as are free.
+    /// Returns how many tokens the table then has room for.
     pub(super) fn reserve(&mut self, table: &mut PageTable, tokens: usize) -> usize {
         for _ in 0..self.missing_pages(table, tokens) {
             let Some(page) = self.free.pop_first() else { break };
@@ -88,8 +89,8 @@ impl PagePool {
         table.pages.len() * self.page_tokens
     }
 
-    /// `table` holds a prefix of `ids`. This extends the table by the full pages of `ids` that other
-    /// sequences have already computed.
+    /// `table` holds a prefix of `ids`. This extends the table by the full pages of `ids` that
+    /// other sequences have already computed.
     pub(super) fn share_full_pages(&mut self, table: &mut PageTable, ids: &[u32]) {
         while let Some(found) = self.best_match(table, ids)
             && found.tokens == self.page_tokens
@@ -119,8 +120,8 @@ impl PagePool {
         Some(copy)
     }
 
-    /// Records that the table's pages hold `ids`. A page that becomes full and equal to another page
-    /// is freed, and the table shares the other page.
+    /// Records that the table's pages hold `ids`. A page that becomes full and equal to another
+    /// page is freed, and the table shares the other page.
     pub(super) fn commit(&mut self, table: &mut PageTable, ids: &[u32]) {
         let first_unfilled = table.tokens / self.page_tokens;
         for (index, page_ids) in ids.chunks(self.page_tokens).enumerate().skip(first_unfilled) {

@@ -18,7 +18,8 @@ use crate::runtime::Capture;
 
 pub(super) struct Runner {
     cache: Box<dyn KvCache>,
-    /// The graphs hold the addresses of the cache and of the weights, so new weights need new graphs.
+    /// The graphs hold the addresses of the cache and of the weights, so new weights need new
+    /// graphs.
     graphs: Option<Graphs>,
 }
 

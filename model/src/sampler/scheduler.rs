@@ -1,9 +1,9 @@
 //! Continuous batching over a paged KV cache. A step runs the next token of each sequence that is
 //! decoding, a chunk of the sequences in prefill, and draft tokens while the batch has room.
 //!
-//! Older episodes go first. When pages run out, an episode evicts the pages of finished episodes, and
-//! then those of the youngest episodes, which prefill them again later. So the oldest episode always
-//! runs, and none starves.
+//! Older episodes go first. When pages run out, an episode evicts the pages of finished episodes,
+//! and then those of the youngest episodes, which prefill them again later. So the oldest episode
+//! always runs, and none starves.
 
 use std::collections::HashSet;
 
@@ -106,7 +106,8 @@ impl Scheduler {
         }
     }
 
-    /// Starts a turn. The slot keeps the pages that the request has in common with its last context.
+    /// Starts a turn. The slot keeps the pages that the request has in common with its last
+    /// context.
     pub(super) fn submit(&mut self, request: Request) {
         let sequence = &mut self.sequences[request.slot];
         let common = common_prefix_length(&sequence.ids, &request.ids);
@@ -154,7 +155,8 @@ impl Scheduler {
         self.sequences.iter().all(|sequence| sequence.turn.is_none())
     }
 
-    /// Plans the next step. The scheduler must not be idle, and [`Scheduler::complete`] must follow.
+    /// Plans the next step. The scheduler must not be idle, and [`Scheduler::complete`] must
+    /// follow.
     pub(super) fn schedule(&mut self, stats: &mut EngineStats) -> Step {
         let mut by_priority: Vec<usize> = (0..self.sequences.len()).collect();
         by_priority.sort_by_key(|&slot| {
@@ -314,8 +316,8 @@ impl Scheduler {
         true
     }
 
-    /// At most `room` draft tokens to follow `chunk`, if the chunk reaches the end of its sequence. A
-    /// draft takes only free pages, and never evicts.
+    /// At most `room` draft tokens to follow `chunk`, if the chunk reaches the end of its sequence.
+    /// A draft takes only free pages, and never evicts.
     fn draft(&mut self, chunk: Chunk, room: usize) -> Vec<u32> {
         let Sequence { ids, table, ngrams, turn: Some(turn), .. } = &mut self.sequences[chunk.slot]
         else {
@@ -365,8 +367,8 @@ impl Sequence {
     }
 }
 
-/// How many of the draft's first tokens equal the tokens that were drawn at their positions, up to any
-/// stop token. Only the draws after accepted tokens saw the right context.
+/// How many of the draft's first tokens equal the tokens that were drawn at their positions, up to
+/// any stop token. Only the draws after accepted tokens saw the right context.
 fn accepted_draft_tokens(draft: &[u32], drawn: &[DrawnToken], stop_ids: &[u32]) -> usize {
     let pairs = draft.iter().zip(drawn);
     pairs.take_while(|&(guess, (id, _))| guess == id && !stop_ids.contains(id)).count()

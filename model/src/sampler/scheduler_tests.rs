@@ -1,6 +1,6 @@
 //! Tests the scheduler over a simulated KV cache. Each entry of that cache holds a hash of the
-//! adapter's version and of all tokens up to the entry. The simulated model draws from that hash, so
-//! reading any wrong entry changes its output.
+//! adapter's version and of all tokens up to the entry. The simulated model draws from that hash,
+//! so reading any wrong entry changes its output.
 
 use std::collections::HashSet;
 

@@ -51,8 +51,8 @@ impl Truncation {
     }
 
     /// An upper bound on how many tokens top-p keeps in any row, as sorting the whole vocabulary is
-    /// slow on a CPU. All tokens below a probability of `(1 - top_p) / vocabulary` together have less
-    /// than the `1 - top_p` that is left out, so none of them is kept.
+    /// slow on a CPU. All tokens below a probability of `(1 - top_p) / vocabulary` together have
+    /// less than the `1 - top_p` that is left out, so none of them is kept.
     fn top_p_candidates(self, probabilities: &Tensor) -> i64 {
         let vocabulary = probabilities.size()[1];
         if probabilities.device().is_cuda() {

@@ -1,6 +1,6 @@
 //! The weights that the native sampler computes with. On a GPU they are the trainer's weights, with
-//! the adapter beside them. A CPU may have a copy with the adapter merged in, which needs a third as
-//! many matmuls.
+//! the adapter beside them. A CPU may have a copy with the adapter merged in, which needs a third
+//! as many matmuls.
 
 use tch::{Kind, Tensor};
 
@@ -11,7 +11,8 @@ use crate::native::layers::NativeModel;
 use crate::native::low_rank::LowRank;
 
 /// The share of an update that must survive rounding for the update to be merged. Rounding to bf16
-/// loses a change below half of a weight's last bit, and early in training every change is that small.
+/// loses a change below half of a weight's last bit, and early in training every change is that
+/// small.
 const MIN_SURVIVING_SHARE: f64 = 0.98;
 /// The surviving share is measured on one row in this many.
 const ROW_STRIDE: i64 = 16;
@@ -42,8 +43,8 @@ impl SamplerWeights {
         weights
     }
 
-    /// Merges the updates of each layer in which they all survive rounding, and lays every matrix out
-    /// for few rows.
+    /// Merges the updates of each layer in which they all survive rounding, and lays every matrix
+    /// out for few rows.
     fn merge_and_repack(&mut self) {
         let ops = self.model.runtime.ops();
 
@@ -65,8 +66,8 @@ impl SamplerWeights {
     }
 }
 
-/// Whether `update` survives being merged into `matrix` and rounded. The actual change of the matrix,
-/// projected on the exact update, must be nearly the whole update.
+/// Whether `update` survives being merged into `matrix` and rounded. The actual change of the
+/// matrix, projected on the exact update, must be nearly the whole update.
 fn survives(update: &LowRank, matrix: &Tensor) -> bool {
     let sampled_rows = |all: &Tensor| all.slice(0, 0, None, ROW_STRIDE).to_kind(Kind::Float);
     let before = sampled_rows(matrix);

@@ -1,8 +1,8 @@
 //! A transformers model as a [`Backbone`].
 //!
-//! Each sample is a row of its own, padded on the right. No token of a causal model sees what follows
-//! it, so the padding needs no attention mask. And as samples are not packed, no recurrent layer
-//! carries one sample's state into the next. A shared prefix is repeated in every row.
+//! Each sample is a row of its own, padded on the right. No token of a causal model sees what
+//! follows it, so the padding needs no attention mask. And as samples are not packed, no recurrent
+//! layer carries one sample's state into the next. A shared prefix is repeated in every row.
 
 use std::sync::Arc;
 
@@ -34,8 +34,8 @@ struct TransformersTraining<'a> {
 }
 
 impl TransformersModel {
-    /// Tells the other ranks whether this rank has another pass to make, and returns whether any rank
-    /// has. With sharded weights, every rank must call this before every pass.
+    /// Tells the other ranks whether this rank has another pass to make, and returns whether any
+    /// rank has. With sharded weights, every rank must call this before every pass.
     fn vote_on_next_pass(&self, has_pass: bool) -> bool {
         if !self.is_sharded {
             return has_pass;
@@ -44,8 +44,8 @@ impl TransformersModel {
         any_has_pass == true
     }
 
-    /// The final states that predict the rows' targets, `[N, hidden]`. With a `plan`, Python keeps the
-    /// activations, and a backward pass must follow.
+    /// The final states that predict the rows' targets, `[N, hidden]`. With a `plan`, Python keeps
+    /// the activations, and a backward pass must follow.
     fn forward(&self, prefix: &[u32], rows: &[Row], plan: Option<MemoryPlan>) -> Tensor {
         let longest_row = rows.iter().map(|row| row.ids.len()).max().unwrap_or(0);
         let width = prefix.len() + longest_row;

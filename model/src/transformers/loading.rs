@@ -29,8 +29,8 @@ pub struct Loaded {
 }
 
 impl ModelConfig {
-    /// The config of the folder's model on the transformers backend, with adapters on the layers that
-    /// `targets` names. The folder need not have the weights yet.
+    /// The config of the folder's model on the transformers backend, with adapters on the layers
+    /// that `targets` names. The folder need not have the weights yet.
     pub fn for_transformers(
         folder: &Path,
         targets: &[String],

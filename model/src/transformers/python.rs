@@ -16,8 +16,8 @@ const SIGNS_OF_DEAD_RANK: [&str; 4] =
 
 /// An `arc_train.backbone.Backbone` object in the Python interpreter that runs this process.
 pub trait PythonBackbone: Send + Sync {
-    /// Calls a method with `tensors` as its positional arguments, and the JSON object `arguments` as
-    /// its keyword arguments. Tensors cross without a copy, in both directions.
+    /// Calls a method with `tensors` as its positional arguments, and the JSON object `arguments`
+    /// as its keyword arguments. Tensors cross without a copy, in both directions.
     fn call(&self, method: &str, tensors: &[&Tensor], arguments: Value) -> Result<Answer>;
 }
 

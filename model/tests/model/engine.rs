@@ -28,7 +28,8 @@ fn lockstep_settings(slots: usize, max_tokens: usize) -> EngineSettings {
     settings
 }
 
-/// Samples turns of `turn_lengths`. After each turn, the prompt's start stands in for a tool result.
+/// Samples turns of `turn_lengths`. After each turn, the prompt's start stands in for a tool
+/// result.
 fn roll_out(sampler: &Sampler, slot: usize, prompt: &[u32], turn_lengths: &[usize]) -> Rollout {
     let mut rollout = Rollout::new(prompt.to_vec());
     for &max_tokens in turn_lengths {

@@ -1,5 +1,5 @@
-//! Compares our CPU kernels with libtorch in fp32, on the same bf16 inputs. A test cannot skip itself,
-//! so each one is ignored, and `scripts/test` asks for those that this CPU can run.
+//! Compares our CPU kernels with libtorch in fp32, on the same bf16 inputs. A test cannot skip
+//! itself, so each one is ignored, and `scripts/test` asks for those that this CPU can run.
 #![allow(clippy::unwrap_used)]
 
 use arc_ops::kernels::{
@@ -35,8 +35,8 @@ fn from_bits(bits: &[u16]) -> Tensor {
     Tensor::from_slice(&numbers)
 }
 
-/// The largest relative error of any row. The mean norm is added to each row's own norm, so that a row
-/// near zero does not dominate.
+/// The largest relative error of any row. The mean norm is added to each row's own norm, so that a
+/// row near zero does not dominate.
 fn worst_row_error(actual: &Tensor, expected: &Tensor) -> f64 {
     let norms = |rows: &Tensor| rows.square().sum_dim_intlist(-1, false, None).sqrt();
     let errors = norms(&(actual.reshape_as(expected) - expected));

@@ -32,9 +32,9 @@ fn matmuls_are_recomputed_first_then_the_host_fills_and_attention_is_recomputed_
     let Some(config) = qwen3_14b() else { return };
     let plan = |tokens, host_gib| on_gpu(&config, 42, host_gib).plan(&sample(tokens), LORA, None);
 
-    // For one token, a layer's input and attention output take 20 KiB, and its matmuls' outputs take
-    // 92 KiB more. Over 40 layers, all of that is 35 GiB at 8,192 tokens. At 32,768 tokens, the inputs
-    // and attention outputs alone take 25 GiB.
+    // For one token, a layer's input and attention output take 20 KiB, and its matmuls' outputs
+    // take 92 KiB more. Over 40 layers, all of that is 35 GiB at 8,192 tokens. At 32,768 tokens,
+    // the inputs and attention outputs alone take 25 GiB.
     assert_eq!(
         plan(8192, 64),
         MemoryPlan { without_products: 0, on_host: 0, without_attention: 0 }
@@ -99,8 +99,8 @@ fn training_flops_follow_from_the_published_sizes() {
     let Some(config) = qwen3_14b() else { return };
     let flops = Flops::new(&config, Some(LORA));
 
-    // The layers have 13.2 billion frozen weights, the adapter 128 million, and the output layer 778
-    // million. A third of the tokens need logits.
+    // The layers have 13.2 billion frozen weights, the adapter 128 million, and the output layer
+    // 778 million. A third of the tokens need logits.
     let matmuls_per_token = 4.0 * 13.212e9 + 6.0 * 128.45e6 + 4.0 * 777.9e6 / 3.0;
     let attention_per_token = 12.0 * 40.0 * 5120.0 * 9000.0 / 2.0;
     let per_token = flops.training(0, 9000, 3000) / 9000.0;

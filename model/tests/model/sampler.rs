@@ -252,8 +252,8 @@ fn an_adapter_that_merging_would_round_away_still_reaches_the_samples() {
         decoder.serve(Some(&adapter), FROM_A_COPY, work).unwrap()
     };
 
-    // The update is 8 x 0.004 x 0.004 = 1.3e-4 everywhere. That is less than half of the last bit of
-    // 3/32 in bf16, which is 4.9e-4.
+    // The update is 8 x 0.004 x 0.004 = 1.3e-4 everywhere. That is less than half of the last bit
+    // of 3/32 in bf16, which is 4.9e-4.
     let with_small_update = logprobs_with_adapter_of(0.004);
     let without_update = logprobs_with_adapter_of(0.0);
 
