@@ -3,7 +3,7 @@
 
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
-use schemars::JsonSchema;
+
 use serde::{Deserialize, Serialize};
 use smart_default::SmartDefault;
 use tch::{Kind, Tensor};
@@ -16,8 +16,8 @@ pub(crate) const LORA_A: &str = "lora_A.weight";
 /// How peft's name for a `B` matrix, `[outputs, rank]`, ends.
 pub(crate) const LORA_B: &str = "lora_B.weight";
 
-/// The `[lora]` section of a config.
-#[derive(Clone, Copy, Debug, SmartDefault, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+/// The rank and scale of an adapter. The layers that it is on are part of [`ModelConfig`].
+#[derive(Clone, Copy, Debug, SmartDefault, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct LoraSettings {
     /// The rank of the update to each adapted layer.

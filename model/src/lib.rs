@@ -51,7 +51,6 @@ pub use runtime::{Capture, KernelChoice, Precision, Replay, Runtime};
 pub use sampler::{
     Completion, Engine, EngineSettings, EngineStats, Request, Sampler, Sampling, Truncation,
 };
-pub use targets::LoraTargets;
 pub use transformers::loading::Loaded;
 pub use transformers::python::{Answer, NewBackbone, PythonBackbone};
 pub use weights::{TensorFiles, save_tensors};

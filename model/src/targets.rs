@@ -2,24 +2,13 @@
 
 use anyhow::Result;
 use arc_data::files::{bad_input, suggest};
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::adapter::{LORA_A, LORA_B};
 use crate::config::ModelConfig;
 use crate::projections::ProjectionGroup;
 
-/// The `targets` key of the `[lora]` section. It is apart from [`crate::LoraSettings`], which is
-/// `Copy` and so cannot hold strings.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct LoraTargets {
-    /// The layers to adapt, each by the last part of its name, such as `q_proj`. `experts` stands
-    /// for the experts of a mixture-of-experts model. The default is every linear layer of the
-    /// blocks, except routers.
-    pub targets: Vec<String>,
-}
+
 
 /// A matrix's name in peft, and its `[rows, columns]`.
 pub(crate) type NamedShape = (String, [i64; 2]);

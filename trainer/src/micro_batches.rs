@@ -62,7 +62,7 @@ pub(crate) fn divide<'a>(
     max_tokens: usize,
     model: &ModelConfig,
 ) -> Vec<MicroBatchGroup<'a>> {
-    if model.is_native() { packed(samples, max_tokens) } else { padded(samples, max_tokens) }
+    if model.packs_sequences() { packed(samples, max_tokens) } else { padded(samples, max_tokens) }
 }
 
 /// For a model that pads each row to the longest row of its micro-batch. Rows of similar length go
