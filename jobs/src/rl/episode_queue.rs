@@ -16,7 +16,9 @@ pub(super) struct RlQueue<'a> {
     sampler: GroupSampler<'a>,
     /// Groups are admitted in rounds, so that what is sampled together depends on nothing's timing.
     is_deterministic: bool,
-    state: Mutex<State<'a>>,
+        state: Mutex<State<'a>>,
+    /// Held while a group gets its rewards. The user's shaping function need not be thread-safe.
+    rewarding: Mutex<()>,
 }
 
 struct State<'a> {
@@ -49,7 +51,7 @@ impl<'a> RlQueue<'a> {
             under_way: 0,
             played: HashMap::new(),
         };
-        Self { sampler, is_deterministic, state: Mutex::new(state) }
+        Self { sampler, is_deterministic, state: Mutex::new(state), rewarding: Mutex::new(()) }
     }
 
     /// Lets the groups of `step` start. They draw their tasks in this `order`.
@@ -132,12 +134,15 @@ impl Ticket for RlTicket<'_, '_> {
             return Ok(());
         }
         let mut played = state.played.remove(&draw.id).unwrap_or_default();
-        // The user's shaping function may be slow, so the lock is not held while it runs.
+        // The user's shaping function may be slow, so the state is not locked while it runs.
         drop(state);
 
         played.sort_by_key(|(position, _)| *position);
         let episodes = played.into_iter().filter_map(|(_, episode)| episode).collect();
-        let group = queue.sampler.reward(&draw, episodes)?;
+        let group = {
+            let _one_at_a_time = queue.rewarding.lock();
+            queue.sampler.reward(&draw, episodes)?
+        };
 
         let mut state = queue.state.lock();
         if draw.is_held_out() {

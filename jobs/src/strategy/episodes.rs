@@ -22,8 +22,10 @@ pub(super) struct StrategyEpisodes<'e, 'q, 'run, 'job> {
     /// The task that the adapter was tuned on. `None` for the checkpoint itself.
     pub(super) tuned_on: Option<usize>,
     pub(super) run_seed: u64,
-    /// One for each task, which ends its spare episodes once it has been decided. It is empty if
-    /// sampling is deterministic, because when a task is decided depends on timing.
+    /// Episodes are played in fixed waves. A wave is always played to its end, because the moment at
+    /// which a task is settled depends on timing.
+    pub(super) is_deterministic: bool,
+    /// A token for each task, which cancels the task's spare episodes once the task is settled.
     pub(super) stops: Vec<CancellationToken>,
 }
 
@@ -45,15 +47,17 @@ impl EpisodeQueue for StrategyEpisodes<'_, '_, '_, '_> {
         Ok(Some(Box::new(StrategyTicket { episodes: self, planned, shown, builder, sample })))
     }
 
-    /// A submission's time is short, so what is under way is not waited for.
+    /// A submission's time is short, so the episodes that are under way are cancelled.
     fn abandon(&self) {
-        self.environments.episodes().cancellation.cancel(None);
+        if !self.is_deterministic {
+            self.environments.episodes().cancellation.cancel(None);
+        }
     }
 }
 
 impl StrategyTicket<'_, '_, '_, '_, '_> {
-    fn stop(&self) -> Option<&CancellationToken> {
-        self.episodes.stops.get(self.planned.task)
+    fn stop(&self) -> &CancellationToken {
+        &self.episodes.stops[self.planned.task]
     }
 }
 
@@ -62,15 +66,19 @@ impl Ticket for StrategyTicket<'_, '_, '_, '_, '_> {
         EpisodeSpec::new(&*self.builder, &[self.episodes.run_seed, self.sample])
     }
 
-    /// A panic costs one episode, and not the submission.
     fn play(&self, episodes: EpisodeLoop, policy: &dyn Policy, slot: usize) -> Result<Trajectory> {
+        if self.episodes.is_deterministic {
+            return with_retries(|| episodes.play_unscored(policy, self.spec(), slot));
+        }
         let job_cancellation = episodes.cancellation;
-        let episodes =
-            EpisodeLoop { cancellation: self.stop().unwrap_or(job_cancellation), ..episodes };
+        let episodes = EpisodeLoop { cancellation: self.stop(), ..episodes };
+
+        // The episode is scored here, so that a failed reward function is retried too. A panic costs
+        // one episode, and not the submission.
         catch_failure(|| {
             with_retries(|| {
                 job_cancellation.check()?;
-                episodes.play_unscored(policy, self.spec(), slot)
+                episodes.play(policy, self.spec())
             })
         })
     }
@@ -78,9 +86,10 @@ impl Ticket for StrategyTicket<'_, '_, '_, '_, '_> {
     /// Only the first failure of a task counts, so that one bad task does not end the job.
     fn failure_weight(&self) -> FailureWeight {
         let queue = self.episodes.queue.lock();
-        if queue.is_settled(self.planned.task) {
+        let is_settled = queue.is_settled(self.planned.task);
+        if is_settled && !self.episodes.is_deterministic {
             FailureWeight::Ignored
-        } else if queue.tallies[self.planned.task].failed() > 0 {
+        } else if is_settled || queue.tallies[self.planned.task].failed() > 0 {
             FailureWeight::Forgiven
         } else {
             FailureWeight::Counts
@@ -90,10 +99,8 @@ impl Ticket for StrategyTicket<'_, '_, '_, '_, '_> {
     fn finish(self: Box<Self>, episode: Option<Trajectory>) -> Result<()> {
         let mut queue = self.episodes.queue.lock();
         queue.finish(self.planned, &self.shown, episode)?;
-        if queue.is_settled(self.planned.task)
-            && let Some(stop) = self.stop()
-        {
-            stop.cancel(None);
+        if queue.is_settled(self.planned.task) {
+            self.stop().cancel(None);
         }
         Ok(())
     }

@@ -160,13 +160,13 @@ impl<'job> Solver<'_, '_, '_, 'job> {
 
         let tasks = self.questions.len();
         let is_deterministic = student.is_some() && job.config.sampler.deterministic;
-        let stops = if is_deterministic { 0 } else { tasks };
         let queue = StrategyEpisodes {
             queue: self.queue,
             environments,
             tuned_on,
             run_seed: job.config.run.seed,
-            stops: (0..stops).map(|_| CancellationToken::default()).collect(),
+            is_deterministic,
+            stops: (0..tasks).map(|_| CancellationToken::default()).collect(),
         };
 
         let mut episodes = environments.episodes();
