@@ -1,4 +1,7 @@
-//! How each task has gone, and so which to play next. Only a mixed group teaches anything.
+//! Remembers how each task has gone, and from that chooses the order in which a step draws its tasks.
+//!
+//! Only a mixed group, whose rewards differ, teaches anything. With `rl.prefer_mixed`, the tasks that
+//! have lately given mixed groups tend to come first.
 
 use std::collections::BTreeMap;
 
@@ -12,20 +15,22 @@ use serde_json::{from_value, json};
 
 use super::groups::Groups;
 
-/// What a task's earlier groups still count for after each new one, as the policy moves on.
-const FADING: f64 = 0.8;
+/// Each new group of a task multiplies the weight of the task's earlier groups by this factor,
+/// because the policy has moved on.
+const DECAY: f64 = 0.8;
 
-/// By task id.
+/// The history of each task that has been played, by task id.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(super) struct Curriculum(BTreeMap<String, Record>);
+pub(super) struct Curriculum(BTreeMap<String, TaskHistory>);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-struct Record {
+struct TaskHistory {
     episodes: usize,
-    /// The mean reward, with earlier groups faded.
+    /// An exponential moving average of the groups' mean rewards.
     pass_rate: f64,
-    /// Counts that fade in the same way.
+    /// The number of groups, with earlier groups decayed.
     groups: f64,
+    /// The number of mixed groups, with earlier groups decayed.
     mixed_groups: f64,
 }
 
@@ -35,29 +40,33 @@ impl Curriculum {
     }
 
     pub(super) fn store(&self, state: &mut TrainerState) -> Result<()> {
-        from_value(json!(self)).map(|all| state.curriculum = all).map_err(Into::into)
+        state.curriculum = from_value(json!(self))?;
+        Ok(())
     }
 
+    /// Adds a step's groups to the histories of their tasks.
     pub(super) fn learn(&mut self, groups: &Groups) {
         for group in &groups.all {
-            let rewards: Vec<f64> = group.episodes.iter().map(|each| each.reward).collect();
-            self.note(&group.task_id, &rewards, group.is_mixed());
+            let rewards: Vec<f64> = group.episodes.iter().map(|episode| episode.reward).collect();
+            self.add_group(&group.task_id, &rewards, group.is_mixed());
         }
     }
 
-    fn note(&mut self, task: &str, rewards: &[f64], is_mixed: bool) {
+    fn add_group(&mut self, task_id: &str, rewards: &[f64], is_mixed: bool) {
         if rewards.is_empty() {
             return;
         }
-        let record = self.0.entry(task.to_owned()).or_default();
-        record.episodes += rewards.len();
-        record.groups = FADING * record.groups + 1.0;
-        record.mixed_groups = FADING * record.mixed_groups + f64::from(is_mixed);
-        let mean = rewards.iter().sum::<f64>() / rewards.len() as f64;
-        record.pass_rate += (mean - record.pass_rate) / record.groups;
+        let history = self.0.entry(task_id.to_owned()).or_default();
+        history.episodes += rewards.len();
+        history.groups = DECAY * history.groups + 1.0;
+        history.mixed_groups = DECAY * history.mixed_groups + f64::from(is_mixed);
+
+        let mean_reward = rewards.iter().sum::<f64>() / rewards.len() as f64;
+        history.pass_rate += (mean_reward - history.pass_rate) / history.groups;
     }
 
-    /// The indices of all the tasks, drawn one by one with chances in proportion to their weights.
+    /// The indices of all the tasks, drawn without replacement. If `prefer_mixed`, a task's chance is
+    /// in proportion to its weight.
     pub(super) fn order<'a>(
         &self,
         task_ids: impl Iterator<Item = &'a str>,
@@ -66,20 +75,24 @@ impl Curriculum {
     ) -> Vec<usize> {
         let seed = Fingerprint::default().add(seed.map(u64::to_le_bytes).concat()).number();
         let mut random = ChaCha8Rng::seed_from_u64(seed);
-        // Sorting by exponential variates with the weights as rates samples without replacement.
-        let time = |(index, id)| {
-            let weight = if prefer_mixed { self.weight(id) } else { 1.0 };
-            (-random.random::<f64>().ln() / weight, index)
-        };
-        let mut times: Vec<(f64, usize)> = task_ids.enumerate().map(time).collect();
-        times.sort_by(|a, b| a.0.total_cmp(&b.0));
-        times.into_iter().map(|(_, index)| index).collect()
+
+        // Sorting by exponential variates, with the weights as rates, samples without replacement.
+        let mut variates = Vec::new();
+        for task_id in task_ids {
+            let weight = if prefer_mixed { self.weight(task_id) } else { 1.0 };
+            variates.push(-random.random::<f64>().ln() / weight);
+        }
+        let mut order: Vec<usize> = (0..variates.len()).collect();
+        order.sort_by(|&a, &b| variates[a].total_cmp(&variates[b]));
+        order
     }
 
-    /// The square of the chance of a mixed group, which is a half for a new task and never 0.
-    fn weight(&self, task: &str) -> f64 {
-        let Record { groups, mixed_groups, .. } = self.0.get(task).cloned().unwrap_or_default();
-        ((mixed_groups + 0.5) / (groups + 1.0)).powi(2)
+    /// The square of the estimated chance that the task gives a mixed group. The estimate is a half
+    /// for a new task, and never 0.
+    fn weight(&self, task_id: &str) -> f64 {
+        let history = self.0.get(task_id).cloned().unwrap_or_default();
+        let mixed_chance = (history.mixed_groups + 0.5) / (history.groups + 1.0);
+        mixed_chance.powi(2)
     }
 }
 
@@ -91,18 +104,27 @@ mod tests {
     fn a_task_with_a_mixed_group_comes_first_nine_times_as_often_as_one_with_a_flat_group() {
         let tasks = ["mixed", "new", "flat"];
         let mut curriculum = Curriculum::default();
-        curriculum.note("mixed", &[0.0, 1.0], true);
-        curriculum.note("flat", &[0.0, 0.0], false);
-        // (3/4)², (1/2)² and (1/4)² are as 9, 4 and 1.
-        for (prefer_mixed, expected) in [(true, [2700, 1200, 300]), (false, [1400; 3])] {
-            let first =
+        curriculum.add_group("mixed", &[0.0, 1.0], true);
+        curriculum.add_group("flat", &[0.0, 0.0], false);
+
+        // The weights (3/4)², (1/2)² and (1/4)² are in the ratio 9 : 4 : 1.
+        for (prefer_mixed, expected_counts) in [(true, [2700, 1200, 300]), (false, [1400; 3])] {
+            let first_task =
                 |step| tasks[curriculum.order(tasks.into_iter(), prefer_mixed, [0, step])[0]];
-            for (task, expected) in tasks.iter().zip(expected) {
-                let count = (0..4200).filter(|&step| first(step) == *task).count();
+            for (task, expected) in tasks.iter().zip(expected_counts) {
+                let count = (0..4200).filter(|&step| first_task(step) == *task).count();
                 assert!(count.abs_diff(expected) < 100, "{task}: {count}");
             }
         }
-        curriculum.note("mixed", &[1.0, 1.0], false);
-        assert!((curriculum.0["mixed"].pass_rate - (0.8 * 0.5 + 1.0) / 1.8).abs() < 1e-12);
+    }
+
+    #[test]
+    fn an_earlier_group_counts_for_less_in_the_pass_rate() {
+        let mut curriculum = Curriculum::default();
+        curriculum.add_group("task", &[0.0, 1.0], true);
+        curriculum.add_group("task", &[1.0, 1.0], false);
+
+        let expected = (0.8 * 0.5 + 1.0) / 1.8;
+        assert!((curriculum.0["task"].pass_rate - expected).abs() < 1e-12);
     }
 }

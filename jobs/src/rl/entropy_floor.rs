@@ -6,11 +6,12 @@ use arc_settings::EntropySettings;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-/// The updates whose mean entropy `target_share` is a share of.
+/// `rl.entropy.target_share` is relative to the mean entropy of this many first updates.
 const FIRST_UPDATES: usize = 5;
 
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct EntropyFloor {
+    /// The coefficient that the bonus has whenever the entropy is low.
     coef: f64,
     /// Whether the last update's entropy was at the target or below.
     is_low: bool,
@@ -27,19 +28,20 @@ impl EntropyFloor {
         state.entropy_floor = json!(self);
     }
 
-    /// For the next update.
+    /// The coefficient of the entropy bonus in the next update.
     pub(super) fn coef(&self) -> f64 {
         if self.is_low { self.coef } else { 0.0 }
     }
 
-    /// Takes in an update's mean entropy. The first are kept even without a target, for a run that
-    /// gets one later.
+    /// Takes in an update's mean entropy. The first entropies are kept even without a target, in case
+    /// the run is resumed with a target.
     pub(super) fn observe(&mut self, entropy: f64, settings: &EntropySettings) {
         if self.first_entropies.len() < FIRST_UPDATES {
             self.first_entropies.push(entropy);
         }
-        let first = self.first_entropies.iter().sum::<f64>() / self.first_entropies.len() as f64;
-        let target = settings.target.or(settings.target_share.map(|share| share * first));
+        let initial = self.first_entropies.iter().sum::<f64>() / self.first_entropies.len() as f64;
+        let target = settings.target.or(settings.target_share.map(|share| share * initial));
+
         self.is_low = target.is_some_and(|target| entropy <= target);
         let delta = if self.is_low { settings.coef_delta } else { -settings.coef_delta };
         self.coef = (self.coef + delta).clamp(0.0, settings.coef_max);

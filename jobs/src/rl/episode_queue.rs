@@ -84,7 +84,7 @@ impl<'a> RlQueue<'a> {
     /// Adds a training group to those that wait, if one may start. Returns whether it did.
     fn admit_group(&self, state: &mut State<'a>) -> Result<bool> {
         let Some(id) = state.training.admit() else { return Ok(false) };
-        let task = state.order[id.1 as usize % state.order.len()];
+        let task = state.order[id.number as usize % state.order.len()];
         state.enqueue(self.sampler.draw(task, id)?);
         Ok(true)
     }
@@ -121,7 +121,8 @@ impl Ticket for RlTicket<'_, '_> {
     }
 
     fn group(&self) -> Option<RewardGroup> {
-        Some(RewardGroup { key: self.draw.id, size: self.draw.size, position: self.position })
+        let key = (self.draw.id.step, self.draw.id.number);
+        Some(RewardGroup { key, size: self.draw.size, position: self.position })
     }
 
     fn finish(self: Box<Self>, episode: Option<Trajectory>) -> Result<()> {

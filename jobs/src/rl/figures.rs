@@ -1,44 +1,49 @@
-//! Where a step's time goes, and what is measured around its updates.
+//! The metrics that the RL loop itself adds to a step's line: the learning rate, where the time went,
+//! the held-out reward, and how far the updates moved the policy.
 
 use std::time::Instant;
 
 use serde_json::{Value, json};
 
 pub(super) struct Figures {
-    all: Value,
-    since: Instant,
+    /// A JSON object.
+    values: Value,
+    lap_start: Instant,
 }
 
 impl Figures {
     pub(super) fn new(learning_rate: f64) -> Self {
-        Self { all: json!({"learning_rate": learning_rate}), since: Instant::now() }
+        Self { values: json!({"learning_rate": learning_rate}), lap_start: Instant::now() }
     }
 
-    /// Adds the seconds since the last lap to that key, and returns them.
+    /// Adds the seconds since the last lap to the total under `key`, and returns those seconds.
     pub(super) fn lap(&mut self, key: &str) -> f64 {
-        let seconds = std::mem::replace(&mut self.since, Instant::now()).elapsed().as_secs_f64();
-        self.all[key] = (self.all[key].as_f64().unwrap_or(0.0) + seconds).into();
+        let lap_start = std::mem::replace(&mut self.lap_start, Instant::now());
+        let seconds = lap_start.elapsed().as_secs_f64();
+        let so_far = self.values[key].as_f64().unwrap_or(0.0);
+        self.values[key] = (so_far + seconds).into();
         seconds
     }
 
+    /// Records a held-out reward under `key`, and counts the lap as time for validation.
     pub(super) fn held_out(&mut self, key: &str, reward: Option<f64>) {
-        self.measured(key, reward, "validation_seconds");
+        if let Some(reward) = reward {
+            self.values[key] = reward.into();
+            self.lap("validation_seconds");
+        }
     }
 
+    /// Records the KL divergence across the step's updates, and counts the lap as time for updates.
     pub(super) fn update_kl(&mut self, kl: Option<f64>) {
-        self.measured("update_kl", kl, "update_seconds");
-    }
-
-    fn measured(&mut self, key: &str, value: Option<f64>, lap: &str) {
-        if let Some(value) = value {
-            self.all[key] = value.into();
-            self.lap(lap);
+        if let Some(kl) = kl {
+            self.values["update_kl"] = kl.into();
+            self.lap("update_seconds");
         }
     }
 }
 
 impl From<Figures> for Value {
     fn from(figures: Figures) -> Self {
-        figures.all
+        figures.values
     }
 }

@@ -1,90 +1,129 @@
 //! Decides when a group may start, and which groups a step takes. It knows nothing of episodes.
 //!
-//! A step takes the groups that finish first, so a slow one holds up nothing until it is as old as
+//! This is where dynamic sampling (DAPO; `rl.refills`) happens. Only a *mixed* group, whose rewards
+//! differ, gives a gradient. A group that finishes with equal rewards makes room for a new group,
+//! until the step has enough mixed groups or has played as many groups as it may.
+//!
+//! A step takes the groups that finish first, so a slow group holds up nothing until it is as old as
 //! the staleness allows. The step then waits for it: dropping it would select against long episodes.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-/// The step whose adapter was the newest when the group started, and its number within that step.
-pub(super) type GroupId = (u64, u64);
+/// Groups sort from the oldest to the newest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(super) struct GroupId {
+    /// The step during which the group started.
+    pub(super) step: u64,
+    /// The group's number among those that started during that step.
+    pub(super) number: u64,
+}
 
+/// How many groups a step needs, and how old they may be.
 #[derive(Clone, Copy)]
 pub(super) struct StepQuota {
-    /// The mixed groups that a step aims for.
+    /// The number of mixed groups that a step aims for: `rl.groups`.
     pub(super) mixed: usize,
-    /// It makes do with fewer once it has so many groups of any kind.
+    /// The limit of dynamic sampling: `rl.groups` × (1 + `rl.refills`). With this many groups of any
+    /// kind, a step makes do with fewer mixed groups.
     pub(super) played: usize,
+    /// The most steps that may pass between a group's start and its update.
     pub(super) staleness: u64,
     pub(super) last_step: u64,
 }
 
 pub(super) struct GroupQueue<G> {
-    limits: StepQuota,
+    quota: StepQuota,
     next_id: GroupId,
     /// The step that takes groups next.
     step: u64,
     playing: BTreeSet<GroupId>,
-    /// With whether each is mixed.
-    finished: BTreeMap<GroupId, (G, bool)>,
+    finished: BTreeMap<GroupId, Finished<G>>,
+}
+
+struct Finished<G> {
+    group: G,
+    is_mixed: bool,
+}
+
+impl StepQuota {
+    fn is_met(self, mixed_groups: usize, all_groups: usize) -> bool {
+        mixed_groups >= self.mixed || all_groups >= self.played
+    }
 }
 
 impl<G> GroupQueue<G> {
-    /// It admits nothing until a step begins.
-    pub(super) fn new(limits: StepQuota) -> Self {
-        let (playing, finished) = Default::default();
-        Self { limits, next_id: (0, 0), step: u64::MAX, playing, finished }
+    /// The queue admits no group until a step begins.
+    pub(super) fn new(quota: StepQuota) -> Self {
+        Self {
+            quota,
+            next_id: GroupId { step: 0, number: 0 },
+            step: u64::MAX,
+            playing: BTreeSet::new(),
+            finished: BTreeMap::new(),
+        }
     }
 
-    /// The adapter that `step` will train has been published.
+    /// Call this once the adapter that `step` will train has been published.
     pub(super) fn begin(&mut self, step: u64) {
-        (self.step, self.next_id) = (step, (step, 0));
+        self.step = step;
+        self.next_id = GroupId { step, number: 0 };
     }
 
-    /// A new group, if a step will be able to take it in time.
+    /// Starts a new group, if a step will be able to take it in time.
     pub(super) fn admit(&mut self) -> Option<GroupId> {
-        let StepQuota { mixed, played, .. } = self.limits;
-        let steps = (self.deadline(self.next_id) + 1).saturating_sub(self.step) as usize;
-        let has_room = self.playing.len() + self.mixed() < steps * mixed
-            && self.playing.len() + self.finished.len() < steps * played;
-        has_room.then(|| {
-            let id = self.next_id;
-            self.next_id.1 += 1;
-            self.playing.insert(id);
-            id
-        })
+        let id = self.next_id;
+        let steps_to_fill = (self.deadline(id) + 1).saturating_sub(self.step) as usize;
+
+        // Dynamic sampling: a group in play may still turn out mixed, but one that has finished with
+        // equal rewards counts only towards the limit on all groups.
+        let maybe_mixed = self.playing.len() + self.mixed_count();
+        let all_groups = self.playing.len() + self.finished.len();
+        if maybe_mixed >= steps_to_fill * self.quota.mixed
+            || all_groups >= steps_to_fill * self.quota.played
+        {
+            return None;
+        }
+
+        self.next_id.number += 1;
+        self.playing.insert(id);
+        Some(id)
     }
 
     pub(super) fn finish(&mut self, id: GroupId, group: G, is_mixed: bool) {
         self.playing.remove(&id);
-        self.finished.insert(id, (group, is_mixed));
+        self.finished.insert(id, Finished { group, is_mixed });
     }
 
-    /// The step's groups, oldest first, once it has enough and all that are due.
+    /// The step's groups, oldest first. `None` until the quota is met, and every group that no later
+    /// step could take has finished.
     pub(super) fn take(&mut self) -> Option<Vec<G>> {
-        let StepQuota { mixed, played, .. } = self.limits;
         let is_due = |id: &GroupId| self.deadline(*id) <= self.step;
-        let is_full = |mixed_groups, groups| mixed_groups >= mixed || groups >= played;
-        if self.playing.iter().any(is_due) || !is_full(self.mixed(), self.finished.len()) {
+        let has_enough = self.quota.is_met(self.mixed_count(), self.finished.len());
+        if self.playing.iter().any(is_due) || !has_enough {
             return None;
         }
-        let (mut ids, mut mixed_groups) = (Vec::new(), 0);
-        for (id, (_, is_mixed)) in &self.finished {
-            if is_due(id) || !is_full(mixed_groups, ids.len()) {
+
+        let mut ids = Vec::new();
+        let mut mixed_groups = 0;
+        for (id, finished) in &self.finished {
+            if is_due(id) || !self.quota.is_met(mixed_groups, ids.len()) {
                 ids.push(*id);
-                mixed_groups += usize::from(*is_mixed);
+                mixed_groups += usize::from(finished.is_mixed);
             }
         }
+
         self.step += 1;
-        Some(ids.iter().filter_map(|id| Some(self.finished.remove(id)?.0)).collect())
+        let taken = ids.iter().filter_map(|id| self.finished.remove(id));
+        Some(taken.map(|finished| finished.group).collect())
     }
 
-    /// The last step that may take it.
-    fn deadline(&self, (since, _): GroupId) -> u64 {
-        self.limits.last_step.min(since + self.limits.staleness)
+    /// The last step that may take the group.
+    fn deadline(&self, id: GroupId) -> u64 {
+        self.quota.last_step.min(id.step + self.quota.staleness)
     }
 
-    fn mixed(&self) -> usize {
-        self.finished.values().filter(|(_, is_mixed)| *is_mixed).count()
+    fn mixed_count(&self) -> usize {
+        self.finished.values().filter(|finished| finished.is_mixed).count()
     }
 }
 
@@ -95,27 +134,42 @@ mod tests {
 
     use super::{GroupId, GroupQueue, StepQuota};
 
-    /// Groups finish in a random order, also between a step and the next. Returns each step's.
-    fn play(limits: StepQuota, is_mixed: impl Fn(GroupId) -> bool, seed: u64) -> Vec<Vec<GroupId>> {
-        let (mut queue, mut random) = (GroupQueue::new(limits), ChaCha8Rng::seed_from_u64(seed));
-        let (mut playing, mut admitted, mut steps) = (Vec::new(), 0, Vec::new());
-        let mut finish_one = |queue: &mut GroupQueue<GroupId>| {
-            let new: Vec<_> = std::iter::from_fn(|| queue.admit()).collect();
-            admitted += new.len();
-            playing.extend(new);
-            assert!(playing.len() <= limits.mixed * (limits.staleness as usize + 1));
-            let any = (!playing.is_empty()).then(|| random.random_range(0..playing.len()));
-            any.map(|at| playing.swap_remove(at)).map(|id| queue.finish(id, id, is_mixed(id)))
+    /// Returns the groups of each step. Groups finish in a random order, also between two steps.
+    fn simulate(
+        quota: StepQuota,
+        is_mixed: impl Fn(GroupId) -> bool,
+        seed: u64,
+    ) -> Vec<Vec<GroupId>> {
+        let mut random = ChaCha8Rng::seed_from_u64(seed);
+        let mut playing = Vec::new();
+        let mut admitted = 0;
+        // Returns whether any group was in play.
+        let mut admit_all_and_finish_one = |queue: &mut GroupQueue<GroupId>| {
+            while let Some(id) = queue.admit() {
+                admitted += 1;
+                playing.push(id);
+            }
+            assert!(playing.len() <= quota.mixed * (quota.staleness as usize + 1));
+            if playing.is_empty() {
+                return false;
+            }
+            let id = playing.swap_remove(random.random_range(0..playing.len()));
+            queue.finish(id, id, is_mixed(id));
+            true
         };
-        for step in 1..=limits.last_step {
+
+        let mut queue = GroupQueue::new(quota);
+        let mut steps = Vec::new();
+        for step in 1..=quota.last_step {
             queue.begin(step);
-            steps.push(loop {
-                match queue.take() {
-                    Some(groups) => break groups,
-                    None => finish_one(&mut queue).expect("a step that waits has groups in play"),
+            let groups = loop {
+                if let Some(groups) = queue.take() {
+                    break groups;
                 }
-            });
-            finish_one(&mut queue);
+                assert!(admit_all_and_finish_one(&mut queue), "a step waits for no group");
+            };
+            steps.push(groups);
+            admit_all_and_finish_one(&mut queue);
         }
         assert_eq!(admitted, steps.concat().len());
         steps
@@ -124,34 +178,39 @@ mod tests {
     #[test]
     fn every_group_is_taken_within_the_staleness_by_a_step_that_has_enough() {
         for seed in 0..400 {
-            let (mixed, staleness) = (1 + seed as usize % 4, seed / 4 % 5);
+            let mixed = 1 + seed as usize % 4;
+            let staleness = seed / 4 % 5;
             let played = mixed * (1 + seed as usize / 20 % 3);
-            let is_mixed = |(step, draw): GroupId| (step * 7 + draw * draw + seed) % 3 > 0;
-            let steps = play(StepQuota { mixed, played, staleness, last_step: 12 }, is_mixed, seed);
-            for (step, groups) in (1..).zip(steps) {
-                assert!(groups.iter().all(|(since, _)| step - since <= staleness));
-                let count = groups.iter().filter(|id| is_mixed(**id)).count();
-                assert!(count >= mixed || groups.len() >= played);
+            let quota = StepQuota { mixed, played, staleness, last_step: 12 };
+            let is_mixed = |id: GroupId| (id.step * 7 + id.number * id.number + seed) % 3 > 0;
+
+            for (step, groups) in (1..).zip(simulate(quota, is_mixed, seed)) {
+                assert!(groups.iter().all(|id| step - id.step <= staleness));
+                let mixed_groups = groups.iter().filter(|id| is_mixed(**id)).count();
+                assert!(mixed_groups >= mixed || groups.len() >= played);
             }
         }
     }
 
     #[test]
     fn on_policy_a_step_has_the_first_draws_that_suffice_in_whatever_order_they_finish() {
-        let limits = StepQuota { mixed: 3, played: 9, staleness: 0, last_step: 2 };
-        let is_mixed = |(step, draw): GroupId| step == 1 && draw % 2 == 1;
-        let draws = |step, count| (0..count).map(|draw| (step, draw)).collect::<Vec<_>>();
+        let quota = StepQuota { mixed: 3, played: 9, staleness: 0, last_step: 2 };
+        let is_mixed = |id: GroupId| id.step == 1 && id.number % 2 == 1;
+        let first_draws =
+            |step, count| (0..count).map(|number| GroupId { step, number }).collect::<Vec<_>>();
+
         for seed in 0..50 {
-            assert_eq!(play(limits, is_mixed, seed), [draws(1, 6), draws(2, 9)]);
+            assert_eq!(simulate(quota, is_mixed, seed), [first_draws(1, 6), first_draws(2, 9)]);
         }
     }
 
     #[test]
     fn a_slow_group_holds_up_no_step_before_its_last() {
-        let mut queue =
-            GroupQueue::new(StepQuota { mixed: 1, played: 1, staleness: 2, last_step: 9 });
+        let quota = StepQuota { mixed: 1, played: 1, staleness: 2, last_step: 9 };
+        let mut queue = GroupQueue::new(quota);
         queue.begin(1);
         let slow = queue.admit().unwrap();
+
         for step in 1..=3 {
             if step > 1 {
                 queue.begin(step);
@@ -160,6 +219,7 @@ mod tests {
             queue.finish(quick, "quick", true);
             assert_eq!(queue.take(), (step < 3).then(|| vec!["quick"]));
         }
+
         queue.finish(slow, "slow", true);
         assert_eq!(queue.take(), Some(vec!["slow"]));
     }

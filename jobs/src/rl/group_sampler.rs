@@ -1,4 +1,7 @@
-//! Which episodes a group plays, whoever samples them, and their rewards.
+//! Chooses the task and the seeds of each group, and gives a group's played episodes their rewards.
+//! It does not depend on what samples the episodes.
+
+use std::sync::Arc;
 
 use anyhow::Result;
 use arc_data::files::bad_input;
@@ -7,7 +10,6 @@ use arc_rollout::{EnvBuilder, EpisodeLoop, EpisodeRecord, EpisodeSpec, Trajector
 use arc_runfolder::Progress;
 use arc_settings::{RlSettings, Unfinished};
 use serde_json::json;
-use std::sync::Arc;
 
 use super::curriculum::Curriculum;
 use super::group_queue::GroupId;
@@ -15,8 +17,8 @@ use super::groups::{Group, Rewarded};
 use super::mixture::Mixture;
 use crate::host::Shaper;
 
-/// In place of a step, in the ids and seeds of held-out groups. Every check has the same seeds.
-const HELD_OUT: u64 = 0;
+/// Stands in for the step in the ids of held-out groups, so that every validation has the same seeds.
+const HELD_OUT_STEP: u64 = 0;
 
 #[derive(Clone, Copy)]
 pub(super) struct GroupSampler<'a> {
@@ -25,8 +27,10 @@ pub(super) struct GroupSampler<'a> {
     pub(super) tasks: &'a [Arc<dyn EnvBuilder + 'a>],
     pub(super) held_out: &'a [Arc<dyn EnvBuilder + 'a>],
     pub(super) mixture: Option<&'a Mixture>,
+    /// The prompt with which servers are probed.
     pub(super) probe_prompt: &'a Tokens,
     pub(super) progress: &'a Progress,
+    /// The run's seed.
     pub(super) seed: u64,
     pub(super) shaper: Option<&'a Shaper>,
 }
@@ -34,61 +38,79 @@ pub(super) struct GroupSampler<'a> {
 /// A group that is to be played.
 pub(super) struct Draw<'a> {
     pub(super) id: GroupId,
+    /// The number of its episodes.
     pub(super) size: usize,
     task: &'a dyn EnvBuilder,
+    /// The augmented copy that is played in place of `task`, if there is one.
     augmented: Option<Arc<dyn EnvBuilder + 'a>>,
-    /// The run's.
-    seed: u64,
+    run_seed: u64,
 }
 
 impl Draw<'_> {
     pub(super) fn is_held_out(&self) -> bool {
-        self.id.0 == HELD_OUT
+        self.id.step == HELD_OUT_STEP
     }
 
-    pub(super) fn spec(&self, index: usize) -> EpisodeSpec<'_> {
-        let ((step, draw), task) = (self.id, self.augmented.as_deref().unwrap_or(self.task));
-        let mut spec = EpisodeSpec::new(task, &[self.seed, step, draw, index as u64]);
+    /// The task and the seeds of the episode at `position` in the group.
+    pub(super) fn spec(&self, position: usize) -> EpisodeSpec<'_> {
+        let GroupId { step, number } = self.id;
+        let task = self.augmented.as_deref().unwrap_or(self.task);
+        let mut spec = EpisodeSpec::new(task, &[self.run_seed, step, number, position as u64]);
         spec.start.step = step.saturating_sub(1);
         spec
     }
 }
 
 impl<'a> GroupSampler<'a> {
-    /// The tasks that a step draws in turn, if it draws at most `most`.
-    pub(super) fn order(&self, step: u64, curriculum: &Curriculum, most: usize) -> Vec<usize> {
-        let (ids, seed) = (self.tasks.iter().map(|task| task.id()), [self.seed, step]);
-        let order = curriculum.order(ids, self.settings.prefer_mixed, seed);
-        self.mixture.map(|mixture| mixture.draw(&order, most, seed)).unwrap_or(order)
+    /// The indices of the tasks that `step` draws in turn, given that it starts at most `max_draws`
+    /// groups.
+    pub(super) fn order(&self, step: u64, curriculum: &Curriculum, max_draws: usize) -> Vec<usize> {
+        let task_ids = self.tasks.iter().map(|task| task.id());
+        let seed = [self.seed, step];
+        let order = curriculum.order(task_ids, self.settings.prefer_mixed, seed);
+        match self.mixture {
+            Some(mixture) => mixture.draw(&order, max_draws, seed),
+            None => order,
+        }
     }
 
-    pub(super) fn draw(&self, task: usize, id: GroupId) -> Result<Draw<'a>> {
-        let (task, seed) = (&*self.tasks[task], self.seed);
-        let group_seed = episode_seed(task.id(), &[seed, id.0, id.1]);
+    /// A training group. With `rl.augment`, all its episodes play the same augmented copy of the task.
+    pub(super) fn draw(&self, task_index: usize, id: GroupId) -> Result<Draw<'a>> {
+        let task = &*self.tasks[task_index];
+        let group_seed = episode_seed(task.id(), &[self.seed, id.step, id.number]);
         let augmented = if self.settings.augment { task.augmented(group_seed)? } else { None };
-        Ok(Draw { id, size: self.settings.group_size, task, augmented, seed })
+        Ok(Draw { id, size: self.settings.group_size, task, augmented, run_seed: self.seed })
     }
 
-    pub(super) fn held_out_draws(&self) -> impl Iterator<Item = Draw<'a>> + use<'a> {
-        let (size, seed) = (self.settings.validation_samples, self.seed);
-        let tasks = (0..).zip(self.held_out.iter().map(Arc::as_ref));
-        tasks.map(move |(number, task)| Draw {
-            id: (HELD_OUT, number),
-            size,
-            task,
-            augmented: None,
-            seed,
-        })
+    /// A group for each held-out task.
+    pub(super) fn held_out_draws(&self) -> Vec<Draw<'a>> {
+        let mut draws = Vec::new();
+        for (number, task) in (0..).zip(self.held_out) {
+            draws.push(Draw {
+                id: GroupId { step: HELD_OUT_STEP, number },
+                size: self.settings.validation_samples,
+                task: &**task,
+                augmented: None,
+                run_seed: self.seed,
+            });
+        }
+        draws
     }
 
-    /// `played` lacks the episodes that we failed to play, which take no part in their group.
+    /// Makes a group of the `played` episodes of `draw`, and adds reward shaping. An episode that was
+    /// lost to a failure of the infrastructure is not among `played`, and takes no part in its group.
     pub(super) fn reward(&self, draw: &Draw, played: Vec<Trajectory>) -> Result<Group> {
         let EpisodeSpec { task, start, .. } = draw.spec(0);
-        let (task_id, stored) = (task.id().to_owned(), task.to_json());
+        let task_id = task.id().to_owned();
+        let stored = task.to_json();
+
         let mut episodes = Vec::new();
         for episode in played {
             let Some(reward) = episode.outcome.reward else {
-                self.progress.warn(format!("an episode of {task_id} is left out: with what `reset` adds, its prompt leaves no room for an answer"));
+                self.progress.warn(format!(
+                    "an episode of {task_id} is left out: with what `reset` adds, its prompt leaves \
+                     no room for an answer"
+                ));
                 continue;
             };
             let shaper = self.shaper.filter(|_| !draw.is_held_out());
@@ -104,7 +126,14 @@ impl<'a> GroupSampler<'a> {
                 self.settings.unfinished == Unfinished::Mask && episode.ending.is_unfinished();
             episodes.push(Rewarded { episode, reward, shaping, is_masked, advantage: None });
         }
-        let (failed, seed, since) = (draw.size - episodes.len(), start.group_seed, draw.id.0);
-        Ok(Group { task_id, task: stored, seed, since, episodes, failed })
+
+        Ok(Group {
+            task_id,
+            task: stored,
+            seed: start.group_seed,
+            start_step: draw.id.step,
+            failed: draw.size - episodes.len(),
+            episodes,
+        })
     }
 }

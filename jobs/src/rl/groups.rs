@@ -17,19 +17,20 @@ use serde_json::{Value, json};
 
 use crate::datasets::to_sample;
 
+/// The groups that one step has taken.
 pub(super) struct Groups {
     pub(super) all: Vec<Group>,
 }
 
 pub(super) struct Group {
     pub(super) task_id: String,
-    /// As it was played, which may be an augmented copy of the stored one.
+    /// The task as it was played, which may be an augmented copy.
     pub(super) task: Value,
     pub(super) seed: u64,
-    /// The step whose adapter it started with.
-    pub(super) since: u64,
+    /// The step during which the group started.
+    pub(super) start_step: u64,
     pub(super) episodes: Vec<Rewarded>,
-    /// Episodes lost to a failure of ours.
+    /// The number of episodes that were lost to failures of the infrastructure.
     pub(super) failed: usize,
 }
 
@@ -37,17 +38,36 @@ pub(super) struct Group {
 #[derive(Clone, Default)]
 pub(super) struct Batch {
     pub(super) samples: Vec<Sample>,
-    /// For each sample, the places of its group and its episode.
-    pub(super) episodes: Vec<(usize, usize)>,
+    /// The episode that each sample is a segment of.
+    pub(super) episodes: Vec<EpisodeIndex>,
 }
 
+/// Tells an episode from the others that a step trains on.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct EpisodeIndex {
+    /// The index of its group among the step's mixed groups.
+    pub(super) group: usize,
+    /// Its position in the group.
+    pub(super) position: usize,
+}
+
+/// A sample on its way into a [`Batch`].
+struct SegmentSample {
+    sample: Sample,
+    episode: EpisodeIndex,
+    /// The segment's number within its episode.
+    segment: usize,
+}
+
+/// An episode with its reward.
 pub(super) struct Rewarded {
     pub(super) episode: Trajectory,
     pub(super) reward: f64,
-    /// What the user's function adds to the reward.
+    /// What the user's shaping function adds to the reward.
     pub(super) shaping: f64,
     /// A masked episode is neither trained on nor part of its group's mean.
     pub(super) is_masked: bool,
+    /// `None` until advantages are computed, and for a masked episode.
     pub(super) advantage: Option<f64>,
 }
 
@@ -66,14 +86,40 @@ struct RlEpisodeRecord<'a> {
 }
 
 impl Group {
-    /// Whether its rewards differ. If not, all its advantages are 0.
+    /// Whether the group's rewards differ. If they do not, all its advantages are 0.
     pub(super) fn is_mixed(&self) -> bool {
-        differ(&self.totals())
+        differ(&self.shaped_rewards())
     }
 
-    fn totals(&self) -> Vec<f64> {
-        let counted = self.episodes.iter().filter(|each| !each.is_masked);
-        counted.map(|each| each.reward + each.shaping).collect()
+    /// The reward plus the shaping of each episode that is not masked.
+    fn shaped_rewards(&self) -> Vec<f64> {
+        let unmasked = self.episodes.iter().filter(|episode| !episode.is_masked);
+        unmasked.map(|episode| episode.reward + episode.shaping).collect()
+    }
+
+    /// A sample for each segment of each episode that has an advantage.
+    fn samples(&self, group: usize, episodes_weigh_alike: bool) -> Vec<SegmentSample> {
+        let mut samples = Vec::new();
+        for (position, rewarded) in self.episodes.iter().enumerate() {
+            let Some(advantage) = rewarded.advantage else { continue };
+            let segments = &rewarded.episode.segments;
+            let trained_tokens: usize =
+                segments.iter().map(|segment| segment.sampler_logprobs.len()).sum();
+            let token_weight = if episodes_weigh_alike { 1.0 / trained_tokens as f32 } else { 1.0 };
+
+            for (number, segment) in segments.iter().enumerate() {
+                samples.push(SegmentSample {
+                    sample: to_rl_sample(segment, advantage, token_weight),
+                    episode: EpisodeIndex { group, position },
+                    segment: number,
+                });
+            }
+        }
+
+        // The trainer computes a shared prompt once only for neighbouring samples, and only the
+        // episodes' first segments have the same prompt.
+        samples.sort_by_key(|sample| sample.segment);
+        samples
     }
 }
 
@@ -84,35 +130,27 @@ impl Groups {
 
     pub(super) fn compute_advantages(&mut self, settings: &RlSettings) {
         for group in &mut self.all {
-            let mut rewards = group.totals();
+            let mut rewards = group.shaped_rewards();
             if settings.shuffle_rewards {
                 rewards.shuffle(&mut ChaCha8Rng::seed_from_u64(group.seed));
             }
-            let counted = group.episodes.iter_mut().filter(|each| !each.is_masked);
-            for (each, advantage) in counted.zip(advantages(&rewards, settings.scaling)) {
-                each.advantage = Some(advantage);
+
+            let unmasked = group.episodes.iter_mut().filter(|episode| !episode.is_masked);
+            for (episode, advantage) in unmasked.zip(advantages(&rewards, settings.scaling)) {
+                episode.advantage = Some(advantage);
             }
         }
     }
 
-    /// A sample for each segment of the mixed groups. A group stays within one batch. If
-    /// `episodes_weigh_alike`, the weights of each one's tokens add up to 1.
-    pub(super) fn batches(&self, most: usize, episodes_weigh_alike: bool) -> Vec<Batch> {
-        let mut batches = vec![Batch::default(); most.min(self.mixed().count())];
+    /// Divides the mixed groups among at most `max_batches` batches, without splitting a group.
+    ///
+    /// If `episodes_weigh_alike`, the weights of each episode's tokens add up to 1. Otherwise every
+    /// token has the weight 1.
+    pub(super) fn batches(&self, max_batches: usize, episodes_weigh_alike: bool) -> Vec<Batch> {
+        let mut batches = vec![Batch::default(); max_batches.min(self.mixed().count())];
         for (index, group) in self.mixed().enumerate() {
-            let mut samples = Vec::new();
-            for (place, Rewarded { episode, advantage, .. }) in group.episodes.iter().enumerate() {
-                let Some(advantage) = *advantage else { continue };
-                let targets: usize =
-                    episode.segments.iter().map(|each| each.sampler_logprobs.len()).sum();
-                let weight = if episodes_weigh_alike { 1.0 / targets as f32 } else { 1.0 };
-                let own = |each| (sample(each, advantage, weight), (index, place));
-                samples.extend(episode.segments.iter().map(own).enumerate());
-            }
-            // Only neighbours share a prompt, and only first segments have the same one.
-            samples.sort_by_key(|(segment, _)| *segment);
-            let batch = &mut batches[index % most];
-            for (_, (sample, episode)) in samples {
+            let batch = &mut batches[index % max_batches];
+            for SegmentSample { sample, episode, .. } in group.samples(index, episodes_weigh_alike) {
                 batch.samples.push(sample);
                 batch.episodes.push(episode);
             }
@@ -120,6 +158,7 @@ impl Groups {
         batches
     }
 
+    /// Writes all episodes as JSON Lines, also those that are not trained on.
     pub(super) fn save(&self, path: &Path) -> Result<()> {
         let mut file = AtomicFile::create(path)?;
         for (index, group) in self.all.iter().enumerate() {
@@ -140,14 +179,16 @@ impl Groups {
     }
 }
 
-fn sample(segment: &Segment, advantage: f64, weight: f32) -> Sample {
-    let reinforcement = Some(Reinforcement {
+fn to_rl_sample(segment: &Segment, advantage: f64, token_weight: f32) -> Sample {
+    let mut sample = to_sample(&segment.tokens);
+    for weight in &mut sample.weights {
+        *weight *= token_weight;
+    }
+    sample.reinforcement = Some(Reinforcement {
         advantage: advantage as f32,
         sampler_logprobs: segment.sampler_logprobs.clone(),
         old_logprobs: None,
         reference_logprobs: None,
     });
-    let mut sample = Sample { reinforcement, ..to_sample(&segment.tokens) };
-    sample.weights.iter_mut().for_each(|own| *own *= weight);
     sample
 }

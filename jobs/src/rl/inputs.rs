@@ -61,8 +61,8 @@ impl<'a> RlInputs<'a> {
         let seen = if holds_out_seen { &TrainedOn::default() } else { &start.identity.trained_on };
         let held_out = datasets.hold_out(&mut playable, seen)?;
 
-        let (entries, tasks): (_, Vec<_>) = playable.into_iter().unzip();
-        let mixture = Mixture::of(&settings.tasks, entries)?;
+        let (entry_of_task, tasks): (_, Vec<_>) = playable.into_iter().unzip();
+        let mixture = Mixture::new(&settings.tasks, entry_of_task)?;
         let shaper = load_shaper(job)?;
         let trained = datasets.trained_tasks(&tasks)?;
 

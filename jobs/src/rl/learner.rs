@@ -1,13 +1,14 @@
-//! From a step's samples to its updates.
+//! Turns a step's groups into optimiser updates: it computes the log-probabilities that the loss
+//! needs, applies the sequence mask, and checks that the sampler matches the trainer.
 
-use arc_data::files::failure;
 use std::collections::HashMap;
 
 use anyhow::Result;
+use arc_data::files::failure;
 use arc_model::{Adapter, Decoder};
 use arc_settings::RlSettings;
 use arc_trainer::ranks::WorkerGroup;
-use arc_trainer::{Loss, LossConfig, Reinforcement, Sample, Trainer};
+use arc_trainer::{Loss, LossConfig, Reinforcement, Sample, Trainer, Update};
 
 use super::entropy_floor::EntropyFloor;
 use super::groups::{Batch, Groups};
@@ -19,9 +20,9 @@ use crate::loading::worker_group;
 pub(super) struct Learner<'a> {
     pub(super) workers: WorkerGroup<'a>,
     pub(super) settings: &'a RlSettings,
-    /// The adapter that RL started from, if a KL term needs it.
+    /// The reference policy of the KL term, if there is such a term: the adapter that RL started from.
     pub(super) reference: Option<Adapter>,
-    /// An episode can be several samples.
+    /// Whether an episode can have several segments, and so be several samples.
     pub(super) has_segments: bool,
 }
 
@@ -36,108 +37,138 @@ impl<'a> Learner<'a> {
         })
     }
 
+    /// Divides the mixed groups into at most `rl.updates` mini-batches.
     pub(super) fn batches(&self, groups: &Groups) -> Vec<Batch> {
         groups.batches(self.settings.updates, self.has_gspo_across_segments())
     }
 
-    /// GSPO's mean is over an episode, and the trainer's over a sample. In a step's only update every
-    /// ratio is 1, and GSPO is then exactly GRPO with each episode's weights adding up to 1.
+    /// GSPO averages over an episode, but the trainer averages over a sample, which is one segment.
+    /// In a step's only update every importance ratio is 1. GSPO is then exactly GRPO with each
+    /// episode's token weights adding up to 1, so that loss is used instead.
     fn has_gspo_across_segments(&self) -> bool {
         self.has_segments && self.settings.loss == Loss::Gspo
     }
 
-    /// One update for each batch.
+    /// Makes one update for each batch.
     pub(super) fn update(
         &self,
         trainer: &mut Trainer,
         batches: Vec<Batch>,
-        rate: f64,
-        floor: &mut EntropyFloor,
+        learning_rate: f64,
+        entropy_floor: &mut EntropyFloor,
     ) -> Result<Updates> {
-        match batches.len() {
-            0 | 1 => self.in_turn(trainer, batches, rate, floor),
-            // After a failure, the last whole step can then still be saved.
-            _ => trainer.all_or_nothing(|trainer| self.in_turn(trainer, batches, rate, floor)),
+        if batches.len() <= 1 {
+            return self.update_in_turn(trainer, batches, learning_rate, entropy_floor);
         }
+        // A failure undoes the step's earlier updates, so that the last whole step can be saved.
+        trainer.all_or_nothing(|trainer| {
+            self.update_in_turn(trainer, batches, learning_rate, entropy_floor)
+        })
     }
 
-    fn in_turn(
+    fn update_in_turn(
         &self,
         trainer: &mut Trainer,
         mut batches: Vec<Batch>,
-        rate: f64,
-        floor: &mut EntropyFloor,
+        learning_rate: f64,
+        entropy_floor: &mut EntropyFloor,
     ) -> Result<Updates> {
-        let RlSettings { loss, clip, kl, mask, entropy, max_sampler_gap, .. } = *self.settings;
-        let loss = if self.has_gspo_across_segments() { Loss::Grpo } else { loss };
-        let mut config = LossConfig {
-            loss,
-            clipping: clip,
-            kl,
-            token_mask: Some(mask.token),
-            entropy_coef: 0.0,
-        };
-        // The ratio is to the policy before the step. For the first batch, that is the present one.
-        for batch in batches.iter_mut().skip(usize::from(mask.sequence.is_none())) {
-            self.score(trainer.adapter(), &mut batch.samples, |rl| &mut rl.old_logprobs)?;
+        // The importance ratio is to the policy before the step. The first update's own forward pass
+        // gives those log-probabilities, but the sequence mask needs them before that pass.
+        let sequence_mask = self.settings.mask.sequence;
+        let skipped = if sequence_mask.is_some() { 0 } else { 1 };
+        for batch in batches.iter_mut().skip(skipped) {
+            self.store_logprobs(trainer.adapter(), &mut batch.samples, |rl| &mut rl.old_logprobs)?;
         }
+
         let mut updates = Updates::default();
         for mut batch in batches {
-            let masked = mask.sequence.map_or(0, |most| mask_episodes(&mut batch, most));
+            let masked_episodes = match sequence_mask {
+                Some(max_ratio) => mask_episodes(&mut batch, max_ratio),
+                None => 0,
+            };
             if let Some(reference) = &self.reference {
-                self.score(reference, &mut batch.samples, |rl| &mut rl.reference_logprobs)?;
+                self.store_logprobs(reference, &mut batch.samples, |rl| {
+                    &mut rl.reference_logprobs
+                })?;
             }
-            config.entropy_coef = floor.coef();
-            let (update, scores) =
-                self.workers.forward_backward(trainer, &batch.samples, config)?;
-            if update.sampler_gap > max_sampler_gap || update.sampler_gap.is_nan() {
-                let message = format!(
-                    "the episodes do not come from the model that is trained: their log-probabilities \
-                     differ from the trainer's by {:.2} a token, more than `rl.max_sampler_gap`",
-                    update.sampler_gap
-                );
-                let hint = "check the servers' model; if it is right, lower the staleness or the \
-                    learning rate";
-                return Err(failure(message, hint));
-            }
-            trainer.apply(&update, rate);
-            let sum: f64 = scores.iter().map(|own| own.entropy).sum();
-            floor.observe(sum / update.trained_tokens.max(1) as f64, &entropy);
-            updates.add(update, (batch, scores), masked, config.entropy_coef);
+
+            let entropy_coef = entropy_floor.coef();
+            let loss = self.loss_config(entropy_coef);
+            let (update, scores) = self.workers.forward_backward(trainer, &batch.samples, loss)?;
+            self.check_sampler_gap(&update)?;
+            trainer.apply(&update, learning_rate);
+
+            let total_entropy: f64 = scores.iter().map(|sample| sample.entropy).sum();
+            let mean_entropy = total_entropy / update.trained_tokens.max(1) as f64;
+            entropy_floor.observe(mean_entropy, &self.settings.entropy);
+            updates.add(update, batch, scores, masked_episodes, entropy_coef);
         }
         Ok(updates)
     }
 
-    fn score(
+    fn loss_config(&self, entropy_coef: f64) -> LossConfig {
+        let settings = self.settings;
+        LossConfig {
+            loss: if self.has_gspo_across_segments() { Loss::Grpo } else { settings.loss },
+            clipping: settings.clip,
+            kl: settings.kl,
+            token_mask: Some(settings.mask.token),
+            entropy_coef,
+        }
+    }
+
+    /// Computes the log-probabilities of the samples' trained tokens under `adapter`, and stores them
+    /// in `field` of each sample.
+    fn store_logprobs(
         &self,
         adapter: &Adapter,
-        batch: &mut [Sample],
+        samples: &mut [Sample],
         field: fn(&mut Reinforcement) -> &mut Option<Vec<f32>>,
     ) -> Result<()> {
-        let lists = self.workers.logprobs(Some(adapter), batch)?;
-        for (rl, list) in batch.iter_mut().flat_map(|sample| &mut sample.reinforcement).zip(lists) {
-            *field(rl) = Some(list);
+        let logprobs = self.workers.logprobs(Some(adapter), samples)?;
+        let reinforcements = samples.iter_mut().flat_map(|sample| &mut sample.reinforcement);
+        for (reinforcement, logprobs) in reinforcements.zip(logprobs) {
+            *field(reinforcement) = Some(logprobs);
+        }
+        Ok(())
+    }
+
+    fn check_sampler_gap(&self, update: &Update) -> Result<()> {
+        let gap = update.sampler_gap;
+        if gap > self.settings.max_sampler_gap || gap.is_nan() {
+            let message = format!(
+                "the episodes do not come from the model that is trained: their log-probabilities \
+                 differ from the trainer's by {gap:.2} a token, more than `rl.max_sampler_gap`"
+            );
+            let hint =
+                "check the servers' model; if it is right, lower the staleness or the learning rate";
+            return Err(failure(message, hint));
         }
         Ok(())
     }
 }
 
-/// Takes the advantage from each episode whose probability, over all its segments, is more than
-/// `most` times the sampler's. Its tokens stay in the loss's divisor. Returns how many there are.
-pub(super) fn mask_episodes(Batch { samples, episodes }: &mut Batch, most: f64) -> usize {
-    let mut log_weights = HashMap::<_, f64>::new();
-    for (rl, episode) in samples.iter().flat_map(|sample| &sample.reinforcement).zip(&*episodes) {
-        let pairs = rl.old_logprobs.iter().flatten().zip(&rl.sampler_logprobs);
-        *log_weights.entry(episode).or_default() +=
-            pairs.map(|(a, b)| f64::from(a - b)).sum::<f64>();
+/// Sequence-level masked importance sampling (`rl.mask.sequence`). Returns the number of masked episodes.
+///
+/// An episode's advantage is set to 0 if its probability under the trainer, over all its segments, is
+/// more than `max_ratio` times that under the sampler. Its tokens stay in the loss's divisor.
+pub(super) fn mask_episodes(batch: &mut Batch, max_ratio: f64) -> usize {
+    let mut log_ratios = HashMap::<_, f64>::new();
+    let reinforcements = batch.samples.iter().flat_map(|sample| &sample.reinforcement);
+    for (reinforcement, episode) in reinforcements.zip(&batch.episodes) {
+        let trainer_logprobs = reinforcement.old_logprobs.iter().flatten();
+        let pairs = trainer_logprobs.zip(&reinforcement.sampler_logprobs);
+        let log_ratio: f64 = pairs.map(|(trainer, sampler)| f64::from(trainer - sampler)).sum();
+        *log_ratios.entry(episode).or_default() += log_ratio;
     }
-    log_weights.retain(|_, sum| *sum > most.ln());
-    for (rl, episode) in
-        samples.iter_mut().flat_map(|sample| &mut sample.reinforcement).zip(&*episodes)
-    {
-        if log_weights.contains_key(episode) {
-            rl.advantage = 0.0;
+    log_ratios.retain(|_, log_ratio| *log_ratio > max_ratio.ln());
+
+    let reinforcements = batch.samples.iter_mut().flat_map(|sample| &mut sample.reinforcement);
+    for (reinforcement, episode) in reinforcements.zip(&batch.episodes) {
+        if log_ratios.contains_key(episode) {
+            reinforcement.advantage = 0.0;
         }
     }
-    log_weights.len()
+    log_ratios.len()
 }

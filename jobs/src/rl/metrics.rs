@@ -1,21 +1,29 @@
-use arc_data::files::failure;
+//! The metrics of the episodes that an RL step has played. The field names are the keys of
+//! `rl/metrics.jsonl`.
+
 use std::collections::BTreeMap;
 
-use arc_data::traces::Message;
-use arc_rollout::{Ending, TOOL_ERROR_KINDS, Trajectory, tool_error_kind};
+use arc_data::files::failure;
+use arc_data::traces::{Message, ToolResult};
+use arc_rollout::{Ending, Segment, TOOL_ERROR_KINDS, tool_error_kind};
 use serde::Serialize;
 use serde_json::Value;
 
 use super::groups::{Groups, Rewarded};
 
-/// Over all of a step's episodes, those of skipped groups too.
+/// Rewards that lie further apart than this are blamed for a gradient that is not finite.
+const HUGE_REWARD_SPREAD: f64 = 1e10;
+
+/// Covers all of a step's episodes, also those of groups that were skipped for their equal rewards.
+/// A float is a mean per episode, unless its comment says otherwise.
 #[derive(Serialize)]
 pub(super) struct GroupMetrics {
     pub(super) reward: f64,
-    /// Of single episodes.
+    /// The lowest reward of a single episode.
     lowest_reward: Option<f64>,
+    /// The highest reward of a single episode.
     highest_reward: Option<f64>,
-    /// The share that was solved, where rewards have a scale of their own.
+    /// The share of episodes that solved their task. `None` unless rewards have a scale of their own.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) pass_rate: Option<f64>,
     shaping: f64,
@@ -25,83 +33,92 @@ pub(super) struct GroupMetrics {
     failed_episodes: usize,
     episode_tokens: f64,
     sampled_tokens: usize,
+    /// The mean number of sampled tokens in a turn.
     turn_tokens: f64,
-    /// In steps: the age of the oldest group, and the mean age of the adapter that sampled a token.
+    /// The age of the oldest group, in steps.
     staleness: u64,
+    /// The age in steps of the adapter that sampled a token, as a mean over the tokens.
     mean_staleness: f64,
-    /// The mean surprise of a sampled token, whose expectation is the policy's entropy.
+    /// The mean negative log-probability of a sampled token, which estimates the policy's entropy.
     entropy: f64,
     /// Whether any prompt offers tools.
     has_tools: bool,
     tool_calls: f64,
     tool_errors: f64,
+    /// The share of episodes that ran out of tokens.
     out_of_tokens: f64,
+    /// The share of episodes that ran out of tool calls.
     out_of_calls: f64,
-    /// `tool_errors/KIND`. And `reward/FUNCTION`, `env/NAME` and `logged/NAME`, each over the episodes that have it.
+    /// `tool_errors/KIND` is a mean over all episodes. `reward/FUNCTION`, `env/NAME` and `logged/NAME`
+    /// are means over the episodes that have such a value.
     #[serde(flatten)]
     named: BTreeMap<String, f64>,
 }
 
 impl GroupMetrics {
     pub(super) fn of(groups: &Groups, step: u64) -> Self {
-        let all: Vec<&Rewarded> = groups.all.iter().flat_map(|group| &group.episodes).collect();
-        let mean = |sum: f64| sum / all.len().max(1) as f64;
-        let segments = || all.iter().flat_map(|each| &each.episode.segments);
-        let results = || {
-            segments().flat_map(|each| &each.conversation.messages).filter_map(|message| {
-                match message {
-                    Message::Tool(result) => Some(result),
-                    _ => None,
-                }
-            })
+        let episodes: Vec<&Rewarded> =
+            groups.all.iter().flat_map(|group| &group.episodes).collect();
+        let segments: Vec<&Segment> =
+            episodes.iter().flat_map(|rewarded| &rewarded.episode.segments).collect();
+        let tool_results = tool_results(&segments);
+
+        let per_episode = |sum: f64| sum / episodes.len().max(1) as f64;
+        let rewards = || episodes.iter().map(|rewarded| rewarded.reward);
+        let outcomes = || episodes.iter().map(|rewarded| &rewarded.episode.outcome);
+        let has_own_scale = outcomes().any(|outcome| outcome.passed.is_some());
+        let solved = outcomes().filter(|outcome| outcome.is_solved()).count();
+        let share_ending = |ending: Ending| {
+            let ended = episodes.iter().filter(|rewarded| rewarded.episode.ending == ending);
+            per_episode(ended.count() as f64)
         };
-        let ended = |how| mean(all.iter().filter(|each| each.episode.ending == how).count() as f64);
-        let logprobs = || segments().flat_map(|each| &each.sampler_logprobs);
+
+        let logprobs = || segments.iter().flat_map(|segment| &segment.sampler_logprobs);
         let sampled_tokens = logprobs().count();
-        let turns: usize = segments()
-            .map(|each| each.conversation.turns().count() - each.conversation.given_turns())
-            .sum();
-        let runs = all.iter().flat_map(|each| each.episode.versions.runs());
-        let ages = runs.map(|(version, tokens)| (step - 1 - version) as f64 * *tokens as f64);
-        let mut named = named_means(&all);
+        let per_token = |sum: f64| sum / sampled_tokens.max(1) as f64;
+        let all_tokens: usize = segments.iter().map(|segment| segment.tokens.len()).sum();
+        let turns: usize = segments.iter().map(|segment| sampled_turns(segment)).sum();
+
+        let failed_calls = tool_results.iter().filter(|result| result.is_error).count();
+        let mut named = named_means(&episodes);
         for kind in TOOL_ERROR_KINDS {
-            let count = results().filter(|result| tool_error_kind(result) == Some(kind)).count();
-            named.insert(format!("tool_errors/{kind}"), mean(count as f64));
+            let errors = tool_results.iter().filter(|result| tool_error_kind(result) == Some(kind));
+            named.insert(format!("tool_errors/{kind}"), per_episode(errors.count() as f64));
         }
+
         Self {
-            reward: mean(all.iter().map(|each| each.reward).sum()),
-            lowest_reward: all.iter().map(|each| each.reward).reduce(f64::min),
-            highest_reward: all.iter().map(|each| each.reward).reduce(f64::max),
-            pass_rate: all.iter().any(|each| each.episode.outcome.passed.is_some()).then(|| {
-                mean(all.iter().filter(|each| each.episode.outcome.is_solved()).count() as f64)
-            }),
-            shaping: mean(all.iter().map(|each| each.shaping).sum()),
+            reward: per_episode(rewards().sum()),
+            lowest_reward: rewards().reduce(f64::min),
+            highest_reward: rewards().reduce(f64::max),
+            pass_rate: has_own_scale.then(|| per_episode(solved as f64)),
+            shaping: per_episode(episodes.iter().map(|rewarded| rewarded.shaping).sum()),
             groups: groups.all.len(),
             mixed_groups: groups.mixed().count(),
-            episodes: all.len(),
+            episodes: episodes.len(),
             failed_episodes: groups.all.iter().map(|group| group.failed).sum(),
-            episode_tokens: mean(segments().map(|each| each.tokens.len()).sum::<usize>() as f64),
+            episode_tokens: per_episode(all_tokens as f64),
             sampled_tokens,
             turn_tokens: sampled_tokens as f64 / turns.max(1) as f64,
-            staleness: groups.all.iter().map(|group| step - group.since).max().unwrap_or(0),
-            mean_staleness: ages.sum::<f64>() / sampled_tokens.max(1) as f64,
-            entropy: logprobs().map(|x| -f64::from(*x)).sum::<f64>() / sampled_tokens.max(1) as f64,
-            has_tools: segments().any(|each| !each.conversation.tools.is_empty()),
-            tool_calls: mean(results().count() as f64),
-            tool_errors: mean(results().filter(|result| result.is_error).count() as f64),
-            out_of_tokens: ended(Ending::OutOfTokens),
-            out_of_calls: ended(Ending::OutOfCalls),
+            staleness: groups.all.iter().map(|group| step - group.start_step).max().unwrap_or(0),
+            mean_staleness: per_token(total_token_age(&episodes, step)),
+            entropy: per_token(logprobs().map(|logprob| -f64::from(*logprob)).sum()),
+            has_tools: segments.iter().any(|segment| !segment.conversation.tools.is_empty()),
+            tool_calls: per_episode(tool_results.len() as f64),
+            tool_errors: per_episode(failed_calls as f64),
+            out_of_tokens: share_ending(Ending::OutOfTokens),
+            out_of_calls: share_ending(Ending::OutOfCalls),
             named,
         }
     }
 
+    /// The step's status, for the progress bar.
     pub(super) fn summary(&self) -> String {
-        let Self { reward, mixed_groups, groups, .. } = self;
-        let reward = match self.pass_rate {
-            Some(share) => format!("reward {reward:.2}, pass rate {share:.2}"),
+        let reward = self.reward;
+        let mut summary = match self.pass_rate {
+            Some(pass_rate) => format!("reward {reward:.2}, pass rate {pass_rate:.2}"),
             None => format!("pass rate {reward:.2}"),
         };
-        let mut summary = format!("{reward}, {mixed_groups} of {groups} groups mixed");
+        summary += &format!(", {} of {} groups mixed", self.mixed_groups, self.groups);
         if self.has_tools || self.tool_calls > 0.0 {
             summary += &format!(", {:.1} calls", self.tool_calls);
         }
@@ -111,11 +128,11 @@ impl GroupMetrics {
         summary
     }
 
-    /// Names rewards as the cause of a gradient that is not finite, if they are large enough for that.
+    /// An error that names the rewards as the cause of a gradient that is not finite. `None` if the
+    /// rewards are too close together to be the cause.
     pub(super) fn overflow(&self) -> Option<anyhow::Error> {
-        const HUGE: f64 = 1e10;
         let spread = self.highest_reward? - self.lowest_reward?;
-        (spread > HUGE).then(|| {
+        (spread > HUGE_REWARD_SPREAD).then(|| {
             let message =
                 format!("the gradient overflows, as this step's rewards lie {spread:.1e} apart");
             failure(message, "bound what the reward function returns")
@@ -123,19 +140,51 @@ impl GroupMetrics {
     }
 }
 
-fn named_means(episodes: &[&Rewarded]) -> BTreeMap<String, f64> {
-    let mut values: BTreeMap<String, Vec<f64>> = BTreeMap::new();
-    let mut add = |key: String, value: f64| values.entry(key).or_default().push(value);
-    for Rewarded { episode: Trajectory { outcome, .. }, reward, .. } in episodes {
-        outcome.reward_parts.iter().for_each(|(name, part)| add(format!("reward/{name}"), *part));
-        if let Some(name) = outcome.info.get("env").and_then(Value::as_str) {
-            add(format!("env/{name}"), *reward);
-        }
-        for (name, value) in
-            outcome.info.get("logged").and_then(Value::as_object).into_iter().flatten()
-        {
-            value.as_f64().into_iter().for_each(|value| add(format!("logged/{name}"), value));
+fn tool_results<'a>(segments: &[&'a Segment]) -> Vec<&'a ToolResult> {
+    let mut results = Vec::new();
+    for segment in segments {
+        for message in &segment.conversation.messages {
+            if let Message::Tool(result) = message {
+                results.push(result);
+            }
         }
     }
-    values.into_iter().map(|(key, all)| (key, all.iter().sum::<f64>() / all.len() as f64)).collect()
+    results
+}
+
+/// The number of the model's turns, without any turns that the prompt already had.
+fn sampled_turns(segment: &Segment) -> usize {
+    segment.conversation.turns().count() - segment.conversation.given_turns()
+}
+
+/// The sum, over all sampled tokens, of how many steps old the adapter that sampled the token is.
+fn total_token_age(episodes: &[&Rewarded], step: u64) -> f64 {
+    let newest_version = step - 1;
+    let runs = episodes.iter().flat_map(|rewarded| rewarded.episode.versions.runs());
+    runs.map(|(version, tokens)| (newest_version - version) as f64 * *tokens as f64).sum()
+}
+
+/// The means of `reward/FUNCTION`, `env/NAME` and `logged/NAME`.
+fn named_means(episodes: &[&Rewarded]) -> BTreeMap<String, f64> {
+    let mut values_by_key: BTreeMap<String, Vec<f64>> = BTreeMap::new();
+    let mut add = |key: String, value: f64| values_by_key.entry(key).or_default().push(value);
+
+    for rewarded in episodes {
+        let outcome = &rewarded.episode.outcome;
+        for (function, part) in &outcome.reward_parts {
+            add(format!("reward/{function}"), *part);
+        }
+        if let Some(name) = outcome.info.get("env").and_then(Value::as_str) {
+            add(format!("env/{name}"), rewarded.reward);
+        }
+        let logged = outcome.info.get("logged").and_then(Value::as_object);
+        for (name, value) in logged.into_iter().flatten() {
+            if let Some(value) = value.as_f64() {
+                add(format!("logged/{name}"), value);
+            }
+        }
+    }
+
+    let mean = |values: Vec<f64>| values.iter().sum::<f64>() / values.len() as f64;
+    values_by_key.into_iter().map(|(key, values)| (key, mean(values))).collect()
 }

@@ -1,4 +1,8 @@
-//! Multi-turn GRPO: sample groups of episodes, and move towards the better ones of each group.
+//! Multi-turn GRPO: sample groups of episodes, and move towards the better episodes of each group.
+//!
+//! An episode is one rollout, and a group is several episodes of the same task. A group is *mixed* if
+//! its rewards differ; only mixed groups give a gradient. Start reading at `train.rs`, which is the
+//! loop. `rollouts.rs` gets the loop its groups, and `learner.rs` turns them into updates.
 
 mod collapse;
 mod curriculum;
@@ -17,7 +21,6 @@ mod models;
 mod pilot;
 mod probe;
 mod rollouts;
-
 mod test_time;
 mod train;
 #[cfg(test)]

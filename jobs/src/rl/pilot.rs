@@ -16,17 +16,18 @@ use super::models::{await_sampler, start_models};
 use super::rollouts::{Pacing, with_rollouts};
 use crate::job::Job;
 
+/// What the pilot found. The field names are the keys of its JSON output.
 #[derive(Clone, Debug, Serialize)]
 pub struct Pilot {
     pub episodes: usize,
-    /// The share that was solved.
+    /// The share of episodes that solved their task.
     pub pass_rate: f64,
     pub groups: usize,
-    /// The share of those whose rewards differ.
+    /// The share of groups whose rewards differ.
     pub mixed_share: f64,
     pub sampling_seconds: f64,
     pub update_seconds: f64,
-    /// All of `rl.steps` at this pace.
+    /// The time that all of `rl.steps` would take at this pace.
     pub projected_hours: f64,
 }
 
@@ -64,6 +65,7 @@ pub fn rl_pilot(job: &Job, take: impl FnOnce(&Pilot) -> Result<()>) -> Result<()
         update_seconds,
         projected_hours: step_seconds * settings.steps as f64 / 3600.0,
     })?;
+
     let mut early_stop = EarlyStop::default();
     early_stop.observe(&played, false);
     ensure!(early_stop.steps == 0, early_stop.reason());
@@ -78,26 +80,19 @@ fn try_step(job: &Job, inputs: &RlInputs) -> Result<TrialStep> {
     let mut inference = await_sampler(job, starting, &decoder)?;
 
     let sampler = inputs.group_sampler(&tasks);
-    with_rollouts(
-        sampler,
-        Pacing::of(&job.config, 1),
-        learner.workers,
-        &mut *inference,
-        |rollouts| {
-            let started = Instant::now();
-            let mut groups = rollouts.take(1, &trainer, &Curriculum::default())?;
-            let sampling_seconds = started.elapsed().as_secs_f64();
+    let pacing = Pacing::of(&job.config, 1);
+    with_rollouts(sampler, pacing, learner.workers, &mut *inference, |rollouts| {
+        let started = Instant::now();
+        let mut groups = rollouts.take(1, &trainer, &Curriculum::default())?;
+        let sampling_seconds = started.elapsed().as_secs_f64();
 
-            let started = Instant::now();
-            groups.compute_advantages(&job.config.rl);
-            learner.update(
-                &mut trainer,
-                learner.batches(&groups),
-                0.0,
-                &mut EntropyFloor::default(),
-            )?;
-            let update_seconds = started.elapsed().as_secs_f64();
-            Ok(TrialStep { played: GroupMetrics::of(&groups, 1), sampling_seconds, update_seconds })
-        },
-    )
+        // The update is made only to time it, so its learning rate is 0.
+        let started = Instant::now();
+        groups.compute_advantages(&job.config.rl);
+        let batches = learner.batches(&groups);
+        learner.update(&mut trainer, batches, 0.0, &mut EntropyFloor::default())?;
+        let update_seconds = started.elapsed().as_secs_f64();
+
+        Ok(TrialStep { played: GroupMetrics::of(&groups, 1), sampling_seconds, update_seconds })
+    })
 }

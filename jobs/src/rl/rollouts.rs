@@ -15,6 +15,7 @@ use super::episode_queue::RlQueue;
 use super::group_queue::StepQuota;
 use super::group_sampler::GroupSampler;
 use super::groups::Groups;
+use super::probe::Probe;
 use crate::inference::{Inference, Unprobed};
 
 /// How far sampling may run ahead of the trainer.
@@ -41,6 +42,7 @@ impl Pacing {
     pub(super) fn of(config: &Config, last_step: u64) -> Self {
         let quota = StepQuota {
             mixed: config.rl.groups,
+            // Dynamic sampling replaces groups whose rewards are all equal, up to this limit.
             played: config.rl.groups * (config.rl.refills + 1),
             staleness: config.staleness(),
             last_step,
@@ -180,7 +182,8 @@ impl Rollouts<'_, '_, '_, '_> {
                 _ => None,
             };
             let adapter = earlier.as_ref().unwrap_or(trainer.adapter());
-            self.sampler.probe(self.workers, adapter, (&version, servers), steps_taken + 1)?;
+            let probe = Probe { sampler: self.sampler, workers: self.workers, adapter, step: steps_taken + 1 };
+            probe.check(&version, servers)?;
         }
         Ok(())
     }

@@ -1,7 +1,7 @@
 //! Test-time training: a few steps of RL on one puzzle's own examples.
+//!
+//! Each example in turn becomes the test of a practice puzzle, whose answer is therefore known.
 
-use crate::loading::worker_group;
-use arc_rollout::{EpisodeList, EpisodePool, FailureShare};
 use std::path::Path;
 
 use anyhow::Result;
@@ -9,74 +9,92 @@ use arc_data::puzzles::{Pair, Problem, Puzzle};
 use arc_envs::EnvTask;
 use arc_masking::Tokens;
 use arc_model::Decoder;
+use arc_rollout::{EpisodeList, EpisodePool, FailureShare};
 use arc_settings::{Config, RlSettings};
 use arc_trainer::Trainer;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::entropy_floor::EntropyFloor;
+use super::group_queue::GroupId;
 use super::group_sampler::{Draw, GroupSampler};
 use super::groups::Groups;
 use super::learner::Learner;
 use crate::environments::Environments;
 use crate::inference::Inference;
 use crate::job::Job;
+use crate::loading::worker_group;
 
 pub(crate) struct TestTimeTraining<'a> {
     pub(crate) job: &'a Job,
     pub(crate) environments: &'a Environments<'a>,
     pub(crate) decoder: &'a Decoder,
-    /// Gets each step's episodes.
+    /// Where each step's episodes are written.
     pub(crate) folder: &'a Path,
 }
 
-/// What the training on a task did, and what it cost.
+/// What the test-time training on one task did, and what it cost.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Tuning {
-    /// A step whose rewards are all alike makes none.
+    /// The number of optimiser updates. A step without a mixed group makes no update.
     pub(crate) updates: u64,
-    /// The mean of each step.
+    /// The mean reward of each step.
     rewards: Vec<f64>,
     pub(crate) episodes: usize,
+    /// All tokens of the episodes, prompts and tool results included.
     pub(crate) tokens: usize,
+    /// The tokens that the model wrote.
     pub(crate) written_tokens: usize,
-    /// Those of the episodes that went through a backward pass.
+    /// All tokens of the episodes that went through a backward pass.
     pub(crate) trained_tokens: usize,
 }
 
-/// What decides the adapter that it gives, beside the checkpoint and the task.
-pub(crate) fn tuning_facts(Config { submit, rl, optimizer, .. }: &Config) -> Value {
-    let (ttt, RlSettings { loss, clip, mask, entropy, scaling, unfinished, updates, .. }) =
-        (submit.ttt, rl);
-    let rate = ttt.learning_rate.unwrap_or(rl.learning_rate);
-    let of_loss = json!([loss, clip, mask, entropy, scaling, unfinished, updates]);
-    json!([ttt.steps, ttt.groups, ttt.group_size, rate, of_loss, optimizer])
+/// The settings that decide which adapter test-time training gives for a checkpoint and a task.
+pub(crate) fn tuning_facts(config: &Config) -> Value {
+    let ttt = config.submit.ttt;
+    let rl = &config.rl;
+    let loss_settings =
+        json!([rl.loss, rl.clip, rl.mask, rl.entropy, rl.scaling, rl.unfinished, rl.updates]);
+    let learning_rate = learning_rate(config);
+    json!([ttt.steps, ttt.groups, ttt.group_size, learning_rate, loss_settings, config.optimizer])
+}
+
+fn learning_rate(config: &Config) -> f64 {
+    config.submit.ttt.learning_rate.unwrap_or(config.rl.learning_rate)
+}
+
+/// The `[rl]` section as test-time training uses it. There is no KL term, because the adapter is used
+/// for one task only.
+fn rl_settings(config: &Config) -> RlSettings {
+    let mut settings = config.rl.clone();
+    settings.group_size = config.submit.ttt.group_size;
+    settings.augment = true;
+    settings.kl = 0.0;
+    settings.shuffle_rewards = false;
+    settings
 }
 
 impl TestTimeTraining<'_> {
-    /// `student` must sample as RL does. There is no KL term: the adapter is used for one task.
+    /// Trains the adapter of `trainer` on the examples of `task`. `student` must be set to sample as
+    /// RL does.
     pub(crate) fn train(
         &self,
         task: &EnvTask,
         trainer: &mut Trainer,
         student: &mut dyn Inference,
     ) -> Result<Tuning> {
-        let config = &self.job.config;
         let exercises = leave_one_out(task);
-        let (ttt, mut tuning, mut floor) =
-            (config.submit.ttt, Tuning::default(), EntropyFloor::default());
         if exercises.is_empty() {
-            return Ok(tuning);
+            return Ok(Tuning::default());
         }
-        let mut settings = config.rl.clone();
-        (settings.group_size, settings.augment) = (ttt.group_size, true);
-        (settings.kl, settings.shuffle_rewards) = (0.0, false);
-        let (settings, has_segments) = (&settings, config.has_segments());
+
+        let config = &self.job.config;
+        let settings = &rl_settings(config);
         let learner = Learner {
             workers: worker_group(self.job, self.decoder),
             settings,
             reference: None,
-            has_segments,
+            has_segments: config.has_segments(),
         };
         let sampler = GroupSampler {
             settings,
@@ -89,65 +107,78 @@ impl TestTimeTraining<'_> {
             seed: config.run.seed,
             shaper: None,
         };
-        let mut turns = (0..exercises.len()).cycle();
+
+        let ttt = config.submit.ttt;
+        let mut tuning = Tuning::default();
+        let mut entropy_floor = EntropyFloor::default();
+        let mut exercises_in_turn = (0..exercises.len()).cycle();
         for step in 1..=ttt.steps {
-            let draws = (0..ttt.groups as u64)
-                .zip(&mut turns)
-                .map(|(draw, task)| sampler.draw(task, (step, draw)));
+            let mut draws = Vec::new();
+            for (number, exercise) in (0..ttt.groups as u64).zip(&mut exercises_in_turn) {
+                draws.push(sampler.draw(exercise, GroupId { step, number })?);
+            }
+
             student.publish(step, Some(trainer.adapter()))?;
-            let mut groups = self.sample(sampler, &draws.collect::<Result<Vec<_>>>()?, student)?;
+            let mut groups = play_groups(sampler, &draws, student)?;
             student.sleep()?;
+
             groups.compute_advantages(settings);
             groups.save(&self.folder.join(format!("step-{step:06}.jsonl")))?;
-            tuning.count(&groups);
-            let rate = ttt.learning_rate.unwrap_or(settings.learning_rate);
-            learner.update(trainer, learner.batches(&groups), rate, &mut floor)?;
+            tuning.add_step(&groups);
+
+            let batches = learner.batches(&groups);
+            learner.update(trainer, batches, learning_rate(config), &mut entropy_floor)?;
         }
         Ok(Tuning { updates: trainer.updates(), ..tuning })
     }
+}
 
-    fn sample(
-        &self,
-        sampler: GroupSampler,
-        draws: &[Draw],
-        student: &mut dyn Inference,
-    ) -> Result<Groups> {
-        let specs: Vec<_> =
-            draws.iter().flat_map(|draw| (0..draw.size).map(|index| draw.spec(index))).collect();
-        let mut played = vec![None; specs.len()];
-        {
-            let list = EpisodeList::new(&specs, |index, episode| {
-                played[index] = episode;
-                Ok(())
-            });
-            let failures = FailureShare::new(specs.len());
-            student.play(&EpisodePool::new(
-                &list,
-                sampler.episodes,
-                failures,
-                sampler.progress.warner(),
-            ))?;
-        }
-        let mut played = played.into_iter();
-        let all = draws
-            .iter()
-            .map(|draw| sampler.reward(draw, played.by_ref().take(draw.size).flatten().collect()));
-        Ok(Groups { all: all.collect::<Result<_>>()? })
+/// Plays every episode of `draws`, and gives each its reward.
+fn play_groups(
+    sampler: GroupSampler,
+    draws: &[Draw],
+    student: &mut dyn Inference,
+) -> Result<Groups> {
+    let mut specs = Vec::new();
+    for draw in draws {
+        specs.extend((0..draw.size).map(|position| draw.spec(position)));
     }
+
+    // An episode that fails stays `None`.
+    let mut played = vec![None; specs.len()];
+    {
+        let list = EpisodeList::new(&specs, |index, episode| {
+            played[index] = episode;
+            Ok(())
+        });
+        let failures = FailureShare::new(specs.len());
+        let pool = EpisodePool::new(&list, sampler.episodes, failures, sampler.progress.warner());
+        student.play(&pool)?;
+    }
+
+    let mut played = played.into_iter();
+    let mut groups = Vec::new();
+    for draw in draws {
+        let episodes = played.by_ref().take(draw.size).flatten().collect();
+        groups.push(sampler.reward(draw, episodes)?);
+    }
+    Ok(Groups { all: groups })
 }
 
 impl Tuning {
-    fn count(&mut self, groups: &Groups) {
+    fn add_step(&mut self, groups: &Groups) {
         let mut rewards = Vec::new();
         for group in &groups.all {
-            for each in &group.episodes {
-                let segments = &each.episode.segments;
-                let tokens: usize = segments.iter().map(|segment| segment.tokens.len()).sum();
-                self.tokens += tokens;
-                self.written_tokens +=
-                    segments.iter().map(|own| own.sampler_logprobs.len()).sum::<usize>();
-                self.trained_tokens += if group.is_mixed() && !each.is_masked { tokens } else { 0 };
-                rewards.push(each.reward);
+            for rewarded in &group.episodes {
+                let is_trained = group.is_mixed() && !rewarded.is_masked;
+                for segment in &rewarded.episode.segments {
+                    self.tokens += segment.tokens.len();
+                    self.written_tokens += segment.sampler_logprobs.len();
+                    if is_trained {
+                        self.trained_tokens += segment.tokens.len();
+                    }
+                }
+                rewards.push(rewarded.reward);
             }
         }
         self.episodes += rewards.len();
@@ -155,18 +186,22 @@ impl Tuning {
     }
 }
 
-/// For each example, a puzzle that has it as its test and the others as its examples.
+/// For each example of a puzzle, a practice puzzle that has this example as its test and the others as
+/// its examples. There are none if the task is not a puzzle, or has only one example.
 fn leave_one_out(task: &EnvTask) -> Vec<EnvTask> {
-    let Some(Problem { id, puzzle, .. }) = task.puzzle().filter(|own| own.puzzle.train.len() > 1)
-    else {
+    let Some(problem) = task.puzzle() else { return Vec::new() };
+    let examples = &problem.puzzle.train;
+    if examples.len() < 2 {
         return Vec::new();
-    };
-    let without = |place| {
-        let mut train = puzzle.train.clone();
-        let Pair { input, output } = train.remove(place);
+    }
+
+    let mut exercises = Vec::new();
+    for left_out in 0..examples.len() {
+        let mut train = examples.clone();
+        let Pair { input, output } = train.remove(left_out);
         let puzzle = Puzzle { train, test_inputs: vec![input] };
-        let problem = Problem { id: id.clone(), puzzle, answers: Some(vec![output]) };
-        EnvTask::new(task.env.clone(), problem)
-    };
-    (0..puzzle.train.len()).map(without).collect()
+        let exercise = Problem { id: problem.id.clone(), puzzle, answers: Some(vec![output]) };
+        exercises.push(EnvTask::new(task.env.clone(), exercise));
+    }
+    exercises
 }
