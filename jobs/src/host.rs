@@ -1,6 +1,5 @@
 //! What a job is given by the program that runs it.
 
-use arc_runfolder::Progress;
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -8,7 +7,7 @@ use arc_data::files::bad_input;
 use arc_data::puzzles::Catalog;
 use arc_data::traces::Converter;
 use arc_model::{Capture, NewBackbone};
-use arc_runfolder::StartTracker;
+use arc_runfolder::{Progress, StartTracker};
 use arc_trainer::ranks::Followers;
 use serde_json::Value;
 
@@ -17,16 +16,16 @@ use crate::hardware::Card;
 /// Where this process computes.
 #[derive(Clone, Copy, Debug)]
 pub struct Device {
-    /// How many GPUs it sees.
+    /// The number of GPUs that the process sees.
     pub gpus: usize,
-    /// Its own among them, or `None` for the CPU.
+    /// The index of the GPU that the process computes on, or `None` for the CPU.
     pub gpu: Option<usize>,
     /// The memory of that GPU, or of the machine.
     pub memory_bytes: u64,
 }
 
 impl Device {
-    /// Refuses a list of the config's that names a GPU which is not there.
+    /// Refuses `gpus`, the config's list under `key`, if it names a GPU that the process does not see.
     pub fn check(&self, key: &str, gpus: &[usize]) -> Result<()> {
         let Some(missing) = gpus.iter().find(|gpu| **gpu >= self.gpus) else { return Ok(()) };
         let message = format!("`{key}` names GPU {missing}, and there are {}", self.gpus);
@@ -37,29 +36,31 @@ impl Device {
 /// The node that this process runs on, or the nodes that a plan is made for.
 #[derive(Clone, Copy, Debug)]
 pub struct Machine {
-    /// Its memory, which its ranks share. With 0, nothing is offloaded unless the config says so.
+    /// The node's RAM, which its ranks share. With 0, nothing is offloaded unless the config says so.
     pub host_bytes: u64,
-    /// The ranks on it, if a launcher has said.
+    /// The number of ranks on the node, if a launcher has given it.
     pub ranks: usize,
     /// What other programs have left of this process's GPU.
     pub free_gpu_bytes: fn() -> Option<u64>,
 
     /// For a plan made on another machine: the card, on which nothing can be measured.
     pub imagined: Option<Card>,
-    /// How many such machines a plan is for.
+    /// The number of nodes that a plan is for.
     pub nodes: usize,
 }
 
 /// What a job needs from the program that runs it.
 pub struct Host {
+    /// Finds sets of puzzles by name.
     pub catalog: Catalog,
     /// The sandbox's interpreter, unless the config names one.
     pub python: PathBuf,
     pub progress: Progress,
     pub device: Device,
     pub machine: Machine,
-    /// The most memory that this process has had there.
+    /// The most bytes that this process has had in use on its device.
     pub peak_memory: fn() -> Option<u64>,
+    /// The other ranks, which rank 0 directs.
     pub followers: Followers,
     pub plugins: Plugins,
 }
@@ -79,5 +80,6 @@ pub struct Plugins {
     pub transformers: NewBackbone,
     /// Loads the function that `sft.convert` names.
     pub converter: fn(&str) -> Result<Converter>,
+    /// Starts logging to Weights & Biases.
     pub wandb: StartTracker,
 }

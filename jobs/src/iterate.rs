@@ -1,9 +1,9 @@
 //! Expert iteration. In each round the student plays `distill.tasks`, and is then trained on all the
-//! verified solutions so far. A round is a run of its own, so it resumes and is scored like any.
+//! verified solutions so far. Each round is a run of its own, so it can be resumed and evaluated like
+//! any other run.
 
 use anyhow::{Context, Result};
 use arc_model::LoraSettings;
-
 use arc_settings::Config;
 
 use crate::job::Job;
@@ -12,24 +12,37 @@ use crate::job::Job;
 pub fn rounds(job: &Job) -> Result<Vec<Config>> {
     let config = &job.config;
     let run = job.run_folder();
-    let first = &config.iterate.start_from;
-    let mut student = run.find_adapter(first).context("`iterate.start_from`")?;
-    run.check_finished(first)?;
-    let lora = student.as_deref().map_or(Ok(config.lora.size()), LoraSettings::of_adapter)?;
-    // The cold start's traces stay, so that what the student cannot do yet is not forgotten.
-    let has_traces = !config.sft.data.is_empty() || config.distill_out().exists();
-    let mut data = if has_traces { config.sft_data() } else { Vec::new() };
-    let round = |number: u64| {
-        let mut config = config.clone();
-        config.run.dir.push(format!("round-{number}"));
-        config.run.seed = config.run.seed.wrapping_add(number);
-        config.lora.set_size(lora);
-        config.distill.out = None;
-        data.push(config.distill_out().into());
-        config.sft.data.clone_from(&data);
-        let own = student.replace(config.run.dir.join("sft/adapter"));
-        config.sft.start_from = own.map_or("base".to_owned(), |path| path.display().to_string());
-        config
+
+    // The folder of the adapter that plays the next round. `None` stands for the base model.
+    let start_from = &config.iterate.start_from;
+    let mut student = run.find_adapter(start_from).context("`iterate.start_from`")?;
+    run.check_finished(start_from)?;
+    let lora = match &student {
+        Some(folder) => LoraSettings::of_adapter(folder)?,
+        None => config.lora.size(),
     };
-    Ok((1..=config.iterate.rounds).map(round).collect())
+
+    // The cold start's traces stay, so that what the student cannot do yet is not forgotten.
+    let has_cold_start = !config.sft.data.is_empty() || config.distill_out().exists();
+    let mut traces = if has_cold_start { config.sft_data() } else { Vec::new() };
+
+    let mut rounds = Vec::new();
+    for number in 1..=config.iterate.rounds {
+        let mut round = config.clone();
+        round.run.dir.push(format!("round-{number}"));
+        round.run.seed = config.run.seed.wrapping_add(number);
+        round.lora.set_size(lora);
+        round.distill.out = None;
+
+        traces.push(round.distill_out().into());
+        round.sft.data.clone_from(&traces);
+        round.sft.start_from = match &student {
+            Some(folder) => folder.display().to_string(),
+            None => "base".to_owned(),
+        };
+
+        student = Some(round.run.dir.join("sft/adapter"));
+        rounds.push(round);
+    }
+    Ok(rounds)
 }

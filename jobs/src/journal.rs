@@ -139,6 +139,7 @@ impl Episodes {
         self.0.get(&(key.to_owned(), sample))
     }
 
+    /// Adds the episodes of `others`, which replace any with the same key and sample number.
     pub(crate) fn extend(&mut self, others: &Self) {
         self.0.extend(others.0.clone());
     }
@@ -151,6 +152,7 @@ impl Journal {
         Ok(Self { policy, episodes, folder: folder.to_owned(), log })
     }
 
+    /// Appends an episode to the file, if `with_logprobs` with the sampler's log-probabilities.
     pub(crate) fn add(
         &mut self,
         entry: &Entry,

@@ -30,7 +30,7 @@ pub(crate) fn worker_group<'a>(job: &'a Job, decoder: &'a Decoder) -> WorkerGrou
     WorkerGroup { passes, followers: &job.host.followers }
 }
 
-/// The whole life of a rank other than 0: it does what rank 0 asks, until that one's command ends.
+/// The whole life of a rank other than 0: it does what rank 0 asks, until rank 0's command ends.
 pub fn follow(job: &Job, collective: &dyn Collective) -> Result<()> {
     let load = |is_sharded| {
         let decoder = load_on_this_rank(job, if is_sharded { collective.size() } else { 1 })?;

@@ -1,19 +1,19 @@
-//! Plays ARC-AGI-3's games with a player that needs no model.
+//! Plays ARC-AGI-3's games with a baseline player, which needs no model.
 
-use arc_runfolder::Progress;
 use std::io::Write;
 use std::path::Path;
 
 use anyhow::Result;
 use arc_data::files::AtomicFile;
 use arc_envs::games::players::{Player, RandomPlayer, Router, play};
-use arc_envs::games::{Engine, Game, GameResult, GameSpec, Watcher, outcome_of};
+use arc_envs::games::{Engine, Game, GameResult,  Watcher, outcome_of};
 use arc_rollout::{episode_seed, in_parallel};
-use arc_runfolder::PLAY;
+use arc_runfolder::{PLAY, Progress};
 use arc_settings::Config;
 use serde::Serialize;
 use serde_json::json;
 
+/// A built-in player to compare a model with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Baseline {
     Explorer,
@@ -23,7 +23,7 @@ pub enum Baseline {
 /// The last line of `play --json`.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Scorecard {
-    /// The official one: the mean over the games, from 0 to 1.
+    /// The official score: the mean over the games, from 0 to 1.
     pub score: f64,
     pub games: usize,
     pub levels: usize,
@@ -43,16 +43,21 @@ impl Scorecard {
 }
 
 impl Baseline {
+    /// The baseline that the command line calls `name`.
     pub fn named(name: &str) -> Option<Self> {
-        [Self::Explorer, Self::Random].into_iter().find(|each| each.name() == name)
+        [Self::Explorer, Self::Random].into_iter().find(|baseline| baseline.name() == name)
     }
 
     fn name(self) -> &'static str {
-        if self == Self::Explorer { "explorer" } else { "random" }
+        match self {
+ Self::Explorer => "explorer",
+ Self::Random => "random",
+ }
     }
 
-    /// Plays the games of `eval.tasks`, and stores their replays in place of its last ones. With a
-    /// `watcher` it plays one at a time, and stores nothing. `python` runs arc-train.
+    /// Plays the games of `eval.tasks`, and stores their replays in place of this baseline's earlier
+    /// replays. With a `watcher`, the games are played one at a time and nothing is stored. `python` is
+    /// an interpreter that has arc-train installed.
     pub fn play(
         self,
         config: &Config,
@@ -60,13 +65,17 @@ impl Baseline {
         progress: &Progress,
         watcher: Option<Watcher>,
     ) -> Result<Vec<GameResult>> {
-        let (games, settings) = (config.eval_games()?, &config.games);
+        let games = config.eval_games()?;
+        let settings = &config.games;
         let engine = Engine::start(settings, config.sandbox.isolation, python)?;
+
         let path = config.run.dir.join(PLAY).join(self.name()).join("episodes.jsonl");
-        let mut file = watcher.is_none().then(|| AtomicFile::create(&path)).transpose()?;
+        let mut replays = if watcher.is_none() { Some(AtomicFile::create(&path)?) } else { None };
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let play_one = |index: usize| {
-            let spec: &GameSpec = &games[index];
+        let threads = if watcher.is_none() { cores } else { 1 };
+
+        let play_game = |index: usize| {
+            let spec = &games[index];
             let seed = episode_seed(&spec.id, &[config.run.seed]);
             let mut player: Box<dyn Player> = match self {
                 Self::Explorer => Box::new(Router::new(seed, settings.predictor)),
@@ -77,15 +86,17 @@ impl Baseline {
             Ok((game.result().clone(), outcome_of(game, settings.reward)))
         };
 
-        let mut results = Vec::from_iter(games.iter().map(GameResult::unplayed));
+        let mut results: Vec<_> = games.iter().map(GameResult::unplayed).collect();
         let mut done = 0;
         progress.begin(format!("play {}", self.name()), 0, games.len() as u64);
-        in_parallel(games.len(), watcher.map_or(cores, |_| 1), play_one, |index, played| {
+        in_parallel(games.len(), threads, play_game, |index, played| {
             match played {
                 Ok((result, outcome)) => {
-                    let mut line = json!({"task_id": result.game, "messages": []});
-                    outcome.add_to(&mut line);
-                    file.iter_mut().try_for_each(|file| writeln!(file, "{line}"))?;
+                    if let Some(file) = &mut replays {
+                        let mut line = json!({"task_id": result.game, "messages": []});
+                        outcome.add_to(&mut line);
+                        writeln!(file, "{line}")?;
+                    }
                     results[index] = result;
                 }
                 Err(error) => results[index].error = Some(format!("{error:#}")),
@@ -95,7 +106,10 @@ impl Baseline {
             Ok(())
         })?;
         progress.end();
-        file.map_or(Ok(()), AtomicFile::commit)?;
+
+        if let Some(file) = replays {
+            file.commit()?;
+        }
         Ok(results)
     }
 }

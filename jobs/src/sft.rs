@@ -117,9 +117,10 @@ fn train(job: &Job, start: &FirstAdapter, data: &SftData, stage: &mut Stage) -> 
         let SftStep { step, seconds, .. } = done;
         let Update { loss, grad_norm, trained_tokens, .. } = done.update;
         let work = throughput.work(&done.batch);
+        let (tokens, _) = work;
         let mut figures = vec![
             json!({"loss": loss, "grad_norm": grad_norm, "trained_tokens": trained_tokens}),
-            json!({"epoch": batch_order().epochs_after(step), "tokens": work.0}),
+            json!({"epoch": batch_order().epochs_after(step), "tokens": tokens}),
             throughput.figures(&[work], seconds),
         ];
 
@@ -130,7 +131,7 @@ fn train(job: &Job, start: &FirstAdapter, data: &SftData, stage: &mut Stage) -> 
             figures.push(json!({"validation_loss": loss}));
         }
 
-        let status = format!("loss {loss:.4}, {:.0} tokens/s", work.0 as f64 / seconds);
+        let status = format!("loss {loss:.4}, {:.0} tokens/s", tokens as f64 / seconds);
         stage.end_step(trainer, (status, figures))?;
         stop_if_cancelled(&job.cancellation, stage)?;
         stop_if_diverged(stage, trainer)

@@ -1,12 +1,12 @@
-//! One episode, streamed as it happens.
+//! Plays one episode, and streams its text to a listener as it happens.
 
-use arc_envs::games::Watcher;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Context, Result};
 use arc_data::traces::Message;
 use arc_envs::EnvTask;
+use arc_envs::games::Watcher;
 use arc_masking::{ChatFormat, Tokens};
 use arc_rollout::{
     Agent, Env, EpisodeSpec, EpisodeStart, Escalation, Policy, Reply, Segment, Trajectory,
@@ -19,6 +19,7 @@ use crate::inference::{check_sampling, publish, start_student};
 use crate::job::Job;
 use crate::teachers::Teachers;
 
+/// What a listener is told of an episode.
 pub enum Happening<'a> {
     /// More of the model's turn.
     Writes(&'a str),
@@ -67,11 +68,11 @@ pub fn solve(
             policy,
             format: episodes.format,
             listener: audience.listener,
-            told: AtomicUsize::new(0),
-            samples: name != TEACHER && !job.config.samples_on_servers(Purpose::Eval),
+            messages_seen: AtomicUsize::new(0),
+ streams_tokens: name != TEACHER && !job.config.samples_on_servers(Purpose::Eval),
         };
         let episode = episodes.play(&streaming, spec)?;
-        streaming.catch_up(episode.last())?;
+        streaming.report_new_messages(episode.last())?;
         Ok(episode)
     };
 
@@ -97,31 +98,39 @@ pub fn solve(
     episode.context("no episode was played")
 }
 
-/// A policy that streams what another one reads and writes.
+/// A policy that wraps another policy, and reports what that policy reads and writes.
 struct Streaming<'a> {
     policy: &'a dyn Policy,
     format: &'a ChatFormat,
     listener: Listener<'a>,
-    /// How many messages have been dealt with.
-    told: AtomicUsize,
-    /// The built-in sampler keeps its cache, so it can be asked for one token at a time.
-    samples: bool,
+    /// The number of the present segment's messages that need no more reporting.
+    messages_seen: AtomicUsize,
+    /// Whether the policy is asked for one token at a time. That is cheap only for the built-in
+    /// sampler, which keeps its KV cache between requests.
+    streams_tokens: bool,
 }
 
 impl Streaming<'_> {
-    fn catch_up(&self, segment: &Segment) -> Result<()> {
+    /// Reports the messages to the model that are new since the last call. The model's own turns were
+    /// reported while it wrote them.
+    fn report_new_messages(&self, segment: &Segment) -> Result<()> {
         let messages = &segment.conversation.messages;
-        let new = &messages[self.told.swap(messages.len(), Ordering::Relaxed)..];
-        let mut read = new.iter().filter(|message| !matches!(message, Message::Assistant(_)));
-        read.try_for_each(|message| (self.listener)(Happening::Reads(message)))
+        let first_new = self.messages_seen.swap(messages.len(), Ordering::Relaxed);
+        for message in &messages[first_new..] {
+            if !matches!(message, Message::Assistant(_)) {
+                (self.listener)(Happening::Reads(message))?;
+            }
+        }
+        Ok(())
     }
 
-    fn tell(&self, ids: &[u32]) -> Result<()> {
-        let ids = &ids[..ids.len() - usize::from(self.has_ended(ids))];
-        (self.listener)(Happening::Writes(&self.format.decode(ids)))
+    /// Reports the text of tokens that the model wrote, without a final stop token.
+    fn report_written(&self, ids: &[u32]) -> Result<()> {
+        let text_ids = if self.ends_turn(ids) { &ids[..ids.len() - 1] } else { ids };
+        (self.listener)(Happening::Writes(&self.format.decode(text_ids)))
     }
 
-    fn has_ended(&self, ids: &[u32]) -> bool {
+    fn ends_turn(&self, ids: &[u32]) -> bool {
         ids.last().is_some_and(|id| self.format.stop_ids().contains(id))
     }
 }
@@ -147,33 +156,42 @@ impl Agent for StreamingAgent<'_> {
     }
 
     fn reply(&mut self, segment: &Segment, max_tokens: usize) -> Result<Reply> {
-        let streaming @ Streaming { format, samples, .. } = self.streaming;
-        streaming.catch_up(segment)?;
-        let mut so_far = segment.clone();
-        let (mut ids, mut logprobs, mut told) = (Vec::new(), Vec::new(), 0);
-        while ids.len() < max_tokens && !streaming.has_ended(&ids) {
-            match self.agent.reply(&so_far, if *samples { 1 } else { max_tokens })? {
-                Reply::Sampled { ids: more, logprobs: theirs } => {
-                    ids.extend(&more);
-                    logprobs.extend(theirs);
-                    so_far.tokens.append(Tokens::sampled(more));
+        let streaming = self.streaming;
+        streaming.report_new_messages(segment)?;
+
+        let tokens_per_request = if streaming.streams_tokens { 1 } else { max_tokens };
+        let mut context = segment.clone();
+        let mut ids = Vec::new();
+        let mut logprobs = Vec::new();
+        let mut reported = 0;
+        while ids.len() < max_tokens && !streaming.ends_turn(&ids) {
+            match self.agent.reply(&context, tokens_per_request)? {
+                Reply::Sampled { ids: new_ids, logprobs: new_logprobs } => {
+                    ids.extend(&new_ids);
+                    logprobs.extend(new_logprobs);
+                    context.tokens.append(Tokens::sampled(new_ids));
                 }
                 Reply::Written { turn, was_cut } => {
-                    streaming.tell(format.next_turn(&segment.conversation, &turn)?.ids())?;
+                    let tokens = streaming.format.next_turn(&segment.conversation, &turn)?;
+                    streaming.report_written(tokens.ids())?;
                     return Ok(Reply::Written { turn, was_cut });
                 }
             }
-            // A character may take several tokens.
-            if !format.decode(&ids[told..]).ends_with(char::REPLACEMENT_CHARACTER) {
-                streaming.tell(&ids[std::mem::replace(&mut told, ids.len())..])?;
+
+            // A character may take several tokens, and is reported only once it is whole.
+            let unreported = &ids[reported..];
+            if !streaming.format.decode(unreported).ends_with(char::REPLACEMENT_CHARACTER) {
+                streaming.report_written(unreported)?;
+                reported = ids.len();
             }
         }
-        streaming.tell(&ids[told..])?;
+
+        streaming.report_written(&ids[reported..])?;
         Ok(Reply::Sampled { ids, logprobs })
     }
 
     fn next_segment(&mut self) {
-        self.streaming.told.store(0, Ordering::Relaxed);
+        self.streaming.messages_seen.store(0, Ordering::Relaxed);
         self.agent.next_segment();
     }
 }

@@ -1,4 +1,4 @@
-//! The built-in samplers of all ranks, as [`Inference`].
+//! [`Inference`] by the built-in sampler, which runs an engine on each of the trainer's ranks.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -14,59 +14,70 @@ use crate::inference::slots::Slots;
 use crate::inference::{Inference, Wait};
 use crate::job::Job;
 
-/// A GPU has none until a benchmark on one has shown their gain.
+/// The default number of draft tokens for speculative decoding. On a GPU the default is 0, as long as no
+/// benchmark there has shown a gain.
 const DRAFT_TOKENS_ON_CPU: usize = 8;
 
 pub(crate) struct BuiltIn<'a> {
     job: &'a Job,
     engines: EngineGroup<'a>,
+    /// `sampler.deterministic`: episodes are played in fixed waves, whose turns are batched in lockstep.
     lockstep: bool,
-    has_warned: bool,
+    has_warned_of_evictions: bool,
+    /// The number of steps that the published adapter has taken.
     version: u64,
-    /// It holds a published adapter, and has not slept since.
+    /// The engines hold a published adapter, and have not slept since.
     is_awake: bool,
+    /// The policy that [`Inference::continuous`] has last returned.
     continuous: Option<Arc<Slots<'a>>>,
+}
+
+fn engine_settings(job: &Job, decoder: &Decoder, purpose: Purpose) -> Result<EngineSettings> {
+    let Config { sampler, eval, .. } = &job.config;
+    let format = &job.model.format;
+    let hardware = Hardware::of(job);
+    let memory = hardware.sampler_memory(purpose, job.free_gpu_bytes())?;
+    let default_draft_tokens = if decoder.runtime().is_gpu() { 0 } else { DRAFT_TOKENS_ON_CPU };
+
+    let mut settings =
+        EngineSettings::new(sampler.max_episodes, hardware.budget.max_tokens, format.stop_id())
+            .with_stop_ids(format.stop_ids());
+    settings.cache_tokens = memory.cache_tokens;
+    settings.copy_weights = memory.has_copy;
+    settings.graphs = sampler.graphs;
+    settings.lockstep = sampler.deterministic;
+    settings.draft_tokens = sampler.draft_tokens.unwrap_or(default_draft_tokens);
+    if purpose == Purpose::Eval {
+        settings.temperature = eval.temperature;
+        settings.truncation = eval.truncation();
+    }
+    Ok(settings)
 }
 
 impl<'a> BuiltIn<'a> {
     pub(crate) fn new(job: &'a Job, decoder: &Decoder, purpose: Purpose) -> Result<Self> {
-        let Config { sampler, eval, .. } = &job.config;
-        let hardware = Hardware::of(job);
-        let model = &job.model;
-        let memory = hardware.sampler_memory(purpose, job.free_gpu_bytes())?;
-        let mut settings = EngineSettings::new(
-            sampler.max_episodes,
-            hardware.budget.max_tokens,
-            model.format.stop_id(),
-        )
-        .with_stop_ids(model.format.stop_ids());
-        (settings.cache_tokens, settings.copy_weights) = (memory.cache_tokens, memory.has_copy);
-        (settings.graphs, settings.lockstep) = (sampler.graphs, sampler.deterministic);
-        let usual = if decoder.runtime().is_gpu() { 0 } else { DRAFT_TOKENS_ON_CPU };
-        settings.draft_tokens = sampler.draft_tokens.unwrap_or(usual);
-        if purpose == Purpose::Eval {
-            (settings.temperature, settings.truncation) = (eval.temperature, eval.truncation());
-        }
+        let settings = engine_settings(job, decoder, purpose)?;
         let engines =
             EngineGroup::new(decoder, &job.host.followers, settings, job.host.progress.warner())?;
-        let lockstep = settings.lockstep;
         Ok(Self {
             job,
             engines,
-            lockstep,
-            has_warned: false,
+            lockstep: settings.lockstep,
+            has_warned_of_evictions: false,
             version: 0,
             is_awake: false,
             continuous: None,
         })
     }
 
+    /// A policy for up to this many episodes at once.
     fn slots(&self, episodes: usize) -> Slots<'a> {
         let Job { cancellation, model, .. } = self.job;
         let count = episodes.min(self.engines.slots());
         Slots::new(count, self.lockstep, model.format.stop_ids(), cancellation)
     }
 
+    /// Runs the engines, which answer the requests of `slots`, until `wait` returns.
     fn serve_slots(&mut self, slots: &Slots, wait: Wait) -> Result<()> {
         let version = self.version;
         self.engines.serve(slots.concurrency(), |samplers| slots.relay(samplers, version, wait))?;
@@ -74,8 +85,8 @@ impl<'a> BuiltIn<'a> {
         Ok(())
     }
 
-    /// A slot that has become free stays so until its wave ends. Which episodes share a batch, and so
-    /// how their numbers are rounded, would otherwise depend on which episode ends first.
+    /// A slot whose episode has ended stays empty until the wave ends. Which episodes share a batch, and
+    /// so how their numbers are rounded, would otherwise depend on which episode ends first.
     fn play_in_waves(&mut self, pool: &EpisodePool) -> Result<()> {
         loop {
             let mut wave = pool.next_wave(self.engines.slots())?;
@@ -90,8 +101,9 @@ impl<'a> BuiltIn<'a> {
     fn warn_of_evictions(&mut self) {
         let EngineStats { evicted_tokens, prefilled_tokens, sampled_tokens, .. } =
             self.engines.stats();
-        if !self.has_warned && 3 * evicted_tokens > prefilled_tokens + sampled_tokens {
-            self.has_warned = true;
+        let is_wasteful = 3 * evicted_tokens > prefilled_tokens + sampled_tokens;
+        if is_wasteful && !self.has_warned_of_evictions {
+            self.has_warned_of_evictions = true;
             self.job.host.progress.warn(format!(
                 "the KV cache is too small for these episodes: {evicted_tokens} tokens were computed \
                  again; raise `sampler.memory_gb`, or lower `sampler.max_episodes`"
@@ -115,9 +127,10 @@ impl<'a> Inference<'a> for BuiltIn<'a> {
         self.is_awake
     }
 
-    fn sample_for(&mut self, purpose: Purpose, trainers: &Decoder) -> Result<()> {
+    fn sample_for(&mut self, purpose: Purpose, trainer_model: &Decoder) -> Result<()> {
         self.sleep()?;
-        *self = Self { has_warned: self.has_warned, ..Self::new(self.job, trainers, purpose)? };
+        let restarted = Self::new(self.job, trainer_model, purpose)?;
+        *self = Self { has_warned_of_evictions: self.has_warned_of_evictions, ..restarted };
         Ok(())
     }
 

@@ -1,6 +1,6 @@
-//! A checkpoint as the student of `eval`, `solve` and `submit`.
+//! Samples from a stored checkpoint, for `eval`, `solve` and `submit`. The model that is sampled is
+//! called the student, as opposed to a teacher.
 
-use super::{check_sampling, start_inference};
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -10,8 +10,7 @@ use arc_model::LoraSettings;
 use arc_runfolder::RunFolder;
 use arc_settings::Purpose;
 
-use crate::inference::Inference;
-use crate::inference::Starting;
+use super::{Inference, Starting, check_sampling, start_inference};
 use crate::job::Job;
 
 /// Starts a sampler that samples as `[eval]` says. `first` is the adapter that will be published first.
@@ -25,12 +24,15 @@ pub(crate) fn start_student<'a>(
 /// The first half of [`start_student`], for a caller that loads a trainer's model meanwhile.
 pub(crate) fn begin_student<'a>(job: &'a Job, first: Option<&Path>) -> Result<Starting<'a>> {
     check_sampling(job, Purpose::Eval)?;
+    
+    // Servers must be launched with room for the adapter of the highest rank.
     let configured = job.config.lora.size();
     let of_first = first.map(LoraSettings::of_adapter).transpose()?;
     let largest = of_first.filter(|lora| lora.rank > configured.rank).unwrap_or(configured);
     start_inference(job, Purpose::Eval, largest)
 }
 
+/// Where adapters are written for the servers to load.
 pub(crate) fn serving_folder(run: RunFolder) -> PathBuf {
     run.dir().join("servers/adapters")
 }
@@ -43,13 +45,14 @@ pub(crate) fn read_adapter_file(folder: &Path, name: &str) -> Result<Vec<u8>> {
     })
 }
 
-/// Has it sample with the adapter in that folder, or with the base.
+/// Has `student` sample with the adapter in `folder`, or without a folder with the base model.
 pub(crate) fn publish(
     student: &mut dyn Inference,
     run: RunFolder,
     folder: Option<&Path>,
 ) -> Result<()> {
-    let read = |folder| run.open_adapter(folder).and_then(|_| student.read_adapter(folder));
-    let adapter = folder.map(read).transpose()?;
-    student.publish(0, adapter.as_ref())
+    let Some(folder) = folder else { return student.publish(0, None) };
+    run.open_adapter(folder)?;
+    let adapter = student.read_adapter(folder)?;
+    student.publish(0, Some(&adapter))
 }

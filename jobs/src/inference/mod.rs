@@ -3,6 +3,7 @@
 mod built_in;
 mod checkpoint;
 mod remote;
+mod server_checks;
 mod servers;
 mod slots;
 mod starting;
@@ -35,7 +36,7 @@ pub(crate) trait Inference<'a> {
     /// steps that the adapter has taken.
     fn publish(&mut self, version: u64, adapter: Option<&Adapter>) -> Result<()>;
 
-    /// Whether it can sample without another [`Inference::publish`].
+    /// Whether the sampler can go on without another [`Inference::publish`].
     fn is_ready(&self) -> bool;
 
     /// From the next [`Inference::publish`] on, draws tokens as RL does or as evaluation does.
@@ -56,12 +57,13 @@ pub(crate) trait Inference<'a> {
         Ok(())
     }
 
-    /// The servers that have loaded an adapter since this was last called. Nothing has shown yet that
-    /// they sample from it.
+    /// The servers that have loaded an adapter since this was last called. No probe has shown yet that
+    /// they sample from that adapter.
     fn take_unprobed(&mut self) -> Vec<Unprobed<'a>> {
         Vec::new()
     }
 
+    /// The counters of the built-in sampler. Servers have none.
     fn stats(&self) -> Option<EngineStats> {
         None
     }
@@ -69,9 +71,9 @@ pub(crate) trait Inference<'a> {
 
 /// A published adapter, and some of the servers that have it.
 pub(crate) struct Unprobed<'a> {
-    /// The number that it was published under.
+    /// The number that the adapter was published under.
     pub(crate) number: u64,
     pub(crate) version: Arc<Version<'a>>,
-    /// Their positions in [`Version::urls`].
+    /// The servers' positions in [`Version::urls`].
     pub(crate) servers: Vec<usize>,
 }

@@ -1,4 +1,5 @@
-//! vLLM or SGLang, as [`Inference`].
+//! [`Inference`] by vLLM or SGLang servers. Publishing an adapter writes it to a folder, from which each
+//! server loads it.
 
 use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
@@ -21,22 +22,26 @@ pub(crate) struct Remote<'a> {
     pool: Pool<'a>,
     /// Where adapters are written for the servers.
     folder: PathBuf,
-    /// RL holds the servers to its trainer. Evaluation has no model, so its checks are here.
+    /// RL checks the servers against its trainer. An evaluation has no trainer, so
+    /// [`Remote::check_adapter_is_used`] checks them instead.
     purpose: Purpose,
     published: Option<Arc<Version<'a>>>,
+    /// The number of steps that the published adapter has taken.
     number: u64,
+    /// The continuous policy, which changes to the newest version between an episode's turns.
     latest: Arc<Latest<'a>>,
     /// The versions that RL's unfinished groups may still be using, oldest first, each with its number.
     /// A server unloads a version once nothing holds it.
     recent: VecDeque<(u64, Arc<Version<'a>>)>,
-    /// How many of them are held.
+    /// The most versions that `recent` holds.
     recent_limit: usize,
-    /// Stops those that it launched, after the versions have been unloaded.
+    /// Dropping this stops the servers that were launched. It must be the last field, so that the
+    /// versions above are unloaded first.
     servers: Servers<'a>,
 }
 
 impl<'a> Remote<'a> {
-    /// Waits for the servers.
+    /// Waits until the servers answer.
     pub(crate) fn new(servers: Servers<'a>, folder: PathBuf, purpose: Purpose) -> Result<Self> {
         let job = servers.job;
         let pool = servers.connect()?.with_params(params_for(purpose, &job.config.eval));
@@ -55,13 +60,28 @@ impl<'a> Remote<'a> {
             servers,
         })
     }
+
+    /// Refuses a server that gives the base model's log-probabilities although it has `version`.
+    fn check_adapter_is_used(&self, version: &Version) -> Result<()> {
+        let arbitrary_tokens: Vec<u32> = (1..=16).collect();
+        for url in version.same_as_base(&arbitrary_tokens) {
+            let finding = format!(
+                "{url} gives exactly the base's log-probabilities with the adapter, and so seems to \
+                 ignore it"
+            );
+            self.servers.tolerate(BaseDifference::Adapter, &finding)?;
+        }
+        Ok(())
+    }
 }
 
 fn params_for(purpose: Purpose, eval: &EvalSettings) -> SamplingParams {
     let mut params = SamplingParams::default();
     if purpose == Purpose::Eval {
-        (params.temperature, params.top_k, params.top_p, params.min_p) =
-            (eval.temperature, eval.top_k, eval.top_p, eval.min_p);
+        params.temperature = eval.temperature;
+        params.top_k = eval.top_k;
+        params.top_p = eval.top_p;
+        params.min_p = eval.min_p;
     }
     params
 }
@@ -72,22 +92,18 @@ impl<'a> Inference<'a> for Remote<'a> {
     }
 
     fn publish(&mut self, version: u64, adapter: Option<&Adapter>) -> Result<()> {
-        (self.published, self.number) = (None, version);
+        self.published = None;
+        self.number = version;
         let Some(adapter) = adapter else {
             self.published = Some(Arc::new(self.pool.base()));
             return Ok(());
         };
+        
         let base = self.job.model.name();
         let version =
             self.pool.publish(&self.folder, version, |folder| adapter.save(folder, &base))?;
         if self.purpose == Purpose::Eval && !adapter.changes_nothing() {
-            for url in version.same_as_base(&Vec::from_iter(1..=16)) {
-                let finding = format!(
-                    "{url} gives exactly the base's log-probabilities with the adapter, and so seems \
-                     to ignore it"
-                );
-                self.servers.tolerate(BaseDifference::Adapter, &finding)?;
-            }
+            self.check_adapter_is_used(&version)?;
         }
 
         let version = Arc::new(version);

@@ -59,7 +59,7 @@ pub(crate) fn start_inference(
 }
 
 impl<'a> Starting<'a> {
-    /// Waits until it can sample. The built-in sampler shares `trainer_model`, or else loads a model
+    /// Waits until sampling can begin. The built-in sampler shares `trainer_model`, or else loads a model
     /// of its own. Servers get their adapters through `folder`.
     pub(crate) fn finish(
         self,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use arc_envs::EnvTask;
+
 use arc_model::catch_failure;
 use arc_rollout::retry::with_retries;
 use arc_rollout::{
@@ -12,7 +12,7 @@ use arc_rollout::{
 };
 use parking_lot::Mutex;
 
-use super::queue::{PlannedEpisode, Queue};
+use super::queue::{Queue, StartedEpisode};
 use crate::environments::Environments;
 
 /// The episodes that a strategy wants of one adapter.
@@ -31,20 +31,15 @@ pub(super) struct StrategyEpisodes<'e, 'q, 'run, 'job> {
 
 struct StrategyTicket<'t, 'e, 'q, 'run, 'job> {
     episodes: &'t StrategyEpisodes<'e, 'q, 'run, 'job>,
-    planned: PlannedEpisode,
-    /// The task as the model sees it, which may be an augmented copy.
-    shown: EnvTask,
+    started: StartedEpisode,
     builder: Arc<dyn EnvBuilder + 'e>,
-    sample: u64,
 }
 
 impl EpisodeQueue for StrategyEpisodes<'_, '_, '_, '_> {
     fn next(&self) -> Result<Option<Box<dyn Ticket + '_>>> {
-        let Some((planned, shown, sample)) = self.queue.lock().start(self.tuned_on) else {
-            return Ok(None);
-        };
-        let builder = self.environments.builder(&shown)?;
-        Ok(Some(Box::new(StrategyTicket { episodes: self, planned, shown, builder, sample })))
+        let Some(started) = self.queue.lock().start(self.tuned_on) else { return Ok(None) };
+        let builder = self.environments.builder(&started.shown)?;
+        Ok(Some(Box::new(StrategyTicket { episodes: self, started, builder })))
     }
 
     /// A submission's time is short, so the episodes that are under way are cancelled.
@@ -56,14 +51,18 @@ impl EpisodeQueue for StrategyEpisodes<'_, '_, '_, '_> {
 }
 
 impl StrategyTicket<'_, '_, '_, '_, '_> {
+    fn task(&self) -> usize {
+        self.started.planned.task
+    }
+
     fn stop(&self) -> &CancellationToken {
-        &self.episodes.stops[self.planned.task]
+        &self.episodes.stops[self.task()]
     }
 }
 
 impl Ticket for StrategyTicket<'_, '_, '_, '_, '_> {
     fn spec(&self) -> EpisodeSpec<'_> {
-        EpisodeSpec::new(&*self.builder, &[self.episodes.run_seed, self.sample])
+        EpisodeSpec::new(&*self.builder, &[self.episodes.run_seed, self.started.sample])
     }
 
     fn play(&self, episodes: EpisodeLoop, policy: &dyn Policy, slot: usize) -> Result<Trajectory> {
@@ -86,10 +85,10 @@ impl Ticket for StrategyTicket<'_, '_, '_, '_, '_> {
     /// Only the first failure of a task counts, so that one bad task does not end the job.
     fn failure_weight(&self) -> FailureWeight {
         let queue = self.episodes.queue.lock();
-        let is_settled = queue.is_settled(self.planned.task);
+        let is_settled = queue.is_settled(self.task());
         if is_settled && !self.episodes.is_deterministic {
             FailureWeight::Ignored
-        } else if is_settled || queue.tallies[self.planned.task].failed() > 0 {
+        } else if is_settled || queue.tallies[self.task()].failed() > 0 {
             FailureWeight::Forgiven
         } else {
             FailureWeight::Counts
@@ -98,8 +97,8 @@ impl Ticket for StrategyTicket<'_, '_, '_, '_, '_> {
 
     fn finish(self: Box<Self>, episode: Option<Trajectory>) -> Result<()> {
         let mut queue = self.episodes.queue.lock();
-        queue.finish(self.planned, &self.shown, episode)?;
-        if queue.is_settled(self.planned.task) {
+        queue.finish(&self.started, episode)?;
+        if queue.is_settled(self.task()) {
             self.stop().cancel(None);
         }
         Ok(())

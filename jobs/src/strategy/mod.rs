@@ -1,5 +1,8 @@
-//! Divides episodes among puzzles, for `submit` and `eval.strategies`. A task's answers are dropped
-//! when it becomes a [`Question`], so nothing here can see them.
+//! Test-time compute for `submit` and `eval.strategies`: divides episodes among puzzles, and chooses
+//! each puzzle's guesses by vote.
+//!
+//! Start reading at `solver.rs`. A task's answers are dropped when it becomes a [`Question`], so
+//! nothing in this module can see them.
 
 mod episodes;
 mod plan;

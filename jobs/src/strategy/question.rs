@@ -9,46 +9,60 @@ use super::plan::View;
 use crate::eval_sampler::EvalSampler;
 use crate::journal::key_of;
 
+/// All that a strategy may know of a task.
 pub(crate) struct Question {
     pub(crate) problem: Problem,
+    /// The key that the journal stores the task's episodes under.
     pub(super) key: String,
     pub(super) prompt_tokens: usize,
+    /// The name of the task's environment.
     env: Option<String>,
-    /// The run's.
-    seed: u64,
+    run_seed: u64,
 }
 
 impl Question {
-    /// One for each of `tasks` that is a puzzle.
+    /// A question for each of `tasks` that is a puzzle.
     pub(crate) fn all(tasks: &[EnvTask], sampler: &EvalSampler) -> Result<Vec<Self>> {
-        let puzzles: Vec<_> =
-            tasks.iter().filter_map(|task| Some((task, task.puzzle()?))).collect();
-        let lengths =
-            sampler.environments.prompt_lengths(puzzles.iter().map(|(task, _)| *task).collect())?;
-        let question = |((task, problem), prompt_tokens): ((&EnvTask, &Problem), usize)| Self {
-            problem: Problem { answers: None, ..problem.clone() },
-            key: key_of(task, sampler.job.budget.max_calls),
-            prompt_tokens,
-            env: task.env.clone(),
-            seed: sampler.run.seed(),
-        };
-        Ok(puzzles.into_iter().zip(lengths).map(question).collect())
+        let puzzle_tasks: Vec<_> = tasks.iter().filter(|task| task.puzzle().is_some()).collect();
+        let prompt_lengths = sampler.environments.prompt_lengths(puzzle_tasks.clone())?;
+
+        let mut questions = Vec::new();
+        for (task, prompt_tokens) in puzzle_tasks.into_iter().zip(prompt_lengths) {
+            let problem = task.puzzle().expect("only puzzles were kept");
+            questions.push(Self {
+                problem: Problem { answers: None, ..problem.clone() },
+                key: key_of(task, sampler.job.budget.max_calls),
+                prompt_tokens,
+                env: task.env.clone(),
+                run_seed: sampler.run.seed(),
+            });
+        }
+        Ok(questions)
     }
 
+    /// The task without augmentation.
+    pub(super) fn original(&self) -> EnvTask {
+        self.shown(View::Original(0))
+    }
+
+    /// The task as an episode with this view sees it.
     pub(super) fn shown(&self, view: View) -> EnvTask {
         let problem = match view {
             View::Original(_) => self.problem.clone(),
-            View::Copy(number) => Variation::default().copy(&self.problem, number, self.seed),
+            View::Copy(number) => Variation::default().copy(&self.problem, number, self.run_seed),
         };
         EnvTask::new(self.env.clone(), problem)
     }
 
-    /// An attempt at [`Question::shown`], as one at the task itself.
-    pub(super) fn turn_back(&self, view: View, mut attempt: Attempt) -> Attempt {
-        if let View::Copy(number) = view {
-            let inverse =
-                Variation::default().augmentation(&self.problem.id, number, self.seed).inverse();
-            attempt.predictions.iter_mut().flatten().for_each(|grid| *grid = inverse.grid(grid));
+    /// Turns an attempt at the task as [`Question::shown`] into an attempt at the original task.
+    pub(super) fn undo_augmentation(&self, view: View, mut attempt: Attempt) -> Attempt {
+        let View::Copy(number) = view else { return attempt };
+        let augmentation =
+            Variation::default().augmentation(&self.problem.id, number, self.run_seed);
+
+        let inverse = augmentation.inverse();
+        for grid in attempt.predictions.iter_mut().flatten() {
+            *grid = inverse.grid(grid);
         }
         attempt
     }

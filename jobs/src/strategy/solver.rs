@@ -1,4 +1,10 @@
-//! A strategy from start to end: search, play, train on what stays undecided, and play on.
+//! Runs a strategy from start to end.
+//!
+//! 1. The search teacher tries each task, if the plan says so.
+//! 2. The checkpoint plays the episodes that the queue asks for.
+//! 3. With test-time training, each task that is still undecided gets an adapter of its own, which
+//!    plays some episodes of that task.
+//! 4. The checkpoint plays on.
 
 use std::path::PathBuf;
 
@@ -11,7 +17,7 @@ use arc_settings::Purpose;
 use parking_lot::Mutex;
 
 use super::episodes::StrategyEpisodes;
-use super::plan::{StrategyPlan, View};
+use super::plan::StrategyPlan;
 use super::question::Question;
 use super::queue::{Listener, Queue};
 use super::records::Records;
@@ -34,12 +40,13 @@ struct Solver<'s, 'q, 'run, 'job> {
     plan: &'s StrategyPlan,
     questions: &'s [Question],
     queue: &'s Mutex<Queue<'q, 'run>>,
-    /// The journal's.
+    /// The fingerprint of the model and the settings, as the journal has it.
     policy: String,
+    /// The journal's folder.
     folder: PathBuf,
 }
 
-/// Plays what `records` lack, and returns the votes on each question.
+/// Plays the episodes that `records` lack, and returns the votes on each question.
 pub(crate) fn solve(
     (sampler, checkpoint): (&mut EvalSampler, &str),
     plan: &StrategyPlan,
@@ -48,72 +55,81 @@ pub(crate) fn solve(
     listener: Listener,
 ) -> Result<Vec<Tally>> {
     if checkpoint == TEACHER && plan.tuned.is_some() {
-        return Err(bad_input(
-            "the teacher cannot be trained",
-            "name a checkpoint, or another strategy",
-        ));
+        let hint = "name a checkpoint, or another strategy";
+        return Err(bad_input("the teacher cannot be trained", hint));
     }
+
     let job = sampler.job;
     let progress = &job.host.progress;
-    let (policy, folder) = (records.journal.policy.clone(), records.journal.folder.clone());
+    let policy = records.journal.policy.clone();
+    let folder = records.journal.folder.clone();
     let queue = Queue::new(plan, questions, records, listener, progress)?;
-    let hidden = &sampler.environments.hidden;
-    let sandbox =
-        (!queue.unsearched().is_empty()).then(|| start_sandbox(job, hidden)).transpose()?;
-    progress.begin(
-        format!("{checkpoint}, {}", plan.strategy.name()),
-        queue.settled() as u64,
-        questions.len() as u64,
-    );
+
+    let search_sandbox = if queue.unsearched().is_empty() {
+        None
+    } else {
+        Some(start_sandbox(job, &sampler.environments.hidden)?)
+    };
+    let title = format!("{checkpoint}, {}", plan.strategy.name());
+    progress.begin(title, queue.settled_count() as u64, questions.len() as u64);
 
     let queue = Mutex::new(queue);
     let mut solver = Solver { sampler, checkpoint, plan, questions, queue: &queue, policy, folder };
-    let search = || {
-        sandbox.iter().try_for_each(|sandbox| {
-            search(puzzle_runner(job, sandbox), job.run_folder(), questions, &queue)
-        })
+    let run_search = || match &search_sandbox {
+        Some(sandbox) => search(puzzle_runner(job, sandbox), job.run_folder(), questions, &queue),
+        None => Ok(()),
     };
-    let solved = match plan.is_against_the_clock {
-        false => search().and_then(|()| solver.run()),
-        true => std::thread::scope(|scope| {
-            let searching = scope.spawn(|| catch_failure(search));
-            solver.run().and(searching.join().unwrap_or(Ok(())))
-        }),
+    let result = if plan.is_against_the_clock {
+        // To save time, the search runs while the model plays.
+        std::thread::scope(|scope| {
+            let search_thread = scope.spawn(|| catch_failure(run_search));
+            let played = solver.run();
+            let searched = search_thread.join().unwrap_or(Ok(()));
+            played.and(searched)
+        })
+    } else {
+        run_search().and_then(|()| solver.run())
     };
     progress.end();
-    solved.map(|()| queue.into_inner().tallies)
+
+    result?;
+    Ok(queue.into_inner().tallies)
 }
 
 impl<'job> Solver<'_, '_, '_, 'job> {
     fn run(&mut self) -> Result<()> {
-        self.play()?;
-        let mut open: Vec<usize> = (0..self.questions.len()).collect();
-        open.retain(|&task| self.queue.lock().needs_tuning(task));
-        open.sort_by_key(|&task| self.questions[task].prompt_tokens);
-        if open.is_empty() {
+        self.play_with_checkpoint()?;
+
+        let mut to_tune: Vec<usize> = (0..self.questions.len()).collect();
+        to_tune.retain(|&task| self.queue.lock().needs_tuning(task));
+        to_tune.sort_by_key(|&task| self.questions[task].prompt_tokens);
+        if to_tune.is_empty() {
             return Ok(());
         }
+
         let clients = self.prepare()?;
-        let mut failures = FailureShare::after_successes(open.len());
-        for task in open {
-            self.tune(task, &clients, &mut failures)?;
+        let mut failures = FailureShare::after_successes(to_tune.len());
+        for task in to_tune {
+            self.tune_and_play(task, &clients, &mut failures)?;
         }
         drop(clients);
-        self.play()
+
+        self.play_with_checkpoint()
     }
 
-    fn play(&mut self) -> Result<()> {
-        if self.queue.lock().peek(None).is_none() {
+    fn play_with_checkpoint(&mut self) -> Result<()> {
+        if !self.queue.lock().has_episode_for(None) {
             return Ok(());
         }
         let clients = self.prepare()?;
-        let played = self.dispatch(&clients, None);
+        let played = self.play(&clients, None);
         clients.report();
         played
     }
 
-    /// Each task starts from the checkpoint's files, so it learns nothing from another.
-    fn tune(
+    /// Trains a copy of the checkpoint's adapter on one task, and plays that task with the copy. The
+    /// copy is read from the checkpoint's files, so no task learns anything from another.
+    fn tune_and_play(
         &mut self,
         task: usize,
         clients: &TeacherClients<'job>,
@@ -121,31 +137,34 @@ impl<'job> Solver<'_, '_, '_, 'job> {
     ) -> Result<()> {
         let question = &self.questions[task];
         let EvalSampler { job, environments, student, decoder, .. } = &mut *self.sampler;
-        let (student, decoder) =
-            student.as_deref_mut().zip(decoder.as_ref()).context("no model is loaded")?;
+        let student = student.as_deref_mut().context("no model is loaded")?;
+        let decoder = decoder.as_ref().context("no model is loaded")?;
+
         let mut trainer = FirstAdapter::named(job, self.checkpoint)?.trainer(decoder, None)?;
         let folder = self.folder.join("ttt").join(Fingerprint::of([&question.key]));
         let training = TestTimeTraining { job, environments, decoder, folder: &folder };
 
         student.sample_for(Purpose::Rl, decoder)?;
-        let tuning = catch_failure(|| {
-            training.train(&question.shown(View::Original(0)), &mut trainer, student)
-        });
+        let trained = catch_failure(|| training.train(&question.original(), &mut trainer, student));
         student.sample_for(Purpose::Eval, decoder)?;
-        let warn = |error| {
+
+        let tuning = failures.check(trained)?;
+        if let Err(error) = &tuning {
             job.host.progress.warn(format!("{} is not trained on: {error:#}", question.problem.id));
-        };
-        self.queue.lock().finish_tuning(task, failures.check(tuning)?.map_err(warn).ok())?;
-        if self.queue.lock().peek(Some(task)).is_none() {
+        }
+        self.queue.lock().finish_tuning(task, tuning.ok())?;
+        if !self.queue.lock().has_episode_for(Some(task)) {
             return Ok(());
         }
+
         student.publish(0, Some(trainer.adapter()))?;
         drop(trainer);
-        self.dispatch(clients, Some(task))
+        self.play(clients, Some(task))
     }
 
+    /// Starts the environments and the sampler, and publishes the checkpoint.
     fn prepare(&mut self) -> Result<TeacherClients<'job>> {
-        let first = self.questions.first().map(|question| question.shown(View::Original(0)));
+        let first = self.questions.first().map(Question::original);
         self.sampler.environments.start(&first)?;
         let adapter = self.sampler.run.adapter_of(self.checkpoint)?;
         self.sampler.prepare(self.checkpoint, adapter.as_deref(), &self.policy, &self.folder)
@@ -153,7 +172,7 @@ impl<'job> Solver<'_, '_, '_, 'job> {
 
     /// Plays until the queue has no episode left for the adapter that was `tuned_on` that task, or for
     /// the checkpoint itself.
-    fn dispatch(&mut self, clients: &TeacherClients<'job>, tuned_on: Option<usize>) -> Result<()> {
+    fn play(&mut self, clients: &TeacherClients<'job>, tuned_on: Option<usize>) -> Result<()> {
         let max_at_once = self.max_at_once();
         let EvalSampler { job, environments, student, .. } = &mut *self.sampler;
         let student = student.as_deref_mut().filter(|_| self.checkpoint != TEACHER);
@@ -175,6 +194,7 @@ impl<'job> Solver<'_, '_, '_, 'job> {
         clients.play(EpisodePool::new(&queue, episodes, FailureShare::new(tasks), warn), student)
     }
 
+    /// A limit on the episodes that are under way at once, beside the limit of the sampler itself.
     fn max_at_once(&self) -> usize {
         let job = self.sampler.job;
         let samples_on_cpu = self.checkpoint != TEACHER

@@ -1,26 +1,32 @@
+//! The time limit of a submission.
+
 use std::time::{Duration, Instant};
 
-/// The time by which `submit` must have ended. Its last twentieth, but from 3 to 60 seconds, is
-/// kept for ending.
+const MIN_RESERVE: Duration = Duration::from_secs(3);
+const MAX_RESERVE: Duration = Duration::from_secs(60);
+
+/// The time by which `submit` must have ended.
 #[derive(Clone, Copy, Debug)]
 pub struct Deadline {
     end: Instant,
+    /// The time before `end` that is kept for shutting down: a twentieth of the time limit, but from
+    /// 3 to 60 seconds.
     reserve: Duration,
 }
 
 impl Deadline {
-    /// `spent` of the time has gone already.
-    pub fn new(time: Duration, spent: Duration) -> Self {
-        let reserve = (time / 20).clamp(Duration::from_secs(3), Duration::from_secs(60));
-        Self { end: Instant::now() + time.saturating_sub(spent), reserve }
+    /// The deadline of a time `limit`, of which `spent` has gone already.
+    pub fn new(limit: Duration, spent: Duration) -> Self {
+        let reserve = (limit / 20).clamp(MIN_RESERVE, MAX_RESERVE);
+        Self { end: Instant::now() + limit.saturating_sub(spent), reserve }
     }
 
-    /// Until the episodes that are under way are given up.
+    /// The time left until the episodes that are under way are cancelled.
     pub fn until_stop(&self) -> Duration {
         self.until(0.0)
     }
 
-    /// Until that share of the time for ending has gone.
+    /// The time left until `share` of the reserve for shutting down has gone.
     pub fn until(&self, share: f64) -> Duration {
         let left = self.end.saturating_duration_since(Instant::now());
         left.saturating_sub(self.reserve.mul_f64(1.0 - share))

@@ -12,6 +12,7 @@ use serde::Serialize;
 
 use crate::strategy::{Question, StrategyPlan, Tally};
 
+/// A Kaggle `submission.json`, which is rewritten whenever a vote changes a guess.
 pub struct SubmissionFile {
     path: PathBuf,
     challenges: Challenges,
@@ -21,84 +22,77 @@ pub struct SubmissionFile {
 #[derive(Default)]
 struct State {
     submission: Submission,
+    /// The counts of each task alone, by task id.
     by_task: BTreeMap<String, Submitted>,
-    /// The strategy has, before the deadline.
+    /// The strategy has come to its end before the deadline.
     has_ended: bool,
     is_closed: bool,
 }
 
-/// What `submit --json` prints. The counts include earlier starts.
+/// What `submit --json` prints. The counts include the work of earlier runs of the command.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Submitted {
     pub tasks: usize,
-    /// Those with a grid for each test input.
+    /// The tasks that have a grid for each test input.
     pub answered: usize,
-    /// Those where a program that fits the examples gave them.
+    /// The tasks whose grids come from a program that fits the examples.
     pub fitting: usize,
-    /// Those where `submit.agreement` such programs agree.
+    /// The tasks on which `submit.agreement` fitting programs agree.
     pub decided: usize,
-    /// Those for which test-time training changed the adapter.
+    /// The tasks for which test-time training changed the adapter.
     pub tuned: usize,
-    /// Those that the model cannot play, as their prompts leave no room for an answer.
+    /// The tasks that the model cannot play, because their prompts leave no room for an answer.
     pub prompt_too_long: usize,
-    /// Tasks, or parts of their file, that are no puzzles.
+    /// The tasks, or parts of their file, that cannot be read as puzzles.
     pub unreadable: usize,
-    /// These three are without test-time training's own.
+    /// The episodes that voted. Those played within test-time training are not counted.
     pub episodes: usize,
+    /// All tokens of those episodes, prompts and tool results included.
     pub tokens: usize,
+    /// The tokens that the model wrote in those episodes.
     pub written_tokens: usize,
-    /// Episodes lost to a failure of ours.
+    /// The episodes that were lost to failures of the infrastructure.
     pub failed: usize,
-    /// Whether another start would have nothing to play.
+    /// Whether running the command again would have nothing to play.
     pub finished: bool,
 }
 
 impl SubmissionFile {
-    /// Writes it. The answers that it already has stay until the stored episodes have been read.
+    /// Makes the file at `path` a valid submission for `challenges`. Any answers that the file already
+    /// has are kept until the stored episodes have been read.
     pub fn open(path: &Path, challenges: Challenges) -> Result<Self> {
         let earlier = read_earlier(path)?;
-        let readable =
-            challenges.puzzles.iter().map(|(id, puzzle)| (id.clone(), puzzle.test_inputs.len()));
-        let unreadable = challenges
-            .unreadable
-            .iter()
-            .filter_map(|task| Some((task.id.clone()?, task.test_inputs)));
-        let mut submission = Submission::default();
-        for (id, inputs) in unreadable.chain(readable) {
-            let kept =
-                earlier.guesses.get(&id).filter(|guesses| guesses[0].len() == inputs).cloned();
-            submission
-                .guesses
-                .insert(id, kept.unwrap_or_else(|| Guesses::default().map(|_| vec![None; inputs])));
+        let submission = first_submission(&challenges, &earlier);
+
+        for (id, guesses) in &earlier.guesses {
+            let is_answered = guesses.iter().flatten().any(Option::is_some);
+            if is_answered && !submission.guesses.contains_key(id) {
+                let message = format!("{} has answers to other tasks, such as {id}", path.display());
+                return Err(bad_input(message, "name a new file with --out, or remove that one"));
+            }
         }
-        let is_answered = |guesses: &Guesses| guesses.iter().flatten().any(Option::is_some);
-        let mut answered = earlier.guesses.iter().filter(|(_, guesses)| is_answered(guesses));
-        if let Some((id, _)) = answered.find(|(id, _)| !submission.guesses.contains_key(*id)) {
-            let message = format!("{} has answers to other tasks, such as {id}", path.display());
-            return Err(bad_input(message, "name a new file with --out, or remove that one"));
-        }
-        // Another process may be at work on it.
+
+        // A sound file is left alone, because another process may be at work on it.
         if earlier.guesses != submission.guesses || !earlier.flaws.is_empty() {
             submission.write(path)?;
         }
-        Ok(Self {
-            path: path.to_owned(),
-            challenges,
-            state: Mutex::new(State { submission, ..State::default() }),
-        })
+        let state = Mutex::new(State { submission, ..State::default() });
+        Ok(Self { path: path.to_owned(), challenges, state })
     }
 
     pub fn challenges(&self) -> &Challenges {
         &self.challenges
     }
 
-    /// The file does not change after this. `None` if it has been closed before.
+    /// Stops all changes to the file, and returns the totals. Returns `None` if the file has been closed
+    /// before.
     pub fn close(&self) -> Option<Submitted> {
         let mut state = self.state.lock();
         if std::mem::replace(&mut state.is_closed, true) {
             return None;
         }
-        let sum = |of: fn(&Submitted) -> usize| state.by_task.values().map(of).sum();
+        
+        let sum = |count: fn(&Submitted) -> usize| state.by_task.values().map(count).sum();
         let failed = sum(|task| task.failed);
         Some(Submitted {
             tasks: state.submission.guesses.len(),
@@ -116,39 +110,74 @@ impl SubmissionFile {
         })
     }
 
-    /// What the model's code must not read.
-    pub(super) fn paths(&self) -> Vec<PathBuf> {
+    /// The files that the model's code must not read.
+    pub(super) fn hidden_paths(&self) -> Vec<PathBuf> {
         self.challenges.paths.iter().chain([&self.path]).cloned().collect()
     }
 
-    pub(super) fn finish(&self) {
+    /// Notes that the strategy has come to its end before the deadline.
+    pub(super) fn mark_finished(&self) {
         self.state.lock().has_ended = true;
     }
 
+    /// Takes the present votes on some tasks, and rewrites the file if a guess has changed.
     pub(super) fn update(
         &self,
         plan: &StrategyPlan,
         questions: &[Question],
         tallies: &[Tally],
     ) -> Result<()> {
-        let (mut state, mut has_changed) = (self.state.lock(), false);
+        let mut state = self.state.lock();
         if state.is_closed {
             return Ok(());
         }
-        for (Question { problem, .. }, tally) in questions.iter().zip(tallies) {
+
+        let mut has_changed = false;
+        for (question, tally) in questions.iter().zip(tallies) {
+            let id = &question.problem.id;
             let guesses = tally.guesses(plan.most);
-            state.by_task.insert(problem.id.clone(), figures(plan, tally, &guesses));
-            has_changed |= state.submission.guesses.insert(problem.id.clone(), guesses.clone())
-                != Some(guesses);
+            state.by_task.insert(id.clone(), counts_of_task(plan, tally, &guesses));
+
+            let previous = state.submission.guesses.insert(id.clone(), guesses.clone());
+            has_changed |= previous != Some(guesses);
         }
-        if has_changed { state.submission.write(&self.path) } else { Ok(()) }
+
+        if has_changed {
+            state.submission.write(&self.path)?;
+        }
+        Ok(())
     }
 }
 
-fn figures(plan: &StrategyPlan, tally: &Tally, [first, _]: &Guesses) -> Submitted {
-    let (agreement, efforts) = (tally.agreement(plan.most), || tally.efforts(plan.most));
+/// A submission with an entry for each task that has an id, readable or not. An entry keeps the
+/// `earlier` guesses if those are for as many test inputs, and is blank otherwise.
+fn first_submission(challenges: &Challenges, earlier: &Submission) -> Submission {
+    let mut submission = Submission::default();
+    let mut add_entry = |id: &String, test_inputs: usize| {
+        let guesses = match earlier.guesses.get(id) {
+            Some(guesses) if guesses[0].len() == test_inputs => guesses.clone(),
+            _ => std::array::from_fn(|_| vec![None; test_inputs]),
+        };
+        submission.guesses.insert(id.clone(), guesses);
+    };
+
+    for task in &challenges.unreadable {
+        if let Some(id) = &task.id {
+            add_entry(id, task.test_inputs);
+        }
+    }
+    for (id, puzzle) in &challenges.puzzles {
+        add_entry(id, puzzle.test_inputs.len());
+    }
+    submission
+}
+
+/// What one task adds to the totals.
+fn counts_of_task(plan: &StrategyPlan, tally: &Tally, guesses: &Guesses) -> Submitted {
+    let agreement = tally.agreement(plan.most);
+    let efforts = || tally.efforts(plan.most);
     Submitted {
-        answered: first.iter().all(Option::is_some).into(),
+        answered: guesses[0].iter().all(Option::is_some).into(),
         fitting: (agreement > 0).into(),
         decided: (agreement >= plan.agreement).into(),
         tuned: tally.is_tuned().into(),
@@ -161,16 +190,17 @@ fn figures(plan: &StrategyPlan, tally: &Tally, [first, _]: &Guesses) -> Submitte
     }
 }
 
-/// Any other file is refused, as it might be the tasks' own.
+/// Reads the submission at `path`, which is empty if the file is missing or empty. A file with other
+/// content is refused and not overwritten, because it might be the file of the tasks.
 fn read_earlier(path: &Path) -> Result<Submission> {
+    let Ok(metadata) = path.metadata() else { return Ok(Submission::default()) };
     let hint = "name a new file, such as submission.json";
-    match path.metadata() {
-        Ok(found) if !found.is_file() => {
-            Err(bad_input(format!("{} is no file", path.display()), hint))
-        }
-        Ok(found) if found.len() > 0 => Submission::read(path).map_err(|_| {
-            bad_input(format!("{} exists, and is no submission", path.display()), hint)
-        }),
-        _ => Ok(Submission::default()),
+    if !metadata.is_file() {
+        return Err(bad_input(format!("{} is no file", path.display()), hint));
     }
+    if metadata.len() == 0 {
+        return Ok(Submission::default());
+    }
+    Submission::read(path)
+        .map_err(|_| bad_input(format!("{} exists, and is no submission", path.display()), hint))
 }

@@ -31,6 +31,8 @@ pub fn submit(
     run.logged("submit", || answer_until(job, &name, file, deadline))
 }
 
+/// Answers tasks until the strategy ends, or until a timer cancels the job at the deadline. Reaching
+/// the deadline is not an error.
 fn answer_until(
     job: &Job,
     checkpoint: &str,
@@ -38,41 +40,55 @@ fn answer_until(
     deadline: Deadline,
 ) -> Result<()> {
     let cancellation = &job.cancellation;
-    let (finished, waiting) = channel::<()>();
     let result = std::thread::scope(|scope| {
-        let _finished = finished;
+        // Nothing is ever sent. Dropping the sender ends the timer, also after a panic.
+        let (_sender, receiver) = channel::<()>();
         scope.spawn(move || {
-            if waiting.recv_timeout(deadline.until_stop()) == Err(RecvTimeoutError::Timeout) {
+            if receiver.recv_timeout(deadline.until_stop()) == Err(RecvTimeoutError::Timeout) {
                 cancellation.cancel(None);
             }
         });
         answer(job, checkpoint, file)
     });
+
     match result {
-        Err(error) if deadline.until_stop().is_zero() && error.is::<Cancelled>() => Ok(()),
-        result => result.map(|()| file.finish()),
+        Ok(()) => file.mark_finished(),
+        Err(error) if deadline.until_stop().is_zero() && error.is::<Cancelled>() => {}
+        Err(error) => return Err(error),
     }
+    Ok(())
 }
 
 fn answer(job: &Job, checkpoint: &str, file: &SubmissionFile) -> Result<()> {
-    let (run, plan) = (job.run_folder(), StrategyPlan::for_submit(&job.config)?);
+    let run = job.run_folder();
+    let plan = StrategyPlan::for_submit(&job.config)?;
     let adapter = run.adapter_of(checkpoint)?;
-    adapter.iter().try_for_each(|folder| run.open_adapter(folder).map(drop))?;
+    if let Some(folder) = &adapter {
+        run.open_adapter(folder)?;
+    }
     let (folder, _lock) = run.lock_beside_results(("submit", checkpoint), "submitting")?;
-    let env = job.config.puzzle_env();
-    let tasks = file
-        .challenges()
-        .puzzles
-        .iter()
-        .cloned()
-        .map(|(id, puzzle)| EnvTask::new(env.clone(), Problem { id, puzzle, answers: None }));
-    let tasks: Vec<EnvTask> = tasks.collect();
+
+    let tasks = tasks_of(job, file);
     let mut sampler = EvalSampler::new(job, &tasks)?;
-    sampler.environments.hidden = file.paths();
-    let journal =
-        Journal::open(run, &folder, sampler.fingerprint(checkpoint, adapter.as_deref())?)?;
+    sampler.environments.hidden = file.hidden_paths();
+
+    let policy = sampler.fingerprint(checkpoint, adapter.as_deref())?;
+    let journal = Journal::open(run, &folder, policy)?;
     let mut records = Records::open(run, &job.config, journal)?;
+
     let questions = Question::all(&tasks, &sampler)?;
     let update = |questions: &[Question], tallies: &[Tally]| file.update(&plan, questions, tallies);
-    solve((&mut sampler, checkpoint), &plan, &questions, &mut records, &update).map(drop)
+    solve((&mut sampler, checkpoint), &plan, &questions, &mut records, &update)?;
+    Ok(())
+}
+
+/// The puzzles that `file` must answer, as tasks of the config's puzzle environment.
+fn tasks_of(job: &Job, file: &SubmissionFile) -> Vec<EnvTask> {
+    let env = job.config.puzzle_env();
+    let mut tasks = Vec::new();
+    for (id, puzzle) in &file.challenges().puzzles {
+        let problem = Problem { id: id.clone(), puzzle: puzzle.clone(), answers: None };
+        tasks.push(EnvTask::new(env.clone(), problem));
+    }
+    tasks
 }

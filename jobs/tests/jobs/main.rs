@@ -2,3 +2,4 @@
 
 mod fine_tune;
 mod fuzz;
+mod mutation;
