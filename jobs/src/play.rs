@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::Result;
 use arc_data::files::AtomicFile;
 use arc_envs::games::players::{Player, RandomPlayer, Router, play};
-use arc_envs::games::{Engine, Game, GameResult,  Watcher, outcome_of};
+use arc_envs::games::{Engine, Game, GameResult, Watcher, outcome_of};
 use arc_rollout::{episode_seed, in_parallel};
 use arc_runfolder::{PLAY, Progress};
 use arc_settings::Config;
@@ -50,9 +50,9 @@ impl Baseline {
 
     fn name(self) -> &'static str {
         match self {
- Self::Explorer => "explorer",
- Self::Random => "random",
- }
+            Self::Explorer => "explorer",
+            Self::Random => "random",
+        }
     }
 
     /// Plays the games of `eval.tasks`, and stores their replays in place of this baseline's earlier

@@ -69,7 +69,7 @@ pub fn solve(
             format: episodes.format,
             listener: audience.listener,
             messages_seen: AtomicUsize::new(0),
- streams_tokens: name != TEACHER && !job.config.samples_on_servers(Purpose::Eval),
+            streams_tokens: name != TEACHER && !job.config.samples_on_servers(Purpose::Eval),
         };
         let episode = episodes.play(&streaming, spec)?;
         streaming.report_new_messages(episode.last())?;

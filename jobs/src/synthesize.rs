@@ -33,7 +33,7 @@ pub fn synthesize(
         let message = format!("another process is synthesising in {}", out.display());
         return Err(bad_input(message, "wait for it"));
     };
-    for warning in Synthesis::repair(out)? {
+    if let Some(warning) = Synthesis::repair(out)? {
         run.progress.warn(warning);
     }
 

@@ -24,7 +24,7 @@ pub(crate) fn start_student<'a>(
 /// The first half of [`start_student`], for a caller that loads a trainer's model meanwhile.
 pub(crate) fn begin_student<'a>(job: &'a Job, first: Option<&Path>) -> Result<Starting<'a>> {
     check_sampling(job, Purpose::Eval)?;
-    
+
     // Servers must be launched with room for the adapter of the highest rank.
     let configured = job.config.lora.size();
     let of_first = first.map(LoraSettings::of_adapter).transpose()?;

@@ -98,7 +98,7 @@ impl<'a> Inference<'a> for Remote<'a> {
             self.published = Some(Arc::new(self.pool.base()));
             return Ok(());
         };
-        
+
         let base = self.job.model.name();
         let version =
             self.pool.publish(&self.folder, version, |folder| adapter.save(folder, &base))?;

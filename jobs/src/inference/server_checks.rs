@@ -199,8 +199,9 @@ impl Servers<'_> {
 
         let episode_tokens = self.job.budget.max_tokens;
         if max_tokens < episode_tokens {
-            let message =
-                format!("{url} takes {max_tokens} tokens, and an episode may have {episode_tokens}");
+            let message = format!(
+                "{url} takes {max_tokens} tokens, and an episode may have {episode_tokens}"
+            );
             return Err(bad_input(message, "start it with more, or lower `episode.max_tokens`"));
         }
         Ok(())

@@ -160,7 +160,7 @@ impl<'a> Servers<'a> {
 
         let gpus = &self.job.config.devices.servers;
         let gpus_each = self.job.config.servers.gpus_each;
-        if gpus.is_empty() || gpus.len() % gpus_each != 0 {
+        if gpus.is_empty() || !gpus.len().is_multiple_of(gpus_each) {
             let count = gpus.len();
             let message =
                 format!("`devices.servers` has {count} GPUs, and a server takes {gpus_each}");

@@ -16,7 +16,7 @@ pub(super) struct RlQueue<'a> {
     sampler: GroupSampler<'a>,
     /// Groups are admitted in rounds, so that what is sampled together depends on nothing's timing.
     is_deterministic: bool,
-        state: Mutex<State<'a>>,
+    state: Mutex<State<'a>>,
     /// Held while a group gets its rewards. The user's shaping function need not be thread-safe.
     rewarding: Mutex<()>,
 }

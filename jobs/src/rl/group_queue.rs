@@ -182,7 +182,8 @@ mod tests {
             let staleness = seed / 4 % 5;
             let played = mixed * (1 + seed as usize / 20 % 3);
             let quota = StepQuota { mixed, played, staleness, last_step: 12 };
-            let is_mixed = |id: GroupId| (id.step * 7 + id.number * id.number + seed) % 3 > 0;
+            let is_mixed =
+                |id: GroupId| !(id.step * 7 + id.number * id.number + seed).is_multiple_of(3);
 
             for (step, groups) in (1..).zip(simulate(quota, is_mixed, seed)) {
                 assert!(groups.iter().all(|id| step - id.step <= staleness));

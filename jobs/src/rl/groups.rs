@@ -150,7 +150,8 @@ impl Groups {
         let mut batches = vec![Batch::default(); max_batches.min(self.mixed().count())];
         for (index, group) in self.mixed().enumerate() {
             let batch = &mut batches[index % max_batches];
-            for SegmentSample { sample, episode, .. } in group.samples(index, episodes_weigh_alike) {
+            for SegmentSample { sample, episode, .. } in group.samples(index, episodes_weigh_alike)
+            {
                 batch.samples.push(sample);
                 batch.episodes.push(episode);
             }

@@ -141,8 +141,7 @@ impl<'a> Learner<'a> {
                 "the episodes do not come from the model that is trained: their log-probabilities \
                  differ from the trainer's by {gap:.2} a token, more than `rl.max_sampler_gap`"
             );
-            let hint =
-                "check the servers' model; if it is right, lower the staleness or the learning rate";
+            let hint = "check the servers' model; if it is right, lower the staleness or the learning rate";
             return Err(failure(message, hint));
         }
         Ok(())

@@ -182,7 +182,12 @@ impl Rollouts<'_, '_, '_, '_> {
                 _ => None,
             };
             let adapter = earlier.as_ref().unwrap_or(trainer.adapter());
-            let probe = Probe { sampler: self.sampler, workers: self.workers, adapter, step: steps_taken + 1 };
+            let probe = Probe {
+                sampler: self.sampler,
+                workers: self.workers,
+                adapter,
+                step: steps_taken + 1,
+            };
             probe.check(&version, servers)?;
         }
         Ok(())

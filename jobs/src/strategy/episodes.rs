@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-
 use arc_model::catch_failure;
 use arc_rollout::retry::with_retries;
 use arc_rollout::{

@@ -306,6 +306,10 @@ impl<'a, 'run> Queue<'a, 'run> {
 
     fn player(&self, task: usize, number: usize) -> Player {
         let view = self.plan.view(number);
-        if self.uses_tuned_adapter(task, number) { Player::Tuned(view) } else { Player::Model(view) }
+        if self.uses_tuned_adapter(task, number) {
+            Player::Tuned(view)
+        } else {
+            Player::Model(view)
+        }
     }
 }

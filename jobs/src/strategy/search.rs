@@ -29,7 +29,7 @@ pub(super) fn search(
         unsearched.iter().map(|&task| runner.task(questions[task].problem.clone())).collect();
     let seed = [run.seed()];
     let specs: Vec<_> = tasks.iter().map(|task| EpisodeSpec::new(task, &seed)).collect();
-    
+
     let list = EpisodeList::new(&specs, |index, episode| match episode {
         Some(episode) => queue.lock().finish_search(unsearched[index], &episode),
         None => Ok(()),

@@ -67,7 +67,8 @@ impl SubmissionFile {
         for (id, guesses) in &earlier.guesses {
             let is_answered = guesses.iter().flatten().any(Option::is_some);
             if is_answered && !submission.guesses.contains_key(id) {
-                let message = format!("{} has answers to other tasks, such as {id}", path.display());
+                let message =
+                    format!("{} has answers to other tasks, such as {id}", path.display());
                 return Err(bad_input(message, "name a new file with --out, or remove that one"));
             }
         }
@@ -91,7 +92,7 @@ impl SubmissionFile {
         if std::mem::replace(&mut state.is_closed, true) {
             return None;
         }
-        
+
         let sum = |count: fn(&Submitted) -> usize| state.by_task.values().map(count).sum();
         let failed = sum(|task| task.failed);
         Some(Submitted {

@@ -16,7 +16,7 @@ fn a_sample_is_learnt_with_nothing_but_a_model() {
     let mut trainer = Trainer::new(&decoder, adapter, settings, OptimizerSettings::default());
     let workers =
         WorkerGroup { passes: Passes { decoder: &decoder, settings }, followers: &followers };
-    
+
     // Four tokens of prompt, and four that are trained on.
     let weights = [[0.0; 4], [1.0; 4]].concat();
     let sample = Sample { ids: (1000..1008).collect(), weights, reinforcement: None };

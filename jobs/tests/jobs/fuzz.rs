@@ -9,10 +9,12 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant, SystemTime};
 
 use arc_data::puzzles::Catalog;
-use arc_data::traces::{Entry, ReadOptions, ToolCall, Turn, read_api_reply, read_trace, read_traces, to_record};
+use arc_data::traces::{
+    Entry, ReadOptions, ToolCall, Turn, read_api_reply, read_trace, read_traces, to_record,
+};
 use arc_masking::ChatFormat;
-use rand::seq::IndexedRandom;
 use rand::SeedableRng;
+use rand::seq::IndexedRandom;
 use rand_chacha::ChaCha8Rng;
 use serde_json::{Value, json};
 
@@ -51,7 +53,8 @@ fn fuzz(mut case: impl FnMut(&mut ChaCha8Rng) -> Sizes) {
     for seed in (first_seed..).take_while(goes_on) {
         let case_started = Instant::now();
         let mut random = ChaCha8Rng::seed_from_u64(seed);
-        let Ok(Sizes { input, output }) = catch_unwind(AssertUnwindSafe(|| case(&mut random))) else {
+        let Ok(Sizes { input, output }) = catch_unwind(AssertUnwindSafe(|| case(&mut random)))
+        else {
             panic!("seed {seed} panics");
         };
         assert!(output < 50 * input + 1000, "seed {seed} makes {output} bytes of {input}");
@@ -71,13 +74,14 @@ fn trace_records() -> Vec<Value> {
     let call = json!({"id": "c", "function": {"name": "python", "arguments": "{\"code\": \"1\"}"}});
     let user = json!({"role": "user", "content": "Q"});
     let turn = json!({"role": "assistant", "reasoning": "T", "content": "A", "tool_calls": [call]});
-    let result = json!({"role": "tool", "tool_call_id": "c", "content": [{"type": "text", "text": "1"}]});
+    let result =
+        json!({"role": "tool", "tool_call_id": "c", "content": [{"type": "text", "text": "1"}]});
     let tools =
         json!([{"name": "f", "parameters": {"properties": {"a": {"type": "integer"}, "b": null}}}]);
     let inline =
         "<think>T</think><tool_call><function=f><parameter=a>1</parameter></function></tool_call>";
     let item = json!({"type": "function_call", "name": "f", "arguments": {"a": 1.0}});
-    
+
     vec![
         json!({"messages": [user, turn, result, turn], "tools": tools}),
         json!({"request": {"messages": [user]}, "response": {"choices": [{"message": turn}]}}),
@@ -143,7 +147,7 @@ fn tasks_survive_mutation() {
         let input = write_mutated_file(random, &records, file.path());
         let tasks = Catalog::default().problems(file.path().to_str().unwrap()).unwrap_or_default();
         let output = tasks.iter().map(|task| task.to_json().to_string().len()).sum();
- Sizes { input, output }
+        Sizes { input, output }
     });
 }
 
