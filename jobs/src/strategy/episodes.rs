@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use arc_envs::EnvTask;
 use arc_model::catch_failure;
 use arc_rollout::retry::with_retries;
 use arc_rollout::{
@@ -12,7 +11,7 @@ use arc_rollout::{
 };
 use parking_lot::Mutex;
 
-use super::queue::{PlannedEpisode, Queue};
+use super::queue::{Queue, StartedEpisode};
 use crate::environments::Environments;
 
 /// The episodes that a strategy wants of one adapter.
@@ -22,55 +21,62 @@ pub(super) struct StrategyEpisodes<'e, 'q, 'run, 'job> {
     /// The task that the adapter was tuned on. `None` for the checkpoint itself.
     pub(super) tuned_on: Option<usize>,
     pub(super) run_seed: u64,
-    /// One for each task, which ends its spare episodes once it has been decided. It is empty if
-    /// sampling is deterministic, because when a task is decided depends on timing.
+    /// Episodes are played in fixed waves. A wave is always played to its end, because the moment at
+    /// which a task is settled depends on timing.
+    pub(super) is_deterministic: bool,
+    /// A token for each task, which cancels the task's spare episodes once the task is settled.
     pub(super) stops: Vec<CancellationToken>,
 }
 
 struct StrategyTicket<'t, 'e, 'q, 'run, 'job> {
     episodes: &'t StrategyEpisodes<'e, 'q, 'run, 'job>,
-    planned: PlannedEpisode,
-    /// The task as the model sees it, which may be an augmented copy.
-    shown: EnvTask,
+    started: StartedEpisode,
     builder: Arc<dyn EnvBuilder + 'e>,
-    sample: u64,
 }
 
 impl EpisodeQueue for StrategyEpisodes<'_, '_, '_, '_> {
     fn next(&self) -> Result<Option<Box<dyn Ticket + '_>>> {
-        let Some((planned, shown, sample)) = self.queue.lock().start(self.tuned_on) else {
-            return Ok(None);
-        };
-        let builder = self.environments.builder(&shown)?;
-        Ok(Some(Box::new(StrategyTicket { episodes: self, planned, shown, builder, sample })))
+        let Some(started) = self.queue.lock().start(self.tuned_on) else { return Ok(None) };
+        let builder = self.environments.builder(&started.shown)?;
+        Ok(Some(Box::new(StrategyTicket { episodes: self, started, builder })))
     }
 
-    /// A submission's time is short, so what is under way is not waited for.
+    /// A submission's time is short, so the episodes that are under way are cancelled.
     fn abandon(&self) {
-        self.environments.episodes().cancellation.cancel(None);
+        if !self.is_deterministic {
+            self.environments.episodes().cancellation.cancel(None);
+        }
     }
 }
 
 impl StrategyTicket<'_, '_, '_, '_, '_> {
-    fn stop(&self) -> Option<&CancellationToken> {
-        self.episodes.stops.get(self.planned.task)
+    fn task(&self) -> usize {
+        self.started.planned.task
+    }
+
+    fn stop(&self) -> &CancellationToken {
+        &self.episodes.stops[self.task()]
     }
 }
 
 impl Ticket for StrategyTicket<'_, '_, '_, '_, '_> {
     fn spec(&self) -> EpisodeSpec<'_> {
-        EpisodeSpec::new(&*self.builder, &[self.episodes.run_seed, self.sample])
+        EpisodeSpec::new(&*self.builder, &[self.episodes.run_seed, self.started.sample])
     }
 
-    /// A panic costs one episode, and not the submission.
     fn play(&self, episodes: EpisodeLoop, policy: &dyn Policy, slot: usize) -> Result<Trajectory> {
+        if self.episodes.is_deterministic {
+            return with_retries(|| episodes.play_unscored(policy, self.spec(), slot));
+        }
         let job_cancellation = episodes.cancellation;
-        let episodes =
-            EpisodeLoop { cancellation: self.stop().unwrap_or(job_cancellation), ..episodes };
+        let episodes = EpisodeLoop { cancellation: self.stop(), ..episodes };
+
+        // The episode is scored here, so that a failed reward function is retried too. A panic costs
+        // one episode, and not the submission.
         catch_failure(|| {
             with_retries(|| {
                 job_cancellation.check()?;
-                episodes.play_unscored(policy, self.spec(), slot)
+                episodes.play(policy, self.spec())
             })
         })
     }
@@ -78,9 +84,10 @@ impl Ticket for StrategyTicket<'_, '_, '_, '_, '_> {
     /// Only the first failure of a task counts, so that one bad task does not end the job.
     fn failure_weight(&self) -> FailureWeight {
         let queue = self.episodes.queue.lock();
-        if queue.is_settled(self.planned.task) {
+        let is_settled = queue.is_settled(self.task());
+        if is_settled && !self.episodes.is_deterministic {
             FailureWeight::Ignored
-        } else if queue.tallies[self.planned.task].failed() > 0 {
+        } else if is_settled || queue.tallies[self.task()].failed() > 0 {
             FailureWeight::Forgiven
         } else {
             FailureWeight::Counts
@@ -89,11 +96,9 @@ impl Ticket for StrategyTicket<'_, '_, '_, '_, '_> {
 
     fn finish(self: Box<Self>, episode: Option<Trajectory>) -> Result<()> {
         let mut queue = self.episodes.queue.lock();
-        queue.finish(self.planned, &self.shown, episode)?;
-        if queue.is_settled(self.planned.task)
-            && let Some(stop) = self.stop()
-        {
-            stop.cancel(None);
+        queue.finish(&self.started, episode)?;
+        if queue.is_settled(self.task()) {
+            self.stop().cancel(None);
         }
         Ok(())
     }
