@@ -9,7 +9,7 @@ use arc_data::traces::Converter;
 use arc_model::{Capture, NewBackbone};
 use arc_runfolder::{Progress, StartTracker};
 use arc_trainer::ranks::Followers;
-use serde_json::Value;
+
 
 use crate::hardware::Card;
 
@@ -65,13 +65,12 @@ pub struct Host {
     pub plugins: Plugins,
 }
 
-/// A user's reward for an episode's record.
-pub type Shaper = Box<dyn Fn(&Value) -> Result<f64> + Sync>;
+
 
 /// What only Python can do for a job. Each is started only if the config asks for it.
 #[derive(Clone, Copy)]
 pub struct Plugins {
-    pub shaper: fn(&str) -> Result<Shaper>,
+    
     /// Registers the Triton kernels. If the flag is set, they are for Triton's interpreter.
     pub load_triton: fn(bool) -> Result<()>,
     /// Captures CUDA graphs, once the Triton kernels are registered.

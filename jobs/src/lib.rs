@@ -37,7 +37,7 @@ pub use eval::{
 };
 pub use export::{ExportKind, export};
 pub use hardware::{Card, Peak};
-pub use host::{Device, Host, Machine, Plugins, Shaper};
+pub use host::{Device, Host, Machine, Plugins};
 pub use inference::serve;
 pub use iterate::rounds;
 pub use job::Job;

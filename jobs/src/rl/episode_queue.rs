@@ -17,8 +17,7 @@ pub(super) struct RlQueue<'a> {
     /// Groups are admitted in rounds, so that what is sampled together depends on nothing's timing.
     is_deterministic: bool,
     state: Mutex<State<'a>>,
-    /// Held while a group gets its rewards. The user's shaping function need not be thread-safe.
-    rewarding: Mutex<()>,
+    
 }
 
 struct State<'a> {
@@ -51,7 +50,7 @@ impl<'a> RlQueue<'a> {
             under_way: 0,
             played: HashMap::new(),
         };
-        Self { sampler, is_deterministic, state: Mutex::new(state), rewarding: Mutex::new(()) }
+        Self { sampler, is_deterministic, state: Mutex::new(state) }
     }
 
     /// Lets the groups of `step` start. They draw their tasks in this `order`.
@@ -140,10 +139,7 @@ impl Ticket for RlTicket<'_, '_> {
 
         played.sort_by_key(|(position, _)| *position);
         let episodes = played.into_iter().filter_map(|(_, episode)| episode).collect();
-        let group = {
-            let _one_at_a_time = queue.rewarding.lock();
-            queue.sampler.reward(&draw, episodes)?
-        };
+        let group = queue.sampler.reward(&draw, episodes)?;
 
         let mut state = queue.state.lock();
         if draw.is_held_out() {

@@ -15,7 +15,7 @@ use super::curriculum::Curriculum;
 use super::group_queue::GroupId;
 use super::groups::{Group, Rewarded};
 use super::mixture::Mixture;
-use crate::host::Shaper;
+use arc_envs::Shaper;
 
 /// Stands in for the step in the ids of held-out groups, so that every validation has the same seeds.
 const HELD_OUT_STEP: u64 = 0;
@@ -115,7 +115,7 @@ impl<'a> GroupSampler<'a> {
             };
             let shaper = self.shaper.filter(|_| !draw.is_held_out());
             let value = shaper.map_or(Ok(0.0), |shaper| {
-                shaper(&json!(EpisodeRecord::new(&episode, Some(stored.clone()))))
+                shaper.value(&json!(EpisodeRecord::new(&episode, Some(stored.clone()))))
             })?;
             if !(0.0..=1.0).contains(&value) {
                 let message = format!("`rl.shaping.function` returned {value} for {task_id}");

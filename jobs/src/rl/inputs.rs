@@ -15,7 +15,7 @@ use super::mixture::Mixture;
 use crate::datasets::Datasets;
 use crate::environments::Environments;
 use crate::first_adapter::FirstAdapter;
-use crate::host::Shaper;
+use arc_envs::Shaper;
 use crate::inference::check_sampling;
 use crate::job::Job;
 
@@ -134,5 +134,6 @@ impl<'a> RlInputs<'a> {
 
 /// Loads the function of `rl.shaping`, if the config has one.
 pub(crate) fn load_shaper(job: &Job) -> Result<Option<Shaper>> {
-    job.config.rl.shaping.function.as_deref().map(job.host.plugins.shaper).transpose()
+    let Some(name) = &job.config.rl.shaping.function else { return Ok(None) };
+ Shaper::load(name, &job.host.python, &job.cancellation).map(Some)
 }
