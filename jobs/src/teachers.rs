@@ -1,6 +1,8 @@
-//! The models of a config that are not trained: its teacher, and the one that gives forced answers.
+//! The models that a config calls through an API, and does not train.
+//!
+//! The *teacher* plays episodes for distillation. The *escalation* model takes over for the last turn
+//! of an episode whose budget forces an answer. The *proposer* suggests ideas for `synthesize`.
 
-use arc_runfolder::Progress;
 use std::path::Path;
 
 use anyhow::Result;
@@ -8,23 +10,25 @@ use arc_data::files::bad_input;
 use arc_envs::puzzles::{Answer, Harness, PythonTool};
 use arc_rollout::servers::{Teacher, TeacherApi, TeacherSettings, Usage};
 use arc_rollout::{BuiltInTeacher, CancellationToken, EpisodePool, Policy};
+use arc_runfolder::Progress;
 use arc_settings::Config;
 use serde_json::{Value, json};
 
 use crate::inference::Inference;
 use crate::job::Job;
 
-/// The config's `[teacher]`, `[escalation]` and `[proposer]`.
+/// The config's `[teacher]`, `[escalation]` and `[proposer]`, before any client is made.
 #[derive(Clone, Copy)]
 pub(crate) struct Teachers<'a> {
-    pub(crate) config: &'a Config,
-    pub(crate) progress: &'a Progress,
-    pub(crate) cancellation: &'a CancellationToken,
+    config: &'a Config,
+    progress: &'a Progress,
+    cancellation: &'a CancellationToken,
 }
 
+/// The clients that a batch of episodes needs.
 pub(crate) struct TeacherClients<'a> {
     teachers: Teachers<'a>,
-    /// `None` for the search, or where a student plays.
+    /// `None` if the teacher is the built-in search, or if a student plays.
     teacher: Option<Teacher<'a>>,
     escalation: Option<Teacher<'a>>,
 }
@@ -34,55 +38,53 @@ impl<'a> Teachers<'a> {
         Self { config: &job.config, progress: &job.host.progress, cancellation: &job.cancellation }
     }
 
-    /// The model of a section. Its replies are kept in `folder`, under the section's name.
+    /// A client for a section of the config, which is given as its name and its settings.
+    ///
+    /// The client stores its replies in `folder`, under the section's name, so that a resumed job does
+    /// not pay for them again. `is_open` says whether the episode with a given seed is still to be
+    /// played, and so needs its stored replies.
     pub(crate) fn client(
         &self,
         section: (&'a str, &'a TeacherSettings),
         folder: &Path,
         is_open: &dyn Fn(u64) -> bool,
     ) -> Result<Teacher<'a>> {
-        if section.1.api == TeacherApi::Search {
-            let message = format!("`{}.api` is \"search\", and this needs a model", section.0);
+        let (name, settings) = section;
+        if settings.api == TeacherApi::Search {
+            let message = format!("`{name}.api` is \"search\", and this needs a model");
             return Err(bad_input(message, r#"set it to "chat", "responses" or "harmony""#));
         }
-        let ledger = folder.join(format!("{}-replies.jsonl", section.0));
+        let ledger = folder.join(format!("{name}-replies.jsonl"));
         Teacher::new(section, &ledger, is_open, self.cancellation, self.progress.warner())
     }
 
-    /// The clients for episodes of the teacher, or else of a student. Stored replies are kept for
-    /// the seeds that are `is_open`.
+    /// The clients for episodes that the teacher plays, or else a student. `folder` and `is_open` are
+    /// as for [`Teachers::client`].
     pub(crate) fn connect(
         &self,
         teacher_plays: bool,
         folder: &Path,
         is_open: &dyn Fn(u64) -> bool,
     ) -> Result<TeacherClients<'a>> {
-        let (settings, harness) = (&self.config.teacher, &self.config.harness);
-        let searches = teacher_plays && settings.api == TeacherApi::Search;
-        if searches && (harness.python != PythonTool::Stateful || harness.answer != Answer::Program)
-        {
-            let message =
-                "the search teacher needs the stateful `python` tool, and answers with a program";
-            return Err(bad_input(message, "leave out `harness.python` and `harness.answer`"));
+        let mut clients = TeacherClients { teachers: *self, teacher: None, escalation: None };
+        if teacher_plays && self.is_search() {
+            self.check_search()?;
+        } else if teacher_plays {
+            let section = ("teacher", &self.config.teacher);
+            clients.teacher = Some(self.client(section, folder, is_open)?);
         }
-        let envs = self.config.all_envs();
-        if searches
-            && (!envs.iter().any(|env| env.kind().has_built_in_teacher())
-                || !self.config.harness.personas.is_empty())
-        {
-            let message = "the search teacher solves only puzzles and games, and plays no personas";
-            return Err(bad_input(message, "name a model under `[teacher]`"));
+        if let Some(settings) = &self.config.escalation {
+            clients.escalation = Some(self.client(("escalation", settings), folder, is_open)?);
         }
-        if searches && settings.url != TeacherSettings::default().url {
-            self.progress.warn("`teacher.url` is not used, as `teacher.api` is \"search\"");
-        }
-        let client = |section| self.client(section, folder, is_open);
-        let teacher =
-            (teacher_plays && !searches).then(|| client(("teacher", settings))).transpose()?;
-        let second = self.config.escalation.as_ref().map(|second| client(("escalation", second)));
-        Ok(TeacherClients { teachers: *self, teacher, escalation: second.transpose()? })
+        Ok(clients)
     }
 
+    /// Whether the teacher is the built-in search, and not a model.
+    pub(crate) fn is_search(&self) -> bool {
+        self.config.teacher.api == TeacherApi::Search
+    }
+
+    /// The settings of the teacher, and of the escalation model.
     pub(crate) fn settings(&self) -> (&'a TeacherSettings, Option<&'a TeacherSettings>) {
         (&self.config.teacher, self.config.escalation.as_ref())
     }
@@ -91,33 +93,66 @@ impl<'a> Teachers<'a> {
         self.config.proposer.as_ref()
     }
 
-    /// What decides the replies of the teacher, and of the escalation.
+    /// For fingerprints: the settings that decide the replies of the teacher, and those of the
+    /// escalation model, which are null if there is none.
     pub(crate) fn behaviours(&self) -> [Value; 2] {
-        [behaviour(&self.config.teacher), self.config.escalation.as_ref().map(behaviour).into()]
+        let teacher = behaviour(&self.config.teacher);
+        let escalation = self.config.escalation.as_ref().map_or(Value::Null, behaviour);
+        [teacher, escalation]
+    }
+
+    /// Refuses a config that the built-in search cannot play.
+    fn check_search(&self) -> Result<()> {
+        let harness = &self.config.harness;
+        if harness.python != PythonTool::Stateful || harness.answer != Answer::Program {
+            let message =
+                "the search teacher needs the stateful `python` tool, and answers with a program";
+            return Err(bad_input(message, "leave out `harness.python` and `harness.answer`"));
+        }
+
+        let envs = self.config.all_envs();
+        let can_play_some = envs.iter().any(|env| env.kind().has_built_in_teacher());
+        if !can_play_some || !harness.personas.is_empty() {
+            let message = "the search teacher solves only puzzles and games, and plays no personas";
+            return Err(bad_input(message, "name a model under `[teacher]`"));
+        }
+
+        if self.config.teacher.url != TeacherSettings::default().url {
+            self.progress.warn("`teacher.url` is not used, as `teacher.api` is \"search\"");
+        }
+        Ok(())
     }
 }
 
-/// What decides a model's replies. Where it runs, how fast and at what price do not.
-fn behaviour(of: &TeacherSettings) -> Value {
-    let TeacherSettings { api, model, temperature, images, extra, .. } = of;
-    json!([api, model, temperature, of.reasoning_effort, of.builtin_python, images, extra])
+/// The settings that decide a model's replies. Its URL, concurrency and prices are not among them.
+fn behaviour(settings: &TeacherSettings) -> Value {
+    json!([
+        settings.api,
+        settings.model,
+        settings.temperature,
+        settings.reasoning_effort,
+        settings.builtin_python,
+        settings.images,
+        settings.extra,
+    ])
 }
 
 impl TeacherClients<'_> {
-    /// Probes the teacher's endpoint, and refuses one whose traces would be of no use.
+    /// Checks that the teacher's endpoint keeps thinking between tool calls. Traces from an endpoint
+    /// that does not would be of no use, so it is refused.
     pub(crate) fn probe(&self) -> Result<()> {
         let Teachers { config, progress, .. } = self.teachers;
-        let is_wanted = config.teacher.probe
-            && config.harness.python != PythonTool::None
-            && self.spent().is_none();
-        let Some(teacher) = self.teacher.as_ref().filter(|_| is_wanted) else { return Ok(()) };
+        let Some(teacher) = &self.teacher else { return Ok(()) };
+        let has_python_tool = config.harness.python != PythonTool::None;
+        if !config.teacher.probe || !has_python_tool || self.spent().is_some() {
+            return Ok(());
+        }
+
         let model = &config.teacher.model;
         let faults = teacher.probe(Harness::default().built_in_tools())?;
         if !faults.is_empty() {
-            let message = format!(
-                "{model} does not interleave thinking and tool calls: {}",
-                faults.join("; ")
-            );
+            let faults = faults.join("; ");
+            let message = format!("{model} does not interleave thinking and tool calls: {faults}");
             let hint = "check the server's reasoning parser and chat template, or for GPT-OSS use \
                 `api = \"harmony\"`; `teacher.probe = false` goes on without this check";
             return Err(bad_input(message, hint));
@@ -134,7 +169,7 @@ impl TeacherClients<'_> {
         }
     }
 
-    /// The model that gives the answers which the budget has to demand, if the config has one.
+    /// The model that gives forced answers, if the config has one.
     pub(crate) fn escalation(&self) -> Option<&dyn Policy> {
         self.escalation.as_ref().map(|model| model as &dyn Policy)
     }
@@ -152,27 +187,33 @@ impl TeacherClients<'_> {
         }
     }
 
-    /// The tokens and the cost of all models, as `of` counts each.
-    pub(crate) fn bill(&self, of: impl Fn(&Teacher) -> Usage) -> (Usage, f64) {
-        let (mut usage, mut cost) = (Usage::default(), 0.0);
+    /// The total usage and cost of the models. `usage_of` picks the part of a model's usage to count.
+    pub(crate) fn bill(&self, usage_of: impl Fn(&Teacher) -> Usage) -> (Usage, f64) {
+        let mut total_usage = Usage::default();
+        let mut total_cost = 0.0;
         for model in self.models() {
-            let own = of(model);
-            cost += own.cost(model.settings);
-            usage += own;
+            let usage = usage_of(model);
+            total_cost += usage.cost(model.settings);
+            total_usage += usage;
         }
-        (usage, cost)
+        (total_usage, total_cost)
     }
 
+    /// Tells the user each model's tokens and cost so far.
     pub(crate) fn report(&self) {
-        self.models().for_each(|model| self.teachers.progress.note(usage_note(model)));
+        for model in self.models() {
+            self.teachers.progress.note(usage_note(model));
+        }
     }
 
-    /// Frees the stored replies of an episode that is done.
+    /// Frees the replies of the episode with this seed, once its result has been stored.
     pub(crate) fn forget(&self, seed: u64) {
-        self.models().for_each(|model| model.forget(seed));
+        for model in self.models() {
+            model.forget(seed);
+        }
     }
 
-    /// The key of a budget that has been reached.
+    /// The config key of a budget that is spent, such as `teacher.max_cost`, if any is spent.
     pub(crate) fn spent(&self) -> Option<String> {
         self.models().find_map(|model| model.spent())
     }
@@ -184,11 +225,12 @@ impl TeacherClients<'_> {
 
 /// A model's tokens and cost so far, in one line.
 pub(crate) fn usage_note(model: &Teacher) -> String {
-    let usage @ Usage { replies, mended, unreadable, input_tokens, output_tokens } = model.usage();
+    let name = &model.settings.model;
+    let usage = model.usage();
+    let cost = usage.cost(model.settings);
+    let Usage { replies, mended, unreadable, input_tokens, output_tokens } = usage;
     format!(
-        "{} so far: {replies} replies ({mended} mended, {unreadable} unreadable), {input_tokens} \
-         tokens read and {output_tokens} written, costing {:.2}",
-        model.settings.model,
-        usage.cost(model.settings)
+        "{name} so far: {replies} replies ({mended} mended, {unreadable} unreadable), \
+         {input_tokens} tokens read and {output_tokens} written, costing {cost:.2}"
     )
 }
