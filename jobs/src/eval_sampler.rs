@@ -1,12 +1,12 @@
-//! A checkpoint or the teacher, sampled as `[eval]` says. One model serves all checkpoints.
+//! Samples from a checkpoint or from the teacher, with the settings of `[eval]`.
+//!
+//! `eval`, `play` and `submit` share it. The base model is loaded once, and each checkpoint only
+//! swaps in its adapter.
 
-use crate::hardware::Hardware;
-use crate::loading::load_decoder;
-use arc_data::files::failure;
 use std::path::Path;
 
 use anyhow::Result;
-use arc_data::files::Fingerprint;
+use arc_data::files::{Fingerprint, failure};
 use arc_envs::EnvTask;
 use arc_masking::ChatFamily;
 use arc_model::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, Decoder, Truncation};
@@ -15,26 +15,29 @@ use arc_settings::{Config, EvalSettings, Purpose, SamplerChoice};
 use serde_json::{Value, json};
 
 use crate::environments::Environments;
-use crate::inference::Inference;
-use crate::inference::{begin_student, check_sampling, publish, read_adapter_file, serving_folder};
+use crate::hardware::Hardware;
+use crate::inference::{
+    Inference, begin_student, check_sampling, publish, read_adapter_file, serving_folder,
+};
 use crate::job::Job;
-use crate::teachers::TeacherClients;
-use crate::teachers::Teachers;
+use crate::loading::load_decoder;
+use crate::teachers::{TeacherClients, Teachers};
 
 pub(crate) struct EvalSampler<'a> {
     pub(crate) job: &'a Job,
     pub(crate) settings: &'a EvalSettings,
     pub(crate) run: RunFolder<'a>,
     teachers: Teachers<'a>,
-
     pub(crate) environments: Environments<'a>,
-    /// Started for the first episode that needs it.
+    /// The built-in sampler or the servers. Started by the first [`EvalSampler::prepare`] for a
+    /// checkpoint other than the teacher.
     pub(crate) student: Option<Box<dyn Inference<'a> + 'a>>,
-    /// Loaded with it, for test-time training.
+    /// The model for test-time training. Loaded together with `student`, if the config needs it.
     pub(crate) decoder: Option<Decoder>,
 }
 
 impl<'a> EvalSampler<'a> {
+    /// Loads the environments of `tasks`, but no model yet.
     pub(crate) fn new<'t>(
         job: &'a Job,
         tasks: impl IntoIterator<Item = &'t EnvTask>,
@@ -50,43 +53,60 @@ impl<'a> EvalSampler<'a> {
         })
     }
 
-    /// Of all that decides an episode, but for its task, its cap and its number.
+    /// The fingerprint of a policy: of everything that decides an episode, except for the task, the
+    /// cap on tool calls and the sample's number. Stored episodes are reused only under the same
+    /// fingerprint.
     pub(crate) fn fingerprint(&self, name: &str, adapter: Option<&Path>) -> Result<String> {
-        let [teacher, escalation] = self.teachers.behaviours();
         let Config { harness, sandbox, .. } = &self.job.config;
+        let version = env!("CARGO_PKG_VERSION");
+        let [teacher, escalation] = self.teachers.behaviours();
         let model = if name == TEACHER { teacher } else { self.student_facts()? };
-        let (version, budget) = (env!("CARGO_PKG_VERSION"), self.job.budget);
-        let (limits, seed) = ([budget.max_tokens, budget.answer_tokens], self.run.seed());
+        let limits = [self.job.budget.max_tokens, self.job.budget.answer_tokens];
+        let seed = self.run.seed();
         let settings = json!([version, model, escalation, harness.record(), limits, sandbox, seed]);
-        let names = [ADAPTER_CONFIG, ADAPTER_WEIGHTS];
-        let files =
-            adapter.iter().flat_map(|folder| names.map(|name| read_adapter_file(folder, name)));
-        let contents = files.collect::<Result<Vec<_>>>()?;
-        let facts = [settings].into_iter().chain(self.environments.facts());
-        Ok(Fingerprint::of(
-            contents.into_iter().chain(facts.map(|each| each.to_string().into_bytes())),
-        ))
+
+        let mut parts: Vec<Vec<u8>> = Vec::new();
+        if let Some(folder) = adapter {
+            parts.push(read_adapter_file(folder, ADAPTER_CONFIG)?);
+            parts.push(read_adapter_file(folder, ADAPTER_WEIGHTS)?);
+        }
+        parts.push(settings.to_string().into_bytes());
+        if let Some(facts) = self.environments.facts() {
+            parts.push(facts.to_string().into_bytes());
+        }
+        Ok(Fingerprint::of(parts))
+    }
+
+    /// Fails unless the checkpoint still has the fingerprint `policy`. Training may publish another
+    /// adapter under the same name at any time.
+    pub(crate) fn check_unchanged(
+        &self,
+        name: &str,
+        adapter: Option<&Path>,
+        policy: &str,
+    ) -> Result<()> {
+        if self.fingerprint(name, adapter)? != policy {
+            let message = format!("{name} changed while it was being read");
+            return Err(failure(message, "run the command again"));
+        }
+        Ok(())
     }
 
     /// How the student's episodes are sampled, for people to read.
     pub(crate) fn description(&self) -> Value {
-        let EvalSettings { temperature, top_k, top_p, min_p, sampler, .. } = *self.settings;
+        let settings = self.settings;
         let mut description = self.job.model.variation();
-        for (key, value) in [
-            ("sampler", json!(sampler)),
-            ("temperature", json!(temperature)),
-            ("top_k", json!(top_k)),
-            ("top_p", json!(top_p)),
-            ("min_p", json!(min_p)),
-            ("max_tokens", json!(self.job.budget.max_tokens)),
-        ] {
-            description[key] = value;
-        }
+        description["sampler"] = json!(settings.sampler);
+        description["temperature"] = json!(settings.temperature);
+        description["top_k"] = json!(settings.top_k);
+        description["top_p"] = json!(settings.top_p);
+        description["min_p"] = json!(settings.min_p);
+        description["max_tokens"] = json!(self.job.budget.max_tokens);
         description
     }
 
-    /// Samples from now on with that checkpoint, which must still have the fingerprint `policy`.
-    /// A teacher's replies are kept in `folder`.
+    /// Switches to the checkpoint `name`, which must still have the fingerprint `policy`. Returns the
+    /// clients of the teacher and the escalation model, which keep their replies in `folder`.
     pub(crate) fn prepare(
         &mut self,
         name: &str,
@@ -94,47 +114,54 @@ impl<'a> EvalSampler<'a> {
         policy: &str,
         folder: &Path,
     ) -> Result<TeacherClients<'a>> {
-        let Self { job, run, .. } = *self;
-        let preambles = self.environments.preambles();
-        if let Some(folder) = adapter {
-            run.compare_prompts(folder, &Identity::read(folder)?, preambles);
+        if let Some(adapter) = adapter {
+            let identity = Identity::read(adapter)?;
+            self.run.compare_prompts(adapter, &identity, self.environments.preambles());
         }
-        if name == TEACHER {
-            check_sampling(job, Purpose::TeacherEval)?;
+
+        let teacher_plays = name == TEACHER;
+        if teacher_plays {
+            check_sampling(self.job, Purpose::TeacherEval)?;
         } else {
-            let student = self.student.take().map_or_else(|| self.start(adapter), Ok)?;
-            publish(&mut **self.student.insert(student), run, adapter)?;
+            let student = match self.student.take() {
+                Some(student) => student,
+                None => self.start_student(adapter)?,
+            };
+            let student = self.student.insert(student);
+            publish(&mut **student, self.run, adapter)?;
         }
-        let is_same = self.fingerprint(name, adapter)? == policy;
-        if !is_same {
-            return Err(failure(
-                format!("{name} changed while it was being read"),
-                "run the command again",
-            ));
-        }
-        let clients = self.teachers.connect(name == TEACHER, folder, &|_| true)?;
-        clients.probe().map(|()| clients)
+        self.check_unchanged(name, adapter, policy)?;
+
+        let clients = self.teachers.connect(teacher_plays, folder, &|_| true)?;
+        clients.probe()?;
+        Ok(clients)
     }
 
-    fn start(&mut self, adapter: Option<&Path>) -> Result<Box<dyn Inference<'a> + 'a>> {
-        let (starting, config) = (begin_student(self.job, adapter)?, &self.job.config);
+    fn start_student(&mut self, adapter: Option<&Path>) -> Result<Box<dyn Inference<'a> + 'a>> {
+        let config = &self.job.config;
+        let starting = begin_student(self.job, adapter)?;
         if config.trains_at_test_time() {
-            self.decoder = Some(load_decoder(self.job, !config.samples_on_servers(Purpose::Eval))?);
+            let also_samples = !config.samples_on_servers(Purpose::Eval);
+            self.decoder = Some(load_decoder(self.job, also_samples)?);
         }
         starting.finish(self.decoder.as_ref(), serving_folder(self.run))
     }
 
-    /// A setting that has its default adds nothing, so that stored results still count.
+    /// The student's part of the fingerprint. The truncation and the chat format are left out while
+    /// they have their defaults, so that episodes which were stored without them still count.
     fn student_facts(&self) -> Result<Value> {
-        let (base, settings) = (&self.job.model, self.settings);
+        let base = &self.job.model;
+        let settings = self.settings;
         let sampler = match settings.sampler {
             SamplerChoice::Builtin => json!(Hardware::of(self.job).runtime().bytes_per_number()),
-            // Earlier releases checked no server's model, so what they stored is played again.
-            other => {
+            // Episodes that were stored without a check of the server's model have another
+            // fingerprint than this, and so are played again.
+            choice => {
                 let servers = &self.job.config.servers;
-                json!([other, servers.api, base.settings.dtype, servers.allow_different])
+                json!([choice, servers.api, base.settings.dtype, servers.allow_different])
             }
         };
+
         let mut facts = vec![
             json!(self.run.model_id()?),
             base.variation(),

@@ -1,20 +1,20 @@
-//! The evaluation loop: play what a checkpoint lacks, score it, and store the result.
+//! The evaluation loop: play the episodes that a checkpoint lacks, score them, and store the result.
 
-use arc_data::files::failure;
 use std::path::Path;
 
 use anyhow::Result;
-use arc_data::files::{Fingerprint, bad_input, sha256_of, write_json};
+use arc_data::files::{bad_input, failure, sha256_of};
 use arc_model::ADAPTER_WEIGHTS;
 use arc_rewards::Submission;
-use arc_runfolder::{Curves, Identity, RESULT, RunFolder, TEACHER, read_unless_damaged};
+use arc_runfolder::{Curves, Identity, RunFolder};
 use arc_settings::{EvalSettings, Overlaps};
-use serde_json::{Map, Value, json};
+use serde_json::Map;
 
 use super::other_run::read_other_run;
-use super::report::Evaluation;
+use super::report::{Evaluation, Scores};
+use super::result_file::ResultFile;
 use super::scores::TaskResults;
-use super::sets::{Set, eval_sets};
+use super::sets::{EvalSet, eval_sets};
 use super::strategies::score_strategies;
 use crate::datasets::Datasets;
 use crate::eval_sampler::EvalSampler;
@@ -22,33 +22,48 @@ use crate::job::Job;
 use crate::journal::Journal;
 use crate::strategy::{Records, StrategyPlan};
 
-pub(crate) struct Evaluator<'a> {
+/// Scores one checkpoint after another on the same sets, with the same loaded model.
+pub(super) struct Evaluator<'a> {
     pub(super) run: RunFolder<'a>,
     settings: &'a EvalSettings,
     datasets: Datasets<'a>,
-    sets: Vec<Set>,
-    plans: Vec<StrategyPlan>,
+    sets: Vec<EvalSet>,
+    strategy_plans: Vec<StrategyPlan>,
     sampler: EvalSampler<'a>,
+    /// The results of the checkpoint that was scored last, which the next is compared with.
     previous: Option<TaskResults>,
-    /// If there is one, each checkpoint is compared with it, and not with the previous.
+    /// Another run's results. If set, every checkpoint is compared with these in place of `previous`.
     other_run: Option<TaskResults>,
-    /// Started for the first result that has a place on a curve.
+    /// Opened for the first checkpoint that has a step to be plotted at.
     curves: Option<Curves<'a>>,
 }
 
-pub(super) enum Outcome {
+/// What came of asking for a checkpoint's evaluation.
+pub(super) enum EvalStatus {
+    /// The result is new, and has been stored.
     New(Evaluation),
-    /// It had been scored in just this way before.
-    Known(Evaluation),
-    /// Another process is evaluating it.
+    /// The run folder already held this result.
+    AlreadyStored(Evaluation),
+    /// Another process is evaluating the checkpoint.
     Busy,
 }
 
-/// Scores checkpoints, and hands `take` each result.
+/// What a checkpoint's files held when its evaluation began.
+struct CheckpointFacts {
+    /// The fingerprint of the adapter, the model and the settings.
+    policy: String,
+    /// The record of how the adapter was trained. It is empty for the base and the teacher.
+    identity: Identity,
+    adapter_sha256: Option<String>,
+}
+
+/// Scores checkpoints, and hands each result to `take`.
 ///
 /// A name is `base`, `sft`, `rl`, `best`, a step such as `rl/step-000010`, an adapter's folder, or
-/// `teacher`. No names stand for those of the first three that exist. `versus` is another run's
-/// folder, or a folder in its `eval`: its stored result comes first, and all others are compared with it.
+/// `teacher`. Without names, `base`, `sft` and `rl` are scored as far as they exist.
+///
+/// `versus` is another run's folder, or a folder in that run's `eval`. Its stored result is handed on
+/// first, and every checkpoint is compared with that result.
 pub fn eval(
     job: &Job,
     names: &[String],
@@ -71,7 +86,7 @@ impl<'a> Evaluator<'a> {
         let settings = &job.config.eval;
         let datasets = Datasets::of(job);
         let plan_of = |&strategy| StrategyPlan::for_eval(&job.config, strategy);
-        let plans = settings.strategies.iter().map(plan_of).collect::<Result<_>>()?;
+        let strategy_plans = settings.strategies.iter().map(plan_of).collect::<Result<_>>()?;
         let sets = eval_sets(&job.config, datasets)?;
         let sampler = EvalSampler::new(job, sets.iter().flat_map(|set| &set.tasks))?;
         Ok(Self {
@@ -79,7 +94,7 @@ impl<'a> Evaluator<'a> {
             settings,
             datasets,
             sets,
-            plans,
+            strategy_plans,
             sampler,
             previous: None,
             other_run: None,
@@ -87,124 +102,86 @@ impl<'a> Evaluator<'a> {
         })
     }
 
-    /// Scores another run's stored episodes on these sets. Later results are compared with that.
-    pub(crate) fn compare_with(&mut self, other: &Path) -> Result<Evaluation> {
-        let (name, episodes) = read_other_run(other, &self.sets, self.settings.samples, self.run)?;
-        let results = TaskResults::of(&name, &self.sets, &episodes, self.settings);
-        Ok(self.other_run.insert(results).summarise(&self.sets, &[], None))
+    /// Scores another run's stored episodes on this run's sets, as the baseline of all later results.
+    fn compare_with(&mut self, other: &Path) -> Result<Evaluation> {
+        let other = read_other_run(other, &self.sets, self.settings.samples, self.run)?;
+        let results = TaskResults::of(&other.name, &self.sets, &other.episodes, self.settings);
+        let evaluation = results.summarise(&self.sets, &[], None);
+        self.other_run = Some(results);
+        Ok(evaluation)
     }
 
-    pub(crate) fn evaluate_all(
+    fn evaluate_all(
         mut self,
         names: &[String],
         mut take: impl FnMut(Evaluation) -> Result<()>,
     ) -> Result<()> {
         let mut incomplete = Vec::new();
         for name in names {
-            let (Outcome::New(evaluation) | Outcome::Known(evaluation)) = self.evaluate(name)?
-            else {
-                return Err(bad_input(
-                    format!("another process is evaluating {name}"),
-                    "wait for it",
-                ));
+            let evaluation = match self.evaluate(name)? {
+                EvalStatus::New(evaluation) | EvalStatus::AlreadyStored(evaluation) => evaluation,
+                EvalStatus::Busy => {
+                    let message = format!("another process is evaluating {name}");
+                    return Err(bad_input(message, "wait for it"));
+                }
             };
-            incomplete.extend((!evaluation.complete).then_some(name.clone()));
+            if !evaluation.complete {
+                incomplete.push(name.clone());
+            }
             take(evaluation)?;
         }
         check_complete(&incomplete)
     }
 
-    pub(super) fn evaluate(&mut self, name: &str) -> Result<Outcome> {
+    pub(super) fn evaluate(&mut self, name: &str) -> Result<EvalStatus> {
         let Self { run, settings, .. } = *self;
         let adapter = run.adapter_of(name)?;
-        // Training may publish another adapter under this name at any time. The one that is
-        // described here is the one that plays, as the sampler checks `policy` once it has read it.
-        let policy = self.sampler.fingerprint(name, adapter.as_deref())?;
-        let identity = adapter.as_deref().map(|folder| run.open_adapter(folder)).transpose()?;
-        let identity = identity.unwrap_or_default();
-        let weights =
-            adapter.as_ref().map(|folder| sha256_of(&folder.join(ADAPTER_WEIGHTS))).transpose()?;
-        let is_same = self.sampler.fingerprint(name, adapter.as_deref())? == policy;
-        if !is_same {
-            return Err(failure(
-                format!("{name} changed while it was being read"),
-                "run the command again",
-            ));
-        }
+        let adapter = adapter.as_deref();
+        let facts = self.read_checkpoint(name, adapter)?;
+        let trained_on = self.count_trained_on(name, &facts.identity)?;
 
-        let trained_on = self.count_trained_on(name, &identity)?;
-        let folder = run.results_under_harness(name, &identity);
-        let Some(_lock) = run.try_lock(&folder, "evaluating")? else { return Ok(Outcome::Busy) };
-        let mut journal = Journal::open(run, &folder, policy)?;
-        self.sampler.play_missing(
-            name,
-            adapter.as_deref(),
-            (&self.sets, settings.samples),
-            &mut journal,
-        )?;
+        let folder = run.results_under_harness(name, &facts.identity);
+        let Some(_lock) = run.try_lock(&folder, "evaluating")? else { return Ok(EvalStatus::Busy) };
+        let mut journal = Journal::open(run, &folder, facts.policy)?;
+        self.sampler.play_missing(name, adapter, &self.sets, settings.samples, &mut journal)?;
 
         let results = TaskResults::of(name, &self.sets, &journal.episodes, settings);
-        let before = self.other_run.as_ref().or(self.previous.as_ref());
-        let mut evaluation = results.summarise(&self.sets, &trained_on, before);
-        for (place, set) in evaluation.sets.iter_mut().enumerate() {
-            let at_equal_tokens =
-                || results.at_equal_tokens(place, self.other_run.as_ref()?, place);
-            set.at_equal_tokens = set.at_equal_tokens.take().or_else(at_equal_tokens);
-        }
+        let mut evaluation = self.summarise(&results, &trained_on);
         self.write_submission(&results, &folder)?;
         self.add_strategies(&mut evaluation, &journal)?;
-        let mut strategies = evaluation.sets.iter().flat_map(|set| &set.strategies);
-        evaluation.complete &= strategies.all(|own| own.failed == 0);
 
-        let sets: Vec<_> =
-            evaluation.sets.iter().map(|set| (&set.fingerprint, set.max_calls)).collect();
-        let (policy, failed) = (journal.policy, evaluation.scores.failed);
-        let method = json!([policy, sets, settings.samples, settings.attempts, failed]);
-        let strategies =
-            evaluation.sets.iter().flat_map(|set| &set.strategies).map(|own| json!(own));
-        let method = json!(Fingerprint::of(
-            [method].into_iter().chain(strategies).map(|part| part.to_string())
-        ));
-        let (mut line, mut result) = (json!(evaluation), json!(evaluation));
-        (result["player"], result["model"]) = (policy.into(), self.sampler.job.model.name().into());
-        result["seed"] = run.seed().into();
-        result["adapter_sha256"] = weights.into();
-        result["harness"] = self.sampler.job.config.harness_record();
-        // All that decides an episode but the adapter, which a comparison with the base must share.
-        result["settings"] = self.sampler.fingerprint(name, None)?.into();
-        if name != TEACHER {
-            result["sampling"] = self.sampler.description();
-        }
-        if name == TEACHER {
-            let teacher = json!(self.sampler.job.config.teacher_name());
-            result["student"] = result["model"].take();
-            (line["model"], result["model"]) = (teacher.clone(), teacher);
-        }
-        for place in 0..self.sets.len() {
-            result["sets"][place]["task_scores"] = results.by_task(place);
-        }
+        let policy = &journal.policy;
+        let file =
+            ResultFile::new(&evaluation, &results, &self.sampler, policy, facts.adapter_sha256)?;
         self.previous = Some(results);
-        let path = folder.join(RESULT);
-        let is_known = |stored: Value| {
-            stored["method"] == method
-                && stored["complete"] != !evaluation.complete
-                && stored
-                    .get("adapter_sha256")
-                    .is_none_or(|known| *known == result["adapter_sha256"])
-        };
-        if read_unless_damaged(&path)?.is_ok_and(is_known) {
-            return Ok(Outcome::Known(evaluation));
+        if file.is_stored_in(&folder)? {
+            return Ok(EvalStatus::AlreadyStored(evaluation));
         }
-        (line["method"], result["method"]) = (method.clone(), method);
-        run.open_log(&run.dir().join("eval/metrics.jsonl"))?.append(&line)?;
-        write_json(&path, &result)?;
+        file.store(run, &folder)?;
         self.plot(&evaluation)?;
-        Ok(Outcome::New(evaluation))
+        Ok(EvalStatus::New(evaluation))
     }
 
-    /// For each set, how many of its tasks the adapter was trained on. By default any is refused.
+    /// Training may publish another adapter under `name` at any time, so the fingerprint is checked
+    /// again after the files have been read. The sampler checks it once more when it has loaded the
+    /// adapter. The adapter that plays is therefore the adapter that these facts describe.
+    fn read_checkpoint(&self, name: &str, adapter: Option<&Path>) -> Result<CheckpointFacts> {
+        let policy = self.sampler.fingerprint(name, adapter)?;
+        let mut facts =
+            CheckpointFacts { policy, identity: Identity::default(), adapter_sha256: None };
+        if let Some(folder) = adapter {
+            facts.identity = self.run.open_adapter(folder)?;
+            facts.adapter_sha256 = Some(sha256_of(&folder.join(ADAPTER_WEIGHTS))?);
+        }
+        self.sampler.check_unchanged(name, adapter, &facts.policy)?;
+        Ok(facts)
+    }
+
+    /// For each set, the number of its tasks that the adapter was trained on. Any such task is an
+    /// error, unless `eval.overlaps` allows it.
     fn count_trained_on(&self, name: &str, adapter: &Identity) -> Result<Vec<usize>> {
-        let count = |set: &Set| {
+        let mut counts = Vec::new();
+        for set in &self.sets {
             let seen = self.datasets.seen(&adapter.trained_on, &set.tasks)?;
             let count = seen.into_iter().filter(|is_seen| *is_seen).count();
             if count > 0 && self.settings.overlaps != Overlaps::Allow {
@@ -213,58 +190,90 @@ impl<'a> Evaluator<'a> {
                 let hint = r#"evaluate on other tasks, or set `eval.overlaps` to "allow""#;
                 return Err(bad_input(message, hint));
             }
-            Ok(count)
-        };
-        self.sets.iter().map(count).collect()
+            counts.push(count);
+        }
+        Ok(counts)
     }
 
-    /// Their episodes are kept apart from those of `journal`, which they use too.
+    /// A checkpoint's scores, and their differences from the other run or the previous checkpoint.
+    fn summarise(&self, results: &TaskResults, trained_on: &[usize]) -> Evaluation {
+        let baseline = self.other_run.as_ref().or(self.previous.as_ref());
+        let mut evaluation = results.summarise(&self.sets, trained_on, baseline);
+        if let Some(other_run) = &self.other_run {
+            for (index, set) in evaluation.sets.iter_mut().enumerate() {
+                // A single-pass set keeps its comparison with the personas.
+                if set.at_equal_tokens.is_none() {
+                    set.at_equal_tokens = results.at_equal_tokens(index, other_run, index);
+                }
+            }
+        }
+        evaluation
+    }
+
+    /// Plays and scores `eval.strategies`. The strategies reuse the episodes of `journal`, and store
+    /// their further episodes in a journal of their own.
     fn add_strategies(&mut self, evaluation: &mut Evaluation, journal: &Journal) -> Result<()> {
-        if self.plans.is_empty() {
+        if self.strategy_plans.is_empty() {
             return Ok(());
         }
-        let mut own =
-            Journal::open(self.run, &journal.folder.join("strategies"), journal.policy.clone())?;
-        own.episodes.extend(&journal.episodes);
-        let mut records = Records::open(self.run, &self.sampler.job.config, own)?;
+        let folder = journal.folder.join("strategies");
+        let mut strategy_journal = Journal::open(self.run, &folder, journal.policy.clone())?;
+        strategy_journal.episodes.extend(&journal.episodes);
+        let mut records = Records::open(self.run, &self.sampler.job.config, strategy_journal)?;
+
+        let checkpoint = &evaluation.checkpoint;
+        let plans = &self.strategy_plans;
         for (set, scores) in self.sets.iter().zip(&mut evaluation.sets) {
-            let player = (&mut self.sampler, &evaluation.checkpoint[..]);
-            scores.strategies = score_strategies(player, &self.plans, set, &mut records)?;
+            scores.strategies =
+                score_strategies(&mut self.sampler, checkpoint, plans, set, &mut records)?;
+            evaluation.complete &= scores.strategies.iter().all(|strategy| strategy.failed == 0);
         }
         Ok(())
     }
 
+    /// Adds the scores to the run's curves, if the checkpoint is a step of one of the run's stages.
     fn plot(&mut self, evaluation: &Evaluation) -> Result<()> {
         let Some((stage, step)) = self.run.place_of(&evaluation.checkpoint) else {
             return Ok(());
         };
         let curves = match &mut self.curves {
             Some(curves) => curves,
-            none => none.insert(Curves::open(self.run, "eval", None)?),
+            unopened => unopened.insert(Curves::open(self.run, "eval", None)?),
         };
+
         let mut figures = Map::new();
-        let sets = evaluation.sets.iter().map(|set| (format!("{}/", set.label), &set.scores));
-        for (prefix, scores) in [(String::new(), &evaluation.scores)].into_iter().chain(sets) {
+        let mut add_figures = |prefix: &str, scores: &Scores| {
+            let reward = scores.reward.map(|estimate| estimate.mean);
             figures.insert(format!("{prefix}score"), scores.score.into());
             figures.insert(format!("{prefix}pass_at_1"), scores.pass_at_1.into());
-            figures
-                .insert(format!("{prefix}reward"), scores.reward.map(|reward| reward.mean).into());
+            figures.insert(format!("{prefix}reward"), reward.into());
+        };
+        add_figures("", &evaluation.scores);
+        for set in &evaluation.sets {
+            add_figures(&format!("{}/", set.label), &set.scores);
         }
         curves.add(&format!("eval-{stage}"), step, &figures)
     }
 
+    /// Writes the two official attempts at each puzzle of the original sets as `submission.json`.
     fn write_submission(&self, results: &TaskResults, folder: &Path) -> Result<()> {
         let mut submission = Submission::default();
-        let originals =
-            self.sets.iter().zip(&results.sets).filter(|(set, _)| set.copy_of.is_none());
-        for (task, result) in originals.flat_map(|(set, results)| set.tasks.iter().zip(results)) {
-            let Some(task) = task.puzzle() else { continue };
-            let first = submission.guesses.entry(task.id.clone()).or_insert(result.guesses.clone());
-            if *first != result.guesses {
-                let (id, progress) = (&task.id, self.run.progress);
-                progress.warn(format!("two tasks are called {id}; the submission has the first"));
+        for (set, set_results) in self.sets.iter().zip(&results.sets) {
+            if !set.is_original() {
+                continue;
+            }
+            for (task, result) in set.tasks.iter().zip(set_results) {
+                let Some(puzzle) = task.puzzle() else { continue };
+                let id = &puzzle.id;
+                let first = submission.guesses.entry(id.clone()).or_insert(result.guesses.clone());
+                if *first != result.guesses {
+                    let warning =
+                        format!("two tasks are called {id}; the submission has the first");
+                    self.run.progress.warn(warning);
+                }
             }
         }
+
         if submission.guesses.is_empty() {
             return Ok(());
         }
@@ -272,7 +281,8 @@ impl<'a> Evaluator<'a> {
     }
 }
 
-/// Fails if any checkpoint is named. Their scores have been stored and shown, marked as incomplete.
+/// Fails if `incomplete` names any checkpoint. The scores of such a checkpoint have already been
+/// stored and shown, marked as incomplete.
 pub(super) fn check_complete(incomplete: &[String]) -> Result<()> {
     if incomplete.is_empty() {
         return Ok(());

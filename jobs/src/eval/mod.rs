@@ -1,10 +1,15 @@
-//! Scores checkpoints by the official metric, pass@k and reward. Every episode is kept, and none is played twice.
+//! Evaluation: scores checkpoints by the official ARC metric, pass@k and mean reward.
+//!
+//! Every episode is stored in its checkpoint's journal, and no episode is played twice. Start reading
+//! at `evaluator.rs`. `sets.rs` says what is played, `play.rs` plays it, and `scores.rs` turns the
+//! episodes into the structs of `report.rs`.
 
 mod evaluator;
 mod games;
 mod other_run;
 mod play;
 mod report;
+mod result_file;
 mod scores;
 mod sets;
 mod strategies;

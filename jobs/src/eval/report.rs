@@ -1,4 +1,8 @@
-//! What an evaluation reports. The fields are the keys of `eval --json` and `result.json`.
+//! What an evaluation reports. The fields are the keys of `eval --json` and of `result.json`.
+//!
+//! An *original* set is an entry of `eval.tasks`. A *copy* has the same tasks, augmented or played
+//! under other rules. The *baseline* is the other run if one is given, and otherwise the checkpoint
+//! that was scored before.
 
 use std::collections::BTreeMap;
 
@@ -7,132 +11,148 @@ use arc_runfolder::Difference;
 use arc_settings::Strategy;
 use serde::Serialize;
 
+/// All the scores of one checkpoint.
 #[derive(Clone, Debug, Serialize)]
 pub struct Evaluation {
-    /// Its name, as it was asked for.
+    /// The checkpoint's name, as it was asked for.
     pub checkpoint: String,
-    /// Over all entries of `eval.tasks`, without their copies.
+    /// The scores over all original sets together.
     #[serde(flatten)]
     pub scores: Scores,
     /// Whether every episode of every set and strategy could be played.
     pub complete: bool,
-    /// From the checkpoint that was scored before it, over the same tasks.
+    /// The paired difference from the baseline, over all original sets.
     pub versus: Option<Difference>,
-    /// Over each entry, and over its copies.
+    /// The scores on each original set and on each copy.
     pub sets: Vec<SetScores>,
     pub(super) format_version: u64,
 }
 
-/// The scores on one entry of `eval.tasks`, or on its augmented copies.
+/// The scores on one original set or copy.
 #[derive(Clone, Debug, Serialize)]
 pub struct SetScores {
     pub label: String,
+    /// Identifies the set's tasks, whatever their order.
     pub fingerprint: String,
-    /// The cap on tool calls that they were played under.
+    /// The cap on tool calls that the episodes were played under.
     pub max_calls: Option<usize>,
-    /// How many of them overlap a task that the adapter was trained on.
+    /// The number of tasks that overlap a task which the adapter was trained on.
     pub trained_on: usize,
     #[serde(flatten)]
     pub scores: Scores,
-    /// From the checkpoint that was scored before.
+    /// The paired difference from the baseline.
     pub versus: Option<Difference>,
-    /// Of copies: from the same checkpoint on the originals.
+    /// For a copy, the paired difference from the same checkpoint's scores on the original set.
     pub versus_originals: Option<Difference>,
-    /// Of a single pass: from the personas. Otherwise from the other run, if there is one.
+    /// A single-pass copy is compared with its original, which has personas. Any other set is
+    /// compared with the other run, if one is given.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub at_equal_tokens: Option<EqualTokens>,
-    /// Those of `eval.strategies`.
+    /// The scores of each of `eval.strategies`.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub strategies: Vec<StrategyScores>,
 }
 
+/// The scores of one strategy on one set.
 #[derive(Clone, Debug, Serialize)]
 pub struct StrategyScores {
     pub strategy: Strategy,
     #[serde(flatten)]
     pub total: Spending,
-    /// What it gives with at most 1, 2, 4 and so on episodes a task. The last is `total`.
+    /// The score and cost with at most 1, 2, 4 and so on episodes a task. The last point is `total`.
     pub curve: Vec<Spending>,
-    /// From the strategy before it.
+    /// The paired difference from the preceding strategy in `eval.strategies`.
     pub versus: Option<StrategyDifference>,
-    /// Episodes lost to a failure of ours.
+    /// The number of episodes that could not be played.
     pub failed: usize,
 }
 
-/// A strategy's official score, and its cost over all tasks. That includes test-time training.
+/// A strategy's official score, and its cost over all tasks. The cost includes test-time training.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Spending {
+    /// The most episodes that one task may have.
     pub max_episodes: usize,
     pub score: Option<f64>,
     pub score_interval: Option<[f64; 2]>,
+    /// The number of tasks with a full score.
     pub solved: usize,
-    /// The tasks on which `submit.agreement` programs fit and agree.
+    /// The number of tasks on which `submit.agreement` programs fit the training pairs and agree.
     pub decided: usize,
-    /// The tasks for which test-time training changed the adapter.
+    /// The number of tasks for which test-time training changed the adapter.
     pub tuned: usize,
     pub episodes: usize,
-    /// With prompts and tool results.
+    /// All tokens of the episodes, prompts and tool results included.
     pub tokens: usize,
+    /// The tokens that the model wrote.
     pub written_tokens: usize,
+    /// The tokens that test-time training was run on.
     pub trained_tokens: usize,
 }
 
-/// Paired by task.
+/// The difference between two strategies' scores, paired by task.
 #[derive(Clone, Debug, Serialize)]
 pub struct StrategyDifference {
-    /// The one that is subtracted.
+    /// The strategy whose score is subtracted.
     pub strategy: Strategy,
     pub score: Estimate,
-    /// The tasks whose score rose, and those where it fell.
+    /// The number of tasks whose score rose.
     pub gained: usize,
+    /// The number of tasks whose score fell.
     pub lost: usize,
 }
 
-/// A paired difference in pass@k, where whichever writes less gets as many episodes as come nearest
-/// to the other's tokens in one. The pairs hold this set's figure, and then the other's.
+/// The paired difference in pass@k between two sides, at about the same number of written tokens.
+///
+/// The side that writes more gets one episode. The other side gets the number of episodes that comes
+/// nearest to the same tokens. Each array holds this set's figure, and then the other side's.
 #[derive(Clone, Debug, Serialize)]
 pub struct EqualTokens {
-    /// Whose pass@k is subtracted.
+    /// The checkpoint whose pass@k is subtracted.
     pub checkpoint: String,
-    /// At most `eval.samples`.
+    /// The number of episodes that each side gets, at most `eval.samples`.
     pub k: [usize; 2],
-    /// What so many episodes write, on average.
+    /// The tokens that `k` episodes write, on average.
     pub tokens: [f64; 2],
     pub pass_at_k: Estimate,
 }
 
-/// Means over the tasks that have answers (`None` if there are none), and counts of episodes.
+/// Mean scores, and counts of tasks and episodes. The means are over the tasks that have answers,
+/// and are `None` if no task has.
 #[derive(Clone, Debug, Serialize)]
 pub struct Scores {
-    /// The official metric. A task without an attempt counts 0. A row counts if one of its first two
-    /// episodes passes.
+    /// The official metric. A task without an attempt counts 0. A task that is not a puzzle counts 1
+    /// if one of its first two episodes passes.
     pub score: Option<f64>,
     pub score_interval: Option<[f64; 2]>,
-    /// The share that one episode gets right.
+    /// The share that a single episode gets right.
     pub pass_at_1: Option<f64>,
     pub pass_at_1_interval: Option<[f64; 2]>,
-    /// For each power of two up to `eval.samples`, and for that number.
+    /// pass@k for each power of two up to `eval.samples`, and for `eval.samples` itself.
     pub pass_at_k: BTreeMap<usize, f64>,
-    /// The mean, where rewards have a scale of their own.
+    /// The mean reward, if rewards have a scale of their own.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reward: Option<Estimate>,
     pub tasks: usize,
+    /// The tasks that cannot be scored, because their answers are unknown.
     pub without_answers: usize,
-    /// Those whose every test output was matched by an official attempt.
+    /// The tasks whose every test output was matched by an official attempt.
     pub solved: usize,
     pub episodes: usize,
-    /// Their mean length, in the student's tokens.
+    /// The mean length of an episode, in the student's tokens.
     pub episode_tokens: f64,
+    /// The mean number of tool calls in an episode.
     pub tool_calls: f64,
-    /// Those whose answer the budget had to demand.
+    /// The episodes in which the model was told to answer, because its budget was running out.
     pub forced: usize,
-    /// Those whose program fits the training pairs and is still wrong.
+    /// The episodes whose program fits the training pairs and is still wrong.
     pub fits_but_wrong: usize,
+    /// The episodes that were cut off by the limit on tokens.
     pub out_of_tokens: usize,
-    /// Those that called a tool after `episode.max_calls`.
+    /// The episodes that called a tool after `episode.max_calls` calls.
     pub out_of_calls: usize,
-    /// Those whose prompt left no room for an answer. They score 0.
+    /// The episodes whose prompt left no room for an answer. They score 0.
     pub prompt_too_long: usize,
-    /// Episodes lost to a failure of ours. pass@k leaves them out, and running again plays them.
+    /// The episodes that could not be played, for example because a server failed. pass@k leaves
+    /// them out, and running the command again plays them.
     pub failed: usize,
 }

@@ -1,5 +1,7 @@
-//! What is evaluated: the entries of `eval.tasks`, their augmented copies, and the same tasks
-//! under other caps on tool calls or without personas.
+//! The sets of tasks that are evaluated.
+//!
+//! Each entry of `eval.tasks` is an original set. The config can add copies of it: with augmented
+//! puzzles, under other caps on tool calls, or without personas.
 
 use anyhow::Result;
 use arc_data::files::Fingerprint;
@@ -13,65 +15,88 @@ use rand_chacha::ChaCha8Rng;
 use crate::datasets::Datasets;
 use crate::journal::key_of;
 
-pub(super) struct Set {
+/// Tasks that are played under the same rules, and reported under one label.
+pub(super) struct EvalSet {
     pub(super) label: String,
     pub(super) tasks: Vec<EnvTask>,
+    /// For each task, the key that its episodes are stored under in a journal.
     pub(super) keys: Vec<String>,
-    /// The place of the set whose tasks these are, augmented or under other rules.
+    /// For a copy, the index of its original among all sets.
     pub(super) copy_of: Option<usize>,
     pub(super) rules: Rules,
 }
 
+/// The settings of an episode that can differ between sets.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Rules {
+    /// The cap on tool calls.
     pub(super) max_calls: Option<usize>,
-    /// Without the harness's personas.
+    /// Whether episodes are played without the harness's personas.
     pub(super) is_single_pass: bool,
 }
 
-impl Set {
+impl EvalSet {
     fn new(label: String, tasks: Vec<EnvTask>, copy_of: Option<usize>, rules: Rules) -> Self {
-        let pass = if rules.is_single_pass { "/single" } else { "" };
-        let key = |task| key_of(task, rules.max_calls) + pass;
-        Self { label, keys: tasks.iter().map(key).collect(), tasks, copy_of, rules }
+        let suffix = if rules.is_single_pass { "/single" } else { "" };
+        let keys = tasks.iter().map(|task| key_of(task, rules.max_calls) + suffix).collect();
+        Self { label, tasks, keys, copy_of, rules }
+    }
+
+    pub(super) fn is_original(&self) -> bool {
+        self.copy_of.is_none()
     }
 }
 
-pub(super) fn eval_sets(config: &Config, datasets: Datasets) -> Result<Vec<Set>> {
-    let (mut sets, usual) =
-        (Vec::new(), Rules { max_calls: config.episode.max_calls, is_single_pass: false });
+/// One original set for each entry of `eval.tasks`, each followed by its copies.
+pub(super) fn eval_sets(config: &Config, datasets: Datasets) -> Result<Vec<EvalSet>> {
+    let usual_rules = Rules { max_calls: config.episode.max_calls, is_single_pass: false };
+    let mut sets = Vec::new();
     for source in datasets.sources("eval")? {
-        let (label, tasks, originals) = (source.label(), datasets.tasks(source)?, Some(sets.len()));
-        sets.push(Set::new(label.to_owned(), tasks.clone(), None, usual));
-        let mut add = |what: &str, tasks, rules| {
-            sets.push(Set::new(format!("{label} ({what})"), tasks, originals, rules));
+        let label = source.label();
+        let tasks = datasets.tasks(source)?;
+        let original_index = sets.len();
+        sets.push(EvalSet::new(label.to_owned(), tasks.clone(), None, usual_rules));
+
+        let mut add_copy = |variation: &str, tasks, rules| {
+            let label = format!("{label} ({variation})");
+            sets.push(EvalSet::new(label, tasks, Some(original_index), rules));
         };
-        let augmented = |task: &EnvTask| {
-            let copy = augment(task.puzzle().filter(|_| config.eval.augment)?, config.run.seed);
-            Some(EnvTask::new(task.env.clone(), copy))
-        };
-        if let Some(copies) = tasks.iter().map(augmented).collect() {
-            add("augmented", copies, usual);
+        if let Some(augmented) = augmented_tasks(config, &tasks) {
+            add_copy("augmented", augmented, usual_rules);
         }
         for &cap in &config.eval.call_caps {
-            add(&format!("cap {cap}"), tasks.clone(), Rules { max_calls: Some(cap), ..usual });
+            let rules = Rules { max_calls: Some(cap), ..usual_rules };
+            add_copy(&format!("cap {cap}"), tasks.clone(), rules);
         }
         if !config.harness.personas.is_empty() {
-            add("single pass", tasks, Rules { is_single_pass: true, ..usual });
+            add_copy("single pass", tasks, Rules { is_single_pass: true, ..usual_rules });
         }
     }
     Ok(sets)
 }
 
-/// Always turned, and every colour changes but black, which many tasks take as their background.
-fn augment(task: &Problem, seed: u64) -> Problem {
-    let seed = Fingerprint::default().add(seed.to_le_bytes()).add(&task.id).number();
+/// An augmented copy of each task, if `eval.augment` is set and all tasks are puzzles.
+fn augmented_tasks(config: &Config, tasks: &[EnvTask]) -> Option<Vec<EnvTask>> {
+    let copy_of = |task: &EnvTask| {
+        let puzzle = task.puzzle().filter(|_| config.eval.augment)?;
+        Some(EnvTask::new(task.env.clone(), augment(puzzle, config.run.seed)))
+    };
+    tasks.iter().map(copy_of).collect()
+}
+
+/// Rotates a puzzle, and changes every colour except black, which many tasks use as their background.
+fn augment(task: &Problem, run_seed: u64) -> Problem {
+    let seed = Fingerprint::default().add(run_seed.to_le_bytes()).add(&task.id).number();
     let mut random = ChaCha8Rng::seed_from_u64(seed);
+
+    // Each colour becomes its successor in a random cycle, so no colour maps to itself.
     let mut cycle: Vec<u8> = (1..=9).collect();
     cycle.shuffle(&mut random);
     let mut colours = [0; 10];
-    for (place, &colour) in cycle.iter().enumerate() {
-        colours[usize::from(colour)] = cycle[(place + 1) % cycle.len()];
+    for (index, &colour) in cycle.iter().enumerate() {
+        colours[usize::from(colour)] = cycle[(index + 1) % cycle.len()];
     }
-    Augmentation { mirrored: false, quarters: random.random_range(1..4), colours }.task(task)
+
+    let quarters = random.random_range(1..4);
+    Augmentation { mirrored: false, quarters, colours }.task(task)
 }
