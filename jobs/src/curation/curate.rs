@@ -1,113 +1,121 @@
-//! Decides which traces are kept. `traces import`, `mask`, `plan` and `sft` all read through
-//! here, so they agree on every record.
+//! Decides which traces are kept. `traces import`, `mask`, `plan` and `sft` all read traces through a
+//! [`Curator`], so they agree on every record.
+//!
+//! Each trace is first examined alone, in parallel. The filters that compare traces with each other
+//! then run in the order of the files, so the result does not depend on the threads.
 
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
 use arc_data::files::{Fingerprint, Place, bad_input};
-use arc_data::puzzles::Task;
 use arc_data::traces::{
-    Conversation, EARLIER_SEGMENTS, Entry, MAX_TEXT_BYTES, Message, ReadOptions, Rejection,
-    python_json, read_traces, to_record,
+    Conversation, EARLIER_SEGMENTS, Entry, MAX_TEXT_BYTES, ReadOptions, Rejection, read_traces,
+    to_record,
 };
-use arc_envs::puzzles::submitted;
-use arc_masking::{ChatFormat, Role, Tokens};
-use arc_rewards::Attempt;
-use arc_sandbox::Sandbox;
+use arc_masking::{ChatFormat, Tokens};
 use arc_settings::TooLong;
 use rayon::prelude::*;
 
-use crate::curation::audit::Audit;
+use super::audit::Audit;
+use super::length::{cut_to_byte_limit, keep_turns, segment_fits, turn_ends};
+use super::verifier::Verifier;
 
-/// About what the chat format puts around a message.
-const MESSAGE_BYTES: usize = 32;
-
-/// Which traces to drop. The default keeps all that can be read.
+/// Which traces to drop. The default keeps every trace that can be read.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Filters {
-    /// The longest trace, up to its last trained token. It needs a chat format to count in.
+    /// The most tokens in a trace, up to its last trained token. It applies only with a chat format.
     pub max_tokens: Option<usize>,
+    /// Whether a longer trace is dropped or cut.
     pub too_long: TooLong,
-    /// Keep only the first of traces with the same messages and tools.
+    /// Keep only the first of several traces with the same messages and tools.
     pub dedupe: bool,
-    /// Keep only the first so many traces of a task.
+    /// Keep at most this many traces of one task, namely the first.
     pub max_per_task: Option<usize>,
+    /// Fail on a broken record, and do not skip it.
     pub strict: bool,
-}
-
-pub struct Verifier<'a> {
-    /// By id.
-    pub tasks: HashMap<String, Task>,
-    pub sandbox: &'a Sandbox,
 }
 
 #[derive(Default)]
 pub struct Curator<'a> {
     pub reading: ReadOptions,
     pub filters: Filters,
-    /// The student's. Without it, traces get no tokens.
+    /// The student's chat format. Without a format, traces are not tokenised.
     pub format: Option<&'a ChatFormat>,
-    /// With it, only solved traces are kept.
+    /// If set, only traces that solve their puzzle are kept.
     pub verifier: Option<Verifier<'a>>,
-    /// With it, only the traces that it passes are kept.
+    /// If set, only traces that pass it are kept.
     pub screen: Option<Screen<'a>>,
 }
 
 /// A caller's own test of each trace.
 pub type Screen<'a> = &'a (dyn Fn(&Conversation) -> Result<(), Rejection> + Sync);
 
+/// A trace that is kept.
 pub struct Curated {
-    /// The trace, cut if it had to be.
+    /// The trace, cut if it was too long.
     pub conversation: Conversation,
-    /// Its rendering. Empty without a chat format.
+    /// The trace rendered in the chat format. Empty without a chat format.
     pub tokens: Tokens,
 }
 
-/// What can be found out about one trace without knowing the others.
+/// What can be found out about one record without knowing the others.
 struct Examined {
-    verdict: Result<Curated, Rejection>,
-    /// In tokens, before any cut.
+    verdict: Result<Candidate, Rejection>,
+    /// The trace's tokens before the limit on tokens was applied, if it got as far as being tokenised.
     length: Option<usize>,
+}
+
+/// A trace that is kept, unless it is a duplicate or its task has enough traces.
+struct Candidate {
+    trace: Curated,
     was_cut: bool,
-    /// In all its segments.
+    /// Summed over all the trace's segments.
     trained_tokens: usize,
+    /// A hash of the trace's messages and tools, to find duplicates.
     digest: u64,
 }
 
+/// What the filters remember of the traces so far.
+#[derive(Default)]
+struct EarlierTraces {
+    digests: HashSet<u64>,
+    count_by_task: HashMap<String, usize>,
+}
+
+impl Examined {
+    /// A record that was rejected before it was tokenised.
+    fn rejected(rejection: Rejection) -> Self {
+        Self { verdict: Err(rejection), length: None }
+    }
+}
+
 impl Curator<'_> {
-    /// Hands every record to `take`, kept or not, and returns the audit of them all.
+    /// Hands every record to `take`, whether it is kept or not, and returns the audit of them all.
     pub fn run(
         &self,
         paths: &[PathBuf],
         mut take: impl FnMut(&Place, Result<Curated, Rejection>) -> Result<()>,
     ) -> Result<Audit> {
         let mut audit = Audit::default();
-        let (mut seen, mut per_task) = (HashSet::new(), HashMap::new());
+        let mut earlier = EarlierTraces::default();
         read_traces(paths, &self.reading, |entries| {
-            entries.iter().flat_map(|entry| &entry.trace).for_each(|trace| audit.count_read(trace));
+            for trace in entries.iter().flat_map(|entry| &entry.trace) {
+                audit.count_read(trace);
+            }
+
             let examine = |Entry { place, trace }| {
                 let examined = self.examine(&place.path, trace.map(|trace| trace.conversation))?;
                 Ok((place, examined))
             };
-            for (place, examined) in
-                entries.into_par_iter().map(examine).collect::<Result<Vec<_>>>()?
-            {
-                let verdict = examined.verdict.and_then(|kept| {
-                    let is_repeat = !seen.insert(examined.digest);
-                    if is_repeat && self.filters.dedupe {
-                        return Err(Rejection::new("duplicate", "an earlier trace is the same"));
-                    }
-                    self.count_for_task(&kept.conversation, &mut per_task)?;
-                    audit.count_kept(
-                        &kept.conversation,
-                        examined.trained_tokens,
-                        examined.was_cut,
-                        is_repeat,
-                    );
-                    Ok(kept)
-                });
-                audit.count_length(examined.length);
+            let batch = entries.into_par_iter().map(examine).collect::<Result<Vec<_>>>()?;
+
+            for (place, Examined { verdict, length }) in batch {
+                if let Some(length) = length {
+                    audit.tokens.add(length);
+                }
+                let verdict =
+                    verdict.and_then(|candidate| self.admit(candidate, &mut earlier, &mut audit));
                 if let Err(rejection) = &verdict {
                     if self.filters.strict && rejection.reason == Rejection::BROKEN {
                         let hint = "mend the record, or read without `strict` to pass over it";
@@ -122,172 +130,152 @@ impl Curator<'_> {
         Ok(audit)
     }
 
+    /// Applies the filters that depend on earlier traces, and counts the trace if it is kept.
+    fn admit(
+        &self,
+        candidate: Candidate,
+        earlier: &mut EarlierTraces,
+        audit: &mut Audit,
+    ) -> Result<Curated, Rejection> {
+        let Candidate { trace, was_cut, trained_tokens, digest } = candidate;
+        let is_duplicate = !earlier.digests.insert(digest);
+        if is_duplicate && self.filters.dedupe {
+            return Err(Rejection::new("duplicate", "an earlier trace is the same"));
+        }
+
+        if let Some(limit) = self.filters.max_per_task
+            && let Some(task_id) = trace.conversation.task_id()
+        {
+            let count = earlier.count_by_task.entry(task_id).or_default();
+            *count += 1;
+            if *count > limit {
+                return Err(Rejection::new(
+                    "too many of its task",
+                    format!("the limit is {limit}"),
+                ));
+            }
+        }
+
+        audit.count_kept(&trace.conversation, trained_tokens, was_cut, is_duplicate);
+        Ok(trace)
+    }
+
+    /// Applies the screen, the verifier and the limits on length to one record of `file`.
     fn examine(&self, file: &Path, read: Result<Conversation, Rejection>) -> Result<Examined> {
-        let rejected = |why, length| {
-            Ok(Examined { verdict: Err(why), length, was_cut: false, trained_tokens: 0, digest: 0 })
-        };
-        let screen = |read| self.screen.map_or(Ok(()), |screen| screen(&read)).map(|()| read);
-        let mut conversation = match read.and_then(screen) {
+        let mut conversation = match read {
             Ok(conversation) => conversation,
-            Err(rejection) => return rejected(rejection, None),
+            Err(rejection) => return Ok(Examined::rejected(rejection)),
         };
+        if let Some(screen) = self.screen
+            && let Err(rejection) = screen(&conversation)
+        {
+            return Ok(Examined::rejected(rejection));
+        }
         if let Some(verifier) = &self.verifier
             && let Err(rejection) = verifier.verify(file, &mut conversation)?
         {
-            return rejected(rejection, None);
+            return Ok(Examined::rejected(rejection));
         }
-        let earlier = match self.render_earlier(&conversation)? {
-            Ok(earlier) => earlier,
-            Err(rejection) => return rejected(rejection, None),
-        };
-        let is_whole = self.format.is_none() || keep_within_bytes(&mut conversation);
-        if !is_whole
-            && (self.filters.too_long == TooLong::Drop
-                || conversation.prompt_and_completion().1.is_empty())
-        {
-            let detail = format!("more than {} MiB of text", MAX_TEXT_BYTES >> 20);
-            return rejected(Rejection::new("too long", detail), None);
+        match self.render_earlier_segments(&conversation)? {
+            Ok(earlier_segments) => self.fit_to_limits(conversation, &earlier_segments),
+            Err(rejection) => Ok(Examined::rejected(rejection)),
         }
-        let render =
-            |conversation: &Conversation| self.format.map(|f| f.render(conversation)).transpose();
-        let mut tokens = render(&conversation)?.unwrap_or_default();
-        let stops = tokens.spans().filter(|(role, _)| *role == Role::Stop);
-        let turn_ends: Vec<usize> = stops.map(|(_, span)| span.end).collect();
-        let (length, limit) =
-            (turn_ends.last().copied(), self.filters.max_tokens.unwrap_or(usize::MAX));
-        let fitting = turn_ends.partition_point(|&end| end <= limit);
-        let was_cut = fitting < turn_ends.len();
-        if was_cut && (fitting == 0 || self.filters.too_long == TooLong::Drop) {
-            let detail =
-                format!("{} tokens, and the limit is {limit}", turn_ends[turn_ends.len() - 1]);
-            return rejected(Rejection::new("too long", detail), length);
-        }
-        if was_cut {
-            let turns = conversation.given_turns() + fitting;
-            keep_turns(&mut conversation, turns);
-            tokens = render(&conversation)?.unwrap_or_default();
-        }
-        let record = to_record(&conversation);
-        let mut digest = Fingerprint::default();
-        for key in ["messages", "tools", EARLIER_SEGMENTS] {
-            digest.add(record[key].to_string());
-        }
-        let trained = earlier.iter().chain([&tokens]).flat_map(Tokens::trained);
-        let (trained_tokens, digest) =
-            (trained.filter(|trained| *trained).count(), digest.number());
-        let was_cut = was_cut || !is_whole;
-        Ok(Examined {
-            verdict: Ok(Curated { conversation, tokens }),
-            length,
-            was_cut,
-            trained_tokens,
-            digest,
-        })
     }
 
-    /// A segment that another goes on from cannot be cut, so one that is too long loses the trace.
-    fn render_earlier(&self, trace: &Conversation) -> Result<Result<Vec<Tokens>, Rejection>> {
-        let (mut earlier, format) = match (trace.earlier_segments(), self.format) {
-            (Ok(earlier), Some(format)) => (earlier, format),
-            (read, _) => return Ok(read.map(|_| Vec::new())),
-        };
-        let too_long = || Ok(Err(Rejection::new("too long", "an earlier segment does not fit")));
-        if !earlier.iter_mut().all(keep_within_bytes) {
-            return too_long();
-        }
-        let all =
-            earlier.iter().map(|segment| format.render(segment)).collect::<Result<Vec<_>>>()?;
-        // The newline that some formats put after the last turn is not part of a sample.
-        let fits = |tokens: &Tokens| {
-            let newline = usize::from(tokens.roles().last() != Some(&Role::Stop));
-            self.filters.max_tokens.is_none_or(|most| tokens.len() <= most + newline)
-        };
-        if all.iter().all(fits) { Ok(Ok(all)) } else { too_long() }
-    }
-
-    fn count_for_task(
+    /// Tokenises a trace's last segment, and drops or cuts it if it has too many bytes or tokens.
+    fn fit_to_limits(
         &self,
-        conversation: &Conversation,
-        counts: &mut HashMap<String, usize>,
-    ) -> Result<(), Rejection> {
-        let (Some(most), Some(task)) = (self.filters.max_per_task, conversation.task_id()) else {
-            return Ok(());
-        };
-        let count = counts.entry(task).or_default();
-        *count += 1;
-        if *count > most {
-            return Err(Rejection::new("too many of its task", format!("the limit is {most}")));
-        }
-        Ok(())
-    }
-}
+        mut conversation: Conversation,
+        earlier_segments: &[Tokens],
+    ) -> Result<Examined> {
+        let may_cut = self.filters.too_long != TooLong::Drop;
 
-impl Verifier<'_> {
-    fn verify(
-        &self,
-        file: &Path,
-        conversation: &mut Conversation,
-    ) -> Result<Result<(), Rejection>> {
-        // Published runs have a task's id only in the name of a file or folder.
-        let mut names = file.ancestors().filter_map(|path| path.file_prefix()?.to_str());
-        let id = conversation.task_id().or_else(|| {
-            let id = names.find(|name| self.tasks.contains_key(*name))?;
-            conversation.metadata.insert("task_id".to_owned(), id.into());
-            Some(id.to_owned())
-        });
-        let Some(task) = id.as_ref().and_then(|id| self.tasks.get(id)) else {
-            let detail =
-                id.map_or("it has no `task_id`".to_owned(), |id| format!("no task is called {id}"));
-            return Ok(Err(Rejection::new("unknown task", detail)));
-        };
-        let answer = conversation.answer().map_or("", |turn| &turn.content);
-        let earlier = conversation.earlier_segments().unwrap_or_default();
-        let whole = Conversation::joined(earlier.iter().chain([&*conversation]));
-        let attempt = match submitted(&whole, &task.puzzle) {
-            predictions if predictions.iter().any(Option::is_some) => {
-                Attempt::of_grids(predictions)
+        let had_too_many_bytes = self.format.is_some() && cut_to_byte_limit(&mut conversation);
+        if had_too_many_bytes {
+            let (_, completion) = conversation.prompt_and_completion();
+            if !may_cut || completion.is_empty() {
+                let detail = format!("more than {} MiB of text", MAX_TEXT_BYTES >> 20);
+                return Ok(Examined::rejected(Rejection::new("too long", detail)));
             }
-            _ => Attempt::of_answer(self.sandbox, answer, &task.puzzle)?,
+        }
+
+        let mut tokens = self.render(&conversation)?;
+        let turn_ends = turn_ends(&tokens);
+        let length = turn_ends.last().copied();
+        let limit = self.filters.max_tokens.unwrap_or(usize::MAX);
+        let fitting_turns = turn_ends.partition_point(|&end| end <= limit);
+        let had_too_many_tokens = fitting_turns < turn_ends.len();
+        if had_too_many_tokens {
+            if !may_cut || fitting_turns == 0 {
+                let detail = format!("{} tokens, and the limit is {limit}", length.unwrap_or(0));
+                return Ok(Examined { verdict: Err(Rejection::new("too long", detail)), length });
+            }
+            // The assistant's turns in the prompt are not trained, so `turn_ends` lacks them.
+            let kept_turns = conversation.given_turns() + fitting_turns;
+            keep_turns(&mut conversation, kept_turns);
+            tokens = self.render(&conversation)?;
+        }
+
+        let is_trained = earlier_segments.iter().chain([&tokens]).flat_map(Tokens::trained);
+        let candidate = Candidate {
+            was_cut: had_too_many_bytes || had_too_many_tokens,
+            trained_tokens: is_trained.filter(|is_trained| *is_trained).count(),
+            digest: digest_of(&conversation),
+            trace: Curated { conversation, tokens },
         };
-        if attempt.reward(&task.answers) < 1.0 {
-            let last_line = attempt.error.as_deref().and_then(|error| error.lines().last());
-            let detail = last_line.unwrap_or("its grids are wrong");
-            return Ok(Err(Rejection::new("not solved", detail)));
+        Ok(Examined { verdict: Ok(candidate), length })
+    }
+
+    /// The result is empty without a chat format.
+    fn render(&self, conversation: &Conversation) -> Result<Tokens> {
+        match self.format {
+            Some(format) => format.render(conversation),
+            None => Ok(Tokens::default()),
         }
-        conversation.metadata.insert("reward".to_owned(), 1.0.into());
-        Ok(Ok(()))
+    }
+
+    /// Tokenises the segments before a trace's last. Such a segment cannot be cut, because the next
+    /// segment continues from its end. If it is too long, the whole trace is rejected.
+    fn render_earlier_segments(
+        &self,
+        trace: &Conversation,
+    ) -> Result<Result<Vec<Tokens>, Rejection>> {
+        let mut segments = match trace.earlier_segments() {
+            Ok(segments) => segments,
+            Err(rejection) => return Ok(Err(rejection)),
+        };
+        let Some(format) = self.format else { return Ok(Ok(Vec::new())) };
+
+        let too_long = || Rejection::new("too long", "an earlier segment does not fit");
+        for segment in &mut segments {
+            if cut_to_byte_limit(segment) {
+                return Ok(Err(too_long()));
+            }
+        }
+
+        let rendered =
+            segments.iter().map(|segment| format.render(segment)).collect::<Result<Vec<_>>>()?;
+        if let Some(max_tokens) = self.filters.max_tokens
+            && !rendered.iter().all(|tokens| segment_fits(tokens, max_tokens))
+        {
+            return Ok(Err(too_long()));
+        }
+        Ok(Ok(rendered))
     }
 }
 
-/// The segments before a trace's own, each of which is a sample too.
+/// The tokens of each segment before a trace's last. An episode that outgrows its context is stored as
+/// several segments, and each of them is a training sample.
 pub fn earlier_tokens(trace: &Conversation, format: &ChatFormat) -> Result<Vec<Tokens>> {
-    let earlier = trace.earlier_segments().map_err(|rejection| anyhow!(rejection.detail))?;
-    earlier.iter().map(|segment| format.render(segment)).collect()
+    let segments = trace.earlier_segments().map_err(|rejection| anyhow!(rejection.detail))?;
+    segments.iter().map(|segment| format.render(segment)).collect()
 }
 
-/// Cuts it after the last turn within [`MAX_TEXT_BYTES`], if it has more. False in that case.
-fn keep_within_bytes(conversation: &mut Conversation) -> bool {
-    let (mut bytes, mut turns) = (python_json(&conversation.tools).len(), 0);
-    for message in &conversation.messages {
-        bytes += match message {
-            Message::System(text) | Message::User(text) => text.len(),
-            Message::Tool(result) => result.content.len(),
-            Message::Assistant(turn) => turn.bytes(),
-        } + MESSAGE_BYTES;
-        if bytes > MAX_TEXT_BYTES {
-            keep_turns(conversation, turns);
-            return false;
-        }
-        turns += usize::from(matches!(message, Message::Assistant(_)));
+fn digest_of(conversation: &Conversation) -> u64 {
+    let record = to_record(conversation);
+    let mut digest = Fingerprint::default();
+    for key in ["messages", "tools", EARLIER_SEGMENTS] {
+        digest.add(record[key].to_string());
     }
-    true
-}
-
-fn keep_turns(conversation: &mut Conversation, turns: usize) {
-    let mut left = turns;
-    conversation.messages.retain(|message| {
-        let is_kept = left > 0;
-        left -= usize::from(is_kept && matches!(message, Message::Assistant(_)));
-        is_kept
-    });
+    digest.number()
 }

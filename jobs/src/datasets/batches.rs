@@ -1,3 +1,8 @@
+//! The order in which SFT sees its samples.
+//!
+//! Training goes through an endless sequence of shuffled epochs. The sample at any position follows
+//! from the seed alone, so a resumed run needs no stored random state.
+
 use std::ops::Range;
 
 use arc_trainer::Sample;
@@ -5,101 +10,130 @@ use rand::SeedableRng;
 use rand::seq::SliceRandom;
 use rand_chacha::ChaCha8Rng;
 
-/// The samples of one dataset, and how many of them an epoch takes.
+/// One dataset's part of the training samples, and of each epoch.
 #[derive(Clone, Debug)]
-pub(crate) struct Share {
-    pub(crate) samples: Range<usize>,
-    pub(crate) per_epoch: usize,
+pub(super) struct DatasetShare {
+    /// The indices of the dataset's samples among all training samples.
+    pub(super) samples: Range<usize>,
+    /// The number of its samples in one epoch, which is its size times its weight.
+    pub(super) per_epoch: usize,
 }
 
+/// The batch of each step. Steps count from 1.
 pub(crate) struct Batches<'a> {
     samples: &'a [Sample],
-    order: Shuffle<'a>,
-    size: u64,
+    order: SampleOrder<'a>,
+    batch_size: u64,
 }
 
 impl<'a> Batches<'a> {
-    pub(crate) fn new(samples: &'a [Sample], shares: &'a [Share], size: usize, seed: u64) -> Self {
-        Self { samples, order: Shuffle::new(shares, seed), size: size as u64 }
+    pub(super) fn new(
+        samples: &'a [Sample],
+        shares: &'a [DatasetShare],
+        batch_size: usize,
+        seed: u64,
+    ) -> Self {
+        Self { samples, order: SampleOrder::new(shares, seed), batch_size: batch_size as u64 }
     }
 
-    /// Steps count from 1. An epoch's last batch may be short, so that it has each sample once.
+    /// The batch of `step`. No batch spans two epochs, so an epoch's last batch may be short.
     pub(crate) fn at(&mut self, step: u64) -> Vec<Sample> {
-        self.places(step).map(|place| self.samples[self.order.at(place)].clone()).collect()
+        let positions = self.positions(step);
+        positions.map(|position| self.samples[self.order.index_at(position)].clone()).collect()
     }
 
+    /// How many epochs have been trained once `step` is done.
     pub(crate) fn epochs_after(&self, step: u64) -> f64 {
-        self.places(step).end as f64 / self.order.epoch_length() as f64
+        self.positions(step).end as f64 / self.order.epoch_length() as f64
     }
 
-    fn places(&self, step: u64) -> Range<u64> {
-        let samples = self.order.epoch_length() as u64;
-        let per_epoch = samples.div_ceil(self.size);
-        let (start, first) = ((step - 1) / per_epoch * samples, (step - 1) % per_epoch * self.size);
-        start + first..start + samples.min(first + self.size)
+    /// The positions of a step's samples in the endless sequence.
+    fn positions(&self, step: u64) -> Range<u64> {
+        let epoch_length = self.order.epoch_length() as u64;
+        let steps_per_epoch = epoch_length.div_ceil(self.batch_size);
+        let epoch_start = (step - 1) / steps_per_epoch * epoch_length;
+        let start_in_epoch = (step - 1) % steps_per_epoch * self.batch_size;
+        let end_in_epoch = epoch_length.min(start_in_epoch + self.batch_size);
+        epoch_start + start_in_epoch..epoch_start + end_in_epoch
     }
 }
 
-/// An endless series of shuffled epochs. Any place in it follows from the seed alone, so resuming
-/// needs no random state.
-struct Shuffle<'a> {
-    shares: &'a [Share],
+/// The endless sequence of sample indices. It holds one epoch at a time.
+struct SampleOrder<'a> {
+    shares: &'a [DatasetShare],
     seed: u64,
+    /// The number of the epoch that `indices` holds.
     epoch: Option<usize>,
-    shuffled: Vec<usize>,
+    indices: Vec<usize>,
 }
 
-impl<'a> Shuffle<'a> {
-    fn new(shares: &'a [Share], seed: u64) -> Self {
-        Self { shares, seed, epoch: None, shuffled: Vec::new() }
+impl<'a> SampleOrder<'a> {
+    fn new(shares: &'a [DatasetShare], seed: u64) -> Self {
+        Self { shares, seed, epoch: None, indices: Vec::new() }
     }
 
     fn epoch_length(&self) -> usize {
         self.shares.iter().map(|share| share.per_epoch).sum()
     }
 
-    fn at(&mut self, place: u64) -> usize {
-        let (epoch, within) =
-            (place as usize / self.epoch_length(), place as usize % self.epoch_length());
-        if self.epoch.replace(epoch) != Some(epoch) {
-            self.shuffled = self.shares.iter().flat_map(|share| self.take(share, epoch)).collect();
-            let mut random = ChaCha8Rng::seed_from_u64(self.seed);
-            random.set_stream(epoch as u64 + 1);
-            self.shuffled.shuffle(&mut random);
+    fn index_at(&mut self, position: u64) -> usize {
+        let epoch = position as usize / self.epoch_length();
+        if self.epoch != Some(epoch) {
+            self.indices = self.shuffled_epoch(epoch);
+            self.epoch = Some(epoch);
         }
-        self.shuffled[within]
+        self.indices[position as usize % self.epoch_length()]
     }
 
-    /// Each epoch continues through its dataset from where the last one stopped.
-    fn take(&self, share: &Share, epoch: usize) -> Vec<usize> {
-        let mut round: Vec<usize> = share.samples.clone().collect();
-        round.shuffle(&mut ChaCha8Rng::seed_from_u64(self.seed));
-        (0..share.per_epoch).map(|i| round[(epoch * share.per_epoch + i) % round.len()]).collect()
+    fn shuffled_epoch(&self, epoch: usize) -> Vec<usize> {
+        let mut indices: Vec<usize> =
+            self.shares.iter().flat_map(|share| self.part_of_epoch(share, epoch)).collect();
+        let mut random = ChaCha8Rng::seed_from_u64(self.seed);
+        random.set_stream(epoch as u64 + 1);
+        indices.shuffle(&mut random);
+        indices
+    }
+
+    /// The samples that one dataset gives to an epoch. The dataset is cycled through in a fixed random
+    /// order, and each epoch continues where the epoch before it stopped.
+    fn part_of_epoch(&self, share: &DatasetShare, epoch: usize) -> Vec<usize> {
+        let mut cycle: Vec<usize> = share.samples.clone().collect();
+        cycle.shuffle(&mut ChaCha8Rng::seed_from_u64(self.seed));
+        let start = epoch * share.per_epoch;
+        (start..start + share.per_epoch).map(|position| cycle[position % cycle.len()]).collect()
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::{Share, Shuffle};
+    use super::{DatasetShare, SampleOrder};
 
     #[test]
-    fn each_epoch_has_every_item_once_and_any_place_can_be_resumed_at() {
-        let shares = [Share { samples: 0..20, per_epoch: 20 }];
-        let mut order = Shuffle::new(&shares, 3);
-        let drawn: Vec<usize> = (0..40).map(|place| order.at(place)).collect();
+    fn each_epoch_has_every_sample_once_and_a_run_can_resume_at_any_position() {
+        let shares = [DatasetShare { samples: 0..20, per_epoch: 20 }];
+        let mut order = SampleOrder::new(&shares, 3);
+        let drawn: Vec<usize> = (0..40).map(|position| order.index_at(position)).collect();
+
         assert_ne!(drawn[..20], drawn[20..]);
         for epoch in drawn.chunks(20) {
-            assert!((0..20).all(|item| epoch.contains(&item)));
+            assert!((0..20).all(|index| epoch.contains(&index)));
         }
-        assert_eq!(Shuffle::new(&shares, 3).at(27), drawn[27]);
+        assert_eq!(SampleOrder::new(&shares, 3).index_at(27), drawn[27]);
     }
 
     #[test]
-    fn a_light_dataset_is_gone_through_over_several_epochs_and_a_heavy_one_repeats() {
-        let shares =
-            [Share { samples: 0..8, per_epoch: 2 }, Share { samples: 8..10, per_epoch: 3 }];
-        let (mut order, mut counts) = (Shuffle::new(&shares, 0), [0; 10]);
-        (0..4 * 5).for_each(|place| counts[order.at(place)] += 1);
+    fn a_dataset_of_low_weight_spans_several_epochs_and_one_of_high_weight_repeats() {
+        let shares = [
+            DatasetShare { samples: 0..8, per_epoch: 2 },
+            DatasetShare { samples: 8..10, per_epoch: 3 },
+        ];
+        let mut order = SampleOrder::new(&shares, 0);
+
+        // Four epochs of five samples.
+        let mut counts = [0; 10];
+        for position in 0..4 * 5 {
+            counts[order.index_at(position)] += 1;
+        }
         assert_eq!(counts, [1, 1, 1, 1, 1, 1, 1, 1, 6, 6]);
     }
 }

@@ -1,124 +1,158 @@
-//! Keeps traces of the evaluation tasks, and of those that RL holds out, out of SFT.
+//! Keeps traces of the evaluation tasks, and of the tasks that RL holds out, out of SFT.
+//!
+//! A trace does not contain its task, so the task has to be recognised: by the trace's `task_id`, by
+//! the row key that `distill` recorded, by its prompt, or by the grids in its prompt.
 
-use arc_envs::TrainedTasks;
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap};
 use std::sync::OnceLock;
 
 use anyhow::Result;
 use arc_data::puzzles::{Problem, TaskIndex, TextIndex};
 use arc_data::traces::{Conversation, Message, Rejection};
-use arc_envs::{EnvTask, PUZZLES, PromptIndex, ROW_KEY, TaskSource, prompt_key};
+use arc_envs::{EnvTask, PUZZLES, PromptIndex, ROW_KEY, TaskSource, TrainedTasks, prompt_key};
 use arc_settings::Overlaps;
 use parking_lot::Mutex;
 
-use crate::datasets::{Datasets, puzzle_index};
+use super::{Datasets, OverlapsById, puzzle_index};
 
-/// Finds the task of each trace by its `task_id`, its row's key, its prompt, or the grids in that.
-pub(crate) struct TraceCheck<'a> {
+/// Screens traces on many threads, and reports on all of them at the end.
+pub(super) struct LeakCheck<'a> {
     datasets: Datasets<'a>,
-    evaluated_tasks: Vec<EnvTask>,
+    eval_tasks: Vec<EnvTask>,
     evaluated: Recogniser,
     held_out: Recogniser,
-    /// Then a trace without any id has been checked too.
+    /// Whether a prompt is enough to recognise every evaluation task. If so, a trace of an unknown
+    /// task has been fully checked too.
     prompts_suffice: bool,
-    /// By id: `distill.tasks`, `rl.tasks`, and the two ARC datasets. Read when first needed.
-    lists: [OnceLock<HashMap<String, Problem>>; 4],
+    lists: PuzzleLists,
     findings: Mutex<Findings>,
 }
 
-/// Knows the traces of some tasks.
+/// Recognises the traces of one set of tasks.
 struct Recogniser {
     by_pairs: TaskIndex,
     by_prompt: PromptIndex,
     by_grids: TextIndex,
 }
 
+/// The puzzles of one list by their ids. The list is read when it is first needed.
+type LazyPuzzles = OnceLock<HashMap<String, Problem>>;
+
+/// The lists in which a trace's `task_id` is looked up.
+#[derive(Default)]
+struct PuzzleLists {
+    distill: LazyPuzzles,
+    rl: LazyPuzzles,
+    arc_agi_1: LazyPuzzles,
+    arc_agi_2: LazyPuzzles,
+}
+
 #[derive(Default)]
 struct Findings {
-    /// The puzzle that each id was found to be.
+    /// For each `task_id` that has been looked up, its puzzle if one was found.
     puzzles: HashMap<String, Option<Problem>>,
-    /// The ids of those whose traces are kept.
-    kept: BTreeSet<String>,
-    /// The evaluation task that each of the traces' tasks overlaps.
-    leaks: BTreeMap<String, String>,
+    /// The ids of the puzzles whose traces passed.
+    kept_ids: BTreeSet<String>,
+    /// The tasks of the traces that overlap evaluation tasks.
+    leaks: OverlapsById,
+    /// The row keys and prompts of the traces that passed.
     trained: TrainedTasks,
+    /// The number of traces of unknown tasks, which could be checked only by their prompts.
     unchecked: usize,
 }
 
 impl Recogniser {
     fn new(datasets: Datasets, tasks: &[EnvTask]) -> Result<Self> {
         let mut by_grids = TextIndex::default();
-        tasks.iter().filter_map(|task| task.puzzle()).for_each(|puzzle| by_grids.add(puzzle));
+        for puzzle in tasks.iter().filter_map(|task| task.puzzle()) {
+            by_grids.add(puzzle);
+        }
         let by_prompt = datasets.prompt_index(tasks)?;
         Ok(Self { by_pairs: puzzle_index(tasks), by_prompt, by_grids })
     }
 
-    /// The id of the task that a trace overlaps. `puzzle` is the trace's own, if that is known.
+    /// The id of the task in this set that a trace overlaps. `puzzle` is the trace's own task, if it
+    /// is known.
     fn task_of(&self, trace: &Conversation, puzzle: Option<&Problem>) -> Option<String> {
-        let by_pairs = || Some(self.by_pairs.each_overlap(puzzle?).next()?.id.to_owned());
-        let by_grids = || {
-            trace.prompt_and_completion().0.iter().find_map(|message| match message {
-                Message::User(text) => self.by_grids.find(text),
-                _ => None,
-            })
-        };
-        by_pairs().or_else(|| self.by_prompt.task_of(trace).or_else(by_grids).cloned())
+        if let Some(puzzle) = puzzle
+            && let Some(overlap) = self.by_pairs.each_overlap(puzzle).next()
+        {
+            return Some(overlap.id.to_owned());
+        }
+        if let Some(id) = self.by_prompt.task_of(trace) {
+            return Some(id.clone());
+        }
+        let (prompt, _) = trace.prompt_and_completion();
+        prompt.iter().find_map(|message| match message {
+            Message::User(text) => self.by_grids.find(text).cloned(),
+            _ => None,
+        })
     }
 }
 
-impl<'a> TraceCheck<'a> {
-    pub(crate) fn new(datasets: Datasets<'a>, held_out: &[EnvTask]) -> Result<Self> {
-        let evaluated_tasks = datasets.eval_tasks()?;
-        let evaluated = Recogniser::new(datasets, &evaluated_tasks)?;
-        let has_puzzles = evaluated_tasks.iter().any(|task| task.puzzle().is_some());
+impl<'a> LeakCheck<'a> {
+    pub(super) fn new(datasets: Datasets<'a>, held_out: &[EnvTask]) -> Result<Self> {
+        let eval_tasks = datasets.eval_tasks()?;
+        let evaluated = Recogniser::new(datasets, &eval_tasks)?;
+        let has_puzzles = eval_tasks.iter().any(|task| task.puzzle().is_some());
         let prompts_suffice =
-            evaluated_tasks.is_empty() || (!has_puzzles && evaluated.by_prompt.knows_all_prompts());
+            eval_tasks.is_empty() || (!has_puzzles && evaluated.by_prompt.knows_all_prompts());
         Ok(Self {
             datasets,
-            evaluated_tasks,
+            eval_tasks,
             evaluated,
             held_out: Recogniser::new(datasets, held_out)?,
             prompts_suffice,
-            lists: Default::default(),
+            lists: PuzzleLists::default(),
             findings: Mutex::default(),
         })
     }
 
-    pub(crate) fn screen(&self, trace: &Conversation) -> Result<(), Rejection> {
+    /// Rejects a trace of a held-out task, and a trace of an evaluation task if `eval.overlaps`
+    /// excludes those. If it refuses them, [`LeakCheck::finish`] fails.
+    pub(super) fn screen(&self, trace: &Conversation) -> Result<(), Rejection> {
         let mut findings = self.findings.lock();
-        let Findings { puzzles, kept, leaks, trained, unchecked } = &mut *findings;
+        let Findings { puzzles, kept_ids, leaks, trained, unchecked } = &mut *findings;
+
+        // A trace with a row key is not of a puzzle, whatever its id.
         let row_key = trace.metadata.get(ROW_KEY).and_then(|key| key.as_str());
-        let id = trace.task_id().filter(|_| row_key.is_none());
-        let puzzle = id
-            .clone()
-            .and_then(|id| puzzles.entry(id).or_insert_with_key(|id| self.find(id)).as_ref());
-        if let Some(other) = self.evaluated.task_of(trace, puzzle) {
-            let own = puzzle.map_or(&other, |puzzle| &puzzle.id);
-            leaks.insert(own.clone(), other.clone());
+        let task_id = trace.task_id().filter(|_| row_key.is_none());
+        let puzzle = match task_id.clone() {
+            Some(id) => puzzles.entry(id).or_insert_with_key(|id| self.find_puzzle(id)).as_ref(),
+            None => None,
+        };
+
+        if let Some(eval_id) = self.evaluated.task_of(trace, puzzle) {
+            let own_id = puzzle.map_or(&eval_id, |puzzle| &puzzle.id);
+            leaks.insert(own_id.clone(), eval_id.clone());
             if self.datasets.config.eval.overlaps == Overlaps::Exclude {
-                return Err(Rejection::new(
-                    "evaluation task",
-                    format!("its task overlaps {other}"),
-                ));
+                let detail = format!("its task overlaps {eval_id}");
+                return Err(Rejection::new("evaluation task", detail));
             }
         } else if row_key.is_none() && puzzle.is_none() && !self.prompts_suffice {
             *unchecked += 1;
         }
-        if let Some(other) = self.held_out.task_of(trace, puzzle) {
-            let detail = format!("`rl.validation` holds out {other}");
+
+        if let Some(held_out_id) = self.held_out.task_of(trace, puzzle) {
+            let detail = format!("`rl.validation` holds out {held_out_id}");
             return Err(Rejection::new("held-out task", detail));
         }
-        match (row_key, id.filter(|_| puzzle.is_some())) {
-            (Some(key), _) => trained.row_keys.extend([key.to_owned()]),
-            (None, Some(id)) => kept.extend([id]),
-            (None, None) => trained.prompts.extend(prompt_key(trace.prompt_and_completion().0)),
+
+        // The trace has passed. Its task is recorded by the most exact key that is known.
+        if let Some(key) = row_key {
+            trained.row_keys.insert(key.to_owned());
+        } else if let Some(id) = task_id.filter(|_| puzzle.is_some()) {
+            kept_ids.insert(id);
+        } else {
+            let (prompt, _) = trace.prompt_and_completion();
+            trained.prompts.extend(prompt_key(prompt));
         }
         Ok(())
     }
 
-    /// Refuses or reports what was found, and returns the tasks whose traces passed.
-    pub(crate) fn finish(self) -> Result<TrainedTasks> {
-        let Findings { mut puzzles, kept, leaks, mut trained, unchecked } =
+    /// Reports or refuses the leaks, and returns the tasks whose traces passed.
+    pub(super) fn finish(self) -> Result<TrainedTasks> {
+        let Findings { mut puzzles, kept_ids, leaks, mut trained, unchecked } =
             self.findings.into_inner();
         self.datasets.report_overlaps("tasks of the traces", &leaks)?;
         if unchecked > 0 {
@@ -128,48 +162,56 @@ impl<'a> TraceCheck<'a> {
                  config's tasks nor ARC's have"
             ));
         }
-        trained.puzzles = kept.iter().filter_map(|id| puzzles.remove(id)?).collect();
-        // Those that were recognised only by their prompts or grids.
+
+        trained.puzzles = kept_ids.iter().filter_map(|id| puzzles.remove(id).flatten()).collect();
         if self.datasets.config.eval.overlaps == Overlaps::Allow {
-            let evaluated = self.evaluated_tasks.iter().filter_map(|task| task.puzzle());
-            let leaked =
-                evaluated.filter(|it| leaks.contains_key(&it.id) && !kept.contains(&it.id));
-            trained.puzzles.extend(leaked.cloned());
+            // Adds the evaluation puzzles whose traces were recognised only by their prompts or grids.
+            for puzzle in self.eval_tasks.iter().filter_map(|task| task.puzzle()) {
+                if leaks.contains_key(&puzzle.id) && !kept_ids.contains(&puzzle.id) {
+                    trained.puzzles.push(puzzle.clone());
+                }
+            }
         }
         Ok(trained)
     }
 
-    /// Ids such as `17` recur between files, so `distill.tasks` takes precedence.
-    /// Otherwise the id may mean any task that has it, and one that overlaps is assumed.
-    fn find(&self, id: &str) -> Option<Problem> {
+    /// The puzzle that a trace's `task_id` names.
+    ///
+    /// Ids such as `17` recur between files, so `distill.tasks` takes precedence. Otherwise the id may
+    /// mean any puzzle that has it. To be safe, a puzzle that overlaps `eval.tasks` is then assumed.
+    fn find_puzzle(&self, id: &str) -> Option<Problem> {
         let config = self.datasets.config;
-        let look_in = |list: usize, sources: &[TaskSource]| {
-            // A list that cannot be read is the concern of the stage that plays it.
-            let load = || {
-                let tasks = self.datasets.load_tasks(sources).into_iter().flatten();
-                let puzzles = tasks.filter_map(|(_, task)| task.puzzle().cloned());
-                puzzles.map(|puzzle| (puzzle.id.clone(), puzzle)).collect()
-            };
-            self.lists[list].get_or_init(load).get(id).cloned()
-        };
-        let mut candidates: Vec<Problem> = look_in(0, &config.distill.tasks).into_iter().collect();
-        if candidates.is_empty() {
-            candidates.extend(
-                self.evaluated_tasks
-                    .iter()
-                    .filter_map(|task| task.puzzle())
-                    .filter(|task| task.id == id)
-                    .cloned(),
-            );
-            candidates.extend(look_in(1, &config.rl.tasks));
-            if id.len() == 8 && id.bytes().all(|byte| byte.is_ascii_hexdigit()) {
-                let named =
-                    |name: &str| [TaskSource { env: Some(PUZZLES.to_owned()), ..name.into() }];
-                candidates.extend(look_in(2, &named("arc-agi-1")));
-                candidates.extend(look_in(3, &named("arc-agi-2")));
-            }
+        if let Some(puzzle) = self.look_up(id, &self.lists.distill, &config.distill.tasks) {
+            return Some(puzzle);
         }
-        let is_apart = |task: &Problem| self.evaluated.by_pairs.each_overlap(task).next().is_none();
-        candidates.into_iter().min_by_key(is_apart)
+
+        let eval_puzzles = self.eval_tasks.iter().filter_map(|task| task.puzzle());
+        let mut candidates: Vec<Problem> =
+            eval_puzzles.filter(|puzzle| puzzle.id == id).cloned().collect();
+        candidates.extend(self.look_up(id, &self.lists.rl, &config.rl.tasks));
+
+        let looks_like_arc_id = id.len() == 8 && id.bytes().all(|byte| byte.is_ascii_hexdigit());
+        if looks_like_arc_id {
+            let dataset =
+                |name: &str| [TaskSource { env: Some(PUZZLES.to_owned()), ..name.into() }];
+            candidates.extend(self.look_up(id, &self.lists.arc_agi_1, &dataset("arc-agi-1")));
+            candidates.extend(self.look_up(id, &self.lists.arc_agi_2, &dataset("arc-agi-2")));
+        }
+
+        let leaks =
+            |puzzle: &Problem| self.evaluated.by_pairs.each_overlap(puzzle).next().is_some();
+        let chosen = candidates.iter().position(leaks).unwrap_or(0);
+        candidates.into_iter().nth(chosen)
+    }
+
+    /// Looks for `id` in `list`, which is filled from `sources` on first use. A list that cannot be
+    /// read counts as empty: the stage that plays it reports the error.
+    fn look_up(&self, id: &str, list: &LazyPuzzles, sources: &[TaskSource]) -> Option<Problem> {
+        let read_list = || {
+            let tasks = self.datasets.load_tasks(sources).unwrap_or_default();
+            let puzzles = tasks.into_iter().filter_map(|(_, task)| task.puzzle().cloned());
+            puzzles.map(|puzzle| (puzzle.id.clone(), puzzle)).collect()
+        };
+        list.get_or_init(read_list).get(id).cloned()
     }
 }

@@ -1,38 +1,51 @@
-//! The tasks that a config names, with the evaluation tasks kept out of training.
+//! Reads the tasks and traces that a config names, and keeps the evaluation tasks out of training.
+//!
+//! Two puzzles *overlap* if they share enough pairs of grids, even rotated or recoloured. Two other
+//! tasks overlap if their fields or their prompts are equal. `eval.overlaps` says what becomes of a
+//! training task that overlaps an evaluation task.
 
 mod batches;
 mod held_out;
 mod leaks;
 mod samples;
+mod sft_data;
 mod trained_on;
 
-use arc_runfolder::Progress;
 use std::collections::{BTreeMap, HashMap};
 
 use anyhow::Result;
 use arc_data::files::bad_input;
-use arc_data::puzzles::{Catalog, Problem, TaskIndex};
+use arc_data::puzzles::{Catalog, TaskIndex};
 use arc_envs::{EnvTask, PromptIndex, TaskReading, TaskSource};
 use arc_masking::ChatFormat;
 use arc_rollout::Budget;
+use arc_runfolder::Progress;
 use arc_settings::{Config, Overlaps};
 
-pub(crate) use self::samples::{SftData, to_sample};
+pub(crate) use self::samples::to_sample;
+pub(crate) use self::sft_data::SftData;
 use crate::host::Plugins;
 use crate::job::Job;
 
+/// The number of overlapping tasks that a message names.
+const EXAMPLES_SHOWN: usize = 3;
+
+/// Reads a config's data. It caches nothing, so each call reads the files again.
 #[derive(Clone, Copy)]
 pub(crate) struct Datasets<'a> {
-    pub(crate) config: &'a Config,
-    pub(crate) catalog: &'a Catalog,
-    pub(crate) progress: &'a Progress,
-    pub(crate) format: &'a ChatFormat,
-    pub(crate) budget: Budget,
-    pub(crate) plugins: Plugins,
+    config: &'a Config,
+    catalog: &'a Catalog,
+    progress: &'a Progress,
+    format: &'a ChatFormat,
+    budget: Budget,
+    plugins: Plugins,
 }
 
-/// A task of a list, after the place of its entry there.
+/// The index of an entry in a list such as `rl.tasks`, and one of that entry's tasks.
 pub(crate) type Listed = (usize, EnvTask);
+
+/// For the id of each task that overlaps another task, the id of that other task.
+type OverlapsById = BTreeMap<String, String>;
 
 impl<'a> Datasets<'a> {
     pub(crate) fn of(job: &'a Job) -> Self {
@@ -46,18 +59,23 @@ impl<'a> Datasets<'a> {
         }
     }
 
-    /// The entries of a stage that is about to play them.
+    /// The entries of a stage's `tasks`. Fails if there are none.
     pub(crate) fn sources(&self, stage: &str) -> Result<&'a [TaskSource]> {
-        let hint = self.config.env.kind.how_to_list_tasks();
-        let sources = Some(self.config.tasks_of(stage)).filter(|sources| !sources.is_empty());
-        sources.ok_or_else(|| bad_input(format!("`{stage}.tasks` is missing"), hint))
+        let sources = self.config.tasks_of(stage);
+        if sources.is_empty() {
+            let hint = self.config.env.kind.how_to_list_tasks();
+            return Err(bad_input(format!("`{stage}.tasks` is missing"), hint));
+        }
+        Ok(sources)
     }
 
-    /// The tasks of `distill` or `rl`, with those that overlap `eval.tasks` dealt with.
+    /// The tasks of `distill` or `rl`. Those that overlap `eval.tasks` are refused, left out or
+    /// allowed, as `eval.overlaps` says.
     pub(crate) fn training_tasks(&self, stage: &str) -> Result<Vec<Listed>> {
         let mut tasks = self.load_tasks(self.sources(stage)?)?;
         let leaks = self.overlaps(&tasks, &self.eval_tasks()?)?;
         self.report_overlaps(&format!("tasks of `{stage}.tasks`"), &leaks)?;
+
         if self.config.eval.overlaps == Overlaps::Exclude {
             tasks.retain(|(_, task)| !leaks.contains_key(task.id()));
         }
@@ -68,39 +86,81 @@ impl<'a> Datasets<'a> {
         Ok(tasks)
     }
 
-    /// By id: each of `tasks` that overlaps one of `others`, with that one.
-    pub(crate) fn overlaps(
-        &self,
-        tasks: &[Listed],
-        others: &[EnvTask],
-    ) -> Result<BTreeMap<String, String>> {
-        let (own, puzzles) = (|| tasks.iter().map(|(_, task)| task), puzzle_index(others));
-        let first = |task: &Problem| {
-            Some((task.id.clone(), puzzles.each_overlap(task).next()?.id.to_owned()))
-        };
-        let mut found: BTreeMap<_, _> =
-            own().filter_map(|task| task.puzzle()).filter_map(first).collect();
-        let rows = self.prompt_index(others.iter().filter(|task| task.puzzle().is_none()))?;
-        let own_rows = self.prompt_index(own().filter(|task| task.puzzle().is_none()))?;
-        found.extend(rows.overlaps(&own_rows).map(|(id, other)| (id.clone(), other.clone())));
-        Ok(found)
-    }
-
-    /// The tasks of one entry. Its puzzles may come without answers.
+    /// The tasks of one entry, for evaluation. Its puzzles may come without answers.
     pub(crate) fn tasks(&self, source: &TaskSource) -> Result<Vec<EnvTask>> {
         self.read(source, TaskReading { catalog: self.catalog, needs_answers: false })
     }
 
+    /// The tasks of all entries of `eval.tasks`.
     pub(crate) fn eval_tasks(&self) -> Result<Vec<EnvTask>> {
-        let sets = self.config.tasks_of("eval").iter().map(|source| self.tasks(source));
-        Ok(sets.collect::<Result<Vec<_>>>()?.concat())
+        let mut tasks = Vec::new();
+        for source in self.config.tasks_of("eval") {
+            tasks.extend(self.tasks(source)?);
+        }
+        Ok(tasks)
     }
 
-    pub(crate) fn prompt_index<'t>(
+    /// The tasks of several entries as one set for training, in which ids are unique. A task that
+    /// two entries hold counts once.
+    fn load_tasks(&self, sources: &[TaskSource]) -> Result<Vec<Listed>> {
+        let reading = TaskReading { catalog: self.catalog, needs_answers: true };
+        let mut tasks: Vec<Listed> = Vec::new();
+        let mut index_by_id: HashMap<String, usize> = HashMap::new();
+        for (entry, source) in sources.iter().enumerate() {
+            let label = source.label();
+            let mut repeats = 0;
+            for mut task in self.read(source, reading)? {
+                if index_by_id.get(task.id()).is_some_and(|&index| tasks[index].1 == task) {
+                    repeats += 1;
+                    continue;
+                }
+                // Different tasks can have one id: ARC-AGI-2 has edited versions of ARC-AGI-1's.
+                while index_by_id.contains_key(task.id()) {
+                    task.task = task.renamed(format!("{label}:{}", task.id()));
+                }
+                index_by_id.insert(task.id().to_owned(), tasks.len());
+                tasks.push((entry, task));
+            }
+            if repeats > 0 {
+                self.progress.note(format!("{repeats} tasks of {label} are listed already"));
+            }
+        }
+        Ok(tasks)
+    }
+
+    fn read(&self, source: &TaskSource, reading: TaskReading) -> Result<Vec<EnvTask>> {
+        let kind = self.config.env_named(source.env.as_deref())?.kind();
+        let tasks = kind.read(source, reading)?;
+        Ok(tasks.into_iter().map(|task| EnvTask { env: source.env.clone(), task }).collect())
+    }
+
+    /// Finds those of `listed` that overlap one of `others`.
+    fn overlaps(&self, listed: &[Listed], others: &[EnvTask]) -> Result<OverlapsById> {
+        let tasks = listed.iter().map(|(_, task)| task);
+        let mut found = OverlapsById::new();
+
+        let other_puzzles = puzzle_index(others);
+        for puzzle in tasks.clone().filter_map(|task| task.puzzle()) {
+            if let Some(overlap) = other_puzzles.each_overlap(puzzle).next() {
+                found.insert(puzzle.id.clone(), overlap.id.to_owned());
+            }
+        }
+
+        let other_rows = self.prompt_index(others.iter().filter(|task| task.puzzle().is_none()))?;
+        let rows = self.prompt_index(tasks.filter(|task| task.puzzle().is_none()))?;
+        for (id, other_id) in other_rows.overlaps(&rows) {
+            found.insert(id.clone(), other_id.clone());
+        }
+        Ok(found)
+    }
+
+    /// An index that finds `tasks` by their keys, or by their prompts in their own environments.
+    fn prompt_index<'t>(
         &self,
         tasks: impl IntoIterator<Item = &'t EnvTask>,
     ) -> Result<PromptIndex> {
         let mut index = PromptIndex::default();
+        // Made once, because `env_named` builds a config anew on each call.
         let envs = self.config.all_envs();
         for task in tasks {
             match envs.iter().find(|env| env.name == task.env) {
@@ -111,20 +171,19 @@ impl<'a> Datasets<'a> {
         Ok(index)
     }
 
-    /// `leaks` gives an evaluation task for each training task that overlaps one.
-    pub(crate) fn report_overlaps(
-        &self,
-        what: &str,
-        leaks: &BTreeMap<String, String>,
-    ) -> Result<()> {
+    /// Tells the user of training tasks that overlap `eval.tasks`, with an error if `eval.overlaps`
+    /// refuses them. `noun` is what the message calls the training tasks.
+    fn report_overlaps(&self, noun: &str, leaks: &OverlapsById) -> Result<()> {
         if leaks.is_empty() {
             return Ok(());
         }
-        let name = |(id, other): (&String, &String)| {
-            if id == other { id.clone() } else { format!("{id} as {other}") }
+        let describe = |(id, eval_id): (&String, &String)| {
+            if id == eval_id { id.clone() } else { format!("{id} as {eval_id}") }
         };
-        let some = leaks.iter().take(3).map(name).collect::<Vec<_>>().join(", ");
-        let finding = format!("{} {what} overlap `eval.tasks`, such as {some}", leaks.len());
+        let examples: Vec<String> = leaks.iter().take(EXAMPLES_SHOWN).map(describe).collect();
+        let examples = examples.join(", ");
+        let finding = format!("{} {noun} overlap `eval.tasks`, such as {examples}", leaks.len());
+
         match self.config.eval.overlaps {
             Overlaps::Refuse => {
                 let hint = r#"set `eval.overlaps` to "exclude" to leave them out, or to "allow""#;
@@ -137,43 +196,13 @@ impl<'a> Datasets<'a> {
         }
         Ok(())
     }
-
-    /// The tasks of several sources as one set. A task that two of them hold counts once.
-    pub(crate) fn load_tasks(&self, sources: &[TaskSource]) -> Result<Vec<Listed>> {
-        let mut tasks: Vec<Listed> = Vec::new();
-        let mut places: HashMap<String, usize> = HashMap::new();
-        for (entry, source) in sources.iter().enumerate() {
-            let mut repeats = 0;
-            let reading = TaskReading { catalog: self.catalog, needs_answers: true };
-            for mut task in self.read(source, reading)? {
-                if places.get(task.id()).is_some_and(|&place| tasks[place].1 == task) {
-                    repeats += 1;
-                    continue;
-                }
-                // ARC-AGI-2 has edited versions of ARC-AGI-1's tasks under the same ids.
-                while places.contains_key(task.id()) {
-                    task.task = task.renamed(format!("{}:{}", source.label(), task.id()));
-                }
-                places.insert(task.id().to_owned(), tasks.len());
-                tasks.push((entry, task));
-            }
-            if repeats > 0 {
-                self.progress
-                    .note(format!("{repeats} tasks of {} are listed already", source.label()));
-            }
-        }
-        Ok(tasks)
-    }
-
-    fn read(&self, source: &TaskSource, reading: TaskReading) -> Result<Vec<EnvTask>> {
-        let kind = self.config.env_named(source.env.as_deref())?.kind();
-        let tasks = kind.read(source, reading)?;
-        Ok(tasks.into_iter().map(|task| EnvTask { env: source.env.clone(), task }).collect())
-    }
 }
 
-pub(crate) fn puzzle_index(tasks: &[EnvTask]) -> TaskIndex {
+/// An index that finds the puzzles among `tasks` by their pairs of grids.
+fn puzzle_index(tasks: &[EnvTask]) -> TaskIndex {
     let mut index = TaskIndex::default();
-    tasks.iter().filter_map(|task| task.puzzle()).for_each(|task| index.add(task));
+    for puzzle in tasks.iter().filter_map(|task| task.puzzle()) {
+        index.add(puzzle);
+    }
     index
 }
