@@ -1,22 +1,25 @@
-//! The GPUs that `plan` can plan for from another machine.
+//! The GPU models that `plan --gpu` knows, so that a run can be planned on another machine.
 
 use std::str::FromStr;
 
-const MIB: u64 = 1 << 20;
+use super::MIB;
+
 /// An H100 has been measured at 798 of its data sheet's 989 TFLOP/s, and at 3.0 of its 3.35 TB/s.
-/// The other cards are taken to reach the same shares of theirs.
+/// The other cards are taken to reach the same shares of their data sheets' figures.
 const SHARE_OF_FLOPS: f64 = 798.0 / 989.0;
 const SHARE_OF_BANDWIDTH: f64 = 3.0 / 3.35;
 
+/// A GPU model, with the speeds that it reaches in practice.
 #[derive(Clone, Copy, Debug)]
 pub struct Card {
     pub name: &'static str,
-    /// As CUDA reports it, which is a little less than the size that the card is sold under.
+    /// The memory that CUDA reports, which is a little less than the advertised size.
     pub memory_bytes: u64,
-    /// Floating-point operations a second, in dense bf16 products.
+    /// FLOP/s in dense bf16 matrix products.
     pub flops: f64,
-    /// The bytes that it reads a second.
+    /// Memory bandwidth, in bytes per second.
     pub bandwidth: f64,
+    /// Whether the card can multiply fp8 matrices.
     pub has_fp8_products: bool,
 }
 
@@ -52,13 +55,13 @@ const L4: Card = Card {
 impl FromStr for Card {
     type Err = &'static str;
 
-    /// A card's name, or a size in GiB for a card with an H100's speed.
+    /// Parses a card's name, or a size in GiB, which stands for an H100 with that much memory.
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         if let Ok(gib @ 1..) = text.parse::<u16>() {
             return Ok(Self { memory_bytes: u64::from(gib) << 30, ..H100 });
         }
-        let named =
-            [H100, H200, A100, L4].into_iter().find(|it| it.name.eq_ignore_ascii_case(text));
+        let mut cards = [H100, H200, A100, L4].into_iter();
+        let named = cards.find(|card| card.name.eq_ignore_ascii_case(text));
         named.ok_or("it must be h100, h200, a100, l4, or a size in GiB such as 80")
     }
 }

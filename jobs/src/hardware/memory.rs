@@ -1,72 +1,73 @@
-//! The peak memory of a config's work on one device, and what to change if it is too much.
+//! Estimates the peak memory of SFT, RL and sampling on one device, and says which settings to change
+//! if a peak does not fit.
 
 use std::collections::BTreeMap;
 
-use anyhow::Result;
-use arc_data::files::bad_input;
 use arc_model::{
-    Footprint, MemoryBudget, MemoryPlan, PAGE_TOKENS, Quantization, Runtime, SavedTensors, Workload,
+    Footprint, MemoryBudget, MemoryPlan, ModelConfig, Quantization, Runtime, SavedTensors, Workload,
 };
 use arc_settings::{LeftToPlan, Purpose};
 use arc_trainer::TrainerSettings;
 use serde::Serialize;
 
+use super::largest_pass::{self, of_equal_rows, within_limits};
+use super::{BYTES_PER_GIB, Hardware, MIB, PROCESS_ON_CPU, PROCESS_ON_GPU};
 use crate::datasets::SftData;
-use crate::hardware::largest_pass::{self, of_equal_rows, within_limits};
-use crate::hardware::{Hardware, PROCESS_ON_GPU};
 
-const MIB: u64 = 1 << 20;
-/// Python, libtorch, the tokenizer and the tasks.
-const PROCESS_ON_CPU: u64 = 300 * MIB;
-/// The adapter, its gradient, and AdamW's two means.
+/// The fp32 buffers of the adapter's size that SFT keeps: the adapter, its gradient, and AdamW's two
+/// moments.
 const SFT_BUFFERS: u64 = 4;
+/// The advice suggests no smaller micro-batches than this.
+const MIN_MICRO_BATCH_TOKENS: usize = 512;
+/// The advice suggests no shorter sequences than this.
+const MIN_SEQUENCE_TOKENS: usize = 256;
+
+/// Bytes by what they hold, such as `weights` or `cache`.
+pub(super) type MemoryParts = BTreeMap<&'static str, u64>;
 
 /// The most memory that one kind of work takes on a device.
 #[derive(Clone, Debug, Serialize)]
 pub struct Peak {
-    /// `sft`, `rl` for its updates, or `sampling`.
+    /// `sft`, `rl` for RL's updates, or `sampling`.
     pub work: &'static str,
-    /// The longest sequence.
+    /// The length of the longest sequence.
     pub tokens: usize,
+    /// The sum of `parts`.
     pub bytes: u64,
+    /// Bytes by what they hold, such as `weights` or `cache`.
     pub parts: BTreeMap<&'static str, u64>,
-    /// For training, how many layers recompute or offload.
+    /// For training, how many layers recompute or offload their activations.
     pub layers: Option<MemoryPlan>,
-    /// What a GPU offloads to the host's memory, beside `bytes`.
+    /// What a GPU offloads to the host's memory. It is not part of `bytes`.
     pub host_bytes: u64,
-    /// The ranks that share the weights. With 1, each holds them all.
+    /// The number of ranks that the weights are sharded over. With 1, each rank holds all weights.
     pub shards: usize,
-    /// What to change, if it does not fit.
+    /// The settings to change, if the peak does not fit the device.
     pub advice: Option<String>,
 }
 
-/// The settings that decide memory.
+/// The settings that decide memory. They start as the config's, and the advice tries other values.
 #[derive(Clone, Copy)]
-struct Knobs {
+pub(super) struct Knobs {
     trainer: TrainerSettings,
     left_to_plan: LeftToPlan,
     quantization: Quantization,
-    max_tokens: usize,
-    /// `sampler.memory_gb`, or 0 for what a GPU has free.
-    sampler_bytes: usize,
+    /// The length of the longest sequence.
+    pub(super) max_tokens: usize,
+    /// `sampler.memory_gb` in bytes, or 0 for whatever a GPU has free.
+    pub(super) sampler_bytes: usize,
 }
 
-/// How the built-in sampler of one rank divides its memory.
-#[derive(Clone, Copy)]
-pub(crate) struct SamplerMemory {
-    pub(crate) cache_tokens: usize,
-    /// Of the weights.
-    pub(crate) has_copy: bool,
-}
-
-struct Needs {
-    parts: BTreeMap<&'static str, u64>,
+/// The memory that one kind of work needs under given knobs. The fields are as in [`Peak`].
+struct MemoryNeeds {
+    parts: MemoryParts,
     layers: Option<MemoryPlan>,
     host_bytes: u64,
 }
 
 impl Hardware<'_> {
-    /// What training may fill with activations, unless the config says what to keep.
+    /// The memory that training may fill with activations. It is `None` if the config itself says
+    /// which activations are recomputed or offloaded.
     pub(crate) fn memory_budget(
         &self,
         runtime: Runtime,
@@ -81,38 +82,54 @@ impl Hardware<'_> {
         runtime: Runtime,
         free_gpu_bytes: Option<u64>,
     ) -> Option<MemoryBudget> {
-        let size =
-            Footprint { config: &self.shape.clone().varied(knobs.quantization, None), runtime };
-        let fixed: u64 = self.fixed_parts(size, self.rl_buffers()).values().sum();
-        let may_offload = knobs.left_to_plan.offload && runtime.is_gpu();
-        let host_bytes = if may_offload { self.share_of_host(self.machine.host_bytes) } else { 0 };
-        // A long pass leaves its gaps to all later ones.
+        if !knobs.left_to_plan.recompute || knobs.trainer.offload {
+            return None;
+        }
+        let shape = self.shape_under(knobs);
+        let footprint = Footprint { config: &shape, runtime };
+        let fixed: u64 = self.fixed_parts(footprint, self.rl_buffers()).values().sum();
+
+        // The gaps that the longest pass leaves in the allocator remain for all later passes.
         let longest_pass =
             self.sft_max_tokens().max(self.budget.max_tokens).max(knobs.trainer.micro_batch_tokens);
-        let taken = fixed + size.gaps(longest_pass);
-        let budget =
-            MemoryBudget::new(self.usable_bytes(free_gpu_bytes).saturating_sub(taken), host_bytes);
-        (knobs.left_to_plan.recompute && !knobs.trainer.offload).then_some(budget)
+        let taken = fixed + footprint.gaps(longest_pass);
+        let device_bytes = self.usable_bytes(free_gpu_bytes).saturating_sub(taken);
+
+        let may_offload = knobs.left_to_plan.offload && runtime.is_gpu();
+        let host_bytes = if may_offload { self.share_of_host(self.machine.host_bytes) } else { 0 };
+        Some(MemoryBudget::new(device_bytes, host_bytes))
     }
 
-    fn knobs(&self) -> Knobs {
+    /// The knobs as the config sets them.
+    pub(super) fn knobs(&self) -> Knobs {
+        let takes_free_memory = self.config.left_to_plan.cache && self.device.gpu.is_some();
+        let configured_bytes = (self.config.sampler.memory_gb * BYTES_PER_GIB) as usize;
         Knobs {
             trainer: self.config.trainer,
             left_to_plan: self.config.left_to_plan,
             quantization: self.config.model.quantization,
             max_tokens: self.budget.max_tokens,
-            sampler_bytes: match self.config.left_to_plan.cache && self.device.gpu.is_some() {
-                true => 0,
-                false => (self.config.sampler.memory_gb * f64::from(1 << 30)) as usize,
-            },
+            sampler_bytes: if takes_free_memory { 0 } else { configured_bytes },
         }
     }
 
-    /// How many of so many training ranks share the weights: all or one. By default they do if a
-    /// whole episode does not fit beside the weights, though every layer is checkpointed.
+    /// The model, with its weights quantised as `knobs` say.
+    pub(super) fn shape_under(&self, knobs: Knobs) -> ModelConfig {
+        self.shape.clone().varied(knobs.quantization, None)
+    }
+
+    /// The sizes of the model's tensors, as the config has the model.
+    pub(crate) fn footprint(&self) -> Footprint<'_> {
+        Footprint { config: self.shape, runtime: self.runtime() }
+    }
+
+    /// The number of training ranks that the weights are sharded over: all `ranks`, or 1. By default
+    /// they are sharded if a whole episode does not fit beside them, even with activation checkpointing
+    /// in every layer.
     pub(crate) fn shards(&self, ranks: usize) -> usize {
         let overflows = || {
-            let (tokens, keep) = (self.budget.max_tokens, SavedTensors::Input);
+            let tokens = self.budget.max_tokens;
+            let keep = SavedTensors::Input;
             let work = Workload { tokens, targets: tokens, longest: tokens, prefix: 0, keep };
             let size = Footprint { config: self.shape, runtime: self.runtime() };
             let fixed: u64 = self.fixed_parts(size, self.rl_buffers()).values().sum();
@@ -124,185 +141,143 @@ impl Hardware<'_> {
         if is_sharded { ranks.max(1) } else { 1 }
     }
 
-    /// SFT's, and the reference of a KL term.
-    fn rl_buffers(&self) -> u64 {
+    /// The fp32 buffers of the adapter's size that RL keeps: SFT's, and the reference policy of a KL
+    /// term.
+    pub(super) fn rl_buffers(&self) -> u64 {
         SFT_BUFFERS + u64::from(self.config.rl.kl > 0.0)
     }
 
-    /// Without data, SFT's samples are taken to be as long as they may be.
+    /// The peaks of SFT, of RL's updates and of sampling.
     pub(crate) fn peaks(&self, data: Option<&SftData>) -> Vec<Peak> {
-        let config = self.config;
-        let knobs = self.knobs();
-        let sft_pass = match data {
-            Some(data) => largest_pass::of_sft(data, config, self.shape),
-            None => of_equal_rows(config.sft.batch_size, 0, self.sft_max_tokens(), knobs.trainer),
-        };
-        let sft_knobs = Knobs { max_tokens: sft_pass.longest, ..knobs };
-        let sft = |hardware: &Hardware, knobs: Knobs| {
-            let pass = within_limits(sft_pass, knobs.max_tokens, knobs.trainer);
-            hardware.training(knobs, pass, SFT_BUFFERS)
-        };
+        vec![self.sft_peak(data), self.rl_peak(), self.sampling_peak()]
+    }
 
-        let rl = |hardware: &Hardware, knobs: Knobs| {
+    /// Without `data`, every sample is taken to have the greatest allowed length.
+    fn sft_peak(&self, data: Option<&SftData>) -> Peak {
+        let config = self.config;
+        let largest = match data {
+            Some(data) => largest_pass::of_sft(data, config, self.shape),
+            None => of_equal_rows(config.sft.batch_size, 0, self.sft_max_tokens(), config.trainer),
+        };
+        let needs = |hardware: &Hardware, knobs: Knobs| {
+            let pass = within_limits(largest, knobs.max_tokens, knobs.trainer);
+            hardware.training_needs(knobs, pass, SFT_BUFFERS)
+        };
+        let knobs = Knobs { max_tokens: largest.longest, ..self.knobs() };
+        self.peak("sft", self.shards_on(self.placement().sft), knobs, &needs)
+    }
+
+    /// Every rollout of a group is taken to have the greatest allowed length.
+    fn rl_peak(&self) -> Peak {
+        let config = self.config;
+        let needs = |hardware: &Hardware, knobs: Knobs| {
             // A shared prompt costs more than other tokens. Few are longer than this.
             let prefix = if self.shape.is_native() { knobs.max_tokens / 4 } else { 0 };
             let row_tokens = knobs.max_tokens - prefix;
             let pass = of_equal_rows(config.rl.group_size, prefix, row_tokens, knobs.trainer);
-            hardware.training(knobs, pass, self.rl_buffers())
+            hardware.training_needs(knobs, pass, self.rl_buffers())
         };
-        let shards = |gpus: usize| {
-            self.shards(if self.device.gpu.is_some() { gpus } else { config.devices.cpu_ranks })
-        };
+        // The built-in sampler needs all weights on each rank.
         let has_servers = config.samples_on_servers(Purpose::Rl);
-        let rl_shards = if has_servers { shards(self.placement().rl) } else { 1 };
-        let sft_shards = shards(self.placement().sft);
-        vec![
-            self.peak("sft", sft_shards, sft_knobs, &sft),
-            self.peak("rl", rl_shards, knobs, &rl),
-            self.peak("sampling", 1, knobs, &|on, knobs| on.sampling(knobs)),
-        ]
+        let shards = if has_servers { self.shards_on(self.placement().rl) } else { 1 };
+        self.peak("rl", shards, self.knobs(), &needs)
     }
 
-    /// With so many fp32 buffers of the adapter's size.
-    fn training(&self, knobs: Knobs, work: Workload, buffers: u64) -> Needs {
-        let runtime =
-            self.runtime().with_memory_budget(self.budget_under(knobs, self.runtime(), None));
-        let size =
-            Footprint { config: &self.shape.clone().varied(knobs.quantization, None), runtime };
-        let plan = size.plan(&work, self.config.lora.size(), None);
-        let pass = size.pass(&work, self.config.lora.size(), [plan; 2]);
-        let mut parts = self.fixed_parts(size, buffers);
-        parts.extend([("kept", pass.kept), ("working", pass.working)]);
-        if runtime.is_gpu() {
-            // If this pass has to drop something, a shorter one keeps more and fills the budget.
-            let fills_budget = runtime.memory_budget().is_some() && plan != MemoryPlan::default();
-            let left = self.usable_bytes(None).saturating_sub(parts.values().sum());
-            let gaps = size.gaps(work.tokens + work.prefix);
-            parts.insert("slack", if fills_budget { left.max(gaps) } else { gaps });
-        }
-        Needs { parts, layers: Some(plan), host_bytes: pass.on_host }
-    }
-
-    /// Refuses a `sampler.memory_gb` that holds no episode.
-    pub(crate) fn sampler_memory(
-        &self,
-        purpose: Purpose,
-        free_gpu_bytes: Option<u64>,
-    ) -> Result<SamplerMemory> {
-        let knobs = self.knobs();
-        let episode =
-            Footprint { config: self.shape, runtime: self.runtime() }.cache(knobs.max_tokens);
-        if (1..episode).contains(&(knobs.sampler_bytes as u64)) {
-            let gib = episode as f64 / f64::from(1 << 30);
-            let message =
-                format!("one episode's cache takes {gib:.3} GiB, more than `sampler.memory_gb`");
-            return Err(bad_input(message, "raise it, or lower `episode.max_tokens`"));
-        }
-        Ok(self.divide_for_sampling(knobs, purpose, free_gpu_bytes).0)
-    }
-
-    /// How many episodes of that length one rank's sampler holds at once.
-    pub(crate) fn episodes_at_once(&self, purpose: Purpose, tokens: usize) -> usize {
-        let cache_tokens = self.divide_for_sampling(self.knobs(), purpose, None).0.cache_tokens;
-        (cache_tokens / tokens.max(1).next_multiple_of(PAGE_TOKENS))
-            .clamp(1, self.config.sampler.max_episodes)
-    }
-
-    /// The use of the built-in sampler that `plan` shows: RL's, which has less room, if there is one.
-    pub(crate) fn planned_sampling(&self) -> Purpose {
-        if self.config.samples_on_servers(Purpose::Rl) { Purpose::Eval } else { Purpose::Rl }
-    }
-
-    fn sampling(&self, knobs: Knobs) -> Needs {
-        let (_, parts) = self.divide_for_sampling(knobs, self.planned_sampling(), None);
-        Needs { parts, layers: None, host_bytes: 0 }
-    }
-
-    fn divide_for_sampling(
-        &self,
-        knobs: Knobs,
-        purpose: Purpose,
-        free_gpu_bytes: Option<u64>,
-    ) -> (SamplerMemory, BTreeMap<&'static str, u64>) {
-        let config = &self.shape.clone().varied(knobs.quantization, None);
-        let (size, slots) =
-            (Footprint { config, runtime: self.runtime() }, self.config.sampler.max_episodes);
-        // A trainer's optimiser stays on the device while the built-in sampler plays.
-        let has_trainer = purpose == Purpose::Rl || self.config.trains_at_test_time();
-        let buffers = if has_trainer { self.rl_buffers() + 1 } else { 2 };
-        let (mut parts, episode) =
-            (self.fixed_parts(size, buffers), knobs.max_tokens.next_multiple_of(PAGE_TOKENS));
-        if has_trainer && size.runtime.is_gpu() {
-            parts.insert("slack", size.sampling_gaps(slots));
-        }
-        let taken = parts.values().sum::<u64>() + size.sampling(slots, knobs.max_tokens, 0);
-        let bytes = match knobs.sampler_bytes as u64 {
-            0 => self.usable_bytes(free_gpu_bytes).saturating_sub(taken),
-            given => given,
+    fn sampling_peak(&self) -> Peak {
+        let needs = |hardware: &Hardware, knobs: Knobs| {
+            let memory = hardware.divide_for_sampling(knobs, hardware.planned_sampling(), None);
+            MemoryNeeds { parts: memory.parts, layers: None, host_bytes: 0 }
         };
-        let for_copy = (bytes / 2).min(bytes.saturating_sub(size.cache(episode)));
-        let has_copy = size.has_room_for_copy(for_copy);
-        let pages = (bytes - u64::from(has_copy) * size.weights()) / size.cache(PAGE_TOKENS);
-        let cache_tokens = (pages as usize * PAGE_TOKENS).clamp(episode, slots * episode);
-        parts.insert("cache", size.cache(cache_tokens));
-        parts.insert("working", size.sampling(slots, knobs.max_tokens, for_copy));
-        (SamplerMemory { cache_tokens, has_copy }, parts)
+        self.peak("sampling", 1, self.knobs(), &needs)
     }
 
-    /// What does not depend on the work, with so many fp32 buffers of the adapter's size.
-    fn fixed_parts(&self, size: Footprint, buffers: u64) -> BTreeMap<&'static str, u64> {
-        let process = if size.runtime.is_gpu() { PROCESS_ON_GPU } else { PROCESS_ON_CPU };
-        let adapter = buffers * size.adapter(self.config.lora.size());
-        [("process", process), ("weights", size.weights()), ("adapter", adapter)].into()
+    /// [`Hardware::shards`] for a stage that has `gpus` GPUs, or else runs on the CPU's ranks.
+    fn shards_on(&self, gpus: usize) -> usize {
+        self.shards(if self.device.gpu.is_some() { gpus } else { self.config.devices.cpu_ranks })
     }
 
+    /// The memory of one forward and backward pass, with `buffers` fp32 buffers of the adapter's size.
+    fn training_needs(&self, knobs: Knobs, work: Workload, buffers: u64) -> MemoryNeeds {
+        let budget = self.budget_under(knobs, self.runtime(), None);
+        let runtime = self.runtime().with_memory_budget(budget);
+        let shape = self.shape_under(knobs);
+        let footprint = Footprint { config: &shape, runtime };
+        let lora = self.config.lora.size();
+        let plan = footprint.plan(&work, lora, None);
+        let pass = footprint.pass(&work, lora, [plan; 2]);
+
+        let mut parts = self.fixed_parts(footprint, buffers);
+        parts.insert("kept", pass.kept);
+        parts.insert("working", pass.working);
+        if runtime.is_gpu() {
+            // If this pass must recompute or offload, a shorter pass keeps more, and fills the budget.
+            let fills_budget = runtime.memory_budget().is_some() && plan != MemoryPlan::default();
+            let unused = self.usable_bytes(None).saturating_sub(parts.values().sum());
+            let gaps = footprint.gaps(work.tokens + work.prefix);
+            parts.insert("slack", if fills_budget { unused.max(gaps) } else { gaps });
+        }
+        MemoryNeeds { parts, layers: Some(plan), host_bytes: pass.on_host }
+    }
+
+    /// The memory that does not depend on the work, with `buffers` fp32 buffers of the adapter's size.
+    pub(super) fn fixed_parts(&self, footprint: Footprint, buffers: u64) -> MemoryParts {
+        let process = if footprint.runtime.is_gpu() { PROCESS_ON_GPU } else { PROCESS_ON_CPU };
+        let adapter = buffers * footprint.adapter(self.config.lora.size());
+        [("process", process), ("weights", footprint.weights()), ("adapter", adapter)].into()
+    }
+
+    /// Evaluates `needs` for a rank that holds one of `shards` parts of the weights.
     fn peak(
         &self,
         work: &'static str,
         shards: usize,
         knobs: Knobs,
-        needs: &dyn Fn(&Hardware, Knobs) -> Needs,
+        needs: &dyn Fn(&Hardware, Knobs) -> MemoryNeeds,
     ) -> Peak {
-        let length_key = if work == "sft" { "sft.max_tokens" } else { "episode.max_tokens" };
-        let shape = &self.shape.clone().sharded(shards);
-        let needs = |knobs| needs(&Hardware { shape, ..*self }, knobs);
-        let bytes = |knobs: Knobs| needs(knobs).parts.values().sum::<u64>();
-        let advice = (bytes(knobs) > self.device.memory_bytes)
-            .then(|| self.advice(length_key, knobs, &bytes));
-        let Needs { parts, layers, host_bytes } = needs(knobs);
-        let (tokens, bytes) = (knobs.max_tokens, bytes(knobs));
-        Peak { work, tokens, bytes, parts, layers, host_bytes, shards, advice }
+        let shape = self.shape.clone().sharded(shards);
+        let rank = Hardware { shape: &shape, ..*self };
+        let MemoryNeeds { parts, layers, host_bytes } = needs(&rank, knobs);
+        let bytes: u64 = parts.values().sum();
+
+        let advice = (bytes > self.device.memory_bytes).then(|| {
+            let length_key = if work == "sft" { "sft.max_tokens" } else { "episode.max_tokens" };
+            self.advice(length_key, knobs, &|knobs| needs(&rank, knobs).parts.values().sum())
+        });
+        Peak { work, tokens: knobs.max_tokens, bytes, parts, layers, host_bytes, shards, advice }
     }
 
-    /// The changes that make it fit, those that cost least first.
+    /// The changes of settings that make a peak fit the device. `bytes` gives the peak under any knobs.
+    /// `length_key` is the config key that limits the length of this work's sequences.
+    ///
+    /// Six changes are tried in turn, the cheapest first. A change is kept if it saves memory.
     fn advice(&self, length_key: &str, mut knobs: Knobs, bytes: &dyn Fn(Knobs) -> u64) -> String {
         let fits = |knobs: Knobs| bytes(knobs) <= self.device.memory_bytes;
         let mut changes = Vec::new();
         for change in 0..6 {
             let mut next = knobs;
-            // Halves a number until the whole fits, or down to `least`.
-            let mut lower = |number: fn(&mut Knobs) -> &mut usize, least: usize| {
-                while !fits(next) && *number(&mut next) / 2 >= least {
-                    *number(&mut next) /= 2;
+            // Halves one knob until the peak fits, but not below `minimum`. Returns its new value.
+            let mut lower = |knob: fn(&mut Knobs) -> &mut usize, minimum: usize| {
+                while !fits(next) && *knob(&mut next) / 2 >= minimum {
+                    *knob(&mut next) /= 2;
                 }
-                *number(&mut next)
+                *knob(&mut next)
             };
             let setting = match change {
                 0 => {
-                    let size = Footprint { config: self.shape, runtime: self.runtime() };
-                    let bytes = lower(
-                        |knobs| &mut knobs.sampler_bytes,
-                        size.cache(knobs.max_tokens) as usize,
-                    );
-                    let gib = (bytes.div_ceil(MIB as usize) as f64 / 10.24).ceil() / 100.0;
-                    format!("sampler.memory_gb = {gib}")
+                    let one_episode = self.footprint().cache(knobs.max_tokens) as usize;
+                    let sampler_bytes = lower(|knobs| &mut knobs.sampler_bytes, one_episode);
+                    format!("sampler.memory_gb = {}", gib_rounded_up(sampler_bytes))
                 }
-                1 => format!(
-                    "trainer.micro_batch_tokens = {}",
-                    lower(|knobs| &mut knobs.trainer.micro_batch_tokens, 512)
-                ),
+                1 => {
+                    let tokens = lower(
+                        |knobs| &mut knobs.trainer.micro_batch_tokens,
+                        MIN_MICRO_BATCH_TOKENS,
+                    );
+                    format!("trainer.micro_batch_tokens = {tokens}")
+                }
                 2 => {
-                    (next.trainer.recompute, next.left_to_plan.recompute) = (true, false);
+                    next.trainer.recompute = true;
+                    next.left_to_plan.recompute = false;
                     "trainer.recompute = true".to_owned()
                 }
                 3 => {
@@ -314,8 +289,12 @@ impl Hardware<'_> {
                     next.quantization = Quantization::Nf4;
                     r#"model.quantization = "nf4""#.to_owned()
                 }
-                _ => format!("{length_key} = {}", lower(|knobs| &mut knobs.max_tokens, 256)),
+                _ => {
+                    let tokens = lower(|knobs| &mut knobs.max_tokens, MIN_SEQUENCE_TOKENS);
+                    format!("{length_key} = {tokens}")
+                }
             };
+
             if bytes(next) < bytes(knobs) {
                 changes.push(format!("`{setting}`"));
                 knobs = next;
@@ -328,4 +307,11 @@ impl Hardware<'_> {
          GPUs in `[devices]`"
             .to_owned()
     }
+}
+
+/// A size in GiB, rounded up to two decimals.
+fn gib_rounded_up(bytes: usize) -> f64 {
+    const MIB_PER_HUNDREDTH: f64 = 10.24;
+    let mib = bytes.div_ceil(MIB as usize);
+    (mib as f64 / MIB_PER_HUNDREDTH).ceil() / 100.0
 }

@@ -1,42 +1,48 @@
-//! The memory that a rank may fill, and its peak speed.
+//! Arithmetic about a config's model on one device: how much memory a rank may fill, how much each
+//! kind of work takes, and how fast the device is.
+//!
+//! `plan` prints these estimates. Training and sampling use them to size the activations that are
+//! kept and the KV cache.
 
 mod cards;
 pub(crate) mod largest_pass;
 mod memory;
+mod sampler_memory;
+mod throughput;
 
-use arc_model::{Flops, LoraSettings, ModelConfig, Runtime};
+use arc_model::{ModelConfig, Runtime};
 use arc_rollout::Budget;
 use arc_settings::Config;
-use arc_trainer::{Sample, training_flops};
-use serde_json::{Value, json};
 
 pub use self::cards::Card;
 pub use self::memory::Peak;
+pub(crate) use self::throughput::Throughput;
 use crate::host::{Device, Machine};
 use crate::job::Job;
 
-/// The rest is for what the plan does not count, such as the libraries' workspaces.
-const GPU_SHARE: f64 = 0.92;
-/// CUDA's context and kernels, and NCCL's buffers.
-pub(crate) const PROCESS_ON_GPU: u64 = 1500 << 20;
-/// The rest is for the sandbox and for other programs.
-const HOST_SHARE: f64 = 0.5;
+const MIB: u64 = 1 << 20;
+const BYTES_PER_GIB: f64 = (1u64 << 30) as f64;
 
-/// A config's model on one device. Its methods are arithmetic, and load nothing.
+/// The share of a GPU's memory that is planned with. The rest is for what the estimates leave out,
+/// such as the libraries' workspaces.
+const GPU_SHARE: f64 = 0.92;
+/// The share of the host's memory that is planned with. The rest is for the sandbox and other programs.
+const HOST_SHARE: f64 = 0.5;
+/// What a process takes of a GPU before any tensor: CUDA's context and kernels, and NCCL's buffers.
+const PROCESS_ON_GPU: u64 = 1500 * MIB;
+/// The same on a CPU: Python, libtorch, the tokenizer and the tasks.
+const PROCESS_ON_CPU: u64 = 300 * MIB;
+
+/// A config's model on one device. No method loads the model.
 #[derive(Clone, Copy)]
 pub(crate) struct Hardware<'a> {
     pub(crate) config: &'a Config,
+    /// The model's architecture and sizes.
     pub(crate) shape: &'a ModelConfig,
+    /// The size of an episode.
     pub(crate) budget: Budget,
     pub(crate) device: Device,
     pub(crate) machine: Machine,
-}
-
-/// Turns an update's time into its metrics of speed.
-pub(crate) struct Throughput {
-    pub(crate) flops: Flops,
-    /// Of all ranks together.
-    pub(crate) peak: f64,
 }
 
 impl<'a> Hardware<'a> {
@@ -50,60 +56,53 @@ impl<'a> Hardware<'a> {
         }
     }
 
-    /// For arithmetic about the model: its kernels are not loaded.
+    /// The number type, device and choice of kernels. The kernels are not loaded by this.
     pub(crate) fn runtime(&self) -> Runtime {
         Runtime::new(self.config.model.dtype, self.device.gpu)
             .with_kernels(self.config.model.kernels)
     }
 
-    /// All that one rank plans to have on its device.
-    pub(crate) fn usable_bytes(&self, free_gpu_bytes: Option<u64>) -> u64 {
-        let all = self.device.memory_bytes;
-        match (self.config.devices.memory_gb, self.device.gpu) {
-            (Some(gb), _) => all.min((gb * f64::from(1 << 30)) as u64),
-            (None, Some(_)) => {
-                // What is free lacks this process's own context, which is part of what it has.
-                let ours = free_gpu_bytes.map_or(all, |free| all.min(free + PROCESS_ON_GPU));
-                (ours as f64 * GPU_SHARE) as u64
-            }
-            (None, None) => self.share_of_host(all),
+    /// One device's FLOP/s: `devices.peak_tflops`, or else the result of a short benchmark.
+    pub(crate) fn peak_flops(&self) -> f64 {
+        match self.config.devices.peak_tflops {
+            Some(tflops) => tflops * 1e12,
+            None => arc_ops::measure_flops(self.runtime().options()),
         }
     }
 
-    /// One rank's part of the machine's memory.
-    pub(crate) fn share_of_host(&self, bytes: u64) -> u64 {
-        let devices = &self.config.devices;
-        let on_gpus = devices.sft.len().max(devices.rl.len());
-        let ranks = if self.device.gpu.is_some() { on_gpus } else { devices.cpu_ranks };
-        (bytes as f64 * HOST_SHARE) as u64 / ranks.max(self.machine.ranks).max(1) as u64
-    }
-
-    /// One device's floating-point operations a second, as configured or else as measured now.
-    pub(crate) fn peak_flops(&self) -> f64 {
-        let configured = self.config.devices.peak_tflops.map(|tflops| tflops * 1e12);
-        configured.unwrap_or_else(|| arc_ops::measure_flops(self.runtime().options()))
-    }
-
+    /// The most tokens in a trace that SFT trains on.
     pub(crate) fn sft_max_tokens(&self) -> usize {
         self.config.sft.max_tokens.unwrap_or(self.budget.max_tokens)
     }
-}
 
-impl Throughput {
-    /// Measures the device's peak, unless the config gives it.
-    pub(crate) fn measure(job: &Job, lora: LoraSettings) -> Self {
-        let peak = Hardware::of(job).peak_flops() * job.host.followers.ranks() as f64;
-        Self { flops: Flops::new(&job.model.shape, Some(lora)), peak }
+    /// The memory that one rank may fill on its device. Without `free_gpu_bytes`, no other program is
+    /// taken to use the GPU.
+    fn usable_bytes(&self, free_gpu_bytes: Option<u64>) -> u64 {
+        let device_bytes = self.device.memory_bytes;
+        if let Some(gib) = self.config.devices.memory_gb {
+            return device_bytes.min((gib * BYTES_PER_GIB) as u64);
+        }
+        if self.device.gpu.is_none() {
+            return self.share_of_host(device_bytes);
+        }
+        // The free memory was measured with this process's CUDA context in place. The estimates count
+        // that context, so it is added back.
+        let available = match free_gpu_bytes {
+            Some(free) => device_bytes.min(free + PROCESS_ON_GPU),
+            None => device_bytes,
+        };
+        (available as f64 * GPU_SHARE) as u64
     }
 
-    /// The tokens and the least FLOPs of training on the samples.
-    pub(crate) fn work(&self, samples: &[Sample]) -> (usize, f64) {
-        (samples.iter().map(|sample| sample.ids.len()).sum(), training_flops(samples, self.flops))
-    }
-
-    pub(crate) fn figures(&self, work: &[(usize, f64)], seconds: f64) -> Value {
-        let (tokens, flops) = work.iter().fold((0, 0.0), |sum, one| (sum.0 + one.0, sum.1 + one.1));
-        let seconds = seconds.max(1e-9);
-        json!({"tokens_per_second": tokens as f64 / seconds, "mfu": flops / seconds / self.peak})
+    /// One rank's part of a host that has `host_bytes` of memory.
+    fn share_of_host(&self, host_bytes: u64) -> u64 {
+        let devices = &self.config.devices;
+        let configured_ranks = if self.device.gpu.is_some() {
+            devices.sft.len().max(devices.rl.len())
+        } else {
+            devices.cpu_ranks
+        };
+        let ranks = configured_ranks.max(self.machine.ranks).max(1);
+        (host_bytes as f64 * HOST_SHARE) as u64 / ranks as u64
     }
 }

@@ -9,17 +9,18 @@ use crate::hardware::Hardware;
 pub(crate) struct Placement {
     pub(crate) sft: usize,
     pub(crate) rl: usize,
-    /// Those of the servers that we start.
+    /// The GPUs of the inference servers that RL starts itself.
     pub(crate) servers: usize,
     pub(crate) eval: usize,
 }
 
 impl Hardware<'_> {
-    /// One node follows `[devices]`. Several are divided as `scripts/slurm.sbatch` divides them.
+    /// A single node follows `[devices]`. Several nodes are divided as in `scripts/slurm.sbatch`.
     pub(crate) fn placement(&self) -> Placement {
         if self.machine.nodes > 1 {
             return self.on_several_nodes();
         }
+
         let devices = &self.config.devices;
         let count = |gpus: &[usize]| if self.device.gpu.is_some() { gpus.len().max(1) } else { 1 };
         Placement {
@@ -34,9 +35,9 @@ impl Hardware<'_> {
     /// others serve.
     fn on_several_nodes(&self) -> Placement {
         let servers = &self.config.servers;
-        let all = self.device.gpus * self.machine.nodes;
+        let all_gpus = self.device.gpus * self.machine.nodes;
         let starts_servers = servers.api != ServerApi::None && servers.urls.is_empty();
-        let rl = if starts_servers { self.device.gpus } else { all };
-        Placement { sft: all, rl, servers: all - rl, eval: all }
+        let rl = if starts_servers { self.device.gpus } else { all_gpus };
+        Placement { sft: all_gpus, rl, servers: all_gpus - rl, eval: all_gpus }
     }
 }
