@@ -10,8 +10,7 @@ use arc_model::{Capture, NewBackbone};
 use arc_runfolder::{Progress, StartTracker};
 use arc_trainer::ranks::Followers;
 
-
-use crate::hardware::Card;
+use crate::hardware::cards::Card;
 
 /// Where this process computes.
 #[derive(Clone, Copy, Debug)]
@@ -65,12 +64,9 @@ pub struct Host {
     pub plugins: Plugins,
 }
 
-
-
 /// What only Python can do for a job. Each is started only if the config asks for it.
 #[derive(Clone, Copy)]
 pub struct Plugins {
-    
     /// Registers the Triton kernels. If the flag is set, they are for Triton's interpreter.
     pub load_triton: fn(bool) -> Result<()>,
     /// Captures CUDA graphs, once the Triton kernels are registered.

@@ -67,7 +67,8 @@ fn read_weights(job: &Job, shards: usize) -> Result<Decoder> {
     let folder = job.model.weights_folder()?;
     let shape = job.model.shape.clone().sharded(shards);
     let runtime = start_runtime(job, &shape)?;
-    let (decoder, loaded) = Decoder::load_on_backend(&folder, shape, runtime, job.model.transformers)?;
+    let (decoder, loaded) =
+        Decoder::load_on_backend(&folder, shape, runtime, job.model.transformers)?;
 
     let progress = &job.host.progress;
     for warning in loaded.warnings {

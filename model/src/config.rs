@@ -9,7 +9,6 @@ use serde_json::{Map, Value, json};
 use tch::{Device, Kind};
 
 use crate::positions::{Llama3Scaling, Yarn};
-use crate::projections::QKV;
 use crate::transformers::outline::Outline;
 
 /// The shape of a decoder, named as in transformers' `config.json`, and how this run holds it.
@@ -117,24 +116,6 @@ impl ModelConfig {
     /// The number of rows in the embedding. Every token id must be below it.
     pub fn vocabulary(&self) -> usize {
         self.vocab_size as usize
-    }
-
-    /// The number of frozen parameters.
-    pub fn parameters(&self) -> u64 {
-        if let Some(outline) = &self.outline {
-            return outline.parameters as u64;
-        }
-
-        let biases = if self.has_qkv_bias() { self.projection_groups()[QKV].outputs() } else { 0 };
-        let head_norms = if self.has_head_norms() { 2 * self.head_dim } else { 0 };
-        let layer_norms = 2 * self.hidden_size;
-        let per_layer = self.linear_weights_per_layer() + layer_norms + head_norms + biases;
-
-        let table_count = if self.tie_word_embeddings { 1 } else { 2 };
-        let tables = table_count * self.vocab_size * self.hidden_size;
-        let final_norm = self.hidden_size;
-
-        (self.num_hidden_layers * per_layer + tables + final_norm) as u64
     }
 
     /// How many numbers the KV cache holds for one token.

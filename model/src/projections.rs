@@ -68,6 +68,24 @@ impl ModelConfig {
         self.projection_groups().into_iter().flat_map(|group| group.parts)
     }
 
+    /// The number of frozen parameters.
+    pub fn parameters(&self) -> u64 {
+        if let Some(outline) = &self.outline {
+            return outline.parameters as u64;
+        }
+
+        let biases = if self.has_qkv_bias() { self.projection_groups()[QKV].outputs() } else { 0 };
+        let head_norms = if self.has_head_norms() { 2 * self.head_dim } else { 0 };
+        let layer_norms = 2 * self.hidden_size;
+        let per_layer = self.linear_weights_per_layer() + layer_norms + head_norms + biases;
+
+        let table_count = if self.tie_word_embeddings { 1 } else { 2 };
+        let tables = table_count * self.vocab_size * self.hidden_size;
+        let final_norm = self.hidden_size;
+
+        (self.num_hidden_layers * per_layer + tables + final_norm) as u64
+    }
+
     /// The number of weights in all projections of one block.
     pub(crate) fn linear_weights_per_layer(&self) -> i64 {
         self.projection_groups().iter().map(ProjectionGroup::weights).sum()

@@ -7,11 +7,7 @@ use serde_json::{Map, Value};
 use crate::adapter::{LORA_A, LORA_B};
 use crate::config::ModelConfig;
 use crate::projections::ProjectionGroup;
-
-
-
-/// A matrix's name in peft, and its `[rows, columns]`.
-pub(crate) type NamedShape = (String, [i64; 2]);
+use crate::transformers::outline::NamedShape;
 
 impl ModelConfig {
     /// Restricts a native model's adapters to the named layers. An empty list stands for all

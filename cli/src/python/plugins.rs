@@ -21,8 +21,6 @@ pub(crate) const IN_PYTHON: Plugins = Plugins {
     wandb,
 };
 
-
-
 /// The function of `sft.convert`. A record on which it fails is broken.
 pub(crate) fn converter(name: &str) -> Result<Converter> {
     let function = python(|py| {

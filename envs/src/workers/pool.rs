@@ -146,7 +146,9 @@ impl Lease<'_> {
                 return Err(Setback::Immediate);
             }
             if !exception.may_be_outage || started.elapsed() >= pool.patience {
-                return Err(Setback::Permanent(exception.into_error().context(FatalError(context()))));
+                return Err(Setback::Permanent(
+                    exception.into_error().context(FatalError(context())),
+                ));
             }
             pool.report_outage(what, &exception.cause);
             Err(Setback::Transient(exception.into_error()))
@@ -194,4 +196,3 @@ impl Drop for Lease<'_> {
         self.pool.lease_ended.notify_one();
     }
 }
-

@@ -10,7 +10,7 @@ use arc_data::files::bad_input;
 use arc_envs::{EnvTask, TrainedOn};
 use arc_rollout::episode_seed;
 
-use super::{Datasets, Listed};
+use super::tasks::{Datasets, Listed};
 
 impl Datasets<'_> {
     /// The tasks that RL is expected to hold out.

@@ -13,7 +13,7 @@ use arc_envs::{EnvTask, PUZZLES, PromptIndex, ROW_KEY, TaskSource, TrainedTasks,
 use arc_settings::Overlaps;
 use parking_lot::Mutex;
 
-use super::{Datasets, OverlapsById, puzzle_index};
+use super::tasks::{Datasets, OverlapsById, puzzle_index};
 
 /// Screens traces on many threads, and reports on all of them at the end.
 pub(super) struct LeakCheck<'a> {

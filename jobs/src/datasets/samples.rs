@@ -17,7 +17,8 @@ use serde_json::json;
 
 use super::batches::DatasetShare;
 use super::leaks::LeakCheck;
-use super::{Datasets, SftData};
+use super::sft_data::SftData;
+use super::tasks::Datasets;
 use crate::curation::{Audit, Complaints, Curated, Curator, Filters, earlier_tokens};
 
 /// A sample, with what is needed to weight it and to split the data.

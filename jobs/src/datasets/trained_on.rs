@@ -4,7 +4,7 @@ use anyhow::Result;
 use arc_data::puzzles::TaskIndex;
 use arc_envs::{EnvTask, TrainedOn, TrainedTasks};
 
-use super::Datasets;
+use super::tasks::Datasets;
 
 impl Datasets<'_> {
     /// What an adapter must record of `tasks`, for [`Datasets::seen`] to recognise them later.

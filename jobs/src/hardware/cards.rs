@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use super::MIB;
+use super::units::MIB;
 
 /// An H100 has been measured at 798 of its data sheet's 989 TFLOP/s, and at 3.0 of its 3.35 TB/s.
 /// The other cards are taken to reach the same shares of their data sheets' figures.

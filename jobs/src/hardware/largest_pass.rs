@@ -4,7 +4,7 @@ use arc_model::{ModelConfig, Workload};
 use arc_settings::Config;
 use arc_trainer::{Sample, TrainerSettings};
 
-use crate::datasets::SftData;
+use crate::datasets::sft_data::SftData;
 
 /// The number of SFT steps whose micro-batches are examined. A full micro-batch has come up by then.
 const STEPS_EXAMINED: u64 = 1000;

@@ -10,9 +10,10 @@ use arc_settings::{LeftToPlan, Purpose};
 use arc_trainer::TrainerSettings;
 use serde::Serialize;
 
+use super::device::{Hardware, PROCESS_ON_CPU, PROCESS_ON_GPU};
 use super::largest_pass::{self, of_equal_rows, within_limits};
-use super::{BYTES_PER_GIB, Hardware, MIB, PROCESS_ON_CPU, PROCESS_ON_GPU};
-use crate::datasets::SftData;
+use super::units::{BYTES_PER_GIB, MIB};
+use crate::datasets::sft_data::SftData;
 
 /// The fp32 buffers of the adapter's size that SFT keeps: the adapter, its gradient, and AdamW's two
 /// moments.
@@ -63,6 +64,28 @@ struct MemoryNeeds {
     parts: MemoryParts,
     layers: Option<MemoryPlan>,
     host_bytes: u64,
+}
+
+/// A change of the config that saves memory.
+#[derive(Clone, Copy)]
+enum Remedy {
+    SmallerCache,
+    SmallerMicroBatches,
+    Recompute,
+    Offload,
+    Quantize,
+    ShorterSequences,
+}
+
+impl Remedy {
+    const CHEAPEST_FIRST: [Self; 6] = [
+        Self::SmallerCache,
+        Self::SmallerMicroBatches,
+        Self::Recompute,
+        Self::Offload,
+        Self::Quantize,
+        Self::ShorterSequences,
+    ];
 }
 
 impl Hardware<'_> {
@@ -137,7 +160,7 @@ impl Hardware<'_> {
                 > self.usable_bytes(None)
         };
         let is_sharded =
-            !self.shape.is_native() && self.config.model.shard.unwrap_or_else(overflows);
+            self.shape.can_be_sharded() && self.config.model.shard.unwrap_or_else(overflows);
         if is_sharded { ranks.max(1) } else { 1 }
     }
 
@@ -172,7 +195,7 @@ impl Hardware<'_> {
         let config = self.config;
         let needs = |hardware: &Hardware, knobs: Knobs| {
             // A shared prompt costs more than other tokens. Few are longer than this.
-            let prefix = if self.shape.is_native() { knobs.max_tokens / 4 } else { 0 };
+            let prefix = if self.shape.shares_prefixes() { knobs.max_tokens / 4 } else { 0 };
             let row_tokens = knobs.max_tokens - prefix;
             let pass = of_equal_rows(config.rl.group_size, prefix, row_tokens, knobs.trainer);
             hardware.training_needs(knobs, pass, self.rl_buffers())
@@ -249,11 +272,11 @@ impl Hardware<'_> {
     /// The changes of settings that make a peak fit the device. `bytes` gives the peak under any knobs.
     /// `length_key` is the config key that limits the length of this work's sequences.
     ///
-    /// Six changes are tried in turn, the cheapest first. A change is kept if it saves memory.
+    /// Each [`Remedy`] is tried in turn, and is kept if it saves memory.
     fn advice(&self, length_key: &str, mut knobs: Knobs, bytes: &dyn Fn(Knobs) -> u64) -> String {
         let fits = |knobs: Knobs| bytes(knobs) <= self.device.memory_bytes;
         let mut changes = Vec::new();
-        for change in 0..6 {
+        for remedy in Remedy::CHEAPEST_FIRST {
             let mut next = knobs;
             // Halves one knob until the peak fits, but not below `minimum`. Returns its new value.
             let mut lower = |knob: fn(&mut Knobs) -> &mut usize, minimum: usize| {
@@ -262,34 +285,34 @@ impl Hardware<'_> {
                 }
                 *knob(&mut next)
             };
-            let setting = match change {
-                0 => {
+            let setting = match remedy {
+                Remedy::SmallerCache => {
                     let one_episode = self.footprint().cache(knobs.max_tokens) as usize;
                     let sampler_bytes = lower(|knobs| &mut knobs.sampler_bytes, one_episode);
                     format!("sampler.memory_gb = {}", gib_rounded_up(sampler_bytes))
                 }
-                1 => {
+                Remedy::SmallerMicroBatches => {
                     let tokens = lower(
                         |knobs| &mut knobs.trainer.micro_batch_tokens,
                         MIN_MICRO_BATCH_TOKENS,
                     );
                     format!("trainer.micro_batch_tokens = {tokens}")
                 }
-                2 => {
+                Remedy::Recompute => {
                     next.trainer.recompute = true;
                     next.left_to_plan.recompute = false;
                     "trainer.recompute = true".to_owned()
                 }
-                3 => {
+                Remedy::Offload => {
                     next.trainer.offload = true;
                     "trainer.offload = true".to_owned()
                 }
-                4 if !self.shape.is_native() => continue,
-                4 => {
+                Remedy::Quantize if !self.shape.can_be_quantized() => continue,
+                Remedy::Quantize => {
                     next.quantization = Quantization::Nf4;
                     r#"model.quantization = "nf4""#.to_owned()
                 }
-                _ => {
+                Remedy::ShorterSequences => {
                     let tokens = lower(|knobs| &mut knobs.max_tokens, MIN_SEQUENCE_TOKENS);
                     format!("{length_key} = {tokens}")
                 }

@@ -5,8 +5,9 @@ use arc_data::files::bad_input;
 use arc_model::{Footprint, PAGE_TOKENS};
 use arc_settings::Purpose;
 
+use super::device::Hardware;
 use super::memory::{Knobs, MemoryParts};
-use super::{BYTES_PER_GIB, Hardware};
+use super::units::BYTES_PER_GIB;
 
 /// The number of fp32 buffers of the adapter's size that a sampler is counted with, without a trainer.
 const BUFFERS_WITHOUT_TRAINER: u64 = 2;

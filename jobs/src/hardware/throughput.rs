@@ -4,7 +4,7 @@ use arc_model::{Flops, LoraSettings};
 use arc_trainer::{Sample, training_flops};
 use serde_json::{Value, json};
 
-use super::Hardware;
+use super::device::Hardware;
 use crate::job::Job;
 
 pub(crate) struct Throughput {

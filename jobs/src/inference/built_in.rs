@@ -9,9 +9,9 @@ use arc_rollout::{EpisodePool, Policy};
 use arc_settings::{Config, Purpose};
 use arc_trainer::ranks::EngineGroup;
 
+use super::sampler::{Inference, Wait};
+use super::slots::Slots;
 use crate::hardware::Hardware;
-use crate::inference::slots::Slots;
-use crate::inference::{Inference, Wait};
 use crate::job::Job;
 
 /// The default number of draft tokens for speculative decoding. On a GPU the default is 0, as long as no

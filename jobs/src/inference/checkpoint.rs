@@ -10,7 +10,8 @@ use arc_model::LoraSettings;
 use arc_runfolder::RunFolder;
 use arc_settings::Purpose;
 
-use super::{Inference, Starting, check_sampling, start_inference};
+use super::sampler::Inference;
+use super::starting::{Starting, check_sampling, start_inference};
 use crate::job::Job;
 
 /// Starts a sampler that samples as `[eval]` says. `first` is the adapter that will be published first.

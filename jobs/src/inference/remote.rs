@@ -11,8 +11,8 @@ use arc_rollout::servers::{BaseDifference, Latest, Pool, SamplingParams, Version
 use arc_rollout::{EpisodePool, Policy};
 use arc_settings::{EvalSettings, Purpose};
 
-use crate::inference::servers::Servers;
-use crate::inference::{Inference, Unprobed, Wait};
+use super::sampler::{Inference, Unprobed, Wait};
+use super::servers::Servers;
 use crate::job::Job;
 
 const UNPUBLISHED: &str = "nothing has been published to the servers";

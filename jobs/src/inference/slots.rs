@@ -16,7 +16,7 @@ use arc_rollout::{
 use arc_trainer::ranks::Samplers;
 use parking_lot::Mutex;
 
-use crate::inference::Wait;
+use super::sampler::Wait;
 
 pub(crate) struct Slots<'a> {
     cancellation: &'a CancellationToken,

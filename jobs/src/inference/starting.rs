@@ -7,9 +7,9 @@ use arc_data::files::bad_input;
 use arc_model::{Decoder, LoraSettings};
 use arc_settings::Purpose;
 
-use super::Inference;
 use super::built_in::BuiltIn;
 use super::remote::Remote;
+use super::sampler::Inference;
 use super::servers::Servers;
 use crate::hardware::Hardware;
 use crate::job::Job;

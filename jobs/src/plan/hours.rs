@@ -281,7 +281,7 @@ impl Estimator<'_> {
         let hardware = self.hardware;
         // Only the native back end computes a prefix once.
         let (prefix, tokens) =
-            if hardware.shape.is_native() { (prefix, tokens) } else { (0, prefix + tokens) };
+            if hardware.shape.shares_prefixes() { (prefix, tokens) } else { (0, prefix + tokens) };
         let runtime =
             hardware.runtime().with_memory_budget(hardware.memory_budget(hardware.runtime(), None));
         let footprint = Footprint { config: hardware.shape, runtime };

@@ -17,7 +17,6 @@ pub(super) struct RlQueue<'a> {
     /// Groups are admitted in rounds, so that what is sampled together depends on nothing's timing.
     is_deterministic: bool,
     state: Mutex<State<'a>>,
-    
 }
 
 struct State<'a> {

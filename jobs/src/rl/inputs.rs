@@ -15,9 +15,9 @@ use super::mixture::Mixture;
 use crate::datasets::Datasets;
 use crate::environments::Environments;
 use crate::first_adapter::FirstAdapter;
-use arc_envs::Shaper;
 use crate::inference::check_sampling;
 use crate::job::Job;
+use arc_envs::Shaper;
 
 /// Servers are probed with the shortest prompt among this many tasks.
 const PROBE_CHOICES: usize = 16;
@@ -135,5 +135,5 @@ impl<'a> RlInputs<'a> {
 /// Loads the function of `rl.shaping`, if the config has one.
 pub(crate) fn load_shaper(job: &Job) -> Result<Option<Shaper>> {
     let Some(name) = &job.config.rl.shaping.function else { return Ok(None) };
- Shaper::load(name, &job.host.python, &job.cancellation).map(Some)
+    Shaper::load(name, &job.host.python, &job.cancellation).map(Some)
 }

@@ -15,7 +15,7 @@
 use arc_ops::{Angles, Attention, KeysValues, Norm, Ops};
 use tch::Tensor;
 
-use super::layers::Layer;
+use super::layer_weights::Layer;
 use super::low_rank::LowRank;
 use crate::config::ModelConfig;
 use crate::linear::LoraTerm;

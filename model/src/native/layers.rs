@@ -5,6 +5,7 @@ use arc_ops::{Angles, Norm};
 use tch::Tensor;
 
 use super::block::{Block, Hidden, Normed};
+use super::layer_weights::Layer;
 use super::low_rank::LowRank;
 use super::rope::{self, Rotation};
 use crate::config::ModelConfig;
@@ -24,22 +25,6 @@ pub(crate) struct NativeModel {
     pub(crate) layers: Vec<Layer>,
     /// The final norm's weight, `[hidden]`.
     norm: Tensor,
-}
-
-/// The weights of one block.
-pub(crate) struct Layer {
-    /// `[hidden]`
-    pub(crate) input_layernorm: Tensor,
-    /// `[hidden]`
-    pub(crate) post_attention_layernorm: Tensor,
-    /// `[D]`, in Qwen3.
-    pub(crate) q_norm: Option<Tensor>,
-    /// `[D]`, in Qwen3.
-    pub(crate) k_norm: Option<Tensor>,
-    /// The biases of `q_proj`, `k_proj` and `v_proj` end to end, in Qwen2.
-    pub(crate) qkv_bias: Option<Tensor>,
-    /// One matrix for each of [`ModelConfig::projection_groups`].
-    pub(crate) linear: Vec<Linear>,
 }
 
 impl NativeModel {
@@ -115,19 +100,6 @@ impl NativeModel {
     /// The last layer's output at `indices`, before and after the final norm: `[N, hidden]` each.
     pub(crate) fn final_states(&self, hidden: Hidden, indices: &Tensor) -> Normed {
         hidden.select(indices).add_and_norm(self.runtime.ops(), self.final_norm())
-    }
-}
-
-impl Layer {
-    fn shallow_clone(&self) -> Self {
-        Self {
-            input_layernorm: self.input_layernorm.shallow_clone(),
-            post_attention_layernorm: self.post_attention_layernorm.shallow_clone(),
-            q_norm: self.q_norm.as_ref().map(Tensor::shallow_clone),
-            k_norm: self.k_norm.as_ref().map(Tensor::shallow_clone),
-            qkv_bias: self.qkv_bias.as_ref().map(Tensor::shallow_clone),
-            linear: self.linear.iter().map(Linear::shallow_clone).collect(),
-        }
     }
 }
 

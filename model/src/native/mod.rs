@@ -7,6 +7,7 @@
 mod backbone;
 mod backprop;
 pub(crate) mod block;
+mod layer_weights;
 pub(crate) mod layers;
 pub(crate) mod low_rank;
 mod pack;

@@ -4,7 +4,8 @@
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::targets::NamedShape;
+/// A matrix's name in peft, and its `[rows, columns]`.
+pub(crate) type NamedShape = (String, [i64; 2]);
 
 /// Every size is a count of numbers, and not of bytes.
 #[derive(Debug, PartialEq, Deserialize)]
