@@ -13,16 +13,17 @@ use crate::trajectory::{Ending, Trajectory};
 /// One line of an `episodes.jsonl`, or of a step's file of RL episodes.
 ///
 /// The messages and tokens of the last segment stand at the top level, so that the line is also an
-/// ordinary trace.
+/// ordinary trace. The keys are written in the order of the fields.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct EpisodeRecord {
-    /// The other keys of the trace, such as `task_id` and `tools`, and what the environment adds to
-    /// its outcome, such as a puzzle's `attempt`.
+    /// The keys of the trace, such as `task_id`, `messages` and `tools`. In a record that has been
+    /// read, this also holds every key that has no field of its own.
     #[serde(flatten)]
-    pub details: Map<String, Value>,
-    pub messages: Vec<Value>,
+    trace: Map<String, Value>,
+    #[serde(default)]
     pub input_ids: Vec<u32>,
     /// The ranges of `input_ids` that the model wrote, each as its start and its end.
+    #[serde(default)]
     pub trained_spans: Vec<[usize; 2]>,
     pub ending: Ending,
     /// Whether the model was told to answer, because its budget was running out.
@@ -34,6 +35,9 @@ pub struct EpisodeRecord {
     pub passed: Option<bool>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub reward_parts: BTreeMap<String, f64>,
+    /// What the environment adds to its outcome, such as a puzzle's `attempt`.
+    #[serde(flatten, skip_deserializing)]
+    info: Map<String, Value>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub earlier_segments: Vec<SegmentRecord>,
     /// The task as it was played, with its answers.
@@ -44,26 +48,23 @@ pub struct EpisodeRecord {
 /// One context of an episode, before its last.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SegmentRecord {
-    /// The other keys of its trace.
+    /// The keys of the segment's trace.
     #[serde(flatten)]
-    pub details: Map<String, Value>,
-    pub messages: Vec<Value>,
+    trace: Map<String, Value>,
+    #[serde(default)]
     pub input_ids: Vec<u32>,
+    #[serde(default)]
     pub trained_spans: Vec<[usize; 2]>,
 }
 
 impl SegmentRecord {
-    fn of(segment: &Segment) -> Self {
-        let Value::Object(mut details) = to_record(&segment.conversation) else {
+    fn new(segment: &Segment) -> Self {
+        let Value::Object(trace) = to_record(&segment.conversation) else {
             unreachable!("a trace is an object");
-        };
-        let Some(Value::Array(messages)) = details.shift_remove("messages") else {
-            unreachable!("a trace has a list of messages");
         };
         let trained = segment.tokens.spans().filter(|(role, _)| role.is_trained());
         Self {
-            details,
-            messages,
+            trace,
             input_ids: segment.tokens.ids().to_vec(),
             trained_spans: trained.map(|(_, span)| [span.start, span.end]).collect(),
         }
@@ -74,11 +75,9 @@ impl EpisodeRecord {
     pub fn new(episode: &Trajectory, task: Option<Value>) -> Self {
         let outcome = &episode.outcome;
         let earlier = &episode.segments[..episode.segments.len() - 1];
-        let mut last = SegmentRecord::of(episode.last());
-        last.details.extend(outcome.info.clone());
+        let last = SegmentRecord::new(episode.last());
         Self {
-            details: last.details,
-            messages: last.messages,
+            trace: last.trace,
             input_ids: last.input_ids,
             trained_spans: last.trained_spans,
             ending: episode.ending,
@@ -86,14 +85,16 @@ impl EpisodeRecord {
             reward: outcome.reward,
             passed: outcome.passed,
             reward_parts: outcome.reward_parts.clone(),
-            earlier_segments: earlier.iter().map(SegmentRecord::of).collect(),
+            info: outcome.info.clone(),
+            earlier_segments: earlier.iter().map(SegmentRecord::new).collect(),
             task,
         }
     }
 
-    /// One of the [`EpisodeRecord::details`], as the type that its environment wrote.
+    /// The value of a key that has no field of its own, as the type that the environment wrote.
     pub fn detail<T: DeserializeOwned>(&self, key: &str) -> serde_json::Result<Option<T>> {
-        Option::deserialize(self.details.get(key).unwrap_or(&Value::Null))
+        let value = self.info.get(key).or_else(|| self.trace.get(key));
+        Option::deserialize(value.unwrap_or(&Value::Null))
     }
 
     /// The tokens of all segments, prompts included.
@@ -110,6 +111,7 @@ impl EpisodeRecord {
 
     /// The messages of all segments, in order.
     pub fn all_messages(&self) -> impl Iterator<Item = &Value> {
-        self.earlier_segments.iter().flat_map(|segment| &segment.messages).chain(&self.messages)
+        let earlier = self.earlier_segments.iter().map(|segment| &segment.trace);
+        earlier.chain([&self.trace]).filter_map(|trace| trace.get("messages")?.as_array()).flatten()
     }
 }
