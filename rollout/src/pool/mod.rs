@@ -201,20 +201,18 @@ impl<'a> EpisodePool<'a> {
             Some(second) => ticket.play(self.episodes, &Escalation { first: policy, second }, slot),
             None => ticket.play(self.episodes, policy, slot),
         };
-        if let Err(error) = self.settle(ticket, played) {
-            self.fail(error);
-        }
+        self.settle(ticket, played);
         self.state.lock().under_way -= 1;
         self.changed.notify_all();
     }
 
     /// Hands an episode back to the queue, or keeps it until the rest of its group has been played.
-    fn settle(&self, ticket: Box<dyn Ticket + 'a>, played: Result<Trajectory>) -> Result<()> {
+    fn settle(&self, ticket: Box<dyn Ticket + 'a>, played: Result<Trajectory>) {
         let group = ticket.group();
         let unscored = match played {
             Ok(episode) if episode.outcome.unscored.is_some() => Some(Unscored { ticket, episode }),
             played => {
-                self.hand_back(ticket, played)?;
+                self.hand_back(ticket, played);
                 None
             }
         };
@@ -222,15 +220,29 @@ impl<'a> EpisodePool<'a> {
         let whole_group = self.state.lock().groups.add(group, unscored);
         let (tickets, episodes): (Vec<_>, Vec<_>) =
             whole_group.into_iter().map(|unscored| (unscored.ticket, unscored.episode)).unzip();
-        let Some(first) = tickets.first() else { return Ok(()) };
-        let scored = score_group(first.spec().task, episodes, self.episodes.format)?;
-        for (ticket, episode) in tickets.into_iter().zip(scored) {
-            self.hand_back(ticket, episode)?;
+        let Some(first) = tickets.first() else { return };
+        match score_group(first.spec().task, episodes, self.episodes.format) {
+            Ok(scored) => {
+                for (ticket, episode) in tickets.into_iter().zip(scored) {
+                    self.hand_back(ticket, episode);
+                }
+            }
+            Err(error) => self.fail(error),
         }
-        Ok(())
     }
 
-    fn hand_back(&self, ticket: Box<dyn Ticket + 'a>, played: Result<Trajectory>) -> Result<()> {
+    /// An error here closes the pool, but does not cost the other finished episodes of the group.
+    fn hand_back(&self, ticket: Box<dyn Ticket + 'a>, played: Result<Trajectory>) {
+        if let Err(error) = self.try_hand_back(ticket, played) {
+            self.fail(error);
+        }
+    }
+
+    fn try_hand_back(
+        &self,
+        ticket: Box<dyn Ticket + 'a>,
+        played: Result<Trajectory>,
+    ) -> Result<()> {
         let checked = match (&played, ticket.failure_weight()) {
             (Err(_), _) if self.state.lock().is_closed => return Ok(()),
             (Err(_), FailureWeight::Ignored) => return Ok(()),
@@ -238,10 +250,8 @@ impl<'a> EpisodePool<'a> {
             _ => self.state.lock().failures.check(played)?,
         };
         if let Err(error) = &checked {
-            (self.warn)(format!(
-                "an episode of {} is left out: {error:#}",
-                ticket.spec().task.id()
-            ));
+            let task_id = ticket.spec().task.id();
+            (self.warn)(format!("an episode of {task_id} is left out: {error:#}"));
         }
         ticket.finish(checked.ok())
     }
@@ -262,7 +272,8 @@ impl<'a> EpisodePool<'a> {
     }
 }
 
-/// Without it, the other threads would wait for ever for the episode of one that has panicked.
+/// Closes the pool if its thread panics. The other threads would otherwise wait for ever for that
+/// thread's episode.
 struct FailOnPanic<'p, 'a>(&'p EpisodePool<'a>);
 
 impl Drop for FailOnPanic<'_, '_> {
