@@ -1,4 +1,5 @@
-//! The teacher that needs no model. Each environment that has one writes its turns itself.
+//! The teacher that needs no model: the environment itself writes the turns, for example by searching
+//! for a program that solves its puzzle.
 
 use anyhow::{Context, Result};
 use arc_data::traces::Turn;
@@ -11,7 +12,7 @@ use crate::segment::Segment;
 pub struct BuiltInTeacher;
 
 impl BuiltInTeacher {
-    /// What traces and results record as their teacher's name.
+    /// The teacher's name in traces and results.
     pub const NAME: &str = "search";
 }
 
@@ -21,16 +22,16 @@ impl Policy for BuiltInTeacher {
     }
 
     fn start(&self, _episode: EpisodeStart) -> Result<Box<dyn Agent + '_>> {
-        Ok(Box::new(Messenger { next_turn: None }))
+        Ok(Box::new(BuiltInAgent { next_turn: None }))
     }
 }
 
-/// Fetches each turn from the environment, and hands it to the loop.
-struct Messenger {
+/// Fetches each turn from the environment, and hands the turn to the episode loop.
+struct BuiltInAgent {
     next_turn: Option<Turn>,
 }
 
-impl Agent for Messenger {
+impl Agent for BuiltInAgent {
     fn observe(&mut self, env: &mut dyn Env, segment: &Segment) -> Result<()> {
         self.next_turn = Some(env.teacher_turn(segment)?);
         Ok(())

@@ -1,17 +1,20 @@
-//! Ends the work of all threads of a job, whatever they are waiting for.
+//! Cancels a job: all of its threads stop, whatever they are waiting for.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use arc_data::files::failure;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
-const NO_SIGNAL: usize = usize::MAX;
 
-/// Clones share the flag.
+// A token's cell holds one of these two values, or the number of the signal that cancelled the job.
+const NOT_CANCELLED: usize = 0;
+const CANCELLED_WITHOUT_SIGNAL: usize = usize::MAX;
+
+/// A flag that tells work to stop. Clones share the flag.
 #[derive(Clone, Debug, Default)]
 pub struct CancellationToken(Arc<AtomicUsize>);
 
@@ -19,10 +22,11 @@ pub struct CancellationToken(Arc<AtomicUsize>);
 #[derive(Debug, thiserror::Error)]
 #[error("interrupted")]
 pub struct Cancelled {
+    /// The number of the signal, such as SIGINT, if a signal caused the cancellation.
     pub signal: Option<usize>,
 }
 
-/// A failure that is not retried: it ends the job.
+/// A failure that is never retried, and ends the job.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct FatalError(pub String);
@@ -35,34 +39,41 @@ impl FatalError {
 }
 
 impl CancellationToken {
-    /// Where a signal's handler stores its number.
+    /// The cell in which a signal handler stores the signal's number.
     pub fn cell(&self) -> Arc<AtomicUsize> {
         Arc::clone(&self.0)
     }
 
-    /// An earlier cause is kept.
+    /// Cancels the work. If it is already cancelled, the first cause is kept.
     pub fn cancel(&self, signal: Option<usize>) {
-        let cause = signal.unwrap_or(NO_SIGNAL);
-        let _ = self.0.compare_exchange(0, cause, Ordering::Relaxed, Ordering::Relaxed);
+        self.replace_if(NOT_CANCELLED, signal.unwrap_or(CANCELLED_WITHOUT_SIGNAL));
     }
 
     /// Takes a cancellation back, unless a signal caused it.
     pub fn reset(&self) {
-        let _ = self.0.compare_exchange(NO_SIGNAL, 0, Ordering::Relaxed, Ordering::Relaxed);
+        self.replace_if(CANCELLED_WITHOUT_SIGNAL, NOT_CANCELLED);
     }
 
+    fn replace_if(&self, expected: usize, new: usize) {
+        let _ = self.0.compare_exchange(expected, new, Ordering::Relaxed, Ordering::Relaxed);
+    }
+
+    /// The signal that has cancelled the work, if any.
     pub fn signal(&self) -> Option<usize> {
         self.check().err()?.signal
     }
 
+    /// Fails if the work has been cancelled.
     pub fn check(&self) -> Result<(), Cancelled> {
         match self.0.load(Ordering::Relaxed) {
-            0 => Ok(()),
-            cause => Err(Cancelled { signal: Some(cause).filter(|cause| *cause != NO_SIGNAL) }),
+            NOT_CANCELLED => Ok(()),
+            CANCELLED_WITHOUT_SIGNAL => Err(Cancelled { signal: None }),
+            signal => Err(Cancelled { signal: Some(signal) }),
         }
     }
 
-    /// The next value, or `None` if its sender has gone.
+    /// Waits for a channel's next value, and fails early once cancelled. Returns `None` if all
+    /// senders have been dropped.
     pub fn receive<T>(&self, values: &Receiver<T>) -> Result<Option<T>, Cancelled> {
         loop {
             self.check()?;
@@ -83,11 +94,12 @@ impl CancellationToken {
         self.check()
     }
 
-    /// Runs blocking `work` on a thread that is detached once cancelled.
+    /// Runs blocking `work` on a thread of its own, and waits for the result. After a cancellation
+    /// this fails at once, and the thread is left to finish alone.
     pub fn run<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
         self.check()?;
-        let (done, result) = channel();
-        std::thread::Builder::new().spawn(move || done.send(work()).is_ok())?;
-        self.receive(&result)?.ok_or_else(|| anyhow::anyhow!("a thread has failed"))
+        let (sender, receiver) = channel();
+        std::thread::Builder::new().spawn(move || sender.send(work()).is_ok())?;
+        self.receive(&receiver)?.context("a background thread has panicked")
     }
 }

@@ -1,4 +1,6 @@
-//! What a kind of task implements to be played and trained on. It knows no weights.
+//! The interface between the episode loop and an environment, and the seeds of an episode.
+//!
+//! An environment sees only messages and tool calls. It knows nothing of weights or training.
 
 use std::sync::Arc;
 
@@ -37,6 +39,7 @@ pub trait Env {
         bail!("the search solves only puzzles and games")
     }
 
+    /// Runs one tool call. A mistake of the model's is an `Ok` result that has `is_error` set.
     fn call(&mut self, call: &ToolCall) -> Result<ToolResult>;
 
     /// The user's reply to a turn without tool calls. `None` ends the episode.
@@ -54,12 +57,12 @@ pub trait Env {
         false
     }
 
-    /// Asks for the answer, as the episode is about to end in that way.
+    /// The text that demands the answer. `limit` says whether tokens or tool calls are running out.
     fn last_turn(&self, _limit: Ending) -> String {
         wording("last turn").to_owned()
     }
 
-    /// The reward. There is at least one segment.
+    /// Computes the reward of the finished episode. `segments` is never empty.
     fn finish(self: Box<Self>, segments: &[Segment], ending: Ending) -> Result<Outcome>;
 }
 
@@ -70,13 +73,13 @@ pub trait EnvBuilder: Send + Sync {
 
     fn build(&self, start: EnvStart) -> Box<dyn Env + '_>;
 
-    /// The outcomes of those episodes of a group that [`Env::finish`] has left unscored. An inner
-    /// error is an episode that has no reward.
+    /// Scores together the episodes of one group that [`Env::finish`] has left unscored, and returns
+    /// their outcomes in order. An inner error means that one episode has no reward.
     fn score(&self, group: &[&Trajectory], _format: &ChatFormat) -> Result<Vec<Result<Outcome>>> {
         Ok(group.iter().map(|episode| Ok(episode.outcome.clone())).collect())
     }
 
-    /// What is stored of the task beside its episodes.
+    /// The task as it is stored beside its episodes.
     fn to_json(&self) -> Value;
 
     /// A random variation with the same id, for `rl.augment`.
@@ -84,7 +87,8 @@ pub trait EnvBuilder: Send + Sync {
         Ok(None)
     }
 
-    /// How many answers share a reward of 1. Shaping is worth less than one of them.
+    /// How many separate answers the task asks for, such as a puzzle's test outputs. Together they
+    /// earn a reward of 1. Reward shaping is scaled to be worth less than one answer.
     fn answers(&self) -> usize {
         1
     }
@@ -93,14 +97,16 @@ pub trait EnvBuilder: Send + Sync {
 /// What an environment is told of its episode.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct EnvStart {
-    /// The episode's own. It also decides what is sampled.
+    /// The seed of this episode alone. The sampler uses the same seed.
     pub seed: u64,
-    /// For what must be the same in episodes whose rewards are compared, such as a random start.
+    /// The seed that all episodes of a group share. It is for whatever must be equal in episodes whose
+    /// rewards are compared, such as a random initial state.
     pub group_seed: u64,
-    /// The steps of RL before this episode's. 0 in other stages.
+    /// The number of RL steps before the step of this episode. It is 0 outside RL.
     pub step: u64,
 }
 
+/// An episode that is to be played: a task and its seeds.
 #[derive(Clone, Copy)]
 pub struct EpisodeSpec<'a> {
     pub task: &'a dyn EnvBuilder,
@@ -108,11 +114,12 @@ pub struct EpisodeSpec<'a> {
 }
 
 impl<'a> EpisodeSpec<'a> {
-    /// The episodes of a group differ in the last of `numbers`.
+    /// Derives the seeds from the task's id and `numbers`, such as the run's seed and a sample number.
+    /// The group seed ignores the last number, in which the episodes of one group differ.
     pub fn new(task: &'a dyn EnvBuilder, numbers: &[u64]) -> Self {
-        let of_group = &numbers[..numbers.len().saturating_sub(1)];
-        let [seed, group_seed] =
-            [numbers, of_group].map(|numbers| episode_seed(task.id(), numbers));
+        let group_numbers = &numbers[..numbers.len().saturating_sub(1)];
+        let seed = episode_seed(task.id(), numbers);
+        let group_seed = episode_seed(task.id(), group_numbers);
         Self { task, start: EnvStart { seed, group_seed, step: 0 } }
     }
 }

@@ -1,12 +1,16 @@
-//! Turns of a policy and replies of an environment, within a budget of tokens and tool calls.
+//! The loop of one episode: the policy takes a turn and the environment replies, until there is an
+//! answer or the budget of tokens and tool calls is spent.
+//!
+//! When the budget runs low, the last reply ends with a demand for the answer. If the episode may
+//! have several segments, the demand can instead be for a summary, or for a report to the next persona.
 
 use anyhow::{Result, ensure};
-use arc_data::traces::{Message, ToolResult};
+use arc_data::traces::{Message, ToolCall, ToolResult};
 use arc_masking::{ChatFormat, Parsed, Tokens};
 
 use crate::budget::Budget;
 use crate::cancellation::CancellationToken;
-use crate::contexts::{Contexts, Limits, Segmenting};
+use crate::contexts::{Contexts, SegmentRules, Segmenting};
 use crate::env::{Env, EpisodeSpec};
 use crate::policy::{Agent, EpisodeStart, Policy, Reply};
 use crate::scoring::score_group;
@@ -24,17 +28,22 @@ pub struct EpisodeLoop<'a> {
     pub segmenting: Segmenting<'a>,
     /// The most episodes that the environments can hold at once.
     pub concurrency: usize,
-    /// Checked between turns.
+    /// Is checked before each turn.
     pub cancellation: &'a CancellationToken,
 }
 
-/// Why a segment ends.
-enum Stop {
+/// Why a segment has ended.
+enum SegmentEnd {
+    /// The whole episode is over.
     Episode(Ending),
+    /// The context is full, and the model has written this summary to go on from.
     Summary(String),
-    /// A persona's report to the next.
+    /// A persona has written this report for the next persona.
     Report(String),
 }
+
+/// A tool call, or the reason why the model's attempt at a call cannot be parsed.
+type CallAttempt = Result<ToolCall, String>;
 
 impl<'a> EpisodeLoop<'a> {
     pub fn new(
@@ -73,7 +82,8 @@ impl<'a> EpisodeLoop<'a> {
         self.run(agent, episode.task.build(episode.start))
     }
 
-    /// The agent is dropped before the reward is computed, which frees its place in the sampler.
+    /// Plays `agent` in `env` to the end. The agent is dropped before the reward is computed, which
+    /// frees its slot in the sampler.
     pub fn run(
         &self,
         mut agent: Box<dyn Agent + '_>,
@@ -82,6 +92,7 @@ impl<'a> EpisodeLoop<'a> {
         let (segments, ending) = self.play_segments(&mut *agent, &mut *env)?;
         let versions = agent.versions();
         drop(agent);
+
         let outcome = env.finish(&segments, ending)?;
         Ok(Trajectory { segments, ending, outcome, versions })
     }
@@ -93,106 +104,115 @@ impl<'a> EpisodeLoop<'a> {
     ) -> Result<(Vec<Segment>, Ending)> {
         let prompt = Segment::open(env.reset()?, self.format)?;
         let mut contexts = Contexts::new(prompt, self.budget, self.segmenting);
-        let (mut segments, mut calls_left) =
-            (Vec::new(), self.budget.max_calls.unwrap_or(usize::MAX));
+        let mut calls_left = self.budget.max_calls.unwrap_or(usize::MAX);
+        let mut segments = Vec::new();
+
         loop {
-            let (mut segment, limits) = contexts.open(self.format)?;
-            match limits.budget.admits(segment.tokens.len()) {
-                false if segments.is_empty() => return Ok((vec![segment], Ending::PromptTooLong)),
-                false => return Ok((segments, Ending::OutOfTokens)),
-                true => {}
+            let rules = contexts.rules();
+            let mut segment = contexts.open_segment(self.format)?;
+            if !rules.budget.admits(segment.tokens.len()) {
+                if segments.is_empty() {
+                    return Ok((vec![segment], Ending::PromptTooLong));
+                }
+                return Ok((segments, Ending::OutOfTokens));
             }
-            let stop = self.converse(agent, env, &mut segment, limits, &mut calls_left)?;
-            let tokens = segment.tokens.len();
+
+            let end = self.play_segment(agent, env, &mut segment, rules, &mut calls_left)?;
+            let segment_tokens = segment.tokens.len();
             segments.push(segment);
-            match stop {
-                Stop::Episode(ending) => return Ok((segments, ending)),
-                Stop::Summary(text) => contexts.summarise(tokens, &text),
-                Stop::Report(text) => contexts.hand_over(tokens, &text),
+            match end {
+                SegmentEnd::Episode(ending) => return Ok((segments, ending)),
+                SegmentEnd::Summary(summary) => contexts.summarise(segment_tokens, &summary),
+                SegmentEnd::Report(report) => contexts.hand_over(segment_tokens, &report),
             }
             agent.next_segment();
         }
     }
 
-    fn converse(
+    /// Alternates between the agent's turns and the environment's replies within one context.
+    fn play_segment(
         &self,
         agent: &mut dyn Agent,
         env: &mut dyn Env,
         segment: &mut Segment,
-        Limits { budget, may_summarise, gives_answer }: Limits,
+        rules: SegmentRules,
         calls_left: &mut usize,
-    ) -> Result<Stop> {
-        let limit =
-            |calls_left| if calls_left == 0 { Ending::OutOfCalls } else { Ending::OutOfTokens };
+    ) -> Result<SegmentEnd> {
+        let budget = rules.budget;
         loop {
-            let Some(Parsed { turn, attempts: calls }) =
-                self.take_turn(agent, env, segment, budget)?
+            let Some(Parsed { turn, attempts }) = self.take_turn(agent, env, segment, budget)?
             else {
-                return Ok(Stop::Episode(Ending::OutOfTokens));
+                return Ok(SegmentEnd::Episode(Ending::OutOfTokens));
             };
-            let mut replies = Vec::new();
-            if calls.is_empty() {
-                if !gives_answer {
-                    return Ok(Stop::Report(turn.content));
+
+            // Once the answer has been demanded, any turn that does not give it ends the episode.
+            let replies = if attempts.is_empty() {
+                if !rules.gives_answer {
+                    return Ok(SegmentEnd::Report(turn.content));
                 }
                 let Some(reply) = env.reply(&turn.content)? else {
-                    return Ok(Stop::Episode(Ending::Answered));
+                    return Ok(SegmentEnd::Episode(Ending::Answered));
                 };
-                replies.push(Message::User(reply));
-            }
-            let is_free = |call: &Result<_, _>| call.as_ref().is_ok_and(|c| env.is_submission(c));
-            let are_free: Vec<bool> = calls.iter().map(is_free).collect();
-            if segment.is_forced && (calls.is_empty() || are_free.contains(&false)) {
-                return Ok(Stop::Episode(limit(*calls_left)));
-            }
-            // A reply of the user counts as a call.
-            *calls_left = calls_left.saturating_sub(replies.len());
-            for (call, is_free) in calls.iter().zip(are_free) {
-                replies.push(Message::Tool(match call {
-                    _ if *calls_left == 0 && !is_free => ToolResult::error(NO_CALLS_LEFT),
-                    Err(cause) => ToolResult::error(&format!("{UNREADABLE_CALL}: {cause}")),
-                    Ok(call) => env.call(call)?,
-                }));
-                *calls_left = calls_left.saturating_sub(usize::from(!is_free));
-            }
-            if env.is_done() {
-                return Ok(Stop::Episode(Ending::Answered));
-            }
-            let summarises = may_summarise && *calls_left > 0;
-            let demand = match (summarises, gives_answer) {
-                (true, _) => wording("summarise").to_owned(),
-                (false, false) => wording("hand over now").to_owned(),
-                (false, true) => env.last_turn(limit(*calls_left)),
+                if segment.is_forced {
+                    return Ok(SegmentEnd::Episode(ending_at_limit(*calls_left)));
+                }
+                // A reply of the user counts as a call.
+                *calls_left = calls_left.saturating_sub(1);
+                vec![Message::User(reply)]
+            } else {
+                if segment.is_forced && !attempts.iter().all(|call| is_submission(env, call)) {
+                    return Ok(SegmentEnd::Episode(ending_at_limit(*calls_left)));
+                }
+                run_calls(env, &attempts, calls_left)?
             };
-            if !budget.append(self.format, segment, &replies, &demand, *calls_left == 0)? {
-                return Ok(Stop::Episode(Ending::OutOfTokens));
+            if env.is_done() {
+                return Ok(SegmentEnd::Episode(Ending::Answered));
             }
-            if summarises && std::mem::take(&mut segment.is_forced) {
+
+            // The budget adds this demand to the replies only if tokens or calls are running out.
+            let is_out_of_calls = *calls_left == 0;
+            let demands_summary = rules.may_summarise && !is_out_of_calls;
+            let demand = if demands_summary {
+                wording("summarise").to_owned()
+            } else if rules.gives_answer {
+                env.last_turn(ending_at_limit(*calls_left))
+            } else {
+                wording("hand over now").to_owned()
+            };
+            if !budget.append_replies(self.format, segment, &replies, &demand, is_out_of_calls)? {
+                return Ok(SegmentEnd::Episode(Ending::OutOfTokens));
+            }
+
+            if demands_summary && segment.is_forced {
+                // `is_forced` means that the answer was demanded, and a summary is not the answer.
+                segment.is_forced = false;
                 return self.take_summary(agent, env, segment, budget);
             }
         }
     }
 
-    /// A turn that is no summary ends the episode, as one that does not give a demanded answer does.
+    /// Takes the turn after a demand for a summary. A turn that is cut off, is empty or calls a tool
+    /// ends the episode.
     fn take_summary(
         &self,
         agent: &mut dyn Agent,
         env: &mut dyn Env,
         segment: &mut Segment,
         budget: Budget,
-    ) -> Result<Stop> {
-        Ok(match self.take_turn(agent, env, segment, budget)? {
-            Some(Parsed { turn, attempts })
-                if attempts.is_empty() && !turn.content.trim().is_empty() =>
-            {
-                Stop::Summary(turn.content)
-            }
-            _ => Stop::Episode(Ending::OutOfTokens),
-        })
+    ) -> Result<SegmentEnd> {
+        if let Some(Parsed { turn, attempts }) = self.take_turn(agent, env, segment, budget)?
+            && attempts.is_empty()
+            && !turn.content.trim().is_empty()
+        {
+            return Ok(SegmentEnd::Summary(turn.content));
+        }
+        Ok(SegmentEnd::Episode(Ending::OutOfTokens))
     }
 
-    /// Adds the agent's turn, and returns it unless it was cut off. Sampled ids are decoded for
-    /// the tools, and that text is never encoded again.
+    /// Appends the agent's next turn to `segment`, and returns the turn unless it was cut off.
+    ///
+    /// Sampled ids are decoded for the tools, but that text is never encoded again. The trainer so
+    /// gets exactly the tokens that were sampled.
     fn take_turn(
         &self,
         agent: &mut dyn Agent,
@@ -203,27 +223,71 @@ impl<'a> EpisodeLoop<'a> {
         self.cancellation.check()?;
         env.begin_turn();
         agent.observe(env, segment)?;
+
         let room = budget.max_tokens - segment.tokens.len();
-        let (tokens, parsed, is_whole) = match agent.reply(segment, room)? {
+        let is_complete;
+        let parsed = match agent.reply(segment, room)? {
             Reply::Sampled { ids, logprobs } => {
-                ensure!(ids.len() == logprobs.len(), "an id of the sampler has no log-probability");
+                ensure!(
+                    ids.len() == logprobs.len(),
+                    "the sampler did not give one log-probability for each token"
+                );
                 ensure!(ids.len() <= room, "the sampler gave more tokens than it was asked for");
-                segment.sampler_logprobs.extend(logprobs);
+                is_complete = ids.last().is_some_and(|id| self.format.stop_ids().contains(id));
+
                 let parsed = self.format.parse_next(&segment.conversation, &ids);
-                let is_whole = ids.last().is_some_and(|id| self.format.stop_ids().contains(id));
-                (Tokens::sampled(ids), parsed, is_whole)
+                segment.sampler_logprobs.extend(logprobs);
+                segment.tokens.append(Tokens::sampled(ids));
+                parsed
             }
             Reply::Written { turn, was_cut } => {
                 let mut tokens = self.format.next_turn(&segment.conversation, &turn)?;
-                // Its last token does not tell: in Harmony a stop token follows each of its calls.
-                let is_whole = !was_cut && tokens.len() <= room;
-                tokens.truncate(room.min(tokens.len() - usize::from(was_cut)));
+                // A stop token at the end would prove nothing: Harmony has one after each call.
+                is_complete = !was_cut && tokens.len() <= room;
+
+                // Rendering ends every turn with a stop token, which a cut turn must not keep.
+                let written_length = tokens.len() - usize::from(was_cut);
+                tokens.truncate(written_length.min(room));
+                segment.tokens.append(tokens);
                 let attempts = turn.calls.iter().cloned().map(Ok).collect();
-                (tokens, Parsed { attempts, turn }, is_whole)
+                Parsed { attempts, turn }
             }
         };
-        segment.tokens.append(tokens);
+
         segment.conversation.messages.push(Message::Assistant(parsed.turn.clone()));
-        Ok(is_whole.then_some(parsed))
+        Ok(is_complete.then_some(parsed))
     }
+}
+
+/// Runs the tool calls of one turn in order, and returns a result for each. A call that submits an
+/// answer is free. Every other attempt uses up one of `calls_left`, even if it cannot be parsed.
+fn run_calls(
+    env: &mut dyn Env,
+    attempts: &[CallAttempt],
+    calls_left: &mut usize,
+) -> Result<Vec<Message>> {
+    let are_free: Vec<bool> = attempts.iter().map(|call| is_submission(env, call)).collect();
+
+    let mut results = Vec::new();
+    for (attempt, is_free) in attempts.iter().zip(are_free) {
+        let result = match attempt {
+            _ if *calls_left == 0 && !is_free => ToolResult::error(NO_CALLS_LEFT),
+            Err(cause) => ToolResult::error(&format!("{UNREADABLE_CALL}: {cause}")),
+            Ok(call) => env.call(call)?,
+        };
+        results.push(Message::Tool(result));
+        if !is_free {
+            *calls_left = calls_left.saturating_sub(1);
+        }
+    }
+    Ok(results)
+}
+
+fn is_submission(env: &dyn Env, attempt: &CallAttempt) -> bool {
+    attempt.as_ref().is_ok_and(|call| env.is_submission(call))
+}
+
+/// Which limit an episode has reached when its answer is demanded.
+fn ending_at_limit(calls_left: usize) -> Ending {
+    if calls_left == 0 { Ending::OutOfCalls } else { Ending::OutOfTokens }
 }

@@ -1,13 +1,15 @@
+//! Escalation: a second policy, usually a stronger one, gives the answers that the budget has to demand.
+
 use anyhow::Result;
 
 use crate::env::Env;
 use crate::policy::{Agent, EpisodeStart, Policy, Reply};
 use crate::segment::Segment;
 
-/// One policy explores. If the budget has to demand the answer, another gives it.
+/// A policy in which `first` takes every turn until the answer is demanded, and `second` after that.
 pub struct Escalation<'a> {
     pub first: &'a dyn Policy,
-    /// Sees all that the first has thought and found.
+    /// Sees the whole context, with the reasoning and the tool results of `first`.
     pub second: &'a dyn Policy,
 }
 
@@ -17,22 +19,30 @@ impl Policy for Escalation<'_> {
     }
 
     fn start(&self, episode: EpisodeStart) -> Result<Box<dyn Agent + '_>> {
-        Ok(Box::new(Relay([self.first.start(episode)?, self.second.start(episode)?])))
+        let first = self.first.start(episode)?;
+        let second = self.second.start(episode)?;
+        Ok(Box::new(EscalatingAgent { first, second }))
     }
 }
 
-struct Relay<'a>([Box<dyn Agent + 'a>; 2]);
+struct EscalatingAgent<'a> {
+    first: Box<dyn Agent + 'a>,
+    second: Box<dyn Agent + 'a>,
+}
 
-impl Agent for Relay<'_> {
+impl Agent for EscalatingAgent<'_> {
     fn observe(&mut self, env: &mut dyn Env, segment: &Segment) -> Result<()> {
-        self.0.iter_mut().try_for_each(|agent| agent.observe(env, segment))
+        self.first.observe(env, segment)?;
+        self.second.observe(env, segment)
     }
 
     fn reply(&mut self, segment: &Segment, max_tokens: usize) -> Result<Reply> {
-        self.0[usize::from(segment.is_forced)].reply(segment, max_tokens)
+        let agent = if segment.is_forced { &mut self.second } else { &mut self.first };
+        agent.reply(segment, max_tokens)
     }
 
     fn next_segment(&mut self) {
-        self.0.iter_mut().for_each(|agent| agent.next_segment());
+        self.first.next_segment();
+        self.second.next_segment();
     }
 }

@@ -1,9 +1,9 @@
 //! The episode loop that `distill`, `rl` and `eval` share, so that a student is trained on exactly
-//! what it later meets.
+//! the episodes that it is later evaluated on.
 //!
-//! A [`Policy`] writes the turns and an [`Env`] replies to them. The [`EpisodePool`] plays
-//! many episodes at once, and `servers` has the policies that sample over HTTP. This crate knows no kind of
-//! task, and nothing of weights or training.
+//! A [`Policy`] writes the turns and an [`Env`] replies to them. The [`EpisodePool`] plays many
+//! episodes at once, and [`servers`] has the policies that sample over HTTP. This crate knows no kind
+//! of task, and nothing of weights or training.
 
 mod budget;
 mod built_in_teacher;
@@ -34,7 +34,6 @@ pub use cancellation::{CancellationToken, Cancelled, FatalError};
 pub use contexts::Segmenting;
 pub use env::{Env, EnvBuilder, EnvStart, EpisodeSpec, episode_seed};
 pub use episode_loop::EpisodeLoop;
-
 pub use escalation::Escalation;
 pub use failures::FailureShare;
 pub use parallel::in_parallel;

@@ -45,17 +45,18 @@ pub fn in_parallel<T: Send>(
         drop(sender);
 
         let mut failures = FailureShare::new(count);
-        let mut fatal = None;
+        let mut fatal_error = None;
         for (index, result) in results {
             match failures.check(result) {
-                Ok(Err(_)) | Err(_) if fatal.is_some() => {}
+                // Once the job is ending, further failures are not reported.
+                Ok(Err(_)) | Err(_) if fatal_error.is_some() => {}
                 Ok(result) => take(index, result)?,
                 Err(error) => {
                     stop();
-                    fatal = Some(error);
+                    fatal_error = Some(error);
                 }
             }
         }
-        fatal.map_or(Ok(()), Err)
+        fatal_error.map_or(Ok(()), Err)
     })
 }

@@ -1,3 +1,5 @@
+//! The interface between the episode loop and whatever writes the turns.
+
 use anyhow::Result;
 use arc_data::traces::Turn;
 
@@ -7,17 +9,18 @@ use crate::versions::Versions;
 
 /// Something that writes turns: a model being sampled, or a teacher.
 pub trait Policy: Sync {
-    /// The most episodes that it can play at once.
+    /// The most episodes that the policy can play at once.
     fn concurrency(&self) -> usize;
 
+    /// Makes the agent that plays one episode.
     fn start(&self, episode: EpisodeStart) -> Result<Box<dyn Agent + '_>>;
 }
 
-/// What a policy is told of an episode. It learns of the task only through the prompt.
+/// What a policy is told of an episode. The policy learns of the task only through the prompt.
 #[derive(Clone, Copy)]
 pub struct EpisodeStart {
     pub seed: u64,
-    /// The episode's position in a wave of episodes that are sampled in lockstep, and else 0.
+    /// The episode's position in a wave of episodes that are sampled in lockstep. Otherwise 0.
     pub index: usize,
 }
 
@@ -28,28 +31,32 @@ pub trait Agent {
         Ok(())
     }
 
-    /// The next turn, in at most `max_tokens` tokens. An `Err` is a failure of ours.
+    /// The next turn, in at most `max_tokens` tokens. An `Err` is a failure of the infrastructure.
     fn reply(&mut self, segment: &Segment, max_tokens: usize) -> Result<Reply>;
 
-    /// The next call of [`Agent::reply`] has a new context. A sampler takes a new seed here, as
-    /// draws that a context depends on must not be used again in it.
+    /// Announces that the next call of [`Agent::reply`] has a new context. A sampler must take a new
+    /// seed here: the context depends on earlier random draws, so reusing them would bias sampling.
     fn next_segment(&mut self) {}
 
-    /// Which versions of the adapter have sampled its tokens, if that can change within an episode.
+    /// Which versions of the adapter have sampled the agent's tokens, if the adapter can change within
+    /// an episode.
     fn versions(&self) -> Versions {
         Versions::default()
     }
 }
 
+/// One turn of an agent.
 #[derive(Clone, Debug)]
 pub enum Reply {
-    /// In the student's vocabulary. If the last is none of the format's stop ids, the turn was
-    /// cut off.
+    /// A turn as token ids in the student's vocabulary. The turn was cut off unless the last id is one
+    /// of the chat format's stop ids.
     Sampled {
-        /// Kept exactly as they are.
+        /// The ids are trained on exactly as they are, and never encoded again.
         ids: Vec<u32>,
+        /// The sampler's log-probability of each id.
         logprobs: Vec<f32>,
     },
-    /// As text. It is rendered, and so counted, in the student's tokens.
+    /// A turn as text, such as a teacher's. The loop renders the turn in the student's chat format,
+    /// and counts those tokens against the budget.
     Written { turn: Turn, was_cut: bool },
 }

@@ -1,3 +1,7 @@
+//! A segment: the part of an episode that is played in one context window.
+//!
+//! Most episodes have one segment. A summary, or a change of persona, starts another.
+
 use anyhow::Result;
 use arc_data::traces::{Conversation, GIVEN_TURNS, Message, ToolResult};
 use arc_masking::{ChatFormat, Tokens};
@@ -5,44 +9,51 @@ use serde_json::Value;
 
 use crate::wording::wording;
 
-/// One context of an episode, as text and as the student's tokens. Both only grow at their end.
+/// One context of an episode, as text and as the student's tokens. Both are only ever appended to.
 #[derive(Clone, Debug, Default)]
 pub struct Segment {
-    /// For tools, teachers and people.
+    /// The text, which tools, teachers and people read.
     pub conversation: Conversation,
-    /// What a sampler continues, and what is trained.
+    /// The tokens that the sampler continues, and that the trainer trains on.
     pub tokens: Tokens,
     /// The sampler's log-probability of each sampled token, in order.
     pub sampler_logprobs: Vec<f32>,
-    /// Whether the budget has demanded the answer.
+    /// Whether the model has been told to answer, because its budget is running out.
     pub is_forced: bool,
 }
 
 impl Segment {
-    /// A user's request, up to where the assistant first writes.
+    /// A segment that holds one message of the user, and is ready for the assistant's first turn.
     pub fn new(request: String, tools: Vec<Value>, format: &ChatFormat) -> Result<Self> {
         let messages = vec![Message::User(request)];
         Self::open(Conversation { messages, tools, ..Conversation::default() }, format)
     }
 
-    /// The same for any opening messages.
+    /// A segment whose prompt is all of `conversation`. Assistant turns in the prompt, such as
+    /// few-shot examples, are counted in the metadata so that they are not trained on.
     pub fn open(mut conversation: Conversation, format: &ChatFormat) -> Result<Self> {
-        if let given @ 1.. = conversation.turns().count() {
-            conversation.metadata.insert(GIVEN_TURNS.to_owned(), given.into());
+        let given_turns = conversation.turns().count();
+        if given_turns > 0 {
+            conversation.metadata.insert(GIVEN_TURNS.to_owned(), given_turns.into());
         }
+
         let tokens = format.prompt(&conversation.messages, &conversation.tools)?;
         Ok(Self { conversation, tokens, ..Self::default() })
     }
 
-    /// The ids from the first that the model wrote.
+    /// The token ids after the prompt, tool results included.
     pub fn completion_ids(&self) -> &[u32] {
-        &self.tokens.ids()[self.tokens.trained().take_while(|trained| !trained).count()..]
+        let prompt_length = self.tokens.trained().take_while(|is_trained| !is_trained).count();
+        &self.tokens.ids()[prompt_length..]
     }
 
-    /// Whether its last message demands a summary, for an agent that does not read.
+    /// Whether the last message asks for a summary. A scripted agent, which cannot read, checks this.
     pub fn wants_summary(&self) -> bool {
-        matches!(self.conversation.messages.last(),
-            Some(Message::User(text) | Message::Tool(ToolResult { content: text, .. }))
-                if text.ends_with(wording("summarise")))
+        match self.conversation.messages.last() {
+            Some(Message::User(text) | Message::Tool(ToolResult { content: text, .. })) => {
+                text.ends_with(wording("summarise"))
+            }
+            _ => false,
+        }
     }
 }

@@ -1,3 +1,5 @@
+//! A finished episode: its tokens, why it ended, and its reward.
+
 use std::collections::BTreeMap;
 
 use arc_data::traces::Conversation;
@@ -7,14 +9,15 @@ use serde_json::{Map, Value, json};
 use crate::segment::Segment;
 use crate::versions::Versions;
 
+/// Why an episode ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Ending {
-    /// With an answer that was accepted.
+    /// The model gave an answer, and the environment accepted it as final. It may still be wrong.
     Answered,
     /// A turn was cut off, or gave no answer when only the answer's tokens were left.
     OutOfTokens,
-    /// A turn gave no answer after the last call that the budget has.
+    /// A turn gave no answer after the budget's last tool call.
     OutOfCalls,
     /// The prompt leaves no room for an answer, so nothing was played.
     PromptTooLong,
@@ -26,17 +29,20 @@ impl Ending {
     }
 }
 
+/// What the environment makes of a finished episode.
 #[derive(Clone, Debug, Default)]
 pub struct Outcome {
     /// `None` if the task's answers are withheld, or nothing was played.
     pub reward: Option<f64>,
-    /// Whether the task is solved, where the reward has a scale of its own. Else 1 means solved.
+    /// Whether the task is solved, if the reward has a scale of its own. With `None`, a reward of 1
+    /// means solved.
     pub passed: Option<bool>,
-    /// Named parts of the reward, if it has several. RL logs the mean of each.
+    /// The named parts of the reward, if there are several. RL logs the mean of each part.
     pub reward_parts: BTreeMap<String, f64>,
     /// Further keys of the episode's record.
     pub info: Map<String, Value>,
-    /// While the reward awaits the rest of the group: what [`crate::EnvBuilder::score`] needs.
+    /// `Some` while the reward waits for the rest of the episode's group. It holds the data that
+    /// [`crate::EnvBuilder::score`] will need.
     pub unscored: Option<Value>,
 }
 
@@ -45,7 +51,7 @@ impl Outcome {
         self.passed.unwrap_or(self.reward >= Some(1.0))
     }
 
-    /// Writes its keys into an episode's record, which is an object.
+    /// Writes the outcome's keys into an episode's record, which must be a JSON object.
     pub fn add_to(&self, record: &mut Value) {
         record["reward"] = json!(self.reward);
         if let Some(passed) = self.passed {
@@ -54,16 +60,19 @@ impl Outcome {
         for (name, part) in &self.reward_parts {
             record["reward_parts"][name] = json!(part);
         }
-        self.info.iter().for_each(|(key, value)| record[key] = value.clone());
+        for (key, value) in &self.info {
+            record[key] = value.clone();
+        }
     }
 }
 
+/// One finished episode, also called a rollout.
 #[derive(Clone, Debug)]
 pub struct Trajectory {
-    /// At least one.
+    /// Never empty.
     pub segments: Vec<Segment>,
     pub ending: Ending,
-    /// Its reward, which spans all segments.
+    /// The reward, which all segments share.
     pub outcome: Outcome,
     pub versions: Versions,
 }
@@ -74,11 +83,12 @@ impl Trajectory {
         self.segments.last().expect("an episode has a segment")
     }
 
-    /// As a trace: the last segment, which holds the earlier ones.
+    /// The episode as a trace: the last segment's conversation, with the earlier ones in its metadata.
     pub fn to_trace(&self) -> Conversation {
-        let mut all: Vec<_> = self.segments.iter().map(|each| each.conversation.clone()).collect();
-        let mut last = all.pop().unwrap_or_default();
-        last.set_earlier_segments(&all);
-        last
+        let mut conversations: Vec<Conversation> =
+            self.segments.iter().map(|segment| segment.conversation.clone()).collect();
+        let mut trace = conversations.pop().unwrap_or_default();
+        trace.set_earlier_segments(&conversations);
+        trace
     }
 }
