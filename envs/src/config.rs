@@ -1,4 +1,4 @@
-//! All of an environment that follows from the config alone, without running a user's code.
+//! Everything about an environment that follows from the config alone, without running a user's code.
 
 use std::path::PathBuf;
 
@@ -16,16 +16,18 @@ use crate::settings::EnvSettings;
 use crate::task::Task;
 use crate::template::fill;
 
+/// The settings of one environment, together with the other parts of the config that it reads.
 #[derive(Clone, Debug)]
 pub struct EnvConfig {
-    /// `None` for `[env]`.
+    /// The name in `[envs.NAME]`, or `None` for `[env]`.
     pub name: Option<String>,
     pub settings: EnvSettings,
-    /// Those of `[games]`.
+    /// The `[games]` section.
     pub games: GameSettings,
     /// `rl.steps`, which reward functions can read.
     pub rl_steps: u64,
-    /// `[harness]`, with this environment's own texts, and only the options that its tasks can use.
+    /// The `[harness]` section, with this environment's system prompt and template, and without the
+    /// options that its tasks cannot use.
     pub harness: Harness,
 }
 
@@ -39,6 +41,8 @@ impl EnvConfig {
         if !harness.names_python && !settings.kind.has_python_tool() {
             harness.python = PythonTool::None;
         }
+
+        // An environment can switch the harness's text off by giving an empty one.
         harness.system = settings.system.clone().or(harness.system).filter(|text| !text.is_empty());
         harness.template =
             settings.template.clone().or(harness.template).filter(|text| !text.is_empty());
@@ -68,70 +72,85 @@ impl EnvConfig {
         self.settings.kind == EnvKind::GAMES
     }
 
+    /// Whether episodes run code that the model wrote.
     pub fn needs_sandbox(&self) -> bool {
         self.has_puzzles() || self.harness.python != PythonTool::None
     }
 
-    /// Its section in the config.
+    /// The name of the environment's section in the config, for messages.
     pub fn section(&self) -> String {
         self.name.as_ref().map_or("env".to_owned(), |name| format!("envs.{name}"))
     }
 
-    /// What traces and adapters record of its harness. Code is known by its name and not its
-    /// file, which may move. For plain puzzles it is [`Harness::record`].
+    /// What traces and adapters record of the environment's harness. The user's code is recorded by
+    /// name and without its file, which may move. For plain puzzles this equals [`Harness::record`].
     pub fn record(&self) -> Value {
-        let mut record = self.harness.record();
-        if !self.has_puzzles() {
-            let tools = self.harness.built_in_tools();
-            let (tools, kind): (Vec<_>, _) =
-                (tools.iter().map(tool_name).collect(), self.settings.kind);
-            record = json!({"kind": kind, "prompt": self.harness.prompt, "python": self.harness.python, "tools": tools});
-        }
-        if let Some(digest) = self.kind().wording_digest() {
-            record["wording"] = digest.into();
-        }
-        let Harness { system, template, tools, personas, .. } = &self.harness;
-        let attribute = |name: &String| name.rsplit(':').next().map(str::to_owned);
-        let own = [
+        let mut record = self.built_in_record();
+
+        let harness = &self.harness;
+        let user_entries = [
             ("name", json!(self.name)),
-            ("class", json!(self.settings.class.as_ref().map(attribute))),
-            ("system", json!(system)),
-            ("template", json!(template)),
-            ("functions", tools.iter().map(attribute).collect()),
-            ("personas", json!(personas)),
+            ("class", json!(self.settings.class.as_deref().map(attribute_name))),
+            ("system", json!(harness.system)),
+            ("template", json!(harness.template)),
+            ("functions", harness.tools.iter().map(|tool| attribute_name(tool)).collect()),
+            ("personas", json!(harness.personas)),
         ];
-        for (key, value) in
-            own.into_iter().filter(|(_, value)| !value.is_null() && *value != json!([]))
-        {
-            record[key] = value;
+        for (key, value) in user_entries {
+            let is_unset = value.is_null() || value == json!([]);
+            if !is_unset {
+                record[key] = value;
+            }
         }
         record
     }
 
-    /// The files that the config names for its code, which may hold answers.
-    pub fn code_files(&self) -> impl Iterator<Item = PathBuf> {
-        let places = self.code().filter_map(|name| Some(name.rsplit_once(':')?.0));
-        places.filter(|place| place.ends_with(".py")).map(PathBuf::from)
+    /// The part of [`Self::record`] that holds nothing of the user's.
+    fn built_in_record(&self) -> Value {
+        let mut record = if self.has_puzzles() {
+            self.harness.record()
+        } else {
+            let tools = self.harness.built_in_tools();
+            let tool_names: Vec<&str> = tools.iter().map(tool_name).collect();
+            json!({
+                "kind": self.kind(),
+                "prompt": self.harness.prompt,
+                "python": self.harness.python,
+                "tools": tool_names,
+            })
+        };
+        if let Some(digest) = self.kind().wording_digest() {
+            record["wording"] = digest.into();
+        }
+        record
     }
 
-    /// Whether it is the built-in environment of puzzles, with nothing of the user's.
+    /// The Python files that the config names. They may hold answers, so the sandbox hides them.
+    pub fn code_files(&self) -> impl Iterator<Item = PathBuf> {
+        let locations = self.code_names().filter_map(|name| Some(name.rsplit_once(':')?.0));
+        locations.filter(|location| location.ends_with(".py")).map(PathBuf::from)
+    }
+
+    /// Whether this is the built-in environment of puzzles, with nothing of the user's.
     pub(crate) fn is_plain(&self) -> bool {
         !self.needs_workers() && self.record() == self.harness.record() && !self.has_own_scale()
     }
 
-    /// Whether a reward is other than the share of a puzzle's outputs that are right.
+    /// Whether the reward is anything but the share of a puzzle's test outputs that are right.
     pub(crate) fn has_own_scale(&self) -> bool {
         let EnvSettings { rewards, own_reward_weight, .. } = &self.settings;
         !self.has_puzzles() || !rewards.is_empty() || *own_reward_weight != 1.0
     }
 
-    /// Whether more than its prompt can tell one row's task from another's.
+    /// Whether a class or a server plays the episodes. Rows with equal prompts can then still be
+    /// different tasks.
     pub(crate) fn has_state(&self) -> bool {
         self.settings.class.is_some() || self.settings.url.is_some()
     }
 
+    /// Whether any Python of the user's, or a client of their server, has to run.
     pub(crate) fn needs_workers(&self) -> bool {
-        self.has_state() || self.code().next().is_some()
+        self.has_state() || self.code_names().next().is_some()
     }
 
     /// A task's opening messages with the system prompt and the template applied, but without what
@@ -151,10 +170,12 @@ impl EnvConfig {
             return Err(bad_input(format!("{} has no prompt", task.title()), hint));
         }
         messages.push(Message::User(request));
-        match (&self.harness.system, &mut messages[0]) {
-            (Some(system), Message::System(own)) => *own = format!("{system}\n\n{own}"),
-            (Some(system), _) => messages.insert(0, Message::System(system.clone())),
-            (None, _) => {}
+
+        if let Some(system) = &self.harness.system {
+            match &mut messages[0] {
+                Message::System(task_system) => *task_system = format!("{system}\n\n{task_system}"),
+                _ => messages.insert(0, Message::System(system.clone())),
+            }
         }
         Ok(messages)
     }
@@ -177,8 +198,13 @@ impl EnvConfig {
         })
     }
 
-    /// The names of the user's class, reward functions and tools.
-    fn code(&self) -> impl Iterator<Item = &String> {
+    /// The user's class, reward functions and tools, each as `file.py:name` or `module:name`.
+    fn code_names(&self) -> impl Iterator<Item = &String> {
         self.settings.class.iter().chain(&self.settings.rewards).chain(&self.harness.tools)
     }
+}
+
+/// The `name` in `file.py:name` or `module:name`.
+pub(crate) fn attribute_name(code_name: &str) -> &str {
+    code_name.rsplit_once(':').map_or(code_name, |(_, name)| name)
 }

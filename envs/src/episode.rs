@@ -21,7 +21,8 @@ use crate::scoring::{Finished, Scores, score_group};
 use crate::task::Task;
 use crate::workers::{Lease, WorkerPool};
 
-/// More than any context holds. The middle of a longer text is left out before it is tokenized.
+/// The limit on a text from the user's code, which is more than any context holds. The middle of a
+/// longer text is left out before it is tokenized.
 const MOST_TEXT_BYTES: usize = 1 << 20;
 
 /// What the user's config and code add to a task's built-in environment.
@@ -34,6 +35,7 @@ pub(crate) struct UserParts<'a> {
     pub(crate) tools: &'a [Value],
 }
 
+/// Makes a [`TaskEnv`] for each episode of one task.
 pub(crate) struct TaskEnvBuilder<'a> {
     task: Arc<dyn Task>,
     user_parts: UserParts<'a>,
@@ -41,6 +43,7 @@ pub(crate) struct TaskEnvBuilder<'a> {
     built_in: Box<dyn EnvBuilder + 'a>,
 }
 
+/// Sends each tool call either to the built-in environment or to the user's code.
 struct TaskEnv<'a> {
     task: &'a dyn Task,
     user_parts: UserParts<'a>,
@@ -53,11 +56,13 @@ struct TaskEnv<'a> {
     is_done: bool,
 }
 
+/// A worker's reply to `reset` or to a tool call.
 #[derive(Deserialize)]
 struct Said {
     text: String,
     #[serde(default)]
     is_error: bool,
+    /// Whether the call has ended the episode.
     #[serde(default)]
     is_done: bool,
 }
@@ -177,17 +182,18 @@ impl Env for TaskEnv<'_> {
 
     fn call(&mut self, call: &ToolCall) -> Result<ToolResult> {
         let UserParts { config, tools, .. } = self.user_parts;
-        let Some(place) = tools.iter().position(|tool| tool_name(tool) == call.name) else {
+        let Some(position) = tools.iter().position(|tool| tool_name(tool) == call.name) else {
             return Ok(unknown_tool(&call.name, tools));
         };
-        let Some(worker) =
-            self.worker.as_mut().filter(|_| place >= config.harness.built_in_tools().len())
-        else {
-            return self.built_in.call(call);
+        let is_built_in = position < config.harness.built_in_tools().len();
+        let worker = match &mut self.worker {
+            Some(worker) if !is_built_in => worker,
+            _ => return self.built_in.call(call),
         };
         if self.is_done {
             return Ok(ToolResult::error("the episode is over"));
         }
+
         let request = json!({"do": "call", "name": call.name, "arguments": call.arguments});
         let Said { text, is_error, is_done } = worker.ask(&format!("`{}`", call.name), &request)?;
         self.is_done = is_done;
@@ -214,18 +220,25 @@ impl Env for TaskEnv<'_> {
         let Self { task, user_parts, start, built_in, worker, .. } = *self;
         let config = user_parts.config;
         let mut outcome = built_in.finish(segments, ending)?;
-        outcome.info.extend(config.name.iter().map(|name| ("env".to_owned(), name.clone().into())));
+        if let Some(name) = &config.name {
+            outcome.info.insert("env".to_owned(), name.as_str().into());
+        }
+
+        // There is nothing to score if a puzzle's answers are withheld, or if no turn was played.
         let has_no_answers = config.has_puzzles() && outcome.reward.is_none();
         if has_no_answers || ending == Ending::PromptTooLong {
-            outcome.passed = (!config.has_puzzles()).then_some(false);
+            outcome.passed = if config.has_puzzles() { None } else { Some(false) };
             return Ok(outcome);
         }
+
         let mut finished = Finished::default();
         if let Some(mut worker) = worker {
             let context = || format!("`get_reward` keeps failing on {}", task.id());
             finished = worker.insist("the reward", &json!({"do": "finish"}), 1, context)?;
             worker.release();
         }
+
+        // Reward functions are given a whole group at once, so `EnvBuilder::score` calls them later.
         if !config.settings.rewards.is_empty() {
             outcome.unscored = Some(finished.awaiting_group(start));
             return Ok(outcome);

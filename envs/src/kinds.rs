@@ -83,8 +83,12 @@ impl JsonSchema for EnvKind {
     }
 
     fn json_schema(_: &mut SchemaGenerator) -> Schema {
-        let choice = |kind: &&dyn TaskKind| json!({"type": "string", "const": kind.name(), "description": kind.description()});
-        let choices: Vec<Value> = KINDS.iter().map(choice).collect();
+        let mut choices: Vec<Value> = Vec::new();
+        for kind in KINDS {
+            let description = kind.description();
+            choices
+                .push(json!({"type": "string", "const": kind.name(), "description": description}));
+        }
         json_schema!({"oneOf": choices})
     }
 }

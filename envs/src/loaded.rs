@@ -12,16 +12,17 @@ use arc_sandbox::Sandbox;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::config::EnvConfig;
+use crate::config::{EnvConfig, attribute_name};
 use crate::episode::{TaskEnvBuilder, UserParts};
 use crate::games::Watcher;
 use crate::resources::{EnvResources, LazyEngine};
-use crate::settings::EnvSettings;
 use crate::task::Task;
 use crate::workers::{Warn, WorkerPool};
 
+/// One environment of a config, ready to play tasks.
 pub struct LoadedEnv {
     pub config: EnvConfig,
+    /// The processes that run the user's code. `None` if the config names no code.
     workers: Option<WorkerPool>,
     code: Description,
     /// The schemas of the built-in tools, and then those of the user's.
@@ -33,14 +34,17 @@ pub struct LoadedEnv {
 #[derive(Default, Deserialize)]
 struct Description {
     tools: Vec<Value>,
-    /// Each function, with an argument that a task's fields must supply.
+    /// Each argument that a task's fields must supply, as the function's name and the argument's name.
     needs: Vec<(String, String)>,
+    /// Whether the class or the server gives a reward.
     has_reward: bool,
-    /// Of the modules that the config names.
+    /// A digest of the source of the modules that the config names.
     digest: String,
 }
 
 impl LoadedEnv {
+    /// Imports the user's code, if the config names any, with the interpreter `python`. Fails if
+    /// nothing gives a reward, or if two tools have the same name.
     pub fn load(
         config: EnvConfig,
         python: &Path,
@@ -50,19 +54,12 @@ impl LoadedEnv {
         let start = || WorkerPool::start(&config, python, cancellation, warn);
         let workers = config.needs_workers().then(start).transpose()?;
         let code = workers.as_ref().map(describe).transpose()?.unwrap_or_default();
-        let has_own_reward =
-            config.kind().reward_name(config.task_settings()).is_some() || code.has_reward;
-        if !has_own_reward && config.settings.rewards.is_empty() {
-            let (class, section) =
-                (config.settings.class.as_deref().unwrap_or_default(), config.section());
-            let hint = format!("add that method, or name functions in `{section}.rewards`");
-            return Err(bad_input(format!("{class} has no `get_reward`"), hint));
-        }
-        let (tools, mut names) =
-            ([config.harness.built_in_tools(), code.tools.clone()].concat(), BTreeSet::new());
-        if let Some(name) = tools.iter().map(tool_name).find(|name| !names.insert(*name)) {
-            return Err(bad_input(format!("two tools are called `{name}`"), "rename one"));
-        }
+
+        check_has_reward(&config, &code)?;
+
+        let tools = [config.harness.built_in_tools(), code.tools.clone()].concat();
+        check_tool_names(&tools)?;
+
         Ok(Self { config, workers, code, tools, game_engine: LazyEngine::new(python.to_owned()) })
     }
 
@@ -92,8 +89,8 @@ impl LoadedEnv {
         Ok(())
     }
 
-    /// What makes an environment for each episode of `task`. `sandbox` must be given if
-    /// [`EnvConfig::needs_sandbox`]. `watcher` is shown a game's steps.
+    /// The builder that makes an environment for each episode of `task`. `sandbox` must be given if
+    /// [`EnvConfig::needs_sandbox`]. `watcher` is shown each step of a game.
     pub fn builder<'a>(
         &'a self,
         task: Arc<dyn Task>,
@@ -107,31 +104,69 @@ impl LoadedEnv {
         Ok(Arc::new(TaskEnvBuilder::new(task, user_parts, resources)?))
     }
 
-    /// What decides its episodes and their rewards, or `None` if the harness's options say it all.
+    /// Everything that decides the environment's episodes and their rewards. A stored episode is played
+    /// again once this has changed. `None` for plain puzzles, where the harness's record is enough.
     pub fn facts(&self) -> Option<Value> {
-        let EnvSettings { url, reward_weights, own_reward_weight, pass_reward, rewards, .. } =
-            &self.config.settings;
-        let names: Vec<_> = rewards.iter().map(|name| name.rsplit(':').next()).collect();
-        let scoring = json!([names, reward_weights, own_reward_weight, pass_reward]);
-        let mut facts = json!([self.config.record(), self.tools, self.code.digest, url, scoring]);
+        if self.config.is_plain() {
+            return None;
+        }
+
+        let settings = &self.config.settings;
+        let reward_names: Vec<&str> =
+            settings.rewards.iter().map(|name| attribute_name(name)).collect();
+        let scoring = json!([
+            reward_names,
+            settings.reward_weights,
+            settings.own_reward_weight,
+            settings.pass_reward,
+        ]);
+        let mut facts =
+            json!([self.config.record(), self.tools, self.code.digest, settings.url, scoring]);
+
         // Earlier releases gave reward functions other arguments, so what they stored is played again.
-        if !rewards.is_empty() || url.is_some() {
-            facts = json!([facts, "whole groups", self.config.settings.sum_rewards]);
+        if !settings.rewards.is_empty() || settings.url.is_some() {
+            facts = json!([facts, "whole groups", settings.sum_rewards]);
         }
-        let of_kind = self.config.kind().deciding_settings(self.config.task_settings());
-        if !of_kind.is_empty() {
-            facts = [facts].into_iter().chain(of_kind).collect();
+
+        let kind_settings = self.config.kind().deciding_settings(self.config.task_settings());
+        if !kind_settings.is_empty() {
+            facts = [facts].into_iter().chain(kind_settings).collect();
         }
-        (!self.config.is_plain()).then_some(facts)
+        Some(facts)
     }
 }
 
+fn check_has_reward(config: &EnvConfig, code: &Description) -> Result<()> {
+    let has_built_in_reward = config.kind().reward_name(config.task_settings()).is_some();
+    if has_built_in_reward || code.has_reward || !config.settings.rewards.is_empty() {
+        return Ok(());
+    }
+
+    let class = config.settings.class.as_deref().unwrap_or_default();
+    let hint = format!("add that method, or name functions in `{}.rewards`", config.section());
+    Err(bad_input(format!("{class} has no `get_reward`"), hint))
+}
+
+fn check_tool_names(tools: &[Value]) -> Result<()> {
+    let mut seen = BTreeSet::new();
+    for name in tools.iter().map(tool_name) {
+        if !seen.insert(name) {
+            return Err(bad_input(format!("two tools are called `{name}`"), "rename one"));
+        }
+    }
+    Ok(())
+}
+
+/// Asks a worker what the user's code offers and needs.
 fn describe(workers: &WorkerPool) -> Result<Description> {
     let mut worker = workers.lease()?;
     let description = worker.ask("starting the environment", &json!({"do": "describe"}));
-    let description = description.map_err(|error| match is_bad_input(&error) {
-        true => error,
-        false => bad_input(format!("{error:#}"), "try the class by hand"),
+    let description = description.map_err(|error| {
+        if is_bad_input(&error) {
+            error
+        } else {
+            bad_input(format!("{error:#}"), "try the class by hand")
+        }
     })?;
     worker.release();
     Ok(description)

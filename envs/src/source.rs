@@ -11,24 +11,23 @@ use crate::puzzles::generators::Generation;
 /// The name of the environment of plain puzzles, unless `[envs]` gives that name to another.
 pub const PUZZLES: &str = "puzzles";
 
-/// An entry of a `tasks` list: a name or path, or a table that labels it, picks tasks by id, or
-/// has them generated.
+/// An entry of a `tasks` list. It is either the name or path of a dataset, or a table with these keys.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "toml::Value")]
 pub struct TaskSource {
-    /// A dataset's name or a path. Empty for generated tasks.
+    /// A dataset's name or a path. It is empty for generated tasks.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub source: String,
-    /// Puzzles or games of the built-in families, in place of a source.
+    /// Generates puzzles or games of the built-in families, in place of reading a `source`.
     pub generate: Option<Generation>,
-    /// What reports call it. By default its source.
+    /// The entry's name in reports. By default this is the `source`.
     pub label: Option<String>,
-    /// Only these tasks.
+    /// If set, only the tasks with these ids are used.
     pub ids: Option<Vec<String>>,
-    /// The environment that they are played in. By default `[env]`.
+    /// The environment that the tasks are played in. By default this is `[env]`.
     pub env: Option<String>,
-    /// In `rl.tasks`: if any entry has one, groups are drawn from the entries in these proportions,
-    /// whatever their sizes. An entry without one then has 1.
+    /// Only for `rl.tasks`. If any entry has a weight, groups are drawn from the entries in proportion
+    /// to their weights, whatever their sizes. An entry without a weight then has the weight 1.
     pub weight: Option<f64>,
 }
 
@@ -59,11 +58,13 @@ impl TryFrom<toml::Value> for TaskSource {
             env: Option<String>,
             weight: Option<f64>,
         }
+
         if let Some(source) = value.as_str() {
             return Ok(source.into());
         }
+
         let Table { source, generate, label, ids, env, weight } =
-            Table::deserialize(value).map_err(|e| e.message().to_owned())?;
+            Table::deserialize(value).map_err(|error| error.message().to_owned())?;
         if source.is_some() == generate.is_some() {
             return Err("a table of tasks has either `source` or `generate`".to_owned());
         }
@@ -78,13 +79,14 @@ impl TaskSource {
         self.label.as_deref().unwrap_or(by_default)
     }
 
-    /// Those of `tasks` that the entry's `ids` name, or all of them if it has no `ids`.
+    /// Keeps the tasks that the entry's `ids` name, or all tasks if the entry has no `ids`.
     pub fn pick<T>(&self, mut tasks: Vec<T>, id_of: fn(&T) -> &String) -> Result<Vec<T>> {
         let Some(ids) = &self.ids else { return Ok(tasks) };
         let known: HashSet<&String> = tasks.iter().map(id_of).collect();
         if let Some(id) = ids.iter().find(|id| !known.contains(id)) {
             return Err(bad_input(format!("{} has no task {id}", self.label()), "check `ids`"));
         }
+
         let wanted: HashSet<&String> = ids.iter().collect();
         tasks.retain(|task| wanted.contains(id_of(task)));
         Ok(tasks)

@@ -1,28 +1,35 @@
-//! `{{name}}` in a prompt. Single braces stay as they are, so `\boxed{answer}` gives nothing away.
+//! Fills in the `{{name}}` placeholders of a prompt template.
+//!
+//! Single braces stay as they are, so `\boxed{answer}` does not give a row's `answer` field away.
 
-/// Fails with the first name that has no value. A value is never searched for further names.
+/// Replaces each placeholder with `value_of` its name, or fails with the first name that has no
+/// value. A value is never searched for further placeholders.
 pub(crate) fn fill(
-    mut template: &str,
+    template: &str,
     value_of: impl Fn(&str) -> Option<String>,
 ) -> Result<String, &str> {
-    let mut text = String::new();
-    while let Some(start) = template.find("{{") {
-        let inner = template[start + 2..].split_once("}}").map(|(name, rest)| (name.trim(), rest));
-        match inner.filter(|(name, _)| is_name(name)) {
-            Some((name, rest)) => {
-                text.extend([&template[..start], &value_of(name).ok_or(name)?]);
-                template = rest;
+    let mut filled = String::new();
+    let mut rest = template;
+    while let Some(start) = rest.find("{{") {
+        filled += &rest[..start];
+        match rest[start + 2..].split_once("}}") {
+            Some((inner, after)) if is_name(inner.trim()) => {
+                let name = inner.trim();
+                filled += &value_of(name).ok_or(name)?;
+                rest = after;
             }
-            None => {
-                text += &template[..=start];
-                template = &template[start + 1..];
+            // Only one brace is skipped, because the second may open a placeholder: `{{{name}}}`.
+            _ => {
+                filled.push('{');
+                rest = &rest[start + 1..];
             }
         }
     }
-    Ok(text + template)
+    Ok(filled + rest)
 }
 
 fn is_name(text: &str) -> bool {
-    let is_inner = |c: char| c.is_alphanumeric() || "_-. ".contains(c);
-    text.starts_with(|c: char| c.is_alphabetic() || c == '_') && text.chars().all(is_inner)
+    let can_start_name = |c: char| c.is_alphabetic() || c == '_';
+    let can_be_in_name = |c: char| c.is_alphanumeric() || "_-. ".contains(c);
+    text.starts_with(can_start_name) && text.chars().all(can_be_in_name)
 }

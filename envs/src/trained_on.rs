@@ -1,20 +1,22 @@
-//! What a stage trains on, and what an adapter remembers of that.
+//! The tasks that a stage trains on, and the keys by which an adapter remembers them. A later
+//! evaluation uses the keys to find tasks that have leaked into training.
 
 use std::collections::BTreeSet;
 
 use arc_data::puzzles::{Problem, TaskIndex};
 use serde::{Deserialize, Serialize};
 
-/// A stage's tasks, as far as they are known.
+/// The tasks that a stage trains on, as far as they are known.
 #[derive(Clone, Default)]
 pub struct TrainedTasks {
     pub puzzles: Vec<Problem>,
+    /// The [`crate::Task::overlap_key`] of each task that is not a puzzle.
     pub row_keys: BTreeSet<String>,
-    /// The keys of the prompts of rows, and of traces whose task is not known.
+    /// The [`crate::prompt_key`] of each row, and of each trace whose task is not known.
     pub prompts: BTreeSet<String>,
 }
 
-/// Keys that tell whether a task was trained on, and hold nothing of the task itself.
+/// Hashes that tell whether a task was trained on. They reveal nothing of the task's content.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct TrainedOn {

@@ -1,4 +1,5 @@
-//! The [`Env`] of a game.
+//! The [`Env`] of a game. The model acts by calling `act` in the `python` tool, and each tool result
+//! ends with a description of the board.
 
 use anyhow::{Context, Result};
 use arc_data::traces::{Conversation, Message, ToolCall, ToolResult, Turn};
@@ -15,17 +16,19 @@ use crate::games::prompt::wording;
 use crate::games::settings::{GameReward, GameSettings};
 use crate::games::tool::GameTool;
 
-/// In an episode's record: its [`crate::games::GameResult`], with the `replay`.
+/// The key in an episode's record that holds the [`crate::games::GameResult`] and its `replay`.
 pub const GAME_KEY: &str = "game";
-/// How many turns in a row may call no tool, and be asked again.
-const MOST_IDLE_TURNS: usize = 2;
+/// How many turns in a row may call no tool before the episode ends.
+const MAX_IDLE_TURNS: usize = 2;
 
+/// Makes an environment for each episode of one game.
 pub(super) struct GameEnvBuilder<'a> {
     pub(super) spec: GameSpec,
     pub(super) settings: &'a GameSettings,
     pub(super) engine: &'a Engine,
     /// Where the player's code runs.
     pub(super) sandbox: &'a Sandbox,
+    /// Whether the player's variables last from call to call.
     pub(super) is_stateful: bool,
     pub(super) watcher: Option<Watcher<'a>>,
 }
@@ -33,11 +36,14 @@ pub(super) struct GameEnvBuilder<'a> {
 struct GameEnv<'a> {
     task: &'a GameEnvBuilder<'a>,
     tool: GameTool<'a>,
-    /// From `reset` on.
+    /// `None` until `reset` has started the game.
     game: Option<Game<'a>>,
-    /// The steps that the agent has not been given yet, and those that it was given last.
-    fresh: Vec<Step>,
-    given: Vec<Step>,
+    /// The steps that the current turn has taken so far.
+    current_steps: Vec<Step>,
+    /// The steps that the previous turn took, which the built-in teacher reads. For the first turn,
+    /// the initial board.
+    previous_steps: Vec<Step>,
+    /// How many turns in a row have called no tool.
     idle_turns: usize,
     /// The built-in teacher, from its first turn on.
     teacher: Option<GameTeacher>,
@@ -51,13 +57,13 @@ impl EnvBuilder for GameEnvBuilder<'_> {
     fn build(&self, EnvStart { seed, .. }: EnvStart) -> Box<dyn Env + '_> {
         let Self { sandbox, is_stateful, .. } = *self;
         let tool = GameTool { sandbox, seed, is_stateful, session: None };
-        let (fresh, given) = Default::default();
+
         Box::new(GameEnv {
             task: self,
             tool,
             game: None,
-            fresh,
-            given,
+            current_steps: Vec::new(),
+            previous_steps: Vec::new(),
             idle_turns: 0,
             teacher: None,
         })
@@ -69,19 +75,23 @@ impl EnvBuilder for GameEnvBuilder<'_> {
 }
 
 impl Env for GameEnv<'_> {
-    /// Only the first board. The prompt that it joins is the caller's.
+    /// Starts the game, and returns only the first board. The caller adds the board to the prompt.
     fn reset(&mut self) -> Result<Conversation> {
         let GameEnvBuilder { ref spec, settings, engine, watcher, .. } = *self.task;
         let game = self.game.insert(Game::start(engine, spec, settings.max_actions, watcher)?);
         let first = game.last().with_context(|| game.result().error.clone().unwrap_or_default())?;
-        self.fresh = vec![first.clone()];
-        let messages = vec![Message::User(report(None, &first.observation, game.actions_left()))];
+        self.current_steps = vec![first.clone()];
+
+        let first_board = describe_state(None, &first.observation, game.actions_left());
+        let messages = vec![Message::User(first_board)];
         Ok(Conversation { messages, ..Conversation::default() })
     }
 
     fn begin_turn(&mut self) {
-        self.game.iter_mut().for_each(|game| game.turn += 1);
-        self.given = std::mem::take(&mut self.fresh);
+        if let Some(game) = &mut self.game {
+            game.turn += 1;
+        }
+        self.previous_steps = std::mem::take(&mut self.current_steps);
     }
 
     fn state_picture(&self) -> Result<Option<Vec<u8>>> {
@@ -91,7 +101,7 @@ impl Env for GameEnv<'_> {
 
     fn teacher_turn(&mut self, segment: &Segment) -> Result<Turn> {
         let new_teacher = || GameTeacher::new(self.tool.seed, self.task.settings.predictor);
-        self.teacher.get_or_insert_with(new_teacher).next_turn(&self.given, segment)
+        self.teacher.get_or_insert_with(new_teacher).next_turn(&self.previous_steps, segment)
     }
 
     fn call(&mut self, call: &ToolCall) -> Result<ToolResult> {
@@ -100,14 +110,21 @@ impl Env for GameEnv<'_> {
             Ok(code) => code,
             Err(refusal) => return Ok(refusal),
         };
-        let (before, earlier) = (game.last().cloned(), self.fresh.len());
-        let mut result = self.tool.run(code, game, &mut self.fresh)?;
+
+        let step_before = game.last().cloned();
+        let earlier_step_count = self.current_steps.len();
+        let mut result = self.tool.run(code, game, &mut self.current_steps)?;
         self.idle_turns = 0;
-        if let Some((before, after)) = before.zip(self.fresh[earlier..].last()) {
-            let report = report(Some(&before.observation), &after.observation, game.actions_left());
-            result.content = match &result.content[..] {
-                NO_OUTPUT => report,
-                printed => format!("{printed}\n{report}"),
+
+        // The board is described only if the code has acted.
+        if let Some(before) = step_before
+            && let Some(after) = self.current_steps[earlier_step_count..].last()
+        {
+            let state =
+                describe_state(Some(&before.observation), &after.observation, game.actions_left());
+            result.content = match result.content.as_str() {
+                NO_OUTPUT => state,
+                printed => format!("{printed}\n{state}"),
             };
         }
         Ok(result)
@@ -115,7 +132,7 @@ impl Env for GameEnv<'_> {
 
     fn reply(&mut self, _: &str) -> Result<Option<String>> {
         self.idle_turns += 1;
-        Ok((self.idle_turns <= MOST_IDLE_TURNS).then(|| wording("go on").to_owned()))
+        Ok((self.idle_turns <= MAX_IDLE_TURNS).then(|| wording("go on").to_owned()))
     }
 
     fn is_done(&self) -> bool {
@@ -127,46 +144,53 @@ impl Env for GameEnv<'_> {
     }
 
     fn finish(self: Box<Self>, _: &[Segment], _: Ending) -> Result<Outcome> {
-        Ok(outcome_of(
-            self.game.context("the game has not been started")?,
-            self.task.settings.reward,
-        ))
+        let game = self.game.context("the game has not been started")?;
+        Ok(outcome_of(game, self.task.settings.reward))
     }
 }
 
-/// Both rewards are among its parts, and it has passed if the game is won.
+/// The outcome of a finished game. `reward` chooses which kind of reward counts, but both kinds are
+/// recorded as reward parts. The episode has passed if the game is won.
 pub fn outcome_of(game: Game, reward: GameReward) -> Outcome {
-    let (result, mut outcome) = (game.result(), Outcome::default());
-    let levels = result.levels_completed as f64 / result.levels.max(1) as f64;
-    let parts = [(GameReward::Score, result.score), (GameReward::Levels, levels)];
-    outcome.reward_parts = parts.map(|(kind, value)| (kind.name().to_owned(), value)).into();
+    let result = game.result();
+    let share_of_levels = result.levels_completed as f64 / result.levels.max(1) as f64;
+
+    let mut outcome = Outcome { passed: Some(result.won), ..Outcome::default() };
+    outcome.reward_parts.insert(GameReward::Score.name().to_owned(), result.score);
+    outcome.reward_parts.insert(GameReward::Levels.name().to_owned(), share_of_levels);
     outcome.reward = outcome.reward_parts.get(reward.name()).copied();
-    outcome.passed = Some(result.won);
+
     let mut record = json!(result);
     record["replay"] = game.replay.steps.into();
     outcome.info.insert(GAME_KEY.to_owned(), record);
     outcome
 }
 
-/// What is the same as `before` is not said again.
-fn report(before: Option<&Observation>, now: &Observation, actions_left: usize) -> String {
-    let level = (now.levels_completed + 1).min(now.levels);
+/// Describes the game's state to the model. To save tokens, whatever is unchanged since `before` is
+/// left out, unless a new level has begun.
+fn describe_state(before: Option<&Observation>, now: &Observation, actions_left: usize) -> String {
     let before = before.filter(|before| before.levels_completed == now.levels_completed);
-    let mut lines = vec![match before {
-        Some(before) => changes(&before.frame, &now.frame),
-        None => format!("Level {level} of {}.", now.levels),
-    }];
+    let layout = Layout::of(&now.frame);
+
+    let mut lines = Vec::new();
+    if let Some(before) = before {
+        lines.push(changes(&before.frame, &now.frame));
+    } else {
+        let level = (now.levels_completed + 1).min(now.levels);
+        lines.push(format!("Level {level} of {}.", now.levels));
+    }
     if before.is_none_or(|before| before.available_actions != now.available_actions) {
         lines.push(format!("Actions: {}.", available(now)));
     }
-    let layout = Layout::of(&now.frame);
     if before.is_none_or(|before| Layout::of(&before.frame) != layout) {
         lines.push(layout.heading());
     }
     if before.is_none_or(|before| before.frame != now.frame) {
         lines.push(board(&now.frame, layout));
     }
-    lines.extend((now.state == State::GameOver).then(|| "The level is lost.".to_owned()));
+    if now.state == State::GameOver {
+        lines.push("The level is lost.".to_owned());
+    }
     lines.push(format!("Actions left: {actions_left}"));
     lines.join("\n")
 }

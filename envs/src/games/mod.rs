@@ -1,7 +1,7 @@
 //! ARC-AGI-3: games on a board of 64x64 pixels, whose rules must be found by acting.
 //!
 //! A game runs on `arcengine` in a confined process. Every action goes through [`Game::act`], which
-//! counts it. This module knows no strategy, and nothing of weights or training.
+//! counts the action. Only [`players`] has strategies, and nothing here knows of weights or training.
 
 mod action;
 mod board_text;
@@ -27,7 +27,5 @@ pub use env::{GAME_KEY, outcome_of};
 pub use frame::{Frame, PALETTE, PIXELS, SIDE};
 pub use game::{Game, GameResult, Step, Watcher};
 pub use objects::{Object, find_objects, landmarks, moves, regions};
-
 pub use settings::{GameReward, GameSettings};
-
 pub use task::{GameTask, games_of};

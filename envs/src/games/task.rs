@@ -124,7 +124,8 @@ impl Task for GameTask {
 
     fn overlap_key(&self) -> Option<String> {
         let fields = self.spec.facts.as_object().cloned().unwrap_or_default();
-        Some(key_of_fields(fields, false))
+        let is_padded = false;
+        Some(key_of_fields(fields, is_padded))
     }
 
     /// All games have the same prompt.

@@ -1,14 +1,16 @@
-//! The [`Env`] of a programming request that is no puzzle: the Python tool, and a review.
+//! The [`Env`] of a programming request that is not a puzzle, such as writing a puzzle generator.
+//!
+//! The model has the `python` tool, and a review can send its answer back. There is no reward.
 
 use anyhow::Result;
 use arc_data::traces::{Conversation, Message, ToolCall, ToolResult};
 use arc_rollout::{Ending, Env, Outcome, Segment};
 
 use super::tools::Tools;
-use super::wording::{last_turn, rejected};
+use super::wording::{demand_for_answer, rejection_message};
 use crate::harness::{Answer, Harness};
 
-/// Says what is wrong with a final answer, if it is not to be accepted.
+/// Checks a final answer. It returns what is wrong with the answer, or `None` to accept it.
 pub type Review<'a> = &'a dyn Fn(&str) -> Result<Option<String>>;
 
 pub(super) struct Assignment<'a> {
@@ -32,11 +34,12 @@ impl Env for Assignment<'_> {
     }
 
     fn reply(&mut self, answer: &str) -> Result<Option<String>> {
-        Ok((self.review)(answer)?.map(rejected))
+        let fault = (self.review)(answer)?;
+        Ok(fault.map(rejection_message))
     }
 
     fn last_turn(&self, limit: Ending) -> String {
-        last_turn(Answer::Program.name(), limit)
+        demand_for_answer(Answer::Program, limit)
     }
 
     fn finish(self: Box<Self>, _: &[Segment], _: Ending) -> Result<Outcome> {

@@ -11,9 +11,10 @@ use serde_json::{Value, json};
 
 use super::search::Search;
 use super::tools::{Tools, submitted};
-use super::wording::{last_turn, rejected};
+use super::wording::{demand_for_answer, rejection_message};
 use crate::harness::{Answer, Harness};
 
+/// Makes an environment for each episode of one puzzle.
 pub struct PuzzleEnvBuilder<'a> {
     pub(super) problem: Problem,
     pub(super) harness: Harness,
@@ -28,6 +29,7 @@ struct PuzzleEnv<'a> {
     search: Option<Search<'a>>,
 }
 
+/// The graded answer of a puzzle's episode. Fails for an episode of another kind of task.
 pub fn attempt_of(episode: &Trajectory) -> Result<Attempt> {
     Ok(Attempt::deserialize(episode.outcome.info.get("attempt").unwrap_or(&Value::Null))?)
 }
@@ -56,15 +58,17 @@ impl EnvBuilder for PuzzleEnvBuilder<'_> {
 impl Env for PuzzleEnv<'_> {
     fn reset(&mut self) -> Result<Conversation> {
         let PuzzleEnvBuilder { problem, harness, .. } = self.task;
-        let metadata = [("task_id", json!(problem.id)), ("harness", harness.record())];
-        Ok(Conversation {
+        let mut opening = Conversation {
             messages: vec![Message::User(harness.request(&problem.puzzle))],
             tools: harness.announced(&harness.built_in_tools()),
-            metadata: metadata.into_iter().map(|(key, value)| (key.to_owned(), value)).collect(),
-        })
+            ..Conversation::default()
+        };
+        opening.metadata.insert("task_id".to_owned(), json!(problem.id));
+        opening.metadata.insert("harness".to_owned(), harness.record());
+        Ok(opening)
     }
 
-    /// One for each training pair, with the input on the left, and one for each test input.
+    /// A picture of each training pair, with the input on the left, and a picture of each test input.
     fn prompt_pictures(&self) -> Result<Vec<Vec<u8>>> {
         let puzzle = &self.task.problem.puzzle;
         let pairs = puzzle.train.iter().map(|pair| vec![&pair.input, &pair.output]);
@@ -84,8 +88,11 @@ impl Env for PuzzleEnv<'_> {
 
     fn reply(&mut self, answer: &str) -> Result<Option<String>> {
         let PuzzleEnvBuilder { problem, harness, sandbox } = self.task;
-        let fault = if harness.check { misfit(sandbox, answer, &problem.puzzle)? } else { None };
-        Ok(fault.map(rejected))
+        if !harness.check {
+            return Ok(None);
+        }
+        let fault = misfit(sandbox, answer, &problem.puzzle)?;
+        Ok(fault.map(rejection_message))
     }
 
     fn is_submission(&self, call: &ToolCall) -> bool {
@@ -97,29 +104,43 @@ impl Env for PuzzleEnv<'_> {
     }
 
     fn last_turn(&self, limit: Ending) -> String {
-        last_turn(self.task.harness.answer.name(), limit)
+        demand_for_answer(self.task.harness.answer, limit)
     }
 
     fn finish(self: Box<Self>, segments: &[Segment], ending: Ending) -> Result<Outcome> {
-        let PuzzleEnvBuilder { problem: Problem { puzzle, answers, .. }, harness, sandbox } =
-            self.task;
-        // The tool's interpreter ends before that of the answer starts.
+        let task = self.task;
+        // The tool's interpreter ends before the interpreter that runs the answer starts.
         drop(self);
-        let conversation = &Conversation::joined(segments.iter().map(|each| &each.conversation));
-        let attempt = match (ending, harness.answer, conversation.turns().next_back()) {
-            (Ending::Answered, Answer::Grid, _) => {
-                Attempt::of_grids(submitted(conversation, puzzle))
+
+        let attempt = task.final_attempt(segments, ending)?;
+        let reward = task.problem.answers.as_ref().map(|answers| attempt.reward(answers));
+        let mut outcome = Outcome { reward, ..Outcome::default() };
+        outcome.info.insert("attempt".to_owned(), json!(attempt));
+        Ok(outcome)
+    }
+}
+
+impl PuzzleEnvBuilder<'_> {
+    /// The grids that an episode has submitted, or that its final program produces.
+    fn final_attempt(&self, segments: &[Segment], ending: Ending) -> Result<Attempt> {
+        let puzzle = &self.problem.puzzle;
+        let conversation =
+            Conversation::joined(segments.iter().map(|segment| &segment.conversation));
+
+        if ending == Ending::Answered {
+            if self.harness.answer == Answer::Grid {
+                return Ok(Attempt::of_grids(submitted(&conversation, puzzle)));
             }
-            (Ending::Answered, _, Some(turn)) => {
-                Attempt::of_answer(sandbox, &turn.content, puzzle)?
+            if let Some(last_turn) = conversation.turns().next_back() {
+                return Attempt::of_answer(self.sandbox, &last_turn.content, puzzle);
             }
-            (Ending::OutOfCalls, ..) => {
-                Attempt::without_program(puzzle, "the episode's calls ran out")
-            }
-            _ => Attempt::without_program(puzzle, "the episode's tokens ran out"),
+        }
+
+        let cause = if ending == Ending::OutOfCalls {
+            "the episode's calls ran out"
+        } else {
+            "the episode's tokens ran out"
         };
-        let reward = answers.as_ref().map(|answers| attempt.reward(answers));
-        let info = [("attempt".to_owned(), json!(attempt))].into_iter().collect();
-        Ok(Outcome { reward, info, ..Outcome::default() })
+        Ok(Attempt::without_program(puzzle, cause))
     }
 }

@@ -17,6 +17,5 @@ pub use assignment::Review;
 pub use env::{PuzzleEnvBuilder, attempt_of};
 pub use grid_format::GridFormat;
 pub use runner::PuzzleRunner;
-
 pub use tools::submitted;
 pub use wording::is_rejection;

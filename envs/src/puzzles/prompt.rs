@@ -6,21 +6,21 @@ use arc_masking::ChatFormat;
 use arc_rollout::Segment;
 use serde_json::Value;
 
-use super::wording::{part, schema};
+use super::wording::{part, tool_schema};
 use crate::harness::{Answer, Harness, Prompt, PythonTool};
 
 impl Harness {
-    /// An episode up to its first turn.
+    /// A puzzle's episode before its first turn.
     pub fn opening(&self, puzzle: &Puzzle, format: &ChatFormat) -> Result<Segment> {
         Segment::new(self.request(puzzle), self.announced(&self.built_in_tools()), format)
     }
 
-    /// The user's message that puts the puzzle.
+    /// The user's message that presents the puzzle.
     pub fn request(&self, puzzle: &Puzzle) -> String {
         self.prompt_with(&self.grids(puzzle))
     }
 
-    /// The part of that which spells the grids.
+    /// The part of [`Self::request`] that writes out the puzzle's grids.
     pub fn grids(&self, puzzle: &Puzzle) -> String {
         let mut grids = String::new();
         for (i, pair) in puzzle.train.iter().enumerate() {
@@ -33,47 +33,93 @@ impl Harness {
         grids.trim_end().to_owned()
     }
 
-    /// The schemas of the tools that work.
+    /// The schemas of the built-in tools that are switched on, whether or not the prompt shows them.
     pub fn built_in_tools(&self) -> Vec<Value> {
-        let all = [
-            (self.python == PythonTool::Stateful, "python"),
-            (self.python == PythonTool::Stateless, "stateless python"),
-            (self.utils, "lookup_util"),
-            (self.think, "think"),
-            (self.answer == Answer::Grid, "submit_grid"),
-        ];
-        all.into_iter().filter(|(is_on, _)| *is_on).map(|(_, name)| schema(name)).collect()
+        let mut names = Vec::new();
+        match self.python {
+            PythonTool::Stateful => names.push("python"),
+            PythonTool::Stateless => names.push("stateless python"),
+            PythonTool::None => {}
+        }
+        if self.utils {
+            names.push("lookup_util");
+        }
+        if self.think {
+            names.push("think");
+        }
+        if self.answer == Answer::Grid {
+            names.push("submit_grid");
+        }
+        names.into_iter().map(tool_schema).collect()
     }
 
-    /// The schemas that the prompt shows of `tools`. The brief prompt shows none.
+    /// The schemas that the prompt shows: all of `tools`, or none under the brief prompt.
     pub(crate) fn announced(&self, tools: &[Value]) -> Vec<Value> {
         if self.prompt == Prompt::Full { tools.to_vec() } else { Vec::new() }
     }
 
+    /// The user's message around the text of a puzzle's `grids`.
     pub(crate) fn prompt_with(&self, grids: &str) -> String {
-        let colours =
-            COLOUR_NAMES.iter().enumerate().map(|(digit, name)| format!("{digit} {name}"));
-        let legend = part("legend").replace("{colours}", &colours.collect::<Vec<_>>().join(", "));
-        let join = |pieces: &[(bool, &str)], between: &str| {
-            let chosen = pieces.iter().filter(|(is_on, text)| *is_on && !text.is_empty());
-            chosen.map(|(_, text)| *text).collect::<Vec<_>>().join(between)
-        };
-        let answer = self.answer.name();
-        if self.prompt == Prompt::Brief {
-            let brief = part(&format!("brief {answer}"));
-            return join(&[(true, brief), (self.legend, &legend), (true, grids)], "\n");
+        match self.prompt {
+            Prompt::Brief => {
+                let instruction = part(&format!("brief {}", self.answer.name()));
+                join_non_empty(&[instruction, &self.colour_legend(), grids], "\n")
+            }
+            Prompt::Full => {
+                let goal = part(&format!("goal of {}", self.answer.name()));
+                let paragraphs: [&str; 5] = [
+                    &part("task").replace("{goal}", goal),
+                    &self.grid_format_paragraph(),
+                    grids,
+                    &self.tools_paragraph(),
+                    &self.answer_paragraph(),
+                ];
+                join_non_empty(&paragraphs, "\n\n")
+            }
         }
-        let task = part("task").replace("{goal}", part(&format!("goal of {answer}")));
-        let spelling =
-            [(true, part(self.grid_format.name())), (true, part("size")), (self.legend, &legend)];
-        let tools = [
-            (self.python != PythonTool::None, part("python")),
-            (self.python == PythonTool::Stateless, part("stateless")),
-            (self.utils, part("utils")),
-        ];
-        let ending = [(true, part(answer)), (self.check, part("check"))];
-        let paragraphs =
-            [task, join(&spelling, " "), grids.to_owned(), join(&tools, " "), join(&ending, " ")];
-        join(&paragraphs.each_ref().map(|text| (true, &text[..])), "\n\n")
     }
+
+    /// Names the colour of each digit. Empty unless `legend` is on.
+    fn colour_legend(&self) -> String {
+        if !self.legend {
+            return String::new();
+        }
+        let colours: Vec<String> = COLOUR_NAMES
+            .iter()
+            .enumerate()
+            .map(|(digit, name)| format!("{digit} {name}"))
+            .collect();
+        part("legend").replace("{colours}", &colours.join(", "))
+    }
+
+    fn grid_format_paragraph(&self) -> String {
+        join_non_empty(&[part(self.grid_format.name()), part("size"), &self.colour_legend()], " ")
+    }
+
+    fn tools_paragraph(&self) -> String {
+        let mut sentences = Vec::new();
+        if self.python != PythonTool::None {
+            sentences.push(part("python"));
+        }
+        if self.python == PythonTool::Stateless {
+            sentences.push(part("stateless"));
+        }
+        if self.utils {
+            sentences.push(part("utils"));
+        }
+        join_non_empty(&sentences, " ")
+    }
+
+    fn answer_paragraph(&self) -> String {
+        let mut sentences = vec![part(self.answer.name())];
+        if self.check {
+            sentences.push(part("check"));
+        }
+        join_non_empty(&sentences, " ")
+    }
+}
+
+fn join_non_empty(texts: &[&str], separator: &str) -> String {
+    let non_empty: Vec<&str> = texts.iter().copied().filter(|text| !text.is_empty()).collect();
+    non_empty.join(separator)
 }

@@ -1,3 +1,5 @@
+//! Plays plain puzzles and programming requests directly, without a config's `[env]` or any user code.
+
 use anyhow::Result;
 use arc_data::puzzles::Problem;
 use arc_masking::ChatFormat;
@@ -9,7 +11,7 @@ use super::env::PuzzleEnvBuilder;
 use super::tools::Tools;
 use crate::harness::Harness;
 
-/// All that playing puzzles takes, but for a policy.
+/// Everything that is needed to play puzzles, except for a policy.
 #[derive(Clone)]
 pub struct PuzzleRunner<'a> {
     pub harness: Harness,
@@ -27,6 +29,7 @@ impl<'a> PuzzleRunner<'a> {
         EpisodeLoop::new(self.format, self.budget, self.halt)
     }
 
+    /// The builder that makes an environment for each episode of `problem`.
     pub fn task(&self, problem: impl Into<Problem>) -> PuzzleEnvBuilder<'a> {
         PuzzleEnvBuilder {
             problem: problem.into(),
@@ -35,7 +38,8 @@ impl<'a> PuzzleRunner<'a> {
         }
     }
 
-    /// Plays a request that is no puzzle, with the Python tool and nothing else.
+    /// Plays a programming request that is not a puzzle, with only the `python` tool. An answer that
+    /// `review` finds fault with is sent back to the model.
     pub fn assign(
         &self,
         agent: Box<dyn Agent + '_>,
@@ -44,9 +48,12 @@ impl<'a> PuzzleRunner<'a> {
         review: Review,
     ) -> Result<(Segment, Ending)> {
         let harness = Harness::default();
-        let tools = Tools::new(&harness, self.sandbox, Start { seed, ..Start::default() }, 0);
-        let episode =
-            self.episodes().run(agent, Box::new(Assignment { request, tools, review }))?;
+        let start = Start { seed, ..Start::default() };
+        let test_count = 0;
+        let tools = Tools::new(&harness, self.sandbox, start, test_count);
+
+        let env = Assignment { request, tools, review };
+        let episode = self.episodes().run(agent, Box::new(env))?;
         Ok((episode.last().clone(), episode.ending))
     }
 }

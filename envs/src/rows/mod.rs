@@ -104,8 +104,8 @@ struct RowEnvBuilder<'a> {
     is_stateful: bool,
 }
 
-/// All that is built in for a row is the `python` tool, if the config asks for it. Its interpreter
-/// gets none of the row's fields, which may hold the answer.
+/// A row's built-in environment has only the `python` tool, and only if the config asks for it. The
+/// interpreter gets none of the row's fields, which may hold the answer.
 struct RowEnv<'a> {
     python: Option<PythonSession<'a>>,
 }
@@ -116,12 +116,13 @@ impl EnvBuilder for RowEnvBuilder<'_> {
     }
 
     fn build(&self, start: EnvStart) -> Box<dyn Env + '_> {
-        let empty = Start { seed: start.seed, ..Start::default() };
+        let no_variables = Start { seed: start.seed, ..Start::default() };
         let python =
-            self.sandbox.map(|sandbox| PythonSession::new(sandbox, empty, self.is_stateful));
+            self.sandbox.map(|sandbox| PythonSession::new(sandbox, no_variables, self.is_stateful));
         Box::new(RowEnv { python })
     }
 
+    /// The builder that wraps this one stores the row.
     fn to_json(&self) -> Value {
         Value::Null
     }
