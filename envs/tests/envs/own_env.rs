@@ -1,13 +1,14 @@
 //! An environment without grids or a sandbox, in one file: add two numbers with a calculator.
 
-use arc_data::traces::{Conversation, ToolResult};
 use arc_rollout::{Env, EnvBuilder, EnvStart, Outcome};
-use serde_json::{Value, json};
 
 use super::*;
 
 #[derive(Clone, Copy)]
-struct Sum(u64, u64);
+struct Sum {
+    left: u64,
+    right: u64,
+}
 
 impl EnvBuilder for Sum {
     fn id(&self) -> &str {
@@ -19,13 +20,13 @@ impl EnvBuilder for Sum {
     }
 
     fn to_json(&self) -> Value {
-        json!([self.0, self.1])
+        json!([self.left, self.right])
     }
 }
 
 impl Env for Sum {
     fn reset(&mut self) -> Result<Conversation> {
-        let messages = vec![Message::User(format!("What is {} + {}?", self.0, self.1))];
+        let messages = vec![Message::User(format!("What is {} + {}?", self.left, self.right))];
         let tools = vec![json!({"type": "function", "function": {"name": "add"}})];
         Ok(Conversation { messages, tools, ..Conversation::default() })
     }
@@ -36,34 +37,36 @@ impl Env for Sum {
     }
 
     fn reply(&mut self, text: &str) -> Result<Option<String>> {
-        Ok(text.parse::<u64>().is_err().then(|| "Only the number, please.".to_owned()))
+        let is_number = text.parse::<u64>().is_ok();
+        Ok(if is_number { None } else { Some("Only the number, please.".to_owned()) })
     }
 
     fn finish(self: Box<Self>, segments: &[Segment], _: Ending) -> Result<Outcome> {
         let answer = segments[0].conversation.answer().and_then(|turn| turn.content.parse().ok());
-        let reward = Some(f64::from(answer == Some(self.0 + self.1)));
-        Ok(Outcome { reward, ..Outcome::default() })
+        let is_right = answer == Some(self.left + self.right);
+        Ok(Outcome { reward: Some(f64::from(is_right)), ..Outcome::default() })
     }
 }
 
 #[test]
 fn any_environment_is_played_and_masked_as_its_sft_rendering() {
     let Some(runner) = runner(2000) else { return };
-    let arguments = json!({"a": 19, "b": 23}).as_object().unwrap().clone();
-    let call = Turn { calls: vec![ToolCall { name: "add".into(), arguments }], ..Turn::default() };
-    for (answer, expected) in [("42", 1.0), ("41", 0.0)] {
-        let call = runner.format.turn(&call).unwrap().ids().to_vec();
-        let turns = vec![call, ids(&runner, "", "It is done.", &[]), ids(&runner, "", answer, &[])];
-        let (script, task) = (Script { turns, ..Script::default() }, Sum(19, 23));
+    let task = Sum { left: 19, right: 23 };
+
+    for (answer, expected_reward) in [("42", 1.0), ("41", 0.0)] {
+        let script = Script::new(&[
+            calling_turn(&runner, &[tool_call("add", json!({"a": 19, "b": 23}))]),
+            text_turn(&runner, "It is done."),
+            text_turn(&runner, answer),
+        ]);
         let episode = runner.episodes().play(&script, EpisodeSpec::new(&task, &[])).unwrap();
-        assert_eq!((episode.ending, reward(&episode)), (Ending::Answered, expected));
+        assert_eq!(episode.ending, Ending::Answered);
+        assert_eq!(reward(&episode), expected_reward);
         assert_eq!(results(&episode), ["42"]);
 
-        let Segment { conversation, tokens, .. } = episode.last();
-        assert_eq!(conversation.messages[4], Message::User("Only the number, please.".into()));
-        let mut rendered = runner.format.render(conversation).unwrap();
-        rendered.truncate(rendered.len() - 1);
-        assert_eq!(tokens.ids(), rendered.ids());
-        assert!(tokens.trained().eq(rendered.trained()));
+        let segment = episode.last();
+        let reminder = Message::User("Only the number, please.".into());
+        assert_eq!(segment.conversation.messages[4], reminder);
+        assert_renders_as_played(runner.format, &segment.conversation, segment);
     }
 }

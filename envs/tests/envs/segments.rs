@@ -1,18 +1,21 @@
-//! Summaries and personas under random budgets, with an agent that does as it is asked.
+//! Episodes of several segments: summaries and personas under random budgets, with an agent that does
+//! as it is asked.
 
-use arc_data::traces::{Conversation, ToolResult};
-use arc_rollout::{Env, EnvBuilder, EnvStart, Outcome, Persona};
+use arc_rollout::{Env, EnvBuilder, EnvStart, EpisodeLoop, Outcome, Persona};
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
-use serde_json::{Value, json};
 
 use super::*;
 
-/// Its tool says so many words. As a policy, it calls that until it is told to stop.
-#[derive(Clone, Copy)]
-struct Endless(usize);
+const PROMPT: &str = "Read.";
 
-impl EnvBuilder for Endless {
+/// An environment whose tool always has more to read.
+#[derive(Clone, Copy)]
+struct EndlessText {
+    words_per_call: usize,
+}
+
+impl EnvBuilder for EndlessText {
     fn id(&self) -> &str {
         "endless"
     }
@@ -26,16 +29,14 @@ impl EnvBuilder for Endless {
     }
 }
 
-impl Env for Endless {
+impl Env for EndlessText {
     fn reset(&mut self) -> Result<Conversation> {
-        Ok(Conversation {
-            messages: vec![Message::User("Read.".into())],
-            ..Conversation::default()
-        })
+        let messages = vec![Message::User(PROMPT.into())];
+        Ok(Conversation { messages, ..Conversation::default() })
     }
 
     fn call(&mut self, _: &ToolCall) -> Result<ToolResult> {
-        Ok(ToolResult { content: "word ".repeat(self.0), is_error: false })
+        Ok(ToolResult { content: "word ".repeat(self.words_per_call), is_error: false })
     }
 
     fn finish(self: Box<Self>, _: &[Segment], _: Ending) -> Result<Outcome> {
@@ -43,67 +44,92 @@ impl Env for Endless {
     }
 }
 
-impl Policy for Endless {
+/// A policy that calls the tool until it is told to stop.
+struct ObedientReader;
+
+impl Policy for ObedientReader {
     fn concurrency(&self) -> usize {
         1
     }
 
     fn start(&self, _: EpisodeStart) -> Result<Box<dyn Agent + '_>> {
-        Ok(Box::new(*self))
+        Ok(Box::new(Self))
     }
 }
 
-impl Agent for Endless {
+impl Agent for ObedientReader {
     fn reply(&mut self, segment: &Segment, _: usize) -> Result<Reply> {
-        let is_told = matches!(segment.conversation.messages.last(), Some(Message::Tool(result)) if result.content.contains("Your "));
-        let turn = match is_told {
-            true => Turn { content: "Words.".into(), ..Turn::default() },
-            false => Turn {
-                calls: vec![ToolCall { name: "read".into(), arguments: Map::new() }],
-                ..Turn::default()
-            },
+        // Each demand for an answer, a summary or a report starts with "Your".
+        let is_told_to_stop = match segment.conversation.messages.last() {
+            Some(Message::Tool(result)) => result.content.contains("Your "),
+            _ => false,
+        };
+        let turn = if is_told_to_stop {
+            Turn { content: "Words.".into(), ..Turn::default() }
+        } else {
+            Turn { calls: vec![tool_call("read", json!({}))], ..Turn::default() }
         };
         Ok(Reply::Written { turn, was_cut: false })
     }
+}
+
+/// Checks the limits on one context, on the whole episode, and on the number of calls.
+fn assert_within_budget(episode: &Trajectory, episodes: &EpisodeLoop, seed: u64) {
+    let prompt = Segment::new(PROMPT.into(), Vec::new(), episodes.format).unwrap();
+    // The prompt counts only once, although every segment repeats it.
+    let mut total_tokens = prompt.tokens.len();
+    for segment in &episode.segments {
+        assert!(segment.tokens.len() <= episodes.budget.max_tokens, "seed {seed}");
+        total_tokens += segment.tokens.len() - prompt.tokens.len();
+    }
+    assert!(total_tokens <= episodes.segmenting.episode_tokens.unwrap(), "seed {seed}");
+
+    let whole = Conversation::joined(&stored_segments(episode));
+    let is_successful_call =
+        |message: &&Message| matches!(message, Message::Tool(result) if !result.is_error);
+    let calls = whole.messages.iter().filter(is_successful_call).count();
+    assert!(calls <= episodes.budget.max_calls.unwrap_or(usize::MAX), "seed {seed}");
+}
+
+/// Each segment's conversation, as it is read back from the episode's trace.
+fn stored_segments(episode: &Trajectory) -> Vec<Conversation> {
+    let trace = episode.to_trace();
+    let mut conversations = trace.earlier_segments().unwrap();
+    conversations.push(trace);
+    conversations
 }
 
 #[test]
 fn an_obedient_agent_always_answers_within_the_budget_and_each_segment_is_its_sft_rendering() {
     let Some(runner) = runner(0) else { return };
     let names = json!(["analyst", "validator", "implementer", "tester"]);
-    let (personas, mut most): (Vec<Persona>, _) = (serde_json::from_value(names).unwrap(), 0);
+    let personas: Vec<Persona> = serde_json::from_value(names).unwrap();
+
+    let mut most_segments = 0;
     for seed in 0..60 {
         let mut random = ChaCha8Rng::seed_from_u64(seed);
-        let (context, task) =
-            (random.random_range(500..900), Endless(random.random_range(30..1200)));
-        let (mut episodes, whole) = (runner.episodes(), random.random_range(2400..5000));
+        let context_tokens = random.random_range(500..900);
+        let task = EndlessText { words_per_call: random.random_range(30..1200) };
+        let episode_tokens = random.random_range(2400..5000);
         let max_calls = (seed % 3 == 0).then_some(random.random_range(1..9));
-        episodes.budget = Budget { max_tokens: context, answer_tokens: 120, max_calls };
-        episodes.segmenting.episode_tokens = Some(whole);
-        episodes.segmenting.personas = &personas[..random.random_range(0..=4)];
-        let episode = episodes.play(&task, EpisodeSpec::new(&task, &[])).unwrap();
-        assert_eq!(episode.ending, Ending::Answered, "seed {seed}");
+        let persona_count = random.random_range(0..=4);
 
-        let prompt = Segment::new("Read.".into(), Vec::new(), runner.format).unwrap().tokens.len();
-        let spent: usize = episode.segments.iter().map(|each| each.tokens.len() - prompt).sum();
-        assert!(
-            prompt + spent <= whole && episode.segments.len() >= episodes.segmenting.personas.len()
-        );
-        let trace = episode.to_trace();
-        let stored = [trace.earlier_segments().unwrap(), vec![trace]].concat();
+        let mut episodes = runner.episodes();
+        episodes.budget = Budget { max_tokens: context_tokens, answer_tokens: 120, max_calls };
+        episodes.segmenting.episode_tokens = Some(episode_tokens);
+        episodes.segmenting.personas = &personas[..persona_count];
+        let episode = episodes.play(&ObedientReader, EpisodeSpec::new(&task, &[])).unwrap();
+
+        assert_eq!(episode.ending, Ending::Answered, "seed {seed}");
+        assert!(episode.segments.len() >= persona_count, "seed {seed}");
+        assert_within_budget(&episode, &episodes, seed);
+
+        let stored = stored_segments(&episode);
         assert_eq!(stored.len(), episode.segments.len());
-        for (Segment { tokens, .. }, stored) in episode.segments.iter().zip(&stored) {
-            let mut rendered = runner.format.render(stored).unwrap();
-            rendered.truncate(rendered.len() - 1);
-            assert!(tokens.len() <= context && tokens.ids() == rendered.ids(), "seed {seed}");
-            assert!(tokens.trained().eq(rendered.trained()));
+        for (conversation, segment) in stored.iter().zip(&episode.segments) {
+            assert_renders_as_played(runner.format, conversation, segment);
         }
-        let messages = Conversation::joined(&stored).messages;
-        let calls = messages
-            .iter()
-            .filter(|each| matches!(each, Message::Tool(result) if !result.is_error));
-        assert!(calls.count() <= max_calls.unwrap_or(usize::MAX));
-        most = most.max(stored.len());
+        most_segments = most_segments.max(stored.len());
     }
-    assert!(most > 5);
+    assert!(most_segments > 5);
 }
