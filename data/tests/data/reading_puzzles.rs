@@ -27,8 +27,9 @@ fn counts(tasks: &[Task]) -> (usize, usize) {
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn the_real_datasets_have_their_published_counts_and_equal_the_named_ones() {
-    let Some(data) = arc_testkit::shared("") else { return };
+    let data = arc_testkit::shared("");
     let catalog = Catalog::new(Some(arc_testkit::arckit_data()));
     let from_files = |path: &str| catalog.tasks(data.join(path).to_str().unwrap()).unwrap();
 

@@ -13,8 +13,9 @@ fn unreadable_call(runner: &PuzzleRunner) -> Vec<u32> {
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn a_played_episode_has_the_ids_and_the_mask_of_its_sft_rendering() {
-    let Some(runner) = runner(2000) else { return };
+    let runner = runner(2000);
     let turns = [
         turn_ids(&runner, "Look.", "", &["x = train0_out", "x, test0_inp"]),
         turn_ids(&runner, "More.", "", &["puzzle['test']"]),
@@ -36,8 +37,9 @@ fn a_played_episode_has_the_ids_and_the_mask_of_its_sft_rendering() {
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn a_record_keeps_the_order_of_its_keys_and_can_be_read_back() {
-    let Some(runner) = runner(2000) else { return };
+    let runner = runner(2000);
     let episode = play(&runner, &[python_turn(&runner, &["1"]), text_turn(&runner, FLIP)]);
     let line = json!(EpisodeRecord::new(&episode, Some(json!("the task"))));
 
@@ -54,8 +56,9 @@ fn a_record_keeps_the_order_of_its_keys_and_can_be_read_back() {
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn odd_splits_and_ids_without_a_token_stay_as_they_were_sampled() {
-    let Some(runner) = runner(2000) else { return };
+    let runner = runner(2000);
     let mut odd_turn = python_turn(&runner, &["1"]);
     // "t", "h" and "e" one by one, and a row of the padded output layer.
     odd_turn.splice(1..1, [83, 71, 68, 151_700]);
@@ -68,8 +71,9 @@ fn odd_splits_and_ids_without_a_token_stay_as_they_were_sampled() {
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn a_call_that_cannot_be_read_gets_an_error_and_the_episode_goes_on() {
-    let Some(runner) = runner(2000) else { return };
+    let runner = runner(2000);
     let episode = play(&runner, &[unreadable_call(&runner), text_turn(&runner, FLIP)]);
 
     assert!(results(&episode)[0].starts_with("Error: the call cannot be read"));
@@ -77,8 +81,9 @@ fn a_call_that_cannot_be_read_gets_an_error_and_the_episode_goes_on() {
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn each_error_of_a_tool_has_its_kind() {
-    let Some(mut runner) = runner(4000) else { return };
+    let mut runner = runner(4000);
     let settings = SandboxSettings { timeout_seconds: 0.5, ..SandboxSettings::default() };
     let impatient_sandbox = Sandbox::start(&settings, Default::default()).unwrap();
     runner.sandbox = &impatient_sandbox;
@@ -96,8 +101,9 @@ fn each_error_of_a_tool_has_its_kind() {
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn a_call_that_is_cut_off_gets_no_closing_tag() {
-    let Some(runner) = runner(2000) else { return };
+    let runner = runner(2000);
     let whole = python_turn(&runner, &["1"]);
     let content = runner.format.parse(&whole[..whole.len() - 5]).turn.content;
 
@@ -106,8 +112,9 @@ fn a_call_that_is_cut_off_gets_no_closing_tag() {
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn a_long_result_is_shortened_to_leave_room_for_the_answer_and_demands_it() {
-    let Some(runner) = runner(800) else { return };
+    let runner = runner(800);
     let flood = python_turn(&runner, &["print('7' * 3000)"]);
 
     let obedient = play(&runner, &[flood.clone(), text_turn(&runner, FLIP)]);
@@ -122,8 +129,9 @@ fn a_long_result_is_shortened_to_leave_room_for_the_answer_and_demands_it() {
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn an_episode_never_passes_its_budget_and_a_cut_answer_earns_nothing() {
-    let Some(runner) = runner(800) else { return };
+    let runner = runner(800);
     let endless_answer = format!("{FLIP}{}", "7".repeat(900));
     let episode = play(&runner, &[text_turn(&runner, &endless_answer)]);
 
@@ -133,8 +141,9 @@ fn an_episode_never_passes_its_budget_and_a_cut_answer_earns_nothing() {
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn a_prompt_that_leaves_no_room_for_an_answer_is_not_played() {
-    let Some(runner) = runner(100) else { return };
+    let runner = runner(100);
     assert_eq!(play(&runner, &[]).ending, Ending::PromptTooLong);
 }
 
@@ -156,8 +165,9 @@ fn rewards_after_outages(runner: &PuzzleRunner, outages: usize) -> Result<Vec<Op
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn a_failure_of_the_infrastructure_is_retried_and_is_never_a_reward() {
-    let Some(runner) = runner(2000) else { return };
+    let runner = runner(2000);
     // Each episode has three attempts.
     assert_eq!(rewards_after_outages(&runner, 2).unwrap(), [Some(1.0), Some(1.0)]);
     assert_eq!(rewards_after_outages(&runner, 3).unwrap(), [None, Some(1.0)]);
@@ -165,8 +175,9 @@ fn a_failure_of_the_infrastructure_is_retried_and_is_never_a_reward() {
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn after_a_crash_the_model_is_told_that_its_variables_were_lost() {
-    let Some(runner) = runner(2000) else { return };
+    let runner = runner(2000);
     let cells = ["x = 1", "import os; os._exit(3)", "'x' in dir(), train0_inp"];
     let episode = play(&runner, &[python_turn(&runner, &cells), text_turn(&runner, FLIP)]);
 
@@ -176,8 +187,9 @@ fn after_a_crash_the_model_is_told_that_its_variables_were_lost() {
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn the_answer_runs_without_what_the_tool_defined() {
-    let Some(runner) = runner(2000) else { return };
+    let runner = runner(2000);
     let definition = python_turn(&runner, &["flip = lambda g: [row[::-1] for row in g]"]);
     let answer = text_turn(&runner, "```python\ndef transform(g): return flip(g)\n```");
     let episode = play(&runner, &[definition, answer]);
@@ -187,8 +199,9 @@ fn the_answer_runs_without_what_the_tool_defined() {
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn the_last_call_asks_for_the_answer_and_none_runs_after_it() {
-    let Some(mut runner) = runner(2000) else { return };
+    let mut runner = runner(2000);
     runner.budget.max_calls = Some(2);
     let one_call = python_turn(&runner, &["1"]);
     let two_calls = python_turn(&runner, &["2", "3"]);
@@ -205,8 +218,9 @@ fn the_last_call_asks_for_the_answer_and_none_runs_after_it() {
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn a_tools_results_follow_from_the_episodes_seed() {
-    let Some(runner) = runner(2000) else { return };
+    let runner = runner(2000);
     let addresses = "map(int, ''), 'set at 0xff'";
     let draws = "import random, numpy as np\n\
         random.random(), np.random.rand(), np.random.default_rng().random(), set('abcdefgh')";

@@ -10,6 +10,7 @@ mod options;
 mod own_env;
 mod own_kind;
 mod segments;
+mod shaper;
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{LazyLock, OnceLock};
@@ -34,17 +35,15 @@ static SANDBOX: LazyLock<Sandbox> =
 
 static CANCELLATION: LazyLock<CancellationToken> = LazyLock::new(CancellationToken::default);
 
-/// Plays puzzles under the default harness. `None` if Qwen3's tokenizer is missing.
-fn runner(max_tokens: usize) -> Option<PuzzleRunner<'static>> {
+/// Plays puzzles under the default harness.  It has Qwen3's tokenizer.
+fn runner(max_tokens: usize) -> PuzzleRunner<'static> {
     static FORMAT: OnceLock<ChatFormat> = OnceLock::new();
-    let folder = arc_testkit::shared("qwen3")?;
-    Some(PuzzleRunner {
+    let folder = arc_testkit::shared("qwen3"); PuzzleRunner {
         harness: Harness::default(),
         budget: Budget { max_tokens, answer_tokens: 60, max_calls: None },
         format: FORMAT.get_or_init(|| ChatFormat::load(&folder).unwrap()),
         sandbox: &SANDBOX,
-        halt: &CANCELLATION,
-    })
+        halt: &CANCELLATION, }
 }
 
 /// A puzzle whose output is its input, mirrored from left to right.

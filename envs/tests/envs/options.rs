@@ -5,8 +5,8 @@ use arc_rollout::{Escalation, tool_name};
 
 use super::*;
 
-fn runner_with(harness: Harness) -> Option<PuzzleRunner<'static>> {
-    Some(PuzzleRunner { harness, ..runner(3000)? })
+fn runner_with(harness: Harness) -> PuzzleRunner<'static> {
+    PuzzleRunner { harness, ..runner(3000) }
 }
 
 /// The names of the tools that the episode's prompt shows.
@@ -15,9 +15,10 @@ fn offered_tools(episode: &Trajectory) -> Vec<&str> {
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn a_tool_that_is_off_is_neither_offered_nor_run() {
     let harness = Harness { python: PythonTool::None, ..Harness::default() };
-    let Some(runner) = runner_with(harness) else { return };
+    let runner = runner_with(harness);
     let calls = ["python", "think", "lookup_util", "submit_grid"]
         .map(|name| tool_call(name, json!({"code": "1", "grid": [[5, 4, 3]]})));
     let episode = play(&runner, &[calling_turn(&runner, &calls), text_turn(&runner, FLIP)]);
@@ -32,9 +33,10 @@ fn a_tool_that_is_off_is_neither_offered_nor_run() {
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn a_stateless_interpreter_has_the_puzzle_and_nothing_else() {
     let harness = Harness { python: PythonTool::Stateless, ..Harness::default() };
-    let Some(runner) = runner_with(harness) else { return };
+    let runner = runner_with(harness);
     let cells = ["x = train0_inp.pop()", "'x' in dir(), train0_inp"];
     let episode = play(&runner, &[python_turn(&runner, &cells), text_turn(&runner, FLIP)]);
 
@@ -42,9 +44,10 @@ fn a_stateless_interpreter_has_the_puzzle_and_nothing_else() {
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn the_library_can_be_browsed_and_used_in_the_answer() {
     let harness = Harness { utils: true, think: true, ..Harness::default() };
-    let Some(runner) = runner_with(harness) else { return };
+    let runner = runner_with(harness);
     let calls = [
         tool_call("think", json!({"thought": "Hm."})),
         tool_call("lookup_util", json!({"query": "flip_lr"})),
@@ -59,9 +62,10 @@ fn the_library_can_be_browsed_and_used_in_the_answer() {
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn a_submitted_grid_is_the_answer_also_after_the_last_call() {
     let harness = Harness { answer: Answer::Grid, ..Harness::default() };
-    let Some(mut runner) = runner_with(harness) else { return };
+    let mut runner = runner_with(harness);
     runner.budget.max_calls = Some(1);
     let submit = |grid| calling_turn(&runner, &[tool_call("submit_grid", json!({"grid": grid}))]);
     let ragged = submit(json!([[5, 4], [3]]));
@@ -80,9 +84,10 @@ fn a_submitted_grid_is_the_answer_also_after_the_last_call() {
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn a_program_that_misses_a_training_pair_is_sent_back_even_if_it_is_right_on_the_test() {
     let harness = Harness { check: true, ..Harness::default() };
-    let Some(mut runner) = runner_with(harness) else { return };
+    let mut runner = runner_with(harness);
     let lucky = text_turn(&runner, "```python\ndef transform(g): return [[5, 4, 3]]\n```");
 
     let corrected = play(&runner, &[lucky.clone(), text_turn(&runner, FLIP)]);
@@ -98,8 +103,9 @@ fn a_program_that_misses_a_training_pair_is_sent_back_even_if_it_is_right_on_the
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn only_a_forced_answer_is_escalated() {
-    let Some(mut runner) = runner(3000) else { return };
+    let mut runner = runner(3000);
     let weak = Script::new(&[python_turn(&runner, &["1"]), text_turn(&runner, "No idea.")]);
     let strong = Script::new(&[text_turn(&runner, FLIP)]);
     let policy = Escalation { first: &weak, second: &strong };

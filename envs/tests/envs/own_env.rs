@@ -49,8 +49,9 @@ impl Env for Sum {
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn any_environment_is_played_and_masked_as_its_sft_rendering() {
-    let Some(runner) = runner(2000) else { return };
+    let runner = runner(2000);
     let task = Sum { left: 19, right: 23 };
 
     for (answer, expected_reward) in [("42", 1.0), ("41", 0.0)] {

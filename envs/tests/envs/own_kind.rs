@@ -120,8 +120,9 @@ fn load_env() -> LoadedEnv {
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn a_new_kind_of_task_is_played_with_the_configs_system_prompt_and_template() {
-    let Some(runner) = runner(2000) else { return };
+    let runner = runner(2000);
     let env = load_env();
     let reading = TaskReading { catalog: &Catalog::default(), needs_answers: true };
     let tasks = env.config.kind().read(&TaskSource::from("cat,stone"), reading).unwrap();

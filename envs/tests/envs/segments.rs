@@ -100,8 +100,9 @@ fn stored_segments(episode: &Trajectory) -> Vec<Conversation> {
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn an_obedient_agent_always_answers_within_the_budget_and_each_segment_is_its_sft_rendering() {
-    let Some(runner) = runner(0) else { return };
+    let runner = runner(0);
     let names = json!(["analyst", "validator", "implementer", "tester"]);
     let personas: Vec<Persona> = serde_json::from_value(names).unwrap();
 

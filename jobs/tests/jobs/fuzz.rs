@@ -152,9 +152,9 @@ fn tasks_survive_mutation() {
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn sampled_turns_survive_mutation() {
-    let mut model_folders = vec![arc_testkit::smollm2().to_owned()];
-    model_folders.extend(arc_testkit::shared("qwen3"));
+    let model_folders = [arc_testkit::smollm2().to_owned(), arc_testkit::shared("qwen3")];
     let formats: Vec<_> =
         model_folders.iter().map(|folder| ChatFormat::load(folder).unwrap()).collect();
     let call = ToolCall::from_json_text(r#"{"name": "f", "arguments": {"a": "é"}}"#).unwrap();

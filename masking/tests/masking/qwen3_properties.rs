@@ -56,7 +56,7 @@ fn conversation() -> impl Strategy<Value = Conversation> {
 /// Runs `property` on 1,000 generated values. Does nothing if Qwen3's tokenizer is not available.
 fn check_property<S: Strategy>(strategy: S, property: impl Fn(&ChatFormat, S::Value)) {
     static FORMAT: OnceLock<ChatFormat> = OnceLock::new();
-    let Some(folder) = arc_testkit::shared("qwen3") else { return };
+    let folder = arc_testkit::shared("qwen3");
     let format = FORMAT.get_or_init(|| ChatFormat::load(&folder).unwrap());
 
     let rng_seed = RngSeed::Fixed(1);

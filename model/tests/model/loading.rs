@@ -67,8 +67,9 @@ fn what_is_not_implemented_or_does_not_fit_is_refused_by_name() {
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn the_real_qwen3_14b_config_has_the_published_size() {
-    let Some(folder) = shared("qwen3") else { return };
+    let folder = shared("qwen3");
     let config = ModelConfig::load(&folder).unwrap();
     assert_eq!(config.positions(), 40_960);
     // The model card says 14.8B.

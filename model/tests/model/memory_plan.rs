@@ -10,9 +10,9 @@ use arc_testkit::shared;
 const GIB: u64 = 1 << 30;
 const LORA: LoraSettings = LoraSettings { rank: 32, alpha: 32 };
 
-/// `None` if the shared test files are missing.
-fn qwen3_14b() -> Option<ModelConfig> {
-    Some(ModelConfig::load(&shared("qwen3")?).unwrap())
+
+fn qwen3_14b() -> ModelConfig {
+    ModelConfig::load(&shared("qwen3")).unwrap()
 }
 
 /// The model on a GPU with that memory budget. Nothing is allocated, so no GPU is needed.
@@ -28,8 +28,9 @@ fn sample(tokens: usize) -> Workload {
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn matmuls_are_recomputed_first_then_the_host_fills_and_attention_is_recomputed_last() {
-    let Some(config) = qwen3_14b() else { return };
+    let config = qwen3_14b();
     let plan = |tokens, host_gib| on_gpu(&config, 42, host_gib).plan(&sample(tokens), LORA, None);
 
     // For one token, a layer's input and attention output take 20 KiB, and its matmuls' outputs
@@ -54,8 +55,9 @@ fn matmuls_are_recomputed_first_then_the_host_fills_and_attention_is_recomputed_
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn if_nothing_fits_attention_is_not_recomputed_for_no_gain() {
-    let Some(config) = qwen3_14b() else { return };
+    let config = qwen3_14b();
     let plan = on_gpu(&config, 0, 64).plan(&sample(8192), LORA, None);
     // The backward pass starts with the last two layers on the device, so offloading those gains
     // nothing either.
@@ -63,8 +65,9 @@ fn if_nothing_fits_attention_is_not_recomputed_for_no_gain() {
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn a_plan_stays_within_its_budget_and_more_memory_never_recomputes_more() {
-    let Some(config) = qwen3_14b() else { return };
+    let config = qwen3_14b();
     let flops = Flops::new(&config, Some(LORA));
     for (tokens, host_gib) in [(5000, 0), (20_001, 4), (40_960, 8), (40_960, 100)] {
         let mut recomputed_with_less_memory = f64::INFINITY;
@@ -84,8 +87,9 @@ fn a_plan_stays_within_its_budget_and_more_memory_never_recomputes_more() {
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn without_a_budget_every_layer_does_as_the_settings_say() {
-    let Some(config) = qwen3_14b() else { return };
+    let config = qwen3_14b();
     let footprint = Footprint { config: &config, runtime: Runtime::new(Precision::Bf16, Some(0)) };
     let plan = |keep| footprint.plan(&Workload { keep, ..sample(100) }, LORA, None);
     assert_eq!(plan(SavedTensors::Activations), MemoryPlan::default());
@@ -95,8 +99,9 @@ fn without_a_budget_every_layer_does_as_the_settings_say() {
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn training_flops_follow_from_the_published_sizes() {
-    let Some(config) = qwen3_14b() else { return };
+    let config = qwen3_14b();
     let flops = Flops::new(&config, Some(LORA));
 
     // The layers have 13.2 billion frozen weights, the adapter 128 million, and the output layer

@@ -11,8 +11,9 @@ fn irregular(rows: i64, columns: i64) -> Tensor {
 }
 
 #[test]
+#[ignore = "needs AVX-512 with bf16"]
 fn a_packed_product_does_not_round_a_small_addend_away() {
-    let Some(cpu) = Cpu::detect(Kind::BFloat16, Plain(AttentionBackend::Flash)) else { return };
+    let cpu = Cpu::detect(Kind::BFloat16, Plain(AttentionBackend::Flash)).unwrap();
     let x = irregular(200, 64);
     let packed = cpu.pack_matrix(&irregular(96, 64)).unwrap();
     // Most results are above 1, where this addend is at most an eighth of bf16's last bit.

@@ -126,7 +126,11 @@ impl<'a> EpisodePool<'a> {
     }
 
     pub fn play_wave(&self, wave: Wave<'a>, policy: &dyn Policy) -> Result<()> {
-        self.state.lock().under_way += wave.len();
+        let mut state = self.state.lock();
+        state.under_way += wave.len();
+        state.failures.begin_batch(wave.len());
+        drop(state);
+
         std::thread::scope(|scope| {
             for (slot, ticket) in wave.into_iter().enumerate() {
                 scope.spawn(move || self.play(ticket, policy, slot));
@@ -209,15 +213,18 @@ impl<'a> EpisodePool<'a> {
     /// Hands an episode back to the queue, or keeps it until the rest of its group has been played.
     fn settle(&self, ticket: Box<dyn Ticket + 'a>, played: Result<Trajectory>) {
         let group = ticket.group();
-        let unscored = match played {
-            Ok(episode) if episode.outcome.unscored.is_some() => Some(Unscored { ticket, episode }),
+        let whole_group = match played {
+            Ok(episode) if episode.outcome.unscored.is_some() => {
+                self.state.lock().groups.add(group, Some(Unscored { ticket, episode }))
+            }
             played => {
+                // It is counted first, because the queue may reuse the key of a group that it has whole.
+                let whole_group = self.state.lock().groups.add(group, None);
                 self.hand_back(ticket, played);
-                None
+                whole_group
             }
         };
 
-        let whole_group = self.state.lock().groups.add(group, unscored);
         let (tickets, episodes): (Vec<_>, Vec<_>) =
             whole_group.into_iter().map(|unscored| (unscored.ticket, unscored.episode)).unzip();
         let Some(first) = tickets.first() else { return };

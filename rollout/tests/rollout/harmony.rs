@@ -14,17 +14,17 @@ use arc_testkit::{python, shared};
 use serde_json::{Value, json};
 
 /// One of OpenAI's published renderings, without the line that gives the date.
-fn published(name: &str) -> Option<String> {
-    let path = shared(&format!("traces/harmony-renderings/test_{name}.txt"))?;
+fn published(name: &str) -> String {
+    let path = shared(&format!("traces/harmony-renderings/test_{name}.txt"));
     let text = fs::read_to_string(path).unwrap();
     // Our prompt has no date. A date would change the prompt, and so the stored replies, every day.
-    Some(text.replace("\nCurrent date: 2025-06-28", "").trim_end().to_owned())
+    text.replace("\nCurrent date: 2025-06-28", "").trim_end().to_owned()
 }
 
 /// The turn in a published file that holds a completion as token ids.
-fn published_turn(name: &str) -> Option<Turn> {
-    let ids: Vec<u32> = published(name)?.split_whitespace().map(|id| id.parse().unwrap()).collect();
-    Some(read_api_reply(&decode(&ids).into()).unwrap().turn)
+fn published_turn(name: &str) -> Turn {
+    let ids: Vec<u32> = published(name).split_whitespace().map(|id| id.parse().unwrap()).collect();
+    read_api_reply(&decode(&ids).into()).unwrap().turn
 }
 
 fn render_text(messages: Vec<Message>, tools: Vec<Value>, effort: &str) -> String {
@@ -70,6 +70,7 @@ fn parse_rendering(rendering: &str) -> Conversation {
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn the_published_prompts_are_rendered_to_the_character() {
     let mut cases = vec![("no_tools".to_owned(), "medium"), ("simple_convo".to_owned(), "medium")];
     for effort in ["low", "medium", "high"] {
@@ -78,7 +79,7 @@ fn the_published_prompts_are_rendered_to_the_character() {
     }
 
     for (name, effort) in cases {
-        let Some(expected) = published(&name) else { return };
+        let expected = published(&name);
         let messages =
             if name == "no_tools" { Vec::new() } else { parse_rendering(&expected).messages };
         assert_eq!(render_text(messages, Vec::new(), effort), expected, "{name}");
@@ -86,8 +87,9 @@ fn the_published_prompts_are_rendered_to_the_character() {
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn functions_are_declared_as_in_the_published_prompt() {
-    let Some(mut expected) = published("render_functions_with_parameters") else { return };
+    let mut expected = published("render_functions_with_parameters");
     // The last function is left out. It has nested schemas, which none of our tools has.
     let last_function_start = expected.find("// A function with various").unwrap();
     let namespace_end = expected.find("} // namespace").unwrap();
@@ -99,11 +101,12 @@ fn functions_are_declared_as_in_the_published_prompt() {
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn the_published_turns_keep_their_reasoning() {
     let names =
         ["preserve_cot", "keep_analysis_between_finals", "does_not_drop_if_ongoing_analysis"];
     for name in names {
-        let Some(rendering) = published(name) else { return };
+        let rendering = published(name);
         // The published files leave out a tool result's recipient and channel, although the model
         // is trained with both.
         let expected = rendering.replace(
@@ -118,12 +121,13 @@ fn the_published_turns_keep_their_reasoning() {
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn the_published_token_ids_are_parsed_into_turns() {
-    let Some(answer) = published_turn("simple_reasoning_response") else { return };
+    let answer = published_turn("simple_reasoning_response");
     assert_eq!(answer.content, "2 + 2 = 4.");
     assert!(answer.reasoning.starts_with("User asks"));
 
-    let Some(calling) = published_turn("simple_tool_call") else { return };
+    let calling = published_turn("simple_tool_call");
     assert_eq!(calling.calls[0].name, "lookup_weather");
     assert_eq!(json!(calling.calls[0].arguments), json!({"location": "Tokyo"}));
 }
@@ -155,8 +159,9 @@ fn an_episode_with_all_our_tools_has_the_ids_of_openais_library() {
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn every_recorded_completion_is_read_and_the_broken_headers_are_mended() {
-    let Some(folder) = shared("traces/harmony-episode/completions") else { return };
+    let folder = shared("traces/harmony-episode/completions");
     let mut replies = Vec::new();
     for number in 0..61 {
         let path = folder.join(format!("{number:02}_response_text.txt"));

@@ -46,8 +46,9 @@ fn a_family_has_its_name_and_the_stop_tokens_of_its_models() {
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn the_real_qwen3_is_recognised_without_warnings() {
-    let Some(folder) = arc_testkit::shared("qwen3") else { return };
+    let folder = arc_testkit::shared("qwen3");
     let format = ChatFormat::open(&folder, None).unwrap();
     assert_eq!(format.family(), Qwen3);
     assert_no_warnings(&format);

@@ -1,5 +1,5 @@
 //! `rl.shaping.function` in its worker process. The `python3` on the path must have `arc_train`.
-#![allow(clippy::unwrap_used)]
+
 
 use std::path::Path;
 
@@ -10,7 +10,7 @@ use arc_rollout::{CancellationToken, Cancelled};
 use serde_json::json;
 
 fn load(function: &str, cancellation: &CancellationToken) -> Result<Shaper> {
-    let name = format!("{}/tests/shaping_functions.py:{function}", env!("CARGO_MANIFEST_DIR"));
+    let name = format!("{}/tests/envs/shaping_functions.py:{function}", env!("CARGO_MANIFEST_DIR"));
     Shaper::load(&name, Path::new("python3"), cancellation)
 }
 
