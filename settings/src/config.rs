@@ -1,3 +1,5 @@
+//! [`Config`], the struct that holds every section of a config, and how it is written back to a file.
+
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
@@ -6,8 +8,6 @@ use arc_data::files::{write_file, write_private_file};
 use arc_envs::games::GameSettings;
 use arc_envs::puzzles::Harness;
 use arc_envs::{EnvKind, EnvSettings};
-use arc_masking::ChatFamily;
-use arc_model::{KernelChoice, LoraSettings, Precision, Quantization, Yarn};
 use arc_rollout::BuiltInTeacher;
 use arc_rollout::servers::{
     BaseDifference, ServerApi, ServerSettings, TeacherApi, TeacherSettings,
@@ -16,91 +16,99 @@ use arc_sandbox::SandboxSettings;
 use arc_trainer::{OptimizerSettings, TrainerSettings};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use smart_default::SmartDefault;
 
 use crate::data::DataSource;
+use crate::sections::{
+    DeviceSettings, EpisodeSettings, LoraSection, ModelDifference, ModelSettings, RunSettings,
+    SamplerSettings, TrackingSettings,
+};
 use crate::source::ConfigSource;
 use crate::stages::{DistillSettings, EvalSettings, IterateSettings, RlSettings, SftSettings};
 use crate::submit::{Strategy, SubmitSettings};
 
-/// A whole config. Each field is the section of its name.
+/// A whole config. Each field is the TOML section of the same name.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
-    /// Where the run is stored, and its seed.
+    /// The run's output folder, its random seed, and the checkpoints that it keeps.
     pub run: RunSettings,
-    /// The student.
+    /// The base model to train, also called the student.
     pub model: ModelSettings,
-    /// The adapter.
+    /// The LoRA adapter, which holds all the trained weights.
     pub lora: LoraSection,
-    /// What tasks are played in, and how they are rewarded.
+    /// The environment in which tasks are played, and its rewards.
     pub env: EnvSettings,
-    /// Further environments as `[envs.NAME]`, with the keys of `[env]`. An entry of a list of tasks
-    /// chooses one with `env = "NAME"`, and `puzzles` is always there.
+    /// Additional environments, each written as `[envs.NAME]` with the keys of `[env]`. An entry in
+    /// a list of tasks selects its environment with `env = "NAME"`. The name `puzzles` is always
+    /// defined.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub envs: BTreeMap<String, EnvSettings>,
-    /// ARC-AGI-3, in `play` and in environments of the kind `games`.
+    /// Settings for ARC-AGI-3 games, used by `play` and by environments of the kind `games`.
     pub games: GameSettings,
-    /// How a task is put to a model, in `distill`, `rl`, `eval` and `solve` alike.
+    /// How a task is presented to a model: the prompt, the tools and the form of the answer.
+    /// `distill`, `rl`, `eval` and `solve` all use the same harness.
     pub harness: Harness,
-
-    /// The budget that `distill`, `rl` and `eval` share, in the student's tokens.
+    /// The limits on an episode (one rollout) in `distill`, `rl` and `eval`. Lengths are counted in
+    /// the student's tokens.
     pub episode: EpisodeSettings,
-    /// What confines and limits a model's code.
+    /// The isolation and the resource limits for code that a model writes.
     pub sandbox: SandboxSettings,
-    /// Which of a node's visible GPUs do what. An empty list stands for the first GPU.
+    /// Assigns a node's visible GPUs to the commands. An empty list means the first GPU.
     pub devices: DeviceSettings,
-    /// The built-in sampler of each rank.
+    /// The built-in sampler, which generates rollouts on each rank.
     pub sampler: SamplerSettings,
-    /// What samples for RL in place of the built-in sampler.
+    /// Inference servers that generate RL's rollouts in place of the built-in sampler.
     pub servers: ServerSettings,
-    /// Trades memory for speed, and changes no gradient.
+    /// Trade-offs between memory and speed in training. None of them changes the gradient.
     pub trainer: TrainerSettings,
-    /// AdamW, in SFT and RL.
+    /// The AdamW optimiser, used by both SFT and RL.
     pub optimizer: OptimizerSettings,
-    /// Who plays in `distill`, and as the checkpoint `teacher`.
+    /// The teacher, which plays the episodes of `distill`. Other commands can use it under the
+    /// checkpoint name `teacher`.
     pub teacher: TeacherSettings,
-    /// A second model, which gives the answers that the budget has to demand in `distill` and
-    /// `eval`. It has the keys of `[teacher]`.
+    /// A second model for `distill` and `eval`. When an episode's budget runs out and an answer is
+    /// demanded, this model gives the answer. The section has the keys of `[teacher]`.
     pub escalation: Option<TeacherSettings>,
-    /// Proposes ideas for `puzzles synthesize`, which by default the teacher does. It has the keys
-    /// of `[teacher]`.
+    /// The model that proposes ideas for `puzzles synthesize`. By default the teacher proposes them.
+    /// The section has the keys of `[teacher]`.
     pub proposer: Option<TeacherSettings>,
-    /// Collecting a teacher's traces.
+    /// Distillation: collecting the teacher's successful episodes as traces for SFT.
     pub distill: DistillSettings,
-    /// The cold start.
+    /// Supervised fine-tuning (SFT) on traces, which is the cold start before RL.
     pub sft: SftSettings,
-    /// Reinforcement learning.
+    /// Reinforcement learning (RL) with multi-turn GRPO or one of its variants.
     pub rl: RlSettings,
-    /// Expert iteration: rounds of `distill` with the student, and `sft` on what it solves.
+    /// Expert iteration (rejection sampling). Each round runs `distill` with the student as the
+    /// teacher, and then `sft` on the episodes that solved their task.
     pub iterate: IterateSettings,
-    /// Scoring checkpoints.
+    /// The evaluation of checkpoints.
     pub eval: EvalSettings,
-    /// Solving puzzles for a submission, and in `eval.strategies`. Episodes are sampled as `[eval]` says.
+    /// How `submit` and `eval.strategies` solve puzzles. The sampling parameters come from `[eval]`.
     pub submit: SubmitSettings,
-    /// Where metrics go, beside `metrics.jsonl`.
+    /// The experiment trackers that receive the metrics, in addition to `metrics.jsonl`.
     pub tracking: TrackingSettings,
-    /// No section: the keys of `trainer` that the config's file leaves out.
+    /// Not a section: the memory settings that the config file leaves out.
     #[serde(skip)]
     pub left_to_plan: LeftToPlan,
-    /// No section: where the config came from.
+    /// Not a section: the file and the overrides that this config was read from.
     #[serde(skip)]
     pub source: ConfigSource,
 }
 
-/// The keys that the memory plan decides. By default it decides none.
+/// The keys whose values the memory plan chooses, because the user has not set them. The default
+/// leaves no key to the plan.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct LeftToPlan {
-    /// `trainer.recompute`
+    /// The plan chooses `trainer.recompute`.
     pub recompute: bool,
-    /// `trainer.offload`
+    /// The plan chooses `trainer.offload`.
     pub offload: bool,
-    /// `sampler.memory_gb`, on a GPU.
+    /// On a GPU, the plan chooses `sampler.memory_gb`, the size of the KV cache.
     pub cache: bool,
 }
 
 impl LeftToPlan {
-    /// Those that a config file does not give.
+    /// Leaves to the plan each of the keys that `file` does not set.
     pub fn of_file(file: &toml::Table) -> Self {
         let lacks = |section, key| file.get(section).and_then(|keys| keys.get(key)).is_none();
         Self {
@@ -112,51 +120,71 @@ impl LeftToPlan {
 }
 
 impl Config {
-    /// The file that gives this config.
+    /// A TOML file that loads as this config. Keys whose absence has a meaning are left out.
     pub fn to_file(&self) -> Result<toml::Table> {
         let mut file = toml::Table::try_from(self).context("cannot write the config as TOML")?;
-        let LeftToPlan { recompute, offload, cache } = self.left_to_plan;
-        let keys = [
-            ("trainer", "recompute", recompute),
-            ("trainer", "offload", offload),
-            ("sampler", "memory_gb", cache),
-        ];
-        for (section, key, _) in keys.into_iter().filter(|(.., is_left)| *is_left) {
-            file[section].as_table_mut().and_then(|keys| keys.remove(key));
+        let mut remove = |section: &str, key: &str| {
+            if let Some(keys) = file[section].as_table_mut() {
+                keys.remove(key);
+            }
+        };
+
+        if self.left_to_plan.recompute {
+            remove("trainer", "recompute");
+        }
+        if self.left_to_plan.offload {
+            remove("trainer", "offload");
+        }
+        if self.left_to_plan.cache {
+            remove("sampler", "memory_gb");
         }
 
-        let has_rows =
-            self.envs.values().chain([&self.env]).any(|env| env.kind != EnvKind::PUZZLES);
-        // Rows have the `python` tool only if the file names it.
-        if has_rows
-            && !self.harness.names_python
-            && let Some(harness) = file["harness"].as_table_mut()
-        {
-            harness.remove("python");
+        // Dataset rows get the `python` tool only if the file sets `harness.python`, so writing the
+        // default value would turn the tool on.
+        let has_rows = self.env_sections().any(|env| env.kind != EnvKind::PUZZLES);
+        if has_rows && !self.harness.names_python {
+            remove("harness", "python");
         }
         Ok(file)
     }
 
-    /// Writes a file that holds some of the config. Where free-form fields may hold a key, only its
-    /// owner can read it.
+    /// Writes `text`, which holds part of this config, to `path`. If the config may contain an API
+    /// key, only the file's owner can read the file.
     pub fn write_privately(&self, path: &Path, text: &str) -> Result<()> {
-        let teachers = || [&self.teacher].into_iter().chain(&self.escalation).chain(&self.proposer);
-        let env_urls = self.envs.values().chain([&self.env]).flat_map(|env| &env.url);
-        let mut urls =
-            teachers().map(|teacher| &teacher.url).chain(&self.servers.urls).chain(env_urls);
-        let may_hold_keys = teachers().any(|teacher| !teacher.extra.is_empty())
-            || !self.servers.flags.is_empty()
-            || !self.servers.command.is_empty()
-            || urls.any(|url| url.contains(['@', '?']));
-        if may_hold_keys { write_private_file(path, text) } else { write_file(path, text) }
+        if self.may_hold_secrets() { write_private_file(path, text) } else { write_file(path, text) }
     }
 
-    /// Where `distill` writes.
+    /// Whether a free-form field is set, or a URL has a user name or a query.
+    fn may_hold_secrets(&self) -> bool {
+        let teacher_urls = self.teachers().map(|(_, teacher)| &teacher.url);
+        let env_urls = self.env_sections().flat_map(|env| &env.url);
+        let mut urls = teacher_urls.chain(&self.servers.urls).chain(env_urls);
+
+        self.teachers().any(|(_, teacher)| !teacher.extra.is_empty())
+            || !self.servers.flags.is_empty()
+            || !self.servers.command.is_empty()
+            || urls.any(|url| url.contains(['@', '?']))
+    }
+
+    /// Each `[envs.NAME]`, and `[env]`.
+    fn env_sections(&self) -> impl Iterator<Item = &EnvSettings> {
+        self.envs.values().chain([&self.env])
+    }
+
+    /// The name and settings of `[teacher]`, and of `[escalation]` and `[proposer]` if they are set.
+    pub(crate) fn teachers(&self) -> impl Iterator<Item = (&'static str, &TeacherSettings)> {
+        let escalation = self.escalation.iter().map(|settings| ("escalation", settings));
+        let proposer = self.proposer.iter().map(|settings| ("proposer", settings));
+        [("teacher", &self.teacher)].into_iter().chain(escalation).chain(proposer)
+    }
+
+    /// The file to which `distill` writes its traces.
     pub fn distill_out(&self) -> PathBuf {
         self.distill.out.clone().unwrap_or_else(|| self.run.dir.join("traces.jsonl"))
     }
 
-    /// How many steps old RL's episodes may be, with whichever sampler it has.
+    /// The most steps by which RL's episodes may lag behind the trained policy, whether they come
+    /// from the built-in sampler or from servers.
     pub fn staleness(&self) -> u64 {
         match self.servers.api {
             ServerApi::None => self.sampler.staleness,
@@ -164,8 +192,8 @@ impl Config {
         }
     }
 
-    /// The config of `submit`. Its one strategy is `submit.strategy`, and its base may be quantised to
-    /// fit the machine.
+    /// Adjusts the config for `submit`. Its only strategy is `submit.strategy`, and its base model
+    /// may be quantised to fit the machine.
     pub fn for_submit(mut self) -> Self {
         self.eval.strategies = vec![self.submit.strategy];
         self.servers.allow_different.push(BaseDifference::Quantization);
@@ -177,7 +205,7 @@ impl Config {
         self.eval.strategies.contains(&Strategy::Ttt)
     }
 
-    /// The teacher's model, or `search`.
+    /// The name of the teacher's model, or `search` for the built-in teacher.
     pub fn teacher_name(&self) -> &str {
         if self.teacher.api == TeacherApi::Search {
             BuiltInTeacher::NAME
@@ -186,12 +214,12 @@ impl Config {
         }
     }
 
-    /// The `start_from` of `sft` or `rl`.
+    /// The `start_from` key of the stage `sft` or `rl`.
     pub fn start_of(&self, stage: &str) -> &str {
         if stage == "rl" { &self.rl.start_from } else { &self.sft.start_from }
     }
 
-    /// What `sft` reads.
+    /// The datasets that `sft` reads: `sft.data`, or by default the traces of `distill`.
     pub fn sft_data(&self) -> Vec<DataSource> {
         if self.sft.data.is_empty() {
             vec![self.distill_out().into()]
@@ -199,193 +227,4 @@ impl Config {
             self.sft.data.clone()
         }
     }
-}
-
-/// `[run]`
-#[derive(Clone, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct RunSettings {
-    /// The run folder.
-    #[default = "runs/default"]
-    pub dir: PathBuf,
-    /// Seeds the adapter, the order of the data, and sampling.
-    pub seed: u64,
-    /// How many of a stage's newest checkpoints are kept. RL also keeps its best one, and its last
-    /// healthy one.
-    #[default = 3]
-    pub keep_checkpoints: usize,
-    /// Also save a checkpoint at each multiple of this step, and never prune it.
-    pub keep_every: Option<u64>,
-    /// Go on where the filesystem has no locks. Nothing then keeps two commands from writing the
-    /// same files.
-    pub allow_unlocked: bool,
-}
-
-/// `[model]`
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct ModelSettings {
-    /// A hub id or a folder: a causal language model in safetensors. It is the one key that must
-    /// be given.
-    pub name: String,
-    /// Its commit, branch or tag on the hub. By default the commit that the run began with, or `main`.
-    pub revision: Option<String>,
-    /// What runs its layers.
-    pub backend: Backend,
-    /// How conversations are written for it. By default that follows from its chat template.
-    pub chat_format: Option<ChatFamily>,
-    /// Whether the ranks of the transformers back end share its weights, through FSDP2. By default
-    /// they do if training would not fit one device.
-    pub shard: Option<bool>,
-    /// The number type of the frozen weights.
-    pub dtype: Precision,
-    /// How the blocks' linear layers are held.
-    pub quantization: Quantization,
-    /// What computes the operations between products.
-    pub kernels: KernelChoice,
-    /// Stretches the model's positions. It is off unless `factor` is given.
-    pub yarn: Option<Yarn>,
-    /// The ways in which it may differ from the model that an adapter was trained on.
-    pub allow_different: Vec<ModelDifference>,
-}
-
-/// `[lora]`
-#[derive(Clone, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct LoraSection {
-    /// The rank of each update.
-    #[default(LoraSettings::default().rank)]
-    pub rank: u32,
-    /// Updates are scaled by `alpha / rank`.
-    #[default(LoraSettings::default().alpha)]
-    pub alpha: u32,
-    /// The layers that are adapted, by the ends of their names, such as `q_proj`. `experts` stands
-    /// for the experts of a mixture. By default every linear layer of the blocks except routers.
-    pub targets: Vec<String>,
-}
-
-impl LoraSection {
-    /// The size of a new adapter. Its targets are part of the model's config.
-    pub fn size(&self) -> LoraSettings {
-        LoraSettings { rank: self.rank, alpha: self.alpha }
-    }
-
-    pub fn set_size(&mut self, size: LoraSettings) {
-        self.rank = size.rank;
-        self.alpha = size.alpha;
-    }
-}
-
-/// A way in which a model can differ from the one that an adapter was trained on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum ModelDifference {
-    /// It is another model of the same shape.
-    Weights,
-    /// `model.chat_format`.
-    ChatFormat,
-    /// `model.quantization`.
-    Quantization,
-    /// `model.yarn`.
-    Yarn,
-}
-
-/// `model.backend`
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum Backend {
-    /// The native one where it can, and else transformers.
-    #[default]
-    Auto,
-    /// Our own decoder, for dense Qwen3, Qwen2 and Llama models. It is the quicker one.
-    Native,
-    /// Any causal language model of transformers, through peft.
-    Transformers,
-}
-
-/// `[devices]`
-#[derive(Clone, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct DeviceSettings {
-    /// The GPUs of `sft`, with a rank on each.
-    pub sft: Vec<usize>,
-    /// Those of `rl`.
-    pub rl: Vec<usize>,
-    /// Those of the servers that `rl` or `serve` starts.
-    pub servers: Vec<usize>,
-    /// Those of `eval`, `submit` and `play`. `solve` takes the first.
-    pub eval: Vec<usize>,
-    /// The ranks on a machine without a GPU, where the lists do not apply.
-    #[default = 1]
-    pub cpu_ranks: usize,
-    /// The GiB that a rank plans to fill when it trains. By default 92% of what other programs have
-    /// left of its GPU, or its share of half the machine's memory.
-    pub memory_gb: Option<f64>,
-    /// One device's peak, for the metric `mfu` and for `plan`'s hours. By default it is measured.
-    pub peak_tflops: Option<f64>,
-    /// A rank whose heartbeat stops for this long ends the job. Joining may take five times as long.
-    #[default = 120.0]
-    pub patience_seconds: f64,
-}
-
-impl DeviceSettings {
-    /// Each list of GPUs, after its key.
-    pub fn lists(&self) -> [(&'static str, &[usize]); 4] {
-        [
-            ("devices.sft", &self.sft),
-            ("devices.rl", &self.rl),
-            ("devices.servers", &self.servers),
-            ("devices.eval", &self.eval),
-        ]
-    }
-}
-
-/// `[episode]`
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct EpisodeSettings {
-    /// The whole episode. By default the model's positions, up to 32,768, or four times
-    /// `context_tokens`.
-    pub max_tokens: Option<usize>,
-    /// The longest context. When it is full the model writes a summary, and goes on from that.
-    pub context_tokens: Option<usize>,
-    /// What is kept free for the answer or a summary. By default an eighth of a context.
-    pub answer_tokens: Option<usize>,
-    /// The tool calls after which the answer is asked for. By default there is no limit.
-    pub max_calls: Option<usize>,
-}
-
-/// `[sampler]`
-#[derive(Clone, Copy, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct SamplerSettings {
-    /// The most GiB for its KV cache, which must hold one whole episode. By default what a GPU has
-    /// free, or 8 on a CPU, where up to half may go to a copy of the weights.
-    #[default = 8.0]
-    pub memory_gb: f64,
-    /// The most episodes at once on a rank. If they outgrow the cache, the youngest wait.
-    #[default = 64]
-    pub max_episodes: usize,
-    /// In RL, how many updates an episode may outlive. It waits during each, and goes on under the
-    /// new adapter. 0 is strictly on-policy, and a step then waits for its slowest episode.
-    pub staleness: u64,
-    /// Make its batches, and so its rounding, independent of how long tools take. That is slower.
-    pub deterministic: bool,
-    /// The most tokens to draft from an episode's own context, and verify in one step. 0 turns
-    /// that off. By default 8 on a CPU, and 0 on a GPU.
-    pub draft_tokens: Option<usize>,
-    /// Replay decoding steps as CUDA graphs. They need the Triton kernels.
-    #[default = true]
-    pub graphs: bool,
-}
-
-/// `[tracking]`
-#[derive(Clone, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct TrackingSettings {
-    /// Write TensorBoard's event files into the run folder.
-    #[default = true]
-    pub tensorboard: bool,
-    /// Also log to this Weights & Biases project. It needs the `wandb` package.
-    pub wandb_project: Option<String>,
 }

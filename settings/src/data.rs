@@ -1,20 +1,25 @@
+//! The entries of `sft.data`, which a config may write in either of two forms.
+
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize, Serializer};
 
-/// An entry of `sft.data`: a path, or a table that gives it a weight.
+const MAX_WEIGHT: f64 = 1000.0;
+
+/// An entry of `sft.data`: either a path, or a table with a path and a weight.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "toml::Value")]
 pub struct DataSource {
     /// A file or folder of traces.
     pub source: PathBuf,
-    /// How many times an epoch goes through it.
+    /// The number of passes over these traces in one epoch.
     pub weight: f64,
 }
 
+/// An entry that is written as `{ source, weight }`.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a path, or a table with `source`")]
-struct Table {
+struct TableEntry {
     source: PathBuf,
     weight: Option<f64>,
 }
@@ -32,11 +37,13 @@ impl TryFrom<toml::Value> for DataSource {
         if let Some(path) = value.as_str() {
             return Ok(PathBuf::from(path).into());
         }
-        let Table { source, weight } =
-            Table::deserialize(value).map_err(|e| e.message().to_owned())?;
-        match weight.unwrap_or(1.0) {
-            weight if weight > 0.0 && weight <= 1000.0 => Ok(Self { source, weight }),
-            weight => Err(format!("a `weight` is above 0 and at most 1000, and not {weight}")),
+
+        let entry = TableEntry::deserialize(value).map_err(|error| error.message().to_owned())?;
+        let weight = entry.weight.unwrap_or(1.0);
+        if weight > 0.0 && weight <= MAX_WEIGHT {
+            Ok(Self { source: entry.source, weight })
+        } else {
+            Err(format!("`weight` must be above 0 and at most {MAX_WEIGHT}, but is {weight}"))
         }
     }
 }
@@ -46,6 +53,6 @@ impl Serialize for DataSource {
         if self.weight == 1.0 {
             return self.source.serialize(serializer);
         }
-        Table { source: self.source.clone(), weight: Some(self.weight) }.serialize(serializer)
+        TableEntry { source: self.source.clone(), weight: Some(self.weight) }.serialize(serializer)
     }
 }

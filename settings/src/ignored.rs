@@ -1,28 +1,30 @@
-//! The settings of sampling that a command would ignore.
+//! Warns about sampling settings that the user has changed but a command would ignore.
 
 use arc_envs::EnvConfig;
 use arc_rollout::servers::ServerApi;
-use serde_json::Value;
+use serde_json::json;
 
 use crate::config::Config;
 use crate::stages::SamplerChoice;
 
-/// Whose episodes a command samples, and what for.
+/// The reason why a command samples episodes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
+    /// The student plays rollouts for `rl`.
     Rl,
-    /// `eval` or `solve`, of the student.
+    /// The student plays in `eval` or `solve`.
     Eval,
-    /// The same of the teacher.
+    /// The teacher plays in `eval` or `solve`.
     TeacherEval,
 }
 
-const TRUNCATION: [&str; 3] = ["eval.top_k", "eval.top_p", "eval.min_p"];
-const ONLY_PUZZLES: &str = "that is for puzzles, and the tasks are rows";
-const LAUNCHING: [&str; 4] =
+const ONLY_FOR_PUZZLES: &str = "that is for puzzles, and the tasks are rows";
+/// The keys that say how to start a server.
+const LAUNCH_KEYS: [&str; 4] =
     ["servers.command", "servers.flags", "servers.gpus_each", "devices.servers"];
 
 impl Config {
+    /// Whether inference servers sample the episodes, in place of the built-in sampler.
     pub fn samples_on_servers(&self, purpose: Purpose) -> bool {
         match purpose {
             Purpose::Rl => self.servers.api != ServerApi::None,
@@ -31,66 +33,83 @@ impl Config {
         }
     }
 
-    /// A warning for each group of keys that are set and have no effect. A key that the other of
-    /// RL and evaluation uses gets none, as one file serves both.
+    /// A warning for each group of keys that the user has changed and that have no effect.
+    ///
+    /// One file serves both RL and evaluation, so RL does not warn about a key that evaluation
+    /// uses, and evaluation does not warn about a key that RL uses.
     pub fn ignored_settings(&self, purpose: Purpose) -> Vec<String> {
-        let (is_eval, on_servers) = (purpose == Purpose::Eval, self.samples_on_servers(purpose));
-        let has_urls = !self.servers.urls.is_empty();
-        let has_only_rows = !self.all_envs().iter().any(EnvConfig::has_puzzles);
-        let rules: [(bool, &[&str], &str); 10] = [
-            (has_only_rows && purpose == Purpose::Rl, &["rl.augment"], ONLY_PUZZLES),
-            (
-                has_only_rows && purpose != Purpose::Rl,
-                &["eval.augment", "eval.attempts", "eval.strategies"],
-                ONLY_PUZZLES,
-            ),
-            (
-                is_eval && !on_servers,
-                &["servers.urls"],
-                r#"the built-in sampler evaluates unless `eval.sampler` is "servers""#,
-            ),
-            (is_eval && self.eval.temperature == 0.0, &TRUNCATION, "`eval.temperature` is 0"),
-            (
-                purpose == Purpose::TeacherEval,
+        let changed_keys = self.changed_keys();
+        let mut warnings = Vec::new();
+        // A prefix that ends in a dot stands for a whole section.
+        let mut ignore = |prefixes: &[&str], reason: &str| {
+            let keys: Vec<String> = changed_keys
+                .iter()
+                .filter(|key| prefixes.iter().any(|prefix| key.starts_with(prefix)))
+                .map(|key| format!("`{key}`"))
+                .collect();
+            if !keys.is_empty() {
+                warnings.push(format!("ignoring {}: {reason}", keys.join(", ")));
+            }
+        };
+
+        let is_rl = purpose == Purpose::Rl;
+        let is_eval = purpose == Purpose::Eval;
+        let uses_servers = self.samples_on_servers(purpose);
+        let eval_uses_servers = self.samples_on_servers(Purpose::Eval);
+        let has_puzzles = self.all_envs().iter().any(EnvConfig::has_puzzles);
+
+        if !has_puzzles && is_rl {
+            ignore(&["rl.augment"], ONLY_FOR_PUZZLES);
+        }
+        if !has_puzzles && !is_rl {
+            ignore(&["eval.augment", "eval.attempts", "eval.strategies"], ONLY_FOR_PUZZLES);
+        }
+
+        if is_eval && !uses_servers {
+            let reason = r#"the built-in sampler evaluates unless `eval.sampler` is "servers""#;
+            ignore(&["servers.urls"], reason);
+        }
+        if is_eval && self.eval.temperature == 0.0 {
+            ignore(&["eval.top_k", "eval.top_p", "eval.min_p"], "`eval.temperature` is 0");
+        }
+        if purpose == Purpose::TeacherEval {
+            ignore(
                 &["eval.temperature", "eval.top_k", "eval.top_p", "eval.min_p", "eval.sampler"],
                 "a teacher samples as `[teacher]` says",
-            ),
-            (is_eval && on_servers, &["devices.eval"], "servers evaluate"),
-            (
-                on_servers && self.samples_on_servers(Purpose::Eval),
-                &["sampler."],
-                "servers do all sampling",
-            ),
-            (on_servers && has_urls, &LAUNCHING, "`servers.urls` names servers that are running"),
-            (
-                purpose == Purpose::Rl && !on_servers,
-                &["servers.", "devices.servers"],
-                r#"`servers.api` is "none", so `[sampler]` applies"#,
-            ),
-            (
-                purpose == Purpose::Rl && on_servers && !self.samples_on_servers(Purpose::Eval),
-                &["sampler.staleness"],
-                "`servers.staleness` applies",
-            ),
-        ];
-        let changed = self.changed_keys();
-        let warning = |(_, starts, reason): (bool, &[&str], &str)| {
-            let keys =
-                changed.iter().filter(|key| starts.iter().any(|start| key.starts_with(start)));
-            let keys: Vec<String> = keys.map(|key| format!("`{key}`")).collect();
-            (!keys.is_empty()).then(|| format!("ignoring {}: {reason}", keys.join(", ")))
-        };
-        rules.into_iter().filter(|(applies, ..)| *applies).filter_map(warning).collect()
+            );
+        }
+        if is_eval && uses_servers {
+            ignore(&["devices.eval"], "servers evaluate");
+        }
+
+        if uses_servers && eval_uses_servers {
+            ignore(&["sampler."], "servers do all sampling");
+        }
+        if uses_servers && !self.servers.urls.is_empty() {
+            ignore(&LAUNCH_KEYS, "`servers.urls` names servers that are running");
+        }
+
+        if is_rl && !uses_servers {
+            let reason = r#"`servers.api` is "none", so `[sampler]` applies"#;
+            ignore(&["servers.", "devices.servers"], reason);
+        }
+        if is_rl && uses_servers && !eval_uses_servers {
+            ignore(&["sampler.staleness"], "`servers.staleness` applies");
+        }
+        warnings
     }
 
-    /// Those that do not have their defaults, as `section.key`.
+    /// The keys whose values differ from their defaults, each as `section.key`.
     fn changed_keys(&self) -> Vec<String> {
-        let [own, defaults] = [self, &Self::default()].map(|config| serde_json::json!(config));
-        let entries = |value: &Value| value.as_object().cloned().into_iter().flatten();
+        let config = json!(self);
+        let defaults = json!(Self::default());
         let mut changed = Vec::new();
-        for (section, keys) in entries(&own) {
-            let differing = entries(&keys).filter(|(key, value)| *value != defaults[&section][key]);
-            changed.extend(differing.map(|(key, _)| format!("{section}.{key}")));
+        for (section, keys) in config.as_object().into_iter().flatten() {
+            for (key, value) in keys.as_object().into_iter().flatten() {
+                if *value != defaults[section][key] {
+                    changed.push(format!("{section}.{key}"));
+                }
+            }
         }
         changed
     }

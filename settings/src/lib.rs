@@ -1,22 +1,29 @@
-//! One TOML file describes a whole run. This crate reads it, applies `--set`, and checks it. It
-//! opens no model and no run folder. Relative paths start at the working directory.
+//! The config: one TOML file that describes a whole run.
+//!
+//! This crate reads the file, applies the `--set` overrides, and validates the result. It opens no
+//! model and no run folder. Relative paths in a config start at the working directory.
+//!
+//! The doc comments on the fields of the config's structs are the text of `docs/config.md`.
 
+mod budget;
 mod config;
+mod conflicts;
 mod data;
 mod envs;
 mod ignored;
 mod load;
+mod ranges;
+mod sections;
 mod source;
 mod stages;
 mod submit;
-
 mod validate;
 
-pub use config::*;
+pub use config::{Config, LeftToPlan};
 pub use data::DataSource;
-
 pub use ignored::Purpose;
 pub use load::{LIKE_TEACHER, defaults_with, load};
+pub use sections::*;
 pub use source::ConfigSource;
 pub use stages::*;
 pub use submit::{Strategy, SubmitSettings, TttSettings};

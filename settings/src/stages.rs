@@ -1,6 +1,9 @@
+//! The config sections of the stages: `[distill]`, `[sft]`, `[rl]`, `[iterate]` and `[eval]`.
+
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use arc_envs::TaskSource;
 use arc_model::Truncation;
 use arc_rewards::{Choice, Scaling};
 use arc_trainer::{Clipping, Decay, Loss, Schedule};
@@ -10,326 +13,352 @@ use smart_default::SmartDefault;
 
 use crate::data::DataSource;
 use crate::submit::Strategy;
-use arc_envs::TaskSource;
 
-/// `[distill]`
+/// The `[distill]` section.
 #[derive(Clone, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct DistillSettings {
-    /// What the teacher plays. An entry is a name, a path, `{ source, label, ids, env }`, or
-    /// `{ generate = { families, grades, count, max_side, seed } }`.
+    /// The tasks that the teacher plays. Each entry is a dataset's name, a path, `{ source, label,
+    /// ids, env }`, or `{ generate = { families, grades, count, max_side, seed } }`.
     #[schemars(with = "Vec<serde_json::Value>")]
     #[default(vec!["arc-agi-2/training".into()])]
     pub tasks: Vec<TaskSource>,
-    /// The file of traces. By default `traces.jsonl` in the run folder.
+    /// The file that the traces are written to. The default is `traces.jsonl` in the run folder.
     pub out: Option<PathBuf>,
-    /// The most attempts at a task.
+    /// The maximum number of episodes that the teacher plays for one task.
     #[default = 1]
     pub attempts: u64,
-    /// A task is done once it has so many traces.
+    /// The teacher stops playing a task once the task has this many traces.
     #[default = 1]
     pub traces_per_task: usize,
-    /// An episode that solves its task with a lower reward is no trace, such as a slow win of a game.
+    /// The lowest reward at which an episode that solves its task is kept as a trace. Use it, for
+    /// example, to drop slow wins of a game.
     pub min_reward: Option<f64>,
 }
 
-/// `[sft]`
+/// The `[sft]` section.
 #[derive(Clone, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct SftSettings {
-    /// Files or folders of traces, in any known format, or `{ source, weight }`. By default `distill.out`.
+    /// The training data. Each entry is a file or folder of traces in any supported format, or `{
+    /// source, weight }`. The default is `distill.out`.
     #[schemars(with = "Vec<serde_json::Value>")]
     pub data: Vec<DataSource>,
-    /// The adapter to continue: `base` for a new one, or a checkpoint of another run.
+    /// The adapter to continue training: `base` for a new adapter, or a checkpoint of another run.
     #[default = "base"]
     pub start_from: String,
-    /// Passes over the data.
+    /// The number of passes over the data.
     #[default = 2.0]
     pub epochs: f64,
-    /// Optimiser steps. If given, `epochs` is ignored.
+    /// The number of optimiser steps. If this is set, `epochs` is ignored.
     pub steps: Option<u64>,
-    /// Samples in a step.
+    /// The global batch size: the number of samples in one optimiser step.
     #[default = 16]
     pub batch_size: usize,
     /// The peak learning rate.
     #[default = 1e-4]
     pub learning_rate: f64,
-    /// The share of the steps over which it rises.
+    /// The warm-up ratio: the fraction of the steps over which the learning rate rises to its peak.
     #[default = 0.05]
     pub warmup: f64,
-    /// How it falls afterwards.
+    /// The learning-rate schedule after the warm-up.
     #[default(Decay::Cosine)]
     pub decay: Decay,
-    /// Steps between checkpoints.
+    /// The number of steps between checkpoints.
     #[default = 100]
     pub checkpoint_every: u64,
-    /// The share of the tasks whose traces are held out. Their loss is logged at each checkpoint.
+    /// The fraction of the tasks whose traces are held out as a validation set. The validation loss
+    /// is logged at each checkpoint.
     pub validation: f64,
-    /// The longest trace. By default `episode.max_tokens`.
+    /// The maximum length of a trace. The default is `episode.max_tokens`.
     pub max_tokens: Option<usize>,
-    /// What becomes of a longer one.
+    /// What to do with a trace that is longer than `max_tokens`.
     pub too_long: TooLong,
-    /// Drop traces that repeat an earlier one.
+    /// Drop each trace that duplicates an earlier trace.
     pub dedupe: bool,
-    /// Also train on traces whose recorded `reward` is 0 or less, and on episodes of ours that were
-    /// not wholly right.
+    /// Also train on traces whose recorded `reward` is 0 or less, and on episodes from arc-train
+    /// that were not entirely correct.
     pub keep_failed: bool,
-    /// The most traces of one task.
+    /// The maximum number of traces that are used for one task.
     pub max_per_task: Option<usize>,
-    /// Stop at a broken record, where the default reports it and goes on.
+    /// Stop at the first broken record. By default a broken record is reported and skipped.
     pub strict: bool,
-    /// The field of a record that holds the messages, if it is not found by itself.
+    /// The field of a record that holds the messages. Set this if the field is not detected
+    /// automatically.
     pub messages_field: Option<String>,
-    /// New names for the traces' tools, as in `{ run_code = "python" }`.
+    /// New names for the tools in the traces, such as `{ run_code = "python" }`.
     pub rename_tools: BTreeMap<String, String>,
-    /// A record with an unknown field such as `loss_mask_v2` is left out, unless that is named here.
+    /// Unknown fields that are safe to ignore. A record is left out if it has an unknown field that
+    /// might be a loss mask, such as `loss_mask_v2`, unless the field is listed here.
     pub harmless_fields: Vec<String>,
-    /// For records in a format of your own: `file.py:name` or `module:name`. It takes a record, and
-    /// returns its chat messages, or a record with `messages` and `tools`, or `None` to leave it out.
+    /// A Python function that converts records in a format of your own, named as `file.py:name` or
+    /// `module:name`. It takes a record, and returns a list of chat messages, a record with
+    /// `messages` and `tools`, or `None` to leave the record out.
     pub convert: Option<String>,
 }
 
-/// What becomes of a trace that is longer than the limit.
+/// The values of `sft.too_long`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum TooLong {
-    /// It is dropped. A student that sees only beginnings never learns to answer.
+    /// Drop the trace. A student that sees only the beginnings of traces never learns to answer.
     #[default]
     Drop,
-    /// It is cut after the last whole assistant turn that fits.
+    /// Truncate the trace after the last whole assistant turn that fits.
     Cut,
 }
 
 impl SftSettings {
-    /// The steps over an epoch of so many samples, and their learning rates.
+    /// The number of steps and their learning rates, given the number of `samples` in one epoch.
     pub fn schedule(&self, samples: usize) -> Schedule {
         let Self { learning_rate, warmup, decay, .. } = *self;
-        let per_epoch = samples.div_ceil(self.batch_size) as f64;
-        let steps = self.steps.unwrap_or((self.epochs * per_epoch).ceil() as u64);
+        let steps_per_epoch = samples.div_ceil(self.batch_size) as f64;
+        let steps = self.steps.unwrap_or((self.epochs * steps_per_epoch).ceil() as u64);
         Schedule { learning_rate, warmup, decay, steps }
     }
 }
 
-/// `[rl]`
+/// The `[rl]` section.
 #[derive(Clone, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct RlSettings {
-    /// What is played, with entries as in `distill.tasks`. If any has a `weight`, groups are drawn
-    /// from the entries in those proportions, and else from all tasks alike.
+    /// The training tasks, with entries as in `distill.tasks`. If any entry has a `weight`, groups
+    /// are drawn from the entries in proportion to their weights. Otherwise all the tasks form one
+    /// pool.
     #[schemars(with = "Vec<serde_json::Value>")]
     #[default(vec!["arc-agi-2/training".into()])]
     pub tasks: Vec<TaskSource>,
-    /// The adapter to continue: `sft`, `base` for a new one, or a folder.
+    /// The adapter to continue training: `sft`, `base` for a new adapter, or a folder.
     #[default = "sft"]
     pub start_from: String,
-    /// Rounds of sampling and training.
+    /// The number of RL steps. Each step samples rollouts and then trains on them.
     #[default = 500]
     pub steps: u64,
-    /// Episodes of one task, whose rewards are compared.
+    /// The number of episodes in a group, which TRL calls `num_generations`. A group's episodes
+    /// play the same task, and their rewards are compared to get the advantages.
     #[default = 8]
     pub group_size: usize,
-    /// Groups with unequal rewards that a step aims for.
+    /// The number of groups that each step aims to train on. Only groups whose rewards differ are
+    /// counted.
     #[default = 8]
     pub groups: usize,
-    /// Groups with equal rewards are replaced, by up to so many times `groups` others in a step.
+    /// Dynamic sampling, as in DAPO: a group whose rewards are all equal is replaced by a new
+    /// group. One step samples at most `refills` times `groups` replacements.
     #[default = 3]
     pub refills: usize,
-    /// Optimiser updates that a step's groups are divided among.
+    /// The number of optimiser updates in a step. The step's groups are split into this many
+    /// mini-batches.
     #[default = 1]
     pub updates: usize,
-    /// What advantages are divided by.
+    /// Advantage normalisation: the number that a group's advantages are divided by.
     pub scaling: Scaling,
     /// The peak learning rate.
     #[default = 1e-5]
     pub learning_rate: f64,
-    /// The share of the steps over which it rises. AdamW's first updates are its largest.
+    /// The warm-up ratio: the fraction of the steps over which the learning rate rises to its peak.
+    /// A warm-up matters because AdamW's first updates are its largest.
     #[default = 0.02]
     pub warmup: f64,
-    /// How it falls afterwards.
+    /// The learning-rate schedule after the warm-up.
     #[default(Decay::None)]
     pub decay: Decay,
-    /// Steps between checkpoints.
+    /// The number of steps between checkpoints.
     #[default = 10]
     pub checkpoint_every: u64,
-    /// How advantages become a loss.
+    /// The policy-gradient loss.
     pub loss: Loss,
-    /// The bounds of the loss's ratio.
+    /// The clipping range of the policy ratio, and the cap for truncated importance sampling.
     pub clip: Clipping,
-    /// What is left out of the loss for being too far from the sampler's policy.
+    /// Off-policy masking, which leaves tokens or episodes out of the loss when the trained policy
+    /// has moved too far from the policy that sampled them.
     pub mask: MaskSettings,
-    /// An entropy bonus that acts only while the entropy is below a target.
+    /// An adaptive entropy bonus, which acts only while the policy's entropy is below a target.
     pub entropy: EntropySettings,
-    /// The weight of a KL term that holds the policy near the adapter that it started from.
+    /// The coefficient of the KL penalty, which TRL calls `beta`. The reference policy is the
+    /// adapter that RL started from.
     pub kl: f64,
-    /// What becomes of an episode that runs out of tokens or calls.
+    /// How to train on a truncated episode, meaning one that runs out of tokens or tool calls.
     #[default(Unfinished::Fail)]
     pub unfinished: Unfinished,
-    /// Draw more often the tasks whose groups have been mixed.
+    /// A curriculum: draw a task more often if its earlier groups had differing rewards.
     #[default = true]
     pub prefer_mixed: bool,
-    /// Give each group a copy of its task that is turned, recoloured and reordered at random.
+    /// Data augmentation: each group plays a copy of its puzzle that is rotated, recoloured and
+    /// reordered at random.
     pub augment: bool,
-    /// The share of the tasks that are held out, of `distill` and `sft` too. They are played at each
-    /// checkpoint, and decide which is `best`.
+    /// The fraction of the tasks that are held out as a validation set. `distill` and `sft` leave
+    /// them out too. They are played at each checkpoint, and decide which checkpoint is `best`.
     pub validation: f64,
-    /// Episodes of each held-out task.
+    /// The number of episodes that are played for each held-out task.
     #[default = 2]
     pub validation_samples: usize,
-    /// Stop after so many steps in a row with nothing to reinforce, or with a collapsed reward.
+    /// Early stopping: RL stops after this many consecutive steps that have no learning signal, or
+    /// whose reward has collapsed.
     #[default = 3]
     pub patience: u64,
-    /// How often a run that collapses goes back to its best checkpoint and halves its learning
-    /// rate, before it stops.
+    /// The number of times that a collapsed run may roll back to its best checkpoint and halve its
+    /// learning rate. After the last rollback, a collapse stops the run.
     pub rollbacks: usize,
-    /// Stop if the sampler's and the trainer's log-probabilities differ by more, on average.
+    /// The limit on the training-inference mismatch. RL stops if the sampler's and the trainer's
+    /// log-probabilities differ by more than this on average.
     #[default = 0.3]
     pub max_sampler_gap: f64,
-    /// A control: deal each group's rewards to its episodes at random. What still improves is
-    /// not learnt from the reward.
+    /// A control experiment: shuffle the rewards within each group. Any improvement that remains
+    /// was not learnt from the reward.
     pub shuffle_rewards: bool,
-    /// A small reward of your own that never outranks the exact match. `env.rewards` has no such cap.
+    /// Reward shaping: a small reward of your own that never outweighs the exact match.
+    /// `env.rewards` has no such cap.
     pub shaping: ShapingSettings,
 }
 
-/// `[rl.mask]`
+/// The `[rl.mask]` section.
 #[derive(Clone, Copy, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct MaskSettings {
-    /// DPPO: a token whose probability has moved further than this from the sampler's, in the
-    /// direction of its advantage. 1 masks none.
+    /// The DPPO mask: leave out a token whose probability differs from the sampler's by more than
+    /// this, in the direction of its advantage. A value of 1 masks no token.
     #[default = 0.15]
     pub token: f64,
-    /// An episode whose probability is more than this many times the sampler's, such as 3. It costs
-    /// a forward pass.
+    /// Sequence-level masking: leave out an episode whose probability is more than this many times
+    /// the sampler's, for example 3. This costs an extra forward pass.
     pub sequence: Option<f64>,
 }
 
-/// `[rl.entropy]`
+/// The `[rl.entropy]` section.
 #[derive(Clone, Copy, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct EntropySettings {
-    /// The floor, in nats a token. Without it or `target_share`, there is no bonus.
+    /// The target entropy, in nats per token. There is no bonus unless `target` or `target_share`
+    /// is set.
     pub target: Option<f64>,
-    /// The floor, as a share of the mean entropy of the first five updates.
+    /// The target entropy, as a fraction of the mean entropy of the first five updates.
     pub target_share: Option<f64>,
-    /// What the bonus's coefficient gains after an update below the floor, and loses after any other.
+    /// The step size of the entropy coefficient. The coefficient rises by this much after an update
+    /// whose entropy is below the target, and falls by this much after any other update.
     #[default = 0.005]
     pub coef_delta: f64,
-    /// The most that the coefficient can be.
+    /// The maximum entropy coefficient.
     #[default = 1.0]
     pub coef_max: f64,
 }
 
-/// `[rl.shaping]`
+/// The `[rl.shaping]` section.
 #[derive(Clone, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ShapingSettings {
-    /// `file.py:name` or `module:name`. It takes an episode, and returns a number from 0 to 1.
+    /// A Python function that takes an episode and returns a number from 0 to 1, named as
+    /// `file.py:name` or `module:name`.
     pub function: Option<String>,
-    /// What 1 is worth, as a share of one right test output. It is below 1, so a wrong episode
-    /// never outranks a right one.
+    /// The reward for a function value of 1, as a fraction of the reward for one correct test
+    /// output. It must be below 1, so that a wrong episode never outranks a correct one.
     #[default = 0.1]
     pub weight: f64,
 }
 
-/// What RL does with an episode that ends without an answer. A puzzle's exact match is then 0.
+/// The values of `rl.unfinished`, for an episode that ends without an answer. The exact-match
+/// reward of such an episode is 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Unfinished {
-    /// It is trained as the failure that it would be in an evaluation.
+    /// Train on the episode as a failure, which is how an evaluation would score it.
     Fail,
-    /// It is left out of the loss and of its group's mean.
+    /// Leave the episode out of the loss and out of its group's mean reward (overlong filtering).
     Mask,
 }
 
 impl RlSettings {
-    /// The learning rate of each step.
+    /// The number of steps and their learning rates.
     pub fn schedule(&self) -> Schedule {
         let Self { learning_rate, warmup, decay, steps, .. } = *self;
         Schedule { learning_rate, warmup, decay, steps }
     }
 }
 
-/// `[iterate]`
+/// The `[iterate]` section.
 #[derive(Clone, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct IterateSettings {
-    /// Each is a run of its own, in `round-1` and so on within the run folder.
+    /// The number of rounds. Each round is a separate run, stored in `round-1`, `round-2` and so on
+    /// inside the run folder.
     #[default = 3]
     pub rounds: u64,
-    /// The first round's student: `sft`, `rl`, `best`, `base` or a folder.
+    /// The student of the first round: `sft`, `rl`, `best`, `base` or a folder.
     #[default = "sft"]
     pub start_from: String,
 }
 
-/// `[eval]`
+/// The `[eval]` section.
 #[derive(Clone, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct EvalSettings {
-    /// What is scored, with entries as in `distill.tasks`. Each also gets a score of its own.
+    /// The evaluation tasks, with entries as in `distill.tasks`. Each entry also gets a score of
+    /// its own.
     #[schemars(with = "Vec<serde_json::Value>")]
     #[default(vec!["arc-agi-2/evaluation".into()])]
     pub tasks: Vec<TaskSource>,
-    /// Episodes of each task.
+    /// The number of episodes that are played for each task.
     #[default = 2]
     pub samples: usize,
-    /// The sampling temperature, of `solve` and `submit` too. 0 takes the likeliest token.
+    /// The sampling temperature, which `solve` and `submit` use too. 0 means greedy decoding.
     #[default = 0.6]
     pub temperature: f64,
-    /// Draw only among the likeliest so many tokens. 0 keeps all.
+    /// Top-k sampling: keep only this many of the most likely tokens. 0 keeps all tokens.
     pub top_k: usize,
-    /// Of those, keep the likeliest that have this much probability together.
+    /// Nucleus sampling, applied after `top_k`: keep the most likely tokens whose probabilities add
+    /// up to this value.
     #[default = 1.0]
     pub top_p: f64,
-    /// Of those, keep the ones with at least this share of the likeliest one's probability.
+    /// Min-p sampling, applied after `top_p`: keep the tokens whose probability is at least this
+    /// fraction of the highest probability.
     pub min_p: f64,
-    /// What samples for `eval`, `solve` and `submit`.
+    /// The sampler that generates the episodes of `eval`, `solve` and `submit`.
     pub sampler: SamplerChoice,
-    /// Store the sampled tokens' log-probabilities with each episode that is played.
+    /// Store the log-probabilities of the sampled tokens with each episode that is played.
     pub logprobs: bool,
-    /// How the two attempts of the official score are taken from a task's episodes.
+    /// How the two attempts that the official ARC score allows are chosen from a task's episodes.
     pub attempts: Choice,
-    /// Also score a turned and recoloured copy of each task.
+    /// Also score a rotated and recoloured copy of each puzzle.
     pub augment: bool,
-    /// Also score each entry with each of these as `episode.max_calls`.
+    /// Limits on the number of tool calls. Each entry of `tasks` is scored once more for each
+    /// limit, with that limit as `episode.max_calls`.
     pub call_caps: Vec<usize>,
-    /// Also solve the puzzles with each of these, as `[submit]` says, and report its score against
-    /// the tokens that it spends.
+    /// Also solve the puzzles with each of these strategies, using the settings in `[submit]`. Each
+    /// strategy's score is reported against the tokens that it spends.
     pub strategies: Vec<Strategy>,
-    /// What the training stages do with tasks that overlap these. Only `allow` lets `eval` score an
-    /// adapter on tasks that it was trained on.
+    /// The contamination check: what the training stages do with tasks that overlap `eval.tasks`.
+    /// Only `allow` lets `eval` score an adapter on tasks that the adapter was trained on.
     #[default(Overlaps::Refuse)]
     pub overlaps: Overlaps,
 }
 
 impl EvalSettings {
+    /// The top-k, top-p and min-p filters, in the form that the sampler takes.
     pub fn truncation(&self) -> Truncation {
         let mut truncation = Truncation::default();
-        (truncation.top_k, truncation.top_p, truncation.min_p) =
-            (self.top_k, self.top_p, self.min_p);
+        truncation.top_k = self.top_k; truncation.top_p = self.top_p; truncation.min_p = self.min_p;
         truncation
     }
 }
 
-/// What samples the student's turns.
+/// The values of `eval.sampler`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum SamplerChoice {
-    /// The built-in sampler, on `devices.eval`.
+    /// The built-in sampler, on the GPUs of `devices.eval`.
     #[default]
     Builtin,
-    /// Those of `[servers]`. The command then loads no weights.
+    /// The inference servers of `[servers]`. The command itself then loads no weights.
     Servers,
 }
 
-/// What becomes of training tasks that overlap the evaluation tasks.
+/// The values of `eval.overlaps`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Overlaps {
-    /// The stage does not start.
+    /// Refuse to start the stage.
     Refuse,
-    /// They are left out of training.
+    /// Leave the overlapping tasks out of training.
     Exclude,
-    /// They are trained on, with a warning.
+    /// Train on the overlapping tasks, with a warning.
     Allow,
 }
