@@ -47,7 +47,7 @@ class Bench:
         self.work = bench_work.describe(bench_work.tool_traces(folder, self.base))
         model = [self.base, str(folder / "adapter")]
         peers = [sys.executable, str(HERE / "peers.py"), *model]
-        self.commands = {"arc-train": [str(HERE.parent / "target/release/arc-bench"), *model]}
+        self.commands = {"arc-train": [str(HERE.parents[1] / "target/release/arc-bench"), *model]}
         self.commands |= {"peer": peers, "peer, keeping memory": peers}
         self.commands["transformers"] = [sys.executable, str(HERE / "bench_backend.py"), *model]
         if vllm:

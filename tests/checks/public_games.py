@@ -23,7 +23,7 @@ DEVELOPMENT_GAMES = 12
 
 def play(name: str, games: Path, out: Path, seed: int) -> dict[str, list[float]]:
     """Prints its figures. Returns each game's score, levels, actions and resets."""
-    line = [*COMMAND, "play", str(HERE.parent / "configs/games-cpu.toml"), *PLAYERS[name]]
+    line = [*COMMAND, "play", str(HERE.parents[1] / "configs/games-cpu.toml"), *PLAYERS[name]]
     line += [f"--games={games}", "--max-actions=4000", "--json"]
     line += [f"--set=run.dir={out / name}", f"--set=run.seed={seed}"]
     started = time.monotonic()

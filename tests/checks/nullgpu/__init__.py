@@ -1,7 +1,7 @@
 """The null GPU: stand-ins for the CUDA libraries, on which an unchanged program takes its CUDA
 path through the real libtorch_cuda, the real allocator and the real Triton compiler.
 
-docs/null-gpu.md says what it shows and what it cannot.
+tests/README.md says what it shows and what it cannot.
 
     driver/         the stand-ins, in C
     build.py        compiles them
