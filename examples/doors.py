@@ -1,4 +1,4 @@
-"""A small game with state. The class works unchanged as TRL's `environment_factory`.
+"""RL on a small game with state. The class also works unchanged as TRL's `environment_factory`.
 
 python examples/doors.py run.toml --out runs/doors
 """
@@ -14,6 +14,7 @@ DOORS = ["left", "middle", "right"]
 
 
 class Doors:
+    # `reset` gets a task's columns. The model's tools are `listen` and `open`.
     def reset(self, prize: str, **row: object) -> None:
         self.prize = prize
         self.opened: list[str] = []
@@ -40,14 +41,14 @@ def main() -> None:
     parser.add_argument("config")
     parser.add_argument("--out", type=Path, default=Path("runs/doors"))
     options = parser.parse_args()
+
     options.out.mkdir(parents=True, exist_ok=True)
-    stages = {}
     for stage, rooms in [("rl", range(100, 700)), ("eval", range(700, 1000))]:
         rows = [{"prompt": f"Find the clock in room {n}.", "prize": DOORS[n % 3]} for n in rooms]
-        stages[stage] = {"tasks": options.out / f"{stage}.jsonl"}
-        stages[stage]["tasks"].write_text("".join(json.dumps(row) + "\n" for row in rows))
+        (options.out / f"{stage}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
     env = {"kind": "python", "class": f"{__file__}:Doors"}
+    stages = {stage: {"tasks": options.out / f"{stage}.jsonl"} for stage in ("rl", "eval")}
     run = arc_train.Run(options.config, run={"dir": options.out}, env=env, **stages)
     run.rl()
     print(f"held-out reward {run.eval('rl')[0]['reward']['mean']:.3f}")

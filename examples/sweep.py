@@ -1,4 +1,4 @@
-"""RL at three learning rates from one SFT adapter, each in a run folder of its own.
+"""Runs SFT once, and then RL from that adapter at three learning rates, each in its own folder.
 
 python examples/sweep.py run.toml --out runs/sweep
 """
@@ -18,12 +18,13 @@ def main() -> None:
 
     cold_start = options.out / "cold-start"
     arc_train.Run(options.config, run={"dir": cold_start}).sft()
-    start = cold_start / "sft/adapter"
+    sft_adapter = cold_start / "sft/adapter"
+
     for rate in options.rates:
         run = arc_train.Run(
             options.config,
             run={"dir": options.out / f"rate-{rate:g}"},
-            rl={"start_from": start, "learning_rate": rate},
+            rl={"start_from": sft_adapter, "learning_rate": rate},
         )
         last_step = run.rl()
         (result,) = run.eval("rl")

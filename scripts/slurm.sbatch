@@ -1,11 +1,11 @@
 #!/usr/bin/env bash
-# One stage on several nodes, which share this checkout and the run folder:
+# Runs one stage on several Slurm nodes, which must share this checkout and the run folder:
 #
 #     sbatch --nodes=4 scripts/slurm.sbatch sft configs/qwen14b.toml
 #     sbatch --nodes=4 scripts/slurm.sbatch rl configs/qwen14b.toml --set rl.groups=32
 #
 # `sft` and `eval` use every GPU. For `rl` the first TRAINER_NODES nodes (default 1) train, and
-# each GPU of the others runs a sampling server. Submitting it again resumes the stage.
+# each GPU of the others runs a sampling server. Submit the job again to resume the stage.
 #SBATCH --job-name=arc-train
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
@@ -26,9 +26,11 @@ settings=(--set "devices.$stage=[]")
 if [ "$stage" = rl ]; then
     trainers=${TRAINER_NODES:-1}
     if [ "$trainers" -ge "${#nodes[@]}" ]; then
-        echo "error: rl needs a node for servers beside its $trainers for training" >&2
+        echo "error: rl needs at least one node for sampling servers, in addition to its $trainers training node(s)" >&2
         exit 2
     fi
+
+    # Start a sampling server on each GPU of the nodes that do not train.
     port=${SERVER_PORT:-8000}
     urls=()
     servers=()
@@ -44,10 +46,11 @@ if [ "$stage" = rl ]; then
     settings+=(--set "servers.urls=[$(IFS=,; echo "${urls[*]}")]")
 fi
 
-# The ranks get the 900 seconds of the signal above to finish their step and save.
+# Slurm sends SIGTERM 900 seconds before the time limit (--signal above). The ranks get all of that
+# time to finish their step and save a checkpoint.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=900
-# SLURM_KILL_BAD_EXIT is --kill-on-bad-exit: without it, a frozen node would hold the others.
-# Each task puts its own number in, which is why the command is in single quotes.
+# SLURM_KILL_BAD_EXIT is --kill-on-bad-exit: without it, a frozen node would block the others.
+# The command is in single quotes so that each task expands its own SLURM_PROCID.
 # shellcheck disable=SC2016
 SLURM_KILL_BAD_EXIT=1 srun --nodes="$trainers" --nodelist="$(IFS=,; echo "${nodes[*]:0:trainers}")" \
     bash -c 'exec "$0" --node-rank="$SLURM_PROCID" "$@"' "$bin/torchrun" \

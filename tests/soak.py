@@ -1,9 +1,13 @@
-"""Runs each stage on a tiny model unbroken, and through seeded faults. Both must end alike."""
+"""Runs each stage on a tiny model twice: once undisturbed, and once with seeded faults injected.
+
+Both runs must end with the same traces, weights or scores.
+"""
 
 import argparse
 import contextlib
 import hashlib
 import json
+import math
 import os
 import random
 import resource
@@ -24,125 +28,149 @@ from records import flip_task, read_lines, write_lines
 from sampling_server import SamplingServer
 from scripted_teacher import ScriptedTeacher
 
-RANKS = options(devices={"cpu_ranks": 2, "patience_seconds": 5})
-IN_TURN = options(sampler={"deterministic": True, "max_episodes": 4})
-OF_PROCESSES = ["kill", "kill a rank", "terminate", "pause", "full disk", "zeros in a log"]
-OF_TRAINING = [*OF_PROCESSES, "freeze a rank", "damage a checkpoint"]
-OF_SERVERS = ["stall the server", "kill the server"]
+TWO_RANKS = options(devices={"cpu_ranks": 2, "patience_seconds": 5})
+DETERMINISTIC_SAMPLER = options(sampler={"deterministic": True, "max_episodes": 4})
+
+PROCESS_FAULTS = ["kill", "kill a rank", "terminate", "pause", "full disk", "zeros in a log"]
+TRAINING_FAULTS = [*PROCESS_FAULTS, "freeze a rank", "damage a checkpoint"]
+SERVER_FAULTS = ["stall the server", "kill the server"]
+SERVER_FAULT_SECONDS = 3
+STAGE_COUNT = 5
 
 
-class Faulty:
-    """Makes a server stall, or cut every connection, for a while."""
+class FaultyServer:
+    """A mixin that makes a server stall, or cut every connection, until a given time."""
 
-    stalled_until = dead_until = 0.0
+    stalled_until = 0.0
+    dead_until = 0.0
 
     def answer(self, path, body):
         time.sleep(max(0.02, self.stalled_until - time.monotonic()))
         if time.monotonic() < self.dead_until:
-            # A server that comes back has lost its adapters.
+            # A server that restarts has lost its adapters.
             getattr(self, "models", {}).clear()
             raise CutConnectionError
         return super().answer(path, body)
 
 
-class Teacher(Faulty, ScriptedTeacher):
+class FaultyTeacher(FaultyServer, ScriptedTeacher):
     pass
 
 
-class Sampler(Faulty, SamplingServer):
+class FaultySampler(FaultyServer, SamplingServer):
     pass
 
 
 @dataclass
 class Stage:
+    # The subcommand, and its flags.
     name: str
     arguments: list
-    # It gains a line for each piece of work.
+    # A file that gains a line for each trace, step or episode, and so shows the stage's progress.
     log: str
+    # The kinds of fault that apply to the stage.
     faults: list
-    server: Faulty | None = None
+    server: FaultyServer | None = None
 
 
-def stages(teacher, sampler, each):
-    """Each has several pieces of work for each of its faults."""
+def stages(teacher, sampler, faults_per_stage):
+    """The five stages, each long enough to make some progress between its faults."""
     distill = options(
-        distill={"tasks": "many.jsonl", "out": "run/distilled.jsonl"}, episode={"max_tokens": 4000}
-    )
-    distill += options(
+        distill={"tasks": "many.jsonl", "out": "run/distilled.jsonl"},
+        episode={"max_tokens": 4000},
         teacher={
             "api": "chat",
             "url": f"{teacher.url}/v1",
             "probe": False,
             "concurrency": 2,
             "timeout_seconds": 2,
+        },
+    )
+    sft = options(sft={"steps": max(150, 40 * faults_per_stage), "checkpoint_every": 5})
+    rl = options(
+        rl={
+            "steps": 3 * faults_per_stage,
+            "groups": 1,
+            "group_size": 4,
+            "learning_rate": 1e-5,
+            "patience": 99,
         }
     )
-    sft = options(sft={"steps": max(150, 40 * each), "checkpoint_every": 5})
-    rl = options(
-        rl={"steps": 3 * each, "groups": 1, "group_size": 4, "learning_rate": 1e-5, "patience": 99}
-    )
-    remote = options(
+    with_server = options(
         servers={
             "api": "vllm",
             "urls": sampler.url,
             "staleness": 0,
             "timeout_seconds": 2,
             "episodes_each": 2,
-        }
+        },
+        run={"dir": "remote"},
+        rl={"start_from": "run/sft/adapter"},
     )
-    remote += options(run={"dir": "remote"}, rl={"start_from": "run/sft/adapter"})
-    evaluate = ["--checkpoint=rl", *options(eval={"samples": 16 * each})]
-    alone = [fault for fault in OF_PROCESSES if fault != "kill a rank"]
+    evaluate = ["--checkpoint=rl", *options(eval={"samples": 16 * faults_per_stage})]
+
+    single_process_faults = [fault for fault in PROCESS_FAULTS if fault != "kill a rank"]
     return [
-        Stage("distill", distill, "run/distilled.jsonl", alone + OF_SERVERS, teacher),
-        Stage("sft", sft + RANKS, "run/sft/metrics.jsonl", OF_TRAINING),
-        Stage("rl", rl + RANKS + IN_TURN, "run/rl/metrics.jsonl", OF_TRAINING),
+        Stage(
+            "distill",
+            distill,
+            "run/distilled.jsonl",
+            single_process_faults + SERVER_FAULTS,
+            teacher,
+        ),
+        Stage("sft", sft + TWO_RANKS, "run/sft/metrics.jsonl", TRAINING_FAULTS),
+        Stage(
+            "rl", rl + TWO_RANKS + DETERMINISTIC_SAMPLER, "run/rl/metrics.jsonl", TRAINING_FAULTS
+        ),
         Stage(
             "rl",
-            rl + RANKS + remote,
+            rl + TWO_RANKS + with_server,
             "remote/rl/metrics.jsonl",
-            OF_TRAINING + 2 * OF_SERVERS,
+            TRAINING_FAULTS + 2 * SERVER_FAULTS,
             sampler,
         ),
         Stage(
             "eval",
-            evaluate + RANKS + IN_TURN,
+            evaluate + TWO_RANKS + DETERMINISTIC_SAMPLER,
             "run/eval/rl/episodes.jsonl",
-            [*OF_PROCESSES, "freeze a rank"],
+            [*PROCESS_FAULTS, "freeze a rank"],
         ),
     ]
 
 
 def outcome(folder, stage):
+    """The part of a stage's output that faults must not change."""
     log = folder / stage.log
     if stage.name == "distill":
         return sorted(log.read_text().splitlines())
     if stage.name == "eval":
         return json.loads(log.with_name("result.json").read_text())["sets"]
-    digest = hashlib.sha256((log.parent / "adapter/adapter_model.safetensors").read_bytes())
-    return digest.hexdigest(), [(line["step"], line["loss"]) for line in read_lines(log)]
+
+    weights = (log.parent / "adapter/adapter_model.safetensors").read_bytes()
+    losses = [(line["step"], line["loss"]) for line in read_lines(log)]
+    return hashlib.sha256(weights).hexdigest(), losses
 
 
-def strike(fault, job, stage, log, chance):
-    """Returns whether the job will end."""
+def inject(fault, job, stage, log, rng):
+    """Injects a fault into a running job. Returns whether the fault ends the job."""
     launcher = psutil.Process(job.pid)
-    ranks = [each for each in launcher.children() if "RANK" in each.environ()]
+    ranks = [child for child in launcher.children() if "RANK" in child.environ()]
     ranks = sorted(ranks, key=lambda rank: rank.environ()["RANK"]) or [launcher]
-    victim = chance.choice(ranks)
-    if fault in OF_SERVERS:
-        setattr(
-            stage.server,
-            "stalled_until" if "stall" in fault else "dead_until",
-            time.monotonic() + 3,
-        )
-        time.sleep(3)
+    victim = rng.choice(ranks)
+
+    if fault == "stall the server":
+        stage.server.stalled_until = time.monotonic() + SERVER_FAULT_SECONDS
+        time.sleep(SERVER_FAULT_SECONDS)
+    elif fault == "kill the server":
+        stage.server.dead_until = time.monotonic() + SERVER_FAULT_SECONDS
+        time.sleep(SERVER_FAULT_SECONDS)
     elif fault == "pause":
         victim.suspend()
         time.sleep(2)
         victim.resume()
     elif fault == "freeze a rank":
         victim.suspend()
-        # torchrun would kill it half a minute after the other has given up.
+        # Once the other rank gives up, torchrun would take half a minute to kill the frozen one.
         wait_for(lambda: not all(rank.is_running() for rank in ranks))
         victim.kill()
     elif fault == "kill a rank":
@@ -150,86 +178,124 @@ def strike(fault, job, stage, log, chance):
     elif fault == "terminate":
         launcher.terminate()
     elif fault == "full disk":
-        ranks[0].rlimit(resource.RLIMIT_FSIZE, (log.stat().st_size + 99,) * 2)
+        max_file_bytes = log.stat().st_size + 99
+        ranks[0].rlimit(resource.RLIMIT_FSIZE, (max_file_bytes, max_file_bytes))
     else:
+        # "kill", and the two faults that `damage_files` completes after the job has died.
         for process in {launcher, *ranks}:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
-    return fault not in [*OF_SERVERS, "pause"]
+    return fault not in [*SERVER_FAULTS, "pause"]
 
 
-def damage(fault, log, chance):
+def damage_files(fault, log, rng):
+    """Leaves the damage that a crash of the machine could, if the fault is of that kind."""
     if fault == "zeros in a log":
         os.truncate(log, log.stat().st_size + 4096)
-    checkpoints = sorted(log.parent.glob("checkpoints/step-*"))
-    if fault == "damage a checkpoint":
-        path = chance.choice(sorted(path for path in checkpoints[-1].rglob("*") if path.is_file()))
+    elif fault == "damage a checkpoint":
+        newest = checkpoints(log)[-1]
+        path = rng.choice(sorted(path for path in newest.rglob("*") if path.is_file()))
         with path.open("r+b") as file:
-            file.seek(chance.randrange(path.stat().st_size))
+            file.seek(rng.randrange(path.stat().st_size))
             file.write(bytes(16))
 
 
-def run_through(arc, stage, faults, chance):
-    """Returns the faults that struck before the stage had ended."""
-    command, log, struck = [stage.name, "run.toml", *stage.arguments], arc.folder / stage.log, []
+def checkpoints(log):
+    return sorted(log.parent.glob("checkpoints/step-*"))
 
-    def lines():
-        return log.read_bytes().count(b"\n") if log.exists() else 0
 
-    def is_ready(fault, goal):
-        has_spare = len(list(log.parent.glob("checkpoints/step-*"))) > 1
-        return lines() >= goal and (has_spare or fault != "damage a checkpoint")
+def line_count(log):
+    return log.read_bytes().count(b"\n") if log.exists() else 0
+
+
+def wait_for_progress(job, log, fault):
+    """Waits until the job has ended, or has logged another line and is ready for the fault."""
+    lines_before = line_count(log)
+
+    def is_ready():
+        # After its newest checkpoint is damaged, a run needs an older one to resume from.
+        if fault == "damage a checkpoint" and len(checkpoints(log)) < 2:
+            return False
+        return line_count(log) > lines_before
+
+    wait_for(lambda: job.poll() is not None or is_ready())
+
+
+def run_with_faults(arc, stage, faults, rng):
+    """Runs a stage to its end, and restarts it after each fatal fault.
+
+    Returns the faults that were injected, which are fewer than `faults` if the stage ends first.
+    """
+    command = [stage.name, "run.toml", *stage.arguments]
+    log = arc.folder / stage.log
+    injected = []
 
     while faults:
         with arc.background(*command) as job:
-            has_ended = False
-            while faults and not has_ended:
-                fault, goal = faults.pop(), lines() + 1
-                wait_for(lambda: job.poll() is not None or is_ready(fault, goal))  # noqa: B023
-                time.sleep(chance.uniform(0, 0.1))
+            is_fatal = False
+            while faults and not is_fatal:
+                fault = faults.pop()
+                wait_for_progress(job, log, fault)
+                time.sleep(rng.uniform(0, 0.1))
                 if job.poll() is not None:
                     assert job.returncode == 0, job.communicate()[1]
-                    return struck
-                has_ended = strike(fault, job, stage, log, chance)
-                struck.append(fault)
-            text = job.communicate(timeout=600)[1]
-        assert "internal error" not in text, text
-        damage(fault, log, chance)
+                    return injected
+                is_fatal = inject(fault, job, stage, log, rng)
+                injected.append(fault)
+            _, stderr = job.communicate(timeout=600)
+        assert "internal error" not in stderr, stderr
+        damage_files(fault, log, rng)
+
     arc(*command)
-    return struck
+    return injected
+
+
+def draw_faults(kinds, count, rng):
+    """`count` faults in random order, with all the kinds about equally often."""
+    faults = (rng.sample(kinds, len(kinds)) * count)[:count]
+    rng.shuffle(faults)
+    return faults
+
+
+def set_up(folder, model, faults_per_stage):
+    folder.mkdir()
+    coin_flip.set_up(folder, model)
+    tasks = [{"id": f"t{number}", **flip_task(5, 6)} for number in range(12 * faults_per_stage)]
+    write_lines(folder / "many.jsonl", tasks)
+    return Command(folder)
 
 
 def main():
     parser = argparse.ArgumentParser(prog="scripts/soak", description=__doc__)
-    parser.add_argument("--faults", type=int, default=100, help="in all five stages")
+    parser.add_argument("--faults", type=int, default=100, help="the total over all five stages")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    chance, each, total = random.Random(arguments.seed), -(-arguments.faults // 5), 0
+    rng = random.Random(arguments.seed)
+    faults_per_stage = math.ceil(arguments.faults / STAGE_COUNT)
+
     folder = Path(tempfile.mkdtemp(prefix="arc-soak-"))
-    print(f"working in {folder}, which stays after a failure", flush=True)
-    unbroken, broken, model = (folder / name for name in ("unbroken", "broken", "model"))
+    print(f"working in {folder}, which is kept after a failure", flush=True)
+    model = folder / "model"
     model.mkdir()
     tiny_model.make(model)
-    for own in (unbroken, broken):
-        own.mkdir()
-        coin_flip.set_up(own, model)
-        write_lines(
-            own / "many.jsonl", [{"id": f"t{n}", **flip_task(5, 6)} for n in range(12 * each)]
-        )
-    with Teacher() as teacher, Sampler(model) as sampler:
-        for stage in stages(teacher, sampler, each):
-            Command(unbroken)(stage.name, "run.toml", *stage.arguments)
-            faults = (chance.sample(stage.faults, len(stage.faults)) * each)[:each]
-            chance.shuffle(faults)
-            struck = run_through(Command(broken), stage, faults, chance)
-            if outcome(broken, stage) != outcome(unbroken, stage):
-                sys.exit(f"error: {stage.log} does not end as the unbroken run's, after {struck}")
-            total += len(struck)
-            print(
-                f"{stage.log} ends as the unbroken run's, after {dict(Counter(struck))}", flush=True
-            )
+    unbroken = set_up(folder / "unbroken", model, faults_per_stage)
+    broken = set_up(folder / "broken", model, faults_per_stage)
+
+    total = 0
+    with FaultyTeacher() as teacher, FaultySampler(model) as sampler:
+        for stage in stages(teacher, sampler, faults_per_stage):
+            unbroken(stage.name, "run.toml", *stage.arguments)
+            faults = draw_faults(stage.faults, faults_per_stage, rng)
+            injected = run_with_faults(broken, stage, faults, rng)
+
+            if outcome(broken.folder, stage) != outcome(unbroken.folder, stage):
+                sys.exit(f"error: {stage.log} differs from the unbroken run's, after {injected}")
+            total += len(injected)
+            counts = dict(Counter(injected))
+            print(f"{stage.log} matches the unbroken run's, after {counts}", flush=True)
+
     if total < arguments.faults:
-        sys.exit(f"error: only {total} faults struck before their stages had ended")
+        sys.exit(f"error: only {total} faults were injected before the stages ended")
     shutil.rmtree(folder)
     print(f"{total} faults changed nothing")
 

@@ -1,8 +1,10 @@
-"""The benchmark's SFT through the transformers back end, which only the command has a Python for.
+"""arc-train's side of the benchmark `sft_transformers`: SFT on the transformers back end.
 
     bench_backend.py MODEL ADAPTER
 
-It takes a piece of work as a line of JSON and answers with a line. Each step has the same batch.
+That back end needs Python, which the Rust program arc-bench lacks, so this script runs the `sft`
+command. It reads one workload per line of JSON, and answers with one line. Every step trains on the
+workload's first batch.
 """
 
 import json
@@ -12,21 +14,34 @@ from pathlib import Path
 
 from bench_work import Work
 from command import ON_CPU, Runs
+from workloads import GIB, metrics
 
 
 def sft(work: Work, model: str, adapter: Path, folder: Path) -> Work:
-    batch, peft = work["steps"][0], json.loads((adapter / "adapter_config.json").read_text())
-    (folder / "traces.jsonl").write_text("".join(trace["record"] + "\n" for trace in batch))
-    runs = Runs(folder, {"model.name": model, "model.backend": "transformers"}, environment=ON_CPU)
-    runs |= {"model.dtype": "bf16", "lora.rank": peft["r"], "lora.alpha": peft["lora_alpha"]}
-    runs |= {"sft.data": folder / "traces.jsonl", "sft.batch_size": len(batch)}
-    runs |= {"sft.steps": len(work["steps"]), "sft.learning_rate": work["learning_rate"]}
-    runs |= {"trainer.recompute": work["recompute"]}
-    lines = (runs.run("sft") / "sft/metrics.jsonl").read_text().splitlines()
-    steps = [json.loads(line) for line in lines]
+    """Trains a new adapter with the rank and alpha of `adapter`."""
+    batch = work["steps"][0]
+    traces = folder / "traces.jsonl"
+    traces.write_text("".join(trace["record"] + "\n" for trace in batch))
+
+    adapter_config = json.loads((adapter / "adapter_config.json").read_text())
+    settings = {
+        "model.name": model,
+        "model.backend": "transformers",
+        "model.dtype": "bf16",
+        "lora.rank": adapter_config["r"],
+        "lora.alpha": adapter_config["lora_alpha"],
+        "sft.data": traces,
+        "sft.batch_size": len(batch),
+        "sft.steps": len(work["steps"]),
+        "sft.learning_rate": work["learning_rate"],
+        "trainer.recompute": work["recompute"],
+    }
+    run = Runs(folder, settings, environment=ON_CPU).run("sft")
+
+    steps = metrics(run, "sft")
     return {
         "seconds": sum(step["seconds"] for step in steps),
-        "GiB": steps[-1]["peak_memory_bytes"] / 2**30,
+        "GiB": steps[-1]["peak_memory_bytes"] / GIB,
         "first_loss": steps[0]["loss"],
     }
 

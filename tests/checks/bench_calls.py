@@ -1,15 +1,17 @@
-"""The benchmark's row `tool_calls`: what a call of a user's class costs, beside the model."""
+"""The benchmark `tool_calls`: the overhead of one call to a Python environment, without a model."""
 
 import statistics
 import sys
 from collections.abc import Callable
 from typing import Any
 
-COUNTS = [10, 100, 1000]
+CALLS_PER_EPISODE = [10, 100, 1000]
 TARGET_SECONDS = 0.002
 
 
 class Counter:
+    """The environment under test. Each call adds 1, so the reward is the number of calls."""
+
     def reset(self) -> None:
         self.total = 0
 
@@ -26,16 +28,19 @@ class Counter:
         return self.total
 
 
-def measure(ours: Callable[[dict[str, Any]], dict[str, Any]], repeats: int) -> float:
-    """Returns the target over the slowest time for a call, which is above 1 where it is met."""
-    env, slowest = {"kind": "python", "class": f"{__file__}:Counter"}, 0.0
-    for calls in COUNTS:
+def measure(run_workload: Callable[[dict[str, Any]], dict[str, Any]], repeats: int) -> float:
+    """Returns the target time per call divided by the slowest median. Above 1 meets the target."""
+    env = {"kind": "python", "class": f"{__file__}:Counter"}
+    slowest = 0.0
+    for calls in CALLS_PER_EPISODE:
         work = {"kind": "tool_calls", "python": sys.executable, "env": env, "calls": calls}
-        answers = [ours(work) for _ in range(repeats)]
+        answers = [run_workload(work) for _ in range(repeats)]
         if any(answer["reward"] != calls for answer in answers):
-            sys.exit(f"error: tool_calls: not all of {calls} calls arrived")
+            sys.exit(f"error: tool_calls: the environment did not receive all {calls} calls")
+
         times = [answer["episode_seconds"] / calls for answer in answers]
-        slowest = max(slowest, median := statistics.median(times))
+        median = statistics.median(times)
+        slowest = max(slowest, median)
         spread = f"{min(times) * 1e3:.3f} to {max(times) * 1e3:.3f}, {repeats} runs"
         print(f"tool_calls: {median * 1e3:.3f} ms for each of {calls} ({spread})", file=sys.stderr)
     return TARGET_SECONDS / slowest

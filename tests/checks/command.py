@@ -1,4 +1,4 @@
-"""The installed command on one model, each time in a run folder of its own."""
+"""Runs the installed `arc-train` command with given settings, in a new folder each time."""
 
 import json
 import os
@@ -11,11 +11,19 @@ from typing import Any
 
 from workloads import COMMAND
 
+# Values by dotted config key, such as {"sft.steps": 2}. Each becomes a `--set` flag.
 Settings = dict[str, Any]
+
 TASK = {"train": [{"input": [[1, 2]], "output": [[2, 1]]}], "test": [{"input": [[3, 4]]}]}
-# The command goes on after these warnings, but not on the path that a check is about.
-FALLBACKS = ["replaced by its plain twin", "cannot load the Triton", "attention is not used"]
-FALLBACKS += ["without CUDA graphs", "memory is short"]
+# After any of these warnings the command continues on a slower path, which is not the path that a
+# check means to test.
+FALLBACK_WARNINGS = [
+    "replaced by its plain twin",
+    "cannot load the Triton",
+    "attention is not used",
+    "without CUDA graphs",
+    "memory is short",
+]
 ON_CPU = {"CUDA_VISIBLE_DEVICES": ""}
 STAND_IN_REWARD = {"rl.shaping.function": f"{Path(__file__).parent}/stand_in_reward.py:arbitrary"}
 
@@ -26,34 +34,39 @@ class CheckError(Exception):
 
 @dataclass(frozen=True)
 class Runs:
+    """The settings and environment for runs of the command. `runs | {...}` adds settings."""
+
+    # The working directory of every command, and the parent of the runs' folders.
     scratch: Path
     settings: Settings = field(default_factory=dict)
+    # The config file. Without one, the runs use an empty config.
     config: Path | None = None
-    # Added to that of this process.
+    # Environment variables to add to those of this process.
     environment: dict[str, str] = field(default_factory=dict)
-    # A file that gets what programs write to stderr, as they write it.
+    # A file that receives each program's stderr while the program runs.
     log: Path | None = None
 
     def __or__(self, settings: Settings) -> "Runs":
         return replace(self, settings=self.settings | settings)
 
     def new_folder(self) -> Path:
-        """It has an empty config, and a task to evaluate on. The run goes into `run` in it."""
+        """Creates a folder with an empty config and one task. The run goes into `FOLDER/run`."""
         folder = Path(tempfile.mkdtemp(dir=self.scratch))
         (folder / "run.toml").touch()
         (folder / "task.json").write_text(json.dumps(TASK))
         return folder
 
     def arguments(self, folder: Path) -> list[str]:
-        own = {"run.dir": folder / "run"}
+        """The config's path and the `--set` flags, for a run in a folder from `new_folder`."""
+        defaults = {"run.dir": folder / "run"}
         if self.config is None:
-            own["eval.tasks"] = folder / "task.json"
-        pairs = (own | self.settings).items()
-        overrides = [f"--set={key}={_toml(value)}" for key, value in pairs]
+            defaults["eval.tasks"] = folder / "task.json"
+        settings = defaults | self.settings
+        overrides = [f"--set={key}={_toml(value)}" for key, value in settings.items()]
         return [str(self.config or folder / "run.toml"), *overrides]
 
     def run(self, command: str, folder: Path | None = None, arguments: Iterable[str] = ()) -> Path:
-        """Returns the run folder."""
+        """Runs a subcommand such as `sft`, and returns the run folder."""
         folder = folder or self.new_folder()
         self.output([*COMMAND, command, *self.arguments(folder), *arguments])
         return folder / "run"
@@ -63,18 +76,20 @@ class Runs:
         return dict(json.loads(self.output(line)))
 
     def samples(self) -> list[dict[str, Any]]:
-        """The traces' `input_ids`, and which of them are `trained`."""
-        traces, model = self.settings["sft.data"], self.settings["model.name"]
-        lines = self.output([*COMMAND, "mask", str(traces), f"--model={model}", "--json"])
-        return [json.loads(line) for line in lines.splitlines()]
+        """Tokenizes `sft.data`. Each sample has `input_ids`, and the loss mask `trained`."""
+        traces = self.settings["sft.data"]
+        model = self.settings["model.name"]
+        printed = self.output([*COMMAND, "mask", str(traces), f"--model={model}", "--json"])
+        return [json.loads(line) for line in printed.splitlines()]
 
     def output(self, line: list[str], stdin: str = "") -> str:
-        """What the program prints. A fallback counts as a failure."""
+        """Runs any program and returns its stdout. A failure or a fallback raises `CheckError`."""
         done = self.complete(line, stdin)
         check_log(done.returncode, done.stderr)
         return done.stdout
 
     def complete(self, line: list[str], stdin: str = "") -> subprocess.CompletedProcess[str]:
+        """Runs any program to its end, without checking the result."""
         with self.log.open("a+b") if self.log else tempfile.TemporaryFile() as log:
             start = log.tell()
             done = subprocess.run(
@@ -92,14 +107,18 @@ class Runs:
 
 
 def check_log(status: int, log: str) -> None:
+    """Raises `CheckError` if the exit status is not 0, or the log has a fallback warning."""
     if status != 0:
-        raise CheckError(f"it ended with status {status}: {log[-2000:]}")
-    fallbacks = [line for line in log.splitlines() if any(words in line for words in FALLBACKS)]
+        raise CheckError(f"the program exited with status {status}: {log[-2000:]}")
+    fallbacks = [
+        line for line in log.splitlines() if any(warning in line for warning in FALLBACK_WARNINGS)
+    ]
     if fallbacks:
         raise CheckError("\n".join(fallbacks))
 
 
 def _toml(value: object) -> str:
+    """A TOML literal. JSON's syntax serves for everything but tables."""
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{key} = {_toml(each)}" for key, each in value.items()) + "}"
+        return "{" + ", ".join(f"{key} = {_toml(item)}" for key, item in value.items()) + "}"
     return json.dumps(value, default=str)

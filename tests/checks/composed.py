@@ -1,28 +1,40 @@
-"""Puzzles whose rule turns the grid and then joins it to a copy or a mirror image, and a teacher.
+"""Puzzles with composed rules, and a scripted teacher for them, for `scripts/prove-composed`.
 
-The teacher never looks at the grids. One cell tells it which turn and which join give the first
-half of the first example. It guesses the second half, and guesses again if that is not accepted."""
+A rule reorients the input grid, and then joins the result to a copy or a mirror image of itself.
+
+The teacher never looks at the grids. It runs one probe cell, which prints the orientation and the
+join that give the first half of the first example's output. The teacher then guesses the second
+half, and guesses again each time that its program is rejected.
+"""
 
 import itertools
 import json
 import random
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from http_server import Body, JsonServer
 from numpy.typing import NDArray
 
 Grid = NDArray[np.int64]
-Rule = tuple[str, str, str]
 
-TURNS = ["fliplr", "flipud", "flip", "transpose", "rot90"]
+
+class Rule(NamedTuple):
+    # The names of two numpy functions, and a key of `SECOND_HALVES`.
+    orientation: str
+    join: str
+    second_half: str
+
+
+ORIENTATIONS = ["fliplr", "flipud", "flip", "transpose", "rot90"]
 JOINS = ["hstack", "vstack"]
-HALVES = {"copy": "g", "fliplr": "np.fliplr(g)", "flipud": "np.flipud(g)"}
-RULES = list(itertools.product(TURNS, JOINS, HALVES))
-# Each of their steps is trained, but never this turn with this join.
-HELD_OUT = [rule for rule in RULES if rule[:2] in [("flip", "vstack"), ("rot90", "hstack")]]
+SECOND_HALVES = {"copy": "g", "fliplr": "np.fliplr(g)", "flipud": "np.flipud(g)"}
+RULES = [Rule(*steps) for steps in itertools.product(ORIENTATIONS, JOINS, SECOND_HALVES)]
+# Training has each of these orientations and joins, but never in these combinations.
+HELD_OUT_PAIRS = [("flip", "vstack"), ("rot90", "hstack")]
+HELD_OUT = [rule for rule in RULES if (rule.orientation, rule.join) in HELD_OUT_PAIRS]
 TRAINED = [rule for rule in RULES if rule not in HELD_OUT]
 
 PROBE = """import numpy as np
@@ -33,67 +45,89 @@ for f in np.copy, np.fliplr, np.flipud, np.flip, np.transpose, np.rot90:
 
 
 def program(rule: Rule) -> str:
-    turn, join, half = rule
-    lines = [f"g = np.{turn}(grid)", f"return np.{join}([g, {HALVES[half]}])"]
-    return "\n  ".join(["import numpy as np\ndef transform(grid):", *lines])
+    return (
+        "import numpy as np\n"
+        "def transform(grid):\n"
+        f"  g = np.{rule.orientation}(grid)\n"
+        f"  return np.{rule.join}([g, {SECOND_HALVES[rule.second_half]}])"
+    )
 
 
 @cache
-def function(rule: Rule) -> Callable[[Grid], Grid]:
-    names: dict[str, Any] = {}
-    exec(program(rule), names)
-    transform: Callable[[Grid], Grid] = names["transform"]
+def transform_of(rule: Rule) -> Callable[[Grid], Grid]:
+    namespace: dict[str, Any] = {}
+    exec(program(rule), namespace)
+    transform: Callable[[Grid], Grid] = namespace["transform"]
     return transform
 
 
-def draw(rule: Rule, name: str) -> dict[str, Any]:
-    """Two examples and a test, whose output is the same under every rule that fits the examples."""
-    chance = random.Random(name)
+def draw_task(rule: Rule, task_id: str) -> dict[str, Any]:
+    """Two examples and a test. Every rule that fits the examples gives the same test output."""
+    rng = random.Random(task_id)
+    transform = transform_of(rule)
 
-    def grid() -> Grid:
-        colours = chance.sample(range(10), chance.randint(3, 5))
-        height, width = chance.choice([(2, 3), (3, 2), (3, 3)])
-        return np.array([chance.choices(colours, k=width) for _ in range(height)])
+    def draw_grid() -> Grid:
+        colours = rng.sample(range(10), rng.randint(3, 5))
+        height, width = rng.choice([(2, 3), (3, 2), (3, 3)])
+        return np.array([rng.choices(colours, k=width) for _ in range(height)])
 
-    def agrees(other: Rule, grids: list[Grid]) -> bool:
-        return all(np.array_equal(function(other)(g), function(rule)(g)) for g in grids)
+    def fits(other: Rule, grids: list[Grid]) -> bool:
+        return all(np.array_equal(transform_of(other)(grid), transform(grid)) for grid in grids)
 
     while True:
-        grids = [grid() for _ in range(3)]
-        if all(agrees(other, grids) for other in RULES if agrees(other, grids[:2])):
-            pairs = [{"input": g.tolist(), "output": function(rule)(g).tolist()} for g in grids]
-            return {"id": name, "train": pairs[:2], "test": pairs[2:]}
+        grids = [draw_grid() for _ in range(3)]
+        fitting_the_examples = [other for other in RULES if fits(other, grids[:2])]
+        if all(fits(other, grids) for other in fitting_the_examples):
+            pairs = [{"input": grid.tolist(), "output": transform(grid).tolist()} for grid in grids]
+            return {"id": task_id, "train": pairs[:2], "test": pairs[2:]}
 
 
 def puzzles(rules: list[Rule], count: int, split: str) -> str:
-    """As JSON Lines. The rules take turns, in an order in which any few in a row differ."""
-    order = random.Random(0).sample(rules, len(rules))
-    numbered = ((number, order[number % len(order)]) for number in range(count))
-    tasks = (draw(rule, f"{'+'.join(rule)}-{split}-{number}") for number, rule in numbered)
-    return "".join(json.dumps(task) + "\n" for task in tasks)
+    """Tasks as JSON Lines. They cycle through the shuffled rules, so that neighbours differ."""
+    shuffled = random.Random(0).sample(rules, len(rules))
+    lines = []
+    for number in range(count):
+        rule = shuffled[number % len(shuffled)]
+        task = draw_task(rule, f"{'+'.join(rule)}-{split}-{number}")
+        lines.append(json.dumps(task) + "\n")
+    return "".join(lines)
 
 
 class Teacher(JsonServer):
-    """Behind the Chat Completions API."""
+    """Serves the scripted teacher through the Chat Completions API."""
 
     def answer(self, path: str, body: Body) -> tuple[int, Any]:
         if body is None:
+            # The request for the list of models.
             return 200, {"data": []}
-        message = {"role": "assistant", **turn(body["messages"])}
+        message = {"role": "assistant", **next_turn(body["messages"])}
         usage = {"prompt_tokens": len(json.dumps(body).split()), "completion_tokens": 0}
         return 200, {"choices": [{"message": message, "finish_reason": "stop"}], "usage": usage}
 
 
-def turn(messages: list[dict[str, Any]]) -> dict[str, Any]:
-    printed = next((each["content"] for each in messages if each["role"] == "tool"), None)
-    if printed is None:
-        call = {"name": "python", "arguments": json.dumps({"code": PROBE})}
-        calls = [{"id": "probe", "type": "function", "function": call}]
+def next_turn(messages: list[dict[str, Any]]) -> dict[str, Any]:
+    """The probe in the first turn, and the next candidate program in each later turn."""
+    tool_results = [message["content"] for message in messages if message["role"] == "tool"]
+    if not tool_results:
+        function = {"name": "python", "arguments": json.dumps({"code": PROBE})}
+        calls = [{"id": "probe", "type": "function", "function": function}]
         return {"reasoning": "Find the turn.", "content": None, "tool_calls": calls}
-    found = [line.split() for line in printed.splitlines()]
-    halves = random.Random(messages[0]["content"]).sample(list(HALVES), len(HALVES))
-    left = [rule for words in found for half in halves if (rule := (*words, half)) in TRAINED]
-    rejected = sum(each["role"] == "assistant" for each in messages) - 1
-    if rejected >= len(left):
+
+    candidates = candidate_rules(prompt=messages[0]["content"], probe_output=tool_results[0])
+    # Every earlier turn but the probe was a rejected guess.
+    rejected = sum(message["role"] == "assistant" for message in messages) - 1
+    if rejected >= len(candidates):
         return {"reasoning": "Nothing is left.", "content": "I found no rule."}
-    return {"reasoning": "Try.", "content": f"```python\n{program(left[rejected])}\n```"}
+    return {"reasoning": "Try.", "content": f"```python\n{program(candidates[rejected])}\n```"}
+
+
+def candidate_rules(prompt: str, probe_output: str) -> list[Rule]:
+    """The trained rules that agree with the probe. The prompt seeds the order of the guesses."""
+    second_halves = random.Random(prompt).sample(list(SECOND_HALVES), len(SECOND_HALVES))
+    candidates = []
+    for line in probe_output.splitlines():
+        for second_half in second_halves:
+            steps = (*line.split(), second_half)
+            if steps in TRAINED:
+                candidates.append(Rule(*steps))
+    return candidates

@@ -1,5 +1,8 @@
-"""Counts what one SFT step on 8,192 tokens asks of a null H100 at Qwen3-14B's shape, beside the
-peers that are installed. Counts are the same on any machine, and say nothing of speed."""
+"""Counts the FLOPs, launches, host waits and memory of one SFT step on a null H100.
+
+The step has 8,192 tokens, and the model has Qwen3-14B's shape. Other trainers are counted too, if
+they are installed. The counts are the same on any machine, and are not a measure of speed.
+"""
 
 import argparse
 import json
@@ -15,22 +18,23 @@ from workloads import GIB, write_description, write_empty_model, write_traces
 
 TOKENS = 8192
 RANK = 32
-# The first step also loads and compiles, so the last is counted.
+# The first step also loads and compiles, so only the last step is counted.
 STEPS = 2
 
 
 def our_step(runs: Runs) -> tuple[Trace, int]:
-    """The last step, and the run's peak memory."""
+    """The trace of arc-train's last step, and the run's peak memory in bytes."""
     done = trace_command(NullGpu(), runs | {"sft.steps": STEPS}, "sft").checked()
     return done.steps()[-1], done.traces[0].peak_bytes()
 
 
 def peer_step(runs: Runs, peer: str) -> tuple[Trace, int]:
+    """The same as `our_step`, for another trainer."""
     line = gpu_peer.command(peer, runs, runs.samples() * STEPS)
     (trace,) = trace_line(NullGpu(), runs, line, runs.scratch).checked().traces
-    # The peer's clock waits for the GPU and launches this kernel, which is none of the step's work.
-    marked = trace.split_after("spin_kernel")[-1]
-    return Trace(None, marked.events[:-2]), trace.peak_bytes()
+    # gpu_peer.py ends each step with a wait and a marker kernel. Those two events are not counted.
+    last_step = trace.split_after("spin_kernel")[-1]
+    return Trace(None, last_step.events[:-2]), trace.peak_bytes()
 
 
 def figures(step: Trace, peak_bytes: int, tokens: int) -> dict[str, Any]:
@@ -43,9 +47,14 @@ def figures(step: Trace, peak_bytes: int, tokens: int) -> dict[str, Any]:
 
 
 def one_sample(scratch: Path) -> Runs:
+    """Settings for SFT on a single trace of `TOKENS` tokens."""
     model = write_empty_model(write_description(scratch / "description"), scratch / "model")
     traces = write_traces(scratch / "traces.jsonl", [TOKENS])
     return Runs(scratch, {"model.name": model, "sft.data": traces, "lora.rank": RANK})
+
+
+def show(trainer: str, counts: dict[str, Any]) -> None:
+    print(json.dumps({"trainer": trainer, **counts}), flush=True)
 
 
 def main() -> None:
@@ -54,12 +63,10 @@ def main() -> None:
         runs = one_sample(Path(scratch))
         tokens = len(runs.samples()[0]["input_ids"])
 
-        def show(trainer: str, found: dict[str, Any]) -> None:
-            print(json.dumps({"trainer": trainer, **found}), flush=True)
-
         show("arc-train", figures(*our_step(runs), tokens))
         recomputing = runs | {"trainer.recompute": True}
         show("arc-train, recomputing", figures(*our_step(recomputing), tokens))
+
         for peer in gpu_peer.PEERS:
             if not gpu_peer.is_installed(peer):
                 show(peer, {"not counted": "it is not installed"})

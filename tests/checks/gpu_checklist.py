@@ -1,11 +1,11 @@
-"""The checks of `gpu-check` in their order: those that tell most about the main path come first."""
+"""The checks of `gpu-check`, in running order. The most informative checks come first."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 from command import Settings
-from gpu_machine import Bench
+from gpu_machine import CheckContext
 from gpu_parity import check_gradient, check_kernels, check_rl
 from gpu_sampling import check_decoding, check_vllm
 from gpu_speed import check_layers, check_longest, check_peer, check_small_card, check_training
@@ -16,7 +16,8 @@ FP32 = {"model.dtype": "fp32"}
 PLAIN = {"model.kernels": "plain"}
 NF4 = {"model.quantization": "nf4"}
 FP8 = {"model.quantization": "fp8"}
-# For a gradient, the relative error of its worst matrix. For RL, the mean sampler gap.
+# Tolerances for fp32, bf16 and FP8. A gradient check bounds the relative error of the worst matrix,
+# and an RL check bounds the mean gap between the sampler's and the trainer's log-probabilities.
 EXACT = 1e-4
 ROUNDED = 5e-2
 QUANTISED = 2e-1
@@ -25,12 +26,13 @@ QUANTISED = 2e-1
 @dataclass(frozen=True)
 class Check:
     name: str
-    run: Callable[[Report, Bench], None]
-    # It fails if it takes longer.
+    run: Callable[[Report, CheckContext], None]
+    # The timeout, after which the check fails.
     seconds: int = 120
 
 
 def _gradient(name: str, reference: str, settings: Settings, bound: float) -> Check:
+    """A check of the SFT gradient against `reference`, a key of `gpu_references.CASES`."""
     return Check(name, partial(check_gradient, case=reference, settings=settings, bound=bound))
 
 
@@ -48,8 +50,14 @@ CHECKS = [
     Check("training-fp8", partial(check_training, settings=FP8), seconds=140),
     Check("small-card", check_small_card),
     Check("longest", check_longest),
-    Check("decoding-eager", partial(check_decoding, settings={"sampler.graphs": False}), 140),
-    Check("decoding-drafts", partial(check_decoding, settings={"sampler.draft_tokens": 8}), 140),
+    Check(
+        "decoding-eager", partial(check_decoding, settings={"sampler.graphs": False}), seconds=140
+    ),
+    Check(
+        "decoding-drafts",
+        partial(check_decoding, settings={"sampler.draft_tokens": 8}),
+        seconds=140,
+    ),
     Check("vllm", check_vllm, seconds=400),
     Check("rl-fp32", partial(check_rl, settings=FP32, bound=EXACT)),
     _gradient("sft-fp32", "shared", FP32, EXACT),

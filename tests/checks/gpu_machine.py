@@ -1,4 +1,4 @@
-"""The machine that `gpu-check` runs on, and what each of its checks is given to work with."""
+"""The machine that `gpu-check` runs on, and the context that each check receives."""
 
 import hashlib
 import sys
@@ -20,25 +20,27 @@ class Machine:
     gpus: int
     memory_bytes: int
     has_fp8: bool
-    # An interpreter that has vLLM.
+    # The path of a Python interpreter that has vLLM.
     vllm: str | None
 
     @classmethod
     def find(cls, vllm: str | None) -> Self:
-        """It creates no context, so the checks have the GPUs to themselves."""
+        """Inspects the GPUs without creating a CUDA context, which would take GPU memory."""
         if not torch.cuda.is_available():
-            raise CheckError("there is no CUDA device here\nhint: scripts/null-gpu provides one")
+            raise CheckError(
+                "there is no CUDA device here\nhint: scripts/null-gpu provides a mock of one"
+            )
         card = torch.cuda.get_device_properties(0)
         has_fp8 = (card.major, card.minor) >= (8, 9)
         if vllm is None and find_spec("vllm"):
             vllm = sys.executable
         return cls(card.name, torch.cuda.device_count(), card.total_memory, has_fp8, vllm)
 
-    def lacks(self, settings: Settings, is_whole_model: bool) -> str | None:
-        """Why it cannot run those settings, if it cannot."""
-        # Qwen3-14B in bf16, with a sample of 32,768 tokens.
+    def reason_to_skip(self, settings: Settings, is_whole_model: bool) -> str | None:
+        """Why this machine cannot run a check with these settings, or None if it can."""
+        # The whole model is Qwen3-14B in bf16, trained on a sample of 32,768 tokens.
         if is_whole_model and self.memory_bytes <= 75 * GIB:
-            return "it needs an 80 GB card"
+            return "the check needs an 80 GB card"
         if settings.get("model.quantization") == "fp8" and not self.has_fp8:
             return "FP8 products need sm_89 or later"
         if len(settings.get("devices.sft", [])) > self.gpus:
@@ -49,7 +51,7 @@ class Machine:
         return self.card.startswith("Null")
 
     def identity(self) -> dict[str, str]:
-        """Results can be put together only if this is the same for all."""
+        """The card, torch and build of arc-train. Calls can share results only if these match."""
         spec = find_spec("arc_train")
         assert spec and spec.origin
         package = Path(spec.origin).parent
@@ -65,24 +67,27 @@ class Machine:
 
 
 @dataclass(frozen=True)
-class Bench:
+class CheckContext:
+    """What a check works with: the machine, folders, and settings for the models."""
+
     # The name of the check.
     check: str
     machine: Machine
-    # It is deleted after the check.
+    # A folder that is deleted after the check.
     scratch: Path
+    # The folder that gpu_references.py writes.
     references: Path
-    # Those of the earlier checks.
+    # The results so far, including those of earlier checks.
     results: Results
 
     @property
     def log(self) -> Path:
-        """Gets what the check's commands write to stderr, as they write it."""
+        """The file that receives the stderr of the check's commands."""
         return self.results.folder / f"{self.check}.log"
 
     def skips(self, report: Report, settings: Settings, is_whole_model: bool = False) -> bool:
-        """Whether the check is beyond the machine, which the report is then told."""
-        reason = self.machine.lacks(settings, is_whole_model)
+        """Whether the machine cannot run the check. If so, also reports the reason."""
+        reason = self.machine.reason_to_skip(settings, is_whole_model)
         if reason:
             report.say("NOT CHECKED", self.check, reason)
         return reason is not None
@@ -92,7 +97,7 @@ class Bench:
         return Runs(self.scratch, {"model.name": model}, environment=offline, log=self.log)
 
     def qwen3_14b(self, layers: int = 40) -> Runs:
-        """With random weights that are drawn on the GPU, and a token for each byte."""
+        """Qwen3-14B's shape, with random weights drawn on the GPU and a byte-level tokenizer."""
         description = write_description(self.scratch / "description")
         model = write_empty_model(description, self.scratch / "model", num_hidden_layers=layers)
         return self.runs(model) | {"model.dtype": "bf16", "lora.rank": 32}

@@ -1,8 +1,8 @@
-"""The folder of `gpu-check`'s results, which a kill at any moment leaves fit to go on from.
+"""Stores the results of `gpu-check`, so that it can resume after being killed at any moment.
 
-`results.jsonl` only grows, by whole lines. The first names the machine and the build. Each other
-line has a `check`, and either an `event` ("started" or "done") or a `verdict` with `what`, `text`
-and `figures`.
+`results.jsonl` is only ever appended to, in whole lines. The first line names the machine and the
+build. Every other line has a `check`, and either an `event` ("started" or "done") or a finding:
+`verdict`, `what`, `text` and `figures`.
 """
 
 import fcntl
@@ -20,7 +20,7 @@ Line = dict[str, Any]
 
 class Results:
     def __init__(self, folder: Path, identity: dict[str, str]) -> None:
-        """Refuses a folder that is in use, or whose results are of another machine or build."""
+        """Refuses a folder that is in use, or whose results come from another machine or build."""
         folder.mkdir(parents=True, exist_ok=True)
         self.folder = folder
         self.path = folder / "results.jsonl"
@@ -28,18 +28,22 @@ class Results:
         try:
             fcntl.flock(self.file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise CheckError(f"another call is writing {self.path}\nhint: wait for it") from None
+            raise CheckError(
+                f"another call is writing {self.path}\nhint: wait for that call to end"
+            ) from None
 
-        # A crash of the machine can leave half a line.
+        # Drop the half line that a crash of the machine can leave.
         os.ftruncate(self.file, self.path.read_bytes().rfind(b"\n") + 1)
-        if not self._lines():
+
+        lines = self._lines()
+        if not lines:
             self.append(identity)
-        elif (earlier := self._lines()[0]) != identity:
-            cause = f"{self.path} is of {earlier}, and this is {identity}"
+        elif lines[0] != identity:
+            cause = f"{self.path} has results from {lines[0]}, but this machine has {identity}"
             raise CheckError(f"{cause}\nhint: name another folder with --out")
 
     def start(self, check: str) -> Report:
-        """The report stores each finding. They take the place of an earlier attempt's."""
+        """Begins an attempt. The returned report's findings replace those of earlier attempts."""
         self.append({"check": check, "event": "started"})
         return _StoredReport(self, check)
 
@@ -53,7 +57,7 @@ class Results:
         return {"check": check, "event": "done"} in self._lines()
 
     def findings(self, check: str) -> list[Line]:
-        """Those of its last attempt."""
+        """The findings of the check's latest attempt."""
         found: list[Line] = []
         for line in self._lines():
             if line == {"check": check, "event": "started"}:
@@ -63,6 +67,7 @@ class Results:
         return found
 
     def counts(self, checks: list[str]) -> Counter[str]:
+        """How many findings of these checks have each verdict."""
         return Counter(line["verdict"] for check in checks for line in self.findings(check))
 
     def append(self, line: Line) -> None:
@@ -74,6 +79,8 @@ class Results:
 
 
 class _StoredReport(Report):
+    """A report that appends each finding to the results before printing it."""
+
     def __init__(self, results: Results, check: str) -> None:
         super().__init__()
         self.results = results

@@ -1,4 +1,7 @@
-"""Runs a program, and all that it starts, on null GPUs. Without a program, it only builds them."""
+"""Runs a program and its child processes on null GPUs, which are mocks of the CUDA libraries.
+
+Without a program, the script only compiles the mocks.
+"""
 
 import argparse
 import os
@@ -10,11 +13,11 @@ from nullgpu.machine import CARDS, FAULTS, NullGpu
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/null-gpu", description=__doc__)
     parser.add_argument("--card", choices=CARDS, default="h100")
-    parser.add_argument("--count", type=int, default=1, help="how many there are [default: 1]")
-    parser.add_argument("--mib", type=int, help="the memory of each, in place of the card's own")
-    parser.add_argument("--fault", choices=FAULTS)
-    parser.add_argument("--data", action="store_true", help="real numbers, for tiny models")
-    parser.add_argument("--traces", type=Path, help="a folder for each process's events")
+    parser.add_argument("--count", type=int, default=1, help="the number of cards [default: 1]")
+    parser.add_argument("--mib", type=int, help="each card's memory [default: the real card's]")
+    parser.add_argument("--fault", choices=FAULTS, help="imitate a broken machine")
+    parser.add_argument("--data", action="store_true", help="compute real results; for tiny models")
+    parser.add_argument("--traces", type=Path, help="a folder in which each process logs events")
     parser.add_argument("program", nargs=argparse.REMAINDER)
     options = parser.parse_args()
 

@@ -1,4 +1,4 @@
-"""The installed command on null GPUs, with what it asked of them."""
+"""Runs the installed command on null GPUs, and collects the traces of its CUDA calls."""
 
 import sys
 import tempfile
@@ -16,16 +16,18 @@ CONFIGS = Path(__file__).resolve().parents[2] / "configs"
 
 @dataclass(frozen=True)
 class Traced:
+    """A finished program, with the traces of its processes."""
+
     # The run folder.
     run: Path
     status: int
     stdout: str
     stderr: str
-    # One for each process that used a GPU, by rank.
+    # A trace for each process that used a GPU, ordered by rank.
     traces: list[Trace]
 
     def checked(self) -> "Traced":
-        """Fails unless the command succeeded with no fallback, and no call was rejected."""
+        """Raises `CheckError` if the program failed, fell back, or had a CUDA call rejected."""
         check_log(self.status, self.stderr)
         rejected = [event["cause"] for trace in self.traces for event in trace.of("rejected")]
         if rejected:
@@ -33,11 +35,11 @@ class Traced:
         return self
 
     def contexts(self) -> list[list[int]]:
-        """The GPUs on which each process held a context."""
+        """The GPUs on which each process held a CUDA context."""
         return [trace.contexts() for trace in self.traces]
 
     def steps(self) -> list[Trace]:
-        """The leader's training steps. The first begins with loading the model."""
+        """Rank 0's trace, split into training steps. The first includes loading the model."""
         return self.traces[0].after_trials().split_after(END_OF_STEP)
 
 
@@ -48,19 +50,20 @@ def trace_command(
     folder: Path | None = None,
     arguments: Iterable[str] = (),
 ) -> Traced:
-    """As `Runs.run`, but a failure is returned and not raised."""
+    """Like `Runs.run` on null GPUs, except that a failure is returned and not raised."""
     folder = folder or runs.new_folder()
     return trace_line(gpu, runs, [*COMMAND, command, *runs.arguments(folder), *arguments], folder)
 
 
 def trace_line(gpu: NullGpu, runs: Runs, line: list[str], folder: Path) -> Traced:
-    with tempfile.TemporaryDirectory(dir=folder) as traces:
-        done = replace(runs, environment=gpu.environment(Path(traces))).complete(line)
-        found = read_traces(Path(traces))
-    return Traced(folder / "run", done.returncode, done.stdout, done.stderr, found)
+    """Runs any command line on null GPUs."""
+    with tempfile.TemporaryDirectory(dir=folder) as trace_folder:
+        done = replace(runs, environment=gpu.environment(Path(trace_folder))).complete(line)
+        traces = read_traces(Path(trace_folder))
+    return Traced(folder / "run", done.returncode, done.stdout, done.stderr, traces)
 
 
 def stand_in_servers(turn_tokens: int) -> Settings:
-    """Servers that write turns of that mean length."""
+    """Settings that replace vLLM with mock servers, whose turns average `turn_tokens` tokens."""
     program = Path(__file__).with_name("stand_in_server.py")
     return {"servers.command": [sys.executable, str(program), str(turn_tokens)]}

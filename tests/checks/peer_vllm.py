@@ -1,6 +1,8 @@
-"""The benchmark's rollout in vLLM, on merged weights. It runs in vLLM's own environment.
+"""vLLM's side of the rollout benchmarks. This script runs in vLLM's own Python environment.
 
-peer_vllm.py MERGED_MODEL
+    peer_vllm.py MERGED_MODEL
+
+It reads one workload per line of JSON, and answers with one line.
 """
 
 import importlib
@@ -12,8 +14,11 @@ from typing import Any
 
 
 def rollout(vllm: Any, engine: Any, work: dict[str, Any]) -> int:  # noqa: ANN401
-    """Each episode starts its next turn as soon as its last one ends. Returns how many tokens."""
-    contexts, sampled = list(work["prompts"]), 0
+    """Plays all the episodes, and returns the number of sampled tokens.
+
+    An episode submits its next turn as soon as its previous turn ends, without waiting for others.
+    """
+    contexts = list(work["prompts"])
 
     def submit(episode: int, turn: int) -> None:
         settings = vllm.SamplingParams(
@@ -23,9 +28,14 @@ def rollout(vllm: Any, engine: Any, work: dict[str, Any]) -> int:  # noqa: ANN40
 
     for episode in range(len(contexts)):
         submit(episode, 1)
+
+    sampled = 0
     while engine.has_unfinished_requests():
-        for output in (each for each in engine.step() if each.finished):
-            (episode, turn), ids = map(int, output.request_id.split()), output.outputs[0].token_ids
+        for output in engine.step():
+            if not output.finished:
+                continue
+            episode, turn = map(int, output.request_id.split())
+            ids = output.outputs[0].token_ids
             sampled += len(ids)
             contexts[episode] = [*contexts[episode], *ids, *work["result"]]
             if turn < work["turns"]:
@@ -33,19 +43,28 @@ def rollout(vllm: Any, engine: Any, work: dict[str, Any]) -> int:  # noqa: ANN40
     return sampled
 
 
-if __name__ == "__main__":
+def main() -> None:
+    # vLLM prints to stdout. Keep the real stdout for the answers, and send the rest to stderr.
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
-    vllm, has_gpu = (
-        importlib.import_module("vllm"),
-        importlib.import_module("torch").cuda.is_available(),
+
+    vllm = importlib.import_module("vllm")
+    has_gpu = importlib.import_module("torch").cuda.is_available()
+    model = vllm.LLM(
+        sys.argv[1],
+        dtype="bfloat16",
+        enable_prefix_caching=True,
+        max_model_len=8192 if has_gpu else 2048,
+        enforce_eager=not has_gpu,
     )
-    options = {"max_model_len": 8192 if has_gpu else 2048, "enforce_eager": not has_gpu}
-    model = vllm.LLM(sys.argv[1], dtype="bfloat16", enable_prefix_caching=True, **options)
+
     for work in map(json.loads, sys.stdin):
         model.reset_prefix_cache()
         started = time.perf_counter()
         sampled = rollout(vllm, model.llm_engine, work)
-        print(
-            json.dumps({"seconds": time.perf_counter() - started, "sampled": sampled}), file=answers
-        )
+        seconds = time.perf_counter() - started
+        print(json.dumps({"seconds": seconds, "sampled": sampled}), file=answers)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,14 +1,18 @@
-"""The proof that RL gains on the cold start's own distribution: 24 families whose rules have three
-steps, where the model must read its tool's output and may repair a program. It fails unless each
-seed gains 10 points on unseen puzzles, and a control with shuffled rewards does not."""
+"""Shows that RL improves on SFT when both train on the same distribution of puzzles.
+
+The puzzles come from 24 families whose rules have three steps. The model must read its tool's
+output, and may repair a rejected program. The check fails unless each seed gains 10 points of
+pass@1 on unseen puzzles, and a control with shuffled rewards does not.
+"""
 
 import sys
 from pathlib import Path
 
 from composed import HELD_OUT, TRAINED, Teacher, puzzles
-from prove_learning import Proof, parser
+from prove_learning import Proof, argument_parser
 
 CONFIG = Path(__file__).with_name("composed.toml")
+# The rules and the number of tasks in each file that the config names.
 SPLITS = {
     "cold-start": (TRAINED, 72),
     "rl": (TRAINED, 720),
@@ -18,13 +22,16 @@ SPLITS = {
 
 
 def main() -> int:
-    options = parser(__doc__, "runs/composed").parse_args()
+    options = argument_parser(__doc__, "runs/composed").parse_args()
     out = options.out.resolve()
     out.mkdir(parents=True, exist_ok=True)
+
     for name, (rules, count) in SPLITS.items():
         (out / f"{name}.jsonl").write_text(puzzles(rules, count, name))
+
     with Teacher() as teacher:
-        proof = Proof(CONFIG, [f"teacher.url={teacher.url}/v1", *options.set], 0.10, out)
+        settings = [f"teacher.url={teacher.url}/v1", *options.set]
+        proof = Proof(CONFIG, settings, min_gain=0.10, working_directory=out)
         return 0 if proof.holds(options.seeds, out) else 1
 
 

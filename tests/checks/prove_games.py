@@ -1,6 +1,9 @@
-"""The proof that a small model learns our games: configs/games-cpu.toml through distill, sft and
-rl. Each player then has one try at each unseen level. It fails unless RL's adapter completes more
-than the base and than a random player, with paired intervals above zero."""
+"""Shows that a small model learns the generated games.
+
+The script runs configs/games-cpu.toml through distill, sft and rl. Each player then gets one try at
+each unseen level. The check fails unless RL's adapter completes more levels than the base model and
+than a random player, with both paired 95% intervals above zero.
+"""
 
 import argparse
 import json
@@ -8,7 +11,9 @@ import statistics
 import subprocess
 import sys
 import tomllib
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Self
 
 from workloads import COMMAND
 
@@ -16,55 +21,90 @@ CONFIG = Path(__file__).parents[2] / "configs/games-cpu.toml"
 PLAYERS = ["random", "explorer", "base", "sft", "rl"]
 
 
-def run(command: str, folder: Path, *arguments: str) -> str:
-    line = [*COMMAND, command, str(CONFIG), f"--set=run.dir={folder}", *arguments]
+@dataclass(frozen=True)
+class Interval:
+    """A mean and its 95% confidence interval, by the normal approximation."""
+
+    mean: float
+    low: float
+    high: float
+
+    @classmethod
+    def from_values(cls, values: list[float]) -> Self:
+        mean = statistics.fmean(values)
+        margin = 1.96 * statistics.stdev(values) / len(values) ** 0.5
+        return cls(mean, mean - margin, mean + margin)
+
+    def __format__(self, spec: str) -> str:
+        return f"{self.mean:{spec}} ({self.low:{spec}} to {self.high:{spec}})"
+
+
+def arc_train(command: str, run_dir: Path, *flags: str) -> str:
+    line = [*COMMAND, command, str(CONFIG), f"--set=run.dir={run_dir}", *flags]
     return subprocess.check_output(line, text=True)
 
 
-def first_boards(folder: Path, stage: str, settings: list[str]) -> dict[str, str]:
-    """Small levels can recur under another seed, so they are told apart by how they look."""
-    keys = tomllib.loads(CONFIG.read_text())[stage]["tasks"]["generate"]
-    tasks = [f"--set=eval.tasks.generate.{key}={json.dumps(value)}" for key, value in keys.items()]
-    run("play", folder, *settings, *tasks, "--player=random", "--max-actions=1")
-    lines = (folder / "play/random/episodes.jsonl").read_text().splitlines()
+def first_boards(run_dir: Path, stage: str, flags: list[str]) -> dict[str, str]:
+    """The opening board of each game that a stage generates, by the game's name."""
+    generate = tomllib.loads(CONFIG.read_text())[stage]["tasks"]["generate"]
+    task_flags = [
+        f"--set=eval.tasks.generate.{key}={json.dumps(value)}" for key, value in generate.items()
+    ]
+    arc_train("play", run_dir, *flags, *task_flags, "--player=random", "--max-actions=1")
+
+    lines = (run_dir / "play/random/episodes.jsonl").read_text().splitlines()
     games = [json.loads(line)["game"] for line in lines]
     return {game["game"]: str(game["replay"][0]["pixels"]) for game in games}
 
 
-def interval(values: list[float]) -> tuple[float, float, float]:
-    """The mean, and its 95% interval by the normal approximation."""
-    mean, margin = statistics.fmean(values), 1.96 * statistics.stdev(values) / len(values) ** 0.5
-    return mean, mean - margin, mean + margin
+def unseen_games(run_dir: Path, flags: list[str]) -> set[str]:
+    """The evaluation's games that training never showed.
+
+    A small level can recur under another seed, so games are compared by board and not by name.
+    """
+    trained_boards: set[str] = set()
+    for stage in ("distill", "rl"):
+        trained_boards.update(first_boards(run_dir, stage, flags).values())
+
+    evaluated = first_boards(run_dir, "eval", flags)
+    unseen = {game for game, board in evaluated.items() if board not in trained_boards}
+    print(f"{len(unseen)} of {len(evaluated)} levels are unseen")
+    return unseen
+
+
+def play(player: str, run_dir: Path, flags: list[str], unseen: set[str]) -> list[dict[str, Any]]:
+    """Prints a player's totals, and returns the player's result on each unseen game."""
+    printed = arc_train("play", run_dir, *flags, f"--player={player}", "--json")
+    *games, _total = map(json.loads, printed.splitlines())
+    games = [game for game in games if game["game"] in unseen]
+
+    completed = Interval.from_values([game["levels_completed"] for game in games])
+    score = statistics.fmean(game["score"] for game in games)
+    print(f"{player}: {completed:.1%}, score {score:.3f}")
+    return games
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("runs/prove-games"), help="the run")
+    parser.add_argument("--out", type=Path, default=Path("runs/prove-games"), help="the run folder")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    out, settings = options.out, [f"--set=run.seed={options.seed}"]
-    for stage in ("distill", "sft", "rl"):
-        run(stage, out, *settings)
-    *trained, evaluated = (
-        first_boards(out / "boards", stage, settings) for stage in ("distill", "rl", "eval")
-    )
-    seen = {board for boards in trained for board in boards.values()}
-    unseen = {game for game, board in evaluated.items() if board not in seen}
-    print(f"{len(unseen)} of {len(evaluated)} levels are unseen")
+    flags = [f"--set=run.seed={options.seed}"]
 
-    results = {}
-    for player in PLAYERS:
-        lines = run("play", out, *settings, f"--player={player}", "--json").splitlines()[:-1]
-        results[player] = [game for game in map(json.loads, lines) if game["game"] in unseen]
-        shares = interval([game["levels_completed"] for game in results[player]])
-        score = statistics.fmean(game["score"] for game in results[player])
-        print("{}: {:.1%} ({:.1%} to {:.1%}), score {:.3f}".format(player, *shares, score))
+    for stage in ("distill", "sft", "rl"):
+        arc_train(stage, options.out, *flags)
+    unseen = unseen_games(options.out / "boards", flags)
+    results = {player: play(player, options.out, flags, unseen) for player in PLAYERS}
+
     gains = {}
-    for other in ("random", "base", "sft"):
-        pairs = zip(results["rl"], results[other], strict=True)
-        gains[other] = interval([a["levels_completed"] - b["levels_completed"] for a, b in pairs])
-        print("rl - {}: {:+.1%} ({:+.1%} to {:+.1%})".format(other, *gains[other]))
-    return 0 if gains["random"][1] > 0 and gains["base"][1] > 0 else 1
+    for baseline in ("random", "base", "sft"):
+        differences = [
+            rl_game["levels_completed"] - baseline_game["levels_completed"]
+            for rl_game, baseline_game in zip(results["rl"], results[baseline], strict=True)
+        ]
+        gains[baseline] = Interval.from_values(differences)
+        print(f"rl - {baseline}: {gains[baseline]:+.1%}")
+    return 0 if gains["random"].low > 0 and gains["base"].low > 0 else 1
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Runs the presets for Qwen3-14B without a GPU, and holds `plan` to the memory that they take."""
+"""Runs the Qwen3-14B presets on null GPUs, and compares their memory use with `plan`."""
 
 import argparse
 import sys
@@ -22,8 +22,13 @@ PARTS = {
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="scripts/rehearse", description=__doc__)
-    parser.add_argument("part", choices=PARTS, help="; ".join(map(": ".join, PARTS.items())))
-    parser.add_argument("--model", default="Qwen/Qwen3-14B", help="has the config and tokenizer")
+    parts_help = "; ".join(f"{part}: {description}" for part, description in PARTS.items())
+    parser.add_argument("part", choices=PARTS, help=parts_help)
+    parser.add_argument(
+        "--model",
+        default="Qwen/Qwen3-14B",
+        help="the hub id or folder that supplies the config and tokenizer",
+    )
     options = parser.parse_args()
 
     report = Report()
@@ -32,10 +37,10 @@ def main() -> int:
         if options.part == "cpu":
             rehearse_cpu(report, folder)
         else:
-            # The README's commands read their weights, as they do for users.
-            fill = options.part != "node"
+            # The part `node` reads the weights from their files, as a user's run does.
+            fill_on_device = options.part != "node"
             description = description_of(options.model)
-            model = write_empty_model(description, folder / "model", fill_on_device=fill)
+            model = write_empty_model(description, folder / "model", fill_on_device=fill_on_device)
             rehearse_on_null_gpus(report, options.part, Runs(folder, {"model.name": model}))
     return int("FAILED" in report.counts)
 

@@ -1,4 +1,4 @@
-"""Two steps of SFT on SmolLM2, with `plan` held to the process's peak resident memory."""
+"""`scripts/rehearse cpu`: compares `plan` with the peak resident memory of SFT on SmolLM2."""
 
 import shutil
 import sys
@@ -11,10 +11,19 @@ from workloads import COMMAND, GIB, write_traces
 
 # A CPU's heap and the process's own memory are less predictable than a GPU's allocator.
 TOLERANCE = 0.15
+# Runs its arguments as a command, and prints that command's peak resident memory in KiB. A child's
+# peak starts at its parent's, so the command must be started from a small process like this one.
+MEASURING_PROGRAM = """
+import os, sys
+pid = os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:])
+_, status, usage = os.wait4(pid, 0)
+print(usage.ru_maxrss)
+sys.exit(status != 0)
+"""
 
 
 def rehearse_cpu(report: Report, scratch: Path) -> None:
-    # SmolLM2 has 8,192 positions.
+    # SmolLM2's context window is 8,192 tokens, so the longest traces need YaRN.
     settings = {"model.yarn.factor": 2, "sft.max_tokens": 16_000}
     runs = Runs(scratch, settings, CONFIGS / "smollm2-cpu.toml", ON_CPU)
     for tokens in (1000, 10_000):
@@ -24,13 +33,21 @@ def rehearse_cpu(report: Report, scratch: Path) -> None:
 
 
 def _compare(report: Report, runs: Runs, tokens: int) -> None:
+    """Takes two SFT steps on traces of `tokens` tokens."""
     folder = runs.new_folder()
     traces = write_traces(folder / "traces.jsonl", [tokens] * 2)
-    runs |= {"sft.data": traces, "sft.steps": 2, "sft.batch_size": 1}
-    runs |= {"distill.tasks": "arc-agi-1/training", "rl.tasks": "arc-agi-1/training"}
-    runs |= {"eval.tasks": "arc-agi-2/evaluation", "eval.overlaps": "exclude"}
+    runs |= {
+        "sft.data": traces,
+        "sft.steps": 2,
+        "sft.batch_size": 1,
+        "distill.tasks": "arc-agi-1/training",
+        "rl.tasks": "arc-agi-1/training",
+        "eval.tasks": "arc-agi-2/evaluation",
+        "eval.overlaps": "exclude",
+    }
+
     planned = runs.plan()["peaks"][0]["bytes"]
-    measured = _peak_of(runs, [*COMMAND, "sft", *runs.arguments(folder)])
+    measured = _peak_resident_bytes(runs, [*COMMAND, "sft", *runs.arguments(folder)])
     shutil.rmtree(folder)
 
     error = planned / measured - 1
@@ -38,11 +55,6 @@ def _compare(report: Report, runs: Runs, tokens: int) -> None:
     report.judge(f"memory, {tokens} tokens", abs(error) <= TOLERANCE, text)
 
 
-def _peak_of(runs: Runs, command: list[str]) -> int:
-    """Runs a command, and returns the most resident memory that it had."""
-    # A child's count starts at its parent's, so a small process stands between.
-    between = (
-        "import os, sys; _, status, used = os.wait4(os.spawnv(1, sys.argv[1], sys.argv[1:]), 0)"
-    )
-    between += "; print(used.ru_maxrss); sys.exit(status != 0)"
-    return int(runs.output([sys.executable, "-c", between, *command]).split()[-1]) * 1024
+def _peak_resident_bytes(runs: Runs, command: list[str]) -> int:
+    printed = runs.output([sys.executable, "-c", MEASURING_PROGRAM, *command])
+    return int(printed.split()[-1]) * 1024

@@ -1,4 +1,7 @@
-"""`plan`'s memory against what libtorch's allocator reserves on a null GPU."""
+"""`scripts/rehearse memory` and `steps`: what libtorch's allocator reserves on a null GPU.
+
+The reserved memory must match `plan`, and must stay flat over many RL steps.
+"""
 
 import shutil
 from dataclasses import dataclass, replace
@@ -14,6 +17,8 @@ from workloads import GIB, metrics, write_empty_adapter, write_traces
 
 @dataclass(frozen=True)
 class Preset:
+    """A file in configs/, and the machine that the file is written for."""
+
     name: str
     card: str
     gpus: int
@@ -26,9 +31,9 @@ ONE_CARD = Preset("qwen14b-1gpu", "h100", 1, 32_768)
 SMALL_CARD = Preset("qwen14b-24gb", "l4", 1, 8192)
 PRESETS = [NODE, ONE_CARD, SMALL_CARD]
 MANY_STEPS = 200
-# In the second half of those steps. The allocator grows by 20 MiB at a time, which a batch of a new
-# size can cause. The smallest leak, of one 2 MiB page in each step, would be five times this.
-GROWTH = 40 << 20
+# How much memory may grow during the second half of those steps. A batch of a new size can make the
+# allocator take another 20 MiB. The smallest leak, one 2 MiB page a step, is five times this limit.
+MAX_GROWTH_BYTES = 40 << 20
 
 
 def rehearse_memory(report: Report, runs: Runs, preset: Preset) -> None:
@@ -37,26 +42,29 @@ def rehearse_memory(report: Report, runs: Runs, preset: Preset) -> None:
 
 
 def rehearse_sft(report: Report, runs: Runs, preset: Preset) -> None:
-    """On traces of 16 lengths up to the longest, which leave gaps of all sizes."""
+    """Trains on traces of 16 lengths up to the preset's limit, which fragments the allocator."""
     lengths = [preset.max_tokens * n // 16 for n in range(1, 17)]
     runs |= {"sft.data": write_traces(runs.new_folder() / "traces.jsonl", lengths), "sft.steps": 2}
-    _compare(report, runs, preset, ["sft"], ["sft"])
+    _compare(report, runs, preset, ["sft"], planned_works=["sft"])
 
 
 def rehearse_rl(report: Report, runs: Runs, preset: Preset) -> None:
-    """On turns of all lengths. One in seven reaches the end of the budget."""
+    """Trains on turns of all lengths. About one turn in seven uses up the token budget."""
     runs |= {"rl.start_from": "base", "rl.steps": 2, "rl.groups": 2, "rl.validation": 0}
     runs |= STAND_IN_REWARD
+    turn_tokens = preset.max_tokens // 2
     if preset.has_servers:
-        runs |= stand_in_servers(preset.max_tokens // 2)
-    works = ["rl"] if preset.has_servers else ["rl", "sampling"]
-    _compare(report, runs, preset, ["rl"], works, turn_tokens=preset.max_tokens // 2)
+        runs |= stand_in_servers(turn_tokens)
+        planned_works = ["rl"]
+    else:
+        planned_works = ["rl", "sampling"]
+    _compare(report, runs, preset, ["rl"], planned_works, turn_tokens)
 
 
 def rehearse_eval(report: Report, runs: Runs, preset: Preset) -> None:
     adapter = write_empty_adapter(runs.settings["model.name"], runs.new_folder() / "zeros", rank=32)
     runs |= {"eval.tasks": {"generate": {"count": 32, "seed": 1}}}
-    _compare(report, runs, preset, ["eval", f"--checkpoint={adapter}"], ["sampling"])
+    _compare(report, runs, preset, ["eval", f"--checkpoint={adapter}"], planned_works=["sampling"])
 
 
 def _compare(
@@ -64,14 +72,19 @@ def _compare(
     runs: Runs,
     preset: Preset,
     line: list[str],
-    works: list[str],
+    planned_works: list[str],
     turn_tokens: int = 20,
 ) -> None:
-    """The stage's peak is that of the largest of its kinds of work, on its fullest rank."""
+    """Runs `line`, a stage and its flags, and compares the fullest rank's memory with the plan.
+
+    `plan` gives a peak for each kind of work. The stage's is the largest among `planned_works`.
+    """
     stage, *flags = line
     runs = _configured(runs, preset)
     peaks: list[dict[str, Any]] = runs.plan(f"--gpu={preset.card}")["peaks"]
-    planned = max((p for p in peaks if p["work"] in works), key=lambda peak: peak["bytes"])
+    stage_peaks = [peak for peak in peaks if peak["work"] in planned_works]
+    planned = max(stage_peaks, key=lambda peak: peak["bytes"])
+
     machine = NullGpu(preset.card, preset.gpus, turn_tokens=turn_tokens)
     done = trace_command(machine, runs, stage, arguments=flags).checked()
     shutil.rmtree(done.run)
@@ -80,26 +93,36 @@ def _compare(
 
 
 def rehearse_many_steps(report: Report, runs: Runs) -> None:
-    """RL with the built-in sampler, which captures its graphs anew in each step."""
+    """Runs RL with the built-in sampler, which captures new CUDA graphs in every step."""
     runs = _configured(runs, SMALL_CARD) | STAND_IN_REWARD
-    runs |= {"rl.start_from": "base", "rl.steps": MANY_STEPS, "rl.validation": 0}
-    runs |= {"rl.groups": 1, "rl.group_size": 4, "rl.checkpoint_every": MANY_STEPS}
-    runs |= {"rl.tasks": {"generate": {"count": 8, "seed": 2}}, "harness.prompt": "brief"}
+    runs |= {
+        "rl.start_from": "base",
+        "rl.steps": MANY_STEPS,
+        "rl.validation": 0,
+        "rl.groups": 1,
+        "rl.group_size": 4,
+        "rl.checkpoint_every": MANY_STEPS,
+        "rl.tasks": {"generate": {"count": 8, "seed": 2}},
+        "harness.prompt": "brief",
+    }
     done = trace_command(NullGpu(SMALL_CARD.card), runs, "rl").checked()
 
     peaks = [step["peak_memory_bytes"] for step in metrics(done.run, "rl")]
-    first, halfway, last = peaks[0], peaks[MANY_STEPS // 2], peaks[-1]
+    first = peaks[0]
+    halfway = peaks[MANY_STEPS // 2]
+    last = peaks[-1]
     text = f"{first / GIB:.3f} GiB at first, {halfway / GIB:.3f} halfway, {last / GIB:.3f} at last"
-    report.judge("memory is flat", len(peaks) == MANY_STEPS and last - halfway <= GROWTH, text)
+    is_flat = len(peaks) == MANY_STEPS and last - halfway <= MAX_GROWTH_BYTES
+    report.judge("memory is flat", is_flat, text)
 
-    late = done.steps()[-MANY_STEPS // 10 :]
-    replays = sum(len(step.of("replay")) for step in late)
-    draws = sum(len(step.kernels(DRAW)) for step in late)
+    late_steps = done.steps()[-MANY_STEPS // 10 :]
+    replays = sum(len(step.of("replay")) for step in late_steps)
+    draws = sum(len(step.kernels(DRAW)) for step in late_steps)
     text = f"{replays} of the sampler's {draws} steps were replayed in the last tenth"
-    report.judge("graphs last", replays > draws / 2, text)
+    report.judge("CUDA graphs stay in use", replays > draws / 2, text)
 
 
 def _configured(runs: Runs, preset: Preset) -> Runs:
-    # No teacher plays, and measuring its prompts would only take time.
+    # No rehearsal distils, so give `plan` only one distillation prompt to measure.
     unused = {"distill.tasks": {"generate": {"count": 1, "seed": 3}}}
     return replace(runs, config=CONFIGS / f"{preset.name}.toml") | unused

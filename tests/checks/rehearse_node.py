@@ -1,4 +1,4 @@
-"""The README's commands with `configs/qwen14b.toml`, on eight null H100s and real ARC tasks."""
+"""`scripts/rehearse node`: the README's commands on eight null H100s, with real ARC tasks."""
 
 import json
 from dataclasses import replace
@@ -11,56 +11,58 @@ from workloads import COMMAND, metrics, write_traces
 
 NODE = NullGpu("h100", count=8)
 STEPS = 2
-# A step's 16 traces, from the shortest that packs with others to the longest that the preset takes.
+# One batch of 16 traces, from short ones that are packed together up to the preset's limit.
 TRACE_LENGTHS = [32_768, *range(1000, 23_000, 1500)]
 
 
 def rehearse_node(report: Report, runs: Runs) -> None:
-    """A command that fails or falls back ends it."""
+    """Runs each command with `configs/qwen14b.toml`. A failure or fallback raises `CheckError`."""
     folder = runs.new_folder()
     runs = replace(runs, config=CONFIGS / "qwen14b.toml")
     runs |= {"sft.data": write_traces(folder / "traces.jsonl", TRACE_LENGTHS)}
     runs |= {"sft.steps": STEPS, "rl.steps": STEPS} | STAND_IN_REWARD | stand_in_servers(2000)
-    configured = runs.arguments(folder)
+    config_arguments = runs.arguments(folder)
 
     def run(command: str, arguments: list[str], gpus: list[list[int]]) -> Traced:
-        """`gpus` are those on which each of its processes may hold a context."""
+        """`gpus` lists, for each process, the GPUs on which it must hold a CUDA context."""
         done = trace_line(NODE, runs, [*COMMAND, command, *arguments], folder).checked()
         launches = sum(trace.launches() for trace in done.traces)
         text = f"{launches} launches, with contexts on {done.contexts()}"
         report.judge(command, done.contexts() == gpus, text)
         return done
 
-    found = run("doctor", ["--json", *configured], [list(range(8))]).stdout.splitlines()
-    statuses = {each["check"]: each["status"] for each in map(json.loads, found)}
+    doctor = run("doctor", ["--json", *config_arguments], gpus=[list(range(8))])
+    findings = map(json.loads, doctor.stdout.splitlines())
+    statuses = {finding["check"]: finding["status"] for finding in findings}
     report.judge("doctor's checks", statuses["gpu"] == statuses["kernels"] == "ok", str(statuses))
 
-    plan = json.loads(run("plan", ["--json", *configured], [[7]]).stdout)
+    plan = json.loads(run("plan", ["--json", *config_arguments], gpus=[[7]]).stdout)
     advice = [peak["advice"] for peak in plan["peaks"] if peak["advice"]]
     report.judge("plan's peaks", not advice, "; ".join(advice) or "all fit")
 
-    _judge_training(report, "sft", run("sft", configured, [[gpu] for gpu in range(7)]))
-    # From here on the commands find the run that was last trained.
-    _judge_training(report, "rl", run("rl", [], [[0], [1]]))
+    _judge_training(report, "sft", run("sft", config_arguments, gpus=[[gpu] for gpu in range(7)]))
+    # Without a config, `rl` and `eval` use the run that was trained last.
+    _judge_training(report, "rl", run("rl", [], gpus=[[0], [1]]))
 
-    evaluation = run("eval", ["--json"], [[7]])
+    evaluation = run("eval", ["--json"], gpus=[[7]])
     scored = [json.loads(line)["checkpoint"] for line in evaluation.stdout.splitlines()]
     replays = len(evaluation.traces[0].of("replay"))
     text = f"{', '.join(scored)}, with {replays} replays of graphs"
     report.judge("eval's checkpoints", scored == ["base", "sft", "rl"] and replays > 0, text)
 
-    run("export", [*configured, f"--out={folder / 'exported'}"], [])
+    run("export", [*config_arguments, f"--out={folder / 'exported'}"], gpus=[])
     adapter = folder / "exported/adapter_model.safetensors"
     report.judge("export's adapter", adapter.exists(), adapter.name)
 
 
 def _judge_training(report: Report, stage: str, done: Traced) -> None:
-    """Each step trains, and every rank computes a share of it and hands its gradient on."""
+    """Every step must train on some tokens, and every rank must compute and reduce a gradient."""
     trained = [step["trained_tokens"] for step in metrics(done.run, stage)]
     text = f"trained tokens {trained}, on {len(done.traces)} ranks"
-    all_work = all(
+    every_rank_works = all(
         "reduce" in [event["name"] for event in rank.of("collective")]
         and rank.after_trials().kernels("swiglu_backward")
         for rank in done.traces
     )
-    report.judge(f"{stage}'s steps", len(trained) == STEPS and all(trained) and all_work, text)
+    every_step_trains = len(trained) == STEPS and all(trained)
+    report.judge(f"{stage}'s steps", every_step_trains and every_rank_works, text)

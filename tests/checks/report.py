@@ -1,4 +1,4 @@
-"""The lines that a check prints. One that fails does not stop the others."""
+"""Prints and counts the findings of a long check. A failed finding does not stop the check."""
 
 import contextlib
 from collections import Counter
@@ -8,6 +8,7 @@ from typing import Any
 from command import CheckError
 from workloads import GIB
 
+# `plan` may overestimate the reserved memory by this share, and must never underestimate it.
 MEMORY_TOLERANCE = 0.05
 
 Figures = dict[str, float]
@@ -15,10 +16,11 @@ Figures = dict[str, float]
 
 class Report:
     def __init__(self) -> None:
+        # The number of findings with each verdict.
         self.counts: Counter[str] = Counter()
 
     def say(self, verdict: str, what: str, text: str, figures: Figures | None = None) -> None:
-        """`figures` are the numbers in the text, for a report that stores them."""
+        """Prints one finding. `figures` are the text's numbers, for a subclass to store."""
         self.counts[verdict] += 1
         print(f"{verdict}: {what}: {text}", flush=True)
 
@@ -29,8 +31,8 @@ class Report:
         self.judge(what, error < bound, f"{error:.1e} (allowed {bound:.0e})")
 
     def memory(self, what: str, peak: dict[str, Any], reserved: float) -> None:
-        """One of `plan`'s peaks against what a GPU's allocator has reserved, which leaves out the
-        process's context."""
+        """Compares one of `plan`'s peaks with the bytes that the GPU's allocator reserved."""
+        # The allocator does not count the process's CUDA context.
         planned = peak["bytes"] - peak["parts"]["process"]
         excess = planned / reserved - 1
         text = f"planned {planned / GIB:.2f} GiB, reserved {reserved / GIB:.2f} ({excess:+.1%})"
@@ -38,6 +40,7 @@ class Report:
 
     @contextlib.contextmanager
     def step(self, what: str) -> Iterator[None]:
+        """Turns a `CheckError` inside the block into a failed finding."""
         try:
             yield
         except CheckError as error:

@@ -1,5 +1,8 @@
-"""For `rl.shaping.function`. A model with random or zero weights solves nothing, so RL would find
-no group to learn from."""
+"""An arbitrary reward, for use as `rl.shaping.function`.
+
+A model with random or zero weights solves nothing. Without this reward every advantage would be
+zero, and RL would have nothing to train on.
+"""
 
 import zlib
 from typing import Any

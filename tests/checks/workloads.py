@@ -1,4 +1,7 @@
-"""Models and traces of chosen sizes, for checks that need no trained weights."""
+"""Models and traces of chosen sizes, for checks that need no trained weights.
+
+A model's *description* is a folder with its config and tokenizer, but no weights.
+"""
 
 import json
 import math
@@ -9,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+# Tensor shapes by name.
 Shapes = dict[str, list[int]]
 
 COMMAND = [sys.executable, "-m", "arc_train"]
@@ -30,31 +34,45 @@ QWEN3_14B: dict[str, Any] = {
     "tie_word_embeddings": False,
     "torch_dtype": "bfloat16",
 }
-# Sizes at which the null GPU with data, and so Triton's interpreter, takes seconds.
-TINY = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 32}
-TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 288}
+# Small enough that a null GPU with data, which runs Triton's interpreter, takes only seconds.
+TINY = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "head_dim": 32,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "vocab_size": 288,
+}
 
 
 def write_description(out: Path, texts: Sequence[str] = ()) -> Path:
-    """Qwen3-14B's sizes without a download. The tokenizer has a token for each byte and tag,
-    and for each word of `texts`."""
+    """Writes Qwen3-14B's config and a small tokenizer, without a download.
+
+    The tokenizer has a token for each byte, each chat tag, and each word of `texts`.
+    """
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({letter: at for at, letter in enumerate(alphabet)}, []))
+    tokenizer = Tokenizer(models.BPE({letter: index for index, letter in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     if texts:
-        learner = trainers.BpeTrainer(initial_alphabet=alphabet, show_progress=False)
-        tokenizer.train_from_iterator(texts, learner)
+        trainer = trainers.BpeTrainer(initial_alphabet=alphabet, show_progress=False)
+        tokenizer.train_from_iterator(texts, trainer)
+
     tokenizer.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
     tags = ["think", "tool_call", "tool_response"]
     tokenizer.add_tokens([f"<{slash}{tag}>" for tag in tags for slash in ("", "/")])
+
     out.mkdir(parents=True)
     tokenizer.save(str(out / "tokenizer.json"))
-    special = {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
-    special |= {"tokenizer_class": "PreTrainedTokenizerFast"}
-    (out / "tokenizer_config.json").write_text(json.dumps(special))
+    tokenizer_config = {
+        "eos_token": "<|im_end|>",
+        "pad_token": "<|endoftext|>",
+        "tokenizer_class": "PreTrainedTokenizerFast",
+    }
+    (out / "tokenizer_config.json").write_text(json.dumps(tokenizer_config))
     (out / "config.json").write_text(json.dumps(QWEN3_14B))
     return out
 
@@ -71,7 +89,7 @@ def description_of(model: str) -> Path:
 
 
 def _copy_description(description: Path, out: Path, changes: dict[str, int]) -> dict[str, Any]:
-    """Returns the changed config."""
+    """Copies a description with `changes` to its config, and returns the changed config."""
     out.mkdir(parents=True, exist_ok=True)
     for path in description.glob("tokenizer*.json"):
         shutil.copyfile(path, out / path.name)
@@ -81,6 +99,7 @@ def _copy_description(description: Path, out: Path, changes: dict[str, int]) -> 
 
 
 def qwen3_shapes(config: dict[str, Any]) -> Shapes:
+    """The shape of every weight of a Qwen3 with this config."""
     hidden = config["hidden_size"]
     inner = config["intermediate_size"]
     queries = config["num_attention_heads"] * config["head_dim"]
@@ -98,8 +117,9 @@ def qwen3_shapes(config: dict[str, Any]) -> Shapes:
         "mlp.up_proj": [inner, hidden],
         "mlp.down_proj": [hidden, inner],
     }
-    table = [config["vocab_size"], hidden]
-    shapes = {"model.embed_tokens": table, "lm_head": table, "model.norm": [hidden]}
+
+    embedding = [config["vocab_size"], hidden]
+    shapes = {"model.embed_tokens": embedding, "lm_head": embedding, "model.norm": [hidden]}
     for index in range(config["num_hidden_layers"]):
         shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
     return {f"{name}.weight": shape for name, shape in shapes.items()}
@@ -120,24 +140,27 @@ def _shard(shapes: Shapes, out: Path) -> dict[str, Shapes]:
 def write_empty_model(
     description: Path, out: Path, *, fill_on_device: bool = True, **changes: int
 ) -> Path:
-    """A Qwen3 whose weights are holes in their files, and so take no disk and no time to write.
-    With `fill_on_device`, arc-train draws random ones where it would read them. Without, it reads
-    zeros."""
+    """Writes a Qwen3 whose weights are sparse files, which take no disk space and no time.
+
+    With `fill_on_device`, the files' metadata tells arc-train to draw random weights on the device.
+    Otherwise arc-train reads zeros from the files. `changes` override sizes in the config.
+    """
     config = _copy_description(description, out, changes)
-    marks = {"arc_train_fill": "random"} if fill_on_device else {}
+    metadata = {"arc_train_fill": "random"} if fill_on_device else {}
     for file, shapes in _shard(qwen3_shapes(config), out).items():
-        _write_zeros(out / file, shapes, marks)
+        _write_zeros(out / file, shapes, metadata)
     return out
 
 
 def write_empty_adapter(model: Path, out: Path, rank: int) -> Path:
-    """An adapter of zeros for that Qwen3, in peft's layout."""
+    """Writes an adapter of zeros for a Qwen3, in peft's layout."""
     shapes = {}
     for name, shape in qwen3_shapes(json.loads((model / "config.json").read_text())).items():
         layer = name.removesuffix(".weight")
         if layer.endswith(tuple(PROJECTIONS)):
             shapes[f"base_model.model.{layer}.lora_A.weight"] = [rank, shape[1]]
             shapes[f"base_model.model.{layer}.lora_B.weight"] = [shape[0], rank]
+
     out.mkdir()
     _write_zeros(out / "adapter_model.safetensors", shapes, {})
     config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": PROJECTIONS}
@@ -146,7 +169,7 @@ def write_empty_adapter(model: Path, out: Path, rank: int) -> Path:
 
 
 def _write_zeros(path: Path, shapes: Shapes, metadata: dict[str, str]) -> None:
-    """A sparse safetensors file of bf16 tensors."""
+    """Writes a sparse safetensors file of bf16 tensors."""
     header: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
     size = 0
     for name, shape in shapes.items():
@@ -162,7 +185,7 @@ def _write_zeros(path: Path, shapes: Shapes, metadata: dict[str, str]) -> None:
 
 
 def write_random_model(description: Path, out: Path, **changes: int) -> None:
-    """bf16 weights in the shapes that transformers gives that config, a shard for each layer."""
+    """Writes random bf16 weights, a file for each layer, in the shapes that transformers expects."""
     import torch
     from safetensors.torch import save_file
     from transformers import AutoConfig, AutoModelForCausalLM
@@ -172,16 +195,18 @@ def write_random_model(description: Path, out: Path, **changes: int) -> None:
         shaped = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(out))
     shards = _shard({name: list(weight.shape) for name, weight in shaped.named_parameters()}, out)
 
-    # Drawing billions of numbers takes minutes, so each matrix is a random stretch of one pool.
+    # Drawing billions of numbers takes minutes, so each matrix is a random slice of one pool.
+    pool_size = 1_000_003
     largest = max(weight.numel() for weight in shaped.parameters())
     torch.manual_seed(0)
-    pool = (torch.randn(1_000_003) * 0.02).bfloat16().repeat(largest // 1_000_003 + 2)
-    starts = random.Random(0)
+    pool = (torch.randn(pool_size) * 0.02).bfloat16().repeat(largest // pool_size + 2)
+    rng = random.Random(0)
 
     def draw(shape: list[int]) -> torch.Tensor:
         if len(shape) == 1:
             return torch.ones(shape, dtype=torch.bfloat16)
-        return pool[starts.randrange(1_000_003) :][: math.prod(shape)].view(shape).clone()
+        start = rng.randrange(pool_size)
+        return pool[start : start + math.prod(shape)].view(shape).clone()
 
     for file, shapes in shards.items():
         tensors = {name: draw(shape) for name, shape in shapes.items()}
@@ -189,12 +214,17 @@ def write_random_model(description: Path, out: Path, **changes: int) -> None:
 
 
 def write_traces(path: Path, lengths: list[int], share_prompt: bool = False) -> Path:
-    """Traces of just under those lengths, a third of each trained. Each digit is a token."""
-    digits = random.Random(0)
+    """Writes traces of random digits, just under the given lengths in tokens. A digit is one token.
+
+    The prompt is two thirds of a trace, and the rest is trained. With `share_prompt`, every trace
+    has the prompt of the shortest.
+    """
+    rng = random.Random(0)
 
     def text(length: int) -> str:
-        return "".join(digits.choices("0123456789", k=length))
+        return "".join(rng.choices("0123456789", k=length))
 
+    # The 30 tokens that are subtracted leave room for the chat template.
     shared = text(min(lengths) * 2 // 3 - 30)
     with path.open("w") as file:
         for length in lengths:
@@ -207,4 +237,5 @@ def write_traces(path: Path, lengths: list[int], share_prompt: bool = False) -> 
 
 
 def metrics(run: Path, stage: str) -> list[dict[str, Any]]:
+    """The metrics of each of a stage's steps."""
     return [json.loads(line) for line in (run / stage / "metrics.jsonl").read_text().splitlines()]

@@ -1,4 +1,4 @@
-"""Two environments on the real `openenv` package, at /plain and /mcp. It prints its port."""
+"""Serves two environments with the real `openenv` package, at /plain and /mcp. Prints the port."""
 
 import socket
 

@@ -11,5 +11,6 @@ from peft import AutoPeftModelForCausalLM
 
 model = AutoPeftModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32)
 ids = torch.tensor(json.loads(sys.argv[2]))
-logprobs = model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])
-print(json.dumps(logprobs[:, 0].tolist()))
+logits = model(ids[None]).logits[0, :-1]  # [tokens - 1, vocabulary]
+logprobs = logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0]  # [tokens - 1]
+print(json.dumps(logprobs.tolist()))

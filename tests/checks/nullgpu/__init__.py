@@ -1,13 +1,15 @@
-"""The null GPU: stand-ins for the CUDA libraries, on which an unchanged program takes its CUDA
-path through the real libtorch_cuda, the real allocator and the real Triton compiler.
+"""The null GPU: stand-ins for the CUDA libraries, for testing CUDA code without a GPU.
 
-tests/README.md says what it shows and what it cannot.
+On the stand-ins, an unchanged program takes its CUDA path through the real libtorch_cuda, the real
+allocator and the real Triton compiler. tests/README.md explains what this can and cannot show.
 
-    driver/         the stand-ins, in C
-    build.py        compiles them
-    machine.py      `NullGpu`, the environment that a program runs on them in
-    traces.py       what such a program asked of the GPUs
-    with_data.py    computes each operator on the CPU, so that results are real
+    driver/            the stand-ins, in C
+    build.py           compiles the stand-ins
+    machine.py         `NullGpu`, the environment variables that make a program use them
+    traces.py          reads the log of a program's CUDA calls
+    with_data.py       computes each operator on the CPU, so that results are real
+    cpu_operators.py   CPU versions of CUDA operators, for with_data.py
+    startup/           turns on with_data.py when Python starts
 """
 
 from nullgpu.machine import NullGpu

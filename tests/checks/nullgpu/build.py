@@ -1,4 +1,4 @@
-"""Compiles the stand-ins against the torch and the Triton of this interpreter."""
+"""Compiles the null GPU's C libraries against this interpreter's torch and Triton."""
 
 import fcntl
 import functools
@@ -16,20 +16,20 @@ SITE = Path(sysconfig.get_path("platlib"))
 INCLUDES = ["nvidia/cu13", "nvidia/cudnn", "nvidia/nccl", "triton/backends/nvidia"]
 FLAGS = ["-O1", "-fPIC", "-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror"]
 TORCH_LIBRARIES = ["c10_cuda", "torch_cuda", "torch_python", "caffe2_nvrtc"]
-# The driver, the runtime, cuBLAS, NCCL, and cuDNN's graphs. cuFile is left as it is.
+# The functions to replace: the driver, the runtime, cuBLAS, NCCL and cuDNN's graph API, not cuFile.
 REPLACED = re.compile(r"__cuda|cuda[A-Z]|cu(?!File)[A-Z]|cublas|nccl|cudnnBackend|cudnnDestroy$")
 
 
 @functools.cache
 def build() -> Path:
-    """The folder with the libraries, which are compiled again if their source has changed."""
+    """Returns the folder with the libraries, after compiling them if their source has changed."""
     folder = TARGET / f"torch-{importlib.metadata.version('torch')}"
     folder.mkdir(parents=True, exist_ok=True)
     inputs = [Path(__file__), *sorted(SOURCES.iterdir())]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in inputs)).hexdigest()
 
     with (folder / "digest").open("a+") as stamp:
-        # Tests that run side by side all ask for it.
+        # Parallel tests all call this function, and only one of them may compile.
         fcntl.flock(stamp, fcntl.LOCK_EX)
         stamp.seek(0)
         if stamp.read() != digest:
@@ -41,12 +41,13 @@ def build() -> Path:
 
 def _compile(folder: Path) -> None:
     includes = [f"-isystem{SITE / package / 'include'}" for package in INCLUDES]
-    # An older torch's wheels lack a header that their others include.
+    # With an older torch, NVIDIA's wheels lack a header that they include. Take it from .venv.
     includes += [f"-idirafter{path}" for path in ROOT.glob(".venv/lib/*/*/nvidia/cu13/include")]
     sources = [path for path in SOURCES.glob("*.c") if path.stem != "nvml"]
     _run(folder, "cc", *FLAGS, *includes, "-c", *sources)
     objects = [f"{path.stem}.o" for path in sources]
 
+    # Every function that driver/ does not define becomes a stub that returns success.
     missing = _functions_in_use() - _symbols(folder, "--defined-only", *objects)
     stubs = [f"int {name}(void) {{ return 0; }}\n" for name in sorted(missing)]
     (folder / "succeeding.c").write_text("".join(stubs))
@@ -56,6 +57,7 @@ def _compile(folder: Path) -> None:
 
 
 def _functions_in_use() -> set[str]:
+    """The replaced functions that libtorch or Triton calls."""
     libraries = [SITE / f"torch/lib/lib{name}.so" for name in TORCH_LIBRARIES]
     by_torch = _symbols(SITE, "--dynamic", "--undefined-only", *libraries)
     triton_source = (SITE / "triton/backends/nvidia/driver.c").read_text()
@@ -70,7 +72,7 @@ def _symbols(folder: Path, *arguments: str | Path) -> set[str]:
 
 def _link(folder: Path, library: str, *inputs: str | Path) -> None:
     _run(folder, "cc", *FLAGS, "-shared", f"-Wl,-soname,{library}", "-o", "linked.so", *inputs)
-    # A running program may have the old one mapped.
+    # Rename, and do not overwrite: a running program may have the old library mapped.
     (folder / "linked.so").rename(folder / library)
 
 

@@ -1,4 +1,4 @@
-"""A machine with null GPUs, as the environment variables that put a program on it."""
+"""Describes a machine with null GPUs, and the environment variables that run a program on it."""
 
 import os
 from dataclasses import dataclass
@@ -16,11 +16,11 @@ QWEN3_STOP_TOKEN = 151_645
 class NullGpu:
     card: str = "h100"
     count: int = 1
-    # In place of the card's own memory.
+    # Overrides the real card's amount of memory.
     memory_mib: int | None = None
     # One of `FAULTS`.
     fault: str | None = None
-    # Compute every result on the CPU. Without this, all that the host reads back is zero.
+    # Compute every result on the CPU. Otherwise, every value that the host reads back is zero.
     with_data: bool = False
     # Without data, the built-in sampler draws digits, and ends a turn with this token.
     stop_token: int = QWEN3_STOP_TOKEN
@@ -28,8 +28,10 @@ class NullGpu:
     turn_tokens: int = 20
 
     def environment(self, traces: Path | None = None) -> dict[str, str]:
-        """What to add to a program's environment. Each of its processes writes a trace into the
-        folder `traces`."""
+        """The variables to add to a program's environment. Compiles the stand-ins if necessary.
+
+        If `traces` is given, each of the program's processes writes its trace into that folder.
+        """
         built = build()
         variables = {
             "LD_PRELOAD": f"{built}/libcuda.so.1:{built}/libnvidia-ml.so.1",
@@ -45,13 +47,15 @@ class NullGpu:
             "NULLGPU_TURN_TOKENS": self.turn_tokens,
             "NULLGPU_TRACE": traces,
         }
+
         if self.with_data:
             package = Path(__file__).resolve().parent
             paths = [package / "startup", package.parent, os.environ.get("PYTHONPATH")]
             variables["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
             variables["NULLGPU_DATA"] = 1
-            # torch has Triton kernels of its own, which the interpreter would run on GPU addresses.
+            # Turn off torch's own Triton kernels, which the interpreter would run on GPU addresses.
             variables["TORCH_DISABLE_NATIVE_JIT"] = 1
+
         if traces:
             traces.mkdir(parents=True, exist_ok=True)
         return {name: str(value) for name, value in variables.items() if value is not None}

@@ -1,4 +1,4 @@
-"""What a process asked of the null GPUs. The files in driver/ say which fields each event has."""
+"""Reads the log of a process's calls to the null GPUs. driver/ defines each event's fields."""
 
 import json
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ Event = dict[str, Any]
 LAUNCHES = ("kernel", "product", "copy", "memset", "collective", "replay")
 # The kernel that each of arc-train's training steps ends with.
 END_OF_STEP = "_adamw"
-# The kernel that its sampler draws each step's tokens with.
+# The kernel with which the built-in sampler draws each decoding step's tokens.
 DRAW = "searchsorted"
 
 
@@ -21,31 +21,34 @@ class Trace:
     events: list[Event]
 
     def of(self, *kinds: str) -> list[Event]:
+        """The events of these kinds, in order."""
         return [event for event in self.events if event["event"] in kinds]
 
     def kernels(self, name: str) -> list[Event]:
-        """The launches of kernels that have this in their names."""
+        """The launches of kernels whose names contain `name`."""
         return [event for event in self.of("kernel") if name in event["name"]]
 
     def contexts(self) -> list[int]:
-        """The GPUs on which the process holds a context."""
+        """The GPUs on which the process holds a CUDA context."""
         return [event["gpu"] for event in self.of("context")]
 
     def launches(self) -> int:
         return len(self.of(*LAUNCHES))
 
     def flops(self) -> int:
-        """Of all matrix products, which attention is not among."""
+        """The FLOPs of all matrix products. Attention is not included."""
         return sum(event["flops"] for event in self.of("product"))
 
     def peak_bytes(self) -> int:
-        """The most that it had allocated on one GPU, beside its context."""
+        """The process's peak allocation on any one GPU, without the CUDA context."""
         return int(max(event["bytes"] for event in self.of("peak")))
 
     def waits(self) -> list[int]:
-        """Each place where the host waits for the GPU, as the number of launches before it. Waits
-        with nothing but reading back between them count as one."""
-        places: list[int] = []
+        """For each time that the host waits for the GPU, the number of launches before the wait.
+
+        Waits with only downloads between them count as one wait.
+        """
+        positions: list[int] = []
         launches = 0
         has_work = False
         for event in self.events:
@@ -53,28 +56,31 @@ class Trace:
                 launches += 1
                 has_work |= event.get("direction") != "download"
             elif event["event"] == "host_waits" and has_work:
-                places.append(launches)
+                positions.append(launches)
                 has_work = False
-        return places
+        return positions
 
     def after_trials(self) -> "Trace":
-        """Without the start-up trials of training's operations. Sampling's trial follows them."""
+        """The trace without the start-up trials, in which arc-train verifies its training kernels.
+
+        The trial of sampling follows those trials, so the first draw marks their end.
+        """
         trials = self.split_after(DRAW)[0]
         return Trace(self.rank, self.events[len(trials.events) :])
 
     def split_after(self, kernel: str) -> list["Trace"]:
-        """The stretches that each end with a launch of a kernel that has this in its name."""
-        stretches = []
+        """Splits after each kernel whose name contains `kernel`, and drops the remainder."""
+        parts = []
         start = 0
         for end, event in enumerate(self.events, 1):
             if event["event"] == "kernel" and kernel in event["name"]:
-                stretches.append(Trace(self.rank, self.events[start:end]))
+                parts.append(Trace(self.rank, self.events[start:end]))
                 start = end
-        return stretches
+        return parts
 
 
 def read_traces(folder: Path) -> list[Trace]:
-    """One for each process that used a GPU, by rank."""
+    """A trace for each process that used a GPU, ordered by rank."""
     traces = []
     for path in folder.glob("*.jsonl"):
         process, *events = map(json.loads, path.read_text().splitlines())

@@ -1,9 +1,10 @@
-"""Real numbers on the null GPU, for tiny models.
+"""Makes the null GPU compute real results, which is practical only for tiny models.
 
 Each operator first runs as it would on a GPU, so that libtorch's CUDA code checks its arguments
-and allocates its results. The CPU then computes it on the bytes behind the same addresses, with
-Triton's interpreter for our kernels. While a graph is captured the computing is only recorded, and
-each replay repeats it on those addresses, whatever they hold by then.
+and allocates its results. The CPU then computes the operator on the bytes behind the same
+addresses, with Triton's interpreter for our kernels. During the capture of a CUDA graph, each
+computation is only recorded. A replay runs the recorded computations on the captured addresses,
+whatever those addresses hold by then.
 """
 
 import ctypes
@@ -28,16 +29,16 @@ DRIVER.nullgpu_host_address.argtypes = [ctypes.c_void_p]
 DRIVER.nullgpu_host_address.restype = ctypes.c_void_p
 DRIVER.nullgpu_is_capturing.restype = ctypes.c_bool
 
-# Reading a scalar back is a copy, which the driver has made with real bytes.
+# Reading a scalar back is a copy, which the null driver has already made with real bytes.
 NOTHING_TO_COMPUTE = {aten._unsafe_view, aten.record_stream, aten._local_scalar_dense}
-# Their results are filled with NaN, so that reading what was never written shows.
+# These operators' results are filled with NaN, to expose reads of uninitialised memory.
 UNINITIALISED = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty}
 COLLECTIVES = {"reduce", "broadcast", "all_gather_single"}
 
 
 def install() -> None:
     """From now on, this thread's operators on GPU tensors give real results."""
-    # A dispatch mode imports Triton, and the first import decides whether it interprets.
+    # The first import of Triton decides whether it interprets, and a dispatch mode would import it.
     kernels.load(interpret=True)
     round_bf16_in_tritons_interpreter()
 
@@ -49,7 +50,9 @@ def install() -> None:
 
 
 class Graph(torch.cuda.CUDAGraph):
-    # The one that is being captured, or was last.
+    """A CUDA graph that also records the CPU computations, and runs them on each replay."""
+
+    # The steps of the graph that is being captured, or was captured last.
     recording: list[Callable[[], None]]
 
     def capture_begin(self, *arguments: Any, **options: Any) -> None:  # noqa: ANN401
@@ -65,6 +68,8 @@ class Graph(torch.cuda.CUDAGraph):
 
 
 class ComputeOnCpu(TorchDispatchMode):
+    """Follows each operator on GPU tensors with the same operator on the CPU."""
+
     def __torch_dispatch__(
         self,
         func: Operator,
@@ -84,7 +89,7 @@ class ComputeOnCpu(TorchDispatchMode):
         else:
             result = func(*args, **kwargs)
 
-        # An operator that works in place has written its result through its arguments.
+        # Only new tensors need a copy. An in-place operator writes through its arguments.
         storages = {x.untyped_storage().data_ptr() for x in inputs}
         outputs = [_on_host(x) if _is_new(x, storages) else None for x in tree_leaves(result)]
         host_args, host_kwargs = tree_map(_on_host, (args, kwargs))
@@ -99,10 +104,10 @@ class ComputeOnCpu(TorchDispatchMode):
 def _without_launching(
     func: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], inputs: list[torch.Tensor]
 ) -> object:
-    """Runs the Python around one of our kernels, which allocates its results on the GPU."""
+    """Runs the Python wrapper of one of our kernels, which allocates the results, but no kernel."""
     current = torch.device("cuda", torch.cuda.current_device())
     if any(x.device != current for x in inputs):
-        raise RuntimeError(f"{func} launches on {current}, and has a tensor of another device")
+        raise RuntimeError(f"{func} launches on {current}, but has a tensor on another device")
     with mock.patch("triton.runtime.interpreter.GridExecutor.__call__"):
         return func(*args, **kwargs)
 
@@ -110,6 +115,7 @@ def _without_launching(
 def _compute(
     func: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], outputs: list[Any]
 ) -> None:
+    """Runs an operator on the CPU, and copies the results into the `outputs` that are not None."""
     if func.overloadpacket in UNINITIALISED:
         if outputs[0] is not None and outputs[0].is_floating_point():
             outputs[0].fill_(torch.nan)
@@ -123,19 +129,24 @@ def _compute(
 
 
 def _is_new(result: object, storages: set[int]) -> bool:
+    """Whether `result` is a non-empty tensor that shares no storage with the inputs."""
     if not isinstance(result, torch.Tensor) or result.numel() == 0:
         return False
     return result.untyped_storage().data_ptr() not in storages
 
 
 def _on_host(x: object) -> object:
-    """A CPU tensor on a GPU tensor's bytes. Like a CUDA graph, it does not keep them allocated."""
+    """A CPU tensor that aliases a GPU tensor's bytes. Other values are returned unchanged.
+
+    Like a CUDA graph, the alias does not keep the memory allocated. A device becomes the CPU.
+    """
     if isinstance(x, torch.device):
         return torch.device("cpu")
     if not (isinstance(x, torch.Tensor) and x.is_cuda):
         return x
     if x.numel() == 0:
         return torch.empty(x.shape, dtype=x.dtype)
+
     storage = x.untyped_storage()
     address = DRIVER.nullgpu_host_address(storage.data_ptr())
     alias = torch._C._construct_storage_from_data_pointer(
@@ -145,7 +156,7 @@ def _on_host(x: object) -> object:
 
 
 def _also_over_gloo(collective: Callable[..., object]) -> Callable[..., None]:
-    """The null NCCL moves nothing, so the default group, which is Gloo's, moves the bytes."""
+    """The null NCCL moves no data, so this repeats a collective on the default group, over Gloo."""
 
     def both(first: torch.Tensor, second: object, group: dist.ProcessGroup) -> None:
         collective(first, second, group=group)

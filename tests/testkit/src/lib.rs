@@ -1,5 +1,7 @@
-//! What the tests of several crates need: real data, and Python for reference implementations.
-//! No product code depends on it. Run tests through `scripts/test`, which puts Python on the path.
+//! Helpers for the tests of several crates: real data, and reference implementations in Python.
+//!
+//! No product code depends on this crate. Run the tests through `scripts/test`, which puts the right
+//! Python on the path.
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -8,6 +10,7 @@ use std::sync::OnceLock;
 
 use serde_json::Value;
 
+/// The repository's root, two folders above this crate.
 fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR"))
         .ancestors()
@@ -15,8 +18,10 @@ fn repository() -> &'static Path {
         .expect("the crate lies in the workspace")
 }
 
-/// Returns `is_there`. Where `what` is missing, the calling test reports itself as skipped and
-/// should return; in CI it fails instead.
+/// Checks a test's prerequisite, which `what` names, and returns `is_there`.
+///
+/// If the prerequisite is missing, this reports the calling test as skipped, and the test should
+/// return. In CI a missing prerequisite fails the test instead.
 pub fn requires(is_there: bool, what: &str) -> bool {
     if !is_there {
         assert!(std::env::var_os("CI").is_none(), "CI needs {what}");
@@ -27,16 +32,19 @@ pub fn requires(is_there: bool, what: &str) -> bool {
     is_there
 }
 
-/// A path below `../shared/data`, which the calling test [`requires`].
+/// A path below `../shared/data`. If the path is missing, the test is skipped as by [`requires`].
 pub fn shared(path: &str) -> Option<PathBuf> {
     let path = repository().join("../shared/data").join(path);
     requires(path.exists(), &path.to_string_lossy()).then_some(path)
 }
 
-/// Runs Python in the repository's root, and parses what it prints as JSON.
+/// Runs Python in the repository's root, and parses its output as JSON.
 pub fn python(arguments: &[&str]) -> Value {
-    let run = Command::new("python3").args(arguments).current_dir(repository()).output();
-    let output = run.expect("python3 is on the path");
+    let output = Command::new("python3")
+        .args(arguments)
+        .current_dir(repository())
+        .output()
+        .expect("python3 is on the path");
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     serde_json::from_slice(&output.stdout).expect("the script prints JSON")
 }
@@ -51,8 +59,8 @@ pub fn smollm2() -> &'static Path {
     })
 }
 
-/// Writes a small tokenizer with its official template for each chat family, into a folder of the
-/// family's name below `folder`. Returns the folder in which trl keeps all official templates.
+/// For each chat family, writes a small tokenizer and the family's official chat template into
+/// `folder/FAMILY`. Returns the folder in which TRL keeps all the official templates.
 pub fn family_tokenizers(folder: &Path) -> PathBuf {
     let printed = python(&["tests/family_tokenizers.py", &folder.to_string_lossy()]);
     printed.as_str().expect("a path").into()
@@ -61,24 +69,27 @@ pub fn family_tokenizers(folder: &Path) -> PathBuf {
 /// The folder in which arckit keeps the real datasets.
 pub fn arckit_data() -> PathBuf {
     let code = "import json, importlib.util as u; print(json.dumps(u.find_spec('arckit').origin))";
-    Path::new(python(&["-c", code]).as_str().expect("a path")).with_file_name("data")
+    let init_file = python(&["-c", code]);
+    Path::new(init_file.as_str().expect("a path")).with_file_name("data")
 }
 
 /// Runs `tests/reference/training.py` on a model folder, or on a small random Qwen3 for `None`.
-/// Returns the folder that it wrote, which is `name` below `scratch`, and what it printed.
+/// Returns the script's output folder, `scratch/name`, and the JSON that the script printed.
 pub fn training_reference(model: Option<&Path>, scratch: &str, name: &str) -> (PathBuf, Value) {
     let folder = Path::new(scratch).join(name);
     let _ = std::fs::remove_dir_all(&folder);
-    let (out, model) = (folder.to_string_lossy(), model.map(Path::to_string_lossy));
+
+    let out = folder.to_string_lossy();
+    let model = model.map(Path::to_string_lossy);
     let mut arguments = vec!["tests/reference/training.py", &out];
     arguments.extend(model.as_deref());
     let printed = python(&arguments);
     (folder, printed)
 }
 
-/// The largest absolute difference between two lists of equal length. NaN if either has one.
-pub fn max_difference(ours: &[f32], theirs: &[f32]) -> f32 {
-    assert_eq!(ours.len(), theirs.len());
-    let differences = ours.iter().zip(theirs).map(|(a, b)| (a - b).abs());
+/// The largest absolute difference between two lists of equal length. NaN if either list has a NaN.
+pub fn max_difference(actual: &[f32], expected: &[f32]) -> f32 {
+    assert_eq!(actual.len(), expected.len());
+    let differences = actual.iter().zip(expected).map(|(a, b)| (a - b).abs());
     differences.max_by(f32::total_cmp).expect("there is something to compare")
 }

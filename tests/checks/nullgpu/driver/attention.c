@@ -1,5 +1,5 @@
-// cuDNN, and the timing that chooses between its attention and FlashAttention. cuDNN's front end is
-// inside libtorch, and still checks each graph.
+// The cuDNN stand-in, and the delay that decides arc-train's start-up timing of cuDNN's attention
+// against FlashAttention. cuDNN's front end is compiled into libtorch, so it still checks each graph.
 
 #include "nullgpu.h"
 
@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-// Far longer than the host takes to queue the attention of the timing.
+// Far longer than the host takes to queue the attention calls that arc-train times.
 #define LOSER_MICROSECONDS 100000
 
 static bool has_loser_run;

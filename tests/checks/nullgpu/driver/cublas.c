@@ -1,4 +1,4 @@
-// Matrix products. Each is traced with its floating-point operations.
+// The cuBLAS stand-in. It computes nothing, and traces each matrix product with its FLOPs.
 
 #include "nullgpu.h"
 
@@ -64,7 +64,8 @@ cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t handle, cublasOperation
     return product(handle->stream, m, n, k, batch);
 }
 
-// cuBLASLt, which takes products with a bias and those in FP8. A layout holds its rows and columns.
+// cuBLASLt, which libtorch uses for products with a bias and for FP8 products. A layout stores only
+// the matrix's numbers of rows and columns.
 
 cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t *layout, cudaDataType type, uint64_t rows,
                                           uint64_t columns, int64_t ld) {
@@ -94,6 +95,6 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
                               cublasLtMatrixLayout_t layout_c, void *d, cublasLtMatrixLayout_t layout_d,
                               const cublasLtMatmulAlgo_t *algorithm, void *workspace, size_t workspace_bytes,
                               cudaStream_t stream) {
-    // A has m by k numbers, whether or not it is transposed, and D has n columns.
+    // A's rows times its columns is m * k, whether or not A is transposed. D has n columns.
     return product(stream, layout_a->data[0], layout_a->data[1], layout_d->data[1], 1);
 }

@@ -1,4 +1,4 @@
-// The cards, their contexts, and errors.
+// The cards that can be imitated, their properties and CUDA contexts, and error reporting.
 
 #include "nullgpu.h"
 
@@ -12,6 +12,7 @@
 #define DRIVER_VERSION 13020
 #define OLD_DRIVER_VERSION 12080
 
+// The columns are the fields of `Card` in nullgpu.h.
 static const Card CARDS[] = {
     {"h100", "Null H100", 9, 0, 132, 2048, 232448, 81079 * MIB, 520 * MIB},
     {"h200", "Null H200", 9, 0, 132, 2048, 232448, 143167 * MIB, 520 * MIB},
@@ -37,6 +38,7 @@ static int visible_gpus(void) {
     const char *visible = getenv("CUDA_VISIBLE_DEVICES");
     if (!visible) return atoi(getenv("NULLGPU_COUNT") ?: "1");
 
+    // Count the entries of the comma-separated list.
     int count = *visible != '\0';
     for (; *visible; visible++) count += *visible == ',';
     return count;
@@ -229,7 +231,7 @@ cudaError_t cudaDeviceGetPCIBusId(char *id, int size, int gpu) {
     return cudaSuccess;
 }
 
-// libtorch looks most of the driver's functions up by name.
+// libtorch looks up most of the driver's functions by name. Unknown names get a stub that succeeds.
 
 static CUresult succeed(void) {
     return CUDA_SUCCESS;

@@ -1,4 +1,4 @@
-// Kernel launches. Their grids and shared memory are checked, and nothing runs.
+// Kernel launches. A launch's grid and shared memory are checked against the card, and nothing runs.
 
 #include "nullgpu.h"
 
@@ -16,9 +16,9 @@ static cudaError_t launch(const char *name, dim3 grid, size_t shared_bytes, cuda
     return enqueue(stream, "kernel", "\"name\": \"%.300s\"", name);
 }
 
-// libtorch's kernels. Each registers its name for the address of its host function, before `main`.
+// libtorch's kernels. Before `main`, each kernel registers its name under its host function's address.
 
-// A hash table with linear probing. libtorch has under a tenth as many kernels.
+// A hash table with linear probing. libtorch's kernels fill less than a tenth of the slots.
 #define SLOTS (1 << 19)
 typedef struct {
     const void *function;
@@ -46,7 +46,7 @@ cudaError_t __cudaGetKernel(const void **kernel, const void *function) {
     return cudaSuccess;
 }
 
-// What the compiler makes of `kernel<<<grid, block, shared_bytes, stream>>>`.
+// nvcc turns `kernel<<<grid, block, shared_bytes, stream>>>` into a push, a pop and a launch.
 static __thread cudaLaunchConfig_t pending;
 
 unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared_bytes, cudaStream_t stream) {
@@ -105,7 +105,7 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *blocks, 
     return cudaOccupancyMaxActiveBlocksPerMultiprocessor(blocks, function, threads, shared_bytes);
 }
 
-// Kernels that Triton or NVRTC has compiled. The handle of one is its name.
+// Kernels that Triton or NVRTC has compiled. A kernel's handle is a pointer to its name.
 
 CUresult cuModuleLoadData(CUmodule *module, const void *image) {
     ensure_context();

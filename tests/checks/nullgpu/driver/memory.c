@@ -1,7 +1,8 @@
 // Device memory, pinned memory and copies.
 //
-// A device address cannot be read or written, so a host that touches one dies of SIGSEGV. With
-// data, each range of device addresses is followed by as many that hold its bytes.
+// A device address cannot be read or written, so host code that touches one dies of SIGSEGV. With
+// NULLGPU_DATA, each range of device addresses is followed by an accessible range of the same size,
+// which holds the device range's bytes.
 
 #include "nullgpu.h"
 
@@ -13,14 +14,14 @@
 #define MAX_RANGES 8192
 #define PINNED (-1)
 #define PAGE_BYTES (2 * MIB)
-// A real driver returns at once from a copy of pageable memory up to this size. For a larger one
-// it may wait for the stream.
+// A real driver returns at once from a copy of pageable memory up to this size. For a larger copy,
+// the driver may wait for the stream.
 #define INLINE_COPY_BYTES (64 << 10)
 
 typedef struct {
     char *start;
     size_t bytes;
-    // Or PINNED.
+    // The GPU's index, or PINNED for host memory.
     int gpu;
 } Range;
 
@@ -63,7 +64,7 @@ static void remove_range(const void *start) {
     pthread_mutex_unlock(&lock);
 }
 
-// Its `start` is null for the host's pageable memory.
+// The range that contains `pointer`. For the host's pageable memory, the result's `start` is null.
 static Range range_of(const void *pointer) {
     Range found = {.gpu = PINNED};
     pthread_mutex_lock(&lock);
@@ -78,7 +79,8 @@ int gpu_of(const void *pointer) {
     return range_of(pointer).gpu;
 }
 
-// Where the host finds the bytes of any address. with_data.py calls this too.
+// The address at which the host can access the bytes of a device or host pointer. with_data.py also
+// calls this function.
 void *nullgpu_host_address(const void *pointer) {
     Range range = range_of(pointer);
     return (char *)pointer + (range.gpu == PINNED ? 0 : range.bytes);
@@ -131,7 +133,7 @@ cudaError_t cudaFree(void *pointer) {
     return host_waits("cudaFree");
 }
 
-// libtorch's expandable segments reserve addresses, and create pages for them as they grow.
+// libtorch's expandable segments reserve addresses, and create pages as a segment grows.
 
 CUresult cuMemAddressReserve(CUdeviceptr *pointer, size_t bytes, size_t alignment, CUdeviceptr wanted,
                              unsigned long long flags) {
@@ -181,7 +183,7 @@ cudaError_t cudaFreeHost(void *pointer) {
     return cudaSuccess;
 }
 
-// What a pointer is.
+// Pointer attributes.
 
 static enum cudaMemoryType memory_type(Range range) {
     if (!range.start) return cudaMemoryTypeUnregistered;
@@ -197,7 +199,7 @@ cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, c
     return cudaSuccess;
 }
 
-// Triton asks this of each argument of a launch, so a tensor on the wrong device shows here.
+// Triton calls this for each pointer argument of a launch, which catches tensors on the wrong device.
 CUresult cuPointerGetAttribute(void *value, CUpointer_attribute attribute, CUdeviceptr pointer) {
     int gpu = gpu_of((void *)pointer);
     if (attribute == CU_POINTER_ATTRIBUTE_MEMORY_TYPE) {
@@ -220,8 +222,9 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *attributes,
 
 // Copies.
 
-// Without data, the host reads zeros, or else tokens. Offloaded activations are never read by the
-// host, and zeroing them would make their pinned memory real.
+// Without NULLGPU_DATA, a download gives zeros, or made-up tokens for the sampler. Large pinned
+// downloads are skipped: they are offloaded activations, which the host never reads, and zeroing them
+// would make the kernel allocate their pages.
 static void read_back(void *to, size_t bytes, bool is_pinned) {
     if (is_pinned && bytes > MIB) return;
     memset(to, 0, bytes);

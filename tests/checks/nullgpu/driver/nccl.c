@@ -1,4 +1,4 @@
-// Collectives. They move nothing and wait for no other rank.
+// The NCCL stand-in. A collective checks its buffer's device, moves nothing and waits for no rank.
 
 #include "nullgpu.h"
 

@@ -1,4 +1,5 @@
-// NVML, which torch counts GPUs with. It is a library of its own, and has no header in the wheels.
+// The NVML stand-in, with which torch counts GPUs. NVML is a separate library, and NVIDIA's wheels
+// have no header for it.
 
 #include <stdlib.h>
 
@@ -22,7 +23,8 @@ int nvmlSystemGetCudaDriverVersion_v2(int *version) {
     return SUCCESS;
 }
 
-// libtorch looks the following up together with those above, or while it reports an allocation that failed.
+// libtorch looks up the following functions together with the ones above, or while it reports a failed
+// allocation.
 
 int nvmlDeviceGetHandleByPciBusId_v2(const char *id, void **device) {
     return SUCCESS;

@@ -1,4 +1,4 @@
-// Streams, events and graphs. Work is done as soon as it is queued.
+// CUDA streams, events and graphs. Work is done as soon as it is queued.
 
 #include "nullgpu.h"
 
@@ -15,7 +15,7 @@ struct CUstream_st {
 };
 
 struct CUevent_st {
-    // The number of the stream that it was last recorded on.
+    // The number of the stream that the event was last recorded on.
     int stream;
 };
 
@@ -121,7 +121,7 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
     return cudaSuccess;
 }
 
-// The host's waits.
+// Calls in which the host waits for the GPU.
 
 cudaError_t host_waits(const char *call) {
     trace("host_waits", "\"call\": \"%s\"", call);
@@ -142,7 +142,7 @@ cudaError_t cudaDeviceSynchronize(void) {
     return host_waits("cudaDeviceSynchronize");
 }
 
-// Graphs. The handle of one is its number of nodes, plus 1 so that it is not null.
+// Graphs. A graph's handle is its number of nodes, plus 1 so that the handle is never null.
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, enum cudaStreamCaptureMode mode) {
     if (is_default(stream)) return reject(cudaErrorStreamCaptureUnsupported, "a capture on the default stream");

@@ -1,8 +1,9 @@
-// Tokens for the built-in sampler, which without data would draw token 0 for ever.
+// Made-up tokens for the built-in sampler. Without NULLGPU_DATA every download is zero, so the sampler
+// would draw token 0 for ever.
 //
-// `Plain::sample` uploads a uniform number for each row, runs `searchsorted`, and reads back a
-// token and a log-probability for each row. Here each token follows from its row's number, so
-// episodes depend on their seeds as real ones do.
+// To draw tokens, the sampler uploads a uniform random number for each row, runs `searchsorted`, and
+// downloads a token and a log-probability for each row. This file derives each token from its row's
+// random number, so episodes depend on their seeds as they do on a real GPU.
 
 #include "nullgpu.h"
 
@@ -11,7 +12,7 @@
 #include <string.h>
 
 #define MAX_ROWS 4096
-// The digits, in Qwen3's vocabulary and in that of a byte-level tokenizer.
+// The id of the digit 0, both in Qwen3's vocabulary and in a byte-level tokenizer's.
 #define FIRST_DIGIT 15
 
 typedef struct {

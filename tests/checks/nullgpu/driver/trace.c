@@ -12,7 +12,7 @@
 
 static int file = -1;
 
-// The file is made at the first event, so a process that leaves the GPUs alone has none.
+// The file is created at the first event, so a process that never uses a GPU has no trace.
 static void open_file(void) {
     const char *folder = getenv("NULLGPU_TRACE");
     if (!folder) return;
@@ -33,6 +33,6 @@ void trace(const char *event, const char *fields, ...) {
     va_start(arguments, fields);
     vsnprintf(text, sizeof text, fields, arguments);
     va_end(arguments);
-    // One unbuffered write keeps the lines of threads apart, and survives a kill.
+    // A single unbuffered write keeps different threads' lines from mixing, and survives a kill.
     dprintf(file, "{\"event\": \"%s\", %s}\n", event, text);
 }

@@ -1,5 +1,8 @@
-"""Python imports this at its start. It gives each process of the `arc-train` command real numbers,
-and spares the other programs that the command starts the import of torch."""
+"""Turns on the null GPU's real results in each `arc-train` process.
+
+Python imports a module of this name at start-up. Other programs that the command starts are left
+alone, so that they do not have to import torch.
+"""
 
 import sys
 from pathlib import Path
