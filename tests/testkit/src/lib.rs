@@ -32,10 +32,12 @@ pub fn requires(is_there: bool, what: &str) -> bool {
     is_there
 }
 
-/// A path below `../shared/data`. If the path is missing, the test is skipped as by [`requires`].
-pub fn shared(path: &str) -> Option<PathBuf> {
+/// A path below `../shared/data`. The calling test fails if the path is missing, so mark it with
+/// `#[ignore = "needs ../shared"]`: `scripts/test` then runs it only where that folder exists.
+pub fn shared(path: &str) -> PathBuf {
     let path = repository().join("../shared/data").join(path);
-    requires(path.exists(), &path.to_string_lossy()).then_some(path)
+    assert!(path.exists(), "this test needs {}", path.display());
+    path
 }
 
 /// Runs Python in the repository's root, and parses its output as JSON.
