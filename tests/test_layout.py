@@ -9,7 +9,10 @@ SOURCES = set(ROOT.glob("*/src/**/*.rs"))
 
 
 def imports(file):
-    """The files that hold the modules which it names, outside its tests."""
+    """The files of the modules that `file` names outside its tests.
+
+    A path such as `crate::a::b::Name` resolves to the deepest file that exists along it.
+    """
     source = ROOT / file.relative_to(ROOT).parts[0] / "src"
     starts = {"crate": source, "super": file.parent}
     if file.stem in ("mod", "lib"):
@@ -22,7 +25,9 @@ def imports(file):
         yield from [each for each in files if each in SOURCES - {file}][:1]
 
 
-def test_no_files_import_each_other_in_a_circle():
+def test_the_modules_have_no_import_cycle():
     graph = {file: set(imports(file)) for file in SOURCES}
+
+    # A known import shows that the search finds imports at all.
     assert ROOT / "rollout/src/budget.rs" in graph[ROOT / "rollout/src/episode_loop.rs"]
     graphlib.TopologicalSorter(graph).prepare()

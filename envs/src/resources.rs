@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use anyhow::Result;
 use arc_sandbox::{Isolation, Sandbox};
 
-use crate::games::engine::Engine;
+use crate::games::engine::GameEngine;
 use crate::games::game::Watcher;
 use crate::games::settings::GameSettings;
 use crate::harness::Harness;
@@ -33,7 +33,7 @@ pub struct EnvResources<'a> {
 pub(crate) struct LazyEngine {
     /// The interpreter that runs arc-train.
     python: PathBuf,
-    engine: OnceLock<Engine>,
+    engine: OnceLock<GameEngine>,
 }
 
 impl LazyEngine {
@@ -41,11 +41,11 @@ impl LazyEngine {
         Self { python, engine: OnceLock::new() }
     }
 
-    pub(crate) fn get(&self, settings: &GameSettings, isolation: Isolation) -> Result<&Engine> {
+    pub(crate) fn get(&self, settings: &GameSettings, isolation: Isolation) -> Result<&GameEngine> {
         if let Some(engine) = self.engine.get() {
             return Ok(engine);
         }
-        let started = Engine::start(settings, isolation, &self.python)?;
+        let started = GameEngine::start(settings, isolation, &self.python)?;
         Ok(self.engine.get_or_init(|| started))
     }
 }

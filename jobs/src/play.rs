@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::Result;
 use arc_data::files::AtomicFile;
 use arc_envs::games::players::{Player, RandomPlayer, Router, play};
-use arc_envs::games::{Engine, Game, GameResult, Watcher, outcome_of};
+use arc_envs::games::{Game, GameEngine, GameResult, Watcher, outcome_of};
 use arc_rollout::{episode_seed, in_parallel};
 use arc_runfolder::{PLAY, Progress};
 use arc_settings::Config;
@@ -67,7 +67,7 @@ impl Baseline {
     ) -> Result<Vec<GameResult>> {
         let games = config.eval_games()?;
         let settings = &config.games;
-        let engine = Engine::start(settings, config.sandbox.isolation, python)?;
+        let engine = GameEngine::start(settings, config.sandbox.isolation, python)?;
 
         let path = config.run.dir.join(PLAY).join(self.name()).join("episodes.jsonl");
         let mut replays = if watcher.is_none() { Some(AtomicFile::create(&path)?) } else { None };

@@ -20,8 +20,9 @@ pub struct FailureShare {
     /// Whether each of the latest episodes has failed. It holds at least two batches.
     window: VecDeque<bool>,
     failed: usize,
- /// Whether work of this kind has ever succeeded.
- has_succeeded: bool, }
+    /// Whether work of this kind has ever succeeded.
+    has_succeeded: bool,
+}
 
 impl FailureShare {
     /// For work that comes in batches of this size. A batch that fails whole ends the job.
@@ -32,17 +33,22 @@ impl FailureShare {
     /// For work of a kind that has succeeded before. A small batch may then fail whole, as when a
     /// resumed job has only its hardest episodes left.
     pub fn after_successes(batch_size: usize) -> Self {
-        Self { has_succeeded: true, ..Self::new(batch_size.max(MIN_FAILURES)) } }
+        Self { has_succeeded: true, ..Self::new(batch_size.max(MIN_FAILURES)) }
+    }
 
     /// Forgets the failures so far, and judges a batch of this size on its own.
     pub(crate) fn begin_batch(&mut self, batch_size: usize) {
-        *self = if self.has_succeeded { Self::after_successes(batch_size) } else { Self::new(batch_size) };
+        *self = if self.has_succeeded {
+            Self::after_successes(batch_size)
+        } else {
+            Self::new(batch_size)
+        };
     }
 
     /// Counts one result. The outer error ends the job, and the inner one costs only that episode.
     pub fn check<T>(&mut self, result: Result<T>) -> Result<Result<T>> {
         self.has_succeeded |= result.is_ok();
- self.window.push_back(result.is_err());
+        self.window.push_back(result.is_err());
         self.failed += usize::from(result.is_err());
         if self.window.len() > MIN_WINDOW.max(2 * self.batch_size) {
             self.failed -= usize::from(self.window.pop_front() == Some(true));

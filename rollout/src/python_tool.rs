@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use arc_data::traces::{ToolCall, ToolResult};
-use arc_sandbox::{Outcome, Sandbox, Session, Start, excerpt};
+use arc_sandbox::{CallOutcome, Sandbox, Session, Start, excerpt};
 use serde_json::Value;
 
 use crate::tool_errors::{NO_CODE, UNKNOWN_TOOL};
@@ -76,7 +76,7 @@ pub fn tool_name(schema: &Value) -> &str {
 
 /// What the model is shown of a cell: what it printed, its error, and `loss_notice` if the
 /// interpreter had to be restarted.
-pub fn cell_result(outcome: Outcome, loss_notice: Option<&str>) -> ToolResult {
+pub fn cell_result(outcome: CallOutcome, loss_notice: Option<&str>) -> ToolResult {
     let mut parts = Vec::new();
     let printed = outcome.printed.trim_end();
     if !printed.is_empty() {

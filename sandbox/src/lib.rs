@@ -4,7 +4,7 @@
 //! a process forked from that parent, which confines itself before it reads any code. The Python
 //! half is in `python/arc_train/sandbox_worker`.
 //!
-//! Whatever the untrusted code does, a crash included, is reported as an [`Outcome`]. An `Err`
+//! Whatever the untrusted code does, a crash included, is reported as an [`CallOutcome`]. An `Err`
 //! always means that the sandbox itself or the machine has failed.
 //!
 //! This crate knows nothing of ARC, and nothing enters a session except through its methods.
@@ -32,5 +32,5 @@ pub use contents::Contents;
 pub use excerpt::excerpt;
 pub use fork_server::ForkServer;
 pub use sandbox::Sandbox;
-pub use session::{Outcome, Session, Start};
+pub use session::{CallOutcome, Session, Start};
 pub use settings::{Isolation, SandboxSettings};

@@ -1,6 +1,6 @@
 //! A session: a confined Python interpreter whose variables last from one call to the next.
 //!
-//! If the code crashes or has to be killed, the call's [`Outcome`] says so, and the next call gets a
+//! If the code crashes or has to be killed, the call's [`CallOutcome`] says so, and the next call gets a
 //! new process.
 
 use std::time::Duration;
@@ -45,7 +45,7 @@ impl Default for Start {
 
 /// What happened in one call of a session.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Outcome {
+pub struct CallOutcome {
     /// What the code printed to stdout and stderr, shortened to `output_bytes`.
     pub printed: String,
     /// On success, the value that a called function returned, or null for a cell. On failure, a
@@ -70,29 +70,29 @@ impl<'a> Session<'a> {
     }
 
     /// Runs a cell, and prints the value of its last expression as a notebook does.
-    pub fn run(&mut self, code: &str) -> Result<Outcome> {
+    pub fn run(&mut self, code: &str) -> Result<CallOutcome> {
         self.request(json!({"code": code}), &mut refuse_question)
     }
 
     /// Runs a cell that may call `_ask`. `answer` gets each question, and the time that it takes
     /// does not count against the timeout. It must therefore bound the number of questions, by
     /// returning `None`, which kills the interpreter.
-    pub fn run_answering(&mut self, code: &str, answer: QuestionHandler) -> Result<Outcome> {
+    pub fn run_answering(&mut self, code: &str, answer: QuestionHandler) -> Result<CallOutcome> {
         self.request(json!({"code": code}), answer)
     }
 
     /// Runs the caller's own helper code among the session's variables. Its frames appear in no
     /// traceback, and it can use the function `_ask`, which takes and returns JSON data.
-    pub fn load(&mut self, source: &str) -> Result<Outcome> {
+    pub fn load(&mut self, source: &str) -> Result<CallOutcome> {
         self.request(json!({"source": source}), &mut refuse_question)
     }
 
     /// Calls a function that a cell defined. Its result must be JSON data or numpy arrays.
-    pub fn call(&mut self, function: &str, argument: &impl Serialize) -> Result<Outcome> {
+    pub fn call(&mut self, function: &str, argument: &impl Serialize) -> Result<CallOutcome> {
         self.request(json!({"function": function, "argument": argument}), &mut refuse_question)
     }
 
-    fn request(&mut self, mut request: Value, answer: QuestionHandler) -> Result<Outcome> {
+    fn request(&mut self, mut request: Value, answer: QuestionHandler) -> Result<CallOutcome> {
         let settings = &self.spawner.settings;
         request["seconds"] = settings.timeout_seconds.into();
         let time_limit = Duration::try_from_secs_f64(settings.timeout_seconds)? + GRACE_PERIOD;
@@ -118,7 +118,7 @@ impl<'a> Session<'a> {
                 Err(describe_fault(&fault, status, settings))
             }
         };
-        Ok(Outcome { printed: printed.text(), result, variables_lost: self.process.is_none() })
+        Ok(CallOutcome { printed: printed.text(), result, variables_lost: self.process.is_none() })
     }
 }
 

@@ -151,7 +151,11 @@ impl Config {
     /// Writes `text`, which holds part of this config, to `path`. If the config may contain an API
     /// key, only the file's owner can read the file.
     pub fn write_privately(&self, path: &Path, text: &str) -> Result<()> {
-        if self.may_hold_secrets() { write_private_file(path, text) } else { write_file(path, text) }
+        if self.may_hold_secrets() {
+            write_private_file(path, text)
+        } else {
+            write_file(path, text)
+        }
     }
 
     /// Whether a free-form field is set, or a URL has a user name or a query.

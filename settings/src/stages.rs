@@ -335,7 +335,9 @@ impl EvalSettings {
     /// The top-k, top-p and min-p filters, in the form that the sampler takes.
     pub fn truncation(&self) -> Truncation {
         let mut truncation = Truncation::default();
-        truncation.top_k = self.top_k; truncation.top_p = self.top_p; truncation.min_p = self.min_p;
+        truncation.top_k = self.top_k;
+        truncation.top_p = self.top_p;
+        truncation.min_p = self.min_p;
         truncation
     }
 }

@@ -34,7 +34,7 @@ const MODULES: [(&str, &str); 6] = [
 ];
 
 /// Starts games. All the threads of a job share one engine.
-pub struct Engine {
+pub struct GameEngine {
     sandbox: Sandbox,
 }
 
@@ -81,7 +81,7 @@ pub(crate) struct Started {
 /// of the sandbox, and the inner error is a failure of the game's code.
 pub(crate) struct GameProcess<'a>(Session<'a>);
 
-impl Engine {
+impl GameEngine {
     /// `own_python` is the interpreter that runs arc-train.
     pub fn start(settings: &GameSettings, isolation: Isolation, own_python: &Path) -> Result<Self> {
         let python = settings.python.clone().unwrap_or_else(|| default_python(own_python));

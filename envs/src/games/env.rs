@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::games::board_text::{Layout, board, changes};
 use crate::games::catalog::GameSpec;
-use crate::games::engine::{Engine, Observation, State};
+use crate::games::engine::{GameEngine, Observation, State};
 use crate::games::game::{Game, Step, Watcher, available};
 use crate::games::players::GameTeacher;
 use crate::games::prompt::wording;
@@ -25,7 +25,7 @@ const MAX_IDLE_TURNS: usize = 2;
 pub(super) struct GameEnvBuilder<'a> {
     pub(super) spec: GameSpec,
     pub(super) settings: &'a GameSettings,
-    pub(super) engine: &'a Engine,
+    pub(super) engine: &'a GameEngine,
     /// Where the player's code runs.
     pub(super) sandbox: &'a Sandbox,
     /// Whether the player's variables last from call to call.

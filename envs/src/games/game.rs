@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::games::action::{Action, NAMES};
 use crate::games::catalog::GameSpec;
-use crate::games::engine::{Engine, GameProcess, Observation, State};
+use crate::games::engine::{GameEngine, GameProcess, Observation, State};
 use crate::games::replay::Replay;
 use crate::games::score::official_score;
 
@@ -71,7 +71,7 @@ impl<'a> Game<'a> {
     /// An `Err` is a failure of the sandbox or of the watcher. If the game's own code fails, the
     /// game is returned as over, and its result says why.
     pub fn start(
-        engine: &'a Engine,
+        engine: &'a GameEngine,
         spec: &GameSpec,
         max_actions: usize,
         watcher: Option<Watcher<'a>>,

@@ -22,7 +22,7 @@ mod tool;
 pub use action::Action;
 pub use board_text::LETTERS;
 pub use catalog::{FAMILIES, GameSpec, find_games, generate_games};
-pub use engine::{Engine, Observation, State};
+pub use engine::{GameEngine, Observation, State};
 pub use env::{GAME_KEY, outcome_of};
 pub use frame::{Frame, PALETTE, PIXELS, SIDE};
 pub use game::{Game, GameResult, Step, Watcher};

@@ -38,12 +38,14 @@ static CANCELLATION: LazyLock<CancellationToken> = LazyLock::new(CancellationTok
 /// Plays puzzles under the default harness.  It has Qwen3's tokenizer.
 fn runner(max_tokens: usize) -> PuzzleRunner<'static> {
     static FORMAT: OnceLock<ChatFormat> = OnceLock::new();
-    let folder = arc_testkit::shared("qwen3"); PuzzleRunner {
+    let folder = arc_testkit::shared("qwen3");
+    PuzzleRunner {
         harness: Harness::default(),
         budget: Budget { max_tokens, answer_tokens: 60, max_calls: None },
         format: FORMAT.get_or_init(|| ChatFormat::load(&folder).unwrap()),
         sandbox: &SANDBOX,
-        halt: &CANCELLATION, }
+        halt: &CANCELLATION,
+    }
 }
 
 /// A puzzle whose output is its input, mirrored from left to right.

@@ -1,6 +1,5 @@
 //! `rl.shaping.function` in its worker process. The `python3` on the path must have `arc_train`.
 
-
 use std::path::Path;
 
 use anyhow::Result;

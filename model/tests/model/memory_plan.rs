@@ -10,7 +10,6 @@ use arc_testkit::shared;
 const GIB: u64 = 1 << 30;
 const LORA: LoraSettings = LoraSettings { rank: 32, alpha: 32 };
 
-
 fn qwen3_14b() -> ModelConfig {
     ModelConfig::load(&shared("qwen3")).unwrap()
 }

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use crate::servers::api::Sampled;
 use crate::servers::pool::Pool;
-use crate::servers::session::Session;
+use crate::servers::session::ServerSession;
 use crate::servers::version::Version;
 use crate::{Agent, EpisodeStart, Policy, Reply, Segment, Versions};
 
@@ -18,14 +18,14 @@ impl Policy for Version<'_> {
     }
 
     fn start(&self, episode: EpisodeStart) -> Result<Box<dyn Agent + '_>> {
-        let session = Session::new(&self.pool, episode.seed);
+        let session = ServerSession::new(&self.pool, episode.seed);
         Ok(Box::new(FixedVersionAgent { version: self, session }))
     }
 }
 
 struct FixedVersionAgent<'a> {
     version: &'a Version<'a>,
-    session: Session<'a>,
+    session: ServerSession<'a>,
 }
 
 impl Agent for FixedVersionAgent<'_> {
@@ -75,7 +75,7 @@ impl Policy for Latest<'_> {
     fn start(&self, episode: EpisodeStart) -> Result<Box<dyn Agent + '_>> {
         Ok(Box::new(LatestVersionAgent {
             latest: self,
-            session: Session::new(&self.pool, episode.seed),
+            session: ServerSession::new(&self.pool, episode.seed),
             versions: Versions::default(),
         }))
     }
@@ -83,7 +83,7 @@ impl Policy for Latest<'_> {
 
 struct LatestVersionAgent<'a, 'pool> {
     latest: &'a Latest<'pool>,
-    session: Session<'a>,
+    session: ServerSession<'a>,
     /// Which version has sampled each of the episode's tokens.
     versions: Versions,
 }

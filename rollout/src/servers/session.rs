@@ -12,14 +12,14 @@ use crate::servers::version::Version;
 /// The policy adds no wait, because a failed attempt waits before it checks on its server.
 const TURN_RETRIES: RetryPolicy = RetryPolicy::immediate().max_retries(REQUEST_RETRIES);
 
-pub(super) struct Session<'a> {
+pub(super) struct ServerSession<'a> {
     pool: &'a Pool<'a>,
     /// `None` before the first turn, and after the episode's server has gone down.
     slot: Option<Slot<'a>>,
     seed: u64,
 }
 
-impl<'a> Session<'a> {
+impl<'a> ServerSession<'a> {
     pub(super) fn new(pool: &'a Pool<'a>, seed: u64) -> Self {
         Self { pool, slot: None, seed }
     }

@@ -8,7 +8,7 @@ mod starting;
 use std::process::Command;
 use std::sync::LazyLock;
 
-use arc_sandbox::{Contents, Isolation, Outcome, Sandbox, SandboxSettings, Session, Start};
+use arc_sandbox::{CallOutcome, Contents, Isolation, Sandbox, SandboxSettings, Session, Start};
 
 fn has_bubblewrap() -> bool {
     let is_installed = Command::new("bwrap").arg("--version").output().is_ok();
@@ -36,7 +36,7 @@ fn start(settings: SandboxSettings) -> Sandbox {
 }
 
 /// Runs one cell in a new session.
-fn run(sandbox: &Sandbox, code: &str) -> Outcome {
+fn run(sandbox: &Sandbox, code: &str) -> CallOutcome {
     sandbox.session(Start::default()).run(code).unwrap()
 }
 

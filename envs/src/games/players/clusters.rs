@@ -11,7 +11,7 @@ use std::iter::{repeat_n, successors};
 
 use crate::games::players::goals::{Board, Goal};
 use crate::games::players::modular::solve;
-use crate::games::players::player::Plan;
+use crate::games::players::player::PlannedActions;
 use crate::games::{Action, Frame, Object, PIXELS, find_objects};
 
 /// A larger object is taken to be a floor or a wall.
@@ -82,7 +82,7 @@ impl ClusterSolver {
 
     /// The next clicks. `None` if the level does not behave as the solver assumes, or if every goal
     /// has been tried.
-    pub(crate) fn plan(&mut self, frame: &Frame) -> Option<Plan> {
+    pub(crate) fn plan(&mut self, frame: &Frame) -> Option<PlannedActions> {
         if let Some(probe) = self.pending_probe.take() {
             let is_consistent = self.learn(&probe, frame);
             if !is_consistent {
@@ -103,13 +103,13 @@ impl ClusterSolver {
         self.goals.is_some()
     }
 
-    fn probe(&mut self, cluster: usize, frame: &Frame, reason: &str) -> Plan {
+    fn probe(&mut self, cluster: usize, frame: &Frame, reason: &str) -> PlannedActions {
         self.pending_probe = Some(Probe { cluster, frame_before: frame.clone() });
-        Plan::new(vec![self.click_on(cluster)], reason)
+        PlannedActions::new(vec![self.click_on(cluster)], reason)
     }
 
     /// Recolours a tile that has a colour whose successor is still unknown.
-    fn probe_next_colour(&mut self, frame: &Frame) -> Option<Plan> {
+    fn probe_next_colour(&mut self, frame: &Frame) -> Option<PlannedActions> {
         if self.next_colour.len() > MAX_CYCLE_LENGTH || self.has_model() {
             return None;
         }
@@ -121,7 +121,7 @@ impl ClusterSolver {
     }
 
     /// Plans the clicks for the next goal that can be reached, and discards the goals before it.
-    fn pursue_next_goal(&mut self, cycle: &[u8], frame: &Frame) -> Option<Plan> {
+    fn pursue_next_goal(&mut self, cycle: &[u8], frame: &Frame) -> Option<PlannedActions> {
         let tiles: BTreeSet<usize> = self.effects.values().flatten().copied().collect();
         let tiles: Vec<usize> = tiles.into_iter().collect();
         if self.goals.is_none() {
@@ -217,7 +217,7 @@ impl ClusterSolver {
         tiles: &[usize],
         cycle: &[u8],
         frame: &Frame,
-    ) -> Option<Plan> {
+    ) -> Option<PlannedActions> {
         // The right-hand side: how far each tile must advance through the cycle.
         let position_in_cycle = |colour: u8| cycle.iter().position(|&other| other == colour);
         let mut advances = Vec::new();
@@ -239,6 +239,6 @@ impl ClusterSolver {
         for (&cluster, count) in self.effects.keys().zip(click_counts) {
             actions.extend(repeat_n(self.click_on(cluster), count));
         }
-        (!actions.is_empty()).then(|| Plan::new(actions, &goal.description))
+        (!actions.is_empty()).then(|| PlannedActions::new(actions, &goal.description))
     }
 }

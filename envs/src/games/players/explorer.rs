@@ -12,7 +12,7 @@ use crate::games::players::counters::Counters;
 use crate::games::players::graph::RouteStep;
 use crate::games::players::map::Map;
 use crate::games::players::movement::Movement;
-use crate::games::players::player::{Plan, Player};
+use crate::games::players::player::{PlannedActions, Player};
 use crate::games::players::predictor::Predictor;
 use crate::games::players::random::RandomPlayer;
 use crate::games::players::ranking::{ChoiceId, Ranking};
@@ -137,7 +137,7 @@ impl Explorer {
         Some((destination, route))
     }
 
-    fn plan_untried_action(&mut self) -> Option<Plan> {
+    fn plan_untried_action(&mut self) -> Option<PlannedActions> {
         let (destination, route) = self.best_destination()?;
         let states = route.iter().map(|step| step.from).chain([destination.state]);
         self.expected_states = states.skip(1).collect();
@@ -152,7 +152,7 @@ impl Explorer {
             format!("Try {}.", choice.action)
         };
         let actions = route.iter().map(|step| step.action).chain([choice.action]).collect();
-        Some(Plan::new(actions, reason))
+        Some(PlannedActions::new(actions, reason))
     }
 }
 
@@ -184,11 +184,11 @@ impl Player for Explorer {
         self.check_route(is_alive)
     }
 
-    fn plan(&mut self, observation: &Observation) -> Plan {
+    fn plan(&mut self, observation: &Observation) -> PlannedActions {
         self.expected_states.clear();
         self.destination = None;
         if observation.state != State::NotFinished {
-            return Plan::new(vec![Action::Reset], "That lost the level.");
+            return PlannedActions::new(vec![Action::Reset], "That lost the level.");
         }
 
         // A rebuild replays the whole history, so it waits until the history has grown by an

@@ -29,7 +29,7 @@ mod ranking;
 mod router;
 mod teacher;
 
-pub use player::{Plan, Player, play};
+pub use player::{PlannedActions, Player, play};
 pub use random::RandomPlayer;
 pub use router::Router;
 pub(super) use teacher::GameTeacher;

@@ -5,13 +5,13 @@ use anyhow::{Result, bail};
 use crate::games::{Action, Game, Observation, Step};
 
 /// One or more actions to take in a row.
-pub struct Plan {
+pub struct PlannedActions {
     pub actions: Vec<Action>,
     /// Why the player takes the actions. A teacher's turn has this text as its reasoning.
     pub reason: String,
 }
 
-impl Plan {
+impl PlannedActions {
     pub(crate) fn new(actions: Vec<Action>, reason: impl Into<String>) -> Self {
         Self { actions, reason: reason.into() }
     }
@@ -23,7 +23,7 @@ pub trait Player {
     fn observe(&mut self, step: &Step) -> bool;
 
     /// Chooses the next actions. `observation` belongs to the latest step.
-    fn plan(&mut self, observation: &Observation) -> Plan;
+    fn plan(&mut self, observation: &Observation) -> PlannedActions;
 }
 
 /// Plays until the game is over.

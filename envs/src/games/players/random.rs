@@ -4,7 +4,7 @@ use rand::seq::IteratorRandom;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use crate::games::players::player::{Plan, Player};
+use crate::games::players::player::{PlannedActions, Player};
 use crate::games::{Action, Observation, PIXELS, Step};
 
 /// Chooses uniformly among the available actions, and clicks on a uniformly chosen pixel. It resets
@@ -24,11 +24,11 @@ impl Player for RandomPlayer {
         true
     }
 
-    fn plan(&mut self, observation: &Observation) -> Plan {
+    fn plan(&mut self, observation: &Observation) -> PlannedActions {
         let click = Action::click(self.rng.random_range(0..PIXELS));
         let legal =
             Action::KEYS.into_iter().chain([click]).filter(|&action| observation.allows(action));
         let action = legal.choose(&mut self.rng).unwrap_or(Action::Reset);
-        Plan::new(vec![action], "Try anything.")
+        PlannedActions::new(vec![action], "Try anything.")
     }
 }

@@ -3,7 +3,7 @@
 
 use crate::games::players::clusters::ClusterSolver;
 use crate::games::players::explorer::Explorer;
-use crate::games::players::player::{Plan, Player};
+use crate::games::players::player::{PlannedActions, Player};
 use crate::games::{Action, Observation, State, Step};
 
 /// The built-in player. In a game where only clicks have an effect, the cluster solver gets the
@@ -36,7 +36,7 @@ impl Router {
 
     /// Tries each key once, and then asks the cluster solver. `None` means that the explorer should
     /// play.
-    fn plan_for_click_game(&mut self, observation: &Observation) -> Option<Plan> {
+    fn plan_for_click_game(&mut self, observation: &Observation) -> Option<PlannedActions> {
         if self.keys_have_effect || self.solver_gave_up || !observation.allows(Action::click(0)) {
             return None;
         }
@@ -45,7 +45,7 @@ impl Router {
             key != Action::Undo && !self.tried_keys.contains(&key) && observation.allows(key)
         });
         if let Some(key) = untried_key {
-            return Some(Plan::new(vec![key], "See whether the keys do anything."));
+            return Some(PlannedActions::new(vec![key], "See whether the keys do anything."));
         }
 
         let solver = self.solver.get_or_insert_with(|| ClusterSolver::new(&observation.frame));
@@ -87,7 +87,7 @@ impl Player for Router {
         plan_holds
     }
 
-    fn plan(&mut self, observation: &Observation) -> Plan {
+    fn plan(&mut self, observation: &Observation) -> PlannedActions {
         self.plan_for_click_game(observation).unwrap_or_else(|| self.explorer.plan(observation))
     }
 }

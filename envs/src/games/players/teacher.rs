@@ -8,7 +8,7 @@ use serde_json::Map;
 use crate::games::action::Action;
 use crate::games::engine::Observation;
 use crate::games::game::Step;
-use crate::games::players::player::{Plan, Player};
+use crate::games::players::player::{PlannedActions, Player};
 use crate::games::players::router::Router;
 
 pub(crate) struct GameTeacher {
@@ -37,7 +37,7 @@ impl GameTeacher {
             return Ok(Turn { content, ..Turn::default() });
         }
 
-        let Plan { actions, reason } = self.router.plan(observation);
+        let PlannedActions { actions, reason } = self.router.plan(observation);
         let lines: Vec<String> = actions.into_iter().map(Action::code).collect();
         let code = lines.join("\n");
         let arguments = Map::from_iter([("code".to_owned(), code.into())]);
