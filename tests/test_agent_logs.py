@@ -27,16 +27,16 @@ EPISODE = [
 
 
 def imported(arc, source, *flags):
-    """Each trace, as its messages' roles, texts and calls."""
+    """Imports `source`, and returns each trace as a list of (role, text, *calls) like `EPISODE`."""
     arc("traces", "import", source, "--out=out.jsonl", *flags)
 
-    def brief(message):
+    def summary(message):
         calls = [call["function"] for call in message.get("tool_calls", [])]
         parts = [part for call in calls for part in (call["name"], json.loads(call["arguments"]))]
         return (message["role"], message["content"], *parts)
 
     traces = read_lines(arc.folder / "out.jsonl")
-    return [[brief(message) for message in each["messages"]] for each in traces]
+    return [[summary(message) for message in each["messages"]] for each in traces]
 
 
 def claude_code():
@@ -68,11 +68,14 @@ def codex():
 
 def atif():
     acting = {
-        "tool_calls": [{"tool_call_id": "k", "function_name": "count", "arguments": ARGUMENTS}]
+        "tool_calls": [{"tool_call_id": "k", "function_name": "count", "arguments": ARGUMENTS}],
+        "observation": {"results": [{"source_call_id": "k", "content": "9"}]},
     }
-    acting |= {"observation": {"results": [{"source_call_id": "k", "content": "9"}]}}
-    steps = [{"source": "user", "message": ASK}, {"source": "agent", "message": "", **acting}]
-    steps.append({"source": "agent", "message": ANSWER})
+    steps = [
+        {"source": "user", "message": ASK},
+        {"source": "agent", "message": "", **acting},
+        {"source": "agent", "message": ANSWER},
+    ]
     return [{"schema_version": "ATIF-v1.7", "steps": steps}]
 
 
@@ -85,23 +88,31 @@ def inspect():
 
 
 def stateful_responses():
-    def response(name, item, before):
-        return {"id": name, "object": "response", "output": [item], "previous_response_id": before}
+    def response(name, item, previous):
+        return {
+            "id": name,
+            "object": "response",
+            "output": [item],
+            "previous_response_id": previous,
+        }
 
-    first = [{"model": "m", "input": [ITEMS[0]]}, response("a", ITEMS[1], None)]
-    second = {"model": "m", "input": [ITEMS[2]], "previous_response_id": "a"}
-    return [*first, second, response("b", ITEMS[3], "a")]
+    return [
+        {"model": "m", "input": [ITEMS[0]]},
+        response("a", ITEMS[1], None),
+        {"model": "m", "input": [ITEMS[2]], "previous_response_id": "a"},
+        response("b", ITEMS[3], "a"),
+    ]
 
 
 def openhands():
-    in_text = "<function=count>\n<parameter=path>grid.txt</parameter>\n</function>"
-    messages = [user(ASK), {"role": "assistant", "content": in_text}]
+    call_as_text = "<function=count>\n<parameter=path>grid.txt</parameter>\n</function>"
+    messages = [user(ASK), {"role": "assistant", "content": call_as_text}]
     messages += [user("EXECUTION RESULT of [count]:\n9"), ANSWERING]
     return [trace(*messages, tools=TOOLS)]
 
 
 @pytest.mark.parametrize("log", [claude_code, codex, atif, inspect, stateful_responses, openhands])
-def test_a_log_is_one_whole_trace(arc, log):
+def test_each_log_format_is_imported_as_one_whole_trace(arc, log):
     assert imported(arc, write_lines(arc.folder / "log.jsonl", log())) == [EPISODE]
 
 
@@ -112,35 +123,44 @@ def test_a_folder_with_a_file_for_each_request_is_one_trace(arc):
         response = {"choices": [{"message": messages[at], "finish_reason": "stop"}]}
         exchange = {"messages": messages[:at], "tools": TOOLS, "response": response}
         (arc.folder / f"logs/{at}.json").write_text(json.dumps(exchange))
+
     assert imported(arc, "logs") == [EPISODE]
 
 
-def test_a_folders_trajectories_are_read_and_their_demonstrations_are_not_trained(arc):
+def test_traj_files_are_imported_unless_they_hold_demonstrations(arc):
     (arc.folder / "logs/task").mkdir(parents=True)
     shown = [message | {"is_demo": True} for message in (user("Example"), assistant("Shown."))]
     histories = {"a": [*shown, user("Other"), ANSWERING], "b": [user(ASK), ANSWERING]}
     for name, history in histories.items():
         (arc.folder / f"logs/task/{name}.traj").write_text(json.dumps({"history": history}))
+
     assert imported(arc, "logs") == [[EPISODE[0], EPISODE[3]]]
 
 
 @pytest.mark.parametrize("flags", [[], ["--max-tokens=70", "--too-long=cut"]], ids=["whole", "cut"])
 def test_turns_in_a_records_prompt_are_not_trained(arc, tiny, flags):
-    completion = [ANSWERING, *[user("More?" * 20), assistant("No.")] * bool(flags)]
+    completion = [ANSWERING]
+    if flags:
+        # A further exchange makes the trace long enough to be cut.
+        completion += [user("More?" * 20), assistant("No.")]
     record = {"prompt": [user("2+2?"), assistant("Five."), user("No!")], "completion": completion}
-    (sample,) = arc.json(
-        "mask", write_lines(arc.folder / "log.jsonl", [record]), "--model", tiny, *flags
-    )
+    path = write_lines(arc.folder / "log.jsonl", [record])
+
+    (sample,) = arc.json("mask", path, "--model", tiny, *flags)
+
     decode = Tokenizer.from_file(str(tiny / "tokenizer.json")).decode
     trained = decode([label for label in labels_of(sample) if label != -100])
-    assert "Five." in decode(sample["input_ids"]) and trained.endswith(f"</think>\n\n{ANSWER}")
+    assert "Five." in decode(sample["input_ids"])
+    assert trained.endswith(f"</think>\n\n{ANSWER}")
     assert "Five." not in trained
 
 
-def test_redacted_reasoning_is_no_thinking(arc):
+def test_redacted_reasoning_is_replaced_by_its_summary(arc):
     hidden = {"type": "reasoning", "reasoning": "c2VjcmV0", "summary": "Count.", "redacted": True}
     turn = {"role": "assistant", "content": [hidden, {"type": "text", "text": ANSWER}]}
+
     imported(arc, write_lines(arc.folder / "log.jsonl", [trace(user(ASK), turn)]))
+
     (kept,) = read_lines(arc.folder / "out.jsonl")
     assert kept["messages"][1]["reasoning_content"] == "Count."
 
@@ -150,27 +170,37 @@ def test_a_sharegpt_call_keeps_the_thinking_and_the_words_before_it(arc):
     turns = [
         ("human", ASK),
         ("function_call", f"<think>Hm.</think>Wait.<tool_call>{call}</tool_call>"),
+        ("observation", "9"),
+        ("gpt", ANSWER),
     ]
-    turns += [("observation", "9"), ("gpt", ANSWER)]
     record = {"conversations": [{"from": who, "value": text} for who, text in turns]}
+
     (messages,) = imported(arc, write_lines(arc.folder / "log.jsonl", [record]))
+
     assert messages[1] == ("assistant", "Wait.", "count", ARGUMENTS)
     assert read_lines(arc.folder / "out.jsonl")[0]["messages"][1]["reasoning_content"] == "Hm."
 
 
 def test_the_arguments_of_a_call_in_xml_get_the_types_of_its_schema(arc):
-    kinds = {"rows": {"anyOf": [{"type": "integer"}, {"type": "null"}]}}
-    kinds |= {"code": {"type": ["string", "null"]}, "note": {"type": "string"}}
-    tools = [{"type": "function", "function": {"name": "f", "parameters": {"properties": kinds}}}]
+    properties = {
+        "rows": {"anyOf": [{"type": "integer"}, {"type": "null"}]},
+        "code": {"type": ["string", "null"]},
+        "note": {"type": "string"},
+    }
+    tools = [
+        {"type": "function", "function": {"name": "f", "parameters": {"properties": properties}}}
+    ]
     values = {"rows": 3, "code": "42", "note": "x </parameter> y"}
     body = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
     turn = assistant(f"<tool_call>\n<function=f>\n{body}</function>\n</tool_call>")
     record = trace(user(ASK), turn, {"role": "tool", "content": "9"}, ANSWERING, tools=tools)
+
     (messages,) = imported(arc, write_lines(arc.folder / "log.jsonl", [record]))
+
     assert messages[1] == ("assistant", "", "f", values)
 
 
-def test_a_function_of_ones_own_reads_any_record(arc):
+def test_a_users_convert_function_maps_records_and_can_skip_them(arc):
     (arc.folder / "mine.py").write_text("""
 def chat(record):
     if record["is_kept"]:
@@ -178,4 +208,5 @@ def chat(record):
 """)
     records = [{"user": ASK, "assistant": ANSWER, "is_kept": is_kept} for is_kept in (False, True)]
     path = write_lines(arc.folder / "log.jsonl", records)
+
     assert imported(arc, path, "--convert=mine.py:chat") == [[EPISODE[0], EPISODE[3]]]

@@ -40,22 +40,23 @@ def cold_start(arc, tiny, traces):
     arc("sft", "run.toml")
 
 
-def example(arc, name, out, **edits):
-    """The figure that it prints last."""
+def run_example(arc, name, out, rl="steps = 80"):
+    """Runs an example with `rl` replacing the RL steps, and returns its last printed number."""
     config = (arc.folder / "run.toml").read_text()
-    (arc.folder / f"{out}.toml").write_text(
-        config.replace("steps = 80", edits.get("rl", "steps = 80"))
-    )
-    line = [sys.executable, EXAMPLES / f"{name}.py", f"{out}.toml", f"--out={out}"]
-    assert len(line[1].read_text().splitlines()) < 60
-    return float(subprocess.check_output(line, cwd=arc.folder, text=True).split()[-1])
+    (arc.folder / f"{out}.toml").write_text(config.replace("steps = 80", rl))
+    script = EXAMPLES / f"{name}.py"
+    assert len(script.read_text().splitlines()) < 60
+
+    command = [sys.executable, script, f"{out}.toml", f"--out={out}"]
+    return float(subprocess.check_output(command, cwd=arc.folder, text=True).split()[-1])
 
 
 def door_traces():
-    """They listen one time in four and then open the right door, and else guess."""
+    """One trace in four listens and then opens the right door. The others guess."""
     from transformers.utils import get_json_schema
 
-    env, traces = DOORS["Doors"](), []
+    env = DOORS["Doors"]()
+    traces = []
     tools = [get_json_schema(method) for method in (env.listen, env.open)]
     for n in range(600):
         door = DOORS["DOORS"][n // 4 % 3]
@@ -66,7 +67,8 @@ def door_traces():
             assistant("Done."),
         ]
         prompt = user(f"Find the clock in room {100 + n // 12 * 11}.")
-        traces.append(trace(prompt, *heard * (n % 4 == 0), *opened, tools=tools))
+        listening = heard if n % 4 == 0 else []
+        traces.append(trace(prompt, *listening, *opened, tools=tools))
     return traces
 
 
@@ -77,13 +79,16 @@ def doors(module_arc, tiny):
 
 
 def test_rl_raises_the_held_out_reward_of_a_game_and_shuffled_rewards_do_not(doors):
-    after = example(doors, "doors", "real")
-    control = example(doors, "doors", "control", rl="steps = 80\nshuffle_rewards = true")
+    after = run_example(doors, "doors", "real")
+    control = run_example(doors, "doors", "control", rl="steps = 80\nshuffle_rewards = true")
     (start,) = doors.json("eval", "real/config.toml", "--checkpoint=cold/sft/adapter")
+
     before = start["reward"]["mean"]
     print(f"held-out reward {before:.3f}, after RL {after:.3f}, control {control:.3f}")
-    assert after > before + 0.3 and control < before + 0.2
-    assert start["tasks"] == 300 and start["sets"][0]["trained_on"] == 0
+    assert after > before + 0.3
+    assert control < before + 0.2
+    assert start["tasks"] == 300
+    assert start["sets"][0]["trained_on"] == 0
     assert "another prompt" not in (doors.folder / "real/logs/rl.log").read_text()
 
 
@@ -99,16 +104,21 @@ def test_the_same_class_trains_in_trl_on_the_same_tokens(doors, monkeypatch):
 
     rows = [{"prompt": [user(f"Find the clock in room {n}.")], "prize": "left"} for n in (1, 2)]
     write_lines(doors.folder / "both.jsonl", rows)
-    settings = ["run.dir=both", "env.kind=python", f"env.class={EXAMPLES}/doors.py:Doors"]
-    settings += [
+    settings = [
+        "run.dir=both",
+        "env.kind=python",
+        f"env.class={EXAMPLES}/doors.py:Doors",
         "rl.tasks=both.jsonl",
         "rl.steps=1",
         "rl.groups=8",
         "eval.tasks=both.jsonl",
         "eval.overlaps=allow",
     ]
+
     (ours,) = doors.json("rl", "run.toml", *(f"--set={each}" for each in settings))
-    assert ours["grad_norm"] > 0 and 0 < ours["reward/Doors"] < 1
+
+    assert ours["grad_norm"] > 0
+    assert 0 < ours["reward/Doors"] < 1
 
     base = AutoModelForCausalLM.from_pretrained(doors.folder / "model", dtype=torch.float32)
     model = PeftModel.from_pretrained(base, doors.folder / "cold/sft/adapter", is_trainable=True)
@@ -120,7 +130,8 @@ def test_the_same_class_trains_in_trl_on_the_same_tokens(doors, monkeypatch):
     )
     sampled = set()
 
-    def note(completion_ids, **_):
+    def record_samples(completion_ids, **_):
+        """A reward function that only records what TRL sampled."""
         sampled.update(map(tuple, completion_ids))
         return [None] * len(completion_ids)
 
@@ -140,7 +151,7 @@ def test_the_same_class_trains_in_trl_on_the_same_tokens(doors, monkeypatch):
     )
     trainer = GRPOTrainer(
         model,
-        [note],
+        [record_samples],
         arguments,
         Dataset.from_list(rows),
         processing_class=tokenizer,
@@ -149,18 +160,21 @@ def test_the_same_class_trains_in_trl_on_the_same_tokens(doors, monkeypatch):
     before = [each.clone() for each in model.parameters() if each.requires_grad]
     trainer.train()
     theirs = trainer.state.log_history[0]
-    assert theirs["grad_norm"] > 0 and 0 < theirs["rewards/Doors/mean"] < 1
-    assert not torch.equal(
-        before[0], next(each for each in model.parameters() if each.requires_grad)
-    )
+    assert theirs["grad_norm"] > 0
+    assert 0 < theirs["rewards/Doors/mean"] < 1
+
+    first_trainable = next(each for each in model.parameters() if each.requires_grad)
+    assert not torch.equal(before[0], first_trainable)
 
     played = read_lines(doors.folder / "both/rl/episodes/step-000001.jsonl")
-    first, start = played[0], played[0]["trained_spans"][0][0]
+    first = played[0]
+    prompt_length = first["trained_spans"][0][0]
     prompt = tokenizer.apply_chat_template(
         first["messages"][:1], trainer.tools, add_generation_prompt=True
     )
-    assert first["input_ids"][:start] == prompt["input_ids"]
-    # Both have played whole episodes, with their tools' results, token for token alike.
+    assert first["input_ids"][:prompt_length] == prompt["input_ids"]
+
+    # Both trainers played at least one identical episode, token for token, tool results included.
     solved = [each for each in played if each["reward"] == 1]
     assert sampled & {tuple(each["input_ids"][each["trained_spans"][0][0] :]) for each in solved}
 
@@ -173,26 +187,23 @@ def test_maths_is_played_with_the_python_tool(arc, tiny):
     ends = [assistant(rf"\boxed{{{answer}}}"), assistant(rf"So 7 and 900 give \boxed{{{answer}}}.")]
     prompt = r"What is 7 to the power of {}, modulo 1009? Put the result in \boxed{{}}."
     schemas = [{"type": "function", "function": tools["python"]}]
-    cold_start(
-        arc,
-        tiny,
-        [
-            trace(user(prompt.format(n)), *steps, end, tools=schemas)
-            for n in range(100, 900, 7)
-            for end in ends
-        ],
-    )
-    example(arc, "maths", "maths", rl="steps = 2")
-    played = read_lines(arc.folder / "maths/eval/rl/episodes.jsonl")
-    usual = [
-        each
-        for each in played
-        if each["messages"][-1]["content"] in (end["content"] for end in ends)
+    traces = [
+        trace(user(prompt.format(n)), *steps, end, tools=schemas)
+        for n in range(100, 900, 7)
+        for end in ends
     ]
-    assert len(usual) > 25 and any(each["messages"][2]["content"] == str(answer) for each in usual)
-    for episode in usual:
+    cold_start(arc, tiny, traces)
+
+    run_example(arc, "maths", "maths", rl="steps = 2")
+
+    played = read_lines(arc.folder / "maths/eval/rl/episodes.jsonl")
+    taught_endings = [end["content"] for end in ends]
+    as_taught = [each for each in played if each["messages"][-1]["content"] in taught_endings]
+    assert len(as_taught) > 25
+    assert any(each["messages"][2]["content"] == str(answer) for each in as_taught)
+    for episode in as_taught:
         length = len(episode["input_ids"]) - episode["trained_spans"][0][0]
-        assert episode["reward"] == pytest.approx(
-            (episode["task"]["answer"] == answer) - length / 1e4
-        )
+        is_right = episode["task"]["answer"] == answer
+        assert episode["reward"] == pytest.approx(is_right - length / 1e4)
+
     assert read_lines(arc.folder / "maths/rl/metrics.jsonl")[1]["reward/brief"] < 0

@@ -16,11 +16,11 @@ COUNTER = """
     import asyncio, os, pathlib, random, time
 
     class Counter:
-        {word}def reset(self, target: int, **row):
+        {keyword}def reset(self, target: int, **row):
             self.total, self.target, self.row = 0, target, row
             return f" Reach {{target}}."
 
-        {word}def add(self, n: int) -> str:
+        {keyword}def add(self, n: int) -> str:
             \"\"\"Adds to the total.
 
             Args:
@@ -30,7 +30,7 @@ COUNTER = """
             self.total += n
             return self.total
 
-        {word}def get_reward(self):
+        {keyword}def get_reward(self):
             return 5 * (self.total == self.target) - 2
 """
 CLASS = 'class = "mine.py:Counter", pass_reward = 3'
@@ -38,40 +38,46 @@ ROWS = [{"id": f"r{n}", "prompt": "Count.", "target": n} for n in (5, 6, 7)]
 ADDS = in_turn([calling("add", n=2)], [calling("add", n="x"), calling("add", n=3)], "Done.")
 
 
-def counter(fault="", word=""):
-    return COUNTER.format(fault=fault, word=word)
+def counter(fault="", keyword=""):
+    """The source of `Counter`. `fault` runs inside `add`, and `keyword` precedes each `def`."""
+    return COUNTER.format(fault=fault, keyword=keyword)
 
 
-def episodes(arc, name="teacher"):
-    return {
-        each["task_id"]: each for each in read_lines(arc.folder / f"run/eval/{name}/episodes.jsonl")
-    }
+def episodes_by_task(arc, name="teacher"):
+    episodes = read_lines(arc.folder / f"run/eval/{name}/episodes.jsonl")
+    return {each["task_id"]: each for each in episodes}
 
 
-@pytest.mark.parametrize("word", ["", "async "])
-def test_a_class_is_played_distilled_scored_and_solved(arc, tiny, word):
-    set_up(arc, tiny, CLASS, counter("print('noise')", word), ROWS)
+@pytest.mark.parametrize("keyword", ["", "async "])
+def test_a_class_is_played_distilled_scored_and_solved(arc, tiny, keyword):
+    set_up(arc, tiny, CLASS, counter("print('noise')", keyword), ROWS)
+
     with RuledTeacher(ADDS) as teacher:
-        (found,) = arc.json(*teacher.command("distill"))
+        (distilled,) = arc.json(*teacher.command("distill"))
         (result,) = arc.json(*teacher.command("eval"))
         shown = arc(*teacher.command("solve", "rows.jsonl", "--id=r5")).stdout
-    assert (found["traces"], found["wrong"]) == (1, 2)
+
+    assert distilled["traces"] == 1
+    assert distilled["wrong"] == 2
+
     (kept,) = read_lines(arc.folder / "run/traces.jsonl")
-    assert (kept["task_id"], kept["reward"], kept["messages"][0]["content"]) == (
-        "r5",
-        3,
-        "Count. Reach 5.",
-    )
+    assert kept["task_id"] == "r5"
+    assert kept["reward"] == 3
+    assert kept["messages"][0]["content"] == "Count. Reach 5."
+
     refusal = {"error": "unsupported operand type(s) for +=: 'int' and 'str'"}
     assert results(kept) == ["2", str(refusal), "5"]
-    (offered,), (stored,) = teacher.requests[0][1]["tools"], kept["tools"]
+
+    (offered,) = teacher.requests[0][1]["tools"]
+    (stored,) = kept["tools"]
     assert offered["function"] | {"return": {"type": "string"}} == stored["function"]
     assert (result["pass_at_1"], result["reward"]["mean"]) == pytest.approx((1 / 3, -1 / 3))
-    assert "Counter: 3" in shown and "noise" not in shown
+    assert "Counter: 3" in shown
+    assert "noise" not in shown
+
     (plan,) = arc.json("plan", "run.toml")
-    assert [each["tasks"] for each in plan["tasks"]] == [3, 0, 3] and plan["sft"]["audit"][
-        "kept"
-    ] == 1
+    assert [each["tasks"] for each in plan["tasks"]] == [3, 0, 3]
+    assert plan["sft"]["audit"]["kept"] == 1
     assert "`rl.tasks` is missing" in arc.refusal("rl", "run.toml", "--set=rl.start_from=base")
 
 
@@ -81,7 +87,9 @@ def test_a_row_is_solved_from_python(arc, tiny, monkeypatch):
     with RuledTeacher(ADDS) as teacher:
         run = arc_train.Run("run.toml", teacher={"url": f"{teacher.url}/v1"})
         episode = run.solve({"target": 5}, checkpoint="teacher")
-    assert (episode["messages"][0], episode["reward"]) == (user(" Reach 5."), 3)
+
+    assert episode["messages"][0] == user(" Reach 5.")
+    assert episode["reward"] == 3
 
 
 def test_an_episode_whose_reset_leaves_no_room_is_left_out_with_a_warning(arc, tiny):
@@ -89,13 +97,19 @@ def test_an_episode_whose_reset_leaves_no_room_is_left_out_with_a_warning(arc, t
     set_up(arc, tiny, CLASS, code, ROWS)
     rl = {"tasks": "rows.jsonl", "start_from": "base", "steps": 1, "groups": 3, "refills": 0}
     small = options(rl=rl, episode={"max_tokens": 60}, harness={"prompt": "brief"})
+
     text = arc("rl", "run.toml", *small, "--set=rl.augment=true", status=1).stderr
-    assert "an episode of r6 is left out" in text and "ignoring `rl.augment`" in text
+
+    assert "an episode of r6 is left out" in text
+    assert "ignoring `rl.augment`" in text
+
     (line,) = read_lines(arc.folder / "run/rl/metrics.jsonl")
-    assert (line["episodes"], line["failed_episodes"], line["reward"]) == (16, 8, -2)
+    assert line["episodes"] == 16
+    assert line["failed_episodes"] == 8
+    assert line["reward"] == -2
 
 
-def test_reward_functions_get_what_trl_gives_them_and_are_weighed(arc, tiny):
+def test_reward_functions_get_trls_arguments_and_are_weighted(arc, tiny):
     code = (
         counter()
         + """
@@ -115,12 +129,17 @@ def test_reward_functions_get_what_trl_gives_them_and_are_weighed(arc, tiny):
     rows = [{"id": "a", "prompt": [user("Count.")], "target": 5, "note": None}]
     rows += [{"id": "b", "prompt": [user("Count.")], "target": 6, "note": "x"}]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), arc.folder / "rows.parquet")
+
     with RuledTeacher(in_turn([calling("add", n=5)], "Done.")) as teacher:
         arc(*teacher.command("eval", "--set=eval.tasks=rows.parquet"))
-    a, b = episodes(arc)["a"], episodes(arc)["b"]
-    assert (a["reward"], b["reward"]) == (3 * 3 + 2 * 5 - 50, 3 * -2 + 2 * 5)
+
+    a = episodes_by_task(arc)["a"]
+    b = episodes_by_task(arc)["b"]
+    assert a["reward"] == 3 * 3 + 2 * 5 - 50
+    assert b["reward"] == 3 * -2 + 2 * 5
     assert b["reward_parts"] == {"Counter": -2, "seen": 5}
     assert a["logged"]["ids"] == len(a["input_ids"]) - a["trained_spans"][0][0]
+
     call = {"type": "function", "function": {"name": "add", "arguments": {"n": 5}}}
     completion = [
         assistant(calls=[call]),
@@ -135,70 +154,83 @@ def test_the_python_tool_is_there_only_if_asked_for_and_cannot_reach_a_rows_fiel
     code = "def exact(completions, answer):\n    return [completions == answer]"
     rows = [{"id": "q", "question": "6*7?", "answer": "swordfish"}]
     set_up(arc, tiny, 'rewards = "mine.py:exact"', code, rows)
-    spying = "import gc; w = 'hsifdrows'[::-1]\n"
-    spying += (
+    # The cell spells the answer backwards, so that no request to the teacher contains it.
+    find_answer = (
+        "import gc; w = 'hsifdrows'[::-1]\n"
         "any(type(x) is dict and x.get('answer') == w for x in [globals(), *gc.get_objects()])"
     )
-    cells = [spying, *(f"open({str(arc.folder / name)!r})" for name in ("rows.jsonl", "mine.py"))]
+    open_files = [f"open({str(arc.folder / name)!r})" for name in ("rows.jsonl", "mine.py")]
+    cells = [find_answer, *open_files]
     template = options(harness={"template": r"{{ question }} \boxed{answer} {{{question}}}"})
+
     with RuledTeacher(in_turn([calling("python", code=cell) for cell in cells], "42")) as teacher:
         arc(*teacher.command("eval", *template))
-        assert "there is no tool `python`, nor any other" in results(episodes(arc)["q"])[0]
+        assert "there is no tool `python`, nor any other" in results(episodes_by_task(arc)["q"])[0]
         arc(*teacher.command("eval", *template, "--set=harness.python=stateful"))
-    spied, *opened = results(episodes(arc)["q"])
-    assert spied == "False" and all("Error" in each for each in opened)
-    assert episodes(arc)["q"]["messages"][0] == user(r"6*7? \boxed{answer} {6*7?}")
+
+    answer_found, *opened = results(episodes_by_task(arc)["q"])
+    assert answer_found == "False"
+    assert all("Error" in each for each in opened)
+    assert episodes_by_task(arc)["q"]["messages"][0] == user(r"6*7? \boxed{answer} {6*7?}")
     assert "swordfish" not in json.dumps(teacher.requests)
 
 
 @pytest.mark.parametrize(
-    ("fault", "said"),
+    ("fault", "expected"),
     [
         ("os.kill(os.getpid(), 11)", "the process of `add` was ended by signal 11"),
         ("time.sleep(600)", "`add` took more than `env.timeout_seconds`"),
     ],
 )
-def test_a_crash_or_a_hang_costs_its_episode_and_is_no_reward(arc, tiny, fault, said):
+def test_a_crash_or_a_hang_fails_its_episode_and_does_not_count_as_a_reward(
+    arc, tiny, fault, expected
+):
     timeout = 2 if "sleep" in fault else 600
-    set_up(
-        arc,
-        tiny,
-        f"{CLASS}, timeout_seconds = {timeout}",
-        counter(f"if self.target == 6: {fault}"),
-        ROWS,
-    )
+    code = counter(f"if self.target == 6: {fault}")
+    set_up(arc, tiny, f"{CLASS}, timeout_seconds = {timeout}", code, ROWS)
+
     with RuledTeacher(ADDS) as teacher:
         done = arc(*teacher.command("eval", "--json"), status=1)
+
     result = json.loads(done.stdout)
     assert not result["complete"]
-    assert said in done.stderr and sorted(episodes(arc)) == ["r5", "r7"]
-    assert (result["failed"], result["pass_at_1"], result["reward"]["mean"]) == (1, 0.5, 0.5)
+    assert expected in done.stderr
+    assert sorted(episodes_by_task(arc)) == ["r5", "r7"]
+    assert result["failed"] == 1
+    assert result["pass_at_1"] == 0.5
+    assert result["reward"]["mean"] == 0.5
 
 
-def test_a_tool_that_always_ends_python_stops_the_stage_with_its_traceback(arc, tiny):
+def test_a_tool_that_always_exits_stops_the_stage_with_its_traceback(arc, tiny):
     set_up(arc, tiny, CLASS, counter("if self.target == 6: raise SystemExit(3)"), ROWS)
+
     with RuledTeacher(ADDS) as teacher:
         assert "SystemExit: 3" in arc.refusal(*teacher.command("eval"))
+
     assert not (arc.folder / "run/eval/teacher/result.json").exists()
 
 
-@pytest.mark.parametrize("most", [3, 6])
-def test_episodes_run_at_once_in_processes_that_are_used_again(arc, tiny, most):
-    meet = "pathlib.Path(f'pid-{os.getpid()}').touch()\n" + " " * 12
-    meet += f"while len(list(pathlib.Path().glob('pid-*'))) < {most}: time.sleep(0.01)"
+@pytest.mark.parametrize("concurrency", [3, 6])
+def test_episodes_run_concurrently_in_reused_processes(arc, tiny, concurrency):
+    # Each call of `add` waits until `concurrency` different processes have called it.
+    barrier = "pathlib.Path(f'pid-{os.getpid()}').touch()\n" + " " * 12
+    barrier += f"while len(list(pathlib.Path().glob('pid-*'))) < {concurrency}: time.sleep(0.01)"
     rows = [{"prompt": "Count.", "target": n} for n in range(12)]
-    set_up(arc, tiny, f"{CLASS}, concurrency = {most}", counter(meet), rows)
+    set_up(arc, tiny, f"{CLASS}, concurrency = {concurrency}", counter(barrier), rows)
+
     with RuledTeacher(ADDS) as teacher:
         (result,) = arc.json(*teacher.command("eval", "--set=teacher.concurrency=8"))
-    assert result["episodes"] == 12 and len(list(arc.folder.glob("pid-*"))) == most
+
+    assert result["episodes"] == 12
+    assert len(list(arc.folder.glob("pid-*"))) == concurrency
 
 
 def test_no_worker_outlives_a_killed_command(arc, tiny):
     set_up(arc, tiny, CLASS, counter("os.system('sleep 600')"), ROWS)
     with RuledTeacher(ADDS) as teacher, arc.background(*teacher.command("eval")) as process:
-        family = psutil.Process(process.pid).children
-        wait_for(lambda: "sleep" in [each.name() for each in family(recursive=True)], process)
-        started = family(recursive=True)
+        children = psutil.Process(process.pid).children
+        wait_for(lambda: "sleep" in [each.name() for each in children(recursive=True)], process)
+        started = children(recursive=True)
         process.send_signal(signal.SIGKILL)
         wait_for(
             lambda: all(not p.is_running() or p.status() == psutil.STATUS_ZOMBIE for p in started)
@@ -208,12 +240,14 @@ def test_no_worker_outlives_a_killed_command(arc, tiny):
 def test_a_groups_episodes_share_a_random_start_and_an_edit_of_the_code_plays_them_again(arc, tiny):
     code = counter().replace("Reach {target}", "{random.random()}")
     set_up(arc, tiny, CLASS, code, ROWS)
+
     with RuledTeacher(in_turn("Done.")) as teacher:
-        for text, lines in [(code, 6), (code, 6), (code.replace("- 2", "- 1"), 12)]:
+        for text, episode_count in [(code, 6), (code, 6), (code.replace("- 2", "- 1"), 12)]:
             set_up(arc, tiny, CLASS, text, ROWS)
             (result,) = arc.json(*teacher.command("eval", "--set=eval.samples=2"))
             played = read_lines(arc.folder / "run/eval/teacher/episodes.jsonl")
-            assert len(played) == lines
+            assert len(played) == episode_count
+
     assert len({each["messages"][0]["content"] for each in played}) == 3
     assert result["reward"]["mean"] == -1
 
@@ -221,6 +255,7 @@ def test_a_groups_episodes_share_a_random_start_and_an_edit_of_the_code_plays_th
 def test_an_edit_of_a_module_that_the_reward_imports_scores_the_episodes_again(arc, tiny):
     code = "from prices import PRICE\ndef pay(): return [PRICE]"
     set_up(arc, tiny, 'rewards = "mine.py:pay"', code, ROWS)
+
     with RuledTeacher(in_turn("Done.")) as teacher:
         for price in (1, 25):
             (arc.folder / "prices.py").write_text(f"PRICE = {price}")
@@ -261,15 +296,13 @@ def test_an_edit_of_a_module_that_the_reward_imports_scores_the_episodes_again(a
         ),
     ],
 )
-def test_a_class_that_does_not_fit_is_named_before_any_weights_are_read(
-    arc, tiny, old, new, expected
-):
+def test_an_invalid_class_is_refused_before_any_weights_are_read(arc, tiny, old, new, expected):
     for name in ("config.json", "tokenizer.json"):
         (arc.folder / name).write_bytes((tiny / name).read_bytes())
     set_up(arc, arc.folder, CLASS, counter().replace(old, new), ROWS)
-    assert expected in arc.refusal(
-        "rl", "run.toml", *options(rl={"tasks": "rows.jsonl", "start_from": "base"})
-    )
+    settings = options(rl={"tasks": "rows.jsonl", "start_from": "base"})
+
+    assert expected in arc.refusal("rl", "run.toml", *settings)
 
 
 @pytest.mark.parametrize(
@@ -299,31 +332,32 @@ def test_bad_settings_and_rows_are_named(arc, tiny, setting, rows, expected):
 def test_evaluation_rows_are_found_among_training_rows_and_traces(arc, tiny):
     set_up(arc, tiny, CLASS, counter() + "\n    def one(**_): return [1]", ROWS)
     strict = ["run.toml", *options(eval={"overlaps": "refuse", "tasks": "held.jsonl"})]
-    # All have one prompt, which says nothing of the task.
+    # All rows share one prompt, so the prompt alone does not make an overlap.
     write_lines(arc.folder / "held.jsonl", [{"target": 8, "prompt": "Count."}])
+
     arc("plan", *strict)
     write_lines(arc.folder / "held.jsonl", [{"target": 6, "prompt": "Count.", "more": None}])
-    assert "1 tasks of `distill.tasks` overlap `eval.tasks`, such as r6 as held-1" in arc.refusal(
-        "plan", *strict
-    )
+    refusal = arc.refusal("plan", *strict)
+
+    assert "1 tasks of `distill.tasks` overlap `eval.tasks`, such as r6 as held-1" in refusal
 
     rows = [{"prompt": text, "source": "a"} for text in ("What is 2+2?", "What is 2+3?")]
     set_up(arc, tiny, 'rewards = "mine.py:one"', "def one(): return [1]", rows)
     write_lines(arc.folder / "held.jsonl", [{"prompt": [user("what is  2+3?\n")], "source": "b"}])
     assert "rows-2 as held-1" in arc.refusal("plan", *strict)
+
     write_lines(
         arc.folder / "traces.jsonl", [trace(user(row["prompt"]), assistant("5")) for row in rows]
     )
     assert "1 tasks of the traces overlap" in arc.refusal(
         "sft", *strict, "--set=sft.data=traces.jsonl"
     )
+
     (plan,) = arc.json(
         "plan", *strict, "--set=sft.data=traces.jsonl", "--set=eval.overlaps=exclude"
     )
-    assert (plan["tasks"][0]["tasks"], plan["sft"]["audit"]["dropped"]) == (
-        1,
-        {"evaluation task": 1},
-    )
+    assert plan["tasks"][0]["tasks"] == 1
+    assert plan["sft"]["audit"]["dropped"] == {"evaluation task": 1}
 
 
 VIEW = '''
@@ -338,46 +372,47 @@ def view(index: int, *, task) -> str:
 def wide(test, attempt, **_):
     return [10 * len(test[0][0]["output"][0]) * attempt[0]["train_fit"]]
 '''
-OWN = {"system": "Be brief.", "template": "Flip:\n{{grids}}", "tools": ["mine.py:view"]}
+OWN_HARNESS = {"system": "Be brief.", "template": "Flip:\n{{grids}}", "tools": ["mine.py:view"]}
 
 
-def test_a_harness_and_a_reward_of_ones_own_hold_for_puzzles_in_every_stage(arc, tiny):
+def test_a_users_harness_and_reward_apply_to_puzzles_in_every_stage(arc, tiny):
     set_up(arc, tiny, 'rewards = "mine.py:wide"', VIEW, [{"id": "t", **flip_task()}])
-    own = options(harness=OWN, env={"kind": "puzzles"})
-    with RuledTeacher(
-        in_turn([calling("view", index=0), calling("python", code="1")], FLIP)
-    ) as teacher:
+    own = options(harness=OWN_HARNESS, env={"kind": "puzzles"})
+    turns = in_turn([calling("view", index=0), calling("python", code="1")], FLIP)
+
+    with RuledTeacher(turns) as teacher:
         arc(*teacher.command("distill", *own))
         (result,) = arc.json(*teacher.command("eval", *own))
         (solved,) = arc.json(*teacher.command("solve", "rows.jsonl", *own))
-    assert (result["score"], result["reward"]["mean"]) == (1, 31)
-    with RuledTeacher(in_turn(FLIP)) as seeing:
-        arc(*seeing.command("solve", "rows.jsonl", *own, "--set=teacher.images=true"))
-    shown = seeing.requests[0][1]["messages"][1]["content"]
+
+    assert result["score"] == 1
+    assert result["reward"]["mean"] == 31
+
+    with RuledTeacher(in_turn(FLIP)) as vision_teacher:
+        arc(*vision_teacher.command("solve", "rows.jsonl", *own, "--set=teacher.images=true"))
+
+    shown = vision_teacher.requests[0][1]["messages"][1]["content"]
     assert [part["type"] for part in shown] == ["text", "image_url", "image_url"]
     assert "harness" not in arc("sft", "run.toml", *own, "--set=sft.steps=1").stderr
+
     rl = options(rl={"tasks": "rows.jsonl", "steps": 1, "groups": 1, "group_size": 2, "refills": 0})
     rl += options(episode={"max_tokens": 1400, "answer_tokens": 8})
     assert "another" not in arc("rl", *rl, status=1).stderr
+
     played = read_lines(arc.folder / "run/rl/episodes/step-000001.jsonl")[0]
     grids = "train0_inp 1x2\n12\ntrain0_out 1x2\n21\ntest0_inp 1x3\n120"
-    for episode in [
-        *read_lines(arc.folder / "run/traces.jsonl"),
-        episodes(arc)["t"],
-        solved,
-        played,
-    ]:
+    distilled = read_lines(arc.folder / "run/traces.jsonl")
+    for episode in [*distilled, episodes_by_task(arc)["t"], solved, played]:
         assert episode["messages"][:2] == [
             {"role": "system", "content": "Be brief."},
             user(f"Flip:\n{grids}"),
         ]
         assert [each["function"]["name"] for each in episode["tools"]] == ["python", "view"]
         assert episode is played or results(episode) == ["{'input': [[1, 2, 0]]}", "1"]
+
     record = json.loads((arc.folder / "run/sft/adapter/arc_train.json").read_text())
-    assert (
-        record["harness"]["system"] == "Be brief."
-        and record["preambles"][0]["tools"] == played["tools"]
-    )
+    assert record["harness"]["system"] == "Be brief."
+    assert record["preambles"][0]["tools"] == played["tools"]
 
 
 def test_rl_names_how_its_prompt_differs_from_that_of_foreign_traces(arc, tiny):
@@ -387,11 +422,12 @@ def test_rl_names_how_its_prompt_differs_from_that_of_foreign_traces(arc, tiny):
     write_lines(
         arc.folder / "traces.jsonl", [trace(system, user("Go."), assistant("5"), tools=tools)]
     )
+
     arc("sft", "run.toml", *options(sft={"data": "traces.jsonl", "steps": 1}))
     rl = options(rl={"tasks": "rows.jsonl", "steps": 1, "groups": 1, "group_size": 2, "refills": 0})
-    text = arc(
-        "rl", *rl, "--set=episode.max_tokens=900", "--set=episode.answer_tokens=8", status=1
-    ).stderr
+    budget = ["--set=episode.max_tokens=900", "--set=episode.answer_tokens=8"]
+    text = arc("rl", *rl, *budget, status=1).stderr
+
     assert 'the system prompt is "You count." there and none here' in text
     assert "the tool `search` is only there; the tool `add` has another schema" in text
 
@@ -409,12 +445,16 @@ def test_rl_mixes_puzzles_and_rows_by_weight_with_a_curve_for_each(after_sft):
         rl={"steps": 2, "groups": 40, "group_size": 2, "refills": 0},
         sampler={"deterministic": True},
     )
+
     arc("rl", "run.toml", f"--set={tasks}", *small, "--set=episode.max_tokens=200")
+
     played = [
         each for path in (arc.folder / "run/rl/episodes").iterdir() for each in read_lines(path)
     ]
-    # A quarter of 80 groups, within four standard deviations. By their number it would be 77.
+    # Expect a quarter of the 80 groups, within four standard deviations. Drawing by the number of
+    # tasks instead of by weight would give 77.
     assert 4 <= sum(each["env"] == "say" for each in played) / 2 <= 36
+
     lines = read_lines(arc.folder / "run/rl/metrics.jsonl")
     assert [(line["reward/late"], line["env/say"]) for line in lines] == [(-5, -5), (-4, -4)]
     assert all(0 < line["env/puzzles"] < 1 for line in lines)

@@ -27,14 +27,16 @@ def with_adapter(base, folder, **config):
 
 def test_an_adapter_and_a_merged_model_give_the_logits_of_the_runs_adapter(arc, trained, tiny):
     expected = with_adapter(tiny, trained.folder / "run/rl/adapter")(IDS).logits
+
     trained("export", "run.toml", "--out", arc.folder / "adapter")
     trained("export", "run.toml", "--out", arc.folder / "merged", "--merge")
+
     adapter = AutoPeftModelForCausalLM.from_pretrained(arc.folder / "adapter")
     merged = AutoModelForCausalLM.from_pretrained(arc.folder / "merged")
     assert torch.equal(adapter(IDS).logits, expected)
     assert torch.allclose(merged(IDS).logits, expected, atol=1e-3)
 
-    # It ends its turn, from a prompt that its own template made.
+    # Given a prompt from its own chat template, the merged model writes a turn and stops.
     tokenizer = AutoTokenizer.from_pretrained(arc.folder / "merged")
     prompt = read_lines(trained.folder / "traces.jsonl")[0]["messages"][:1]
     inputs = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_tensors="pt")
@@ -48,20 +50,22 @@ def test_a_merged_model_carries_the_yarn_and_the_nf4_that_it_was_trained_with(af
     arc = after_sft
     shutil.rmtree(arc.folder / "run")
     settings = options(model={"quantization": "nf4", "yarn.factor": 8}, sft={"steps": 20})
+
     arc("sft", "run.toml", *settings)
     arc("export", "run.toml", "--out", "merged", "--merge")
+
     rope = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 4096}
     expected = with_adapter(
         tiny, arc.folder / "run/sft/adapter", rope_parameters={**rope, "rope_theta": 1e4}
     )
     for name, weight in expected.named_parameters():
         if "base_layer" in name:
-            weight.data = dequantize_4bit(
-                *quantize_4bit(weight.data, blocksize=64, quant_type="nf4")
-            )
+            quantized = quantize_4bit(weight.data, blocksize=64, quant_type="nf4")
+            weight.data = dequantize_4bit(*quantized)
     merged = AutoModelForCausalLM.from_pretrained(arc.folder / "merged")
     assert torch.allclose(merged(IDS).logits, expected(IDS).logits, atol=1e-3)
-    # And we read the YaRN in its config.
+
+    # `plan` reads the YaRN factor from the merged model's config.
     longest = options(model={"name": "merged"}, episode={"max_tokens": 32768})
     assert arc.json("plan", "run.toml", *longest)[0]["episode_tokens"] == 32768
 
@@ -71,7 +75,9 @@ def test_the_chat_template_gives_the_ids_that_are_trained(
     after_sft, qwen3_tokenizer, qwen3, arguments_as
 ):
     arc = after_sft
+
     arc("export", "run.toml", "--out", "out")
+
     template = (arc.folder / "out/chat_template.jinja").read_text()
     system = {"role": "system", "content": "Größe <b>"}
     tools = [{"type": "function", "function": {"name": "python", "description": "Läuft <b>"}}]
@@ -94,42 +100,53 @@ def test_the_chat_template_gives_the_ids_that_are_trained(
 
 def test_an_export_replaces_only_an_export(after_sft):
     arc = after_sft
+
     arc("export", "run.toml", "--out", "out")
     arc("export", "run.toml", "--out", "out", "--merge")
+
     assert not (arc.folder / "out/adapter_config.json").exists()
+
     (arc.folder / "out/notes.txt").write_text("mine")
     for out in ("out", "run.toml"):
         assert "something other than an export" in arc.refusal("export", "run.toml", "--out", out)
+
     assert "among the files to read" in arc.refusal("export", "run.toml", "--out=run/sft/adapter")
 
 
 def test_the_model_card_has_the_recipe_and_the_scores_of_exactly_those_weights(after_sft):
     arc = after_sft
-    arc("rl", *options(rl={"steps": 1}))
-    few = options(eval={"samples": 4})
-    results = arc.json("eval", "--checkpoint=base", "--checkpoint=rl", *few)
 
-    def card():
+    arc("rl", *options(rl={"steps": 1}))
+    settings = options(eval={"samples": 4})
+    results = arc.json("eval", "--checkpoint=base", "--checkpoint=rl", *settings)
+
+    def export_card():
         arc("export", "run.toml", "--out=out")
         return ModelCard.load(arc.folder / "out/README.md")
 
-    first = card()
+    first = export_card()
     assert first.data.library_name == "peft"
+
     rows = [line.split(" | ") for line in first.text.splitlines() if "tasks.jsonl` |" in line]
     assert [row[1] for row in rows] == ["base", "this"]
+
     expected = [each["pass_at_1"] for each in results]
     assert [float(row[-1].split()[0]) for row in rows] == pytest.approx(expected, abs=6e-4)
 
     arc("rl", *options(rl={"steps": 3, "learning_rate": 2e-4}))
-    text = card().text
+    text = export_card().text
     assert "have not been evaluated" in text
+
     parts = re.findall(r"`(\w+)`, steps (\d+) to (\d+):\n\n```toml\n(.*?)```", text, re.S)
-    found = [(s, int(a), int(b), tomllib.loads(t)[s]["learning_rate"]) for s, a, b, t in parts]
+    found = [
+        (stage, int(first_step), int(last_step), tomllib.loads(config)[stage]["learning_rate"])
+        for stage, first_step, last_step, config in parts
+    ]
     assert found == [("sft", 1, 150, 3e-3), ("rl", 1, 1, 5e-4), ("rl", 2, 3, 2e-4)]
 
 
 class Hub(JsonServer):
-    """Takes every file as a small one, inside the commit. `files` are those that it has already."""
+    """A mock hub that takes uploads inline in the commit. Its repository starts with `files`."""
 
     def __init__(self, is_private=True, files=()):
         super().__init__()
@@ -145,8 +162,8 @@ class Hub(JsonServer):
             is_allowed = body["organization"] == "me"
             return (200, {"url": f"{self.url}/me/model"}) if is_allowed else (403, {"error": "no"})
         if "/preupload/" in path:
-            usual = {"uploadMode": "regular", "shouldIgnore": False}
-            return 200, {"files": [usual | {"path": file["path"]} for file in body["files"]]}
+            inline = {"uploadMode": "regular", "shouldIgnore": False}
+            return 200, {"files": [inline | {"path": file["path"]} for file in body["files"]]}
         if "/commit/" in path:
             return 200, {"commitUrl": f"{self.url}/me/model/commit/{'a' * 40}", "commitOid": "a"}
         if "/other/" in path:
@@ -160,22 +177,28 @@ class Hub(JsonServer):
 
 def test_an_export_is_pushed_only_when_asked_and_as_a_private_model(after_sft):
     export = ["export", "run.toml", "--out=out"]
+
     with Hub() as hub:
         env = hub.environment(after_sft)
         after_sft(*export, env=env)
         assert hub.requests == []
         assert after_sft(*export, "--push=me/model", env=env).stdout == f"{hub.url}/me/model\n"
         refused = after_sft(*export, "--push=other/model", env=env, status=1).stderr
-    assert "cannot push to `other/model`" in refused and "the export is in out" in refused
+
+    assert "cannot push to `other/model`" in refused
+    assert "the export is in out" in refused
+
     created = hub.bodies("/repos/create")[0]
     assert created.get("private") or created["visibility"] == "private"
+
     files = [line["value"] for line in hub.bodies("/commit/main")[0] if line["key"] == "file"]
     sent = {file["path"]: base64.b64decode(file["content"]) for file in files}
     assert sent == {path.name: path.read_bytes() for path in (after_sft.folder / "out").iterdir()}
 
 
-def test_a_push_neither_publishes_unasked_nor_touches_files_of_others(after_sft):
+def test_a_push_needs_the_public_flag_to_publish_and_leaves_other_files_alone(after_sft):
     push = ["export", "run.toml", "--out=out", "--push=me/model"]
+
     with Hub(is_private=False, files=["older/model.safetensors"]) as hub:
         env = hub.environment(after_sft)
         assert "is a public repository" in after_sft(*push, env=env, status=2).stderr
@@ -185,15 +208,19 @@ def test_a_push_neither_publishes_unasked_nor_touches_files_of_others(after_sft)
         assert {line["key"] for line in commit} == {"header", "file"}
     with Hub(files=["README.md"]) as hub:
         refused = after_sft(*push, env=hub.environment(after_sft), status=2).stderr
-    assert "README.md" in refused and hub.bodies("/commit/main") == []
+
+    assert "README.md" in refused
+    assert hub.bodies("/commit/main") == []
 
 
-def test_a_merge_that_rounds_the_update_away_is_refused_and_else_says_what_is_left(arc, tiny):
+def test_a_merge_that_rounds_the_update_away_needs_a_flag_and_reports_the_share_left(arc, tiny):
     base = arc.folder / "bf16"
     AutoModelForCausalLM.from_pretrained(tiny, dtype=torch.bfloat16).save_pretrained(base)
     shutil.copy(tiny / "tokenizer.json", base)
     coin_flip.set_up(arc.folder, base)
+
     arc("sft", "run.toml", *options(sft={"steps": 2, "learning_rate": 2e-5}))
+
     merge = ["export", "run.toml", "--out=merged", "--merge", "--set=model.dtype=bf16"]
     assert "--allow-lost-update" in arc.refusal(*merge)
     assert not (arc.folder / "merged").exists()
@@ -201,21 +228,27 @@ def test_a_merge_that_rounds_the_update_away_is_refused_and_else_says_what_is_le
     arc(*merge, "--allow-lost-update")
     before = load_file(base / "model.safetensors")
     after = AutoModelForCausalLM.from_pretrained(arc.folder / "merged").state_dict()
-    along = whole = 0
+
+    # Project the change in the merged weights onto the adapter's update.
+    along_update = 0
+    squared_norm = 0
     for name, layer in with_adapter(base, arc.folder / "run/sft/adapter").named_modules():
         if hasattr(layer, "get_delta_weight"):
             key = name.removeprefix("base_model.model.") + ".weight"
             update = layer.get_delta_weight("default").float()
-            along += ((after[key].float() - before[key].float()) * update).sum().item()
-            whole += update.square().sum().item()
+            along_update += ((after[key].float() - before[key].float()) * update).sum().item()
+            squared_norm += update.square().sum().item()
     stated = re.search(r"has left ([\d.]+)%", (arc.folder / "merged/README.md").read_text())
-    assert float(stated[1]) == pytest.approx(100 * along / whole, abs=0.2) and along < whole / 2
+    assert float(stated[1]) == pytest.approx(100 * along_update / squared_norm, abs=0.2)
+    assert along_update < squared_norm / 2
 
 
-def test_the_card_serves_the_trained_format_and_transformers_masks_and_parses_it(after_sft):
+def test_the_card_names_the_trained_template_and_transformers_masks_and_parses_with_it(after_sft):
     after_sft("export", "run.toml", "--out=out", "--set=lora.rank=4")
+
     card = (after_sft.folder / "out/README.md").read_text()
     assert "--max-lora-rank 16 --chat-template chat_template.jinja" in card
+
     tokenizer = AutoTokenizer.from_pretrained(after_sft.folder / "out")
     messages = read_lines(after_sft.folder / "traces.jsonl")[0]["messages"]
     encoded = tokenizer.apply_chat_template(messages, return_assistant_tokens_mask=True)
@@ -225,4 +258,5 @@ def test_the_card_serves_the_trained_format_and_transformers_masks_and_parses_it
     prompt = tokenizer.apply_chat_template(messages[:1], add_generation_prompt=True)["input_ids"]
     turn = tokenizer.apply_chat_template(messages[:2])["input_ids"][len(prompt) : -1]
     parsed = tokenizer.parse_response(turn, prefix=prompt)
-    assert (parsed["reasoning_content"], parsed["tool_calls"]) == ("Look.", [call("6*7")])
+    assert parsed["reasoning_content"] == "Look."
+    assert parsed["tool_calls"] == [call("6*7")]

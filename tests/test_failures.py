@@ -1,4 +1,4 @@
-"""A failure is tried again or waited out, and never decides which episodes count."""
+"""Failures of rewards and servers are retried or waited out, and never bias a score."""
 
 import letters
 import pytest
@@ -20,9 +20,13 @@ def answers(arc):
 @pytest.mark.parametrize("command", [EVALUATE, ["rl", "run.toml"]], ids=["eval", "rl"])
 def test_a_reward_that_raises_on_some_wrong_answers_stops_the_stage_and_shows_one(guesser, command):
     letters.write_reward(guesser.folder, '{"C": {}}.get(answer, {0: is_right})[0]')
+
     text = guesser.refusal(*command)
-    assert "KeyError" in text and 'C"' in text.partition("where the model wrote")[2]
-    assert not list(guesser.folder.glob("run/eval/*/result.json")) and guesser.steps("rl") <= 1
+
+    assert "KeyError" in text
+    assert 'C"' in text.partition("where the model wrote")[2]
+    assert not list(guesser.folder.glob("run/eval/*/result.json"))
+    assert guesser.steps("rl") <= 1
 
 
 def test_a_judge_that_is_down_is_waited_for_and_scores_the_same_episodes(guesser):
@@ -34,8 +38,11 @@ def test_a_judge_that_is_down_is_waited_for_and_scores_the_same_episodes(guesser
     """
     letters.write_reward(guesser.folder, "is_right", before=outage)
     write_lines(guesser.folder / "test.jsonl", letters.rows(range(200, 210)))
+
     (result,) = guesser.json(*EVALUATE)
-    assert (result["episodes"], result["failed"]) == (40, 0)
+
+    assert result["episodes"] == 40
+    assert result["failed"] == 0
     assert result["pass_at_1"] == pytest.approx(answers(guesser).count("A") / 40)
     assert len((guesser.folder / "asked").read_text().splitlines()) > 40
 
@@ -43,13 +50,14 @@ def test_a_judge_that_is_down_is_waited_for_and_scores_the_same_episodes(guesser
 def test_a_few_slow_failures_do_not_stop_a_stage_though_they_finish_last(guesser):
     letters.write_reward(guesser.folder, "is_right", before="if n == 224: time.sleep(600)")
     settings = options(env={"timeout_seconds": 0.1}, eval={"samples": 20})
+
     assert "incomplete" in guesser(*EVALUATE, *settings, status=1).stderr
     assert result_of(guesser.folder, "sft")["episodes"] == 24 * 20
 
 
-def test_a_score_that_lacks_episodes_says_so_everywhere_and_is_completed_later(guesser, tiny):
-    class Choosy(SamplingServer):
-        """It refuses the prompts of one task while `is_down`."""
+def test_an_incomplete_score_is_marked_everywhere_and_is_completed_later(guesser, tiny):
+    class PartlyDown(SamplingServer):
+        """Refuses the prompts of task Q207 while `is_down` is set."""
 
         is_down = True
 
@@ -59,7 +67,8 @@ def test_a_score_that_lacks_episodes_says_so_everywhere_and_is_completed_later(g
             return super().route(path, body)
 
     tokenizer = Tokenizer.from_file(str(tiny / "tokenizer.json"))
-    with Choosy(tiny) as server:
+
+    with PartlyDown(tiny) as server:
         remote = options(servers={"api": "vllm", "urls": server.url})
         remote += options(eval={"sampler": "servers", "samples": 1})
         assert "(incomplete)" in guesser(*EVALUATE, *remote, status=1).stdout
@@ -68,25 +77,28 @@ def test_a_score_that_lacks_episodes_says_so_everywhere_and_is_completed_later(g
         assert "**incomplete**: 1 are missing" in (guesser.folder / "out/README.md").read_text()
 
         server.is_down = False
-        asked = len(server.bodies("/completions"))
+        requests_before = len(server.bodies("/completions"))
         (result,) = guesser.json(*EVALUATE, *remote)
+
     assert (result["complete"], result["episodes"]) == (True, 25)
-    assert len(server.bodies("/completions")) - asked < 10
+    assert len(server.bodies("/completions")) - requests_before < 10
 
 
-def test_a_watcher_follows_the_run_past_its_own_configs_steps(guesser):
-    # The watcher's config ends at step 4, so the run waits there until that has been scored.
-    held = """
+def test_a_watcher_follows_a_run_beyond_the_steps_in_its_own_config(guesser):
+    # The watcher's config ends at step 4. The reward holds the run there until step 4 is scored.
+    wait_for_score = """
         scored = pathlib.Path("run/eval/rl-step-000004/result.json")
         while step == 4 and not (scored.exists() and time.time() > scored.stat().st_mtime + 3):
             time.sleep(0.05)
     """
-    letters.write_reward(guesser.folder, "is_right", before=held)
-    few = options(eval={"samples": 1}, run={"keep_checkpoints": 9})
-    with guesser.background("eval", "run.toml", "--watch", *few) as watcher:
+    letters.write_reward(guesser.folder, "is_right", before=wait_for_score)
+    settings = options(eval={"samples": 1}, run={"keep_checkpoints": 9})
+
+    with guesser.background("eval", "run.toml", "--watch", *settings) as watcher:
         wait_for(lambda: list(guesser.folder.glob("run/eval/sft*/result.json")), watcher)
-        guesser("rl", "run.toml", "--set=rl.steps=8", *few)
+        guesser("rl", "run.toml", "--set=rl.steps=8", *settings)
         assert watcher.wait() == 0
+
     assert (guesser.folder / "run/eval/rl-step-000008/result.json").exists()
 
 
@@ -97,11 +109,13 @@ def test_iterate_resumes_after_a_task_that_failed_in_a_finished_round_has_recove
     write_lines(folder / "train.jsonl", letters.rows(range(100, 112)))
     command = ["iterate", "run.toml", *options(sft={"steps": 2}, eval={"samples": 1})]
     (folder / "outage").touch()
+
     guesser(*command, "--set=iterate.rounds=1")
-    first = read_lines(folder / "run/round-1/traces.jsonl")
-    assert "q100" not in {each["task_id"] for each in first}
+
+    first_round = read_lines(folder / "run/round-1/traces.jsonl")
+    assert "q100" not in {each["task_id"] for each in first_round}
 
     (folder / "outage").unlink()
     guesser(*command, "--set=iterate.rounds=2")
-    assert read_lines(folder / "run/round-1/traces.jsonl") == first
+    assert read_lines(folder / "run/round-1/traces.jsonl") == first_round
     assert (folder / "run/round-2/sft/adapter").is_dir()

@@ -27,26 +27,34 @@ def model(arc, tiny):
 @pytest.mark.parametrize("init", ["gaussian", "pissa", "olora"])
 def test_an_adapter_that_needs_a_changed_base_is_refused_by_name(arc, model, init):
     config = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=init)
-    get_peft_model(AutoModelForCausalLM.from_pretrained(model), config).save_pretrained(
-        arc.folder / "a"
-    )
+    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(model), config)
+    adapted.save_pretrained(arc.folder / "a")
     export = ["export", "run.toml", "--checkpoint=a", "--merge", "--out=out"]
+
+    expected = init
+
     if init == "gaussian":
+        # This initialisation is accepted, but an unknown key in the adapter's config is not.
         arc(*export)
         edit_json(arc.folder / "a/adapter_config.json", next_years_variant={"on": True})
-    assert {"gaussian": "next_years_variant"}.get(init, init) in arc.refusal(*export)
+        expected = "next_years_variant"
+
+    assert expected in arc.refusal(*export)
 
 
 def test_a_stored_head_that_differs_from_a_tied_embedding_is_used(arc, model):
     edit_json(model / "config.json", tie_word_embeddings=True)
+
     arc("sft", "run.toml", "--set=sft.steps=1")
-    reference, losses = AutoModelForCausalLM.from_pretrained(model), []
+    reference = AutoModelForCausalLM.from_pretrained(model)
+    losses = []
     for sample in arc.json("mask", "traces.jsonl", "--model=model"):
-        ids, trained = torch.tensor(sample["input_ids"]), torch.tensor(sample["trained"]).bool()
+        ids = torch.tensor(sample["input_ids"])
+        trained = torch.tensor(sample["trained"]).bool()
         logits = reference(ids[None]).logits[0, :-1]
-        losses.append(
-            torch.nn.functional.cross_entropy(logits, ids[1:], reduction="none")[trained[1:]]
-        )
+        token_losses = torch.nn.functional.cross_entropy(logits, ids[1:], reduction="none")
+        losses.append(token_losses[trained[1:]])
+
     (line,) = read_lines(arc.folder / "run/sft/metrics.jsonl")
     assert line["loss"] == pytest.approx(torch.cat(losses).mean().item(), rel=1e-4)
 
@@ -56,11 +64,14 @@ def test_a_base_whose_stop_token_is_untrained_is_refused(arc, model):
     tensors = load_file(model / "model.safetensors")
     tensors["lm_head.weight"][[token["id"] for token in added]] = 0.01
     save_file(tensors, model / "model.safetensors")
+
     text = arc.refusal("sft", "run.toml")
+
     assert f"does not tell <|im_end|> from {len(added) - 1}" in text
 
 
 def test_qwen3s_yarn_stretches_the_32768_positions_that_it_was_trained_for(arc, model):
     edit_json(model / "config.json", max_position_embeddings=40_960)
     plan = ["plan", "run.toml", *options(model={"yarn.factor": 4}, episode={"max_tokens": 140_000})]
+
     assert "the model's 131072 positions" in arc.refusal(*plan)

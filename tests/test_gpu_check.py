@@ -16,8 +16,8 @@ from workloads import TINY
 
 pytestmark = pytest.mark.slow
 SCRIPT = Path(__file__).parents[1] / "scripts/gpu-check"
-# Long enough on any machine.
-UNHURRIED = "--seconds=3000"
+# A time limit that no machine reaches.
+AMPLE_TIME = "--seconds=3000"
 
 
 def gpu_check(folder, machine, *arguments):
@@ -25,18 +25,18 @@ def gpu_check(folder, machine, *arguments):
     return subprocess.run([SCRIPT, *arguments], cwd=folder, env=env, capture_output=True, text=True)
 
 
-def stored(folder):
+def stored_lines(folder):
     path = folder / "gpu-check/results.jsonl"
     lines = path.read_text().split("\n")[1:-1] if path.exists() else []
     return [json.loads(line) for line in lines]
 
 
 def verdicts(folder):
-    return [(line["check"], line["verdict"]) for line in stored(folder) if "verdict" in line]
+    return [(line["check"], line["verdict"]) for line in stored_lines(folder) if "verdict" in line]
 
 
-def starts(folder):
-    return [line["check"] for line in stored(folder) if line.get("event") == "started"]
+def started_checks(folder):
+    return [line["check"] for line in stored_lines(folder) if line.get("event") == "started"]
 
 
 @pytest.fixture(scope="module")
@@ -46,41 +46,50 @@ def references(tmp_path_factory):
     return f"--references={folder}"
 
 
-def test_without_a_gpu_it_fails(tmp_path):
+def test_gpu_check_fails_without_a_gpu(tmp_path):
     done = gpu_check(tmp_path, NullGpu(count=0))
-    assert done.returncode == 1 and "no CUDA device" in done.stderr
+
+    assert done.returncode == 1
+    assert "no CUDA device" in done.stderr
 
 
 def test_with_data_every_check_of_a_small_model_passes(tmp_path, references):
     names = [check.name for check in CHECKS if check.name.startswith(("tiny", "sft", "rl"))]
     machine = NullGpu(count=2, with_data=True)
-    done = gpu_check(tmp_path, machine, references, UNHURRIED, "--only", *names)
+
+    done = gpu_check(tmp_path, machine, references, AMPLE_TIME, "--only", *names)
+
     assert done.returncode == 0, done.stdout + done.stderr
-    assert set(verdicts(tmp_path)) == {(name, "ok") for name in names} and len(names) == 13
+    assert set(verdicts(tmp_path)) == {(name, "ok") for name in names}
+    assert len(names) == 13
 
 
 def test_a_wrong_gradient_fails_and_the_next_check_still_runs(tmp_path, references):
     # Without data, every gradient is zero.
-    done = gpu_check(tmp_path, NullGpu(), references, UNHURRIED, "--only", "tiny-sft", "vllm")
+    done = gpu_check(tmp_path, NullGpu(), references, AMPLE_TIME, "--only", "tiny-sft", "vllm")
+
     assert done.returncode == 1
     assert verdicts(tmp_path) == [("tiny-sft", "FAILED"), ("vllm", "NOT CHECKED")]
 
 
 def test_after_a_kill_the_results_so_far_are_stored_and_the_next_call_goes_on(tmp_path):
-    chosen = [UNHURRIED, "--only", "kernels", "layers", "training", "decoding"]
+    chosen = [AMPLE_TIME, "--only", "kernels", "layers", "training", "decoding"]
     machine = NullGpu(stop_token=258, turn_tokens=2000)
     env = os.environ | machine.environment()
+
     with subprocess.Popen([SCRIPT, *chosen], cwd=tmp_path, env=env) as first:
         log = tmp_path / "gpu-check/layers.log"
         wait_for(lambda: log.exists() and "back end" in log.read_text(), first)
-        family = psutil.Process(first.pid).children(recursive=True)
+        children = psutil.Process(first.pid).children(recursive=True)
         first.kill()
+
     assert verdicts(tmp_path) == [("kernels", "ok")]
-    wait_for(lambda: not any(is_alive(process) for process in family))
+
+    wait_for(lambda: not any(is_alive(process) for process in children))
 
     done = gpu_check(tmp_path, machine, *chosen)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert starts(tmp_path) == ["kernels", "layers", "layers", "training", "decoding"]
+    assert started_checks(tmp_path) == ["kernels", "layers", "layers", "training", "decoding"]
     assert verdicts(tmp_path)[1:] == [
         ("layers", "measured"),
         ("training", "measured"),
@@ -90,7 +99,8 @@ def test_after_a_kill_the_results_so_far_are_stored_and_the_next_call_goes_on(tm
     ]
 
     other_card = gpu_check(tmp_path, NullGpu("l4"), *chosen)
-    assert other_card.returncode == 1 and "name another folder" in other_card.stderr
+    assert other_card.returncode == 1
+    assert "name another folder" in other_card.stderr
 
 
 def is_alive(process):
@@ -102,8 +112,10 @@ def is_alive(process):
 
 def test_a_call_without_time_for_a_check_says_what_is_left(tmp_path):
     done = gpu_check(tmp_path, NullGpu(), "--seconds=1")
-    assert done.returncode == 3 and "Run it again for: kernels, tiny-sft, tiny-rl" in done.stdout
-    assert starts(tmp_path) == []
+
+    assert done.returncode == 3
+    assert "Run it again for: kernels, tiny-sft, tiny-rl" in done.stdout
+    assert started_checks(tmp_path) == []
 
 
 HANGING = """
@@ -126,10 +138,12 @@ sys.exit(gpu_check.main())
 """
 
 
-def test_a_check_that_hangs_fails_or_is_put_last_and_keeps_what_it_found(tmp_path):
+def test_a_hanging_check_fails_or_is_postponed_and_keeps_its_findings(tmp_path):
     env = os.environ | NullGpu().environment()
+
     for _ in range(3):
         subprocess.run([sys.executable, "-c", HANGING, "--seconds=12"], cwd=tmp_path, env=env)
-    assert starts(tmp_path)[:4] == ["timed-out", "cut-off", "cut-off", "last"]
+
+    assert started_checks(tmp_path)[:4] == ["timed-out", "cut-off", "cut-off", "last"]
     assert verdicts(tmp_path)[:2] == [("timed-out", "measured"), ("timed-out", "FAILED")]
     assert ("cut-off", "FAILED") not in verdicts(tmp_path)

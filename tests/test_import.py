@@ -81,29 +81,37 @@ def test_utf_16_without_a_byte_order_mark_is_refused_and_not_guessed(arc):
 
 
 @pytest.mark.parametrize("column", [list, json.dumps])
-def test_parquet_from_pyarrow_with_nested_or_text_columns(arc, clean, column):
+def test_parquet_from_pyarrow_is_read_with_nested_or_text_columns(arc, clean, column):
     table = pa.table({"messages": [column(record["messages"]) for record in RECORDS]})
     pq.write_table(table, arc.folder / "in.parquet", compression="zstd")
+
     assert imported(arc, "in.parquet")[0] == clean
 
 
 def test_pyarrow_reads_our_parquet(arc):
     path = write_lines(arc.folder / "in.jsonl", [{**RECORDS[0], "task_id": "t", "reward": 1}])
+
     arc("traces", "import", path, "--out", "out.parquet")
+
     (row,) = pq.read_table(arc.folder / "out.parquet").to_pylist()
-    assert (row["task_id"], row["reward"], row["format_version"]) == ("t", 1.0, 1)
+    assert row["task_id"] == "t"
+    assert row["reward"] == 1.0
+    assert row["format_version"] == 1
     assert row["messages"][1]["tool_calls"][0]["function"]["arguments"] == '{"code": "1/0"}'
 
 
-def test_a_folder_is_read_in_order_without_its_litter(arc, clean):
+def test_a_folder_is_read_in_order_and_unrelated_files_are_ignored(arc, clean):
     folder = arc.folder / "in"
     (folder / "b").mkdir(parents=True)
     write_lines(folder / "a.jsonl", RECORDS[:1])
     (folder / "b" / "one.json").write_text(json.dumps(RECORDS[1], indent=1))
     (folder / "._a.jsonl").write_bytes(b"\0\5")
     (folder / "README.txt").write_text("Traces.")
+
     records, audit = imported(arc, folder)
-    assert (records, audit["dropped"]) == (clean, {})
+
+    assert records == clean
+    assert audit["dropped"] == {}
 
 
 BROKEN = {
@@ -121,30 +129,37 @@ def test_a_broken_record_is_named_and_stops_only_a_strict_import(arc, clean, cau
     first, second, _ = CLEAN.encode().split(b"\n")
     (arc.folder / "in.jsonl").write_bytes(b"\n".join([first, b"", BROKEN[cause], second]))
     arguments = ["traces", "import", "in.jsonl", "--out", "out.jsonl"]
+
     (report,) = [line for line in arc(*arguments).stderr.splitlines() if "in.jsonl:3" in line]
+
     assert cause in report
+
     refusal = arc.refusal(*arguments, "--strict")
-    assert "in.jsonl:3" in refusal and cause in refusal
+    assert "in.jsonl:3" in refusal
+    assert cause in refusal
     assert read_lines(arc.folder / "out.jsonl") == clean
     assert sorted(os.listdir(arc.folder)) == ["in.jsonl", "out.jsonl"]
 
 
 def test_an_import_never_replaces_what_it_reads(arc):
     path = write_lines(arc.folder / "in.jsonl", RECORDS)
+
     for source in (path, arc.folder):
-        assert "among the files to read" in arc.refusal(
-            "traces", "import", source, "--out", "in.jsonl"
-        )
+        refusal = arc.refusal("traces", "import", source, "--out", "in.jsonl")
+        assert "among the files to read" in refusal
+
     assert path.read_text() == CLEAN
 
 
 def test_ten_times_the_file_takes_nearly_the_same_memory(arc):
     def peak(count):
+        """Imports `count` traces. Returns the peak memory and the file's size, in bytes."""
         path = arc.folder / "in.jsonl"
         with path.open("w") as file:
             for n in range(count):
                 print(json.dumps(trace(user(f"{n} " * 2000), assistant("A"))), file=file)
-        # Asked of the child itself: the system's count includes the process it was forked from.
+
+        # The child reports its own peak, because the system's figure includes the forking parent.
         code = "import sys; from arc_train.launcher import main; assert main() == 0\n"
         code += "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
         arguments = ["traces", "import", path, "--out", arc.folder / "out.jsonl"]
@@ -153,26 +168,35 @@ def test_ten_times_the_file_takes_nearly_the_same_memory(arc):
         )
         return int(done.stdout.split()[-1]) << 10, path.stat().st_size
 
-    (small, _), (large, size) = peak(1500), peak(15_000)
-    assert large - small < size / 5
+    small_peak, _ = peak(1500)
+    large_peak, large_size = peak(15_000)
+
+    assert large_peak - small_peak < large_size / 5
 
 
 def test_the_audit_counts_what_the_traces_hold(arc):
     retry = [assistant("", "T", [call("1/0")]), tool("ZeroDivisionError: division by zero")]
     retry += [assistant("", "", [call("1"), call("2")]), tool("1"), tool("2"), assistant("A", "T")]
-    sealed = {"role": "assistant", "content": [{"type": "redacted_thinking", "data": "x"}, "A"]}
+    redacted = {"role": "assistant", "content": [{"type": "redacted_thinking", "data": "x"}, "A"]}
     records = [
-        trace(user("Q"), *each, tools=[{"name": "python"}]) for each in (retry, [sealed], retry[:2])
+        trace(user("Q"), *each, tools=[{"name": "python"}])
+        for each in (retry, [redacted], retry[:2])
     ]
+
     audit = audit_of(arc, [*records, trace(user("Q"))])
-    assert (audit["kept"], audit["dropped"]) == (3, {"no assistant turn": 1})
-    assert (audit["turns"], audit["turns_with_thinking"]) == (5, 3)
-    assert (audit["answered"], audit["recovered"]) == (2, 1)
+
+    assert audit["kept"] == 3
+    assert audit["dropped"] == {"no assistant turn": 1}
+    assert audit["turns"] == 5
+    assert audit["turns_with_thinking"] == 3
+    assert audit["answered"] == 2
+    assert audit["recovered"] == 1
     assert audit["tool_calls"] == {"min": 0, "median": 1, "p90": 3, "max": 3}
-    assert (audit["notes"], audit["warnings"]) == ({"encrypted thinking lost": 1}, [])
+    assert audit["notes"] == {"encrypted thinking lost": 1}
+    assert audit["warnings"] == []
 
 
-def test_warnings_come_only_with_their_cause(arc):
+def test_the_audit_warns_of_vanishing_thinking_and_of_too_few_recoveries(arc):
     def warnings(later_thinking, first_result):
         steps = [assistant("", "T", [call("a")]), tool(first_result)]
         steps += [assistant("", later_thinking, [call("b")]), tool("ok")]
@@ -182,57 +206,78 @@ def test_warnings_come_only_with_their_cause(arc):
         return audit_of(arc, [record] * 12)["warnings"]
 
     assert warnings("T", "NameError: a") == []
+
     (vanishing,) = warnings("", "NameError: a")
     assert "vanishes after the first turn: only 0 of 24" in vanishing
+
     (shortcuts,) = warnings("T", "ok")
     assert "only 0 of 12 traces recover" in shortcuts
 
 
 def test_a_harness_that_differs_from_the_configs_is_named(arc, tiny):
     (arc.folder / "run.toml").write_text(f'model.name = "{tiny}"\ndistill.tasks = "t.jsonl"')
+
     arc("puzzles", "generate", "--count", 2, "--max-side", 2, "--out", "t.jsonl")
     arc("distill", "run.toml")
+
     options = ["runs/default/traces.jsonl", "--config", "run.toml"]
     assert imported(arc, *options)[1]["warnings"] == []
+
     (warning,) = imported(arc, *options, "--set", "harness.prompt=brief")[1]["warnings"]
     assert 'prompt is "full" there and "brief" here' in warning
 
 
 def test_filters_drop_duplicates_and_the_surplus_of_a_task(arc):
     records = [
-        trace(user("Q"), assistant(text), task_id=id) for id, text in ["aA", "aA", "aB", "aC", "bD"]
+        trace(user("Q"), assistant(text), task_id=task_id)
+        for task_id, text in [("a", "A"), ("a", "A"), ("a", "B"), ("a", "C"), ("b", "D")]
     ]
+
     assert audit_of(arc, records)["duplicates"] == 1
+
     audit = audit_of(arc, records, "--dedupe", "--max-per-task", 2)
     assert audit["dropped"] == {"duplicate": 1, "too many of its task": 1}
-    assert [r["messages"][1]["content"] for r in read_lines(arc.folder / "out.jsonl")] == list(
-        "ABD"
-    )
+
+    kept = read_lines(arc.folder / "out.jsonl")
+    assert [record["messages"][1]["content"] for record in kept] == ["A", "B", "D"]
 
 
 def test_given_the_tasks_only_programs_that_solve_them_are_kept(arc):
     write_lines(arc.folder / "tasks.jsonl", [{"id": "flip", **flip_task()}])
     claims = [("flip", KEEP, 1.0), ("flip", FLIP, 0.0), ("flip", "No idea.", 1.0), ("x", FLIP, 1.0)]
-    records = [trace(user("Q"), assistant(text), task_id=id, reward=r) for id, text, r in claims]
+    records = [
+        trace(user("Q"), assistant(text), task_id=task_id, reward=reward)
+        for task_id, text, reward in claims
+    ]
+
     audit = audit_of(arc, records, "--tasks", "tasks.jsonl")
+
     assert audit["dropped"] == {"not solved": 2, "unknown task": 1}
+
     (kept,) = read_lines(arc.folder / "out.jsonl")
-    assert (kept["messages"][1]["content"], kept["reward"]) == (FLIP, 1.0)
+    assert kept["messages"][1]["content"] == FLIP
+    assert kept["reward"] == 1.0
 
 
 def test_the_field_of_the_messages_can_be_named_and_a_tool_renamed(arc):
     schema = {"type": "function", "function": {"name": "run"}}
     turns = {key: [user("Q"), assistant(key, calls=[call("1", "run")])] for key in ("good", "bad")}
     path = write_lines(arc.folder / "in.jsonl", [{**turns, "tools": [schema]}])
+
     assert "--messages-field" in arc.refusal("traces", "import", path, "--out", "out.jsonl")
+
     (record,), _ = imported(arc, path, "--messages-field", "good", "--rename-tool", "run=python")
     turn = record["messages"][1]
-    assert (turn["content"], turn["tool_calls"][0]["function"]["name"]) == ("good", "python")
+    assert turn["content"] == "good"
+    assert turn["tool_calls"][0]["function"]["name"] == "python"
     assert record["tools"][0]["function"]["name"] == "python"
 
 
 def test_a_program_that_is_rejected_and_repaired_counts_as_a_recovery(arc):
     replies = ["Your program is not accepted: on train0_inp it gets 2 of 2 cells wrong", "Thanks."]
     traces = [trace(user("Q"), assistant("A"), user(reply), assistant("B")) for reply in replies]
+
     audit = audit_of(arc, traces)
-    assert (audit["answered"], audit["recovered"]) == (2, 1)
+
+    assert audit["answered"] == 2
+    assert audit["recovered"] == 1

@@ -11,12 +11,12 @@ from arc_train import kernels
 from triton.backends.compiler import GPUTarget
 from workloads import QWEN3_14B
 
-HIDDEN, INNER, VOCABULARY = (
-    QWEN3_14B[f"{key}_size"] for key in ("hidden", "intermediate", "vocab")
-)
-ADAPTER = 128_450_560
+HIDDEN = QWEN3_14B["hidden_size"]
+INNER = QWEN3_14B["intermediate_size"]
+VOCABULARY = QWEN3_14B["vocab_size"]
+ADAPTER_PARAMETERS = 128_450_560
 MATRICES = [(7168, HIDDEN), (HIDDEN, HIDDEN), (2 * INNER, HIDDEN), (HIDDEN, INNER)]
-# What a block may have of an SM's shared memory.
+# The most shared memory that a thread block may use, by compute capability.
 SHARED_KIB = {80: 163, 89: 99, 90: 227}
 
 
@@ -25,44 +25,59 @@ def empty(*shape, dtype=torch.bfloat16):
 
 
 def call_every_operator(tokens, has_fp8):
-    """With the shapes and views that a block gives them."""
-    ops, floats = torch.ops.arc_train, torch.float32
-    x, weight = empty(tokens, HIDDEN), empty(HIDDEN)
+    """Calls each operator with the shapes and views that a transformer block passes to it."""
+    ops = torch.ops.arc_train
+    fp32 = torch.float32
+
+    x = empty(tokens, HIDDEN)
+    weight = empty(HIDDEN)
     ops.rms_norm(x, weight, 1e-6)
     ops.add_rms_norm(x, x, weight, 1e-6)
     for grad_residual in (None, x):
         ops.rms_norm_backward(x, weight, 1e-6, x, grad_residual)
-    angles = [empty(tokens, 64, dtype=floats)] * 2
+
+    angles = [empty(tokens, 64, dtype=fp32)] * 2
     for heads in empty(tokens, 56, 128).split([40, 8, 8], 1)[:2]:
         out = ops.rope(heads, empty(128), 1e-6, *angles)
         ops.rope_backward(heads, empty(128), 1e-6, *angles, out)
-    pages, table = empty(8, 4000 + tokens, 64, 128), empty(tokens, dtype=torch.int32)
+
+    pages = empty(8, 4000 + tokens, 64, 128)
+    table = empty(tokens, dtype=torch.int32)
     queries, _, values = empty(tokens, 56, 128).split([40, 8, 8], 1)
     ops.store_pages(pages, pages, out, values, table)
     tiles = empty(tokens, 3 + 3 * 12, dtype=torch.int32)
     ops.merge_parts(queries, *ops.attend_pages(queries, pages, pages, tiles, table, tokens), table)
+
     gate_up = empty(tokens, 2 * INNER)
     ops.swiglu_backward(gate_up, ops.swiglu(gate_up))
-    logits, targets = empty(tokens, VOCABULARY), empty(tokens, dtype=torch.int64)
+
+    logits = empty(tokens, VOCABULARY)
+    targets = empty(tokens, dtype=torch.int64)
     for options in [(None, False, None), (None, True, None)]:
         ops.logprobs(logits, targets, *options)
-    ops.logprobs(logits, targets, 30.0, True, empty(tokens, 2, dtype=floats))
-    ops.adamw(*[empty(ADAPTER, dtype=floats)] * 4, *[0.5] * 7)
+    ops.logprobs(logits, targets, 30.0, True, empty(tokens, 2, dtype=fp32))
+
+    ops.adamw(*[empty(ADAPTER_PARAMETERS, dtype=fp32)] * 4, *[0.5] * 7)
+
     for rows, columns in MATRICES:
         blocks = rows * columns // 64
         ops.expand_nf4(empty(blocks, 32, dtype=torch.uint8), empty(blocks, 1), empty(16))
         if has_fp8:
             ops.quantize_fp8(empty(tokens, columns), None)
-            ops.quantize_fp8(empty(tokens, rows), empty(rows, 1, dtype=floats))
+            ops.quantize_fp8(empty(tokens, rows), empty(rows, 1, dtype=fp32))
             ops.transpose_fp8(empty(rows, columns, dtype=torch.float8_e4m3fn))
 
 
 @pytest.fixture
 def compile_for(monkeypatch, tmp_path):
-    """A launch then compiles its kernel as on that card, and starts nothing."""
+    """A function that makes kernel launches compile for a compute capability, and run nothing.
+
+    It returns the dictionary in which the compiled kernels are collected.
+    """
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     kernels.load(interpret=False)
-    compiled, launch = {}, triton.JITFunction.run
+    compiled = {}
+    launch = triton.JITFunction.run
 
     def run(self, *arguments, **options):
         kernel = launch(self, *arguments, **options | {"warmup": True})
@@ -82,7 +97,7 @@ def compile_for(monkeypatch, tmp_path):
 
 
 def computes_rows_in_32_bits(kernel):
-    """Rows lie along the grid's first axis, so all that follows from its index must be 64-bit."""
+    """Whether the row index (the grid's first axis) is used without being widened to 64 bits."""
     code = kernel.asm["ttir"]
     (index,) = set(re.findall(r"(%\w+) = tt.get_program_id x", code))
     uses = re.findall(rf"= ([\w.]+) [^=\n]*{index}\b", code)
@@ -91,18 +106,21 @@ def computes_rows_in_32_bits(kernel):
 
 @pytest.mark.parametrize("capability", [80, 89, 90])
 def test_each_kernel_compiles_once_for_all_lengths_with_64_bit_offsets(compile_for, capability):
-    compiled, has_fp8 = compile_for(capability), capability >= 89
+    compiled = compile_for(capability)
+    has_fp8 = capability >= 89
     call_every_operator(131_072, has_fp8)
-    first = dict(compiled)
+    after_first_length = dict(compiled)
     for tokens in (1, 16, 2047, 8192):
         call_every_operator(tokens, has_fp8)
-    assert compiled == first
+
+    assert compiled == after_first_length
 
     registered = {name.split("::")[1] for name in kernels.launch._LIBRARY._op_defs}
     expected = {name for name in registered if has_fp8 or "fp8" not in name} - {"add_rms_norm"}
     assert {kernel.name[1:] for kernel in compiled.values()} == expected
     for kernel in compiled.values():
-        assert kernel.asm["cubin"] and f".target sm_{capability}" in kernel.asm["ptx"]
+        assert kernel.asm["cubin"]
+        assert f".target sm_{capability}" in kernel.asm["ptx"]
         assert kernel.metadata.shared <= 1024 * SHARED_KIB[capability], kernel.name
         assert not computes_rows_in_32_bits(kernel), kernel.name
 
@@ -114,4 +132,5 @@ def test_a_kernel_with_32_bit_offsets_would_be_noticed(compile_for):
 
     compiled = compile_for(90)
     narrow[(1,)](empty(1))
+
     assert computes_rows_in_32_bits(*compiled.values())

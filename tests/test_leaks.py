@@ -13,7 +13,7 @@ def overlaps(arc, tasks, *options):
 
 
 def disguised(original, seed):
-    """Turned or mirrored, recoloured, and with its pairs in another order."""
+    """A copy of the task that is rotated or mirrored, recoloured, and has its pairs reversed."""
     random = np.random.default_rng(seed)
     colours = random.permutation(10)
 
@@ -27,14 +27,20 @@ def disguised(original, seed):
 
 
 def test_arc_agi_2_trains_on_most_of_arc_agi_1s_evaluation(arc, shared):
-    folders = shared / "arc-agi-1/evaluation", shared / "arc-agi-2/training"
-    first, second = ({path.stem for path in folder.iterdir()} for folder in folders)
-    assert len(first & second) == 376 and "ac0c5833" in first & second
-    found = overlaps(arc, folders[0], "--against", folders[1])
-    assert found >= {(id, id) for id in first & second}
-    assert ("070dd51e", "40853293") in overlaps(
-        arc, "arc-agi-1/evaluation", "--against", "arc-agi-1/training"
-    )
+    evaluation_1 = shared / "arc-agi-1/evaluation"
+    training_2 = shared / "arc-agi-2/training"
+    evaluation_ids = {path.stem for path in evaluation_1.iterdir()}
+    training_ids = {path.stem for path in training_2.iterdir()}
+    common_ids = evaluation_ids & training_ids
+
+    assert len(common_ids) == 376
+    assert "ac0c5833" in common_ids
+
+    found = overlaps(arc, evaluation_1, "--against", training_2)
+    assert found >= {(task_id, task_id) for task_id in common_ids}
+
+    found = overlaps(arc, "arc-agi-1/evaluation", "--against", "arc-agi-1/training")
+    assert ("070dd51e", "40853293") in found
     assert overlaps(arc, "arc-agi-2/evaluation", "--against", "arc-agi-2/training") == set()
 
 
@@ -44,9 +50,10 @@ def test_every_real_task_is_found_in_disguise(arc, shared):
         {"id": f"copy-{path.stem}", **disguised(json.loads(path.read_text()), n)}
         for n, path in enumerate(paths)
     ]
-    found = overlaps(
-        arc, write_lines(arc.folder / "copies.jsonl", copies), "--against", "arc-agi-1/training"
-    )
+    copies_path = write_lines(arc.folder / "copies.jsonl", copies)
+
+    found = overlaps(arc, copies_path, "--against", "arc-agi-1/training")
+
     assert found == {(f"copy-{path.stem}", path.stem) for path in paths}
 
 
@@ -58,9 +65,11 @@ def random_task(seed, side=6):
 
 @pytest.mark.parametrize(("side", "expected"), [(2, set()), (3, set()), (5, {("b", "a")})])
 def test_one_shared_pair_is_an_overlap_unless_it_is_small(arc, side, expected):
-    first, second = random_task(1, side), random_task(2, side)
+    first = random_task(1, side)
+    second = random_task(2, side)
     second["train"][1] = first["test"][0]
     records = [{"id": "a", **first}, {"id": "b", **disguised(second, 5)}]
+
     assert overlaps(arc, write_lines(arc.folder / "tasks.jsonl", records)) == expected
 
 
@@ -73,7 +82,8 @@ def test_puzzles_of_the_same_families_from_another_seed_are_no_overlap(arc):
 @pytest.fixture
 def leaky(arc, tiny):
     """Of two training tasks, one is the evaluation task in disguise."""
-    leak, clean = random_task(1), random_task(2)
+    leak = random_task(1)
+    clean = random_task(2)
     write_lines(arc.folder / "train.jsonl", [{"id": "leak", **leak}, {"id": "clean", **clean}])
     write_lines(arc.folder / "eval.jsonl", [{"id": "held", **disguised(leak, 3)}])
     (arc.folder / "run.toml").write_text(f"""
@@ -89,13 +99,15 @@ def leaky(arc, tiny):
 
 
 def test_each_stage_refuses_an_overlap_until_it_is_excluded_or_allowed(leaky):
-    allow, exclude = (["--set", f"eval.overlaps={how}"] for how in ("allow", "exclude"))
+    allow = ["--set", "eval.overlaps=allow"]
+    exclude = ["--set", "eval.overlaps=exclude"]
     run = leaky.folder / "runs/default"
 
     def ids(name, key="id"):
         return [line[key] for line in read_lines(run / name)]
 
     assert "leak as held" in leaky.refusal("distill", "run.toml")
+
     leaky("distill", "run.toml", *exclude)
     assert ids("traces.jsonl", "task_id") == ["clean"]
     assert "warning: 1 tasks" in leaky("distill", "run.toml", *allow).stderr
@@ -108,19 +120,20 @@ def test_each_stage_refuses_an_overlap_until_it_is_excluded_or_allowed(leaky):
     assert "nothing to reinforce" in leaky("rl", "run.toml", *exclude, status=1).stderr
     assert ids("rl/episodes/step-000001.jsonl", "task_id") == ["clean", "clean"]
 
-    later = ["eval", "run.toml", "--checkpoint", "sft", "--set", "eval.tasks=train.jsonl"]
-    assert "sft was trained on 1 of the tasks" in leaky.refusal(*later)
-    assert "1 tasks overlap tasks that it was trained on" in leaky(*later, *allow).stderr
+    evaluate = ["eval", "run.toml", "--checkpoint", "sft", "--set", "eval.tasks=train.jsonl"]
+    assert "sft was trained on 1 of the tasks" in leaky.refusal(*evaluate)
+    assert "1 tasks overlap tasks that it was trained on" in leaky(*evaluate, *allow).stderr
 
 
 def test_foreign_traces_are_checked_by_their_task_or_reported_as_unchecked(leaky):
-    def plan(*metadata, tasks="eval.jsonl", status=0):
+    def sft_log(*metadata, tasks="eval.jsonl", status=0):
         traces = [trace(user("Q"), assistant(FLIP), **each) for each in metadata]
         write_lines(leaky.folder / "t.jsonl", traces)
         options = ["--set", "sft.data=t.jsonl", "--set", f"eval.tasks={tasks}"]
         return leaky("sft", "run.toml", *options, status=status).stderr
 
-    assert "such as held" in plan({"task_id": "held"}, status=2)
-    real = plan({"task_id": "40853293"}, tasks="arc-agi-1/evaluation", status=2)
+    assert "such as held" in sft_log({"task_id": "held"}, status=2)
+
+    real = sft_log({"task_id": "40853293"}, tasks="arc-agi-1/evaluation", status=2)
     assert "40853293 as 070dd51e" in real
-    assert "2 traces were c" in plan({}, {"task_id": "who"}, {"task_id": "clean"})
+    assert "2 traces were c" in sft_log({}, {"task_id": "who"}, {"task_id": "clean"})

@@ -1,4 +1,4 @@
-"""scripts/prove-learning in small: its config and its checks, with a tiny model."""
+"""The config and the checks of scripts/prove-learning, run with a tiny model."""
 
 import json
 import re
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[1]
 CONFIG = ROOT / "configs/smollm2-rl.toml"
 SETTINGS = ["model.name=model", "model.dtype=fp32"]
-# From fewer traces a tiny model learns each puzzle by heart, and not to read the tool's result.
+# With fewer traces, a tiny model memorises each puzzle instead of reading the tool's result.
 SETTINGS += ["distill.tasks.generate.count=480", "sft.epochs=4", "sft.batch_size=4"]
 # Many small steps with little momentum: the gain adds up, and the control's noise does not.
 SETTINGS += ["sft.learning_rate=5e-3", "rl.learning_rate=3e-4", "optimizer.beta1=0.5"]
@@ -24,7 +24,7 @@ SETTINGS += ["rl.steps=20", "rl.groups=10", "rl.checkpoint_every=20"]
 
 
 def phrases(traces):
-    """What a trace always says. A tiny model can learn that only as a few tokens."""
+    """The traces' recurring phrases. A tiny model learns them only if each is a single token."""
     found = ["Write transform(grid).", "train", "_inp ", "_out ", "user\n", "assistant\n"]
     for _, first, result, last in (trace["messages"] for trace in traces):
         function = first["tool_calls"][0]["function"]
@@ -37,27 +37,36 @@ def phrases(traces):
 def test_rl_raises_pass_at_1_on_unseen_puzzles_and_shuffled_rewards_do_not(arc, tiny):
     arc("distill", CONFIG, f"--set=model.name={tiny}", "--set=episode.max_tokens=2000")
     (arc.folder / "model").mkdir()
-    make(arc.folder / "model", phrases(read_lines(arc.folder / "runs/smollm2-rl/traces.jsonl")))
+    traces = read_lines(arc.folder / "runs/smollm2-rl/traces.jsonl")
+    make(arc.folder / "model", phrases(traces))
+
     command = [sys.executable, ROOT / "tests/checks/prove_learning.py", CONFIG, f"--seeds={SEED}"]
     command += [f"--set={setting}" for setting in SETTINGS]
     done = subprocess.run(command, cwd=arc.folder, capture_output=True, text=True)
+
     print(done.stdout)
     assert done.returncode == 0, done.stderr
     assert re.findall(r"(?m)^(.*): .* of 201 tasks", done.stdout) == [f"seed {SEED}", "control"]
+
     result = json.loads((arc.folder / f"runs/proof/seed-{SEED}/eval/rl/result.json").read_text())
     assert result["sets"][0]["trained_on"] == 0
 
-    # The control has the advantages of its rewards, on other episodes.
+    # In the control, each group has the usual advantages, but shuffled among its episodes.
     groups = defaultdict(list)
     for path in arc.folder.glob("runs/proof/control/rl/episodes/*"):
         for episode in read_lines(path):
             groups[path, episode["group"]].append(episode)
-    moved = mixed = 0
+
+    moved = 0
+    mixed = 0
     for group in groups.values():
-        due = [each["reward"] - sum(other["reward"] for other in group) / 4 for each in group]
+        unshuffled = [
+            each["reward"] - sum(other["reward"] for other in group) / 4 for each in group
+        ]
         given = [each["advantage"] for each in group]
-        assert sorted(given) == sorted(due)
-        moved += given != due
-        mixed += any(due)
-    # A shuffle leaves a mixed group of four as it was once in four or six times.
+        assert sorted(given) == sorted(unshuffled)
+        moved += given != unshuffled
+        mixed += any(unshuffled)
+
+    # A shuffle leaves a mixed group of four unchanged with a probability of 1/4 or 1/6.
     assert moved > mixed / 2 > 20
