@@ -1,4 +1,4 @@
-"""A run that any random model can go through, and its gradient as the command computes it."""
+"""A small run that works with any random model, and a way to read the command's gradient."""
 
 import shutil
 
@@ -22,22 +22,26 @@ SHORT = options(episode={"max_tokens": 130})
 
 
 def set_up(folder, model):
-    """The first three traces are near enough in length to be padded into one batch."""
+    """Writes the run. The first three traces are similar in length, so they share a batch."""
     (folder / "run.toml").write_text(CONFIG.format(model=model))
     (folder / "rewards.py").write_text(REWARDS)
-    step = [assistant("", "Look.", [call("6*7")]), tool("42")]
-    traces = [trace(user("Q" + "?" * n), *step, assistant(f"It is {n}.")) for n in (1, 4, 7)]
+
+    tool_turn = [assistant("", "Look.", [call("6*7")]), tool("42")]
+    traces = [trace(user("Q" + "?" * n), *tool_turn, assistant(f"It is {n}.")) for n in (1, 4, 7)]
     write_lines(folder / "traces.jsonl", [*traces, trace(user("Hi"), assistant("Hello."))])
+
     for name in ("train", "test"):
         write_lines(folder / f"{name}.jsonl", [{"prompt": name + " 7" * n} for n in (12, 22)])
 
 
 def next_gradient(arc, name, *settings):
-    """Of the step after those in `run`, which is copied to `name`. Also gives the command's log."""
+    """Takes the second SFT step in a copy of `run` called `name`. Returns its gradient and log."""
     shutil.copytree(arc.folder / "run", arc.folder / name)
-    own = REVEALING | {"sft.steps": 2, "run.dir": name}
-    done = arc(
-        "sft", "run.toml", *(f"--set={key}={value}" for key, value in own.items()), *settings
-    )
+    overrides = REVEALING | {"sft.steps": 2, "run.dir": name}
+    flags = [f"--set={key}={value}" for key, value in overrides.items()]
+    done = arc("sft", "run.toml", *flags, *settings)
+
+    # With the `REVEALING` settings, a step replaces each weight by -g / (1 + |g|).
     weights = load_file(arc.folder / name / "sft/adapter/adapter_model.safetensors")
-    return {key: -weight / (1 - weight.abs()) for key, weight in weights.items()}, done.stderr
+    gradient = {key: -weight / (1 - weight.abs()) for key, weight in weights.items()}
+    return gradient, done.stderr

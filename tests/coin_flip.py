@@ -1,11 +1,14 @@
-"""A run that takes seconds: SFT teaches a tiny model to be right half of the time, and RL can
-make that always. It is evaluated on the tasks that it trains on."""
+"""A run on puzzles that takes seconds.
+
+SFT teaches a tiny model to be right half of the time, and RL can teach it to be right always. The
+run is evaluated on the tasks that it trains on.
+"""
 
 import os
 
 from records import FLIP, KEEP, assistant, call, flip_task, tool, trace, user, write_lines
 
-# Another CPU's rounding acts as another seed does, so a test must pass with any.
+# Different rounding on another CPU has the effect of a new seed, so tests must pass with any seed.
 SEED = int(os.environ.get("TEST_SEED", 0))
 CONFIG = """
 run.dir = "run"
@@ -24,13 +27,18 @@ PROMPT = (
 
 
 def set_up(folder, model):
-    """Every trace calls the tool. Then one of two gives the right program, and one a wrong one."""
+    """Writes the run. Every trace calls the tool, and half of them end with the right program."""
     (folder / "run.toml").write_text(CONFIG.format(model=model, seed=SEED))
     colours = [(1, 2), (3, 4)]
     write_lines(folder / "tasks.jsonl", [flip_task(*pair) for pair in colours])
-    step = [assistant("", "Look.", [call("6*7")]), tool("42")]
+
+    tool_turn = [assistant("", "Look.", [call("6*7")]), tool("42")]
     prompts = [user(PROMPT.format(*pair)) for pair in colours]
-    traces = [trace(prompt, *step, assistant(end)) for prompt in prompts for end in (FLIP, KEEP)]
+    traces = [
+        trace(prompt, *tool_turn, assistant(answer))
+        for prompt in prompts
+        for answer in (FLIP, KEEP)
+    ]
     write_lines(folder / "traces.jsonl", traces)
 
 
@@ -44,4 +52,5 @@ def flat(path):
 
 
 def weights(stage):
+    """The adapter in a stage's folder, as one vector."""
     return flat(stage / "adapter" / "adapter_model.safetensors")

@@ -1,7 +1,7 @@
 """A small tokenizer for each chat family, with its real control tokens and its official template.
 
-The templates come from the installed trl. As a script, this writes a folder for each family below
-the one that it is given.
+The templates come from the installed trl. Run as a script, this writes one tokenizer folder for
+each family into the folder that its argument names.
 """
 
 import importlib.util
@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-# Importing trl would import torch.
+# The folder is found without importing trl, which would import torch.
 TEMPLATES = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
 
 CHATML = {
@@ -50,9 +50,10 @@ FAMILIES = {
 
 
 def write_tokenizer(family: str, folder: Path) -> int:
-    """Returns the size of the vocabulary. Its merges are learnt from the template's own text."""
-    facts = FAMILIES[family]
-    template = (TEMPLATES / f"{facts['template']}.jinja").read_text(encoding="utf-8")
+    """Trains a tokenizer on the family's template, saves it, and returns its vocabulary size."""
+    spec = FAMILIES[family]
+    template = (TEMPLATES / f"{spec['template']}.jinja").read_text(encoding="utf-8")
+
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -60,12 +61,12 @@ def write_tokenizer(family: str, folder: Path) -> int:
         vocab_size=512, initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False
     )
     tokenizer.train_from_iterator([template], trainer)
-    tokenizer.add_special_tokens(facts["special"].split())
-    tokenizer.add_tokens(facts.get("tags", "").split())
+    tokenizer.add_special_tokens(spec["special"].split())
+    tokenizer.add_tokens(spec.get("tags", "").split())
 
     folder.mkdir(parents=True, exist_ok=True)
     tokenizer.save(str(folder / "tokenizer.json"))
-    config = {"tokenizer_class": "PreTrainedTokenizerFast", **facts["config"]}
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", **spec["config"]}
     (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2))
     (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
     return tokenizer.get_vocab_size()

@@ -1,5 +1,8 @@
-"""A run on rows that takes seconds: SFT teaches a tiny model to answer A, B or C at random, and
-the reward wants A. Its traces, training rows and evaluation rows have no prompt in common."""
+"""A run on dataset rows that takes seconds.
+
+SFT teaches a tiny model to answer A, B or C at random, and only A is rewarded. The traces, the
+training rows and the evaluation rows have no prompt in common.
+"""
 
 import hashlib
 import json
@@ -56,6 +59,7 @@ def set_up(folder, model):
     write_reward(folder, "is_right")
     write_lines(folder / "train.jsonl", rows(range(100, 200)))
     write_lines(folder / "test.jsonl", rows(range(200, 225)))
+
     prompts = [user(f"Q{n}") for n in range(300, 900, 7)]
     traces = [trace(prompt, assistant(letter)) for prompt in prompts for letter in "ABC"]
     write_lines(folder / "traces.jsonl", traces)
@@ -66,7 +70,10 @@ def rows(numbers):
 
 
 def write_reward(folder, expression, before=""):
-    """Both may use `answer`, `is_right`, the row's `n`, and `step`, the number of steps taken."""
+    """Writes a reward function that runs the statements in `before` and returns `expression`.
+
+    Both may use `answer`, `is_right`, the row's `n`, and `step`, the number of steps taken.
+    """
     (folder / "mine.py").write_text(f"""
 import os, pathlib, time
 

@@ -1,4 +1,4 @@
-"""What the tests of users' environments share."""
+"""Helpers for the tests of environments that users write."""
 
 import json
 import re
@@ -19,6 +19,7 @@ env = {{ kind = "python", {env} }}
 
 
 def set_up(arc, model, env, code, rows):
+    """Writes a run with the TOML keys `env` in its `env` table, and `code` as mine.py."""
     (arc.folder / "run.toml").write_text(CONFIG.format(model=model, env=env))
     (arc.folder / "mine.py").write_text(textwrap.dedent(code))
     write_lines(arc.folder / "rows.jsonl", rows)
@@ -29,34 +30,37 @@ def calling(name, /, **arguments):
 
 
 class RuledTeacher(JsonServer):
-    """`rule` maps a request's messages to an answer, or to a list of calls."""
+    """A chat server whose `rule` maps a request's messages to an answer or to a list of calls."""
 
     def __init__(self, rule):
         super().__init__()
         self.rule = rule
 
     def answer(self, path, body):
-        said = self.rule(body["messages"])
-        message = {"role": "assistant", "content": said}
-        if isinstance(said, list):
-            calls = [{"id": f"own-{at}", **each} for at, each in enumerate(said)]
+        reply = self.rule(body["messages"])
+        message = {"role": "assistant", "content": reply}
+        if isinstance(reply, list):
+            calls = [{"id": f"own-{index}", **call} for index, call in enumerate(reply)]
             message |= {"content": None, "tool_calls": calls}
+
         usage = {"prompt_tokens": 1, "completion_tokens": 1}
         return 200, {"choices": [{"message": message, "finish_reason": "stop"}], "usage": usage}
 
     def command(self, name, *more):
+        """The arguments that run the command `name` with this server as the teacher."""
         config = ["--config=run.toml"] if name == "solve" else ["run.toml"]
-        who = [] if name == "distill" else ["--checkpoint=teacher"]
-        return [name, *config, *who, *options(teacher={"url": f"{self.url}/v1"}), *more]
+        checkpoint = [] if name == "distill" else ["--checkpoint=teacher"]
+        return [name, *config, *checkpoint, *options(teacher={"url": f"{self.url}/v1"}), *more]
 
 
 def in_turn(*turns):
-    """The rule that says these, one after another."""
-    return lambda messages: turns[sum(each["role"] == "assistant" for each in messages)]
+    """A rule for `RuledTeacher` that gives these turns in order."""
+    return lambda messages: turns[sum(message["role"] == "assistant" for message in messages)]
 
 
 def results(episode):
-    return [each["content"] for each in episode["messages"] if each["role"] == "tool"]
+    """The text of each tool result."""
+    return [message["content"] for message in episode["messages"] if message["role"] == "tool"]
 
 
 def segments(episode):
@@ -64,13 +68,16 @@ def segments(episode):
 
 
 def fitted_model(folder, tiny, traces):
-    """A tiny model in which all that the traces always say is a few tokens. Digits stay apart."""
+    """A tiny model whose tokenizer has long tokens for the traces' fixed text, but not digits."""
     import arc_train
     from tiny_model import make
     from tokenizers import Tokenizer
 
-    masker, tokenizer = arc_train.Masker(tiny), Tokenizer.from_file(str(tiny / "tokenizer.json"))
-    texts = [tokenizer.decode(masker.mask(each)["input_ids"], False) for each in traces]
-    tags = r"<\|im_\w+\|>|</?(?:think|tool_call|tool_response)>|\d+"
+    masker = arc_train.Masker(tiny)
+    tokenizer = Tokenizer.from_file(str(tiny / "tokenizer.json"))
+    texts = [tokenizer.decode(masker.mask(trace)["input_ids"], False) for trace in traces]
+    separators = r"<\|im_\w+\|>|</?(?:think|tool_call|tool_response)>|\d+"
+    phrases = {piece for text in texts for piece in re.split(separators, text)}
+
     folder.mkdir()
-    return make(folder, sorted({piece for text in texts for piece in re.split(tags, text)}))
+    return make(folder, sorted(phrases))

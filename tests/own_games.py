@@ -1,4 +1,4 @@
-"""A small game in the layout of ARC Prize's, and what the tests of games share."""
+"""A small game in ARC Prize's folder layout, and helpers for the tests of games."""
 
 import json
 import subprocess
@@ -16,7 +16,8 @@ env.kind = "games"
 eval = {{ tasks = "games", samples = 1, overlaps = "allow" }}
 distill.tasks = "games"
 """
-# Level n is won 2n steps to the right. Down loses it, and a bar in the last row counts actions.
+# Level n is won by moving 2n steps to the right, and lost by moving down. A bar in the last row
+# counts the actions.
 CORRIDOR = """
 import numpy as np
 from arcengine import ARCBaseGame, Level, Sprite
@@ -57,16 +58,21 @@ class {name}(ARCBaseGame):
 
 
 def add_game(folder, name="walk", fault="pass", version="v1", **metadata):
-    """`fault` is a statement that runs at the first step to the right in the second level."""
-    (own := folder / "games" / name / version).mkdir(parents=True)
+    """Writes a corridor game, and returns its folder.
+
+    `fault` is a statement that runs at the first step to the right in the second level.
+    """
+    game_folder = folder / "games" / name / version
+    game_folder.mkdir(parents=True)
     source = CORRIDOR.format(name=name.capitalize(), secret=SECRET, fault=fault)
-    (own / f"{name}.py").write_text(source)
-    usual = {"game_id": f"{name}-{version}", "baseline_actions": [3, 4, 12]}
-    (own / "metadata.json").write_text(json.dumps(usual | metadata))
-    return own
+    (game_folder / f"{name}.py").write_text(source)
+    defaults = {"game_id": f"{name}-{version}", "baseline_actions": [3, 4, 12]}
+    (game_folder / "metadata.json").write_text(json.dumps(defaults | metadata))
+    return game_folder
 
 
 def games_python():
+    """The interpreter that has `arcengine`. Skips the test if it is missing, except in CI."""
     return required(Path(sys.prefix) / "games") / "bin/python"
 
 
@@ -77,10 +83,12 @@ def set_up(arc, model="nobody/no-model-is-fetched"):
 
 
 def in_games_python(arc, script, *arguments):
-    line = [games_python(), "-B", ROOT / script, *arguments]
-    return json.loads(subprocess.check_output(line, cwd=arc.folder))
+    """Runs a script of the repository in that interpreter, and returns the JSON that it prints."""
+    command = [games_python(), "-B", ROOT / script, *arguments]
+    return json.loads(subprocess.check_output(command, cwd=arc.folder))
 
 
 def generated(**keys):
     """The value of `--set` for a list of generated games."""
-    return "{ generate = { " + ", ".join(f"{k} = {json.dumps(v)}" for k, v in keys.items()) + " } }"
+    entries = ", ".join(f"{key} = {json.dumps(value)}" for key, value in keys.items())
+    return "{ generate = { " + entries + " } }"

@@ -1,4 +1,4 @@
-"""Short spellings of the records that tests write."""
+"""Builders for the messages, traces and tasks that tests write."""
 
 import json
 
@@ -48,6 +48,6 @@ def read_lines(path):
 
 
 def labels_of(sample):
-    """For transformers, from a line of `mask --json`."""
+    """Turns a line of `mask --json` into the `labels` that transformers takes."""
     pairs = zip(sample["input_ids"], sample["trained"], strict=True)
     return [token if is_trained else -100 for token, is_trained in pairs]

@@ -21,6 +21,7 @@ def test_the_reference_is_current(arc, topic):
 def test_init_shows_every_key_with_the_default_that_a_run_resolves(arc, tiny):
     arc("init", "--model", tiny)
     text = (arc.folder / "arc-train.toml").read_text()
+    # `init` writes the defaults as comments.
     shown = tomllib.loads(re.sub(r"(?m)^#(?=\w+ = )", "", text))
     write_lines(arc.folder / "runs.jsonl", [trace(user("Q"), assistant("A"))])
     arc("sft", "arc-train.toml", "--set=sft.data=runs.jsonl")
@@ -29,8 +30,10 @@ def test_init_shows_every_key_with_the_default_that_a_run_resolves(arc, tiny):
     resolved["sft"]["data"] = []
     for stage in ("distill", "rl", "eval"):
         resolved[stage]["tasks"] = [entry["source"] for entry in resolved[stage]["tasks"]]
+
     assert shown == resolved
-    assert "exists" in arc.refusal("init") and (arc.folder / "arc-train.toml").read_text() == text
+    assert "exists" in arc.refusal("init")
+    assert (arc.folder / "arc-train.toml").read_text() == text
 
 
 @pytest.mark.parametrize("shipped", sorted(ROOT.glob("configs/*.toml")), ids=lambda path: path.stem)
@@ -50,13 +53,14 @@ def test_the_small_presets_need_no_other_file(arc, preset):
     ("words", "expected"), [("puzzles sh", ["show"]), ("eval --wat", ["--watch"])]
 )
 def test_bash_completes_commands_and_flags(words, expected):
-    *_, before, last = ["arc-train", *words.split()]
+    *_, previous, last = ["arc-train", *words.split()]
     script = f"""
         source <('{COMMAND}' completions bash)
         COMP_WORDS=(arc-train {words}); COMP_CWORD=2
-        $(complete -p arc-train | grep -o -- '-F [^ ]*' | cut -c4-) arc-train {last} {before}
+        $(complete -p arc-train | grep -o -- '-F [^ ]*' | cut -c4-) arc-train {last} {previous}
         echo "${{COMPREPLY[@]}}"
     """
+
     assert subprocess.check_output(["bash", "-c", script], text=True).split() == expected
 
 
@@ -65,6 +69,9 @@ def test_every_link_in_the_docs_leads_to_a_file_and_a_heading():
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists(), f"{page.name}: {path}"
-            titles = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else []
-            anchors = [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
-            assert not anchor or anchor in anchors, f"{page.name}: {path}#{anchor}"
+            if anchor:
+                titles = re.findall(r"(?m)^#+ (.*)", target.read_text())
+                anchors = [
+                    re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles
+                ]
+                assert anchor in anchors, f"{page.name}: {path}#{anchor}"

@@ -1,4 +1,4 @@
-"""Models whose files say more than those of their family's first release."""
+"""Models whose tokenizer, template or config differs from their family's first release."""
 
 import json
 import shutil
@@ -18,7 +18,7 @@ def with_template(folder, family, template):
     return folder
 
 
-def official(name):
+def official_template(name):
     return (TEMPLATES / f"{name}.jinja").read_text()
 
 
@@ -35,36 +35,41 @@ def test_tokens_that_a_user_added_stay_whole(arc):
     tokenizer.add_tokens(["<answer>", "</answer>"])
     tokenizer.save_pretrained(model)
     messages = [user("Q"), assistant("<answer>4</answer>", "Hm.")]
+
     assert our_ids(arc, model, messages) == tokenizer.apply_chat_template(messages)["input_ids"]
 
 
 def test_a_model_that_does_not_think_is_trained_without_a_thinking_block(arc):
-    model = with_template(arc.folder / "model", "qwen3", official("qwen3_instruct_2507"))
+    model = with_template(arc.folder / "model", "qwen3", official_template("qwen3_instruct_2507"))
     messages = [user("Q"), assistant("Hello.")]
     expected = AutoTokenizer.from_pretrained(model).apply_chat_template(messages)["input_ids"]
+
     assert our_ids(arc, model, messages) == expected
 
 
 @pytest.mark.parametrize("name", ["qwen3_coder", "nemotron_3_nano"])
 def test_a_template_that_we_cannot_reproduce_is_refused(arc, name):
-    model = with_template(arc.folder / "model", "qwen3", official(name))
+    model = with_template(arc.folder / "model", "qwen3", official_template(name))
     path = write_lines(arc.folder / "trace.jsonl", [trace(user("Q"), assistant("A"))])
+
     assert "model.chat_format" in arc.refusal("mask", path, "--model", model)
 
 
 def test_a_harmony_template_that_does_not_quote_results_is_followed(arc):
-    template = official("gptoss").replace("message.content|tojson", "message.content")
+    template = official_template("gptoss").replace("message.content|tojson", "message.content")
     model = with_template(arc.folder / "model", "harmony", template)
     ids = our_ids(arc, model, [user("Q"), assistant(calls=[call("1")]), tool("ok"), assistant("A")])
     text = Tokenizer.from_file(str(model / "tokenizer.json")).decode(ids, False)
+
     assert "<|message|>ok<|end|>" in text
 
 
-def test_rope_parameters_go_before_a_top_level_theta(arc, tiny):
+def test_rope_parameters_override_a_top_level_rope_theta(arc, tiny):
     model = shutil.copytree(tiny, arc.folder / "model")
     config = json.loads((model / "config.json").read_text())
     (model / "config.json").write_text(json.dumps(config | {"rope_theta": 3.0}))
     path = write_lines(arc.folder / "trace.jsonl", [trace(user("Which one?"), assistant("This."))])
+
     (sample,) = arc.json("mask", path, "--model", model)
     labels = torch.tensor([labels_of(sample)])
     reference = AutoModelForCausalLM.from_pretrained(model)
@@ -73,4 +78,5 @@ def test_rope_parameters_go_before_a_top_level_theta(arc, tiny):
     (arc.folder / "run.toml").write_text('run.dir = "run"\nmodel.name = "model"')
     arc("sft", "run.toml", *options(sft={"data": "trace.jsonl", "steps": 1}))
     (line,) = read_lines(arc.folder / "run/sft/metrics.jsonl")
+
     assert line["loss"] == pytest.approx(expected, rel=1e-4)

@@ -1,4 +1,4 @@
-"""The null GPU itself. The tests on it would pass in silence if it missed what it is to show."""
+"""The null GPU itself. If it missed a fault, the tests that run on it would pass wrongly."""
 
 import signal
 import sys
@@ -16,11 +16,11 @@ x = torch.ones(1024, 512, dtype=torch.bfloat16, device="cuda")
 
 
 def run(folder, program):
-    line = [sys.executable, "-c", START + program]
-    return trace_line(NullGpu(count=2), Runs(folder), line, folder)
+    command = [sys.executable, "-c", START + program]
+    return trace_line(NullGpu(count=2), Runs(folder), command, folder)
 
 
-def test_it_counts_products_waits_memory_and_contexts(tmp_path):
+def test_the_trace_records_flops_waits_memory_and_contexts(tmp_path):
     program = """
 (x @ x.T).sum().item()
 x.neg_()
@@ -31,10 +31,12 @@ print(torch.cuda.max_memory_reserved())
 """
     done = run(tmp_path, program).checked()
     (trace,) = done.traces
+
     assert trace.flops() == 2 * 1024 * 1024 * 512
     assert trace.contexts() == [1]
     assert trace.peak_bytes() == pytest.approx(int(done.stdout), rel=1e-3)
-    # Reading the sum waits. Three launches later, so does the copy of pageable memory.
+
+    # The host waits when it reads the sum, and three launches later when it copies pageable memory.
     after_sum, before_copy = trace.waits()
     assert before_copy - after_sum == 3
 
@@ -52,5 +54,6 @@ try:
 except RuntimeError:
     pass
 """
+
     with pytest.raises(CheckError, match="cudaStreamSynchronize during a capture"):
         run(tmp_path, program).checked()

@@ -1,4 +1,4 @@
-"""A command destroys nothing but its own earlier output, and exposes nothing."""
+"""A command overwrites only its own earlier output, and exposes no keys or ports."""
 
 import contextlib
 import ipaddress
@@ -25,11 +25,12 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def test_an_export_does_not_replace_the_model_that_it_stands_on(guesser):
+def test_an_export_does_not_replace_its_own_base_model(guesser):
     guesser("export", "run.toml", "--out=merged", "--merge")
     second = options(model={"name": "merged"}, run={"dir": "second"})
     guesser("rl", "run.toml", *second, *options(rl={"start_from": "base", "steps": 1}))
     before = contents(guesser.folder / "merged")
+
     assert "would replace" in guesser.refusal("export", "run.toml", "--out=merged", *second)
     assert contents(guesser.folder / "merged") == before
 
@@ -37,8 +38,11 @@ def test_an_export_does_not_replace_the_model_that_it_stands_on(guesser):
 def test_an_output_is_written_through_a_link(guesser):
     (guesser.folder / "disk").mkdir()
     (guesser.folder / "link").symlink_to("disk")
+
     guesser("export", "run.toml", "--out=link")
-    assert (guesser.folder / "link").is_symlink() and (guesser.folder / "disk/README.md").exists()
+    assert (guesser.folder / "link").is_symlink()
+    assert (guesser.folder / "disk/README.md").exists()
+
     (guesser.folder / "link.jsonl").symlink_to("disk/tasks.jsonl")
     guesser("puzzles", "generate", "--count=1", "--out=link.jsonl")
     assert (guesser.folder / "link.jsonl").is_symlink()
@@ -57,8 +61,10 @@ def test_an_output_is_written_through_a_link(guesser):
 def test_an_unrelated_file_is_replaced_only_by_force(arc, command):
     write_lines(arc.folder / "tasks.jsonl", [flip_task()])
     (arc.folder / "mine.jsonl").write_text("years of work\n")
+
     assert "--force" in arc.refusal(*command, "--out=mine.jsonl")
     assert (arc.folder / "mine.jsonl").read_text() == "years of work\n"
+
     arc(*command, "--out=mine.jsonl", "--force")
     assert "years" not in (arc.folder / "mine.jsonl").read_text()
 
@@ -66,6 +72,7 @@ def test_an_unrelated_file_is_replaced_only_by_force(arc, command):
 def test_not_even_force_replaces_an_input(arc):
     write_lines(arc.folder / "tasks.jsonl", [flip_task()])
     command = ["puzzles", "augment", "tasks.jsonl", "--out=tasks.jsonl", "--force"]
+
     assert "among the files to read" in arc.refusal(*command)
 
 
@@ -75,36 +82,39 @@ def test_submit_checks_its_arguments_before_it_touches_the_submission(after_sft,
     after_sft(*submit, "--set=submit.max_episodes=2")
     before = (after_sft.folder / "submission.json").read_text()
     write_lines(after_sft.folder / "tasks.jsonl", [flip_task(5, 6) | {"id": "other"}])
+
     assert "adapter" in after_sft.refusal(*submit, mistake)
     assert (after_sft.folder / "submission.json").read_text() == before
 
 
-def test_ranks_on_one_node_listen_on_loopback_alone_and_a_dead_one_is_named(after_sft):
+def test_ranks_on_one_node_listen_only_on_loopback_and_a_dead_rank_fails_the_job(after_sft):
     settings = options(
         sft={"steps": 100_000},
         devices={"cpu_ranks": 2},
         model={"backend": "transformers", "shard": True},
     )
+
     with after_sft.background("sft", "run.toml", "--set=run.dir=ranks", *settings) as process:
         log = after_sft.folder / "ranks/sft/metrics.jsonl"
         wait_for(lambda: log.exists() and log.stat().st_size, process)
-        family = [psutil.Process(process.pid), *ranks_of(process)]
-        sockets = [each for member in family for each in member.net_connections("tcp")]
+        processes = [psutil.Process(process.pid), *ranks_of(process)]
+        sockets = [each for member in processes for each in member.net_connections("tcp")]
         addresses = [each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN]
         assert all(ipaddress.ip_address(address).is_loopback for address in addresses)
-        family[-1].kill()
-        assert process.wait() != 0 and "internal error" not in process.stderr.read()
+
+        processes[-1].kill()
+        assert process.wait() != 0
+        assert "internal error" not in process.stderr.read()
 
 
 def test_a_server_that_we_start_gets_a_key(after_sft):
     script = "import os, sys; print(os.environ.get('VLLM_API_KEY'), *sys.argv, file=open('s', 'w'))"
     servers = {"api": "vllm", "command": [sys.executable, "-c", script]}
+
     after_sft("rl", "run.toml", *options(servers=servers), status=1)
     key = after_sft.folder / "run/servers/key"
-    assert (
-        len(key.read_text()) >= 16
-        and key.read_text().strip() in (after_sft.folder / "s").read_text()
-    )
+    assert len(key.read_text()) >= 16
+    assert key.read_text().strip() in (after_sft.folder / "s").read_text()
     assert stat.S_IMODE(key.stat().st_mode) == 0o600
 
 
@@ -114,40 +124,51 @@ def test_a_filesystem_without_locks_stops_a_command_unless_that_is_allowed(after
         "#include <errno.h>\nint flock(int file, int how) { errno = ENOLCK; return -1; }"
     )
     library = source.with_suffix(".so")
+
     subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source], check=True)
     command = ["rl", "run.toml", "--set=rl.steps=1"]
     env = {"LD_PRELOAD": str(library)}
+
     assert "`run.allow_unlocked`" in after_sft(*command, env=env, status=2).stderr
+
     after_sft(*command, "--set=run.allow_unlocked=true", env=env)
 
 
-ONE = "def one(): return [1]"
+CONSTANT_REWARD = "def one(): return [1]"
 
 
-def test_a_key_goes_only_where_it_was_sent_and_is_stored_for_its_owner_alone(arc, tiny):
-    set_up(arc, tiny, 'rewards = "mine.py:one"', ONE, [{"prompt": "Go."}])
+def test_only_the_configured_key_is_sent_and_stored_secrets_are_owner_only(arc, tiny):
+    set_up(arc, tiny, 'rewards = "mine.py:one"', CONSTANT_REWARD, [{"prompt": "Go."}])
     keys = {"OPENAI_API_KEY": "of-openai", "OWN_KEY": "of-this-one"}
+
     with RuledTeacher(in_turn("Done.")) as teacher:
         arc(*teacher.command("distill", "--set=teacher.extra.token=sesame"), env=keys)
         assert teacher.keys == {None}
         arc(*teacher.command("eval", "--set=teacher.key_variable=OWN_KEY"), env=keys)
         assert teacher.bearers[-1] == "Bearer of-this-one"
+
     arc("sft", "run.toml", "--set=teacher.extra.token=sesame", "--set=sft.steps=1")
-    holders = [path for path, data in contents(arc.folder).items() if b"sesame" in data]
-    assert holders and all(stat.S_IMODE(path.stat().st_mode) == 0o600 for path in holders)
+    files_with_key = [path for path, data in contents(arc.folder).items() if b"sesame" in data]
+    assert files_with_key
+    assert all(stat.S_IMODE(path.stat().st_mode) == 0o600 for path in files_with_key)
 
 
-def test_a_newline_in_an_id_forges_no_line_and_an_escape_in_a_label_reaches_no_card(guesser):
+def test_newlines_in_ids_and_escapes_in_labels_do_not_reach_errors_or_model_cards(guesser):
     forged = [{"id": "a\nerror: forged", "prompt": "Q1", "n": 1}] * 2
     write_lines(guesser.folder / "forged.jsonl", forged)
+
     text = guesser.refusal("plan", "run.toml", "--set=eval.tasks=forged.jsonl")
-    assert "forged" in text and "\nerror: forged" not in text
+    assert "forged" in text
+    assert "\nerror: forged" not in text
+
     label = json.dumps("\x1b[2Jlabel")
     letters.edit_config(guesser.folder, '"test.jsonl"', f'{{source="test.jsonl", label={label}}}')
     guesser("eval", "run.toml", "--checkpoint=sft", "--set=eval.samples=1")
     guesser("export", "run.toml", "--out=out")
     card = (guesser.folder / "out/README.md").read_text()
-    assert "label" in card and "\x1b" not in card
+
+    assert "label" in card
+    assert "\x1b" not in card
 
 
 def test_a_tools_detached_child_ends_with_the_command(arc, tiny):
@@ -165,6 +186,7 @@ def test_a_tools_detached_child_ends_with_the_command(arc, tiny):
     set_up(arc, tiny, 'rewards = "mine.py:one"', code, [{"prompt": "Go."}])
     with RuledTeacher(in_turn([calling("detach")], "Done.")) as teacher:
         arc(*teacher.command("eval", "--set=harness.tools=mine.py:detach"))
+
     pid = int((arc.folder / "pid").read_text())
     # The child would run for a minute.
     deadline = time.monotonic() + 30
@@ -187,8 +209,11 @@ def notebook(after_sft, tiny, monkeypatch):
     (kaggle / "input/arc-agi_test_challenges.json").write_text(json.dumps({"a": flip_task()}))
     monkeypatch.setenv("KAGGLE", str(kaggle))
     monkeypatch.setenv("TMPDIR", str(after_sft.folder))
+
     cells = json.loads(NOTEBOOK.read_text())["cells"]
-    setup, install, check, solve = ("".join(c["source"]) for c in cells if c["cell_type"] == "code")
+    code_cells = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
+    setup, install, check, solve = code_cells
+    # Skip the installation with pip, and keep the rest of that cell.
     without_pip = "python = sys.executable\n" + install.rpartition("check=True)")[2]
 
     def run(*settings, cells=(check, solve)):
@@ -204,8 +229,9 @@ def notebook(after_sft, tiny, monkeypatch):
     return run
 
 
-def test_the_notebook_is_brief_unless_scored_and_fails_when_submit_does(notebook, monkeypatch):
+def test_the_notebook_runs_briefly_unless_scored_and_fails_when_submit_fails(notebook, monkeypatch):
     assert notebook("submit.max_episodes=2")["MINUTES"] == 20
+
     monkeypatch.setenv("KAGGLE_IS_COMPETITION_RERUN", "true")
     assert notebook(cells=[])["MINUTES"] == 700
     with pytest.raises(RuntimeError, match="no start of `arc-train submit` ended well"):
@@ -223,10 +249,12 @@ def test_the_notebook_holds_qwen3_14b_in_fp8_on_four_l4s(notebook, tmp_path, mon
     program.write_text("#!/bin/sh\nprintf '23034\\n%.0s' 1 2 3 4\n")
     program.chmod(0o755)
     monkeypatch.setenv("PATH", f"{program.parent}:{os.environ['PATH']}")
+
     with (notebook.bundle / "model/rest.safetensors").open("wb") as sparse:
         sparse.truncate(29_500_000_000)
-    # The export of another trainer's adapter names no base.
+    # An adapter that came from another trainer is exported without the name of its base model.
     record = notebook.bundle / "adapter/arc_train.json"
     record.write_text(json.dumps(json.loads(record.read_text()) | {"base": None}))
     chosen = notebook(cells=[notebook.check])["chosen"]
+
     assert chosen[2:] == ["devices.eval=[0, 1, 2, 3]", "model.quantization=fp8"]

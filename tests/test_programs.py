@@ -13,7 +13,8 @@ def generate_inputs(split):
     return [np.random.randint(0, 10, (4, 5)) for _ in range(3 if split == "train" else 1)]
 """
 FLIP = INPUTS + "def transform(grid): return np.fliplr(grid)\n"
-BAD = {
+# Programs that must be rejected, each with the reason that its warning gives.
+BAD_PROGRAMS = {
     "syntax": ("def (", "invalid: SyntaxError"),
     "colour": (INPUTS + "def transform(g): return np.array(g) + 10", "invalid: `transform`: row 0"),
     "single": (FLIP.replace("3 if", "1 if"), "must give a list of 2 to 10 grids"),
@@ -34,37 +35,46 @@ def test_programs_give_seeded_puzzles_and_each_kind_of_bad_one_is_named(arc, tin
     folder = arc.folder / "programs"
     folder.mkdir()
     (folder / "flip.py").write_text(FLIP.replace("\n", "\r\n"), encoding="utf-8-sig")
-    for name, (source, _) in BAD.items():
+    for name, (source, _) in BAD_PROGRAMS.items():
         (folder / f"{name}.py").write_text(source)
+
     (arc.folder / "run.toml").write_text(f'model.name = "{tiny}"\nsandbox.timeout_seconds = 1')
     command = ["puzzles", "generate", "--programs", folder, "--config", "run.toml", "--count", 22]
+
     warnings = arc(*command, "--out", "a.jsonl").stderr.splitlines()
-    for name, (_, reason) in BAD.items():
+    for name, (_, reason) in BAD_PROGRAMS.items():
         assert any(line.startswith(f"warning: {name}: ") and reason in line for line in warnings)
+
     tasks = read_lines(arc.folder / "a.jsonl")
     assert [task["id"] for task in tasks] == ["fixed-0-0", "flip-0-0", "flip-0-1"]
     for pair in (pair for task in tasks for pair in task["train"] + task["test"]):
         assert pair["output"] == [row[::-1] for row in pair["input"]]
 
-    one = [
-        "puzzles",
-        "generate",
-        "--programs",
-        folder / "flip.py",
-        "--count",
-        2,
-        "--out",
-        "b.jsonl",
-    ]
-    arc(*one)
+    def generate_from(program):
+        return [
+            "puzzles",
+            "generate",
+            "--programs",
+            folder / program,
+            "--count",
+            2,
+            "--out",
+            "b.jsonl",
+        ]
+
+    arc(*generate_from("flip.py"))
     assert read_lines(arc.folder / "b.jsonl") == tasks[1:]
-    arc(*one, "--seed", 1)
+
+    arc(*generate_from("flip.py"), "--seed", 1)
     assert read_lines(arc.folder / "b.jsonl")[0]["train"] != tasks[1]["train"]
-    assert "2 identity" in arc.refusal(*one[:3], folder / "same.py", *one[4:])
+    assert "2 identity" in arc.refusal(*generate_from("same.py"))
 
 
 class Authors(JsonServer):
-    """The programmer tests, hands in an identity, and mends it when that is sent back."""
+    """Plays both the proposer and the programmer.
+
+    The programmer calls the tool, submits an identity transform, and fixes it once it is rejected.
+    """
 
     def answer(self, path, body):
         messages = body["messages"]
@@ -85,6 +95,7 @@ class Authors(JsonServer):
 def test_models_write_programs_with_provenance_and_a_second_run_adds_only_new_ideas(arc, tiny):
     (arc.folder / "run.toml").write_text(f'model.name = "{tiny}"')
     (arc.folder / "concepts.txt").write_text("# mine\nrolling\r\n\r\nrows\n", encoding="utf-16")
+
     with Authors() as server:
         command = [
             "puzzles",
@@ -101,17 +112,15 @@ def test_models_write_programs_with_provenance_and_a_second_run_adds_only_new_id
         )
         assert "2 kept" in arc(*command, "--count", 2).stderr
         assert "1 duplicate, 2 kept" in arc(*command, "--count", 3).stderr
+
     assert len(server.requests) == 3 * 4
+
     first, _, third = read_lines(arc.folder / "made/provenance.jsonl")
-    assert (sorted(first["concepts"]), first["idea"]) == (
-        ["rolling", "rows"],
-        "Idea 1: roll the rows.",
-    )
-    assert (first["proposer"], first["programmer"], len(first["messages"])) == (
-        "proposer",
-        "programmer",
-        6,
-    )
+    assert sorted(first["concepts"]) == ["rolling", "rows"]
+    assert first["idea"] == "Idea 1: roll the rows."
+    assert first["proposer"] == "proposer"
+    assert first["programmer"] == "programmer"
+    assert len(first["messages"]) == 6
     assert third["detail"] == "it overlaps idea-0-00001"
 
     arc("puzzles", "generate", "--programs", "made", "--count", 4, "--out", "tasks.jsonl")

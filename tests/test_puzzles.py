@@ -21,25 +21,26 @@ def generate(arc, *options):
     return read_lines(arc.folder / "tasks.jsonl")
 
 
-def test_generated_pairs_follow_their_rule_and_no_other_rule_that_fits_disagrees(arc):
+def holds(rule, pairs):
+    return all(np.array_equal(rule(np.array(pair["input"])), pair["output"]) for pair in pairs)
+
+
+def test_generated_pairs_follow_their_rule_and_the_examples_are_unambiguous(arc):
     for task in generate(arc, "--family", ",".join(RULES), "--count", 140, "--max-side", 3):
+        family = task["id"].rsplit("-", 2)[0]
+        assert holds(RULES[family], task["train"] + task["test"])
 
-        def holds(rule, pairs):
-            return all(np.array_equal(rule(np.array(p["input"])), p["output"]) for p in pairs)
-
-        assert holds(RULES[task["id"].rsplit("-", 2)[0]], task["train"] + task["test"])
-        assert all(
-            holds(rule, task["test"]) for rule in RULES.values() if holds(rule, task["train"])
-        )
+        fitting_rules = [rule for rule in RULES.values() if holds(rule, task["train"])]
+        assert all(holds(rule, task["test"]) for rule in fitting_rules)
 
 
 def test_the_seed_decides_the_puzzles(arc):
     first, again, other = (generate(arc, "--seed", seed) for seed in (1, 1, 2))
     assert first == again
     assert not {str(task["train"]) for task in first} & {str(task["train"]) for task in other}
-    assert "`flip-lr`" in arc.refusal(
-        "puzzles", "generate", "--family", "fliplr", "--out", "x.jsonl"
-    )
+
+    refusal = arc.refusal("puzzles", "generate", "--family", "fliplr", "--out", "x.jsonl")
+    assert "`flip-lr`" in refusal
 
 
 def test_grade_takes_a_program_or_an_answer_and_succeeds_for_a_wrong_one(arc):

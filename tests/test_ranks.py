@@ -16,12 +16,16 @@ from records import assistant, read_lines, trace, user, write_lines
 from safetensors.torch import load_file, save_file
 
 pytestmark = pytest.mark.slow
-TWO = options(devices={"cpu_ranks": 2})
+TWO_RANKS = options(devices={"cpu_ranks": 2})
 ENDLESS = options(sft={"steps": 10**6, "checkpoint_every": 10**6})
 
 
-def result(arc, stage, step):
-    """AdamW's running means, which are sums of the gradients and their squares, and the metrics."""
+def take_result(arc, stage, step):
+    """Returns a stage's optimiser state and metrics, and deletes the stage.
+
+    AdamW's running means are weighted sums of the gradients and of their squares, so equal states
+    show equal gradients.
+    """
     folder = arc.folder / "run" / stage
     state = flat(folder / f"checkpoints/step-{step:06}/optimizer.safetensors")[:-1]
     metrics = read_lines(folder / "metrics.jsonl")
@@ -31,39 +35,45 @@ def result(arc, stage, step):
 
 
 def assert_same(one, other):
-    assert (one[0] - other[0]).norm() < 1e-4 * one[0].norm()
-    assert one[1] == pytest.approx(other[1], rel=1e-4, abs=1e-6)
+    state, metrics = one
+    other_state, other_metrics = other
+    assert (state - other_state).norm() < 1e-4 * state.norm()
+    assert metrics == pytest.approx(other_metrics, rel=1e-4, abs=1e-6)
 
 
 @pytest.fixture
-def uneven(arc, tiny):
-    """The shortest turn and long ones. Each epoch ends with a step that idles a rank."""
+def uneven_sft(arc, tiny):
+    """An SFT command on traces of very uneven lengths. Each epoch's last step idles a rank."""
     set_up(arc.folder, tiny)
     answers = ["0", "7" * 99, "12" * 20, "3" * 5]
-    write_lines(
-        arc.folder / "traces.jsonl", [trace(user(f"Q{len(a)}"), assistant(a, "T")) for a in answers]
-    )
+    traces = [trace(user(f"Q{len(answer)}"), assistant(answer, "T")) for answer in answers]
+    write_lines(arc.folder / "traces.jsonl", traces)
     return ["sft", "run.toml", *options(sft={"steps": 4, "batch_size": 2, "validation": 0.25})]
 
 
-def test_two_nodes_on_loopback_give_the_sft_gradients_of_one_process(arc, uneven):
-    arc(*uneven)
-    alone = result(arc, "sft", 4)
+def test_two_nodes_on_loopback_give_the_sft_gradients_of_one_process(arc, uneven_sft):
+    arc(*uneven_sft)
+    alone = take_result(arc, "sft", 4)
+
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     torchrun = [COMMAND.with_name("torchrun"), "--nnodes=2", "--nproc-per-node=1", "--no-python"]
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}"]
-    # The second node has the config and the model, and neither the data nor the run folder.
+
+    # The second node has the config and the model, but neither the data nor the run folder.
     other = arc.folder / "other"
     other.mkdir()
     shutil.copy(arc.folder / "run.toml", other)
+
     env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
     nodes = [
-        subprocess.Popen([*torchrun, f"--node-rank={rank}", COMMAND, *uneven], cwd=cwd, env=env)
+        subprocess.Popen([*torchrun, f"--node-rank={rank}", COMMAND, *uneven_sft], cwd=cwd, env=env)
         for rank, cwd in enumerate([arc.folder, other])
     ]
+
     assert [node.wait() for node in nodes] == [0, 0]
-    assert_same(alone, result(arc, "sft", 4))
+
+    assert_same(alone, take_result(arc, "sft", 4))
     assert [path.name for path in other.iterdir()] == ["run.toml"]
 
 
@@ -71,14 +81,17 @@ def test_two_ranks_give_the_rl_gradients_and_the_scores_of_one(after_sft):
     arc = after_sft
     command = ["rl", *options(rl={"steps": 2, "updates": 2, "kl": 0.1}, eval={"samples": 6})]
     command += options(sampler={"max_episodes": 3})
-    arc(*command)
-    alone = result(arc, "rl", 2)
-    assert "the first of 2 ranks" in arc(*command, *TWO).stderr
-    assert_same(alone, result(arc, "rl", 2))
 
-    scores = arc.json("eval", "--checkpoint", "base", "--checkpoint", "sft", *TWO)
+    arc(*command)
+    alone = take_result(arc, "rl", 2)
+    assert "the first of 2 ranks" in arc(*command, *TWO_RANKS).stderr
+
+    assert_same(alone, take_result(arc, "rl", 2))
+
+    scores = arc.json("eval", "--checkpoint", "base", "--checkpoint", "sft", *TWO_RANKS)
     shutil.rmtree(arc.folder / "run/eval")
     one = options(devices={"cpu_ranks": 1})
+
     assert arc.json("eval", "--checkpoint", "base", "--checkpoint", "sft", *one) == scores
     assert 0 < scores[1]["pass_at_1"] < 1
 
@@ -86,7 +99,7 @@ def test_two_ranks_give_the_rl_gradients_and_the_scores_of_one(after_sft):
 @pytest.mark.parametrize("blow", ["kill a rank", "terminate torchrun"])
 def test_a_job_that_is_ended_says_why_saves_and_leaves_no_rank(arc, tiny, blow):
     set_up(arc.folder, tiny)
-    with arc.background("sft", "run.toml", *ENDLESS, *TWO) as job:
+    with arc.background("sft", "run.toml", *ENDLESS, *TWO_RANKS) as job:
         wait_for(lambda: arc.steps("sft") >= 3, job)
         ranks = ranks_of(job)
         if blow == "kill a rank":
@@ -94,67 +107,85 @@ def test_a_job_that_is_ended_says_why_saves_and_leaves_no_rank(arc, tiny, blow):
         else:
             job.send_signal(signal.SIGTERM)
         text = job.communicate()[1]
+
     assert job.returncode == (1 if blow == "kill a rank" else 143), text
     assert ("rank 1 died of SIGKILL" in text) == (blow == "kill a rank")
-    assert f"step {arc.steps('sft')} is saved" in text and "Traceback" not in text
+    assert f"step {arc.steps('sft')} is saved" in text
+    assert "Traceback" not in text
     assert not any(rank.is_running() for rank in ranks)
-    # One process continues what two began.
+
+    # A single process can resume the checkpoint of two ranks.
     last = options(sft={"steps": arc.steps("sft") + 1})
     assert "resuming after step" in arc("sft", "run.toml", *last).stderr
 
 
+def cpu_seconds(process):
+    """User and system time."""
+    return sum(process.cpu_times()[:2])
+
+
 def slow_down(process, until):
-    """Gives it a thirtieth of a core, as if its model were large."""
+    """Limits the process to about a thirtieth of a core, as if its model were large."""
     with contextlib.suppress(psutil.NoSuchProcess):
         while not until():
             process.suspend()
             time.sleep(0.3)
-            used = sum(process.cpu_times()[:2])
+            used = cpu_seconds(process)
             process.resume()
-            wait_for(lambda: until() or sum(process.cpu_times()[:2]) > used)  # noqa: B023
+            wait_for(lambda: until() or cpu_seconds(process) > used)  # noqa: B023
 
 
-def test_a_leader_does_not_spend_its_time_to_save_on_a_step_that_a_dead_rank_has_lost(arc, tiny):
+def test_the_leader_abandons_the_step_and_saves_when_a_rank_dies(arc, tiny):
     set_up(arc.folder, tiny)
     traces = [trace(user(f"{n} " + "7" * 200), assistant("A", "T")) for n in range(800)]
     write_lines(arc.folder / "traces.jsonl", traces)
     long_steps = options(sft={"batch_size": 800}, trainer={"micro_batch_tokens": 1})
-    with arc.background("sft", "run.toml", *ENDLESS, *TWO, *long_steps) as job:
+
+    with arc.background("sft", "run.toml", *ENDLESS, *TWO_RANKS, *long_steps) as job:
         wait_for(lambda: arc.steps("sft") >= 1, job)
         leader, follower = ranks_of(job)
-        # By then the next step's samples have been dealt.
-        used = sum(follower.cpu_times()[:2])
-        wait_for(lambda: sum(follower.cpu_times()[:2]) > used + 0.2, job)
+        # Once the follower is computing again, the next step's samples have been distributed.
+        used = cpu_seconds(follower)
+        wait_for(lambda: cpu_seconds(follower) > used + 0.2, job)
         follower.kill()
         slow_down(leader, until=(arc.folder / "run/sft/checkpoints").exists)
         text = job.communicate()[1]
-    assert "rank 1 has died" in text and f"step {arc.steps('sft')} is saved" in text, text
+
+    assert "rank 1 has died" in text, text
+    assert f"step {arc.steps('sft')} is saved" in text, text
 
 
 def test_a_mistake_that_only_the_leader_sees_is_reported_once(arc, tiny):
     set_up(arc.folder, tiny)
-    text = arc.refusal("sft", "run.toml", *TWO, *options(sft={"data": "gone.jsonl"}))
-    assert text.count("error: ") == 1 and "gone.jsonl" in text
+    text = arc.refusal("sft", "run.toml", *TWO_RANKS, *options(sft={"data": "gone.jsonl"}))
+    assert text.count("error: ") == 1
+    assert "gone.jsonl" in text
 
 
 def test_a_frozen_rank_is_named_and_the_job_saves_and_ends(arc, tiny):
     set_up(arc.folder, tiny)
-    with arc.background(
-        "sft", "run.toml", *ENDLESS, *TWO, "--set=devices.patience_seconds=10"
-    ) as job:
+    impatient = "--set=devices.patience_seconds=10"
+
+    with arc.background("sft", "run.toml", *ENDLESS, *TWO_RANKS, impatient) as job:
         wait_for(lambda: arc.steps("sft") >= 3, job)
         leader, follower = ranks_of(job)
         follower.suspend()
         wait_for(lambda: not leader.is_running())
-        # torchrun would wait half a minute before it does the same.
+        # torchrun would kill the follower too, but only after half a minute.
         follower.kill()
         text = job.communicate()[1]
-    assert job.returncode == 1 and "rank 1 has been silent for 10 seconds" in text, text
-    assert f"step {arc.steps('sft')} is saved" in text and "Traceback" not in text
+
+    assert job.returncode == 1, text
+    assert "rank 1 has been silent for 10 seconds" in text, text
+    assert f"step {arc.steps('sft')} is saved" in text
+    assert "Traceback" not in text
 
 
-def by_hand(arc, arguments, folders):
-    """Starts the first of two ranks, or both, as a launcher would. Returns what each says."""
+def launch_failing_ranks(arc, arguments, folders):
+    """Starts a rank of a two-rank job in each folder, without torchrun.
+
+    Every rank must fail. Returns the stderr of each.
+    """
     with socket.create_server(("127.0.0.1", 0)) as free:
         env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
     env = os.environ | env | {"GLOO_SOCKET_IFNAME": "lo", "WORLD_SIZE": "2", "LOCAL_RANK": "0"}
@@ -175,15 +206,22 @@ def by_hand(arc, arguments, folders):
 
 def test_joining_ends_if_a_rank_never_comes(arc, tiny):
     set_up(arc.folder, tiny)
-    (text,) = by_hand(arc, ["sft", "run.toml", "--set=devices.patience_seconds=2"], ["."])
+    (text,) = launch_failing_ranks(
+        arc, ["sft", "run.toml", "--set=devices.patience_seconds=2"], ["."]
+    )
+
     assert "not all have come within 10 seconds" in text
 
 
-def test_a_followers_failed_sampler_ends_the_job_with_its_cause(arc, tiny):
+def test_a_sampler_failure_on_a_follower_ends_the_job_with_its_cause(arc, tiny):
     for folder in ("leader", "follower"):
         shutil.copytree(tiny, arc.folder / folder / "model")
         set_up(arc.folder / folder, "model")
+
     path = arc.folder / "follower/model/model.safetensors"
     save_file({name: tensor * float("nan") for name, tensor in load_file(path).items()}, path)
-    text, _ = by_hand(arc, ["eval", "run.toml", "--set=eval.samples=2"], ["leader", "follower"])
+    text, _ = launch_failing_ranks(
+        arc, ["eval", "run.toml", "--set=eval.samples=2"], ["leader", "follower"]
+    )
+
     assert "rank 1 failed: the model's output is not a number" in text

@@ -1,5 +1,9 @@
-"""The real files of seven formats. What each holds is read here a second time, in the plainest way
-that fits just that file, and the official template renders what we imported."""
+"""Importing real trace files in seven formats.
+
+Each `from_*` function is an independent reader that handles just the files of its format, and
+yields their parts as (kind, value). The imported traces must have the same parts, and must give the
+same ids as the official chat template.
+"""
 
 import ast
 import copy
@@ -10,11 +14,13 @@ import pytest
 from records import read_lines, write_lines
 
 
-def squeeze(text):
+def without_tags_or_spaces(text):
+    """Removes thinking tags and all whitespace."""
     return "".join(re.sub("</?think>", "", text).split())
 
 
-def literal(text):
+def parse_call(text):
+    """Parses JSON, or else the Python dict that the text contains."""
     try:
         return json.loads(text)
     except ValueError:
@@ -50,7 +56,8 @@ def from_responses(record):
 
 
 def from_anthropic(record):
-    results, places = [], {}
+    results = []
+    index_by_call_id = {}
     for message in [*record["request"]["messages"], record["response"]]:
         content = message["content"]
         for block in [{"type": "text", "text": content}] if isinstance(content, str) else content:
@@ -59,19 +66,20 @@ def from_anthropic(record):
             elif block["type"] == "text":
                 yield message["role"], block["text"]
             elif block["type"].endswith("tool_use"):
-                places[block["id"]] = len(results)
+                index_by_call_id[block["id"]] = len(results)
                 results.append(None)
                 yield "call", (block["name"], block["input"])
             else:
-                results[places[block["tool_use_id"]]] = block["content"]
+                results[index_by_call_id[block["tool_use_id"]]] = block["content"]
     yield from (("tool", result) for result in results if result is not None)
 
 
 def from_sharegpt(record):
     for message in record["conversations"]:
-        speaker, text = message["from"], message["value"]
+        speaker = message["from"]
+        text = message["value"]
         calls = re.findall(r"<tool_call>(.*?)</tool_call>", text, re.S) if speaker == "gpt" else []
-        for each in map(literal, [text] if speaker == "function_call" else calls):
+        for each in map(parse_call, [text] if speaker == "function_call" else calls):
             name = each.get("name") or each["arguments"].pop("name")
             yield "call", (name, each["arguments"])
         if speaker == "tool":
@@ -88,16 +96,13 @@ def from_typed_blocks(record):
                 each = json.loads(block["value"])
                 yield "call", (each["name"], each["arguments"])
             else:
-                yield (
-                    "thinking" if block["type"] == "reasoning" else message["role"],
-                    block["value"],
-                )
+                kind = "thinking" if block["type"] == "reasoning" else message["role"]
+                yield kind, block["value"]
 
 
 def from_harmony(text):
-    for header, body in re.findall(
-        r"<\|start\|>(.*?)<\|message\|>(.*?)<\|(?:end|call)\|>", text, re.S
-    ):
+    pattern = r"<\|start\|>(.*?)<\|message\|>(.*?)<\|(?:end|call)\|>"
+    for header, body in re.findall(pattern, text, re.S):
         recipient = re.search(r"to=(?:functions\.)?([\w.]+)", header)
         if not header.startswith(("assistant", "system", "developer")):
             yield "user" if header == "user" else "tool", body
@@ -107,6 +112,7 @@ def from_harmony(text):
             yield "thinking" if "analysis" in header else "assistant", body
 
 
+# For each folder of traces: its reader, and the number of traces that are imported.
 SOURCES = {
     "openai-chat": (from_chat, 42),
     "responses": (from_responses, 20),
@@ -120,7 +126,7 @@ SOURCES = {
 
 
 def originals(folder):
-    """All records, but of Harmony only those with a prompt and a whole assistant message."""
+    """Yields the folder's records. A Harmony text needs a prompt and an assistant message."""
     for path in sorted(folder.rglob("*.*")):
         text = path.read_text()
         if path.suffix != ".txt":
@@ -151,25 +157,32 @@ def test_reasoning_calls_and_results_arrive_intact(imported, shared, name):
     read, count = SOURCES[name]
     records = read_lines(imported[name])
     assert len(records) == count
+
     for original, record in zip(originals(shared / "traces" / name), records, strict=True):
         both = list(read(original)), list(from_chat(record))
 
         def parts(*kinds, both=both):
             return [[value for kind, value in side if kind in kinds] for side in both]
 
-        theirs, ours = parts("call")
-        assert ours == theirs
+        original_parts, imported_parts = parts("call")
+        assert imported_parts == original_parts
+
         # A stray closing tag moves the text before it into the thinking.
         has_stray_tag = "</think>" in "".join(parts("assistant")[0])
         kinds = [("thinking", "assistant")] if has_stray_tag else [("thinking",), ("assistant",)]
         for kind in [*kinds, ("user",)]:
-            theirs, ours = parts(*kind)
-            assert squeeze("".join(ours)) == squeeze("".join(theirs))
-        for theirs, ours in zip(*parts("tool"), strict=True):
-            if isinstance(theirs, str):
-                assert ours == theirs
-            for text in strings_in(theirs):
-                assert text in ours or json.dumps(text, ensure_ascii=False) in ours
+            original_parts, imported_parts = parts(*kind)
+            assert without_tags_or_spaces("".join(imported_parts)) == without_tags_or_spaces(
+                "".join(original_parts)
+            )
+
+        for original_parts, imported_parts in zip(*parts("tool"), strict=True):
+            if isinstance(original_parts, str):
+                assert imported_parts == original_parts
+            for text in strings_in(original_parts):
+                assert (
+                    text in imported_parts or json.dumps(text, ensure_ascii=False) in imported_parts
+                )
 
 
 def for_the_template(record):
@@ -180,8 +193,8 @@ def for_the_template(record):
     return messages
 
 
-def is_an_episode(messages):
-    """Whether the template keeps every turn's thinking, and meets no control tag in content."""
+def is_comparable(messages):
+    """Whether the template keeps every turn's thinking, and no message contains a control tag."""
     roles = [message["role"] for message in messages]
     thinks = all(m["reasoning_content"] for m in messages if m["role"] == "assistant")
     has_tags = re.search(r"</?(think|tool_call|tool_response)>|<\|\w+\|>", json.dumps(messages))
@@ -189,8 +202,9 @@ def is_an_episode(messages):
 
 
 def with_thinking_and_one_request(record):
-    """The conversation made into an episode, so that its real schemas and text count too."""
-    messages, has_spoken = [], False
+    """Edits a conversation to pass `is_comparable`, so that its schemas and text are tested too."""
+    messages = []
+    has_spoken = False
     for message in record["messages"]:
         if message["role"] == "assistant":
             message = {**message, "reasoning_content": message["reasoning_content"] or "Hm."}
@@ -204,9 +218,10 @@ def with_thinking_and_one_request(record):
 @pytest.mark.parametrize(("change", "least"), [(dict, 55), (with_thinking_and_one_request, 180)])
 def test_ids_equal_the_official_templates(arc, imported, qwen3, qwen3_tokenizer, change, least):
     records = [change(record) for path in imported.values() for record in read_lines(path)]
-    records = [record for record in records if is_an_episode(record["messages"])]
+    records = [record for record in records if is_comparable(record["messages"])]
     assert len(records) >= least
     assert any("tools" in r and not json.dumps(r, ensure_ascii=False).isascii() for r in records)
+
     samples = arc.json("mask", write_lines(arc.folder / "all.jsonl", records), "--model", qwen3)
     for record, sample in zip(records, samples, strict=True):
         official = qwen3_tokenizer.apply_chat_template(
@@ -219,7 +234,9 @@ def test_the_originals_and_both_of_our_formats_give_the_same_ids(arc, shared, qw
     arc("traces", "import", shared / "traces", "--out", "all.parquet")
     arc("traces", "import", "all.parquet", "--out", "back.jsonl")
     arc("traces", "import", shared / "traces", "--out", "all.jsonl")
+
     assert read_lines(arc.folder / "back.jsonl") == read_lines(arc.folder / "all.jsonl")
+
     direct = arc.json("mask", shared / "traces", "--model", qwen3)
     assert len(direct) == 193
     assert direct == arc.json("mask", "all.jsonl", "--model", qwen3)

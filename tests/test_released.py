@@ -1,4 +1,4 @@
-"""What released versions stored still opens. ../shared/released has a run of each format."""
+"""Runs that released versions stored still open. ../shared/released has one of each format."""
 
 import base64
 import gzip
@@ -46,13 +46,17 @@ def released(*names):
 def test_each_stage_resumes_from_its_weights_and_keeps_its_metrics(arc, stored, run, stage, last):
     more = options(**{stage: {"steps": last + 1, "learning_rate": 0}})
     text = arc(stage, f"{run}.toml", *more).stderr
-    assert f"resuming after step {last}" in text and "= [] (was unset)" not in text
+    assert f"resuming after step {last}" in text
+    assert "= [] (was unset)" not in text
+
     *earlier, new = read_lines(arc.folder / run / stage / "metrics.jsonl")
     assert earlier == read_lines(stored / run / stage / "metrics.jsonl")
     assert new["step"] == last + 1
     assert torch.equal(weights(arc.folder / run / stage), weights(stored / run / stage))
+
     if stage == "sft":
-        # The batch is the whole data, and the rate had fallen to nearly 0.
+        # Each batch holds all the data, and the learning rate had decayed to nearly 0, so the loss
+        # barely changes.
         assert new["loss"] == pytest.approx(earlier[-1]["loss"], rel=1e-3)
 
 
@@ -61,32 +65,38 @@ def test_a_bare_command_uses_the_config_of_a_run_that_recorded_no_file(arc, stor
     (arc.folder / "runs").mkdir(exist_ok=True)
     (arc.folder / "runs/.latest").write_text("run")
     (arc.folder / "run.toml").unlink()
+
     text = arc("rl", *options(rl={"steps": 4, "patience": 9})).stderr
-    assert "using run/config.toml" in text and arc.steps("rl") == 4
+    assert "using run/config.toml" in text
+    assert arc.steps("rl") == 4
 
 
 @released(LATER)
-def test_a_stage_goes_on_under_a_mended_loss_and_records_that(arc, stored):
+def test_a_stage_resumes_under_a_corrected_loss_and_records_the_change(arc, stored):
     text = arc("rl", "run.toml", *options(rl={"steps": 4, "loss": "gspo"})).stderr
     assert "begun by an earlier release; from step 4 on" in text
+
     (upgrade,) = read_lines(arc.folder / "run/rl/upgrades.jsonl")
-    assert upgrade["from_step"] == 4 and "GSPO" in upgrade["change"]
+    assert upgrade["from_step"] == 4
+    assert "GSPO" in upgrade["change"]
 
 
 @released(FIRST, LATER)
-def test_evaluating_again_plays_the_stored_episodes(arc, stored):
+def test_evaluating_again_reproduces_the_stored_episodes(arc, stored):
     shutil.rmtree(arc.folder / "run/eval")
     oldest = min(stored.glob("run/rl/checkpoints/step-*")).name
     names = ["sft", "rl", f"rl/{oldest}"]
+
     results = arc.json("eval", "run.toml", *(f"--checkpoint={name}" for name in names))
     assert [result["checkpoint"] for result in results] == names
-    for ours, theirs in zip(results[:2], read_lines(stored / "eval.json"), strict=False):
-        assert ours.keys() >= theirs.keys()
-        assert all(ours[key] == theirs[key] for key in ("score", "pass_at_1", "episode_tokens"))
-        path = f"run/eval/{ours['checkpoint']}/episodes.jsonl"
-        played, kept = (
-            [e["input_ids"] for e in read_lines(f / path)] for f in (arc.folder, stored)
-        )
+
+    for fresh, recorded in zip(results[:2], read_lines(stored / "eval.json"), strict=False):
+        assert fresh.keys() >= recorded.keys()
+        assert all(fresh[key] == recorded[key] for key in ("score", "pass_at_1", "episode_tokens"))
+
+        path = f"run/eval/{fresh['checkpoint']}/episodes.jsonl"
+        played = [episode["input_ids"] for episode in read_lines(arc.folder / path)]
+        kept = [episode["input_ids"] for episode in read_lines(stored / path)]
         assert sorted(played) == sorted(kept)
 
 
@@ -95,9 +105,11 @@ def test_traces_the_report_and_the_export_open(arc, stored):
     arc("distill", "distill.toml")
     path = "distilled/traces.jsonl"
     assert (arc.folder / path).read_bytes() == (stored / path).read_bytes()
+
     from_parquet = arc.json("mask", "traces.parquet", "--model", "model")
     from_lines = arc.json("mask", path, "--model", "model")
     assert [s["input_ids"] for s in from_parquet] == [s["input_ids"] for s in from_lines] != []
+
     arc("report", "run")
     files = [*stored.glob("run/rl/episodes/*.jsonl"), *stored.glob("run/eval/*/episodes.jsonl")]
     assert episodes_in(arc.folder / "run/report.html") == sum(len(read_lines(f)) for f in files)
@@ -110,8 +122,11 @@ def test_traces_the_report_and_the_export_open(arc, stored):
 def test_a_submission_gives_the_same_answers_and_keeps_its_episodes(arc, stored):
     flags = ["--tasks=tasks.jsonl", "--out=submission.json", "--minutes=20"]
     arc("submit", "run.toml", *flags, "--set=submit.max_episodes=4")
-    ours, theirs = (json.loads((f / "submission.json").read_text()) for f in (arc.folder, stored))
-    assert ours == theirs
+    fresh = json.loads((arc.folder / "submission.json").read_text())
+    recorded = json.loads((stored / "submission.json").read_text())
+
+    assert fresh == recorded
+
     kept = read_lines(stored / "run/submit/rl/episodes.jsonl")
     assert read_lines(arc.folder / "run/submit/rl/episodes.jsonl")[: len(kept)] == kept
 
@@ -119,14 +134,16 @@ def test_a_submission_gives_the_same_answers_and_keeps_its_episodes(arc, stored)
 @released(LATER)
 def test_a_run_in_a_python_environment_gives_its_best_checkpoint_report_and_export(arc, stored):
     shutil.rmtree(arc.folder / "own/eval")
-    (ours,) = arc.json("eval", "own.toml", "--checkpoint=best")
-    (theirs,) = read_lines(stored / "own-eval.json")
-    assert ours["checkpoint"] == theirs["checkpoint"] == "rl/step-000002"
-    assert all(ours[key] == theirs[key] for key in ("score", "pass_at_1", "episode_tokens"))
+    (fresh,) = arc.json("eval", "own.toml", "--checkpoint=best")
+    (recorded,) = read_lines(stored / "own-eval.json")
+
+    assert fresh["checkpoint"] == recorded["checkpoint"] == "rl/step-000002"
+    assert all(fresh[key] == recorded[key] for key in ("score", "pass_at_1", "episode_tokens"))
 
     arc("report", "run", "own", "--out=both.html")
     arc("report", "own")
     files = [*stored.glob("own/rl/episodes/*.jsonl"), *stored.glob("own/eval/*/episodes.jsonl")]
+
     assert episodes_in(arc.folder / "own/report.html") == sum(len(read_lines(f)) for f in files)
 
     arc("export", "own.toml", "--out", "exported")
@@ -134,6 +151,7 @@ def test_a_run_in_a_python_environment_gives_its_best_checkpoint_report_and_expo
 
 
 def episodes_in(report):
+    """The number of episodes that are embedded in an HTML report."""
     packs = re.findall(r'id="pack-[\d-]+">([^<]*)', report.read_text())
     return sum(len(json.loads(gzip.decompress(base64.b64decode(pack)))) for pack in packs)
 
@@ -144,4 +162,5 @@ def assert_same_model(stored, *adapters):
         for adapter in adapters
     )
     ids = torch.arange(100)[None]
+
     assert torch.equal(ours(ids).logits, theirs(ids).logits)

@@ -14,12 +14,21 @@ from sampling import BARE, crowded, logprob_error, reference_logits, results
 from workloads import write_description, write_random_model, write_traces
 
 pytestmark = pytest.mark.slow
-ODD = {"hidden_size": 48, "intermediate_size": 80, "vocab_size": 288, "num_hidden_layers": 2}
-ODD |= {"num_attention_heads": 12, "num_key_value_heads": 4, "head_dim": 24}
-ODD |= {"tie_word_embeddings": True}
+# No width is a power of two.
+ODD_SIZES = {
+    "hidden_size": 48,
+    "intermediate_size": 80,
+    "vocab_size": 288,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 4,
+    "head_dim": 24,
+    "tie_word_embeddings": True,
+}
 
 
 def runs_of(folder, sizes, embedding_scale=1):
+    """Writes a random model of these sizes, and returns the `Runs` that use it."""
     write_random_model(write_description(folder / "description"), folder / "model", **sizes)
     path = folder / "model/model-embed_tokens-weight.safetensors"
     scaled = {name: weight * embedding_scale for name, weight in load_file(path).items()}
@@ -28,13 +37,13 @@ def runs_of(folder, sizes, embedding_scale=1):
 
 
 @pytest.fixture(scope="module")
-def odd(tmp_path_factory):
-    return runs_of(tmp_path_factory.mktemp("odd"), ODD)
+def odd_runs(tmp_path_factory):
+    return runs_of(tmp_path_factory.mktemp("odd"), ODD_SIZES)
 
 
 @pytest.mark.parametrize("kernels", ["plain", "triton"])
-def test_logprobs_are_pefts_in_a_full_cache_with_drafts_and_a_change_of_adapter(tmp_path, kernels):
-    # Triton's interpreter takes a minute for each layer. The tests of graphs have two.
+def test_logprobs_match_peft_with_evictions_drafts_and_a_change_of_adapter(tmp_path, kernels):
+    # Triton's interpreter takes a minute for each layer. The tests of CUDA graphs use two layers.
     one_layer = {
         "num_hidden_layers": 1,
         "num_attention_heads": 6,
@@ -43,19 +52,27 @@ def test_logprobs_are_pefts_in_a_full_cache_with_drafts_and_a_change_of_adapter(
     }
     # A tied embedding that outweighs the layers makes each token its own likeliest successor. So
     # the model repeats itself on any CPU, and drafts are accepted.
-    odd = runs_of(tmp_path, ODD | (one_layer if kernels == "triton" else {}), embedding_scale=4)
-    traces = write_traces(odd.scratch / "traces.jsonl", [103])
-    run, model = first_step(odd | {"sft.data": traces}), odd.settings["model.name"]
-    # Graphs need a GPU.
+    runs = runs_of(
+        tmp_path, ODD_SIZES | (one_layer if kernels == "triton" else {}), embedding_scale=4
+    )
+    traces = write_traces(runs.scratch / "traces.jsonl", [103])
+    run = first_step(runs | {"sft.data": traces})
+    model = runs.settings["model.name"]
+
+    # CUDA graphs need a GPU, so the Triton case runs on the null GPU.
     machine = NullGpu(with_data=True).environment() if kernels == "triton" else {}
-    replace(crowded(odd) | {"model.kernels": kernels}, environment=machine).run("eval", run.parent)
+    evaluation = replace(crowded(runs) | {"model.kernels": kernels}, environment=machine)
+    evaluation.run("eval", run.parent)
+
     adapters = {"base": None, "sft": run / "sft/adapter"}
     for name, other in [("base", "sft"), ("sft", "base")]:
         episodes, stats = results(run, name)
         error = logprob_error(model, adapters[name], episodes)
         print(f"the sampler differs by {error:.1e} after {stats}")
-        assert error < 1e-4 and logprob_error(model, adapters[other], episodes) > 1e-3
-        assert stats["evicted_tokens"] > 0 and stats["accepted_tokens"] > 0
+        assert error < 1e-4
+        assert logprob_error(model, adapters[other], episodes) > 1e-3
+        assert stats["evicted_tokens"] > 0
+        assert stats["accepted_tokens"] > 0
         assert 512 < stats["prefilled_tokens"] - stats["evicted_tokens"] < 2 * 512
         assert (stats["replayed_steps"] > 0) == (kernels == "triton")
 
@@ -64,27 +81,33 @@ def test_logprobs_are_pefts_in_a_full_cache_with_drafts_and_a_change_of_adapter(
     "truncation",
     [{"top_k": 7}, {"top_p": 0.6}, {"min_p": 0.3}, {"top_k": 40, "top_p": 0.8, "min_p": 0.1}],
 )
-def test_truncation_leaves_the_distribution_that_transformers_does(odd, truncation):
-    runs = odd | BARE | {f"eval.{key}": value for key, value in truncation.items()}
+def test_truncation_gives_the_same_distribution_as_transformers(odd_runs, truncation):
+    runs = odd_runs | BARE | {f"eval.{key}": value for key, value in truncation.items()}
     runs |= {"episode.max_tokens": 130, "episode.answer_tokens": 20, "eval.temperature": 0.2}
     episodes, _ = results((runs | {"eval.samples": 8}).run("eval"))
     episode = max(episodes, key=lambda each: len(each["input_ids"]))
-    ids, logits = reference_logits(odd.settings["model.name"], None, episode)
-    warpers = {"top_k": transformers.TopKLogitsWarper, "top_p": transformers.TopPLogitsWarper}
-    warpers["min_p"] = transformers.MinPLogitsWarper
-    whole = kept = logits / 0.2
-    for key, value in truncation.items():
-        kept = warpers[key](value)(None, kept)
+    ids, logits = reference_logits(odd_runs.settings["model.name"], None, episode)
 
-    def agreeing(logits):
+    warpers = {
+        "top_k": transformers.TopKLogitsWarper,
+        "top_p": transformers.TopPLogitsWarper,
+        "min_p": transformers.MinPLogitsWarper,
+    }
+    untruncated = logits / 0.2
+    truncated = untruncated
+    for key, value in truncation.items():
+        truncated = warpers[key](value)(None, truncated)
+
+    def count_agreeing(logits):
         expected = logits.log_softmax(1).gather(1, ids[:, None])[:, 0]
         return ((torch.tensor(episode["sampler_logprobs"]) - expected).abs() < 1e-4).sum()
 
-    # Rounding may put a token at the very edge on its other side.
-    assert agreeing(kept) >= len(ids) - 1 > 20 and agreeing(whole) == 0
+    # Rounding may move one token across the cut-off.
+    assert count_agreeing(truncated) >= len(ids) - 1 > 20
+    assert count_agreeing(untruncated) == 0
 
 
-def test_other_truncation_is_another_evaluation(after_sft):
+def test_changing_the_truncation_plays_new_episodes(after_sft):
     def episodes_after(**settings):
         after_sft("eval", "--checkpoint=sft", *options(eval={"samples": 1, **settings}))
         return len((after_sft.folder / "run/eval/sft/episodes.jsonl").read_text().splitlines())
@@ -99,12 +122,17 @@ def test_settings_that_a_command_would_ignore_are_named(after_sft):
         return [line for line in text.splitlines() if "ignoring" in line]
 
     assert warnings("eval") == warnings("rl") == []
+
     (unused,) = warnings(
         "eval", eval={"samples": 2}, servers={"api": "vllm", "urls": "http://127.0.0.1:1"}
     )
-    assert "`servers.urls`" in unused and "`eval.sampler`" in unused
+
+    assert "`servers.urls`" in unused
+    assert "`eval.sampler`" in unused
+
     (unused,) = warnings("eval", eval={"temperature": 0, "top_k": 5, "min_p": 0.1})
     assert "`eval.top_k`, `eval.min_p`: `eval.temperature` is 0" in unused
+
     (unused,) = warnings("rl", servers={"staleness": 2})
     assert "`servers.staleness`" in unused
     assert "has none" in after_sft.refusal("eval", "run.toml", "--set=eval.sampler=servers")

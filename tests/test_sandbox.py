@@ -1,4 +1,4 @@
-"""What only shows from outside the command. The sandbox crate tests the guards themselves."""
+"""Sandbox clean-up, as seen from outside the command. The sandbox crate tests the guards."""
 
 import json
 import os
@@ -33,6 +33,7 @@ def test_no_process_or_scratch_folder_outlives_a_killed_command(arc, isolation):
     (arc.folder / "p.py").write_text("import time\nmark = open('running', 'w')\ntime.sleep(300)")
     sandbox = f'{{ isolation = "{isolation}", timeout_seconds = 300 }}'
     (arc.folder / "run.toml").write_text(f'model.name = "unused"\nsandbox = {sandbox}')
+
     with arc.background("grade", "p.py", "--task", "task.json", "--config", "run.toml") as command:
 
         def children():
@@ -44,5 +45,8 @@ def test_no_process_or_scratch_folder_outlives_a_killed_command(arc, isolation):
         wait_for(lambda: any(map(os.path.exists, marks())))
         (mark,) = (path.parent.readlink() / path.name for path in marks() if path.exists())
         processes = children()
+
+    # Leaving the block has killed the command.
     wait_for(lambda: all(map(is_gone, processes)))
-    assert len(processes) >= 2 and not mark.exists()
+    assert len(processes) >= 2
+    assert not mark.exists()

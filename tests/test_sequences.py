@@ -1,7 +1,8 @@
-"""Random sequences of commands on one run folder. After each, what is stored is true.
+"""Random sequences of commands on one run folder. After each command, the records must be correct.
 
 The test keeps a ledger of its own: a copy of every adapter that has ever been in the folder, and
-the settings of every step that it has asked for."""
+the settings of every step that it has asked for.
+"""
 
 import json
 import os
@@ -25,6 +26,8 @@ SEEDS = range(int(os.environ.get("SEQUENCES", 3)))
 
 
 class User:
+    """Gives commands at random, keeps the ledger, and checks the run folder against it."""
+
     def __init__(self, folder, model, seed):
         self.folder = folder
         self.model = model
@@ -44,10 +47,9 @@ class User:
         self.keep_adapters()
 
     def run(self):
-        """Saves the config as a user would, and reads it."""
-        config = self.config | {
-            "rl": self.config["rl"] | {"steps": max(1, self.config["rl"]["steps"])}
-        }
+        """Saves the config as a user would, and returns a `Run` of it."""
+        rl = self.config["rl"] | {"steps": max(1, self.config["rl"]["steps"])}
+        config = self.config | {"rl": rl}
         lines = [
             f"{section}.{key} = {json.dumps(value)}\n"
             for section, keys in config.items()
@@ -57,25 +59,28 @@ class User:
         return arc_train.Run("run.toml")
 
     def checkpoints(self, stage):
-        return sorted(
-            int(path.name[5:]) for path in self.folder.glob(f"run/{stage}/checkpoints/step-*")
-        )
+        paths = self.folder.glob(f"run/{stage}/checkpoints/step-*")
+        return sorted(int(path.name.removeprefix("step-")) for path in paths)
 
     def any_checkpoint(self):
         names = [stage for stage, rates in self.rates.items() if rates]
         return self.random.choice(names + [f"rl/step-{step:06}" for step in self.checkpoints("rl")])
 
     def keep_adapters(self):
+        """Copies each new adapter into the ledger, and records the steps that made it."""
         for stage, rates in self.rates.items():
-            ancestors = [("sft", rate) for rate in self.rates_before_rl or []] * (stage == "rl")
+            ancestors = []
+            if stage == "rl":
+                ancestors = [("sft", rate) for rate in self.rates_before_rl or []]
             for step in self.checkpoints(stage):
                 adapter = self.folder / f"run/{stage}/checkpoints/step-{step:06}/adapter"
                 if checksum(adapter) not in self.lineages:
                     shutil.copytree(adapter, self.folder / "ledger" / checksum(adapter))
-                    own = [(stage, rate) for rate in rates[:step]]
-                    self.lineages[checksum(adapter)] = ancestors + own
+                    stage_steps = [(stage, rate) for rate in rates[:step]]
+                    self.lineages[checksum(adapter)] = ancestors + stage_steps
 
     def has_other_tasks(self):
+        """Whether the config's tasks differ from those that RL began with."""
         return self.first_tasks not in (None, self.config["rl"]["tasks"])
 
     def train_sft(self):
@@ -126,7 +131,7 @@ class User:
         self.config[section][key] = self.random.choice(values)
 
     def check_scores(self):
-        """The adapter that a result names gives, by peft, the log-probabilities of its episodes."""
+        """In peft, the adapter that a result names must give its episodes' log-probabilities."""
         for path in self.folder.glob("run/eval/*/result.json"):
             result = json.loads(path.read_text())
             if path.read_text() in self.verified:
@@ -140,30 +145,36 @@ class User:
             counted = [
                 e for e in episodes if e["player"] == result["player"] and e["sample"] < samples
             ]
-            assert result["pass_at_1"] == pytest.approx(
-                sum(e["reward"] for e in counted) / len(counted)
-            )
+            mean_reward = sum(episode["reward"] for episode in counted) / len(counted)
+            assert result["pass_at_1"] == pytest.approx(mean_reward)
             for episode in counted:
                 ids = torch.tensor(episode["input_ids"])
-                places = torch.cat([torch.arange(*span) for span in episode["trained_spans"]])
-                logits = model(ids[None]).logits[0, places - 1] / result["sampling"]["temperature"]
-                logprobs = logits.log_softmax(-1)[range(len(places)), ids[places]]
+                positions = torch.cat([torch.arange(*span) for span in episode["trained_spans"]])
+                logits = (
+                    model(ids[None]).logits[0, positions - 1] / result["sampling"]["temperature"]
+                )
+                logprobs = logits.log_softmax(-1)[range(len(positions)), ids[positions]]
                 assert logprobs.tolist() == pytest.approx(episode["sampler_logprobs"], abs=1e-3)
             self.verified.add(path.read_text())
 
     def check_card_scores(self, out):
+        """An export's model card must show only scores that the exported adapter earned."""
         results = [
             json.loads(path.read_text()) for path in self.folder.glob("run/eval/*/result.json")
         ]
         earned = {
-            f"{it['pass_at_1']:.3f}" for it in results if it["adapter_sha256"] == checksum(out)
+            f"{result['pass_at_1']:.3f}"
+            for result in results
+            if result["adapter_sha256"] == checksum(out)
         }
         shown = re.findall(
             r"\| this \|.*\| (\S+) \[\S+ \S+\] \|\n", (out / "README.md").read_text()
         )
-        assert set(shown) <= earned and bool(shown) == bool(earned)
+        assert set(shown) <= earned
+        assert bool(shown) == bool(earned)
 
     def check_cards(self):
+        """Every model card must list the steps and learning rates that made its adapter."""
         for out in self.exports:
             card = (out / "README.md").read_text()
             assert f"SHA-256 `{checksum(out)}`" in card
@@ -176,7 +187,7 @@ class User:
             assert steps == self.lineages[checksum(out)]
 
     def check_resuming(self):
-        """A stage that has nothing left to do goes through all the checks of resuming."""
+        """Runs each finished stage again, which makes the checks of resuming and trains nothing."""
         for stage in (stage for stage, rates in self.rates.items() if rates):
             before = checksum(self.folder / f"run/{stage}/adapter")
             if stage == "rl" and self.has_other_tasks():
@@ -190,7 +201,7 @@ class User:
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_scores_and_cards_stay_true_and_stages_resume(guesser, tiny, monkeypatch, seed):
+def test_scores_and_model_cards_stay_correct_and_stages_resume(guesser, tiny, monkeypatch, seed):
     monkeypatch.chdir(guesser.folder)
     write_lines(guesser.folder / "other.jsonl", letters.rows(range(1000, 1020)))
     write_lines(guesser.folder / "test.jsonl", letters.rows(range(200, 205)))

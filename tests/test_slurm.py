@@ -25,17 +25,29 @@ def test_rl_trains_on_one_node_with_the_servers_of_another(after_sft):
     for name, text in [("scontrol", SCONTROL), ("srun", SRUN)]:
         (folder / name).write_text(text)
         (folder / name).chmod(0o755)
-    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
-        ports = {"SERVER_PORT": str(a.getsockname()[1]), "MASTER_PORT": str(b.getsockname()[1])}
+
+    with (
+        socket.create_server(("127.0.0.1", 0)) as first_socket,
+        socket.create_server(("127.0.0.1", 0)) as second_socket,
+    ):
+        ports = {
+            "SERVER_PORT": str(first_socket.getsockname()[1]),
+            "MASTER_PORT": str(second_socket.getsockname()[1]),
+        }
+
     env = {"PATH": f"{folder}:{os.environ['PATH']}", "ARC_TRAIN_BIN": str(COMMAND.parent)}
     env |= {"SLURM_JOB_NODELIST": "two", "GPUS_PER_NODE": "1", **ports}
+
     servers = {"api": "vllm", "command": [sys.executable, sampling_server.__file__]}
     command = ["bash", SCRIPT, "rl", "run.toml", *options(servers=servers, rl={"steps": 1})]
     subprocess.run(command, cwd=folder, env=os.environ | env, check=True)
+
     assert read_lines(folder / "run/rl/metrics.jsonl")[0]["grad_norm"] > 0
-    # A failed trainer must end the others, and a failed node of servers must not.
+    # A failed trainer must end the other trainers, but a failed server node must not end the rest.
     assert sorted((folder / "srun.log").read_text().splitlines()) == [
         "arc-train kills on a bad exit: 0",
         "bash kills on a bad exit: 1",
     ]
-    assert not Path(f"/proc/{read_lines(folder / 'starts.jsonl')[0]['pid']}").exists()
+
+    server_pid = read_lines(folder / "starts.jsonl")[0]["pid"]
+    assert not Path(f"/proc/{server_pid}").exists()

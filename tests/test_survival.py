@@ -16,33 +16,45 @@ from records import read_lines
 from safetensors.torch import load_file, save_file
 
 
-def figures(stage):
+def reproducible_metrics(stage):
+    """A stage's metrics, without those that depend on the machine's speed or memory."""
     lines = read_lines(stage / "metrics.jsonl")
-    of_machine = ("seconds", "bytes", "per_second", "mfu")
-    return [{key: line[key] for key in line if not key.endswith(of_machine)} for line in lines]
+    machine_suffixes = ("seconds", "bytes", "per_second", "mfu")
+    return [
+        {key: line[key] for key in line if not key.endswith(machine_suffixes)} for line in lines
+    ]
 
 
-def assert_survives(arc, command, stage, blows, steps_between, seconds):
-    """Each blow falls at a random moment after some more steps. The end is an unbroken run's."""
+def assert_survives(arc, command, stage, signals, steps_between, seconds):
+    """Interrupts a command repeatedly, and checks that it ends as an unbroken run does.
+
+    The signals come `steps_between` steps apart, each after a random delay of up to `seconds`.
+    """
     folder = arc.folder / "run" / stage
+
     arc(*command)
-    unbroken, metrics = weights(folder), figures(folder)
+    unbroken = weights(folder)
+    metrics = reproducible_metrics(folder)
     kept = sorted(folder.glob("checkpoints/*"))
     shutil.rmtree(folder)
-    moments = random.Random(0)
-    for count, blow in enumerate(blows, 1):
+
+    delays = random.Random(0)
+    for count, signal_number in enumerate(signals, 1):
         # Only a process that has begun to train has anything to save.
-        goal = max(count * steps_between, 0 if blow == signal.SIGKILL else arc.steps(stage) + 1)
+        least_steps = 0 if signal_number == signal.SIGKILL else arc.steps(stage) + 1
+        goal = max(count * steps_between, least_steps)
         with arc.background(*command) as job:
             wait_for(lambda goal=goal: arc.steps(stage) >= goal, job)
-            time.sleep(moments.uniform(0, seconds))
-            job.send_signal(blow)
+            time.sleep(delays.uniform(0, seconds))
+            job.send_signal(signal_number)
             text = job.communicate()[1]
-        if blow != signal.SIGKILL:
-            assert job.returncode == 128 + blow, text
+        if signal_number != signal.SIGKILL:
+            assert job.returncode == 128 + signal_number, text
             assert f"step {arc.steps(stage)} is saved" in text
+
     arc(*command)
-    assert torch.equal(weights(folder), unbroken) and figures(folder) == metrics
+    assert torch.equal(weights(folder), unbroken)
+    assert reproducible_metrics(folder) == metrics
     assert not list(folder.rglob(".draft-*"))
     assert sorted(folder.glob("checkpoints/*")) == kept
 
@@ -50,8 +62,8 @@ def assert_survives(arc, command, stage, blows, steps_between, seconds):
 def test_sft_ends_with_the_weights_of_an_unbroken_run(arc, tiny):
     set_up(arc.folder, tiny)
     command = ["sft", "run.toml", *options(sft={"batch_size": 3, "checkpoint_every": 2})]
-    blows = [signal.SIGINT, signal.SIGTERM, *[signal.SIGKILL] * 6]
-    assert_survives(arc, command, "sft", blows, 15, 0.05)
+    signals = [signal.SIGINT, signal.SIGTERM, *[signal.SIGKILL] * 6]
+    assert_survives(arc, command, "sft", signals, 15, 0.05)
 
 
 def test_nan_in_a_checkpoint_is_damage_and_is_not_read_as_null(arc, tiny):
@@ -59,23 +71,25 @@ def test_nan_in_a_checkpoint_is_damage_and_is_not_read_as_null(arc, tiny):
     arc("sft", "run.toml", "--set=sft.steps=1")
     state = arc.folder / "run/sft/checkpoints/step-000001/state.json"
     state.write_text(json.dumps(json.loads(state.read_text()) | {"curriculum": float("nan")}))
+
     assert "state.json" in arc.refusal("sft", "run.toml", "--set=sft.steps=2")
 
 
 def test_deterministic_rl_ends_with_the_weights_of_an_unbroken_run(after_sft):
-    # In bf16, what else is in a batch shows in the rounding.
+    # In bf16, an episode's rounding depends on which other episodes share its batch.
     command = ["rl", *options(model={"dtype": "bf16"}, rl={"learning_rate": 1e-4, "refills": 1})]
     command += options(sampler={"deterministic": True, "max_episodes": 9})
     assert_survives(after_sft, command, "rl", [signal.SIGINT, *[signal.SIGKILL] * 3], 1, 0.3)
 
 
-def test_a_full_disk_costs_no_checkpoint(arc, tiny):
+def test_a_full_disk_loses_no_checkpoint(arc, tiny):
     set_up(arc.folder, tiny)
     settings = options(run={"keep_checkpoints": 1}, sft={"checkpoint_every": 1})
+
     arc("sft", "run.toml", *settings, *options(sft={"steps": 2}))
     stage = arc.folder / "run/sft"
     before = weights(stage)
-    # Room for an adapter, and none for the optimiser's state.
+    # The limit on file size allows an adapter, but not the optimiser's state.
     room = (stage / "adapter/adapter_model.safetensors").stat().st_size
     full = subprocess.run(
         [COMMAND, "sft", "run.toml", *settings],
@@ -84,20 +98,26 @@ def test_a_full_disk_costs_no_checkpoint(arc, tiny):
         capture_output=True,
         text=True,
     )
-    assert full.returncode == 1 and "cannot write" in full.stderr
+
+    assert full.returncode == 1
+    assert "cannot write" in full.stderr
     assert [path.name for path in stage.glob("checkpoints/*")] == ["step-000002"]
     assert torch.equal(weights(stage), before)
     assert "resuming after step 2" in arc("sft", "run.toml", *options(sft={"steps": 3})).stderr
 
 
-def test_a_loss_that_is_no_number_costs_no_good_checkpoint(arc, tiny):
+def test_a_non_finite_loss_keeps_the_last_good_checkpoint(arc, tiny):
     set_up(arc.folder, tiny)
     settings = options(run={"keep_checkpoints": 1}, sft={"checkpoint_every": 1})
     # Each step multiplies the adapter by -9, until it overflows.
     settings += options(optimizer={"weight_decay": 10}, sft={"learning_rate": 1, "warmup": 0})
+
     assert "not finite" in arc("sft", "run.toml", *settings, status=1).stderr
+
     good, newest = sorted((arc.folder / "run/sft/checkpoints").iterdir())
-    assert good.name == f"step-{arc.steps('sft') - 1:06}" and weights(good).isfinite().all()
+    assert good.name == f"step-{arc.steps('sft') - 1:06}"
+    assert weights(good).isfinite().all()
+
     shutil.rmtree(newest)
     gentle = options(sft={"steps": arc.steps("sft"), "learning_rate": 0})
     assert "resuming after step" in arc("sft", "run.toml", *gentle).stderr
@@ -122,7 +142,9 @@ def test_a_second_trainer_cannot_open_a_live_run(after_sft):
 )
 def test_a_changed_model_is_refused_and_a_moved_one_is_not(after_sft, tiny, change, expected):
     model = shutil.copytree(tiny, after_sft.folder / "model")
-    settings = {"name": "model", **({"quantization": "nf4"} if change == "quantization" else {})}
+    settings = {"name": "model"}
+    if change == "quantization":
+        settings["quantization"] = "nf4"
     if change == "weights":
         tensors = load_file(model / "model.safetensors")
         tensors["model.layers.1.mlp.up_proj.weight"] *= 1.01
@@ -131,4 +153,5 @@ def test_a_changed_model_is_refused_and_a_moved_one_is_not(after_sft, tiny, chan
         config = json.loads((model / "config.json").read_text())
         (model / "config.json").write_text(json.dumps({**config, "rms_norm_eps": 0.1}))
     status = 0 if change == "place" else 2
+
     assert expected in after_sft("sft", "run.toml", *options(model=settings), status=status).stderr

@@ -1,4 +1,4 @@
-"""The schemas of users' tools, against transformers'."""
+"""The JSON schemas of users' tools, compared with `get_json_schema` of transformers."""
 
 import enum
 import json
@@ -15,10 +15,31 @@ class Colour(enum.Enum):
     OTHER = 2
 
 
-HINTS = [int, float, str, bool, Any, list, dict, tuple, Colour, Literal["a", "b"], Literal[1, None]]
-HINTS += [list[int], list[list[str]], dict[str, float], tuple[int, str], Optional[int]]  # noqa: UP045
-HINTS += [str | int, list | tuple, int | str | None, list[int] | str, Literal["a"] | None]
-HINTS += [dict[str, list[int] | None], list[Colour]]
+HINTS = [
+    int,
+    float,
+    str,
+    bool,
+    Any,
+    list,
+    dict,
+    tuple,
+    Colour,
+    Literal["a", "b"],
+    Literal[1, None],
+    list[int],
+    list[list[str]],
+    dict[str, float],
+    tuple[int, str],
+    Optional[int],  # noqa: UP045
+    str | int,
+    list | tuple,
+    int | str | None,
+    list[int] | str,
+    Literal["a"] | None,
+    dict[str, list[int] | None],
+    list[Colour],
+]
 DOCSTRINGS = [
     "Does it.\n\nArgs:\n    a: The first.\n    b: The second.",
     "Does it,\nat length.\n\nAnd more.\n\nArgs:\n    b (int): Two\n        lines: really.\n\n"
@@ -28,19 +49,20 @@ DOCSTRINGS = [
 
 
 @pytest.mark.parametrize("docstring", DOCSTRINGS)
-def test_schemas_are_transformers_own_to_the_order_of_their_keys(docstring):
+def test_schemas_match_transformers_including_the_order_of_keys(docstring):
     for hint in HINTS:
         for result in [{}, {"return": hint}, {"return": None}, {"return": Exception}]:
 
             def tool(a, *, b=1):
                 pass
 
-            tool.__doc__, tool.__annotations__ = docstring, {"a": hint, "b": "int", **result}
+            tool.__doc__ = docstring
+            tool.__annotations__ = {"a": hint, "b": "int", **result}
             assert json.dumps(schema_of(tool)) == json.dumps(get_json_schema(tool))
 
 
 @pytest.mark.parametrize("hint", [bytes, Exception, set[int], tuple[int], tuple[int, ...]])
-def test_a_hint_that_transformers_refuses_is_named(hint):
+def test_a_type_hint_that_transformers_refuses_is_refused_with_its_parameter(hint):
     def tool(a):
         """Does it.
 

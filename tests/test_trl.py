@@ -1,4 +1,4 @@
-"""Rewards and environments get from us what they get from TRL's own `GRPOTrainer`."""
+"""Rewards and environments receive the same arguments as under TRL's `GRPOTrainer`."""
 
 import json
 import subprocess
@@ -74,6 +74,7 @@ def qwen(tmp_path_factory):
 
 
 def reciting(episodes):
+    """A `choose` function for `Reciter` that plays each of these episodes once."""
     first_turns = iter(episode[0] for episode in episodes)
 
     def choose(prompt, _):
@@ -84,7 +85,7 @@ def reciting(episodes):
 
 
 def by_episode(arguments):
-    """In an order that does not depend on which episode was played first."""
+    """Splits a reward's arguments by episode, sorted so that the order of play does not matter."""
     state = arguments.pop("trainer_state")
     columns = {key: values for key, values in arguments.items() if values}
     episodes = [
@@ -98,18 +99,21 @@ def by_episode(arguments):
     [(WITHOUT_TOOLS, []), (WITH_TOOLS, ["Shelf"])],
     ids=["bare", "tools"],
 )
-def test_a_group_reaches_its_reward_as_in_trl(arc, qwen, episodes, environment):
-    env = 'rewards = "mine.py:record"' + "".join(f', class = "mine.py:{it}"' for it in environment)
+def test_a_reward_function_gets_the_same_arguments_as_in_trl(arc, qwen, episodes, environment):
+    env = 'rewards = "mine.py:record"'
+    env += "".join(f', class = "mine.py:{name}"' for name in environment)
     row = {"prompt": [user("Which?")], "answer": "two", "extra": {"unit": None, "tags": [1]}}
     set_up(arc, qwen, env, CODE, [row])
     (arc.folder / "turns.json").write_text(json.dumps(episodes))
+
     subprocess.run([sys.executable, REFERENCE, qwen, *environment], cwd=arc.folder, check=True)
     with Reciter(qwen, reciting(episodes)) as server:
         arc(*server.evaluation(*options(eval={"samples": 3}, rl={"steps": 7})))
 
     theirs, ours = read_lines(arc.folder / "arguments.jsonl")
     # TRL has no `ending`, and gives no column for the prompt beside `prompts`.
-    assert ours.pop("ending") == ["answered"] * 3 and ours.pop("prompt") == [row["prompt"]] * 3
+    assert ours.pop("ending") == ["answered"] * 3
+    assert ours.pop("prompt") == [row["prompt"]] * 3
     assert by_episode(ours) == by_episode(theirs)
 
 
@@ -117,6 +121,7 @@ def test_trls_own_rewards_see_the_thinking(arc, qwen):
     set_up(arc, qwen, 'rewards = "trl.rewards:think_format_reward"', "", [{"prompt": [user("Q")]}])
     with Reciter(qwen, reciting(WITHOUT_TOOLS)) as server:
         (result,) = arc.json(*server.evaluation("--set=eval.samples=3"))
+
     assert result["reward"]["mean"] == pytest.approx(2 / 3)
 
 
@@ -124,18 +129,21 @@ def test_the_completion_of_a_text_prompt_has_each_turns_thinking_and_no_results(
     set_up(
         arc, qwen, 'rewards = "mine.py:record", class = "mine.py:Shelf"', CODE, [{"prompt": "Q"}]
     )
+
     with Reciter(qwen, reciting([[calls("count", word="sea"), says("Three.", "")]])) as server:
         arc(*server.evaluation())
     (arguments,) = read_lines(arc.folder / "arguments.jsonl")
+
     assert arguments["completions"] == ["<think>\nHm.\n</think>\n\n\nThree."]
 
 
 def test_a_reward_that_compares_gets_the_whole_group_in_rl(guesser):
     code = "def reward(completions): return [1 / completions.count(each) for each in completions]"
     (guesser.folder / "mine.py").write_text(code)
+
     guesser("rl", "run.toml", "--set=rl.steps=1")
     episodes = read_lines(guesser.folder / "run/rl/episodes/step-000001.jsonl")
-    said = [(each["group"], each["messages"][-1]["content"]) for each in episodes]
-    assert [each["reward"] for each in episodes] == pytest.approx(
-        [1 / said.count(it) for it in said]
-    )
+    answers = [(episode["group"], episode["messages"][-1]["content"]) for episode in episodes]
+    expected = [1 / answers.count(answer) for answer in answers]
+
+    assert [episode["reward"] for episode in episodes] == pytest.approx(expected)

@@ -11,6 +11,7 @@ def test_a_file_that_failed_to_load_is_run_again_once_it_is_fixed(tmp_path, monk
     # The hyphen keeps the file from being imported as an ordinary module.
     file = tmp_path / "my-rewards.py"
     file.write_text("1 / 0")
+
     with pytest.raises(BadInput, match="ZeroDivisionError"):
         user_code.load("key", f"{file}:reward")
 

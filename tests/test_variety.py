@@ -9,7 +9,18 @@ from conftest import options
 from records import assistant, read_lines, trace, user, write_lines
 from scipy import ndimage
 
-NAMES = ["black", "blue", "red", "green", "yellow", "grey", "magenta", "orange", "azure", "maroon"]
+COLOUR_NAMES = [
+    "black",
+    "blue",
+    "red",
+    "green",
+    "yellow",
+    "grey",
+    "magenta",
+    "orange",
+    "azure",
+    "maroon",
+]
 
 
 def symmetries(grid):
@@ -24,21 +35,30 @@ def test_a_copy_is_one_symmetry_and_one_recolouring_of_all_its_grids(arc):
         for n in range(6, 11)
     ]
     write_lines(arc.folder / "t.jsonl", [{"id": "t", "train": pairs[:4], "test": pairs[4:]}])
+
     arc("puzzles", "augment", "t.jsonl", "--out", "a.jsonl")
-    orders, tables = set(), set()
+    orders = set()
+    recolourings = set()
     for number, copy in enumerate(read_lines(arc.folder / "a.jsonl")):
-        changes = set()
+        colour_pairs = set()
+        # A pair's size gives its index in the original task.
         order = [np.size(pair["input"]) // 5 - 6 for pair in copy["train"] + copy["test"]]
-        for place, pair in zip(order, copy["train"] + copy["test"], strict=True):
+        for index, pair in zip(order, copy["train"] + copy["test"], strict=True):
             for key, grid in pair.items():
-                before = symmetries(np.array(pairs[place][key]))[number]
+                before = symmetries(np.array(pairs[index][key]))[number]
                 assert before.shape == np.shape(grid)
-                changes |= set(zip(before.flat, np.ravel(grid), strict=True))
-        assert len(changes) == len({new for _, new in changes}) == 10 and (0, 0) in changes
-        assert copy["id"] == f"t+{number}" and order[4] == 4
+                colour_pairs |= set(zip(before.flat, np.ravel(grid), strict=True))
+
+        assert len(colour_pairs) == len({new for _, new in colour_pairs}) == 10
+        assert (0, 0) in colour_pairs
+        assert copy["id"] == f"t+{number}"
+        assert order[4] == 4
+
         orders.add(tuple(order))
-        tables.add(frozenset(changes))
-    assert len(orders) > 3 and len(tables) == 8
+        recolourings.add(frozenset(colour_pairs))
+
+    assert len(orders) > 3
+    assert len(recolourings) == 8
 
     arc("puzzles", "augment", "t.jsonl", "--out", "b.jsonl", "--keep-colours", "--keep-order")
     assert read_lines(arc.folder / "b.jsonl")[0]["train"] == pairs[:4]
@@ -47,70 +67,92 @@ def test_a_copy_is_one_symmetry_and_one_recolouring_of_all_its_grids(arc):
 def test_rl_gives_each_group_one_copy_and_grades_it_by_the_copys_answers(after_sft):
     arc = after_sft
     settings = options(rl={"augment": True, "steps": 1, "groups": 8, "refills": 0, "group_size": 6})
+
     arc("rl", *settings)
     episodes = read_lines(arc.folder / "run/rl/episodes/step-000001.jsonl")
     prompts = {(each["group"], each["messages"][0]["content"]) for each in episodes}
-    assert len(prompts) == 8 and len({prompt for _, prompt in prompts}) > 6
+
+    assert len(prompts) == 8
+    assert len({prompt for _, prompt in prompts}) > 6
+
     for episode in episodes:
         rows = episode["messages"][0]["content"].split("test0_inp ")[1].split("\n")[1:]
         # Turned by a right angle, the rule is a flip from top to bottom.
         answer = np.flip([[int(cell) for cell in row] for row in rows]).tolist()
         assert episode["reward"] == (episode["attempt"]["predictions"] == [answer])
+
     assert any(episode["reward"] for episode in episodes)
 
 
 def shape_of(mask):
+    """The name of the shape that a mask shows. The mask is cropped to the shape's bounding box."""
     height, width = mask.shape
     form = "square" if height == width else "rectangle"
     if mask.all():
-        lines = {(True, True): "single cell", (True, False): "horizontal line"}
-        return {**lines, (False, True): "vertical line"}.get(
-            (height == 1, width == 1), f"solid {form}"
-        )
+        if height == 1 and width == 1:
+            return "single cell"
+        if height == 1:
+            return "horizontal line"
+        if width == 1:
+            return "vertical line"
+        return f"solid {form}"
     if ndimage.binary_fill_holes(mask).all():
         return f"hollow {form}"
     if mask.sum() == height == width:
         return "falling diagonal" if mask.diagonal().all() else "rising diagonal"
-    ((row,), (column,)) = np.flatnonzero(mask.all(1)), np.flatnonzero(mask.all(0))
+
+    # What remains is one full row that meets one full column.
+    (row,) = np.flatnonzero(mask.all(1))
+    (column,) = np.flatnonzero(mask.all(0))
     assert mask.sum() == height + width - 1
     if 2 * row == height - 1:
         return "plus"
     return f"L with its corner at the {'bottom' if row else 'top'} {'right' if column else 'left'}"
 
 
+def describe_span(axis, span):
+    """For example "row 3" or "rows 3 to 5"."""
+    if span.stop == span.start + 1:
+        return f"{axis} {span.start}"
+    return f"{axis}s {span.start} to {span.stop - 1}"
+
+
 def test_every_description_is_what_scipy_finds_in_the_grid(arc):
     arc("puzzles", "describe", "--count", 400, "--out", "scenes.jsonl")
     seen = Counter()
     for scene in read_lines(arc.folder / "scenes.jsonl"):
-        asked, said = (message["content"] for message in scene["messages"])
-        grid = np.array([[int(cell) for cell in row] for row in asked.split("\n")[3:]])
+        question, description = (message["content"] for message in scene["messages"])
+        grid = np.array([[int(cell) for cell in row] for row in question.split("\n")[3:]])
         background = np.bincount(grid.ravel()).argmax()
         labels, count = ndimage.label(grid != background, np.ones((3, 3)))
         boxes = sorted(
             enumerate(ndimage.find_objects(labels), 1), key=lambda each: [s.start for s in each[1]]
         )
         filled = [ndimage.binary_fill_holes(labels == label) for label, _ in boxes]
-        things = f"{count} object{'s' * (count > 1)}"
-        expected = [f"The background is {NAMES[background]} ({background}). On it: {things}."]
+        objects = f"{count} object{'s' * (count > 1)}"
+        expected = [
+            f"The background is {COLOUR_NAMES[background]} ({background}). On it: {objects}."
+        ]
         for number, (label, box) in enumerate(boxes, 1):
             (colour,) = set(grid[labels == label])
             shape = shape_of(labels[box] == label)
-            rows, columns = (
-                f"{what} {s.start}"
-                if s.stop == s.start + 1
-                else f"{what}s {s.start} to {s.stop - 1}"
-                for what, s in zip(("row", "column"), box, strict=True)
-            )
-            around = [
+            row_span, column_span = box
+            rows = describe_span("row", row_span)
+            columns = describe_span("column", column_span)
+            enclosing = [
                 n for n, area in enumerate(filled, 1) if n != number and area[labels == label].all()
             ]
-            inside = f", inside object {max(around)}" if around else ""
-            expected.append(
-                f"{number}. {NAMES[colour]} ({colour}) {shape}, in {rows} and {columns}{inside}."
-            )
-            seen.update([shape, *["inside"] * bool(around)])
-        assert said.split("\n") == expected
-    assert len(seen) == 15 and min(seen.values()) >= 10
+            inside = f", inside object {max(enclosing)}" if enclosing else ""
+            location = f"in {rows} and {columns}{inside}"
+            expected.append(f"{number}. {COLOUR_NAMES[colour]} ({colour}) {shape}, {location}.")
+            seen[shape] += 1
+            if enclosing:
+                seen["inside"] += 1
+
+        assert description.split("\n") == expected
+
+    assert len(seen) == 15
+    assert min(seen.values()) >= 10
 
 
 def test_an_epoch_goes_through_each_dataset_as_often_as_its_weight_says(arc, tiny):
@@ -118,14 +160,17 @@ def test_an_epoch_goes_through_each_dataset_as_often_as_its_weight_says(arc, tin
     write_lines(arc.folder / "a.jsonl", [trace(user(f"{n}"), assistant("7")) for n in range(8)])
     write_lines(arc.folder / "b.jsonl", [trace(user("Q"), assistant("7" * 50))])
     data = 'sft.data=[{source="a.jsonl", weight=0.5}, {source="b.jsonl", weight=3}]'
+
     text = arc("sft", "run.toml", "--set", data, "--set", "sft.epochs=2").stderr
     assert re.search(r"an epoch takes 4 \+ 3", text)
+
     short, long = (
         sum(arc.json("mask", name, "--model", tiny)[0]["trained"])
         for name in ("a.jsonl", "b.jsonl")
     )
     metrics = read_lines(arc.folder / "run/sft/metrics.jsonl")
+
     assert sum(line["trained_tokens"] for line in metrics) == 2 * (4 * short + 3 * long)
-    assert "a `weight` is above 0" in arc.refusal(
-        "sft", "run.toml", "--set", data.replace("0.5", "0")
-    )
+
+    refusal = arc.refusal("sft", "run.toml", "--set", data.replace("0.5", "0"))
+    assert "a `weight` is above 0" in refusal

@@ -11,7 +11,7 @@ TAGS = ["think", "tool_call", "tool_response"]
 
 
 def make(folder, phrases=()):
-    """Its tokens are the words of the tests' traces, or long pieces of `phrases`."""
+    """Saves the model. Its tokenizer learns `phrases` whole, or else the test traces' words."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(
         add_prefix_space=False, use_regex=not phrases
@@ -19,8 +19,8 @@ def make(folder, phrases=()):
     tokenizer.decoder = decoders.ByteLevel()
     words = "user\nassistant\nWrite transform(grid).\ntrain0_inp train1_out\ntest0_inp\nLook."
     trainer = trainers.BpeTrainer(initial_alphabet=pre_tokenizers.ByteLevel.alphabet())
-    usual = [words, FLIP, KEEP, json.dumps(call("6*7"))]
-    tokenizer.train_from_iterator(phrases or usual, trainer)
+    default_texts = [words, FLIP, KEEP, json.dumps(call("6*7"))]
+    tokenizer.train_from_iterator(phrases or default_texts, trainer)
     tokenizer.add_special_tokens(["<|im_start|>", "<|im_end|>"])
     tokenizer.add_tokens([f"<{slash}{tag}>" for tag in TAGS for slash in ("", "/")])
     tokenizer.save(str(folder / "tokenizer.json"))
@@ -38,7 +38,7 @@ def make(folder, phrases=()):
         initializer_range=0.1,
     )
     model = Qwen3ForCausalLM(config)
-    # The head is frozen, and a small one could never be sure of a token.
+    # LoRA leaves the output layer frozen. With small weights, no token could become near certain.
     model.lm_head.weight.data.normal_(std=0.4)
     model.save_pretrained(folder)
     return folder

@@ -32,14 +32,33 @@ EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 
 SHARED = EXPERTS | {"shared_expert_intermediate_size": 32}
 INDEXER = {"n_heads": 2, "kv_heads": 1, "head_dim": 32, "budget": 16, "compress_ratio": 4}
 SLIDING = {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}
-QWEN_VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
-QWEN_VISION |= {"out_hidden_size": 64, "num_position_embeddings": 16}
-GEMMA_VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 16}
-GEMMA_VISION |= {"num_attention_heads": 2, "num_key_value_heads": 2, "position_embedding_size": 16}
-LLAMA3_SCALING = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "low_freq_factor": 1.0}
-LLAMA3_SCALING |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+QWEN_VISION = {
+    "depth": 1,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_heads": 2,
+    "out_hidden_size": 64,
+    "num_position_embeddings": 16,
+}
+GEMMA_VISION = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "head_dim": 16,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "position_embedding_size": 16,
+}
+LLAMA3_SCALING = {
+    "rope_type": "llama3",
+    "rope_theta": 1e4,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
 
-# The chat family, the text model's settings, and those of a vision tower if there is one.
+# For each architecture: its chat family, its text model's settings, and its vision tower's, if any.
 ARCHITECTURES = {
     "qwen3_5": ("qwen3.5", HYBRID, QWEN_VISION),
     "qwen3_5_moe": ("qwen3.5", HYBRID | SHARED, QWEN_VISION),
@@ -82,19 +101,21 @@ def load(folder):
 
 
 def make(architecture, folder, **sizes):
-    family, own, vision = ARCHITECTURES[architecture]
-    assert write_tokenizer(family, folder) <= 640
-    settings = SIZES | {"vocab_size": 640, "pad_token_id": None} | own | sizes
+    family, text_settings, vision = ARCHITECTURES[architecture]
+    vocabulary_size = write_tokenizer(family, folder)
+    assert vocabulary_size <= 640
+    settings = SIZES | {"vocab_size": 640, "pad_token_id": None} | text_settings | sizes
     if vision:
         settings = {"text_config": settings | {"pad_token_id": 0}, "vision_config": vision}
     config = transformers.AutoConfig.for_model(architecture, **settings)
+
     torch.manual_seed(0)
     model = auto_class(config).from_config(config)
-    # Biases and the like start at a constant, with which leaving one out would go unseen.
+    # Biases and norm weights start constant. Noise lets a test notice if one of them is ignored.
     for weight in model.parameters():
         if weight.std() == 0:
             weight.data += 0.1 * torch.randn_like(weight)
-    # The head is frozen, and a small one could never be sure of a token.
+    # LoRA leaves the output layer frozen. With small weights, no token could become near certain.
     model.get_output_embeddings().weight.data.normal_(std=0.4)
     model.save_pretrained(folder)
     return folder
