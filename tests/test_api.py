@@ -106,7 +106,7 @@ def test_the_score_is_the_mean_over_tasks_of_the_share_of_correct_outputs():
     [
         (lambda _: arc_train.load_tasks("gone.json"), "no such file"),
         (lambda _: arc_train.prompt(flip_task(), grid_format="json"), "grid_format: unknown"),
-        (lambda _: arc_train.prompt({"train": {1}}), "a set is no data"),
+        (lambda _: arc_train.prompt({"train": {1}}), "a set cannot be written as JSON"),
         (lambda _: arc_train.score({}, []), "no tasks"),
         (lambda _: arc_train.Sandbox(timeout_seconds=-1), "`sandbox.timeout_seconds` cannot be"),
         (lambda box: box.grade(FLIP, task([([[1]], [[1]])], [([[1]], None)])), "no test outputs"),

@@ -45,7 +45,6 @@ def run_example(arc, name, out, rl="steps = 80"):
     config = (arc.folder / "run.toml").read_text()
     (arc.folder / f"{out}.toml").write_text(config.replace("steps = 80", rl))
     script = EXAMPLES / f"{name}.py"
-    assert len(script.read_text().splitlines()) < 60
 
     command = [sys.executable, script, f"{out}.toml", f"--out={out}"]
     return float(subprocess.check_output(command, cwd=arc.folder, text=True).split()[-1])

@@ -100,6 +100,7 @@ def test_ranks_on_one_node_listen_only_on_loopback_and_a_dead_rank_fails_the_job
         processes = [psutil.Process(process.pid), *ranks_of(process)]
         sockets = [each for member in processes for each in member.net_connections("tcp")]
         addresses = [each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN]
+        assert addresses
         assert all(ipaddress.ip_address(address).is_loopback for address in addresses)
 
         processes[-1].kill()

@@ -210,7 +210,7 @@ def test_joining_ends_if_a_rank_never_comes(arc, tiny):
         arc, ["sft", "run.toml", "--set=devices.patience_seconds=2"], ["."]
     )
 
-    assert "not all have come within 10 seconds" in text
+    assert "not all ranks joined within 10 seconds" in text
 
 
 def test_a_sampler_failure_on_a_follower_ends_the_job_with_its_cause(arc, tiny):

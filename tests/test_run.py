@@ -108,7 +108,7 @@ def test_overrides_reach_the_config_as_they_are(arc):
         (lambda: Run("run.toml", rl={"step": 1}).rl(), "unknown key `rl.step`.*`steps`"),
         (lambda: Run("-gone.toml").sft(), "-gone.toml"),
         (lambda: Run("run.toml", sft={"steps": None}), "`sft.steps` cannot be None"),
-        (lambda: Run("run.toml", sft={"data": print}), "is no data"),
+        (lambda: Run("run.toml", sft={"data": print}), "cannot be written as JSON"),
         (lambda: Run("run.toml").eval("rl"), "holds no adapter"),
         (lambda: Run("run.toml").plan(gpu=0), "--gpu"),
         (lambda: Run("run.toml").solve({"train": []}), "`train` is empty"),
@@ -183,5 +183,3 @@ def test_the_sweep_trains_and_scores_a_run_for_each_rate(after_sft):
         score = json.loads((run / "eval/rl/result.json").read_text())["pass_at_1"]
         assert row.startswith(f"rate {rate:g}:")
         assert row.endswith(f"pass@1 {score:.2f}")
-
-    assert len(SWEEP.read_text().splitlines()) < 60

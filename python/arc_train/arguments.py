@@ -21,5 +21,5 @@ def _to_builtin(value: object) -> object:
         return dict(value)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    cause = f"a {type(value).__name__} is no data that JSON can hold"
+    cause = f"a {type(value).__name__} cannot be written as JSON"
     raise BadInput(cause, "pass plain lists and dicts")

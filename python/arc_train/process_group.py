@@ -131,7 +131,7 @@ def _join_with_timeout(patience_seconds: float) -> Heartbeats:
         if next(intervals) * INTERVAL_SECONDS > timeout_seconds:
             atexit.register(_exit_immediately)
             raise RankError(
-                f"not all have come within {timeout_seconds:g} seconds\n"
+                f"not all ranks joined within {timeout_seconds:g} seconds\n"
                 "hint: check the other nodes' logs, or raise `devices.patience_seconds`"
             )
 
