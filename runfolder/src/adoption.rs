@@ -1,5 +1,7 @@
-//! Where a config is silent, it takes the settings of the adapter that the command is about.
-//! This happens before the model is opened. Conflicts are refused when the adapter is.
+//! Fills in the settings that a config leaves out, from the adapter that a command is about.
+//!
+//! This happens before the model is opened. A setting that the config does give, and that conflicts
+//! with the adapter, is refused later, when the adapter is opened.
 
 use std::path::{Path, PathBuf};
 
@@ -9,13 +11,12 @@ use arc_envs::EnvKind;
 use arc_model::{LoraSettings, partial_targets};
 use arc_settings::Config;
 use serde::Serialize;
-use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::identity::Identity;
-use crate::layout::{BEST, STAGES, adapter_named};
+use crate::layout::{BEST, existing_adapter};
 
-/// A config, and a note of each setting that it has taken.
+/// A config, with a note for the user about each setting that it has adopted.
 pub struct Adoption {
     pub config: Config,
     pub notes: Vec<String>,
@@ -26,155 +27,172 @@ impl Adoption {
         Self { config, notes: Vec::new() }
     }
 
-    /// For a command that runs or exports those checkpoints. If none of them has an adapter, it is
-    /// the run's last stage that counts, as long as the config names the run's model.
+    /// For a command that runs or exports checkpoints: adopts from the first of `names` that has an
+    /// adapter. If none has one, the run's last stage is used, provided that the config names the
+    /// model which that stage trained.
     pub fn for_checkpoints(mut self, names: &[&str]) -> Result<Self> {
-        let named = self.first_adapter(names);
-        let is_named = named.is_some();
-        let Some(adapter) = named.or_else(|| self.first_adapter(&[STAGES[1], STAGES[0]])) else {
+        let named_adapter = self.first_adapter(names);
+        let is_named = named_adapter.is_some();
+        let Some(adapter) = named_adapter.or_else(|| self.first_adapter(&["rl", "sft"])) else {
             return Ok(self);
         };
+
         let identity = Identity::read(&adapter)?;
         if is_named || self.names_model_of(&identity) {
-            self.take_model(&adapter, &identity)?;
-            self.take_harness(&adapter, &identity.harness);
+            self.adopt_model(&adapter, &identity);
+            self.adopt_targets(&adapter, &identity)?;
+            self.adopt_harness(&adapter, &identity.harness);
         }
         Ok(self)
     }
 
-    /// For training: from the stage's own adapter, or if it starts anew, from that of `start_from`.
+    /// For training: adopts from the stage's own adapter. If the stage has none yet, or if it
+    /// restarts, the adapter of its `start_from` is used.
     pub fn for_stage(mut self, stage: &str, restarts: bool) -> Result<Self> {
-        let start = self.config.start_of(stage).to_owned();
-        let names = [stage, &start];
-        let Some(adapter) = self.first_adapter(&names[usize::from(restarts)..]) else {
-            return Ok(self);
+        let start_from = self.config.start_of(stage).to_owned();
+        let adapter = if restarts {
+            self.first_adapter(&[&start_from])
+        } else {
+            self.first_adapter(&[stage, &start_from])
         };
+        let Some(adapter) = adapter else { return Ok(self) };
+
         let identity = Identity::read(&adapter)?;
-        self.take_model(&adapter, &identity)?;
-        // SFT's harness is that of its traces.
+        self.adopt_model(&adapter, &identity);
+        self.adopt_targets(&adapter, &identity)?;
+        // SFT gets its harness from its traces, and not from the config.
         if stage == "rl" {
-            self.take_harness(&adapter, &identity.harness);
+            self.adopt_harness(&adapter, &identity.harness);
         }
-        if start != "base" {
-            self.take_rank(&adapter)?;
+        if start_from != "base" {
+            self.adopt_rank_and_alpha(&adapter)?;
         }
         Ok(self)
     }
 
     fn first_adapter(&self, names: &[&str]) -> Option<PathBuf> {
-        let mut names = names.iter().map(|&name| if name == BEST { "rl" } else { name });
-        names.find_map(|name| adapter_named(&self.config.run.dir, name))
+        names.iter().find_map(|&name| {
+            // RL's own adapter stands in for `best`, which cannot be resolved yet.
+            let name = if name == BEST { "rl" } else { name };
+            existing_adapter(&self.config.run.dir, name)
+        })
     }
 
+    /// Whether `model.name` is the model that an adapter was trained on.
     fn names_model_of(&self, identity: &Identity) -> bool {
         let name = &self.config.model.name;
-        let folder = Path::new(name).canonicalize().unwrap_or_else(|_| name.into());
-        identity.model.as_ref().is_some_and(|model| Path::new(&model.name) == folder)
+        let full_name = Path::new(name).canonicalize().unwrap_or_else(|_| name.into());
+        identity.model.as_ref().is_some_and(|model| Path::new(&model.name) == full_name)
     }
 
-    fn take_model(&mut self, adapter: &Path, identity: &Identity) -> Result<()> {
+    fn adopt_model(&mut self, adapter: &Path, identity: &Identity) {
         let mut model = self.config.model.clone();
         if let Some(base) = identity.base {
-            self.take("model.quantization", &mut model.quantization, base.quantization, adapter);
-            match model.yarn.as_mut().zip(base.yarn) {
-                // A table that gives only the factor is silent on the positions.
-                Some((own, stored)) => {
-                    own.original_positions = own.original_positions.or(stored.original_positions);
-                }
-                None => self.take("model.yarn", &mut model.yarn, base.yarn, adapter),
+            self.adopt("model.quantization", &mut model.quantization, base.quantization, adapter);
+            if let Some(yarn) = &mut model.yarn
+                && let Some(stored) = base.yarn
+            {
+                // The config's table may give only the factor.
+                yarn.original_positions = yarn.original_positions.or(stored.original_positions);
+            } else {
+                self.adopt("model.yarn", &mut model.yarn, base.yarn, adapter);
             }
         }
+
         model.chat_format = model.chat_format.or(identity.chat_format);
         if model.revision.is_none() && self.names_model_of(identity) {
-            model.revision = identity.model.as_ref().and_then(|model| model.revision.clone());
+            model.revision = identity.model.as_ref().and_then(|stored| stored.revision.clone());
         }
         self.config.model = model;
+    }
 
-        let stored =
-            identity.targets.clone().map_or_else(|| partial_targets(adapter), |own| Ok(Some(own)));
-        if let Some(stored) = stored? {
+    fn adopt_targets(&mut self, adapter: &Path, identity: &Identity) -> Result<()> {
+        let stored = match &identity.targets {
+            Some(recorded) => Some(recorded.clone()),
+            // Another trainer's adapter shows its targets only by the names of its tensors.
+            None => partial_targets(adapter)?,
+        };
+        if let Some(stored) = stored {
             let mut targets = self.config.lora.targets.clone();
-            self.take("lora.targets", &mut targets, stored, adapter);
+            self.adopt("lora.targets", &mut targets, stored, adapter);
             self.config.lora.targets = targets;
         }
         Ok(())
     }
 
-    /// The harness's options and texts. Tools and classes are recorded without their files.
-    fn take_harness(&mut self, adapter: &Path, recorded: &Value) {
+    /// Adopts the harness's options and texts. The user's own tools and classes cannot be adopted,
+    /// because they are recorded without their files.
+    fn adopt_harness(&mut self, adapter: &Path, recorded: &Value) {
         let present = self.config.harness_record();
         if !recorded.is_object() || !present.is_object() || recorded["kind"] != present["kind"] {
             return;
         }
-        let mut harness = self.config.harness.clone();
-        self.take_keys(&mut harness, adapter, recorded, &present);
-        // Rows have the `python` tool only if the config names it.
-        harness.names_python = self.config.harness.names_python
-            || (self.config.env.kind != EnvKind::PUZZLES
-                && recorded["python"] != present["python"]);
-        self.config.harness = harness;
-    }
 
-    fn take_keys<T: Serialize + DeserializeOwned>(
-        &mut self,
-        section: &mut T,
-        adapter: &Path,
-        recorded: &Value,
-        present: &Value,
-    ) {
-        let mut keys = json!(section);
-        for (key, value) in keys.as_object_mut().into_iter().flatten() {
+        // Dataset rows get the `python` tool only if the config names it, so adopting that key has
+        // to count as naming it.
+        let is_puzzles = self.config.env.kind == EnvKind::PUZZLES;
+        let names_python = self.config.harness.names_python
+            || (!is_puzzles && recorded["python"] != present["python"]);
+
+        let mut harness = json!(self.config.harness);
+        for (key, value) in harness.as_object_mut().into_iter().flatten() {
+            let Some(stored) = recorded.get(key) else { continue };
             // The record's `tools` are the built-in ones, which follow from other keys.
-            let stored =
-                recorded.get(key).filter(|stored| key != "tools" && **stored != present[key]);
-            if let Some(stored) =
-                stored.filter(|_| !self.config.source.gives(&format!("env.{key}")))
-            {
-                self.take(&format!("harness.{key}"), value, stored.clone(), adapter);
+            let differs = key != "tools" && *stored != present[key];
+            if differs && !self.config.source.gives(&format!("env.{key}")) {
+                self.adopt(&format!("harness.{key}"), value, stored.clone(), adapter);
             }
         }
-        // A later release's value leaves the harness as it is, and is then reported as a difference.
-        if let Ok(taken) = serde_json::from_value(keys) {
-            *section = taken;
+
+        // A value that only a later release understands leaves the harness unchanged. It is then
+        // reported as a difference.
+        if let Ok(adopted) = serde_json::from_value(harness) {
+            self.config.harness = adopted;
         }
+        self.config.harness.names_python = names_python;
     }
 
-    /// A stage that continues an adapter has that one's rank and alpha.
-    fn take_rank(&mut self, adapter: &Path) -> Result<()> {
+    /// A stage that continues an adapter must have that adapter's rank and alpha.
+    fn adopt_rank_and_alpha(&mut self, adapter: &Path) -> Result<()> {
         let stored = LoraSettings::of_adapter(adapter)?;
-        let own = self.config.lora.size();
-        // Earlier releases ignored a conflict, and the runs that they began with one go on.
-        let earlier = read_text(&self.config.run.dir.join("config.toml")).unwrap_or_default();
-        let earlier = json!(earlier.parse::<toml::Table>().unwrap_or_default());
-        for (key, here, there) in
-            [("rank", own.rank, stored.rank), ("alpha", own.alpha, stored.alpha)]
-        {
-            if here == there {
+        let configured = self.config.lora.size();
+        let last_config = read_text(&self.config.run.dir.join("config.toml")).unwrap_or_default();
+        let last_config = json!(last_config.parse::<toml::Table>().unwrap_or_default());
+
+        let keys =
+            [("rank", configured.rank, stored.rank), ("alpha", configured.alpha, stored.alpha)];
+        for (key, in_config, in_adapter) in keys {
+            if in_config == in_adapter {
                 continue;
             }
-            if self.config.source.gives(&format!("lora.{key}")) && earlier["lora"][key] != here {
+            let full_key = format!("lora.{key}");
+            // Earlier releases ignored a conflict, so a run that already trained with it goes on.
+            let is_new_conflict = last_config["lora"][key] != in_config;
+            if self.config.source.gives(&full_key) && is_new_conflict {
                 let message = format!(
-                    "`lora.{key}` is {here}, and the adapter to continue, {}, has {there}",
+                    "`{full_key}` is {in_config}, and the adapter to continue, {}, has {in_adapter}",
                     adapter.display()
                 );
                 return Err(bad_input(message, "leave it out, or start from \"base\""));
             }
-            self.note(&format!("lora.{key}"), &there, adapter);
+            self.note(&full_key, &in_adapter, adapter);
         }
+
         self.config.lora.set_size(stored);
         Ok(())
     }
 
-    fn take<T: PartialEq + Serialize>(
+    /// Sets `setting` to the adapter's value, unless the config gives `key` itself.
+    fn adopt<T: PartialEq + Serialize>(
         &mut self,
         key: &str,
-        own: &mut T,
+        setting: &mut T,
         stored: T,
         adapter: &Path,
     ) {
-        if !self.config.source.gives(key) && *own != stored {
+        if !self.config.source.gives(key) && *setting != stored {
             self.note(key, &stored, adapter);
-            *own = stored;
+            *setting = stored;
         }
     }
 

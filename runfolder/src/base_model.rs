@@ -1,3 +1,5 @@
+//! The frozen model that a run's adapters are trained on: its files, its shape and its chat format.
+
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -19,7 +21,7 @@ pub struct ModelFolder {
     pub revision: Option<String>,
 }
 
-/// Finds the configured model, and downloads its weights too if the flag is set.
+/// Finds the configured model. The argument says whether its weights must be downloaded too.
 pub type Fetch = Box<dyn Fn(bool) -> Result<ModelFolder> + Sync>;
 
 /// The files of the frozen model. Its weights are fetched only when they are asked for.
@@ -28,39 +30,46 @@ pub struct BaseModel {
     pub folder: ModelFolder,
     pub shape: ModelConfig,
     pub format: ChatFormat,
-    /// Why it is on its back end.
+    /// Why the model's back end was chosen, as a clause for a message.
     pub backend_reason: String,
-    /// Without `model.yarn`.
+    /// The model's context length without `model.yarn`.
     pub own_positions: usize,
     pub transformers: NewBackbone,
     fetch: Fetch,
 }
 
 impl BaseModel {
-    /// `usual` is the chat format unless the config names one. Without either, the template decides.
+    /// The chat format is `model.chat_format`, or else `default_format`. Without either, it is
+    /// detected from the model's chat template.
     pub fn open(
         config: &Config,
-        usual: Option<ChatFamily>,
+        default_format: Option<ChatFamily>,
         fetch: Fetch,
         transformers: NewBackbone,
     ) -> Result<Self> {
-        let (settings, folder) = (config.model.clone(), fetch(false)?);
-        let (shape, backend_reason) = backend::choose(config, &folder.path, transformers)?;
-        let own_positions = shape.positions();
-        let shape = shape.varied(settings.quantization, settings.yarn);
-        let format = ChatFormat::open(&folder.path, settings.chat_format.or(usual))?;
-        let (tokens, rows) = (format.vocabulary_size(), shape.vocabulary());
-        if tokens > rows {
+        let settings = config.model.clone();
+        let with_weights = false;
+        let folder = fetch(with_weights)?;
+
+        let choice = backend::choose(config, &folder.path, transformers)?;
+        let own_positions = choice.shape.positions();
+        let shape = choice.shape.varied(settings.quantization, settings.yarn);
+
+        let format = ChatFormat::open(&folder.path, settings.chat_format.or(default_format))?;
+        let tokens = format.vocabulary_size();
+        let embeddings = shape.vocabulary();
+        if tokens > embeddings {
             let message =
-                format!("{}: {tokens} tokens, but {rows} embeddings", folder.path.display());
+                format!("{}: {tokens} tokens, but {embeddings} embeddings", folder.path.display());
             return Err(bad_input(message, "use the tokenizer.json that belongs to the model"));
         }
+
         Ok(Self {
             settings,
             folder,
             shape,
             format,
-            backend_reason,
+            backend_reason: choice.reason,
             own_positions,
             transformers,
             fetch,
@@ -68,74 +77,84 @@ impl BaseModel {
     }
 
     pub fn backend(&self) -> &'static str {
-        if self.shape.is_native() { "native" } else { "transformers" }
+        self.shape.backend_name()
     }
 
-    /// Writes its weights and `config.json` into `out`, with the adapter in that folder added.
-    /// Returns the share of the update that survives rounding.
+    /// Writes the model's weights and `config.json` into `out`, with `adapter` merged in. Returns
+    /// the share of the adapter's update that survives rounding.
     pub fn merge(&self, adapter: &Path, out: &Path) -> Result<f64> {
-        let (Self { shape, transformers, .. }, dtype) = (self, self.settings.dtype);
         let base = self.weights_folder()?;
-        match shape.is_foreign() {
-            true => shape.merge_with_transformers((&base, adapter), dtype, out, *transformers),
-            false => shape.merge(&base, adapter, dtype, out),
-        }
+        self.shape.merge_on_backend(&base, adapter, self.settings.dtype, out, self.transformers)
     }
 
     /// Downloads the weights if they are not here yet.
     pub fn weights_folder(&self) -> Result<PathBuf> {
-        Ok((self.fetch)(true)?.path)
+        let with_weights = true;
+        Ok((self.fetch)(with_weights)?.path)
     }
 
-    /// The hub id, or the folder as a path that also holds from another working directory.
+    /// The model's hub id, or the absolute path of a local model.
     pub fn name(&self) -> String {
-        match (&self.folder.revision, self.folder.path.canonicalize()) {
-            (None, Ok(path)) => path.display().to_string(),
-            _ => self.settings.name.clone(),
+        if self.folder.revision.is_none()
+            && let Ok(path) = self.folder.path.canonicalize()
+        {
+            return path.display().to_string();
         }
+        self.settings.name.clone()
     }
 
     /// How the config changes the model that it names.
     pub fn variation(&self) -> Value {
-        json!({"quantization": self.settings.quantization, "yarn": self.settings.yarn.and(self.shape.yarn())})
+        // YaRN that the model's own `config.json` asks for is no change.
+        let yarn = self.settings.yarn.and(self.shape.yarn());
+        json!({"quantization": self.settings.quantization, "yarn": yarn})
     }
 
-    /// Changes when the model does: its commit on the hub, or the sizes and times of its files.
+    /// A cheap value that changes when the model does: its commit on the hub, or a fingerprint of
+    /// the sizes and modification times of its files.
     pub fn stamp(&self) -> Result<String> {
         if let Some(revision) = &self.folder.revision {
             return Ok(revision.clone());
         }
-        self.over_files(|path| {
+        self.fingerprint_files(|path| {
             let file =
                 fs::metadata(path).with_context(|| format!("cannot read {}", path.display()))?;
             Ok(format!("{} {} {}", file.len(), file.mtime(), file.mtime_nsec()))
         })
     }
 
-    /// The same wherever its folder lies. It reads all the weights.
+    /// A fingerprint of the files' contents, which a copy of the model shares. This reads all the
+    /// weights.
     pub fn digest(&self) -> Result<String> {
-        self.over_files(sha256_of)
+        self.fingerprint_files(sha256_of)
     }
 
-    fn over_files(&self, describe: impl Fn(&Path) -> Result<String> + Sync) -> Result<String> {
-        let entries = fs::read_dir(&self.folder.path)?.collect::<Result<Vec<_>, _>>()?;
-        let line = |entry: &fs::DirEntry| {
+    /// A fingerprint of what `describe` says about the weights, the config and the tokenizer.
+    fn fingerprint_files(
+        &self,
+        describe: impl Fn(&Path) -> Result<String> + Sync,
+    ) -> Result<String> {
+        let line_for = |entry: &fs::DirEntry| {
             let name = entry.file_name().to_string_lossy().into_owned();
-            let counts =
+            let defines_model =
                 name.ends_with(".safetensors") || name == "config.json" || name == "tokenizer.json";
-            counts.then(|| Ok(format!("{name} {}", describe(&entry.path())?)))
+            defines_model.then(|| Ok(format!("{name} {}", describe(&entry.path())?)))
         };
-        let mut lines = entries.par_iter().filter_map(line).collect::<Result<Vec<_>>>()?;
+
+        let entries = fs::read_dir(&self.folder.path)?.collect::<Result<Vec<_>, _>>()?;
+        let mut lines = entries.par_iter().filter_map(line_for).collect::<Result<Vec<_>>>()?;
         lines.sort();
         Ok(Fingerprint::of(lines))
     }
 
-    /// What of the model, but for its weights, must stay the same while a stage is trained.
+    /// The model's shape and tokenizer, which must stay the same while a stage is trained. The
+    /// manifest guards the weights.
     pub fn facts(&self) -> Result<Map<String, Value>> {
+        let tokenizer = read_text(&self.folder.path.join("tokenizer.json"))?;
         let mut facts = json!(self.shape);
-        facts["tokenizer"] =
-            Fingerprint::of([read_text(&self.folder.path.join("tokenizer.json"))?]).into();
-        let facts = facts.as_object().into_iter().flatten();
-        Ok(facts.map(|(key, value)| (format!("model's {key}"), value.clone())).collect())
+        facts["tokenizer"] = Fingerprint::of([tokenizer]).into();
+
+        let entries = facts.as_object().into_iter().flatten();
+        Ok(entries.map(|(key, value)| (format!("model's {key}"), value.clone())).collect())
     }
 }

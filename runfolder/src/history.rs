@@ -12,18 +12,18 @@ use crate::stage::Stage;
 #[derive(Clone, Copy)]
 pub struct StepReward {
     pub step: u64,
-    /// The mean over its episodes.
+    /// The mean over the step's episodes.
     pub reward: f64,
     /// Whether the rewards differed within any of its groups.
     pub has_mixed_group: bool,
 }
 
-/// A loss of most of the reward that RL had reached.
+/// A fall in which RL has lost most of the reward that it had reached.
 #[derive(Clone)]
 pub struct Collapse {
-    /// The last step before the loss.
+    /// The last step before the fall.
     pub after_step: u64,
-    /// What shows it, as a clause for a message.
+    /// The figures that show the fall, as a clause for a message.
     pub evidence: String,
 }
 
@@ -61,7 +61,7 @@ impl Stage<'_> {
         self.metrics.ratings.divergence()
     }
 
-    /// A loss of most of the reward that has lasted for `patience` held-out checks, or for as many
+    /// A collapse of the reward that has lasted for `patience` held-out checks, or for `patience`
     /// steps if no task is held out.
     pub fn lasting_fall(&self, patience: usize) -> Option<Collapse> {
         let finding = self.metrics.diagnosis.collapse(patience)?;
@@ -78,22 +78,27 @@ impl Stage<'_> {
     /// least halfway from the lowest to the best.
     pub fn healthy_of(&self, steps: &[u64]) -> Option<u64> {
         let ratings = &self.metrics.ratings;
-        let on_held_out = ratings.best_held_out(steps).filter(|step| *step > 0);
-        on_held_out.or_else(|| ratings.best_and_healthy(steps).map(|[_, healthy]| healthy))
+        if let Some(best) = ratings.best_held_out(steps)
+            && best > 0
+        {
+            return Some(best);
+        }
+        let [_, last_healthy] = ratings.best_and_healthy(steps)?;
+        Some(last_healthy)
     }
 
-    /// Makes the adapter of that step's checkpoint the stage's own.
+    /// Makes the adapter of the checkpoint at `step` the stage's own.
     pub fn publish_step(&self, step: u64) -> Result<()> {
         self.checkpoints.publish(step)
     }
 
     pub fn recorded_collapses(&self) -> Result<Vec<CollapseRecord>> {
-        let lines = read_lines(&self.checkpoints.folder().join(COLLAPSES))?;
-        Ok(lines.iter().flat_map(CollapseRecord::deserialize).collect())
+        let lines = read_lines(&self.checkpoints.stage_folder().join(COLLAPSES))?;
+        Ok(lines.iter().filter_map(|line| CollapseRecord::deserialize(line).ok()).collect())
     }
 
     pub fn record_collapse(&self, record: &CollapseRecord) -> Result<()> {
-        let path = self.checkpoints.folder().join(COLLAPSES);
+        let path = self.checkpoints.stage_folder().join(COLLAPSES);
         self.run.open_log(&path)?.append(&serde_json::to_value(record)?)
     }
 }

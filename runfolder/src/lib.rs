@@ -6,7 +6,6 @@ mod adoption;
 mod backend;
 mod base_model;
 mod checkpoints;
-
 mod configs;
 mod diagnosis;
 mod difference;
@@ -16,6 +15,7 @@ mod history;
 mod identity;
 mod inputs;
 mod layout;
+mod locks;
 mod log;
 mod manifest;
 mod metrics;
@@ -29,23 +29,25 @@ mod resuming;
 mod reward_range;
 mod set_aside;
 mod stage;
+mod starting_adapter;
 mod state;
 mod tensorboard;
 mod tracker;
 mod trend;
 
-pub use adapters::{checkpoint_to_submit, has_begun, has_finished};
+pub use adapters::checkpoint_to_submit;
 pub use adoption::Adoption;
 pub use base_model::{BaseModel, Fetch, ModelFolder};
 pub use configs::latest_config;
 pub use difference::{Difference, TaskScore};
 pub use divergence::Divergence;
-pub use folder::{Lock, RunFolder};
+pub use folder::RunFolder;
 pub use history::{Collapse, CollapseRecord, StepReward};
 pub use identity::Identity;
 pub use layout::{
-    ADAPTER_RECORD, FORMAT_VERSION, PLAY, RESULT, TEACHER, read_unless_damaged, read_versioned,
+    ADAPTER_RECORD, FORMAT_VERSION, PLAY, RESULT, TEACHER, has_begun, has_finished, read_unless_damaged, read_versioned,
 };
+pub use locks::Lock;
 pub use manifest::{legacy_chat_format, trained_chat_format};
 pub use metrics::Curves;
 pub use progress::{Event, Progress};

@@ -1,4 +1,4 @@
-//! The one way to open an adapter: it must be whole, and belong to the config's model.
+//! The one way to open an adapter. It must be undamaged, and belong to the config's model.
 
 use std::path::Path;
 
@@ -14,9 +14,10 @@ use crate::folder::RunFolder;
 use crate::identity::Identity;
 
 impl RunFolder<'_> {
-    /// Refuses an adapter that would not mean here what it meant in training.
+    /// Reads an adapter's record. Refuses an adapter that is damaged, or that was trained with
+    /// other weights or model settings than the config's.
     pub fn open_adapter(&self, folder: &Path) -> Result<Identity> {
-        check_unchanged(folder)?;
+        verify_checksums(folder)?;
         let identity = Identity::read(folder)?;
         self.check_weights(folder, &identity)?;
         self.check_settings(folder, &identity)?;
@@ -28,17 +29,21 @@ impl RunFolder<'_> {
         Adapter::load(folder, decoder)
     }
 
-    /// Refuses what [`RunFolder::load_adapter`] would, as far as that needs no download.
+    /// Makes those checks of [`RunFolder::load_adapter`] that need no download.
     pub fn check_adapter_for_plan(&self, folder: &Path) -> Result<()> {
-        if self.model.folder.revision.is_none() {
+        let is_local_model = self.model.folder.revision.is_none();
+        if is_local_model {
             self.open_adapter(folder)?;
         } else {
             self.check_settings(folder, &Identity::read(folder)?)?;
         }
-        Adapter::read(folder, &self.model.shape, Runtime::new(Precision::Fp32, None)).map(drop)
+
+        Adapter::read(folder, &self.model.shape, Runtime::new(Precision::Fp32, None))?;
+        Ok(())
     }
 
-    /// Warns if an adapter was trained under another harness, system prompt or tools than these.
+    /// Warns if an adapter was trained with another harness than the config's, or with other system
+    /// prompts or tools than those in `present`.
     pub fn compare_prompts(&self, folder: &Path, identity: &Identity, present: &[Preamble]) {
         let name = folder.display();
         if let Some(difference) = identity.harness_difference(&self.config.harness_record()) {
@@ -51,65 +56,87 @@ impl RunFolder<'_> {
 
     fn check_weights(&self, folder: &Path, identity: &Identity) -> Result<()> {
         let Some(trained_on) = &identity.model else { return self.check_named_base(folder) };
+        // The same commit on the hub has the same weights, so they need not be downloaded.
         if trained_on.revision.is_some() && trained_on.revision == self.model.folder.revision {
             return Ok(());
         }
-        // The name may differ for a copy of the model, and the revision for an edited README.
+
+        // Only the weights count. A copy of the model has another name, and an edit of its README
+        // gives it another revision.
         let model = self.model_identity()?;
         if trained_on.weights == model.weights {
             return Ok(());
         }
         let finding = format!("{} was trained on {trained_on}, not on {model}", folder.display());
-        self.tolerate(ModelDifference::Weights, finding, "use that model")
+        self.refuse_unless_allowed(ModelDifference::Weights, finding, "use that model")
     }
 
-    /// Another trainer's adapter has only its base's name. A folder of that name is compared by its
-    /// weights, and a hub id by its last part, which copies keep.
+    /// Checks another trainer's adapter, which records only the name of its base model.
     fn check_named_base(&self, folder: &Path) -> Result<()> {
-        let config: Value = read_json(&folder.join(ADAPTER_CONFIG))?;
-        let name = config["base_model_name_or_path"].as_str().unwrap_or_default();
-        let last_part = |name: &str| name.rsplit('/').next().map(str::to_lowercase);
-        let is_hub_id = name.matches('/').count() == 1 && !name.starts_with(['/', '.']);
-        let differs = match TensorFiles::of_model(Path::new(name)) {
-            Ok(files) if !name.is_empty() => files.fingerprint()? != self.model_identity()?.weights,
-            _ => {
-                is_hub_id
-                    && self.model.folder.revision.is_some()
-                    && last_part(name) != last_part(&self.model.name())
-            }
-        };
-        if !differs {
+        let peft_config: Value = read_json(&folder.join(ADAPTER_CONFIG))?;
+        let base_name = peft_config["base_model_name_or_path"].as_str().unwrap_or_default();
+        if !self.is_another_model(base_name)? {
             return Ok(());
         }
+
+        let model_name = self.model.name();
         let finding =
-            format!("{} was trained on {name}, not on {}", folder.display(), self.model.name());
-        self.tolerate(ModelDifference::Weights, finding, "use that model")
+            format!("{} was trained on {base_name}, not on {model_name}", folder.display());
+        self.refuse_unless_allowed(ModelDifference::Weights, finding, "use that model")
     }
 
+    /// Whether `name` is known to stand for another model than the config's. A local folder is
+    /// compared by its weights. A hub id is compared without its owner, which a copy does not keep.
+    fn is_another_model(&self, name: &str) -> Result<bool> {
+        if !name.is_empty()
+            && let Ok(files) = TensorFiles::of_model(Path::new(name))
+        {
+            return Ok(files.fingerprint()? != self.model_identity()?.weights);
+        }
+
+        let is_hub_id = name.matches('/').count() == 1 && !name.starts_with(['/', '.']);
+        let both_are_from_hub = is_hub_id && self.model.folder.revision.is_some();
+        let without_owner = |hub_id: &str| hub_id.rsplit('/').next().map(str::to_lowercase);
+        Ok(both_are_from_hub && without_owner(name) != without_owner(&self.model.name()))
+    }
+
+    /// Compares the chat format, the quantization and the YaRN scaling.
     fn check_settings(&self, folder: &Path, identity: &Identity) -> Result<()> {
         let name = folder.display();
         let format = self.model.format.family();
-        if let Some(trained) = identity.chat_format.filter(|trained| *trained != format) {
-            let finding = format!("{name} was trained in the chat format {trained}, not {format}");
-            self.tolerate(ModelDifference::ChatFormat, finding, "leave out `model.chat_format`")?;
-        }
-        let Some(trained) = identity.base.map(|base| json!(base)) else { return Ok(()) };
-        let present = self.model.variation();
-        for (key, difference) in
-            [("quantization", ModelDifference::Quantization), ("yarn", ModelDifference::Yarn)]
+        if let Some(trained) = identity.chat_format
+            && trained != format
         {
+            let finding = format!("{name} was trained in the chat format {trained}, not {format}");
+            let remedy = "leave out `model.chat_format`";
+            self.refuse_unless_allowed(ModelDifference::ChatFormat, finding, remedy)?;
+        }
+
+        let Some(variation) = identity.base else { return Ok(()) };
+        let trained = json!(variation);
+        let present = self.model.variation();
+        let keys =
+            [("quantization", ModelDifference::Quantization), ("yarn", ModelDifference::Yarn)];
+        for (key, difference) in keys {
             if trained[key] != present[key] {
                 let finding = format!(
                     "`model.{key}` is {}, and was {} for {name}",
                     present[key], trained[key]
                 );
-                self.tolerate(difference, finding, &format!("leave out `model.{key}`"))?;
+                let remedy = format!("leave out `model.{key}`");
+                self.refuse_unless_allowed(difference, finding, &remedy)?;
             }
         }
         Ok(())
     }
 
-    fn tolerate(&self, difference: ModelDifference, finding: String, remedy: &str) -> Result<()> {
+    /// A difference is an error, or only a warning if `model.allow_different` lists it.
+    fn refuse_unless_allowed(
+        &self,
+        difference: ModelDifference,
+        finding: String,
+        remedy: &str,
+    ) -> Result<()> {
         if self.config.model.allow_different.contains(&difference) {
             self.progress.warn_once(finding);
             return Ok(());
@@ -120,8 +147,13 @@ impl RunFolder<'_> {
 }
 
 impl Identity {
+    /// How the `present` harness differs from the adapter's, in words. `None` if it does not, or if
+    /// the adapter records no harness.
     pub fn harness_difference(&self, present: &Value) -> Option<String> {
-        harness_difference(Some(&self.harness).filter(|harness| !harness.is_null())?, present)
+        if self.harness.is_null() {
+            return None;
+        }
+        harness_difference(&self.harness, present)
     }
 
     pub(crate) fn preamble_differences(&self, present: &[Preamble]) -> Vec<String> {
@@ -129,13 +161,16 @@ impl Identity {
     }
 }
 
-/// Each file decides what the adapter computes or is known as, so a change of any is refused.
-fn check_unchanged(folder: &Path) -> Result<()> {
+/// Refuses a change to any of an adapter's files, because each one decides either what the adapter
+/// computes or what is known about it.
+fn verify_checksums(folder: &Path) -> Result<()> {
     let hint = format!(
         "run its stage's command again to restore it, or delete {} if you changed it yourself",
         folder.join(CHECKSUMS).display()
     );
     let changed = changed_files(folder).map_err(|error| bad_input(format!("{error:#}"), &hint))?;
-    let Some(file) = changed.first() else { return Ok(()) };
-    Err(bad_input(format!("{} does not match its checksum", file.display()), hint))
+    if let Some(file) = changed.first() {
+        return Err(bad_input(format!("{} does not match its checksum", file.display()), hint));
+    }
+    Ok(())
 }

@@ -1,12 +1,15 @@
+//! How a job reports its progress, notes and warnings, without knowing where they are shown.
+
 use std::collections::HashSet;
 use std::sync::Arc;
 
 use arc_envs::Warn;
 use parking_lot::Mutex;
 
-/// What a job tells whoever watches it. Work of `total` units begins, or resumes after `done`.
+/// What a job tells whoever watches it.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event {
+    /// Work of `total` units begins, or resumes after `done` of them.
     Begin { title: String, done: u64, total: u64 },
     Advance { done: u64, status: String },
     End,
@@ -17,8 +20,10 @@ pub enum Event {
 type Listener = Box<dyn FnMut(&Event) + Send>;
 
 pub struct Progress {
-    second: Arc<Mutex<Option<Listener>>>,
-    watcher: Arc<dyn Fn(Event) + Send + Sync>,
+    /// Set only during [`Progress::tee`].
+    extra_listener: Arc<Mutex<Option<Listener>>>,
+    /// Sends an event to the extra listener, if there is one, and then to the watcher.
+    send: Arc<dyn Fn(Event) + Send + Sync>,
     warner: Warn,
     warned_once: Mutex<HashSet<String>>,
 }
@@ -26,15 +31,21 @@ pub struct Progress {
 impl Progress {
     /// Sends events to `watcher`, from any thread.
     pub fn new(watcher: impl Fn(Event) + Send + Sync + 'static) -> Self {
-        let second = Arc::new(Mutex::new(None::<Listener>));
-        let listener = Arc::clone(&second);
-        let watcher = Arc::new(move |event| {
-            listener.lock().iter_mut().for_each(|listen| listen(&event));
-            watcher(event);
+        let extra_listener = Arc::new(Mutex::new(None::<Listener>));
+        let send = Arc::new({
+            let extra_listener = Arc::clone(&extra_listener);
+            move |event| {
+                if let Some(listener) = extra_listener.lock().as_mut() {
+                    listener(&event);
+                }
+                watcher(event);
+            }
         });
-        let same = Arc::clone(&watcher);
-        let warner = Arc::new(move |text| same(Event::Warning(text)));
-        Self { second, watcher, warner, warned_once: Mutex::default() }
+        let warner = Arc::new({
+            let send = Arc::clone(&send);
+            move |text| send(Event::Warning(text))
+        });
+        Self { extra_listener, send, warner, warned_once: Mutex::default() }
     }
 
     /// While `work` runs, `listener` gets the events too.
@@ -43,9 +54,9 @@ impl Progress {
         listener: impl FnMut(&Event) + Send + 'static,
         work: impl FnOnce() -> T,
     ) -> T {
-        *self.second.lock() = Some(Box::new(listener));
+        *self.extra_listener.lock() = Some(Box::new(listener));
         let result = work();
-        *self.second.lock() = None;
+        *self.extra_listener.lock() = None;
         result
     }
 
@@ -54,20 +65,21 @@ impl Progress {
         &*self.warner
     }
 
-    /// The same for what outlives a borrow.
+    /// As [`Progress::warner`], for a caller that has to own the function.
     pub fn shared_warner(&self) -> Warn {
         Arc::clone(&self.warner)
     }
 
     pub fn note(&self, text: impl Into<String>) {
-        (self.watcher)(Event::Note(text.into()));
+        (self.send)(Event::Note(text.into()));
     }
 
     pub fn warn(&self, text: impl Into<String>) {
-        (self.watcher)(Event::Warning(text.into()));
+        (self.send)(Event::Warning(text.into()));
     }
 
-    /// For what is checked at several points of a job.
+    /// Warns unless this method has already given the same warning. This suits a check that a job
+    /// makes at several points.
     pub fn warn_once(&self, text: String) {
         if self.warned_once.lock().insert(text.clone()) {
             self.warn(text);
@@ -75,14 +87,14 @@ impl Progress {
     }
 
     pub fn begin(&self, title: impl Into<String>, done: u64, total: u64) {
-        (self.watcher)(Event::Begin { title: title.into(), done, total });
+        (self.send)(Event::Begin { title: title.into(), done, total });
     }
 
     pub fn advance(&self, done: u64, status: String) {
-        (self.watcher)(Event::Advance { done, status });
+        (self.send)(Event::Advance { done, status });
     }
 
     pub fn end(&self) {
-        (self.watcher)(Event::End);
+        (self.send)(Event::End);
     }
 }

@@ -5,13 +5,13 @@ use serde_json::{Map, Value};
 
 pub(crate) const STATE: &str = "state.json";
 
-/// How far a stage has come. With the seed, this decides all that it draws next, so there is no
-/// other random state.
+/// How far a stage has come. Together with the seed, this determines every later random draw, so
+/// a checkpoint needs no state of a random generator.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct TrainerState {
     /// The last step that is done.
     pub step: u64,
-    /// What RL knows of each task.
+    /// What RL has learnt about each task, from which it chooses the next ones.
     pub curriculum: Map<String, Value>,
     /// The state of RL's entropy floor, if it has one.
     #[serde(default, skip_serializing_if = "Value::is_null")]
@@ -19,7 +19,7 @@ pub struct TrainerState {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct State {
+pub(crate) struct CheckpointState {
     pub(crate) format_version: u64,
     pub(crate) position: TrainerState,
     /// See [`crate::inputs`].

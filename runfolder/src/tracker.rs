@@ -4,8 +4,9 @@ use anyhow::Result;
 use arc_settings::Config;
 use serde_json::{Map, Value};
 
-/// Takes a section's name, a step and its metrics. Dropping the tracker ends its log.
+/// Logs one step, given a section's name, the step and its metrics.
+/// Dropping the tracker ends its log.
 pub type Tracker = Box<dyn FnMut(&str, u64, &Map<String, Value>) -> Result<()>>;
 
-/// Starts a tracker for the stage of that name.
+/// Starts a tracker for the named stage.
 pub type StartTracker = fn(&Config, &str) -> Result<Tracker>;

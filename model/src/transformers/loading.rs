@@ -53,7 +53,7 @@ impl ModelConfig {
     }
 
     /// As [`ModelConfig::merge`], for any architecture. It holds the whole model in memory.
-    pub fn merge_with_transformers(
+    pub(crate) fn merge_with_transformers(
         &self,
         (base, adapter): (&Path, &Path),
         precision: Precision,
@@ -75,7 +75,7 @@ impl ModelConfig {
 impl Decoder {
     /// Loads a model whose config comes from [`ModelConfig::for_transformers`]. If the config is
     /// sharded, all ranks must call this at once.
-    pub fn load_with_transformers(
+    pub(crate) fn load_with_transformers(
         folder: &Path,
         config: ModelConfig,
         runtime: Runtime,

@@ -1,144 +1,162 @@
-//! The episodes of the page: an index for its list and filters, and the episodes in small packs.
-//! Of more than the page has room for, it takes an even sample.
+//! Puts episodes into the page: an index for its list and filters, and the episodes themselves in
+//! small compressed packs. If there are more than the page has room for, it gets an even sample.
 
 use anyhow::Result;
-use arc_data::files::Record;
 use rayon::prelude::*;
 use serde_json::{Value, json};
 
 use super::logs::Omissions;
-use super::page::{Packed, Page};
-use super::reader::Reader;
-use super::sources::Source;
+use super::page::{EncodedJson, Page};
+use super::reader::{EpisodeReader, ShownEpisode};
+use super::sources::{Source, StoredEpisode};
 
-/// A pack holds neighbours, which are mostly a group or the episodes of one task.
-const PER_PACK: usize = 8;
+/// A pack holds consecutive episodes, which are mostly a group or the episodes of one task.
+const EPISODES_PER_PACK: usize = 8;
 const PACKS_PER_THREAD: usize = 4;
 
-/// How much a page holds, or one source in it.
+/// The limit on what a page holds, or on what one source may put into it.
 #[derive(Clone, Copy)]
 pub struct Room {
     pub episodes: usize,
     pub bytes: usize,
 }
 
-/// Adds the packs to the page, and returns the index. Each source comes with its run's reader.
-pub(super) fn pack(
-    sources: &[(Source, &Reader)],
+/// A source, with the reader of the run that it belongs to.
+#[derive(Clone, Copy)]
+pub(super) struct ReadableSource<'a> {
+    pub(super) source: &'a Source,
+    pub(super) reader: &'a EpisodeReader,
+}
+
+/// Adds the packs to the page, and returns the index.
+pub(super) fn add_episodes(
+    sources: &[ReadableSource],
     room: Room,
     page: &mut Page,
     omissions: &mut Omissions,
 ) -> Result<Vec<Value>> {
-    let counts = sources.iter().map(|(source, _)| source.count()).collect::<Result<Vec<_>>>()?;
-    let shares = shares(&counts, room.episodes);
+    let counts: Vec<usize> =
+        sources.iter().map(|each| each.source.count_episodes()).collect::<Result<_>>()?;
+    let quotas = fair_quotas(&counts, room.episodes);
 
     // The smallest source goes first, so that the bytes which it leaves go to the larger ones.
-    let mut order = Vec::from_iter(0..sources.len());
-    order.sort_by_cached_key(|&place| sources[place].0.stored_bytes());
-    let mut rows = vec![Vec::new(); sources.len()];
+    let mut smallest_first: Vec<usize> = (0..sources.len()).collect();
+    smallest_first.sort_by_cached_key(|&index| sources[index].source.stored_bytes());
+
+    let mut rows_by_source = vec![Vec::new(); sources.len()];
     let mut bytes_left = room.bytes;
-    let mut left_out = 0;
-    for (done, place) in order.into_iter().enumerate() {
-        let (source, reader) = &sources[place];
-        let room = Room { episodes: shares[place], bytes: bytes_left / (sources.len() - done) };
-        let mut packer =
-            Packer { source, place, reader, room, page, omissions, filled: Filled::default() };
-        packer.take_evenly(counts[place])?;
-        bytes_left -= packer.filled.bytes;
-        left_out += counts[place] - packer.filled.kept;
-        rows[place] = packer.filled.rows;
+    let mut kept = 0;
+    for (sources_done, source_index) in smallest_first.into_iter().enumerate() {
+        let sources_left = sources.len() - sources_done;
+        let mut packer = Packer {
+            input: sources[source_index],
+            source_index,
+            room: Room { episodes: quotas[source_index], bytes: bytes_left / sources_left },
+            page,
+            omissions,
+            tally: Tally::default(),
+        };
+        packer.pack_even_sample(counts[source_index])?;
+
+        bytes_left -= packer.tally.bytes;
+        kept += packer.tally.kept;
+        rows_by_source[source_index] = packer.tally.index_rows;
     }
 
-    if left_out > 0 {
-        let all: usize = counts.iter().sum();
-        let kept = all - left_out;
-        omissions.notes.push(format!("the page has a sample of {kept} of the {all} episodes"));
+    let total: usize = counts.iter().sum();
+    if kept < total {
+        omissions.notes.push(format!("the page has a sample of {kept} of the {total} episodes"));
     }
-    Ok(rows.concat())
+    Ok(rows_by_source.concat())
 }
 
-/// How many of `count` episodes have been taken by the end of the first `seen`, if `share` are
-/// taken in all.
-fn due(seen: usize, count: usize, share: usize) -> usize {
-    share.min((seen * share).div_ceil(count).next_multiple_of(PER_PACK))
-}
+/// Divides `total` evenly among sources with these numbers of episodes. What a small source cannot
+/// use goes to the larger ones.
+fn fair_quotas(counts: &[usize], total: usize) -> Vec<usize> {
+    let mut smallest_first: Vec<usize> = (0..counts.len()).collect();
+    smallest_first.sort_by_key(|&index| counts[index]);
 
-/// Divides `most` evenly, and gives what a small source leaves to the larger ones.
-fn shares(counts: &[usize], mut most: usize) -> Vec<usize> {
-    let mut order = Vec::from_iter(0..counts.len());
-    order.sort_by_key(|&source| counts[source]);
-    let mut shares = vec![0; counts.len()];
-    for (done, source) in order.into_iter().enumerate() {
-        shares[source] = counts[source].min(most / (counts.len() - done));
-        most -= shares[source];
+    let mut quotas = vec![0; counts.len()];
+    let mut left = total;
+    for (sources_done, index) in smallest_first.into_iter().enumerate() {
+        let sources_left = counts.len() - sources_done;
+        quotas[index] = counts[index].min(left / sources_left);
+        left -= quotas[index];
     }
-    shares
+    quotas
 }
 
-/// A line of a source, with its step if it has one.
-type Line = (Record, Option<u64>);
+/// How many episodes an even sample should have after the first `seen`, if it takes `quota` of
+/// `count` in all. The number is rounded up to whole packs.
+fn sample_size_after(seen: usize, count: usize, quota: usize) -> usize {
+    let proportional = (seen * quota).div_ceil(count);
+    proportional.next_multiple_of(EPISODES_PER_PACK).min(quota)
+}
 
 /// Packs one source's episodes.
 struct Packer<'a, 'p> {
-    source: &'a Source,
-    /// The source's place among all, which sets the ids of its packs apart.
-    place: usize,
-    reader: &'a Reader,
+    input: ReadableSource<'a>,
+    /// Makes the ids of this source's packs unique in the page.
+    source_index: usize,
     room: Room,
     page: &'a mut Page<'p>,
     omissions: &'a mut Omissions,
-    filled: Filled,
+    tally: Tally,
 }
 
+/// What a [`Packer`] has done so far.
 #[derive(Default)]
-struct Filled {
-    /// The lines that were packed, whether or not their pack had room.
+struct Tally {
+    /// The episodes that were packed, whether or not the page had room for their pack.
     offered: usize,
+    /// The episodes in the packs that went into the page.
     kept: usize,
     bytes: usize,
-    rows: Vec<Value>,
-}
-
-struct Pack {
-    lines: usize,
-    rows: Vec<Value>,
-    episodes: Packed,
-    /// Why each broken line cannot be read.
-    broken: Vec<String>,
+    index_rows: Vec<Value>,
 }
 
 impl Packer<'_, '_> {
-    fn take_evenly(&mut self, count: usize) -> Result<()> {
-        let batch = PER_PACK * PACKS_PER_THREAD * rayon::current_num_threads();
-        let mut waiting = Vec::new();
-        let mut seen = 0;
+    /// Samples from the source's first `count` episodes. A live run may have added more by now.
+    fn pack_even_sample(&mut self, count: usize) -> Result<()> {
+        let batch_size = EPISODES_PER_PACK * PACKS_PER_THREAD * rayon::current_num_threads();
+        let mut batch = Vec::new();
+        let mut seen: usize = 0;
         let mut taken = 0;
-        self.source.each(|record, step| {
-            let end_of_pack = count.min((seen / PER_PACK + 1) * PER_PACK);
+
+        let source = self.input.source;
+        source.for_each_episode(|episode| {
             seen += 1;
-            if seen <= count && taken < due(end_of_pack, count, self.room.episodes) {
+            let end_of_pack = count.min(seen.next_multiple_of(EPISODES_PER_PACK));
+            if seen <= count && taken < sample_size_after(end_of_pack, count, self.room.episodes) {
                 taken += 1;
-                waiting.push((record, step));
+                batch.push(episode);
             }
-            if waiting.len() == batch {
-                self.offer(&std::mem::take(&mut waiting))?;
+            if batch.len() == batch_size {
+                self.offer(&batch)?;
+                batch.clear();
             }
             Ok(())
         })?;
-        self.offer(&waiting)
+        self.offer(&batch)
     }
 
-    fn offer(&mut self, lines: &[Line]) -> Result<()> {
-        let source = self.source;
-        let reader = self.reader;
-        let packs = lines.par_chunks(PER_PACK).map(|lines| Pack::of(lines, source, reader));
-        for pack in packs.collect::<Result<Vec<_>>>()? {
+    /// Compresses `episodes` in parallel, and keeps the packs that the page has room for.
+    fn offer(&mut self, episodes: &[StoredEpisode]) -> Result<()> {
+        let input = self.input;
+        let packs: Vec<Pack> = episodes
+            .par_chunks(EPISODES_PER_PACK)
+            .map(|chunk| Pack::new(chunk, input))
+            .collect::<Result<_>>()?;
+
+        for pack in packs {
+            let fits = self.tally.bytes + pack.content.bytes() <= self.room.bytes;
             // The bytes are spent at an even pace, so that the last steps get as many as the first.
-            let bytes_due = self.room.bytes / self.room.episodes * self.filled.offered;
-            let has_room = self.filled.bytes + pack.episodes.bytes() <= self.room.bytes;
-            let is_last = self.filled.offered + pack.lines == self.room.episodes;
-            self.filled.offered += pack.lines;
-            if has_room && (is_last || self.filled.bytes <= bytes_due) {
+            let bytes_per_episode = self.room.bytes / self.room.episodes;
+            let is_on_pace = self.tally.bytes <= bytes_per_episode * self.tally.offered;
+
+            self.tally.offered += pack.line_count;
+            let is_last = self.tally.offered == self.room.episodes;
+            if fits && (is_on_pace || is_last) {
                 self.keep(pack)?;
             }
         }
@@ -146,36 +164,49 @@ impl Packer<'_, '_> {
     }
 
     fn keep(&mut self, pack: Pack) -> Result<()> {
-        let id = format!("{}-{}", self.place, self.filled.offered);
-        self.page.add(&format!("pack-{id}"), &pack.episodes)?;
-        self.filled.kept += pack.lines;
-        self.filled.bytes += pack.episodes.bytes();
-        for (place, mut row) in pack.rows.into_iter().enumerate() {
+        let id = format!("{}-{}", self.source_index, self.tally.offered);
+        self.page.add(&format!("pack-{id}"), &pack.content)?;
+        self.tally.kept += pack.line_count;
+        self.tally.bytes += pack.content.bytes();
+
+        for (place_in_pack, mut row) in pack.index_rows.into_iter().enumerate() {
             row["pack"] = json!(id);
-            row["place"] = json!(place);
-            self.filled.rows.push(row);
+            row["place"] = json!(place_in_pack);
+            self.tally.index_rows.push(row);
         }
-        self.omissions.broken.extend(pack.broken);
+        self.omissions.broken_lines.extend(pack.broken_lines);
         Ok(())
     }
 }
 
+/// A few episodes that are compressed together.
+struct Pack {
+    /// The number of stored lines, including the broken ones.
+    line_count: usize,
+    index_rows: Vec<Value>,
+    content: EncodedJson,
+    /// Why each broken line cannot be read.
+    broken_lines: Vec<String>,
+}
+
 impl Pack {
-    fn of(lines: &[Line], source: &Source, reader: &Reader) -> Result<Self> {
-        let mut rows = Vec::new();
+    fn new(stored: &[StoredEpisode], input: ReadableSource) -> Result<Self> {
+        let mut index_rows = Vec::new();
         let mut episodes = Vec::new();
-        let mut broken = Vec::new();
-        for (record, step) in lines {
-            match reader.read(record, source.usage, *step) {
-                Ok((mut row, episode)) => {
-                    row["source"] = json!(source.name);
-                    row["step"] = json!(step);
-                    rows.push(row);
-                    episodes.push(episode);
+        let mut broken_lines = Vec::new();
+        for StoredEpisode { record, step } in stored {
+            match input.reader.read(record, input.source.usage, *step) {
+                Ok(ShownEpisode { mut index_row, details }) => {
+                    index_row["source"] = json!(input.source.name);
+                    index_row["step"] = json!(step);
+                    index_rows.push(index_row);
+                    episodes.push(details);
                 }
-                Err(why) => broken.push(why),
+                Err(fault) => broken_lines.push(fault),
             }
         }
-        Ok(Self { lines: lines.len(), rows, episodes: Packed::of(&episodes.into())?, broken })
+
+        let content = EncodedJson::new(&episodes.into())?;
+        Ok(Self { line_count: stored.len(), index_rows, content, broken_lines })
     }
 }

@@ -33,11 +33,11 @@ pub(super) struct Page<'a> {
     path: &'a Path,
 }
 
-/// JSON as the page holds it.
-pub(super) struct Packed(String);
+/// JSON as the page holds it: gzipped, and then in Base64.
+pub(super) struct EncodedJson(String);
 
-impl Packed {
-    pub(super) fn of(value: &Value) -> Result<Self> {
+impl EncodedJson {
+    pub(super) fn new(value: &Value) -> Result<Self> {
         let mut encoder = GzEncoder::new(Vec::new(), Compression::default());
         encoder.write_all(value.to_string().as_bytes())?;
         Ok(Self(BASE64_STANDARD.encode(encoder.finish()?)))
@@ -49,7 +49,8 @@ impl Packed {
 }
 
 impl<'a> Page<'a> {
-    /// The page allows no script but its own, and no request.
+    /// Writes the page's head. Its content security policy allows no requests, and no script but
+    /// the one with this digest.
     pub(super) fn begin(path: &'a Path) -> Result<Self> {
         let digest = BASE64_STANDARD.encode(Sha256::digest(script()));
         let mut page = Self { file: AtomicFile::create(path)?, path };
@@ -57,12 +58,14 @@ impl<'a> Page<'a> {
         Ok(page)
     }
 
-    pub(super) fn add(&mut self, id: &str, Packed(text): &Packed) -> Result<()> {
+    /// Embeds data that the page's script finds by `id`.
+    pub(super) fn add(&mut self, id: &str, EncodedJson(text): &EncodedJson) -> Result<()> {
         self.write(&format!("<script type=\"text/plain\" id=\"{id}\">{text}</script>\n"))
     }
 
-    pub(super) fn finish(mut self, run: &Value) -> Result<()> {
-        self.add("run", &Packed::of(run)?)?;
+    /// Adds the data that the page opens with and the script, and then puts the file in place.
+    pub(super) fn finish(mut self, overview: &Value) -> Result<()> {
+        self.add("run", &EncodedJson::new(overview)?)?;
         self.write(&format!("<script type=\"module\">{}</script>\n", script()))?;
         self.file.commit()
     }
@@ -73,7 +76,8 @@ impl<'a> Page<'a> {
     }
 }
 
-/// A browser takes the digest after it has turned all line ends into `\n`.
+/// The page's script. Carriage returns are removed, because a browser does the same before it
+/// checks the script's digest.
 fn script() -> String {
     let palettes = json!([PALETTE, arc_envs::games::PALETTE]);
     format!("const [PALETTE, GAME_PALETTE] = {palettes};\n{}", SCRIPT.replace('\r', ""))

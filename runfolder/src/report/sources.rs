@@ -1,4 +1,4 @@
-//! Where a run's episodes lie: those of RL, of each evaluation and player, and of `distill`.
+//! Finds a run's stored episodes: those of RL, of each evaluation and player, and of `distill`.
 
 use std::path::{Path, PathBuf};
 
@@ -6,76 +6,111 @@ use anyhow::Result;
 use arc_data::files::{Record, read_json};
 use serde_json::Value;
 
-use super::logs::{entries, finished_lines};
+use super::comparison::Evaluation;
+use super::logs::{finished_lines, visible_entries};
 use super::reader::Usage;
 use crate::layout::{PLAY, RESULT};
 
 /// Episodes that the page lists under one name.
 pub(super) struct Source {
     pub(super) name: String,
-    /// Each with its step, if it has one.
-    files: Vec<(PathBuf, Option<u64>)>,
-    /// Only its episodes count, if one is named.
+    files: Vec<EpisodeFile>,
+    /// If a player is named, only that player's episodes count. A file may also hold others.
     player: Option<String>,
     pub(super) usage: Usage,
 }
 
-pub(super) fn sources(run: &Path, results: &[(PathBuf, Value)], last_step: u64) -> Vec<Source> {
-    let single = |name: &str, file: PathBuf, player: Option<&str>| Source {
-        name: name.to_owned(),
-        files: Vec::from_iter(file.exists().then_some((file, None))),
-        player: player.map(str::to_owned),
-        usage: if name == "distill" { Usage::Sft } else { Usage::None },
-    };
-    let numbered = |path: PathBuf| {
-        let name = path.file_name()?.to_str()?.strip_suffix(".jsonl")?;
-        let step = name.strip_prefix("step-")?.parse().ok()?;
-        Some((path, Some(step)))
-    };
-    let steps = entries(&run.join("rl/episodes")).into_iter().filter_map(numbered).collect();
-    let mut sources = vec![Source {
-        name: "rl".to_owned(),
-        files: steps,
-        player: None,
-        usage: Usage::Rl { last_step },
-    }];
-    for (folder, result) in results {
-        let own = folder.file_name().unwrap_or_default().to_string_lossy();
-        let name = format!("eval {}", result["checkpoint"].as_str().unwrap_or(&own));
-        sources.push(single(&name, folder.join("episodes.jsonl"), result["player"].as_str()));
+struct EpisodeFile {
+    path: PathBuf,
+    /// The RL step that the episodes were played for.
+    step: Option<u64>,
+}
+
+/// One line of a source, not yet parsed.
+pub(super) struct StoredEpisode {
+    pub(super) record: Record,
+    /// The RL step that the episode was played for.
+    pub(super) step: Option<u64>,
+}
+
+/// The sources of a run that have any files. `last_rl_step` is the last step that RL has finished.
+pub(super) fn find_sources(
+    run: &Path,
+    evaluations: &[Evaluation],
+    last_rl_step: u64,
+) -> Vec<Source> {
+    let mut sources = vec![Source::of_rl(run, last_rl_step)];
+
+    for Evaluation { folder, result } in evaluations {
+        let folder_name = folder.file_name().unwrap_or_default().to_string_lossy();
+        let checkpoint = result["checkpoint"].as_str().unwrap_or(&folder_name);
+        sources.push(Source::of_player(&format!("eval {checkpoint}"), folder, result));
     }
-    for folder in entries(&run.join(PLAY)) {
-        let name = format!("play {}", folder.file_name().unwrap_or_default().to_string_lossy());
+    for folder in visible_entries(&run.join(PLAY)) {
+        let folder_name = folder.file_name().unwrap_or_default().to_string_lossy();
         let result: Value = read_json(&folder.join(RESULT)).unwrap_or_default();
-        sources.push(single(&name, folder.join("episodes.jsonl"), result["player"].as_str()));
+        sources.push(Source::of_player(&format!("play {folder_name}"), &folder, &result));
     }
-    sources.push(single("distill", run.join("traces.jsonl"), None));
-    sources.push(single("distill misses", run.join("distill/misses.jsonl"), None));
+
+    sources.push(Source::of_file("distill", run.join("traces.jsonl"), Usage::Sft));
+    let misses = run.join("distill/misses.jsonl");
+    sources.push(Source::of_file("distill misses", misses, Usage::NotTrained));
+
     sources.retain(|source| !source.files.is_empty());
     sources
 }
 
 impl Source {
-    pub(super) fn each(
-        &self,
-        mut take: impl FnMut(Record, Option<u64>) -> Result<()>,
-    ) -> Result<()> {
-        let counts = |record: &Record| {
-            let is_by = |player| record.parse().ok().is_none_or(|line| line["player"] == player);
-            self.player.as_deref().is_none_or(is_by)
+    fn of_rl(run: &Path, last_step: u64) -> Self {
+        let with_step = |path: PathBuf| {
+            let stem = path.file_name()?.to_str()?.strip_suffix(".jsonl")?;
+            let step = stem.strip_prefix("step-")?.parse().ok()?;
+            Some(EpisodeFile { path, step: Some(step) })
         };
-        self.files.iter().try_for_each(|(path, step)| {
-            finished_lines(path)?.filter(counts).try_for_each(|record| take(record, *step))
-        })
+        let entries = visible_entries(&run.join("rl/episodes"));
+        let files = entries.into_iter().filter_map(with_step).collect();
+        Self { name: "rl".to_owned(), files, player: None, usage: Usage::Rl { last_step } }
+    }
+
+    /// The episodes in a folder of `eval` or `play`, by the player that its `result` names.
+    fn of_player(name: &str, folder: &Path, result: &Value) -> Self {
+        let player = result["player"].as_str().map(str::to_owned);
+        Self { player, ..Self::of_file(name, folder.join("episodes.jsonl"), Usage::NotTrained) }
+    }
+
+    fn of_file(name: &str, path: PathBuf, usage: Usage) -> Self {
+        let files = if path.exists() { vec![EpisodeFile { path, step: None }] } else { Vec::new() };
+        Self { name: name.to_owned(), files, player: None, usage }
+    }
+
+    pub(super) fn for_each_episode(
+        &self,
+        mut visit: impl FnMut(StoredEpisode) -> Result<()>,
+    ) -> Result<()> {
+        for file in &self.files {
+            for record in finished_lines(&file.path)? {
+                if self.includes(&record) {
+                    visit(StoredEpisode { record, step: file.step })?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// A broken line is included whoever played it, so that it is reported.
+    fn includes(&self, record: &Record) -> bool {
+        let Some(player) = &self.player else { return true };
+        let Ok(episode) = record.parse() else { return true };
+        episode["player"] == *player
     }
 
     pub(super) fn stored_bytes(&self) -> u64 {
-        self.files.iter().filter_map(|(path, _)| Some(path.metadata().ok()?.len())).sum()
+        self.files.iter().filter_map(|file| file.path.metadata().ok()).map(|file| file.len()).sum()
     }
 
-    pub(super) fn count(&self) -> Result<usize> {
+    pub(super) fn count_episodes(&self) -> Result<usize> {
         let mut count = 0;
-        self.each(|_, _| {
+        self.for_each_episode(|_| {
             count += 1;
             Ok(())
         })?;
