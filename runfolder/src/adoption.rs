@@ -139,6 +139,7 @@ impl Adoption {
             let Some(stored) = recorded.get(key) else { continue };
             // The record's `tools` are the built-in ones, which follow from other keys.
             let differs = key != "tools" && *stored != present[key];
+            // A config may also set such a key under `[env]`.
             if differs && !self.config.source.gives(&format!("env.{key}")) {
                 self.adopt(&format!("harness.{key}"), value, stored.clone(), adapter);
             }

@@ -45,7 +45,8 @@ pub use folder::RunFolder;
 pub use history::{Collapse, CollapseRecord, StepReward};
 pub use identity::Identity;
 pub use layout::{
-    ADAPTER_RECORD, FORMAT_VERSION, PLAY, RESULT, TEACHER, has_begun, has_finished, read_unless_damaged, read_versioned,
+    ADAPTER_RECORD, FORMAT_VERSION, PLAY, RESULT, TEACHER, has_begun, has_finished,
+    read_unless_damaged, read_versioned,
 };
 pub use locks::Lock;
 pub use manifest::{legacy_chat_format, trained_chat_format};

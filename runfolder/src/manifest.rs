@@ -93,7 +93,12 @@ impl RunFolder<'_> {
         let folder = self.dir();
         let path = folder.join(MANIFEST);
         if !path.exists() || !has_checkpoints(folder) {
-            return Ok(Manifest { format_version: FORMAT_VERSION, model, chat_format: Some(format), data: BTreeMap::new() });
+            return Ok(Manifest {
+                format_version: FORMAT_VERSION,
+                model,
+                chat_format: Some(format),
+                data: BTreeMap::new(),
+            });
         }
 
         let manifest: Manifest = read_versioned(&path)?;
@@ -107,8 +112,10 @@ impl RunFolder<'_> {
 
         let trained = manifest.chat_format();
         if trained != format {
-            let message =
-                format!("{} was trained in the chat format {trained}, not {format}", folder.display());
+            let message = format!(
+                "{} was trained in the chat format {trained}, not {format}",
+                folder.display()
+            );
             let hint = format!("set `model.chat_format` to \"{trained}\", or change `run.dir`");
             return Err(bad_input(message, hint));
         }

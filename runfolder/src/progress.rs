@@ -10,8 +10,15 @@ use parking_lot::Mutex;
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event {
     /// Work of `total` units begins, or resumes after `done` of them.
-    Begin { title: String, done: u64, total: u64 },
-    Advance { done: u64, status: String },
+    Begin {
+        title: String,
+        done: u64,
+        total: u64,
+    },
+    Advance {
+        done: u64,
+        status: String,
+    },
     End,
     Note(String),
     Warning(String),

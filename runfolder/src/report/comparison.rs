@@ -66,11 +66,11 @@ fn read_result(folder: &Path) -> Result<Value> {
 /// A sort key. `base` comes first, then each stage's steps followed by the stage itself, and last
 /// whatever is not the run's own.
 fn training_order(checkpoint: &str) -> (bool, Option<usize>, u64) {
-    let is_foreign = !is_checkpoint_name(checkpoint);
+    let is_external = !is_checkpoint_name(checkpoint);
     let (stage, step) = checkpoint.split_once("/step-").unwrap_or((checkpoint, ""));
     let stage_index = STAGES.iter().position(|known| *known == stage);
     let step = step.parse().unwrap_or(u64::MAX);
-    (is_foreign, stage_index, step)
+    (is_external, stage_index, step)
 }
 
 /// A table for each set of tasks, with a row for each checkpoint and a verdict.

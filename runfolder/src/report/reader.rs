@@ -24,7 +24,9 @@ const COPIED_KEYS: [&str; 8] =
 #[derive(Clone, Copy)]
 pub(super) enum Usage {
     /// The episodes of a step after `last_step` have been played, but not trained on.
-    Rl { last_step: u64 },
+    Rl {
+        last_step: u64,
+    },
     Sft,
     NotTrained,
 }
