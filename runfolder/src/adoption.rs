@@ -139,7 +139,7 @@ impl Adoption {
             let Some(stored) = recorded.get(key) else { continue };
             // The record's `tools` are the built-in ones, which follow from other keys.
             let differs = key != "tools" && *stored != present[key];
-            // A config may also set such a key under `[env]`.
+            // A config may also give `system` and `template` under `[env]`.
             if differs && !self.config.source.gives(&format!("env.{key}")) {
                 self.adopt(&format!("harness.{key}"), value, stored.clone(), adapter);
             }
@@ -171,7 +171,8 @@ impl Adoption {
             let is_new_conflict = last_config["lora"][key] != in_config;
             if self.config.source.gives(&full_key) && is_new_conflict {
                 let message = format!(
-                    "`{full_key}` is {in_config}, and the adapter to continue, {}, has {in_adapter}",
+                    "`{full_key}` is {in_config}, and the adapter to continue, {}, has \
+                     {in_adapter}",
                     adapter.display()
                 );
                 return Err(bad_input(message, "leave it out, or start from \"base\""));

@@ -68,8 +68,8 @@ impl Stage<'_> {
         Some(Collapse { after_step: finding.since.saturating_sub(1), evidence: finding.evidence })
     }
 
-    /// The best of `steps`: on the held-out tasks if there are any, and else in training. It is 0 if
-    /// the starting adapter was the best on the held-out tasks.
+    /// The best of `steps`: on the held-out tasks if there are any, and else in training. It is 0
+    /// if the starting adapter was the best on the held-out tasks.
     pub fn best_of(&self, steps: &[u64]) -> Option<u64> {
         self.metrics.ratings.best(steps)
     }
