@@ -94,12 +94,11 @@ def test_rl_raises_the_held_out_reward_of_a_game_and_shuffled_rewards_do_not(doo
 def test_the_same_class_trains_in_trl_on_the_same_tokens(doors, monkeypatch):
     monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
     import torch
+    from datasets import Dataset
     from peft import PeftModel
     from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
     from trl import GRPOConfig, GRPOTrainer
     from trl.chat_template_utils import qwen3_chat_template
-
-    from datasets import Dataset
 
     rows = [{"prompt": [user(f"Find the clock in room {n}.")], "prize": "left"} for n in (1, 2)]
     write_lines(doors.folder / "both.jsonl", rows)

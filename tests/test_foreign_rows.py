@@ -2,6 +2,7 @@
 
 import json
 
+import datasets
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -9,8 +10,6 @@ from family_tokenizers import write_tokenizer
 from own_envs import results, set_up
 from reciting import Reciter
 from records import assistant, labels_of, read_lines, user
-
-import datasets
 
 CONSTANT_REWARD = "def one(): return [1]"
 ECHO = '''

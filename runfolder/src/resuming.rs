@@ -18,7 +18,7 @@ use crate::stage::StageSpec;
 use crate::state::{CheckpointState, STATE};
 
 /// The keys in a stage's section that name its files, or choose among their records.
-const DATA_SELECTION_KEYS: [&str; 10] = [
+const DATA_SELECTION_KEYS: [&str; 12] = [
     "data",
     "tasks",
     "validation",
@@ -29,6 +29,8 @@ const DATA_SELECTION_KEYS: [&str; 10] = [
     "max_per_task",
     "messages_field",
     "rename_tools",
+    "convert",
+    "harmless_fields",
 ];
 
 impl Checkpoints<'_> {

@@ -334,11 +334,7 @@ pub struct EvalSettings {
 impl EvalSettings {
     /// The top-k, top-p and min-p filters, in the form that the sampler takes.
     pub fn truncation(&self) -> Truncation {
-        let mut truncation = Truncation::default();
-        truncation.top_k = self.top_k;
-        truncation.top_p = self.top_p;
-        truncation.min_p = self.min_p;
-        truncation
+        Truncation { top_k: self.top_k, top_p: self.top_p, min_p: self.min_p }
     }
 }
 

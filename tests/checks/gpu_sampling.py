@@ -17,8 +17,8 @@ GROUPS = 8
 GROUP_SIZE = 8
 # The length of the prompt that a group shares.
 SHARED_TOKENS = 3072
-# A cell is one token. One example with each of these side lengths, plus a test input, gives a prompt
-# of about `SHARED_TOKENS`.
+# A cell is one token. One example with each of these side lengths, plus a test input, gives a
+# prompt of about `SHARED_TOKENS`.
 SIDES = [30, 11]
 # The tokens that each episode samples. On average, half of them are in the episode's context.
 SAMPLED_TOKENS = 1024

@@ -54,7 +54,8 @@ def generate_puzzles(out: Path, count: int, seed: int) -> Path:
 
 
 def write_mixed_tasks(kaggle_challenges: Path, out: Path) -> Path:
-    """Copies Kaggle's challenges and solutions, and adds generated tasks that the adapter can solve.
+    """Copies Kaggle's challenges and solutions, and adds generated tasks that the adapter solves.
+
     Returns the new challenges file."""
     solutions_name = kaggle_challenges.name.replace("challenges", "solutions")
     challenges = json.loads(kaggle_challenges.read_text())

@@ -185,7 +185,7 @@ def _write_zeros(path: Path, shapes: Shapes, metadata: dict[str, str]) -> None:
 
 
 def write_random_model(description: Path, out: Path, **changes: int) -> None:
-    """Writes random bf16 weights, a file for each layer, in the shapes that transformers expects."""
+    """Writes random bf16 weights, one file per layer, in the shapes that transformers expects."""
     import torch
     from safetensors.torch import save_file
     from transformers import AutoConfig, AutoModelForCausalLM

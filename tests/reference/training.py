@@ -38,7 +38,7 @@ def make_qwen3(folder):
 
 
 def make_samples(vocab_size, groups):
-    """Random samples. Each group is a prompt's length, and the lengths of that prompt's completions.
+    """Random samples. Each group is a prompt's length, and the lengths of its completions.
 
     A completion has two trained turns, with an untrained tool result between them.
     """

@@ -15,7 +15,7 @@ class StandIn(SimpleNamespace):
 
 
 def stand_in_trainer(logprobs, entropies, **options):
-    """A trainer whose model gives these log-probabilities and entropies, both [episodes, tokens]."""
+    """A trainer whose model gives these log-probabilities and entropies, as [episodes, tokens]."""
     defaults = {
         "model": StandIn(training=True),
         "args": StandIn(use_bias_correction_kl=True, steps_per_generation=1),

@@ -76,7 +76,7 @@ def _flash(
 
 
 def _backward(is_causal_at: int) -> Callable[..., object]:
-    """Builds a backward pass for an operator whose argument number `is_causal_at` is `is_causal`."""
+    """Builds a backward pass for an operator that takes `is_causal` at `is_causal_at`."""
 
     def gradients(*arguments: Any, scale: float | None = None) -> object:  # noqa: ANN401
         grad, q, k, v, out, log_sum_exp = arguments[:6]
@@ -100,8 +100,8 @@ _REPLACEMENTS: dict[object, Callable[..., Any]] = {
     aten._scaled_mm: _scaled_mm,
     aten._scaled_dot_product_flash_attention: _flash,
     aten._scaled_dot_product_cudnn_attention: _cudnn,
-    # This operator has cuDNN's arguments. Its log-sum-exp is left out, because that result is padded
-    # and only the operator's own backward pass reads it.
+    # This operator has cuDNN's arguments. Its log-sum-exp is left out, because that result is
+    # padded and only the operator's own backward pass reads it.
     aten._scaled_dot_product_efficient_attention: lambda *given, **rest: _cudnn(*given, **rest)[0],
     aten._scaled_dot_product_flash_attention_backward: _backward(is_causal_at=11),
     aten._scaled_dot_product_cudnn_attention_backward: _backward(is_causal_at=14),
