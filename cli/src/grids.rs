@@ -1,47 +1,76 @@
-//! Grids in a terminal. A cell shows its digit on its colour, so nothing is lost without colours.
+//! Draws puzzle grids and game boards in a terminal.
 
 use anstyle::{AnsiColor, RgbColor, Style};
 use arc_data::puzzles::{Grid, PALETTE};
 use arc_envs::games::{Frame, SIDE};
 
-const CELL: usize = 2;
-const GAP: usize = 4;
+/// In characters.
+const CELL_WIDTH: usize = 2;
+/// The spaces between two grids.
+const GAP_WIDTH: usize = 4;
 
-/// Grids beside each other, each under its title and size.
-pub(crate) fn side_by_side(grids: &[(String, &Grid)]) -> String {
-    let height = grids.iter().map(|(_, grid)| grid.height()).max().unwrap_or(0);
-    let mut lines = vec![String::new(); 1 + height];
-    for (name, grid) in grids {
-        let title = format!("{name} {}x{}", grid.height(), grid.width());
-        let (drawn, width) = (CELL * grid.width(), title.len().max(CELL * grid.width()) + GAP);
-        lines[0] += &format!("{title:width$}");
-        let mut rows = grid.rows();
-        for line in &mut lines[1..] {
-            let row = rows.next();
-            line.extend(row.into_iter().flatten().map(|&colour| cell(colour)));
-            *line += &" ".repeat(width - row.map_or(0, |_| drawn));
-        }
-    }
-    lines.iter().flat_map(|line| [line.trim_end(), "\n"]).chain(["\n"]).collect()
+pub(crate) struct NamedGrid<'a> {
+    pub name: String,
+    pub grid: &'a Grid,
 }
 
-/// A game's board, with two rows of pixels in a line. It does need colours.
-pub(crate) fn board(frame: &Frame) -> String {
-    let colour = |x, y| {
-        let [red, green, blue] = arc_envs::games::PALETTE[usize::from(frame.at(x, y))];
-        RgbColor(red, green, blue)
-    };
-    let line = |y: usize| {
-        let styles = Vec::from_iter((0..SIDE).map(|x| colour(x, y).on(colour(x, y + 1))));
-        let run = |run: &[Style]| format!("{0}{1}{0:#}", run[0], "▀".repeat(run.len()));
-        styles.chunk_by(PartialEq::eq).map(run).collect::<String>() + "\n"
-    };
-    (0..SIDE).step_by(2).map(line).collect()
+/// Draws grids beside each other, each under its name and size. A cell shows its digit on its
+/// colour, so the grids can also be read without colours.
+pub(crate) fn side_by_side(grids: &[NamedGrid]) -> String {
+    let height = grids.iter().map(|named| named.grid.height()).max().unwrap_or(0);
+    let mut lines = vec![String::new(); 1 + height];
+
+    for NamedGrid { name, grid } in grids {
+        let title = format!("{name} {}x{}", grid.height(), grid.width());
+        let grid_width = CELL_WIDTH * grid.width();
+        let column_width = title.len().max(grid_width) + GAP_WIDTH;
+        lines[0] += &format!("{title:column_width$}");
+
+        let mut rows = grid.rows();
+        for line in &mut lines[1..] {
+            let mut padding = column_width;
+            if let Some(row) = rows.next() {
+                line.extend(row.iter().map(|&colour| cell(colour)));
+                padding -= grid_width;
+            }
+            *line += &" ".repeat(padding);
+        }
+    }
+
+    let mut text = String::new();
+    for line in &lines {
+        text += line.trim_end();
+        text.push('\n');
+    }
+    text + "\n"
 }
 
 fn cell(colour: u8) -> String {
     let [red, green, blue] = PALETTE[usize::from(colour)];
-    let ink = if green > 0x80 { AnsiColor::Black } else { AnsiColor::BrightWhite };
-    let style = ink.on(RgbColor(red, green, blue));
-    format!("{style}{colour:>CELL$}{style:#}")
+    let is_light = green > 0x80;
+    let digit_colour = if is_light { AnsiColor::Black } else { AnsiColor::BrightWhite };
+    let style = digit_colour.on(RgbColor(red, green, blue));
+    format!("{style}{colour:>CELL_WIDTH$}{style:#}")
+}
+
+/// Draws a game's board, which cannot be read without colours. Each character is a half block that
+/// shows two pixels: the upper one as its foreground, and the lower one as its background.
+pub(crate) fn board(frame: &Frame) -> String {
+    let pixel = |x, y| {
+        let [red, green, blue] = arc_envs::games::PALETTE[usize::from(frame.at(x, y))];
+        RgbColor(red, green, blue)
+    };
+
+    let mut text = String::new();
+    for y in (0..SIDE).step_by(2) {
+        let styles: Vec<Style> = (0..SIDE).map(|x| pixel(x, y).on(pixel(x, y + 1))).collect();
+        // Neighbours with the same colours share one escape sequence.
+        for same_colours in styles.chunk_by(PartialEq::eq) {
+            let style = same_colours[0];
+            let blocks = "▀".repeat(same_colours.len());
+            text += &format!("{style}{blocks}{style:#}");
+        }
+        text.push('\n');
+    }
+    text
 }

@@ -1,49 +1,47 @@
+//! Lays out results in aligned columns.
+
 use std::fmt::Write;
 
 use anstyle::Style;
 use arc_data::files::printable;
-use arc_jobs::curation::Spread;
 
-/// Columns under a bold header. The first `labels` are aligned left, and the figures right.
-pub(crate) fn table(header: &[&str], labels: usize, rows: &[Vec<String>]) -> String {
-    let header: Vec<String> = header.iter().map(|title| (*title).to_owned()).collect();
-    let safe =
-        |row: &Vec<String>| row.iter().map(|cell| printable(cell).replace('\n', "\\n")).collect();
-    let rows: Vec<Vec<String>> = [&header].into_iter().chain(rows).map(safe).collect();
-    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
-    let widths: Vec<usize> = (0..header.len()).filter_map(width).collect();
+/// Columns under a bold header. The first `label_columns` are aligned left, and the others right.
+pub(crate) fn table(header: &[&str], label_columns: usize, rows: &[Vec<String>]) -> String {
+    let mut all_rows: Vec<Vec<String>> = vec![header.iter().map(|title| escaped(title)).collect()];
+    for row in rows {
+        all_rows.push(row.iter().map(|cell| escaped(cell)).collect());
+    }
+
+    let widest_cell = |column: usize| all_rows.iter().map(|row| row[column].chars().count()).max();
+    let widths: Vec<usize> = (0..header.len()).filter_map(widest_cell).collect();
 
     let mut text = String::new();
-    for (number, row) in rows.iter().enumerate() {
-        let pad = |(column, (cell, &width)): (usize, (&String, &usize))| {
-            if column < labels { format!("{cell:<width$}") } else { format!("{cell:>width$}") }
-        };
-        let cells: Vec<String> = row.iter().zip(&widths).enumerate().map(pad).collect();
-        let style = if number == 0 { Style::new().bold() } else { Style::new() };
+    for (index, row) in all_rows.iter().enumerate() {
+        let mut cells = Vec::new();
+        for (column, (cell, &width)) in row.iter().zip(&widths).enumerate() {
+            if column < label_columns {
+                cells.push(format!("{cell:<width$}"));
+            } else {
+                cells.push(format!("{cell:>width$}"));
+            }
+        }
+
+        let style = if index == 0 { Style::new().bold() } else { Style::new() };
         let _ = writeln!(text, "{style}{}{style:#}", cells.join("  ").trim_end());
     }
     text
 }
 
-/// A name and a value on each line.
-pub(crate) fn facts(facts: &[(&str, String)]) -> String {
+/// A cell may hold text from a file, such as a task's id, which must not start a row of its own.
+fn escaped(cell: &str) -> String {
+    printable(cell).replace('\n', "\\n")
+}
+
+/// A name and its value.
+pub(crate) type Fact<'a> = (&'a str, String);
+
+/// One fact on each line, with the values aligned.
+pub(crate) fn facts(facts: &[Fact]) -> String {
     let width = facts.iter().map(|(name, _)| name.len()).max().unwrap_or(0);
     facts.iter().map(|(name, value)| format!("{name:<width$}  {}\n", printable(value))).collect()
-}
-
-pub(crate) fn share(part: usize, whole: usize) -> String {
-    format!("{part} of {whole} ({})", percent(part as f64 / whole.max(1) as f64))
-}
-
-pub(crate) fn spread(values: &Spread) -> Option<String> {
-    let [least, median, high, most] = [0.0, 0.5, 0.9, 1.0].map(|share| values.quantile(share));
-    Some(format!("median {}, 90th percentile {}, from {} to {}", median?, high?, least?, most?))
-}
-
-pub(crate) fn percent(share: f64) -> String {
-    format!("{:.1}%", 100.0 * share)
-}
-
-pub(crate) fn interval([low, high]: [f64; 2]) -> String {
-    format!("{:.1} to {}", 100.0 * low, percent(high))
 }

@@ -1,5 +1,7 @@
-//! Data goes to stdout and everything else to stderr. Text that may come from a file or a model
-//! passes through `printable` before it is styled.
+//! Writes data to stdout, and notes, warnings and errors to stderr.
+//!
+//! Text that may come from a file or a model must pass through `printable` before it is styled, so
+//! that it cannot send escape sequences to the terminal.
 
 use std::io::{self, Write};
 
@@ -11,23 +13,25 @@ use serde_json::json;
 
 use crate::events;
 
-/// Whoever read stdout has stopped, as `head` does. That is no failure.
+/// The program that reads stdout has closed the pipe, as `head` does. The command then ends with
+/// status 0.
 #[derive(Debug, thiserror::Error)]
 #[error("stdout was closed")]
-pub(crate) struct ReaderLeft;
+pub(crate) struct StdoutClosed;
 
-/// Prints text whose styles are dropped where stdout is no terminal.
+/// Prints to stdout. The styles are dropped if stdout is not a terminal.
 pub(crate) fn print(styled: &str) -> Result<()> {
-    write(anstream::stdout().lock(), styled)
+    write_and_flush(anstream::stdout().lock(), styled)
 }
 
 pub(crate) fn print_json(value: &impl Serialize) -> Result<()> {
-    write(io::stdout().lock(), &(serde_json::to_string(value)? + "\n"))
+    let line = serde_json::to_string(value)? + "\n";
+    write_and_flush(io::stdout().lock(), &line)
 }
 
-fn write(mut out: impl Write, text: &str) -> Result<()> {
-    match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(ReaderLeft.into()),
+fn write_and_flush(mut stdout: impl Write, text: &str) -> Result<()> {
+    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(StdoutClosed.into()),
         written => written.context("cannot write to stdout"),
     }
 }
@@ -41,19 +45,23 @@ pub(crate) fn warn(text: &str) {
 }
 
 pub(crate) fn error(cause: &str, hint: Option<&str>) {
-    if events::are_wanted() {
-        let (cause, hint) = (printable(cause.trim_end()), hint.map(printable));
-        return events::send(&json!({"event": "error", "cause": cause, "hint": hint}));
+    let cause = cause.trim_end();
+    if events::are_enabled() {
+        let hint = hint.map(printable);
+        events::send(&json!({"event": "error", "cause": printable(cause), "hint": hint}));
+        return;
     }
-    log("error: ", AnsiColor::Red.on_default().bold(), cause.trim_end());
+
+    log("error: ", AnsiColor::Red.on_default().bold(), cause);
     if let Some(hint) = hint {
         log("hint: ", AnsiColor::Cyan.on_default().bold(), hint);
     }
 }
 
-/// A log that cannot be written is no reason to stop a job. Further lines are indented, so that a
-/// name with a newline cannot pass for a message of ours.
-fn log(label: &str, style: Style, text: &str) {
-    let line = format!("{style}{label}{style:#}{}\n", printable(text).replace('\n', "\n  "));
+fn log(label: &str, label_style: Style, text: &str) {
+    // Later lines are indented, so that a name with a newline cannot pass for a message of ours.
+    let text = printable(text).replace('\n', "\n  ");
+    let line = format!("{label_style}{label}{label_style:#}{text}\n");
+    // A log that cannot be written is no reason to stop a job.
     let _ = anstream::stderr().write_all(line.as_bytes());
 }

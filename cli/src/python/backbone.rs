@@ -1,4 +1,5 @@
-//! The transformers back end's Python half.
+//! Calls the Python half of the transformers back end. Tensors cross through the mailbox, and all
+//! other arguments and results cross as JSON.
 
 use std::sync::Arc;
 
@@ -9,28 +10,37 @@ use pyo3::prelude::*;
 use serde_json::Value;
 use tch::Tensor;
 
-use crate::python::plugins::python;
+use super::exceptions::in_python;
 
-struct Backbone {
-    object: Py<PyAny>,
-    call: Py<PyAny>,
+struct BackboneHandle {
+    /// An `arc_train.backbone.Backbone`.
+    backbone: Py<PyAny>,
+    /// The Python function that calls a method of `backbone` with the tensors in the mailbox.
+    mailbox_call: Py<PyAny>,
 }
 
-pub(crate) fn new() -> Result<Arc<dyn PythonBackbone>> {
-    let backbone = python(|py| {
+pub(super) fn new() -> Result<Arc<dyn PythonBackbone>> {
+    let handle = in_python(|py| {
         let package = py.import("arc_train.backbone")?;
-        let call = package.getattr("mailbox")?.getattr("call")?.unbind();
-        Ok(Backbone { object: package.call_method0("Backbone")?.unbind(), call })
+        let mailbox_call = package.getattr("mailbox")?.getattr("call")?.unbind();
+        let backbone = package.call_method0("Backbone")?.unbind();
+        Ok(BackboneHandle { backbone, mailbox_call })
     })?;
-    Ok(Arc::new(backbone))
+    Ok(Arc::new(handle))
 }
 
-impl PythonBackbone for Backbone {
+impl PythonBackbone for BackboneHandle {
     fn call(&self, method: &str, tensors: &[&Tensor], arguments: Value) -> Result<Answer> {
-        tensors.iter().copied().for_each(mailbox::put);
-        let (count, rest): (usize, String) = python(|py| {
-            self.call.call1(py, (&self.object, method, arguments.to_string()))?.extract(py)
+        for tensor in tensors {
+            mailbox::put(tensor);
+        }
+
+        let (tensor_count, other_results): (usize, String) = in_python(|py| {
+            let call_arguments = (&self.backbone, method, arguments.to_string());
+            self.mailbox_call.call1(py, call_arguments)?.extract(py)
         })?;
-        Ok(((0..count).map(|_| mailbox::take()).collect(), serde_json::from_str(&rest)?))
+
+        let returned_tensors = (0..tensor_count).map(|_| mailbox::take()).collect();
+        Ok((returned_tensors, serde_json::from_str(&other_results)?))
     }
 }

@@ -1,126 +1,195 @@
-//! Decides what this process is: the only one, the one that starts torchrun, or one of its ranks.
+//! Runs a job on one rank or several. A process has one of three roles:
+//!
+//! - It runs the job alone, if the config lists at most one device for the work.
+//! - It is the launcher, if the config lists several. It runs its own command line again under
+//!   torchrun, and waits.
+//! - It is a rank that torchrun has started. Rank 0 leads the job, and the others follow.
 
-use arc_runfolder::Progress;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::path::PathBuf;
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, anyhow};
 use arc_data::files::bad_input;
-use arc_jobs::Job;
+use arc_jobs::{Device, Job};
+use arc_runfolder::Progress;
 use arc_settings::{Config, Purpose};
 use arc_trainer::ranks::{Collective, Followers};
 use pyo3::prelude::*;
 use rustix::process::{Signal, set_parent_process_death_signal};
 
-use crate::python::host;
-use crate::python::process_group::ProcessGroup;
+use super::devices;
+use super::host;
+use super::process_group::ProcessGroup;
 
-/// The exit status of ranks that have printed their own errors.
+/// A failure whose cause has been printed already, for example by a child process. Only the exit
+/// status is left to pass on.
 #[derive(Debug, thiserror::Error)]
 #[error("the ranks ended with status {0}")]
-pub(crate) struct Reported(pub i32);
+pub(crate) struct AlreadyReported(pub i32);
 
-#[derive(Clone, Copy)]
-pub(crate) enum Work {
+/// The kind of work, which decides the list in `[devices]` that a job uses.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Workload {
     Sft,
     Rl,
     Eval,
 }
 
-static HAS_LAUNCHED: AtomicBool = AtomicBool::new(false);
-
-/// Whether this process only waits for the ranks that it has started.
-pub(crate) fn has_launched() -> bool {
-    HAS_LAUNCHED.load(Ordering::Relaxed)
+/// The GPUs that the config lists for a workload on each node.
+struct GpuList<'a> {
+    /// The config key, for messages.
+    key: &'static str,
+    gpus: &'a [usize],
 }
 
-/// Whether torchrun started this process as another rank than the first.
-pub(crate) fn is_follower() -> bool {
-    std::env::var_os("LOCAL_RANK").is_some() && std::env::var("RANK").is_ok_and(|rank| rank != "0")
-}
-
-/// Whether this process is a rank that one of our own commands has started.
-pub(crate) fn is_own_rank() -> bool {
-    std::env::var_os("ARC_TRAIN_STORE").is_some()
-}
-
-/// Runs `lead` once, in the leading process of as many as the config or torchrun says.
-pub(crate) fn run(
-    config: Config,
-    work: Work,
-    progress: Progress,
-    lead: impl FnOnce(&Job) -> Result<()>,
-) -> Result<()> {
-    let has_servers = matches!(work, Work::Eval) && config.samples_on_servers(Purpose::Eval);
-    // Test-time training needs a trainer beside the servers, as RL does.
-    let work = if has_servers && config.trains_at_test_time() { Work::Rl } else { work };
-    let (key, gpus) = match work {
-        Work::Sft => ("devices.sft", config.devices.sft.clone()),
-        Work::Rl => ("devices.rl", config.devices.rl.clone()),
-        Work::Eval => ("devices.eval", config.devices.eval.clone()),
-    };
-    let number = |name: &str| std::env::var(name).ok()?.parse::<usize>().ok();
-    let place = number("LOCAL_RANK").zip(number("WORLD_SIZE"));
-    if matches!(work, Work::Eval) && has_servers && place.is_none() {
-        return lead(&host::job_on(config, host::cpu()?, Followers::default(), progress)?);
+impl<'a> GpuList<'a> {
+    fn of(config: &'a Config, workload: Workload) -> Self {
+        match workload {
+            Workload::Sft => Self { key: "devices.sft", gpus: &config.devices.sft },
+            Workload::Rl => Self { key: "devices.rl", gpus: &config.devices.rl },
+            Workload::Eval => Self { key: "devices.eval", gpus: &config.devices.eval },
+        }
     }
-    let local_rank = place.map_or(0, |(rank, _)| rank);
-    let gpu = gpus.get(local_rank).copied().unwrap_or(local_rank);
-    let device = host::device(gpu)?;
-    if device.gpus > 0 {
+
+    /// The device of this process. A rank checks only its own GPU, and any other process checks the
+    /// whole list.
+    fn checked_device(&self, rank: Option<TorchrunRank>) -> Result<Device> {
+        let Self { key, gpus } = *self;
+        let local_rank = rank.map_or(0, |rank| rank.local_rank);
+        let gpu = gpus.get(local_rank).copied().unwrap_or(local_rank);
+        let device = devices::gpu_or_cpu(gpu)?;
+        if device.gpus == 0 {
+            return Ok(device);
+        }
+
         if !gpus.is_empty() && local_rank >= gpus.len() {
             let message = format!("torchrun starts more ranks on a node than `{key}` has GPUs");
             return Err(bad_input(message, format!("start fewer, or use all with --set {key}=[]")));
         }
-        device.check(key, if place.is_some() { std::slice::from_ref(&gpu) } else { &gpus })?;
+        if rank.is_some() {
+            device.check(key, &[gpu])?;
+        } else {
+            device.check(key, gpus)?;
+        }
+        Ok(device)
     }
+}
 
-    let ranks = if device.gpus > 0 { gpus.len() } else { config.devices.cpu_ranks };
-    // A process that only waits for its ranks leaves the GPUs to them.
-    if place.is_some() || ranks <= 1 {
-        host::claim(device)?;
+/// What torchrun tells a rank through environment variables.
+#[derive(Clone, Copy)]
+struct TorchrunRank {
+    local_rank: usize,
+    world_size: usize,
+}
+
+impl TorchrunRank {
+    /// Returns `None` if torchrun did not start this process.
+    fn from_env() -> Option<Self> {
+        let number = |name: &str| std::env::var(name).ok()?.parse::<usize>().ok();
+        Some(Self { local_rank: number("LOCAL_RANK")?, world_size: number("WORLD_SIZE")? })
     }
-    let patience = config.devices.patience_seconds;
-    let job = |followers| host::job_on(config, device, followers, progress);
-    let Some((_, world_size)) = place else {
-        // A mistake that this finds is reported once, and not by every rank.
-        let job = job(Followers::default())?;
-        return if ranks > 1 { launch(ranks) } else { lead(&job) };
-    };
-    // torchrun gives each rank a session of its own, so killing it would leave them running.
-    set_parent_process_death_signal(Some(Signal::TERM))?;
-    match (world_size > 1).then(|| ProcessGroup::join(device.gpu, patience)).transpose()? {
-        Some(group) if group.rank() > 0 => arc_jobs::follow(&job(Followers::default())?, &group),
-        group => {
-            let followers = group.map(|group| Followers::new(Box::new(group))).unwrap_or_default();
-            lead(&job(followers)?)
+}
+
+static IS_LAUNCHER: AtomicBool = AtomicBool::new(false);
+
+/// Whether this process has started torchrun, and so only waits for the ranks.
+pub(crate) fn is_launcher() -> bool {
+    IS_LAUNCHER.load(Ordering::Relaxed)
+}
+
+/// Whether this process is one of torchrun's ranks, other than rank 0.
+pub(crate) fn is_follower() -> bool {
+    std::env::var_os("LOCAL_RANK").is_some() && std::env::var("RANK").is_ok_and(|rank| rank != "0")
+}
+
+/// Whether this process is a rank under our own launcher, and not under the user's torchrun.
+pub(crate) fn has_launcher() -> bool {
+    std::env::var_os("ARC_TRAIN_STORE").is_some()
+}
+
+/// Runs `lead` exactly once: in this process if it is alone, and otherwise on rank 0.
+pub(crate) fn run(
+    config: Config,
+    mut workload: Workload,
+    progress: Progress,
+    lead: impl FnOnce(&Job) -> Result<()>,
+) -> Result<()> {
+    let rank = TorchrunRank::from_env();
+
+    if workload == Workload::Eval && config.samples_on_servers(Purpose::Eval) {
+        if config.trains_at_test_time() {
+            // Test-time training needs a trainer beside the servers, as RL does.
+            workload = Workload::Rl;
+        } else if rank.is_none() {
+            // The servers run the model, so this process needs no GPU.
+            let job = host::job_on(config, devices::cpu()?, Followers::default(), progress)?;
+            return lead(&job);
         }
     }
-}
 
-/// Runs this command line under torchrun.
-fn launch(ranks: usize) -> Result<()> {
-    HAS_LAUNCHED.store(true, Ordering::Relaxed);
-    let run =
-        |py: Python| py.import("arc_train.cluster")?.call_method1("launch", (ranks,))?.extract();
-    match Python::attach(run).map_err(|error: PyErr| anyhow!("cannot start torchrun: {error}"))? {
-        0 => Ok(()),
-        status => Err(Reported(status).into()),
+    let listed = GpuList::of(&config, workload);
+    let device = listed.checked_device(rank)?;
+    if let Some(rank) = rank {
+        return run_as_rank(config, device, rank.world_size, progress, lead);
     }
+
+    let rank_count = if device.gpus > 0 { listed.gpus.len() } else { config.devices.cpu_ranks };
+    let runs_alone = rank_count <= 1;
+    // The launcher leaves all GPU memory to its ranks.
+    if runs_alone {
+        devices::claim(device)?;
+    }
+
+    // The launcher builds the job too, so that a mistake is reported once and not by every rank.
+    let job = host::job_on(config, device, Followers::default(), progress)?;
+    if runs_alone { lead(&job) } else { launch(rank_count) }
 }
 
-/// Runs another of our commands to its end. It gets SIGTERM if this process dies.
+fn run_as_rank(
+    config: Config,
+    device: Device,
+    world_size: usize,
+    progress: Progress,
+    lead: impl FnOnce(&Job) -> Result<()>,
+) -> Result<()> {
+    devices::claim(device)?;
+    // torchrun gives each rank its own Unix session, so killing torchrun would leave them running.
+    set_parent_process_death_signal(Some(Signal::TERM))?;
+
+    let mut followers = Followers::default();
+    if world_size > 1 {
+        let group = ProcessGroup::join(device.gpu, config.devices.patience_seconds)?;
+        if group.rank() > 0 {
+            let job = host::job_on(config, device, Followers::default(), progress)?;
+            return arc_jobs::follow(&job, &group);
+        }
+        followers = Followers::new(Box::new(group));
+    }
+
+    lead(&host::job_on(config, device, followers, progress)?)
+}
+
+/// Runs this process's command line under torchrun, and waits for the ranks to end.
+fn launch(rank_count: usize) -> Result<()> {
+    IS_LAUNCHER.store(true, Ordering::Relaxed);
+
+    let launched: PyResult<i32> = Python::attach(|py| {
+        py.import("arc_train.cluster")?.call_method1("launch", (rank_count,))?.extract()
+    });
+    let status = launched.map_err(|error| anyhow!("cannot start torchrun: {error}"))?;
+    if status == 0 { Ok(()) } else { Err(AlreadyReported(status).into()) }
+}
+
+/// Runs another arc-train command as a child process, which gets SIGTERM if this process dies.
 pub(crate) fn run_command(arguments: &[&str]) -> Result<()> {
-    let python = |py: Python| py.import("sys")?.getattr("executable")?.extract::<PathBuf>();
-    let mut command = Command::new(Python::attach(python)?);
+    let mut command = Command::new(host::python_executable()?);
     command.args(["-P", "-m", "arc_train"]).args(arguments);
-    // SAFETY: it makes one system call, and allocates nothing.
+    // SAFETY: the closure makes one system call, and allocates nothing.
     unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::TERM))?)) };
-    let status = command.status().context("cannot start arc-train")?;
-    match status.code().or(status.signal().map(|signal| 128 + signal)) {
-        Some(0) => Ok(()),
-        status => Err(Reported(status.unwrap_or(1)).into()),
-    }
+
+    let exit = command.status().context("cannot start arc-train")?;
+    let signal_status = exit.signal().map(|signal| 128 + signal);
+    let status = exit.code().or(signal_status).unwrap_or(1);
+    if status == 0 { Ok(()) } else { Err(AlreadyReported(status).into()) }
 }

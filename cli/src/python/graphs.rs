@@ -1,34 +1,48 @@
-//! CUDA graphs, which only torch's Python side can capture.
+//! Captures CUDA graphs through torch's Python API, because tch has no binding for them.
 
 use anyhow::Result;
 use arc_model::Replay;
 use pyo3::prelude::*;
 
-pub(crate) fn capture(work: &mut dyn FnMut()) -> Result<Replay> {
-    let replay = Python::attach(|py| {
+/// Records the GPU work that `work` launches, and returns a function that replays it.
+pub(super) fn capture(work: &mut dyn FnMut()) -> Result<Replay> {
+    let replay = Python::attach(|py| -> PyResult<_> {
         let context = py.import("arc_train.graphs")?.call_method0("capture")?;
         let replay = context.call_method0("__enter__")?;
         work();
-        // An operator that fails in Python leaves its exception set, which would fail the next call.
-        let failure = PyErr::take(py);
-        let ended = context.call_method1("__exit__", (py.None(), py.None(), py.None()));
-        failure.map_or(ended, Err).map(|_| replay.unbind())
+
+        // An operator that fails in Python leaves its exception set, which would fail `__exit__`.
+        let operator_error = PyErr::take(py);
+        let exited = context.call_method1("__exit__", (py.None(), py.None(), py.None()));
+        if let Some(error) = operator_error {
+            return Err(error);
+        }
+        exited?;
+        Ok(replay.unbind())
     })?;
-    let replay = Released(Some(replay));
-    Ok(Box::new(move || replay.call()))
+
+    let graph = CapturedGraph { replay: Some(replay) };
+    Ok(Box::new(move || graph.replay()))
 }
 
-/// pyo3 would put off freeing the graph, and so its memory, until Python is next called.
-struct Released(Option<Py<PyAny>>);
+struct CapturedGraph {
+    /// The Python function that replays the graph. It is `None` only during the drop.
+    replay: Option<Py<PyAny>>,
+}
 
-impl Released {
-    fn call(&self) -> Result<()> {
-        Ok(Python::attach(|py| self.0.iter().try_for_each(|replay| replay.call0(py).map(drop)))?)
+impl CapturedGraph {
+    fn replay(&self) -> Result<()> {
+        if let Some(replay) = &self.replay {
+            Python::attach(|py| replay.call0(py).map(drop))?;
+        }
+        Ok(())
     }
 }
 
-impl Drop for Released {
+/// Takes the GIL to free the graph's GPU memory at once. Without the GIL, pyo3 would put that off
+/// until Python is next called.
+impl Drop for CapturedGraph {
     fn drop(&mut self) {
-        Python::attach(|_| drop(self.0.take()));
+        Python::attach(|_| drop(self.replay.take()));
     }
 }

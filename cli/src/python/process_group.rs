@@ -1,32 +1,37 @@
-//! torch.distributed as the ranks' collective. Its C++ headers are not in the wheel, so the way
-//! leads through Python, which releases the GIL while it waits.
+//! Communication between ranks, over torch.distributed. Its C++ headers are not in torch's wheel, so
+//! the calls go through Python, which releases the GIL while it waits.
 
-use arc_data::files::failure_from_text;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+use arc_data::files::failure_from_text;
 use arc_trainer::ranks::{Collective, RankFailure};
 use pyo3::call::PyCallArgs;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
-pub(crate) struct ProcessGroup {
-    python: Py<PyAny>,
+const RANK_LOST: &str = "a rank has died or cannot be reached";
+
+pub(super) struct ProcessGroup {
+    /// An `arc_train.process_group.ProcessGroup`.
+    group: Py<PyAny>,
     rank: usize,
     size: usize,
+    /// The address and the length of the fp32 buffer that `reduce` and `broadcast` work on.
     bucket: (usize, usize),
 }
 
 impl ProcessGroup {
-    /// Meets the other ranks that torchrun has started.
-    pub(crate) fn join(gpu: Option<usize>, patience_seconds: f64) -> Result<Self> {
+    /// Waits for the other ranks that torchrun has started, and connects to them.
+    pub(super) fn join(gpu: Option<usize>, patience_seconds: f64) -> Result<Self> {
         let join = |py: Python| -> PyResult<Self> {
             let group = py
                 .import("arc_train.process_group")?
                 .call_method1("ProcessGroup", (gpu, patience_seconds))?;
             let (rank, size, bucket) = group.call_method0("describe")?.extract()?;
-            Ok(Self { python: group.unbind(), rank, size, bucket })
+            Ok(Self { group: group.unbind(), rank, size, bucket })
         };
+
         let with_hint =
             |error: PyErr| failure_from_text(&error.to_string()).unwrap_or_else(|| error.into());
         Python::attach(join).map_err(with_hint).context("cannot join the other ranks")
@@ -38,20 +43,26 @@ impl ProcessGroup {
         method: &str,
         arguments: impl PyCallArgs<'py>,
     ) -> Result<Bound<'py, PyAny>> {
-        self.python.bind(py).call_method1(method, arguments).map_err(|error| {
-            let text = error.value(py).to_string();
-            if error.get_type(py).name().is_ok_and(|name| name == "RankError") {
-                return failure_from_text(&text).unwrap_or_else(|| RankFailure(text).into());
-            }
-            // Gloo puts its source file before the cause, and advice after it.
-            let cause = text.split_once("] ").map_or(&text[..], |(_, cause)| cause);
-            anyhow!("{}", cause.split(". ").next().unwrap_or(cause).trim())
-        })
+        let result = self.group.bind(py).call_method1(method, arguments);
+        result.map_err(|exception| error_of(py, &exception))
     }
 }
 
-// SAFETY: the bucket is a tensor on the model's device that only the Python object holds, and
-// `self` keeps that alive.
+/// A `RankError` carries another rank's failure. Any other exception comes from torch.distributed.
+fn error_of(py: Python, exception: &PyErr) -> anyhow::Error {
+    let text = exception.value(py).to_string();
+    if exception.get_type(py).name().is_ok_and(|name| name == "RankError") {
+        return failure_from_text(&text).unwrap_or_else(|| RankFailure(text).into());
+    }
+
+    // Gloo's messages have the form "[source file] Cause. Advice", and only the cause is useful.
+    let message = text.split_once("] ").map_or(&text[..], |(_, message)| message);
+    let cause = message.split(". ").next().unwrap_or(message);
+    anyhow!("{}", cause.trim())
+}
+
+// SAFETY: the bucket is a tensor on the model's device. Only the Python object holds the tensor, and
+// `self` keeps that object alive.
 unsafe impl Collective for ProcessGroup {
     fn rank(&self) -> usize {
         self.rank
@@ -67,7 +78,9 @@ unsafe impl Collective for ProcessGroup {
 
     fn receive(&self, rank: usize) -> Result<Vec<u8>> {
         Python::attach(|py| {
-            Ok(self.call(py, "receive", (rank,))?.extract::<&[u8]>().map_err(PyErr::from)?.to_vec())
+            let message = self.call(py, "receive", (rank,))?;
+            let bytes = message.extract::<&[u8]>().map_err(PyErr::from)?;
+            Ok(bytes.to_vec())
         })
     }
 
@@ -76,11 +89,11 @@ unsafe impl Collective for ProcessGroup {
     }
 
     fn reduce(&self, count: usize) -> Result<()> {
-        Python::attach(|py| self.call(py, "reduce", (count,)).map(drop)).context(BROKEN)
+        Python::attach(|py| self.call(py, "reduce", (count,)).map(drop)).context(RANK_LOST)
     }
 
     fn broadcast(&self, count: usize) -> Result<()> {
-        Python::attach(|py| self.call(py, "broadcast", (count,)).map(drop)).context(BROKEN)
+        Python::attach(|py| self.call(py, "broadcast", (count,)).map(drop)).context(RANK_LOST)
     }
 
     fn report_failure(&self, cause: &str) {
@@ -91,5 +104,3 @@ unsafe impl Collective for ProcessGroup {
         Python::attach(|py| self.call(py, "check_heard_within", (time.as_secs_f64(),)).map(drop))
     }
 }
-
-const BROKEN: &str = "a rank has died or cannot be reached";

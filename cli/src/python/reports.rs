@@ -1,19 +1,20 @@
-//! The JSON that a command and the Python API both give.
+//! The JSON reports that the commands and the Python API have in common.
 
 use arc_data::puzzles::Task;
 use arc_masking::Tokens;
 use arc_rewards::Attempt;
 use serde_json::{Value, json};
 
+/// One sample's tokens and loss mask, for `mask --json` and `Masker`.
 pub(crate) fn masked(tokens: &Tokens) -> Value {
     let trained: Vec<u8> = tokens.trained().map(u8::from).collect();
-    let spans = tokens
+    let spans: Vec<Value> = tokens
         .spans()
-        .map(|(role, at)| json!({"role": role.name(), "start": at.start, "end": at.end}));
-    let spans: Vec<_> = spans.collect();
+        .map(|(role, span)| json!({"role": role.name(), "start": span.start, "end": span.end})).collect();
     json!({"input_ids": tokens.ids(), "trained": trained, "spans": spans})
 }
 
+/// One attempt's reward and predictions, for `grade --json` and `Sandbox`.
 pub(crate) fn graded(attempt: &Attempt, task: &Task) -> Value {
     json!({
         "reward": attempt.reward(&task.answers),

@@ -1,4 +1,4 @@
-//! The references and the commented config, made from the code's own doc comments.
+//! Generates the two reference pages and the commented config of `init`, from doc comments.
 
 mod keys;
 
@@ -7,72 +7,87 @@ use std::fmt::Write;
 use anyhow::Result;
 use clap::Command;
 
-use self::keys::{Key, Section, sections};
+use self::keys::sections;
 
-const WIDTH: usize = 100;
+const LINE_WIDTH: usize = 100;
 
-/// docs/config.md
+/// The text of docs/config.md.
 pub(crate) fn config() -> Result<String> {
     let mut text = include_str!("config.md").to_owned();
-    for Section { name, about, keys } in sections()? {
-        write!(text, "\n## `[{name}]`\n\n{}", wrapped("", &about))?;
-        if !keys.is_empty() {
+    for section in sections()? {
+        write!(text, "\n## `[{}]`\n\n{}", section.name, wrapped("", &section.description))?;
+        if !section.keys.is_empty() {
             text += "\n| Key | Default | Meaning |\n|---|---|---|\n";
         }
-        for Key { name, default, about, choices } in keys {
-            let default = default.map_or(String::new(), |value| format!("`{value}`"));
-            let meaning = [about].into_iter().chain(choices).collect::<Vec<_>>().join("<br>");
-            writeln!(text, "| `{name}` | {default} | {meaning} |")?;
+
+        for key in section.keys {
+            let default = key.default.map_or(String::new(), |value| format!("`{value}`"));
+            let mut meaning = vec![key.description];
+            meaning.extend(key.choices);
+            writeln!(text, "| `{}` | {default} | {} |", key.name, meaning.join("<br>"))?;
         }
     }
     Ok(text)
 }
 
-/// A config with every key, and all but `model.name` commented out.
+/// A config that lists every key. All keys but `model.name` are commented out.
 pub(crate) fn template(model: &str) -> Result<String> {
     let mut text = include_str!("template.toml").to_owned();
-    for Section { name: section, about, keys } in sections()? {
-        // Even an empty section of these would turn it on.
-        let is_optional = keys.is_empty() || section == "model.yarn";
-        let mark = if is_optional { "#" } else { "" };
-        write!(text, "\n\n{}{mark}[{section}]\n", wrapped("# ", &about))?;
-        for Key { name, default, about, choices } in keys {
-            text += &wrapped("# ", &about);
-            text.extend(choices.iter().map(|choice| wrapped("#   ", choice)));
-            match default {
-                _ if (&section[..], &name[..]) == ("model", "name") => {
-                    writeln!(text, "{name} = {}", toml::Value::from(model))?;
-                }
-                Some(value) => writeln!(text, "#{name} = {value}")?,
-                None => writeln!(text, "#{name} =")?,
+    for section in sections()? {
+        // The header alone would turn an optional section on, so it is commented out too.
+        let is_optional = section.keys.is_empty() || section.name == "model.yarn";
+        let comment_mark = if is_optional { "#" } else { "" };
+        let description = wrapped("# ", &section.description);
+        write!(text, "\n\n{description}{comment_mark}[{}]\n", section.name)?;
+
+        for key in section.keys {
+            text += &wrapped("# ", &key.description);
+            text.extend(key.choices.iter().map(|choice| wrapped("#   ", choice)));
+
+            let name = key.name;
+            if section.name == "model" && name == "name" {
+                writeln!(text, "{name} = {}", toml::Value::from(model))?;
+            } else if let Some(default) = key.default {
+                writeln!(text, "#{name} = {default}")?;
+            } else {
+                writeln!(text, "#{name} =")?;
             }
         }
     }
     Ok(text)
 }
 
-/// docs/commands.md
+/// The text of docs/commands.md.
 pub(crate) fn commands(root: Command) -> Result<String> {
-    let mut root = root.term_width(WIDTH).disable_help_subcommand(true);
+    let mut root = root.term_width(LINE_WIDTH).disable_help_subcommand(true);
     root.build();
+
     let mut text = include_str!("commands.md").to_owned();
-    let mut waiting = vec![root];
-    while let Some(mut command) = waiting.pop() {
-        let name = command.get_bin_name().unwrap_or_default().to_owned();
-        let help = command.render_help().to_string();
-        let lines: Vec<&str> = help.lines().map(str::trim_end).collect();
-        write!(text, "\n## `{name}`\n\n```text\n{}\n```\n", lines.join("\n"))?;
-        waiting.extend(command.get_subcommands().cloned().collect::<Vec<_>>().into_iter().rev());
-    }
+    append_help(&mut text, &mut root)?;
     Ok(text)
 }
 
-fn wrapped(margin: &str, text: &str) -> String {
+/// Appends the help of `command`, and then the help of each of its subcommands.
+fn append_help(text: &mut String, command: &mut Command) -> Result<()> {
+    let name = command.get_bin_name().unwrap_or_default().to_owned();
+    let help = command.render_help().to_string();
+    let lines: Vec<&str> = help.lines().map(str::trim_end).collect();
+    write!(text, "\n## `{name}`\n\n```text\n{}\n```\n", lines.join("\n"))?;
+
+    for subcommand in command.get_subcommands_mut() {
+        append_help(text, subcommand)?;
+    }
+    Ok(())
+}
+
+/// Breaks `text` into lines that each start with `prefix`.
+fn wrapped(prefix: &str, text: &str) -> String {
     let mut lines: Vec<String> = Vec::new();
     for word in text.split(' ') {
-        match lines.last_mut().filter(|line| line.len() + word.len() < WIDTH) {
+        let line_with_room = lines.last_mut().filter(|line| line.len() + word.len() < LINE_WIDTH);
+        match line_with_room {
             Some(line) => line.extend([" ", word]),
-            None => lines.push(format!("{margin}{word}")),
+            None => lines.push(format!("{prefix}{word}")),
         }
     }
     lines.join("\n") + "\n"
