@@ -1,20 +1,33 @@
+//! `arc-train distill`
+
 use anyhow::Result;
-use arc_jobs::DistillPilot;
+use arc_jobs::{DistillPilot, Job};
 use clap::Args;
 
-use super::options::{NamedConfig, for_checkpoints, on_ranks, within};
-use crate::python::cluster::Work;
-use crate::table::{facts, share};
+use super::config_args::{RequiredConfig, adopt_from_checkpoints};
+use super::job_setup::{cpu_job, run_on_ranks};
+use super::parsers::within;
+use crate::figures::share;
+use crate::python::cluster::Workload;
+use crate::table::facts;
 use crate::terminal;
 
 #[derive(Args)]
-pub(super) struct Distill {
+pub(super) struct DistillArgs {
     #[command(flatten)]
-    config: NamedConfig,
-    /// Attempt only so many tasks, once, and report the yield and the projected cost
-    #[arg(long, value_name = "TASKS", num_args = 0..=1, default_missing_value = "20", value_parser = within(1, 1 << 30))]
+    config: RequiredConfig,
+    /// Make one attempt at this many tasks (20 if no number is given), and report the yield and the
+    /// projected cost of all tasks
+    #[arg(
+        long,
+        value_name = "TASKS",
+        num_args = 0..=1,
+        default_missing_value = "20",
+        value_parser = within(1, 1 << 30)
+    )]
     pilot: Option<usize>,
-    /// Collect this checkpoint's own solutions: base, sft, rl, best or a folder. It samples as in eval
+    /// Collect the solutions of this checkpoint instead of the teacher's: base, sft, rl, best or an
+    /// adapter's folder. It is sampled with the settings of `[eval]`
     #[arg(long, conflicts_with = "pilot")]
     checkpoint: Option<String>,
     /// Print the yield as JSON
@@ -22,31 +35,43 @@ pub(super) struct Distill {
     json: bool,
 }
 
-impl Distill {
+impl DistillArgs {
     pub(super) fn run(&self) -> Result<()> {
-        let show = |tally| if self.json { terminal::print_json(&tally) } else { Ok(()) };
-        if let Some(name) = &self.checkpoint {
-            let config = for_checkpoints(self.config.load()?, [name])?;
-            return on_ranks(config, Work::Eval, |job| show(arc_jobs::distill(job, Some(name))?));
+        let config = self.config.load()?;
+        if let Some(checkpoint) = &self.checkpoint {
+            let config = adopt_from_checkpoints(config, [checkpoint])?;
+            return run_on_ranks(config, Workload::Eval, |job| self.distill(job));
         }
-        let job = self.config.job()?;
-        let Some(count) = self.pilot else { return show(arc_jobs::distill(&job, None)?) };
-        let pilot = arc_jobs::distill_pilot(&job, count)?;
+
+        let job = cpu_job(config)?;
+        match self.pilot {
+            Some(task_count) => self.print_pilot(&arc_jobs::distill_pilot(&job, task_count)?),
+            None => self.distill(&job),
+        }
+    }
+
+    fn distill(&self, job: &Job) -> Result<()> {
+        let found = arc_jobs::distill(job, self.checkpoint.as_deref())?;
+        if self.json { terminal::print_json(&found) } else { Ok(()) }
+    }
+
+    fn print_pilot(&self, pilot: &DistillPilot) -> Result<()> {
         if self.json {
-            return terminal::print_json(&pilot);
+            return terminal::print_json(pilot);
         }
-        let DistillPilot { found, usage, cost, tasks, projected_traces: traces, .. } = &pilot;
-        let (once, most) = (pilot.projected_cost, pilot.projected_most_cost);
+
+        let DistillPilot { found, usage, .. } = pilot;
+        let one_attempt_each = format!(
+            "{:.0} traces from {} tasks, costing {:.2}",
+            pilot.projected_traces, pilot.tasks, pilot.projected_cost
+        );
         terminal::print(&facts(&[
             ("confirmed", share(found.confirmed(), found.episodes)),
             ("unfinished", share(found.unfinished, found.episodes)),
             ("tokens", format!("{} read, {} written", usage.input_tokens, usage.output_tokens)),
-            ("cost", format!("{cost:.2}")),
-            (
-                "one attempt each",
-                format!("{traces:.0} traces from {tasks} tasks, costing {once:.2}"),
-            ),
-            ("all attempts", format!("at most about {most:.2}")),
+            ("cost", format!("{:.2}", pilot.cost)),
+            ("one attempt each", one_attempt_each),
+            ("all attempts", format!("at most about {:.2}", pilot.projected_most_cost)),
         ]))
     }
 }

@@ -1,3 +1,5 @@
+//! `arc-train doctor`
+
 use std::path::PathBuf;
 
 use anstyle::AnsiColor;
@@ -5,44 +7,54 @@ use anyhow::Result;
 use arc_data::files::printable;
 use clap::Args;
 
-use super::options::Settings;
-use crate::python::cluster::Reported;
-use crate::python::doctor::{Finding, Status, examine};
+use super::config_args::Overrides;
+use crate::python::cluster::AlreadyReported;
+use crate::python::doctor::{CheckResult, CheckStatus, run_checks};
 use crate::terminal;
 
+/// The width of the first two columns, which hold the check's name and its status.
+const COLUMN_WIDTH: usize = 9;
+
 #[derive(Args)]
-pub(super) struct Doctor {
-    /// The TOML file of the run that is planned [default: what `init` writes]
+pub(super) struct DoctorArgs {
+    /// The TOML config to check this machine against [default: the config that `init` writes]
     config: Option<PathBuf>,
     #[command(flatten)]
-    settings: Settings,
-    /// Print a line of JSON per check: {"check": ..., "status": "ok", "warning" or "failed", "detail": ..., "hint": ...}
+    overrides: Overrides,
+    /// Print one line of JSON for each check: {"check": ..., "status": "ok", "warning" or "failed",
+    /// "detail": ..., "hint": ...}
     #[arg(long)]
     json: bool,
 }
 
-impl Doctor {
+impl DoctorArgs {
     pub(super) fn run(&self) -> Result<()> {
+        let config = self.overrides.load_file_or_defaults(self.config.as_deref())?;
+
         let mut has_failed = false;
-        examine(&self.settings.load(self.config.as_deref())?, |finding| {
-            has_failed |= finding.status == Status::Failed;
-            if self.json {
-                terminal::print_json(&finding)
-            } else {
-                terminal::print(&draw(&finding))
-            }
+        run_checks(&config, |result| {
+            has_failed |= result.status == CheckStatus::Failed;
+            if self.json { terminal::print_json(&result) } else { terminal::print(&draw(&result)) }
         })?;
-        if has_failed { Err(Reported(1).into()) } else { Ok(()) }
+
+        if has_failed { Err(AlreadyReported(1).into()) } else { Ok(()) }
     }
 }
 
-fn draw(Finding { check, status, detail, hint, .. }: &Finding) -> String {
-    let (word, colour) = match status {
-        Status::Ok => ("ok", AnsiColor::Green),
-        Status::Warning => ("warning", AnsiColor::Yellow),
-        Status::Failed => ("failed", AnsiColor::Red),
+fn draw(result: &CheckResult) -> String {
+    let (status, colour) = match result.status {
+        CheckStatus::Ok => ("ok", AnsiColor::Green),
+        CheckStatus::Warning => ("warning", AnsiColor::Yellow),
+        CheckStatus::Failed => ("failed", AnsiColor::Red),
     };
     let style = colour.on_default().bold();
-    let hint = hint.iter().map(|hint| format!("{:18}hint: {}\n", "", printable(hint)));
-    format!("{check:9}{style}{word:9}{style:#}{}\n{}", printable(detail), String::from_iter(hint))
+    let check = result.check;
+    let detail = printable(&result.detail);
+
+    let mut text = format!("{check:COLUMN_WIDTH$}{style}{status:COLUMN_WIDTH$}{style:#}{detail}\n");
+    if let Some(hint) = &result.hint {
+        let indent = " ".repeat(2 * COLUMN_WIDTH);
+        text += &format!("{indent}hint: {}\n", printable(hint));
+    }
+    text
 }

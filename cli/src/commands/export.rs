@@ -1,55 +1,56 @@
+//! `arc-train export`
+
 use std::path::PathBuf;
 
 use anyhow::Result;
+use arc_data::files::printable;
 use arc_jobs::ExportKind;
 use clap::Args;
 
-use super::options::{NamedConfig, for_checkpoints, job_on};
-use crate::python::host;
+use super::config_args::{RequiredConfig, adopt_from_checkpoints};
+use super::job_setup::cpu_job;
+use crate::python::hub;
 use crate::terminal;
 
 #[derive(Args)]
-pub(super) struct Export {
+pub(super) struct ExportArgs {
     #[command(flatten)]
-    config: NamedConfig,
+    config: RequiredConfig,
     /// The folder to write
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
-    /// Write a whole model, with the adapter added to its weights
+    /// Merge the adapter into the base weights, and write a whole model
     #[arg(long)]
     merge: bool,
-    /// Write a merged model even if rounding takes away more than a tenth of the update
+    /// Write the merged model even if rounding loses more than a tenth of the adapter's update
     #[arg(long, requires = "merge")]
     allow_lost_update: bool,
-    /// sft, rl, best, a step such as rl/step-000010, or an adapter's folder [default: the last stage]
+    /// The checkpoint to export: sft, rl, best, a step such as rl/step-000010, or an adapter's folder
+    /// [default: the last stage]
     #[arg(long, value_name = "NAME")]
     checkpoint: Option<String>,
-    /// Then upload the folder to the Hugging Face hub, as this model. A new one is private
+    /// Also upload the folder to this repository on the Hugging Face hub. A new repository is private
     #[arg(long, value_name = "OWNER/NAME")]
     push: Option<String>,
-    /// Make a new model on the hub public, or upload to one that is
+    /// Create the repository as public, or allow the upload to an existing public repository
     #[arg(long, requires = "push")]
     public: bool,
 }
 
-impl Export {
+impl ExportArgs {
     pub(super) fn run(&self) -> Result<()> {
         let kind = if self.merge {
             ExportKind::Merged { allows_lost_update: self.allow_lost_update }
         } else {
             ExportKind::Adapter
         };
-        let config = for_checkpoints(self.config.load()?, &self.checkpoint)?;
-        arc_jobs::export(
-            &job_on(config, host::cpu()?)?,
-            self.checkpoint.as_deref(),
-            &self.out,
-            kind,
-        )?;
-        let Some(name) = &self.push else { return Ok(()) };
-        terminal::print(&format!(
-            "{}\n",
-            arc_data::files::printable(&host::push(&self.out, name, self.public)?)
-        ))
+        let config = adopt_from_checkpoints(self.config.load()?, &self.checkpoint)?;
+        arc_jobs::export(&cpu_job(config)?, self.checkpoint.as_deref(), &self.out, kind)?;
+
+        if let Some(repository) = &self.push {
+            let url = hub::push(&self.out, repository, self.public)?;
+            terminal::print(&format!("{}\n", printable(&url)))?;
+        }
+        Ok(())
     }
 }

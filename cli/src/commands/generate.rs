@@ -1,3 +1,5 @@
+//! `arc-train puzzles generate`
+
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 
@@ -10,98 +12,122 @@ use arc_envs::puzzles::generators::{
 use clap::Args;
 use rayon::prelude::*;
 
-use super::options::{Force, OptionalConfig, require_jsonl, within};
+use super::config_args::OptionalConfig;
+use super::output_file::{Overwrite, require_jsonl};
+use super::parsers::within;
 use crate::python::host;
 use crate::terminal;
 
 #[derive(Args)]
-pub(super) struct Generate {
-    /// The file to write: .jsonl, with a task on each line
+pub(super) struct GenerateArgs {
+    /// The .jsonl file to write, with one task on each line
     #[arg(long, value_name = "FILE")]
     out: PathBuf,
     #[command(flatten)]
-    force: Force,
-    /// How many puzzles to make
+    overwrite: Overwrite,
+    /// How many puzzles to generate
     #[arg(long, default_value_t = 100, value_parser = within(1, MOST_PUZZLES))]
     count: usize,
-    /// Another seed gives other puzzles, with other ids
+    /// The random seed. Different seeds give different puzzles, with different ids
     #[arg(long, default_value_t = 0)]
     seed: u64,
     #[arg(long, value_name = "NAME", value_delimiter = ',', help = family_help())]
     family: Vec<String>,
-    /// Only families of this grade of difficulty, from 1 to 3 (repeatable)
+    /// Use only the families of this grade of difficulty, from 1 to 3 (repeatable)
     #[arg(long, value_delimiter = ',')]
     grade: Vec<u8>,
-    /// The longest side of an input. Some families need up to 7
+    /// The maximum height and width of an input grid. Some families need a limit as high as 7
     #[arg(long, default_value_t = 10, value_parser = within(MIN_INPUT_SIDE, MAX_INPUT_SIDE))]
     max_side: usize,
-    /// A folder of Python programs to take in turn, in place of the families
+    /// Cycle through the Python programs in this folder, instead of the built-in families
     #[arg(long, value_name = "DIR", conflicts_with_all = ["family", "grade", "max_side"])]
     programs: Option<PathBuf>,
     #[command(flatten)]
     config: OptionalConfig,
 }
 
-impl Generate {
+impl GenerateArgs {
     pub(super) fn run(&self) -> Result<()> {
         require_jsonl(&self.out)?;
-        self.force.write("puzzles generate", &self.out, &[], || self.write())
+        self.overwrite.guard("puzzles generate", &self.out, &[], || self.write())
     }
 
     fn write(&self) -> Result<()> {
         let tasks = match &self.programs {
-            Some(folder) => self.run_programs(folder)?,
-            None => {
-                let (families, grades) = (self.family.clone(), self.grade.clone());
-                let Self { count, max_side, seed, .. } = *self;
-                Generation { families, grades, count, max_side, seed }.tasks()?
-            }
+            Some(folder) => self.draw_from_programs(folder)?,
+            None => self.draw_from_families()?,
         };
         write_tasks(&self.out, &tasks)?;
+
         terminal::note(&format!("{}: {} puzzles", self.out.display(), tasks.len()));
         Ok(())
     }
 
-    /// Draws `count` times, and reports each program's first rejection of each kind.
-    fn run_programs(&self, folder: &Path) -> Result<Vec<Task>> {
-        let programs = Program::read_all(folder)?;
-        if self.count < programs.len() {
-            let (count, all) = (self.count, programs.len());
-            terminal::warn(&format!("--count reaches only {count} of the {all} programs"));
-        }
-        let sandbox = host::sandbox(self.config.load()?.as_ref(), &[])?;
-        let program = |draw: usize| &programs[draw % programs.len()];
-        let draw = |draw: usize| program(draw).draw(&sandbox, self.seed, draw / programs.len());
-        let drawn: Vec<_> = (0..self.count).into_par_iter().map(draw).collect::<Result<_>>()?;
+    fn draw_from_families(&self) -> Result<Vec<Task>> {
+        let generation = Generation {
+            families: self.family.clone(),
+            grades: self.grade.clone(),
+            count: self.count,
+            max_side: self.max_side,
+            seed: self.seed,
+        };
+        generation.tasks()
+    }
 
-        let (mut tasks, mut novelty) = (Vec::new(), Novelty::default());
-        let (mut counts, mut told) = (BTreeMap::<_, usize>::new(), HashSet::new());
-        for (draw, task) in drawn.into_iter().enumerate() {
-            match task.and_then(|task| novelty.admit(task)) {
+    /// Makes `--count` draws, cycling through the programs. A rejected draw is not replaced.
+    fn draw_from_programs(&self, folder: &Path) -> Result<Vec<Task>> {
+        let programs = Program::read_all(folder)?;
+        let program_count = programs.len();
+        if self.count < program_count {
+            let used = self.count;
+            terminal::warn(&format!("--count reaches only {used} of the {program_count} programs"));
+        }
+
+        let sandbox = host::sandbox(self.config.load()?.as_ref(), &[])?;
+        let program_of = |draw: usize| &programs[draw % program_count];
+        let draws: Vec<_> = (0..self.count)
+            .into_par_iter()
+            .map(|draw| program_of(draw).draw(&sandbox, self.seed, draw / program_count))
+            .collect::<Result<_>>()?;
+
+        let mut tasks = Vec::new();
+        let mut novelty = Novelty::default();
+        let mut rejection_counts = BTreeMap::<_, usize>::new();
+        let mut already_warned = HashSet::new();
+        for (draw, drawn) in draws.into_iter().enumerate() {
+            match drawn.and_then(|task| novelty.admit(task)) {
                 Ok(task) => tasks.push(task),
                 Err(rejection) => {
-                    let (name, reason) = (&program(draw).name, rejection.reason);
-                    *counts.entry(reason).or_default() += 1;
-                    if told.insert((name, reason)) {
-                        terminal::warn(&format!("{name}: {reason}: {}", rejection.detail));
+                    let reason = rejection.reason;
+                    *rejection_counts.entry(reason).or_default() += 1;
+
+                    // Each program gets one warning for each reason.
+                    let program = &program_of(draw).name;
+                    if already_warned.insert((program, reason)) {
+                        terminal::warn(&format!("{program}: {reason}: {}", rejection.detail));
                     }
                 }
             }
         }
-        let counts: Vec<String> =
-            counts.iter().map(|(reason, n)| format!("{n} {reason}")).collect();
+
+        let rejections: Vec<String> =
+            rejection_counts.iter().map(|(reason, count)| format!("{count} {reason}")).collect();
         if tasks.is_empty() {
-            let message = format!("no puzzle is left: {}", counts.join(", "));
-            return Err(bad_input(message, "mend the programs"));
+            let message = format!("no puzzle is left: {}", rejections.join(", "));
+            return Err(bad_input(message, "fix the programs"));
         }
-        if !counts.is_empty() {
-            terminal::note(&format!("rejected: {}", counts.join(", ")));
+        if !rejections.is_empty() {
+            terminal::note(&format!("rejected: {}", rejections.join(", ")));
         }
         Ok(tasks)
     }
 }
 
 fn family_help() -> String {
-    let names = Family::ALL.iter().map(|family| family.name).collect::<Vec<_>>().join(", ");
-    format!("The families to take in turn (repeatable) [default: all that fit, of {names}]")
+    let names: Vec<&str> = Family::ALL.iter().map(|family| family.name).collect();
+    format!(
+        "The families to cycle through (repeatable). The choices are {} \
+         [default: all families that fit --grade and --max-side]",
+        names.join(", ")
+    )
 }

@@ -1,3 +1,5 @@
+//! `arc-train traces import`
+
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -5,31 +7,34 @@ use arc_data::files::bad_input;
 use arc_data::puzzles::Catalog;
 use arc_data::traces::TraceWriter;
 use arc_jobs::curation::Verifier;
+use arc_masking::ChatFormat;
 use arc_sandbox::Sandbox;
 use arc_settings::Config;
 use clap::Args;
 use serde_json::json;
 
 use super::audit;
-use super::options::{Force, OptionalConfig};
-use super::reading::Reading;
+use super::config_args::OptionalConfig;
+use super::output_file::Overwrite;
+use super::trace_input::TraceInput;
 use crate::python::host;
-use crate::table::facts;
 use crate::terminal;
 
 #[derive(Args)]
-pub(super) struct Import {
-    /// The file to write: .jsonl or .parquet
+pub(super) struct ImportArgs {
+    /// The .jsonl or .parquet file to write the traces to
     #[arg(long, value_name = "FILE")]
     out: PathBuf,
     #[command(flatten)]
-    force: Force,
+    overwrite: Overwrite,
     #[command(flatten)]
-    reading: Reading,
-    /// Grade each final program again on these tasks, and keep the solved traces (repeatable)
+    input: TraceInput,
+    /// Run each trace's final program on its task from this set, and keep only the traces that solve
+    /// their task (repeatable)
     #[arg(long)]
     tasks: Vec<String>,
-    /// The student, whose tokens are counted: a hub id or a folder [default: the config's]
+    /// The student model whose tokenizer counts the tokens: a hub id or a folder [default: the
+    /// config's model]
     #[arg(long)]
     model: Option<String>,
     #[command(flatten)]
@@ -39,22 +44,23 @@ pub(super) struct Import {
     json: bool,
 }
 
-impl Import {
+impl ImportArgs {
     pub(super) fn run(&self) -> Result<()> {
-        let tasks = self.tasks.iter().flat_map(|source| Catalog::paths(source));
-        let inputs: Vec<PathBuf> = tasks.chain(self.reading.files.clone()).collect();
-        self.force.write("traces import", &self.out, &inputs, || self.write())
+        self.overwrite.guard("traces import", &self.out, &self.input_paths(), || self.write())
+    }
+
+    /// The files of the tasks and of the traces.
+    fn input_paths(&self) -> Vec<PathBuf> {
+        let task_paths = self.tasks.iter().flat_map(|source| Catalog::paths(source));
+        task_paths.chain(self.input.files.clone()).collect()
     }
 
     fn write(&self) -> Result<()> {
         let config = self.config.load()?;
-        let model = self.model.as_ref().or(config.as_ref().map(|config| &config.model.name));
-        let own = config.as_ref().filter(|_| self.model.is_none());
-        let family = own.and_then(|config| config.model.chat_format);
-        let format = model.map(|model| self.reading.format(model, family)).transpose()?;
-        let sandbox =
-            (!self.tasks.is_empty()).then(|| self.start_sandbox(config.as_ref())).transpose()?;
-        let mut curator = self.reading.curator()?;
+        let format = self.student_format(config.as_ref())?;
+        let sandbox = self.grading_sandbox(config.as_ref())?;
+
+        let mut curator = self.input.curator()?;
         if curator.filters.max_tokens.is_some() && format.is_none() {
             return Err(bad_input("--max-tokens needs a tokenizer", "add --model or --config"));
         }
@@ -62,31 +68,52 @@ impl Import {
         curator.verifier = sandbox.as_ref().map(|sandbox| self.verifier(sandbox)).transpose()?;
 
         let mut writer = TraceWriter::create(&self.out)?;
-        let audit = self.reading.run(&curator, |_, kept| writer.write(&kept.conversation))?;
+        let audit = self.input.read(&curator, |_, kept| writer.write(&kept.conversation))?;
         audit.require_some()?;
         writer.finish()?;
 
-        let warnings = audit.warnings_under(config.as_ref().map(Config::harness_record).as_ref());
-        warnings.iter().for_each(|text| terminal::warn(text));
+        let harness = config.as_ref().map(Config::harness_record);
+        let warnings = audit.warnings_under(harness.as_ref());
+        for warning in &warnings {
+            terminal::warn(warning);
+        }
+
         if self.json {
             let mut report = json!(audit);
             report["warnings"] = warnings.into();
             return terminal::print_json(&report);
         }
-        terminal::print(&facts(&audit::describe(&audit)))
+        terminal::print(&audit::draw(&audit))
     }
 
-    fn start_sandbox(&self, config: Option<&Config>) -> Result<Sandbox> {
-        let answers = self.tasks.iter().flat_map(|source| Catalog::paths(source));
-        let hidden: Vec<PathBuf> = answers.chain(self.reading.files.clone()).collect();
-        host::sandbox(config, &hidden)
+    /// The chat format of `--model`, or else of the config's model, if either is given.
+    fn student_format(&self, config: Option<&Config>) -> Result<Option<ChatFormat>> {
+        let format = match (&self.model, config) {
+            (Some(model), _) => self.input.chat_format(model, None)?,
+            (None, Some(Config { model, .. })) => {
+                self.input.chat_format(&model.name, model.chat_format)?
+            }
+            (None, None) => return Ok(None),
+        };
+        Ok(Some(format))
+    }
+
+    /// The sandbox for `--tasks`. The inputs hold the answers, so programs must not read them.
+    fn grading_sandbox(&self, config: Option<&Config>) -> Result<Option<Sandbox>> {
+        if self.tasks.is_empty() {
+            return Ok(None);
+        }
+        host::sandbox(config, &self.input_paths()).map(Some)
     }
 
     fn verifier<'a>(&self, sandbox: &'a Sandbox) -> Result<Verifier<'a>> {
         let catalog = host::catalog()?;
-        let sets =
-            self.tasks.iter().map(|source| catalog.tasks(source)).collect::<Result<Vec<_>>>()?;
-        let tasks = sets.into_iter().flatten().map(|task| (task.id.clone(), task)).collect();
-        Ok(Verifier { tasks, sandbox })
+        let mut tasks = Vec::new();
+        for source in &self.tasks {
+            tasks.extend(catalog.tasks(source)?);
+        }
+
+        let tasks_by_id = tasks.into_iter().map(|task| (task.id.clone(), task)).collect();
+        Ok(Verifier { tasks: tasks_by_id, sandbox })
     }
 }

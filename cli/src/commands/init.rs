@@ -1,12 +1,15 @@
+//! `arc-train init`
+
 use std::path::PathBuf;
 
 use anyhow::Result;
 use arc_data::files::{bad_input, write_file};
 use clap::Args;
 
-use super::options::TARGET_MODEL;
+use super::config_args::DEFAULT_MODEL;
 use crate::{reference, terminal};
 
+/// The name and the text of each shipped config.
 const PRESETS: [(&str, &str); 7] = [
     ("games-cpu", include_str!("../../../configs/games-cpu.toml")),
     ("qwen14b", include_str!("../../../configs/qwen14b.toml")),
@@ -18,28 +21,31 @@ const PRESETS: [(&str, &str); 7] = [
 ];
 
 #[derive(Args)]
-pub(super) struct Init {
-    /// The file to write. One that exists is left as it is
+pub(super) struct InitArgs {
+    /// The config file to write. An existing file is never overwritten
     #[arg(default_value = "arc-train.toml")]
     file: PathBuf,
-    /// The student: a hub id or a folder
-    #[arg(long, default_value = TARGET_MODEL)]
+    /// The model to train: a hub id or a folder
+    #[arg(long, default_value = DEFAULT_MODEL)]
     model: String,
-    /// Write one of the shipped configs, in place of every key with its default
+    /// Write this ready-made config, instead of one that lists every key with its default
     #[arg(long, value_parser = PRESETS.map(|(name, _)| name), conflicts_with = "model")]
     preset: Option<String>,
 }
 
-impl Init {
+impl InitArgs {
     pub(super) fn run(&self) -> Result<()> {
         let file = self.file.display();
         if self.file.symlink_metadata().is_ok() {
             return Err(bad_input(format!("{file} exists"), "name another file, or remove it"));
         }
-        match PRESETS.iter().find(|(name, _)| self.preset.as_deref() == Some(name)) {
+
+        let preset = PRESETS.iter().find(|(name, _)| self.preset.as_deref() == Some(name));
+        match preset {
             Some((_, text)) => write_file(&self.file, text)?,
             None => write_file(&self.file, reference::template(&self.model)?)?,
         }
+
         terminal::note(&format!("wrote {file}; `arc-train plan {file}` checks it"));
         Ok(())
     }

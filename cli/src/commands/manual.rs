@@ -1,4 +1,4 @@
-//! The commands that describe the program itself.
+//! `arc-train completions` and `arc-train reference`, which describe the program itself.
 
 use anyhow::Result;
 use clap::{Args, Command, ValueEnum};
@@ -7,23 +7,26 @@ use clap_complete::Shell;
 use crate::{reference, terminal};
 
 #[derive(Args)]
-pub(super) struct Completions {
-    /// The shell that will read the script
+pub(super) struct CompletionsArgs {
+    /// The shell to write the script for
     shell: Shell,
 }
 
-impl Completions {
+impl CompletionsArgs {
     pub(super) fn run(&self, mut command: Command) -> Result<()> {
         let mut script = Vec::new();
         clap_complete::generate(self.shell, &mut command, "arc-train", &mut script);
-        // clap_complete 4.6 spells a program's hyphen in two ways for bash, and then matches nothing.
-        terminal::print(&String::from_utf8(script)?.replace("arc__subcmd__train", "arc__train"))
+
+        // For bash, clap_complete 4.6 escapes the hyphen in "arc-train" in two different ways. Unless
+        // they are made the same, the script completes nothing.
+        let script = String::from_utf8(script)?.replace("arc__subcmd__train", "arc__train");
+        terminal::print(&script)
     }
 }
 
 #[derive(Args)]
-pub(super) struct Reference {
-    /// What it is about
+pub(super) struct ReferenceArgs {
+    /// Which reference to print
     topic: Topic,
 }
 
@@ -33,11 +36,12 @@ enum Topic {
     Commands,
 }
 
-impl Reference {
+impl ReferenceArgs {
     pub(super) fn run(&self, command: Command) -> Result<()> {
-        terminal::print(&match self.topic {
+        let page = match self.topic {
             Topic::Config => reference::config()?,
             Topic::Commands => reference::commands(command)?,
-        })
+        };
+        terminal::print(&page)
     }
 }

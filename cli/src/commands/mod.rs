@@ -1,4 +1,7 @@
-//! The commands. Doc comments here are the text of `--help`.
+//! The commands. Each has a module with a struct of its arguments, whose `run` method calls the
+//! other crates and prints the result.
+//!
+//! The doc comments on commands and arguments are the text of `--help` and of docs/commands.md.
 
 mod audit;
 mod augment;
@@ -16,11 +19,15 @@ mod iterate;
 mod manual;
 mod mask;
 mod one_task;
-mod options;
+mod output_file;
+mod parsers;
 mod plan;
 mod planned_hardware;
 mod play;
-mod reading;
+mod trace_input;
+mod config_args;
+mod job_setup;
+mod eval_tables;
 mod report;
 mod rl;
 mod score;
@@ -39,108 +46,117 @@ use clap::{CommandFactory, Parser, Subcommand};
 #[command(name = "arc-train", bin_name = "arc-train", version, max_term_width = 100)]
 pub(crate) struct Arguments {
     #[command(subcommand)]
-    command: Command,
+    command: TopCommand,
 }
 
 #[derive(Subcommand)]
-enum Command {
+enum TopCommand {
     /// Write a commented config to start from
-    Init(init::Init),
-    /// Check the GPU, the hub, the kernels, the sandbox, the servers and the disk, and say how to mend each
-    Doctor(doctor::Doctor),
-    /// Collect a teacher's traces that the grader confirms
-    Distill(distill::Distill),
-    /// Check a config and its data, and report token lengths and memory; train nothing
-    Plan(plan::Plan),
-    /// Cold-start SFT on traces; run it again to resume
-    Sft(sft::Sft),
-    /// Multi-turn GRPO from the run's SFT adapter; run it again to resume
-    Rl(rl::Rl),
-    /// Expert iteration: rounds of distill with the student, and sft; run it again to resume
-    Iterate(iterate::Iterate),
+    Init(init::InitArgs),
+    /// Check the GPU, model hub, kernels, sandbox, servers and disk, and say how to fix any problem
+    Doctor(doctor::DoctorArgs),
+    /// Have a teacher attempt the tasks, and keep the traces of its correct solutions
+    Distill(distill::DistillArgs),
+    /// Check a config and its data, and estimate memory and time, without training
+    Plan(plan::PlanArgs),
+    /// Fine-tune the model on traces (cold-start SFT). Run it again to resume
+    Sft(sft::SftArgs),
+    /// Train with multi-turn GRPO, starting from the run's SFT adapter. Run it again to resume
+    Rl(rl::RlArgs),
+    /// Train the model on its own correct solutions, in rounds (expert iteration). Run it again to
+    /// resume
+    Iterate(iterate::IterateArgs),
     /// Score checkpoints on the config's evaluation tasks
-    Eval(eval::Eval),
-    /// Write a Kaggle submission by a deadline; run it again to resume
-    Submit(submit::Submit),
-    /// Play ARC-AGI-3's games, and give the official score
-    Play(play::Play),
-    /// Play one episode of a task with any checkpoint, and show it as it is written
-    Solve(solve::Solve),
+    Eval(eval::EvalArgs),
+    /// Write a Kaggle submission within a time limit. Run it again to resume
+    Submit(submit::SubmitArgs),
+    /// Play ARC-AGI-3 games, and print the official score
+    Play(play::PlayArgs),
+    /// Have a checkpoint attempt one task, and show the episode live
+    Solve(solve::SolveArgs),
     /// Write a run's curves, scores and episodes into one HTML file, or compare several runs
-    Report(report::Report),
+    Report(report::ReportArgs),
     /// Write a PEFT adapter or a merged model, with the tokenizer and the chat template
-    Export(export::Export),
-    /// Run the config's sampling servers on this machine, for `rl` on another
-    Serve(serve::Serve),
-    /// Work with traces
+    Export(export::ExportArgs),
+    /// Run the config's sampling servers on this machine, for an `rl` job on another machine
+    Serve(serve::ServeArgs),
+    /// Import traces, which are the stored conversations that SFT trains on
     #[command(subcommand)]
-    Traces(Traces),
-    /// Show which tokens of a file's traces are trained
-    Mask(mask::Mask),
-    /// Run a program on a task as the reward does
-    Grade(grade::Grade),
-    /// Give a submission its official score
-    Score(score::Score),
-    /// Work with puzzles
+    Traces(TracesCommand),
+    /// Show the loss mask of each trace: which tokens are trained, and which are not
+    Mask(mask::MaskArgs),
+    /// Run a program on a task, and print the reward that it would get
+    Grade(grade::GradeArgs),
+    /// Compute the official ARC score of a submission
+    Score(score::ScoreArgs),
+    /// Check, draw, generate and augment puzzles
     #[command(subcommand)]
-    Puzzles(Puzzles),
-    /// Print a script that completes commands and flags in a shell
-    Completions(manual::Completions),
-    /// Print the reference of the config's keys or of the commands, in Markdown
-    Reference(manual::Reference),
+    Puzzles(PuzzlesCommand),
+    /// Print a shell script that completes commands and flags
+    Completions(manual::CompletionsArgs),
+    /// Print the config reference or the command reference, in Markdown
+    Reference(manual::ReferenceArgs),
 }
 
 #[derive(Subcommand)]
-enum Puzzles {
-    /// Read a set of tasks, count it, and find overlaps by content
-    Check(check::Check),
+enum PuzzlesCommand {
+    /// Validate and count a set of tasks, and find tasks whose grids overlap
+    Check(check::CheckArgs),
     /// Draw a task in the terminal or as a PNG
-    Show(show::Show),
-    /// Make seeded puzzles, from built-in families or from Python programs
-    Generate(generate::Generate),
-    /// Have models invent and write such programs; run it again to resume
-    Synthesize(synthesize::Synthesize),
-    /// Copy tasks with their grids turned, mirrored and recoloured, and their pairs reordered
-    Augment(augment::Augment),
-    /// Make SFT samples that describe the objects of a generated scene
-    Describe(describe::Describe),
+    Show(show::ShowArgs),
+    /// Generate puzzles from the built-in families or from Python programs
+    Generate(generate::GenerateArgs),
+    /// Have models invent puzzles, and write Python programs that generate them. Run it again to resume
+    Synthesize(synthesize::SynthesizeArgs),
+    /// Write copies of tasks with their grids rotated, mirrored and recoloured, and their pairs shuffled
+    Augment(augment::AugmentArgs),
+    /// Generate scenes, and write SFT samples that describe the objects in each
+    Describe(describe::DescribeArgs),
 }
 
 #[derive(Subcommand)]
-enum Traces {
-    /// Convert traces in any known format to ours, filter them, and audit them
-    Import(import::Import),
+enum TracesCommand {
+    /// Convert traces from any supported format to arc-train's, filter them, and print an audit
+    Import(import::ImportArgs),
 }
 
 impl Arguments {
     pub(crate) fn run(self) -> Result<()> {
         match self.command {
-            Command::Init(init) => init.run(),
-            Command::Completions(completions) => completions.run(Self::command()),
-            Command::Reference(reference) => reference.run(Self::command()),
-            Command::Doctor(doctor) => doctor.run(),
-            Command::Distill(distill) => distill.run(),
-            Command::Plan(plan) => plan.run(),
-            Command::Sft(sft) => sft.run(),
-            Command::Rl(rl) => rl.run(),
-            Command::Iterate(iterate) => iterate.run(),
-            Command::Export(export) => export.run(),
-            Command::Serve(serve) => serve.run(),
-            Command::Eval(eval) => eval.run(),
-            Command::Submit(submit) => submit.run(),
-            Command::Play(play) => play.run(),
-            Command::Solve(solve) => solve.run(),
-            Command::Puzzles(Puzzles::Show(show)) => show.run(),
-            Command::Report(report) => report.run(),
-            Command::Traces(Traces::Import(import)) => import.run(),
-            Command::Mask(mask) => mask.run(),
-            Command::Grade(grade) => grade.run(),
-            Command::Score(score) => score.run(),
-            Command::Puzzles(Puzzles::Check(check)) => check.run(),
-            Command::Puzzles(Puzzles::Generate(generate)) => generate.run(),
-            Command::Puzzles(Puzzles::Synthesize(synthesize)) => synthesize.run(),
-            Command::Puzzles(Puzzles::Augment(augment)) => augment.run(),
-            Command::Puzzles(Puzzles::Describe(describe)) => describe.run(),
+            TopCommand::Init(args) => args.run(),
+            TopCommand::Doctor(args) => args.run(),
+            TopCommand::Distill(args) => args.run(),
+            TopCommand::Plan(args) => args.run(),
+            TopCommand::Sft(args) => args.run(),
+            TopCommand::Rl(args) => args.run(),
+            TopCommand::Iterate(args) => args.run(),
+            TopCommand::Eval(args) => args.run(),
+            TopCommand::Submit(args) => args.run(),
+            TopCommand::Play(args) => args.run(),
+            TopCommand::Solve(args) => args.run(),
+            TopCommand::Report(args) => args.run(),
+            TopCommand::Export(args) => args.run(),
+            TopCommand::Serve(args) => args.run(),
+            TopCommand::Traces(TracesCommand::Import(args)) => args.run(),
+            TopCommand::Mask(args) => args.run(),
+            TopCommand::Grade(args) => args.run(),
+            TopCommand::Score(args) => args.run(),
+            TopCommand::Puzzles(command) => command.run(),
+            TopCommand::Completions(args) => args.run(Self::command()),
+            TopCommand::Reference(args) => args.run(Self::command()),
+        }
+    }
+}
+
+impl PuzzlesCommand {
+    fn run(self) -> Result<()> {
+        match self {
+            Self::Check(args) => args.run(),
+            Self::Show(args) => args.run(),
+            Self::Generate(args) => args.run(),
+            Self::Synthesize(args) => args.run(),
+            Self::Augment(args) => args.run(),
+            Self::Describe(args) => args.run(),
         }
     }
 }

@@ -1,20 +1,25 @@
+//! `arc-train plan`
+
 use anyhow::Result;
-use arc_jobs::{Peak, TimePlan};
+use arc_jobs::{Peak, RunPlan, TimePlan};
 use arc_model::PAGE_TOKENS;
 use clap::Args;
 
 use super::audit;
-use super::options::{NamedConfig, for_stage};
+use super::config_args::{RequiredConfig, adopt_for_stage};
 use super::planned_hardware::PlannedHardware;
-use crate::table::{facts, share, spread};
+use crate::figures::{share, spread};
+use crate::table::{Fact, facts};
 use crate::terminal;
 
 const GIB: f64 = (1 << 30) as f64;
+/// A common length of ARC episodes.
+const TYPICAL_EPISODE_TOKENS: usize = 4000;
 
 #[derive(Args)]
-pub(super) struct Plan {
+pub(super) struct PlanArgs {
     #[command(flatten)]
-    config: NamedConfig,
+    config: RequiredConfig,
     #[command(flatten)]
     hardware: PlannedHardware,
     /// Print the plan as JSON
@@ -22,81 +27,86 @@ pub(super) struct Plan {
     json: bool,
 }
 
-impl Plan {
+impl PlanArgs {
     pub(super) fn run(&self) -> Result<()> {
-        let config = for_stage(self.config.load()?, "sft", false)?;
-        let config = for_stage(config, "rl", false)?;
+        let config = adopt_for_stage(self.config.load()?, "sft", false)?;
+        let config = adopt_for_stage(config, "rl", false)?;
         let plan = arc_jobs::plan(&self.hardware.job(config)?)?;
-        for (work, advice) in
-            plan.peaks.iter().filter_map(|peak| Some((peak.work, peak.advice.as_ref()?)))
-        {
-            terminal::warn(&format!("{work} will not fit in memory: {advice}"));
+
+        for peak in &plan.peaks {
+            if let Some(advice) = &peak.advice {
+                terminal::warn(&format!("{} will not fit in memory: {advice}", peak.work));
+            }
         }
-        if self.json {
-            return terminal::print_json(&plan);
-        }
-        let millions = plan.parameters as f64 / 1e6;
-        let mut lines = vec![
-            ("model", format!("{millions:.0}M parameters, {}", plan.runtime)),
-            ("  back end", format!("{}, as {}", plan.backend, plan.backend_reason)),
-            ("  chat format", plan.chat_format.to_string()),
-            ("weights", gib(plan.weights_bytes)),
-            ("episode budget", format!("{} tokens", plan.episode_tokens)),
-            ("sampler", format!("up to {} episodes at once", plan.max_episodes)),
-            ("  KV cache", cache(&plan)),
-        ];
-        lines.push(("peak memory", format!("of {} on each device", gib(plan.device_bytes))));
-        let works: Vec<String> = plan.peaks.iter().map(|peak| format!("  {}", peak.work)).collect();
-        for (work, peak) in works.iter().zip(&plan.peaks) {
-            let part = |(name, bytes): (_, &u64)| format!("{name} {:.1}", *bytes as f64 / GIB);
-            let parts = peak.parts.iter().map(part).collect::<Vec<_>>().join(", ");
-            lines.push((work, format!("{} at {} tokens ({parts})", gib(peak.bytes), peak.tokens)));
-            let sharded = format!("FSDP2 shards the weights over {} ranks", peak.shards);
-            lines.extend((peak.shards > 1).then_some(("", sharded)));
-            lines.extend(recomputing(peak).map(|text| ("", text)));
-        }
-        lines.extend(times(&plan.time));
-        for tasks in plan.tasks.iter().filter(|tasks| tasks.tasks > 0) {
-            let (playable, lengths) =
-                (share(tasks.playable, tasks.tasks), spread(&tasks.prompt_tokens));
-            lines.push((tasks.stage, format!("{playable} tasks leave room for an answer")));
-            lines.extend(lengths.map(|lengths| ("  prompt tokens", lengths)));
-        }
-        let Some(sft) = &plan.sft else {
-            let advice = "no traces yet: run `arc-train distill`, or set `sft.data`";
-            lines.push(("sft", advice.to_owned()));
-            return terminal::print(&facts(&lines));
-        };
-        let usable = share(sft.audit.answered, sft.audit.records());
-        lines.push(("sft", format!("{} steps", sft.steps)));
-        let traces = format!("{usable} fit in {} tokens and end in an answer", sft.max_tokens);
-        lines.push(("  traces", traces));
-        terminal::print(&format!("{}\n{}", facts(&lines), facts(&audit::describe(&sft.audit))))
+        if self.json { terminal::print_json(&plan) } else { terminal::print(&draw(&plan)) }
     }
 }
 
-fn gib(bytes: u64) -> String {
-    format!("{:.2} GiB", bytes as f64 / GIB)
-}
+fn draw(plan: &RunPlan) -> String {
+    let million_parameters = plan.parameters as f64 / 1e6;
+    let mut lines = vec![
+        ("model", format!("{million_parameters:.0}M parameters, {}", plan.runtime)),
+        ("  back end", format!("{}, as {}", plan.backend, plan.backend_reason)),
+        ("  chat format", plan.chat_format.to_string()),
+        ("weights", gib(plan.weights_bytes)),
+        ("episode budget", format!("{} tokens", plan.episode_tokens)),
+        ("sampler", format!("up to {} episodes at once", plan.max_episodes)),
+        ("  KV cache", describe_cache(plan)),
+        ("peak memory", format!("of {} on each device", gib(plan.device_bytes))),
+    ];
 
-fn cache(plan: &arc_jobs::RunPlan) -> String {
-    /// A common length of ARC episodes.
-    const USUAL: usize = 4000;
-    let (size, tokens, whole) = (gib(plan.cache_bytes), plan.cache_tokens, plan.episodes_at_once);
-    let text = format!("{size} for {tokens} tokens: {whole} whole episodes");
-    match plan.episode_tokens > USUAL {
-        true => {
-            format!("{text}, or {} of {USUAL} tokens", tokens / USUAL.next_multiple_of(PAGE_TOKENS))
-        }
-        false => text,
+    let peak_names: Vec<String> = plan.peaks.iter().map(|peak| format!("  {}", peak.work)).collect();
+    for (name, peak) in peak_names.iter().zip(&plan.peaks) {
+        lines.extend(peak_facts(name, peak));
     }
+    lines.extend(time_facts(&plan.time));
+    lines.extend(task_facts(plan));
+
+    let Some(sft) = &plan.sft else {
+        let advice = "no traces yet: run `arc-train distill`, or set `sft.data`";
+        lines.push(("sft", advice.to_owned()));
+        return facts(&lines);
+    };
+    let usable = share(sft.audit.answered, sft.audit.records());
+    let traces = format!("{usable} fit in {} tokens and end in an answer", sft.max_tokens);
+    lines.push(("sft", format!("{} steps", sft.steps)));
+    lines.push(("  traces", traces));
+    format!("{}\n{}", facts(&lines), audit::draw(&sft.audit))
 }
 
-fn recomputing(peak: &Peak) -> Option<String> {
+fn describe_cache(plan: &RunPlan) -> String {
+    let size = gib(plan.cache_bytes);
+    let tokens = plan.cache_tokens;
+    let mut text = format!("{size} for {tokens} tokens: {} whole episodes", plan.episodes_at_once);
+
+    if plan.episode_tokens > TYPICAL_EPISODE_TOKENS {
+        let typical_episodes = tokens / TYPICAL_EPISODE_TOKENS.next_multiple_of(PAGE_TOKENS);
+        text += &format!(", or {typical_episodes} of {TYPICAL_EPISODE_TOKENS} tokens");
+    }
+    text
+}
+
+fn peak_facts<'a>(name: &'a str, peak: &Peak) -> Vec<Fact<'a>> {
+    let parts: Vec<String> =
+        peak.parts.iter().map(|(part, &bytes)| format!("{part} {:.1}", bytes as f64 / GIB)).collect();
+    let total = format!("{} at {} tokens ({})", gib(peak.bytes), peak.tokens, parts.join(", "));
+
+    let mut lines = vec![(name, total)];
+    if peak.shards > 1 {
+        lines.push(("", format!("FSDP2 shards the weights over {} ranks", peak.shards)));
+    }
+    if let Some(checkpointing) = describe_checkpointing(peak) {
+        lines.push(("", checkpointing));
+    }
+    lines
+}
+
+/// Which activations are recomputed or offloaded. Returns `None` for work that does not train.
+fn describe_checkpointing(peak: &Peak) -> Option<String> {
     let layers = peak.layers?;
     let mut text = match layers.without_products {
         0 => "nothing is recomputed".to_owned(),
-        count => format!("{count} layers recompute their products"),
+        count => format!("{count} layers recompute their matrix multiplications"),
     };
     if layers.without_attention > 0 {
         text += &format!(", and {} their attention", layers.without_attention);
@@ -107,14 +117,32 @@ fn recomputing(peak: &Peak) -> Option<String> {
     Some(text)
 }
 
-fn times(time: &TimePlan) -> Vec<(&'static str, String)> {
-    let stages = time.stages.iter().map(|stage| {
-        let length = match stage.hours {
+fn time_facts(time: &TimePlan) -> Vec<Fact<'static>> {
+    let mut lines = vec![("time", format!("assuming {}", time.assumes))];
+    for stage in &time.stages {
+        let duration = match stage.hours {
             None => "not estimated".to_owned(),
             Some(hours) if hours < 1.0 => format!("{:.1} minutes", 60.0 * hours),
             Some(hours) => format!("{hours:.1} hours"),
         };
-        ("", format!("{}: {length} ({})", stage.stage, stage.assumes))
-    });
-    [("time", format!("assuming {}", time.assumes))].into_iter().chain(stages).collect()
+        lines.push(("", format!("{}: {duration} ({})", stage.stage, stage.assumes)));
+    }
+    lines
+}
+
+/// For each stage that has tasks, how many of their prompts fit the episode budget.
+fn task_facts(plan: &RunPlan) -> Vec<Fact<'static>> {
+    let mut lines = Vec::new();
+    for set in plan.tasks.iter().filter(|set| set.tasks > 0) {
+        let playable = share(set.playable, set.tasks);
+        lines.push((set.stage, format!("{playable} tasks leave room for an answer")));
+        if let Some(lengths) = spread(&set.prompt_tokens) {
+            lines.push(("  prompt tokens", lengths));
+        }
+    }
+    lines
+}
+
+fn gib(bytes: u64) -> String {
+    format!("{:.2} GiB", bytes as f64 / GIB)
 }

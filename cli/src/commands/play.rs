@@ -1,4 +1,5 @@
-use arc_runfolder::Progress;
+//! `arc-train play`
+
 use std::io::IsTerminal;
 use std::time::Duration;
 
@@ -7,132 +8,172 @@ use arc_data::files::printable;
 use arc_envs::EnvTask;
 use arc_envs::games::{GAME_KEY, GameResult, GameTask, SIDE, Step, games_of};
 use arc_jobs::{Audience, Baseline, Happening, Scorecard};
+use arc_runfolder::Progress;
 use arc_settings::Config;
 use clap::Args;
 use parking_lot::Mutex;
 
-use super::options::{NamedConfig, for_checkpoints, on_ranks, playing_job, within};
-use crate::margin::Margin;
-use crate::python::cluster::Work;
+use super::config_args::{RequiredConfig, adopt_from_checkpoints};
+use super::job_setup::{playing_job, run_on_ranks};
+use super::parsers::within;
+use crate::figures::percent;
+use crate::python::cluster::Workload;
 use crate::python::host;
-use crate::table::{percent, table};
+use crate::table::table;
+use crate::transcript::Transcript;
 use crate::{grids, progress, terminal};
 
-const BETWEEN_FRAMES: Duration = Duration::from_millis(60);
+const FRAME_DURATION: Duration = Duration::from_millis(60);
+/// The terminal lines of one frame: one for every two rows of pixels, and one for the caption.
+const FRAME_LINES: usize = SIDE / 2 + 1;
 
 #[derive(Args)]
-pub(super) struct Play {
+pub(super) struct PlayArgs {
     #[command(flatten)]
-    config: NamedConfig,
-    /// The folder that holds the games, or one game's [default: the games of `eval.tasks`]
+    config: RequiredConfig,
+    /// A folder of games, or the folder of one game [default: the games in `eval.tasks`]
     #[arg(long, value_name = "DIR")]
     games: Option<String>,
-    /// explorer or random, which need no model, or a checkpoint as for eval
+    /// Who plays: explorer or random, which need no model, or any checkpoint that `eval` accepts
     #[arg(long, value_name = "NAME", default_value = "explorer")]
     player: String,
-    /// The most actions in one game [default: `games.max_actions`]
+    /// The maximum number of actions in one game [default: `games.max_actions`]
     #[arg(long, value_name = "N", value_parser = within(1, 1_000_000))]
     max_actions: Option<usize>,
-    /// Play one game at a time, show each action and a model's thinking, and store nothing
+    /// Play one game at a time, and show each action and the model's thinking. Nothing is stored
     #[arg(long, conflicts_with = "json")]
     watch: bool,
-    /// Print a line of JSON for each game, and last one for all
+    /// Print one line of JSON for each game, and a last line with the totals
     #[arg(long)]
     json: bool,
 }
 
-impl Play {
+impl PlayArgs {
     pub(super) fn run(&self) -> Result<()> {
         let mut config = self.config.load()?.with_games(self.games.as_deref())?;
-        config.games.max_actions = self.max_actions.unwrap_or(config.games.max_actions);
-        let results = match (Baseline::named(&self.player), self.watch) {
-            (Some(baseline), false) => {
-                let progress = progress::on_stderr(&config.run.dir);
-                baseline.play(&config, &host::python()?, &progress, None)?
-            }
-            (Some(baseline), true) => {
-                let watcher = |step: &Step, so_far: &GameResult| show(step, so_far, true);
-                baseline.play(&config, &host::python()?, &Progress::new(drop), Some(&watcher))?
-            }
-            (None, true) => watch_model(config, &self.player)?,
-            (None, false) => {
-                // Before the model is fetched.
-                config.eval_games()?;
-                let config = for_checkpoints(config, [&self.player])?;
-                return on_ranks(config, Work::Eval, |job| {
-                    self.print(&arc_jobs::play_games(job, &self.player)?)
-                });
-            }
-        };
-        self.print(&results)
+        if let Some(max_actions) = self.max_actions {
+            config.games.max_actions = max_actions;
+        }
+
+        if let Some(baseline) = Baseline::named(&self.player) {
+            return self.print(&self.play_baseline(baseline, &config)?);
+        }
+        if self.watch {
+            return self.print(&watch_model(config, &self.player)?);
+        }
+
+        // A mistake in the list of games should be reported before the model is downloaded.
+        config.eval_games()?;
+        let config = adopt_from_checkpoints(config, [&self.player])?;
+        run_on_ranks(config, Workload::Eval, |job| {
+            self.print(&arc_jobs::play_games(job, &self.player)?)
+        })
+    }
+
+    fn play_baseline(&self, baseline: Baseline, config: &Config) -> Result<Vec<GameResult>> {
+        let python = host::python_executable()?;
+        if !self.watch {
+            return baseline.play(config, &python, &progress::on_stderr(&config.run.dir), None);
+        }
+
+        let watcher = |step: &Step, so_far: &GameResult| show_step(step, so_far, Frames::InPlace);
+        let no_progress = Progress::new(drop);
+        baseline.play(config, &python, &no_progress, Some(&watcher))
     }
 
     fn print(&self, results: &[GameResult]) -> Result<()> {
         for GameResult { game, error, baseline_actions, .. } in results {
-            let no_baseline = "it has no `baseline_actions`, and so scores 0";
-            let doubt = error.as_deref().or(baseline_actions.is_empty().then_some(no_baseline));
-            doubt.into_iter().for_each(|doubt| terminal::warn(&format!("{game}: {doubt}")));
+            if let Some(error) = error {
+                terminal::warn(&format!("{game}: {error}"));
+            } else if baseline_actions.is_empty() {
+                terminal::warn(&format!("{game}: it has no `baseline_actions`, and so scores 0"));
+            }
         }
-        let all = Scorecard::of(results);
+
+        let scorecard = Scorecard::of(results);
         if self.json {
             results.iter().try_for_each(terminal::print_json)?;
-            return terminal::print_json(&all);
+            return terminal::print_json(&scorecard);
         }
-        let row = |name: &str, completed: usize, levels: usize, actions: usize, score: f64| {
-            vec![
-                name.to_owned(),
-                format!("{completed}/{levels}"),
-                actions.to_string(),
-                percent(score),
-            ]
-        };
-        let rows =
-            results.iter().map(|r| row(&r.game, r.levels_completed, r.levels, r.actions, r.score));
-        let actions = results.iter().map(|result| result.actions).sum();
-        let total = row("all", all.levels_completed, all.levels, actions, all.score);
-        let rows = Vec::from_iter(rows.chain([total]));
-        terminal::print(&table(&["game", "levels", "actions", "score"], 1, &rows))
+        terminal::print(&draw_scores(results, &scorecard))
     }
 }
 
+fn draw_scores(results: &[GameResult], scorecard: &Scorecard) -> String {
+    let mut rows = Vec::new();
+    for result in results {
+        rows.push(vec![
+            result.game.clone(),
+            format!("{}/{}", result.levels_completed, result.levels),
+            result.actions.to_string(),
+            percent(result.score),
+        ]);
+    }
+
+    let total_actions: usize = results.iter().map(|result| result.actions).sum();
+    rows.push(vec![
+        "all".to_owned(),
+        format!("{}/{}", scorecard.levels_completed, scorecard.levels),
+        total_actions.to_string(),
+        percent(scorecard.score),
+    ]);
+    table(&["game", "levels", "actions", "score"], 1, &rows)
+}
+
+/// Has `checkpoint` play the games one after another, and shows its turns between the frames.
 fn watch_model(config: Config, checkpoint: &str) -> Result<Vec<GameResult>> {
-    let mut games = Vec::new();
+    let mut tasks = Vec::new();
     for source in &config.eval.tasks {
-        games.extend(games_of(source)?.into_iter().map(|game| (source.env.clone(), game)));
+        for game in games_of(source)? {
+            tasks.push(EnvTask::new(source.env.clone(), GameTask::from(game)));
+        }
     }
     let job = playing_job(config, Some(checkpoint))?;
-    let margin = Mutex::new(Margin::default());
-    let mut results = Vec::new();
-    let listener = |happening: Happening| terminal::print(&margin.lock().draw(happening));
+
+    let transcript = Mutex::new(Transcript::default());
+    let listener = |happening: Happening| terminal::print(&transcript.lock().draw(happening));
     let watcher = |step: &Step, so_far: &GameResult| {
-        terminal::print(margin.lock().close())?;
-        show(step, so_far, false)
+        terminal::print(transcript.lock().end_line())?;
+        show_step(step, so_far, Frames::Scrolling)
     };
     let audience = Audience { listener: &listener, watcher: Some(&watcher) };
-    for (env, game) in games {
-        let task = EnvTask::new(env, GameTask::from(game));
+
+    let mut results = Vec::new();
+    for task in tasks {
         let episode = arc_jobs::solve(&job, &task, Vec::new(), Some(checkpoint), audience)?;
-        terminal::print(margin.lock().close())?;
+        terminal::print(transcript.lock().end_line())?;
         results.push(serde_json::from_value(episode.outcome.info[GAME_KEY].clone())?);
     }
     Ok(results)
 }
 
-/// Off a terminal there is only the caption. With `redraws`, a board takes the place of the last.
-fn show(step: &Step, so_far: &GameResult, redraws: bool) -> Result<()> {
+/// Where a game's next frame is drawn.
+#[derive(Clone, Copy, PartialEq)]
+enum Frames {
+    /// Over the previous frame.
+    InPlace,
+    /// Below whatever was printed last.
+    Scrolling,
+}
+
+/// Shows the board with a caption. If stdout is not a terminal, only the caption is printed.
+fn show_step(step: &Step, so_far: &GameResult, frames: Frames) -> Result<()> {
     let GameResult { game, levels, levels_completed, actions, .. } = so_far;
-    let action =
-        step.action.map_or("start".to_owned(), |action| format!("action {actions}: {action}"));
     let game = printable(game).replace('\n', " ");
+    let action = match step.action {
+        Some(action) => format!("action {actions}: {action}"),
+        None => "start".to_owned(),
+    };
     let caption = format!("{game:.24}, {levels_completed} of {levels} levels, {action}");
     if !std::io::stdout().is_terminal() {
         return terminal::print(&(caption + "\n"));
     }
-    let back = match redraws && step.action.is_some() {
-        true => format!("\x1b[{}F", SIDE / 2 + 1),
-        false => String::new(),
-    };
-    terminal::print(&format!("{back}{}{caption:SIDE$}\n", grids::board(&step.observation.frame)))?;
-    std::thread::sleep(BETWEEN_FRAMES);
+
+    let replaces_previous = frames == Frames::InPlace && step.action.is_some();
+    let cursor_up = if replaces_previous { format!("\x1b[{FRAME_LINES}F") } else { String::new() };
+    let board = grids::board(&step.observation.frame);
+    terminal::print(&format!("{cursor_up}{board}{caption:SIDE$}\n"))?;
+
+    std::thread::sleep(FRAME_DURATION);
     Ok(())
 }

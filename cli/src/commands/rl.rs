@@ -1,52 +1,60 @@
+//! `arc-train rl`
+
 use anyhow::Result;
 use arc_jobs::Pilot;
 use clap::Args;
 
-use super::options::{AnyConfig, for_stage, on_ranks};
+use super::config_args::{ConfigOrLatest, adopt_for_stage};
+use super::job_setup::run_on_ranks;
+use crate::figures::percent;
 use super::sft::print_last_metrics;
-use crate::python::cluster::Work;
-use crate::table::{facts, percent};
+use crate::python::cluster::Workload;
+use crate::table::facts;
 use crate::terminal;
 
 #[derive(Args)]
-pub(super) struct Rl {
+pub(super) struct RlArgs {
     #[command(flatten)]
-    config: AnyConfig,
-    /// Take one step and throw it away: report the pass rate, mixed groups and projected hours
+    config: ConfigOrLatest,
+    /// Run one trial step without saving it, and report the pass rate, the share of groups whose
+    /// rewards differ, and the projected hours
     #[arg(long)]
     pilot: bool,
     /// Print the last step's metrics, or the pilot's figures, as JSON
     #[arg(long)]
     json: bool,
-    /// Go back to this step's checkpoint, or with 0 to the start, and set the later steps aside
+    /// Resume from this step's checkpoint, and move the later steps to set-aside/. With 0, RL starts
+    /// again from the beginning
     #[arg(long, value_name = "STEP", conflicts_with = "pilot")]
     from_step: Option<u64>,
 }
 
-impl Rl {
+impl RlArgs {
     pub(super) fn run(&self) -> Result<()> {
         let restarts = self.pilot || self.from_step == Some(0);
-        let config = for_stage(self.config.load()?, "rl", restarts)?;
-        let stage = config.run.dir.join("rl");
-        on_ranks(config, Work::Rl, |job| {
+        let config = adopt_for_stage(self.config.load()?, "rl", restarts)?;
+        let stage_dir = config.run.dir.join("rl");
+
+        run_on_ranks(config, Workload::Rl, |job| {
             if self.pilot {
-                return arc_jobs::rl_pilot(job, |pilot| self.show(pilot));
+                return arc_jobs::rl_pilot(job, |pilot| self.print_pilot(pilot));
             }
             arc_jobs::rl(job, self.from_step)?;
-            if self.json { print_last_metrics(&stage) } else { Ok(()) }
+            if self.json { print_last_metrics(&stage_dir) } else { Ok(()) }
         })
     }
 
-    fn show(&self, pilot: &Pilot) -> Result<()> {
+    fn print_pilot(&self, pilot: &Pilot) -> Result<()> {
         if self.json {
             return terminal::print_json(pilot);
         }
-        let Pilot { episodes, groups, sampling_seconds: sample, update_seconds: update, .. } =
-            pilot;
+
+        let Pilot { episodes, groups, sampling_seconds, update_seconds, .. } = pilot;
+        let step_time = format!("{sampling_seconds:.1} s to sample, {update_seconds:.1} s to update");
         terminal::print(&facts(&[
             ("pass rate", format!("{} over {episodes} episodes", percent(pilot.pass_rate))),
             ("mixed groups", format!("{} of {groups}", percent(pilot.mixed_share))),
-            ("a step", format!("{sample:.1} s to sample, {update:.1} s to update")),
+            ("a step", step_time),
             ("all steps", format!("{:.1} hours", pilot.projected_hours)),
         ]))
     }

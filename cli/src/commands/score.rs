@@ -1,3 +1,5 @@
+//! `arc-train score`
+
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -7,36 +9,41 @@ use clap::Args;
 use serde_json::json;
 
 use crate::python::host;
-use crate::table::{facts, interval, percent};
+use crate::figures::{interval, percent};
+use crate::table::facts;
 use crate::terminal;
 
 #[derive(Args)]
-pub(super) struct Score {
-    /// Kaggle's submission.json, or a folder with a file of attempts for each task
+pub(super) struct ScoreArgs {
+    /// A submission.json in Kaggle's format, or a folder with one file of attempts for each task
     submission: PathBuf,
-    /// The tasks with their answers: a name such as arc-agi-2/evaluation, a folder or a file
+    /// The tasks with their answers: a dataset such as arc-agi-2/evaluation, a folder or a file
     #[arg(long)]
     tasks: String,
-    /// Print {"score": ..., "tasks": ..., ...}, with the score from 0 to 1
+    /// Print the result as JSON, with the score from 0 to 1: {"score": ..., "tasks": ..., ...}
     #[arg(long)]
     json: bool,
 }
 
-impl Score {
+impl ScoreArgs {
     pub(super) fn run(&self) -> Result<()> {
         let submission = Submission::read(&self.submission)?;
         let tasks = host::catalog()?.tasks(&self.tasks)?;
-        let (scored, fingerprint) = (submission.score(&tasks), fingerprint(&tasks));
-        for (list, what) in [
-            (&submission.flaws, "attempts are no grids, and count as wrong"),
+        let scored = submission.score(&tasks);
+        let fingerprint = fingerprint(&tasks);
+
+        let problems = [
+            (&submission.flaws, "attempts are not grids, and count as wrong"),
             (&scored.missing, "tasks are missing, and count 0"),
             (&scored.unknown, "ids are not among the tasks"),
-            (&scored.miscounted, "tasks have another number of test inputs than of entries"),
-        ] {
-            if let Some(first) = list.first() {
-                terminal::warn(&format!("{} {what}; the first is {first}", list.len()));
+            (&scored.miscounted, "tasks do not have one entry for each test input"),
+        ];
+        for (cases, problem) in problems {
+            if let Some(first) = cases.first() {
+                terminal::warn(&format!("{} {problem}; the first is {first}", cases.len()));
             }
         }
+
         if self.json {
             let mut report = json!(scored);
             report["fingerprint"] = fingerprint.into();

@@ -1,25 +1,29 @@
+//! `arc-train serve`
+
 use anyhow::Result;
 use clap::Args;
 
-use super::options::{NamedConfig, for_stage, job_on};
-use crate::python::host;
+use super::config_args::{RequiredConfig, adopt_for_stage};
+use super::job_setup::cpu_job;
 use crate::terminal;
 
 #[derive(Args)]
-pub(super) struct Serve {
+pub(super) struct ServeArgs {
     #[command(flatten)]
-    config: NamedConfig,
-    /// The address to listen on. Its traffic is not encrypted, so keep it to the cluster
+    config: RequiredConfig,
+    /// The address to listen on. The traffic is not encrypted, so use an address that only your
+    /// cluster can reach
     #[arg(long, default_value = "127.0.0.1")]
     host: String,
-    /// The first server's port; the others count up from it
+    /// The first server's port. Each further server takes the next port
     #[arg(long, default_value_t = 8000, value_parser = clap::value_parser!(u16).range(1..65_000))]
     port: u16,
 }
 
-impl Serve {
+impl ServeArgs {
     pub(super) fn run(&self) -> Result<()> {
-        let job = job_on(for_stage(self.config.load()?, "rl", false)?, host::cpu()?)?;
+        let config = adopt_for_stage(self.config.load()?, "rl", false)?;
+        let job = cpu_job(config)?;
         arc_jobs::serve(&job, &self.host, self.port, |urls| {
             terminal::print(&(urls.join("\n") + "\n"))
         })

@@ -1,36 +1,40 @@
+//! `arc-train sft`
+
 use std::path::Path;
 
 use anyhow::Result;
 use arc_data::files::read_records;
 use clap::Args;
 
-use super::options::{NamedConfig, for_stage, on_ranks};
-use crate::python::cluster::Work;
+use super::config_args::{RequiredConfig, adopt_for_stage};
+use super::job_setup::run_on_ranks;
+use crate::python::cluster::Workload;
 use crate::terminal;
 
 #[derive(Args)]
-pub(super) struct Sft {
+pub(super) struct SftArgs {
     #[command(flatten)]
-    config: NamedConfig,
+    config: RequiredConfig,
     /// Print the last step's metrics as JSON
     #[arg(long)]
     json: bool,
 }
 
-impl Sft {
+impl SftArgs {
     pub(super) fn run(&self) -> Result<()> {
-        let config = for_stage(self.config.load()?, "sft", false)?;
-        let stage = config.run.dir.join("sft");
-        on_ranks(config, Work::Sft, |job| {
+        let config = adopt_for_stage(self.config.load()?, "sft", false)?;
+        let stage_dir = config.run.dir.join("sft");
+
+        run_on_ranks(config, Workload::Sft, |job| {
             arc_jobs::sft(job)?;
-            if self.json { print_last_metrics(&stage) } else { Ok(()) }
+            if self.json { print_last_metrics(&stage_dir) } else { Ok(()) }
         })
     }
 }
 
-/// Those of the last step that is on record, or an empty object if a crash tore every line.
-pub(super) fn print_last_metrics(stage: &Path) -> Result<()> {
-    let last = read_records(&stage.join("metrics.jsonl"))?.last();
-    let metrics = last.and_then(|line| line.parse_strict().ok());
+/// Prints the metrics of the stage's last recorded step, or `{}` if a crash has left none readable.
+pub(super) fn print_last_metrics(stage_dir: &Path) -> Result<()> {
+    let last_line = read_records(&stage_dir.join("metrics.jsonl"))?.last();
+    let metrics = last_line.and_then(|line| line.parse_strict().ok());
     terminal::print_json(&metrics.unwrap_or_else(|| serde_json::json!({})))
 }

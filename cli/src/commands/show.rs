@@ -1,3 +1,5 @@
+//! `arc-train puzzles show`
+
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -6,51 +8,61 @@ use arc_data::puzzles::{Grid, Problem, picture};
 use clap::Args;
 
 use super::one_task::OneTask;
-use super::options::{Force, require_ending};
-use crate::grids::side_by_side;
+use super::output_file::{Overwrite, require_extension};
+use crate::grids::{NamedGrid, side_by_side};
 use crate::terminal;
 
 #[derive(Args)]
-pub(super) struct Show {
+pub(super) struct ShowArgs {
     #[command(flatten)]
     task: OneTask,
-    /// Write a picture to this .png file, and print nothing
+    /// Write a picture to this .png file, instead of drawing in the terminal
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
     #[command(flatten)]
-    force: Force,
+    overwrite: Overwrite,
     /// Leave out the test outputs
     #[arg(long)]
     hide_answers: bool,
 }
 
-impl Show {
+impl ShowArgs {
     pub(super) fn run(&self) -> Result<()> {
         let mut task = self.task.load()?;
-        task.answers.take_if(|_| self.hide_answers);
-        let rows = rows(&task);
+        if self.hide_answers {
+            task.answers = None;
+        }
+        let rows = rows_of_pairs(&task);
+
         let Some(out) = &self.out else {
-            return terminal::print(&rows.iter().map(|row| side_by_side(row)).collect::<String>());
+            let drawing: String = rows.iter().map(|row| side_by_side(row)).collect();
+            return terminal::print(&drawing);
         };
-        require_ending(out, "png", "PNG")?;
-        let grids = rows.iter().map(|row| row.iter().map(|(_, grid)| *grid).collect());
-        let picture = picture(&grids.collect::<Vec<_>>())?;
-        self.force.write("puzzles show", out, &[], || write_file(out, picture))
+
+        require_extension(out, "png", "PNG")?;
+        let grids: Vec<Vec<&Grid>> =
+            rows.iter().map(|row| row.iter().map(|named| named.grid).collect()).collect();
+        let png = picture(&grids)?;
+        self.overwrite.guard("puzzles show", out, &[], || write_file(out, png))
     }
 }
 
-/// A row for each pair, with the names that the grids have in a prompt.
-fn rows(task: &Problem) -> Vec<Vec<(String, &Grid)>> {
+/// One row for each pair of input and output. The grids have the names that a prompt gives them.
+fn rows_of_pairs(task: &Problem) -> Vec<Vec<NamedGrid<'_>>> {
     let mut rows = Vec::new();
     for (i, pair) in task.puzzle.train.iter().enumerate() {
         rows.push(vec![
-            (format!("train{i}_inp"), &pair.input),
-            (format!("train{i}_out"), &pair.output),
+            NamedGrid { name: format!("train{i}_inp"), grid: &pair.input },
+            NamedGrid { name: format!("train{i}_out"), grid: &pair.output },
         ]);
     }
+
     for (i, input) in task.puzzle.test_inputs.iter().enumerate() {
-        let answer = task.answers.iter().map(|answers| (format!("test{i}_out"), &answers[i]));
-        rows.push([(format!("test{i}_inp"), input)].into_iter().chain(answer).collect());
+        let mut row = vec![NamedGrid { name: format!("test{i}_inp"), grid: input }];
+        if let Some(answers) = &task.answers {
+            row.push(NamedGrid { name: format!("test{i}_out"), grid: &answers[i] });
+        }
+        rows.push(row);
     }
     rows
 }

@@ -1,29 +1,34 @@
+//! `arc-train puzzles synthesize`
+
 use std::path::PathBuf;
 
 use anyhow::Result;
 use arc_envs::puzzles::generators::MOST_PUZZLES;
 use clap::Args;
 
-use super::options::{NamedConfig, within};
+use super::config_args::RequiredConfig;
+use super::job_setup::cpu_job;
+use super::parsers::within;
 
 #[derive(Args)]
-pub(super) struct Synthesize {
+pub(super) struct SynthesizeArgs {
     #[command(flatten)]
-    config: NamedConfig,
-    /// The folder for the programs and their provenance; name it again to resume
+    config: RequiredConfig,
+    /// The folder to write the programs and their provenance to. Name the same folder again to resume
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
-    /// How many ideas to try
+    /// How many puzzle ideas to try
     #[arg(long, default_value_t = 100, value_parser = within(1, MOST_PUZZLES))]
     count: usize,
-    /// A concept on each line [default: a built-in list]
+    /// A text file of concepts to base the ideas on, with one on each line [default: a built-in list]
     #[arg(long, value_name = "FILE")]
     concepts: Option<PathBuf>,
 }
 
-impl Synthesize {
+impl SynthesizeArgs {
     pub(super) fn run(&self) -> Result<()> {
-        arc_jobs::synthesize(&self.config.job()?, self.count, self.concepts.as_deref(), &self.out)
-            .map(drop)
+        let job = cpu_job(self.config.load()?)?;
+        arc_jobs::synthesize(&job, self.count, self.concepts.as_deref(), &self.out)?;
+        Ok(())
     }
 }

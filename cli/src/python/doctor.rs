@@ -62,7 +62,7 @@ impl Passed {
 #[derive(Default)]
 struct ModelFacts {
     architecture: Option<ModelConfig>,
-    /// The size of the files that are still to be downloaded.
+    /// The size of the weights that are still to be downloaded.
     missing_bytes: u64,
 }
 

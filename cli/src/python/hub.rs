@@ -40,7 +40,7 @@ pub(super) fn model_folder(
     Ok(ModelFolder { path: snapshot, revision: commit })
 }
 
-/// The size of the files that are still to be downloaded into a model's `snapshot` folder.
+/// The size of the weights that are still to be downloaded into a model's `snapshot` folder.
 pub(super) fn missing_bytes(name: &str, snapshot: &Path) -> Result<u64> {
     call_hub(|hub| hub.call_method1("missing_bytes", (name, snapshot))?.extract())
 }
