@@ -19,7 +19,8 @@ const LOG_INTERVAL: Duration = Duration::from_secs(20);
 
 pub(crate) fn on_stderr(run_dir: &Path) -> Progress {
     let sender = events::are_enabled().then(|| ProgressSender::new(run_dir.to_owned()));
-    let display = ProgressDisplay { bar: ProgressBar::hidden(), last_logged: Instant::now(), sender };
+    let display =
+        ProgressDisplay { bar: ProgressBar::hidden(), last_logged: Instant::now(), sender };
     let display = Mutex::new(display);
     Progress::new(move |event| display.lock().show(event))
 }

@@ -36,6 +36,7 @@ fn list_counts(counts: &BTreeMap<&str, usize>) -> Option<String> {
     if counts.is_empty() {
         return None;
     }
-    let items: Vec<String> = counts.iter().map(|(name, count)| format!("{name}: {count}")).collect();
+    let items: Vec<String> =
+        counts.iter().map(|(name, count)| format!("{name}: {count}")).collect();
     Some(items.join(", "))
 }

@@ -31,8 +31,10 @@ struct OptionalColumns {
 
 impl OptionalColumns {
     fn of(results: &[Evaluation]) -> Self {
-        let largest_k =
-            results.iter().filter_map(|result| result.scores.pass_at_k.keys().last().copied()).max();
+        let largest_k = results
+            .iter()
+            .filter_map(|result| result.scores.pass_at_k.keys().last().copied())
+            .max();
         Self {
             pass_at_k: largest_k.filter(|&k| k > 2),
             reward: results.iter().any(|result| result.scores.reward.is_some()),
@@ -141,7 +143,8 @@ fn equal_tokens_table(scored_sets: &[ScoredSet]) -> Option<String> {
 
     let mut rows = Vec::new();
     for scored in scored_sets {
-        if let Some(EqualTokens { checkpoint, k, tokens, pass_at_k }) = &scored.set.at_equal_tokens {
+        if let Some(EqualTokens { checkpoint, k, tokens, pass_at_k }) = &scored.set.at_equal_tokens
+        {
             rows.push(vec![
                 scored.set.label.clone(),
                 scored.difference_label(checkpoint),
@@ -220,7 +223,11 @@ fn by_checkpoint(results: &[Evaluation]) -> impl Iterator<Item = ScoredSet<'_>> 
     })
 }
 
-fn table_unless_empty(header: &[&str], label_columns: usize, rows: &[Vec<String>]) -> Option<String> {
+fn table_unless_empty(
+    header: &[&str],
+    label_columns: usize,
+    rows: &[Vec<String>],
+) -> Option<String> {
     (!rows.is_empty()).then(|| table(header, label_columns, rows))
 }
 

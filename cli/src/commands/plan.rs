@@ -55,7 +55,8 @@ fn draw(plan: &RunPlan) -> String {
         ("peak memory", format!("of {} on each device", gib(plan.device_bytes))),
     ];
 
-    let peak_names: Vec<String> = plan.peaks.iter().map(|peak| format!("  {}", peak.work)).collect();
+    let peak_names: Vec<String> =
+        plan.peaks.iter().map(|peak| format!("  {}", peak.work)).collect();
     for (name, peak) in peak_names.iter().zip(&plan.peaks) {
         lines.extend(peak_facts(name, peak));
     }
@@ -87,8 +88,11 @@ fn describe_cache(plan: &RunPlan) -> String {
 }
 
 fn peak_facts<'a>(name: &'a str, peak: &Peak) -> Vec<Fact<'a>> {
-    let parts: Vec<String> =
-        peak.parts.iter().map(|(part, &bytes)| format!("{part} {:.1}", bytes as f64 / GIB)).collect();
+    let parts: Vec<String> = peak
+        .parts
+        .iter()
+        .map(|(part, &bytes)| format!("{part} {:.1}", bytes as f64 / GIB))
+        .collect();
     let total = format!("{} at {} tokens ({})", gib(peak.bytes), peak.tokens, parts.join(", "));
 
     let mut lines = vec![(name, total)];

@@ -49,7 +49,9 @@ impl PlannedHardware {
 
         if config.model.quantization == Quantization::Fp8 && !card.has_fp8_products {
             let name = card.name;
-            terminal::warn(&format!("an {name} has no FP8 products, so slower operations will run"));
+            terminal::warn(&format!(
+                "an {name} has no FP8 products, so slower operations will run"
+            ));
             // The fallback is the plain operations, so the plan must count their memory.
             config.model.kernels = KernelChoice::Plain;
         }

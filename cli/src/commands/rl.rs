@@ -6,8 +6,8 @@ use clap::Args;
 
 use super::config_args::{ConfigOrLatest, adopt_for_stage};
 use super::job_setup::run_on_ranks;
-use crate::figures::percent;
 use super::sft::print_last_metrics;
+use crate::figures::percent;
 use crate::python::cluster::Workload;
 use crate::table::facts;
 use crate::terminal;
@@ -50,7 +50,8 @@ impl RlArgs {
         }
 
         let Pilot { episodes, groups, sampling_seconds, update_seconds, .. } = pilot;
-        let step_time = format!("{sampling_seconds:.1} s to sample, {update_seconds:.1} s to update");
+        let step_time =
+            format!("{sampling_seconds:.1} s to sample, {update_seconds:.1} s to update");
         terminal::print(&facts(&[
             ("pass rate", format!("{} over {episodes} episodes", percent(pilot.pass_rate))),
             ("mixed groups", format!("{} of {groups}", percent(pilot.mixed_share))),

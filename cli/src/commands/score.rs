@@ -8,8 +8,8 @@ use arc_rewards::Submission;
 use clap::Args;
 use serde_json::json;
 
-use crate::python::host;
 use crate::figures::{interval, percent};
+use crate::python::host;
 use crate::table::facts;
 use crate::terminal;
 

@@ -12,14 +12,14 @@ use arc_rollout::{EpisodeRecord, Trajectory};
 use clap::Args;
 use parking_lot::Mutex;
 
-use super::grade::attempt_facts;
-use super::one_task::OneTask;
 use super::config_args::{ConfigOrLatest, Overrides};
+use super::grade::attempt_facts;
 use super::job_setup::playing_job;
+use super::one_task::OneTask;
 use crate::grids::{NamedGrid, side_by_side};
-use crate::transcript::Transcript;
 use crate::table::facts;
 use crate::terminal;
+use crate::transcript::Transcript;
 
 #[derive(Args)]
 pub(super) struct SolveArgs {

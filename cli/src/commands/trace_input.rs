@@ -56,7 +56,11 @@ pub(super) struct TraceInput {
 
 impl TraceInput {
     /// The chat format of `model`. `--chat-format` overrides the `configured` family.
-    pub(super) fn chat_format(&self, model: &str, configured: Option<ChatFamily>) -> Result<ChatFormat> {
+    pub(super) fn chat_format(
+        &self,
+        model: &str,
+        configured: Option<ChatFamily>,
+    ) -> Result<ChatFormat> {
         let format = hub::chat_format(model, self.chat_format.or(configured))?;
         for warning in format.warnings() {
             terminal::warn(warning);

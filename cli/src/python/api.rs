@@ -151,7 +151,8 @@ impl PySandbox {
     #[new]
     fn new(py: Python, settings: &str, hidden: Vec<PathBuf>) -> PyResult<Self> {
         in_rust(py, || {
-            let config = Config { sandbox: parse_section("sandbox", settings)?, ..Config::default() };
+            let config =
+                Config { sandbox: parse_section("sandbox", settings)?, ..Config::default() };
             config.check_numbers()?;
 
             let sandbox = host::sandbox(Some(&config), &hidden)?;

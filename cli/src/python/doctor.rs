@@ -224,5 +224,9 @@ fn check_running_servers(config: &Config) -> Result<Passed> {
 fn check_in_python(check: &str, arguments: impl for<'py> PyCallArgs<'py>) -> Result<Passed> {
     let run = |py: Python| py.import("arc_train.doctor")?.call_method1(check, arguments)?.extract();
     let (works, detail, hint): (bool, String, Option<String>) = Python::attach(run)?;
-    if works { Ok(Passed { detail, hint }) } else { Err(bad_input(detail, hint.unwrap_or_default())) }
+    if works {
+        Ok(Passed { detail, hint })
+    } else {
+        Err(bad_input(detail, hint.unwrap_or_default()))
+    }
 }

@@ -10,7 +10,8 @@ pub(crate) fn masked(tokens: &Tokens) -> Value {
     let trained: Vec<u8> = tokens.trained().map(u8::from).collect();
     let spans: Vec<Value> = tokens
         .spans()
-        .map(|(role, span)| json!({"role": role.name(), "start": span.start, "end": span.end})).collect();
+        .map(|(role, span)| json!({"role": role.name(), "start": span.start, "end": span.end}))
+        .collect();
     json!({"input_ids": tokens.ids(), "trained": trained, "spans": spans})
 }
 
