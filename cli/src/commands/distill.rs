@@ -8,7 +8,7 @@ use super::config_args::{RequiredConfig, adopt_from_checkpoints};
 use super::job_setup::{cpu_job, run_on_ranks};
 use super::parsers::within;
 use crate::figures::share;
-use crate::python::cluster::Workload;
+use crate::python::cluster::WorkKind;
 use crate::table::facts;
 use crate::terminal;
 
@@ -40,7 +40,7 @@ impl DistillArgs {
         let config = self.config.load()?;
         if let Some(checkpoint) = &self.checkpoint {
             let config = adopt_from_checkpoints(config, [checkpoint])?;
-            return run_on_ranks(config, Workload::Eval, |job| self.distill(job));
+            return run_on_ranks(config, WorkKind::Eval, |job| self.distill(job));
         }
 
         let job = cpu_job(config)?;

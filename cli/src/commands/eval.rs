@@ -12,7 +12,7 @@ use super::config_args::{ConfigOrLatest, adopt_from_checkpoints};
 use super::eval_tables;
 use super::job_setup::run_on_ranks;
 use super::parsers::strategy_name;
-use crate::python::cluster::Workload;
+use crate::python::cluster::WorkKind;
 use crate::terminal;
 
 #[derive(Args)]
@@ -49,7 +49,7 @@ impl EvalArgs {
             config.eval.strategies.clone_from(&self.strategy);
         }
 
-        run_on_ranks(config, Workload::Eval, |job| {
+        run_on_ranks(config, WorkKind::Eval, |job| {
             if self.watch { self.watch_run(job) } else { self.evaluate(job) }
         })
     }

@@ -8,7 +8,7 @@ use arc_trainer::ranks::Followers;
 
 use super::config_args::adopt_from_checkpoints;
 use crate::progress;
-use crate::python::cluster::{self, Workload};
+use crate::python::cluster::{self, WorkKind};
 use crate::python::{devices, host};
 
 /// A job that runs in this process alone.
@@ -34,7 +34,7 @@ pub(super) fn playing_job(config: Config, checkpoint: Option<&str>) -> Result<Jo
 /// Starts as many ranks as the config lists for `workload`, and runs `lead` on rank 0.
 pub(super) fn run_on_ranks(
     config: Config,
-    workload: Workload,
+    workload: WorkKind,
     lead: impl FnOnce(&Job) -> Result<()>,
 ) -> Result<()> {
     let progress = progress::on_stderr(&config.run.dir);

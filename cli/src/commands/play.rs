@@ -17,7 +17,7 @@ use super::config_args::{RequiredConfig, adopt_from_checkpoints};
 use super::job_setup::{playing_job, run_on_ranks};
 use super::parsers::within;
 use crate::figures::percent;
-use crate::python::cluster::Workload;
+use crate::python::cluster::WorkKind;
 use crate::python::host;
 use crate::table::table;
 use crate::transcript::Transcript;
@@ -65,7 +65,7 @@ impl PlayArgs {
         // A mistake in the list of games should be reported before the model is downloaded.
         config.eval_games()?;
         let config = adopt_from_checkpoints(config, [&self.player])?;
-        run_on_ranks(config, Workload::Eval, |job| {
+        run_on_ranks(config, WorkKind::Eval, |job| {
             self.print(&arc_jobs::play_games(job, &self.player)?)
         })
     }

@@ -8,7 +8,7 @@ use super::config_args::{ConfigOrLatest, adopt_for_stage};
 use super::job_setup::run_on_ranks;
 use super::sft::print_last_metrics;
 use crate::figures::percent;
-use crate::python::cluster::Workload;
+use crate::python::cluster::WorkKind;
 use crate::table::facts;
 use crate::terminal;
 
@@ -35,7 +35,7 @@ impl RlArgs {
         let config = adopt_for_stage(self.config.load()?, "rl", restarts)?;
         let stage_dir = config.run.dir.join("rl");
 
-        run_on_ranks(config, Workload::Rl, |job| {
+        run_on_ranks(config, WorkKind::Rl, |job| {
             if self.pilot {
                 return arc_jobs::rl_pilot(job, |pilot| self.print_pilot(pilot));
             }

@@ -8,7 +8,7 @@ use clap::Args;
 
 use super::config_args::{RequiredConfig, adopt_for_stage};
 use super::job_setup::run_on_ranks;
-use crate::python::cluster::Workload;
+use crate::python::cluster::WorkKind;
 use crate::terminal;
 
 #[derive(Args)]
@@ -25,7 +25,7 @@ impl SftArgs {
         let config = adopt_for_stage(self.config.load()?, "sft", false)?;
         let stage_dir = config.run.dir.join("sft");
 
-        run_on_ranks(config, Workload::Sft, |job| {
+        run_on_ranks(config, WorkKind::Sft, |job| {
             arc_jobs::sft(job)?;
             if self.json { print_last_metrics(&stage_dir) } else { Ok(()) }
         })

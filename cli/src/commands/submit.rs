@@ -15,7 +15,7 @@ use super::config_args::{ConfigOrLatest, adopt_from_checkpoints};
 use super::job_setup::run_on_ranks;
 use super::parsers::strategy_name;
 use crate::figures::share;
-use crate::python::cluster::{self, Workload};
+use crate::python::cluster::{self, WorkKind};
 use crate::python::host;
 use crate::table::facts;
 use crate::terminal;
@@ -69,7 +69,7 @@ impl SubmitArgs {
         let watchdog = Arc::clone(&finisher);
         std::thread::spawn(move || watchdog.exit_before(deadline));
 
-        let result = run_on_ranks(config.for_submit(), Workload::Eval, |job| {
+        let result = run_on_ranks(config.for_submit(), WorkKind::Eval, |job| {
             let Some(file) = &finisher.file else {
                 return Ok(());
             };

@@ -30,7 +30,7 @@ pub(crate) struct AlreadyReported(pub i32);
 
 /// The kind of work, which decides the list in `[devices]` that a job uses.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Workload {
+pub(crate) enum WorkKind {
     Sft,
     Rl,
     Eval,
@@ -44,11 +44,11 @@ struct GpuList<'a> {
 }
 
 impl<'a> GpuList<'a> {
-    fn of(config: &'a Config, workload: Workload) -> Self {
+    fn of(config: &'a Config, workload: WorkKind) -> Self {
         match workload {
-            Workload::Sft => Self { key: "devices.sft", gpus: &config.devices.sft },
-            Workload::Rl => Self { key: "devices.rl", gpus: &config.devices.rl },
-            Workload::Eval => Self { key: "devices.eval", gpus: &config.devices.eval },
+            WorkKind::Sft => Self { key: "devices.sft", gpus: &config.devices.sft },
+            WorkKind::Rl => Self { key: "devices.rl", gpus: &config.devices.rl },
+            WorkKind::Eval => Self { key: "devices.eval", gpus: &config.devices.eval },
         }
     }
 
@@ -111,16 +111,16 @@ pub(crate) fn has_launcher() -> bool {
 /// Runs `lead` exactly once: in this process if it is alone, and otherwise on rank 0.
 pub(crate) fn run(
     config: Config,
-    mut workload: Workload,
+    mut workload: WorkKind,
     progress: Progress,
     lead: impl FnOnce(&Job) -> Result<()>,
 ) -> Result<()> {
     let rank = TorchrunRank::from_env();
 
-    if workload == Workload::Eval && config.samples_on_servers(Purpose::Eval) {
+    if workload == WorkKind::Eval && config.samples_on_servers(Purpose::Eval) {
         if config.trains_at_test_time() {
             // Test-time training needs a trainer beside the servers, as RL does.
-            workload = Workload::Rl;
+            workload = WorkKind::Rl;
         } else if rank.is_none() {
             // The servers run the model, so this process needs no GPU.
             let job = host::job_on(config, devices::cpu()?, Followers::default(), progress)?;
