@@ -122,7 +122,7 @@ def test_each_stage_refuses_an_overlap_until_it_is_excluded_or_allowed(leaky):
 
     evaluate = ["eval", "run.toml", "--checkpoint", "sft", "--set", "eval.tasks=train.jsonl"]
     assert "sft was trained on 1 of the tasks" in leaky.refusal(*evaluate)
-    assert "1 tasks overlap tasks that it was trained on" in leaky(*evaluate, *allow).stderr
+    assert "1 tasks overlap the checkpoint's training tasks" in leaky(*evaluate, *allow).stderr
 
 
 def test_foreign_traces_are_checked_by_their_task_or_reported_as_unchecked(leaky):

@@ -81,6 +81,22 @@ def test_a_stage_resumes_under_a_corrected_loss_and_records_the_change(arc, stor
     assert "GSPO" in upgrade["change"]
 
 
+@released(LATER)
+def test_data_that_a_release_read_differently_resumes_unless_the_user_converts_it(arc, stored):
+    # Another fingerprint of the unchanged file stands for another way of reading it.
+    state_file = arc.folder / "run/sft/checkpoints/step-000200/state.json"
+    state = json.loads(state_file.read_text())
+    state["inputs"]["data"] = "0" * 16
+    state_file.write_text(json.dumps(state))
+    one_more_step = ["sft", "run.toml", "--set=sft.steps=201"]
+
+    (arc.folder / "mine.py").write_text("def convert(record):\n    return record\n")
+    refusal = arc.refusal(*one_more_step, "--set=sft.convert=mine.py:convert")
+    assert "its data has changed" in refusal
+
+    assert "its files are read as this release reads them" in arc(*one_more_step).stderr
+
+
 @released(FIRST, LATER)
 def test_evaluating_again_reproduces_the_stored_episodes(arc, stored):
     shutil.rmtree(arc.folder / "run/eval")

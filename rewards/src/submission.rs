@@ -10,7 +10,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use arc_data::files::{bad_input, data_files, parse_json, read_text, write_file};
-use arc_data::puzzles::{Grid, Task};
+use arc_data::puzzles::{Grid, PuzzleTask};
 use serde::Serialize;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
@@ -156,7 +156,7 @@ impl Submission {
     }
 
     /// The official score on `tasks`.
-    pub fn score(&self, tasks: &[Task]) -> Scored {
+    pub fn score(&self, tasks: &[PuzzleTask]) -> Scored {
         let mut scores = Vec::new();
         let mut missing = Vec::new();
         let mut miscounted = Vec::new();

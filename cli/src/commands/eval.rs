@@ -92,7 +92,7 @@ fn warn_of_caveats(result: &Evaluation) {
         let failed = scores.failed + failed_in_strategies;
 
         let caveats = [
-            (*trained_on, "tasks overlap tasks that it was trained on"),
+            (*trained_on, "tasks overlap the checkpoint's training tasks"),
             (scores.prompt_too_long, "episodes score 0, as their prompts leave no room to answer"),
             (failed, "episodes could not be played, so the score is incomplete"),
             (scores.without_answers, "tasks have no answers, and are only in submission.json"),

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use arc_data::files::bad_input;
-use arc_data::puzzles::{Task, write_tasks};
+use arc_data::puzzles::{PuzzleTask, write_tasks};
 use arc_envs::puzzles::generators::{
     Family, Generation, MAX_INPUT_SIDE, MIN_INPUT_SIDE, MOST_PUZZLES, Novelty, Program,
 };
@@ -63,7 +63,7 @@ impl GenerateArgs {
         Ok(())
     }
 
-    fn draw_from_families(&self) -> Result<Vec<Task>> {
+    fn draw_from_families(&self) -> Result<Vec<PuzzleTask>> {
         let generation = Generation {
             families: self.family.clone(),
             grades: self.grade.clone(),
@@ -75,7 +75,7 @@ impl GenerateArgs {
     }
 
     /// Makes `--count` draws, cycling through the programs. A rejected draw is not replaced.
-    fn draw_from_programs(&self, folder: &Path) -> Result<Vec<Task>> {
+    fn draw_from_programs(&self, folder: &Path) -> Result<Vec<PuzzleTask>> {
         let programs = Program::read_all(folder)?;
         let program_count = programs.len();
         if self.count < program_count {

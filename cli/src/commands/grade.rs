@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use arc_data::files::read_text;
-use arc_data::puzzles::{Catalog, Task};
+use arc_data::puzzles::{Catalog, PuzzleTask};
 use arc_rewards::{Attempt, extract_program};
 use clap::Args;
 
@@ -59,7 +59,7 @@ impl GradeArgs {
         Ok(extract_program(&text).unwrap_or(text))
     }
 
-    fn load_task(&self) -> Result<Task> {
+    fn load_task(&self) -> Result<PuzzleTask> {
         let tasks = host::catalog()?.tasks(&self.task)?;
         pick_task(tasks, |task| &task.id, &self.task, self.id.as_deref())
     }

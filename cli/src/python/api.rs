@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use arc_data::files::{bad_input, parse_json};
-use arc_data::puzzles::{Problem, Task};
+use arc_data::puzzles::{Problem, PuzzleTask};
 use arc_data::traces::{
     EARLIER_SEGMENTS, Entry, ReadOptions, Rejection, read_trace, read_traces, to_record,
 };
@@ -85,7 +85,7 @@ fn prompt(py: Python, task: &str, harness: &str) -> PyResult<String> {
 #[pyfunction]
 fn score(py: Python, submission: &str, tasks: Vec<String>) -> PyResult<String> {
     in_rust_as_json(py, || {
-        let tasks: Vec<Task> =
+        let tasks: Vec<PuzzleTask> =
             tasks.iter().map(|task| parse_task_with_answers(task)).collect::<Result<_>>()?;
         if tasks.is_empty() {
             return Err(bad_input("there are no tasks to score", "load some with `load_tasks`"));
@@ -223,12 +223,12 @@ fn parse_problem(text: &str) -> Result<Problem> {
     Problem::from_json(&parse(text)?)
 }
 
-fn parse_task_with_answers(text: &str) -> Result<Task> {
+fn parse_task_with_answers(text: &str) -> Result<PuzzleTask> {
     let Problem { id, puzzle, answers } = parse_problem(text)?;
     let Some(answers) = answers else {
         return Err(bad_input(format!("task {id} has no test outputs"), "give each an `output`"));
     };
-    Ok(Task { id, puzzle, answers })
+    Ok(PuzzleTask { id, puzzle, answers })
 }
 
 /// Parses a Python function's keyword arguments as the config section `name`.

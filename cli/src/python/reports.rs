@@ -1,6 +1,6 @@
 //! The JSON reports that the commands and the Python API have in common.
 
-use arc_data::puzzles::Task;
+use arc_data::puzzles::PuzzleTask;
 use arc_masking::Tokens;
 use arc_rewards::Attempt;
 use serde_json::{Value, json};
@@ -16,7 +16,7 @@ pub(crate) fn masked(tokens: &Tokens) -> Value {
 }
 
 /// One attempt's reward and predictions, for `grade --json` and `Sandbox`.
-pub(crate) fn graded(attempt: &Attempt, task: &Task) -> Value {
+pub(crate) fn graded(attempt: &Attempt, task: &PuzzleTask) -> Value {
     json!({
         "reward": attempt.reward(&task.answers),
         "train_fit": attempt.train_fit,

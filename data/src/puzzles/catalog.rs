@@ -8,7 +8,7 @@ use serde_json::value::RawValue;
 
 use crate::files::{Place, bad_input, read_text, suggest};
 use crate::puzzles::read::{Entry, Mode, Reader, Unreadable, solutions_file_of};
-use crate::puzzles::task::{Problem, Puzzle, Task};
+use crate::puzzles::task::{Problem, Puzzle, PuzzleTask};
 
 // The data files of the arckit package. Each file equals the official repository at the commit in
 // the file's name.
@@ -59,7 +59,7 @@ impl Catalog {
     /// Loads tasks that all have answers. `source` is a name such as `arc-agi-2/evaluation`, a
     /// folder of task files, one task file, a Kaggle challenges file, JSON Lines or Parquet. An
     /// existing path takes precedence over a name.
-    pub fn tasks(&self, source: &str) -> Result<Vec<Task>> {
+    pub fn tasks(&self, source: &str) -> Result<Vec<PuzzleTask>> {
         let reader = self.read(source, Mode::Strict)?;
         reader.entries.into_iter().map(Entry::into_task).collect()
     }

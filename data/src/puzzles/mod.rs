@@ -1,8 +1,9 @@
 //! ARC grids and tasks: reading them in their published layouts, augmenting them, drawing them, and
 //! finding overlaps between sets of tasks.
 //!
-//! A [`Puzzle`] is what a solver may see. A [`Task`] adds the id and the answers. A [`Problem`] is
-//! a task whose answers may be unknown. This module knows nothing of prompts, models or Python.
+//! A [`Puzzle`] is what a solver may see. A [`PuzzleTask`] adds the id and the answers. A
+//! [`Problem`] is a task whose answers may be unknown. This module knows nothing of prompts, models
+//! or Python.
 
 mod augment;
 mod catalog;
@@ -22,4 +23,4 @@ pub use in_text::TextIndex;
 pub use overlap::{Overlap, TaskIndex};
 pub use picture::{COLOUR_NAMES, PALETTE, indexed_png, picture};
 pub use read::Unreadable;
-pub use task::{Pair, Problem, Puzzle, Task, fingerprint, write_tasks};
+pub use task::{Pair, Problem, Puzzle, PuzzleTask, fingerprint, write_tasks};

@@ -12,7 +12,7 @@ use anyhow::Result;
 use serde_json::{Map, Value, json};
 
 use crate::files::{Place, Record, bad_input, data_files, read_json, read_records};
-use crate::puzzles::task::{FORMAT_VERSION, Problem, Task};
+use crate::puzzles::task::{FORMAT_VERSION, Problem, PuzzleTask};
 use crate::puzzles::task_json::{
     LAYOUT_HINT, count_test_inputs, parse_problem, parse_without_answers,
 };
@@ -34,7 +34,7 @@ pub(crate) struct Entry {
 
 impl Entry {
     /// Fails if the task has no answers.
-    pub(crate) fn into_task(self) -> Result<Task> {
+    pub(crate) fn into_task(self) -> Result<PuzzleTask> {
         let Problem { id, puzzle, answers } = self.problem;
         let Some(answers) = answers else {
             return Err(bad_input(
@@ -42,7 +42,7 @@ impl Entry {
                 "give each test input an `output`, or put Kaggle's solutions file beside it",
             ));
         };
-        Ok(Task { id, puzzle, answers })
+        Ok(PuzzleTask { id, puzzle, answers })
     }
 }
 

@@ -29,7 +29,7 @@ pub struct Puzzle {
 
 /// A puzzle with its id and its answers.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Task {
+pub struct PuzzleTask {
     /// Unique within a set of tasks.
     pub id: String,
     pub puzzle: Puzzle,
@@ -47,9 +47,9 @@ pub struct Problem {
     pub answers: Option<Vec<Grid>>,
 }
 
-impl From<&Task> for Problem {
-    fn from(task: &Task) -> Self {
-        let Task { id, puzzle, answers } = task.clone();
+impl From<&PuzzleTask> for Problem {
+    fn from(task: &PuzzleTask) -> Self {
+        let PuzzleTask { id, puzzle, answers } = task.clone();
         Self { id, puzzle, answers: Some(answers) }
     }
 }

@@ -5,7 +5,7 @@
 use std::fs;
 
 use anyhow::Result;
-use arc_data::puzzles::{Catalog, Task, fingerprint, write_tasks};
+use arc_data::puzzles::{Catalog, PuzzleTask, fingerprint, write_tasks};
 
 const TASK: &str = r#"{
   "train": [{"input": [[1, 2]], "output": [[2], [1]]}],
@@ -13,7 +13,7 @@ const TASK: &str = r#"{
 }"#;
 
 /// Saves `bytes` in a file called `name`, and loads the file's tasks.
-fn read(name: &str, bytes: impl AsRef<[u8]>) -> Result<Vec<Task>> {
+fn read(name: &str, bytes: impl AsRef<[u8]>) -> Result<Vec<PuzzleTask>> {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join(name);
     fs::write(&path, bytes).unwrap();
@@ -21,7 +21,7 @@ fn read(name: &str, bytes: impl AsRef<[u8]>) -> Result<Vec<Task>> {
 }
 
 /// The number of tasks, and the number of test outputs in all of them.
-fn counts(tasks: &[Task]) -> (usize, usize) {
+fn counts(tasks: &[PuzzleTask]) -> (usize, usize) {
     let test_outputs = tasks.iter().map(|task| task.answers.len()).sum();
     (tasks.len(), test_outputs)
 }

@@ -16,7 +16,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{LazyLock, OnceLock};
 
 use anyhow::{Result, ensure};
-use arc_data::puzzles::{Grid, Pair, Puzzle, Task};
+use arc_data::puzzles::{Grid, Pair, Puzzle, PuzzleTask};
 use arc_data::traces::{Conversation, Message, ToolCall, ToolResult, Turn};
 use arc_envs::puzzles::{Harness, PuzzleRunner};
 use arc_masking::ChatFormat;
@@ -49,11 +49,11 @@ fn runner(max_tokens: usize) -> PuzzleRunner<'static> {
 }
 
 /// A puzzle whose output is its input, mirrored from left to right.
-fn flip_task() -> Task {
+fn flip_task() -> PuzzleTask {
     let row = |cells: &[u8]| Grid::from_fn(1, cells.len(), |_, column| cells[column]);
     let train = vec![Pair { input: row(&[1, 2]), output: row(&[2, 1]) }];
     let puzzle = Puzzle { train, test_inputs: vec![row(&[3, 4, 5])] };
-    Task { id: "flip".into(), puzzle, answers: vec![row(&[5, 4, 3])] }
+    PuzzleTask { id: "flip".into(), puzzle, answers: vec![row(&[5, 4, 3])] }
 }
 
 /// A policy that samples the same turns in every episode.

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use anyhow::Result;
-use arc_data::puzzles::Task;
+use arc_data::puzzles::PuzzleTask;
 use arc_data::traces::{Conversation, Rejection};
 use arc_envs::puzzles::submitted;
 use arc_rewards::Attempt;
@@ -12,7 +12,7 @@ use arc_sandbox::Sandbox;
 
 pub struct Verifier<'a> {
     /// The puzzles with their answers, by id.
-    pub tasks: HashMap<String, Task>,
+    pub tasks: HashMap<String, PuzzleTask>,
     /// Runs the programs that the traces answer with.
     pub sandbox: &'a Sandbox,
 }
@@ -55,7 +55,7 @@ impl Verifier<'_> {
     }
 
     /// The grids that the trace submitted through a tool, or else the result of its final answer.
-    fn attempt_of(&self, conversation: &Conversation, task: &Task) -> Result<Attempt> {
+    fn attempt_of(&self, conversation: &Conversation, task: &PuzzleTask) -> Result<Attempt> {
         let earlier_segments = conversation.earlier_segments().unwrap_or_default();
         let whole = Conversation::joined(earlier_segments.iter().chain([conversation]));
         let predictions = submitted(&whole, &task.puzzle);

@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use anyhow::Result;
 use arc_data::files::{Fingerprint, bad_input};
-use arc_data::puzzles::{Grid, MAX_SIDE, Pair, Puzzle, Task};
+use arc_data::puzzles::{Grid, MAX_SIDE, Pair, Puzzle, PuzzleTask};
 use rand::seq::SliceRandom;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -70,7 +70,7 @@ impl Generation {
     }
 
     /// Generates the puzzles. Each id has the form `FAMILY-SEED-NUMBER`.
-    pub fn tasks(&self) -> Result<Vec<Task>> {
+    pub fn tasks(&self) -> Result<Vec<PuzzleTask>> {
         let families = self.chosen()?;
         let task = |number: usize| self.task(&families[number % families.len()], number);
         Ok((0..self.count).into_par_iter().map(task).collect())
@@ -82,7 +82,7 @@ impl Generation {
     }
 
     /// Draws puzzles until one is fair.
-    fn task(&self, family: &Family, number: usize) -> Task {
+    fn task(&self, family: &Family, number: usize) -> PuzzleTask {
         let id = format!("{}-{}-{number}", family.name, self.seed);
         let mut rng = ChaCha8Rng::seed_from_u64(Fingerprint::default().add(&id).number());
         loop {
@@ -90,7 +90,7 @@ impl Generation {
             let test = train.remove(0);
             if is_fair(&train, &test, family) {
                 let puzzle = Puzzle { train, test_inputs: vec![test.input] };
-                return Task { id, puzzle, answers: vec![test.output] };
+                return PuzzleTask { id, puzzle, answers: vec![test.output] };
             }
         }
     }

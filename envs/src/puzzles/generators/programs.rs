@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use arc_data::files::{Fingerprint, bad_input, read_text};
-use arc_data::puzzles::{Grid, Pair, Problem, Puzzle, Task, TaskIndex};
+use arc_data::puzzles::{Grid, Pair, Problem, Puzzle, PuzzleTask, TaskIndex};
 use arc_data::traces::Rejection;
 use arc_sandbox::{Sandbox, Session, Start};
 use serde_json::Value;
@@ -15,7 +15,7 @@ use serde_json::Value;
 const MAX_INPUTS_PER_SPLIT: usize = 10;
 
 /// A puzzle, or the reason why it was rejected.
-pub type Drawn = Result<Task, Rejection>;
+pub type Drawn = Result<PuzzleTask, Rejection>;
 
 /// A generator program.
 #[derive(Clone, Debug)]
@@ -63,7 +63,7 @@ impl Program {
         }
     }
 
-    fn draw_and_check(&self, sandbox: &Sandbox, id: String) -> Result<Task, Fault> {
+    fn draw_and_check(&self, sandbox: &Sandbox, id: String) -> Result<PuzzleTask, Fault> {
         let seed = Fingerprint::default().add(&id).number();
         let mut session = self.load(sandbox, seed)?;
         let inputs = generate_inputs(&mut session)?;
@@ -78,7 +78,7 @@ impl Program {
         check_not_trivial(&train, &test)?;
 
         let answers = test.into_iter().map(|pair| pair.output).collect();
-        Ok(Task { id, puzzle: Puzzle { train, test_inputs: inputs.test }, answers })
+        Ok(PuzzleTask { id, puzzle: Puzzle { train, test_inputs: inputs.test }, answers })
     }
 
     /// Runs the program again in fresh interpreters, which must reproduce `pairs`.
@@ -136,7 +136,7 @@ pub struct Novelty(TaskIndex);
 
 impl Novelty {
     /// Returns the puzzle if it is new, and otherwise rejects it as a duplicate.
-    pub fn admit(&mut self, task: Task) -> Drawn {
+    pub fn admit(&mut self, task: PuzzleTask) -> Drawn {
         let problem = Problem::from(&task);
         if let Some(other) = self.0.each_overlap(&problem).next() {
             return Err(Rejection::new("duplicate", format!("it overlaps {}", other.id)));
