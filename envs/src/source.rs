@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::puzzles::generators::Generation;
 
-/// The name of the environment of plain puzzles, unless `[envs]` gives that name to another.
+/// The name of the built-in environment that has puzzles with the default settings. A section
+/// `[envs.puzzles]` replaces it.
 pub const PUZZLES: &str = "puzzles";
 
 /// An entry of a `tasks` list. It is either the name or path of a dataset, or a table with these keys.
@@ -20,14 +21,16 @@ pub struct TaskSource {
     pub source: String,
     /// Generates puzzles or games of the built-in families, in place of reading a `source`.
     pub generate: Option<Generation>,
-    /// The entry's name in reports. By default this is the `source`.
+    /// The entry's name in reports. By default this is the `source`, or "generated".
     pub label: Option<String>,
     /// If set, only the tasks with these ids are used.
     pub ids: Option<Vec<String>>,
-    /// The environment that the tasks are played in. By default this is `[env]`.
+    /// The environment that the tasks are played in: the NAME of a section `[envs.NAME]`, or "puzzles".
+    /// If unset, the section `[env]` applies.
     pub env: Option<String>,
     /// Only for `rl.tasks`. If any entry has a weight, groups are drawn from the entries in proportion
-    /// to their weights, whatever their sizes. An entry without a weight then has the weight 1.
+    /// to their weights, whatever their sizes. An entry without a weight then has the weight 1. If no
+    /// entry has a weight, the tasks of all entries are pooled.
     pub weight: Option<f64>,
 }
 
@@ -49,7 +52,10 @@ impl TryFrom<toml::Value> for TaskSource {
 
     fn try_from(value: toml::Value) -> Result<Self, String> {
         #[derive(Deserialize)]
-        #[serde(deny_unknown_fields, expecting = "a name, a path, or a table with `source`")]
+        #[serde(
+            deny_unknown_fields,
+            expecting = "a name, a path, or a table with `source` or `generate`"
+        )]
         struct Table {
             source: Option<String>,
             generate: Option<Generation>,

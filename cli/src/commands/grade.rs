@@ -19,7 +19,7 @@ pub(super) struct GradeArgs {
     /// A Python file that defines `transform(grid)`, or a model's answer that has such a program in a
     /// code block
     program: PathBuf,
-    /// A file with one task, or a set of tasks from which --id picks one
+    /// A file with one task, or a file, folder or named dataset from which --id picks one
     #[arg(long, value_name = "FILE")]
     task: String,
     /// The id of the task to pick from a set
@@ -38,7 +38,9 @@ impl GradeArgs {
         let task = self.load_task()?;
         let config = self.config.load()?;
 
-        let sandbox = host::sandbox(config.as_ref(), &Catalog::paths(&self.task))?;
+        // The task's files hold the answers, so the program must not be able to read them.
+        let hidden_paths = Catalog::paths(&self.task);
+        let sandbox = host::sandbox(config.as_ref(), &hidden_paths)?;
         let attempt = Attempt::of_program(&sandbox, &program, &task.puzzle)?;
 
         if self.json {
@@ -51,7 +53,8 @@ impl GradeArgs {
     fn load_program(&self) -> Result<String> {
         let text = read_text(&self.program)?;
 
-        // A code block inside a Python file belongs to a string, and is not the program.
+        // A code block inside a Python file belongs to a string, and is not the program. But a file
+        // that opens with a code block is a model's answer, whatever its extension.
         let is_python = self.program.extension().is_some_and(|extension| extension == "py");
         if is_python && !text.trim_start().starts_with("```") {
             return Ok(text);

@@ -6,7 +6,7 @@ use std::path::Path;
 /// Separates the message from the hint when an error is passed around as text.
 const HINT_LINE: &str = "\nhint: ";
 
-/// The Jaro-Winkler similarity from which a known name is suggested as the correction of a typo.
+/// A known name is suggested for a typo if their Jaro-Winkler similarity is at least this.
 const MIN_TYPO_SIMILARITY: f64 = 0.75;
 
 #[derive(Debug, thiserror::Error)]
@@ -46,13 +46,15 @@ pub fn text_with_hint(error: &anyhow::Error) -> String {
     }
 }
 
-/// The inverse of [`text_with_hint`]. `None` if the text has no hint.
+/// Makes a [`failure`] of a text like those of [`text_with_hint`]. `None` if the text has no hint.
+///
+/// The text does not say whether the error was bad input, so the result never is.
 pub fn failure_from_text(text: &str) -> Option<anyhow::Error> {
     text.split_once(HINT_LINE).map(|(message, hint)| failure(message, hint))
 }
 
 /// The hint for an unknown name. It suggests the most similar known name, or lists all known names
-/// if none is similar.
+/// if none is similar. The known names are expected in lower case.
 pub fn suggest<'a>(unknown: &str, known: impl IntoIterator<Item = &'a str>) -> String {
     let known: Vec<&str> = known.into_iter().collect();
     let unknown = unknown.to_lowercase();
@@ -82,7 +84,8 @@ pub(crate) fn unreadable(path: &Path, error: &io::Error) -> anyhow::Error {
     }
 }
 
-/// The error for a file or folder that cannot be created.
+/// The error for a file or folder that cannot be created, which is bad input because the user chose
+/// the path. A write that fails later is an ordinary error.
 pub(crate) fn unwritable(path: &Path, error: &io::Error) -> anyhow::Error {
     let message = format!("cannot write {}: {error}", path.display());
     bad_input(message, "choose a location that you can write to and that has free space")

@@ -4,10 +4,12 @@ use std::collections::HashSet;
 
 use crate::games::frame::{Frame, PIXELS, SIDE};
 
-/// An object with a larger area is a floor or a wall. Its holes are other objects that lie on it,
-/// so its exact shape is ignored.
+/// An object with more pixels than this is a floor or a wall. Its exact shape is ignored, so that it
+/// keeps its `kind` while other objects move across it.
 const MAX_SHAPE_AREA: usize = PIXELS / 8;
 const MAX_LANDMARKS_PER_COLOUR: usize = 4;
+/// A colour with more pixels than this is part of the background, and has no landmarks.
+const MAX_LANDMARK_COLOUR_AREA: usize = PIXELS / 8;
 
 /// Pixels of one colour that are joined by their sides.
 #[derive(Clone, Debug)]
@@ -106,7 +108,7 @@ pub fn find_objects(frame: &Frame, is_ignored: impl Fn(usize) -> bool) -> Vec<Ob
 }
 
 /// The objects that stand out, because their colour has few objects and covers little of the board.
-/// An object that spans the whole frame, such as a border, is not a landmark.
+/// An object that spans the frame's width or height, such as a border, is not a landmark.
 pub fn landmarks(objects: &[Object]) -> impl Iterator<Item = &Object> {
     let mut count_by_colour = [0; 16];
     let mut area_by_colour = [0; 16];
@@ -119,7 +121,7 @@ pub fn landmarks(objects: &[Object]) -> impl Iterator<Item = &Object> {
     objects.iter().filter(move |object| {
         let colour = usize::from(object.colour);
         count_by_colour[colour] <= MAX_LANDMARKS_PER_COLOUR
-            && area_by_colour[colour] <= MAX_SHAPE_AREA
+            && area_by_colour[colour] <= MAX_LANDMARK_COLOUR_AREA
             && object.width.max(object.height) < SIDE
     })
 }
@@ -127,9 +129,10 @@ pub fn landmarks(objects: &[Object]) -> impl Iterator<Item = &Object> {
 /// Pairs each object that has left its position with the nearest object of the same kind that has
 /// appeared in a new position.
 pub fn moves<'a>(before: &'a [Object], after: &'a [Object]) -> Vec<(&'a Object, &'a Object)> {
-    let mut arrivals = missing_from(before, after);
+    let departures = only_in(before, after);
+    let mut arrivals = only_in(after, before);
     let mut pairs = Vec::new();
-    for from in missing_from(after, before) {
+    for from in departures {
         let same_kind = arrivals.iter().enumerate().filter(|(_, to)| to.kind == from.kind);
         let nearest = same_kind.min_by_key(|(_, to)| to.x.abs_diff(from.x) + to.y.abs_diff(from.y));
         if let Some((index, _)) = nearest {
@@ -140,7 +143,7 @@ pub fn moves<'a>(before: &'a [Object], after: &'a [Object]) -> Vec<(&'a Object, 
 }
 
 /// The `objects` that `others` does not have at the same position, except floors and walls.
-fn missing_from<'a>(others: &[Object], objects: &'a [Object]) -> Vec<&'a Object> {
+fn only_in<'a>(objects: &'a [Object], others: &[Object]) -> Vec<&'a Object> {
     let placement = |object: &Object| (object.kind, object.x, object.y);
     let other_placements: HashSet<_> = others.iter().map(placement).collect();
     objects

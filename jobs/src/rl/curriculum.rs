@@ -15,7 +15,7 @@ use serde_json::{from_value, json};
 
 use super::groups::Groups;
 
-/// Each new group of a task multiplies the weight of the task's earlier groups by this factor,
+/// Each new group of a task multiplies the counts of the task's earlier groups by this factor,
 /// because the policy has moved on.
 const DECAY: f64 = 0.8;
 
@@ -25,6 +25,7 @@ pub(super) struct Curriculum(BTreeMap<String, TaskHistory>);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 struct TaskHistory {
+    /// Like `pass_rate`, this count is stored for users to read, and has no effect on the order.
     episodes: usize,
     /// An exponential moving average of the groups' mean rewards.
     pass_rate: f64,
@@ -65,8 +66,10 @@ impl Curriculum {
         history.pass_rate += (mean_reward - history.pass_rate) / history.groups;
     }
 
-    /// The indices of all the tasks, drawn without replacement. If `prefer_mixed`, a task's chance is
-    /// in proportion to its weight.
+    /// The indices of all the tasks in a random order, from whose start a step takes its tasks.
+    ///
+    /// If `prefer_mixed`, a task's chance of coming next is in proportion to its weight. `seed` holds
+    /// the run's seed and the step.
     pub(super) fn order<'a>(
         &self,
         task_ids: impl Iterator<Item = &'a str>,
@@ -88,7 +91,7 @@ impl Curriculum {
     }
 
     /// The square of the estimated chance that the task gives a mixed group. The estimate is a half
-    /// for a new task, and never 0.
+    /// for a new task, and never 0. Squaring makes the preference for mixed tasks stronger.
     fn weight(&self, task_id: &str) -> f64 {
         let history = self.0.get(task_id).cloned().unwrap_or_default();
         let mixed_chance = (history.mixed_groups + 0.5) / (history.groups + 1.0);

@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 
 use crate::datasets::to_sample;
 
-/// The groups that one step has taken.
+/// The finished groups that one step takes from the sampler, mixed or not.
 pub(super) struct Groups {
     pub(super) all: Vec<Group>,
 }
@@ -27,7 +27,7 @@ pub(super) struct Group {
     /// The task as it was played, which may be an augmented copy.
     pub(super) task: Value,
     pub(super) seed: u64,
-    /// The step during which the group started.
+    /// The step during which the group started. With staleness, a later step may train on it.
     pub(super) start_step: u64,
     pub(super) episodes: Vec<Rewarded>,
     /// The number of episodes that were lost to failures of the infrastructure.
@@ -65,7 +65,8 @@ pub(super) struct Rewarded {
     pub(super) reward: f64,
     /// What the user's shaping function adds to the reward.
     pub(super) shaping: f64,
-    /// A masked episode is neither trained on nor part of its group's mean.
+    /// Whether the episode ran out of tokens or calls under `rl.unfinished = "mask"`. A masked episode
+    /// is neither trained on nor part of its group's mean.
     pub(super) is_masked: bool,
     /// `None` until advantages are computed, and for a masked episode.
     pub(super) advantage: Option<f64>,
@@ -80,7 +81,7 @@ struct RlEpisodeRecord<'a> {
     advantage: Option<f64>,
     /// Whether its tokens were part of an update.
     trained: bool,
-    /// The position of its group in the step.
+    /// The index of its group among all the step's groups, mixed or not.
     group: usize,
     versions: &'a Versions,
 }
@@ -116,8 +117,8 @@ impl Group {
             }
         }
 
-        // The trainer computes a shared prompt once only for neighbouring samples, and only the
-        // episodes' first segments have the same prompt.
+        // The episodes' first segments share a prompt. They must be adjacent for the trainer to
+        // compute that prompt once for all of them.
         samples.sort_by_key(|sample| sample.segment);
         samples
     }
@@ -131,6 +132,7 @@ impl Groups {
     pub(super) fn compute_advantages(&mut self, settings: &RlSettings) {
         for group in &mut self.all {
             let mut rewards = group.shaped_rewards();
+            // A control experiment: with rewards dealt at random, the model should learn nothing.
             if settings.shuffle_rewards {
                 rewards.shuffle(&mut ChaCha8Rng::seed_from_u64(group.seed));
             }

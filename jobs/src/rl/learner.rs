@@ -22,7 +22,8 @@ pub(super) struct Learner<'a> {
     pub(super) settings: &'a RlSettings,
     /// The reference policy of the KL term, if there is such a term: the adapter that RL started from.
     pub(super) reference: Option<Adapter>,
-    /// Whether an episode can have several segments, and so be several samples.
+    /// Whether an episode can span several contexts, as it does after a summary. Each context is a
+    /// segment, and a sample of its own.
     pub(super) has_segments: bool,
 }
 
@@ -37,15 +38,18 @@ impl<'a> Learner<'a> {
         })
     }
 
-    /// Divides the mixed groups into at most `rl.updates` mini-batches.
+    /// Divides the groups whose rewards differ into at most `rl.updates` mini-batches.
     pub(super) fn batches(&self, groups: &Groups) -> Vec<Batch> {
-        groups.batches(self.settings.updates, self.has_gspo_across_segments())
+        let episodes_weigh_alike = self.computes_gspo_as_grpo();
+        groups.batches(self.settings.updates, episodes_weigh_alike)
     }
 
+    /// Whether GSPO is computed as GRPO in which each episode's token weights add up to 1.
+    ///
     /// GSPO averages over an episode, but the trainer averages over a sample, which is one segment.
-    /// In a step's only update every importance ratio is 1. GSPO is then exactly GRPO with each
-    /// episode's token weights adding up to 1, so that loss is used instead.
-    fn has_gspo_across_segments(&self) -> bool {
+    /// The config therefore allows GSPO with segments only at `rl.updates = 1`. Every importance ratio
+    /// is then 1, and the two losses are equal.
+    fn computes_gspo_as_grpo(&self) -> bool {
         self.has_segments && self.settings.loss == Loss::Gspo
     }
 
@@ -110,7 +114,7 @@ impl<'a> Learner<'a> {
     fn loss_config(&self, entropy_coef: f64) -> LossConfig {
         let settings = self.settings;
         LossConfig {
-            loss: if self.has_gspo_across_segments() { Loss::Grpo } else { settings.loss },
+            loss: if self.computes_gspo_as_grpo() { Loss::Grpo } else { settings.loss },
             clipping: settings.clip,
             kl: settings.kl,
             token_mask: Some(settings.mask.token),

@@ -1,6 +1,6 @@
 //! Llama 3's format: the tool schemas go into the first user message, and a tool call is JSON
-//! without any tags. These models do not think, so a turn gets a thinking block only if it has
-//! reasoning.
+//! without any tags. Llama's own template has no thinking. A turn that has reasoning, such as a
+//! teacher's, gets a thinking block here, and any other turn gets none.
 
 use arc_data::files::parse_json;
 use arc_data::traces::{Message, ToolCall, Turn, python_json};
@@ -34,7 +34,8 @@ const BEFORE_TOOLS: &str = "Given the following functions, please respond with a
 
 pub(crate) struct Llama3 {
     /// Whether every conversation starts with a system message that gives the knowledge cutoff and
-    /// today's date, as it does from Llama 3.1 on.
+    /// today's date, as it does from Llama 3.1 on. Llama 3.0 has no format for tools, so with tools it
+    /// gets 3.1's system message too.
     pub(crate) is_dated: bool,
 }
 
@@ -90,6 +91,7 @@ impl Syntax for Llama3 {
                     open_message(out, "system").text(trim(system), Role::System)
                 }
                 Message::User(user) => open_message(out, "user").text(trim(user), Role::User),
+                // The official template writes a result as a JSON string, quotes included.
                 Message::Tool(result) => open_message(out, "ipython")
                     .text(&python_json(&result.content), Role::ToolResult),
                 Message::Assistant(_) => unreachable!("context holds no assistant turn"),
@@ -214,6 +216,7 @@ fn looks_like_call(text: &str) -> bool {
         return false;
     };
     let first_key = after_brace.trim_start();
+    // The models sometimes put `"type": "function"` before the name.
     let starts_like_call = first_key.starts_with("\"name\"") || first_key.starts_with("\"type\"");
     starts_like_call
         && text.contains("\"name\"")

@@ -1,4 +1,8 @@
-"""Parses a tool's Google-style docstring, by the same rules as transformers."""
+"""Parses a tool's Google-style docstring.
+
+The rules are those of `get_json_schema` in transformers, oddities included, so that a tool gets the
+same schema in the prompt here as it does in TRL.
+"""
 
 import re
 from typing import NamedTuple
@@ -17,7 +21,10 @@ class Docstring(NamedTuple):
 
 
 def parse_docstring(docstring: str) -> Docstring:
-    """Any heading ends the text before it. It opens a section only if a line break follows it."""
+    """Splits the docstring at each `Args:`, `Returns:` and `Raises:`, even within a line.
+
+    A section counts only if a line break follows its heading. So `Returns: the sum` is dropped.
+    """
     summary, *pieces = SECTION_HEADING.split(docstring)
     headings = pieces[::2]
     bodies = pieces[1::2]

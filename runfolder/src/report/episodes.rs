@@ -149,7 +149,7 @@ impl Packer<'_, '_> {
             .collect::<Result<_>>()?;
 
         for pack in packs {
-            let fits = self.tally.bytes + pack.content.bytes() <= self.room.bytes;
+            let fits = self.tally.bytes + pack.content.size() <= self.room.bytes;
             // The bytes are spent at an even pace, so that the last steps get as many as the first.
             let bytes_per_episode = self.room.bytes / self.room.episodes;
             let is_on_pace = self.tally.bytes <= bytes_per_episode * self.tally.offered;
@@ -167,7 +167,7 @@ impl Packer<'_, '_> {
         let id = format!("{}-{}", self.source_index, self.tally.offered);
         self.page.add(&format!("pack-{id}"), &pack.content)?;
         self.tally.kept += pack.line_count;
-        self.tally.bytes += pack.content.bytes();
+        self.tally.bytes += pack.content.size();
 
         for (place_in_pack, mut row) in pack.index_rows.into_iter().enumerate() {
             row["pack"] = json!(id);

@@ -43,14 +43,15 @@ impl EncodedJson {
         Ok(Self(BASE64_STANDARD.encode(encoder.finish()?)))
     }
 
-    pub(super) fn bytes(&self) -> usize {
+    /// The number of bytes that it adds to the page.
+    pub(super) fn size(&self) -> usize {
         self.0.len()
     }
 }
 
 impl<'a> Page<'a> {
     /// Writes the page's head. Its content security policy allows no requests, and no script but
-    /// the one with this digest.
+    /// the page's own, which the policy names by its hash.
     pub(super) fn begin(path: &'a Path) -> Result<Self> {
         let digest = BASE64_STANDARD.encode(Sha256::digest(script()));
         let mut page = Self { file: AtomicFile::create(path)?, path };
