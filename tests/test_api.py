@@ -89,6 +89,15 @@ def test_answers_are_graded_from_many_threads(sandbox):
     assert grade == {"reward": 0, "train_fit": True, "error": None, "predictions": [[[2, 1]]]}
 
 
+def test_the_masker_refuses_a_field_that_may_be_a_loss_mask(tiny):
+    record = {"messages": [user("Hello."), assistant("Hi.")]}
+    masker = arc_train.Masker(tiny)
+    assert any(masker.mask(record)["trained"])
+
+    with pytest.raises(arc_train.BadInput, match="`loss_mask_v2` may decide what is trained"):
+        masker.mask(record | {"loss_mask_v2": [0, 0]})
+
+
 def test_the_score_is_the_mean_over_tasks_of_the_share_of_correct_outputs():
     two_tests = task([([[1]], [[1]])], [([[2]], [[2]]), ([[3]], [[3]])])
     tasks = [{"id": "a", **two_tests}, {"id": "b", **two_tests}]

@@ -135,4 +135,4 @@ def test_settings_that_a_command_would_ignore_are_named(after_sft):
 
     (unused,) = warnings("rl", servers={"staleness": 2})
     assert "`servers.staleness`" in unused
-    assert "has none" in after_sft.refusal("eval", "run.toml", "--set=eval.sampler=servers")
+    assert "has no servers" in after_sft.refusal("eval", "run.toml", "--set=eval.sampler=servers")

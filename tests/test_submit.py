@@ -130,6 +130,20 @@ def test_a_kill_loses_only_the_episode_in_progress(arc, teacher):
     assert arc.json(*BY_TEACHER)[0]["episodes"] == 8 == len(teacher.paid)
 
 
+def test_a_submission_by_other_settings_is_copied_before_it_is_replaced(arc, teacher):
+    arc(*BY_TEACHER)
+    first = submission(arc)
+    assert "a copy" not in arc(*BY_TEACHER).stderr
+
+    release = hang_after(teacher, 0)
+    with arc.background(*BY_TEACHER, "--set=run.seed=1") as process:
+        wait_for(lambda: submission(arc)["easy"] == BLANK * 2, process)
+    release.set()
+
+    (copy,) = arc.folder.glob("run/submit/teacher/replaced-*.json")
+    assert json.loads(copy.read_text()) == first
+
+
 def test_a_server_that_hangs_does_not_hold_up_the_end(arc, teacher):
     release = hang_after(teacher, 0)
     (done,) = arc.json(*SUBMIT[:-1], "--minutes=0.1", "--checkpoint=teacher")

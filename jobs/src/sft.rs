@@ -132,7 +132,7 @@ fn train(job: &Job, start: &FirstAdapter, data: &SftData, stage: &mut Stage) -> 
         }
 
         let status = format!("loss {loss:.4}, {:.0} tokens/s", tokens as f64 / seconds);
-        stage.end_step(trainer, (status, figures))?;
+        stage.end_step(trainer, status, &figures)?;
         stop_if_cancelled(&job.cancellation, stage)?;
         stop_if_diverged(stage, trainer)
     });

@@ -72,7 +72,7 @@ impl ModelConfig {
         new_backbone: NewBackbone,
     ) -> Result<f64> {
         if self.is_foreign() {
-            self.merge_with_transformers((base, adapter), precision, out, new_backbone)
+            self.merge_with_transformers(base, adapter, precision, out, new_backbone)
         } else {
             self.merge(base, adapter, precision, out)
         }

@@ -53,6 +53,6 @@ pub use manifest::{legacy_chat_format, trained_chat_format};
 pub use metrics::Curves;
 pub use progress::{Event, Progress};
 pub use report::{Report, Room, count_tool_calls};
-pub use stage::{Stage, StageSpec, StepLog};
+pub use stage::{Stage, StageSpec};
 pub use state::TrainerState;
 pub use tracker::{StartTracker, Tracker};

@@ -45,7 +45,8 @@ impl RunFolder<'_> {
     /// folder has the same name as the checkpoint's folder of evaluation results.
     pub fn lock_beside_results(
         &self,
-        (parent, checkpoint): (&str, &str),
+        parent: &str,
+        checkpoint: &str,
         activity: &str,
     ) -> Result<(PathBuf, Lock)> {
         let results = self.results_of(checkpoint);

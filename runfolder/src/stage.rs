@@ -25,9 +25,6 @@ use crate::locks::Lock;
 use crate::metrics::Metrics;
 use crate::state::{CheckpointState, TrainerState};
 
-/// A step's status for the progress bar, and JSON objects that are merged into its line of metrics.
-pub type StepLog = (String, Vec<Value>);
-
 pub struct StageSpec {
     pub name: &'static str,
     /// What must be unchanged for the stage to resume: an object with at least the key `data`,
@@ -171,7 +168,10 @@ impl<'a> Stage<'a> {
     }
 
     /// Records the next step, and saves a checkpoint if one is due.
-    pub fn end_step(&mut self, trainer: &Trainer, log: StepLog) -> Result<()> {
+    ///
+    /// `status` is for the progress bar. `figures` are JSON objects that are merged into the step's line of
+    /// metrics.
+    pub fn end_step(&mut self, trainer: &Trainer, status: String, figures: &[Value]) -> Result<()> {
         // `running` is put back only if all of this succeeds, so that `finish` does not repeat a
         // write that has failed.
         let mut running = self.running.take().expect("the stage has begun");
@@ -179,8 +179,7 @@ impl<'a> Stage<'a> {
         let step = self.state.step;
         let seconds = running.step_started.elapsed().as_secs_f64();
 
-        let (status, figures) = log;
-        let line = self.metrics_line(step, seconds, &figures);
+        let line = self.metrics_line(step, seconds, figures);
         self.metrics.record(&line)?;
 
         self.run.progress.advance(step, status);

@@ -8,7 +8,7 @@ use anyhow::Result;
 use arc_data::files::{bad_input, parse_json};
 use arc_data::puzzles::{Problem, PuzzleTask};
 use arc_data::traces::{
-    EARLIER_SEGMENTS, Entry, ReadOptions, Rejection, read_trace, read_traces, to_record,
+    EARLIER_SEGMENTS, Entry, ReadOptions, Rejection, read_traces, read_training_trace, to_record,
 };
 use arc_envs::puzzles::Harness;
 use arc_jobs::curation::earlier_tokens;
@@ -127,9 +127,13 @@ impl PyMasker {
     fn mask(&self, py: Python, trace: &str) -> PyResult<String> {
         in_rust_as_json(py, || {
             let record = parse(trace)?;
-            let conversation = read_trace(&record).map_err(|Rejection { reason, detail }| {
-                bad_input(format!("{reason}: {detail}"), "a trace holds a whole conversation")
-            })?;
+            let conversation =
+                read_training_trace(&record).map_err(|Rejection { reason, detail }| {
+                    bad_input(
+                        format!("{reason}: {detail}"),
+                        "pass one whole conversation, without fields that may be loss masks",
+                    )
+                })?;
 
             let mut report = reports::masked(&self.format.render(&conversation)?);
             let earlier_segments = earlier_tokens(&conversation, &self.format)?;

@@ -21,7 +21,7 @@ pub use formats::{
     ApiReply, Finish, UNREAD_FIELDS, Untyped, media_field, read_api_reply, remove_nulls,
 };
 pub use python_json::python_json;
-pub use reading::{Converter, ReadOptions, read_trace, read_traces};
+pub use reading::{Converter, ReadOptions, read_trace, read_traces, read_training_trace};
 pub use segments::{EARLIER_SEGMENTS, SAMPLED_TURNS};
 pub use trace::{Entry, Format, Note, Rejection, Trace};
 pub use write::{TraceWriter, to_record};

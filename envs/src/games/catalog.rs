@@ -147,7 +147,9 @@ fn read_source(folder: &Path, class: &str) -> Result<String> {
 pub fn generate_games(
     families: &[String],
     grades: &[u8],
-    (count, max_side, seed): (usize, usize, u64),
+    count: usize,
+    max_side: usize,
+    seed: u64,
 ) -> Result<Vec<GameSpec>> {
     if let Some(name) = families.iter().find(|name| !FAMILIES.contains(&name.as_str())) {
         return Err(bad_input(format!("no family of games is `{name}`"), suggest(name, FAMILIES)));

@@ -31,7 +31,7 @@ pub struct GameTask {
 pub fn games_of(source: &TaskSource) -> Result<Vec<GameSpec>> {
     let games = match &source.generate {
         Some(Generation { families, grades, count, max_side, seed }) => {
-            generate_games(families, grades, (*count, *max_side, *seed))?
+            generate_games(families, grades, *count, *max_side, *seed)?
         }
         None => find_games(source.source.as_ref())?,
     };

@@ -33,7 +33,7 @@ fn play_missing_games(job: &Job, name: &str) -> Result<Vec<GameResult>> {
         run.open_adapter(folder)?;
     }
 
-    let (folder, _lock) = run.lock_beside_results((PLAY, name), "playing")?;
+    let (folder, _lock) = run.lock_beside_results(PLAY, name, "playing")?;
     let mut sampler = EvalSampler::new(job, sets.iter().flat_map(|set| &set.tasks))?;
     let policy = sampler.fingerprint(name, adapter.as_deref())?;
     let mut journal = Journal::open(run, &folder, policy)?;

@@ -31,7 +31,7 @@ pub(super) fn score_strategies(
     let mut reports = Vec::new();
     let mut previous: Option<(Strategy, Vec<f64>)> = None;
     for plan in plans {
-        let tallies = solve((sampler, checkpoint), plan, &questions, records, &|_, _| Ok(()))?;
+        let tallies = solve(sampler, checkpoint, plan, &questions, records, &|_, _| Ok(()))?;
         let scores = task_scores(set, &tallies, plan.most);
         let total = spending(plan, &tallies, &scores, plan.most);
 

@@ -141,8 +141,8 @@ impl RlLoop<'_> {
             let measured = self.measure(&updates, trainer, rollouts, validates, &mut figures);
             curriculum.store(stage.state())?;
             entropy_floor.store(stage.state());
-            let line = vec![updates.figures(), json!(metrics), figures.into(), speed];
-            stage.end_step(trainer, (metrics.summary(), line))?;
+            let line = [updates.figures(), json!(metrics), figures.into(), speed];
+            stage.end_step(trainer, metrics.summary(), &line)?;
             stop_if_cancelled(self.cancellation, stage)?;
             measured?;
 

@@ -48,7 +48,8 @@ struct Solver<'s, 'q, 'run, 'job> {
 
 /// Plays the episodes that `records` lack, and returns the votes on each question.
 pub(crate) fn solve(
-    (sampler, checkpoint): (&mut EvalSampler, &str),
+    sampler: &mut EvalSampler,
+    checkpoint: &str,
     plan: &StrategyPlan,
     questions: &[Question],
     records: &mut Records,

@@ -24,6 +24,8 @@ struct State {
     submission: Submission,
     /// The counts of each task alone, by task id.
     by_task: BTreeMap<String, Submitted>,
+    /// The submission that the file held at the start, until a copy of it has been saved.
+    unsaved_earlier: Option<Submission>,
     /// The strategy has come to its end before the deadline.
     has_ended: bool,
     is_closed: bool,
@@ -65,8 +67,7 @@ impl SubmissionFile {
         let submission = first_submission(&challenges, &earlier);
 
         for (id, guesses) in &earlier.guesses {
-            let is_answered = guesses.iter().flatten().any(Option::is_some);
-            if is_answered && !submission.guesses.contains_key(id) {
+            if has_a_grid(guesses) && !submission.guesses.contains_key(id) {
                 let message =
                     format!("{} has answers to other tasks, such as {id}", path.display());
                 return Err(bad_input(message, "name a new file with --out, or remove that one"));
@@ -77,8 +78,8 @@ impl SubmissionFile {
         if earlier.guesses != submission.guesses || !earlier.flaws.is_empty() {
             submission.write(path)?;
         }
-        let state = Mutex::new(State { submission, ..State::default() });
-        Ok(Self { path: path.to_owned(), challenges, state })
+        let state = State { submission, unsaved_earlier: Some(earlier), ..State::default() };
+        Ok(Self { path: path.to_owned(), challenges, state: Mutex::new(state) })
     }
 
     pub fn challenges(&self) -> &Challenges {
@@ -122,11 +123,16 @@ impl SubmissionFile {
     }
 
     /// Takes the present votes on some tasks, and rewrites the file if a guess has changed.
+    ///
+    /// A task's first vote comes from the stored episodes. If that vote replaces an answer in the file,
+    /// the answer came from another adapter or other settings. `save_earlier` then gets the earlier
+    /// submission, once, before the file changes.
     pub(super) fn update(
         &self,
         plan: &StrategyPlan,
         questions: &[Question],
         tallies: &[Tally],
+        save_earlier: impl Fn(&Submission) -> Result<()>,
     ) -> Result<()> {
         let mut state = self.state.lock();
         if state.is_closed {
@@ -137,10 +143,19 @@ impl SubmissionFile {
         for (question, tally) in questions.iter().zip(tallies) {
             let id = &question.problem.id;
             let guesses = tally.guesses(plan.most);
-            state.by_task.insert(id.clone(), counts_of_task(plan, tally, &guesses));
+            let counts = counts_of_task(plan, tally, &guesses);
+            let is_first_vote = state.by_task.insert(id.clone(), counts).is_none();
 
-            let previous = state.submission.guesses.insert(id.clone(), guesses.clone());
-            has_changed |= previous != Some(guesses);
+            let previous = &state.submission.guesses[id];
+            if *previous == guesses {
+                continue;
+            }
+            if is_first_vote && has_a_grid(previous) {
+                state.unsaved_earlier.as_ref().map(&save_earlier).transpose()?;
+                state.unsaved_earlier = None;
+            }
+            state.submission.guesses.insert(id.clone(), guesses);
+            has_changed = true;
         }
 
         if has_changed {
@@ -148,6 +163,10 @@ impl SubmissionFile {
         }
         Ok(())
     }
+}
+
+fn has_a_grid(guesses: &Guesses) -> bool {
+    guesses.iter().flatten().any(Option::is_some)
 }
 
 /// A submission with an entry for each task that has an id, readable or not. An entry keeps the

@@ -3,12 +3,15 @@
 mod deadline;
 mod file;
 
+use std::path::Path;
 use std::sync::mpsc::{RecvTimeoutError, channel};
 
 use anyhow::Result;
 use arc_data::puzzles::Problem;
 use arc_envs::EnvTask;
+use arc_rewards::Submission;
 use arc_rollout::Cancelled;
+use arc_runfolder::Progress;
 
 use crate::eval_sampler::EvalSampler;
 use crate::job::Job;
@@ -66,7 +69,7 @@ fn answer(job: &Job, checkpoint: &str, file: &SubmissionFile) -> Result<()> {
     if let Some(folder) = &adapter {
         run.open_adapter(folder)?;
     }
-    let (folder, _lock) = run.lock_beside_results(("submit", checkpoint), "submitting")?;
+    let (folder, _lock) = run.lock_beside_results("submit", checkpoint, "submitting")?;
 
     let tasks = tasks_of(job, file);
     let mut sampler = EvalSampler::new(job, &tasks)?;
@@ -77,8 +80,26 @@ fn answer(job: &Job, checkpoint: &str, file: &SubmissionFile) -> Result<()> {
     let mut records = Records::open(run, &job.config, journal)?;
 
     let questions = Question::all(&tasks, &sampler)?;
-    let update = |questions: &[Question], tallies: &[Tally]| file.update(&plan, questions, tallies);
-    solve((&mut sampler, checkpoint), &plan, &questions, &mut records, &update)?;
+    let update = |questions: &[Question], tallies: &[Tally]| {
+        file.update(&plan, questions, tallies, |earlier| {
+            save_replaced(earlier, &folder, run.progress)
+        })
+    };
+    solve(&mut sampler, checkpoint, &plan, &questions, &mut records, &update)?;
+    Ok(())
+}
+
+/// Saves a submission that is about to be replaced in `folder`, under a name that no file has yet.
+fn save_replaced(earlier: &Submission, folder: &Path, progress: &Progress) -> Result<()> {
+    let mut paths = (1..).map(|number| folder.join(format!("replaced-{number}.json")));
+    let path = paths.find(|path| !path.exists()).expect("the numbers never end");
+    earlier.write(&path)?;
+
+    progress.warn(format!(
+        "the submission's answers came from another adapter or other settings, and are replaced; \
+         a copy is in {}",
+        path.display()
+    ));
     Ok(())
 }
 

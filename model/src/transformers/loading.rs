@@ -55,7 +55,8 @@ impl ModelConfig {
     /// As [`ModelConfig::merge`], for any architecture. It holds the whole model in memory.
     pub(crate) fn merge_with_transformers(
         &self,
-        (base, adapter): (&Path, &Path),
+        base: &Path,
+        adapter: &Path,
         precision: Precision,
         out: &Path,
         new_backbone: NewBackbone,

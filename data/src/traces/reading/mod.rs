@@ -15,7 +15,8 @@ use std::sync::mpsc::sync_channel;
 use anyhow::Result;
 use serde_json::Value;
 
-use self::pipeline::Pipeline;
+use self::options::reject_unknown_fields;
+use self::pipeline::{Pipeline, is_own_format};
 use crate::files::{Record, data_files, read_records, read_text, starts_with_text};
 use crate::traces::conversation::Conversation;
 use crate::traces::formats::{is_harmony, read_record};
@@ -71,6 +72,16 @@ pub fn read_traces(
 /// Reads one record that holds a whole conversation, in any known format.
 pub fn read_trace(record: &Value) -> Result<Conversation, Rejection> {
     read_record(record, None).trace.map(|trace| trace.conversation)
+}
+
+/// Like [`read_trace`], but also rejects a record with an unknown field that might be a loss mask, as
+/// [`read_traces`] does.
+pub fn read_training_trace(record: &Value) -> Result<Conversation, Rejection> {
+    let mut trace = read_record(record, None).trace?;
+    if !is_own_format(record) {
+        trace = reject_unknown_fields(trace, &[])?;
+    }
+    Ok(trace.conversation)
 }
 
 /// Small files share a batch, so that a folder of small files uses all cores too.

@@ -9,6 +9,7 @@
 //! Steps 2, 3 and 5 keep state from one batch to the next.
 
 use rayon::prelude::*;
+use serde_json::Value;
 
 use super::call_chains::{CallChains, Link};
 use super::neighbours::{JoinedRecord, Neighbours, ParsedRecord};
@@ -93,9 +94,12 @@ impl<'a> Pipeline<'a> {
     }
 }
 
+pub(super) fn is_own_format(record: &Value) -> bool {
+    record.get("format_version").is_some()
+}
+
 fn read_entry(record: JoinedRecord, options: &ReadOptions) -> (Entry, Link) {
-    let is_own_format =
-        record.value.as_ref().is_ok_and(|value| value.get("format_version").is_some());
+    let is_own_format = record.value.as_ref().is_ok_and(is_own_format);
     let ReadOutcome { mut trace, partial_messages } = match record.value {
         Ok(value) => read_record(&value, options.messages_field.as_deref()),
         Err(rejection) => ReadOutcome { trace: Err(rejection), partial_messages: Vec::new() },
