@@ -76,7 +76,8 @@ def test_rope_parameters_override_a_top_level_rope_theta(arc, tiny):
     expected = reference(torch.tensor([sample["input_ids"]]), labels=labels).loss.item()
 
     (arc.folder / "run.toml").write_text('run.dir = "run"\nmodel.name = "model"')
-    arc("sft", "run.toml", *options(sft={"data": "trace.jsonl", "steps": 1}))
+    settings = options(model={"dtype": "fp32"}, sft={"data": "trace.jsonl", "steps": 1})
+    arc("sft", "run.toml", *settings)
     (line,) = read_lines(arc.folder / "run/sft/metrics.jsonl")
 
     assert line["loss"] == pytest.approx(expected, rel=1e-4)

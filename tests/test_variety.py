@@ -173,4 +173,4 @@ def test_an_epoch_goes_through_each_dataset_as_often_as_its_weight_says(arc, tin
     assert sum(line["trained_tokens"] for line in metrics) == 2 * (4 * short + 3 * long)
 
     refusal = arc.refusal("sft", "run.toml", "--set", data.replace("0.5", "0"))
-    assert "a `weight` is above 0" in refusal
+    assert "`weight` must be above 0" in refusal
