@@ -1,8 +1,10 @@
 """Fixtures for tests that run the installed command as a user would."""
 
 import contextlib
+import fcntl
 import json
 import os
+import runpy
 import shutil
 import signal
 import subprocess
@@ -15,33 +17,37 @@ import letters
 import psutil
 import pytest
 
-SHARED = Path(__file__).parents[2] / "shared" / "data"
+TESTS = Path(__file__).parent
+SHARED = TESTS.parents[1] / "shared" / "data"
 COMMAND = Path(sys.executable).with_name("arc-train")
-# For the stand-in servers and environments that a command starts as programs.
-os.environ["PYTHONPATH"] = str(Path(__file__).parent / "checks")
+# `checks` has the stand-in servers and environments that a command starts as programs.
+os.environ["PYTHONPATH"] = os.pathsep.join(str(TESTS / name) for name in ("startup", "checks"))
+# This process imports torch too.
+runpy.run_path(str(TESTS / "startup/sitecustomize.py"))
 
-# Under `nohup` or `&` these are ignored, and commands that tests send them to would inherit that.
-# A handler is not inherited.
+# Under `nohup` or `&` these signals are ignored, and a command that a test sends them to would
+# inherit that. A handler, unlike "ignore", is not inherited.
 for number in (signal.SIGHUP, signal.SIGINT):
     if signal.getsignal(number) == signal.SIG_IGN:
         signal.signal(number, lambda *_: None)
 
 
 def pytest_collection_modifyitems(items):
-    """A long file that started last would keep one worker busy while the others idle."""
+    """Starts the slow files first. One that started last would leave the other workers idle."""
     items.sort(key=lambda item: item.get_closest_marker("slow") is None)
 
 
 def options(**sections):
     """`options(rl={"steps": 1})` is `--set rl.steps=1`."""
-    keys = [
-        (f"{name}.{key}", value) for name, keys in sections.items() for key, value in keys.items()
-    ]
-    return [part for key, value in keys for part in ("--set", f"{key}={json.dumps(value)}")]
+    arguments = []
+    for section, values in sections.items():
+        for key, value in values.items():
+            arguments += ["--set", f"{section}.{key}={json.dumps(value)}"]
+    return arguments
 
 
 def wait_for(condition, process=None):
-    """The deadline only ends a test that would hang."""
+    """Polls `condition`. Fails if `process` ends first, or after so long that the test hangs."""
     deadline = time.monotonic() + 600
     while not condition():
         assert time.monotonic() < deadline
@@ -85,11 +91,11 @@ class Command:
         return path.read_text().count("\n") if path.exists() else 0
 
     def json(self, *arguments):
-        """The lines that it prints with --json."""
+        """Runs the command with --json, and parses the lines that it prints."""
         return [json.loads(line) for line in self(*arguments, "--json").stdout.split("\n") if line]
 
     def refusal(self, *arguments):
-        """What it says of bad input."""
+        """Runs a command that must be refused as bad input, and returns its stderr."""
         text = self(*arguments, status=2).stderr
         assert "error: " in text and "\nhint: " in text
         return text
@@ -129,21 +135,44 @@ def qwen3_tokenizer(qwen3):
     return AutoTokenizer.from_pretrained(qwen3)
 
 
+def built_once(tmp_path_factory, name, build):
+    """A folder that `build` fills once, for all of pytest's worker processes."""
+    root = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        root = root.parent
+    folder = root / name
+    is_built = root / f"{name}.built"
+
+    with (root / f"{name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not is_built.exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            build(folder)
+            is_built.touch()
+    return folder
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     from tiny_model import make
 
-    return make(tmp_path_factory.mktemp("tiny"))
+    return built_once(tmp_path_factory, "tiny", make)
 
 
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory, tiny):
     """The command, in a folder where the coin-flip run has been through SFT and RL."""
-    arc = Command(tmp_path_factory.mktemp("trained"))
-    coin_flip.set_up(arc.folder, tiny)
-    arc("sft", "run.toml")
-    arc("rl")
-    return arc
+
+    def train(folder):
+        coin_flip.set_up(folder, tiny)
+        Command(folder)("sft", "run.toml")
+        Command(folder)("rl")
+
+    # Tests evaluate this run, which writes to it, so each worker gets its own copy.
+    copy = tmp_path_factory.mktemp("trained")
+    shutil.copytree(built_once(tmp_path_factory, "coin-flip", train), copy, dirs_exist_ok=True)
+    return Command(copy)
 
 
 @pytest.fixture
@@ -156,10 +185,11 @@ def after_sft(arc, trained):
 
 @pytest.fixture(scope="session")
 def letters_after_sft(tmp_path_factory, tiny):
-    arc = Command(tmp_path_factory.mktemp("letters"))
-    letters.set_up(arc.folder, tiny)
-    arc("sft", "run.toml")
-    return arc.folder
+    def train(folder):
+        letters.set_up(folder, tiny)
+        Command(folder)("sft", "run.toml")
+
+    return built_once(tmp_path_factory, "letters", train)
 
 
 @pytest.fixture

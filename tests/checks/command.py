@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterable
@@ -48,6 +49,23 @@ class Runs:
 
     def __or__(self, settings: Settings) -> "Runs":
         return replace(self, settings=self.settings | settings)
+
+    def with_model_from_the_hub(self) -> "Runs":
+        """Links the model's folder into a hub cache of its own, and names the model by a hub id.
+
+        `eval` identifies such a model by its commit. For a folder it would read all the weights.
+        """
+        cache = Path(tempfile.mkdtemp(dir=self.scratch))
+        repository = cache / "models--checks--model"
+        commit = "0" * 40
+        shutil.copytree(
+            self.settings["model.name"], repository / "snapshots" / commit, copy_function=os.link
+        )
+        (repository / "refs").mkdir()
+        (repository / "refs/main").write_text(commit)
+
+        environment = self.environment | {"HF_HUB_CACHE": str(cache), "HF_HUB_OFFLINE": "1"}
+        return replace(self, environment=environment) | {"model.name": "checks/model"}
 
     def new_folder(self) -> Path:
         """Creates a folder with an empty config and one task. The run goes into `FOLDER/run`."""

@@ -43,6 +43,7 @@ def check_decoding(report: Report, context: CheckContext, settings: Settings) ->
     # An adapter of zeros takes as long to apply as a trained adapter.
     adapter = write_empty_adapter(runs.settings["model.name"], context.scratch / "adapter", rank=32)
 
+    runs = runs.with_model_from_the_hub()
     _, stats = results(runs.run("eval", arguments=[f"--checkpoint={adapter}"]))
     speed = stats["decode_tokens"] / stats["decode_seconds"]
     text = f"{speed:.0f} tokens a second, {stats['peak_episodes']} episodes at once"

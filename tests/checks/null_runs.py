@@ -58,7 +58,8 @@ def trace_command(
 def trace_line(gpu: NullGpu, runs: Runs, line: list[str], folder: Path) -> Traced:
     """Runs any command line on null GPUs."""
     with tempfile.TemporaryDirectory(dir=folder) as trace_folder:
-        done = replace(runs, environment=gpu.environment(Path(trace_folder))).complete(line)
+        environment = runs.environment | gpu.environment(Path(trace_folder))
+        done = replace(runs, environment=environment).complete(line)
         traces = read_traces(Path(trace_folder))
     return Traced(folder / "run", done.returncode, done.stdout, done.stderr, traces)
 

@@ -63,7 +63,7 @@ def rehearse_rl(report: Report, runs: Runs, preset: Preset) -> None:
 
 def rehearse_eval(report: Report, runs: Runs, preset: Preset) -> None:
     adapter = write_empty_adapter(runs.settings["model.name"], runs.new_folder() / "zeros", rank=32)
-    runs |= {"eval.tasks": {"generate": {"count": 32, "seed": 1}}}
+    runs = runs.with_model_from_the_hub() | {"eval.tasks": {"generate": {"count": 32, "seed": 1}}}
     _compare(report, runs, preset, ["eval", f"--checkpoint={adapter}"], planned_works=["sampling"])
 
 

@@ -4,8 +4,12 @@ Python imports a module of this name at start-up. Other programs that the comman
 alone, so that they do not have to import torch.
 """
 
+import gc
 import sys
 from pathlib import Path
+
+# This file hides tests/startup/sitecustomize.py, which explains the threshold.
+gc.set_threshold(200_000)
 
 if any(Path(word).name in ("arc-train", "arc_train") for word in sys.orig_argv[1:4]):
     from nullgpu import with_data
