@@ -226,6 +226,21 @@ def test_text_from_a_model_or_a_file_is_escaped(page, arc, tiny):
     assert page.driver.title == "<b>run · arc-train"
 
 
+def test_a_call_in_a_given_turn_is_not_highlighted(page, arc, tiny):
+    call = {"function": {"name": "python", "arguments": json.dumps({"code": "given()"})}}
+    messages = [user("Q"), assistant("", "", [call]), tool("1"), assistant("Mine.")]
+    run = arc.folder / "run"
+    run.mkdir()
+    write_lines(run / "traces.jsonl", [trace(*messages, format_version=1, given_turns=1)])
+
+    arc("report", run, "--model", tiny)
+    page.open(run / "report.html")
+    page.wait("#episode .part")
+
+    assert "given()" in page.texts("#episode pre")
+    assert page.texts("#episode pre:is(.own, .trained)") == ["Mine."]
+
+
 def test_a_live_run_is_reported_as_far_as_it_has_come(page, after_sft):
     with after_sft.background("rl", "--set=rl.steps=100000") as process:
         wait_for(lambda: after_sft.steps("rl") >= 2, process)
