@@ -81,7 +81,7 @@ def test_a_stage_resumes_under_a_corrected_loss_and_records_the_change(arc, stor
     assert "GSPO" in upgrade["change"]
 
 
-@released(LATER)
+@released(FIRST)
 def test_data_that_a_release_read_differently_resumes_unless_the_user_converts_it(arc, stored):
     # Another fingerprint of the unchanged file stands for another way of reading it.
     state_file = arc.folder / "run/sft/checkpoints/step-000200/state.json"

@@ -23,6 +23,9 @@ const ATTEMPT_KEYS: [&str; ATTEMPTS] = ["attempt_1", "attempt_2"];
 const LAYOUT_HINT: &str =
     r#"a submission is {"TASK": [{"attempt_1": GRID, "attempt_2": GRID}, ...], ...}"#;
 
+/// Kaggle needs a grid for every attempt, so a missing one is written as this.
+const BLANK: [[u8; 2]; 2] = [[0, 0], [0, 0]];
+
 /// A `pair_index` of this size or more is taken to be a mistake, and is ignored.
 const PAIR_INDEX_LIMIT: u64 = 1000;
 
@@ -144,6 +147,14 @@ impl Submission {
         Ok(())
     }
 
+    /// Turns the blank grids that [`Self::write`] wrote back into missing attempts.
+    pub fn without_blanks(mut self) -> Self {
+        for attempt in self.guesses.values_mut().flatten().flatten() {
+            attempt.take_if(|grid| json!(grid) == json!(BLANK));
+        }
+        self
+    }
+
     /// Writes Kaggle's `submission.json`.
     pub fn write(&self, path: &Path) -> Result<()> {
         let mut tasks = BTreeMap::new();
@@ -227,7 +238,7 @@ fn kaggle_entry(guesses: &Guesses, input: usize) -> Map<String, Value> {
     for (key, grids) in ATTEMPT_KEYS.into_iter().zip(guesses) {
         let grid = match &grids[input] {
             Some(grid) => json!(grid),
-            None => json!([[0, 0], [0, 0]]),
+            None => json!(BLANK),
         };
         entry.insert(key.to_owned(), grid);
     }

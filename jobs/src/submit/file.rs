@@ -222,5 +222,6 @@ fn read_earlier(path: &Path) -> Result<Submission> {
         return Ok(Submission::default());
     }
     Submission::read(path)
+        .map(Submission::without_blanks)
         .map_err(|_| bad_input(format!("{} exists, and is no submission", path.display()), hint))
 }
