@@ -1,8 +1,11 @@
-"""The presets for Qwen3-14B on null GPUs, at its real widths. `scripts/rehearse` runs all of this
-with all 40 layers."""
+"""The presets for Qwen3-14B on null GPUs, at the model's real widths.
+
+Some tests use fewer layers. `scripts/rehearse` runs the same rehearsals with all 40.
+"""
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 from command import Runs
@@ -64,8 +67,7 @@ def test_memory_is_flat_over_200_rl_steps_and_the_graphs_last(qwen3_14b):
 
 
 def test_submit_plays_on_each_of_four_l4s(qwen3_14b, shared, tmp_path):
-    runs = qwen3_14b(1)
-    runs = Runs(tmp_path, runs.settings, CONFIGS / "qwen14b-24gb.toml")
+    runs = replace(qwen3_14b(1), config=CONFIGS / "qwen14b-24gb.toml").with_model_from_the_hub()
     runs |= {"devices.eval": [0, 1, 2, 3], "submit.max_episodes": 1, "submit.search": False}
     (tasks,) = shared.glob("arc-agi-2-kaggle/*evaluation_challenges.json")
     flags = [

@@ -346,7 +346,8 @@ def test_eval_watch_and_solve_sample_through_servers_if_they_are_told_to(after_s
     with SamplingServer(tiny) as server:
         on_server = eval_options(server, api)
         stderr = arc("eval", "run.toml", *greedy, *on_server).stderr
-        assert all("trained on" in line for line in stderr.splitlines() if "warning" in line)
+        warnings = [line for line in stderr.splitlines() if "warning" in line]
+        assert all("overlap the checkpoint's training tasks" in line for line in warnings)
         # The command has loaded no model of its own, and has left no adapter on the server.
         assert "parameters" not in stderr
         assert not server.models

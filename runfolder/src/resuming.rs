@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use arc_data::files::{bad_input, data_files};
+use arc_settings::Config;
 use arc_trainer::Loss;
 use serde_json::{Map, Value, json};
 
@@ -100,14 +101,20 @@ impl Checkpoints<'_> {
     fn selects_same_data(self, step: u64) -> bool {
         let Some(earlier) = config_at_step(self.run.dir(), self.stage, step) else { return false };
         let Ok(present) = self.run.config.to_file() else { return false };
-        let earlier = json!(earlier);
-        let present = json!(present);
+        let Ok(defaults) = Config::default().to_file() else { return false };
+        let [earlier, present, defaults] = [earlier, present, defaults].map(|config| json!(config));
 
-        let has_same_selection = DATA_SELECTION_KEYS
-            .iter()
-            .all(|key| earlier[self.stage][key] == present[self.stage][key]);
-        let has_same_budget = earlier["episode"] == present["episode"];
-        has_same_selection && has_same_budget
+        // A key that the earlier release did not know had its default value.
+        let is_unchanged = |section: &str, key: &str| {
+            let earlier_value = earlier[section].get(key).unwrap_or(&defaults[section][key]);
+            *earlier_value == present[section][key]
+        };
+        let mut budget_keys = [&earlier, &present]
+            .into_iter()
+            .filter_map(|config| config["episode"].as_object())
+            .flat_map(Map::keys);
+        DATA_SELECTION_KEYS.iter().all(|key| is_unchanged(self.stage, key))
+            && budget_keys.all(|key| is_unchanged("episode", key))
     }
 
     /// Whether the stage's data files and the model's config are no newer than the checkpoint.

@@ -205,7 +205,7 @@ class Bench:
                 ratios.append(ratio)
                 figures = f"{_listed(our_values)} against {_listed(peer_values)} {unit}"
                 progress(f"{name}: recompute={recompute}: {figures}, ratio {ratio:.2f}")
-        return min(ratios)
+        return float(min(ratios))
 
     def _run_in_new_process(self, side_name: str, work: Work) -> Work:
         with self.start(side_name) as side:
