@@ -100,8 +100,7 @@ def test_tasks_with_mixed_groups_are_drawn_more_and_each_pass_rate_is_kept(after
 
 @pytest.mark.parametrize("loss", ["cispo", "gspo"])
 def test_cispo_and_gspo_learn_and_kl_is_measured_from_the_sft_adapter(after_sft, loss):
-    settings = {"loss": loss, "kl": 0.01, "steps": 8, "group_size": 32, "refills": 0}
-    after_sft("rl", *options(rl=settings))
+    after_sft("rl", *options(rl={"loss": loss, "kl": 0.01, "steps": 8, "group_size": 32}))
     metrics = read_lines(after_sft.folder / "run/rl/metrics.jsonl")
     assert metrics[0]["kl"] < 1e-8 < metrics[1]["kl"]
     assert metrics[0]["reward"] < 0.7

@@ -144,8 +144,7 @@ def test_shaping_alone_can_teach(after_sft):
     write_lines(arc.folder / "tasks.jsonl", [task([([[1, 2]], [[2, 1]])], [HOPELESS])])
     keeps = f"return episode['messages'][-1]['content'] == {KEEP!r}"
 
-    settings = options(rl={"steps": 8, "group_size": 32, "refills": 0})
-    arc(*rl_with_shaping(arc, keeps, "mine:reward"), *settings)
+    arc(*rl_with_shaping(arc, keeps, "mine:reward"), *options(rl={"steps": 8, "group_size": 32}))
     first, *_, last = read_lines(arc.folder / "run/rl/metrics.jsonl")
     assert first["reward"] == last["reward"] == 0
     assert first["shaping"] < 0.07
