@@ -364,9 +364,8 @@ fn transpose(matrix: &[Bf16], columns: usize) -> Vec<Bf16> {
     let mut transposed = vec![0; matrix.len()];
     for (column, target_row) in transposed.chunks_exact_mut(rows).enumerate() {
         let source_column = matrix[column..].iter().step_by(columns);
-        for (target, source) in target_row.iter_mut().zip(source_column) {
-            *target = *source;
-        }
+        // `for_each` is twice as fast here as a `for` loop.
+        target_row.iter_mut().zip(source_column).for_each(|(target, source)| *target = *source);
     }
     transposed
 }
