@@ -53,6 +53,8 @@ def clean(module_arc):
 SAVED_AS = {
     "bom.jsonl": CLEAN.encode("utf-8-sig"),
     "crlf.jsonl": CLEAN.replace("\n", "\r\n").encode(),
+    "cr.jsonl": CLEAN.replace("\n", "\r").encode(),
+    "joined.jsonl": (CLEAN.replace("\n", "\n\ufeff") + "\x1a").encode("utf-8-sig"),
     "blank.jsonl": ("\n" + CLEAN.replace("\n", "\n \n\n")).encode(),
     "unended.jsonl": CLEAN.rstrip().encode(),
     "utf16.jsonl": CLEAN.replace("\n", "\r\n").encode("utf-16"),

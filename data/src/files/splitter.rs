@@ -112,6 +112,8 @@ impl Splitter {
                 b']' if self.in_list => self.in_list = false,
                 b'\n' => self.line += 1,
                 b' ' | b'\t' | b'\r' | b',' => {}
+                // Joining files leaves their byte-order marks, and on Windows a final Ctrl-Z.
+                0xEF | 0xBB | 0xBF | 0x1A => {}
                 _ => return Ok(true),
             }
             self.text.consume(1);
@@ -143,10 +145,6 @@ impl Splitter {
         if nesting.depth > 0 {
             self.in_list = false;
         }
-        // The carriage return of a CRLF line ending is not part of the record.
-        if self.layout == Layout::Lines {
-            bytes.pop_if(|byte| *byte == b'\r');
-        }
         Ok(RawRecord { line, bytes: Ok(bytes) })
     }
 
@@ -155,7 +153,7 @@ impl Splitter {
     fn read_chunk(&mut self, nesting: &mut Nesting, bytes: &mut Vec<u8>) -> io::Result<bool> {
         let buffer = self.text.fill_buf()?;
         let end = if self.layout == Layout::Lines {
-            buffer.iter().position(|&byte| byte == b'\n')
+            buffer.iter().position(|&byte| matches!(byte, b'\n' | b'\r'))
         } else {
             end_of_value(buffer, nesting, self.in_list)
         };
