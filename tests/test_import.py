@@ -67,6 +67,9 @@ SAVED_AS = {
     "packed.jsonl.gz": gzip.compress(CLEAN.encode()),
     "list.json": json.dumps(RECORDS, indent=2).encode(),
     "list.json.gz": gzip.compress(json.dumps(RECORDS).encode()),
+    "cr.json": json.dumps(RECORDS[0], indent=2).replace("\n", "\r").encode()
+    + b"\n"
+    + json.dumps(RECORDS[1]).encode(),
     "lines.json": CLEAN.encode(),
 }
 
@@ -75,6 +78,12 @@ SAVED_AS = {
 def test_a_file_as_people_save_it_gives_the_clean_result(arc, clean, name):
     (arc.folder / name).write_bytes(SAVED_AS[name])
     assert imported(arc, name)[0] == clean
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_a_broken_record_is_named_by_its_line(arc, line_end):
+    (arc.folder / "in.jsonl").write_bytes((CLEAN + "{oops\n").replace("\n", line_end).encode())
+    assert "in.jsonl:3:" in arc("traces", "import", "in.jsonl", "--out=out.jsonl").stderr
 
 
 def test_utf_16_without_a_byte_order_mark_is_refused_and_not_guessed(arc):

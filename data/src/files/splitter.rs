@@ -57,12 +57,37 @@ impl Layout {
     }
 }
 
+fn is_line_end(byte: u8) -> bool {
+    matches!(byte, b'\n' | b'\r')
+}
+
+/// Counts the lines of a text that arrives in pieces. A line ends with LF, CRLF or CR.
+#[derive(Default)]
+struct LineCounter {
+    ended_lines: u64,
+    follows_carriage_return: bool,
+}
+
+impl LineCounter {
+    fn feed(&mut self, text: &[u8]) {
+        for &byte in text {
+            let completes_crlf = byte == b'\n' && self.follows_carriage_return;
+            self.ended_lines += u64::from(is_line_end(byte) && !completes_crlf);
+            self.follows_carriage_return = byte == b'\r';
+        }
+    }
+
+    /// The line of the next byte, from 1.
+    fn current(&self) -> u64 {
+        1 + self.ended_lines
+    }
+}
+
 /// Reads the records of a JSON or JSON Lines file one at a time.
 pub(crate) struct Splitter {
     text: TextReader,
     layout: Layout,
-    /// The line of the next unread byte, from 1.
-    line: u64,
+    lines: LineCounter,
     /// Whether the reader is between the brackets of a top-level list.
     in_list: bool,
     /// The nesting at the point where an oversized record was abandoned. The rest of that record
@@ -77,12 +102,12 @@ impl Splitter {
         let mut start = Vec::new();
         text.by_ref().take(LAYOUT_PROBE_BYTES).read_to_end(&mut start)?;
 
-        let mut lines = start.trim_ascii_start().split(|&byte| byte == b'\n');
+        let mut lines = start.trim_ascii_start().split(|&byte| is_line_end(byte));
         let first_line = lines.next().unwrap_or_default().trim_ascii_end();
         let layout = Layout::from_first_line(first_line, named_as_lines);
 
         let text = Box::new(Cursor::new(start).chain(text));
-        Ok(Self { text, layout, line: 1, in_list: false, abandoned: None })
+        Ok(Self { text, layout, lines: LineCounter::default(), in_list: false, abandoned: None })
     }
 
     /// The next record, or `None` at the end of the file.
@@ -98,7 +123,7 @@ impl Splitter {
         if self.in_list {
             self.in_list = false;
             let cause = "the file ends before its list is closed".to_owned();
-            return Ok(Some(RawRecord { line: self.line, bytes: Err(cause) }));
+            return Ok(Some(RawRecord { line: self.lines.current(), bytes: Err(cause) }));
         }
         Ok(None)
     }
@@ -110,12 +135,12 @@ impl Splitter {
             match byte {
                 b'[' if self.layout == Layout::List && !self.in_list => self.in_list = true,
                 b']' if self.in_list => self.in_list = false,
-                b'\n' => self.line += 1,
-                b' ' | b'\t' | b'\r' | b',' => {}
+                b' ' | b'\t' | b'\r' | b'\n' | b',' => {}
                 // Joining files leaves their byte-order marks, and on Windows a final Ctrl-Z.
                 0xEF | 0xBB | 0xBF | 0x1A => {}
                 _ => return Ok(true),
             }
+            self.lines.feed(&[byte]);
             self.text.consume(1);
         }
         Ok(false)
@@ -123,7 +148,7 @@ impl Splitter {
 
     /// Reads the record that starts at the next byte.
     fn read_record(&mut self) -> io::Result<RawRecord> {
-        let line = self.line;
+        let line = self.lines.current();
         let mut nesting = Nesting::default();
         let mut bytes = Vec::new();
 
@@ -153,7 +178,7 @@ impl Splitter {
     fn read_chunk(&mut self, nesting: &mut Nesting, bytes: &mut Vec<u8>) -> io::Result<bool> {
         let buffer = self.text.fill_buf()?;
         let end = if self.layout == Layout::Lines {
-            buffer.iter().position(|&byte| matches!(byte, b'\n' | b'\r'))
+            buffer.iter().position(|&byte| is_line_end(byte))
         } else {
             end_of_value(buffer, nesting, self.in_list)
         };
@@ -162,9 +187,9 @@ impl Splitter {
         let length = end.unwrap_or(buffer.len());
         let chunk = &buffer[..length];
         bytes.extend_from_slice(chunk);
-        if self.layout != Layout::Lines {
-            self.line += chunk.iter().filter(|&&byte| byte == b'\n').count() as u64;
-        }
+        // A record of JSON Lines has no line end inside it, so its last byte is all that counts.
+        let is_one_line = self.layout == Layout::Lines;
+        self.lines.feed(if is_one_line { &chunk[length.saturating_sub(1)..] } else { chunk });
 
         self.text.consume(length);
         Ok(has_ended)
