@@ -99,7 +99,8 @@ def test_an_sft_step_does_the_least_arithmetic_in_few_launches_and_waits_at_its_
     # Each layer attends once forward and once backward.
     assert len(step.kernels("cudnn_attention")) == 2 * 40
 
-    hidden, inner = QWEN3_14B["hidden_size"], QWEN3_14B["intermediate_size"]
+    hidden = QWEN3_14B["hidden_size"]
+    inner = QWEN3_14B["intermediate_size"]
     sizes = [(hidden, 40 * 128)] * 2 + [(hidden, 8 * 128)] * 2 + [(hidden, inner)] * 3
     # A frozen matrix is used twice, and a trained one three times.
     per_token = 40 * sum(2 * a * b + 3 * RANK * (a + b) for a, b in sizes)

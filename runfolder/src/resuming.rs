@@ -102,7 +102,9 @@ impl Checkpoints<'_> {
         let Some(earlier) = config_at_step(self.run.dir(), self.stage, step) else { return false };
         let Ok(present) = self.run.config.to_file() else { return false };
         let Ok(defaults) = Config::default().to_file() else { return false };
-        let [earlier, present, defaults] = [earlier, present, defaults].map(|config| json!(config));
+        let earlier = json!(earlier);
+        let present = json!(present);
+        let defaults = json!(defaults);
 
         // A key that the earlier release did not know had its default value.
         let is_unchanged = |section: &str, key: &str| {
