@@ -47,7 +47,7 @@ pub use memory::{Footprint, PassMemory, Workload};
 pub use memory_plan::{MemoryBudget, MemoryPlan, SavedTensors};
 pub use peft::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, partial_targets};
 pub use positions::Yarn;
-pub use runtime::{Capture, KernelChoice, Precision, Replay, Runtime};
+pub use runtime::{CacheDtype, Capture, KernelChoice, Precision, Replay, Runtime};
 pub use sampler::{
     Completion, Engine, EngineSettings, EngineStats, Request, Sampler, Sampling, Truncation,
 };

@@ -9,7 +9,7 @@ use crate::adapter::LoraSettings;
 use crate::config::{ModelConfig, Quantization};
 use crate::memory_plan::{MemoryPlan, SavedTensors};
 use crate::projections::ProjectionGroup;
-use crate::runtime::Runtime;
+use crate::runtime::{CacheDtype, Runtime};
 
 /// The most prompt tokens in one step of the native sampler, so that a long prompt stalls no other
 /// episode.
@@ -174,7 +174,17 @@ impl Footprint<'_> {
 
     /// A KV cache for `tokens` tokens.
     pub fn cache(&self, tokens: usize) -> u64 {
-        (tokens * self.config.cached_per_token()) as u64 * self.dtype_bytes() as u64
+        let bytes_per_number = match self.runtime.cache_dtype {
+            CacheDtype::Auto => self.dtype_bytes() as u64,
+            CacheDtype::Fp8 => 1,
+        };
+        (tokens * self.config.cached_per_token()) as u64 * bytes_per_number
+    }
+
+    /// The bytes that one step of the sampler moves for its matrix products on `rows` tokens. The
+    /// KV cache is not included.
+    pub fn sampling_traffic(&self, _rows: usize, lora: LoraSettings) -> u64 {
+        self.weights() + self.adapter(lora) / 2
     }
 
     /// What a step of the sampler needs beside the weights and the KV cache. This includes a copy

@@ -55,6 +55,17 @@ pub enum KernelChoice {
     Triton,
 }
 
+/// The dtype in which the sampler's KV cache stores keys and values.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum CacheDtype {
+    /// The model's own dtype.
+    #[default]
+    Auto,
+    /// FP8 (E4M3), which holds about twice as many tokens as bf16.
+    Fp8,
+}
+
 /// Captures the operators that the closure calls on this thread, as a CUDA graph.
 pub type Capture = fn(&mut dyn FnMut()) -> Result<Replay>;
 
@@ -66,6 +77,7 @@ pub type Replay = Box<dyn Fn() -> Result<()>>;
 pub struct Runtime {
     pub(crate) device: Device,
     pub(crate) kind: Kind,
+    pub(crate) cache_dtype: CacheDtype,
     implementation: Implementation,
     /// Leaked, so that a runtime stays `Copy`. The leak is a few bytes.
     ops: &'static dyn Ops,
@@ -103,7 +115,15 @@ impl Runtime {
         let implementation =
             if device.is_cuda() { Implementation::Plain } else { Implementation::Cpu };
         let ops = Box::leak(implementation.ops(kind, AttentionBackend::usual((kind, device))));
-        Self { device, kind, implementation, ops, memory_budget: None, capture: None }
+        Self {
+            device,
+            kind,
+            cache_dtype: CacheDtype::Auto,
+            implementation,
+            ops,
+            memory_budget: None,
+            capture: None,
+        }
     }
 
     /// Chooses the kernels. If the result [`Runtime::uses_triton`], Python must load the Triton
@@ -116,6 +136,10 @@ impl Runtime {
         };
         let ops = Box::leak(implementation.ops(self.kind, AttentionBackend::usual(self.options())));
         Self { implementation, ops, ..self }
+    }
+
+    pub fn with_cache_dtype(self, cache_dtype: CacheDtype) -> Self {
+        Self { cache_dtype, ..self }
     }
 
     pub fn without_kernels(self) -> Self {

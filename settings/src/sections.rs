@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use arc_masking::ChatFamily;
-use arc_model::{KernelChoice, LoraSettings, Precision, Quantization, Yarn};
+use arc_model::{CacheDtype, KernelChoice, LoraSettings, Precision, Quantization, Yarn};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use smart_default::SmartDefault;
@@ -182,6 +182,9 @@ pub struct SamplerSettings {
     /// to a copy of the weights.
     #[default = 8.0]
     pub memory_gb: f64,
+    /// The data type of the KV cache, in the built-in sampler and in the servers that a command
+    /// starts.
+    pub cache_dtype: CacheDtype,
     /// The maximum number of concurrent episodes on a rank. If they outgrow the KV cache, the
     /// newest episodes wait.
     #[default = 64]

@@ -45,6 +45,7 @@ impl<'a> Hardware<'a> {
     pub(crate) fn runtime(&self) -> Runtime {
         Runtime::new(self.config.model.dtype, self.device.gpu)
             .with_kernels(self.config.model.kernels)
+            .with_cache_dtype(self.config.sampler.cache_dtype)
     }
 
     /// One device's FLOP/s: `devices.peak_tflops`, or else the result of a short benchmark.
