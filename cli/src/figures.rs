@@ -25,3 +25,9 @@ pub(crate) fn percent(fraction: f64) -> String {
 pub(crate) fn interval([low, high]: [f64; 2]) -> String {
     format!("{:.1} to {}", 100.0 * low, percent(high))
 }
+
+pub(crate) const GIB: f64 = (1 << 30) as f64;
+
+pub(crate) fn gib(bytes: u64) -> String {
+    format!("{:.2} GiB", bytes as f64 / GIB)
+}

@@ -9,7 +9,7 @@ use anyhow::Result;
 use arc_data::files::{Fingerprint, failure};
 use arc_envs::EnvTask;
 use arc_masking::ChatFamily;
-use arc_model::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, Decoder, Truncation};
+use arc_model::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, CacheDtype, Decoder, Truncation};
 use arc_runfolder::{Identity, RunFolder, TEACHER};
 use arc_settings::{Config, EvalSettings, Purpose, SamplerChoice};
 use serde_json::{Value, json};
@@ -102,6 +102,7 @@ impl<'a> EvalSampler<'a> {
         description["top_p"] = json!(settings.top_p);
         description["min_p"] = json!(settings.min_p);
         description["max_tokens"] = json!(self.job.budget.max_tokens);
+        description["cache_dtype"] = json!(self.job.config.sampler.cache_dtype);
         description
     }
 
@@ -147,8 +148,9 @@ impl<'a> EvalSampler<'a> {
         starting.finish(self.decoder.as_ref(), serving_folder(self.run))
     }
 
-    /// The student's part of the fingerprint. The truncation and the chat format are left out while
-    /// they have their defaults, so that episodes which were stored without them still count.
+    /// The student's part of the fingerprint. The truncation, the chat format and the cache's dtype
+    /// are left out while they have their defaults, so that episodes which were stored without them
+    /// still count.
     fn student_facts(&self) -> Result<Value> {
         let base = &self.job.model;
         let settings = self.settings;
@@ -173,6 +175,10 @@ impl<'a> EvalSampler<'a> {
         }
         if base.format.family() != ChatFamily::Qwen3 {
             facts.push(json!(base.format.family()));
+        }
+        let cache_dtype = self.job.config.sampler.cache_dtype;
+        if cache_dtype != CacheDtype::Auto {
+            facts.push(json!(cache_dtype));
         }
         Ok(facts.into())
     }

@@ -7,6 +7,7 @@
 pub mod curation;
 mod datasets;
 mod distill;
+mod division;
 mod environments;
 mod eval;
 mod eval_sampler;
@@ -31,6 +32,7 @@ mod synthesize;
 mod teachers;
 
 pub use distill::{DistillPilot, Yield, distill, distill_pilot};
+pub use division::{WorkKind, divide_node};
 pub use eval::{
     EqualTokens, Evaluation, Scores, SetScores, Spending, StrategyDifference, StrategyScores, eval,
     play_games, watch,
@@ -42,7 +44,10 @@ pub use inference::serve;
 pub use iterate::rounds;
 pub use job::Job;
 pub use loading::follow;
-pub use plan::{RunPlan, TimePlan, plan};
+pub use plan::{
+    DEFAULT_SPREAD, Placement, RunPlan, SandboxPlan, SimulatedRl, StageHours, TimeOptions,
+    TimePlan, plan, quickest_trainers,
+};
 pub use play::{Baseline, Scorecard};
 pub use rl::{Pilot, rl, rl_pilot};
 pub use sft::{SftStep, fine_tune, sft};

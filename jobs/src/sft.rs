@@ -11,6 +11,7 @@ use arc_trainer::{LossConfig, Sample, Schedule, Trainer, Update};
 use serde_json::json;
 
 use crate::datasets::{Datasets, SftData};
+use crate::eval::StageEvaluations;
 use crate::first_adapter::FirstAdapter;
 use crate::hardware::Throughput;
 use crate::job::Job;
@@ -51,8 +52,9 @@ pub fn sft(job: &Job) -> Result<()> {
         let data = Datasets::of(job).sft_data(&reserved)?;
         job.host.progress.note(data.summary());
 
+        let mut evaluations = StageEvaluations::load(job, "sft")?;
         let mut stage = open_stage(job, &start, &data, &reserved)?;
-        train(job, &start, &data, &mut stage)
+        train(job, &start, &data, &mut stage, &mut evaluations)
     })
 }
 
@@ -90,27 +92,36 @@ fn open_stage<'a>(
         start: start.folder.clone(),
         schedule: settings.schedule(data.epoch_length()),
         checkpoint_every: settings.checkpoint_every,
+        eval_every: settings.eval_every,
         resume_from: None,
     };
     Stage::open(job.run_folder(), job.host.peak_memory, spec, &data.tasks)
 }
 
 /// Loads the model, and takes and records the steps that the stage has left.
-fn train(job: &Job, start: &FirstAdapter, data: &SftData, stage: &mut Stage) -> Result<()> {
+fn train(
+    job: &Job,
+    start: &FirstAdapter,
+    data: &SftData,
+    stage: &mut Stage,
+    evaluations: &mut StageEvaluations,
+) -> Result<()> {
     let settings = &job.config.sft;
     let schedule = settings.schedule(data.epoch_length());
     let decoder = load_decoder(job, false)?;
     let mut trainer = start.trainer(&decoder, stage.newest_checkpoint())?;
     let workers = worker_group(job, &decoder);
     let throughput = Throughput::measure(job, start.lora);
+    evaluations.attach(&decoder, None)?;
 
     // The command may have been killed between its last step and the check of that step.
     stop_if_diverged(stage, &trainer)?;
     catch_signals(job)?;
     let steps = stage.begin(&trainer)?;
     stop_if_cancelled(&job.cancellation, stage)?;
+    evaluations.score_if_due(stage)?;
 
-    let batch_order = || data.batches(settings.batch_size, job.config.run.seed);
+    let batch_order = || data.batches(&job.config, &job.model.shape);
     let mut order = batch_order();
     let batches = steps.map(|step| (step, order.at(step)));
     let result = fine_tune(workers, &mut trainer, schedule, batches, |trainer, done| {
@@ -134,7 +145,8 @@ fn train(job: &Job, start: &FirstAdapter, data: &SftData, stage: &mut Stage) -> 
         let status = format!("loss {loss:.4}, {:.0} tokens/s", tokens as f64 / seconds);
         stage.end_step(trainer, status, &figures)?;
         stop_if_cancelled(&job.cancellation, stage)?;
-        stop_if_diverged(stage, trainer)
+        stop_if_diverged(stage, trainer)?;
+        evaluations.score_if_due(stage)
     });
     stage.finish(&trainer, result)
 }

@@ -43,13 +43,14 @@ pub use backprop::{Backprop, EntropyUse};
 pub use config::{ModelConfig, Quantization};
 pub use decoder::Decoder;
 pub use flops::Flops;
-pub use memory::{Footprint, PassMemory, Workload};
+pub use memory::{Footprint, PREFILL_TOKENS, PassMemory, Workload};
 pub use memory_plan::{MemoryBudget, MemoryPlan, SavedTensors};
 pub use peft::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, partial_targets};
 pub use positions::Yarn;
 pub use runtime::{CacheDtype, Capture, KernelChoice, Precision, Replay, Runtime};
 pub use sampler::{
-    Completion, Engine, EngineSettings, EngineStats, Request, Sampler, Sampling, Truncation,
+    Completion, DryRun, Engine, EngineSettings, EngineStats, Request, Sampler, Sampling, StepWork,
+    Truncation,
 };
 pub use transformers::loading::Loaded;
 pub use transformers::python::{Answer, NewBackbone, PythonBackbone};

@@ -13,7 +13,7 @@ use crate::runtime::{CacheDtype, Runtime};
 
 /// The most prompt tokens in one step of the native sampler, so that a long prompt stalls no other
 /// episode.
-pub(crate) const PREFILL_TOKENS: usize = 512;
+pub const PREFILL_TOKENS: usize = 512;
 /// The most prompt tokens in one forward pass of the transformers sampler, in all rows together.
 pub(crate) const BATCHED_PREFILL_TOKENS: usize = 2048;
 

@@ -100,7 +100,12 @@ class Plan(TypedDict):
     max_episodes: int
     device_bytes: int
     peaks: list[dict[str, Any]]
+    gpus: dict[str, int]
     time: dict[str, Any]
+    sandboxes: dict[str, Any] | None
+    """`None` if RL's episodes run no code."""
+    simulated_rl: dict[str, Any] | None
+    """`None` except from the command's `--simulate`."""
     tasks: list[dict[str, Any]]
     sft: dict[str, Any] | None
     """`None` if `distill` has not yet written the traces."""

@@ -39,6 +39,8 @@ class Log:
                 resume="allow",
                 dir=stage_folder,
                 config=public_config,
+                # A stage that evaluates its own checkpoints has two W&B runs at once.
+                reinit="create_new",
                 # W&B's metadata includes the command line, where `--set` may give credentials.
                 settings=wandb.Settings(console="off", quiet=True, x_disable_meta=True),
             )

@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use arc_data::files::failure;
 
-const POLL_INTERVAL: Duration = Duration::from_millis(50);
+/// How often a thread that waits looks whether the job has been cancelled.
+pub(crate) const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 // A token's cell holds one of these two values, or the number of the signal that cancelled the job.
 const NOT_CANCELLED: usize = 0;

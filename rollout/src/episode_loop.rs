@@ -78,7 +78,8 @@ impl<'a> EpisodeLoop<'a> {
         episode: EpisodeSpec,
         slot: usize,
     ) -> Result<Trajectory> {
-        let agent = policy.start(EpisodeStart { seed: episode.start.seed, index: slot })?;
+        let start = EpisodeStart { seed: episode.start.seed, index: slot, group: None };
+        let agent = policy.start(start)?;
         self.run(agent, episode.task.build(episode.start))
     }
 

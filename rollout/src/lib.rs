@@ -5,6 +5,7 @@
 //! episodes at once, and [`servers`] has the policies that sample over HTTP. This crate knows no kind
 //! of task, and nothing of weights or training.
 
+mod admission;
 mod budget;
 mod built_in_teacher;
 mod cancellation;
@@ -28,6 +29,7 @@ mod trajectory;
 mod versions;
 mod wording;
 
+pub use admission::{Admission, Capacity, GroupHint, Seat};
 pub use budget::Budget;
 pub use built_in_teacher::BuiltInTeacher;
 pub use cancellation::{CancellationToken, Cancelled, FatalError};

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use arc_data::traces::Turn;
 
+use crate::admission::GroupHint;
 use crate::env::Env;
 use crate::segment::Segment;
 use crate::versions::Versions;
@@ -12,7 +13,7 @@ pub trait Policy: Sync {
     /// The most episodes that the policy can play at once.
     fn concurrency(&self) -> usize;
 
-    /// Makes the agent that plays one episode.
+    /// Makes the agent that plays one episode. A sampler waits here until it has room.
     fn start(&self, episode: EpisodeStart) -> Result<Box<dyn Agent + '_>>;
 }
 
@@ -22,6 +23,8 @@ pub struct EpisodeStart {
     pub seed: u64,
     /// The episode's position in a wave of episodes that are sampled in lockstep. Otherwise 0.
     pub index: usize,
+    /// The episode's group, if the other episodes of the group start right before or after it.
+    pub group: Option<GroupHint>,
 }
 
 /// A policy within one episode.

@@ -9,12 +9,14 @@ use anyhow::Result;
 use arc_data::files::{bad_input, read_text};
 use arc_envs::EnvKind;
 use arc_model::{LoraSettings, partial_targets};
-use arc_settings::Config;
-use serde::Serialize;
+use arc_rollout::servers::{ServerApi, ServerSettings};
+use arc_settings::{Config, DeviceSettings};
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use crate::configs::{config_at_step, read_table};
 use crate::identity::Identity;
-use crate::layout::{BEST, existing_adapter};
+use crate::layout::{BEST, existing_adapter, has_begun};
 
 /// A config, with a note for the user about each setting that it has adopted.
 pub struct Adoption {
@@ -49,6 +51,7 @@ impl Adoption {
     /// For training: adopts from the stage's own adapter. If the stage has none yet, or if it
     /// restarts, the adapter of its `start_from` is used.
     pub fn for_stage(mut self, stage: &str, restarts: bool) -> Result<Self> {
+        self.keep_sft_balance();
         let start_from = self.config.start_of(stage).to_owned();
         let adapter = if restarts {
             self.first_adapter(&[&start_from])
@@ -68,6 +71,75 @@ impl Adoption {
             self.adopt_rank_and_alpha(&adapter)?;
         }
         Ok(self)
+    }
+
+    /// For a config that lists no GPUs: adopts the lists of the run's stages that have begun, as far
+    /// as a node with `gpus` GPUs has them.
+    pub fn for_division(mut self, gpus: usize) -> Self {
+        let run = self.config.run.dir.clone();
+        let recorded = json!(read_table(&run.join("config.toml")));
+        let Ok(stored) = DeviceSettings::deserialize(&recorded["devices"]) else { return self };
+        let fits = |list: &[usize]| list.iter().all(|&gpu| gpu < gpus);
+        // An empty list means the first GPU, and a missing list that none was chosen.
+        let trainers = |stage: &str, list: &[usize]| {
+            let is_kept = has_begun(&run, stage) && recorded["devices"].get(stage).is_some();
+            (is_kept && fits(list)).then(|| if list.is_empty() { vec![0] } else { list.to_vec() })
+        };
+
+        if let Some(list) = trainers("sft", &stored.sft) {
+            self.config.devices.sft = list;
+        }
+        if let Some(list) = trainers("rl", &stored.rl)
+            && fits(&stored.servers)
+            && self.keep_servers(&recorded["servers"], &stored.servers)
+        {
+            self.config.devices.rl = list;
+            self.config.devices.servers = stored.servers;
+        }
+        let has_begun_any = has_begun(&run, "sft") || has_begun(&run, "rl");
+        if self.config.left_to_plan.eval_gpus && has_begun_any && fits(&stored.eval) {
+            self.config.devices.eval = stored.eval;
+        }
+
+        let lists = self.config.devices.lists().into_iter();
+        let adopted = lists.filter(|(key, list)| {
+            !list.is_empty() && list.len() < gpus && !self.config.source.gives(key)
+        });
+        for (key, list) in adopted {
+            self.notes.push(format!("`{key}` is {list:?}, as it was in {}", run.display()));
+        }
+        self
+    }
+
+    /// Whether RL starts servers on `server_gpus` as it did before, or starts none as before. A config
+    /// that names no `servers.api` adopts the `recorded` section for that.
+    fn keep_servers(&mut self, recorded: &Value, server_gpus: &[usize]) -> bool {
+        let starts_servers =
+            |servers: &ServerSettings| servers.api != ServerApi::None && servers.urls.is_empty();
+        let Config { servers, source, sampler, run, .. } = &mut self.config;
+        let stored = ServerSettings::deserialize(recorded).unwrap_or_default();
+        let started_servers = starts_servers(&stored) && !server_gpus.is_empty();
+
+        if started_servers && !source.gives("servers.api") && !sampler.deterministic {
+            *servers = stored;
+            self.notes.push(format!("`[servers]` is as it was in {}", run.dir.display()));
+        }
+        started_servers == starts_servers(servers)
+    }
+
+    /// SFT that has begun keeps its `sft.balance_ranks`, which decides the samples of each step.
+    fn keep_sft_balance(&mut self) {
+        let run = &self.config.run.dir;
+        let Some(recorded) = config_at_step(run, "sft", u64::MAX).filter(|_| has_begun(run, "sft"))
+        else {
+            return;
+        };
+        let stored = json!(recorded)["sft"]["balance_ranks"].as_u64().map(|ranks| ranks as usize);
+        if self.config.sft.balance_ranks != stored {
+            let value = stored.map_or("unset".to_owned(), |ranks| ranks.to_string());
+            self.notes.push(format!("`sft.balance_ranks` is {value}, as when sft began"));
+            self.config.sft.balance_ranks = stored;
+        }
     }
 
     fn first_adapter(&self, names: &[&str]) -> Option<PathBuf> {

@@ -40,6 +40,8 @@ pub struct StageSpec {
     pub start: Option<PathBuf>,
     pub schedule: Schedule,
     pub checkpoint_every: u64,
+    /// The number of steps between the checkpoints that are evaluated.
+    pub eval_every: Option<u64>,
     /// The step whose checkpoint to go back to. By default the stage resumes from its newest
     /// undamaged checkpoint.
     pub resume_from: Option<u64>,
@@ -235,6 +237,26 @@ impl<'a> Stage<'a> {
         step == self.spec.schedule.steps
             || step.is_multiple_of(self.spec.checkpoint_every)
             || self.run.config.run.keep_every.is_some_and(|every| step.is_multiple_of(every))
+            || self.spec.eval_every.is_some_and(|every| step.is_multiple_of(every))
+    }
+
+    /// The last step, if it has a checkpoint that is due an evaluation.
+    pub fn step_to_evaluate(&self) -> Option<u64> {
+        let step = self.state.step;
+        let is_due = step == self.spec.schedule.steps || step.is_multiple_of(self.spec.eval_every?);
+        (is_due && step > 0 && step == self.saved_step).then_some(step)
+    }
+
+    /// Runs `work` between two steps. It may show a progress bar of its own, and its time counts for
+    /// no step.
+    pub fn paused<T>(&mut self, work: impl FnOnce() -> T) -> T {
+        self.run.progress.end();
+        let result = work();
+        if let Some(running) = &mut self.running {
+            self.run.progress.begin(self.spec.name, self.state.step, self.spec.schedule.steps);
+            running.step_started = Instant::now();
+        }
+        result
     }
 
     /// Whether the last step is due a check on the held-out tasks, and has not had one.

@@ -26,6 +26,9 @@ use crate::source::ConfigSource;
 use crate::stages::{DistillSettings, EvalSettings, IterateSettings, RlSettings, SftSettings};
 use crate::submit::{Strategy, SubmitSettings};
 
+/// The keys of `[devices]` that list GPUs for training.
+const TRAINING_LISTS: [&str; 3] = ["sft", "rl", "servers"];
+
 /// A whole config. Each field is the TOML section of the same name.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -53,7 +56,8 @@ pub struct Config {
     pub episode: EpisodeSettings,
     /// The isolation and the resource limits for code that a model writes.
     pub sandbox: SandboxSettings,
-    /// Assigns a node's visible GPUs to the commands. An empty list means the first GPU.
+    /// Assigns a node's visible GPUs to the commands. If none of `sft`, `rl` and `servers` is set,
+    /// each command uses all the GPUs. Otherwise a list that is left out or empty means the first GPU.
     pub devices: DeviceSettings,
     /// The built-in sampler, which generates rollouts on each rank.
     pub sampler: SamplerSettings,
@@ -87,7 +91,7 @@ pub struct Config {
     pub submit: SubmitSettings,
     /// The experiment trackers that receive the metrics, in addition to `metrics.jsonl`.
     pub tracking: TrackingSettings,
-    /// Not a section: the memory settings that the config file leaves out.
+    /// Not a section: the settings of memory and GPUs that the config file leaves out.
     #[serde(skip)]
     pub left_to_plan: LeftToPlan,
     /// Not a section: the file and the overrides that this config was read from.
@@ -95,7 +99,7 @@ pub struct Config {
     pub source: ConfigSource,
 }
 
-/// The keys whose values the memory plan chooses, because the user has not set them. The default
+/// The keys whose values the plan chooses, because the user has not set them. The default
 /// leaves no key to the plan.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct LeftToPlan {
@@ -105,13 +109,21 @@ pub struct LeftToPlan {
     pub offload: bool,
     /// On a GPU, the plan chooses `sampler.memory_gb`, the size of the KV cache.
     pub cache: bool,
+    /// The plan chooses `devices.sft`, `devices.rl` and `devices.servers`.
+    pub training_gpus: bool,
+    /// The plan chooses `devices.eval`.
+    pub eval_gpus: bool,
 }
 
 impl LeftToPlan {
     /// Leaves to the plan each of the keys that `file` does not set.
     pub fn of_file(file: &toml::Table) -> Self {
-        let lacks = |section, key| file.get(section).and_then(|keys| keys.get(key)).is_none();
+        let lacks =
+            |section: &str, key: &str| file.get(section).and_then(|keys| keys.get(key)).is_none();
+        let training_gpus = TRAINING_LISTS.iter().all(|key| lacks("devices", key));
         Self {
+            training_gpus,
+            eval_gpus: training_gpus && lacks("devices", "eval"),
             recompute: lacks("trainer", "recompute"),
             offload: lacks("trainer", "offload"),
             cache: lacks("sampler", "memory_gb"),
@@ -137,6 +149,17 @@ impl Config {
         }
         if self.left_to_plan.cache {
             remove("sampler", "memory_gb");
+        }
+
+        for (key, gpus) in self.devices.lists() {
+            let is_left_to_plan = if key == "devices.eval" {
+                self.left_to_plan.eval_gpus
+            } else {
+                self.left_to_plan.training_gpus
+            };
+            if is_left_to_plan && gpus.is_empty() {
+                remove("devices", key.trim_start_matches("devices."));
+            }
         }
 
         // Dataset rows get the `python` tool only if the file sets `harness.python`, so writing the
@@ -191,6 +214,7 @@ impl Config {
     /// from the built-in sampler or from servers.
     pub fn staleness(&self) -> u64 {
         match self.servers.api {
+            ServerApi::None if self.sampler.deterministic => 0,
             ServerApi::None => self.sampler.staleness,
             _ => self.servers.staleness,
         }

@@ -50,10 +50,6 @@ impl Config {
             let message = "`sampler.deterministic` cannot be used with servers";
             return Err(bad_input(message, r#"set `servers.api` to "none""#));
         }
-        if self.sampler.staleness > 0 && self.sampler.deterministic {
-            let message = "`sampler.deterministic` cannot be used when episodes outlive an update";
-            return Err(bad_input(message, "set `sampler.staleness` to 0"));
-        }
         Ok(())
     }
 

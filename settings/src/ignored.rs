@@ -22,6 +22,14 @@ const ONLY_FOR_PUZZLES: &str = "that is for puzzles, and the tasks are rows";
 /// The keys that say how to start a server.
 const LAUNCH_KEYS: [&str; 4] =
     ["servers.command", "servers.flags", "servers.gpus_each", "devices.servers"];
+/// The keys that only the built-in sampler reads.
+const BUILT_IN_KEYS: [&str; 5] = [
+    "sampler.memory_gb",
+    "sampler.max_episodes",
+    "sampler.staleness",
+    "sampler.draft_tokens",
+    "sampler.graphs",
+];
 
 impl Config {
     /// Whether inference servers sample the episodes, in place of the built-in sampler.
@@ -83,10 +91,14 @@ impl Config {
         }
 
         if uses_servers && eval_uses_servers {
-            ignore(&["sampler."], "servers do all sampling");
+            ignore(&BUILT_IN_KEYS, "servers do all sampling");
         }
         if uses_servers && !self.servers.urls.is_empty() {
-            ignore(&LAUNCH_KEYS, "`servers.urls` names servers that are running");
+            let reason = "`servers.urls` names servers that are running";
+            ignore(&LAUNCH_KEYS, reason);
+            if eval_uses_servers {
+                ignore(&["sampler.cache_dtype"], reason);
+            }
         }
 
         if is_rl && !uses_servers {
@@ -95,6 +107,9 @@ impl Config {
         }
         if is_rl && uses_servers && !eval_uses_servers {
             ignore(&["sampler.staleness"], "`servers.staleness` applies");
+        }
+        if is_rl && self.sampler.deterministic {
+            ignore(&["sampler.staleness"], "`sampler.deterministic` implies a staleness of 0");
         }
         warnings
     }

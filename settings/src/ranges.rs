@@ -112,6 +112,8 @@ impl Config {
         check("sft.batch_size", sft.batch_size, 1.0..=1e6)?;
         check("sft.learning_rate", sft.learning_rate, FRACTION)?;
         check("sft.warmup", sft.warmup, FRACTION)?;
+        check("sft.balance_ranks", sft.balance_ranks, 1.0..=1024.0)?;
+        check("sft.eval_every", sft.eval_every, COUNT)?;
         check("sft.checkpoint_every", sft.checkpoint_every, COUNT)?;
         check("sft.validation", sft.validation, 0.0..=0.9)?;
         check("sft.max_tokens", sft.max_tokens, COUNT)?;
@@ -128,6 +130,7 @@ impl Config {
         check("rl.updates", rl.updates, 1.0..=rl.groups as f64)?;
         check("rl.learning_rate", rl.learning_rate, FRACTION)?;
         check("rl.warmup", rl.warmup, FRACTION)?;
+        check("rl.eval_every", rl.eval_every, COUNT)?;
         check("rl.checkpoint_every", rl.checkpoint_every, COUNT)?;
 
         check("rl.clip.low", rl.clip.low, FRACTION)?;

@@ -185,8 +185,8 @@ pub struct SamplerSettings {
     /// The data type of the KV cache, in the built-in sampler and in the servers that a command
     /// starts.
     pub cache_dtype: CacheDtype,
-    /// The maximum number of concurrent episodes on a rank. If they outgrow the KV cache, the
-    /// newest episodes wait.
+    /// The maximum number of concurrent episodes on a rank. Fewer are admitted if they would
+    /// outgrow the KV cache.
     #[default = 64]
     pub max_episodes: usize,
     /// Partial rollouts in RL: the number of updates that one episode may span. The episode pauses
@@ -194,7 +194,7 @@ pub struct SamplerSettings {
     /// step waits for its slowest episode.
     pub staleness: u64,
     /// Make the sampler's batches, and therefore its rounding, independent of how long tool calls
-    /// take. Sampling is then slower.
+    /// take. Sampling is then slower, and the staleness is 0.
     pub deterministic: bool,
     /// Speculative decoding: the maximum number of tokens that are drafted from an episode's own
     /// context and verified in one step. 0 turns drafting off. The default is 8 on a CPU and 0 on

@@ -55,6 +55,10 @@ pub struct SftSettings {
     /// The global batch size: the number of samples in one optimiser step.
     #[default = 16]
     pub batch_size: usize,
+    /// Exchange samples between neighbouring steps, so that each step divides evenly among this
+    /// many ranks, or any divisor of this number. `batch_size` is then a step's mean size. At most
+    /// half of `batch_size` ranks are balanced for. A stage keeps the value that it began with.
+    pub balance_ranks: Option<usize>,
     /// The peak learning rate.
     #[default = 1e-4]
     pub learning_rate: f64,
@@ -67,6 +71,9 @@ pub struct SftSettings {
     /// The number of steps between checkpoints.
     #[default = 100]
     pub checkpoint_every: u64,
+    /// Save and evaluate a checkpoint at every multiple of this many steps, and after the last
+    /// step. The evaluation follows `[eval]`, and runs on the stage's own GPUs.
+    pub eval_every: Option<u64>,
     /// The fraction of the tasks whose traces are held out as a validation set. The validation loss
     /// is logged at each checkpoint.
     pub validation: f64,
@@ -109,6 +116,12 @@ pub enum TooLong {
 }
 
 impl SftSettings {
+    /// `balance_ranks`, within its limit. With fewer than two samples for each rank, balancing would
+    /// sort the samples by length, and a token of a short trace would weigh far more than others.
+    pub fn balanced_ranks(&self) -> Option<usize> {
+        self.balance_ranks.map(|ranks| ranks.min(self.batch_size / 2)).filter(|&ranks| ranks > 1)
+    }
+
     /// The number of steps and their learning rates, given the number of `samples` in one epoch.
     pub fn schedule(&self, samples: usize) -> Schedule {
         let Self { learning_rate, warmup, decay, .. } = *self;
@@ -165,6 +178,9 @@ pub struct RlSettings {
     /// The number of steps between checkpoints.
     #[default = 10]
     pub checkpoint_every: u64,
+    /// Save and evaluate a checkpoint at every multiple of this many steps, and after the last
+    /// step. The evaluation follows `[eval]`, and runs on the stage's own GPUs.
+    pub eval_every: Option<u64>,
     /// The policy-gradient loss.
     pub loss: Loss,
     /// The clipping range of the policy ratio, and the cap for truncated importance sampling.

@@ -1,14 +1,13 @@
 //! `arc-train distill`
 
 use anyhow::Result;
-use arc_jobs::{DistillPilot, Job};
+use arc_jobs::{DistillPilot, Job, WorkKind};
 use clap::Args;
 
 use super::config_args::{RequiredConfig, adopt_from_checkpoints};
 use super::job_setup::{cpu_job, run_on_ranks};
 use super::parsers::within;
 use crate::figures::share;
-use crate::python::cluster::WorkKind;
 use crate::table::facts;
 use crate::terminal;
 

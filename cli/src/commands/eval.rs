@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
-use arc_jobs::{Evaluation, Job, SetScores};
+use arc_jobs::{Evaluation, Job, SetScores, WorkKind};
 use arc_settings::Strategy;
 use clap::Args;
 
@@ -12,7 +12,6 @@ use super::config_args::{ConfigOrLatest, adopt_from_checkpoints};
 use super::eval_tables;
 use super::job_setup::run_on_ranks;
 use super::parsers::strategy_name;
-use crate::python::cluster::WorkKind;
 use crate::terminal;
 
 #[derive(Args)]
@@ -49,7 +48,8 @@ impl EvalArgs {
             config.eval.strategies.clone_from(&self.strategy);
         }
 
-        run_on_ranks(config, WorkKind::Eval, |job| {
+        let workload = if self.watch { WorkKind::Watch } else { WorkKind::Eval };
+        run_on_ranks(config, workload, |job| {
             if self.watch { self.watch_run(job) } else { self.evaluate(job) }
         })
     }

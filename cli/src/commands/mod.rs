@@ -25,6 +25,7 @@ mod one_task;
 mod output_file;
 mod parsers;
 mod plan;
+mod plan_time;
 mod planned_hardware;
 mod play;
 mod report;

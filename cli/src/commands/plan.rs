@@ -1,18 +1,19 @@
 //! `arc-train plan`
 
 use anyhow::Result;
-use arc_jobs::{Peak, RunPlan, TimePlan};
+use arc_jobs::{DEFAULT_SPREAD, Peak, RunPlan, TimeOptions};
 use arc_model::PAGE_TOKENS;
 use clap::Args;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 use super::audit;
 use super::config_args::{RequiredConfig, adopt_for_stage};
+use super::plan_time::time_facts;
 use super::planned_hardware::PlannedHardware;
-use crate::figures::{share, spread};
+use crate::figures::{GIB, gib, share, spread};
 use crate::table::{Fact, facts};
 use crate::terminal;
 
-const GIB: f64 = (1 << 30) as f64;
 /// A common length of ARC episodes.
 const TYPICAL_EPISODE_TOKENS: usize = 4000;
 
@@ -22,6 +23,16 @@ pub(super) struct PlanArgs {
     config: RequiredConfig,
     #[command(flatten)]
     hardware: PlannedHardware,
+    /// Also simulate RL step by step, with the real scheduler and no model. It takes about a minute
+    #[arg(long)]
+    simulate: bool,
+    /// The number of real tokens that each simulated token stands for. Lower is slower and more exact
+    #[arg(long, value_name = "TOKENS", default_value = "16", requires = "simulate", value_parser = stride())]
+    stride: usize,
+    /// How much the lengths of episodes are taken to vary: the standard deviation of their logarithm,
+    /// from 0 to 3
+    #[arg(long, value_name = "SIGMA", default_value_t = DEFAULT_SPREAD, value_parser = length_spread)]
+    spread: f64,
     /// Print the plan as JSON
     #[arg(long)]
     json: bool,
@@ -31,7 +42,11 @@ impl PlanArgs {
     pub(super) fn run(&self) -> Result<()> {
         let config = adopt_for_stage(self.config.load()?, "sft", false)?;
         let config = adopt_for_stage(config, "rl", false)?;
-        let plan = arc_jobs::plan(&self.hardware.job(config)?)?;
+        let options = TimeOptions {
+            spread: self.spread,
+            simulation_stride: self.simulate.then_some(self.stride),
+        };
+        let plan = arc_jobs::plan(&self.hardware.job(config)?, options)?;
 
         for peak in &plan.peaks {
             if let Some(advice) = &peak.advice {
@@ -40,6 +55,16 @@ impl PlanArgs {
         }
         if self.json { terminal::print_json(&plan) } else { terminal::print(&draw(&plan)) }
     }
+}
+
+/// A stride must divide a page of the KV cache.
+fn stride() -> impl TypedValueParser<Value = usize> {
+    PossibleValuesParser::new(["1", "4", "16"]).try_map(|text| text.parse::<usize>())
+}
+
+fn length_spread(text: &str) -> Result<f64, &'static str> {
+    let spread = text.parse().ok().filter(|spread| (0.0..=3.0).contains(spread));
+    spread.ok_or("it must be a number from 0 to 3")
 }
 
 fn draw(plan: &RunPlan) -> String {
@@ -60,7 +85,7 @@ fn draw(plan: &RunPlan) -> String {
     for (name, peak) in peak_names.iter().zip(&plan.peaks) {
         lines.extend(peak_facts(name, peak));
     }
-    lines.extend(time_facts(&plan.time));
+    lines.extend(time_facts(plan));
     lines.extend(task_facts(plan));
 
     let Some(sft) = &plan.sft else {
@@ -121,19 +146,6 @@ fn describe_checkpointing(peak: &Peak) -> Option<String> {
     Some(text)
 }
 
-fn time_facts(time: &TimePlan) -> Vec<Fact<'static>> {
-    let mut lines = vec![("time", format!("assuming {}", time.assumes))];
-    for stage in &time.stages {
-        let duration = match stage.hours {
-            None => "not estimated".to_owned(),
-            Some(hours) if hours < 1.0 => format!("{:.1} minutes", 60.0 * hours),
-            Some(hours) => format!("{hours:.1} hours"),
-        };
-        lines.push(("", format!("{}: {duration} ({})", stage.stage, stage.assumes)));
-    }
-    lines
-}
-
 /// For each stage that has tasks, how many of their prompts fit the episode budget.
 fn task_facts(plan: &RunPlan) -> Vec<Fact<'static>> {
     let mut lines = Vec::new();
@@ -145,8 +157,4 @@ fn task_facts(plan: &RunPlan) -> Vec<Fact<'static>> {
         }
     }
     lines
-}
-
-fn gib(bytes: u64) -> String {
-    format!("{:.2} GiB", bytes as f64 / GIB)
 }

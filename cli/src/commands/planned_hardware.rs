@@ -1,13 +1,13 @@
 //! The hardware that `plan` plans for: this machine, or one that the user names.
 
 use anyhow::Result;
-use arc_jobs::{Card, Device, Job, Machine};
+use arc_jobs::{Card, Device, Job, Machine, WorkKind, divide_node, quickest_trainers};
 use arc_model::{KernelChoice, Quantization};
+use arc_runfolder::Progress;
 use arc_settings::Config;
 use arc_trainer::ranks::Followers;
 use clap::Args;
 
-use super::job_setup::job_on;
 use super::parsers::within;
 use crate::python::{devices, host};
 use crate::{progress, terminal};
@@ -18,7 +18,7 @@ pub(super) struct PlannedHardware {
     /// GiB, for which an H100's speed is assumed
     #[arg(long, value_name = "CARD")]
     gpu: Option<Card>,
-    /// The number of GPUs in each node [default: as many as `[devices]` needs]
+    /// The number of GPUs in each node [default: as many as `[devices]` lists, or 1]
     #[arg(long, value_name = "N", requires = "gpu", value_parser = within(1, 1024))]
     gpus: Option<usize>,
     /// The number of nodes. A plan for several nodes uses all their GPUs, as scripts/slurm.sbatch does
@@ -31,7 +31,7 @@ impl PlannedHardware {
     pub(super) fn job(&self, mut config: Config) -> Result<Job> {
         let Some(card) = self.gpu else {
             let device = devices::claim_spare(&config)?;
-            return job_on(config, device);
+            return divided_job(config, device, devices::this_machine());
         };
 
         let gpus = self.gpus.unwrap_or_else(|| gpus_needed(&config));
@@ -56,15 +56,15 @@ impl PlannedHardware {
             config.model.kernels = KernelChoice::Plain;
         }
 
-        let progress = progress::on_stderr(&config.run.dir);
-        host::job_on_machine(config, device, machine, Followers::default(), progress)
+        divided_job(config, device, machine)
     }
 
     /// Refuses the lists in `[devices]` that the stages would refuse on such a node. With `--gpus`, it
     /// also warns of each stage that would leave all GPUs but one idle.
     fn check_gpu_lists(&self, config: &Config, device: Device) -> Result<()> {
         let gpus = device.gpus;
-        let has_named_several = self.gpus.is_some() && gpus > 1;
+        let has_named_several =
+            self.gpus.is_some() && gpus > 1 && !config.left_to_plan.training_gpus;
 
         for (key, listed) in config.devices.lists() {
             device.check(key, listed)?;
@@ -75,6 +75,24 @@ impl PlannedHardware {
         }
         Ok(())
     }
+}
+
+/// A job whose config has the GPUs that each stage would take on one such node.
+fn divided_job(config: Config, device: Device, machine: Machine) -> Result<Job> {
+    let job_with = |config, progress| {
+        host::job_on_machine(config, device, machine, Followers::default(), progress)
+    };
+    let choose_trainers = |config: &Config, gpus| {
+        Ok(quickest_trainers(&job_with(config.clone(), Progress::new(drop))?, gpus))
+    };
+
+    let works: &[_] =
+        if machine.nodes == 1 { &[WorkKind::Sft, WorkKind::Rl, WorkKind::Eval] } else { &[] };
+    let division = divide_node(config, works, device.gpus, choose_trainers)?;
+    division.notes.iter().for_each(|note| terminal::note(note));
+
+    let progress = progress::on_stderr(&division.config.run.dir);
+    job_with(division.config, progress)
 }
 
 /// The fewest GPUs with which a node has every index that `[devices]` lists.

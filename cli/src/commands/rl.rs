@@ -1,14 +1,13 @@
 //! `arc-train rl`
 
 use anyhow::Result;
-use arc_jobs::Pilot;
+use arc_jobs::{Pilot, WorkKind};
 use clap::Args;
 
 use super::config_args::{ConfigOrLatest, adopt_for_stage};
 use super::job_setup::run_on_ranks;
 use super::sft::print_last_metrics;
 use crate::figures::percent;
-use crate::python::cluster::WorkKind;
 use crate::table::facts;
 use crate::terminal;
 

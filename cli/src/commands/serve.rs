@@ -4,7 +4,7 @@ use anyhow::Result;
 use clap::Args;
 
 use super::config_args::{RequiredConfig, adopt_for_stage};
-use super::job_setup::cpu_job;
+use super::job_setup::serving_job;
 use crate::terminal;
 
 #[derive(Args)]
@@ -23,7 +23,7 @@ pub(super) struct ServeArgs {
 impl ServeArgs {
     pub(super) fn run(&self) -> Result<()> {
         let config = adopt_for_stage(self.config.load()?, "rl", false)?;
-        let job = cpu_job(config)?;
+        let job = serving_job(config)?;
         arc_jobs::serve(&job, &self.host, self.port, |urls| {
             terminal::print(&(urls.join("\n") + "\n"))
         })

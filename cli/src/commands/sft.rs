@@ -4,11 +4,11 @@ use std::path::Path;
 
 use anyhow::Result;
 use arc_data::files::read_records;
+use arc_jobs::WorkKind;
 use clap::Args;
 
 use super::config_args::{RequiredConfig, adopt_for_stage};
 use super::job_setup::run_on_ranks;
-use crate::python::cluster::WorkKind;
 use crate::terminal;
 
 #[derive(Args)]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
-use arc_jobs::{Deadline, SubmissionFile, Submitted};
+use arc_jobs::{Deadline, SubmissionFile, Submitted, WorkKind};
 use arc_runfolder::checkpoint_to_submit;
 use arc_settings::Strategy;
 use clap::Args;
@@ -15,7 +15,7 @@ use super::config_args::{ConfigOrLatest, adopt_from_checkpoints};
 use super::job_setup::run_on_ranks;
 use super::parsers::strategy_name;
 use crate::figures::share;
-use crate::python::cluster::{self, WorkKind};
+use crate::python::cluster;
 use crate::python::host;
 use crate::table::facts;
 use crate::terminal;

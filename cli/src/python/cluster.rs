@@ -1,7 +1,7 @@
 //! Runs a job on one rank or several. A process has one of three roles:
 //!
-//! - It runs the job alone, if the config lists at most one device for the work.
-//! - It is the launcher, if the config lists several. It runs its own command line again under
+//! - It runs the job alone, if the work has at most one device.
+//! - It is the launcher, if the work has several. It runs its own command line again under
 //!   torchrun, and waits.
 //! - It is a rank that torchrun has started. Rank 0 leads the job, and the others follow.
 
@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, anyhow};
 use arc_data::files::bad_input;
-use arc_jobs::{Device, Job};
+use arc_jobs::{Device, Job, WorkKind, divide_node, quickest_trainers};
 use arc_runfolder::Progress;
 use arc_settings::{Config, Purpose};
 use arc_trainer::ranks::{Collective, Followers};
@@ -28,14 +28,6 @@ use super::process_group::ProcessGroup;
 #[error("the ranks ended with status {0}")]
 pub(crate) struct AlreadyReported(pub i32);
 
-/// The kind of work, which decides the list in `[devices]` that a job uses.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum WorkKind {
-    Sft,
-    Rl,
-    Eval,
-}
-
 /// The GPUs that the config lists for a workload on each node.
 struct GpuList<'a> {
     /// The config key, for messages.
@@ -48,7 +40,9 @@ impl<'a> GpuList<'a> {
         match workload {
             WorkKind::Sft => Self { key: "devices.sft", gpus: &config.devices.sft },
             WorkKind::Rl => Self { key: "devices.rl", gpus: &config.devices.rl },
-            WorkKind::Eval => Self { key: "devices.eval", gpus: &config.devices.eval },
+            WorkKind::Eval | WorkKind::Watch | WorkKind::Serve => {
+                Self { key: "devices.eval", gpus: &config.devices.eval }
+            }
         }
     }
 
@@ -117,17 +111,20 @@ pub(crate) fn run(
 ) -> Result<()> {
     let rank = TorchrunRank::from_env();
 
-    if workload == WorkKind::Eval && config.samples_on_servers(Purpose::Eval) {
+    let evaluates = matches!(workload, WorkKind::Eval | WorkKind::Watch);
+    if evaluates && config.samples_on_servers(Purpose::Eval) {
         if config.trains_at_test_time() {
             // Test-time training needs a trainer beside the servers, as RL does.
             workload = WorkKind::Rl;
         } else if rank.is_none() {
             // The servers run the model, so this process needs no GPU.
+            let config = divide(config, WorkKind::Serve, None, &progress)?;
             let job = host::job_on(config, devices::cpu()?, Followers::default(), progress)?;
             return lead(&job);
         }
     }
 
+    let config = divide(config, workload, rank, &progress)?;
     let listed = GpuList::of(&config, workload);
     let device = listed.checked_device(rank)?;
     if let Some(rank) = rank {
@@ -136,6 +133,11 @@ pub(crate) fn run(
 
     let rank_count = if device.gpus > 0 { listed.gpus.len() } else { config.devices.cpu_ranks };
     let runs_alone = rank_count <= 1;
+    let lacks_list = listed.gpus.is_empty() && workload != WorkKind::Watch;
+    if device.gpus > 1 && lacks_list {
+        progress
+            .note(format!("`{}` lists no GPUs, so 1 of the {} is used", listed.key, device.gpus));
+    }
     // The launcher leaves all GPU memory to its ranks.
     if runs_alone {
         devices::claim(device)?;
@@ -144,6 +146,39 @@ pub(crate) fn run(
     // The launcher builds the job too, so that a mistake is reported once and not by every rank.
     let job = host::job_on(config, device, Followers::default(), progress)?;
     if runs_alone { lead(&job) } else { launch(rank_count) }
+}
+
+/// [`divide`] for a command that starts servers and nothing else.
+pub(crate) fn divide_for_servers(config: Config, progress: &Progress) -> Result<Config> {
+    divide(config, WorkKind::Serve, None, progress)
+}
+
+/// Fills in the lists of GPUs that the work needs and the config leaves out. Under the user's own
+/// torchrun they stay empty, and each rank takes the GPU of its local rank.
+fn divide(
+    config: Config,
+    workload: WorkKind,
+    rank: Option<TorchrunRank>,
+    progress: &Progress,
+) -> Result<Config> {
+    if rank.is_some() && !has_launcher() {
+        return Ok(config);
+    }
+    let choose_trainers = |config: &Config, gpus| {
+        // Our launcher has made the choice for its ranks.
+        if let Some(rank) = rank {
+            return Ok(rank.world_size);
+        }
+        let device = devices::gpu_or_cpu(0)?;
+        let job = host::job_on(config.clone(), device, Followers::default(), Progress::new(drop))?;
+        Ok(quickest_trainers(&job, gpus))
+    };
+
+    let division = divide_node(config, &[workload], devices::cpu()?.gpus, choose_trainers)?;
+    if rank.is_none() {
+        division.notes.into_iter().for_each(|note| progress.note(note));
+    }
+    Ok(division.config)
 }
 
 fn run_as_rank(

@@ -54,7 +54,7 @@ pub(crate) fn claim_spare(config: &Config) -> Result<Device> {
     Ok(device)
 }
 
-pub(super) fn this_machine() -> Machine {
+pub(crate) fn this_machine() -> Machine {
     let local_ranks = std::env::var("LOCAL_WORLD_SIZE").ok().and_then(|count| count.parse().ok());
     Machine {
         host_bytes: host_memory_bytes(),

@@ -128,7 +128,9 @@ fn check_hub(config: &Config, model: &mut ModelFacts) -> Result<Passed> {
 fn check_kernels(config: &Config, architecture: Option<ModelConfig>) -> Result<Passed> {
     let settings = &config.model;
     let device = devices::claim_spare(config)?;
-    let runtime = Runtime::new(settings.dtype, device.gpu).with_kernels(settings.kernels);
+    let runtime = Runtime::new(settings.dtype, device.gpu)
+        .with_kernels(settings.kernels)
+        .with_cache_dtype(config.sampler.cache_dtype);
     if runtime.uses_triton() {
         plugins::load_triton(!runtime.is_gpu()).map_err(|cause| {
             let message = format!("cannot load the Triton kernels: {cause:#}");

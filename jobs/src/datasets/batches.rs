@@ -5,10 +5,14 @@
 
 use std::ops::Range;
 
-use arc_trainer::Sample;
+use arc_model::Flops;
+use arc_settings::SftSettings;
+use arc_trainer::{Sample, training_flops};
 use rand::SeedableRng;
 use rand::seq::SliceRandom;
 use rand_chacha::ChaCha8Rng;
+
+use super::balanced_steps::{WINDOW_STEPS, balance_steps};
 
 /// One dataset's part of the training samples, and of each epoch.
 #[derive(Clone, Debug)]
@@ -24,22 +28,55 @@ pub(crate) struct Batches<'a> {
     samples: &'a [Sample],
     order: SampleOrder<'a>,
     batch_size: u64,
+    /// `sft.balance_ranks`.
+    balance_ranks: Option<usize>,
+    flops: Flops,
 }
 
 impl<'a> Batches<'a> {
     pub(super) fn new(
         samples: &'a [Sample],
         shares: &'a [DatasetShare],
-        batch_size: usize,
+        settings: &SftSettings,
         seed: u64,
+        flops: Flops,
     ) -> Self {
-        Self { samples, order: SampleOrder::new(shares, seed), batch_size: batch_size as u64 }
+        Self {
+            samples,
+            order: SampleOrder::new(shares, seed),
+            batch_size: settings.batch_size as u64,
+            balance_ranks: settings.balanced_ranks(),
+            flops,
+        }
     }
 
     /// The batch of `step`. No batch spans two epochs, so an epoch's last batch may be short.
     pub(crate) fn at(&mut self, step: u64) -> Vec<Sample> {
-        let positions = self.positions(step);
-        positions.map(|position| self.samples[self.order.index_at(position)].clone()).collect()
+        let Some(ranks) = self.balance_ranks else {
+            return self.samples_at(self.positions(step)).into_iter().cloned().collect();
+        };
+
+        let window = self.window_of(step);
+        let positions = self.positions(window.start).start..self.positions(window.end - 1).end;
+        let samples = self.samples_at(positions);
+        let cost_of = |sample: &&Sample| training_flops(std::slice::from_ref(*sample), self.flops);
+        let costs: Vec<f64> = samples.iter().map(cost_of).collect();
+
+        let steps = balance_steps(&costs, (window.end - window.start) as usize, ranks);
+        steps[(step - window.start) as usize].iter().map(|&index| samples[index].clone()).collect()
+    }
+
+    fn samples_at(&mut self, positions: Range<u64>) -> Vec<&'a Sample> {
+        positions.map(|position| &self.samples[self.order.index_at(position)]).collect()
+    }
+
+    /// The steps that `step` exchanges samples with, which are all of one epoch.
+    fn window_of(&self, step: u64) -> Range<u64> {
+        let steps_per_epoch = (self.order.epoch_length() as u64).div_ceil(self.batch_size);
+        let step_in_epoch = (step - 1) % steps_per_epoch;
+        let start = step - step_in_epoch % WINDOW_STEPS as u64;
+        let epoch_end = step - step_in_epoch + steps_per_epoch;
+        start..epoch_end.min(start + WINDOW_STEPS as u64)
     }
 
     /// How many epochs have been trained once `step` is done.

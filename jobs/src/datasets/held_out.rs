@@ -118,7 +118,7 @@ impl Datasets<'_> {
         self.load_tasks(self.config.tasks_of("rl")).unwrap_or_default()
     }
 
-    fn held_out_count(&self, task_count: usize) -> usize {
+    pub(crate) fn held_out_count(&self, task_count: usize) -> usize {
         (self.config.rl.validation * task_count as f64).ceil() as usize
     }
 

@@ -4,6 +4,7 @@
 //! tasks overlap if their fields or their prompts are equal. `eval.overlaps` says what becomes of a
 //! training task that overlaps an evaluation task.
 
+pub(crate) mod balanced_steps;
 mod batches;
 mod held_out;
 mod leaks;

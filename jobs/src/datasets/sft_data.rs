@@ -2,6 +2,8 @@
 
 use arc_data::files::Fingerprint;
 use arc_envs::TrainedTasks;
+use arc_model::{Flops, ModelConfig};
+use arc_settings::Config;
 use arc_trainer::Sample;
 use serde_json::{Value, json};
 
@@ -25,8 +27,10 @@ impl SftData {
         self.shares.iter().map(|share| share.per_epoch).sum()
     }
 
-    pub(crate) fn batches(&self, batch_size: usize, seed: u64) -> Batches<'_> {
-        Batches::new(&self.training, &self.shares, batch_size, seed)
+    pub(crate) fn batches(&self, config: &Config, shape: &ModelConfig) -> Batches<'_> {
+        // The adapter is left out of the FLOPs, so that the order does not depend on its rank.
+        let flops = Flops::new(shape, None);
+        Batches::new(&self.training, &self.shares, &config.sft, config.run.seed, flops)
     }
 
     /// A description of the training data, which must be unchanged for a stage to be resumed.

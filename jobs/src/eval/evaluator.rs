@@ -29,7 +29,7 @@ pub(super) struct Evaluator<'a> {
     datasets: Datasets<'a>,
     sets: Vec<EvalSet>,
     strategy_plans: Vec<StrategyPlan>,
-    sampler: EvalSampler<'a>,
+    pub(super) sampler: EvalSampler<'a>,
     /// The results of the checkpoint that was scored last, which the next is compared with.
     previous: Option<TaskResults>,
     /// Another run's results. If set, every checkpoint is compared with these in place of `previous`.

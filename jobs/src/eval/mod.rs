@@ -6,6 +6,7 @@
 
 mod evaluator;
 mod games;
+mod in_stage;
 mod other_run;
 mod play;
 mod report;
@@ -18,6 +19,7 @@ mod watch;
 
 pub use self::evaluator::eval;
 pub use self::games::play_games;
+pub(crate) use self::in_stage::{StageEvaluations, check_stage_evaluations};
 pub use self::report::{
     EqualTokens, Evaluation, Scores, SetScores, Spending, StrategyDifference, StrategyScores,
 };

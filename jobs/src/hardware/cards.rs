@@ -23,7 +23,7 @@ pub struct Card {
     pub has_fp8_products: bool,
 }
 
-const H100: Card = Card {
+pub(crate) const H100: Card = Card {
     name: "H100",
     memory_bytes: 81_079 * MIB,
     flops: 989e12 * SHARE_OF_FLOPS,

@@ -26,14 +26,14 @@ impl SampleSize {
 /// SFT's pass with the most tokens, with `longest` set to the longest sample of all. Several short
 /// samples, or samples that share a prompt, can make a larger pass than the longest sample does.
 pub(super) fn of_sft(data: &SftData, config: &Config, shape: &ModelConfig) -> Workload {
-    let Config { sft, trainer, run, .. } = config;
+    let Config { sft, trainer, .. } = config;
     let longest_sample = data.training.iter().max_by_key(|sample| sample.ids.len());
     let SampleSize { tokens, targets } = longest_sample.map(SampleSize::of).unwrap_or_default();
     let mut largest =
         Workload { tokens, targets, longest: tokens, prefix: 0, keep: trainer.keep() };
 
     let size_of = |pass: &Workload| (pass.prefix + pass.tokens, pass.targets);
-    let mut batches = data.batches(sft.batch_size, run.seed);
+    let mut batches = data.batches(config, shape);
     let steps = sft.schedule(data.epoch_length()).steps.min(STEPS_EXAMINED);
     for step in 1..=steps {
         for pass in trainer.workloads(&batches.at(step), shape) {

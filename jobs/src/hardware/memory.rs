@@ -172,7 +172,7 @@ impl Hardware<'_> {
 
     /// The peaks of SFT, of RL's updates and of sampling.
     pub(crate) fn peaks(&self, data: Option<&SftData>) -> Vec<Peak> {
-        vec![self.sft_peak(data), self.rl_peak(), self.sampling_peak()]
+        vec![self.sft_peak(data), self.rl_peak(self.placement().rl), self.sampling_peak()]
     }
 
     /// Without `data`, every sample is taken to have the greatest allowed length.
@@ -191,7 +191,7 @@ impl Hardware<'_> {
     }
 
     /// Every rollout of a group is taken to have the greatest allowed length.
-    fn rl_peak(&self) -> Peak {
+    pub(crate) fn rl_peak(&self, trainers: usize) -> Peak {
         let config = self.config;
         let needs = |hardware: &Hardware, knobs: Knobs| {
             // A shared prompt costs more than other tokens. Few are longer than this.
@@ -202,7 +202,7 @@ impl Hardware<'_> {
         };
         // The built-in sampler needs all weights on each rank.
         let has_servers = config.samples_on_servers(Purpose::Rl);
-        let shards = if has_servers { self.shards_on(self.placement().rl) } else { 1 };
+        let shards = if has_servers { self.shards_on(trainers) } else { 1 };
         self.peak("rl", shards, self.knobs(), &needs)
     }
 

@@ -40,9 +40,14 @@ impl Hardware<'_> {
         Ok(self.divide_for_sampling(knobs, purpose, free_gpu_bytes))
     }
 
+    /// The size of one rank's KV cache, on a GPU that no other program uses.
+    pub(crate) fn cache_tokens(&self, purpose: Purpose) -> usize {
+        self.divide_for_sampling(self.knobs(), purpose, None).cache_tokens
+    }
+
     /// How many episodes of `episode_tokens` tokens one rank's sampler holds at once.
     pub(crate) fn episodes_at_once(&self, purpose: Purpose, episode_tokens: usize) -> usize {
-        let cache_tokens = self.divide_for_sampling(self.knobs(), purpose, None).cache_tokens;
+        let cache_tokens = self.cache_tokens(purpose);
         let paged_tokens = episode_tokens.max(1).next_multiple_of(PAGE_TOKENS);
         (cache_tokens / paged_tokens).clamp(1, self.config.sampler.max_episodes)
     }

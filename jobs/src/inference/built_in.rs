@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use arc_model::{Adapter, Decoder, EngineSettings, EngineStats};
-use arc_rollout::{EpisodePool, Policy};
+use arc_rollout::{Admission, Capacity, EpisodePool, Policy};
 use arc_settings::{Config, Purpose};
 use arc_trainer::ranks::EngineGroup;
 
@@ -32,11 +32,17 @@ pub(crate) struct BuiltIn<'a> {
     continuous: Option<Arc<Slots<'a>>>,
 }
 
-fn engine_settings(job: &Job, decoder: &Decoder, purpose: Purpose) -> Result<EngineSettings> {
+/// The sampler draws tokens as `purpose` says, and has as much memory as `memory_of` gets.
+fn engine_settings(
+    job: &Job,
+    decoder: &Decoder,
+    purpose: Purpose,
+    memory_of: Purpose,
+) -> Result<EngineSettings> {
     let Config { sampler, eval, .. } = &job.config;
     let format = &job.model.format;
     let hardware = Hardware::of(job);
-    let memory = hardware.sampler_memory(purpose, job.free_gpu_bytes())?;
+    let memory = hardware.sampler_memory(memory_of, job.free_gpu_bytes())?;
     let default_draft_tokens = if decoder.runtime().is_gpu() { 0 } else { DRAFT_TOKENS_ON_CPU };
 
     let mut settings =
@@ -56,7 +62,15 @@ fn engine_settings(job: &Job, decoder: &Decoder, purpose: Purpose) -> Result<Eng
 
 impl<'a> BuiltIn<'a> {
     pub(crate) fn new(job: &'a Job, decoder: &Decoder, purpose: Purpose) -> Result<Self> {
-        let settings = engine_settings(job, decoder, purpose)?;
+        Self::start(job, decoder, engine_settings(job, decoder, purpose, purpose)?)
+    }
+
+    /// A sampler for evaluations that takes turns with a trainer, and so has only RL's memory.
+    pub(crate) fn beside_trainer(job: &'a Job, decoder: &Decoder) -> Result<Self> {
+        Self::start(job, decoder, engine_settings(job, decoder, Purpose::Eval, Purpose::Rl)?)
+    }
+
+    fn start(job: &'a Job, decoder: &Decoder, settings: EngineSettings) -> Result<Self> {
         let engines =
             EngineGroup::new(decoder, &job.host.followers, settings, job.host.progress.warner())?;
         Ok(Self {
@@ -73,8 +87,13 @@ impl<'a> BuiltIn<'a> {
     /// A policy for up to this many episodes at once.
     fn slots(&self, episodes: usize) -> Slots<'a> {
         let Job { cancellation, model, .. } = self.job;
-        let count = episodes.min(self.engines.slots());
-        Slots::new(count, self.lockstep, model.format.stop_ids(), cancellation)
+        let EngineSettings { cache_tokens, max_tokens, .. } = self.engines.settings();
+        let slots_by_rank = self.engines.divide_slots(episodes.min(self.engines.slots()));
+
+        let capacities =
+            slots_by_rank.iter().map(|&slots| Capacity { slots, tokens: cache_tokens });
+        let admission = (!self.lockstep).then(|| Admission::new(capacities, max_tokens));
+        Slots::new(&slots_by_rank, admission, model.format.stop_ids(), cancellation)
     }
 
     /// Runs the engines, which answer the requests of `slots`, until `wait` returns.
@@ -141,11 +160,7 @@ impl<'a> Inference<'a> for BuiltIn<'a> {
         if pool.max_at_once() == 0 {
             return Ok(());
         }
-        let mut slots = self.slots(pool.max_at_once());
-        // A queue of unknown size may fill only a few slots, which should not all be on one rank.
-        if !pool.has_known_size() {
-            slots = slots.spread_over(self.job.host.followers.ranks());
-        }
+        let slots = self.slots(pool.max_at_once());
         self.serve_slots(&slots, &mut || pool.play_all(&slots))
     }
 

@@ -3,6 +3,7 @@
 
 use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -35,19 +36,29 @@ pub(crate) struct Remote<'a> {
     recent: VecDeque<(u64, Arc<Version<'a>>)>,
     /// The most versions that `recent` holds.
     recent_limit: usize,
-    /// Dropping this stops the servers that were launched. It must be the last field, so that the
+    /// Dropping the last handle stops the servers that were launched. It must be the last field, so that the
     /// versions above are unloaded first.
-    servers: Servers<'a>,
+    servers: Rc<Servers<'a>>,
 }
 
 impl<'a> Remote<'a> {
     /// Waits until the servers answer.
     pub(crate) fn new(servers: Servers<'a>, folder: PathBuf, purpose: Purpose) -> Result<Self> {
+        let pool = servers.connect()?;
+        Ok(Self::on_pool(Rc::new(servers), pool, folder, purpose))
+    }
+
+    fn on_pool(
+        servers: Rc<Servers<'a>>,
+        pool: Pool<'a>,
+        folder: PathBuf,
+        purpose: Purpose,
+    ) -> Self {
         let job = servers.job;
-        let pool = servers.connect()?.with_params(params_for(purpose, &job.config.eval));
+        let pool = pool.with_params(params_for(purpose, &job.config.eval));
         let latest = Arc::new(Latest::new(pool.clone()));
         let recent_limit = if purpose == Purpose::Rl { job.config.staleness() + 1 } else { 0 };
-        Ok(Self {
+        Self {
             job,
             pool,
             folder,
@@ -58,7 +69,7 @@ impl<'a> Remote<'a> {
             recent: VecDeque::new(),
             recent_limit: recent_limit as usize,
             servers,
-        })
+        }
     }
 
     /// Refuses a server that gives the base model's log-probabilities although it has `version`.
@@ -137,6 +148,16 @@ impl<'a> Inference<'a> for Remote<'a> {
     fn resume(&mut self, wait: Wait) -> Result<()> {
         self.latest.set(self.number, self.published.clone().context(UNPUBLISHED)?);
         wait()
+    }
+
+    fn share_for_evaluation(&self) -> Option<Box<dyn Inference<'a> + 'a>> {
+        let servers = Rc::clone(&self.servers);
+        Some(Box::new(Self::on_pool(
+            servers,
+            self.pool.clone(),
+            self.folder.clone(),
+            Purpose::Eval,
+        )))
     }
 
     fn take_unprobed(&mut self) -> Vec<Unprobed<'a>> {

@@ -48,6 +48,12 @@ pub(crate) trait Inference<'a> {
         Vec::new()
     }
 
+    /// A second handle to the same servers, which samples as `[eval]` says and has its own adapter.
+    /// `None` for the built-in sampler.
+    fn share_for_evaluation(&self) -> Option<Box<dyn Inference<'a> + 'a>> {
+        None
+    }
+
     /// The counters of the built-in sampler. Servers have none.
     fn stats(&self) -> Option<EngineStats> {
         None

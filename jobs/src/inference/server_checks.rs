@@ -6,16 +6,12 @@ use std::path::Path;
 
 use anyhow::Result;
 use arc_data::files::{bad_input, read_json};
-use arc_model::{Footprint, Quantization, TensorFiles};
+use arc_model::{Quantization, TensorFiles};
 use arc_rollout::servers::{Base, BaseDifference, ServerApi};
 use arc_settings::Purpose;
 use serde_json::Value;
 
 use super::servers::Servers;
-use crate::hardware::Hardware;
-
-/// The share of a GPU's memory that vLLM takes by default.
-const SERVER_MEMORY_SHARE: f64 = 0.9;
 
 impl Servers<'_> {
     /// Finds at planning time the faults that `rl` would find only when it launches the servers.
@@ -33,9 +29,7 @@ impl Servers<'_> {
         if uses_device_lists {
             self.check_gpus_are_not_the_trainers()?;
         }
-        self.check_program_is_installed()?;
-        self.warn_of_small_kv_cache();
-        Ok(())
+        self.check_program_is_installed()
     }
 
     pub(super) fn check_gpus_are_not_the_trainers(&self) -> Result<()> {
@@ -49,6 +43,10 @@ impl Servers<'_> {
     }
 
     fn warn_of_shared_eval_gpu(&self) {
+        // Where the node divides itself, no list means to keep a GPU free.
+        if self.job.config.left_to_plan.training_gpus {
+            return;
+        }
         let devices = &self.job.config.devices;
         let mut busy_gpus = devices.sft.iter().chain(&devices.rl).chain(&devices.servers);
         if let Some(gpu) = busy_gpus.find(|gpu| devices.eval.contains(gpu)) {
@@ -72,25 +70,6 @@ impl Servers<'_> {
         }
         self.job.host.progress.warn(message);
         Ok(())
-    }
-
-    fn warn_of_small_kv_cache(&self) {
-        let settings = &self.job.config.servers;
-        let hardware = Hardware::of(self.job);
-        let footprint = Footprint { config: hardware.shape, runtime: hardware.runtime() };
-
-        let gpu_bytes = hardware.device.memory_bytes * settings.gpus_each as u64;
-        let server_bytes = (SERVER_MEMORY_SHARE * gpu_bytes as f64) as u64;
-        let cache_bytes = server_bytes.saturating_sub(footprint.weights());
-        let fitting = cache_bytes / footprint.cache(hardware.budget.max_tokens);
-
-        if hardware.device.gpus > 0 && fitting < settings.episodes_each as u64 {
-            self.job.host.progress.warn(format!(
-                "a server has room for {fitting} whole episodes, and `servers.episodes_each` is {}: long \
-                 ones would be dropped and computed again; lower it, or raise `servers.gpus_each`",
-                settings.episodes_each
-            ));
-        }
     }
 
     /// Refuses a trainer whose base model is quantised, because no server quantises in the same way.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use arc_data::files::bad_input;
-use arc_model::{LoraSettings, Precision};
+use arc_model::{CacheDtype, LoraSettings, Precision};
 use arc_rollout::servers::{Launch, Launched, Pool, ServerApi};
 use arc_settings::Purpose;
 
@@ -81,7 +81,7 @@ impl<'a> Servers<'a> {
         for base in pool.bases(check_still_running)? {
             self.check_base(&base)?;
         }
-        Ok(pool)
+        Ok(pool.with_cache_sizes(self.job.budget.max_tokens))
     }
 
     /// Whether this process has launched the servers, and so has chosen their model itself.
@@ -115,6 +115,7 @@ impl<'a> Servers<'a> {
             gpus: self.server_gpus()?,
             model: &model.weights_folder()?.canonicalize()?,
             dtype: self.dtype(),
+            has_fp8_cache: config.sampler.cache_dtype == CacheDtype::Fp8,
             overrides: config.model.yarn.and(model.shape.yarn_keys()),
             rank: lora.rank,
             max_tokens: budget.max_tokens,

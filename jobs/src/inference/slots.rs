@@ -3,15 +3,15 @@
 //! Episodes send their requests into a channel, which is relayed to the engines only while those run.
 //! An episode can therefore wait out an update in the middle of a turn.
 
-use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{Receiver, Sender, channel};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use arc_model::{Completion, Request};
 use arc_rollout::{
-    Agent, CancellationToken, EpisodeStart, FatalError, Policy, Reply, Segment, Versions,
-    episode_seed,
+    Admission, Agent, CancellationToken, EpisodeStart, FatalError, Policy, Reply, Seat, Segment,
+    Versions, episode_seed,
 };
 use arc_trainer::ranks::Samplers;
 use parking_lot::Mutex;
@@ -21,14 +21,12 @@ use super::sampler::Wait;
 pub(crate) struct Slots<'a> {
     cancellation: &'a CancellationToken,
     stop_ids: &'a [u32],
-    free: Mutex<BTreeSet<usize>>,
-    /// The slots are divided into blocks of this size. An episode takes a slot in the block that has the
-    /// most free slots.
-    block_size: usize,
+    /// `None` in lockstep, where each episode takes the slot of its position in its wave.
+    admission: Option<Arc<Admission>>,
+    /// The slots are numbered rank by rank, and every rank but the last ones has this many.
+    slots_per_rank: usize,
     /// For each slot, the version of the adapter that its last request went to.
     versions: Vec<AtomicU64>,
-    /// Each episode takes the slot of its position in its wave, and not a free slot of any number.
-    lockstep: bool,
     sender: Sender<Message>,
     receiver: Mutex<Receiver<Message>>,
 }
@@ -43,39 +41,24 @@ enum Message {
 }
 
 impl<'a> Slots<'a> {
+    /// `slots_by_rank` has the number of slots on each rank, as [`Samplers`] divides them.
     pub(crate) fn new(
-        count: usize,
-        lockstep: bool,
+        slots_by_rank: &[usize],
+        admission: Option<Arc<Admission>>,
         stop_ids: &'a [u32],
         cancellation: &'a CancellationToken,
     ) -> Self {
         let (sender, receiver) = channel();
+        let count: usize = slots_by_rank.iter().sum();
         Self {
             cancellation,
             stop_ids,
-            free: Mutex::new((0..count).collect()),
-            block_size: count.max(1),
+            admission,
+            slots_per_rank: slots_by_rank[0],
             versions: (0..count).map(|_| AtomicU64::default()).collect(),
-            lockstep,
             sender,
             receiver: Mutex::new(receiver),
         }
-    }
-
-    /// Makes a block of each rank's slots, so that a few episodes do not all go to the first rank.
-    pub(crate) fn spread_over(self, ranks: usize) -> Self {
-        Self { block_size: self.block_size.div_ceil(ranks), ..self }
-    }
-
-    fn take_free(&self) -> Option<usize> {
-        let mut free = self.free.lock();
-        let free_in_block = |start: &usize| free.range(*start..*start + self.block_size).count();
-
-        // `max_by_key` returns the last of equal blocks, so reversing makes the first block win a tie.
-        let block_starts = (0..self.versions.len()).step_by(self.block_size);
-        let emptiest_start = block_starts.rev().max_by_key(free_in_block)?;
-        let slot = *free.range(emptiest_start..).next()?;
-        free.take(&slot)
     }
 
     /// Passes the episodes' requests on to `samplers` until `wait` returns. `version` is the version of
@@ -126,10 +109,16 @@ impl Policy for Slots<'_> {
     }
 
     fn start(&self, episode: EpisodeStart) -> Result<Box<dyn Agent + '_>> {
-        let slot = if self.lockstep { Some(episode.index) } else { self.take_free() };
+        let admit = |admission: &Arc<Admission>| admission.admit(episode.group, self.cancellation);
+        let seat = self.admission.as_ref().map(admit).transpose()?;
+        let slot = match &seat {
+            Some(seat) => seat.sampler * self.slots_per_rank + seat.slot,
+            None => episode.index,
+        };
         Ok(Box::new(SlotAgent {
             slots: self,
-            slot: slot.context("the sampler has no free slot")?,
+            slot,
+            seat,
             seed: episode.seed,
             versions: Versions::default(),
         }))
@@ -140,6 +129,8 @@ impl Policy for Slots<'_> {
 struct SlotAgent<'a> {
     slots: &'a Slots<'a>,
     slot: usize,
+    /// `None` in lockstep.
+    seat: Option<Seat>,
     seed: u64,
     /// Which version of the adapter has sampled each of the episode's tokens.
     versions: Versions,
@@ -148,12 +139,24 @@ struct SlotAgent<'a> {
 impl SlotAgent<'_> {
     /// Blocks until an engine has continued `context`.
     fn complete(&self, context: Vec<u32>, max_tokens: usize) -> Result<Completion> {
-        let request = Request { slot: self.slot, seed: self.seed, ids: context, max_tokens };
+        let seat = self.seat.as_ref();
+        if let Some(seat) = seat {
+            seat.begin_turn(context.len());
+        }
+        // An engine forgets its episodes at each update, and would not know which are the oldest.
+        let priority = seat.map_or(0, |seat| seat.order);
+        let request =
+            Request { slot: self.slot, seed: self.seed, ids: context, max_tokens, priority };
         let (sender, receiver) = channel();
         let _ = self.slots.sender.send(Message::Request(request, sender));
 
         let completion = self.slots.cancellation.receive(&receiver)?;
-        Ok(completion.ok_or_else(|| FatalError("the sampler has stopped".to_owned()))?)
+        let completion =
+            completion.ok_or_else(|| FatalError("the sampler has stopped".to_owned()))?;
+        if let Some(seat) = seat {
+            seat.end_turn(completion.ids.len());
+        }
+        Ok(completion)
     }
 }
 
@@ -180,6 +183,9 @@ impl Agent for SlotAgent<'_> {
 
     fn next_segment(&mut self) {
         self.seed = episode_seed("segment", &[self.seed]);
+        if let Some(seat) = &self.seat {
+            seat.end_context();
+        }
     }
 
     fn versions(&self) -> Versions {
@@ -189,23 +195,7 @@ impl Agent for SlotAgent<'_> {
 
 impl Drop for SlotAgent<'_> {
     fn drop(&mut self) {
+        // The seat is freed after this, so the slot is closed before another episode can use it.
         let _ = self.slots.sender.send(Message::Close(self.slot));
-        self.slots.free.lock().insert(self.slot);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::{CancellationToken, Slots};
-
-    #[test]
-    fn spread_slots_keep_the_ranks_equally_busy() {
-        let cancellation = CancellationToken::default();
-        let taken = |ranks| {
-            let slots = Slots::new(6, false, &[], &cancellation).spread_over(ranks);
-            Vec::from_iter(std::iter::from_fn(|| slots.take_free()))
-        };
-        assert_eq!(taken(1), [0, 1, 2, 3, 4, 5]);
-        assert_eq!(taken(3), [0, 2, 4, 1, 3, 5]);
     }
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use arc_data::files::bad_input;
-use arc_model::{Decoder, LoraSettings};
+use arc_model::{CacheDtype, Decoder, LoraSettings};
 use arc_settings::Purpose;
 
 use super::built_in::BuiltIn;
@@ -41,7 +41,20 @@ pub(crate) fn check_sampling(job: &Job, purpose: Purpose) -> Result<()> {
             "set `servers.api`, or leave out `model.shard`",
         ));
     }
+    check_cache_dtype(job, purpose)?;
     Hardware::of(job).sampler_memory(purpose, None).map(drop)
+}
+
+/// Refuses an FP8 cache for the built-in sampler of the transformers back end, which has none.
+pub(crate) fn check_cache_dtype(job: &Job, purpose: Purpose) -> Result<()> {
+    let is_fp8 = job.config.sampler.cache_dtype == CacheDtype::Fp8;
+    if is_fp8 && job.model.shape.is_foreign() && !job.config.samples_on_servers(purpose) {
+        return Err(bad_input(
+            "the built-in sampler has an FP8 cache only on the native back end",
+            "leave out `sampler.cache_dtype`, or sample on servers",
+        ));
+    }
+    Ok(())
 }
 
 /// Launches the servers, if the config has any. `lora` is the largest adapter that will be published.

@@ -1,22 +1,44 @@
 //! Checks a config and its data, and says what they amount to. It needs no weights.
+//!
+//! `hours.rs` estimates each stage's time in closed form, and `simulation` plays RL out step by step.
+//! Both assume the episodes of `episodes.rs`, and turn work into time by `costs.rs`.
 
+mod advice;
+mod costs;
+mod episodes;
 mod hours;
 mod placement;
+mod rl_setup;
+mod rl_time;
+mod sampling_time;
+mod sandboxes;
+mod sft_time;
+mod simulation;
+mod split;
+mod workload;
 
 use anyhow::{Context, Result};
-use arc_envs::EnvTask;
+use arc_envs::EnvConfig;
 use arc_masking::ChatFamily;
 use arc_model::Footprint;
 use arc_settings::Purpose;
 use serde::Serialize;
 
-use self::hours::TaskPlan;
-pub use self::hours::TimePlan;
-use crate::curation::{Audit, Spread};
+use self::costs::DeviceSpeed;
+pub use self::episodes::DEFAULT_SPREAD;
+use self::hours::Estimator;
+pub use self::hours::StageHours;
+pub use self::placement::Placement;
+pub use self::sandboxes::SandboxPlan;
+pub use self::simulation::SimulatedRl;
+use self::simulation::simulate;
+pub use self::split::quickest_trainers;
+use self::workload::{PlannedWork, TaskPlan};
+use crate::curation::Audit;
 use crate::datasets::{Datasets, SftData};
-use crate::environments::Environments;
+use crate::eval::check_stage_evaluations;
 use crate::hardware::{Hardware, Peak};
-use crate::inference::Servers;
+use crate::inference::{Servers, check_cache_dtype};
 use crate::job::Job;
 use crate::rl::load_shaper;
 
@@ -42,10 +64,36 @@ pub struct RunPlan {
     pub device_bytes: u64,
     /// The most that each kind of work will take of it.
     pub peaks: Vec<Peak>,
+    pub gpus: Placement,
     pub time: TimePlan,
+    /// `None` if RL's episodes run no code.
+    pub sandboxes: Option<SandboxPlan>,
+    /// `None` unless a simulation was asked for.
+    pub simulated_rl: Option<SimulatedRl>,
     pub tasks: Vec<TaskPlan>,
     /// `None` while `distill` has still to write the traces.
     pub sft: Option<SftPlan>,
+}
+
+/// What the user may choose about the estimates of time.
+#[derive(Clone, Copy)]
+pub struct TimeOptions {
+    /// The standard deviation of the logarithm of an episode's length.
+    pub spread: f64,
+    /// If set, RL is also simulated, and each simulated token stands for this many real ones.
+    pub simulation_stride: Option<usize>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct TimePlan {
+    /// One device's FLOP/s.
+    pub peak_flops: f64,
+    /// One device's memory bandwidth, in bytes per second.
+    pub bandwidth: f64,
+    /// Where those two figures come from, and the assumptions that hold for every stage.
+    pub assumes: String,
+    /// `distill`, `sft`, `rl` and `eval`.
+    pub stages: Vec<StageHours>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -60,17 +108,28 @@ pub struct SftPlan {
 }
 
 /// Reads and checks all that the config names. It trains and writes nothing.
-pub fn plan(job: &Job) -> Result<RunPlan> {
+pub fn plan(job: &Job, options: TimeOptions) -> Result<RunPlan> {
     let config = &job.config;
     check_starting_adapters(job)?;
     load_shaper(job)?;
     Servers::new(job, Purpose::Rl).check_plan()?;
+    check_cache_dtype(job, Purpose::Rl)?;
+    for stage in ["sft", "rl"] {
+        let gpus = Hardware::of(job).placement();
+        check_stage_evaluations(job, stage, if stage == "rl" { gpus.rl } else { gpus.sft })?;
+    }
 
-    let stages = ["distill", "rl", "eval"].map(|stage| plan_tasks(job, stage));
-    let tasks: Vec<TaskPlan> = stages.into_iter().collect::<Result<_>>()?;
     let data = read_sft_data(job)?;
-
+    let work = PlannedWork::load(job, data.as_ref(), options.spread)?;
     let hardware = Hardware::of(job);
+    let speed = DeviceSpeed::of(hardware);
+    let estimator = Estimator { hardware, gpus: hardware.placement(), speed, work: &work };
+
+    let rl_setup = estimator.rl_setup();
+    let runs_code = config.all_envs().iter().any(EnvConfig::needs_sandbox);
+    let simulated_rl =
+        options.simulation_stride.map(|stride| simulate(&rl_setup, work.held_out_tasks, stride));
+
     let footprint = Footprint { config: hardware.shape, runtime: hardware.runtime() };
     let purpose = hardware.planned_sampling();
     let cache_tokens = hardware.sampler_memory(purpose, None)?.cache_tokens;
@@ -88,8 +147,11 @@ pub fn plan(job: &Job) -> Result<RunPlan> {
         max_episodes: config.sampler.max_episodes,
         device_bytes: job.host.device.memory_bytes,
         peaks: hardware.peaks(data.as_ref()),
-        time: hardware.plan_time(&tasks, data.as_ref().map_or(&[], |data| &data.training)),
-        tasks,
+        gpus: estimator.gpus,
+        time: plan_time(estimator, options.spread),
+        sandboxes: (runs_code && work.rl.plan.tasks > 0).then(|| rl_setup.sandboxes()),
+        simulated_rl: simulated_rl.transpose()?,
+        tasks: [&work.distill, &work.rl, &work.eval].map(|stage| stage.plan.clone()).into(),
         sft: data.map(|data| plan_sft(job, data)),
     })
 }
@@ -111,22 +173,19 @@ fn check_starting_adapters(job: &Job) -> Result<()> {
     Ok(())
 }
 
-fn plan_tasks(job: &Job, stage: &'static str) -> Result<TaskPlan> {
-    let datasets = Datasets::of(job);
-    let tasks: Vec<EnvTask> = match stage {
-        _ if job.config.tasks_of(stage).is_empty() => Vec::new(),
-        "eval" => datasets.eval_tasks()?,
-        _ => datasets.training_tasks(stage)?.into_iter().map(|(_, task)| task).collect(),
-    };
-    let lengths = Environments::load(job, &tasks)?.prompt_lengths(tasks.iter().collect())?;
-
-    let mut plan =
-        TaskPlan { stage, tasks: tasks.len(), playable: 0, prompt_tokens: Spread::default() };
-    for length in lengths {
-        plan.playable += usize::from(job.budget.admits(length));
-        plan.prompt_tokens.add(length);
+fn plan_time(estimator: Estimator, spread: f64) -> TimePlan {
+    let Estimator { hardware, speed, .. } = estimator;
+    TimePlan {
+        peak_flops: speed.flops,
+        bandwidth: speed.bandwidth,
+        assumes: format!("{}; lengths are log-normal with σ = {spread}", speed.describe(hardware)),
+        stages: vec![
+            estimator.distill(),
+            estimator.advised_sft(),
+            estimator.advised_rl(),
+            estimator.eval(),
+        ],
     }
-    Ok(plan)
 }
 
 /// `None` while `distill` has still to write the traces.

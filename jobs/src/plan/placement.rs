@@ -1,29 +1,41 @@
 //! How many GPUs each kind of work has.
 
 use arc_rollout::servers::ServerApi;
+use serde::Serialize;
 
 use crate::hardware::Hardware;
 
 /// Counts of GPUs, on all nodes together. A machine without GPUs counts as one.
-#[derive(Clone, Copy)]
-pub(crate) struct Placement {
-    pub(crate) sft: usize,
-    pub(crate) rl: usize,
-    /// The GPUs of the inference servers that RL starts itself.
-    pub(crate) servers: usize,
-    pub(crate) eval: usize,
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Placement {
+    pub all: usize,
+    pub sft: usize,
+    pub rl: usize,
+    /// The GPUs of RL's inference servers. 0 if the GPUs of `rl` sample and train in turn.
+    pub servers: usize,
+    pub eval: usize,
 }
 
 impl Hardware<'_> {
     /// A single node follows `[devices]`. Several nodes are divided as in `scripts/slurm.sbatch`.
     pub(crate) fn placement(&self) -> Placement {
-        if self.machine.nodes > 1 {
-            return self.on_several_nodes();
-        }
+        let mut placement =
+            if self.machine.nodes > 1 { self.on_several_nodes() } else { self.on_one_node() };
 
+        let servers = &self.config.servers;
+        if servers.api == ServerApi::None {
+            placement.servers = 0;
+        } else if !servers.urls.is_empty() {
+            placement.servers = servers.urls.len() * servers.gpus_each;
+        }
+        placement
+    }
+
+    fn on_one_node(&self) -> Placement {
         let devices = &self.config.devices;
         let count = |gpus: &[usize]| if self.device.gpu.is_some() { gpus.len().max(1) } else { 1 };
         Placement {
+            all: self.device.gpus.max(1),
             sft: count(&devices.sft),
             rl: count(&devices.rl),
             servers: count(&devices.servers),
@@ -35,9 +47,9 @@ impl Hardware<'_> {
     /// others serve.
     fn on_several_nodes(&self) -> Placement {
         let servers = &self.config.servers;
-        let all_gpus = self.device.gpus * self.machine.nodes;
+        let all = self.device.gpus * self.machine.nodes;
         let starts_servers = servers.api != ServerApi::None && servers.urls.is_empty();
-        let rl = if starts_servers { self.device.gpus } else { all_gpus };
-        Placement { sft: all_gpus, rl, servers: all_gpus - rl, eval: all_gpus }
+        let rl = if starts_servers { self.device.gpus } else { all };
+        Placement { all, sft: all, rl, servers: all - rl, eval: all }
     }
 }

@@ -6,38 +6,51 @@
 //!
 //! A step takes the groups that finish first, so a slow group holds up nothing until it is as old as
 //! the staleness allows. The step then waits for it: dropping it would select against long episodes.
+//!
+//! With staleness, groups start ahead of need. If half of all groups turn out mixed, a step needs
+//! twice its quota of them, and waiting to see which ones fail would leave the sampler half empty.
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use arc_settings::Config;
+
+/// The weight of the latest group in the moving average of the share of groups that are mixed.
+const MIXED_SHARE_RATE: f64 = 1.0 / 64.0;
+/// The groups in play are taken to give this many standard deviations more mixed groups than their
+/// mean. A surplus is never dropped, and would make a later step larger than `rl.groups`.
+const SURPLUS_MARGIN: f64 = 0.5;
+
 /// Groups sort from the oldest to the newest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub(super) struct GroupId {
+pub(crate) struct GroupId {
     /// The step during which the group started.
-    pub(super) step: u64,
+    pub(crate) step: u64,
     /// The group's number among those that started during that step.
-    pub(super) number: u64,
+    pub(crate) number: u64,
 }
 
 /// How many groups a step needs, and how old they may be.
 #[derive(Clone, Copy)]
-pub(super) struct StepQuota {
+pub(crate) struct StepQuota {
     /// The number of mixed groups that a step aims for: `rl.groups`.
-    pub(super) mixed: usize,
+    pub(crate) mixed: usize,
     /// The limit of dynamic sampling: `rl.groups` × (1 + `rl.refills`). With this many groups of any
     /// kind, a step makes do with fewer mixed groups.
-    pub(super) played: usize,
+    pub(crate) played: usize,
     /// The most steps that may pass between a group's start and its update.
-    pub(super) staleness: u64,
-    pub(super) last_step: u64,
+    pub(crate) staleness: u64,
+    pub(crate) last_step: u64,
 }
 
-pub(super) struct GroupQueue<G> {
+pub(crate) struct GroupQueue<G> {
     quota: StepQuota,
     next_id: GroupId,
     /// The step that takes groups next.
     step: u64,
     playing: BTreeSet<GroupId>,
     finished: BTreeMap<GroupId, Finished<G>>,
+    /// The share of the recent groups that were mixed.
+    mixed_share: f64,
 }
 
 struct Finished<G> {
@@ -46,6 +59,22 @@ struct Finished<G> {
 }
 
 impl StepQuota {
+    /// No group starts that only a step after `last_step` could take.
+    pub(crate) fn of(config: &Config, last_step: u64) -> Self {
+        Self {
+            mixed: config.rl.groups,
+            // Dynamic sampling replaces groups whose rewards are all equal, up to this limit.
+            played: config.rl.groups * (config.rl.refills + 1),
+            staleness: config.staleness(),
+            last_step,
+        }
+    }
+
+    /// The most groups that are ever in play at once.
+    pub(crate) fn most_in_play(self) -> usize {
+        if self.staleness == 0 { self.mixed } else { self.played * (self.staleness as usize + 1) }
+    }
+
     fn is_met(self, mixed_groups: usize, all_groups: usize) -> bool {
         mixed_groups >= self.mixed || all_groups >= self.played
     }
@@ -53,32 +82,33 @@ impl StepQuota {
 
 impl<G> GroupQueue<G> {
     /// The queue admits no group until a step begins.
-    pub(super) fn new(quota: StepQuota) -> Self {
+    pub(crate) fn new(quota: StepQuota) -> Self {
         Self {
             quota,
             next_id: GroupId { step: 0, number: 0 },
             step: u64::MAX,
             playing: BTreeSet::new(),
             finished: BTreeMap::new(),
+            mixed_share: 1.0,
         }
     }
 
     /// Call this once the adapter that `step` will train has been published.
-    pub(super) fn begin(&mut self, step: u64) {
+    pub(crate) fn begin(&mut self, step: u64) {
         self.step = step;
         self.next_id = GroupId { step, number: 0 };
     }
 
     /// Starts a new group, if a step will be able to take it in time.
-    pub(super) fn admit(&mut self) -> Option<GroupId> {
+    pub(crate) fn admit(&mut self) -> Option<GroupId> {
         let id = self.next_id;
         let steps_to_fill = (self.deadline(id) + 1).saturating_sub(self.step) as usize;
 
         // Dynamic sampling: a group in play may still turn out mixed, but one that has finished with
         // equal rewards counts only towards the limit on all groups.
-        let maybe_mixed = self.playing.len() + self.mixed_count();
+        let expected_mixed = self.expected_mixed_in_play() + self.mixed_count() as f64;
         let all_groups = self.playing.len() + self.finished.len();
-        if maybe_mixed >= steps_to_fill * self.quota.mixed
+        if expected_mixed >= (steps_to_fill * self.quota.mixed) as f64
             || all_groups >= steps_to_fill * self.quota.played
         {
             return None;
@@ -89,14 +119,15 @@ impl<G> GroupQueue<G> {
         Some(id)
     }
 
-    pub(super) fn finish(&mut self, id: GroupId, group: G, is_mixed: bool) {
+    pub(crate) fn finish(&mut self, id: GroupId, group: G, is_mixed: bool) {
         self.playing.remove(&id);
+        self.mixed_share += MIXED_SHARE_RATE * (f64::from(is_mixed) - self.mixed_share);
         self.finished.insert(id, Finished { group, is_mixed });
     }
 
     /// The step's groups, oldest first. `None` until the quota is met, and every group that no later
     /// step could take has finished.
-    pub(super) fn take(&mut self) -> Option<Vec<G>> {
+    pub(crate) fn take(&mut self) -> Option<Vec<G>> {
         let is_due = |id: &GroupId| self.deadline(*id) <= self.step;
         let has_enough = self.quota.is_met(self.mixed_count(), self.finished.len());
         if self.playing.iter().any(is_due) || !has_enough {
@@ -120,6 +151,18 @@ impl<G> GroupQueue<G> {
     /// The last step that may take the group.
     fn deadline(&self, id: GroupId) -> u64 {
         self.quota.last_step.min(id.step + self.quota.staleness)
+    }
+
+    /// How many of the groups in play are counted on to turn out mixed. On policy that is all of
+    /// them, so that a step's groups do not depend on the order in which groups finish.
+    fn expected_mixed_in_play(&self) -> f64 {
+        let playing = self.playing.len() as f64;
+        if self.quota.staleness == 0 {
+            return playing;
+        }
+        let mean = playing * self.mixed_share;
+        let deviation = (mean * (1.0 - self.mixed_share)).sqrt();
+        playing.min(mean + SURPLUS_MARGIN * deviation)
     }
 
     fn mixed_count(&self) -> usize {
@@ -149,7 +192,7 @@ mod tests {
                 admitted += 1;
                 playing.push(id);
             }
-            assert!(playing.len() <= quota.mixed * (quota.staleness as usize + 1));
+            assert!(playing.len() <= quota.most_in_play());
             if playing.is_empty() {
                 return false;
             }

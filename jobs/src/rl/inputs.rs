@@ -101,6 +101,7 @@ impl<'a> RlInputs<'a> {
             start: self.start.folder.clone(),
             schedule: config.rl.schedule(),
             checkpoint_every: config.rl.checkpoint_every,
+            eval_every: config.rl.eval_every,
             resume_from,
         };
         Stage::open(self.job.run_folder(), self.job.host.peak_memory, spec, &self.trained)

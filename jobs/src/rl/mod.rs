@@ -10,7 +10,7 @@ mod early_stop;
 mod entropy_floor;
 mod episode_queue;
 mod figures;
-mod group_queue;
+pub(crate) mod group_queue;
 mod group_sampler;
 mod groups;
 mod inputs;

@@ -38,16 +38,11 @@ pub(super) struct Rollouts<'r, 'pool, 'env, 'job> {
 }
 
 impl Pacing {
-    /// No group starts that only a step after `last_step` could take.
     pub(super) fn of(config: &Config, last_step: u64) -> Self {
-        let quota = StepQuota {
-            mixed: config.rl.groups,
-            // Dynamic sampling replaces groups whose rewards are all equal, up to this limit.
-            played: config.rl.groups * (config.rl.refills + 1),
-            staleness: config.staleness(),
-            last_step,
-        };
-        Self { quota, is_deterministic: config.sampler.deterministic }
+        Self {
+            quota: StepQuota::of(config, last_step),
+            is_deterministic: config.sampler.deterministic,
+        }
     }
 
     /// The number of steps whose groups can be under way at once.
@@ -67,7 +62,8 @@ pub(super) fn with_rollouts<T>(
     let episodes_per_step = pacing.quota.mixed * sampler.settings.group_size;
     let mut episodes = sampler.episodes;
     if !pacing.is_deterministic {
-        episodes.concurrency = episodes.concurrency.min(episodes_per_step * pacing.steps_ahead());
+        let most_in_play = pacing.quota.most_in_play() * sampler.settings.group_size;
+        episodes.concurrency = episodes.concurrency.min(most_in_play);
     }
     let queue = &RlQueue::new(sampler, pacing.quota, pacing.is_deterministic);
     let failures = FailureShare::new(episodes_per_step);

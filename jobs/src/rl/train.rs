@@ -18,6 +18,7 @@ use super::metrics::GroupMetrics;
 use super::models::{await_sampler, start_models};
 use super::rollouts::{Pacing, Rollouts, with_rollouts};
 use super::updates::Updates;
+use crate::eval::StageEvaluations;
 use crate::hardware::Throughput;
 use crate::job::Job;
 use crate::signals::{catch_signals, stop_if_cancelled};
@@ -43,6 +44,7 @@ fn run_stage(job: &Job, from_step: Option<u64>) -> Result<()> {
     let settings = &job.config.rl;
     let run = job.run_folder();
     let inputs = RlInputs::load(job, from_step == Some(0))?;
+    let mut evaluations = StageEvaluations::load(job, "rl")?;
     let mut stage = inputs.open_stage(from_step)?;
     if stage.newest_checkpoint().is_none() {
         run.check_finished(&settings.start_from)?;
@@ -53,6 +55,7 @@ fn run_stage(job: &Job, from_step: Option<u64>) -> Result<()> {
     let mut trainer = inputs.start.trainer(&decoder, stage.newest_checkpoint())?;
     let learner = Learner::new(job, &decoder, &inputs.start)?;
     let mut inference = await_sampler(job, starting, &decoder)?;
+    evaluations.attach(&decoder, Some(&*inference))?;
 
     let throughput = Throughput::measure(job, trainer.adapter().settings());
     let rl_loop =
@@ -66,7 +69,7 @@ fn run_stage(job: &Job, from_step: Option<u64>) -> Result<()> {
         // The stage is saved inside, so that this need not wait for the episodes that are under way.
         let is_finished =
             with_rollouts(sampler, pacing, learner.workers, &mut *inference, |rollouts| {
-                match rl_loop.train(&mut stage, &mut trainer, rollouts) {
+                match rl_loop.train(&mut stage, &mut trainer, rollouts, &mut evaluations) {
                     Ok(Some(collapse)) => {
                         roll_back(collapse, settings, &mut stage, &trainer, run.progress)
                             .map(|()| false)
@@ -88,6 +91,7 @@ impl RlLoop<'_> {
         stage: &mut Stage,
         trainer: &mut Trainer,
         rollouts: &mut Rollouts,
+        evaluations: &mut StageEvaluations,
     ) -> Result<Option<Collapse>> {
         let Self { settings, learner, run, .. } = *self;
         let patience = settings.patience as usize;
@@ -102,6 +106,7 @@ impl RlLoop<'_> {
         }
         let steps = stage.begin(trainer)?;
         stop_if_cancelled(self.cancellation, stage)?;
+        evaluations.score_if_due(stage)?;
 
         for step in steps {
             let learning_rate = schedule.at(step);
@@ -149,6 +154,7 @@ impl RlLoop<'_> {
             if let Some(collapse) = stage.lasting_fall(patience) {
                 return Ok(Some(collapse));
             }
+            evaluations.score_if_due(stage)?;
         }
         ensure!(trainer.updates() > 0, early_stop.reason());
         Ok(None)

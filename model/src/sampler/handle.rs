@@ -17,6 +17,9 @@ pub struct Request {
     pub ids: Vec<u32>,
     /// The completion ends after this many tokens, unless a stop token comes first.
     pub max_tokens: usize,
+    /// When the KV cache is full, the episodes with the lowest numbers go on. Among equal numbers,
+    /// the episode that the engine saw first does.
+    pub priority: u64,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -9,6 +9,7 @@
 
 pub(crate) mod batched;
 mod drafts;
+mod dry_run;
 mod engine;
 pub(crate) mod generator;
 mod graphs;
@@ -24,6 +25,7 @@ mod stats;
 mod truncation;
 mod weights;
 
+pub use self::dry_run::{DryRun, StepWork};
 pub use self::engine::Engine;
 pub use self::handle::{Completion, Request, Sampler};
 pub use self::settings::{EngineSettings, Sampling};

@@ -45,7 +45,9 @@ pub(super) struct Sequence {
     /// The context, and then what has been sampled.
     ids: Vec<u32>,
     pub(super) table: PageTable,
-    /// The episode's number in the order of starting. A lower number has priority.
+    /// See [`Request::priority`].
+    priority: u64,
+    /// The episode's number in the order of starting.
     start_order: u64,
     /// Whether more requests may come. A closed sequence keeps its pages for other sequences to
     /// share, until they are evicted.
@@ -123,6 +125,7 @@ impl Scheduler {
         self.pool.truncate(&mut sequence.table, common.min(request.ids.len() - 1));
         sequence.turn = Some(Turn::new(&request));
         sequence.ids = request.ids;
+        sequence.priority = request.priority;
         sequence.is_open = true;
     }
 
@@ -161,7 +164,7 @@ impl Scheduler {
         let mut by_priority: Vec<usize> = (0..self.sequences.len()).collect();
         by_priority.sort_by_key(|&slot| {
             let sequence = &self.sequences[slot];
-            (sequence.is_finished(), sequence.start_order)
+            (sequence.is_finished(), sequence.priority, sequence.start_order)
         });
 
         let mut admission = self.admit(&by_priority, stats);
@@ -186,6 +189,7 @@ impl Scheduler {
         }
 
         let used_pages = self.pool.capacity() - self.pool.free_pages();
+        stats.episode_steps += chunks.len();
         stats.peak_cache_tokens = stats.peak_cache_tokens.max(used_pages * self.limits.page_tokens);
         stats.peak_episodes = stats.peak_episodes.max(chunks.len());
         step

@@ -69,7 +69,8 @@ impl Simulation {
     }
 
     fn submit(&mut self, slot: usize, seed: u64, max_tokens: usize) {
-        let request = Request { slot, seed, ids: self.contexts[slot].clone(), max_tokens };
+        let request =
+            Request { slot, seed, ids: self.contexts[slot].clone(), max_tokens, priority: 0 };
         self.pending[slot] =
             Some(PendingTurn { request: request.clone(), versions: vec![self.version] });
         self.scheduler.submit(request);

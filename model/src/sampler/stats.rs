@@ -9,6 +9,8 @@ pub struct EngineStats {
     pub steps: usize,
     /// The steps that a CUDA graph replayed.
     pub replayed_steps: usize,
+    /// The sum of the number of episodes in each step.
+    pub episode_steps: usize,
     pub sampled_tokens: usize,
     /// The tokens of prompts and tool results that were computed, and not found in the cache.
     pub prefilled_tokens: usize,

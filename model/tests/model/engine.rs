@@ -34,7 +34,8 @@ fn roll_out(sampler: &Sampler, slot: usize, prompt: &[u32], turn_lengths: &[usiz
     let mut rollout = Rollout::new(prompt.to_vec());
     for &max_tokens in turn_lengths {
         let (reply, replied) = channel();
-        let request = Request { slot, seed: slot as u64, ids: rollout.ids.clone(), max_tokens };
+        let request =
+            Request { slot, seed: slot as u64, ids: rollout.ids.clone(), max_tokens, priority: 0 };
         sampler.submit(request, reply).unwrap();
 
         rollout.add_turn(replied.recv().unwrap());
@@ -197,8 +198,13 @@ fn a_turn_that_outlives_the_serving_comes_back_with_its_ids_so_far() {
     // In lockstep, the engine stops when the short turn has ended and its slot sends nothing more.
     let (long_reply, long_replied) = channel();
     let work = move |sampler: &Sampler| {
-        let request =
-            |slot, max_tokens| Request { slot, seed: 0, ids: filler(20, slot), max_tokens };
+        let request = |slot, max_tokens| Request {
+            slot,
+            seed: 0,
+            ids: filler(20, slot),
+            max_tokens,
+            priority: 0,
+        };
         let (short_reply, short_replied) = channel();
         sampler.submit(request(0, 50), long_reply)?;
         sampler.submit(request(1, 7), short_reply)?;

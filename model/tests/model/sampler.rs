@@ -38,7 +38,8 @@ fn load_fp32(folder: &Path) -> Decoder {
 
 fn complete(sampler: &Sampler, seed: usize, ids: &[u32], max_tokens: usize) -> Completion {
     let (reply, replied) = channel();
-    let request = Request { slot: seed % SLOTS, seed: seed as u64, ids: ids.into(), max_tokens };
+    let request =
+        Request { slot: seed % SLOTS, seed: seed as u64, ids: ids.into(), max_tokens, priority: 0 };
     sampler.submit(request, reply).unwrap();
     replied.recv().unwrap()
 }

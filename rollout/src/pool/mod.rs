@@ -12,9 +12,9 @@
 mod groups;
 mod list;
 mod queue;
+mod turnstile;
 
 use std::thread::Scope;
-use std::time::Duration;
 
 use anyhow::{Error, Result, anyhow};
 use parking_lot::{Condvar, Mutex};
@@ -22,6 +22,9 @@ use parking_lot::{Condvar, Mutex};
 use self::groups::{OpenGroups, Unscored};
 pub use self::list::EpisodeList;
 pub use self::queue::{EpisodeQueue, FailureWeight, RewardGroup, Ticket};
+use self::turnstile::Turnstile;
+use crate::admission::GroupHint;
+use crate::cancellation::POLL_INTERVAL;
 use crate::episode_loop::EpisodeLoop;
 use crate::escalation::Escalation;
 use crate::failures::FailureShare;
@@ -29,9 +32,6 @@ use crate::policy::Policy;
 use crate::retry::is_final;
 use crate::scoring::score_group;
 use crate::trajectory::Trajectory;
-
-/// How often a waiting caller looks whether the job has been cancelled.
-const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 pub struct EpisodePool<'a> {
     queue: &'a dyn EpisodeQueue,
@@ -42,6 +42,7 @@ pub struct EpisodePool<'a> {
     state: Mutex<State<'a>>,
     /// Signalled when an episode has finished, the queue may have new work, or the pool is closed.
     changed: Condvar,
+    turnstile: Turnstile,
 }
 
 struct State<'a> {
@@ -86,6 +87,7 @@ impl<'a> EpisodePool<'a> {
             warn,
             state: Mutex::new(state),
             changed: Condvar::new(),
+            turnstile: Turnstile::default(),
         }
     }
 
@@ -175,8 +177,15 @@ impl<'a> EpisodePool<'a> {
 
     fn work(&self, policy: &dyn Policy, when_idle: WhenIdle) {
         let _alarm = FailOnPanic(self);
-        while let Some(ticket) = self.next_ticket(when_idle) {
-            self.play(ticket, policy, 0);
+        loop {
+            let pass = self.turnstile.wait();
+            let Some(ticket) = self.next_ticket(when_idle) else { return };
+            let group = ticket.group().map(|RewardGroup { key, size, .. }| GroupHint {
+                key,
+                size,
+                job_episodes: self.max_at_once(),
+            });
+            self.play(ticket, &pass.enter(policy, group), 0);
         }
     }
 

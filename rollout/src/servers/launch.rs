@@ -29,6 +29,8 @@ pub struct Launch<'a> {
     pub model: &'a Path,
     /// `bfloat16` or `float32`.
     pub dtype: &'a str,
+    /// Whether the KV cache is in FP8, and not in `dtype`.
+    pub has_fp8_cache: bool,
     /// Values that replace those in the model's `config.json`.
     pub overrides: Option<Map<String, Value>>,
     /// The LoRA rank of the adapters that the servers will load.
@@ -122,6 +124,9 @@ impl Launch<'_> {
         }
         command.arg("--enable-lora");
         command.args(["--dtype", self.dtype]);
+        if self.has_fp8_cache {
+            command.args(["--kv-cache-dtype", "fp8_e4m3"]);
+        }
         command.args(["--host", self.host]);
         command.args(["--port", &port.to_string()]);
         if let Some(overrides) = &self.overrides {

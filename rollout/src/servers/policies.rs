@@ -14,11 +14,11 @@ use crate::{Agent, EpisodeStart, Policy, Reply, Segment, Versions};
 
 impl Policy for Version<'_> {
     fn concurrency(&self) -> usize {
-        self.pool.concurrency()
+        self.pool.admission.slots()
     }
 
     fn start(&self, episode: EpisodeStart) -> Result<Box<dyn Agent + '_>> {
-        let session = ServerSession::new(&self.pool, episode.seed);
+        let session = ServerSession::start(&self.pool, episode)?;
         Ok(Box::new(FixedVersionAgent { version: self, session }))
     }
 }
@@ -69,13 +69,13 @@ impl<'a> Latest<'a> {
 
 impl Policy for Latest<'_> {
     fn concurrency(&self) -> usize {
-        self.pool.concurrency()
+        self.pool.admission.slots()
     }
 
     fn start(&self, episode: EpisodeStart) -> Result<Box<dyn Agent + '_>> {
         Ok(Box::new(LatestVersionAgent {
             latest: self,
-            session: ServerSession::new(&self.pool, episode.seed),
+            session: ServerSession::start(&self.pool, episode)?,
             versions: Versions::default(),
         }))
     }

@@ -1,13 +1,13 @@
-//! A pool of sampling servers. It tracks which servers are up and how busy they are, and gives each
-//! episode a slot on one of them.
+//! A pool of sampling servers. It tracks which servers are up, and admits episodes to them.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use arc_data::files::failure;
-use parking_lot::{Condvar, Mutex};
+use parking_lot::Mutex;
 
+use crate::admission::{Admission, Capacity};
 use crate::retry::{RetryPolicy, Setback};
 use crate::servers::api::SamplingParams;
 use crate::servers::http::HttpError;
@@ -29,16 +29,9 @@ pub struct Pool<'a> {
     pub(super) params: SamplingParams,
     pub(super) cancellation: CancellationToken,
     warn: &'a (dyn Fn(String) + Sync),
-    /// The state of each server, in the order of `servers`.
-    states: Arc<Mutex<Vec<ServerState>>>,
-    slot_released: Arc<Condvar>,
-}
-
-#[derive(Clone, Default)]
-struct ServerState {
-    /// How many slots are taken.
-    episodes: usize,
-    down_since: Option<Instant>,
+    pub(super) admission: Arc<Admission>,
+    /// When each server went down, in the order of `servers`. `None` for a server that is up.
+    down_since: Arc<Mutex<Vec<Option<Instant>>>>,
 }
 
 impl<'a> Pool<'a> {
@@ -51,6 +44,7 @@ impl<'a> Pool<'a> {
         cancellation: &CancellationToken,
         warn: &'a (dyn Fn(String) + Sync),
     ) -> Result<Self> {
+        let unsized_server = Capacity { slots: settings.slots(false), tokens: usize::MAX };
         let servers = urls.iter().map(|url| Server::new(url, settings, key, cancellation));
         Ok(Self {
             servers: servers.collect::<Result<_>>()?,
@@ -59,14 +53,25 @@ impl<'a> Pool<'a> {
             params: SamplingParams::default(),
             cancellation: cancellation.clone(),
             warn,
-            states: Arc::new(Mutex::new(vec![ServerState::default(); urls.len()])),
-            slot_released: Arc::default(),
+            admission: Admission::new(vec![unsized_server; urls.len()], usize::MAX),
+            down_since: Arc::new(Mutex::new(vec![None; urls.len()])),
         })
     }
 
     /// Replaces the tokens that end a turn.
     pub fn with_stop_ids(self, ids: &[u32]) -> Self {
         Self { stop_ids: ids.into(), ..self }
+    }
+
+    /// Asks the servers for the sizes of their KV caches, by which episodes are then admitted. The
+    /// servers must be up. `max_tokens` is the length of the longest possible context.
+    pub fn with_cache_sizes(self, max_tokens: usize) -> Self {
+        let capacity_of = |server: &Server| {
+            let tokens = server.cache_tokens();
+            let slots = self.settings.slots(tokens.is_some());
+            Capacity { slots, tokens: tokens.unwrap_or(usize::MAX) }
+        };
+        Self { admission: Admission::new(self.servers.iter().map(capacity_of), max_tokens), ..self }
     }
 
     pub fn with_params(self, params: SamplingParams) -> Self {
@@ -94,47 +99,26 @@ impl<'a> Pool<'a> {
         self.servers.iter().map(|server| policy.run(&self.cancellation, || ask(server))).collect()
     }
 
-    /// The number of slots on all servers together.
-    pub(super) fn concurrency(&self) -> usize {
-        self.servers.len() * self.settings.episodes_each
-    }
-
-    /// Waits for a free slot, and takes it on the least busy server. A server that is down is the
-    /// last resort.
-    pub(super) fn take_slot(&self) -> Slot<'_> {
-        let has_room = |state: &ServerState| state.episodes < self.settings.episodes_each;
-        let mut states = self.states.lock();
-        self.slot_released.wait_while(&mut states, |states| !states.iter().any(has_room));
-
-        let (server, state) = states
-            .iter_mut()
-            .enumerate()
-            .filter(|(_, state)| has_room(state))
-            .min_by_key(|(_, state)| (state.down_since.is_some(), state.episodes))
-            .expect("the wait ends only when a server has room");
-        state.episodes += 1;
-        Slot { pool: self, server }
-    }
-
     pub(super) fn mark_up(&self, server: usize) {
-        let mut states = self.states.lock();
-        if states[server].down_since.take().is_some() {
+        let mut down_since = self.down_since.lock();
+        if down_since[server].take().is_some() {
+            self.admission.set_down(server, false);
             (self.warn)(format!("{} is back", self.servers[server].url()));
         }
     }
 
     /// Ends the job once every server has been down for longer than `servers.patience_seconds`.
     pub(super) fn mark_down(&self, server: usize, outage: &anyhow::Error) -> Result<()> {
-        let mut states = self.states.lock();
-        if states[server].down_since.is_none() {
+        let mut down_since = self.down_since.lock();
+        if down_since[server].is_none() {
             (self.warn)(format!("{outage}; its episodes wait, or move to another server"));
-            states[server].down_since = Some(Instant::now());
+            down_since[server] = Some(Instant::now());
+            self.admission.set_down(server, true);
         }
 
-        let is_lost = |state: &ServerState| {
-            state.down_since.is_some_and(|since| since.elapsed() > self.patience())
-        };
-        if states.iter().all(is_lost) {
+        let is_lost =
+            |since: &Option<Instant>| since.is_some_and(|since| since.elapsed() > self.patience());
+        if down_since.iter().all(is_lost) {
             let hint = "start the servers again, and run the command again to resume";
             return Err(FatalError::hinted("no server is up", outage, hint));
         }
@@ -143,20 +127,6 @@ impl<'a> Pool<'a> {
 
     fn patience(&self) -> Duration {
         Duration::from_secs_f64(self.settings.patience_seconds)
-    }
-}
-
-/// The right to play one episode on a server. Dropping the slot frees it.
-pub(super) struct Slot<'a> {
-    pool: &'a Pool<'a>,
-    /// An index into the pool's servers.
-    pub(super) server: usize,
-}
-
-impl Drop for Slot<'_> {
-    fn drop(&mut self) {
-        self.pool.states.lock()[self.server].episodes -= 1;
-        self.pool.slot_released.notify_one();
     }
 }
 

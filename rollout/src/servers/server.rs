@@ -93,6 +93,18 @@ impl Server {
         })
     }
 
+    /// The size of the server's KV cache in tokens, if the server reports it.
+    pub(super) fn cache_tokens(&self) -> Option<usize> {
+        let tokens = if self.api == ServerApi::Sglang {
+            let info = self.client.call("/server_info", None, QUERY_TIMEOUT).ok()?;
+            info["max_total_num_tokens"].as_u64()? as usize
+        } else {
+            let metrics = self.client.call("/metrics", None, QUERY_TIMEOUT).ok()?;
+            vllm_cache_tokens(metrics.as_str()?)?
+        };
+        (tokens > 0).then_some(tokens)
+    }
+
     /// Loads the adapter in `folder`, unless the server already has an adapter called `name`.
     /// Returns whether the adapter had to be loaded.
     pub(super) fn ensure_loaded(&self, name: &str, folder: &Path) -> Result<bool> {
@@ -153,5 +165,38 @@ impl Server {
         let name = model_folder.rsplit('/').next().unwrap_or_default().to_lowercase();
         let name_words: Vec<&str> = name.split(['-', '_', '.']).collect();
         QUANTIZATION_WORDS.into_iter().find(|word| name_words.contains(word)).map(str::to_owned)
+    }
+}
+
+/// Reads the size of vLLM's KV cache from the labels of one of its Prometheus metrics.
+fn vllm_cache_tokens(metrics: &str) -> Option<usize> {
+    let labels = metrics.lines().find_map(|line| line.strip_prefix("vllm:cache_config_info{"))?;
+    let number = |name: &str| -> Option<usize> {
+        let value =
+            labels.split(',').find_map(|label| label.strip_prefix(&format!("{name}=\"")))?;
+        value.split('"').next()?.parse().ok()
+    };
+    // Older versions report only the blocks, whose product is too high for a hybrid model.
+    number("kv_cache_size_tokens")
+        .or_else(|| number("num_gpu_blocks")?.checked_mul(number("block_size")?))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::vllm_cache_tokens;
+
+    #[test]
+    fn the_size_of_vllms_cache_is_read_from_its_metrics() {
+        let size = |labels: &str| {
+            let help = "# TYPE vllm:cache_config_info gauge";
+            vllm_cache_tokens(&format!("{help}\nvllm:cache_config_info{{{labels}}} 1.0\n"))
+        };
+        let blocks = r#"block_size="16",mamba_block_size="4",num_gpu_blocks="100""#;
+
+        assert_eq!(size(blocks), Some(1600));
+        assert_eq!(size(&format!(r#"kv_cache_size_tokens="900",{blocks}"#)), Some(900));
+        assert_eq!(size(&format!(r#"kv_cache_size_tokens="None",{blocks}"#)), Some(1600));
+        assert_eq!(size(r#"block_size="16",num_gpu_blocks="None""#), None);
+        assert_eq!(vllm_cache_tokens("404 page not found"), None);
     }
 }

@@ -31,9 +31,9 @@ pub struct ServerSettings {
     /// How many GPUs of `devices.servers` each server takes.
     #[default = 1]
     pub gpus_each: usize,
-    /// How many episodes each server plays at once.
-    #[default = 16]
-    pub episodes_each: usize,
+    /// The most episodes that each server plays at once. Fewer are admitted if they would outgrow
+    /// its KV cache. The default is 64, or 16 for a server that does not report its cache's size.
+    pub episodes_each: Option<usize>,
     /// How many steps sampling may run ahead of training. 0 is strictly on-policy.
     #[default = 1]
     pub staleness: u64,
@@ -48,6 +48,13 @@ pub struct ServerSettings {
     pub timeout_seconds: f64,
     /// The ways in which the servers' base model may differ from the trainer's.
     pub allow_different: Vec<BaseDifference>,
+}
+
+impl ServerSettings {
+    /// `episodes_each`, or its default for a server that does or does not report its cache's size.
+    pub fn slots(&self, knows_cache_size: bool) -> usize {
+        self.episodes_each.unwrap_or(if knows_cache_size { 64 } else { 16 })
+    }
 }
 
 /// A way in which two copies of a model can differ.

@@ -30,6 +30,9 @@ pub struct Followers {
     signal: Arc<AtomicUsize>,
     /// Whether the leader has received SIGTERM.
     sigterm: Arc<AtomicBool>,
+    /// The number of times that the followers have been told to start a sampling engine. They keep
+    /// only the last engine.
+    pub(crate) engines_started: AtomicUsize,
 }
 
 impl Followers {
@@ -41,6 +44,7 @@ impl Followers {
             in_exchange: AtomicBool::new(false),
             signal: Arc::default(),
             sigterm: Arc::default(),
+            engines_started: AtomicUsize::new(0),
         }
     }
 

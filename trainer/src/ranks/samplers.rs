@@ -1,9 +1,9 @@
 //! Presents the built-in samplers of all ranks as one sampler.
 //!
-//! Only token ids travel between ranks. Episodes and their sandboxes stay with the leader, and a
-//! rank with a free slot takes the next episode.
+//! Only token ids travel between ranks. Episodes and their sandboxes stay with the leader.
 
 use std::collections::HashMap;
+use std::sync::atomic::Ordering;
 use std::sync::mpsc::Sender;
 
 use anyhow::{Context, Result, bail};
@@ -20,6 +20,9 @@ pub struct EngineGroup<'a> {
     leader_engine: Engine<'a>,
     followers: &'a Followers,
     warn: &'a dyn Fn(String),
+    /// The followers' count of engines after they started this group's. If the count has grown
+    /// since, another group has replaced this group's engines.
+    engine_number: usize,
 }
 
 impl<'a> EngineGroup<'a> {
@@ -30,8 +33,28 @@ impl<'a> EngineGroup<'a> {
         settings: EngineSettings,
         warn: &'a dyn Fn(String),
     ) -> Result<Self> {
-        followers.exchange(|| followers.send_to_all(&Command::StartEngine(settings)))?;
-        Ok(Self { leader_engine: Engine::new(decoder, settings, warn), followers, warn })
+        let leader_engine = Engine::new(decoder, settings, warn);
+        let mut group = Self { leader_engine, followers, warn, engine_number: 0 };
+        group.start_on_followers()?;
+        Ok(group)
+    }
+
+    fn start_on_followers(&mut self) -> Result<()> {
+        let followers = self.followers;
+        self.engine_number = followers.engines_started.fetch_add(1, Ordering::Relaxed) + 1;
+        followers.exchange(|| followers.send_to_all(&Command::StartEngine(self.settings())))
+    }
+
+    /// The settings of the leader's engine.
+    pub fn settings(&self) -> EngineSettings {
+        self.leader_engine.settings()
+    }
+
+    /// How many of `slots` slots each rank has. The last ranks may have fewer, or none at all.
+    pub fn divide_slots(&self, slots: usize) -> Vec<usize> {
+        let ranks = self.followers.ranks();
+        let per_rank = slots.div_ceil(ranks);
+        (0..ranks).map(|rank| slots.saturating_sub(rank * per_rank).min(per_rank)).collect()
     }
 
     /// The number of slots on all ranks together.
@@ -46,6 +69,9 @@ impl<'a> EngineGroup<'a> {
 
     /// Calls [`Engine::publish`] on every rank.
     pub fn publish(&mut self, adapter: Option<&Adapter>) -> Result<()> {
+        if self.followers.engines_started.load(Ordering::Relaxed) != self.engine_number {
+            self.start_on_followers()?;
+        }
         self.followers.exchange(|| {
             self.followers.broadcast_adapter(adapter)?;
             self.followers.send_to_all(&Command::Publish)
@@ -67,21 +93,19 @@ impl<'a> EngineGroup<'a> {
         work: impl FnOnce(&Samplers) -> Result<T> + Send,
     ) -> Result<T> {
         let followers = self.followers;
-        let slots_per_rank = slots.div_ceil(followers.ranks());
-        // The last ranks may get fewer slots, or no slots at all.
-        let slots_of =
-            |rank: usize| slots.saturating_sub(rank * slots_per_rank).min(slots_per_rank);
+        let slots_by_rank = self.divide_slots(slots);
+        let slots_per_rank = slots_by_rank[LEADER];
         let serving_ranks: Vec<usize> =
-            followers.follower_ranks().filter(|&rank| slots_of(rank) > 0).collect();
+            followers.follower_ranks().filter(|&rank| slots_by_rank[rank] > 0).collect();
 
         // An error from `work` leaves the ranks in step, so it must not fail the exchange. The
         // outer result is therefore the exchange's, and the inner result is the work's.
         let mut warnings = Vec::new();
         let result = followers.exchange(|| {
             for &rank in &serving_ranks {
-                followers.send_to(rank, &Command::Serve { slots: slots_of(rank) })?;
+                followers.send_to(rank, &Command::Serve { slots: slots_by_rank[rank] })?;
             }
-            self.leader_engine.serve(slots_of(LEADER), |leader_sampler| {
+            self.leader_engine.serve(slots_per_rank, |leader_sampler| {
                 let waiting = Mutex::new(Some(HashMap::new()));
                 let samplers = Samplers { leader_sampler, followers, slots_per_rank, waiting };
                 samplers.run_with_listeners(&serving_ranks, &mut warnings, work)
@@ -95,8 +119,7 @@ impl<'a> EngineGroup<'a> {
     }
 }
 
-/// Works like one [`Sampler`] that has the slots of all ranks. Adjacent slots are on the same rank,
-/// so that the rollouts of a group can share their prompt's KV cache.
+/// Works like one [`Sampler`] that has the slots of all ranks, numbered rank by rank.
 pub struct Samplers<'a> {
     leader_sampler: &'a Sampler,
     followers: &'a Followers,

@@ -52,6 +52,7 @@ fn play_episode(sampler: &Sampler, work: &Work, slot: usize) -> Result<usize> {
             seed: slot as u64,
             ids: context.clone(),
             max_tokens: work.sampled[slot],
+            priority: 0,
         };
         let (sender, receiver) = channel();
         sampler.submit(request, sender)?;
