@@ -5,8 +5,6 @@
 //! and then those of the youngest episodes, which prefill them again later. So the oldest episode
 //! always runs, and none starves.
 
-use std::collections::HashSet;
-
 use arc_ops::Span;
 
 use super::drafts::NgramIndex;
@@ -299,9 +297,13 @@ impl Scheduler {
         needed_pages: usize,
         stats: &mut EngineStats,
     ) -> bool {
-        let protected_pages: HashSet<u32> =
-            protected.iter().flat_map(|&slot| &self.sequences[slot].table.pages).copied().collect();
-        if protected_pages.len() + needed_pages > self.pool.capacity() {
+        // A full cache comes here at every step, so this avoids hashing thousands of pages.
+        let mut is_protected = vec![false; self.pool.capacity() + 1];
+        for &page in protected.iter().flat_map(|&slot| &self.sequences[slot].table.pages) {
+            is_protected[page as usize] = true;
+        }
+        let protected_pages = is_protected.iter().filter(|&&is_protected| is_protected).count();
+        if protected_pages + needed_pages > self.pool.capacity() {
             return false;
         }
 
@@ -309,7 +311,7 @@ impl Scheduler {
             let victim = &mut self.sequences[slot];
             let tokens_before = victim.table.tokens;
             while self.pool.free_pages() < needed_pages
-                && victim.table.pages.last().is_some_and(|page| !protected_pages.contains(page))
+                && victim.table.pages.last().is_some_and(|&page| !is_protected[page as usize])
             {
                 self.pool.pop(&mut victim.table);
             }
