@@ -41,12 +41,15 @@ def call_every_operator(tokens, has_fp8):
         out = ops.rope(heads, empty(128), 1e-6, *angles)
         ops.rope_backward(heads, empty(128), 1e-6, *angles, out)
 
-    pages = empty(8, 4000 + tokens, 64, 128)
     table = empty(tokens, dtype=torch.int32)
     queries, _, values = empty(tokens, 56, 128).split([40, 8, 8], 1)
-    ops.store_pages(pages, pages, out, values, table)
     tiles = empty(tokens, 3 + 3 * 12, dtype=torch.int32)
-    ops.merge_parts(queries, *ops.attend_pages(queries, pages, pages, tiles, table, tokens), table)
+    pages = empty(8, 4000 + tokens, 64, 128)
+    codes = empty(*pages.shape, dtype=torch.uint8)
+    scales = empty(*pages.shape[:3], 1)
+    for cache in [(pages, pages, None, None), (codes, codes, scales, scales)]:
+        ops.store_pages(*cache, out, values, table)
+        ops.merge_parts(queries, *ops.attend_pages(queries, *cache, tiles, table, tokens), table)
 
     gate_up = empty(tokens, 2 * INNER)
     ops.swiglu_backward(gate_up, ops.swiglu(gate_up))

@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from coin_flip import set_up
@@ -76,6 +77,14 @@ def test_sft_rl_and_eval_give_what_plain_operators_do(after_sft):
     for ours, theirs in zip(fused, plain, strict=True):
         for key in ("step", "trained_tokens", "loss", "grad_norm"):
             assert ours[key] == pytest.approx(theirs[key], rel=1e-2, abs=1e-5), key
+
+
+def test_the_decoding_kernels_match_torch_on_extreme_inputs():
+    cases = Path(__file__).with_name("interpreted_kernels.py")
+    line = [sys.executable, "-m", "pytest", "--noconftest", "-pno:cacheprovider", "-q", str(cases)]
+    done = subprocess.run(line, capture_output=True, text=True)
+
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 def sft_with_fault(arc, fault, *arguments):

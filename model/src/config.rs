@@ -135,7 +135,7 @@ impl ModelConfig {
     }
 
     /// The sizes at which fused operations are checked on the device.
-    pub(crate) fn kernel_shapes(&self, options: (Kind, Device)) -> Shapes {
+    pub(crate) fn kernel_shapes(&self, options: (Kind, Device), fp8_cache: bool) -> Shapes {
         // Under transformers only the output layer and the optimiser use our operations, so small
         // sizes do for the MLP and attention.
         let inner = if self.is_native() { self.intermediate_size } else { 64 };
@@ -149,6 +149,7 @@ impl ModelConfig {
             vocabulary: self.vocab_size,
             nf4: self.quantization == Quantization::Nf4,
             fp8: self.quantization == Quantization::Fp8,
+            fp8_cache,
             options,
         }
     }

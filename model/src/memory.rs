@@ -3,13 +3,14 @@
 //! The counts mirror the code that they describe, mainly `native/block.rs`, `native/tape.rs` and
 //! `head.rs`. All results are in bytes.
 
-use arc_ops::Nf4;
+use arc_ops::{Nf4, fp8_head_bytes};
 
 use crate::adapter::LoraSettings;
 use crate::config::{ModelConfig, Quantization};
 use crate::memory_plan::{MemoryPlan, SavedTensors};
 use crate::projections::ProjectionGroup;
-use crate::runtime::{CacheDtype, Runtime};
+use crate::runtime::Runtime;
+use crate::transformers::outline::Outline;
 
 /// The most prompt tokens in one step of the native sampler, so that a long prompt stalls no other
 /// episode.
@@ -99,8 +100,20 @@ impl Footprint<'_> {
             return (held * self.dtype_bytes()) as u64;
         }
 
-        let linear_weights = config.num_hidden_layers * config.linear_weights_per_layer();
-        let linear_bytes = match config.quantization {
+        let other_weights = config.parameters() as i64 - self.linear_weights();
+        (self.linear_bytes() + other_weights * self.dtype_bytes()) as u64
+    }
+
+    /// The number of weights in the linear layers of a native model's blocks.
+    fn linear_weights(&self) -> i64 {
+        self.config.num_hidden_layers * self.config.linear_weights_per_layer()
+    }
+
+    /// [`Footprint::linear_weights`] as they are stored, with the scales of quantised weights.
+    fn linear_bytes(&self) -> i64 {
+        let config = self.config;
+        let linear_weights = self.linear_weights();
+        match config.quantization {
             Quantization::None => linear_weights * self.dtype_bytes(),
             Quantization::Nf4 => {
                 let scales = linear_weights / Nf4::BLOCK;
@@ -111,9 +124,7 @@ impl Footprint<'_> {
                 let scales = config.num_hidden_layers * rows_per_layer;
                 linear_weights + scales * FP32_BYTES
             }
-        };
-        let other_weights = config.parameters() as i64 - linear_weights;
-        (linear_bytes + other_weights * self.dtype_bytes()) as u64
+        }
     }
 
     /// One fp32 buffer of the adapter's size.
@@ -174,17 +185,62 @@ impl Footprint<'_> {
 
     /// A KV cache for `tokens` tokens.
     pub fn cache(&self, tokens: usize) -> u64 {
-        let bytes_per_number = match self.runtime.cache_dtype {
-            CacheDtype::Auto => self.dtype_bytes() as u64,
-            CacheDtype::Fp8 => 1,
-        };
-        (tokens * self.config.cached_per_token()) as u64 * bytes_per_number
+        let numbers = tokens * self.config.cached_per_token();
+        if !self.runtime.has_fp8_cache() {
+            return (numbers * self.runtime.bytes_per_number()) as u64;
+        }
+        let head_size = self.config.head_dim as usize;
+        (numbers.div_ceil(head_size) * fp8_head_bytes(head_size)) as u64
     }
 
-    /// The bytes that one step of the sampler moves for its matrix products on `rows` tokens. The
-    /// KV cache is not included.
-    pub fn sampling_traffic(&self, _rows: usize, lora: LoraSettings) -> u64 {
-        self.weights() + self.adapter(lora) / 2
+    /// The bytes that one step of the sampler on `rows` tokens moves for its matrices: those of the
+    /// blocks, of the output layer and of the unmerged adapter. The KV cache is not included, and
+    /// nor are activations, which mostly stay in a GPU's L2 cache from one kernel to the next.
+    pub fn sampling_traffic(&self, rows: usize, lora: LoraSettings) -> u64 {
+        let config = self.config;
+        if let Some(outline) = &config.outline {
+            let numbers = self.outline_weights_read(outline, rows) + lora.parameters(config);
+            return (numbers * self.dtype_bytes()) as u64;
+        }
+
+        let blocks = self.linear_bytes() + self.linear_weights() * self.expansion_traffic(rows);
+        let head = config.vocab_size * config.hidden_size;
+        (blocks + (head + self.low_rank_numbers(lora)) * self.dtype_bytes()) as u64
+    }
+
+    /// How many weights of the transformers back end a step of `rows` tokens reads. In a mixture of
+    /// experts, each token is taken to choose its share of the blocks' weights at random.
+    fn outline_weights_read(&self, outline: &Outline, rows: usize) -> i64 {
+        let tables = if self.config.tie_word_embeddings { 1 } else { 2 };
+        let in_blocks = (outline.parameters - tables * outline.head_parameters) as f64;
+        let active_share = (outline.active_parameters as f64 / in_blocks).min(1.0);
+        let read_share = 1.0 - (1.0 - active_share).powf(rows as f64);
+        (in_blocks * read_share) as i64 + outline.head_parameters
+    }
+
+    /// The bytes that are written and read again for each quantised weight, if a product on `rows`
+    /// tokens first expands its matrix to the model's dtype.
+    fn expansion_traffic(&self, _rows: usize) -> i64 {
+        let one_copy = 2 * self.dtype_bytes();
+        match self.config.quantization {
+            Quantization::None => 0,
+            Quantization::Fp8 if self.runs_triton_kernels() => 0,
+            Quantization::Fp8 => one_copy,
+            Quantization::Nf4 if self.runs_triton_kernels() => one_copy,
+            // Plain operators also make an int32 index for every two weights, and unscaled levels.
+            Quantization::Nf4 => size_of::<i32>() as i64 + 2 * one_copy,
+        }
+    }
+
+    /// The numbers in the native back end's form of an adapter, with the zeros around its
+    /// block-diagonal `B`s.
+    fn low_rank_numbers(&self, lora: LoraSettings) -> i64 {
+        let config = self.config;
+        let per_rank = config.projection_groups().map(|group| {
+            let adapted = group.parts.iter().filter(|part| config.is_target(part.name)).count();
+            adapted as i64 * (group.inputs + group.outputs())
+        });
+        config.num_hidden_layers * i64::from(lora.rank) * per_rank.iter().sum::<i64>()
     }
 
     /// What a step of the sampler needs beside the weights and the KV cache. This includes a copy
@@ -320,7 +376,9 @@ impl Footprint<'_> {
         let heads_per_kv_head = config.num_attention_heads / config.num_key_value_heads;
         let mask = tokens * (heads_per_kv_head + 1) * max_tokens;
         let gathered = config.cached_per_token() as i64 / config.num_hidden_layers * max_tokens;
-        mask + gathered
+        // An FP8 cache's bytes are gathered first, and then expanded.
+        let gathered_codes = if self.runtime.has_fp8_cache() { gathered / 2 } else { 0 };
+        mask + gathered + gathered_codes
     }
 
     /// The output layer's peak: one chunk of logits, and the targets' states with their gradients.
@@ -337,12 +395,17 @@ impl Footprint<'_> {
     fn dequantized_matrix(&self) -> i64 {
         let bytes_per_weight = match self.config.quantization {
             Quantization::None => 0,
-            Quantization::Fp8 if self.runtime.uses_triton() && self.runtime.ops().is_fused() => 1,
+            Quantization::Fp8 if self.runs_triton_kernels() => 1,
             Quantization::Nf4 | Quantization::Fp8 => self.dtype_bytes(),
         };
         let groups = self.config.projection_groups();
         let largest = groups.iter().map(ProjectionGroup::weights).max().unwrap_or(0);
         bytes_per_weight * largest
+    }
+
+    /// Whether the Triton kernels are chosen, and none has been replaced by its plain twin.
+    fn runs_triton_kernels(&self) -> bool {
+        self.runtime.uses_triton() && self.runtime.ops().is_fused()
     }
 
     fn dtype_bytes(&self) -> i64 {

@@ -149,7 +149,7 @@ impl Runtime {
     /// Tries each fused operation on the device, at the model's sizes. An operation that fails, or
     /// differs from its plain version, is replaced by the plain version and reported to `warn`.
     pub fn verified(self, config: &ModelConfig, warn: &dyn Fn(String)) -> Self {
-        let shapes = config.kernel_shapes(self.options());
+        let shapes = config.kernel_shapes(self.options(), self.has_fp8_cache());
         let attention = arc_ops::fastest_attention(&shapes, warn);
         let fused = self.implementation.ops(self.kind, attention);
         Self { ops: Box::leak(arc_ops::verified(fused, &shapes, warn)), ..self }
@@ -180,6 +180,10 @@ impl Runtime {
 
     pub fn uses_triton(&self) -> bool {
         self.implementation == Implementation::Triton
+    }
+
+    pub(crate) fn has_fp8_cache(&self) -> bool {
+        self.cache_dtype == CacheDtype::Fp8
     }
 
     pub fn is_gpu(&self) -> bool {

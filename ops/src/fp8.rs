@@ -7,7 +7,7 @@ use anyhow::Result;
 use tch::{Device, Kind, Tensor};
 
 /// The largest finite number in E4M3.
-const E4M3_MAX: f64 = 448.0;
+pub(crate) const E4M3_MAX: f64 = 448.0;
 
 /// A quantised matrix, which stands for `values * scales`.
 pub struct Fp8 {

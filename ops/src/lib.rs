@@ -35,7 +35,7 @@ pub use attention::{Attention, AttentionBackend, KeysValues, Sequences};
 pub use cpu::Cpu;
 pub use failure::{OutOfMemory, catch_failure, cause_of_panic};
 pub use fp8::Fp8;
-pub use kv_cache::{CacheShape, KvCache, MOST_REPLAYED_TOKENS, Span};
+pub use kv_cache::{CacheShape, KvCache, MOST_REPLAYED_TOKENS, Span, fp8_head_bytes};
 pub use libtorch::add_scaled;
 pub use nf4::Nf4;
 pub use offload::{HostTensor, Offloader};

@@ -35,6 +35,8 @@ pub struct Shapes {
     pub nf4: bool,
     /// Whether the model has weights in FP8.
     pub fp8: bool,
+    /// Whether the sampler's KV cache is in FP8.
+    pub fp8_cache: bool,
     /// The model's dtype and device.
     pub options: (Kind, Device),
 }
@@ -349,8 +351,8 @@ impl<'a> Inputs<'a> {
     /// Prefills a prompt, and then decodes it beside sequences that share none, one and two of its
     /// pages.
     fn kv_cache(&mut self, ops: &dyn Ops) -> Vec<Tensor> {
-        let Shapes { heads, options, .. } = *self.shapes;
-        let shape = CacheShape { layers: 1, heads, pages: 7, options };
+        let Shapes { heads, options, fp8_cache, .. } = *self.shapes;
+        let shape = CacheShape { layers: 1, heads, pages: 7, options, fp8: fp8_cache };
         let mut cache = ops.kv_cache(shape).expect("the trial's small cache fits in memory");
 
         let prefill = [Span { pages: vec![4, 0, 2], before: 0, tokens: 130 }];
@@ -366,7 +368,15 @@ impl<'a> Inputs<'a> {
     /// Attends one step, and then copies page 0 to page 1, which the decoding step reads.
     fn cache_step(&mut self, cache: &mut dyn KvCache, spans: &[Span]) -> Tensor {
         let tokens = spans.iter().map(|span| span.tokens as i64).sum();
-        let (queries, own) = self.draw_qkv(tokens);
+        let (mut queries, mut own) = self.draw_qkv(tokens);
+        if self.shapes.fp8_cache {
+            // Keys far beyond E4M3's range, and a different scale for each token and head.
+            let [_, groups, _] = self.shapes.heads;
+            own.keys *= self.draw(&[tokens, groups, 1]) * 512.0;
+            own.values *= self.draw(&[tokens, groups, 1]);
+            queries /= 1024.0;
+        }
+
         cache.begin_step(spans);
         let attended = cache.attend(0, &queries.contiguous(), &own);
         cache.copy_page(0, 1);

@@ -31,6 +31,7 @@ impl Runner {
             heads: model.config.heads(),
             pages: pages + 1,
             options: model.runtime.options(),
+            fp8: model.runtime.has_fp8_cache(),
         };
         Ok(Self { cache: model.runtime.ops().kv_cache(shape)?, graphs: None })
     }

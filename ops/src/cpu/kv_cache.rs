@@ -88,7 +88,7 @@ impl KvCache for Fp32Cache {
 
         let shape = heads_of(self.plain.tensors.shape);
         let pages = &self.plain.tensors.layers[layer];
-        let keys_and_values = [f32_slice(&pages.keys), f32_slice(&pages.values)];
+        let keys_and_values = [f32_slice(&pages.keys.numbers), f32_slice(&pages.values.numbers)];
         let queries = queries.contiguous();
 
         // The kernels write zeros for the tokens of long spans, and the plain cache then fills

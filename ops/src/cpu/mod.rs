@@ -247,7 +247,9 @@ impl Ops for Cpu {
 
     fn kv_cache(&self, shape: CacheShape) -> Result<Box<dyn KvCache>> {
         let [_, _, head_size] = shape.heads;
-        if let Some(kernels) = self.bf16_kernels(head_size) {
+        if shape.fp8 {
+            self.plain.kv_cache(shape)
+        } else if let Some(kernels) = self.bf16_kernels(head_size) {
             Ok(Box::new(Bf16Cache::new(kernels, shape)))
         } else if let Some(kernels) = self.fp32_kernels(head_size) {
             Ok(Box::new(Fp32Cache::new(kernels, shape)?))

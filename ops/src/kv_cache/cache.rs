@@ -38,8 +38,10 @@ pub struct CacheShape {
     pub heads: [i64; 3],
     /// The number of pages in each layer. A page holds [`PAGE_TOKENS`] tokens.
     pub pages: usize,
-    /// The dtype and the device.
+    /// The model's dtype, and the device.
     pub options: (Kind, Device),
+    /// Whether keys and values are stored in FP8, and not in the model's dtype.
+    pub fp8: bool,
 }
 
 /// The tokens that one step adds to one sequence.

@@ -7,7 +7,7 @@ use anyhow::Result;
 use tch::{Device, Tensor};
 
 use super::cache::{CacheShape, KvCache, PlacedSpan, Span, place_spans, slots};
-use super::page_tensors::PageTensors;
+use super::page_tensors::{LayerPages, PageTensors, Pages};
 use crate::attention::KeysValues;
 use crate::kernels::PAGE_TOKENS;
 use crate::upload::upload;
@@ -63,10 +63,8 @@ impl PlainCache {
     /// Writes the step's keys and values, `[T, G, D]` each, to their slots in one layer.
     pub(crate) fn store(&mut self, layer: usize, own: &KeysValues) {
         let cache = &self.tensors.layers[layer];
-        for (pages, new) in [(&cache.keys, &own.keys), (&cache.values, &own.values)] {
-            let mut by_slot = pages.flatten(1, 2); // [G, slots, D]
-            let _ = by_slot.index_copy_(1, &self.slots, &new.transpose(0, 1));
-        }
+        cache.keys.store(&self.slots, &own.keys);
+        cache.values.store(&self.slots, &own.values);
     }
 
     /// Attends the spans that [`PlainCache::plan`] selected, and writes their rows of `out`,
@@ -126,16 +124,19 @@ impl Batch {
     }
 
     /// Both `queries` and the result are `[spans * tokens, H, D]`.
-    fn attend(&self, queries: &Tensor, cache: &KeysValues) -> Tensor {
+    fn attend(&self, queries: &Tensor, cache: &LayerPages) -> Tensor {
         let spans = self.mask.size()[0];
-        let groups = cache.keys.size()[0];
+        let groups = cache.keys.numbers.size()[0];
         let heads = queries.size()[1];
         let head_size = queries.size()[2];
 
         // [spans, G, keys, D]
-        let KeysValues { keys, values } = &cache.map(|pages| {
-            pages.index_select(1, &self.pages).view([groups, spans, -1, head_size]).transpose(0, 1)
-        });
+        let gather = |pages: &Pages| {
+            let gathered = pages.gather(&self.pages, queries.kind());
+            gathered.view([groups, spans, -1, head_size]).transpose(0, 1)
+        };
+        let keys = &gather(&cache.keys);
+        let values = &gather(&cache.values);
         // The heads that share keys become more queries, so the keys are never repeated.
         let by_head = queries.view([spans, -1, heads, head_size]).transpose(1, 2);
         // [spans, G, H/G * tokens, D]

@@ -8,7 +8,7 @@ use anyhow::Result;
 use tch::{Kind, Tensor};
 
 use super::cache::{CacheShape, KvCache, MOST_REPLAYED_TOKENS, Span, place_spans, slots};
-use super::page_tensors::PageTensors;
+use super::page_tensors::{LayerPages, PageTensors};
 use super::tiles::{TileLimits, plan_tiles};
 use crate::attention::KeysValues;
 use crate::kernels::PageTile;
@@ -226,14 +226,21 @@ impl KvCache for TritonCache {
     }
 
     fn attend(&mut self, layer: usize, queries: &Tensor, own: &KeysValues) -> Tensor {
-        let KeysValues { keys, values } = &self.tensors.layers[layer];
+        let LayerPages { keys, values } = &self.tensors.layers[layer];
+        let key_scales = keys.scales.as_ref();
+        let value_scales = values.scales.as_ref();
         let Tables { slots, first_parts, tiles, pages } = &self.tables;
         let parts = self.parts as i64;
 
-        let [] = call!(c"arc_train::store_pages", keys, values, &own.keys, &own.values, slots);
+        let [] = call! {
+            c"arc_train::store_pages", &keys.numbers, &values.numbers, key_scales, value_scales,
+            &own.keys, &own.values, slots
+        };
         // [parts, H, D] and [parts, H]
-        let [partials, log_sums] =
-            call!(c"arc_train::attend_pages", queries, keys, values, tiles, pages, parts);
+        let [partials, log_sums] = call! {
+            c"arc_train::attend_pages", queries, &keys.numbers, &values.numbers, key_scales,
+            value_scales, tiles, pages, parts
+        };
         let [out] = call!(c"arc_train::merge_parts", queries, &partials, &log_sums, first_parts);
         out
     }

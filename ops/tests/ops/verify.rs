@@ -17,6 +17,7 @@ fn shapes(kind: Kind, hidden: i64, inner: i64, heads: [i64; 3]) -> Shapes {
         vocabulary: 9984,
         nf4: true,
         fp8: true,
+        fp8_cache: false,
         options: (kind, Device::Cpu),
     }
 }

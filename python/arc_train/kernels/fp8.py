@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .e4m3 import round_to_e4m3
 from .launch import Pointer, Scalar, Tile, load_fp32, operator, program_rows, tiling
 
 # A wider row is processed in several tiles.
@@ -23,18 +24,6 @@ def _load_scaled(
     if column_scales is not None:
         values *= load_fp32(column_scales + column, column < WIDTH)
     return values
-
-
-@triton.jit
-def _round_to_e4m3(values: Tile) -> Tile:
-    """Rounds fp32 to the nearest E4M3 number, ties to even. A GPU's cast rounds this way by itself,
-    but the interpreter's cast does not."""
-    # The exponent bits alone give the power of two at or below the magnitude.
-    power = (values.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
-    # Adding `shift` pushes all but three fraction bits out of an fp32 number. 1 / 64 is E4M3's
-    # smallest normal number, below which its spacing stays the same.
-    shift = tl.maximum(power, 1 / 64) * (1.5 * 2**20)
-    return (values + shift) - shift
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -60,7 +49,7 @@ def _quantize_fp8(
     for start in range(0, WIDTH, COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :]
         values = _load_scaled(row_start, column_scales, row_mask, column, WIDTH)
-        rounded = _round_to_e4m3(values / scale)
+        rounded = round_to_e4m3(values / scale)
         tl.store(out + row * WIDTH + column, rounded.to(tl.float8e4nv), row_mask & (column < WIDTH))
 
 

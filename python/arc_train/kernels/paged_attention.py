@@ -14,6 +14,9 @@ Four int32 tables describe a step, with -1 in unused entries:
   the step, its position in its sequence, and the part that receives its result.
 - `first_parts`: the parts of token `t` are those from `first_parts[t]` up to `first_parts[t + 1]`.
 
+An FP8 cache holds E4M3 numbers as bytes, and a bf16 scale for each token and head,
+`[G, pages, PAGE, 1]`. `ops/src/kv_cache/fp8.rs` defines the format. Other caches have no scales.
+
 No launch depends on the contents of the tables, so a CUDA graph can replay a step.
 """
 
@@ -24,7 +27,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import Pointer, Scalar, load_fp32, operator, program_rows, tiling
+from . import e4m3
+from .launch import Pointer, Scalar, Tile, load_fp32, operator, program_rows, tiling
 
 # `tl.dot` accepts no dimension smaller than this.
 MIN_DOT_SIZE = 16
@@ -33,9 +37,29 @@ MIN_DOT_SIZE = 16
 MERGE_TILE = 1024
 
 
+@triton.jit
+def _store_heads(
+    pages: Pointer, scales: Pointer, heads: Tile, slot: Tile, row_mask: Tile,
+    SIZE: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Stores `heads`, `[ROWS, COLUMNS]`. `slot`, `[ROWS, 1]`, counts the slots of all groups."""
+    column = tl.arange(0, COLUMNS)[None, :]
+    if scales is not None:
+        exact = heads.to(tl.float32)
+        # The magnitudes are compared as integers, because a maximum of floats would ignore a NaN.
+        magnitude_bits = exact.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+        largest = tl.max(magnitude_bits, 1)[:, None].to(tl.float32, bitcast=True)
+        largest = tl.where(largest < 1e-30, 1e-30, largest)
+        scale = e4m3.round_to_fraction_bits(largest * (1 / e4m3.LARGEST), 7, 0.0)  # [ROWS, 1]
+        tl.store(scales + slot, scale, row_mask)
+        heads = e4m3.encode(tl.div_rn(exact, scale))
+    tl.store(pages + slot * SIZE + column, heads, row_mask & (column < SIZE))
+
+
 @triton.jit(do_not_specialize=["tokens", "capacity"])
 def _store_pages(
-    keys: Pointer, values: Pointer, new_keys: Pointer, new_values: Pointer, slots: Pointer,
+    keys: Pointer, values: Pointer, key_scales: Pointer, value_scales: Pointer,
+    new_keys: Pointer, new_values: Pointer, slots: Pointer,
     tokens: Scalar, capacity: Scalar,
     KEY_STRIDE: tl.constexpr, VALUE_STRIDE: tl.constexpr, GROUPS: tl.constexpr, SIZE: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -48,17 +72,20 @@ def _store_pages(
     mask = (token < tokens) & (column < SIZE)
 
     in_token = group * SIZE + column
-    in_cache = (group * capacity + tl.load(slots + token, token < tokens, 0)) * SIZE + column
-    tl.store(keys + in_cache, tl.load(new_keys + token * KEY_STRIDE + in_token, mask), mask)
-    tl.store(values + in_cache, tl.load(new_values + token * VALUE_STRIDE + in_token, mask), mask)
+    k = tl.load(new_keys + token * KEY_STRIDE + in_token, mask, 0.0)
+    v = tl.load(new_values + token * VALUE_STRIDE + in_token, mask, 0.0)
+    slot = group * capacity + tl.load(slots + token, token < tokens, 0)
+    _store_heads(keys, key_scales, k, slot, token < tokens, SIZE, COLUMNS)
+    _store_heads(values, value_scales, v, slot, token < tokens, SIZE, COLUMNS)
 
 
 @triton.jit(do_not_specialize=["page_count"])
 def _attend_pages(
-    queries: Pointer, keys: Pointer, values: Pointer, tiles: Pointer, pages: Pointer,
-    partials: Pointer, log_sums: Pointer, page_count: Scalar,
+    queries: Pointer, keys: Pointer, values: Pointer, key_scales: Pointer, value_scales: Pointer,
+    tiles: Pointer, pages: Pointer, partials: Pointer, log_sums: Pointer, page_count: Scalar,
     SCALE: tl.constexpr, HEADS: tl.constexpr, PER_GROUP: tl.constexpr, SIZE: tl.constexpr,
     PAGE: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    HAS_CONVERSIONS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program attends one tile with one key/value head. A row is one of the `PER_GROUP` query
     heads that share that head, for one of the tile's tokens."""
@@ -94,18 +121,27 @@ def _attend_pages(
             page_start = page * (PAGE * SIZE)
             k = tl.load(keys + page_start + in_page, column < SIZE, 0.0)  # [PAGE, COLUMNS]
             v = tl.load(values + page_start + in_page, column < SIZE, 0.0)  # [PAGE, COLUMNS]
+            if key_scales is not None:
+                k = e4m3.decode(k, q.dtype, HAS_CONVERSIONS)
+                v = e4m3.decode(v, q.dtype, HAS_CONVERSIONS)
+                key_scale = tl.load(key_scales + page * PAGE + key).to(tl.float32)  # [PAGE]
+                value_scale = tl.load(value_scales + page * PAGE + key).to(tl.float32)  # [PAGE]
 
             scores = tl.dot(q, tl.trans(k), input_precision="ieee") * SCALE  # [ROWS, PAGE]
+            if key_scales is not None:
+                scores *= key_scale[None, :]
             is_visible = (first_key + index * PAGE + key)[None, :] <= position[:, None]
             scores = tl.where(is_visible, scores, float("-inf"))
 
             new_max = tl.maximum(row_max, tl.max(scores, 1))
             weights = tl.exp2(scores - new_max[:, None])
             rescale = tl.exp2(row_max - new_max)
+            total = total * rescale + tl.sum(weights, 1)
+            if key_scales is not None:
+                weights *= value_scale[None, :]
             weighted *= rescale[:, None]
             weighted = tl.dot(weights.to(v.dtype), v, weighted, input_precision="ieee")
             row_max = new_max
-            total = total * rescale + tl.sum(weights, 1)
 
         # A token may see no key of this tile. Its part then gets no weight in the merge.
         total = tl.maximum(total, 1e-30)
@@ -148,10 +184,11 @@ def _merge_parts(
     tl.store(out + row * SIZE + column, merged, (token < tokens) & (column < SIZE))
 
 
-@operator("keys", "values")
+@operator("keys", "values", "key_scales", "value_scales")
 def store_pages(
-    keys: Tensor, values: Tensor, new_keys: Tensor, new_values: Tensor, slots: Tensor
-) -> None:
+    keys: Tensor, values: Tensor, key_scales: Tensor | None, value_scales: Tensor | None,
+    new_keys: Tensor, new_values: Tensor, slots: Tensor,
+) -> None:  # fmt: skip
     """Writes `new_keys` and `new_values`, `[T, G, D]` each, into the cache at `slots`."""
     groups, page_count, page_tokens, head_size = keys.shape
     if not (new_keys[0].is_contiguous() and new_values[0].is_contiguous()):
@@ -161,15 +198,17 @@ def store_pages(
     tile = tiling(head_size)
     grid = (triton.cdiv(tokens * groups, tile["ROWS"]),)
     _store_pages[grid](
-        keys, values, new_keys, new_values, slots, tokens, page_count * page_tokens,
+        keys, values, key_scales, value_scales, new_keys, new_values, slots,
+        tokens, page_count * page_tokens,
         new_keys.stride(0), new_values.stride(0), groups, head_size, **tile,
     )  # fmt: skip
 
 
 @operator()
 def attend_pages(
-    queries: Tensor, keys: Tensor, values: Tensor, tiles: Tensor, pages: Tensor, parts: int
-) -> tuple[Tensor, Tensor]:
+    queries: Tensor, keys: Tensor, values: Tensor, key_scales: Tensor | None,
+    value_scales: Tensor | None, tiles: Tensor, pages: Tensor, parts: int,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Attends `queries`, `[T, H, D]`, tile by tile. Returns each part's attention,
     `[parts, H, D]`, and its log-sum-exp to the base 2, `[parts, H]`. Both are fp32."""
     heads = queries.shape[1]
@@ -183,13 +222,14 @@ def attend_pages(
     columns = max(MIN_DOT_SIZE, triton.next_power_of_2(head_size))
     scale = math.log2(math.e) / math.sqrt(head_size)
     # Each pipeline stage holds a page of keys and a page of values in shared memory.
-    stages = 3 if columns * keys.element_size() <= 256 else 1
+    stages = 3 if columns * queries.element_size() <= 256 else 1
 
     grid = (len(tiles), groups)
     _attend_pages[grid](
-        queries.contiguous(), keys, values, tiles, pages, partials, log_sums, page_count,
+        queries.contiguous(), keys, values, key_scales, value_scales, tiles, pages,
+        partials, log_sums, page_count,
         scale, heads, heads_per_group, head_size, page_tokens, tile_tokens, rows, columns,
-        num_stages=stages,
+        e4m3.has_conversions(), num_stages=stages,
     )  # fmt: skip
     return partials, log_sums
 
