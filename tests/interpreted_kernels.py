@@ -76,3 +76,101 @@ def test_the_fp8_cache_keeps_zeros_and_does_not_hide_a_nan():
 
     assert not attend_page(torch.ones(32), fp8_cache_of(zeros, zeros), 1).any()
     assert attend_page(torch.ones(32), fp8_cache_of(zeros, values), 1)[3].isnan()
+
+
+# One split; several, of which the last is partly empty; and more tokens than one tile holds.
+@pytest.mark.parametrize(("tokens", "inputs"), [(1, 128), (3, 19 * 64), (70, 192)])
+@pytest.mark.parametrize("has_addend", [False, True])
+def test_the_nf4_product_equals_the_product_with_the_dequantised_matrix(tokens, inputs, has_addend):
+    outputs = 70
+    levels = torch.randn(16)
+    indices = torch.randint(16, (outputs * inputs // 64, 64))
+    scales = torch.rand(len(indices), 1)
+    codes = (indices[:, ::2] * 16 + indices[:, 1::2]).to(torch.uint8)
+    x = torch.randn(tokens, inputs)
+    addend = torch.randn(tokens, outputs) if has_addend else None
+
+    ours = ops.nf4_linear(x, codes, scales, levels, addend)
+
+    expected = x @ (levels[indices] * scales).view(outputs, inputs).T
+    torch.testing.assert_close(ours - addend if has_addend else ours, expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("tokens", "width", "rank"), [(1, 8, 1), (17, 600, 70)])
+def test_lora_terms_equal_two_products_with_the_norm_or_swiglu(tokens, width, rank):
+    x = torch.randn(tokens, width)
+    other = torch.randn(tokens, width) * 3
+    weight = torch.randn(width)
+    down = torch.randn(rank, width) / math.sqrt(width)
+    up = torch.randn(150, rank) / math.sqrt(rank)
+
+    ours = [
+        ops.lora_term(x, down, up),
+        *ops.add_rms_norm_with_lora(x, other, weight, 1e-6, down, up),
+        *ops.swiglu_with_lora(torch.cat([x, other], 1), down, up),
+    ]
+
+    update = (up @ down).T
+    normed = torch.rms_norm(x + other, [width], weight, 1e-6)
+    gated = torch.nn.functional.silu(x) * other
+    expected = [x @ update, x + other, normed, normed @ update, gated, gated @ update]
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=0)
+
+
+# The kernel takes three tiles for this vocabulary, of which the last is partly empty.
+VOCABULARY = 20_000
+LAST_UNIFORM = 1 - 2**-24
+
+
+def draw(logits, uniforms, temperature=1.0):
+    """The ids and log-probabilities that are drawn from one row of logits with each uniform."""
+    drawn = ops.draw_tokens(logits.expand(len(uniforms), -1), torch.tensor(uniforms), temperature)
+    return drawn[:, 0].long(), drawn[:, 1]
+
+
+def test_a_draw_is_the_token_at_which_the_cumulative_probability_passes_the_uniform():
+    logits = torch.randn(VOCABULARY) * 3
+    logprobs = (logits.double() / 0.7).log_softmax(0)
+    probabilities = logprobs.exp()
+    expected = probabilities.topk(30).indices
+    midpoints = (probabilities.cumsum(0) - probabilities / 2)[expected]
+
+    ids, ours = draw(logits, midpoints.tolist(), 0.7)
+
+    assert torch.equal(ids, expected)
+    torch.testing.assert_close(ours.double(), logprobs[expected], atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("excluded", [-1e30, -math.inf])
+def test_no_uniform_draws_an_excluded_token(excluded):
+    logits = torch.full([VOCABULARY], excluded)
+    logits[9000:9100] = torch.randn(100)
+
+    ids, logprobs = draw(logits, [0.0, LAST_UNIFORM, 1.0])
+
+    assert ids.tolist() == [9000, 9099, 9099]
+    assert logprobs.isfinite().all()
+
+
+def test_greedy_decoding_takes_the_first_of_the_likeliest_tokens():
+    logits = torch.randn(1, VOCABULARY)
+    logits[0, [9001, 9500, 19_999]] = 7
+
+    ((token, logprob),) = ops.draw_tokens(logits, None, 1.0).tolist()
+
+    assert token == 9001
+    assert logprob == pytest.approx(logits.log_softmax(1)[0, 9001].item(), abs=1e-5)
+
+
+@pytest.mark.parametrize("uniforms", [None, torch.full([4], 0.1)])
+def test_logits_without_a_distribution_give_nan_and_an_id_within_the_vocabulary(uniforms):
+    logits = torch.randn(4, VOCABULARY)
+    logits[0, -1] = torch.nan
+    logits[1] = torch.nan
+    logits[2, 5] = torch.inf
+    logits[3] = -torch.inf
+
+    ids, logprobs = ops.draw_tokens(logits, uniforms, 1.0).T
+
+    assert logprobs.isnan().all()
+    assert ((ids >= 0) & (ids < VOCABULARY)).all()

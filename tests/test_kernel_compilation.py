@@ -19,6 +19,15 @@ MATRICES = [(7168, HIDDEN), (HIDDEN, HIDDEN), (2 * INNER, HIDDEN), (HIDDEN, INNE
 # The most shared memory that a thread block may use, by compute capability.
 SHARED_KIB = {80: 163, 89: 99, 90: 227}
 
+# The operators that do not launch just the kernel of their own name.
+KERNELS_OF = {
+    "add_rms_norm": ["rms_norm"],
+    "add_rms_norm_with_lora": ["add_rms_norm_and_shrink", "expand"],
+    "lora_term": ["shrink", "expand"],
+    "nf4_linear": ["nf4_linear", "add_splits"],
+    "swiglu_with_lora": ["swiglu_and_shrink", "expand"],
+}
+
 
 def empty(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
@@ -40,6 +49,8 @@ def call_every_operator(tokens, has_fp8):
     for heads in empty(tokens, 56, 128).split([40, 8, 8], 1)[:2]:
         out = ops.rope(heads, empty(128), 1e-6, *angles)
         ops.rope_backward(heads, empty(128), 1e-6, *angles, out)
+    queries, keys, _ = empty(tokens, 56, 128).split([40, 8, 8], 1)
+    ops.rope_queries_and_keys(queries, empty(128), 1e-6, keys, empty(128), 1e-6, *angles)
 
     table = empty(tokens, dtype=torch.int32)
     queries, _, values = empty(tokens, 56, 128).split([40, 8, 8], 1)
@@ -54,7 +65,15 @@ def call_every_operator(tokens, has_fp8):
     gate_up = empty(tokens, 2 * INNER)
     ops.swiglu_backward(gate_up, ops.swiglu(gate_up))
 
+    # LoRA of rank 32 on one, two and three projections.
+    ops.lora_term(x, empty(32, HIDDEN), empty(HIDDEN, 32))
+    ops.swiglu_with_lora(gate_up, empty(32, INNER), empty(HIDDEN, 32))
+    for outputs, rank in [(2 * INNER, 64), (7168, 96)]:
+        ops.add_rms_norm_with_lora(x, x, weight, 1e-6, empty(rank, HIDDEN), empty(outputs, rank))
+
     logits = empty(tokens, VOCABULARY)
+    for uniforms in (None, empty(tokens, dtype=fp32)):
+        ops.draw_tokens(logits, uniforms, 0.7)
     targets = empty(tokens, dtype=torch.int64)
     for options in [(None, False, None), (None, True, None)]:
         ops.logprobs(logits, targets, *options)
@@ -64,7 +83,11 @@ def call_every_operator(tokens, has_fp8):
 
     for rows, columns in MATRICES:
         blocks = rows * columns // 64
-        ops.expand_nf4(empty(blocks, 32, dtype=torch.uint8), empty(blocks, 1), empty(16))
+        nf4 = [empty(blocks, 32, dtype=torch.uint8), empty(blocks, 1), empty(16)]
+        ops.expand_nf4(*nf4)
+        # The two matrices with the most outputs: one has its inputs split, and the other has not.
+        if rows > HIDDEN:
+            ops.nf4_linear(empty(tokens, columns), *nf4, empty(tokens, rows))
         if has_fp8:
             ops.quantize_fp8(empty(tokens, columns), None)
             ops.quantize_fp8(empty(tokens, rows), empty(rows, 1, dtype=fp32))
@@ -119,7 +142,8 @@ def test_each_kernel_compiles_once_for_all_lengths_with_64_bit_offsets(compile_f
     assert compiled == after_first_length
 
     registered = {name.split("::")[1] for name in kernels.launch._LIBRARY._op_defs}
-    expected = {name for name in registered if has_fp8 or "fp8" not in name} - {"add_rms_norm"}
+    called = [name for name in registered if has_fp8 or "fp8" not in name]
+    expected = {kernel for name in called for kernel in KERNELS_OF.get(name, [name])}
     assert {kernel.name[1:] for kernel in compiled.values()} == expected
     for kernel in compiled.values():
         assert kernel.asm["cubin"]

@@ -3,7 +3,7 @@
 
 use anyhow::Result;
 use arc_data::files::bad_input;
-use arc_ops::{Fp8, Nf4, Ops, PackedMatrix};
+use arc_ops::{Fp8, MOST_DECODING_ROWS, Nf4, Ops, PackedMatrix};
 use tch::{Kind, Tensor};
 
 use crate::config::Quantization;
@@ -101,11 +101,25 @@ impl Linear {
     /// that bf16 does not round a small update away. The backward pass does the same.
     pub(crate) fn forward(&self, ops: &dyn Ops, x: &Tensor, lora: Option<LoraTerm>) -> Tensor {
         match self {
-            Self::Dense(_) | Self::Nf4(_) => {
-                ops.linear(x, &self.matrix(ops), lora.map(LoraTerm::compute))
-            }
             Self::Fp8(matrix) => with_lora_added(ops.fp8_linear(x, matrix), lora),
-            Self::Packed(matrix) => matrix.apply(x, lora.map(LoraTerm::compute)),
+            _ => self.forward_onto(ops, x, lora.map(LoraTerm::compute)),
+        }
+    }
+
+    /// Whether the matmul can accumulate onto LoRA's term, as [`Linear::forward_onto`] needs.
+    pub(crate) fn can_accumulate(&self) -> bool {
+        !matches!(self, Self::Fp8(_))
+    }
+
+    /// Maps `[T, inputs]` to `[T, outputs]`, and adds `onto` if it is given.
+    pub(crate) fn forward_onto(&self, ops: &dyn Ops, x: &Tensor, onto: Option<Tensor>) -> Tensor {
+        match self {
+            Self::Nf4(matrix) if uses_decoding_kernels(ops, x) && matrix.has_whole_blocks() => {
+                ops.nf4_linear(x, matrix, onto)
+            }
+            Self::Dense(_) | Self::Nf4(_) => ops.linear(x, &self.matrix(ops), onto),
+            Self::Packed(matrix) => matrix.apply(x, onto),
+            Self::Fp8(_) => unreachable!("an FP8 product cannot accumulate"),
         }
     }
 
@@ -145,6 +159,11 @@ impl LoraTerm<'_> {
     fn compute(self) -> Tensor {
         self.left.mm(self.right)
     }
+}
+
+/// Whether `ops` has decoding kernels, and `x`, `[T, width]`, has few enough rows for them.
+pub(crate) fn uses_decoding_kernels(ops: &dyn Ops, x: &Tensor) -> bool {
+    ops.has_decoding_kernels() && x.size()[0] <= MOST_DECODING_ROWS
 }
 
 fn with_lora_added(mut result: Tensor, lora: Option<LoraTerm>) -> Tensor {

@@ -3,7 +3,7 @@
 //! The counts mirror the code that they describe, mainly `native/block.rs`, `native/tape.rs` and
 //! `head.rs`. All results are in bytes.
 
-use arc_ops::{Nf4, fp8_head_bytes};
+use arc_ops::{MOST_DECODING_ROWS, MOST_REPLAYED_TOKENS, Nf4, fp8_head_bytes};
 
 use crate::adapter::LoraSettings;
 use crate::config::{ModelConfig, Quantization};
@@ -19,7 +19,8 @@ pub(crate) const PREFILL_TOKENS: usize = 512;
 pub(crate) const BATCHED_PREFILL_TOKENS: usize = 2048;
 
 const FP32_BYTES: i64 = 4;
-/// What drawing a token needs for each logit, with its temporaries.
+/// What drawing a token needs for each logit, with the temporaries of truncation or of plain
+/// operators.
 const SAMPLING_BYTES_PER_LOGIT: i64 = 20;
 
 /// The size of one micro-batch, usually the largest of a training step.
@@ -220,16 +221,26 @@ impl Footprint<'_> {
 
     /// The bytes that are written and read again for each quantised weight, if a product on `rows`
     /// tokens first expands its matrix to the model's dtype.
-    fn expansion_traffic(&self, _rows: usize) -> i64 {
+    fn expansion_traffic(&self, rows: usize) -> i64 {
         let one_copy = 2 * self.dtype_bytes();
         match self.config.quantization {
             Quantization::None => 0,
             Quantization::Fp8 if self.runs_triton_kernels() => 0,
             Quantization::Fp8 => one_copy,
+            Quantization::Nf4 if self.fuses_nf4_products(rows) => 0,
             Quantization::Nf4 if self.runs_triton_kernels() => one_copy,
             // Plain operators also make an int32 index for every two weights, and unscaled levels.
             Quantization::Nf4 => size_of::<i32>() as i64 + 2 * one_copy,
         }
+    }
+
+    /// Whether products on `rows` tokens read NF4 weights as they are stored.
+    fn fuses_nf4_products(&self, rows: usize) -> bool {
+        let groups = self.config.projection_groups();
+        self.config.quantization == Quantization::Nf4
+            && self.runs_triton_kernels()
+            && rows as i64 <= MOST_DECODING_ROWS
+            && groups.iter().all(|group| group.inputs % Nf4::BLOCK == 0)
     }
 
     /// The numbers in the native back end's form of an adapter, with the zeros around its
@@ -263,8 +274,11 @@ impl Footprint<'_> {
         let attention_numbers = self.sampling_attention_numbers(tokens, max_tokens as i64);
         let layer = (mlp_numbers + attention_numbers) * self.dtype_bytes();
 
+        // With the fused NF4 product, only a step that is too large for a graph expands a matrix.
+        let expanded_matrices =
+            if self.fuses_nf4_products(MOST_REPLAYED_TOKENS) { 1 } else { activation_sets };
         let weights_copy = if self.has_room_for_copy(spare_bytes) { self.weights() } else { 0 };
-        (layer + logits + activation_sets * self.dequantized_matrix()) as u64 + weights_copy
+        (layer + logits + expanded_matrices * self.dequantized_matrix()) as u64 + weights_copy
     }
 
     /// [`Footprint::gaps`] for a sampler that takes turns with a trainer on one GPU.

@@ -9,7 +9,7 @@ use crate::attention::{Attention, AttentionBackend, KeysValues, Sequences};
 use crate::fp8::Fp8;
 use crate::kv_cache::{CacheShape, KvCache};
 use crate::nf4::Nf4;
-use crate::ops::{AdamWStep, Logprobs, Norm, Ops, PackedMatrix, Softmax};
+use crate::ops::{AdamWStep, Logprobs, LoraMatrices, Norm, Ops, PackedMatrix, Softmax, WithLora};
 use crate::plain::Plain;
 use crate::trials::Operation;
 
@@ -40,6 +40,10 @@ impl Ops for WithFallbacks {
         self.replaced.is_empty() && self.fused.is_fused()
     }
 
+    fn has_decoding_kernels(&self) -> bool {
+        self.fused.has_decoding_kernels()
+    }
+
     route! {
         RmsNorm: rms_norm(x: &Tensor, norm: Norm) -> Tensor;
         RmsNorm: add_rms_norm(x: Tensor, residual: &Tensor, norm: Norm) -> (Tensor, Tensor);
@@ -68,5 +72,14 @@ impl Ops for WithFallbacks {
         ) -> ();
         Sample: sample(logits: &Tensor, temperature: f64, uniform: &[f32]) -> Vec<(u32, f32)>;
         KvCache: kv_cache(shape: CacheShape) -> Result<Box<dyn KvCache>>;
+        Rope: rope_queries_and_keys(
+            heads: [&Tensor; 2], norms: [Option<Norm>; 2], angles: &Angles
+        ) -> [Tensor; 2];
+        Nf4Product: nf4_linear(x: &Tensor, matrix: &Nf4, onto: Option<Tensor>) -> Tensor;
+        Lora: with_lora(x: Tensor, lora: LoraMatrices) -> WithLora;
+        Lora: add_rms_norm_with_lora(
+            x: Tensor, residual: &Tensor, norm: Norm, lora: LoraMatrices
+        ) -> (Tensor, WithLora);
+        Lora: swiglu_with_lora(gate_up: &Tensor, lora: LoraMatrices) -> WithLora;
     }
 }

@@ -39,7 +39,10 @@ pub use kv_cache::{CacheShape, KvCache, MOST_REPLAYED_TOKENS, Span, fp8_head_byt
 pub use libtorch::add_scaled;
 pub use nf4::Nf4;
 pub use offload::{HostTensor, Offloader};
-pub use ops::{AdamWStep, Logprobs, Norm, Ops, PackedMatrix, Softmax};
+pub use ops::{
+    AdamWStep, Logprobs, LoraMatrices, MOST_DECODING_ROWS, Norm, Ops, PackedMatrix, Softmax,
+    WithLora,
+};
 pub use plain::Plain;
 pub use speed::{measure_bandwidth, measure_flops};
 pub use trials::Shapes;

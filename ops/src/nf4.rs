@@ -1,7 +1,8 @@
 //! NF4, the 4-bit format of QLoRA. Each block of 64 weights is divided by its largest magnitude,
 //! and each weight becomes the nearest of 16 levels.
 //!
-//! A matrix is dequantised ("expanded") for each product, and the expanded copy is then freed.
+//! A matrix is dequantised ("expanded") for each product, and the expanded copy is then freed. A
+//! GPU multiplies a few rows without such a copy.
 
 use anyhow::Result;
 use tch::{Device, Kind, Tensor};
@@ -48,6 +49,11 @@ pub struct Nf4 {
 impl Nf4 {
     /// The number of weights that share a scale.
     pub const BLOCK: i64 = 64;
+
+    /// Whether each row is a whole number of blocks.
+    pub fn has_whole_blocks(&self) -> bool {
+        self.columns % BLOCK == 0
+    }
 
     /// Another handle to the same storage.
     pub fn shallow_clone(&self) -> Self {

@@ -12,14 +12,27 @@ use crate::fp8::Fp8;
 use crate::kv_cache::{CacheShape, KvCache};
 use crate::nf4::Nf4;
 
+/// The most rows for which the decoding kernels are used. With more rows, a product is bound by
+/// arithmetic, at which cuBLAS is better.
+pub const MOST_DECODING_ROWS: i64 = 256;
+
 /// The operations of a decoder, and their backward passes. Autograd is not involved.
 ///
 /// Tensors are in the model's dtype unless a method says otherwise. A method may overwrite a tensor
 /// that it takes by value. A failure panics, as in tch.
+///
+/// The methods with a default body are for decoding. Each stands for several other operations,
+/// which an implementation may fuse. The default body is the plain twin.
 pub trait Ops: Debug + Send + Sync + RefUnwindSafe {
     /// Whether the operations between matrix products allocate no temporaries. Memory estimates
     /// depend on this.
     fn is_fused(&self) -> bool;
+
+    /// Whether the methods for decoding have kernels of their own, and are therefore worth calling
+    /// for up to [`MOST_DECODING_ROWS`] rows.
+    fn has_decoding_kernels(&self) -> bool {
+        false
+    }
 
     /// RMSNorm over the last dimension of `[T, width]`.
     fn rms_norm(&self, x: &Tensor, norm: Norm) -> Tensor;
@@ -95,6 +108,61 @@ pub trait Ops: Debug + Send + Sync + RefUnwindSafe {
 
     /// Allocates a paged KV cache for the sampler.
     fn kv_cache(&self, shape: CacheShape) -> Result<Box<dyn KvCache>>;
+
+    /// [`Ops::rope`] of the queries and of the keys, each with its own norm.
+    fn rope_queries_and_keys(
+        &self,
+        heads: [&Tensor; 2],
+        norms: [Option<Norm>; 2],
+        angles: &Angles,
+    ) -> [Tensor; 2] {
+        [0, 1].map(|index| self.rope(heads[index], norms[index], angles))
+    }
+
+    /// [`Ops::linear`] with an NF4 matrix, which must have [`Nf4::has_whole_blocks`].
+    fn nf4_linear(&self, x: &Tensor, matrix: &Nf4, onto: Option<Tensor>) -> Tensor {
+        self.linear(x, &self.expand_nf4(matrix), onto)
+    }
+
+    /// `x`, with LoRA's term for `x`.
+    fn with_lora(&self, x: Tensor, lora: LoraMatrices) -> WithLora {
+        let term = x.mm(&lora.down.tr()).mm(&lora.up.tr());
+        WithLora { x, term }
+    }
+
+    /// [`Ops::add_rms_norm`], with LoRA's term for the norm.
+    fn add_rms_norm_with_lora(
+        &self,
+        x: Tensor,
+        residual: &Tensor,
+        norm: Norm,
+        lora: LoraMatrices,
+    ) -> (Tensor, WithLora) {
+        let (sum, normed) = self.add_rms_norm(x, residual, norm);
+        (sum, self.with_lora(normed, lora))
+    }
+
+    /// [`Ops::swiglu`], with LoRA's term for its result.
+    fn swiglu_with_lora(&self, gate_up: &Tensor, lora: LoraMatrices) -> WithLora {
+        self.with_lora(self.swiglu(gate_up), lora)
+    }
+}
+
+/// The LoRA update of one linear layer. The rank is at least 1.
+#[derive(Clone, Copy)]
+pub struct LoraMatrices<'a> {
+    /// `[rank, inputs]`
+    pub down: &'a Tensor,
+    /// `[outputs, rank]`
+    pub up: &'a Tensor,
+}
+
+/// The input of a linear layer, and what LoRA adds to the layer's output.
+pub struct WithLora {
+    /// `[T, inputs]`
+    pub x: Tensor,
+    /// `x @ down.T @ up.T`: `[T, outputs]`.
+    pub term: Tensor,
 }
 
 /// A weight matrix from [`Ops::pack_matrix`].

@@ -198,11 +198,8 @@ impl Ops for Plain {
         let logprobs = (logits.to_kind(Kind::Float) / divisor).log_softmax(-1, None);
         let ids = if greedy { logprobs.argmax(-1, true) } else { invert_cdf(&logprobs, uniform) };
 
-        // Ids and log-probabilities leave the device in one transfer, as `[N, 2]`. fp32 holds ids
-        // below 2^24 exactly.
         let pairs = Tensor::cat(&[ids.to_kind(Kind::Float), logprobs.gather(1, &ids, false)], 1);
-        let on_host = Vec::<f32>::try_from(pairs.view(-1)).expect("the tensor is flat and fp32");
-        on_host.chunks(2).map(|pair| (pair[0] as u32, pair[1])).collect()
+        download_draws(&pairs)
     }
 
     fn pack_matrix(&self, _: &Tensor) -> Option<Box<dyn PackedMatrix>> {
@@ -212,6 +209,13 @@ impl Ops for Plain {
     fn kv_cache(&self, shape: CacheShape) -> Result<Box<dyn KvCache>> {
         Ok(Box::new(PlainCache::new(shape)?))
     }
+}
+
+/// Fetches ids and log-probabilities in one transfer, from fp32 `[N, 2]`. fp32 holds ids below 2^24
+/// exactly.
+pub(crate) fn download_draws(pairs: &Tensor) -> Vec<(u32, f32)> {
+    let on_host = Vec::<f32>::try_from(pairs.view(-1)).expect("the tensor is flat and fp32");
+    on_host.chunks(2).map(|pair| (pair[0] as u32, pair[1])).collect()
 }
 
 /// `x * cos + swap_halves(x) * signed_sin`, for `x` of `[T, heads, D]` and tables of `[T, 1, D]`.

@@ -13,7 +13,7 @@ use crate::attention::{KeysValues, Sequences};
 use crate::fp8::Fp8;
 use crate::kv_cache::{CacheShape, KvCache, Span};
 use crate::nf4::Nf4;
-use crate::ops::{AdamWStep, Norm, Ops, Softmax};
+use crate::ops::{AdamWStep, LoraMatrices, Norm, Ops, Softmax};
 
 /// The tokens in a trial. No kernel's tile size divides this number.
 const TOKENS: i64 = 19;
@@ -51,20 +51,24 @@ pub(crate) enum Operation {
     Logprobs,
     Linear,
     Nf4,
+    Nf4Product,
     Fp8,
+    Lora,
     AdamW,
     Sample,
     KvCache,
 }
 
 impl Shapes {
-    /// The operations that the model uses.
-    pub(crate) fn operations(&self) -> impl Iterator<Item = Operation> {
+    /// The operations that the model uses, on an implementation that has or lacks decoding kernels.
+    pub(crate) fn operations(&self, has_decoding_kernels: bool) -> impl Iterator<Item = Operation> {
         use Operation::*;
         [RmsNorm, Rope, SwiGlu, Attention, Logprobs, Linear, AdamW, Sample, KvCache]
             .into_iter()
             .chain(self.nf4.then_some(Nf4))
             .chain(self.fp8.then_some(Fp8))
+            .chain((self.nf4 && has_decoding_kernels).then_some(Nf4Product))
+            .chain(has_decoding_kernels.then_some(Lora))
     }
 }
 
@@ -78,7 +82,9 @@ impl fmt::Display for Operation {
             Self::Logprobs => "log-softmax",
             Self::Linear => "matrix product",
             Self::Nf4 => "NF4 expansion",
+            Self::Nf4Product => "NF4 product",
             Self::Fp8 => "FP8 product",
+            Self::Lora => "LoRA product",
             Self::AdamW => "AdamW",
             Self::Sample => "token sampling",
             Self::KvCache => "paged attention",
@@ -105,7 +111,9 @@ impl Operation {
             Self::Logprobs => inputs.logprobs(ops),
             Self::Linear => inputs.linear(ops),
             Self::Nf4 => inputs.nf4(ops),
+            Self::Nf4Product => inputs.nf4_product(ops),
             Self::Fp8 => inputs.fp8(ops),
+            Self::Lora => inputs.lora(ops),
             Self::AdamW => inputs.adamw(ops),
             Self::Sample => inputs.sample(ops),
             Self::KvCache => inputs.kv_cache(ops),
@@ -198,6 +206,15 @@ impl<'a> Inputs<'a> {
         logits.to_kind(self.kind)
     }
 
+    fn draw_nf4(&mut self, rows: i64, columns: i64) -> Nf4 {
+        let mut matrix = Nf4::empty([rows, columns], self.shapes.options)
+            .expect("the trial's small matrix fits in memory");
+        // Each block gets a scale of its own.
+        let blocks = rows * columns / Nf4::BLOCK;
+        matrix.fill(0, &(self.draw(&[blocks, Nf4::BLOCK]) * self.draw(&[blocks, 1])));
+        matrix
+    }
+
     /// An FP8 matrix whose rows have different scales.
     fn draw_fp8(&mut self, rows: i64, columns: i64) -> Fp8 {
         Fp8::quantize(&(self.draw(&[rows, columns]) * self.draw(&[rows, 1])))
@@ -229,7 +246,11 @@ impl<'a> Inputs<'a> {
         let norm = self.shapes.head_norms.then_some(Norm { weight: &weight, eps: EPS });
         let (queries, own) = self.draw_qkv(TOKENS);
 
-        let mut results = Vec::new();
+        let key_weight = -&weight;
+        let key_norm = norm.map(|norm| Norm { weight: &key_weight, ..norm });
+        let together = ops.rope_queries_and_keys([&queries, &own.keys], [norm, key_norm], &angles);
+
+        let mut results = Vec::from(together);
         for mut x in [queries, own.keys] {
             let out = ops.rope(&x, norm, &angles);
             let grad_out = self.draw(&out.size()) + &out;
@@ -292,11 +313,47 @@ impl<'a> Inputs<'a> {
     }
 
     fn nf4(&mut self, ops: &dyn Ops) -> Vec<Tensor> {
-        let shape = [TOKENS, 5 * Nf4::BLOCK];
-        let mut matrix = Nf4::empty(shape, self.shapes.options)
-            .expect("the trial's small matrix fits in memory");
-        matrix.fill(0, &self.draw(&shape));
-        vec![ops.expand_nf4(&matrix)]
+        vec![ops.expand_nf4(&self.draw_nf4(TOKENS, 5 * Nf4::BLOCK))]
+    }
+
+    /// The kernel splits the inputs of the wide matrix among its programs, but not those of the
+    /// narrow one.
+    fn nf4_product(&mut self, ops: &dyn Ops) -> Vec<Tensor> {
+        let outputs = 80;
+        let wide = (self.shapes.hidden / Nf4::BLOCK).max(3) * Nf4::BLOCK;
+
+        let mut results = Vec::new();
+        for inputs in [Nf4::BLOCK, wide] {
+            let matrix = self.draw_nf4(outputs, inputs);
+            let x = self.draw(&[TOKENS, inputs]);
+            let addend = self.draw(&[TOKENS, outputs]) * 20.0;
+            results.extend([None, Some(addend)].map(|onto| ops.nf4_linear(&x, &matrix, onto)));
+        }
+        results
+    }
+
+    fn lora(&mut self, ops: &dyn Ops) -> Vec<Tensor> {
+        let Shapes { hidden, inner, .. } = *self.shapes;
+        let x = self.draw(&[TOKENS, hidden]);
+        let residual = self.draw(&[TOKENS, hidden]);
+        let weight = self.draw(&[hidden]);
+        let gate_up = self.draw(&[TOKENS, 2 * inner]);
+
+        // A rank that takes one of the kernels' tiles, and a part of the next.
+        let rank = 40;
+        let from_hidden = self.draw(&[rank, hidden]);
+        let from_inner = self.draw(&[rank, inner]);
+        let to_hidden = self.draw(&[hidden, rank]);
+        let to_gate_up = self.draw(&[2 * inner, rank]);
+
+        let output_lora = LoraMatrices { down: &from_hidden, up: &to_hidden };
+        let gate_up_lora = LoraMatrices { down: &from_hidden, up: &to_gate_up };
+        let down_lora = LoraMatrices { down: &from_inner, up: &to_hidden };
+        let norm = Norm { weight: &weight, eps: EPS };
+        let (sum, normed) = ops.add_rms_norm_with_lora(x.copy(), &residual, norm, gate_up_lora);
+        let gated = ops.swiglu_with_lora(&gate_up, down_lora);
+        let alone = ops.with_lora(x, output_lora);
+        vec![sum, normed.x, normed.term, gated.x, gated.term, alone.term]
     }
 
     fn fp8(&mut self, ops: &dyn Ops) -> Vec<Tensor> {
@@ -341,7 +398,11 @@ impl<'a> Inputs<'a> {
     }
 
     fn sample(&mut self, ops: &dyn Ops) -> Vec<Tensor> {
-        let sampled = ops.sample(&self.draw_logits(3), 0.7, &[0.1, 0.5, 0.9]);
+        let logits = self.draw_logits(3);
+        let uniform = [0.1, 0.5, 0.9];
+        let mut sampled = ops.sample(&logits, 0.7, &uniform);
+        sampled.extend(ops.sample(&logits, 0.0, &uniform));
+
         let ids: Vec<f32> = sampled.iter().map(|&(id, _)| id as f32).collect();
         let logprobs: Vec<f32> = sampled.iter().map(|&(_, logprob)| logprob).collect();
         // Adding 1 keeps the relative error defined even if every id is 0.

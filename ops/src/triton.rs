@@ -10,16 +10,21 @@ use crate::fp8::Fp8;
 use crate::kv_cache::{CacheShape, KvCache, TritonCache};
 use crate::libtorch::{Argument, call};
 use crate::nf4::Nf4;
-use crate::ops::{AdamWStep, Logprobs, Norm, Ops, PackedMatrix, Softmax};
-use crate::plain::Plain;
+use crate::ops::{AdamWStep, Logprobs, LoraMatrices, Norm, Ops, PackedMatrix, Softmax, WithLora};
+use crate::plain::{Plain, download_draws};
+use crate::upload::upload;
 
-/// [`Ops`] from Triton kernels, which Python must have loaded. Matrix products, sampling and
+/// [`Ops`] from Triton kernels, which Python must have loaded. Dense matrix products and
 /// training's attention are delegated to the [`Plain`] inside.
 #[derive(Clone, Copy, Debug)]
 pub struct Triton(pub Plain);
 
 impl Ops for Triton {
     fn is_fused(&self) -> bool {
+        true
+    }
+
+    fn has_decoding_kernels(&self) -> bool {
         true
     }
 
@@ -130,7 +135,13 @@ impl Ops for Triton {
     }
 
     fn sample(&self, logits: &Tensor, temperature: f64, uniform: &[f32]) -> Vec<(u32, f32)> {
-        self.0.sample(logits, temperature, uniform)
+        let [pairs] = if temperature == 0.0 {
+            call!(c"arc_train::draw_tokens", logits, Argument::None, 1.0)
+        } else {
+            let uniform = upload(&Tensor::from_slice(uniform), logits.device());
+            call!(c"arc_train::draw_tokens", logits, &uniform, temperature)
+        };
+        download_draws(&pairs)
     }
 
     fn pack_matrix(&self, matrix: &Tensor) -> Option<Box<dyn PackedMatrix>> {
@@ -139,6 +150,47 @@ impl Ops for Triton {
 
     fn kv_cache(&self, shape: CacheShape) -> Result<Box<dyn KvCache>> {
         Ok(Box::new(TritonCache::new(shape)?))
+    }
+
+    fn rope_queries_and_keys(
+        &self,
+        [queries, keys]: [&Tensor; 2],
+        norms: [Option<Norm>; 2],
+        angles: &Angles,
+    ) -> [Tensor; 2] {
+        let [(query_weight, query_eps), (key_weight, key_eps)] = norms.map(norm_arguments);
+        call! {
+            c"arc_train::rope_queries_and_keys", queries, query_weight, query_eps,
+            keys, key_weight, key_eps, &angles.cos, &angles.sin
+        }
+    }
+
+    fn nf4_linear(&self, x: &Tensor, matrix: &Nf4, onto: Option<Tensor>) -> Tensor {
+        let Nf4 { codes, scales, levels, .. } = matrix;
+        let [out] = call!(c"arc_train::nf4_linear", x, codes, scales, levels, onto.as_ref());
+        out
+    }
+
+    fn with_lora(&self, x: Tensor, lora: LoraMatrices) -> WithLora {
+        let [term] = call!(c"arc_train::lora_term", &x, lora.down, lora.up);
+        WithLora { x, term }
+    }
+
+    fn add_rms_norm_with_lora(
+        &self,
+        x: Tensor,
+        residual: &Tensor,
+        Norm { weight, eps }: Norm,
+        LoraMatrices { down, up }: LoraMatrices,
+    ) -> (Tensor, WithLora) {
+        let [sum, normed, term] =
+            call!(c"arc_train::add_rms_norm_with_lora", &x, residual, weight, eps, down, up);
+        (sum, WithLora { x: normed, term })
+    }
+
+    fn swiglu_with_lora(&self, gate_up: &Tensor, lora: LoraMatrices) -> WithLora {
+        let [x, term] = call!(c"arc_train::swiglu_with_lora", gate_up, lora.down, lora.up);
+        WithLora { x, term }
     }
 }
 

@@ -28,7 +28,7 @@ const CUDNN_MARGIN: f64 = 1.2;
 /// from its plain twin is replaced by the twin. `warn` gets a message for each replacement.
 pub fn verified(fused: Box<dyn Ops>, shapes: &Shapes, warn: &dyn Fn(String)) -> Box<dyn Ops> {
     let mut replaced = Vec::new();
-    for operation in shapes.operations() {
+    for operation in shapes.operations(fused.has_decoding_kernels()) {
         if let Err(fault) = compare_with_twin(operation, &*fused, shapes) {
             warn(format!("the fused {operation} is replaced by its plain twin, as it {fault}"));
             replaced.push(operation);

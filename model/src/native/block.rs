@@ -12,13 +12,13 @@
 //! When each tensor is dropped decides the peak memory, which `memory.rs` predicts. A named binding
 //! lives to the end of its scope, so large intermediates are left unnamed on purpose.
 
-use arc_ops::{Angles, Attention, KeysValues, Norm, Ops};
+use arc_ops::{Angles, Attention, KeysValues, LoraMatrices, Norm, Ops, WithLora};
 use tch::Tensor;
 
 use super::layer_weights::Layer;
 use super::low_rank::LowRank;
 use crate::config::ModelConfig;
-use crate::linear::LoraTerm;
+use crate::linear::{Linear, LoraTerm, uses_decoding_kernels};
 use crate::projections::{DOWN, GATE_UP, OUTPUT, QKV};
 
 /// A layer's weights, with its part of an adapter and the RoPE angles of the tokens that it runs
@@ -132,12 +132,56 @@ impl Block<'_> {
         hidden: Hidden,
         attend: impl FnOnce(&Tensor, KeysValues) -> Tensor,
     ) -> Hidden {
+        if let Some(lora) = self.lora_for_decoding(&hidden) {
+            return self.decode(hidden, lora, attend);
+        }
+
         let Normed { states: input, normed } = hidden.add_and_norm(self.ops, self.input_norm());
         let (queries, own) = self.split_and_rotate(&self.project(QKV, &normed).out);
         let (middle, normed_middle) = self.after_attention(&input, &attend(&queries, own));
 
         let gated = self.ops.swiglu(&self.project(GATE_UP, &normed_middle).out);
         Hidden { residual: middle.out, branch: Some(self.project(DOWN, &gated).out) }
+    }
+
+    /// Each group's LoRA matrices, if [`Block::decode`] can run on `hidden`. That needs few rows,
+    /// and an adapter on every group.
+    fn lora_for_decoding(&self, hidden: &Hidden) -> Option<[LoraMatrices<'_>; 4]> {
+        let can_decode = uses_decoding_kernels(self.ops, &hidden.residual)
+            && self.layer.linear.iter().all(Linear::can_accumulate);
+        let updates = self.lora.filter(|_| can_decode)?;
+        updates.iter().filter_map(LowRank::matrices).collect::<Vec<_>>().try_into().ok()
+    }
+
+    /// [`Block::infer`] in fewer kernel launches, for a few rows, whose small kernels take little
+    /// longer than their launches. The operation that makes a matmul's input also makes LoRA's term.
+    fn decode(
+        &self,
+        hidden: Hidden,
+        lora: [LoraMatrices; 4],
+        attend: impl FnOnce(&Tensor, KeysValues) -> Tensor,
+    ) -> Hidden {
+        let ops = self.ops;
+        let project = |group: usize, WithLora { x, term }| {
+            self.with_bias(group, self.layer.linear[group].forward_onto(ops, &x, Some(term)))
+        };
+
+        let (input, normed) = if let Some(branch) = hidden.branch {
+            ops.add_rms_norm_with_lora(branch, &hidden.residual, self.input_norm(), lora[QKV])
+        } else {
+            let normed = ops.rms_norm(&hidden.residual, self.input_norm());
+            (hidden.residual, ops.with_lora(normed, lora[QKV]))
+        };
+        let [queries, keys, values] = self.split_heads(&project(QKV, normed));
+        let norms = [self.query_norm(), self.key_norm()];
+        let [queries, keys] = ops.rope_queries_and_keys([&queries, &keys], norms, self.angles);
+        let attended = attend(&queries, KeysValues { keys, values }).flatten(1, 2);
+        let branch = project(OUTPUT, ops.with_lora(attended, lora[OUTPUT]));
+
+        let (middle, normed) =
+            ops.add_rms_norm_with_lora(branch, &input, self.middle_norm(), lora[GATE_UP]);
+        let gated = ops.swiglu_with_lora(&project(GATE_UP, normed), lora[DOWN]);
+        Hidden { residual: middle, branch: Some(project(DOWN, gated)) }
     }
 
     /// A forward pass that also returns all the activations that [`Block::backward`] can use.
@@ -279,7 +323,7 @@ impl Block<'_> {
     /// Applies a group of projections, with its LoRA update and its bias, to `x`: `[T, inputs]`.
     fn project(&self, group: usize, x: &Tensor) -> Projected {
         let linear = &self.layer.linear[group];
-        let mut projected = match self.lora {
+        let Projected { out, low } = match self.lora {
             Some(lora) => {
                 let low = lora[group].project(x);
                 let term = LoraTerm { left: &low, right: &lora[group].up.tr() };
@@ -287,13 +331,17 @@ impl Block<'_> {
             }
             None => Projected { out: linear.forward(self.ops, x, None), low: None },
         };
+        Projected { out: self.with_bias(group, out), low }
+    }
 
+    /// Adds the group's bias, if it has one, to its result `out`.
+    fn with_bias(&self, group: usize, mut out: Tensor) -> Tensor {
         if group == QKV
             && let Some(bias) = &self.layer.qkv_bias
         {
-            projected.out += bias;
+            out += bias;
         }
-        projected
+        out
     }
 
     /// The backward pass of [`Block::project`], without the gradient of the adapter itself.

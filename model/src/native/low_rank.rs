@@ -4,7 +4,7 @@
 //! `A`s are stacked and their `B`s are laid along a diagonal, so the whole group's update takes two
 //! matmuls: `x @ down.T @ up.T`.
 
-use arc_ops::add_scaled;
+use arc_ops::{LoraMatrices, add_scaled};
 use tch::Tensor;
 
 use crate::adapter::Adapter;
@@ -66,6 +66,12 @@ impl LowRank {
             scale,
         };
         (0..layers).map(update_of_layer).collect()
+    }
+
+    /// The two matrices, unless the adapter is on no part of the group.
+    pub(crate) fn matrices(&self) -> Option<LoraMatrices<'_>> {
+        let is_adapted = self.ranks.iter().any(|&rank| rank > 0);
+        is_adapted.then_some(LoraMatrices { down: &self.down, up: &self.up })
     }
 
     /// Applies the `A`s: `[T, inputs]` to `[T, parts * rank]`.

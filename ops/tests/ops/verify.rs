@@ -40,7 +40,7 @@ fn sound_operations_pass_at_the_widths_of_qwen3_14b_and_at_odd_ones() {
     for kind in [Kind::Float, Kind::BFloat16] {
         let qwen3_14b = shapes(kind, 5120, 17408, [40, 8, 128]);
         let odd = shapes(kind, 72, 50, [3, 1, 6]);
-        for shapes in [qwen3_14b, odd] {
+        for shapes in [qwen3_14b, odd, Shapes { fp8_cache: true, ..odd }] {
             assert_passes(PLAIN, &shapes);
             if let Some(cpu) = Cpu::detect(kind, PLAIN) {
                 assert_passes(cpu, &shapes);
@@ -60,9 +60,12 @@ fn each_operation_that_fails_is_named_and_its_twin_runs() {
         "SwiGLU",
         "log-softmax",
         "AdamW",
+        "token sampling",
         "paged attention",
         "NF4 expansion",
         "FP8",
+        "NF4 product",
+        "LoRA product",
     ];
     assert_eq!(warnings.len(), names.len());
     for (warning, name) in warnings.iter().zip(names) {

@@ -10,7 +10,18 @@ Shapes in comments: `T` tokens, `H` query heads, `G` key/value heads, `D` head s
 import importlib
 import os
 
-_MODULES = ["adamw", "fp8", "logprobs", "nf4", "norm", "paged_attention", "rope", "swiglu"]
+_MODULES = [
+    "adamw",
+    "fp8",
+    "logprobs",
+    "lora",
+    "nf4",
+    "norm",
+    "paged_attention",
+    "rope",
+    "sampling",
+    "swiglu",
+]
 
 
 def load(interpret: bool) -> None:

@@ -18,6 +18,8 @@ Tile: TypeAlias = tl.tensor
 
 # The number of elements that one program holds of each input: 16 for each thread of 8 warps.
 TILE = 4096
+# `tl.dot` accepts no dimension smaller than this.
+MIN_DOT_SIZE = 16
 
 
 def operator(*mutated: str) -> Callable[[_Function], _Function]:

@@ -5,16 +5,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import Pointer, Scalar, load_fp32, operator, program_rows, tiling
+from .launch import Pointer, Scalar, Tile, load_fp32, operator, program_rows, tiling
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def _rms_norm(
+@triton.jit
+def normalize_rows(
     x: Pointer, residual: Pointer, weight: Pointer, summed: Pointer, out: Pointer,
-    tokens: Scalar, eps: Scalar,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
-    row = program_rows(ROWS)
+    row: Tile, tokens: Scalar, eps: Scalar,
+    WIDTH: tl.constexpr, COLUMNS: tl.constexpr,
+) -> Tile:  # fmt: skip
+    """Stores the norm of each `row`, `[ROWS, 1]`, and returns one over its root mean square."""
     column = tl.arange(0, COLUMNS)[None, :]
     offsets = row * WIDTH + column
     mask = (row < tokens) & (column < WIDTH)
@@ -29,6 +29,17 @@ def _rms_norm(
     inverse_rms = tl.rsqrt(tl.sum(values * values, 1)[:, None] / WIDTH + eps)
     target = out + offsets
     tl.store(target, values * inverse_rms * load_fp32(weight + column, column < WIDTH), mask)
+    return inverse_rms
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _rms_norm(
+    x: Pointer, residual: Pointer, weight: Pointer, summed: Pointer, out: Pointer,
+    tokens: Scalar, eps: Scalar,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    row = program_rows(ROWS)
+    normalize_rows(x, residual, weight, summed, out, row, tokens, eps, WIDTH, COLUMNS)
 
 
 @triton.jit(do_not_specialize=["tokens"])

@@ -28,10 +28,8 @@ import triton.language as tl
 from torch import Tensor
 
 from . import e4m3
-from .launch import Pointer, Scalar, Tile, load_fp32, operator, program_rows, tiling
+from .launch import MIN_DOT_SIZE, Pointer, Scalar, Tile, load_fp32, operator, program_rows, tiling
 
-# `tl.dot` accepts no dimension smaller than this.
-MIN_DOT_SIZE = 16
 # The elements that one program merges. A decoding step has few elements in all, so programs must be
 # small to fill the GPU.
 MERGE_TILE = 1024

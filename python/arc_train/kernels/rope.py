@@ -17,14 +17,12 @@ def _load_halves(pointers: Pointer, mask: Tile, HALF: tl.constexpr) -> tuple[Til
     return load_fp32(pointers, mask), load_fp32(pointers + HALF, mask)
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def _rope(
+@triton.jit
+def _rotate_rows(
     x: Pointer, weight: Pointer, cos: Pointer, sin: Pointer, out: Pointer,
-    tokens: Scalar, eps: Scalar,
-    STRIDE: tl.constexpr, HEADS: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    row: Tile, tokens: Scalar, eps: Scalar,
+    STRIDE: tl.constexpr, HEADS: tl.constexpr, HALF: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = program_rows(ROWS)
     column = tl.arange(0, COLUMNS)[None, :]
     token = row // HEADS
     mask = (token < tokens) & (column < HALF)
@@ -41,6 +39,39 @@ def _rope(
     target = out + row * (2 * HALF) + column
     tl.store(target, x1 * cosine - x2 * sine, mask)
     tl.store(target + HALF, x2 * cosine + x1 * sine, mask)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _rope(
+    x: Pointer, weight: Pointer, cos: Pointer, sin: Pointer, out: Pointer,
+    tokens: Scalar, eps: Scalar,
+    STRIDE: tl.constexpr, HEADS: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    row = program_rows(ROWS)
+    _rotate_rows(x, weight, cos, sin, out, row, tokens, eps, STRIDE, HEADS, HALF, COLUMNS)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _rope_queries_and_keys(
+    queries: Pointer, query_weight: Pointer, rotated_queries: Pointer,
+    keys: Pointer, key_weight: Pointer, rotated_keys: Pointer, cos: Pointer, sin: Pointer,
+    tokens: Scalar, query_eps: Scalar, key_eps: Scalar,
+    QUERY_STRIDE: tl.constexpr, KEY_STRIDE: tl.constexpr, HEADS: tl.constexpr, GROUPS: tl.constexpr,
+    HALF: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """The grid's second axis chooses between the queries and the keys."""
+    row = program_rows(ROWS)
+    if tl.program_id(1) == 0:
+        _rotate_rows(
+            queries, query_weight, cos, sin, rotated_queries, row, tokens, query_eps,
+            QUERY_STRIDE, HEADS, HALF, COLUMNS,
+        )  # fmt: skip
+    else:
+        _rotate_rows(
+            keys, key_weight, cos, sin, rotated_keys, row, tokens, key_eps,
+            KEY_STRIDE, GROUPS, HALF, COLUMNS,
+        )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -80,20 +111,26 @@ def _rope_backward(
     tl.store(head + HALF, grad2, mask)
 
 
-def _launch(
-    kernel: triton.JITFunction, x: Tensor, other_tensors: list[Tensor | None], eps: float
-) -> None:
-    """Launches either kernel. `other_tensors` are the kernel's tensor arguments after `x`."""
-    tokens, heads, head_size = x.shape
+def _tiling_of(x: Tensor) -> dict[str, int]:
+    """The launch options for the heads `x`."""
     if not x[0].is_contiguous():
         raise ValueError("each token's heads must be contiguous in memory")
 
     # A program holds both halves of its heads: the rows are counted for whole heads, but the
     # columns span one half.
+    head_size = x.shape[2]
     half = head_size // 2
-    tile = tiling(head_size) | {"COLUMNS": triton.next_power_of_2(half)}
+    return tiling(head_size) | {"HALF": half, "COLUMNS": triton.next_power_of_2(half)}
+
+
+def _launch(
+    kernel: triton.JITFunction, x: Tensor, other_tensors: list[Tensor | None], eps: float
+) -> None:
+    """Launches `_rope` or `_rope_backward`. `other_tensors` are its tensors after `x`."""
+    tokens, heads, _ = x.shape
+    tile = _tiling_of(x)
     grid = (triton.cdiv(tokens * heads, tile["ROWS"]),)
-    kernel[grid](x, *other_tensors, tokens, eps, x.stride(0), heads, half, **tile)
+    kernel[grid](x, *other_tensors, tokens, eps, x.stride(0), heads, **tile)
 
 
 @operator()
@@ -102,6 +139,27 @@ def rope(x: Tensor, weight: Tensor | None, eps: float, cos: Tensor, sin: Tensor)
     out = x.new_empty(x.shape)
     _launch(_rope, x, [weight, cos, sin, out], eps)
     return out
+
+
+@operator()
+def rope_queries_and_keys(
+    queries: Tensor, query_weight: Tensor | None, query_eps: float,
+    keys: Tensor, key_weight: Tensor | None, key_eps: float, cos: Tensor, sin: Tensor,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """`rope` of the queries, `[T, H, D]`, and of the keys, `[T, G, D]`, in one launch."""
+    tokens, heads, _ = queries.shape
+    rotated_queries = queries.new_empty(queries.shape)
+    rotated_keys = keys.new_empty(keys.shape)
+
+    tile = _tiling_of(queries)
+    if _tiling_of(keys) != tile:
+        raise ValueError("queries and keys must have the same head size")
+    grid = (triton.cdiv(tokens * heads, tile["ROWS"]), 2)
+    _rope_queries_and_keys[grid](
+        queries, query_weight, rotated_queries, keys, key_weight, rotated_keys, cos, sin,
+        tokens, query_eps, key_eps, queries.stride(0), keys.stride(0), heads, keys.shape[1], **tile,
+    )  # fmt: skip
+    return rotated_queries, rotated_keys
 
 
 @operator("x")

@@ -9,7 +9,8 @@ allocator and the real Triton compiler. tests/README.md explains what this can a
     traces.py          reads the log of a program's CUDA calls
     with_data.py       computes each operator on the CPU, so that results are real
     cpu_operators.py   CPU versions of CUDA operators, for with_data.py
-    startup/           turns on with_data.py when Python starts
+    traffic.py         counts the bytes that each launch moves
+    startup/           turns on with_data.py or traffic.py when Python starts
 """
 
 from nullgpu.machine import NullGpu

@@ -22,6 +22,8 @@ class NullGpu:
     fault: str | None = None
     # Compute every result on the CPU. Otherwise, every value that the host reads back is zero.
     with_data: bool = False
+    # Without data, also trace the bytes that each launch moves.
+    counts_traffic: bool = False
     # Without data, the built-in sampler draws digits, and ends a turn with this token.
     stop_token: int = QWEN3_STOP_TOKEN
     # The mean length of such a turn.
@@ -48,10 +50,11 @@ class NullGpu:
             "NULLGPU_TRACE": traces,
         }
 
-        if self.with_data:
+        if self.with_data or self.counts_traffic:
             package = Path(__file__).resolve().parent
             paths = [package / "startup", package.parent, os.environ.get("PYTHONPATH")]
             variables["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
+        if self.with_data:
             variables["NULLGPU_DATA"] = 1
             # Turn off torch's own Triton kernels, which the interpreter would run on GPU addresses.
             variables["TORCH_DISABLE_NATIVE_JIT"] = 1

@@ -1,6 +1,7 @@
 """Reads the log of a process's calls to the null GPUs. driver/ defines each event's fields."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,8 @@ Event = dict[str, Any]
 LAUNCHES = ("kernel", "product", "copy", "memset", "collective", "replay")
 # The kernel that each of arc-train's training steps ends with.
 END_OF_STEP = "_adamw"
-# The kernel with which the built-in sampler draws each decoding step's tokens.
-DRAW = "searchsorted"
+# The kernel with which the built-in sampler draws each step's tokens, with plain operators or not.
+DRAW = "searchsorted|_draw_tokens"
 
 
 @dataclass(frozen=True)
@@ -24,9 +25,9 @@ class Trace:
         """The events of these kinds, in order."""
         return [event for event in self.events if event["event"] in kinds]
 
-    def kernels(self, name: str) -> list[Event]:
-        """The launches of kernels whose names contain `name`."""
-        return [event for event in self.of("kernel") if name in event["name"]]
+    def kernels(self, pattern: str) -> list[Event]:
+        """The launches of kernels whose names contain the regular expression `pattern`."""
+        return [event for event in self.of("kernel") if re.search(pattern, event["name"])]
 
     def contexts(self) -> list[int]:
         """The GPUs on which the process holds a CUDA context."""
@@ -38,6 +39,10 @@ class Trace:
     def flops(self) -> int:
         """The FLOPs of all matrix products. Attention is not included."""
         return sum(event["flops"] for event in self.of("product"))
+
+    def traffic_bytes(self) -> int:
+        """The bytes that the launches move beside the KV cache, if the GPU `counts_traffic`."""
+        return sum(event["bytes"] for event in self.of("traffic"))
 
     def peak_bytes(self) -> int:
         """The process's peak allocation on any one GPU, without the CUDA context."""
@@ -68,12 +73,12 @@ class Trace:
         trials = self.split_after(DRAW)[0]
         return Trace(self.rank, self.events[len(trials.events) :])
 
-    def split_after(self, kernel: str) -> list["Trace"]:
-        """Splits after each kernel whose name contains `kernel`, and drops the remainder."""
+    def split_after(self, pattern: str) -> list["Trace"]:
+        """Splits after each of the `kernels` that match `pattern`, and drops the remainder."""
         parts = []
         start = 0
         for end, event in enumerate(self.events, 1):
-            if event["event"] == "kernel" and kernel in event["name"]:
+            if event["event"] == "kernel" and re.search(pattern, event["name"]):
                 parts.append(Trace(self.rank, self.events[start:end]))
                 start = end
         return parts

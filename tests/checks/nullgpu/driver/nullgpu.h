@@ -61,6 +61,8 @@ cudaError_t enqueue(cudaStream_t stream, const char *event, const char *fields, 
 cudaError_t host_waits(const char *call);
 // If this thread is capturing a CUDA graph, rejects `call` and invalidates the capture.
 cudaError_t forbid_in_capture(const char *call);
+// Traces the bytes that traffic.py has counted for a launch, or adds them to the graph being captured.
+void nullgpu_note_traffic(size_t bytes);
 
 // attention.c
 

@@ -19,12 +19,19 @@ struct CUevent_st {
     int stream;
 };
 
+// A graph and its executable are the same object.
+struct CUgraph_st {
+    size_t nodes;
+    // The sum of the graph's `nullgpu_note_traffic`.
+    size_t traffic_bytes;
+};
+
 // A process captures one graph at a time.
 static struct {
     cudaStream_t stream;
     pthread_t thread;
     unsigned long long id;
-    size_t nodes;
+    cudaGraph_t graph;
     bool is_spoiled;
 } capture;
 
@@ -53,7 +60,7 @@ cudaError_t enqueue(cudaStream_t stream, const char *event, const char *fields, 
                       stream->gpu);
     }
     if (is_capturing(stream)) {
-        capture.nodes++;
+        capture.graph->nodes++;
         return cudaSuccess;
     }
     if (forbid_in_capture("work on another stream")) return cudaPeekAtLastError();
@@ -142,14 +149,14 @@ cudaError_t cudaDeviceSynchronize(void) {
     return host_waits("cudaDeviceSynchronize");
 }
 
-// Graphs. A graph's handle is its number of nodes, plus 1 so that the handle is never null.
+// Graphs.
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, enum cudaStreamCaptureMode mode) {
     if (is_default(stream)) return reject(cudaErrorStreamCaptureUnsupported, "a capture on the default stream");
     capture.stream = stream;
     capture.thread = pthread_self();
     capture.id++;
-    capture.nodes = 0;
+    capture.graph = calloc(1, sizeof *capture.graph);
     capture.is_spoiled = false;
     return cudaSuccess;
 }
@@ -158,8 +165,8 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) {
     capture.stream = NULL;
     *graph = NULL;
     if (capture.is_spoiled) return fail(cudaErrorStreamCaptureInvalidated);
-    trace("graph", "\"nodes\": %zu", capture.nodes);
-    *graph = (cudaGraph_t)(capture.nodes + 1);
+    trace("graph", "\"nodes\": %zu", capture.graph->nodes);
+    *graph = capture.graph;
     return cudaSuccess;
 }
 
@@ -180,13 +187,13 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, enum cudaStreamCapture
                                      const cudaGraphNode_t **dependencies, const cudaGraphEdgeData **edges,
                                      size_t *dependency_count) {
     if (id) *id = capture.id;
-    if (graph) *graph = (cudaGraph_t)(capture.nodes + 1);
+    if (graph) *graph = capture.graph;
     if (dependency_count) *dependency_count = 0;
     return cudaStreamIsCapturing(stream, status);
 }
 
 cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t *nodes, size_t *count) {
-    *count = (size_t)graph - 1;
+    *count = graph->nodes;
     return cudaSuccess;
 }
 
@@ -201,7 +208,17 @@ cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *executable, cudaGraph
 }
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
-    return enqueue(stream, "replay", "\"nodes\": %zu", (size_t)executable - 1);
+    cudaGraph_t graph = (cudaGraph_t)executable;
+    if (graph->traffic_bytes) nullgpu_note_traffic(graph->traffic_bytes);
+    return enqueue(stream, "replay", "\"nodes\": %zu", graph->nodes);
+}
+
+void nullgpu_note_traffic(size_t bytes) {
+    if (capture.stream) {
+        capture.graph->traffic_bytes += bytes;
+    } else {
+        trace("traffic", "\"bytes\": %zu", bytes);
+    }
 }
 
 // For with_data.py, which computes nothing while a graph is captured.

@@ -1,10 +1,11 @@
-"""Turns on the null GPU's real results in each `arc-train` process.
+"""Turns on the null GPU's real results, or its count of traffic, in each `arc-train` process.
 
 Python imports a module of this name at start-up. Other programs that the command starts are left
 alone, so that they do not have to import torch.
 """
 
 import gc
+import os
 import sys
 from pathlib import Path
 
@@ -12,6 +13,11 @@ from pathlib import Path
 gc.set_threshold(200_000)
 
 if any(Path(word).name in ("arc-train", "arc_train") for word in sys.orig_argv[1:4]):
-    from nullgpu import with_data
+    if "NULLGPU_DATA" in os.environ:
+        from nullgpu import with_data
 
-    with_data.install()
+        with_data.install()
+    else:
+        from nullgpu import traffic
+
+        traffic.install()
