@@ -16,6 +16,7 @@ FP32 = {"model.dtype": "fp32"}
 PLAIN = {"model.kernels": "plain"}
 NF4 = {"model.quantization": "nf4"}
 FP8 = {"model.quantization": "fp8"}
+FP8_CACHE = {"sampler.cache_dtype": "fp8"}
 # Tolerances for fp32, bf16 and FP8. A gradient check bounds the relative error of the worst matrix,
 # and an RL check bounds the mean gap between the sampler's and the trainer's log-probabilities.
 EXACT = 1e-4
@@ -47,6 +48,7 @@ CHECKS = [
     Check("liger", partial(check_peer, peer="TRL with Liger"), seconds=400),
     Check("kernels-nf4", partial(check_kernels, settings=NF4)),
     Check("kernels-fp8", partial(check_kernels, settings=FP8)),
+    Check("kernels-fp8-cache", partial(check_kernels, settings=FP8_CACHE)),
     Check("training-fp8", partial(check_training, settings=FP8), seconds=140),
     Check("small-card", check_small_card),
     Check("longest", check_longest),
@@ -58,7 +60,12 @@ CHECKS = [
         partial(check_decoding, settings={"sampler.draft_tokens": 8}),
         seconds=140,
     ),
-    Check("vllm", check_vllm, seconds=400),
+    Check("decoding-fp8-cache", partial(check_decoding, settings=FP8_CACHE), seconds=140),
+    Check("decoding-nf4", partial(check_decoding, settings=NF4), seconds=140),
+    Check("vllm", partial(check_vllm, options={}), seconds=400),
+    Check("vllm-fp8-cache", partial(check_vllm, options={"kv_cache_dtype": "fp8"}), seconds=400),
+    Check("vllm-nf4", partial(check_vllm, options={"quantization": "bitsandbytes"}), seconds=400),
+    Check("rl-quantised", partial(check_rl, settings=BF16 | NF4 | FP8_CACHE, bound=ROUNDED)),
     Check("rl-fp32", partial(check_rl, settings=FP32, bound=EXACT)),
     _gradient("sft-fp32", "shared", FP32, EXACT),
     _gradient("sft-packed", "apart", BF16, ROUNDED),

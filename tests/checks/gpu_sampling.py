@@ -54,11 +54,20 @@ def check_decoding(report: Report, context: CheckContext, settings: Settings) ->
         report.judge(f"graphs in {what}", stats["replayed_steps"] > 0, replayed)
 
 
-def check_vllm(report: Report, context: CheckContext) -> None:
-    """Times vLLM without an adapter, and subtracts the time of a run that only prefills."""
+def check_vllm(report: Report, context: CheckContext, options: dict[str, str]) -> None:
+    """Times vLLM without an adapter, and subtracts the time of a run that only prefills.
+
+    `options` are further arguments of `vllm.LLM`.
+    """
     if not context.machine.vllm:
         report.say("NOT CHECKED", "vLLM", "vLLM is not installed; see --vllm")
         return
+    runs = context.qwen3_14b()
+    if options.get("quantization") == "bitsandbytes":
+        has_package = runs.complete([context.machine.vllm, "-c", "import bitsandbytes"])
+        if has_package.returncode != 0:
+            report.say("NOT CHECKED", "vLLM in NF4", "bitsandbytes is not installed beside vLLM")
+            return
 
     rng = random.Random(0)
     prompts = [rng.choices(DIGIT_IDS, k=SHARED_TOKENS) for _ in range(GROUPS)] * GROUP_SIZE
@@ -66,15 +75,15 @@ def check_vllm(report: Report, context: CheckContext) -> None:
     # A warm-up, a run that only prefills, and the whole rollout.
     workloads = [rollout | {"sampled": [count] * len(prompts)} for count in (2, 1, SAMPLED_TOKENS)]
 
-    runs = context.qwen3_14b()
     peer = Path(__file__).with_name("peer_vllm.py")
-    line = [context.machine.vllm, str(peer), str(runs.settings["model.name"])]
+    line = [context.machine.vllm, str(peer), str(runs.settings["model.name"]), json.dumps(options)]
     printed = runs.output(line, "".join(json.dumps(work) + "\n" for work in workloads))
 
     _, prefill, whole = map(json.loads, printed.splitlines())
     speed = (whole["sampled"] - prefill["sampled"]) / (whole["seconds"] - prefill["seconds"])
     text = f"{speed:.0f} tokens a second, without an adapter"
-    report.say("measured", "decoding in vLLM", text, {"tokens_per_second": speed})
+    what = f"decoding in vLLM with {options or 'defaults'}"
+    report.say("measured", what, text, {"tokens_per_second": speed})
 
 
 def _write_tasks(path: Path) -> Path:

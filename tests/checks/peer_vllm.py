@@ -1,8 +1,9 @@
 """vLLM's side of the rollout benchmarks. This script runs in vLLM's own Python environment.
 
-    peer_vllm.py MERGED_MODEL
+    peer_vllm.py MERGED_MODEL [OPTIONS]
 
-It reads one workload per line of JSON, and answers with one line.
+OPTIONS is a JSON object with further arguments of `vllm.LLM`. The script reads one workload per
+line of JSON, and answers with one line.
 """
 
 import importlib
@@ -50,12 +51,14 @@ def main() -> None:
 
     vllm = importlib.import_module("vllm")
     has_gpu = importlib.import_module("torch").cuda.is_available()
+    options = json.loads(sys.argv[2]) if len(sys.argv) > 2 else {}
     model = vllm.LLM(
         sys.argv[1],
         dtype="bfloat16",
         enable_prefix_caching=True,
         max_model_len=8192 if has_gpu else 2048,
         enforce_eager=not has_gpu,
+        **options,
     )
 
     for work in map(json.loads, sys.stdin):

@@ -39,8 +39,8 @@ def main() -> None:
         for cache_dtype in ("auto", "fp8"):
             (step,) = metrics((runs | {"sampler.cache_dtype": cache_dtype}).run("rl"), "rl")
             print(
-                f"sampler.cache_dtype = {cache_dtype}: the gap over {step['trained_tokens']} tokens "
-                f"is {step['sampler_gap']:.4f} on average, "
+                f"sampler.cache_dtype = {cache_dtype}: over {step['trained_tokens']} tokens, "
+                f"the gap is {step['sampler_gap']:.4f} on average, "
                 f"and {step['sampler_gap_p95']:.4f} at the 95th percentile",
                 flush=True,
             )
