@@ -35,11 +35,14 @@ pub use attention::{Attention, AttentionBackend, KeysValues, Sequences};
 pub use cpu::Cpu;
 pub use failure::{OutOfMemory, catch_failure, cause_of_panic};
 pub use fp8::Fp8;
-pub use kv_cache::{CacheShape, KvCache, MOST_REPLAYED_TOKENS, Span};
+pub use kv_cache::{CacheShape, KvCache, MOST_REPLAYED_TOKENS, Span, fp8_head_bytes};
 pub use libtorch::add_scaled;
 pub use nf4::Nf4;
 pub use offload::{HostTensor, Offloader};
-pub use ops::{AdamWStep, Logprobs, Norm, Ops, PackedMatrix, Softmax};
+pub use ops::{
+    AdamWStep, Logprobs, LoraMatrices, MOST_DECODING_ROWS, Norm, Ops, PackedMatrix, Softmax,
+    WithLora,
+};
 pub use plain::Plain;
 pub use speed::{measure_bandwidth, measure_flops};
 pub use trials::Shapes;
