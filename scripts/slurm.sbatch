@@ -4,8 +4,9 @@
 #     sbatch --nodes=4 scripts/slurm.sbatch sft configs/qwen14b.toml
 #     sbatch --nodes=4 scripts/slurm.sbatch rl configs/qwen14b.toml --set rl.groups=32
 #
-# `sft` and `eval` use every GPU. For `rl` the first TRAINER_NODES nodes (default 1) train, and
-# each GPU of the others runs a sampling server. Submit the job again to resume the stage.
+# Each stage uses every GPU. If the config has `servers.api`, only the first TRAINER_NODES nodes
+# (default 1) train in `rl`, and each GPU of the others runs a sampling server. Submit the job again
+# to resume the stage.
 #SBATCH --job-name=arc-train
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
@@ -23,7 +24,12 @@ mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 trainers=${#nodes[@]}
 settings=(--set "devices.$stage=[]")
 
+server_api='"none"'
 if [ "$stage" = rl ]; then
+    server_api=$("$bin/arc-train" serve --print-api "$@")
+fi
+
+if [ "$server_api" != '"none"' ]; then
     trainers=${TRAINER_NODES:-1}
     if [ "$trainers" -ge "${#nodes[@]}" ]; then
         echo "error: rl needs at least one node for sampling servers, in addition to its $trainers training node(s)" >&2

@@ -24,17 +24,19 @@ class SamplingServer(JsonServer):
     """Serves the model in the folder `model`.
 
     `card` overrides what the server reports about that model. With `ignores_adapters`, the server
-    accepts adapters but samples from the base model.
+    accepts adapters but samples from the base model. `cache_tokens` is the size that the server
+    reports for its KV cache, if it reports any.
     """
 
     # All servers share this lock. transformers patches its classes while it loads a model, and two
     # loads at once can leave every later model of this process without tied weights.
     lock = threading.Lock()
 
-    def __init__(self, model, port=0, card=None, ignores_adapters=False):
+    def __init__(self, model, port=0, card=None, ignores_adapters=False, cache_tokens=None):
         super().__init__(port)
         self.model_folder = model
         self.ignores_adapters = ignores_adapters
+        self.cache_tokens = cache_tokens
         self.card = {"id": "base", "root": str(model), "max_model_len": 4096, **(card or {})}
         # A merged model for each loaded adapter, by the adapter's name.
         self.models = {}
@@ -53,7 +55,10 @@ class SamplingServer(JsonServer):
             adapters = [{"id": name, "parent": "base"} for name in self.models]
             return 200, {"data": [self.card, *adapters]}
         if path == "/server_info":
-            return 200, {"quantization": None}
+            return 200, {"quantization": None, "max_total_num_tokens": self.cache_tokens}
+        if path == "/metrics":
+            blocks = self.cache_tokens and self.cache_tokens // 16
+            return 200, f'vllm:cache_config_info{{block_size="16",num_gpu_blocks="{blocks}"}} 1.0'
         if path == "/load_lora_adapter":
             self.models[body["lora_name"]] = self.model_with_adapter(body["lora_path"])
             return 200, "Success"

@@ -6,9 +6,9 @@ import subprocess
 import sys
 
 import pytest
-from command import Runs
+from command import STAND_IN_REWARD, Runs
 from conftest import wait_for
-from null_runs import trace_command, trace_line
+from null_runs import stand_in_servers, trace_command, trace_line
 from nullgpu import NullGpu, Trace, read_traces
 from nullgpu.traces import DRAW
 from records import flip_task
@@ -17,6 +17,7 @@ from workloads import COMMAND, metrics, write_description, write_empty_model, wr
 pytestmark = pytest.mark.slow
 MIB = 1 << 20
 NODE = NullGpu(count=8, stop_token=258)
+ONE_GPU = NullGpu(stop_token=258)
 # Qwen3-14B's heads in a model that starts quickly.
 NARROW = {"hidden_size": 640, "intermediate_size": 2176, "vocab_size": 1024, "num_hidden_layers": 4}
 NARROW |= {"num_attention_heads": 5, "num_key_value_heads": 1}
@@ -40,6 +41,25 @@ def test_ranks_take_the_listed_gpus_and_their_parent_takes_none(runs):
     assert done.contexts() == [[5], [3]]
     for rank in done.traces:
         assert {"broadcast", "reduce"} == {event["name"] for event in rank.of("collective")}
+
+
+def test_without_lists_rl_divides_the_gpus_between_trainer_and_servers_and_keeps_that(runs):
+    runs |= {"rl.start_from": "base", "rl.steps": 1, "rl.groups": 2, "rl.group_size": 2}
+    runs |= {"rl.tasks": runs.new_folder() / "task.json", "eval.overlaps": "allow"}
+    (runs.settings["rl.tasks"]).write_text(json.dumps(flip_task()))
+    runs |= STAND_IN_REWARD | stand_in_servers(20)
+    folder = runs.new_folder()
+
+    def rl_on(gpus, steps):
+        node = NullGpu(count=gpus, stop_token=258)
+        done = trace_command(node, runs | {"rl.steps": steps}, "rl", folder).checked()
+        assert len(metrics(done.run, "rl")) == steps
+        return done.contexts(), done.stderr.count("http://") // 2
+
+    assert rl_on(gpus=3, steps=1) == ([[0]], 2)
+    assert rl_on(gpus=8, steps=2) == ([[0]], 2)
+    # One GPU has no room for a server, so it samples and trains in turn.
+    assert rl_on(gpus=1, steps=3) == ([[0]], 0)
 
 
 @pytest.mark.parametrize(("gpus", "taken"), [(8, 7), (1, 0)])
@@ -101,7 +121,7 @@ def test_without_cudnn_training_goes_on_with_flash_attention(runs):
 
 
 def test_the_plain_cache_builds_no_cudnn_plans(runs):
-    done = trace_command(NODE, runs | {"model.kernels": "plain"}, "eval").checked()
+    done = trace_command(ONE_GPU, runs | {"model.kernels": "plain"}, "eval").checked()
     _, *sampling = done.traces[0].split_after(DRAW)[1:]
     # The first stretch has the trial of the cache, after those of training's attention.
     assert len(sampling) > 2 and not any(step.of("cudnn_plan") for step in sampling)

@@ -21,6 +21,7 @@ from rehearse_memory import (
     rehearse_sft,
 )
 from rehearse_node import rehearse_node
+from rehearse_nodes import rehearse_nodes
 from report import Report
 from workloads import QWEN3_14B, write_empty_model
 
@@ -44,8 +45,14 @@ def verdicts(rehearsal, *arguments):
     return dict(report.counts)
 
 
-def test_the_readmes_commands_run_on_eight_h100s_and_each_keeps_to_its_own(qwen3_14b):
+def test_the_readmes_commands_run_on_eight_h100s_and_each_stage_uses_them_all(qwen3_14b):
     assert verdicts(rehearse_node, qwen3_14b(2, fill_on_device=False)) == {"ok": 12}
+
+
+def test_two_nodes_take_rl_steps_while_every_checkpoint_is_scored(qwen3_14b):
+    few_tasks = {"eval.tasks": {"generate": {"count": 8, "seed": 1}}, "eval.overlaps": "allow"}
+    few_tasks |= {"rl.tasks": {"generate": {"count": 40, "seed": 2}}, "rl.groups": 4}
+    assert verdicts(rehearse_nodes, qwen3_14b(1) | few_tasks, 2) == {"ok": 5}
 
 
 @pytest.mark.parametrize(
@@ -68,7 +75,7 @@ def test_memory_is_flat_over_200_rl_steps_and_the_graphs_last(qwen3_14b):
 
 def test_submit_plays_on_each_of_four_l4s(qwen3_14b, shared, tmp_path):
     runs = replace(qwen3_14b(1), config=CONFIGS / "qwen14b-24gb.toml").with_model_from_the_hub()
-    runs |= {"devices.eval": [0, 1, 2, 3], "submit.max_episodes": 1, "submit.search": False}
+    runs |= {"submit.max_episodes": 1, "submit.search": False}
     (tasks,) = shared.glob("arc-agi-2-kaggle/*evaluation_challenges.json")
     flags = [
         f"--tasks={tasks}",

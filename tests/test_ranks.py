@@ -225,3 +225,24 @@ def test_a_sampler_failure_on_a_follower_ends_the_job_with_its_cause(arc, tiny):
     )
 
     assert "rank 1 failed: the model's output is not a number" in text
+
+
+def test_balanced_steps_cover_each_epoch_and_outlast_a_change_of_the_setting(arc, tiny):
+    set_up(arc.folder, tiny)
+    traces = [trace(user(f"Q{n}"), assistant("7" * (1 + n * n % 61), "T")) for n in range(42)]
+    write_lines(arc.folder / "traces.jsonl", traces)
+
+    def trained_tokens(*stretches):
+        for steps, balance_ranks in stretches:
+            settings = {"steps": steps, "batch_size": 4, "balance_ranks": balance_ranks}
+            arc("sft", "run.toml", *options(sft=settings))
+        lines = read_lines(arc.folder / "run/sft/metrics.jsonl")
+        shutil.rmtree(arc.folder / "run")
+        return [line["trained_tokens"] for line in lines]
+
+    # An epoch has 11 steps, which is one whole window of 8 and a short one.
+    plain = trained_tokens((22, 1))
+    balanced = trained_tokens((22, 2))
+    assert sum(balanced[:11]) == sum(balanced[11:]) == sum(plain[:11])
+    assert max(balanced[:8]) - min(balanced[:8]) < (max(plain[:8]) - min(plain[:8])) / 2
+    assert trained_tokens((3, 2), (22, 1)) == balanced

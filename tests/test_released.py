@@ -180,3 +180,21 @@ def assert_same_model(stored, *adapters):
     ids = torch.arange(100)[None]
 
     assert torch.equal(ours(ids).logits, theirs(ids).logits)
+
+
+@released(FIRST, LATER)
+def test_a_stored_run_keeps_its_gpus_under_a_config_that_now_lists_none(arc, stored):
+    def planned_gpus(*settings):
+        return arc.json("plan", "run.toml", "--gpu=h100", "--gpus=8", *settings)[0]["gpus"]
+
+    # The run's lists are empty, which meant the first GPU.
+    assert planned_gpus() == {"all": 8, "sft": 1, "rl": 1, "servers": 0, "eval": 8}
+    assert planned_gpus("--set=run.dir=new")["rl"] == 8
+
+    recorded = arc.folder / "run/config.toml"
+    text = recorded.read_text().replace("\nrl = []", "\nrl = [0, 1]")
+    text = text.replace("\nservers = []", "\nservers = [2, 3, 4, 5, 6]")
+    text = text.replace("\neval = []", "\neval = [7]").replace('api = "none"', 'api = "vllm"')
+    recorded.write_text(text)
+    assert planned_gpus() == {"all": 8, "sft": 1, "rl": 2, "servers": 5, "eval": 1}
+    assert planned_gpus("--set=servers.api=none")["rl"] == 7

@@ -454,8 +454,3 @@ def test_plan_names_what_rl_would_find_only_at_its_start(after_sft):
         ({"devices": {"rl": [0, 1], "servers": [1, 2]}}, "GPU 1 is both"),
     ]:
         assert cause in after_sft.refusal(*plan, *options(**change))
-
-    # An episode's KV cache is 2 layers x 2 x 32 x 4 bytes x 4,096 tokens = 2 MiB. 90% of a GPU of
-    # 1 GiB holds 460 such caches.
-    crowded = options(servers={"episodes_each": 500}, episode={"max_tokens": 4096})
-    assert "has room for 460 whole episodes" in after_sft(*plan, *crowded, "--gpu=1").stderr

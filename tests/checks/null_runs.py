@@ -65,6 +65,7 @@ def trace_line(gpu: NullGpu, runs: Runs, line: list[str], folder: Path) -> Trace
 
 
 def stand_in_servers(turn_tokens: int) -> Settings:
-    """Settings that replace vLLM with mock servers, whose turns average `turn_tokens` tokens."""
+    """Settings for mock servers in place of vLLM, whose turns average `turn_tokens` tokens."""
     program = Path(__file__).with_name("stand_in_server.py")
-    return {"servers.command": [sys.executable, str(program), str(turn_tokens)]}
+    command = [sys.executable, str(program), str(turn_tokens)]
+    return {"servers.api": "vllm", "servers.command": command}

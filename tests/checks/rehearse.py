@@ -9,11 +9,13 @@ from command import Runs
 from rehearse_cpu import rehearse_cpu
 from rehearse_memory import PRESETS, rehearse_many_steps, rehearse_memory
 from rehearse_node import rehearse_node
+from rehearse_nodes import rehearse_nodes
 from report import Report
 from workloads import description_of, write_empty_model
 
 PARTS = {
     "node": "the README's commands on eight null H100s",
+    "nodes": "RL on two nodes of eight null H100s, with every checkpoint scored",
     "memory": "each preset's plan against the allocator of a null GPU",
     "steps": "200 RL steps on a null L4",
     "cpu": "SmolLM2's plan against a CPU's resident memory",
@@ -48,6 +50,8 @@ def main() -> int:
 def rehearse_on_null_gpus(report: Report, part: str, runs: Runs) -> None:
     if part == "node":
         rehearse_node(report, runs)
+    elif part == "nodes":
+        rehearse_nodes(report, runs)
     elif part == "steps":
         rehearse_many_steps(report, runs)
     else:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from command import STAND_IN_REWARD, Runs
-from null_runs import CONFIGS, stand_in_servers, trace_command
+from null_runs import CONFIGS, trace_command
 from nullgpu import NullGpu
 from nullgpu.traces import DRAW
 from report import Report
@@ -23,10 +23,9 @@ class Preset:
     card: str
     gpus: int
     max_tokens: int
-    has_servers: bool = False
 
 
-NODE = Preset("qwen14b", "h100", 8, 32_768, has_servers=True)
+NODE = Preset("qwen14b", "h100", 8, 32_768)
 ONE_CARD = Preset("qwen14b-1gpu", "h100", 1, 32_768)
 SMALL_CARD = Preset("qwen14b-24gb", "l4", 1, 8192)
 PRESETS = [NODE, ONE_CARD, SMALL_CARD]
@@ -45,7 +44,7 @@ def rehearse_sft(report: Report, runs: Runs, preset: Preset) -> None:
     """Trains on traces of 16 lengths up to the preset's limit, which fragments the allocator."""
     lengths = [preset.max_tokens * n // 16 for n in range(1, 17)]
     runs |= {"sft.data": write_traces(runs.new_folder() / "traces.jsonl", lengths), "sft.steps": 2}
-    _compare(report, runs, preset, ["sft"], planned_works=["sft"])
+    _compare(report, runs, preset, ["sft"], planned_works=["sft", "sampling"] if preset is NODE else ["sft"])
 
 
 def rehearse_rl(report: Report, runs: Runs, preset: Preset) -> None:
@@ -53,12 +52,7 @@ def rehearse_rl(report: Report, runs: Runs, preset: Preset) -> None:
     runs |= {"rl.start_from": "base", "rl.steps": 2, "rl.groups": 2, "rl.validation": 0}
     runs |= STAND_IN_REWARD
     turn_tokens = preset.max_tokens // 2
-    if preset.has_servers:
-        runs |= stand_in_servers(turn_tokens)
-        planned_works = ["rl"]
-    else:
-        planned_works = ["rl", "sampling"]
-    _compare(report, runs, preset, ["rl"], planned_works, turn_tokens)
+    _compare(report, runs, preset, ["rl"], ["rl", "sampling"], turn_tokens)
 
 
 def rehearse_eval(report: Report, runs: Runs, preset: Preset) -> None:
@@ -81,7 +75,7 @@ def _compare(
     """
     stage, *flags = line
     runs = _configured(runs, preset)
-    peaks: list[dict[str, Any]] = runs.plan(f"--gpu={preset.card}")["peaks"]
+    peaks: list[dict[str, Any]] = runs.plan(f"--gpu={preset.card}", f"--gpus={preset.gpus}")["peaks"]
     stage_peaks = [peak for peak in peaks if peak["work"] in planned_works]
     planned = max(stage_peaks, key=lambda peak: peak["bytes"])
 
@@ -125,4 +119,7 @@ def rehearse_many_steps(report: Report, runs: Runs) -> None:
 def _configured(runs: Runs, preset: Preset) -> Runs:
     # No rehearsal distils, so give `plan` only one distillation prompt to measure.
     unused = {"distill.tasks": {"generate": {"count": 1, "seed": 3}}}
-    return replace(runs, config=CONFIGS / f"{preset.name}.toml") | unused
+    # A stage's last step is evaluated, and a few tasks are enough to fill the sampler's memory.
+    few = {"eval.tasks": {"generate": {"count": 4, "seed": 1}}, "eval.overlaps": "allow"}
+    configured = replace(runs, config=CONFIGS / f"{preset.name}.toml") | unused | few
+    return configured | runs.settings

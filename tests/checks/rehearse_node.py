@@ -4,12 +4,13 @@ import json
 from dataclasses import replace
 
 from command import STAND_IN_REWARD, Runs
-from null_runs import CONFIGS, Traced, stand_in_servers, trace_line
+from null_runs import CONFIGS, Traced, trace_line
 from nullgpu import NullGpu
 from report import Report
 from workloads import COMMAND, metrics, write_traces
 
 NODE = NullGpu("h100", count=8)
+ALL_GPUS = [[gpu] for gpu in range(8)]
 STEPS = 2
 # One batch of 16 traces, from short ones that are packed together up to the preset's limit.
 TRACE_LENGTHS = [32_768, *range(1000, 23_000, 1500)]
@@ -18,9 +19,9 @@ TRACE_LENGTHS = [32_768, *range(1000, 23_000, 1500)]
 def rehearse_node(report: Report, runs: Runs) -> None:
     """Runs each command with `configs/qwen14b.toml`. A failure or fallback raises `CheckError`."""
     folder = runs.new_folder()
-    runs = replace(runs, config=CONFIGS / "qwen14b.toml")
+    runs = replace(runs, config=CONFIGS / "qwen14b.toml").with_model_from_the_hub()
     runs |= {"sft.data": write_traces(folder / "traces.jsonl", TRACE_LENGTHS)}
-    runs |= {"sft.steps": STEPS, "rl.steps": STEPS} | STAND_IN_REWARD | stand_in_servers(2000)
+    runs |= {"sft.steps": STEPS, "rl.steps": STEPS} | STAND_IN_REWARD
     config_arguments = runs.arguments(folder)
 
     def run(command: str, arguments: list[str], gpus: list[list[int]]) -> Traced:
@@ -36,15 +37,15 @@ def rehearse_node(report: Report, runs: Runs) -> None:
     statuses = {finding["check"]: finding["status"] for finding in findings}
     report.judge("doctor's checks", statuses["gpu"] == statuses["kernels"] == "ok", str(statuses))
 
-    plan = json.loads(run("plan", ["--json", *config_arguments], gpus=[[7]]).stdout)
+    plan = json.loads(run("plan", ["--json", *config_arguments], gpus=[[0]]).stdout)
     advice = [peak["advice"] for peak in plan["peaks"] if peak["advice"]]
     report.judge("plan's peaks", not advice, "; ".join(advice) or "all fit")
 
-    _judge_training(report, "sft", run("sft", config_arguments, gpus=[[gpu] for gpu in range(7)]))
+    _judge_training(report, "sft", run("sft", config_arguments, gpus=ALL_GPUS))
     # Without a config, `rl` and `eval` use the run that was trained last.
-    _judge_training(report, "rl", run("rl", [], gpus=[[0], [1]]))
+    _judge_training(report, "rl", run("rl", [], gpus=ALL_GPUS))
 
-    evaluation = run("eval", ["--json"], gpus=[[7]])
+    evaluation = run("eval", ["--json"], gpus=ALL_GPUS)
     scored = [json.loads(line)["checkpoint"] for line in evaluation.stdout.splitlines()]
     replays = len(evaluation.traces[0].of("replay"))
     text = f"{', '.join(scored)}, with {replays} replays of graphs"

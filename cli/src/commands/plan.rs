@@ -59,7 +59,7 @@ impl PlanArgs {
 
 /// A stride must divide a page of the KV cache.
 fn stride() -> impl TypedValueParser<Value = usize> {
-    PossibleValuesParser::new(["1", "4", "16"]).try_map(|text| text.parse::<usize>())
+    PossibleValuesParser::new(["1", "4", "16", "64"]).try_map(|text| text.parse::<usize>())
 }
 
 fn length_spread(text: &str) -> Result<f64, &'static str> {

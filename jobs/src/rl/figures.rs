@@ -1,8 +1,9 @@
 //! The metrics that the RL loop itself adds to a step's line: the learning rate, where the time went,
-//! the held-out reward, and how far the updates moved the policy.
+//! the sampler's batches, the held-out reward, and how far the updates moved the policy.
 
 use std::time::Instant;
 
+use arc_model::EngineStats;
 use serde_json::{Value, json};
 
 pub(super) struct Figures {
@@ -23,6 +24,14 @@ impl Figures {
         let so_far = self.values[key].as_f64().unwrap_or(0.0);
         self.values[key] = (so_far + seconds).into();
         seconds
+    }
+
+    /// Records how full the built-in sampler's batches were, and what a full cache has cost it.
+    pub(super) fn sampler(&mut self, stats: Option<EngineStats>) {
+        if let Some(stats) = stats.filter(|stats| stats.steps > 0) {
+            self.values["sampler_batch"] = (stats.episode_steps as f64 / stats.steps as f64).into();
+            self.values["evicted_tokens"] = stats.evicted_tokens.into();
+        }
     }
 
     /// Records a held-out reward under `key`, and counts the lap as time for validation.

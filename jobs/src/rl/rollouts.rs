@@ -4,7 +4,7 @@
 //! takes turns with the trainer, and its episodes wait meanwhile.
 
 use anyhow::{Result, ensure};
-use arc_model::Adapter;
+use arc_model::{Adapter, EngineStats};
 use arc_rollout::{CancellationToken, EpisodePool, FailureShare};
 use arc_settings::Config;
 use arc_trainer::Trainer;
@@ -111,6 +111,11 @@ impl Rollouts<'_, '_, '_, '_> {
         // A server that was down at first has got its adapter late, and has played without a probe.
         self.probe_servers(step - 1, trainer)?;
         Ok(Groups { all })
+    }
+
+    /// What the built-in sampler of rank 0 has done for the last step.
+    pub(super) fn sampler_stats(&self) -> Option<EngineStats> {
+        self.inference.stats()
     }
 
     /// The mean reward on the held-out tasks, if there are any, of the adapter after `steps_taken`.

@@ -118,6 +118,7 @@ impl RlLoop<'_> {
             // Sample groups of episodes, and compare the episodes within each group.
             let mut groups = rollouts.take(step, trainer, &curriculum)?;
             figures.lap("sampling_seconds");
+            figures.sampler(rollouts.sampler_stats());
             groups.compute_advantages(settings);
             groups.save(&run.dir().join(format!("rl/episodes/step-{step:06}.jsonl")))?;
             let metrics = GroupMetrics::of(&groups, step);

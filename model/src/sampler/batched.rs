@@ -181,6 +181,7 @@ impl Generator for BatchedGenerator {
 
         let batch_tokens = self.rows.iter().map(|row| row.ids.len()).sum();
         stats.steps += 1;
+        stats.episode_steps += drawn.len();
         stats.sampled_tokens += drawn.len();
         stats.peak_episodes = stats.peak_episodes.max(drawn.len());
         stats.peak_cache_tokens = stats.peak_cache_tokens.max(batch_tokens);
