@@ -73,8 +73,9 @@ impl RlSetup<'_> {
         let longest = longest_of(groups, played_groups);
         let staleness = self.config.staleness() as f64;
         if staleness > 0.0 {
-            // A group that starts early in a step has nearly that step too to finish in.
-            return longest / (staleness + 0.5);
+            // A group also has what is left of the step that it starts in. Of a step's several
+            // groups, the one that starts late is what holds a later step up.
+            return longest / (staleness + 0.25);
         }
 
         // A replacement starts only when a group has finished with equal rewards. A step waits for

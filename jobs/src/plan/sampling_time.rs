@@ -70,13 +70,13 @@ impl GroupWork {
     ) -> SamplingTime {
         let groups_each = groups / samplers as f64;
         let rows = (groups_each * self.written_tokens / steps).ceil() as usize;
-        let weights_seconds = steps * costs.weights_seconds(rows);
-        let seconds = weights_seconds + groups_each * self.seconds;
 
         // Groups go to the emptiest sampler, so one is idle only while there are too few for all.
+        // The others then have more than an equal share of the work. The curve is fitted to simulations.
         let groups_at_once = groups_each * self.steps / steps;
-        let idle_steps_share = (-groups_at_once - groups_at_once.powi(2) / 2.0).exp();
-        SamplingTime { seconds, idle_share: idle_steps_share * weights_seconds / seconds }
+        let idle_share = (-groups_at_once - groups_at_once.powi(2) / 2.0).exp();
+        let seconds = steps * costs.weights_seconds(rows) + groups_each * self.seconds / (1.0 - idle_share);
+        SamplingTime { seconds, idle_share }
     }
 }
 

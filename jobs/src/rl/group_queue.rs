@@ -51,8 +51,6 @@ pub(crate) struct GroupQueue<G> {
     finished: BTreeMap<GroupId, Finished<G>>,
     /// The share of the recent groups that were mixed.
     mixed_share: f64,
-    /// Whether the present step has started as many groups as the steps ahead seemed to need.
-    has_filled_up: bool,
 }
 
 struct Finished<G> {
@@ -92,26 +90,21 @@ impl<G> GroupQueue<G> {
             playing: BTreeSet::new(),
             finished: BTreeMap::new(),
             mixed_share: 1.0,
- has_filled_up: false,
+ 
         }
     }
 
     /// Call this once the adapter that `step` will train has been published.
     pub(crate) fn begin(&mut self, step: u64) {
         self.step = step;
- self.has_filled_up = false;
+ 
         self.next_id = GroupId { step, number: 0 };
     }
 
     /// Starts a new group, if a step will be able to take it in time.
     pub(crate) fn admit(&mut self) -> Option<GroupId> {
         let id = self.next_id;
-        let mut steps_to_fill = (self.deadline(id) + 1).saturating_sub(self.step) as usize;
-        // A group that starts late in a step has nearly a step less to finish in, and would hold up
-        // the step that it is due in. So a shortfall of the furthest step is left to the next step.
-        if self.has_filled_up && steps_to_fill > 1 {
-            steps_to_fill -= 1;
-        }
+        let steps_to_fill = (self.deadline(id) + 1).saturating_sub(self.step) as usize;
 
         // Dynamic sampling: a group in play may still turn out mixed, but one that has finished with
         // equal rewards counts only towards the limit on all groups.
@@ -120,7 +113,6 @@ impl<G> GroupQueue<G> {
         if expected_mixed >= (steps_to_fill * self.quota.mixed) as f64
             || all_groups >= steps_to_fill * self.quota.played
         {
-            self.has_filled_up = true;
             return None;
         }
 
