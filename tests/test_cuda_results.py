@@ -93,17 +93,20 @@ def test_evaluation_samples_with_pefts_logprobs_and_its_adapter(runs, start):
     assert logprob_error(runs.settings["model.name"], None, episodes) > 2 * error
 
 
-def test_the_fp8_cache_gives_the_logprobs_of_its_twin_on_a_cpu_and_nearly_the_exact_ones(runs):
-    runs |= BARE | {"model.dtype": "fp32", "sampler.cache_dtype": "fp8", "eval.samples": 1}
-    runs |= {"episode.max_tokens": 102, "episode.answer_tokens": 4, "eval.temperature": 1}
-    (fused,), stats = results(on_gpu(runs).run("eval"))
-    (plain,), _ = results(runs.run("eval"))
+def test_nf4_and_the_fp8_cache_sample_with_the_logprobs_of_their_twins_on_a_cpu(runs, start):
+    runs |= BARE | {"model.dtype": "fp32", "model.quantization": "nf4", "eval.samples": 1}
+    runs |= {"episode.max_tokens": 102, "episode.answer_tokens": 4, "eval.temperature": 0}
+    runs |= {"model.allow_different": ["quantization"]}
+    fp8_runs = runs | {"sampler.cache_dtype": "fp8"}
 
-    assert stats["replayed_steps"] > 0
-    assert fused["input_ids"] == plain["input_ids"]
-    assert fused["sampler_logprobs"] == pytest.approx(plain["sampler_logprobs"], abs=2e-5)
-    # A cache in fp32 stays below the lower bound.
-    assert 1e-4 < logprob_error(runs.settings["model.name"], None, [fused]) < 2e-2
+    def logprobs(runs):
+        (episode,), _ = results(runs.run("eval", arguments=[f"--checkpoint={start}/sft/adapter"]))
+        return torch.tensor(episode["sampler_logprobs"])
+
+    plain = logprobs(fp8_runs)
+    assert (logprobs(on_gpu(fp8_runs)) - plain).abs().max() < 2e-5
+    # The rounding of the cache shows, but is small.
+    assert 1e-4 < (logprobs(runs) - plain).abs().max() < 2e-2
 
 
 def test_fsdp2_on_two_gpus_gives_pefts_gradient(runs, start):

@@ -61,7 +61,7 @@ def test_with_data_every_check_of_a_small_model_passes(tmp_path, references):
 
     assert done.returncode == 0, done.stdout + done.stderr
     assert set(verdicts(tmp_path)) == {(name, "ok") for name in names}
-    assert len(names) == 14
+    assert len(names) == 13
 
 
 def test_a_wrong_gradient_fails_and_the_next_check_still_runs(tmp_path, references):

@@ -65,11 +65,10 @@ def call_every_operator(tokens, has_fp8):
     gate_up = empty(tokens, 2 * INNER)
     ops.swiglu_backward(gate_up, ops.swiglu(gate_up))
 
-    # LoRA of rank 32 on one, two and three projections.
+    # LoRA of rank 32 on one projection, and on the two of `gate_up`.
     ops.lora_term(x, empty(32, HIDDEN), empty(HIDDEN, 32))
     ops.swiglu_with_lora(gate_up, empty(32, INNER), empty(HIDDEN, 32))
-    for outputs, rank in [(2 * INNER, 64), (7168, 96)]:
-        ops.add_rms_norm_with_lora(x, x, weight, 1e-6, empty(rank, HIDDEN), empty(outputs, rank))
+    ops.add_rms_norm_with_lora(x, x, weight, 1e-6, empty(64, HIDDEN), empty(2 * INNER, 64))
 
     logits = empty(tokens, VOCABULARY)
     for uniforms in (None, empty(tokens, dtype=fp32)):

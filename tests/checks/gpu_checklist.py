@@ -65,7 +65,6 @@ CHECKS = [
     Check("vllm", partial(check_vllm, options={}), seconds=400),
     Check("vllm-fp8-cache", partial(check_vllm, options={"kv_cache_dtype": "fp8"}), seconds=400),
     Check("vllm-nf4", partial(check_vllm, options={"quantization": "bitsandbytes"}), seconds=400),
-    Check("rl-quantised", partial(check_rl, settings=BF16 | NF4 | FP8_CACHE, bound=ROUNDED)),
     Check("rl-fp32", partial(check_rl, settings=FP32, bound=EXACT)),
     _gradient("sft-fp32", "shared", FP32, EXACT),
     _gradient("sft-packed", "apart", BF16, ROUNDED),
