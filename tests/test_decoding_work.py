@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 H100 = NullGpu(stop_token=258, turn_tokens=10**9)
 COUNTING_H100 = replace(H100, counts_traffic=True)
 # The bytes of a step of one token, and of a prefill of 279, with two layers. A test in
-# model/tests/sampling_footprint.rs compares `Footprint::sampling_traffic` with these counts.
+# model/tests/model/sampling_footprint.rs compares `Footprint::sampling_traffic` with these counts.
 RECORDED = json.loads(Path(__file__).with_name("sampling_traffic.json").read_text())
 
 

@@ -183,7 +183,7 @@ pub struct SamplerSettings {
     #[default = 8.0]
     pub memory_gb: f64,
     /// The data type of the KV cache, in the built-in sampler and in the servers that a command
-    /// starts.
+    /// starts. FP8 is less exact, and on a CPU it is slower.
     pub cache_dtype: CacheDtype,
     /// The maximum number of concurrent episodes on a rank. Fewer are admitted if they would
     /// outgrow the KV cache.

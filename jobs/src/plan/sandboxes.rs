@@ -7,8 +7,9 @@ use crate::rl::group_queue::StepQuota;
 
 /// The time for which a tool call is taken to keep a core busy.
 const CALL_SECONDS: f64 = 1.0;
-/// The memory that an idle session has to itself. Sessions are forked, and share the rest.
-const IDLE_SESSION_BYTES: u64 = 8 << 20;
+/// The memory that each further idle session was measured to take, after it had labelled a grid with
+/// scipy. Sessions are forked, and share the rest.
+const IDLE_SESSION_BYTES: u64 = 24 << 20;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct SandboxPlan {

@@ -7,3 +7,4 @@ mod loading;
 mod memory_plan;
 mod rollout;
 mod sampler;
+mod sampling_footprint;

@@ -48,7 +48,7 @@ fn the_traffic_of_a_step_is_what_the_null_gpu_counts_apart_from_activations() {
     sizes["num_hidden_layers"] = 2.into();
     let two_layers = ModelConfig::deserialize(sizes).unwrap();
     let cases: Vec<Counted> =
-        serde_json::from_str(include_str!("../../tests/sampling_traffic.json")).unwrap();
+        serde_json::from_str(include_str!("../../../tests/sampling_traffic.json")).unwrap();
 
     for case in cases {
         let config = two_layers.clone().varied(case.quantization, None);
