@@ -75,7 +75,8 @@ impl GroupWork {
         // The others then have more than an equal share of the work. The curve is fitted to simulations.
         let groups_at_once = groups_each * self.steps / steps;
         let idle_share = (-groups_at_once - groups_at_once.powi(2) / 2.0).exp();
-        let seconds = steps * costs.weights_seconds(rows) + groups_each * self.seconds / (1.0 - idle_share);
+        let seconds =
+            steps * costs.weights_seconds(rows) + groups_each * self.seconds / (1.0 - idle_share);
         SamplingTime { seconds, idle_share }
     }
 }

@@ -90,14 +90,13 @@ impl<G> GroupQueue<G> {
             playing: BTreeSet::new(),
             finished: BTreeMap::new(),
             mixed_share: 1.0,
- 
         }
     }
 
     /// Call this once the adapter that `step` will train has been published.
     pub(crate) fn begin(&mut self, step: u64) {
         self.step = step;
- 
+
         self.next_id = GroupId { step, number: 0 };
     }
 

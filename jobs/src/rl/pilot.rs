@@ -56,6 +56,10 @@ pub fn rl_pilot(job: &Job, take: impl FnOnce(&Pilot) -> Result<()>) -> Result<()
     } else {
         sampling_seconds + update_seconds
     };
+    if job.config.staleness() > 0 {
+        let note = "this step waited for its slowest episode, which staleness spares most later steps; the projection is an upper bound";
+        run.progress.note(note);
+    }
     take(&Pilot {
         episodes: played.episodes,
         pass_rate: played.pass_rate.unwrap_or(played.reward),
