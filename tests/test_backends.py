@@ -243,7 +243,12 @@ def test_the_27b_config_plans_from_the_models_config_alone(arc, shared, qwen3):
     shutil.copy(shared / "qwen3.5/config-27B.json", model / "config.json")
     shutil.copy(qwen3 / "tokenizer.json", model)
     shutil.copy(TEMPLATES / "qwen3_5_think.jinja", model / "chat_template.jinja")
-    settings = ["--gpu=79", "--gpus=8", "--set=model.name=model", f"--set=servers.command={sys.executable}"]
+    settings = [
+        "--gpu=79",
+        "--gpus=8",
+        "--set=model.name=model",
+        f"--set=servers.command={sys.executable}",
+    ]
     settings += [
         f"--set={stage}.tasks={{generate={{count=2,seed={seed}}}}}"
         for seed, stage in enumerate(["distill", "rl", "eval"])
@@ -263,7 +268,11 @@ def test_the_27b_config_plans_from_the_models_config_alone(arc, shared, qwen3):
     assert 0 < plan["parameters"] - hidden * (widths + 2 * 248_320) < 3e6
 
     peaks = {peak["work"]: peak for peak in plan["peaks"]}
-    assert [peaks[work]["shards"] for work in ("sft", "rl", "sampling")] == [8, plan["gpus"]["rl"], 1]
+    assert [peaks[work]["shards"] for work in ("sft", "rl", "sampling")] == [
+        8,
+        plan["gpus"]["rl"],
+        1,
+    ]
     assert plan["gpus"]["rl"] + plan["gpus"]["servers"] == 8
     assert all(peak["advice"] is None for peak in peaks.values())
     assert peaks["sft"]["parts"]["weights"] < 0.4 * plan["weights_bytes"]

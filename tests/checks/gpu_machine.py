@@ -94,7 +94,9 @@ class CheckContext:
 
     def runs(self, model: Path) -> Runs:
         offline = {"HF_HUB_OFFLINE": "1"}
-        return Runs(self.scratch, {"model.name": model}, environment=offline, log=self.log)
+        # A check is for one GPU unless it lists more, however many the machine has.
+        settings = {"model.name": model, "devices.sft": [0], "devices.rl": [0], "devices.eval": [0]}
+        return Runs(self.scratch, settings, environment=offline, log=self.log)
 
     def qwen3_14b(self, layers: int = 40) -> Runs:
         """Qwen3-14B's shape, with random weights drawn on the GPU and a byte-level tokenizer."""

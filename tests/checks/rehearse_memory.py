@@ -44,7 +44,13 @@ def rehearse_sft(report: Report, runs: Runs, preset: Preset) -> None:
     """Trains on traces of 16 lengths up to the preset's limit, which fragments the allocator."""
     lengths = [preset.max_tokens * n // 16 for n in range(1, 17)]
     runs |= {"sft.data": write_traces(runs.new_folder() / "traces.jsonl", lengths), "sft.steps": 2}
-    _compare(report, runs, preset, ["sft"], planned_works=["sft", "sampling"] if preset is NODE else ["sft"])
+    _compare(
+        report,
+        runs,
+        preset,
+        ["sft"],
+        planned_works=["sft", "sampling"] if preset is NODE else ["sft"],
+    )
 
 
 def rehearse_rl(report: Report, runs: Runs, preset: Preset) -> None:
@@ -75,7 +81,9 @@ def _compare(
     """
     stage, *flags = line
     runs = _configured(runs, preset)
-    peaks: list[dict[str, Any]] = runs.plan(f"--gpu={preset.card}", f"--gpus={preset.gpus}")["peaks"]
+    peaks: list[dict[str, Any]] = runs.plan(f"--gpu={preset.card}", f"--gpus={preset.gpus}")[
+        "peaks"
+    ]
     stage_peaks = [peak for peak in peaks if peak["work"] in planned_works]
     planned = max(stage_peaks, key=lambda peak: peak["bytes"])
 
