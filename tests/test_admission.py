@@ -13,7 +13,7 @@ from sampling_server import SamplingServer
 
 pytestmark = pytest.mark.slow
 # The coin-flip model's episodes take about 100 tokens, which is far less than this budget.
-BUDGET = 2048
+BUDGET = 2560
 LONG_BUDGET = options(episode={"max_tokens": BUDGET})
 # A token takes 2 layers x (key, value) x 32 numbers x 4 bytes of the KV cache.
 GIB_PER_EPISODE = BUDGET * 512 / 2**30
@@ -58,7 +58,7 @@ def test_a_server_gets_as_many_episodes_as_the_cache_that_it_reports_has_room_fo
     with Crowded(tiny, cache_tokens=256) as small, Crowded(tiny, cache_tokens=1 << 20) as large:
         settings = options(servers={"api": api, "urls": [small.url, large.url]})
         settings += options(eval={"sampler": "servers", "samples": 1})
-        tasks = options(eval={"tasks": {"generate": {"count": 40, "max_side": 3}}})
+        tasks = ["--set=eval.tasks={generate={count=40,max_side=3}}"]
         after_sft("eval", "--checkpoint=base", *settings, *tasks)
 
     # 16 is the limit for a server that reports no size.
@@ -68,8 +68,8 @@ def test_a_server_gets_as_many_episodes_as_the_cache_that_it_reports_has_room_fo
 def test_a_groups_episodes_stay_on_one_server(after_sft, tiny):
     with SamplingServer(tiny) as first, SamplingServer(tiny) as second:
         servers = {"api": "vllm", "urls": [first.url, second.url], "staleness": 0}
-        settings = {"steps": 1, "groups": 2, "group_size": 6, "refills": 0, "patience": 9}
-        after_sft("rl", *options(servers=servers, rl=settings | {"steps": 2}))
+        settings = {"steps": 2, "groups": 2, "group_size": 6, "refills": 0, "patience": 9}
+        after_sft("rl", *options(servers=servers, rl=settings))
 
     for server in (first, second):
         turns = [body for body in server.bodies("completions") if body["max_tokens"] > 64]

@@ -4,7 +4,7 @@
 //! lists like any others, and takes them up again when it resumes.
 
 use anyhow::Result;
-use arc_rollout::servers::ServerApi;
+use arc_rollout::servers::ServerSettings;
 use arc_runfolder::Adoption;
 use arc_settings::{Config, Purpose, SamplerChoice};
 
@@ -70,7 +70,7 @@ fn divide_for_rl(
         trainer_count = choose_trainers(config, gpus.len())?;
     } else if starts_servers {
         config.sampler.staleness = config.servers.staleness;
-        config.servers.api = ServerApi::None;
+        config.servers = ServerSettings::default();
         config.eval.sampler = SamplerChoice::Builtin;
         notes.push("there are too few GPUs for a server and a trainer, so the built-in sampler takes turns with the trainer".to_owned());
     }

@@ -15,7 +15,7 @@ use crate::transformers::python::NewBackbone;
 
 impl ModelConfig {
     /// Whether the native backend runs the model. Otherwise transformers does.
-    pub(crate) fn is_native(&self) -> bool {
+    pub fn is_native(&self) -> bool {
         self.outline.is_none()
     }
 

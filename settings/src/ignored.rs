@@ -121,8 +121,11 @@ impl Config {
         let mut changed = Vec::new();
         for (section, keys) in config.as_object().into_iter().flatten() {
             for (key, value) in keys.as_object().into_iter().flatten() {
-                if *value != defaults[section][key] {
-                    changed.push(format!("{section}.{key}"));
+                let full_key = format!("{section}.{key}");
+                // A list of GPUs that the user has not given comes from the division of the node.
+                let is_users = section != "devices" || self.source.gives(&full_key);
+                if is_users && *value != defaults[section][key] {
+                    changed.push(full_key);
                 }
             }
         }

@@ -48,7 +48,7 @@ pub(crate) fn check_sampling(job: &Job, purpose: Purpose) -> Result<()> {
 /// Refuses an FP8 cache for the built-in sampler of the transformers back end, which has none.
 pub(crate) fn check_cache_dtype(job: &Job, purpose: Purpose) -> Result<()> {
     let is_fp8 = job.config.sampler.cache_dtype == CacheDtype::Fp8;
-    if is_fp8 && job.model.shape.is_foreign() && !job.config.samples_on_servers(purpose) {
+    if is_fp8 && !job.model.shape.is_native() && !job.config.samples_on_servers(purpose) {
         return Err(bad_input(
             "the built-in sampler has an FP8 cache only on the native back end",
             "leave out `sampler.cache_dtype`, or sample on servers",

@@ -65,7 +65,7 @@ impl Estimator<'_> {
             config.sampler.max_episodes = slots;
         }));
 
-        if has_servers || !shape.is_foreign() {
+        if has_servers || shape.is_native() {
             variants.push(self.variant(
                 r#"`sampler.cache_dtype = "fp8"`"#.to_owned(),
                 |config, _| {
@@ -73,7 +73,7 @@ impl Estimator<'_> {
                 },
             ));
         }
-        if !shape.is_foreign() && config.servers.urls.is_empty() {
+        if shape.is_native() && config.servers.urls.is_empty() {
             let how = if has_servers {
                 "without `[servers]` and `[devices]`"
             } else {

@@ -8,6 +8,8 @@ use super::sampling_time::{GroupWork, SamplingTime, longest_of};
 
 /// An update lasts this much longer than an equal share of its work would, on several ranks.
 const UPDATE_IMBALANCE: f64 = 1.05;
+/// The update's time is a mean over this many groups, as each of their episodes needs a memory plan.
+const MAX_GROUPS_TRAINED: usize = 128;
 
 pub(super) struct RlStepTime {
     pub(super) seconds: f64,
@@ -31,8 +33,9 @@ impl RlSetup<'_> {
         let trained_groups = rl.groups as f64 * (MIXED_SHARE * (rl.refills + 1) as f64).min(1.0);
         let played_groups = trained_groups / MIXED_SHARE;
 
+        let measured = &groups[..groups.len().min(MAX_GROUPS_TRAINED)];
         let group_seconds =
-            mean_of(&groups, |group| self.training.group_seconds(group.prompt, &group.written));
+            mean_of(measured, |group| self.training.group_seconds(group.prompt, &group.written));
         let training_seconds = trained_groups * group_seconds;
         let imbalance = if self.trainers > 1 { UPDATE_IMBALANCE } else { 1.0 };
         let update_seconds = imbalance * training_seconds / self.trainers as f64;

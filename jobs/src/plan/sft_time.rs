@@ -25,9 +25,9 @@ pub(super) fn sft_step_time(
     costs: &TrainingCosts,
 ) -> SftStepTime {
     let seconds_of = |trace: &SampleSize| costs.seconds(0, trace.tokens, trace.targets);
-    let trace_seconds: Vec<f64> = traces.iter().map(seconds_of).collect();
-    let in_turn: Vec<f64> =
-        trace_seconds.iter().copied().cycle().take(STEPS_EXAMINED * batch_size).collect();
+    let sample_count = STEPS_EXAMINED * batch_size;
+    let trace_seconds: Vec<f64> = traces.iter().take(sample_count).map(seconds_of).collect();
+    let in_turn: Vec<f64> = trace_seconds.into_iter().cycle().take(sample_count).collect();
 
     let mut total_seconds = 0.0;
     for window in in_turn.chunks(WINDOW_STEPS * batch_size) {
