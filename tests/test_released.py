@@ -196,5 +196,7 @@ def test_a_stored_run_keeps_its_gpus_under_a_config_that_now_lists_none(arc, sto
     text = text.replace("\nservers = []", "\nservers = [2, 3, 4, 5, 6]")
     text = text.replace("\neval = []", "\neval = [7]").replace('api = "none"', 'api = "vllm"')
     recorded.write_text(text)
-    assert planned_gpus() == {"all": 8, "sft": 1, "rl": 2, "servers": 5, "eval": 1}
-    assert planned_gpus("--set=servers.api=none")["rl"] == 7
+    # Deterministic mode, which these runs have, cannot use servers.
+    any_sampler = "--set=sampler.deterministic=false"
+    assert planned_gpus(any_sampler) == {"all": 8, "sft": 1, "rl": 2, "servers": 5, "eval": 1}
+    assert planned_gpus(any_sampler, "--set=servers.api=none")["rl"] == 7
