@@ -22,7 +22,7 @@ from sampling import BARE, logprob_error, results
 from workloads import TINY, metrics, write_description, write_random_model, write_traces
 
 pytestmark = pytest.mark.slow
-H100 = NullGpu(count=2, with_data=True)
+H100 = NullGpu(with_data=True)
 # bf16 has 8 bits, and a gradient passes through some tens of roundings.
 BF16_GRADIENT = 3e-2
 BF16_LOGPROB = 1e-2
@@ -46,8 +46,8 @@ def start(runs):
     return first_step(runs | {"model.dtype": "fp32"})
 
 
-def on_gpu(runs):
-    return replace(runs, environment=H100.environment())
+def on_gpu(runs, count=1):
+    return replace(runs, environment=replace(H100, count=count).environment())
 
 
 def test_sft_gives_pefts_gradient_through_cudnn_and_a_shared_prompt(runs, start):
@@ -110,7 +110,7 @@ def test_nf4_and_the_fp8_cache_sample_with_the_logprobs_of_their_twins_on_a_cpu(
 
 
 def test_fsdp2_on_two_gpus_gives_pefts_gradient(runs, start):
-    sharded = on_gpu(runs | {"model.shard": True, "devices.sft": [1, 0]})
+    sharded = on_gpu(runs | {"model.shard": True, "devices.sft": [1, 0]}, count=2)
     expected = peft_gradient(peft_model(runs, start), runs.samples())
     assert errors(gradient_at(sharded, start / "sft/adapter"), expected)[0] < BF16_GRADIENT
 

@@ -72,9 +72,11 @@ impl GroupWork {
         let rows = (groups_each * self.written_tokens / steps).ceil() as usize;
 
         // Groups go to the emptiest sampler, so one is idle only while there are too few for all.
-        // The others then have more than an equal share of the work. The curve is fitted to simulations.
+        // The others then have more than an equal share of the work. The curve is fitted to simulations,
+        // and at least one sampler is always busy.
         let groups_at_once = groups_each * self.steps / steps;
         let idle_share = (-groups_at_once - groups_at_once.powi(2) / 2.0).exp();
+        let idle_share = idle_share.min(1.0 - 1.0 / samplers as f64);
         let seconds =
             steps * costs.weights_seconds(rows) + groups_each * self.seconds / (1.0 - idle_share);
         SamplingTime { seconds, idle_share }
