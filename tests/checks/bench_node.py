@@ -112,7 +112,7 @@ def main() -> int:
     options = parser.parse_args()
 
     print_row(HEADER)
-    print_row(["---"] * len(HEADER))
+    print("|---" * len(HEADER) + "|")
     with tempfile.TemporaryDirectory() as scratch:
         runs = preset_runs(Path(scratch), description_of(options.model))
         runs |= {"rl.steps": options.steps}

@@ -23,7 +23,7 @@ pub(super) struct PlanArgs {
     config: RequiredConfig,
     #[command(flatten)]
     hardware: PlannedHardware,
-    /// Also simulate RL step by step, with the real scheduler and no model. It takes about a minute
+    /// Also simulate RL step by step, with the real scheduler and no model. 500 steps take about two minutes
     #[arg(long)]
     simulate: bool,
     /// The number of real tokens that each simulated token stands for. Lower is slower and more exact
