@@ -72,7 +72,9 @@ fn divide_for_rl(
         config.sampler.staleness = config.servers.staleness;
         config.servers = ServerSettings::default();
         config.eval.sampler = SamplerChoice::Builtin;
-        notes.push("there are too few GPUs for a server and a trainer, so the built-in sampler takes turns with the trainer".to_owned());
+        let note = "there are too few GPUs for a server and a trainer, so the built-in sampler takes \
+                    turns with the trainer";
+        notes.push(note.to_owned());
     }
 
     let (trainers, servers) = gpus.split_at(trainer_count);

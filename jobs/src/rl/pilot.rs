@@ -57,7 +57,8 @@ pub fn rl_pilot(job: &Job, take: impl FnOnce(&Pilot) -> Result<()>) -> Result<()
         sampling_seconds + update_seconds
     };
     if job.config.staleness() > 0 {
-        let note = "this step waited for its slowest episode, which staleness spares most later steps; the projection is an upper bound";
+        let note = "this step waited for its slowest episode, which staleness spares most later \
+                    steps, so the projection is probably too high";
         run.progress.note(note);
     }
     take(&Pilot {
