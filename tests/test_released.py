@@ -195,8 +195,13 @@ def test_a_stored_run_keeps_its_gpus_under_a_config_that_now_lists_none(arc, sto
     text = recorded.read_text().replace("\nrl = []", "\nrl = [0, 1]")
     text = text.replace("\nservers = []", "\nservers = [2, 3, 4, 5, 6]")
     text = text.replace("\neval = []", "\neval = [7]").replace('api = "none"', 'api = "vllm"')
-    recorded.write_text(text)
+    # A run folder must not choose the program that a command starts.
+    recorded.write_text(text.replace("\ncommand = []", '\ncommand = ["no-such-program"]'))
     # Deterministic mode, which these runs have, cannot use servers.
     any_sampler = "--set=sampler.deterministic=false"
     assert planned_gpus(any_sampler) == {"all": 8, "sft": 1, "rl": 2, "servers": 5, "eval": 1}
     assert planned_gpus(any_sampler, "--set=servers.api=none")["rl"] == 7
+
+    text = arc("plan", "run.toml", "--gpu=h100", "--gpus=8", any_sampler).stderr
+    assert '`servers.api` is "vllm"' in text
+    assert "no-such-program" not in text

@@ -112,19 +112,31 @@ impl Adoption {
     }
 
     /// Whether RL starts servers on `server_gpus` as it did before, or starts none as before. A config
-    /// that names no `servers.api` adopts the `recorded` section for that.
+    /// that names no `servers.api` adopts the kind and the size of the `recorded` servers for that.
+    /// It never adopts their command or flags, so that a run folder cannot name a program to run.
     fn keep_servers(&mut self, recorded: &Value, server_gpus: &[usize]) -> bool {
         let starts_servers =
             |servers: &ServerSettings| servers.api != ServerApi::None && servers.urls.is_empty();
-        let Config { servers, source, sampler, run, .. } = &mut self.config;
         let stored = ServerSettings::deserialize(recorded).unwrap_or_default();
         let started_servers = starts_servers(&stored) && !server_gpus.is_empty();
 
-        if started_servers && !source.gives("servers.api") && !sampler.deterministic {
-            *servers = stored;
-            self.notes.push(format!("`[servers]` is as it was in {}", run.dir.display()));
+        let may_adopt =
+            !self.config.source.gives("servers.api") && !self.config.sampler.deterministic;
+        if started_servers && may_adopt {
+            let run = &self.config.run.dir.clone();
+            let mut servers = self.config.servers.clone();
+            self.adopt("servers.api", &mut servers.api, stored.api, run);
+            self.adopt("servers.gpus_each", &mut servers.gpus_each, stored.gpus_each, run);
+            self.adopt(
+                "servers.episodes_each",
+                &mut servers.episodes_each,
+                stored.episodes_each,
+                run,
+            );
+            self.adopt("servers.staleness", &mut servers.staleness, stored.staleness, run);
+            self.config.servers = servers;
         }
-        started_servers == starts_servers(servers)
+        started_servers == starts_servers(&self.config.servers)
     }
 
     /// SFT that has begun keeps its `sft.balance_ranks`, which decides the samples of each step.
