@@ -100,15 +100,15 @@ impl Env for UnscoredEnv {
     }
 }
 
-/// A policy that answers in its first turn. `on_start` is given each episode's seed, and can delay
+/// A policy that answers in its first turn. `on_turn` is given each episode's seed, and can delay
 /// the episode or make it fail.
 struct Answering<F> {
     concurrency: usize,
-    on_start: F,
+    on_turn: F,
 }
 
 fn answering(concurrency: usize) -> impl Policy {
-    Answering { concurrency, on_start: |_| Ok(()) }
+    Answering { concurrency, on_turn: |_| Ok(()) }
 }
 
 impl<F: Fn(u64) -> Result<()> + Sync> Policy for Answering<F> {
@@ -117,15 +117,18 @@ impl<F: Fn(u64) -> Result<()> + Sync> Policy for Answering<F> {
     }
 
     fn start(&self, episode: EpisodeStart) -> Result<Box<dyn Agent + '_>> {
-        (self.on_start)(episode.seed)?;
-        Ok(Box::new(AnsweringAgent))
+        Ok(Box::new(AnsweringAgent { on_turn: &self.on_turn, seed: episode.seed }))
     }
 }
 
-struct AnsweringAgent;
+struct AnsweringAgent<'a> {
+    on_turn: &'a dyn Fn(u64) -> Result<()>,
+    seed: u64,
+}
 
-impl Agent for AnsweringAgent {
+impl Agent for AnsweringAgent<'_> {
     fn reply(&mut self, _: &Segment, _: usize) -> Result<Reply> {
+        (self.on_turn)(self.seed)?;
         let turn = Turn { content: "Done.".into(), ..Turn::default() };
         Ok(Reply::Written { turn, was_cut: false })
     }
@@ -198,9 +201,9 @@ fn a_fatal_error_does_not_cost_the_finished_episodes_of_its_group() {
     let specs = task.specs(6, 3);
     let handed_back = HandedBack::default();
     let list = handed_back.list(&specs);
-    let on_start = |seed| if seed == 2 { Err(fatal_error()) } else { Ok(()) };
+    let on_turn = |seed| if seed == 2 { Err(fatal_error()) } else { Ok(()) };
 
-    let error = new_pool(&list).play_all(&Answering { concurrency: 1, on_start }).unwrap_err();
+    let error = new_pool(&list).play_all(&Answering { concurrency: 1, on_turn }).unwrap_err();
 
     assert!(error.is::<FatalError>());
     assert_eq!(task.scored_groups(), [[0, 1]]);
@@ -244,7 +247,7 @@ fn a_fatal_error_starts_no_more_episodes_but_those_under_way_are_handed_back() {
 
     // The first episode is still under way when the second one fails.
     let starts = AtomicUsize::new(0);
-    let on_start = |seed| {
+    let on_turn = |seed| {
         starts.fetch_add(1, Ordering::Relaxed);
         if seed == 1 {
             return Err(fatal_error());
@@ -252,7 +255,7 @@ fn a_fatal_error_starts_no_more_episodes_but_those_under_way_are_handed_back() {
         queue.wait_until_abandoned();
         Ok(())
     };
-    let error = new_pool(&queue).play_all(&Answering { concurrency: 2, on_start }).unwrap_err();
+    let error = new_pool(&queue).play_all(&Answering { concurrency: 2, on_turn }).unwrap_err();
 
     assert!(error.is::<FatalError>());
     assert_eq!(starts.load(Ordering::Relaxed), 2);
