@@ -137,9 +137,8 @@ impl Admission {
             if let Some(seat) = self.seat_in(&mut state, group) {
                 return Ok(seat);
             }
-            while self.changed.wait_for(&mut state, POLL_INTERVAL).timed_out() {
-                cancellation.check()?;
-            }
+            cancellation.check()?;
+            self.changed.wait_for(&mut state, POLL_INTERVAL);
         }
     }
 
