@@ -84,6 +84,36 @@ def test_rls_servers_evaluate_at_the_temperature_of_eval(after_sft, tiny):
     assert not adapters_at[0.5] & adapters_at[1.0]
 
 
+def test_missing_episodes_stop_the_stage_and_are_played_when_it_resumes(after_sft, tiny):
+    class Picky(SamplingServer):
+        """Refuses the evaluation's episode on one of the two tasks, until it is mended."""
+
+        refused_prompt = None
+        is_mended = False
+
+        def route(self, path, body):
+            if path == "/completions" and body["temperature"] == 0.5 and not self.is_mended:
+                self.refused_prompt = self.refused_prompt or body["prompt"]
+                if body["prompt"] == self.refused_prompt:
+                    return 500, {"error": {"message": "not this one"}}
+            return super().route(path, body)
+
+    with Picky(tiny) as server:
+        command = ["rl", *options(servers={"api": "vllm", "urls": server.url, "staleness": 0})]
+        command += options(eval={"sampler": "servers", "samples": 1, "temperature": 0.5})
+        command += options(rl={"steps": 2, "groups": 1, "eval_every": 1})
+
+        text = after_sft(*command, status=1).stderr
+        assert "rl/step-000001 is incomplete" in text
+        assert "rl/step-000001: score" not in text
+        assert after_sft.steps("rl") == 1
+
+        server.is_mended = True
+        assert "rl/step-000001: score" in after_sft(*command).stderr
+    assert len(stored_episodes(after_sft, "rl/step-000001")) == 2
+    assert after_sft.steps("rl") == 2
+
+
 def test_an_evaluation_that_cannot_work_is_refused_before_any_step(after_sft):
     on_servers = options(servers={"api": "vllm"}, eval={"sampler": "servers"})
     refusal = after_sft.refusal("sft", "run.toml", "--set=sft.eval_every=1", *on_servers)

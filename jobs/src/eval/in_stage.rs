@@ -9,8 +9,8 @@ use arc_model::Decoder;
 use arc_runfolder::Stage;
 use arc_settings::{Config, Purpose};
 
-use super::evaluator::{EvalStatus, Evaluator};
-use super::report::{Evaluation, Scores};
+use super::evaluator::{EvalStatus, Evaluator, check_complete};
+use super::report::Scores;
 use crate::hardware::Hardware;
 use crate::inference::{BuiltIn, Inference, check_cache_dtype};
 use crate::job::Job;
@@ -86,6 +86,9 @@ impl<'a> StageEvaluations<'a> {
 
     /// Scores the checkpoint of the stage's last step, if one is due. An evaluation that an earlier
     /// process has begun is finished, and one that is complete plays nothing.
+    ///
+    /// Missing episodes end the stage, which would otherwise prune the checkpoint before anyone could
+    /// play them.
     pub(crate) fn score_if_due(&mut self, stage: &mut Stage) -> Result<()> {
         let Some((evaluator, step)) = self.evaluator.as_mut().zip(stage.step_to_evaluate()) else {
             return Ok(());
@@ -98,14 +101,16 @@ impl<'a> StageEvaluations<'a> {
             student.sleep()?;
         }
 
-        let progress = &self.job.host.progress;
-        if let EvalStatus::New(Evaluation { scores, complete, .. }) = status? {
-            progress.note(format!("{name}: {}", summary(&scores)));
-            if !complete {
-                progress.warn(format!(
-                    "some episodes of {name} could not be played; `eval --checkpoint {name}` plays them"
-                ));
+        match status? {
+            EvalStatus::New(evaluation) | EvalStatus::AlreadyStored(evaluation)
+                if !evaluation.complete =>
+            {
+                return check_complete(&[name]);
             }
+            EvalStatus::New(evaluation) => {
+                self.job.host.progress.note(format!("{name}: {}", summary(&evaluation.scores)));
+            }
+            EvalStatus::AlreadyStored(_) | EvalStatus::Busy => {}
         }
         Ok(())
     }
