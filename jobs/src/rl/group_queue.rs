@@ -193,7 +193,9 @@ mod tests {
                 admitted += 1;
                 playing.push(id);
             }
-            assert!(playing.len() <= quota.most_in_play());
+            // Only with staleness may replacements start before a group has turned out not mixed.
+            let for_one_step = if quota.staleness == 0 { quota.mixed } else { quota.played };
+            assert!(playing.len() <= for_one_step * (quota.staleness as usize + 1));
             if playing.is_empty() {
                 return false;
             }
