@@ -6,7 +6,7 @@
 use anyhow::Result;
 use arc_rollout::servers::ServerSettings;
 use arc_runfolder::Adoption;
-use arc_settings::{Config, Purpose, SamplerChoice};
+use arc_settings::{Config, SamplerChoice};
 
 /// The kind of work, which decides the list in `[devices]` that a job uses.
 #[derive(Clone, Copy, PartialEq)]
@@ -62,7 +62,7 @@ fn divide_for_rl(
     gpus: &[usize],
     choose_trainers: impl Fn(&Config, usize) -> Result<usize>,
 ) -> Result<()> {
-    let starts_servers = config.samples_on_servers(Purpose::Rl) && config.servers.urls.is_empty();
+    let starts_servers = config.servers.are_launched();
     let has_room_for_servers = gpus.len() > config.servers.gpus_each;
 
     let mut trainer_count = gpus.len();

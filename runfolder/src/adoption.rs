@@ -9,7 +9,7 @@ use anyhow::Result;
 use arc_data::files::{bad_input, read_text};
 use arc_envs::EnvKind;
 use arc_model::{LoraSettings, partial_targets};
-use arc_rollout::servers::{ServerApi, ServerSettings};
+use arc_rollout::servers::ServerSettings;
 use arc_settings::{Config, DeviceSettings};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -115,10 +115,8 @@ impl Adoption {
     /// that names no `servers.api` adopts the kind and the size of the `recorded` servers for that.
     /// It never adopts their command or flags, so that a run folder cannot name a program to run.
     fn keep_servers(&mut self, recorded: &Value, server_gpus: &[usize]) -> bool {
-        let starts_servers =
-            |servers: &ServerSettings| servers.api != ServerApi::None && servers.urls.is_empty();
         let stored = ServerSettings::deserialize(recorded).unwrap_or_default();
-        let started_servers = starts_servers(&stored) && !server_gpus.is_empty();
+        let started_servers = stored.are_launched() && !server_gpus.is_empty();
 
         let may_adopt =
             !self.config.source.gives("servers.api") && !self.config.sampler.deterministic;
@@ -136,7 +134,7 @@ impl Adoption {
             self.adopt("servers.staleness", &mut servers.staleness, stored.staleness, run);
             self.config.servers = servers;
         }
-        started_servers == starts_servers(&self.config.servers)
+        started_servers == self.config.servers.are_launched()
     }
 
     /// SFT that has begun keeps its `sft.balance_ranks`, which decides the samples of each step.

@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::Result;
 use arc_data::files::{bad_input, read_json};
 use arc_model::{Quantization, TensorFiles};
-use arc_rollout::servers::{Base, BaseDifference, ServerApi};
+use arc_rollout::servers::{Base, BaseDifference};
 use arc_settings::Purpose;
 use serde_json::Value;
 
@@ -22,8 +22,7 @@ impl Servers<'_> {
             self.warn_of_shared_eval_gpu();
         }
 
-        let settings = &self.job.config.servers;
-        if settings.api == ServerApi::None || !settings.urls.is_empty() {
+        if !self.job.config.servers.are_launched() {
             return Ok(());
         }
         if uses_device_lists {

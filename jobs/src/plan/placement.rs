@@ -46,10 +46,8 @@ impl Hardware<'_> {
     /// Each stage has every GPU, unless RL starts servers: the first node then trains, and the
     /// others serve.
     fn on_several_nodes(&self) -> Placement {
-        let servers = &self.config.servers;
         let all = self.device.gpus * self.machine.nodes;
-        let starts_servers = servers.api != ServerApi::None && servers.urls.is_empty();
-        let rl = if starts_servers { self.device.gpus } else { all };
+        let rl = if self.config.servers.are_launched() { self.device.gpus } else { all };
         Placement { all, sft: all, rl, servers: all - rl, eval: all }
     }
 }

@@ -51,6 +51,11 @@ pub struct ServerSettings {
 }
 
 impl ServerSettings {
+    /// Whether a command starts servers of its own.
+    pub fn are_launched(&self) -> bool {
+        self.api != ServerApi::None && self.urls.is_empty()
+    }
+
     /// `episodes_each`, or its default for a server that does or does not report its cache's size.
     pub fn slots(&self, knows_cache_size: bool) -> usize {
         self.episodes_each.unwrap_or(if knows_cache_size { 64 } else { 16 })
