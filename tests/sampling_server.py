@@ -15,6 +15,7 @@ from pathlib import Path
 import torch
 from http_server import JsonServer
 from peft import PeftModel
+from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
 RECORDED_VARIABLES = ("PATH", "PYTORCH_ALLOC_CONF", "SGLANG_ADMIN_API_KEY")
@@ -59,6 +60,8 @@ class SamplingServer(JsonServer):
         if path == "/metrics":
             blocks = self.cache_tokens and self.cache_tokens // 16
             return 200, f'vllm:cache_config_info{{block_size="16",num_gpu_blocks="{blocks}"}} 1.0'
+        if path == "/tokenize":
+            return 200, {"tokens": self.tokenize(body)}
         if path == "/load_lora_adapter":
             self.models[body["lora_name"]] = self.model_with_adapter(body["lora_path"])
             return 200, "Success"
@@ -67,12 +70,26 @@ class SamplingServer(JsonServer):
             return 200, "Success"
 
         adapter_name = body.get("model") or body.get("lora_path")
-        model = self.models.get(adapter_name) if adapter_name else self.base_model
+        model = (
+            self.base_model
+            if adapter_name in (None, self.card["id"])
+            else self.models.get(adapter_name)
+        )
         if model is None:
             return 404, {"error": {"message": "no such adapter"}}
         if path == "/generate":
             return 200, sglang_response(model, body)
+        if "prompt_logprobs" in body:
+            return 200, scoring_response(model, body["prompt"])
         return 200, vllm_response(model, body)
+
+    def tokenize(self, request):
+        """Messages are rendered as ChatML."""
+        text = request.get("prompt")
+        if text is None:
+            (message,) = request["messages"]
+            text = f"<|im_start|>user\n{message['content']}<|im_end|>\n<|im_start|>assistant\n"
+        return Tokenizer.from_file(f"{self.model_folder}/tokenizer.json").encode(text).ids
 
     def model_with_adapter(self, adapter_folder):
         if self.ignores_adapters:
@@ -100,6 +117,13 @@ def vllm_response(model, request):
         "finish_reason": turn.finish_reason,
     }
     return {"choices": [choice]}
+
+
+@torch.inference_mode()
+def scoring_response(model, ids):
+    logprobs = model(torch.tensor([ids])).logits[0].log_softmax(-1)  # [tokens, vocabulary]
+    entries = [{token: {"logprob": logprobs[at, token].item()}} for at, token in enumerate(ids[1:])]
+    return {"choices": [{"prompt_logprobs": [None, *entries]}]}
 
 
 @dataclass

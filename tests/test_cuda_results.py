@@ -19,6 +19,8 @@ from null_runs import trace_command, trace_line
 from nullgpu import NullGpu
 from records import flip_task, read_lines, write_lines
 from sampling import BARE, logprob_error, results
+from tiny_model import make_relative
+from transformers import AutoModelForCausalLM
 from workloads import TINY, metrics, write_description, write_random_model, write_traces
 
 pytestmark = pytest.mark.slow
@@ -61,7 +63,22 @@ def test_sft_gives_pefts_gradient_through_cudnn_and_a_shared_prompt(runs, start)
     assert trained.kernels("cudnn_attention") and trained.kernels("flash_bwd")
 
 
-def test_rl_gives_the_policy_gradient_of_peft(runs, start):
+def logprobs_of(model, episode):
+    ids = torch.tensor(episode["input_ids"])
+    places = torch.cat([torch.arange(*span) for span in episode["trained_spans"]])
+    logprobs = model(ids[None]).logits[0, places - 1].log_softmax(1)
+    return logprobs.gather(1, ids[places, None])
+
+
+@pytest.mark.parametrize("has_teacher", [False, True])
+def test_rl_gives_the_policy_gradient_of_peft(runs, start, has_teacher):
+    if has_teacher:
+        teacher_folder = make_relative(runs.scratch / "teacher", runs.scratch / "model")
+        teacher = AutoModelForCausalLM.from_pretrained(teacher_folder, dtype=torch.bfloat16).float()
+        # Two random models would give nearly the same probabilities, and so no advantage.
+        teacher.lm_head.weight.data *= 16
+        teacher.save_pretrained(teacher_folder)
+        runs |= {"rl.distill.model": teacher_folder}
     write_lines(runs.scratch / "flip.jsonl", [flip_task()])
     runs |= {"rl.tasks": runs.scratch / "flip.jsonl", "eval.overlaps": "allow"}
     runs |= {"rl.start_from": start / "sft/adapter", "rl.steps": 1, "rl.groups": 1}
@@ -74,10 +91,11 @@ def test_rl_gives_the_policy_gradient_of_peft(runs, start):
     episodes = read_lines(done.run / "rl/episodes/step-000001.jsonl")
     gains = []
     for episode in episodes:
-        ids = torch.tensor(episode["input_ids"])
-        places = torch.cat([torch.arange(*span) for span in episode["trained_spans"]])
-        logprobs = model(ids[None]).logits[0, places - 1].log_softmax(1)
-        gains.append(episode["advantage"] * logprobs.gather(1, ids[places, None]))
+        logprobs = logprobs_of(model, episode)
+        advantages = episode["advantage"]
+        if has_teacher:
+            advantages = (logprobs_of(teacher, episode) - logprobs).detach()
+        gains.append(advantages * logprobs)
     (-torch.cat(gains).mean()).backward()
     trained = [(name, w.grad) for name, w in model.named_parameters() if w.grad is not None]
     expected = {name.replace(".default", ""): gradient for name, gradient in trained}

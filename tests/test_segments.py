@@ -3,7 +3,6 @@
 import itertools
 import json
 import re
-import shutil
 from pathlib import Path
 
 import pytest
@@ -15,6 +14,8 @@ from own_envs import RuledTeacher, calling, fitted_model, results, segments, set
 from peft import PeftModel
 from records import assistant, read_lines, tool, trace, user, write_lines
 from safetensors.torch import load_file
+from sampling_server import SamplingServer
+from tiny_model import make_relative
 from transformers import AutoModelForCausalLM
 
 WORDING = (Path(__file__).parents[1] / "rollout/prompts/episode.md").read_text()
@@ -85,18 +86,29 @@ def long_run(module_arc, tiny):
     return arc
 
 
+def logprobs_at(model, ids, positions):
+    all_logprobs = model(torch.tensor([ids])).logits[0].double().log_softmax(-1)
+    return torch.stack([all_logprobs[at - 1, ids[at]] for at in positions])
+
+
+def revealed_gradient(adapter):
+    """With the `REVEALING` settings, a step replaces each weight by -g / (1 + |g|)."""
+    weights = load_file(adapter / "adapter_model.safetensors")
+    return {name: -weight / (1 - weight.abs()) for name, weight in weights.items()}
+
+
 def peft_gradient(arc, samples):
     """Returns peft's gradient of a weighted negative log-likelihood, and the log-probabilities.
 
-    Each sample is (ids, trained positions, weight), and has a forward pass of its own.
+    Each sample is (ids, trained positions, weight), and has a forward pass of its own. The weight
+    may also be a tensor, with a weight for each position.
     """
     base = AutoModelForCausalLM.from_pretrained(arc.folder / "model", dtype=torch.float32)
     model = PeftModel.from_pretrained(base, arc.folder / "run/sft/adapter", is_trainable=True)
     logprobs = []
     for ids, positions, weight in samples:
-        all_logprobs = model(torch.tensor([ids])).logits[0].double().log_softmax(-1)
-        logprobs.append(torch.stack([all_logprobs[at - 1, ids[at]] for at in positions]))
-        (-weight * logprobs[-1].sum()).backward()
+        logprobs.append(logprobs_at(model, ids, positions))
+        (-weight * logprobs[-1]).sum().backward()
 
     gradient = {
         name.replace(".default", ""): parameter.grad
@@ -168,9 +180,7 @@ def test_an_episode_has_the_gradient_of_its_three_contexts_trained_apart(long_ru
         for each, divisor in zip(played, divisors, strict=True)
         for segment in segments(each)
     ]
-    # With the `REVEALING` settings, a step replaces each weight by -g / (1 + |g|).
-    weights = load_file(long_run.folder / f"{loss}/rl/adapter/adapter_model.safetensors")
-    ours = {name: -weight / (1 - weight.abs()) for name, weight in weights.items()}
+    ours = revealed_gradient(long_run.folder / f"{loss}/rl/adapter")
     worst, _ = errors(ours, peft_gradient(long_run, samples)[0])
     print(
         f"the worst matrix differs by {worst:.1e}, and the sampler by {metrics['sampler_gap']:.1e}"
@@ -179,6 +189,74 @@ def test_an_episode_has_the_gradient_of_its_three_contexts_trained_apart(long_ru
     assert worst < 1e-4
     assert metrics["sampler_gap"] < 1e-4
     assert metrics["trained_tokens"] == sum(lengths)
+
+
+@pytest.fixture(scope="module")
+def with_teacher(long_run):
+    """Adds a briefly trained teacher that never writes the "!": as an adapter, and merged."""
+    arc = long_run
+    traces = read_lines(arc.folder / "run/traces.jsonl")
+    write_lines(arc.folder / "right.jsonl", [each for each in traces if each["reward"] == 1])
+    settings = options(run={"dir": "teacher-run"}, sft={"steps": 20, "data": "right.jsonl"})
+    arc("sft", "run.toml", *settings)
+    arc("export", "run.toml", *settings, "--merge", "--out=teacher")
+    return arc
+
+
+@pytest.mark.usefixtures("with_teacher")
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("native", {"rl.distill.model": "teacher", "rl.group_size": 1, "rl.groups": 8}),
+        ("transformers", {"rl.distill.model": "teacher", "rl.distill.backend": "transformers"}),
+        ("ranks", {"rl.distill.model": "teacher", "devices.cpu_ranks": 2}),
+        ("adapter", {"rl.distill.model": "teacher-run/sft/adapter"}),
+        ("server", {"rl.distill.weight": 0.25, "rl.distill.reward_weight": 8}),
+    ],
+)
+def test_distillation_has_pefts_gradient_with_the_teacher_run_by_transformers(
+    long_run, kind, settings
+):
+    folder = long_run.folder
+    teacher = AutoModelForCausalLM.from_pretrained(folder / "teacher")
+    if kind == "adapter":
+        base = AutoModelForCausalLM.from_pretrained(folder / "model")
+        teacher = PeftModel.from_pretrained(base, folder / "teacher-run/sft/adapter")
+
+    with SamplingServer(folder / "teacher") as server:
+        settings = REVEALING | settings | {"rl.learning_rate": 1, "run.dir": kind}
+        settings["rl.start_from"] = "run/sft/adapter"
+        if kind == "server":
+            settings["rl.distill.url"] = server.url
+        flags = [f"--set={key}={value}" for key, value in settings.items()]
+        (metrics,) = long_run.json("rl", "run.toml", *flags)
+
+    episodes = read_lines(folder / f"{kind}/rl/episodes/step-000001.jsonl")
+    assert all(episode["trained"] for episode in episodes)
+    assert sum(len(segments(each)) == 3 for each in episodes) > len(episodes) / 2
+
+    played = [(segment, episode) for episode in episodes for segment in segments(episode)]
+    samples = [(segment["input_ids"], trained_positions(segment)) for segment, _ in played]
+    tokens = sum(len(positions) for _, positions in samples)
+    _, student_logprobs = peft_gradient(long_run, [(*sample, 0) for sample in samples])
+    gaps = [
+        (logprobs_at(teacher, *sample) - student).detach()
+        for sample, student in zip(samples, student_logprobs, strict=True)
+    ]
+
+    weighted_samples = []
+    for sample, gap, (_, episode) in zip(samples, gaps, played, strict=True):
+        rewards = [each["reward"] for each in episodes if each["group"] == episode["group"]]
+        from_reward = episode["reward"] - sum(rewards) / len(rewards)
+        advantages = settings.get("rl.distill.weight", 1) * gap
+        advantages += settings.get("rl.distill.reward_weight", 0) * from_reward
+        weighted_samples.append((*sample, advantages / tokens))
+
+    ours = revealed_gradient(folder / f"{kind}/rl/adapter")
+    worst, _ = errors(ours, peft_gradient(long_run, weighted_samples)[0])
+    print(f"the worst matrix differs by {worst:.1e}")
+    assert worst < 1e-4
+    assert metrics["teacher_kl"] == pytest.approx(-torch.cat(gaps).mean().item(), abs=1e-4)
 
 
 def test_the_sampler_agrees_with_peft_in_each_context(long_run):
@@ -253,13 +331,8 @@ def test_personas_are_compared_with_a_single_pass_paired_and_at_equal_tokens(arc
 
 
 def test_eval_versus_compares_two_models_in_one_table(after_sft, tiny):
-    from transformers import Qwen3Config, Qwen3ForCausalLM
-
     arc = after_sft
-    larger = after_sft.folder / "larger"
-    config = Qwen3Config.from_pretrained(tiny, intermediate_size=256)
-    Qwen3ForCausalLM(config).save_pretrained(larger)
-    shutil.copy(tiny / "tokenizer.json", larger)
+    make_relative(arc.folder / "larger", tiny)
     arguments = ["run.toml", "--set=eval.samples=16"]
 
     assert "holds no evaluation" in arc.refusal("eval", *arguments, "--versus=other")

@@ -11,6 +11,8 @@ import shlex
 import shutil
 import signal
 import socket
+import subprocess
+import time
 import urllib.error
 import urllib.request
 from pathlib import Path
@@ -21,7 +23,7 @@ import psutil
 import pytest
 import tiny_models
 import torch
-from coin_flip import set_up
+from coin_flip import set_up, weights
 from conftest import Command, options, wait_for
 from http_server import JsonServer
 from peft import PeftModel
@@ -29,6 +31,7 @@ from records import read_lines, write_lines
 
 RECORDING = Path(__file__).with_name("recordings") / "vllm.jsonl"
 VLLM = shlex.split(os.environ.get("ARC_TRAIN_VLLM", ""))
+KEY = "secret"
 needs_vllm = pytest.mark.skipif(not VLLM, reason="ARC_TRAIN_VLLM names no vLLM")
 
 # vLLM supports LoRA only in 16 bits, and its CPU build fails on many seeded requests.
@@ -45,10 +48,18 @@ class Response(NamedTuple):
     text: str
 
 
-def send(url, body):
+@pytest.fixture(autouse=True)
+def known_key(monkeypatch):
+    """Without this variable, `serve` makes up a key."""
+    monkeypatch.setenv("VLLM_API_KEY", KEY)
+
+
+def send(url, body, key=KEY):
     """POSTs `body` as JSON, or GETs `url` if `body` is None. No proxy is used."""
     data = body and json.dumps(body).encode()
     request = urllib.request.Request(url, data, {"content-type": "application/json"})
+    if key:
+        request.add_header("authorization", f"Bearer {key}")
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
         response = opener.open(request)
@@ -64,6 +75,14 @@ def without_adapter_fields(body):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
+
+
+def is_healthy(port):
+    try:
+        return send(f"http://127.0.0.1:{port}/health", None).status == 200
+    except OSError:
+        time.sleep(1)
+        return False
 
 
 def serve_command():
@@ -241,21 +260,20 @@ def test_vllm_serves_a_merged_export_and_an_exported_adapter(after_sft):
 
 
 @needs_vllm
-def test_vllms_key_does_not_guard_every_route_to_sampling_and_adapters(after_sft, monkeypatch):
+def test_vllms_key_does_not_guard_every_route_to_sampling_and_adapters(after_sft):
     """The unguarded routes are why docs/gpus.md asks for a private network."""
-    monkeypatch.setenv("VLLM_API_KEY", "secret")
     adapter = str(after_sft.folder / "run/sft/adapter")
     sample = {"prompt": [1, 2], "max_tokens": 1}
 
     with after_sft.background(*serve_command()) as job:
         url = served_url(job)
         guarded = [
-            send(f"{url}/v1/completions", sample),
-            send(f"{url}/v1/load_lora_adapter", {"lora_name": "a", "lora_path": adapter}),
+            send(f"{url}/v1/completions", sample, key=None),
+            send(f"{url}/v1/load_lora_adapter", {"lora_name": "a", "lora_path": adapter}, key=None),
         ]
         unguarded = [
-            send(f"{url}/invocations", sample),
-            send(f"{url}/adapters", {"name": "a", "src": adapter}),
+            send(f"{url}/invocations", sample, key=None),
+            send(f"{url}/adapters", {"name": "a", "src": adapter}, key=None),
         ]
         terminate(job)
 
@@ -297,7 +315,12 @@ def test_a_model_in_vllm_teaches_through_chat_and_through_responses(arc, tiny):
         url = served_url(job)
         for api in ("chat", "responses"):
             settings = full_prompt + options(
-                teacher={"api": api, "url": f"{url}/v1", "model": "tiny"},
+                teacher={
+                    "api": api,
+                    "url": f"{url}/v1",
+                    "model": "tiny",
+                    "key_variable": "VLLM_API_KEY",
+                },
                 run={"dir": api},
                 distill={"attempts": 12},
                 eval={"samples": 16},
@@ -316,6 +339,39 @@ def test_a_model_in_vllm_teaches_through_chat_and_through_responses(arc, tiny):
                 assert result["content"] == "42"
                 assert answer["reasoning_content"].strip() == "Look."
         terminate(job)
+
+
+@needs_vllm
+def test_a_teacher_in_vllm_scores_as_the_local_teacher_does(after_sft):
+    arc = after_sft
+    arc("sft", "run.toml", *options(run={"dir": "brief"}, sft={"steps": 15}))
+    arc("export", "run.toml", "--set=run.dir=brief", "--merge", "--out=teacher")
+
+    def teacher_kl(name, **teacher):
+        """Each run plays the same episodes."""
+        settings = options(run={"dir": name}, sampler={"deterministic": True})
+        settings += options(rl={"steps": 1, "start_from": "run/sft/adapter"})
+        (step,) = arc.json("rl", "run.toml", *settings, *options(**{"rl.distill": teacher}))
+        return step["teacher_kl"], weights(arc.folder / name / "rl")
+
+    # `serve` turns LoRA on, and vLLM's CPU build then crashes when it scores a prompt.
+    port = free_port()
+    line = [*VLLM, "teacher", "--host=127.0.0.1", f"--port={port}", "--dtype=bfloat16"]
+    line += ["--enforce-eager", "--max-model-len=257"]
+    with subprocess.Popen(line, cwd=arc.folder) as server:
+        try:
+            wait_for(lambda: is_healthy(port), server)
+            settings = {"url": f"http://127.0.0.1:{port}", "key_variable": "VLLM_API_KEY"}
+            served, served_weights = teacher_kl("served", retries=0, **settings)
+        finally:
+            server.terminate()
+    local, local_weights = teacher_kl("local", model="teacher")
+
+    print(f"teacher_kl is {served:.4f} from vLLM in bf16, and {local:.4f} from the local teacher")
+    assert local > 0.3
+    assert served == pytest.approx(local, abs=0.02)
+    start = weights(arc.folder / "run/sft")
+    assert torch.cosine_similarity(served_weights - start, local_weights - start, dim=0) > 0.9
 
 
 def adapter_effect(model_folder, adapter_folder):

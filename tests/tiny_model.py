@@ -1,6 +1,7 @@
 """A random Qwen3 with a tokenizer of its own, small enough to train in seconds."""
 
 import json
+import shutil
 
 import torch
 from records import FLIP, KEEP, call
@@ -41,4 +42,13 @@ def make(folder, phrases=()):
     # LoRA leaves the output layer frozen. With small weights, no token could become near certain.
     model.lm_head.weight.data.normal_(std=0.4)
     model.save_pretrained(folder)
+    return folder
+
+
+def make_relative(folder, model, **sizes):
+    """Saves another random model, with the tokenizer of the one in the folder `model`."""
+    torch.manual_seed(1)
+    config = Qwen3Config.from_pretrained(model, **{"intermediate_size": 256} | sizes)
+    Qwen3ForCausalLM(config).save_pretrained(folder)
+    shutil.copy(model / "tokenizer.json", folder)
     return folder

@@ -144,7 +144,7 @@ impl EnvConfig {
 
     /// Whether a class or a server plays the episodes. Rows with equal prompts can then still be
     /// different tasks.
-    pub(crate) fn has_state(&self) -> bool {
+    pub fn has_state(&self) -> bool {
         self.settings.class.is_some() || self.settings.url.is_some()
     }
 

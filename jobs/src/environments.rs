@@ -173,6 +173,7 @@ pub(crate) fn start_sandbox(job: &Job, also_hidden: &[PathBuf]) -> Result<Sandbo
     let mut hidden: Vec<PathBuf> = stored.flat_map(|entry| Catalog::paths(&entry.source)).collect();
     hidden.extend_from_slice(also_hidden);
     hidden.extend(config.sft_data().into_iter().map(|data| data.source));
+    hidden.extend_from_slice(&config.rl.hints.traces);
     hidden.extend(envs.iter().flat_map(|env| env.code_files()));
     hidden.push(config.run.dir.clone());
 

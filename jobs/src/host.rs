@@ -7,7 +7,7 @@ use arc_data::files::bad_input;
 use arc_data::puzzles::Catalog;
 use arc_data::traces::Converter;
 use arc_model::{Capture, NewBackbone};
-use arc_runfolder::{Progress, StartTracker};
+use arc_runfolder::{Fetch, Progress, StartTracker};
 use arc_trainer::ranks::Followers;
 
 use crate::hardware::cards::Card;
@@ -52,6 +52,9 @@ pub struct Machine {
 pub struct Host {
     /// Finds sets of puzzles by name.
     pub catalog: Catalog,
+    /// Finds a model by its name and revision. It is asked for the weights only after a command has
+    /// checked its data, so that a mistake there costs no download.
+    pub fetch_model: fn(&str, Option<&str>) -> Fetch,
     /// The sandbox's interpreter, unless the config names one.
     pub python: PathBuf,
     pub progress: Progress,

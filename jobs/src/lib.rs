@@ -29,6 +29,7 @@ mod solve;
 mod strategy;
 mod submit;
 mod synthesize;
+mod teacher_model;
 mod teachers;
 
 pub use distill::{DistillPilot, Yield, distill, distill_pilot};

@@ -54,6 +54,10 @@ impl<'a> Teachers<'a> {
             let message = format!("`{name}.api` is \"search\", and this needs a model");
             return Err(bad_input(message, r#"set it to "chat", "responses" or "harmony""#));
         }
+        if settings.api == TeacherApi::Local {
+            let hint = "run it on a server, or evaluate it in a run of its own, as `model.name`";
+            return Err(bad_input("only `distill` can run a local teacher", hint));
+        }
         let ledger = folder.join(format!("{name}-replies.jsonl"));
         Teacher::new(section, &ledger, is_open, self.cancellation, self.progress.warner())
     }

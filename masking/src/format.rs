@@ -122,6 +122,17 @@ impl ChatFormat {
         self.vocabulary.size()
     }
 
+    /// The ids of the tokenizer's added tokens, such as `<|im_end|>`.
+    pub fn added_ids(&self) -> Vec<u32> {
+        self.vocabulary.added_ids()
+    }
+
+    /// The lowest id of this tokenizer that stands for another token in `other`, or for none there.
+    pub fn first_token_unlike(&self, other: &Self) -> Option<u32> {
+        let mut ids = 0..self.vocabulary.size() as u32;
+        ids.find(|&id| self.vocabulary.token(id) != other.vocabulary.token(id))
+    }
+
     /// Renders a whole conversation. It ends as in the Jinja template, which for some families
     /// means a newline after the last stop token. A turn whose ids [`Self::record_sampled_turns`]
     /// stored keeps those ids, provided that they still parse to the same turn.

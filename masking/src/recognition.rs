@@ -23,6 +23,14 @@ impl ChatFormat {
     pub fn open(folder: &Path, family: Option<ChatFamily>) -> Result<Self> {
         choose_format(folder, family)?.with_eos_tokens_from(folder)
     }
+
+    /// Whether the models in two folders come with the very same chat template, or both with none.
+    pub fn share_template(first: &Path, second: &Path) -> Result<bool> {
+        let source_in = |folder| -> Result<Option<String>> {
+            Ok(ModelTemplate::read(folder)?.map(|template| template.source))
+        };
+        Ok(source_in(first)? == source_in(second)?)
+    }
 }
 
 fn choose_format(folder: &Path, forced_family: Option<ChatFamily>) -> Result<ChatFormat> {

@@ -13,6 +13,8 @@ pub enum Role {
     ToolResult,
     /// An assistant turn that is part of the prompt, such as a few-shot example.
     Example,
+    /// The start of a known solution, which an episode is given in place of its own first tokens.
+    Hint,
     /// The thinking block, with its tags.
     Thinking,
     Answer,
@@ -33,6 +35,7 @@ impl Role {
             Self::User => "user",
             Self::ToolResult => "tool_result",
             Self::Example => "example",
+            Self::Hint => "hint",
             Self::Thinking => "thinking",
             Self::Answer => "answer",
             Self::ToolCall => "tool_call",
@@ -43,7 +46,12 @@ impl Role {
 
     /// Whether a token of this role is a target of the loss.
     pub fn is_trained(self) -> bool {
-        !matches!(self, Self::Frame | Self::System | Self::User | Self::ToolResult | Self::Example)
+        matches!(self, Self::Thinking | Self::Answer | Self::ToolCall | Self::Stop | Self::Sampled)
+    }
+
+    /// Whether a token of this role is part of a turn that follows the prompt.
+    pub fn is_completion(self) -> bool {
+        self.is_trained() || self == Self::Hint
     }
 }
 
@@ -58,6 +66,11 @@ impl Tokens {
     /// Ids that a sampler wrote. All of them are trained.
     pub fn sampled(ids: Vec<u32>) -> Self {
         Self { roles: vec![Role::Sampled; ids.len()], ids }
+    }
+
+    /// Ids of a known solution. None of them is trained.
+    pub fn hint(ids: Vec<u32>) -> Self {
+        Self { roles: vec![Role::Hint; ids.len()], ids }
     }
 
     pub fn ids(&self) -> &[u32] {
@@ -103,8 +116,8 @@ impl Tokens {
 
     /// The ids of the final turn. Empty if the sequence ends with context.
     pub(crate) fn last_turn(&self) -> &[u32] {
-        let last_untrained = self.roles.iter().rposition(|role| !role.is_trained());
-        let start = last_untrained.map_or(0, |index| index + 1);
+        let last_of_context = self.roles.iter().rposition(|role| !role.is_completion());
+        let start = last_of_context.map_or(0, |index| index + 1);
         &self.ids[start..]
     }
 

@@ -83,6 +83,18 @@ impl Vocabulary {
         end_of_added.max(self.tokenizer.get_vocab_size(false))
     }
 
+    /// The text of the token with this id, as the tokenizer's file spells it.
+    pub(crate) fn token(&self, id: u32) -> Option<String> {
+        self.added_texts.get(&id).cloned().or_else(|| self.tokenizer.id_to_token(id))
+    }
+
+    /// The ids of the added tokens, such as `<|im_end|>`, in ascending order.
+    pub(crate) fn added_ids(&self) -> Vec<u32> {
+        let mut ids: Vec<u32> = self.added_texts.keys().copied().collect();
+        ids.sort_unstable();
+        ids
+    }
+
     /// An id without a token, which a padded output layer can produce, decodes to no text.
     pub(crate) fn decode(&self, ids: &[u32]) -> String {
         let is_added = |id: &u32| self.added_texts.contains_key(id);

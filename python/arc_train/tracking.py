@@ -65,7 +65,7 @@ class Log:
 
 
 def _without_credentials(config: dict[str, Any]) -> dict[str, Any]:
-    """A copy of the config without the private sections and the environments' URLs."""
+    """A copy of the config without the private sections and the URLs in the others."""
     public = {
         name: copy.deepcopy(section)
         for name, section in config.items()
@@ -73,6 +73,7 @@ def _without_credentials(config: dict[str, Any]) -> dict[str, Any]:
     }
     for env in [public["env"], *public.get("envs", {}).values()]:
         env.pop("url", None)
+    public["rl"]["distill"].pop("url", None)
     return public
 
 

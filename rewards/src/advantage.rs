@@ -13,6 +13,9 @@ pub enum Scaling {
     None,
     /// The sample standard deviation of the group's rewards, as in the original GRPO.
     Deviation,
+    /// The mean of the group's rewards (MaxRL), which gives the hardest tasks the most weight. If a
+    /// group has negative rewards, the mean is measured from the lowest of them, and not from 0.
+    Mean,
 }
 
 /// Rewards that differ by at most this share of their size count as equal, like `0.1 + 0.2` and
@@ -46,6 +49,8 @@ pub fn advantages(rewards: &[f64], scaling: Scaling) -> Vec<f64> {
             let sum_of_squares: f64 = centred.iter().map(|value| value * value).sum();
             (sum_of_squares / (count - 1.0)).sqrt()
         }
+        // A mean near or below 0 would blow the advantages up, or turn them round.
+        Scaling::Mean => mean - rewards.iter().copied().fold(0.0, f64::min),
     };
     centred.iter().map(|value| value / divisor).collect()
 }
@@ -62,8 +67,21 @@ mod tests {
     }
 
     #[test]
+    fn scaling_by_the_mean_weighs_a_rare_success_most() {
+        assert_eq!(advantages(&[1.0, 0.0, 0.0, 0.0], Scaling::Mean), [3.0, -1.0, -1.0, -1.0]);
+        assert_eq!(advantages(&[1.0, 1.0, 0.0, 0.0], Scaling::Mean), [1.0, 1.0, -1.0, -1.0]);
+        assert_eq!(advantages(&[3.0, 1.0], Scaling::Mean), [0.5, -0.5]);
+    }
+
+    #[test]
+    fn a_mean_of_zero_or_less_leaves_the_better_episode_better() {
+        assert_eq!(advantages(&[1.0, -1.0], Scaling::Mean), [1.0, -1.0]);
+        assert_eq!(advantages(&[-1.0, -5.0, -5.0, -5.0], Scaling::Mean), [3.0, -1.0, -1.0, -1.0]);
+    }
+
+    #[test]
     fn equal_rewards_and_a_group_of_one_give_exactly_zero() {
-        for scaling in [Scaling::None, Scaling::Deviation] {
+        for scaling in [Scaling::None, Scaling::Deviation, Scaling::Mean] {
             assert_eq!(advantages(&[0.35; 8], scaling), [0.0; 8]);
             assert_eq!(advantages(&[1.0], scaling), [0.0]);
             assert_eq!(advantages(&[0.1 + 0.2, 0.3], scaling), [0.0; 2]);

@@ -10,6 +10,7 @@ use arc_data::traces::{Conversation, ToolCall, ToolResult, Turn};
 use arc_masking::ChatFormat;
 use serde_json::Value;
 
+use crate::hint::Hint;
 use crate::segment::Segment;
 use crate::trajectory::{Ending, Outcome, Trajectory};
 use crate::wording::wording;
@@ -111,6 +112,8 @@ pub struct EnvStart {
 pub struct EpisodeSpec<'a> {
     pub task: &'a dyn EnvBuilder,
     pub start: EnvStart,
+    /// Only RL's training episodes get one.
+    pub hint: Hint<'a>,
 }
 
 impl<'a> EpisodeSpec<'a> {
@@ -120,7 +123,7 @@ impl<'a> EpisodeSpec<'a> {
         let group_numbers = &numbers[..numbers.len().saturating_sub(1)];
         let seed = episode_seed(task.id(), numbers);
         let group_seed = episode_seed(task.id(), group_numbers);
-        Self { task, start: EnvStart { seed, group_seed, step: 0 } }
+        Self { task, start: EnvStart { seed, group_seed, step: 0 }, hint: Hint::default() }
     }
 }
 

@@ -5,13 +5,14 @@
 //! have several segments, the demand can instead be for a summary, or for a report to the next persona.
 
 use anyhow::{Result, ensure};
-use arc_data::traces::{Message, ToolCall, ToolResult};
+use arc_data::traces::{Message, ToolCall, ToolResult, Turn};
 use arc_masking::{ChatFormat, Parsed, Tokens};
 
 use crate::budget::Budget;
 use crate::cancellation::CancellationToken;
 use crate::contexts::{Contexts, SegmentRules, Segmenting};
 use crate::env::{Env, EpisodeSpec};
+use crate::hint::{GivenTurn, Hint};
 use crate::policy::{Agent, EpisodeStart, Policy, Reply};
 use crate::scoring::score_group;
 use crate::segment::Segment;
@@ -40,6 +41,12 @@ enum SegmentEnd {
     Summary(String),
     /// A persona has written this report for the next persona.
     Report(String),
+}
+
+/// Who writes an episode's turns: its hint for as long as that lasts, and then the agent.
+struct Writer<'w, 'h> {
+    agent: &'w mut dyn Agent,
+    hint: Hint<'h>,
 }
 
 /// A tool call, or the reason why the model's attempt at a call cannot be parsed.
@@ -79,28 +86,39 @@ impl<'a> EpisodeLoop<'a> {
         slot: usize,
     ) -> Result<Trajectory> {
         let start = EpisodeStart { seed: episode.start.seed, index: slot, group: None };
-        let agent = policy.start(start)?;
-        self.run(agent, episode.task.build(episode.start))
+        let mut agent = policy.start(start)?;
+
+        let mut hint = episode.hint;
+        loop {
+            let mut env = episode.task.build(episode.start);
+            let writer = &mut Writer { agent: &mut *agent, hint };
+            let (segments, ending) = self.play_segments(writer, &mut *env)?;
+
+            // A hint that ends the episode by itself has given the answer away, or has spent the
+            // budget. The agent has not been asked yet, so the episode starts again with less.
+            let first = &segments[0];
+            if first.hint_tokens() > 0 && !first.tokens.trained().any(|is_trained| is_trained) {
+                hint = hint.before_last_turn_of(&first.conversation);
+                continue;
+            }
+            return finish(agent, env, segments, ending);
+        }
     }
 
-    /// Plays `agent` in `env` to the end. The agent is dropped before the reward is computed, which
-    /// frees its slot in the sampler.
+    /// Plays `agent` in `env` to the end.
     pub fn run(
         &self,
         mut agent: Box<dyn Agent + '_>,
         mut env: Box<dyn Env + '_>,
     ) -> Result<Trajectory> {
-        let (segments, ending) = self.play_segments(&mut *agent, &mut *env)?;
-        let versions = agent.versions();
-        drop(agent);
-
-        let outcome = env.finish(&segments, ending)?;
-        Ok(Trajectory { segments, ending, outcome, versions })
+        let writer = &mut Writer { agent: &mut *agent, hint: Hint::default() };
+        let (segments, ending) = self.play_segments(writer, &mut *env)?;
+        finish(agent, env, segments, ending)
     }
 
     fn play_segments(
         &self,
-        agent: &mut dyn Agent,
+        writer: &mut Writer,
         env: &mut dyn Env,
     ) -> Result<(Vec<Segment>, Ending)> {
         let prompt = Segment::open(env.reset()?, self.format)?;
@@ -118,7 +136,7 @@ impl<'a> EpisodeLoop<'a> {
                 return Ok((segments, Ending::OutOfTokens));
             }
 
-            let end = self.play_segment(agent, env, &mut segment, rules, &mut calls_left)?;
+            let end = self.play_segment(writer, env, &mut segment, rules, &mut calls_left)?;
             let segment_tokens = segment.tokens.len();
             segments.push(segment);
             match end {
@@ -126,14 +144,15 @@ impl<'a> EpisodeLoop<'a> {
                 SegmentEnd::Summary(summary) => contexts.summarise(segment_tokens, &summary),
                 SegmentEnd::Report(report) => contexts.hand_over(segment_tokens, &report),
             }
-            agent.next_segment();
+            writer.hint = Hint::default();
+            writer.agent.next_segment();
         }
     }
 
     /// Alternates between the agent's turns and the environment's replies within one context.
     fn play_segment(
         &self,
-        agent: &mut dyn Agent,
+        writer: &mut Writer,
         env: &mut dyn Env,
         segment: &mut Segment,
         rules: SegmentRules,
@@ -141,7 +160,7 @@ impl<'a> EpisodeLoop<'a> {
     ) -> Result<SegmentEnd> {
         let budget = rules.budget;
         loop {
-            let Some(Parsed { turn, attempts }) = self.take_turn(agent, env, segment, budget)?
+            let Some(Parsed { turn, attempts }) = self.take_turn(writer, env, segment, budget)?
             else {
                 return Ok(SegmentEnd::Episode(Ending::OutOfTokens));
             };
@@ -184,10 +203,14 @@ impl<'a> EpisodeLoop<'a> {
                 return Ok(SegmentEnd::Episode(Ending::OutOfTokens));
             }
 
+            if segment.is_forced {
+                // The solution goes on as if nothing had been demanded, so the agent takes over.
+                writer.hint = Hint::default();
+            }
             if demands_summary && segment.is_forced {
                 // `is_forced` means that the answer was demanded, and a summary is not the answer.
                 segment.is_forced = false;
-                return self.take_summary(agent, env, segment, budget);
+                return self.take_summary(writer, env, segment, budget);
             }
         }
     }
@@ -196,12 +219,12 @@ impl<'a> EpisodeLoop<'a> {
     /// ends the episode.
     fn take_summary(
         &self,
-        agent: &mut dyn Agent,
+        writer: &mut Writer,
         env: &mut dyn Env,
         segment: &mut Segment,
         budget: Budget,
     ) -> Result<SegmentEnd> {
-        if let Some(Parsed { turn, attempts }) = self.take_turn(agent, env, segment, budget)?
+        if let Some(Parsed { turn, attempts }) = self.take_turn(writer, env, segment, budget)?
             && attempts.is_empty()
             && !turn.content.trim().is_empty()
         {
@@ -210,21 +233,56 @@ impl<'a> EpisodeLoop<'a> {
         Ok(SegmentEnd::Episode(Ending::OutOfTokens))
     }
 
-    /// Appends the agent's next turn to `segment`, and returns the turn unless it was cut off.
-    ///
-    /// Sampled ids are decoded for the tools, but that text is never encoded again. The trainer so
-    /// gets exactly the tokens that were sampled.
+    /// Appends the next turn to `segment`, and returns the turn unless it was cut off.
     fn take_turn(
         &self,
-        agent: &mut dyn Agent,
+        writer: &mut Writer,
         env: &mut dyn Env,
         segment: &mut Segment,
         budget: Budget,
     ) -> Result<Option<Parsed>> {
         self.cancellation.check()?;
         env.begin_turn();
-        agent.observe(env, segment)?;
 
+        let turn_start = segment.tokens.len();
+        if let Some(turn) = self.give_hint(&mut writer.hint, segment, budget)? {
+            segment.conversation.messages.push(Message::Assistant(turn.clone()));
+            let attempts = turn.calls.iter().cloned().map(Ok).collect();
+            return Ok(Some(Parsed { attempts, turn: turn.clone() }));
+        }
+        writer.agent.observe(env, segment)?;
+        self.ask_agent(writer.agent, segment, turn_start, budget)
+    }
+
+    /// Appends what `hint` gives of the next turn, and returns the turn if that is all of it. The hint
+    /// ends early where it would leave no room for both another turn and an answer.
+    fn give_hint<'h>(
+        &self,
+        hint: &mut Hint<'h>,
+        segment: &mut Segment,
+        budget: Budget,
+    ) -> Result<Option<&'h Turn>> {
+        let room = budget.max_tokens - segment.tokens.len();
+        let room_for_hint = room.saturating_sub(2 * budget.answer_tokens);
+        let given = hint.take_turn(&segment.conversation, self.format, room_for_hint)?;
+        let Some(GivenTurn { ids, whole }) = given else { return Ok(None) };
+
+        segment.tokens.append(Tokens::hint(ids));
+        Ok(whole)
+    }
+
+    /// Has the agent write the turn that begins at the token `turn_start`, or the rest of that turn
+    /// if a hint has opened it.
+    ///
+    /// Sampled ids are decoded for the tools, but that text is never encoded again. The trainer so
+    /// gets exactly the tokens that were sampled.
+    fn ask_agent(
+        &self,
+        agent: &mut dyn Agent,
+        segment: &mut Segment,
+        turn_start: usize,
+        budget: Budget,
+    ) -> Result<Option<Parsed>> {
         let room = budget.max_tokens - segment.tokens.len();
         let is_complete;
         let parsed = match agent.reply(segment, room)? {
@@ -236,12 +294,12 @@ impl<'a> EpisodeLoop<'a> {
                 ensure!(ids.len() <= room, "the sampler gave more tokens than it was asked for");
                 is_complete = ids.last().is_some_and(|id| self.format.stop_ids().contains(id));
 
-                let parsed = self.format.parse_next(&segment.conversation, &ids);
                 segment.sampler_logprobs.extend(logprobs);
                 segment.tokens.append(Tokens::sampled(ids));
-                parsed
+                self.format.parse_next(&segment.conversation, &segment.tokens.ids()[turn_start..])
             }
             Reply::Written { turn, was_cut } => {
+                ensure!(segment.tokens.len() == turn_start, "only a sampler can continue a turn");
                 let mut tokens = self.format.next_turn(&segment.conversation, &turn)?;
                 // A stop token at the end would prove nothing: Harmony has one after each call.
                 is_complete = !was_cut && tokens.len() <= room;
@@ -258,6 +316,21 @@ impl<'a> EpisodeLoop<'a> {
         segment.conversation.messages.push(Message::Assistant(parsed.turn.clone()));
         Ok(is_complete.then_some(parsed))
     }
+}
+
+/// Has the environment compute the reward. The agent is dropped first, which frees its slot in the
+/// sampler.
+fn finish(
+    agent: Box<dyn Agent + '_>,
+    env: Box<dyn Env + '_>,
+    segments: Vec<Segment>,
+    ending: Ending,
+) -> Result<Trajectory> {
+    let versions = agent.versions();
+    drop(agent);
+
+    let outcome = env.finish(&segments, ending)?;
+    Ok(Trajectory { segments, ending, outcome, versions })
 }
 
 /// Runs the tool calls of one turn in order, and returns a result for each. A call that submits an

@@ -4,7 +4,7 @@
 
 use anyhow::Result;
 use arc_data::traces::{Conversation, GIVEN_TURNS, Message, ToolResult};
-use arc_masking::{ChatFormat, Tokens};
+use arc_masking::{ChatFormat, Role, Tokens};
 use serde_json::Value;
 
 use crate::wording::wording;
@@ -41,10 +41,16 @@ impl Segment {
         Ok(Self { conversation, tokens, ..Self::default() })
     }
 
-    /// The token ids after the prompt, tool results included.
+    /// The token ids after the prompt, tool results and any hint included.
     pub fn completion_ids(&self) -> &[u32] {
-        let prompt_length = self.tokens.trained().take_while(|is_trained| !is_trained).count();
+        let prompt_length =
+            self.tokens.roles().iter().take_while(|role| !role.is_completion()).count();
         &self.tokens.ids()[prompt_length..]
+    }
+
+    /// The number of tokens that a hint has given.
+    pub fn hint_tokens(&self) -> usize {
+        self.tokens.roles().iter().filter(|role| **role == Role::Hint).count()
     }
 
     /// Whether the last message asks for a summary. A scripted agent, which cannot read, checks this.

@@ -168,6 +168,7 @@ function episodeFacts(row, episode) {
   }
   if (episode.env) facts.push(`in ${episode.env}`);
   if (episode.shaping) facts.push(`shaping ${formatShort(episode.shaping)}`);
+  if (episode.hint_tokens) facts.push(`a hint of ${episode.hint_tokens} tokens`);
 
   // The advantage is absent outside RL, and null for an episode that RL did not train on.
   if (episode.advantage === null) {

@@ -77,6 +77,11 @@ impl RunFolder<'_> {
         Err(bad_input(format!("{} holds no adapter", folder.display()), hint))
     }
 
+    /// Whether `name` stands for a checkpoint or an adapter's folder, as opposed to a model.
+    pub fn names_checkpoint(&self, name: &str) -> bool {
+        is_checkpoint_name(name) || existing_adapter(self.dir(), name).is_some()
+    }
+
     /// As [`RunFolder::find_adapter`], but also accepts `teacher`, which has no adapter.
     pub fn adapter_of(&self, name: &str) -> Result<Option<PathBuf>> {
         if name == TEACHER { Ok(None) } else { self.find_adapter(name) }

@@ -7,6 +7,7 @@ use std::fmt;
 use serde::Serialize;
 use serde_json::Value;
 
+use crate::metrics::is_rl_step;
 use crate::reward_range::RewardRange;
 use crate::trend::{Change, Series, Worse};
 
@@ -116,7 +117,7 @@ impl Diagnosis {
     /// Adds one line of `metrics.jsonl`, and returns the symptoms that have newly appeared. A line
     /// that is not from an RL step is ignored.
     pub(crate) fn observe(&mut self, line: &Value) -> Vec<Finding> {
-        let Some(step) = line["step"].as_u64().filter(|_| line["reward"].is_number()) else {
+        let Some(step) = line["step"].as_u64().filter(|_| is_rl_step(line)) else {
             return Vec::new();
         };
         self.reward_range.widen(line);
@@ -163,7 +164,10 @@ impl Diagnosis {
         }
 
         self.add_point("solve_rate", step, metric("pass_rate").or(metric("reward")));
-        if let (Some(mixed_groups), Some(groups)) = (metric("mixed_groups"), metric("groups")) {
+        // With a teacher, a group need not be mixed to teach.
+        if metric("teacher_kl").is_none()
+            && let (Some(mixed_groups), Some(groups)) = (metric("mixed_groups"), metric("groups"))
+        {
             self.add_point("mixed_share", step, Some(mixed_groups / groups.max(1.0)));
         }
     }
@@ -273,7 +277,10 @@ impl Diagnosis {
         let solve_rate = self.series.get("solve_rate")?.recent(MIXED_SHARE_STEPS)?.mean;
         let (symptom, remedy) = match solve_rate {
             0.8.. => ("tasks that are too easy", "add harder ones to `rl.tasks`"),
-            ..0.2 => ("tasks that are too hard", "add easier ones, or lengthen the cold start"),
+            ..0.2 => (
+                "tasks that are too hard",
+                "lengthen the cold start, or set `rl.distill` or `rl.hints`",
+            ),
             _ => (
                 "tasks that are always or never solved",
                 "raise `rl.group_size`, or set `rl.entropy.target_share`",

@@ -12,10 +12,10 @@ use crate::stage::Stage;
 #[derive(Clone, Copy)]
 pub struct StepReward {
     pub step: u64,
-    /// The mean over the step's episodes.
-    pub reward: f64,
-    /// Whether the rewards differed within any of its groups.
-    pub has_mixed_group: bool,
+    /// The mean over the step's episodes without a hint. `None` if all had one.
+    pub reward: Option<f64>,
+    /// Whether the step had nothing to learn from, and changed no hint.
+    pub is_idle: bool,
 }
 
 /// A fall in which RL has lost most of the reward that it had reached.
@@ -44,16 +44,13 @@ impl Stage<'_> {
         self.checkpoints.steps()
     }
 
-    pub fn step_rewards(&self) -> Vec<StepReward> {
-        let steps = self.metrics.ratings.rewards.iter();
-        steps
-            .map(|&(step, reward, has_mixed_group)| StepReward { step, reward, has_mixed_group })
-            .collect()
+    pub fn step_rewards(&self) -> &[StepReward] {
+        &self.metrics.ratings.rewards
     }
 
     /// Whether a step with this mean reward had any episode above the lowest reward so far.
-    pub fn is_success(&self, reward: f64) -> bool {
-        self.metrics.ratings.range.is_above_lowest(reward)
+    pub fn is_success(&self, reward: Option<f64>) -> bool {
+        reward.is_some_and(|reward| self.metrics.ratings.range.is_above_lowest(reward))
     }
 
     /// A rise of SFT's loss that lasts to the latest step.

@@ -23,7 +23,7 @@ use crate::layout::{
 use crate::manifest::{MANIFEST, Manifest, ModelIdentity};
 use crate::state::{CheckpointState, STATE};
 
-/// The config's sections that go into a stage's recipe. None of them holds a URL or an API key.
+/// The config's sections that go into a stage's recipe.
 const SFT_RECIPE_SECTIONS: &[&str] = &["sft", "lora", "optimizer"];
 const RL_RECIPE_SECTIONS: &[&str] = &["rl", "lora", "optimizer", "harness", "episode"];
 
@@ -92,10 +92,11 @@ impl Identity {
         let sections = if stage == "rl" { RL_RECIPE_SECTIONS } else { SFT_RECIPE_SECTIONS };
         let records = recorded_configs(run, stage, last_step);
         for (index, record) in records.iter().enumerate() {
-            let settings: Table = sections
+            let mut settings: Table = sections
                 .iter()
                 .filter_map(|&name| Some((name.to_owned(), record.config.get(name)?.clone())))
                 .collect();
+            hide_teacher_url(&mut settings);
             let next_record = records.get(index + 1);
             self.recipe.push(Steps {
                 stage: stage.to_owned(),
@@ -170,6 +171,14 @@ impl Identity {
             self.trained_on.rows.extend(row_keys);
         }
         Ok(())
+    }
+}
+
+/// A recipe is published with its adapter, so it must not name a private server.
+fn hide_teacher_url(settings: &mut Table) {
+    let distill = settings.get_mut("rl").and_then(|rl| rl.get_mut("distill"));
+    if let Some(url) = distill.and_then(|distill| distill.get_mut("url")) {
+        *url = "...".into();
     }
 }
 

@@ -7,6 +7,8 @@ use std::collections::BTreeMap;
 use serde_json::Value;
 
 use crate::divergence::Divergence;
+use crate::history::StepReward;
+use crate::metrics::is_rl_step;
 use crate::reward_range::RewardRange;
 
 #[derive(Default)]
@@ -16,9 +18,8 @@ pub(crate) struct Ratings {
     /// The mean reward on held-out tasks, by the step of the adapter that was checked.
     pub(crate) held_out: BTreeMap<u64, f64>,
     pub(crate) range: RewardRange,
-    /// For each RL step: its number, its mean reward, and whether any of its groups had differing
-    /// rewards.
-    pub(crate) rewards: Vec<(u64, f64, bool)>,
+    /// One entry for each RL step.
+    pub(crate) rewards: Vec<StepReward>,
     /// For each SFT step: its number and its loss.
     losses: Vec<(u64, f64)>,
 }
@@ -34,23 +35,28 @@ impl Ratings {
     /// Adds one line of `metrics.jsonl`.
     pub(crate) fn note(&mut self, line: &Value) {
         let Some(step) = line["step"].as_u64() else { return };
-        if let Some(reward) = line["reward"].as_f64() {
-            self.note_rl_step(step, reward, line);
+        if is_rl_step(line) {
+            self.note_rl_step(step, line);
         } else if let Some(loss) = line["loss"].as_f64() {
             self.losses.push((step, loss));
         }
     }
 
-    fn note_rl_step(&mut self, step: u64, reward: f64, line: &Value) {
+    fn note_rl_step(&mut self, step: u64, line: &Value) {
         // A step trains on episodes from the previous step's adapter, or from an older one if they
         // are stale.
         let staleness =
             line["mean_staleness"].as_f64().or(line["staleness"].as_f64()).unwrap_or(0.0);
         let sampler_step = step.saturating_sub(1 + staleness.round() as u64);
-        self.training_rewards.insert(sampler_step, reward);
+        let reward = line["reward"].as_f64();
+        if let Some(reward) = reward {
+            self.training_rewards.insert(sampler_step, reward);
+        }
 
         self.range.widen(line);
-        self.rewards.push((step, reward, line["mixed_groups"] != 0));
+        let has_taught = line["mixed_groups"] != 0 || line["teacher_kl"].is_number();
+        let has_changed_hints = line["changed_hints"].as_u64() > Some(0);
+        self.rewards.push(StepReward { step, reward, is_idle: !has_taught && !has_changed_hints });
 
         if let Some(reward) = line["validation_reward_before"].as_f64() {
             self.held_out.insert(step.saturating_sub(1), reward);

@@ -20,7 +20,7 @@ impl RewardRange {
     /// Widens the range to include a step's rewards. Metrics from earlier releases hold only the
     /// mean reward, and their rewards are assumed to span at least 0 to 1.
     pub(crate) fn widen(&mut self, line: &Value) {
-        let Some(mean) = line["reward"].as_f64() else { return };
+        let Some(mean) = line["reward"].as_f64().or(line["hinted_reward"].as_f64()) else { return };
         let lowest = line["lowest_reward"].as_f64().unwrap_or(mean.min(0.0));
         let highest = line["highest_reward"].as_f64().unwrap_or(mean.max(1.0));
         self.lowest = self.lowest.min(lowest);

@@ -16,6 +16,9 @@ pub struct TrainerState {
     /// The state of RL's entropy floor, if it has one.
     #[serde(default, skip_serializing_if = "Value::is_null")]
     pub entropy_floor: Value,
+    /// How long each task's hint is, if RL has hints.
+    #[serde(default, skip_serializing_if = "Value::is_null")]
+    pub hints: Value,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -97,6 +97,9 @@ pub struct Config {
     /// Not a section: the file and the overrides that this config was read from.
     #[serde(skip)]
     pub source: ConfigSource,
+    /// Not a section: whether `model` stands for the local teacher, and not for the run's student.
+    #[serde(skip)]
+    pub model_is_teacher: bool,
 }
 
 /// The keys whose values the plan chooses, because the user has not set them. The default
@@ -185,7 +188,8 @@ impl Config {
     fn may_hold_secrets(&self) -> bool {
         let teacher_urls = self.teachers().map(|(_, teacher)| &teacher.url);
         let env_urls = self.env_sections().flat_map(|env| &env.url);
-        let mut urls = teacher_urls.chain(&self.servers.urls).chain(env_urls);
+        let mut urls =
+            teacher_urls.chain(&self.servers.urls).chain(env_urls).chain(&self.rl.distill.url);
 
         self.teachers().any(|(_, teacher)| !teacher.extra.is_empty())
             || !self.servers.flags.is_empty()

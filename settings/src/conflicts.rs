@@ -7,6 +7,7 @@ use arc_rollout::servers::{ServerApi, TeacherApi};
 use arc_trainer::Loss;
 
 use crate::config::Config;
+use crate::guidance::OnPolicySettings;
 use crate::sections::Backend;
 use crate::stages::SamplerChoice;
 
@@ -15,6 +16,7 @@ impl Config {
         self.check_hardware_conflicts()?;
         self.check_sampling_conflicts()?;
         self.check_training_conflicts()?;
+        self.check_distillation_conflicts()?;
         self.check_episode_conflicts()?;
         self.check_teacher_conflicts()
     }
@@ -71,6 +73,31 @@ impl Config {
         Ok(())
     }
 
+    fn check_distillation_conflicts(&self) -> Result<()> {
+        let distill = &self.rl.distill;
+        if !distill.is_on() && *distill != OnPolicySettings::default() {
+            let message = "`[rl.distill]` has settings, and names no teacher";
+            return Err(bad_input(message, "set `rl.distill.model` or `rl.distill.url`"));
+        }
+        if distill.is_on() && self.rl.loss == Loss::Gspo {
+            let message = "GSPO has one ratio for each episode, and `rl.distill` gives each token an \
+                           advantage of its own";
+            return Err(bad_input(message, r#"set `rl.loss` to "grpo" or "cispo""#));
+        }
+
+        let Some(name) = distill.model.as_deref().filter(|_| distill.url.is_none()) else {
+            return Ok(());
+        };
+        if name.trim().is_empty() {
+            return Err(bad_input("`rl.distill.model` is empty", "name a model, or leave it out"));
+        }
+        if name == "rl" || name == "best" || name.starts_with("rl/step-") {
+            let message = "`rl.distill.model` names the stage itself, which changes as it trains";
+            return Err(bad_input(message, "export that checkpoint, and name the export's folder"));
+        }
+        Ok(())
+    }
+
     fn check_episode_conflicts(&self) -> Result<()> {
         let Self { harness, episode, .. } = self;
         if harness.answer == Answer::Grid && harness.check {
@@ -95,7 +122,15 @@ impl Config {
     }
 
     fn check_teacher_conflicts(&self) -> Result<()> {
-        for (_, teacher) in self.teachers() {
+        for (section, teacher) in self.teachers() {
+            if teacher.api == TeacherApi::Local && section != "teacher" {
+                let message =
+                    format!("`{section}.api` is \"local\", which only `[teacher]` can be");
+                return Err(bad_input(message, "run the model on a server, and give its `url`"));
+            }
+            if teacher.api == TeacherApi::Local && teacher.images {
+                return Err(bad_input("a local teacher is shown no `images`", "leave the key out"));
+            }
             if teacher.images && teacher.api == TeacherApi::Harmony {
                 return Err(bad_input("Harmony has no `images`", "leave the key out"));
             }

@@ -69,6 +69,9 @@ impl Config {
         if !has_puzzles && is_rl {
             ignore(&["rl.augment"], ONLY_FOR_PUZZLES);
         }
+        if is_rl && self.rl.distill.is_on() {
+            ignore(&["rl.refills", "rl.prefer_mixed"], "with `rl.distill`, every group teaches");
+        }
         if !has_puzzles && !is_rl {
             ignore(&["eval.augment", "eval.attempts", "eval.strategies"], ONLY_FOR_PUZZLES);
         }

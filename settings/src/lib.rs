@@ -10,8 +10,10 @@ mod config;
 mod conflicts;
 mod data;
 mod envs;
+mod guidance;
 mod ignored;
 mod load;
+mod local_teacher;
 mod ranges;
 mod sections;
 mod source;
@@ -21,6 +23,7 @@ mod validate;
 
 pub use config::{Config, LeftToPlan};
 pub use data::DataSource;
+pub use guidance::{HintSettings, OnPolicySettings};
 pub use ignored::Purpose;
 pub use load::{LIKE_TEACHER, defaults_with, load};
 pub use sections::*;

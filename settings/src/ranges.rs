@@ -124,7 +124,9 @@ impl Config {
         let rl = &self.rl;
         check("rl.steps", rl.steps, COUNT)?;
         // In a group of one, the episode's reward has nothing to be compared with.
-        check("rl.group_size", rl.group_size, 2.0..=4096.0)?;
+        let compares_rewards = !rl.distill.is_on() || rl.distill.reward_weight > 0.0;
+        let min_group_size = if compares_rewards { 2.0 } else { 1.0 };
+        check("rl.group_size", rl.group_size, min_group_size..=4096.0)?;
         check("rl.groups", rl.groups, 1.0..=4096.0)?;
         check("rl.refills", rl.refills, 0.0..=1e4)?;
         check("rl.updates", rl.updates, 1.0..=rl.groups as f64)?;
@@ -144,6 +146,14 @@ impl Config {
         check("rl.entropy.coef_max", rl.entropy.coef_max, 0.0..=100.0)?;
         check("rl.kl", rl.kl, 0.0..=1e3)?;
         check("rl.shaping.weight", rl.shaping.weight, 0.0..=0.99)?;
+
+        check("rl.distill.weight", rl.distill.weight, 1e-9..=1e3)?;
+        check("rl.distill.reward_weight", rl.distill.reward_weight, 0.0..=1e3)?;
+        check("rl.distill.concurrency", rl.distill.concurrency, 1.0..=4096.0)?;
+        check("rl.distill.timeout_seconds", rl.distill.timeout_seconds, 0.01..=1e6)?;
+        check("rl.distill.retries", rl.distill.retries, 0.0..=1e4)?;
+        check("rl.hints.first_share", rl.hints.first_share, 0.001..=1.0)?;
+        check("rl.hints.max_change", rl.hints.max_change, 0.001..=1.0)?;
 
         check("rl.validation", rl.validation, 0.0..=0.9)?;
         check("rl.validation_samples", rl.validation_samples, 1.0..=4096.0)?;

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use smart_default::SmartDefault;
 
 use crate::data::DataSource;
+use crate::guidance::{HintSettings, OnPolicySettings};
 use crate::submit::Strategy;
 
 /// The `[distill]` section.
@@ -148,11 +149,12 @@ pub struct RlSettings {
     #[default = 500]
     pub steps: u64,
     /// The number of episodes in a group, which TRL calls `num_generations`. A group's episodes
-    /// play the same task, and their rewards are compared to get the advantages.
+    /// play the same task, and their rewards are compared to get the advantages. Only `rl.distill`
+    /// allows groups of one.
     #[default = 8]
     pub group_size: usize,
-    /// The number of groups that each step aims to train on. Only groups whose rewards differ are
-    /// counted.
+    /// The number of groups that each step aims to train on. Without `rl.distill`, only groups whose
+    /// rewards differ are counted.
     #[default = 8]
     pub groups: usize,
     /// Dynamic sampling, as in DAPO: a group whose rewards are all equal is replaced by a new
@@ -225,6 +227,11 @@ pub struct RlSettings {
     /// Reward shaping: a small reward of your own that never outweighs the exact match.
     /// `env.rewards` has no such cap.
     pub shaping: ShapingSettings,
+    /// On-policy distillation: a teacher with the student's tokenizer scores each token that the
+    /// student samples. Groups with equal rewards then teach too.
+    pub distill: OnPolicySettings,
+    /// Hints: the episodes of a task whose groups fail start from the first part of a known solution.
+    pub hints: HintSettings,
 }
 
 /// The `[rl.mask]` section.

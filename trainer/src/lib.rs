@@ -1,8 +1,8 @@
 //! One update of a LoRA adapter: micro-batches, the loss, AdamW, and the state that resuming needs.
 //!
 //! The input is a list of [`Sample`]s: token ids with a loss weight for each token and, for RL, an
-//! advantage and the sampler's log-probabilities. A token whose weight is not 0 is called a
-//! *target*. Start at [`Trainer`]. The [`ranks`] module spreads the same work over several
+//! advantage and the sampler's log-probability for each target. A token whose weight is not 0 is
+//! called a *target*. Start at [`Trainer`]. The [`ranks`] module spreads the same work over several
 //! processes.
 //!
 //! This crate knows nothing of ARC or chat.

@@ -17,8 +17,9 @@ pub struct Sample {
 /// What RL adds to a sample. Each list has an entry for each target.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Reinforcement {
-    /// How much better the episode was than the other episodes of its group.
-    pub advantage: f32,
+    /// A token with a positive advantage is made more likely, and one with a negative advantage
+    /// less likely.
+    pub advantages: Vec<f32>,
     /// The log-probabilities that the sampler reported during the rollout.
     pub sampler_logprobs: Vec<f32>,
     /// The trainer's log-probabilities before any update on this batch. `None` for the first
@@ -30,7 +31,7 @@ pub struct Reinforcement {
 
 impl Sample {
     /// The positions of the targets in `ids`.
-    pub(crate) fn targets(&self) -> impl DoubleEndedIterator<Item = usize> {
+    pub fn targets(&self) -> impl DoubleEndedIterator<Item = usize> {
         (1..self.ids.len()).filter(|&position| self.weights[position] != 0.0)
     }
 

@@ -215,12 +215,16 @@ impl<'a> Trainer<'a> {
         if let Some(reinforcement) = &sample.reinforcement {
             let targets = sample.targets().count();
             let lists = [
+                Some(&reinforcement.advantages),
                 Some(&reinforcement.sampler_logprobs),
                 reinforcement.old_logprobs.as_ref(),
                 reinforcement.reference_logprobs.as_ref(),
             ];
-            for logprobs in lists.into_iter().flatten() {
-                ensure!(logprobs.len() == targets, "each target needs one log-probability");
+            for list in lists.into_iter().flatten() {
+                ensure!(
+                    list.len() == targets,
+                    "each target needs an advantage and a log-probability"
+                );
             }
         }
         Ok(())

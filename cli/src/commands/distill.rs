@@ -1,7 +1,11 @@
 //! `arc-train distill`
 
 use anyhow::Result;
+use arc_data::files::bad_input;
 use arc_jobs::{DistillPilot, Job, WorkKind};
+use arc_rollout::servers::TeacherApi;
+use arc_runfolder::TEACHER;
+use arc_settings::Config;
 use clap::Args;
 
 use super::config_args::{RequiredConfig, adopt_from_checkpoints};
@@ -37,6 +41,10 @@ pub(super) struct DistillArgs {
 impl DistillArgs {
     pub(super) fn run(&self) -> Result<()> {
         let config = self.config.load()?;
+        let teacher_plays = self.checkpoint.as_deref().is_none_or(|name| name == TEACHER);
+        if teacher_plays && config.teacher.api == TeacherApi::Local {
+            return self.distill_local_teacher(config);
+        }
         if let Some(checkpoint) = &self.checkpoint {
             let config = adopt_from_checkpoints(config, [checkpoint])?;
             return run_on_ranks(config, WorkKind::Eval, |job| self.distill(job));
@@ -47,6 +55,15 @@ impl DistillArgs {
             Some(task_count) => self.print_pilot(&arc_jobs::distill_pilot(&job, task_count)?),
             None => self.distill(&job),
         }
+    }
+
+    fn distill_local_teacher(&self, config: Config) -> Result<()> {
+        if self.pilot.is_some() {
+            let hint = "leave it out: `distill` can be stopped at any time, and goes on from there";
+            return Err(bad_input("--pilot projects a bill, and a local teacher sends none", hint));
+        }
+        let config = cpu_job(config)?.local_teachers_config();
+        run_on_ranks(config, WorkKind::Eval, |job| self.distill(job))
     }
 
     fn distill(&self, job: &Job) -> Result<()> {

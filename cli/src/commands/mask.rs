@@ -121,7 +121,7 @@ fn style_of(role: Role) -> Style {
     match role {
         Role::Frame => Style::new().dimmed(),
         Role::System => AnsiColor::Blue.on_default(),
-        Role::User | Role::Example => Style::new(),
+        Role::User | Role::Example | Role::Hint => Style::new(),
         Role::ToolResult => AnsiColor::Yellow.on_default(),
         Role::Thinking => AnsiColor::Magenta.on_default().bold(),
         Role::ToolCall => AnsiColor::Cyan.on_default().bold(),

@@ -80,7 +80,8 @@ impl PlannedHardware {
 /// A job whose config has the GPUs that each stage would take on one such node.
 fn divided_job(config: Config, device: Device, machine: Machine) -> Result<Job> {
     let job_with = |config, progress| {
-        host::job_on_machine(config, device, machine, Followers::default(), progress)
+        host::job_on_machine(config, device, machine, Followers::default(), progress)?
+            .with_teacher()
     };
     let choose_trainers = |config: &Config, gpus| {
         Ok(quickest_trainers(&job_with(config.clone(), Progress::new(drop))?, gpus))

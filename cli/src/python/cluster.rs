@@ -85,6 +85,9 @@ impl TorchrunRank {
     }
 }
 
+/// Builds the job of one process.
+type MakeJob = fn(Config, Device, Followers, Progress) -> Result<Job>;
+
 static IS_LAUNCHER: AtomicBool = AtomicBool::new(false);
 
 /// Whether this process has started torchrun, and so only waits for the ranks.
@@ -110,6 +113,7 @@ pub(crate) fn run(
     lead: impl FnOnce(&Job) -> Result<()>,
 ) -> Result<()> {
     let rank = TorchrunRank::from_env();
+    let make_job: MakeJob = if workload == WorkKind::Rl { rl_job } else { host::job_on };
 
     let evaluates = matches!(workload, WorkKind::Eval | WorkKind::Watch);
     if evaluates && config.samples_on_servers(Purpose::Eval) {
@@ -118,17 +122,17 @@ pub(crate) fn run(
             workload = WorkKind::Rl;
         } else if rank.is_none() {
             // The servers run the model, so this process needs no GPU.
-            let config = divide(config, WorkKind::Serve, None, &progress)?;
-            let job = host::job_on(config, devices::cpu()?, Followers::default(), progress)?;
+            let config = divide(config, WorkKind::Serve, None, make_job, &progress)?;
+            let job = make_job(config, devices::cpu()?, Followers::default(), progress)?;
             return lead(&job);
         }
     }
 
-    let config = divide(config, workload, rank, &progress)?;
+    let config = divide(config, workload, rank, make_job, &progress)?;
     let listed = GpuList::of(&config, workload);
     let device = listed.checked_device(rank)?;
     if let Some(rank) = rank {
-        return run_as_rank(config, device, rank.world_size, progress, lead);
+        return run_as_rank(config, device, rank.world_size, make_job, progress, lead);
     }
 
     let rank_count = if device.gpus > 0 { listed.gpus.len() } else { config.devices.cpu_ranks };
@@ -144,13 +148,17 @@ pub(crate) fn run(
     }
 
     // The launcher builds the job too, so that a mistake is reported once and not by every rank.
-    let job = host::job_on(config, device, Followers::default(), progress)?;
+    let job = make_job(config, device, Followers::default(), progress)?;
     if runs_alone { lead(&job) } else { launch(rank_count) }
+}
+
+fn rl_job(config: Config, device: Device, followers: Followers, progress: Progress) -> Result<Job> {
+    host::job_on(config, device, followers, progress)?.with_teacher()
 }
 
 /// [`divide`] for a command that starts servers and nothing else.
 pub(crate) fn divide_for_servers(config: Config, progress: &Progress) -> Result<Config> {
-    divide(config, WorkKind::Serve, None, progress)
+    divide(config, WorkKind::Serve, None, host::job_on, progress)
 }
 
 /// Fills in the lists of GPUs that the work needs and the config leaves out. Under the user's own
@@ -159,6 +167,7 @@ fn divide(
     config: Config,
     workload: WorkKind,
     rank: Option<TorchrunRank>,
+    make_job: MakeJob,
     progress: &Progress,
 ) -> Result<Config> {
     if rank.is_some() && !has_launcher() {
@@ -170,7 +179,7 @@ fn divide(
             return Ok(rank.world_size);
         }
         let device = devices::gpu_or_cpu(0)?;
-        let job = host::job_on(config.clone(), device, Followers::default(), Progress::new(drop))?;
+        let job = make_job(config.clone(), device, Followers::default(), Progress::new(drop))?;
         Ok(quickest_trainers(&job, gpus))
     };
 
@@ -185,6 +194,7 @@ fn run_as_rank(
     config: Config,
     device: Device,
     world_size: usize,
+    make_job: MakeJob,
     progress: Progress,
     lead: impl FnOnce(&Job) -> Result<()>,
 ) -> Result<()> {
@@ -196,13 +206,13 @@ fn run_as_rank(
     if world_size > 1 {
         let group = ProcessGroup::join(device.gpu, config.devices.patience_seconds)?;
         if group.rank() > 0 {
-            let job = host::job_on(config, device, Followers::default(), progress)?;
+            let job = make_job(config, device, Followers::default(), progress)?;
             return arc_jobs::follow(&job, &group);
         }
         followers = Followers::new(Box::new(group));
     }
 
-    lead(&host::job_on(config, device, followers, progress)?)
+    lead(&make_job(config, device, followers, progress)?)
 }
 
 /// Runs this process's command line under torchrun, and waits for the ranks to end.

@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use anyhow::Result;
 use arc_data::puzzles::Catalog;
 use arc_jobs::{Device, Host, Job, Machine};
-use arc_runfolder::Progress;
+use arc_runfolder::{Fetch, Progress};
 use arc_sandbox::{Contents, Sandbox};
 use arc_settings::Config;
 use arc_trainer::ranks::Followers;
@@ -35,21 +35,9 @@ pub(crate) fn job_on_machine(
     followers: Followers,
     progress: Progress,
 ) -> Result<Job> {
-    let model_name = config.model.name.clone();
-    let configured_revision = config.model.revision.clone();
-
-    // The first fetch pins the commit. The weights then match the tokenizer, even if the model is
-    // updated on the hub between the two downloads.
-    let pinned_commit = OnceLock::new();
-    let fetch_model = Box::new(move |with_weights| {
-        let revision = pinned_commit.get().unwrap_or(&configured_revision);
-        let folder = hub::model_folder(&model_name, revision.as_deref(), with_weights)?;
-        pinned_commit.get_or_init(|| folder.revision.clone());
-        Ok(folder)
-    });
-
     let host = Host {
         catalog: catalog()?,
+        fetch_model,
         python: python_executable()?,
         progress,
         device,
@@ -58,7 +46,22 @@ pub(crate) fn job_on_machine(
         followers,
         plugins: plugins::IN_PYTHON,
     };
-    Job::new(config, host, fetch_model)
+    Job::new(config, host)
+}
+
+fn fetch_model(name: &str, revision: Option<&str>) -> Fetch {
+    let name = name.to_owned();
+    let configured_revision = revision.map(str::to_owned);
+
+    // The first fetch pins the commit. The weights then match the tokenizer, even if the model is
+    // updated on the hub between the two downloads.
+    let pinned_commit = OnceLock::new();
+    Box::new(move |with_weights| {
+        let revision = pinned_commit.get().unwrap_or(&configured_revision);
+        let folder = hub::model_folder(&name, revision.as_deref(), with_weights)?;
+        pinned_commit.get_or_init(|| folder.revision.clone());
+        Ok(folder)
+    })
 }
 
 /// A catalog that knows the ARC datasets which are installed with the Python package.

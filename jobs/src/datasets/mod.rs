@@ -10,9 +10,11 @@ mod held_out;
 mod leaks;
 mod samples;
 pub(crate) mod sft_data;
+mod solutions;
 mod tasks;
 mod trained_on;
 
 pub(crate) use self::samples::to_sample;
 pub(crate) use self::sft_data::SftData;
+pub(crate) use self::solutions::Solutions;
 pub(crate) use self::tasks::{Datasets, Listed};

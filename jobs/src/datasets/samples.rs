@@ -110,7 +110,7 @@ impl Datasets<'_> {
     }
 
     /// Loads the user's converter, if `sft.convert` names one.
-    fn read_options(&self) -> Result<ReadOptions> {
+    pub(super) fn read_options(&self) -> Result<ReadOptions> {
         let SftSettings { messages_field, rename_tools, harmless_fields, convert, .. } =
             self.config.sft.clone();
         let convert = convert.as_deref().map(self.plugins.converter).transpose()?;
@@ -160,6 +160,11 @@ fn screen_outcome(trace: &Conversation, settings: &SftSettings) -> Result<(), Re
         let detail = format!("its reward is {reward}; `sft.keep_failed` trains it");
         return Err(Rejection::new("failed episode", detail));
     }
+    screen_ending(trace)
+}
+
+/// Drops a trace whose metadata says that its episode was cut off.
+pub(super) fn screen_ending(trace: &Conversation) -> Result<(), Rejection> {
     if trace.metadata.get("ending") == Some(&json!(Ending::OutOfTokens)) {
         return Err(Rejection::cut_off("the episode ran out of tokens"));
     }

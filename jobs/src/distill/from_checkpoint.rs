@@ -1,5 +1,8 @@
 //! Self-distillation: a checkpoint plays the tasks, and its own correct episodes become traces. This
 //! is the sampling half of a round of expert iteration.
+//!
+//! A local teacher plays in the same way. Its job has the teacher as its model, and `base` as the
+//! checkpoint.
 
 use std::path::Path;
 
@@ -50,7 +53,8 @@ impl Distiller<'_> {
         if tally.traces == 0 {
             let hint = "raise `distill.attempts`, or use easier tasks; its episodes are in the run's \
                 distill/misses.jsonl";
-            return Err(failure(format!("{name} solved no task"), hint));
+            let player = if self.job.config.model_is_teacher { "the teacher" } else { name };
+            return Err(failure(format!("{player} solved no task"), hint));
         }
         Ok(tally)
     }
@@ -60,10 +64,16 @@ impl Distiller<'_> {
         let weights =
             adapter.map(|folder| read_adapter_file(folder, ADAPTER_WEIGHTS)).transpose()?;
         let eval = &self.job.config.eval;
-        let behaviour = json!([Fingerprint::of(weights), eval.temperature, eval.truncation()]);
+        let model = &self.job.model;
+        let (weights, teacher) = if self.job.config.model_is_teacher {
+            (model.stamp()?, model.settings.name.clone())
+        } else {
+            (Fingerprint::of(weights), format!("{} with {name}", model.name()))
+        };
+        let behaviour = json!([weights, eval.temperature, eval.truncation()]);
 
         let mut goal = self.goal(&self.tasks, self.settings.attempts, &behaviour);
-        goal.metadata["teacher"] = format!("{} with {name}", self.job.model.name()).into();
+        goal.metadata["teacher"] = teacher.into();
         // A checkpoint gives its forced answers itself.
         goal.forced_metadata.shift_remove("escalated_to");
         Ok(goal)
@@ -85,7 +95,9 @@ impl Distiller<'_> {
         let mut done = 0;
         let list = EpisodeList::new(specs, |index, mut episode| {
             // Marks the turns that were sampled differently from how the chat format would write them.
-            for segment in episode.iter_mut().flat_map(|episode| &mut episode.segments) {
+            // A teacher's ids may mean nothing to the student.
+            let own_episode = episode.iter_mut().filter(|_| !self.job.config.model_is_teacher);
+            for segment in own_episode.flat_map(|episode| &mut episode.segments) {
                 format.record_sampled_turns(&mut segment.conversation, &segment.tokens)?;
             }
             let is_trace = collector.add(specs[index].task.id(), attempt, episode)?;

@@ -1,7 +1,8 @@
 //! Distillation: a teacher plays the training tasks, and its correct episodes become SFT's traces.
 //!
 //! This is rejection sampling. The teacher is a model behind an API or the built-in search
-//! (`from_teacher.rs`), or one of the run's own checkpoints (`from_checkpoint.rs`).
+//! (`from_teacher.rs`), or else a local model or one of the run's own checkpoints
+//! (`from_checkpoint.rs`).
 
 mod collector;
 mod distiller;
@@ -24,6 +25,7 @@ pub fn distill(job: &Job, checkpoint: Option<&str>) -> Result<Yield> {
     run.logged("distill", || {
         let distiller = Distiller::new(job)?;
         match player.as_deref() {
+            _ if job.config.model_is_teacher => distiller.distill_checkpoint("base"),
             None | Some(TEACHER) => distiller.distill_teacher(),
             Some(name) => distiller.distill_checkpoint(name),
         }

@@ -7,6 +7,7 @@ use arc_settings::Config;
 use super::units::{BYTES_PER_GIB, MIB};
 use crate::host::{Device, Machine};
 use crate::job::Job;
+use crate::teacher_model::TeacherModel;
 
 /// The share of a GPU's memory that is planned with. The rest is for what the estimates leave out,
 /// such as the libraries' workspaces.
@@ -24,6 +25,8 @@ pub(crate) struct Hardware<'a> {
     pub(crate) config: &'a Config,
     /// The model's architecture and sizes.
     pub(crate) shape: &'a ModelConfig,
+    /// The teacher of on-policy distillation, in work that has one.
+    pub(crate) teacher: Option<&'a TeacherModel>,
     /// The size of an episode.
     pub(crate) budget: Budget,
     pub(crate) device: Device,
@@ -35,10 +38,16 @@ impl<'a> Hardware<'a> {
         Self {
             config: &job.config,
             shape: &job.model.shape,
+            teacher: job.teacher.as_ref(),
             budget: job.budget,
             device: job.host.device,
             machine: job.host.machine,
         }
+    }
+
+    /// The hardware as the stages other than RL have it.
+    pub(crate) fn without_teacher(self) -> Self {
+        Self { teacher: None, ..self }
     }
 
     /// The number type, device and choice of kernels. The kernels are not loaded by this.

@@ -14,6 +14,7 @@ use super::device::{Hardware, PROCESS_ON_CPU, PROCESS_ON_GPU};
 use super::largest_pass::{self, of_equal_rows, within_limits};
 use super::units::{BYTES_PER_GIB, MIB};
 use crate::datasets::sft_data::SftData;
+use crate::teacher_model::TeacherModel;
 
 /// The fp32 buffers of the adapter's size that SFT keeps: the adapter, its gradient, and AdamW's two
 /// moments.
@@ -53,6 +54,7 @@ pub(super) struct Knobs {
     trainer: TrainerSettings,
     left_to_plan: LeftToPlan,
     quantization: Quantization,
+    teacher_quantization: Quantization,
     /// The length of the longest sequence.
     pub(super) max_tokens: usize,
     /// `sampler.memory_gb` in bytes, or 0 for whatever a GPU has free.
@@ -73,16 +75,18 @@ enum Remedy {
     SmallerMicroBatches,
     Recompute,
     Offload,
+    QuantizeTeacher,
     Quantize,
     ShorterSequences,
 }
 
 impl Remedy {
-    const CHEAPEST_FIRST: [Self; 6] = [
+    const CHEAPEST_FIRST: [Self; 7] = [
         Self::SmallerCache,
         Self::SmallerMicroBatches,
         Self::Recompute,
         Self::Offload,
+        Self::QuantizeTeacher,
         Self::Quantize,
         Self::ShorterSequences,
     ];
@@ -110,7 +114,7 @@ impl Hardware<'_> {
         }
         let shape = self.shape_under(knobs);
         let footprint = Footprint { config: &shape, runtime };
-        let fixed: u64 = self.fixed_parts(footprint, self.rl_buffers()).values().sum();
+        let fixed: u64 = self.fixed_parts(knobs, footprint, self.rl_buffers()).values().sum();
 
         // The gaps that the longest pass leaves in the allocator remain for all later passes.
         let longest_pass =
@@ -131,6 +135,7 @@ impl Hardware<'_> {
             trainer: self.config.trainer,
             left_to_plan: self.config.left_to_plan,
             quantization: self.config.model.quantization,
+            teacher_quantization: self.config.rl.distill.quantization,
             max_tokens: self.budget.max_tokens,
             sampler_bytes: if takes_free_memory { 0 } else { configured_bytes },
         }
@@ -139,6 +144,12 @@ impl Hardware<'_> {
     /// The model, with its weights quantised as `knobs` say.
     pub(super) fn shape_under(&self, knobs: Knobs) -> ModelConfig {
         self.shape.clone().varied(knobs.quantization, None)
+    }
+
+    /// The teacher's model as `knobs` say, if the device holds one beside the student's.
+    fn teacher_shape_under(&self, knobs: Knobs) -> Option<ModelConfig> {
+        let teacher = self.teacher?.separate()?;
+        Some(teacher.shape.clone().varied(knobs.teacher_quantization, None))
     }
 
     /// The sizes of the model's tensors, as the config has the model.
@@ -155,7 +166,7 @@ impl Hardware<'_> {
             let keep = SavedTensors::Input;
             let work = Workload { tokens, targets: tokens, longest: tokens, prefix: 0, keep };
             let size = Footprint { config: self.shape, runtime: self.runtime() };
-            let fixed: u64 = self.fixed_parts(size, self.rl_buffers()).values().sum();
+            let fixed: u64 = self.fixed_parts(self.knobs(), size, self.rl_buffers()).values().sum();
             fixed + size.kept(&work) + size.working(&work, self.config.lora.size())
                 > self.usable_bytes(None)
         };
@@ -172,7 +183,11 @@ impl Hardware<'_> {
 
     /// The peaks of SFT, of RL's updates and of sampling.
     pub(crate) fn peaks(&self, data: Option<&SftData>) -> Vec<Peak> {
-        vec![self.sft_peak(data), self.rl_peak(self.placement().rl), self.sampling_peak()]
+        vec![
+            self.without_teacher().sft_peak(data),
+            self.rl_peak(self.placement().rl),
+            self.for_sampling(self.planned_sampling()).sampling_peak(),
+        ]
     }
 
     /// Without `data`, every sample is taken to have the greatest allowed length.
@@ -229,9 +244,14 @@ impl Hardware<'_> {
         let plan = footprint.plan(&work, lora, None);
         let pass = footprint.pass(&work, lora, [plan; 2]);
 
-        let mut parts = self.fixed_parts(footprint, buffers);
+        let mut parts = self.fixed_parts(knobs, footprint, buffers);
         parts.insert("kept", pass.kept);
-        parts.insert("working", pass.working);
+
+        // The teacher's forward pass comes before the student keeps anything.
+        let teacher_working = self
+            .teacher_shape_under(knobs)
+            .map_or(0, |shape| Footprint { config: &shape, runtime }.working(&work, lora));
+        parts.insert("working", pass.working.max(teacher_working.saturating_sub(pass.kept)));
         if runtime.is_gpu() {
             // If this pass must recompute or offload, a shorter pass keeps more, and fills the budget.
             let fills_budget = runtime.memory_budget().is_some() && plan != MemoryPlan::default();
@@ -243,10 +263,27 @@ impl Hardware<'_> {
     }
 
     /// The memory that does not depend on the work, with `buffers` fp32 buffers of the adapter's size.
-    pub(super) fn fixed_parts(&self, footprint: Footprint, buffers: u64) -> MemoryParts {
+    pub(super) fn fixed_parts(
+        &self,
+        knobs: Knobs,
+        footprint: Footprint,
+        buffers: u64,
+    ) -> MemoryParts {
         let process = if footprint.runtime.is_gpu() { PROCESS_ON_GPU } else { PROCESS_ON_CPU };
-        let adapter = buffers * footprint.adapter(self.config.lora.size());
-        [("process", process), ("weights", footprint.weights()), ("adapter", adapter)].into()
+        let adapter = footprint.adapter(self.config.lora.size());
+        let mut parts: MemoryParts = [
+            ("process", process),
+            ("weights", footprint.weights()),
+            ("adapter", buffers * adapter),
+        ]
+        .into();
+
+        if let Some(shape) = self.teacher_shape_under(knobs) {
+            parts.insert("teacher", Footprint { config: &shape, ..footprint }.weights());
+        } else if matches!(self.teacher, Some(TeacherModel::Checkpoint(_))) {
+            parts.insert("teacher", adapter);
+        }
+        parts
     }
 
     /// Evaluates `needs` for a rank that holds one of `shards` parts of the weights.
@@ -307,6 +344,13 @@ impl Hardware<'_> {
                     next.trainer.offload = true;
                     "trainer.offload = true".to_owned()
                 }
+                Remedy::QuantizeTeacher => {
+                    if !self.teacher_shape_under(knobs).is_some_and(|it| it.can_be_quantized()) {
+                        continue;
+                    }
+                    next.teacher_quantization = Quantization::Nf4;
+                    r#"rl.distill.quantization = "nf4""#.to_owned()
+                }
                 Remedy::Quantize if !self.shape.can_be_quantized() => continue,
                 Remedy::Quantize => {
                     next.quantization = Quantization::Nf4;
@@ -325,6 +369,9 @@ impl Hardware<'_> {
             if fits(knobs) {
                 return format!("set {}", changes.join(" and "));
             }
+        }
+        if self.teacher_shape_under(knobs).is_some() {
+            return "run the teacher on a server, and set `rl.distill.url`".to_owned();
         }
         "choose a smaller model or a larger device, or for training set `model.shard` with more \
          GPUs in `[devices]`"

@@ -58,6 +58,11 @@ impl Hardware<'_> {
         if self.config.samples_on_servers(Purpose::Rl) { Purpose::Eval } else { Purpose::Rl }
     }
 
+    /// The hardware as a command has it whose sampler has this purpose.
+    pub(crate) fn for_sampling(self, purpose: Purpose) -> Self {
+        if purpose == Purpose::Rl { self } else { self.without_teacher() }
+    }
+
     pub(super) fn divide_for_sampling(
         &self,
         knobs: Knobs,
@@ -72,7 +77,7 @@ impl Hardware<'_> {
         // A trainer's optimiser state stays on the device while the built-in sampler plays.
         let has_trainer = purpose == Purpose::Rl || self.config.trains_at_test_time();
         let buffers = if has_trainer { self.rl_buffers() + 1 } else { BUFFERS_WITHOUT_TRAINER };
-        let mut parts = self.fixed_parts(footprint, buffers);
+        let mut parts = self.fixed_parts(knobs, footprint, buffers);
         if has_trainer && footprint.runtime.is_gpu() {
             parts.insert("slack", footprint.sampling_gaps(slots));
         }

@@ -6,6 +6,7 @@ use arc_rollout::Capacity;
 use arc_settings::Purpose;
 
 use crate::hardware::{Card, Hardware};
+use crate::teacher_model::TeacherModel;
 
 /// The share of the peak FLOP/s and of the peak bandwidth that real work is taken to reach.
 const EFFICIENCY: f64 = 0.5;
@@ -112,14 +113,43 @@ impl<'a> TrainingCosts<'a> {
 
     /// The time for episodes that have one prompt, and have each `written` so many tokens.
     pub(super) fn group_seconds(&self, prompt: usize, written: &[usize]) -> f64 {
-        let written = written.iter().copied();
-        // Only the native back end computes a prompt once.
-        if self.hardware.shape.shares_prefixes() {
-            let episodes: f64 = written.map(|tokens| self.seconds(prompt, tokens, tokens)).sum();
-            self.seconds(0, prompt, 0) + episodes
-        } else {
-            written.map(|tokens| self.seconds(0, prompt + tokens, tokens)).sum()
+        let training = |prefix, tokens, targets| self.seconds(prefix, tokens, targets);
+        over_group(self.hardware.shape, prompt, written, training)
+            + self.distillation_seconds(prompt, written)
+    }
+
+    /// The time of on-policy distillation's forward passes: the student's, and a local teacher's.
+    fn distillation_seconds(&self, prompt: usize, written: &[usize]) -> f64 {
+        let forward_seconds = |shape: &ModelConfig, flops: Flops| {
+            let forward = |prefix, tokens, targets| flops.forward(prefix, tokens, targets);
+            self.speed.arithmetic_seconds(over_group(shape, prompt, written, forward))
+        };
+        let student = || forward_seconds(self.hardware.shape, self.flops);
+        match self.hardware.teacher {
+            None => 0.0,
+            Some(TeacherModel::Server) => student(),
+            Some(TeacherModel::Checkpoint(_)) => 2.0 * student(),
+            Some(TeacherModel::Separate(teacher)) => {
+                student() + forward_seconds(&teacher.shape, Flops::new(&teacher.shape, None))
+            }
         }
+    }
+}
+
+/// The sum of `cost` over the passes of a group. `cost` takes the length of the prefix, the number of
+/// tokens that follow it, and the number of targets.
+fn over_group(
+    shape: &ModelConfig,
+    prompt: usize,
+    written: &[usize],
+    cost: impl Fn(usize, usize, usize) -> f64,
+) -> f64 {
+    let written = written.iter().copied();
+    // Only the native back end computes a prompt once.
+    if shape.shares_prefixes() {
+        cost(0, prompt, 0) + written.map(|tokens| cost(prompt, tokens, tokens)).sum::<f64>()
+    } else {
+        written.map(|tokens| cost(0, prompt + tokens, tokens)).sum()
     }
 }
 

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::costs::{DeviceSpeed, SamplingCosts, TrainingCosts};
 use super::placement::Placement;
-use super::rl_setup::{MIXED_SHARE, RlSetup};
+use super::rl_setup::RlSetup;
 use super::sampling_time::{SamplingTime, time_of_batch};
 use super::sft_time::sft_step_time;
 use super::workload::PlannedWork;
@@ -50,6 +50,11 @@ impl<'a> Estimator<'a> {
         }
         if config.teacher.api == TeacherApi::Search {
             return StageHours::unknown("distill", "the search teacher runs no model");
+        }
+        if config.teacher.api == TeacherApi::Local {
+            let reason =
+                "the local teacher is not planned: plan with it as `model.name`, and see `eval`";
+            return StageHours::unknown("distill", reason);
         }
 
         let episodes = tasks.plan.playable as f64 * config.distill.attempts as f64;
@@ -117,12 +122,12 @@ impl<'a> Estimator<'a> {
         let step = setup.step_time();
 
         let assumes = format!(
-            "{} steps of {:.0} episodes, {}, {:.0}% of groups mixed: {:.0} s to sample on {}, \
+            "{} steps of {:.0} episodes, {}, {}: {:.0} s to sample on {}, \
              {:.0} s to update on {}",
             config.rl.steps,
             step.episodes,
             setup.episodes,
-            100.0 * MIXED_SHARE,
+            setup.describe_groups(),
             step.sampling_seconds,
             devices(setup.samplers * setup.gpus_each()),
             step.update_seconds,

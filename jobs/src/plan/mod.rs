@@ -18,7 +18,7 @@ mod split;
 mod workload;
 
 use anyhow::{Context, Result};
-use arc_envs::EnvConfig;
+use arc_envs::{EnvConfig, EnvTask};
 use arc_masking::ChatFamily;
 use arc_model::Footprint;
 use arc_settings::Purpose;
@@ -41,6 +41,7 @@ use crate::hardware::{Hardware, Peak};
 use crate::inference::{Servers, check_cache_dtype};
 use crate::job::Job;
 use crate::rl::load_shaper;
+use crate::teacher_model::TeacherModel;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct RunPlan {
@@ -112,6 +113,7 @@ pub fn plan(job: &Job, options: TimeOptions) -> Result<RunPlan> {
     let config = &job.config;
     check_starting_adapters(job)?;
     load_shaper(job)?;
+    check_hints(job)?;
     Servers::new(job, Purpose::Rl).check_plan()?;
     check_cache_dtype(job, Purpose::Rl)?;
     for stage in ["sft", "rl"] {
@@ -132,7 +134,8 @@ pub fn plan(job: &Job, options: TimeOptions) -> Result<RunPlan> {
 
     let footprint = Footprint { config: hardware.shape, runtime: hardware.runtime() };
     let purpose = hardware.planned_sampling();
-    let cache_tokens = hardware.sampler_memory(purpose, None)?.cache_tokens;
+    let sampling = hardware.for_sampling(purpose);
+    let cache_tokens = sampling.sampler_memory(purpose, None)?.cache_tokens;
     Ok(RunPlan {
         parameters: hardware.shape.parameters(),
         backend: job.model.backend(),
@@ -141,7 +144,7 @@ pub fn plan(job: &Job, options: TimeOptions) -> Result<RunPlan> {
         runtime: hardware.runtime().to_string(),
         weights_bytes: footprint.weights(),
         episode_tokens: job.budget.max_tokens,
-        episodes_at_once: hardware.episodes_at_once(purpose, job.budget.max_tokens),
+        episodes_at_once: sampling.episodes_at_once(purpose, job.budget.max_tokens),
         cache_bytes: footprint.cache(cache_tokens),
         cache_tokens,
         max_episodes: config.sampler.max_episodes,
@@ -156,34 +159,55 @@ pub fn plan(job: &Job, options: TimeOptions) -> Result<RunPlan> {
     })
 }
 
-/// Checks the `start_from` of each stage that has not begun.
+/// Checks the `start_from` of each stage that has not begun, and a teacher that is an adapter.
 fn check_starting_adapters(job: &Job) -> Result<()> {
     let run = job.run_folder();
+    let check = |name: &str, key: &str| {
+        let is_still_to_come =
+            key != "sft.start_from" && (name == "sft" || name.starts_with("sft/step-"));
+        if is_still_to_come {
+            return Ok(());
+        }
+        let adapter = run.find_adapter(name).with_context(|| format!("`{key}`"))?;
+        adapter.map_or(Ok(()), |folder| run.check_adapter_for_plan(&folder))
+    };
+
     for stage in ["rl", "sft"] {
-        let start = job.config.start_of(stage);
-        let is_still_to_come = stage == "rl" && (start == "sft" || start.starts_with("sft/step-"));
-        if is_still_to_come || run.has_begun(stage) {
-            continue;
+        if !run.has_begun(stage) {
+            check(job.config.start_of(stage), &format!("{stage}.start_from"))?;
         }
-        let adapter = run.find_adapter(start).with_context(|| format!("`{stage}.start_from`"))?;
-        if let Some(folder) = adapter {
-            run.check_adapter_for_plan(&folder)?;
-        }
+    }
+    if let Some(TeacherModel::Checkpoint(name)) = &job.teacher {
+        check(name, "rl.distill.model")?;
     }
     Ok(())
 }
 
+/// Reads the solutions of `rl.hints`, unless `distill` has still to write them.
+fn check_hints(job: &Job) -> Result<()> {
+    let files = &job.config.rl.hints.traces;
+    let distilled = job.config.distill_out();
+    if files.is_empty() || (files.contains(&distilled) && !distilled.exists()) {
+        return Ok(());
+    }
+    let datasets = Datasets::of(job);
+    let listed = datasets.training_tasks("rl")?;
+    let tasks: Vec<EnvTask> = listed.into_iter().map(|(_, task)| task).collect();
+    datasets.solutions(&tasks).map(drop)
+}
+
 fn plan_time(estimator: Estimator, spread: f64) -> TimePlan {
     let Estimator { hardware, speed, .. } = estimator;
+    let without_teacher = Estimator { hardware: hardware.without_teacher(), ..estimator };
     TimePlan {
         peak_flops: speed.flops,
         bandwidth: speed.bandwidth,
         assumes: format!("{}; lengths are log-normal with σ = {spread}", speed.describe(hardware)),
         stages: vec![
             estimator.distill(),
-            estimator.advised_sft(),
+            without_teacher.advised_sft(),
             estimator.advised_rl(),
-            estimator.eval(),
+            without_teacher.eval(),
         ],
     }
 }

@@ -7,8 +7,9 @@ use super::episodes::EpisodeModel;
 use super::placement::Placement;
 use crate::hardware::Hardware;
 
-/// The share of RL's groups that are taken to have mixed rewards. Only those groups are trained on.
-pub(super) const MIXED_SHARE: f64 = 0.5;
+/// The share of RL's groups that are taken to have mixed rewards. Without a teacher, only those
+/// groups are trained on.
+const MIXED_SHARE: f64 = 0.5;
 /// The length that a turn is taken to have. Each turn but the last calls a tool.
 pub(super) const TURN_TOKENS: usize = 2048;
 
@@ -52,6 +53,23 @@ impl<'a> RlSetup<'a> {
             samplers: if has_servers { servers } else { gpus.rl },
             has_servers,
             all_gpus: gpus.all.max(gpus.rl + gpus.servers),
+        }
+    }
+
+    /// The share of the groups that are trained on.
+    pub(super) fn trained_share(&self) -> f64 {
+        if self.config.rl.distill.is_on() { 1.0 } else { MIXED_SHARE }
+    }
+
+    /// What the estimate assumes of the groups, as a clause.
+    pub(super) fn describe_groups(&self) -> String {
+        let distill = &self.config.rl.distill;
+        if distill.url.is_some() {
+            "all scored by a teacher's server that takes no time".to_owned()
+        } else if distill.is_on() {
+            "all scored by the teacher".to_owned()
+        } else {
+            format!("{:.0}% of groups mixed", 100.0 * MIXED_SHARE)
         }
     }
 

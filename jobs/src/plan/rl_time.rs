@@ -3,7 +3,7 @@
 use arc_model::PREFILL_TOKENS;
 
 use super::episodes::{GroupLengths, mean_of};
-use super::rl_setup::{MIXED_SHARE, RlSetup, TURN_TOKENS};
+use super::rl_setup::{RlSetup, TURN_TOKENS};
 use super::sampling_time::{GroupWork, SamplingTime, longest_of};
 
 /// An update lasts this much longer than an equal share of its work would, on several ranks.
@@ -30,8 +30,9 @@ impl RlSetup<'_> {
         let work = GroupWork::of(&groups, &self.sampling);
 
         // Dynamic sampling draws further groups until enough are mixed, up to `rl.refills` times.
-        let trained_groups = rl.groups as f64 * (MIXED_SHARE * (rl.refills + 1) as f64).min(1.0);
-        let played_groups = trained_groups / MIXED_SHARE;
+        let share = self.trained_share();
+        let trained_groups = rl.groups as f64 * (share * (rl.refills + 1) as f64).min(1.0);
+        let played_groups = trained_groups / share;
 
         let measured = &groups[..groups.len().min(MAX_GROUPS_TRAINED)];
         let group_seconds =
@@ -83,8 +84,9 @@ impl RlSetup<'_> {
 
         // A replacement starts only when a group has finished with equal rewards. A step waits for
         // the longest of its chains of replacements.
-        let all_are_mixed_by =
-            |round: usize| (1.0 - (1.0 - MIXED_SHARE).powi(round as i32)).powi(rl.groups as i32);
+        let all_are_mixed_by = |round: usize| {
+            (1.0 - (1.0 - self.trained_share()).powi(round as i32)).powi(rl.groups as i32)
+        };
         let most_rounds = if rl.refills == 0 { 1 } else { rl.groups * rl.refills + 1 };
         let rounds: f64 = (0..most_rounds.min(64)).map(|round| 1.0 - all_are_mixed_by(round)).sum();
         longest + (rounds - 1.0) * work.steps

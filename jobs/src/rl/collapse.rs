@@ -12,8 +12,7 @@ pub(super) fn total_collapse(stage: &Stage, trainer: &Trainer) -> Option<Collaps
     if trainer.updates() == 0 {
         return None;
     }
-    let last_success =
-        stage.step_rewards().into_iter().rfind(|step| stage.is_success(step.reward))?;
+    let last_success = stage.step_rewards().iter().rfind(|step| stage.is_success(step.reward))?;
     let evidence = "no episode has succeeded since".to_owned();
     Some(Collapse { after_step: last_success.step, evidence })
 }
@@ -81,7 +80,7 @@ pub(super) fn roll_back(
     };
     let hint = format!(
         "{way_back}, with a lower `rl.learning_rate`; `rl.rollbacks` does that by itself. If the \
-         tasks are only hard, raise `rl.patience`"
+         tasks are only hard, raise `rl.patience`, or set `rl.distill` or `rl.hints`"
     );
     Err(failure(finding, hint))
 }

@@ -9,7 +9,7 @@ use arc_rollout::{EpisodeQueue, EpisodeSpec, RewardGroup, Ticket, Trajectory};
 use parking_lot::Mutex;
 
 use super::group_queue::{GroupId, GroupQueue, StepQuota};
-use super::group_sampler::{Draw, GroupSampler};
+use super::group_sampler::{Assignment, Draw, GroupSampler};
 use super::groups::Group;
 
 pub(super) struct RlQueue<'a> {
@@ -24,8 +24,8 @@ struct State<'a> {
     training: GroupQueue<Group>,
     /// The finished groups of the held-out tasks.
     held_out: Vec<Group>,
-    /// The indices of the tasks that the present step draws, in turn.
-    order: Vec<usize>,
+    /// The tasks that the present step draws, in turn.
+    order: Vec<Assignment>,
     /// The episodes of admitted groups that have not started, each with its position in its group.
     waiting: VecDeque<(Arc<Draw<'a>>, usize)>,
     under_way: usize,
@@ -53,7 +53,7 @@ impl<'a> RlQueue<'a> {
     }
 
     /// Lets the groups of `step` start. They draw their tasks in this `order`.
-    pub(super) fn begin_step(&self, step: u64, order: Vec<usize>) {
+    pub(super) fn begin_step(&self, step: u64, order: Vec<Assignment>) {
         let mut state = self.state.lock();
         state.order = order;
         state.training.begin(step);
@@ -82,8 +82,8 @@ impl<'a> RlQueue<'a> {
     /// Adds a training group to those that wait, if one may start. Returns whether it did.
     fn admit_group(&self, state: &mut State<'a>) -> Result<bool> {
         let Some(id) = state.training.admit() else { return Ok(false) };
-        let task = state.order[id.number as usize % state.order.len()];
-        state.enqueue(self.sampler.draw(task, id)?);
+        let assignment = state.order[id.number as usize % state.order.len()];
+        state.enqueue(self.sampler.draw(assignment, id)?);
         Ok(true)
     }
 }
@@ -144,8 +144,9 @@ impl Ticket for RlTicket<'_, '_> {
         if draw.is_held_out() {
             state.held_out.push(group);
         } else {
-            let is_mixed = group.is_mixed();
-            state.training.finish(draw.id, group, is_mixed);
+            // The queue wants mixed groups only because they teach.
+            let teaches = group.teaches();
+            state.training.finish(draw.id, group, teaches);
         }
         Ok(())
     }

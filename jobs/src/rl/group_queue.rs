@@ -2,7 +2,8 @@
 //!
 //! This is where dynamic sampling (DAPO; `rl.refills`) happens. Only a *mixed* group, whose rewards
 //! differ, gives a gradient. A group that finishes with equal rewards makes room for a new group,
-//! until the step has enough mixed groups or has played as many groups as it may.
+//! until the step has enough mixed groups or has played as many groups as it may. With a teacher,
+//! every group gives a gradient, and is handed in here as mixed.
 //!
 //! A step takes the groups that finish first, so a slow group holds up nothing until it is as old as
 //! the staleness allows. The step then waits for it: dropping it would select against long episodes.

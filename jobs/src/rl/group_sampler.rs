@@ -6,7 +6,9 @@ use std::sync::Arc;
 use anyhow::Result;
 use arc_data::files::bad_input;
 use arc_masking::Tokens;
-use arc_rollout::{EnvBuilder, EpisodeLoop, EpisodeRecord, EpisodeSpec, Trajectory, episode_seed};
+use arc_rollout::{
+    EnvBuilder, EpisodeLoop, EpisodeRecord, EpisodeSpec, Hint, Trajectory, episode_seed,
+};
 use arc_runfolder::Progress;
 use arc_settings::{RlSettings, Unfinished};
 use serde_json::json;
@@ -15,6 +17,7 @@ use super::curriculum::Curriculum;
 use super::group_queue::GroupId;
 use super::groups::{Group, Rewarded};
 use super::mixture::Mixture;
+use crate::datasets::Solutions;
 use arc_envs::Shaper;
 
 /// Stands in for the step in the ids of held-out groups, so that every validation has the same seeds.
@@ -27,12 +30,22 @@ pub(super) struct GroupSampler<'a> {
     pub(super) tasks: &'a [Arc<dyn EnvBuilder + 'a>],
     pub(super) held_out: &'a [Arc<dyn EnvBuilder + 'a>],
     pub(super) mixture: Option<&'a Mixture>,
+    pub(super) solutions: &'a Solutions,
     /// The prompt with which servers are probed.
     pub(super) probe_prompt: &'a Tokens,
     pub(super) progress: &'a Progress,
     /// The run's seed.
     pub(super) seed: u64,
     pub(super) shaper: Option<&'a Shaper>,
+}
+
+/// A task that a step may draw.
+#[derive(Clone, Copy)]
+pub(super) struct Assignment {
+    /// An index into [`GroupSampler::tasks`].
+    pub(super) task: usize,
+    /// The share of the task's solution that its episodes are given. 0 for no hint.
+    pub(super) hint_share: f64,
 }
 
 /// A group that is to be played.
@@ -43,6 +56,8 @@ pub(super) struct Draw<'a> {
     task: &'a dyn EnvBuilder,
     /// The augmented copy that is played in place of `task`, if there is one.
     augmented: Option<Arc<dyn EnvBuilder + 'a>>,
+    hint: Hint<'a>,
+    hint_share: f64,
     run_seed: u64,
 }
 
@@ -57,29 +72,48 @@ impl Draw<'_> {
         let task = self.augmented.as_deref().unwrap_or(self.task);
         let mut spec = EpisodeSpec::new(task, &[self.run_seed, step, number, position as u64]);
         spec.start.step = step.saturating_sub(1);
+        spec.hint = self.hint;
         spec
     }
 }
 
 impl<'a> GroupSampler<'a> {
-    /// The indices of the tasks that `step` draws in turn, given that it starts at most `max_draws`
-    /// groups.
-    pub(super) fn order(&self, step: u64, curriculum: &Curriculum, max_draws: usize) -> Vec<usize> {
+    /// The tasks that `step` draws in turn, given that it starts at most `max_draws` groups.
+    pub(super) fn order(
+        &self,
+        step: u64,
+        curriculum: &Curriculum,
+        max_draws: usize,
+    ) -> Vec<Assignment> {
         let task_ids = self.tasks.iter().map(|task| task.id());
         let seed = [self.seed, step];
-        let order = curriculum.order(task_ids, self.settings.prefer_mixed, seed);
-        match self.mixture {
-            Some(mixture) => mixture.draw(&order, max_draws, seed),
-            None => order,
+        let prefer_mixed = self.settings.prefer_mixed && !self.settings.distill.is_on();
+        let mut order = curriculum.order(task_ids, prefer_mixed, seed);
+        if let Some(mixture) = self.mixture {
+            order = mixture.draw(&order, max_draws, seed);
         }
+
+        let assign = |task: usize| Assignment {
+            task,
+            hint_share: curriculum.hints.share(self.tasks[task].id()),
+        };
+        order.into_iter().map(assign).collect()
     }
 
-    /// A training group. With `rl.augment`, all its episodes play the same augmented copy of the task.
-    pub(super) fn draw(&self, task_index: usize, id: GroupId) -> Result<Draw<'a>> {
-        let task = &*self.tasks[task_index];
+    /// A training group. All its episodes have the same hint, or with `rl.augment` the same augmented
+    /// copy of the task. They cannot have both, as a solution is about the original task.
+    pub(super) fn draw(&self, assignment: Assignment, id: GroupId) -> Result<Draw<'a>> {
+        let task = &*self.tasks[assignment.task];
+        let solution = self.solutions.get(task.id());
+        let hint =
+            solution.map(|solution| solution.hint(assignment.hint_share)).unwrap_or_default();
+        let hint_share = if hint.is_empty() { 0.0 } else { assignment.hint_share };
+
         let group_seed = episode_seed(task.id(), &[self.seed, id.step, id.number]);
-        let augmented = if self.settings.augment { task.augmented(group_seed)? } else { None };
-        Ok(Draw { id, size: self.settings.group_size, task, augmented, run_seed: self.seed })
+        let is_augmented = self.settings.augment && hint.is_empty();
+        let augmented = if is_augmented { task.augmented(group_seed)? } else { None };
+        let size = self.settings.group_size;
+        Ok(Draw { id, size, task, augmented, hint, hint_share, run_seed: self.seed })
     }
 
     /// A group for each held-out task.
@@ -91,6 +125,8 @@ impl<'a> GroupSampler<'a> {
                 size: self.settings.validation_samples,
                 task: &**task,
                 augmented: None,
+                hint: Hint::default(),
+                hint_share: 0.0,
                 run_seed: self.seed,
             });
         }
@@ -132,6 +168,8 @@ impl<'a> GroupSampler<'a> {
             task: stored,
             seed: start.group_seed,
             start_step: draw.id.step,
+            hint_share: draw.hint_share,
+            has_teacher: self.settings.distill.is_on(),
             failed: draw.size - episodes.len(),
             episodes,
         })

@@ -30,6 +30,10 @@ pub(super) struct Group {
     /// The step during which the group started. With staleness, a later step may train on it.
     pub(super) start_step: u64,
     pub(super) episodes: Vec<Rewarded>,
+    /// The share of a known solution that each episode was given. 0 without a hint.
+    pub(super) hint_share: f64,
+    /// Whether a teacher will score the episodes' tokens.
+    pub(super) has_teacher: bool,
     /// The number of episodes that were lost to failures of the infrastructure.
     pub(super) failed: usize,
 }
@@ -45,7 +49,7 @@ pub(super) struct Batch {
 /// Tells an episode from the others that a step trains on.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct EpisodeIndex {
-    /// The index of its group among the step's mixed groups.
+    /// The index of its group among those that the step trains on.
     pub(super) group: usize,
     /// Its position in the group.
     pub(super) position: usize,
@@ -68,7 +72,8 @@ pub(super) struct Rewarded {
     /// Whether the episode ran out of tokens or calls under `rl.unfinished = "mask"`. A masked episode
     /// is neither trained on nor part of its group's mean.
     pub(super) is_masked: bool,
-    /// `None` until advantages are computed, and for a masked episode.
+    /// The advantage that comes from the reward. `None` until advantages are computed, and for a
+    /// masked episode.
     pub(super) advantage: Option<f64>,
 }
 
@@ -79,6 +84,9 @@ struct RlEpisodeRecord<'a> {
     episode: EpisodeRecord,
     shaping: f64,
     advantage: Option<f64>,
+    /// The number of tokens that its hint gave.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    hint_tokens: Option<usize>,
     /// Whether its tokens were part of an update.
     trained: bool,
     /// The index of its group among all the step's groups, mixed or not.
@@ -90,6 +98,15 @@ impl Group {
     /// Whether the group's rewards differ. If they do not, all its advantages are 0.
     pub(super) fn is_mixed(&self) -> bool {
         differ(&self.shaped_rewards())
+    }
+
+    /// Whether the group is trained on.
+    pub(super) fn teaches(&self) -> bool {
+        if self.has_teacher { !self.shaped_rewards().is_empty() } else { self.is_mixed() }
+    }
+
+    pub(super) fn is_hinted(&self) -> bool {
+        self.hint_share > 0.0
     }
 
     /// The reward plus the shaping of each episode that is not masked.
@@ -129,7 +146,13 @@ impl Groups {
         self.all.iter().filter(|group| group.is_mixed())
     }
 
+    pub(super) fn teaching(&self) -> impl Iterator<Item = &Group> {
+        self.all.iter().filter(|group| group.teaches())
+    }
+
+    /// Computes the advantages that come from the rewards.
     pub(super) fn compute_advantages(&mut self, settings: &RlSettings) {
+        let weight = if settings.distill.is_on() { settings.distill.reward_weight } else { 1.0 };
         for group in &mut self.all {
             let mut rewards = group.shaped_rewards();
             // A control experiment: with rewards dealt at random, the model should learn nothing.
@@ -139,18 +162,18 @@ impl Groups {
 
             let unmasked = group.episodes.iter_mut().filter(|episode| !episode.is_masked);
             for (episode, advantage) in unmasked.zip(advantages(&rewards, settings.scaling)) {
-                episode.advantage = Some(advantage);
+                episode.advantage = Some(weight * advantage);
             }
         }
     }
 
-    /// Divides the mixed groups among at most `max_batches` batches, without splitting a group.
+    /// Divides the groups that teach among at most `max_batches` batches, without splitting a group.
     ///
     /// If `episodes_weigh_alike`, the weights of each episode's tokens add up to 1. Otherwise every
     /// token has the weight 1.
     pub(super) fn batches(&self, max_batches: usize, episodes_weigh_alike: bool) -> Vec<Batch> {
-        let mut batches = vec![Batch::default(); max_batches.min(self.mixed().count())];
-        for (index, group) in self.mixed().enumerate() {
+        let mut batches = vec![Batch::default(); max_batches.min(self.teaching().count())];
+        for (index, group) in self.teaching().enumerate() {
             let batch = &mut batches[index % max_batches];
             for SegmentSample { sample, episode, .. } in group.samples(index, episodes_weigh_alike)
             {
@@ -170,7 +193,8 @@ impl Groups {
                     episode: EpisodeRecord::new(episode, Some(group.task.clone())),
                     shaping: *shaping,
                     advantage: *advantage,
-                    trained: advantage.is_some() && group.is_mixed(),
+                    hint_tokens: group.is_hinted().then(|| episode.segments[0].hint_tokens()),
+                    trained: advantage.is_some() && group.teaches(),
                     group: index,
                     versions: &episode.versions,
                 });
@@ -188,7 +212,7 @@ fn to_rl_sample(segment: &Segment, advantage: f64, token_weight: f32) -> Sample 
         *weight *= token_weight;
     }
     sample.reinforcement = Some(Reinforcement {
-        advantage: advantage as f32,
+        advantages: vec![advantage as f32; segment.sampler_logprobs.len()],
         sampler_logprobs: segment.sampler_logprobs.clone(),
         old_logprobs: None,
         reference_logprobs: None,

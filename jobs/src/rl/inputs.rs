@@ -10,9 +10,10 @@ use arc_runfolder::{Stage, StageSpec};
 use arc_settings::Purpose;
 use serde_json::json;
 
+use super::distillation::CheckedTeacher;
 use super::group_sampler::GroupSampler;
 use super::mixture::Mixture;
-use crate::datasets::Datasets;
+use crate::datasets::{Datasets, Solutions};
 use crate::environments::Environments;
 use crate::first_adapter::FirstAdapter;
 use crate::inference::check_sampling;
@@ -34,6 +35,9 @@ pub(super) struct RlInputs<'a> {
     trained: TrainedTasks,
     mixture: Option<Mixture>,
     shaper: Option<Shaper>,
+    /// What the hints of `tasks` are cut from.
+    pub(super) solutions: Solutions,
+    pub(super) teacher: Option<CheckedTeacher>,
 }
 
 /// The tasks of [`RlInputs`], with their sandbox started.
@@ -65,6 +69,8 @@ impl<'a> RlInputs<'a> {
         let mixture = Mixture::new(&settings.tasks, entry_of_task)?;
         let shaper = load_shaper(job)?;
         let trained = datasets.trained_tasks(&tasks)?;
+        let solutions = datasets.solutions(&tasks)?;
+        let teacher = CheckedTeacher::of(job)?;
 
         if !resumes {
             start.check()?;
@@ -80,6 +86,8 @@ impl<'a> RlInputs<'a> {
             trained,
             mixture,
             shaper,
+            solutions,
+            teacher,
         })
     }
 
@@ -125,6 +133,7 @@ impl<'a> RlInputs<'a> {
             tasks: &tasks.training,
             held_out: &tasks.held_out,
             mixture: self.mixture.as_ref(),
+            solutions: &self.solutions,
             progress: &self.job.host.progress,
             seed: self.job.config.run.seed,
             shaper: self.shaper.as_ref(),

@@ -5,15 +5,16 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 use arc_data::files::failure;
-use arc_model::{Adapter, Decoder};
+use arc_model::Adapter;
 use arc_settings::RlSettings;
-use arc_trainer::ranks::WorkerGroup;
+use arc_trainer::ranks::{RankModels, WorkerGroup};
 use arc_trainer::{Loss, LossConfig, Reinforcement, Sample, Trainer, Update};
 
+use super::distillation::{Teacher, add_advantages};
 use super::entropy_floor::EntropyFloor;
 use super::groups::{Batch, Groups};
+use super::inputs::RlInputs;
 use super::updates::Updates;
-use crate::first_adapter::FirstAdapter;
 use crate::job::Job;
 use crate::loading::worker_group;
 
@@ -22,23 +23,27 @@ pub(super) struct Learner<'a> {
     pub(super) settings: &'a RlSettings,
     /// The reference policy of the KL term, if there is such a term: the adapter that RL started from.
     pub(super) reference: Option<Adapter>,
+    pub(super) teacher: Option<Teacher<'a>>,
     /// Whether an episode can span several contexts, as it does after a summary. Each context is a
     /// segment, and a sample of its own.
     pub(super) has_segments: bool,
 }
 
 impl<'a> Learner<'a> {
-    pub(super) fn new(job: &'a Job, decoder: &'a Decoder, start: &FirstAdapter) -> Result<Self> {
+    pub(super) fn new(job: &'a Job, models: &'a RankModels, inputs: &'a RlInputs) -> Result<Self> {
         let settings = &job.config.rl;
+        let decoder = &models.student;
+        let teacher = inputs.teacher.as_ref().map(|teacher| teacher.load(job, models));
         Ok(Self {
             workers: worker_group(job, decoder),
             settings,
-            reference: if settings.kl > 0.0 { Some(start.load(decoder)?) } else { None },
+            reference: if settings.kl > 0.0 { Some(inputs.start.load(decoder)?) } else { None },
+            teacher: teacher.transpose()?,
             has_segments: job.config.has_segments(),
         })
     }
 
-    /// Divides the groups whose rewards differ into at most `rl.updates` mini-batches.
+    /// Divides the groups that teach into at most `rl.updates` mini-batches.
     pub(super) fn batches(&self, groups: &Groups) -> Vec<Batch> {
         let episodes_weigh_alike = self.computes_gspo_as_grpo();
         groups.batches(self.settings.updates, episodes_weigh_alike)
@@ -78,15 +83,21 @@ impl<'a> Learner<'a> {
         entropy_floor: &mut EntropyFloor,
     ) -> Result<Updates> {
         // The importance ratio is to the policy before the step. The first update's own forward pass
-        // gives those log-probabilities, but the sequence mask needs them before that pass.
+        // gives those log-probabilities, but the sequence mask and a teacher need them before that
+        // pass.
         let sequence_mask = self.settings.mask.sequence;
-        let skipped = if sequence_mask.is_some() { 0 } else { 1 };
+        let skipped = if sequence_mask.is_some() || self.teacher.is_some() { 0 } else { 1 };
         for batch in batches.iter_mut().skip(skipped) {
             self.store_logprobs(trainer.adapter(), &mut batch.samples, |rl| &mut rl.old_logprobs)?;
         }
 
         let mut updates = Updates::default();
         for mut batch in batches {
+            if let Some(teacher) = &self.teacher {
+                let logprobs = teacher.logprobs(self.workers, &batch.samples)?;
+                let weight = self.settings.distill.weight;
+                updates.add_teacher_kl(add_advantages(&mut batch.samples, &logprobs, weight));
+            }
             let masked_episodes = match sequence_mask {
                 Some(max_ratio) => mask_episodes(&mut batch, max_ratio),
                 None => 0,
@@ -154,8 +165,9 @@ impl<'a> Learner<'a> {
 
 /// Sequence-level masked importance sampling (`rl.mask.sequence`). Returns the number of masked episodes.
 ///
-/// An episode's advantage is set to 0 if its probability under the trainer, over all its segments, is
-/// more than `max_ratio` times that under the sampler. Its tokens stay in the loss's divisor.
+/// An episode's advantages are set to 0 if its probability under the trainer, over all its
+/// segments, is more than `max_ratio` times that under the sampler. Its tokens stay in the loss's
+/// divisor.
 pub(super) fn mask_episodes(batch: &mut Batch, max_ratio: f64) -> usize {
     let mut log_ratios = HashMap::<_, f64>::new();
     let reinforcements = batch.samples.iter().flat_map(|sample| &sample.reinforcement);
@@ -170,7 +182,7 @@ pub(super) fn mask_episodes(batch: &mut Batch, max_ratio: f64) -> usize {
     let reinforcements = batch.samples.iter_mut().flat_map(|sample| &mut sample.reinforcement);
     for (reinforcement, episode) in reinforcements.zip(&batch.episodes) {
         if log_ratios.contains_key(episode) {
-            reinforcement.advantage = 0.0;
+            reinforcement.advantages.fill(0.0);
         }
     }
     log_ratios.len()

@@ -16,9 +16,12 @@ const HUGE_REWARD_SPREAD: f64 = 1e10;
 
 /// Covers all of a step's episodes, also those of groups that were skipped for their equal rewards.
 /// A float is a mean per episode, unless its comment says otherwise.
+///
+/// A hint makes a task easier, so the means of rewards are over the episodes without one.
 #[derive(Serialize)]
 pub(super) struct GroupMetrics {
-    pub(super) reward: f64,
+    /// `None` if every episode had a hint.
+    pub(super) reward: Option<f64>,
     /// The lowest reward of a single episode.
     lowest_reward: Option<f64>,
     /// The highest reward of a single episode.
@@ -29,6 +32,9 @@ pub(super) struct GroupMetrics {
     shaping: f64,
     pub(super) groups: usize,
     pub(super) mixed_groups: usize,
+    /// The number of groups that are trained on.
+    #[serde(skip)]
+    pub(super) teaching_groups: usize,
     pub(super) episodes: usize,
     failed_episodes: usize,
     episode_tokens: f64,
@@ -53,21 +59,50 @@ pub(super) struct GroupMetrics {
     /// are means over the episodes that have such a value.
     #[serde(flatten)]
     named: BTreeMap<String, f64>,
+    /// `None` unless the config has hints.
+    #[serde(flatten)]
+    pub(super) hints: Option<HintMetrics>,
+}
+
+#[derive(Serialize)]
+pub(super) struct HintMetrics {
+    hinted_groups: usize,
+    /// The mean over the episodes with a hint, if there are any.
+    pub(super) hinted_reward: Option<f64>,
+    /// The share of its solution that a hinted group was given, as a mean over those groups.
+    hint_share: Option<f64>,
+    /// The number of hints that have begun, grown or shrunk because of this step's groups.
+    pub(super) changed_hints: usize,
+}
+
+impl HintMetrics {
+    pub(super) fn of(groups: &Groups, changed_hints: usize) -> Self {
+        let hinted = || groups.all.iter().filter(|group| group.is_hinted());
+        let episodes = hinted().flat_map(|group| &group.episodes);
+        Self {
+            hinted_groups: hinted().count(),
+            hinted_reward: mean(episodes.map(|rewarded| rewarded.reward)),
+            hint_share: mean(hinted().map(|group| group.hint_share)),
+            changed_hints,
+        }
+    }
 }
 
 impl GroupMetrics {
-    pub(super) fn of(groups: &Groups, step: u64) -> Self {
+    pub(super) fn of(groups: &Groups, step: u64, hints: Option<HintMetrics>) -> Self {
         let episodes: Vec<&Rewarded> =
             groups.all.iter().flat_map(|group| &group.episodes).collect();
+        let unhinted_groups = groups.all.iter().filter(|group| !group.is_hinted());
+        let unhinted: Vec<&Rewarded> = unhinted_groups.flat_map(|group| &group.episodes).collect();
         let segments: Vec<&Segment> =
             episodes.iter().flat_map(|rewarded| &rewarded.episode.segments).collect();
         let tool_results = tool_results(&segments);
 
         let per_episode = |sum: f64| sum / episodes.len().max(1) as f64;
         let rewards = || episodes.iter().map(|rewarded| rewarded.reward);
-        let outcomes = || episodes.iter().map(|rewarded| &rewarded.episode.outcome);
+        let outcomes = || unhinted.iter().map(|rewarded| &rewarded.episode.outcome);
         let has_own_scale = outcomes().any(|outcome| outcome.passed.is_some());
-        let solved = outcomes().filter(|outcome| outcome.is_solved()).count();
+        let pass_rate = mean(outcomes().map(|outcome| f64::from(outcome.is_solved())));
         let share_ending = |ending: Ending| {
             let ended = episodes.iter().filter(|rewarded| rewarded.episode.ending == ending);
             per_episode(ended.count() as f64)
@@ -80,20 +115,25 @@ impl GroupMetrics {
         let turns: usize = segments.iter().map(|segment| sampled_turns(segment)).sum();
 
         let failed_calls = tool_results.iter().filter(|result| result.is_error).count();
-        let mut named = named_means(&episodes);
+        let mut named = named_means(&unhinted);
         for kind in TOOL_ERROR_KINDS {
             let errors = tool_results.iter().filter(|result| tool_error_kind(result) == Some(kind));
             named.insert(format!("tool_errors/{kind}"), per_episode(errors.count() as f64));
         }
 
+        // A step whose episodes were all lost has the reward 0.
+        let is_all_hinted = unhinted.is_empty() && !episodes.is_empty();
+        let reward = mean(unhinted.iter().map(|rewarded| rewarded.reward)).unwrap_or(0.0);
+
         Self {
-            reward: per_episode(rewards().sum()),
+            reward: (!is_all_hinted).then_some(reward),
             lowest_reward: rewards().reduce(f64::min),
             highest_reward: rewards().reduce(f64::max),
-            pass_rate: has_own_scale.then(|| per_episode(solved as f64)),
-            shaping: per_episode(episodes.iter().map(|rewarded| rewarded.shaping).sum()),
+            pass_rate: pass_rate.filter(|_| has_own_scale),
+            shaping: mean(unhinted.iter().map(|rewarded| rewarded.shaping)).unwrap_or(0.0),
             groups: groups.all.len(),
             mixed_groups: groups.mixed().count(),
+            teaching_groups: groups.teaching().count(),
             episodes: episodes.len(),
             failed_episodes: groups.all.iter().map(|group| group.failed).sum(),
             episode_tokens: per_episode(all_tokens as f64),
@@ -108,16 +148,22 @@ impl GroupMetrics {
             out_of_tokens: share_ending(Ending::OutOfTokens),
             out_of_calls: share_ending(Ending::OutOfCalls),
             named,
+            hints,
         }
     }
 
     /// The step's status, for the progress bar.
     pub(super) fn summary(&self) -> String {
-        let reward = self.reward;
-        let mut summary = match self.pass_rate {
-            Some(pass_rate) => format!("reward {reward:.2}, pass rate {pass_rate:.2}"),
-            None => format!("pass rate {reward:.2}"),
+        let mut summary = match (self.reward, self.pass_rate) {
+            (Some(reward), Some(pass_rate)) => {
+                format!("reward {reward:.2}, pass rate {pass_rate:.2}")
+            }
+            (Some(reward), None) => format!("pass rate {reward:.2}"),
+            (None, _) => "no group without a hint".to_owned(),
         };
+        if let Some(HintMetrics { hinted_groups, hinted_reward: Some(reward), .. }) = self.hints {
+            summary += &format!(", reward {reward:.2} in {hinted_groups} hinted groups");
+        }
         summary += &format!(", {} of {} groups mixed", self.mixed_groups, self.groups);
         if self.has_tools || self.tool_calls > 0.0 {
             summary += &format!(", {:.1} calls", self.tool_calls);
@@ -152,9 +198,14 @@ fn tool_results<'a>(segments: &[&'a Segment]) -> Vec<&'a ToolResult> {
     results
 }
 
-/// The number of the model's turns, without any turns that the prompt already had.
+/// The number of turns of which the model wrote at least a part.
 fn sampled_turns(segment: &Segment) -> usize {
-    segment.conversation.turns().count() - segment.conversation.given_turns()
+    segment.tokens.spans().filter(|(role, _)| role.is_trained()).count()
+}
+
+fn mean(values: impl Iterator<Item = f64>) -> Option<f64> {
+    let values: Vec<f64> = values.collect();
+    (!values.is_empty()).then(|| values.iter().sum::<f64>() / values.len() as f64)
 }
 
 /// The sum, over all sampled tokens, of how many steps old the adapter that sampled the token is.
@@ -185,6 +236,7 @@ fn named_means(episodes: &[&Rewarded]) -> BTreeMap<String, f64> {
         }
     }
 
-    let mean = |values: Vec<f64>| values.iter().sum::<f64>() / values.len() as f64;
-    values_by_key.into_iter().map(|(key, values)| (key, mean(values))).collect()
+    let means =
+        values_by_key.into_iter().map(|(key, values)| Some((key, mean(values.into_iter())?)));
+    means.flatten().collect()
 }

@@ -1,11 +1,15 @@
 //! Multi-turn GRPO: sample groups of episodes, and move towards the better episodes of each group.
 //!
 //! An episode is one rollout, and a group is several episodes of the same task. A group is *mixed* if
-//! its rewards differ; only mixed groups give a gradient. Start reading at `train.rs`, which is the
+//! its rewards differ. Only mixed groups give a gradient, unless a teacher scores the tokens
+//! (`distillation.rs`). Hints make the groups of hard tasks mixed (`hints.rs`).
+//!
+//! Start reading at `train.rs`, which is the
 //! loop. `rollouts.rs` gets the loop its groups, and `learner.rs` turns them into updates.
 
 mod collapse;
 mod curriculum;
+mod distillation;
 mod early_stop;
 mod entropy_floor;
 mod episode_queue;
@@ -13,6 +17,7 @@ mod figures;
 pub(crate) mod group_queue;
 mod group_sampler;
 mod groups;
+mod hints;
 mod inputs;
 mod learner;
 mod metrics;

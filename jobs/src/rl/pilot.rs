@@ -63,7 +63,7 @@ pub fn rl_pilot(job: &Job, take: impl FnOnce(&Pilot) -> Result<()>) -> Result<()
     }
     take(&Pilot {
         episodes: played.episodes,
-        pass_rate: played.pass_rate.unwrap_or(played.reward),
+        pass_rate: played.pass_rate.or(played.reward).unwrap_or(0.0),
         groups: played.groups,
         mixed_share: played.mixed_groups as f64 / played.groups as f64,
         sampling_seconds,
@@ -79,16 +79,18 @@ pub fn rl_pilot(job: &Job, take: impl FnOnce(&Pilot) -> Result<()>) -> Result<()
 
 fn try_step(job: &Job, inputs: &RlInputs) -> Result<TrialStep> {
     let tasks = inputs.start_tasks()?;
-    let (decoder, starting) = start_models(job, inputs.start.lora)?;
-    let mut trainer = inputs.start.trainer(&decoder, None)?;
-    let learner = Learner::new(job, &decoder, &inputs.start)?;
-    let mut inference = await_sampler(job, starting, &decoder)?;
+    let (models, starting) = start_models(job, inputs.start.lora)?;
+    let decoder = &models.student;
+    let mut trainer = inputs.start.trainer(decoder, None)?;
+    let learner = Learner::new(job, &models, inputs)?;
+    let mut inference = await_sampler(job, starting, decoder)?;
 
     let sampler = inputs.group_sampler(&tasks);
     let pacing = Pacing::of(&job.config, 1);
     with_rollouts(sampler, pacing, learner.workers, &mut *inference, |rollouts| {
         let started = Instant::now();
-        let mut groups = rollouts.take(1, &trainer, &Curriculum::default())?;
+        let mut curriculum = Curriculum::default();
+        let mut groups = rollouts.take(1, &trainer, &curriculum)?;
         let sampling_seconds = started.elapsed().as_secs_f64();
 
         // The update is made only to time it, so its learning rate is 0.
@@ -98,6 +100,11 @@ fn try_step(job: &Job, inputs: &RlInputs) -> Result<TrialStep> {
         learner.update(&mut trainer, batches, 0.0, &mut EntropyFloor::default())?;
         let update_seconds = started.elapsed().as_secs_f64();
 
-        Ok(TrialStep { played: GroupMetrics::of(&groups, 1), sampling_seconds, update_seconds })
+        let hints = curriculum.learn(&groups, &inputs.solutions, &job.config.rl.hints);
+        Ok(TrialStep {
+            played: GroupMetrics::of(&groups, 1, hints),
+            sampling_seconds,
+            update_seconds,
+        })
     })
 }

@@ -17,9 +17,10 @@ use serde_json::{Value, json};
 
 use super::entropy_floor::EntropyFloor;
 use super::group_queue::GroupId;
-use super::group_sampler::{Draw, GroupSampler};
+use super::group_sampler::{Assignment, Draw, GroupSampler};
 use super::groups::Groups;
 use super::learner::Learner;
+use crate::datasets::Solutions;
 use crate::environments::Environments;
 use crate::inference::Inference;
 use crate::job::Job;
@@ -64,13 +65,14 @@ fn learning_rate(config: &Config) -> f64 {
 }
 
 /// The `[rl]` section as test-time training uses it. There is no KL term, because the adapter is used
-/// for one task only.
+/// for one task only, and there is no teacher.
 fn rl_settings(config: &Config) -> RlSettings {
     let mut settings = config.rl.clone();
     settings.group_size = config.submit.ttt.group_size;
     settings.augment = true;
     settings.kl = 0.0;
     settings.shuffle_rewards = false;
+    settings.distill = Default::default();
     settings
 }
 
@@ -94,6 +96,7 @@ impl TestTimeTraining<'_> {
             workers: worker_group(self.job, self.decoder),
             settings,
             reference: None,
+            teacher: None,
             has_segments: config.has_segments(),
         };
         let sampler = GroupSampler {
@@ -102,6 +105,7 @@ impl TestTimeTraining<'_> {
             tasks: &self.environments.builders(&exercises)?,
             held_out: &[],
             mixture: None,
+            solutions: &Solutions::new(),
             probe_prompt: &Tokens::default(),
             progress: &self.job.host.progress,
             seed: config.run.seed,
@@ -115,7 +119,8 @@ impl TestTimeTraining<'_> {
         for step in 1..=ttt.steps {
             let mut draws = Vec::new();
             for (number, exercise) in (0..ttt.groups as u64).zip(&mut exercises_in_turn) {
-                draws.push(sampler.draw(exercise, GroupId { step, number })?);
+                let assignment = Assignment { task: exercise, hint_share: 0.0 };
+                draws.push(sampler.draw(assignment, GroupId { step, number })?);
             }
 
             student.publish(step, Some(trainer.adapter()))?;

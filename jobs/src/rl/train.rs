@@ -18,6 +18,7 @@ use super::metrics::GroupMetrics;
 use super::models::{await_sampler, start_models};
 use super::rollouts::{Pacing, Rollouts, with_rollouts};
 use super::updates::Updates;
+use crate::datasets::Solutions;
 use crate::eval::StageEvaluations;
 use crate::hardware::Throughput;
 use crate::job::Job;
@@ -27,6 +28,7 @@ use crate::signals::{catch_signals, stop_if_cancelled};
 struct RlLoop<'a> {
     settings: &'a RlSettings,
     learner: &'a Learner<'a>,
+    solutions: &'a Solutions,
     throughput: Throughput,
     run: RunFolder<'a>,
     cancellation: &'a CancellationToken,
@@ -51,15 +53,22 @@ fn run_stage(job: &Job, from_step: Option<u64>) -> Result<()> {
     }
 
     let tasks = inputs.start_tasks()?;
-    let (decoder, starting) = start_models(job, inputs.start.lora)?;
-    let mut trainer = inputs.start.trainer(&decoder, stage.newest_checkpoint())?;
-    let learner = Learner::new(job, &decoder, &inputs.start)?;
-    let mut inference = await_sampler(job, starting, &decoder)?;
-    evaluations.attach(&decoder, Some(&*inference))?;
+    let (models, starting) = start_models(job, inputs.start.lora)?;
+    let decoder = &models.student;
+    let mut trainer = inputs.start.trainer(decoder, stage.newest_checkpoint())?;
+    let learner = Learner::new(job, &models, &inputs)?;
+    let mut inference = await_sampler(job, starting, decoder)?;
+    evaluations.attach(decoder, Some(&*inference))?;
 
     let throughput = Throughput::measure(job, trainer.adapter().settings());
-    let rl_loop =
-        RlLoop { settings, learner: &learner, throughput, run, cancellation: &job.cancellation };
+    let rl_loop = RlLoop {
+        settings,
+        learner: &learner,
+        solutions: &inputs.solutions,
+        throughput,
+        run,
+        cancellation: &job.cancellation,
+    };
     let sampler = inputs.group_sampler(&tasks);
     let pacing = Pacing::of(&job.config, settings.steps);
     catch_signals(job)?;
@@ -80,7 +89,7 @@ fn run_stage(job: &Job, from_step: Option<u64>) -> Result<()> {
         if is_finished {
             return Ok(());
         }
-        trainer = inputs.start.trainer(&decoder, stage.newest_checkpoint())?;
+        trainer = inputs.start.trainer(decoder, stage.newest_checkpoint())?;
     }
 }
 
@@ -121,7 +130,8 @@ impl RlLoop<'_> {
             figures.sampler(rollouts.sampler_stats());
             groups.compute_advantages(settings);
             groups.save(&run.dir().join(format!("rl/episodes/step-{step:06}.jsonl")))?;
-            let metrics = GroupMetrics::of(&groups, step);
+            let hints = curriculum.learn(&groups, self.solutions, &settings.hints);
+            let metrics = GroupMetrics::of(&groups, step, hints);
             if step == 1 {
                 run.progress.note(format!("first step: {}", metrics.summary()));
             }
@@ -140,7 +150,6 @@ impl RlLoop<'_> {
             let updates = learner.update(trainer, batches, learning_rate, &mut entropy_floor);
             let mut updates = updates.map_err(|error| blame_rewards(error, &metrics))?;
             let speed = self.throughput.figures(&work, figures.lap("update_seconds"));
-            curriculum.learn(&groups);
 
             // The adapter has changed, so the step is recorded even if measuring it fails.
             let validates = stage.saves_after(step).then_some(step);
@@ -148,7 +157,7 @@ impl RlLoop<'_> {
             curriculum.store(stage.state())?;
             entropy_floor.store(stage.state());
             let line = [updates.figures(), json!(metrics), figures.into(), speed];
-            stage.end_step(trainer, metrics.summary(), &line)?;
+            stage.end_step(trainer, metrics.summary() + &updates.summary(), &line)?;
             stop_if_cancelled(self.cancellation, stage)?;
             measured?;
 

@@ -29,7 +29,7 @@ fn trl_batch(segment_tokens: usize) -> Batch {
         let segments = trainer.chunks(segment_tokens).zip(sampler.chunks(segment_tokens));
         for (trainer, sampler) in segments {
             let reinforcement = Some(Reinforcement {
-                advantage: 1.0,
+                advantages: vec![1.0; sampler.len()],
                 sampler_logprobs: sampler.to_vec(),
                 old_logprobs: Some(trainer.to_vec()),
                 reference_logprobs: None,
@@ -52,7 +52,8 @@ fn the_sequence_mask_takes_trls_episodes_however_they_are_cut_into_segments() {
         assert!(count > 3);
         assert_eq!(count, masked_by_trl.iter().filter(|is_masked| **is_masked).count());
         for (sample, episode) in batch.samples.iter().zip(batch.episodes) {
-            let is_masked = sample.reinforcement.as_ref().unwrap().advantage == 0.0;
+            let is_masked =
+                sample.reinforcement.as_ref().unwrap().advantages.iter().all(|value| *value == 0.0);
             assert_eq!(is_masked, masked_by_trl[episode.position]);
         }
     }

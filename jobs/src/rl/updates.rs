@@ -26,6 +26,8 @@ pub(super) struct Updates {
     entropy_sum: f64,
     /// The sum, over all trained tokens, of the coefficient that the entropy bonus had.
     entropy_coef_sum: f64,
+    /// The sum, over all trained tokens, of the student's log-probability minus the teacher's.
+    teacher_kl_sum: Option<f64>,
     /// The samples that will be scored again.
     kl_samples: Vec<Sample>,
     /// The log-probabilities of the trained tokens of `kl_samples` before the step.
@@ -33,6 +35,13 @@ pub(super) struct Updates {
 }
 
 impl Updates {
+    /// What the progress bar shows of the updates, after its figures of the episodes.
+    pub(super) fn summary(&self) -> String {
+        let tokens = self.sampler_gaps.len().max(1) as f64;
+        let describe = |sum: f64| format!(", teacher KL {:.3}", sum / tokens);
+        self.teacher_kl_sum.map(describe).unwrap_or_default()
+    }
+
     /// Adds one update. `scores` has an entry for each sample of `batch`.
     pub(super) fn add(
         &mut self,
@@ -62,6 +71,11 @@ impl Updates {
         }
     }
 
+    /// Adds one batch's part of `teacher_kl`, as a sum over its tokens.
+    pub(super) fn add_teacher_kl(&mut self, sum: f64) {
+        *self.teacher_kl_sum.get_or_insert(0.0) += sum;
+    }
+
     /// The metrics as a JSON object. Each update counts in proportion to its trained tokens.
     pub(super) fn figures(&mut self) -> Value {
         let mut figures = json!(Update::mean(&self.all));
@@ -78,6 +92,9 @@ impl Updates {
         figures["masked_episodes"] = (self.masked_episodes as f64 / self.episodes as f64).into();
         figures["policy_entropy"] = (self.entropy_sum / tokens).into();
         figures["entropy_coef"] = (self.entropy_coef_sum / tokens).into();
+        if let Some(sum) = self.teacher_kl_sum {
+            figures["teacher_kl"] = (sum / tokens).into();
+        }
         figures
     }
 

@@ -40,7 +40,11 @@ struct GroupedTask {
 
 impl GroupedTask {
     fn spec(&self, seed: u64, group_seed: u64) -> EpisodeSpec<'_> {
-        EpisodeSpec { task: self, start: EnvStart { seed, group_seed, step: 0 } }
+        EpisodeSpec {
+            task: self,
+            start: EnvStart { seed, group_seed, step: 0 },
+            hint: Default::default(),
+        }
     }
 
     /// Episodes with the seeds `0..count`, of which each `group_size` in a row are a group.

@@ -17,8 +17,17 @@ use super::logs::parse_object;
 use crate::layout::TRAINED_TASKS;
 
 /// The keys of a stored episode that go into the page unchanged.
-const COPIED_KEYS: [&str; 8] =
-    ["attempt", "error", "advantage", "shaping", "env", "reward_parts", "logged", GAME_KEY];
+const COPIED_KEYS: [&str; 9] = [
+    "attempt",
+    "error",
+    "advantage",
+    "shaping",
+    "hint_tokens",
+    "env",
+    "reward_parts",
+    "logged",
+    GAME_KEY,
+];
 
 /// Which stage trains on a source's episodes.
 #[derive(Clone, Copy)]

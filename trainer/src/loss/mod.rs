@@ -151,7 +151,7 @@ impl StepLoss {
     ) -> SampleSums {
         let device = logprobs.device();
         let clipping = self.config.clipping;
-        let advantage = reinforcement.advantage;
+        let advantages = &to_device(&reinforcement.advantages, device);
         let sampler_logprobs = to_device(&reinforcement.sampler_logprobs, device);
         let old_logprobs = match &reinforcement.old_logprobs {
             Some(old_logprobs) => to_device(old_logprobs, device),
@@ -164,20 +164,20 @@ impl StepLoss {
 
         // A masked token still counts in GSPO's ratio of the sequence, but as a constant.
         let log_ratio = logprobs - old_logprobs;
-        let is_masked = self.token_mask(logprobs, &sampler_logprobs, advantage);
+        let is_masked = self.token_mask(logprobs, &sampler_logprobs, advantages);
         let policy_log_ratio = match &is_masked {
             Some(is_masked) => log_ratio.detach().where_self(is_masked, &log_ratio),
             None => log_ratio.shallow_clone(),
         };
 
         let ratios =
-            Ratios { logprobs, log_ratio: &policy_log_ratio, weights, advantage, clipping };
+            Ratios { logprobs, log_ratio: &policy_log_ratio, weights, advantages, clipping };
         let Gain { values: gain, is_clipped } = match self.config.loss {
             Loss::Grpo => grpo::gain(ratios),
             Loss::Cispo => cispo::gain(ratios),
             Loss::Gspo => gspo::gain(ratios),
         };
-        let mut token_losses = gain * importance_weight * -f64::from(advantage);
+        let mut token_losses = gain * importance_weight * -advantages;
 
         let mut masked = zero(device);
         if let Some(is_masked) = is_masked {
@@ -209,19 +209,16 @@ impl StepLoss {
     }
 
     /// `[targets]` of booleans: the tokens that [`LossConfig::token_mask`] leaves out. `None` if
-    /// the mask is switched off, or if the advantage is 0 and so has no direction.
+    /// the mask is switched off. An advantage of 0 has no direction, so its token is never masked.
     fn token_mask(
         &self,
         logprobs: &Tensor,
         sampler_logprobs: &Tensor,
-        advantage: f32,
+        advantages: &Tensor,
     ) -> Option<Tensor> {
         let threshold = self.config.token_mask?;
-        if advantage == 0.0 {
-            return None;
-        }
         let probability_change = logprobs.detach().exp() - sampler_logprobs.exp();
-        Some((probability_change * f64::from(advantage.signum())).gt(threshold))
+        Some((probability_change * advantages.sign()).gt(threshold))
     }
 }
 
@@ -258,7 +255,7 @@ mod tests {
                     ids: vec![0; 5],
                     weights: vec![0.0, 1.0, 1.0, 1.0, 1.0],
                     reinforcement: Some(Reinforcement {
-                        advantage,
+                        advantages: vec![advantage; 4],
                         sampler_logprobs: [0.5, 0.2, 0.8, 0.5].map(f32::ln).into(),
                         old_logprobs: None,
                         reference_logprobs: None,
@@ -275,5 +272,31 @@ mod tests {
                 }
             }
         }
+    }
+
+    #[test]
+    fn each_token_is_clipped_and_masked_by_the_sign_of_its_own_advantage() {
+        // Every target has probability 0.5. The first two had 0.25 before, and the last two had 0.8.
+        let earlier: Vec<f32> = [0.25, 0.25, 0.8, 0.8].map(f32::ln).into();
+        let now = vec![0.5f32.ln(); 4];
+        let gradient = |sampler_logprobs: &Vec<f32>, old_logprobs: &Vec<f32>| {
+            let reinforcement = Some(Reinforcement {
+                advantages: vec![1.0, -1.0, 1.0, -1.0],
+                sampler_logprobs: sampler_logprobs.clone(),
+                old_logprobs: Some(old_logprobs.clone()),
+                reference_logprobs: None,
+            });
+            let sample = Sample { ids: vec![0; 5], weights: vec![1.0; 5], reinforcement };
+            let config = LossConfig { token_mask: Some(0.2), ..LossConfig::default() };
+            let logprobs = Tensor::from_slice(&now).set_requires_grad(true);
+            let step_loss = config.over(std::slice::from_ref(&sample));
+            step_loss.sample_sums(&sample, &logprobs, None).loss.backward();
+            Vec::<f32>::try_from(logprobs.grad()).unwrap()
+        };
+
+        let is_zero =
+            |gradient: Vec<f32>| Vec::from_iter(gradient.iter().map(|value| *value == 0.0));
+        assert_eq!(is_zero(gradient(&now, &earlier)), [true, false, false, true], "clipped");
+        assert_eq!(is_zero(gradient(&earlier, &now)), [true, false, false, true], "masked");
     }
 }

@@ -30,7 +30,8 @@ pub(super) struct Ratios<'a> {
     pub(super) log_ratio: &'a Tensor,
     /// `[targets]`: the targets' weights in the loss. For GSPO they sum to 1.
     pub(super) weights: &'a Tensor,
-    pub(super) advantage: f32,
+    /// `[targets]`
+    pub(super) advantages: &'a Tensor,
     pub(super) clipping: Clipping,
 }
 
@@ -59,13 +60,12 @@ impl Ratios<'_> {
     }
 
     /// PPO's `min(ratio * A, clip(ratio) * A)`, without the factor `A`. Only one bound can act, and
-    /// the sign of the advantage `A` says which.
+    /// the sign of the token's advantage `A` says which.
     pub(super) fn ppo_clip(&self, ratio: Tensor, bounds: Bounds) -> Gain {
-        let values = if self.advantage > 0.0 {
-            ratio.clamp_max(bounds.upper)
-        } else {
-            ratio.clamp_min(bounds.lower)
-        };
+        let is_encouraged = self.advantages.gt(0.0);
+        let values = ratio
+            .clamp_max(bounds.upper)
+            .where_self(&is_encouraged, &ratio.clamp_min(bounds.lower));
         let is_clipped = values.ne_tensor(&ratio);
         Gain { values, is_clipped }
     }

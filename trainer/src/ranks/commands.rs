@@ -15,7 +15,7 @@ pub(crate) const LEADER: usize = 0;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Command {
-    /// Load the model, or this rank's shard of the model, and respond with `Ready`.
+    /// Load the model, or this rank's shard of it, and any teacher's model, and respond with `Ready`.
     Load {
         sharded: bool,
     },
@@ -31,6 +31,8 @@ pub(crate) enum Command {
     Reduce,
     /// Respond with the samples' `Logprobs`.
     Score(Vec<Sample>),
+    /// Respond with the samples' `Logprobs` under the teacher's model.
+    ScoreWithTeacher(Vec<Sample>),
     /// Create the sampling engine that `Publish`, `Sleep` and `Serve` act on.
     StartEngine(EngineSettings),
     /// Give the engine the adapter of the last `SetAdapter`.

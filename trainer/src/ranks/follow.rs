@@ -13,6 +13,14 @@ use crate::{Passes, TrainerSettings};
 
 const NO_ENGINE: &str = "the leader has not started a sampler";
 
+/// The models that one rank holds.
+pub struct RankModels {
+    /// The model whose adapter is trained.
+    pub student: Decoder,
+    /// A second model that only scores tokens. It is never sharded.
+    pub teacher: Option<Decoder>,
+}
+
 /// Carries out the leader's commands until the leader ends, and reports any failure to the leader.
 ///
 /// `load` is called if the leader needs a model. Its argument says whether the weights are sharded
@@ -21,7 +29,7 @@ const NO_ENGINE: &str = "the leader has not started a sampler";
 pub fn follow_leader(
     collective: &dyn Collective,
     settings: TrainerSettings,
-    load: impl FnOnce(bool) -> Result<Decoder>,
+    load: impl FnOnce(bool) -> Result<RankModels>,
     signal: impl Fn() -> usize + Sync,
 ) -> Result<()> {
     catch_failure(|| run_commands(collective, settings, load, signal))
@@ -31,7 +39,7 @@ pub fn follow_leader(
 fn run_commands(
     collective: &dyn Collective,
     settings: TrainerSettings,
-    load: impl FnOnce(bool) -> Result<Decoder>,
+    load: impl FnOnce(bool) -> Result<RankModels>,
     signal: impl Fn() -> usize + Sync,
 ) -> Result<()> {
     let respond =
@@ -39,7 +47,7 @@ fn run_commands(
 
     // A leader that needs no model sends `Shutdown` as its first command.
     let Command::Load { sharded } = collective.receive_from(LEADER)? else { return Ok(()) };
-    let decoder = load(sharded)?;
+    let RankModels { student: decoder, teacher } = load(sharded)?;
     respond(Response::Ready)?;
 
     let passes = Passes { decoder: &decoder, settings };
@@ -71,6 +79,12 @@ fn run_commands(
             }
             Command::Score(samples) => {
                 let logprobs = passes.logprobs(adapter.as_ref(), &samples, before_pass)?;
+                respond(Response::Logprobs(logprobs))?;
+            }
+            Command::ScoreWithTeacher(samples) => {
+                let decoder = teacher.as_ref().context("this rank has loaded no teacher")?;
+                let logprobs =
+                    Passes { decoder, settings }.logprobs(None, &samples, before_pass)?;
                 respond(Response::Logprobs(logprobs))?;
             }
             Command::StartEngine(settings) => engine = Some(Engine::new(&decoder, settings, &warn)),

@@ -16,7 +16,7 @@ mod samplers;
 mod worker_group;
 
 pub use collective::{Collective, RankFailure};
-pub use follow::follow_leader;
+pub use follow::{RankModels, follow_leader};
 pub use followers::Followers;
 pub use samplers::{EngineGroup, Samplers};
 pub use worker_group::WorkerGroup;

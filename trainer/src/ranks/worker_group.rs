@@ -2,7 +2,7 @@
 //! gathers the results.
 
 use anyhow::{Result, bail};
-use arc_model::{Adapter, Flops};
+use arc_model::{Adapter, Decoder, Flops};
 use tch::Tensor;
 
 use crate::ranks::commands::{Command, LEADER, Response};
@@ -45,22 +45,40 @@ impl WorkerGroup<'_> {
 
     /// [`Passes::logprobs`], with the samples divided among the ranks by their FLOPs.
     pub fn logprobs(&self, adapter: Option<&Adapter>, samples: &[Sample]) -> Result<Vec<Vec<f32>>> {
-        let followers = self.followers;
-        followers.exchange(|| {
-            followers.broadcast_adapter(adapter)?;
-            let shares = self.shares(samples, adapter);
-            let leader_samples = self.scatter(samples, &shares, Command::Score)?;
-
-            let before_pass = &|| followers.check_after_sigterm();
-            let mut logprobs = self.passes.logprobs(adapter, &leader_samples, before_pass)?;
-            for rank in followers.follower_ranks() {
-                let Response::Logprobs(follower_logprobs) = followers.receive_from(rank)? else {
-                    bail!(UNEXPECTED_RESPONSE)
-                };
-                logprobs.extend(follower_logprobs);
-            }
-            Ok(in_sample_order(logprobs, &shares, samples.len()))
+        self.followers.exchange(|| {
+            self.followers.broadcast_adapter(adapter)?;
+            self.score_on_all_ranks(adapter, samples, Command::Score)
         })
+    }
+
+    /// As [`WorkerGroup::logprobs`], under the teacher's model. `teacher` is the leader's copy of it.
+    pub fn teacher_logprobs(&self, teacher: &Decoder, samples: &[Sample]) -> Result<Vec<Vec<f32>>> {
+        let passes = Passes { decoder: teacher, settings: self.passes.settings };
+        let teachers = WorkerGroup { passes, followers: self.followers };
+        self.followers
+            .exchange(|| teachers.score_on_all_ranks(None, samples, Command::ScoreWithTeacher))
+    }
+
+    /// Scores the leader's share here, and each follower's share by sending it `command`.
+    fn score_on_all_ranks(
+        &self,
+        adapter: Option<&Adapter>,
+        samples: &[Sample],
+        command: fn(Vec<Sample>) -> Command,
+    ) -> Result<Vec<Vec<f32>>> {
+        let followers = self.followers;
+        let shares = self.shares(samples, adapter);
+        let leader_samples = self.scatter(samples, &shares, command)?;
+
+        let before_pass = &|| followers.check_after_sigterm();
+        let mut logprobs = self.passes.logprobs(adapter, &leader_samples, before_pass)?;
+        for rank in followers.follower_ranks() {
+            let Response::Logprobs(follower_logprobs) = followers.receive_from(rank)? else {
+                bail!(UNEXPECTED_RESPONSE)
+            };
+            logprobs.extend(follower_logprobs);
+        }
+        Ok(in_sample_order(logprobs, &shares, samples.len()))
     }
 
     /// Runs each rank's share forward and backward, and sums all gradients into the leader's

@@ -84,7 +84,10 @@ impl Reference {
         let mut samples = Vec::new();
         for sample in self.values["samples"].as_array().unwrap() {
             let reinforcement = (loss_name != "sft").then(|| Reinforcement {
-                advantage: sample["advantage"].as_f64().unwrap() as f32,
+                advantages: vec![
+                    sample["advantage"].as_f64().unwrap() as f32;
+                    sample["old_logprobs"].as_array().unwrap().len()
+                ],
                 sampler_logprobs: list(&sample["sampler_logprobs"]),
                 old_logprobs: Some(list(&sample["old_logprobs"])),
                 reference_logprobs: loss_name

@@ -20,7 +20,7 @@ use serde::Serialize;
 
 use self::sampler::{SimulatedEpisode, SimulatedSampler};
 use super::episodes::GroupLengths;
-use super::rl_setup::{MIXED_SHARE, RlSetup};
+use super::rl_setup::RlSetup;
 use crate::rl::group_queue::{GroupId, GroupQueue, StepQuota};
 
 /// Stands in for the step in the ids of held-out groups.
@@ -217,7 +217,7 @@ impl<'a> Simulation<'a> {
             id,
             prompt_token: self.groups_drawn,
             lengths: self.setup.episodes.draw_group(size, &mut random),
-            is_mixed: random.random_bool(MIXED_SHARE),
+            is_mixed: random.random_bool(self.setup.trained_share()),
             unfinished: size,
         };
         self.playing.insert(id, group);

@@ -69,7 +69,7 @@ impl Dialect {
                     adapted.features.push(Feature::PlainReasoning);
                 }
             }
-            TeacherApi::Harmony | TeacherApi::Search => {}
+            TeacherApi::Harmony | TeacherApi::Search | TeacherApi::Local => {}
         }
         adapted
     }

@@ -57,7 +57,7 @@ fn reply_field(api: TeacherApi, response: &Value) -> Value {
                 Err(_) => choice["text"].clone(),
             }
         }
-        TeacherApi::Chat | TeacherApi::Search => {
+        TeacherApi::Chat | TeacherApi::Search | TeacherApi::Local => {
             let mut message = choice["message"].clone();
             if message.is_object() {
                 message["role"] = "assistant".into();

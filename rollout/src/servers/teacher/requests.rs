@@ -28,7 +28,7 @@ impl TeacherSettings {
             TeacherApi::Responses => {
                 ApiRequest { path: "/responses", body: responses_body(self, history, max_tokens) }
             }
-            TeacherApi::Chat | TeacherApi::Search => {
+            TeacherApi::Chat | TeacherApi::Search | TeacherApi::Local => {
                 ApiRequest { path: "/chat/completions", body: chat_body(self, history, max_tokens) }
             }
         };

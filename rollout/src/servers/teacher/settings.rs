@@ -4,7 +4,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use smart_default::SmartDefault;
 
-/// A model behind an API: the `[teacher]` section of a config, and other sections with its keys.
+/// A model that is asked, and not trained: the `[teacher]` section of a config, and other sections
+/// with its keys.
 #[derive(Clone, Debug, SmartDefault, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct TeacherSettings {
@@ -14,7 +15,8 @@ pub struct TeacherSettings {
     /// The URL of the teacher's server, up to and including `/v1`.
     #[default = "http://localhost:8000/v1"]
     pub url: String,
-    /// The model's name on the server.
+    /// The model's name on the server. For a local teacher, its id on the Hugging Face hub, or its
+    /// folder.
     #[default = "openai/gpt-oss-120b"]
     pub model: String,
     /// The environment variable that holds the API key. The key is written to no file or log. By
@@ -23,7 +25,8 @@ pub struct TeacherSettings {
     /// How many episodes the teacher plays at once.
     #[default = 16]
     pub concurrency: usize,
-    /// The sampling temperature. The default is the server's own, or 1 for Harmony.
+    /// The sampling temperature. The default is the server's own, 1 for Harmony, or `eval.temperature`
+    /// for a local teacher.
     pub temperature: Option<f64>,
     /// The reasoning effort, such as `low`, `medium` or `high`. The default is the server's own, or
     /// `medium` for Harmony.
@@ -78,6 +81,8 @@ impl TeacherSettings {
 pub enum TeacherApi {
     /// No model: the built-in search over grid operations, or the built-in explorer for games.
     Search,
+    /// No server: `distill` loads the model that `model` names, and samples from it itself.
+    Local,
     /// The Chat Completions API.
     Chat,
     /// The Responses API.

@@ -32,7 +32,7 @@ impl Trace {
         let sampler_logprobs = vec![-100.0; trained_count];
 
         let reinforcement = self.advantage.map(|advantage| Reinforcement {
-            advantage,
+            advantages: vec![advantage; trained_count],
             sampler_logprobs,
             old_logprobs: None,
             reference_logprobs: None,
