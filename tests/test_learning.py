@@ -1,4 +1,4 @@
-"""The config and the checks of scripts/prove-learning, run with a tiny model."""
+"""The config and the checks of `scripts/prove quickstart`, run with a tiny model."""
 
 import json
 import re
@@ -21,6 +21,7 @@ SETTINGS += ["distill.tasks.generate.count=480", "sft.epochs=4", "sft.batch_size
 # Many small steps with little momentum: the gain adds up, and the control's noise does not.
 SETTINGS += ["sft.learning_rate=5e-3", "rl.learning_rate=3e-4", "optimizer.beta1=0.5"]
 SETTINGS += ["rl.steps=20", "rl.groups=10", "rl.checkpoint_every=20"]
+SETTINGS += ["eval.tasks.generate.count=201"]
 
 
 def phrases(traces):
@@ -40,7 +41,7 @@ def test_rl_raises_pass_at_1_on_unseen_puzzles_and_shuffled_rewards_do_not(arc, 
     traces = read_lines(arc.folder / "runs/smollm2-rl/traces.jsonl")
     make(arc.folder / "model", phrases(traces))
 
-    command = [sys.executable, ROOT / "tests/checks/prove_learning.py", CONFIG, f"--seeds={SEED}"]
+    command = [sys.executable, ROOT / "tests/checks/prove.py", "quickstart", f"--seeds={SEED}"]
     command += [f"--set={setting}" for setting in SETTINGS]
     done = subprocess.run(command, cwd=arc.folder, capture_output=True, text=True)
 

@@ -1,4 +1,4 @@
-"""Puzzles with composed rules, and a scripted teacher for them, for `scripts/prove-composed`.
+"""Puzzles with composed rules, and a scripted teacher for them, for `scripts/prove composed`.
 
 A rule reorients the input grid, and then joins the result to a copy or a mirror image of itself.
 
@@ -53,10 +53,14 @@ def program(rule: Rule) -> str:
     )
 
 
-@cache
 def transform_of(rule: Rule) -> Callable[[Grid], Grid]:
+    return transform_in(program(rule))
+
+
+@cache
+def transform_in(source: str) -> Callable[[Grid], Grid]:
     namespace: dict[str, Any] = {}
-    exec(program(rule), namespace)
+    exec(source, namespace)
     transform: Callable[[Grid], Grid] = namespace["transform"]
     return transform
 

@@ -5,11 +5,11 @@ output, and may repair a rejected program. The check fails unless each seed gain
 pass@1 on unseen puzzles, and a control with shuffled rewards does not.
 """
 
-import sys
+import argparse
 from pathlib import Path
 
 from composed import HELD_OUT, TRAINED, Teacher, puzzles
-from prove_learning import Proof, argument_parser
+from proof import Proof, add_common_flags
 
 CONFIG = Path(__file__).with_name("composed.toml")
 # The rules and the number of tasks in each file that the config names.
@@ -21,8 +21,11 @@ SPLITS = {
 }
 
 
-def main() -> int:
-    options = argument_parser(__doc__, "runs/composed").parse_args()
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add_common_flags(parser, seeds=[0, 1], out="runs/composed")
+
+
+def holds(options: argparse.Namespace) -> bool:
     out = options.out.resolve()
     out.mkdir(parents=True, exist_ok=True)
 
@@ -32,8 +35,6 @@ def main() -> int:
     with Teacher() as teacher:
         settings = [f"teacher.url={teacher.url}/v1", *options.set]
         proof = Proof(CONFIG, settings, min_gain=0.10, working_directory=out)
-        return 0 if proof.holds(options.seeds, out) else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+        gaining = proof.seeds_that_gain(options.seeds, out)
+        control_gains = proof.control_gains(options.seeds[0], out)
+    return gaining == len(options.seeds) and not control_gains

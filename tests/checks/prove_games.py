@@ -9,7 +9,6 @@ import argparse
 import json
 import statistics
 import subprocess
-import sys
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
@@ -84,11 +83,12 @@ def play(player: str, run_dir: Path, flags: list[str], unseen: set[str]) -> list
     return games
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/prove-games"), help="the run folder")
     parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args()
+
+
+def holds(options: argparse.Namespace) -> bool:
     flags = [f"--set=run.seed={options.seed}"]
 
     for stage in ("distill", "sft", "rl"):
@@ -104,8 +104,4 @@ def main() -> int:
         ]
         gains[baseline] = Interval.from_values(differences)
         print(f"rl - {baseline}: {gains[baseline]:+.1%}")
-    return 0 if gains["random"].low > 0 and gains["base"].low > 0 else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    return gains["random"].low > 0 and gains["base"].low > 0

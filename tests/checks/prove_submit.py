@@ -1,4 +1,4 @@
-"""Checks `submit` and the inference strategies, with the adapter that scripts/quickstart trains.
+"""Checks `submit` and the inference strategies, with an adapter of configs/smollm2-cpu.toml.
 
 deadline     Without a network, on Kaggle's tasks plus some that the adapter can solve, `submit`
              ends in time with a file that `score` accepts.
@@ -14,7 +14,6 @@ import json
 import random
 import shutil
 import subprocess
-import sys
 import time
 import tomllib
 from pathlib import Path
@@ -154,7 +153,7 @@ def check_kills(adapter: Path, tasks: Path, folder: Path) -> bool:
 
 
 def train_small_student(folder: Path) -> tuple[Path, list[str]]:
-    """Runs the quickstart's distillation, with ten times the traces, and SFT on a small model.
+    """Runs the config's distillation, with ten times the traces, and SFT on a small model.
 
     Returns the adapter, and the settings that select the small model.
     """
@@ -216,11 +215,8 @@ def print_strategy(result: dict[str, Any], baseline_tokens: int) -> None:
         print(f"  minus {versus['strategy']}: {change}")
 
 
-def main() -> int:
+def add_flags(parser: argparse.ArgumentParser) -> None:
     names = ["deadline", "kills", "strategies", "small"]
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
     parser.add_argument(
         "challenges", type=Path, help="Kaggle's challenges file, with the solutions file beside it"
     )
@@ -228,8 +224,9 @@ def main() -> int:
     parser.add_argument("--out", type=Path, default=Path("runs/prove-submit"))
     parser.add_argument("--count", type=int, default=200, help="the number of unseen puzzles")
     parser.add_argument("--only", choices=names, nargs="+", default=names)
-    options = parser.parse_args()
 
+
+def holds(options: argparse.Namespace) -> bool:
     out = options.out
     out.mkdir(parents=True, exist_ok=True)
     tasks = write_mixed_tasks(options.challenges, out)
@@ -242,8 +239,4 @@ def main() -> int:
 
     failed = [name for name in options.only if not checks[name]()]
     print(f"failed: {', '.join(failed)}" if failed else "all checks passed")
-    return 1 if failed else 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    return not failed

@@ -38,15 +38,18 @@ const FOUR_TIMES_THE_AREA: &[(&str, &str)] = &[
 /// Returns a remark on how the area grows, and the hypotheses that agree with that growth.
 /// `area_ratios` is the set of ratios of output area to input area, as Python prints it. Whether a
 /// hypothesis fits the examples is left for the sandbox to say.
+///
+/// The remark repeats the ratio. A small student learns to copy it within a hundred traces, and
+/// without that step it learns to ignore the tool's result.
 pub(crate) fn candidates(area_ratios: &str, pairs: &[Pair]) -> (&'static str, Vec<Hypothesis>) {
     match area_ratios {
         "{1.0}" => {
             let mut hypotheses = from_table(SAME_AREA);
             hypotheses.push(recolouring(pairs));
-            ("The area stays.", hypotheses)
+            ("The ratio is {1.0}. The area stays.", hypotheses)
         }
-        "{2.0}" => ("The area doubles.", from_table(TWICE_THE_AREA)),
-        "{4.0}" => ("Four times the area.", from_table(FOUR_TIMES_THE_AREA)),
+        "{2.0}" => ("The ratio is {2.0}. The area doubles.", from_table(TWICE_THE_AREA)),
+        "{4.0}" => ("The ratio is {4.0}. Four times the area.", from_table(FOUR_TIMES_THE_AREA)),
         _ => ("The area changes otherwise.", Vec::new()),
     }
 }
