@@ -47,6 +47,7 @@ fn fully_masked_samples_do_not_dilute_any_loss() {
     for sample in &mut masked {
         sample.weights.fill(0.0);
         let reinforcement = sample.reinforcement.as_mut().unwrap();
+        reinforcement.advantages = Vec::new();
         reinforcement.sampler_logprobs = Vec::new();
         reinforcement.old_logprobs = None;
     }
