@@ -8,7 +8,7 @@ use arc_runfolder::{BaseModel, RunFolder, legacy_chat_format};
 use arc_settings::Config;
 
 use crate::host::Host;
-use crate::teacher_model::TeacherModel;
+use crate::teacher_model::{Student, TeacherModel};
 
 /// What every command starts from. It holds no weights, data or processes: each command loads those
 /// that it needs.
@@ -53,7 +53,13 @@ impl Job {
     /// Opens the teacher of on-policy distillation, if the config has one. The RL stage and its plan
     /// need this, and no other command should fail for a teacher that it does not use.
     pub fn with_teacher(self) -> Result<Self> {
-        Ok(Self { teacher: TeacherModel::open(&self)?, ..self })
+        let student = Student {
+            config: &self.config,
+            model: &self.model,
+            context_tokens: self.budget.max_tokens,
+            run: self.run_folder(),
+        };
+        Ok(Self { teacher: TeacherModel::open(&student, &self.host)?, ..self })
     }
 
     /// The config under which `distill` samples from this job's local teacher.

@@ -4,10 +4,10 @@
 use anyhow::{Context, Result};
 use arc_data::files::bad_input;
 use arc_masking::ChatFormat;
-use arc_runfolder::BaseModel;
+use arc_runfolder::{BaseModel, RunFolder};
 use arc_settings::{Backend, Config, ModelSettings};
 
-use crate::job::Job;
+use crate::host::Host;
 
 const SAME_FAMILY: &str = "choose a teacher from the student's own model family";
 
@@ -19,20 +19,29 @@ pub(crate) enum TeacherModel {
     Server,
 }
 
+/// What a teacher must fit, and where it is looked for.
+pub(crate) struct Student<'a> {
+    pub(crate) config: &'a Config,
+    pub(crate) model: &'a BaseModel,
+    /// The length of an episode's longest context.
+    pub(crate) context_tokens: usize,
+    pub(crate) run: RunFolder<'a>,
+}
+
 impl TeacherModel {
     /// `None` if the config has no such teacher.
-    pub(crate) fn open(job: &Job) -> Result<Option<Self>> {
-        let settings = &job.config.rl.distill;
+    pub(crate) fn open(student: &Student, host: &Host) -> Result<Option<Self>> {
+        let settings = &student.config.rl.distill;
         if settings.url.is_some() {
             return Ok(Some(Self::Server));
         }
         let Some(name) = &settings.model else { return Ok(None) };
 
-        let student = &job.model.settings;
+        let base = &student.model.settings;
         let has_own_keys = settings.revision.is_some()
             || settings.backend != Backend::Auto
             || settings.quantization != Default::default();
-        if job.run_folder().names_checkpoint(name) {
+        if student.run.names_checkpoint(name) {
             if has_own_keys {
                 let message = format!("the teacher {name} runs on the student's own weights");
                 let hint = "leave out `revision`, `backend` and `quantization` from `[rl.distill]`";
@@ -40,15 +49,15 @@ impl TeacherModel {
             }
             return Ok(Some(Self::Checkpoint(name.clone())));
         }
-        let is_students_base = *name == student.name
-            && settings.quantization == student.quantization
+        let is_students_base = *name == base.name
+            && settings.quantization == base.quantization
             && settings.revision.is_none()
             && settings.backend == Backend::Auto;
         if is_students_base {
             return Ok(Some(Self::Checkpoint("base".to_owned())));
         }
 
-        let model = open_separate(job, name).context("`rl.distill.model`")?;
+        let model = open_separate(student, host, name).context("`rl.distill.model`")?;
         Ok(Some(Self::Separate(Box::new(model))))
     }
 
@@ -60,10 +69,10 @@ impl TeacherModel {
     }
 }
 
-fn open_separate(job: &Job, name: &str) -> Result<BaseModel> {
-    let student = &job.model;
-    let revision = job.config.rl.distill.revision.as_deref();
-    let fetch = || (job.host.fetch_model)(name, revision);
+fn open_separate(student: &Student, host: &Host, name: &str) -> Result<BaseModel> {
+    let Student { config: students_config, model: student, context_tokens, .. } = *student;
+    let revision = students_config.rl.distill.revision.as_deref();
+    let fetch = || (host.fetch_model)(name, revision);
 
     // With the student's very template, the teacher has its format too, even one that was forced.
     let with_weights = false;
@@ -71,14 +80,14 @@ fn open_separate(job: &Job, name: &str) -> Result<BaseModel> {
     let shares_template = ChatFormat::share_template(&student.folder.path, &folder)?;
     let family = shares_template.then(|| student.format.family());
 
-    let mut config = teachers_config(&job.config, name);
+    let mut config = teachers_config(students_config, name);
     let mut teacher = BaseModel::open(&config, family, fetch(), student.transformers)?;
-    if teacher.shape.positions() < job.budget.max_tokens && student.settings.yarn.is_some() {
+    if teacher.shape.positions() < context_tokens && student.settings.yarn.is_some() {
         config.model.yarn = student.settings.yarn;
         teacher = BaseModel::open(&config, family, fetch(), student.transformers)?;
     }
 
-    check_fits_student(&teacher, student, job.budget.max_tokens)?;
+    check_fits_student(&teacher, student, context_tokens)?;
     Ok(teacher)
 }
 

@@ -7,8 +7,7 @@ use std::fmt;
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::metrics::is_rl_step;
-use crate::reward_range::RewardRange;
+use crate::reward_range::{RewardRange, is_rl_step};
 use crate::trend::{Change, Series, Worse};
 
 /// For how many steps a symptom must have lasted before it is reported.

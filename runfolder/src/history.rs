@@ -6,17 +6,8 @@ use serde::{Deserialize, Serialize};
 use crate::divergence::Divergence;
 use crate::layout::COLLAPSES;
 use crate::metrics::read_lines;
+use crate::ratings::StepReward;
 use crate::stage::Stage;
-
-/// How one step of RL went.
-#[derive(Clone, Copy)]
-pub struct StepReward {
-    pub step: u64,
-    /// The mean over the step's episodes without a hint. `None` if all had one.
-    pub reward: Option<f64>,
-    /// Whether the step had nothing to learn from, and changed no hint.
-    pub is_idle: bool,
-}
 
 /// A fall in which RL has lost most of the reward that it had reached.
 #[derive(Clone)]

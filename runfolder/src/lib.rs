@@ -42,7 +42,7 @@ pub use configs::latest_config;
 pub use difference::{Difference, TaskScore};
 pub use divergence::Divergence;
 pub use folder::RunFolder;
-pub use history::{Collapse, CollapseRecord, StepReward};
+pub use history::{Collapse, CollapseRecord};
 pub use identity::Identity;
 pub use layout::{
     ADAPTER_RECORD, FORMAT_VERSION, PLAY, RESULT, TEACHER, has_begun, has_finished,
@@ -52,6 +52,7 @@ pub use locks::Lock;
 pub use manifest::{legacy_chat_format, trained_chat_format};
 pub use metrics::Curves;
 pub use progress::{Event, Progress};
+pub use ratings::StepReward;
 pub use report::{Report, Room, count_tool_calls};
 pub use stage::{Stage, StageSpec};
 pub use state::TrainerState;

@@ -24,11 +24,6 @@ pub(crate) struct Metrics<'a> {
     pub(crate) diagnosis: Diagnosis,
 }
 
-/// Whether a line of metrics is that of an RL step. Its `reward` is null if all episodes had hints.
-pub(crate) fn is_rl_step(line: &Value) -> bool {
-    line["reward"].is_number() || line["hinted_reward"].is_number()
-}
-
 /// Reads a JSON Lines file, skipping any line that cannot be parsed. A missing file has no lines.
 pub(crate) fn read_lines(path: &Path) -> Result<Vec<Value>> {
     if !path.exists() {

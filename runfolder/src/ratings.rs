@@ -7,9 +7,7 @@ use std::collections::BTreeMap;
 use serde_json::Value;
 
 use crate::divergence::Divergence;
-use crate::history::StepReward;
-use crate::metrics::is_rl_step;
-use crate::reward_range::RewardRange;
+use crate::reward_range::{RewardRange, is_rl_step};
 
 #[derive(Default)]
 pub(crate) struct Ratings {
@@ -22,6 +20,16 @@ pub(crate) struct Ratings {
     pub(crate) rewards: Vec<StepReward>,
     /// For each SFT step: its number and its loss.
     losses: Vec<(u64, f64)>,
+}
+
+/// How one step of RL went.
+#[derive(Clone, Copy)]
+pub struct StepReward {
+    pub step: u64,
+    /// The mean over the step's episodes without a hint. `None` if all had one.
+    pub reward: Option<f64>,
+    /// Whether the step had nothing to learn from, and changed no hint.
+    pub is_idle: bool,
 }
 
 /// A checkpoint's step, with its mean reward.

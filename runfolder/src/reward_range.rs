@@ -36,3 +36,8 @@ impl RewardRange {
         mean > self.lowest && arc_rewards::differ(&[mean, self.lowest])
     }
 }
+
+/// Whether a line of metrics is that of an RL step. Its `reward` is null if all episodes had hints.
+pub(crate) fn is_rl_step(line: &Value) -> bool {
+    line["reward"].is_number() || line["hinted_reward"].is_number()
+}
